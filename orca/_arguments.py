@@ -1,0 +1,54 @@
+"""Checks of plain arguments, with messages that name the argument."""
+
+import difflib
+import numbers
+import re
+from collections.abc import Iterable
+from typing import Any
+
+
+def check_count(name: str, value: Any, minimum: int = 1, *, optional: bool = False) -> None:
+    """Raise unless ``value`` is a whole number of at least ``minimum``."""
+    if value is None and optional:
+        return
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be a whole number, not {value!r}.")
+    if int(value) < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, not {value}.")
+
+
+def check_positive(name: str, value: Any, *, optional: bool = False) -> None:
+    """Raise unless ``value`` is a number above zero."""
+    if value is None and optional:
+        return
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, not {value!r}.")
+    if not float(value) > 0:
+        raise ValueError(f"{name} must be above 0, not {value}.")
+
+
+def check_choice(name: str, value: Any, choices: Iterable[Any]) -> None:
+    """Raise unless ``value`` is one of ``choices``."""
+    allowed = list(choices)
+    if value not in allowed:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r}.")
+
+
+def parse_bytes(name: str, value: Any) -> int:
+    """Turn a size such as ``"4g"``, ``"512MB"`` or a number of bytes into bytes."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([kmgt]?)(?:i?b)?", str(value).strip().lower())
+    size = int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " ")) if match else 0
+    if size <= 0:
+        raise ValueError(f'{name} must be a size such as "512m" or "4g", not {value!r}.')
+    return size
+
+
+def suggest(name: str, known: Iterable[Any]) -> str:
+    """Return a sentence with the nearest of the ``known`` names, or else a list of them."""
+    spelled = {str(each).lower(): str(each) for each in known}
+    near = difflib.get_close_matches(name.lower(), spelled, n=1)
+    if near:
+        return f"Did you mean {spelled[near[0]]!r}?"
+    shown = [repr(each) for each in spelled.values()]
+    more = f" and {len(shown) - 20} more" if len(shown) > 20 else ""
+    return f"There are: {', '.join(shown[:20]) or 'none'}{more}."

@@ -1,0 +1,1 @@
+"""Arrow to arrays and back. Needs only pyarrow and NumPy."""

@@ -1,0 +1,180 @@
+"""One Arrow column as a NumPy array or a list, and a NumPy array as a column."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from orca._columnar import vectors
+
+Shape = tuple[int, ...]
+
+
+def is_list(kind: pa.DataType) -> bool:
+    """Whether a type is one of Arrow's lists. A map is not."""
+    types = pa.types
+    return bool(types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind))
+
+
+def leaf_type(kind: pa.DataType) -> pa.DataType:
+    """Return the type of the innermost values of a list, or the type itself."""
+    while is_list(kind):
+        kind = kind.value_type
+    return kind
+
+
+def number_dtype(kind: pa.DataType) -> np.dtype | None:
+    """Return the dtype of a column's numbers, or None if it holds something else."""
+    leaf = leaf_type(kind)
+    if vectors.is_ml(kind) or pa.types.is_decimal(leaf):
+        return np.dtype(np.float64)
+    if pa.types.is_boolean(leaf):
+        return np.dtype(bool)
+    if pa.types.is_floating(leaf):
+        return np.dtype(f"f{leaf.bit_width // 8}")
+    if pa.types.is_integer(leaf):
+        sign = "i" if pa.types.is_signed_integer(leaf) else "u"
+        return np.dtype(f"{sign}{leaf.bit_width // 8}")
+    return None
+
+
+def lengths(array: pa.Array) -> np.ndarray:
+    """Return the length of each list, 0 for a null."""
+    if array.null_count:
+        return np.asarray(array.value_lengths().fill_null(0).to_numpy())
+    if pa.types.is_fixed_size_list(array.type):
+        return np.full(len(array), array.type.list_size)
+    return np.diff(array.offsets.to_numpy())
+
+
+def shapes(array: pa.Array) -> set[Shape]:
+    """Return the shape of a column's rows: one, two that differ, or none if all are null."""
+    if array.null_count:
+        array = array.drop_null()
+    if not len(array):
+        return set()
+    if vectors.is_ml(array.type):
+        found = vectors.row_shapes(array)
+        other = found[(found != found[0]).any(axis=1).argmax()]
+        return {tuple(found[0].tolist()), tuple(other.tolist())}
+    if not is_list(array.type):
+        return {()}
+    sizes = lengths(array)
+    shortest, longest = int(sizes.min()), int(sizes.max())
+    if shortest != longest or not is_list(array.type.value_type):
+        return {(shortest,), (longest,)}
+    return {(longest, *inner) for inner in shapes(array.flatten()) or {(0,)}}
+
+
+def to_dense(array: pa.Array, shape: Shape) -> np.ndarray:
+    """Return a numeric column as ``(rows, *shape)``, shared where possible. Null becomes NaN."""
+    if vectors.is_ml(array.type):
+        return vectors.to_dense(array, shape)
+    if array.null_count == len(array):
+        return np.full((len(array), *shape), np.nan)
+    if not is_list(array.type):
+        if pa.types.is_decimal(array.type):
+            # Through text, because Arrow's direct cast is not correctly rounded.
+            array = array.cast(pa.string()).cast(pa.float64())
+        elif array.null_count and pa.types.is_boolean(array.type):
+            array = array.cast(pa.float32())
+        return np.asarray(array.to_numpy(zero_copy_only=False))
+    present = to_dense(array.flatten(), shape[1:]).reshape(len(array) - array.null_count, *shape)
+    if not array.null_count:
+        return present
+    dense = np.full((len(array), *shape), np.nan, np.promote_types(present.dtype, np.float32))
+    dense[array.is_valid().to_numpy(zero_copy_only=False)] = present
+    return dense
+
+
+def to_objects(array: pa.Array) -> list[Any]:
+    """Return a column's rows as Python objects, with ML vectors and matrices as dense arrays."""
+    if vectors.is_ml(array.type):
+        rows = (array.slice(index, 1) for index in range(len(array)))
+        return [None if r.null_count else to_dense(r, shapes(r).pop())[0].copy() for r in rows]
+    values = array.to_pylist()
+    if pa.types.is_map(array.type):
+        return [None if pairs is None else dict(pairs) for pairs in values]
+    return list(values)
+
+
+def to_numpy(array: pa.Array) -> np.ndarray:
+    """Return any column as a writable array that loses nothing: of objects if it must be."""
+    dtype = number_dtype(array.type)
+    if dtype is not None and not pa.types.is_decimal(leaf_type(array.type)):
+        found = shapes(array)
+        if len(found) == 1:
+            dense = to_dense(array, found.pop())
+            if dense.dtype == dtype:
+                return np.array(dense)
+        elif not len(array):
+            return np.empty(0, dtype)
+    elif pa.types.is_timestamp(array.type):
+        return np.array(array.to_numpy(zero_copy_only=False))
+    return object_array(to_objects(array))
+
+
+def object_array(cells: list[Any]) -> np.ndarray:
+    """Return one cell a row, without NumPy looking inside the cells."""
+    return np.fromiter(cells, dtype=object, count=len(cells))
+
+
+def from_numpy(values: np.ndarray, *, fixed: bool = True) -> pa.Array:
+    """Return an array as a column of (nested) lists, of a ``fixed`` size or as Spark has them."""
+    if values.dtype == object and values.ndim == 1:
+        return _from_cells(values)
+    if not values.dtype.isnative:
+        values = values.astype(values.dtype.newbyteorder("="))
+    array = pa.array(np.ascontiguousarray(values).reshape(-1))
+    for axis in range(values.ndim - 1, 0, -1):
+        size, count = values.shape[axis], int(np.prod(values.shape[:axis]))
+        if fixed and size:
+            array = pa.FixedSizeListArray.from_arrays(array, size)
+        else:
+            array = pa.ListArray.from_arrays(np.arange(count + 1, dtype=np.int32) * size, array)
+    return array
+
+
+def _from_cells(cells: np.ndarray) -> pa.Array:
+    first = next((cell for cell in cells if cell is not None), None)
+    if hasattr(first, "toArray") and not hasattr(first, "numRows"):
+        return vectors.from_objects(cells)
+    if hasattr(first, "toArray"):
+        cells = object_array([cell if cell is None else cell.toArray() for cell in cells])
+    elif getattr(first, "ndim", 0) < (2 if isinstance(first, np.ndarray) else 1):
+        return whole(pa.array(cells, from_pandas=True))
+    if all(cell is not None for cell in cells) and len({np.shape(cell) for cell in cells}) == 1:
+        return from_numpy(np.stack(list(cells)), fixed=False)
+    return pa.array([cell if cell is None else cell.tolist() for cell in cells])
+
+
+def whole(column: pa.Array | pa.ChunkedArray) -> pa.Array:
+    """Return a column in one piece, with dictionary and extension encodings undone."""
+    if isinstance(column, pa.ChunkedArray):
+        column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+    if isinstance(column, pa.FixedShapeTensorArray) and len(column):
+        return from_numpy(column.to_numpy_ndarray())
+    if isinstance(column, pa.ExtensionArray):
+        shape = getattr(column.type, "shape", None)  # Ray's tensor columns
+        if isinstance(shape, tuple) and None not in shape and len(column):
+            return from_numpy(column.storage.flatten().to_numpy().reshape(-1, *shape))
+        return column.storage
+    return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
+
+
+def invalid_rows(array: pa.Array) -> np.ndarray | None:
+    """Return a mask of the rows that are or hold a null or NaN, or None if there are none."""
+    mask = array.is_null().to_numpy(zero_copy_only=False) if array.null_count else None
+    inner = None
+    if vectors.is_ml(array.type):
+        inner = invalid_rows(vectors.stored_values(array))
+    elif is_list(array.type):
+        items = invalid_rows(array.flatten())
+        if items is not None:
+            inner = np.zeros(len(array), bool)
+            inner[np.repeat(np.arange(len(array)), lengths(array))[items]] = True
+    elif pa.types.is_floating(array.type) and len(array):
+        values = array.to_numpy(zero_copy_only=False)
+        if np.isnan(values.min()):  # NaN spreads through min, which needs no temporary.
+            inner = np.isnan(values)
+    return inner if mask is None else mask if inner is None else mask | inner

@@ -1,0 +1,94 @@
+"""Cutting, joining and serialising Arrow record batches."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import pyarrow as pa
+
+from orca._columnar import arrays
+from orca.errors import DataError
+
+MAX_ROW_BYTES = 1 << 30
+_PIECE_BYTES = 4 << 20
+
+
+def to_bytes(batch: pa.RecordBatch) -> pa.Buffer:
+    """Return a batch, with its schema, as an Arrow IPC stream."""
+    sink = pa.BufferOutputStream()
+    write(batch, sink)
+    return sink.getvalue()
+
+
+def write(batch: pa.RecordBatch, sink: pa.NativeFile) -> None:
+    """Write a batch, with its schema, as an Arrow IPC stream."""
+    with pa.ipc.new_stream(sink, batch.schema) as writer:
+        writer.write_batch(batch)
+
+
+def from_bytes(content: object) -> pa.RecordBatch:
+    """Read what ``to_bytes`` wrote, without copying."""
+    return pa.ipc.open_stream(content).read_next_batch()
+
+
+def concatenate(batches: list[pa.RecordBatch]) -> pa.RecordBatch:
+    """Join batches of one schema."""
+    if len(batches) == 1:
+        return batches[0]
+    columns = zip(*(batch.columns for batch in batches), strict=True)
+    joined = [pa.concat_arrays(list(pieces)) for pieces in columns]
+    return pa.RecordBatch.from_arrays(joined, schema=batches[0].schema)
+
+
+def split(batch: pa.RecordBatch, multiple: int = 1) -> Iterator[pa.RecordBatch]:
+    """Cut a large batch into pieces of a few megabytes, at a ``multiple`` of rows."""
+    size = batch.nbytes
+    if size > MAX_ROW_BYTES * max(batch.num_rows, 1):
+        raise DataError(
+            f"A row takes {size // batch.num_rows:,} bytes, and the limit is {MAX_ROW_BYTES:,}. "
+            "Keep such values in files, and load them by path in preprocess."
+        )
+    rows = max(1, batch.num_rows * _PIECE_BYTES // max(size, 1) // multiple) * multiple
+    for start in range(0, batch.num_rows, rows):
+        yield batch.slice(start, rows)
+
+
+def even_out(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    """Yield the same rows with large batches cut up and runs of small ones joined."""
+    run: list[pa.RecordBatch] = []
+    size = 0
+    for batch in batches:
+        for piece in split(batch):
+            if run and not piece.schema.equals(run[0].schema, check_metadata=True):
+                yield concatenate(run)
+                run, size = [], 0
+            run.append(piece)
+            size += piece.nbytes
+            if size >= _PIECE_BYTES // 8:
+                yield concatenate(run)
+                run, size = [], 0
+    if run:
+        yield concatenate(run)
+
+
+def deal(batch: pa.RecordBatch, hands: int, first: int = 0) -> list[pa.RecordBatch]:
+    """Deal rows out one by one like cards, starting with hand number ``first``."""
+    if hands == 1:
+        return [batch]
+    starts = [(hand - first) % hands for hand in range(hands)]
+    columns = [_deal_column(column, starts) for column in batch.columns]
+    return [
+        pa.RecordBatch.from_arrays(list(hand), schema=batch.schema)
+        for hand in zip(*columns, strict=True)
+    ]
+
+
+def _deal_column(column: pa.Array, starts: list[int]) -> list[pa.Array]:
+    kind, step = column.type, len(starts)
+    if pa.types.is_list(kind) and pa.types.is_floating(kind.value_type) and not column.null_count:
+        values, shapes = column.flatten(), arrays.shapes(column)
+        if len(shapes) == 1 and not values.null_count:
+            # Arrow's take goes value by value. NumPy copies whole rows, many times faster.
+            rows = values.to_numpy().reshape(len(column), *shapes.pop())
+            hands = (arrays.from_numpy(rows[start::step], fixed=False) for start in starts)
+            return [pa.ListArray.from_arrays(h.offsets, h.values, type=kind) for h in hands]
+    return [column.take(np.arange(start, len(column), step)) for start in starts]

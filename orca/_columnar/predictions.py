@@ -1,0 +1,87 @@
+"""Predictions as an Arrow column, and as what a shard gains."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from orca._columnar import arrays, nested, shards, vectors
+
+KEY = "prediction"
+
+
+def to_column(output: Any) -> pa.Array:
+    """Return arrays as a column. A tuple becomes a struct with fields ``_1``, ``_2``, and so on."""
+    if isinstance(output, pa.Array):
+        return output
+    if isinstance(output, list | tuple):
+        output = {f"_{place}": each for place, each in enumerate(output, 1)}
+    if isinstance(output, Mapping):
+        fields = [to_column(each) for each in output.values()]
+        return pa.StructArray.from_arrays(fields, [str(key) for key in output])
+    if output.dtype.kind == "u":  # Spark has no unsigned types.
+        output = output.astype(np.int16 if output.itemsize == 1 else np.int64)
+    return arrays.from_numpy(output, fixed=False)
+
+
+def from_column(column: pa.Array) -> Any:
+    """Return a column of predictions as an array, or a list or dict of arrays."""
+    if not pa.types.is_struct(column.type) or vectors.is_ml(column.type):
+        return arrays.to_numpy(column)
+    names = [field.name for field in column.type]
+    parts = [from_column(child) for child in column.flatten()]
+    if names == [f"_{place}" for place in range(1, len(names) + 1)]:
+        return parts
+    return dict(zip(names, parts, strict=True))
+
+
+def join(columns: list[pa.Array]) -> pa.Array:
+    """Put pieces end to end. A piece of skipped rows alone has no type of its own."""
+    kind = next((c.type for c in columns if not pa.types.is_null(c.type)), pa.null())
+    return pa.concat_arrays([cast(column, kind) for column in columns] or [pa.nulls(0)])
+
+
+def cast(column: pa.Array, kind: pa.DataType) -> pa.Array:
+    """Return predictions as ``kind``."""
+    if column.type == kind:
+        return column
+    if pa.types.is_null(column.type):
+        return pa.nulls(len(column), kind)
+    if arrays.is_list(kind) and pa.types.is_primitive(column.type):
+        column = pa.ListArray.from_arrays(
+            np.arange(len(column) + 1, dtype=np.int32), column, mask=column.is_null()
+        )
+    return column.cast(kind)
+
+
+def attach(shard: Any, column: pa.Array) -> Any:
+    """Return a copy of a shard with its predictions beside what it came with."""
+    if pa.types.is_null(column.type):
+        column = pa.nulls(len(column), pa.float32())
+    values = from_column(column)
+    if shards.is_frame(shard):
+        return shard.assign(**{KEY: _cells(values, len(shard))})
+    if isinstance(shard, pa.RecordBatch):
+        shard = batch_to_dict(shard)
+    return {**shard, KEY: values}
+
+
+def _cells(values: Any, rows: int) -> np.ndarray:
+    if isinstance(values, np.ndarray):
+        return values if values.ndim == 1 else arrays.object_array(list(values))
+    return arrays.object_array(
+        [nested.apply(lambda leaf, row=row: leaf[row], values) for row in range(rows)]
+    )
+
+
+def batch_to_dict(batch: pa.RecordBatch) -> dict[str, np.ndarray]:
+    """Return arrays by column name. A repeated name is numbered as pandas does: ``id.1``."""
+    shard: dict[str, np.ndarray] = {}
+    for name, column in zip(batch.schema.names, batch.columns, strict=True):
+        key, repeat = name, 0
+        while key in shard:
+            repeat += 1
+            key = f"{name}.{repeat}"
+        shard[key] = arrays.to_numpy(arrays.whole(column))
+    return shard

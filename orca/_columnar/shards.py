@@ -1,0 +1,100 @@
+"""Shards (pandas frames and dicts of arrays) as Arrow batches."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from orca._columnar import arrays, nested
+from orca._columnar.selection import Selection, resolve, select
+from orca._columnar.survey import STRUCTURE_KEY
+from orca.errors import DataError
+
+
+def is_frame(shard: Any) -> bool:
+    """Whether this is a pandas frame, told without importing pandas."""
+    return hasattr(shard, "iloc") and getattr(shard, "ndim", 0) == 2
+
+
+def to_column(name: str, values: Any, *, fixed: bool = True) -> pa.Array:
+    """Return a Series, an array, a tensor or a list as an Arrow column."""
+    try:
+        if hasattr(values, "iloc") and values.ndim == 1 and values.dtype != object:
+            return arrays.whole(pa.array(values, from_pandas=True))
+        if hasattr(values, "toarray"):
+            raise TypeError("it is a SciPy sparse matrix; call toarray(), or use Spark ML vectors")
+        array = arrays.object_array(values) if isinstance(values, list) else np.asarray(values)
+        if not array.ndim:
+            raise TypeError(f"{values!r:.60} is a single value, not one a row")
+        return arrays.from_numpy(array, fixed=fixed)
+    except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
+        raise DataError(
+            f"Column {name!r} cannot be converted: {error}. Give all its rows one type."
+        ) from None
+
+
+def to_batch(shard: Any, selection: Selection, *, labelled: bool) -> pa.RecordBatch:
+    """Return the part of a shard that a call uses: with its ``y`` only if ``labelled``."""
+    if isinstance(shard, Mapping) and "x" in shard:
+        named = selection.features is not None and all(n in shard for n in selection.names)
+        if selection.features is None or (selection.inherited and not named):
+            return _from_x_and_y(shard, selection.weight, labelled)
+    if not (isinstance(shard, Mapping | pa.RecordBatch) or is_frame(shard)):
+        raise DataError(
+            f"A shard must be a pandas frame or a dict with 'x' and 'y', but one is a "
+            f"{type(shard).__name__}. Convert it with transform_shard."
+        )
+    if selection.features is None:
+        raise DataError(
+            "This data has named columns and no 'x', so say which the model takes: "
+            "pass feature_cols=[...], and label_cols=[...] for the labels."
+        )
+    if isinstance(shard, pa.RecordBatch):
+        return select(shard, selection.names)
+    items = [(str(key), values) for key, values in shard.items()]
+    tops = {_top_column(name, items) for name in selection.names}
+    used = {items[top][0]: to_column(*items[top]) for top in sorted(tops)}
+    return select(_equal_rows(used), selection.names)
+
+
+def _top_column(name: str, items: list[tuple[str, Any]]) -> int:
+    def keys(values: Any) -> list[tuple[str, Any]]:
+        first = next(iter(values), None) if "." in name and np.iterable(values) else None
+        return [(str(key), [first[key]]) for key in first] if isinstance(first, Mapping) else []
+
+    return resolve(name, items, keys)[0]
+
+
+def _from_x_and_y(shard: Mapping[str, Any], weight: str | None, labelled: bool) -> pa.RecordBatch:
+    columns: dict[str, pa.Array] = {}
+
+    def add(name: str, part: Any) -> Any:
+        if isinstance(part, Mapping):
+            return {str(key): add(f"{name}[{key!r}]", each) for key, each in part.items()}
+        if isinstance(part, list | tuple):
+            if any(hasattr(leaf, "shape") and len(leaf.shape) for leaf in nested.leaves(part)):
+                return [add(f"{name}[{index}]", each) for index, each in enumerate(part)]
+            part = list(part)
+        columns[name] = to_column(name, part)
+        return name
+
+    structure = {"x": add("x", shard["x"])}
+    if labelled and shard.get("y") is not None:
+        structure["y"] = add("y", shard["y"])
+    if weight is not None:
+        keys = list(shard)
+        found = resolve(weight, [(str(key), None) for key in keys], lambda _: [])
+        add(weight, shard[keys[found[0]]])
+    return _equal_rows(columns).replace_schema_metadata({STRUCTURE_KEY: json.dumps(structure)})
+
+
+def _equal_rows(columns: dict[str, pa.Array]) -> pa.RecordBatch:
+    if len({len(column) for column in columns.values()}) > 1:
+        counts = ", ".join(f"{name} has {len(column)}" for name, column in columns.items())
+        raise DataError(
+            f"The arrays of a shard differ in their number of rows: {counts}. "
+            "Give them equal first axes."
+        )
+    return pa.RecordBatch.from_arrays(list(columns.values()), list(columns))

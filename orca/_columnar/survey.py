@@ -1,0 +1,130 @@
+"""What a set of rows holds: each column's dtype and shape, and its nulls and NaNs."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from orca._columnar import arrays, vectors
+from orca._columnar.selection import Selection
+from orca.errors import DataError
+
+POLICIES = ("error", "skip", "keep")
+STRUCTURE_KEY = b"orca.structure"
+
+
+def setting_for(settings: Mapping[str, Any], name: str, default: Any = None) -> Any:
+    """Look a column up in a dict by column. In shards, ``"x"`` also stands for ``"x[0]"``."""
+    return settings.get(name, settings.get(name.partition("[")[0], default))
+
+
+def policy_for(handle_invalid: Any, name: str) -> Any:
+    """Return one of the ``POLICIES``, or the fill value, for a column."""
+    if isinstance(handle_invalid, Mapping):
+        return setting_for(handle_invalid, name, "error")
+    return handle_invalid
+
+
+@dataclass
+class Facts:
+    """What is known of one column."""
+
+    dtype: np.dtype | None = None
+    shapes: set[arrays.Shape] = field(default_factory=set)
+    # The type and a value, if it holds anything but numbers.
+    foreign: str | None = None
+    # How many numbers its ML vectors store, or None if it has no vectors.
+    stored: int | None = None
+
+    @classmethod
+    def of(cls, array: pa.Array) -> "Facts":
+        """Look at one piece of a column."""
+        dtype = arrays.number_dtype(array.type)
+        if dtype is not None:
+            ml = vectors.is_ml(array.type)
+            stored = int(arrays.lengths(vectors.stored_values(array)).sum()) if ml else None
+            return cls(dtype, arrays.shapes(array), stored=stored)
+        if pa.types.is_null(arrays.leaf_type(array.type)):
+            return cls(shapes=arrays.shapes(array))
+        example = f", such as {array[0].as_py()!r:.60}" if len(array) else ""
+        return cls(foreign=f"{array.type}{example}")
+
+    def merge(self, other: "Facts") -> None:
+        """Take in what another piece showed."""
+        if other.dtype is not None:
+            known = other.dtype if self.dtype is None else self.dtype
+            self.dtype = np.promote_types(known, other.dtype)
+        ordered = sorted(self.shapes | other.shapes)
+        self.shapes = set(ordered[:1] + ordered[-1:])
+        self.foreign = self.foreign or other.foreign
+        if other.stored is not None:
+            self.stored = (self.stored or 0) + other.stored
+
+
+class Survey:
+    """Looks at batches one by one, applying ``handle_invalid``. Surveys of parts merge."""
+
+    def __init__(self, selection: Selection, handle_invalid: Any) -> None:
+        self._packed = selection.packed
+        self._handle_invalid = handle_invalid
+        self.columns: dict[str, Facts] = {}
+        # How the columns of {"x", "y"} shards nest, as JSON. Empty for a table.
+        self.structures: set[bytes] = set()
+        self.invalid: Counter[str] = Counter()
+        self.rows = 0
+        self.skipped = 0
+
+    def admit(self, batch: pa.RecordBatch) -> tuple[pa.RecordBatch, np.ndarray | None]:
+        """Return the rows to use, and a mask of them if any were skipped."""
+        keep = None
+        for name, array in zip(batch.schema.names, batch.columns, strict=True):
+            policy = policy_for(self._handle_invalid, name)
+            if policy in ("error", "skip") and (bad := arrays.invalid_rows(array)) is not None:
+                if policy == "skip":
+                    keep = ~bad if keep is None else keep & ~bad
+                else:
+                    self._count_invalid(name, array, bad)
+        if keep is not None:
+            self.skipped += int((~keep).sum())
+            batch = batch.filter(pa.array(keep))
+        if batch.num_rows:
+            self.rows += batch.num_rows
+            self.structures.add((batch.schema.metadata or {}).get(STRUCTURE_KEY, b""))
+            for name, array in zip(batch.schema.names, batch.columns, strict=True):
+                self.columns.setdefault(name, Facts()).merge(Facts.of(array))
+        return batch, keep
+
+    def _count_invalid(self, name: str, array: pa.Array, bad: np.ndarray) -> None:
+        if members := self._packed.get(name):
+            counts = np.isnan(arrays.to_dense(array, (len(members),))).sum(axis=0)
+            self.invalid.update({m: int(n) for m, n in zip(members, counts, strict=True) if n})
+        else:
+            self.invalid[name] += int(bad.sum())
+
+    def merge(self, other: "Survey") -> None:
+        """Take in the survey of other rows."""
+        for name, facts in other.columns.items():
+            self.columns.setdefault(name, Facts()).merge(facts)
+        self.structures |= other.structures
+        self.invalid.update(other.invalid)
+        self.rows += other.rows
+        self.skipped += other.skipped
+
+    def check(self) -> None:
+        """Raise for what no model could take."""
+        if self.invalid:
+            (name, count), *others = self.invalid.items()
+            also = f" So has {', '.join(repr(n) for n, _ in others[:5])}." if others else ""
+            raise DataError(
+                f"Column {name!r} has a null or NaN in {count:,} row{'s' * (count > 1)}.{also} "
+                f'Fill them in, or pass handle_invalid="skip" or handle_invalid={{{name!r}: 0}}.'
+            )
+        if len(self.structures) > 1:
+            first, second = (each.decode() or "a table" for each in sorted(self.structures)[:2])
+            raise DataError(
+                f"The shards differ in structure: {first} and {second}. "
+                "Give every shard the same keys and nesting."
+            )

@@ -1,0 +1,1 @@
+"""Carries Arrow rows from Spark's tasks to the workers, and holds them there."""
