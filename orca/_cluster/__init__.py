@@ -1,0 +1,1 @@
+"""Starts, adopts and stops Spark and Ray, and gets code onto their machines."""

@@ -1,0 +1,52 @@
+"""This process's surroundings: its CPUs, its Java and its environment variables."""
+
+import contextlib
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import Iterator
+
+from orca.errors import ClusterError
+
+
+def usable_cpus() -> int:
+    """Return how many CPUs this process may use, within its affinity and its container's quota."""
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    with contextlib.suppress(OSError, ValueError), open("/sys/fs/cgroup/cpu.max") as file:
+        quota, period = file.read().split()
+        count = min(count or 1, int(quota) // int(period))
+    return max(count or 1, 1)
+
+
+def require_java(minimum: int) -> None:
+    """Raise a one-line remedy unless Spark will find a Java that is new enough."""
+    home = os.environ.get("JAVA_HOME")
+    java = shutil.which(os.path.join(home, "bin", "java") if home else "java")
+    remedy = f"Install it (such as openjdk-{max(minimum, 17)}-jre-headless) or correct JAVA_HOME."
+    answer = subprocess.run([java, "-version"], capture_output=True, text=True) if java else None
+    match = answer and re.search(r'version "(?:1\.)?(\d+)', answer.stderr + answer.stdout)
+    if not match:
+        raise ClusterError(f"Spark needs Java {minimum} or later, and none was found. {remedy}")
+    if int(match[1]) < minimum:
+        raise ClusterError(f"Spark needs Java {minimum} or later, not {match[1]}. {remedy}")
+
+
+@contextlib.contextmanager
+def variables(values: dict[str, str]) -> Iterator[None]:
+    """Set environment variables, for the processes started meanwhile to inherit."""
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
+def unless_set(values: dict[str, str]) -> dict[str, str]:
+    """Return those of the variables that the user has not set."""
+    return {name: value for name, value in values.items() if name not in os.environ}

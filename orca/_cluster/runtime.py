@@ -1,0 +1,163 @@
+"""The one Spark session and the one Ray of this process, and which of them orca must stop."""
+
+import atexit
+import contextlib
+import logging
+import os
+import socket
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from orca._cluster import environment, ray_embedded, ray_on_spark, spark_session
+from orca._cluster.spark_session import Options
+from orca._log import logger
+from orca.errors import ClusterError
+
+
+class RayContext:
+    """The Ray cluster in use."""
+
+    def __init__(self, folder: str | None) -> None:
+        # The private folder of a Ray that orca embedded; None for any other.
+        self._folder = folder
+        self._closers: list[Callable[[], None]] = []
+
+    def _nodes(self) -> list[dict[str, Any]]:
+        import ray
+
+        return [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
+
+    @property
+    def num_ray_nodes(self) -> int:
+        """How many nodes can run workers."""
+        return len(self._nodes())
+
+    @property
+    def ray_node_cpu_cores(self) -> int:
+        """The cores of the smallest such node."""
+        return int(min((node["Resources"]["CPU"] for node in self._nodes()), default=0))
+
+
+class Runtime:
+    """Starts Spark and Ray when they are first needed."""
+
+    def __init__(self) -> None:
+        self.options = Options()
+        self.pandas_read_backend = "spark"
+        self._lock = threading.RLock()
+        self._session: Any = None
+        self._owns_session = False
+        self._ray: RayContext | None = None
+        self._ray_identity: Any = None
+        self._ray_stack = contextlib.ExitStack()
+
+    def configure(self, options: Options) -> None:
+        """Take the arguments of ``init_orca_context``."""
+        with self._lock:
+            old, running = self.options, self._current_ray() is not None
+            if running and options.ray_address not in (None, old.ray_address):
+                raise ValueError("Ray is running. Call stop_orca_context() to change ray_address.")
+            if self._owns_session and spark_session.is_alive(self._session):
+                if spark_session.settings_for(old) != spark_session.settings_for(options):
+                    logger.warning(
+                        "Spark is already running and keeps its settings. "
+                        "Call stop_orca_context() first to change them."
+                    )
+            self.options = options
+
+    def session(self) -> Any:
+        """Return the live SparkSession, starting one if there is none."""
+        with self._lock:
+            if self._session is None or not spark_session.is_alive(self._session):
+                self._session = spark_session.live_session()
+                self._owns_session = False
+            if self._session is None:
+                self._session = spark_session.start(self.options)
+                self._owns_session = True
+                self._stop_at_exit()
+            return self._session
+
+    def _current_ray(self) -> RayContext | None:
+        if self._ray is not None and self._ray_identity != _ray_identity():
+            self._ray = None  # The user shut it down, and may have started another.
+            if self._ray_identity is not None and _ray_identity() is not None:
+                self._ray_stack.pop_all()
+            self._ray_stack.close()
+        return self._ray
+
+    def ray(self, session: Any = None, timeout: float = 300) -> RayContext:
+        """Return the Ray cluster, starting or joining one if there is none."""
+        with self._lock:
+            if (current := self._current_ray()) is not None:
+                return current
+            try:
+                folder = self._start_ray(session or spark_session.live_session(), timeout)
+            except BaseException:
+                self._ray_stack.close()
+                raise
+            self._ray, self._ray_identity = RayContext(folder), _ray_identity()
+            self._stop_at_exit()
+            return self._ray
+
+    def _start_ray(self, session: Any, timeout: float) -> str | None:
+        address = self.options.ray_address or os.environ.get("RAY_ADDRESS")
+        if _ray_identity() is not None:
+            logger.info("Using the Ray that is already initialised.")
+        elif address and address != "local":
+            _join(address, self._ray_stack)
+            logger.info("Using the Ray cluster at %s.", address)
+        elif ray_on_spark.is_possible(session):
+            size = ray_on_spark.start(session, timeout, self._ray_stack)
+            logger.info("Started Ray on %d executors, %d core(s) each.", size.nodes, size.cpus)
+        else:
+            cores = self.options.cores or environment.usable_cpus()
+            folder = ray_embedded.start(cores, self._ray_stack)
+            logger.info("Started Ray on this machine, with %d core(s).", cores)
+            return folder
+        return None
+
+    def _stop_at_exit(self) -> None:
+        # Registered anew, so that it runs before the handlers of what was just started.
+        atexit.unregister(self.stop)
+        atexit.register(self.stop)
+
+    def stop(self) -> None:
+        """Release the workers, and stop what orca started."""
+        with self._lock, contextlib.ExitStack() as stack:
+            if self._owns_session:
+                stack.callback(spark_session.stop, self._session)
+            context = self._current_ray()
+            stack.callback(self._ray_stack.close)
+            for close in context._closers if context else ():
+                stack.callback(close)
+            self._session, self._owns_session, self._ray = None, False, None
+            self.options = Options()
+
+
+def _ray_identity() -> Any:
+    ray = sys.modules.get("ray")
+    if ray is None or not ray.is_initialized():
+        return None
+    context = ray.get_runtime_context()
+    return context.get_node_id(), context.get_job_id()
+
+
+def _join(address: str, stack: contextlib.ExitStack) -> None:
+    import ray
+
+    try:
+        host, _, port = address.split("://")[-1].rpartition(":")
+        if port.isdigit():  # Ray itself would retry for minutes.
+            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+        ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
+    except Exception as error:
+        raise ClusterError(
+            f"Cannot join the Ray cluster at {address}: {error}\nCheck the address, that the "
+            "cluster has the same Ray and Python, and that RAY_AUTH_TOKEN holds its token."
+        ) from error
+    stack.callback(ray.shutdown)
+
+
+RUNTIME = Runtime()

@@ -1,0 +1,200 @@
+"""Finds, starts and stops the SparkSession."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import psutil
+
+from orca._cluster import environment
+from orca.errors import ClusterError
+
+MODES = ("local", "spark-submit", "standalone", "yarn", "k8s")
+
+
+@dataclass(frozen=True)
+class Options:
+    """The arguments of ``init_orca_context``."""
+
+    cluster_mode: str = "local"
+    cores: int | None = None
+    memory: int = 2 << 30
+    num_nodes: int = 1
+    master: str | None = None
+    conf: dict[str, str] = field(default_factory=dict)
+    ray_address: str | None = None
+    staging_dir: str | None = None
+
+
+def is_connect(session: Any) -> bool:
+    """Whether a session, or a DataFrame, belongs to Spark Connect."""
+    return any(each.__module__.startswith("pyspark.sql.connect") for each in type(session).__mro__)
+
+
+def is_local(session: Any) -> bool:
+    """Whether a session's tasks are known to run on this machine."""
+    return not is_connect(session) and session.sparkContext.master.split("[")[0] == "local"
+
+
+def is_alive(session: Any) -> bool:
+    """Whether a session has not been stopped."""
+    if is_connect(session):
+        return not session.is_stopped
+    return session.sparkContext._jsc is not None
+
+
+def live_session() -> Any:
+    """Return the session that this process already has, or None. Starts nothing."""
+    if "pyspark" not in sys.modules:
+        return None
+    from pyspark import sql
+    from pyspark.errors import PySparkException
+
+    for module in (sql, sys.modules.get("pyspark.sql.connect.session")):
+        with contextlib.suppress(PySparkException):
+            if module is not None and is_alive(session := module.SparkSession.active()):
+                return session
+    context = getattr(getattr(sys.modules["pyspark"], "SparkContext", None), _ACTIVE, None)
+    return None if context is None else sql.SparkSession(context)
+
+
+_ACTIVE = "_active_spark_context"
+
+
+def is_submitted() -> bool:
+    """Whether spark-submit launched this program, and so has a JVM waiting for it."""
+    return "PYSPARK_GATEWAY_PORT" in os.environ
+
+
+def settings_for(options: Options) -> dict[str, str]:
+    """Return the Spark settings of a cluster mode."""
+    mode, master = options.cluster_mode, options.master
+    cores = options.cores or environment.usable_cpus()
+    memory = f"{max(options.memory >> 20, 1)}m"
+    settings = {"spark.app.name": "orca", "spark.ui.showConsoleProgress": "false"}
+    if mode == "spark-submit" or is_submitted():
+        return dict(options.conf)
+    if mode == "local":
+        settings |= {"spark.master": master or f"local[{cores}]", "spark.driver.memory": memory}
+        settings |= {"spark.driver.host": "127.0.0.1", "spark.driver.bindAddress": "127.0.0.1"}
+        return {**settings, "spark.ui.enabled": "false", **options.conf}
+    settings |= {
+        "spark.master": master or "yarn",
+        "spark.executor.cores": str(cores),
+        "spark.executor.memory": memory,
+        "spark.executor.instances": str(options.num_nodes),
+    }
+    if mode == "standalone":
+        settings["spark.cores.max"] = str(cores * options.num_nodes)
+    return {**settings, **options.conf}
+
+
+def start(options: Options) -> Any:
+    """Start a session."""
+    import pyspark
+    from pyspark.sql import SparkSession
+
+    builder = SparkSession.builder
+    remote = options.master if (options.master or "").startswith("sc://") else None
+    if remote or os.environ.get("SPARK_REMOTE"):
+        builder = builder.remote(remote) if remote else builder
+        return builder.config(map=dict(options.conf)).getOrCreate()
+    settings = settings_for(options)
+    wanted = {}
+    if is_submitted():
+        pyspark.SparkContext._ensure_initialized()  # SparkConf shows the submitted settings then.
+        submitted = pyspark.SparkConf()
+        settings = {key: value for key, value in settings.items() if not submitted.contains(key)}
+    else:
+        environment.require_java(17 if int(pyspark.__version__.split(".")[0]) >= 4 else 8)
+        if options.cluster_mode in ("local", "standalone", "spark-submit"):
+            wanted["PYSPARK_PYTHON"] = settings.get("spark.pyspark.python", sys.executable)
+    local = options.cluster_mode == "local" and not is_submitted()
+    if local:
+        wanted |= {"SPARK_LOCAL_IP": "127.0.0.1", "SPARK_LOCAL_HOSTNAME": "localhost"}
+    quiet = local and "spark.log.level" not in settings
+    try:
+        with (
+            environment.variables(environment.unless_set(wanted)),
+            _without_banner() if quiet else contextlib.nullcontext(),
+        ):
+            session = builder.config(map=dict(settings)).getOrCreate()
+            if quiet:  # Failures reach the caller as exceptions; the log would only repeat them.
+                session.sparkContext.setLogLevel("FATAL")
+    except Exception as error:
+        _stop_jvm()
+        cause = str(getattr(error, "java_exception", error)).strip().partition("\n")[0]
+        raise ClusterError(
+            f"Spark did not start in {options.cluster_mode} mode: {cause}"
+        ) from error
+    return session
+
+
+@contextlib.contextmanager
+def _without_banner() -> Iterator[None]:
+    """Hold back what a JVM writes while it starts, unless it fails. Pass on all that follows."""
+    original, terminal = os.dup(2), os.dup(2)
+    reading, writing = os.pipe()
+    end_of_banner = b"\0orca: started\n"
+
+    def relay() -> None:
+        held: list[bytes] | None = []
+        with open(reading, "rb") as lines, open(terminal, "wb", buffering=0) as sink:
+            for line in lines:
+                if held is None:
+                    sink.write(line)
+                elif line.endswith(end_of_banner):
+                    sink.write(b"".join(held) if failed else b"")
+                    held = None
+                    passed.set()
+                else:
+                    held.append(line)
+
+    failed, passed = True, threading.Event()
+    threading.Thread(target=relay, name="orca-jvm-stderr", daemon=True).start()
+    os.dup2(writing, 2)
+    try:
+        yield
+        failed = False
+    finally:
+        os.dup2(original, 2)
+        os.write(writing, end_of_banner)
+        passed.wait(1)
+        os.close(writing)
+        os.close(original)
+
+
+def stop(session: Any) -> None:
+    """Stop a session that orca started, and its JVM."""
+    with contextlib.suppress(Exception):  # The JVM may be gone already.
+        session.stop()
+    if not is_connect(session):
+        _stop_jvm()
+
+
+def _stop_jvm() -> None:
+    # pyspark keeps its JVM until Python exits, with the first session's memory and class path.
+    from pyspark import SparkContext
+
+    gateway = SparkContext._gateway
+    process = getattr(gateway, "proc", None)
+    if gateway is None or process is None:
+        return
+    children = []
+    with contextlib.suppress(psutil.Error):
+        children = psutil.Process(process.pid).children(recursive=True)
+    gateway.shutdown()
+    SparkContext._gateway = SparkContext._jvm = None
+    process.stdin.close()  # The JVM's sign to exit.
+    try:
+        process.wait(10)
+    except subprocess.TimeoutExpired:
+        process.kill()
+    for child in children:
+        with contextlib.suppress(psutil.Error):
+            child.kill()

@@ -1,0 +1,124 @@
+"""Start, adopt and stop Spark and Ray."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from orca import _files
+from orca._arguments import check_choice, check_count, parse_bytes
+from orca._cluster import spark_session
+from orca._cluster.runtime import RUNTIME, RayContext
+
+__all__ = ["OrcaContext", "init_orca_context", "stop_orca_context"]
+
+
+def init_orca_context(
+    cluster_mode: str = "local",
+    cores: int | None = None,
+    memory: str = "2g",
+    num_nodes: int = 1,
+    init_ray_on_spark: bool = False,
+    *,
+    master: str | None = None,
+    conf: Mapping[str, Any] | None = None,
+    ray_address: str | None = None,
+    staging_dir: str | os.PathLike[str] | None = None,
+) -> Any:
+    """Start Spark, or adopt the live session, and return the SparkContext (None on Connect).
+
+    Args:
+        cluster_mode: ``local``, ``spark-submit``, ``standalone``, ``yarn`` or ``k8s``. Under
+            spark-submit its settings win, whatever the mode.
+        cores: Cores a node; by default the CPUs that this process may use.
+        memory: Memory of each executor, or of the JVM in local mode.
+        num_nodes: How many executors to ask for.
+        init_ray_on_spark: Start Ray now rather than on first use.
+        master: Spark's master URL, or ``sc://host:port`` for Spark Connect.
+        conf: Further Spark settings.
+        ray_address: An existing Ray cluster to run the workers on.
+        staging_dir: A folder or URL that Spark and the workers both reach. Rows and predictions
+            then travel through it as Parquet instead of being streamed.
+    """
+    check_choice("cluster_mode", cluster_mode, spark_session.MODES)
+    check_count("cores", cores, optional=True)
+    check_count("num_nodes", num_nodes)
+    settings = {key: _setting(value) for key, value in (conf or {}).items()}
+    master = master or settings.get("spark.master")
+    if not spark_session.is_submitted() and spark_session.live_session() is None:
+        _check_master(cluster_mode, master, num_nodes)
+    RUNTIME.configure(
+        spark_session.Options(
+            cluster_mode=cluster_mode,
+            cores=cores,
+            memory=parse_bytes("memory", memory),
+            num_nodes=num_nodes,
+            master=master,
+            conf=settings,
+            ray_address=ray_address,
+            staging_dir=None if staging_dir is None else _files.normalise(staging_dir),
+        )
+    )
+    session = RUNTIME.session()
+    if init_ray_on_spark:
+        RUNTIME.ray(session)
+    return OrcaContext.get_spark_context()
+
+
+def _setting(value: Any) -> str:
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _check_master(mode: str, master: str | None, num_nodes: int) -> None:
+    if (master or os.environ.get("SPARK_REMOTE", "")).startswith("sc://"):
+        return
+    if mode == "spark-submit":
+        raise ValueError(
+            'cluster_mode="spark-submit" needs a program launched by spark-submit. '
+            'Launch it so, or use cluster_mode="local".'
+        )
+    if mode == "local" and num_nodes != 1:
+        raise ValueError(f"Local mode has one node, not {num_nodes}. Choose another cluster_mode.")
+    prefix = {"local": "local", "standalone": "spark://", "yarn": "yarn", "k8s": "k8s://"}[mode]
+    if not (master or mode).startswith(prefix):
+        raise ValueError(
+            f"cluster_mode={mode!r} needs a master that starts with {prefix!r}, not {master!r}."
+        )
+    if mode == "yarn" and not {"HADOOP_CONF_DIR", "YARN_CONF_DIR"} & set(os.environ):
+        raise ValueError('cluster_mode="yarn" needs HADOOP_CONF_DIR or YARN_CONF_DIR to be set.')
+
+
+def stop_orca_context() -> None:
+    """Release all workers, and stop the Spark and the Ray that orca started. May be repeated."""
+    RUNTIME.stop()
+
+
+class _Settings(type):
+    @property
+    def pandas_read_backend(cls) -> str:
+        """How ``orca.data.pandas`` fetches files: ``"spark"`` or ``"pandas"``."""
+        return RUNTIME.pandas_read_backend
+
+    @pandas_read_backend.setter
+    def pandas_read_backend(cls, value: str) -> None:
+        check_choice("pandas_read_backend", value, ("spark", "pandas"))
+        RUNTIME.pandas_read_backend = value
+
+
+class OrcaContext(metaclass=_Settings):
+    """The Spark and Ray in use, each started if need be, and ``pandas_read_backend``."""
+
+    @staticmethod
+    def get_spark_session() -> Any:
+        """Return the SparkSession."""
+        return RUNTIME.session()
+
+    @staticmethod
+    def get_spark_context() -> Any:
+        """Return the SparkContext, or None on Spark Connect."""
+        session = RUNTIME.session()
+        return None if spark_session.is_connect(session) else session.sparkContext
+
+    @staticmethod
+    def get_ray_context() -> RayContext:
+        """Return an object with ``num_ray_nodes`` and ``ray_node_cpu_cores``."""
+        return RUNTIME.ray()

@@ -1,0 +1,14 @@
+"""XShards: data as a collection of Python objects, in Spark or on the driver."""
+
+from typing import TYPE_CHECKING
+
+from orca import _lazy
+
+if TYPE_CHECKING:
+    from orca.data._spark import SharedValue, SparkXShards
+    from orca.data._xshards import XShards
+
+__all__ = ["SharedValue", "SparkXShards", "XShards"]
+__getattr__, __dir__ = _lazy.exports(
+    __name__, {"SharedValue": "._spark", "SparkXShards": "._spark", "XShards": "._xshards"}
+)

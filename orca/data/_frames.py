@@ -1,0 +1,145 @@
+"""Between a DataFrame's Arrow batches and shards."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import pyarrow as pa
+
+from orca._columnar import arrays, nested, predictions, shards, vectors
+from orca.errors import DataError
+
+
+def _partition(names: list[str], batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    if found := [batch for batch in batches if batch.num_rows]:
+        yield pa.Table.from_batches(found).rename_columns(names)
+
+
+def to_dict(names: list[str], batches: Iterable[pa.RecordBatch]) -> Iterator[dict[str, Any]]:
+    """Yield a partition of predictions as one dict of arrays."""
+    for table in _partition(names, batches):
+        shard = predictions.batch_to_dict(table.remove_column(len(names) - 1))
+        yield {**shard, names[-1]: predictions.from_column(arrays.whole(table.columns[-1]))}
+
+
+def to_pandas(names: list[str], batches: Iterable[pa.RecordBatch]) -> Iterator[Any]:
+    """Yield a partition as one pandas frame."""
+    import pandas as pd
+
+    for table in _partition(names, batches):
+        columns = {index: _series(column) for index, column in enumerate(table.columns)}
+        yield pd.DataFrame(columns).set_axis(names, axis=1)
+
+
+def _series(column: pa.ChunkedArray) -> Any:
+    import pandas as pd
+
+    if vectors.is_ml(column.type):
+        from pyspark.ml.linalg import MatrixUDT, VectorUDT
+
+        kind = VectorUDT() if column.type.num_fields == 4 else MatrixUDT()
+        cells = [cell and kind.deserialize(tuple(cell.values())) for cell in column.to_pylist()]
+        return pd.Series(arrays.object_array(cells))
+    if pa.types.is_integer(column.type) and column.null_count:  # Floats would round large ones.
+        return column.to_pandas(types_mapper=lambda _: pd.Int64Dtype())
+    if pa.types.is_map(column.type):
+        return pd.Series(arrays.object_array(arrays.to_objects(arrays.whole(column))))
+    return column.to_pandas()
+
+
+def _to_columns(shard: Any) -> dict[str, pa.Array]:
+    if shards.is_frame(shard):
+        shard = shard.reset_index() if any(shard.index.names) else shard
+        if not shard.columns.is_unique:
+            raise DataError(f"A shard repeats a column name: {list(shard.columns)}. Rename one.")
+    elif not isinstance(shard, Mapping):
+        raise DataError(
+            f"to_spark_df needs pandas or dict shards, but one is a {type(shard).__name__}. "
+            "Convert them with transform_shard."
+        )
+    return {str(name): _to_column(str(name), values) for name, values in shard.items()}
+
+
+def _to_column(name: str, values: Any) -> pa.Array:
+    first = next(iter(values), None) if getattr(values, "dtype", None) == "object" else None
+    if isinstance(first, list | Mapping) and any(hasattr(x, "dtype") for x in nested.leaves(first)):
+        # A row of a model's several outputs in each cell.
+        values = nested.apply(lambda *cells: arrays.object_array(list(cells)), *values)
+    if isinstance(values, Mapping | list | tuple):
+        if any(len(getattr(leaf, "shape", ())) for leaf in nested.leaves(values)):
+            convert = lambda leaf: shards.to_column(name, leaf, fixed=False)  # noqa: E731
+            return predictions.to_column(nested.apply(convert, values))
+    return shards.to_column(name, values, fixed=False)
+
+
+def schemas_of(partition: Iterator[Any]) -> list[pa.Schema]:
+    """Return the distinct schemas of a partition's shards."""
+    found: list[pa.Schema] = []
+    for columns in map(_to_columns, partition):
+        # A column of nothing but nulls says nothing of its type.
+        kinds = {n: pa.null() if c.null_count == len(c) > 0 else c.type for n, c in columns.items()}
+        if (schema := pa.schema({n: _for_spark(k) for n, k in kinds.items()})) not in found:
+            found.append(schema)
+    return found
+
+
+def _for_spark(kind: pa.DataType) -> pa.DataType:
+    types = pa.types
+    if arrays.is_list(kind):
+        return pa.list_(_for_spark(kind.value_type))
+    if types.is_struct(kind) and not vectors.is_ml(kind):
+        return pa.struct([(field.name, _for_spark(field.type)) for field in kind])
+    if types.is_timestamp(kind):
+        return pa.timestamp("us", kind.tz and "UTC")
+    if types.is_duration(kind):
+        return pa.duration("us")
+    if types.is_unsigned_integer(kind):
+        return {8: pa.int16(), 16: pa.int32()}.get(kind.bit_width, pa.int64())
+    same = {
+        pa.float16(): pa.float32(),
+        pa.large_string(): pa.string(),
+        pa.large_binary(): pa.binary(),
+    }
+    return same.get(kind, kind)
+
+
+def common_schema(schemas: list[pa.Schema]) -> tuple[pa.Schema, Any, list[str]]:
+    """Return the Arrow and Spark schemas that hold all shards, by position, and the names."""
+    from pyspark.sql.pandas.types import from_arrow_type
+    from pyspark.sql.types import StructField, StructType
+
+    for schema in schemas:
+        if different := set(schema.names) ^ set(schemas[0].names):
+            raise DataError(
+                f"Only some shards have the columns {sorted(different)}. Add them to all."
+            )
+    try:
+        common = pa.unify_schemas(schemas or [pa.schema([])], promote_options="permissive")
+    except pa.ArrowException as error:
+        raise DataError(
+            f"The shards' types differ: {error}. Cast them in transform_shard."
+        ) from None
+
+    def spark_type(kind: pa.DataType) -> Any:
+        if not vectors.is_ml(kind):
+            return from_arrow_type(kind, prefer_timestamp_ntz=True)
+        from pyspark.ml.linalg import VectorUDT
+
+        return VectorUDT()
+
+    fields = [(f"c{index}", field.type) for index, field in enumerate(common)]
+    spark_fields = [StructField(name, spark_type(kind)) for name, kind in fields]
+    return pa.schema(fields), StructType(spark_fields), list(common.names)
+
+
+def conform(shard: Any, names: list[str], schema: pa.Schema) -> pa.RecordBatch:
+    """Return a shard as a batch of the common schema."""
+    found = _to_columns(shard)
+    columns = []
+    for name, field in zip(names, schema, strict=True):
+        column = found[name]
+        empty = column.null_count == len(column)
+        exact = not pa.types.is_temporal(field.type)  # Spark has no nanoseconds.
+        columns.append(
+            pa.nulls(len(column), field.type) if empty else column.cast(field.type, exact)
+        )
+    return pa.RecordBatch.from_arrays(columns, schema=schema)

@@ -1,0 +1,71 @@
+"""Counting, cutting and joining the rows of shards."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from orca._columnar import nested, shards
+from orca.errors import DataError
+
+
+def has_rows(shard: Any) -> bool:
+    """Whether a shard is a frame, a Series, or arrays nested in lists, tuples and dicts."""
+    leaves = list(nested.leaves(shard))
+    return bool(leaves) and all(len(getattr(leaf, "shape", ())) for leaf in leaves)
+
+
+def count(shard: Any) -> int:
+    """Return a shard's rows. Any other object counts as its length, or as one."""
+    if has_rows(shard):
+        lengths = sorted({leaf.shape[0] for leaf in nested.leaves(shard)})
+        if len(lengths) > 1:
+            raise DataError(
+                f"The arrays of a shard differ in their number of rows: {lengths}. "
+                "Give them equal first axes."
+            )
+        return int(lengths[0])
+    if isinstance(shard, Mapping) and "x" in shard:
+        return count(shard["x"])
+    return len(shard) if hasattr(shard, "__len__") and not isinstance(shard, str | bytes) else 1
+
+
+def cut(shard: Any, start: int, stop: int) -> Any:
+    """Return a run of a shard's rows."""
+    return nested.apply(
+        lambda leaf: (leaf.iloc if hasattr(leaf, "iloc") else leaf)[start:stop], shard
+    )
+
+
+def join(pieces: list[Any]) -> Any:
+    """Put shards of one structure end to end, keeping their dtypes."""
+    filled = [piece for piece in pieces if count(piece)] or pieces[:1]
+    return filled[0] if len(filled) == 1 else nested.apply(_join_leaves, *filled)
+
+
+def _join_leaves(*leaves: Any) -> Any:
+    if not hasattr(leaves[0], "iloc"):
+        return np.concatenate(leaves)
+    import pandas as pd
+
+    joined = pd.concat(leaves)
+    if joined.ndim == 1:
+        return joined.astype("category") if leaves[0].dtype == "category" else joined
+    # Categories that differ between the pieces would otherwise become objects.
+    kinds = leaves[0].dtypes.items()
+    return joined.astype({name: "category" for name, kind in kinds if kind == "category"})
+
+
+def bounds(rows: int, parts: int) -> list[int]:
+    """Return where each of so many even parts begins, and where the last one ends."""
+    return [part * (rows // parts) + min(part, rows % parts) for part in range(parts + 1)]
+
+
+def as_frame(shard: Any, method: str) -> Any:
+    """Return a shard that must be a pandas frame."""
+    if not shards.is_frame(shard):
+        raise DataError(
+            f"{method} needs pandas shards, but one is a {type(shard).__name__}. "
+            "Convert them with transform_shard."
+        )
+    return shard

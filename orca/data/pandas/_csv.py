@@ -1,0 +1,194 @@
+"""Works out the form of a CSV file from a sample, and parses text of that form."""
+
+import csv
+import io
+import itertools
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import pandas as pd
+
+from orca._log import logger
+from orca.data.pandas import _numbers
+from orca.errors import DataError
+
+# In order of preference where two fit equally: a comma is the likeliest to be part of a value.
+_SEPARATORS = "\t;|,"
+_SAMPLE_ROWS = 2000
+_TITLE_ROWS = 30
+# With any of these, rows have places in the file, which therefore stays in one piece.
+_BY_POSITION = {"header", "names", "skiprows", "skipfooter", "nrows", "comment", "lineterminator"}
+
+
+@dataclass
+class CsvForm:
+    """How one file is written."""
+
+    # What goes to pandas: the user's keywords over the ones that were found.
+    options: dict[str, Any]
+    # Lines to pass over, and the header to put in their place.
+    preamble: int = 0
+    header: str = ""
+    columns: list[str] | None = None
+    # Columns without a name or values, as a separator at the end of each line makes.
+    padding: list[str] = field(default_factory=list)
+    splittable: bool = False
+
+    def parse(self, name: str, text: str, first: bool) -> pd.DataFrame:
+        """Parse a file, or with ``first`` False a later run of its lines."""
+        if first and self.preamble:
+            text = "".join(text.split("\n", self.preamble)[self.preamble :])
+        options = self.options
+        if options.get("skip_blank_lines", True) and not {"skiprows", "skipfooter"} & set(options):
+            text = _without_blank_rows(text, options)
+        try:
+            frame = pd.read_csv(io.StringIO(self.header + text), **options)
+        except (ValueError, TypeError, OverflowError) as error:
+            moved = self.preamble - bool(self.header)
+            where = (
+                f" (counting from line {moved + 1})" if moved > 0 and "line" in str(error) else ""
+            )
+            raise DataError(
+                f"Cannot read {name}: {str(error).strip()}{where}. Correct the file, or say how it "
+                "is written with keywords such as sep, decimal, skiprows and dtype."
+            ) from None
+        return frame.drop(columns=[c for c in self.padding if c in frame and frame[c].isna().all()])
+
+
+def _without_blank_rows(text: str, options: dict[str, Any]) -> str:
+    """Drop rows of nothing but separators, which would turn integer columns into floats."""
+    separator, quote = options.get("sep") or ",", re.escape(options.get("quotechar", '"'))
+    if len(separator) > 1 or separator not in text:
+        return text
+    each = re.escape(separator)
+    blank = rf"^(?:{quote * 2})? *(?:{each}(?:{quote * 2})? *)+(?:\n|\Z)"
+    if not re.search(blank, text, re.M):
+        return text
+    quoted = rf"((?<![^\n{each}]){quote}[^{quote}]*(?:{quote * 2}[^{quote}]*)*{quote})"
+    return re.sub(f"{blank}|{quoted}", lambda match: match[1] or "", text, flags=re.M)
+
+
+Row = tuple[list[str], int]
+
+
+def _split(text: str, separator: str, given: dict[str, Any]) -> list[Row]:
+    """Return the rows that are not blank, each with the number of its last line."""
+    dialect = {key: given[key] for key in ("quotechar", "escapechar", "quoting") if key in given}
+    lines = io.StringIO(text.replace("\0", ""))
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, **dialect)
+    rows = []
+    try:
+        for cells in itertools.islice(reader, _SAMPLE_ROWS):
+            if any(cell.strip() for cell in cells):
+                if not cells[0].startswith(given.get("comment") or "\0"):
+                    rows.append((cells, reader.line_num))
+    except csv.Error:  # A huge cell. The rows before it must do.
+        pass
+    return rows
+
+
+def _usual_width(rows: list[Row]) -> tuple[int, int]:
+    """Return the commonest number of cells, and how many rows have it."""
+    counts = Counter(len(cells) for cells, _ in rows)
+    return max(counts.items(), key=lambda item: item[::-1], default=(1, 0))
+
+
+def _find_separator(text: str, given: dict[str, Any]) -> str:
+    best, support = None, 0
+    for separator in _SEPARATORS:
+        rows = _split(text, separator, given)
+        width, count = _usual_width(rows)
+        start = next((i for i, (cells, _) in enumerate(rows) if len(cells) > 1), 0)
+        # Under a one-word header, "1,5" is a number and no new header.
+        numbers_only = start and all(map(_numbers.is_number, rows[start][0]))
+        if width > 1 and count > support and not numbers_only:
+            best, support = separator, count
+    if best is not None:
+        return best
+    header = next(iter(_split(text, "\x1f", given)), ([""], 0))[0][0]
+    in_header = [
+        each for each in _SEPARATORS if len(next(iter(_split(text, each, given)), [[]])[0]) > 1
+    ]
+    return in_header[0] if header and in_header else "\x1f"  # One column: nothing separates.
+
+
+def _filled(cells: list[str]) -> list[int]:
+    return [place for place, cell in enumerate(cells) if cell.strip()]
+
+
+def _find_header(rows: list[Row]) -> int:
+    """Return which row names the columns. Those above it are a title."""
+    width = _usual_width(rows)[0]
+    used = len({place for cells, _ in rows if len(cells) == width for place in _filled(cells)})
+    for index, (cells, _) in enumerate(rows[: min(_TITLE_ROWS, len(rows) - 1)]):
+        filled = _filled(cells)
+        lone = len(filled) == 1 and used > 1 and (filled == [0] or used > 2)
+        if not (lone or len(filled) * 2 <= used > 2 or len(cells) < width - 1):
+            named = not any(_numbers.is_number(cell) for cell in cells)
+            above = (_filled(each) for each, _ in rows[:index])
+            return index if named or all(len(each) == 1 for each in above) else 0
+    return 0
+
+
+def sniff(name: str, text: str, whole: bool, given: dict[str, Any]) -> CsvForm:
+    """Return a file's form. What the user has ``given`` is never guessed."""
+    given = dict(given)
+    if "delimiter" in given:
+        given["sep"] = given.pop("delimiter")
+    if given.get("header", 0) in (0, "infer") and "names" not in given and "skiprows" not in given:
+        pinned = given.pop("header", None) == 0
+    else:
+        pinned = True
+    form = CsvForm({})
+    if hint := re.match(r'"?sep=(.)"?\n', text):  # Excel's own way to say it.
+        text, form.preamble = text[hint.end() :], 1
+        given.setdefault("sep", hint[1])
+    skipped = given.get("skiprows")
+    body = "".join(text.split("\n", skipped)[skipped:]) if isinstance(skipped, int) else text
+    separator = given.get("sep") or _find_separator(body, given)
+    form.options = {"sep": separator, **{k: v for k, v in given.items() if k != "sep"}}
+    rows = _split(body, separator, given) if len(separator) == 1 else []
+    rows = rows if whole or len(rows) < 3 else rows[:-1]
+    if not rows:
+        return form
+    names = None
+    if not {"header", "names", "skiprows"} & set(given):
+        start = 0 if pinned else _find_header(rows)
+        if start:
+            logger.info("%s: passing over a title; the header is %s.", name, rows[start][0][:4])
+        form.preamble += rows[start][1]
+        names, rows = _set_header(name, form, rows[start][0], rows[start + 1 :]), rows[start + 1 :]
+    spaced = [line for line in body.split("\n")[:50] if separator in line]
+    if spaced and all(line.count(separator) == line.count(separator + " ") for line in spaced):
+        form.options.setdefault("skipinitialspace", True)
+    if not {"decimal", "thousands", "converters"} & set(given):
+        form.options |= _numbers.find_style(name, [c for c, _ in rows], names, given.get("dtype"))
+    one_line_rows = not any("\n" in cell for cells, _ in rows for cell in cells)
+    form.splittable = one_line_rows and not _BY_POSITION & set(given)
+    return form
+
+
+def _set_header(name: str, form: CsvForm, cells: list[str], rows: list[Row]) -> list[str]:
+    """Put a clean header in the form, and return the names as pandas will give them."""
+    options, names = form.options, [cell.strip() for cell in cells]
+    used = {place for each, _ in rows for place in _filled(each)}
+    if rows and max(_filled(rows[0][0])) >= len(names) and "index_col" not in options:
+        raise DataError(
+            f"{name} names {len(names)} columns, but line {rows[0][1]} has {len(rows[0][0])} "
+            f"values: {rows[0][0][:8]}. Quote values that hold the separator, or pass sep, names "
+            "or index_col."
+        )
+    if rows and max(_filled(rows[0][0])) < len(names):
+        names += [""] * (len(rows[0][0]) - len(names))
+    line = io.StringIO()
+    dialect = {
+        key: options[key] for key in ("quotechar", "escapechar", "quoting") if key in options
+    }
+    csv.writer(line, delimiter=options["sep"], lineterminator="\n", **dialect).writerow(names)
+    form.header = line.getvalue()
+    final = list(pd.read_csv(io.StringIO(form.header), sep=options["sep"], nrows=0, **dialect))
+    form.padding = [final[p] for p, each in enumerate(names) if not each and p not in used]
+    form.columns = [each for each in final if each not in form.padding]
+    return final

@@ -1,0 +1,127 @@
+"""Finding the files behind a path, folder, glob, URL or list, and fetching their bytes."""
+
+import glob
+import io
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import fsspec
+
+from orca import _files
+from orca._cluster import spark_jobs
+from orca._cluster.runtime import RUNTIME
+from orca.data._spark import SparkXShards
+from orca.data.pandas import _text
+from orca.errors import DataError
+
+
+@dataclass(frozen=True)
+class File:
+    """A file, and the folder that the user named, if they named one."""
+
+    location: str
+    size: int
+    root: str | None = None
+
+
+def locations(path: Any) -> list[str]:
+    """Return the ``path`` argument as a list."""
+    given = [path] if isinstance(path, str | os.PathLike) else list(path)
+    if not given:
+        raise DataError("The list of paths is empty.")
+    return [_files.normalise(each) for each in given]
+
+
+def needs_spark(paths: list[str]) -> bool:
+    """Whether only Spark's own file systems can open these URLs, and may."""
+    if RUNTIME.pandas_read_backend != "spark":
+        return False
+    for scheme in {fsspec.core.split_protocol(path)[0] for path in paths} - {None}:
+        try:
+            if scheme in ("hdfs", "s3a", "abfss"):  # Their credentials are the cluster's.
+                return True
+            fsspec.get_filesystem_class(scheme)
+        except (ImportError, ValueError):
+            return True
+    return False
+
+
+def find(paths: list[str]) -> list[File]:
+    """Return the files, each folder's in order of name, without hidden and empty ones."""
+    files = []
+    for location in paths:
+        filesystem, path = _files.locate(location)
+        exists = filesystem.exists(path)
+        matches = [path] if exists or not glob.has_magic(path) else sorted(filesystem.glob(path))
+        found = []
+        for match in matches:
+            inside = sorted(filesystem.find(match, detail=True).items())
+            for name, info in inside or [(match, filesystem.info(match))] * filesystem.isfile(
+                match
+            ):
+                parts = name[len(match if exists else os.path.dirname(match)) :].split("/")
+                hidden = any(p.startswith((".", "_", "~$")) and "=" not in p for p in parts)
+                if (
+                    not hidden
+                    and (size := filesystem.size(name) if info.get("islink") else info["size"]) != 0
+                ):
+                    url = name if _files.is_local(filesystem) else filesystem.unstrip_protocol(name)
+                    found.append(File(url, size or 0, match if name != match else None))
+        if not found:
+            what = "holds no data" if exists else "matches no file"
+            raise DataError(f"{location} {what}. Check the path.")
+        files += found
+    return files
+
+
+def _open(location: str) -> Any:
+    filesystem, path = _files.locate(location)
+    return filesystem.open(path, "rb")
+
+
+def samples(files: list[File]) -> list[_text.Sample]:
+    """Return the start of each file."""
+
+    def sample(file: File) -> _text.Sample:
+        with _open(file.location) as stream:
+            return _text.read(file.location, stream, _text.SAMPLE_BYTES)
+
+    with ThreadPoolExecutor(16) as threads:
+        return list(threads.map(sample, files))
+
+
+def fetch(location: str, span: tuple[int, int] | None) -> _text.Sample:
+    """Return a whole file, or the lines that begin within a span of its bytes."""
+    with _open(location) as stream:
+        if span is None:
+            return _text.read(location, stream)
+        start, stop = span
+        if start:
+            stream.seek(start - 1)
+            stream.readline()
+        content = stream.read(max(stop - stream.tell(), 0))
+        if content and not content.endswith(b"\n"):
+            content += stream.readline()
+        return _text.Sample(content, True, False)
+
+
+def through_spark(paths: list[str], use: Callable[[str, Any], Any]) -> SparkXShards:
+    """Return ``use(location, stream)`` of each file, as Spark's binaryFile source fetches it."""
+
+    def decode(batches: Any) -> Iterator[Any]:
+        for batch in batches:
+            for name, content in zip(*batch.columns, strict=True):
+                yield use(name.as_py(), io.BytesIO(content.as_py()))
+
+    from pyspark.errors import AnalysisException
+
+    reader = RUNTIME.session().read.format("binaryFile").option("recursiveFileLookup", "true")
+    try:
+        with spark_jobs.readable_errors():
+            frame = reader.load(paths).where("length > 0").select("path", "content")
+    except AnalysisException as error:
+        raise DataError(f"Cannot read {paths}: {error}") from None
+    return SparkXShards._make(frame, decode, None)

@@ -1,0 +1,68 @@
+"""Works out how a CSV file writes its numbers: decimal commas, and grouped thousands."""
+
+import functools
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import pandas as pd
+
+from orca.errors import DataError
+
+_MISSING = {"", "NA", "N/A", "n/a", "NaN", "nan", "null", "NULL", "None", "#N/A"}
+_SPACES = " \u00a0\u202f'\u2019"
+
+
+def _style(decimal: str, group: str) -> re.Pattern[str]:
+    whole = rf"(?:\d+|[1-9]\d{{0,2}}(?:[{group}{_SPACES}]\d{{3}})+)"
+    return re.compile(rf"[+-]?(?:{whole}(?:[{decimal}]\d*)?|[{decimal}]\d+)(?:[eE][+-]?\d+)?")
+
+
+# What a number looks like, by its decimal mark.
+_STYLES = {".": _style(".", ","), ",": _style(",", ".")}
+
+
+def is_number(cell: str) -> bool:
+    """Whether a cell is a number in either style."""
+    return any(style.fullmatch(cell.strip()) for style in _STYLES.values())
+
+
+def find_style(
+    name: str, rows: list[list[str]], names: list[str] | None, dtype: Any
+) -> dict[str, Any]:
+    """Return pandas' keywords for a file's numbers, or raise if they can be read two ways."""
+    columns = {}
+    for place in range(max(map(len, rows), default=0)):
+        key = names[place] if names and place < len(names) else place
+        wanted = dtype.get(key) if isinstance(dtype, Mapping) else dtype
+        if wanted is not None and pd.api.types.pandas_dtype(wanted).kind not in "fiu":
+            continue
+        body = rows if names else rows[1:] or rows  # Without names, the first may be a header.
+        cells = {row[place].strip() for row in body if place < len(row)} - _MISSING
+        marks = {mark for mark, style in _STYLES.items() if all(map(style.fullmatch, cells))}
+        if marks and cells:
+            columns[key] = (marks, "".join(cells), max(cells, key=len))
+    certain = {next(iter(marks)) for marks, _, _ in columns.values() if len(marks) == 1}
+    usual = next(iter(certain)) if len(certain) == 1 else "."
+    converters = {}
+    for key, (marks, text, example) in columns.items():
+        if len(marks) == 2 and "," in text and len(certain) != 1:
+            raise DataError(
+                f"In {name}, column {key!r} holds {example!r}, where the comma could be a decimal "
+                'mark or group thousands. Pass decimal="," or thousands=",".'
+            )
+        mark = usual if len(marks) == 2 else next(iter(marks))
+        # pandas' own thousands keyword would also turn dates such as 01.02.2024 into numbers.
+        if mark != usual or set(text) & set(_SPACES + ".,") - {mark}:
+            converters[key] = functools.partial(_convert, mark)
+    return {"decimal": usual} | ({"converters": converters} if converters else {})
+
+
+def _convert(mark: str, cell: str) -> float:
+    cell = cell.strip()
+    if cell in _MISSING:
+        return float("nan")
+    if not _STYLES[mark].fullmatch(cell):
+        raise ValueError(f"{cell!r} is not a number like the others in its column")
+    digits = re.sub(rf"[^\deE+\-{mark}]", "", cell).replace(mark, ".")
+    return int(digits) if digits.lstrip("+-").isdigit() else float(digits)

@@ -1,0 +1,107 @@
+"""From a file's bytes to its text: compression, encoding and line ends."""
+
+import bz2
+import codecs
+import gzip
+import io
+import lzma
+import re
+import zipfile
+import zlib
+from dataclasses import dataclass
+from typing import IO, Any
+
+from orca._log import logger
+from orca.errors import DataError
+
+SAMPLE_BYTES = 1 << 18
+_OPENERS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh9": bz2.open, b"\xfd7zXZ": lzma.open}
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF8: "utf-8",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+_NOT_TEXT = {b"PAR1": "a Parquet file; use read_parquet", b"\xd0\xcf\x11\xe0": "an Excel workbook"}
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The start of a file, uncompressed."""
+
+    content: bytes
+    whole: bool
+    compressed: bool
+
+
+def _unpack(name: str, file: IO[bytes]) -> IO[bytes]:
+    start = file.read(6)
+    file.seek(0)
+    for magic, what in _NOT_TEXT.items():
+        if start.startswith(magic):
+            raise DataError(f"{name} is not text: it is {what}.")
+    if start.startswith(b"PK\x03\x04"):
+        archive = zipfile.ZipFile(file)
+        members = [each for each in archive.namelist() if not each.startswith("__MACOSX")]
+        if len(members) != 1:
+            raise DataError(
+                f"{name} is a workbook or an archive of several files. Export it as CSV."
+            )
+        return archive.open(members[0])
+    return next((open_(file) for magic, open_ in _OPENERS.items() if start.startswith(magic)), file)
+
+
+def read(name: str, file: IO[bytes], size: int = -1) -> Sample:
+    """Return a file's uncompressed content, or so many bytes of it."""
+    try:
+        stream = _unpack(name, file)
+        content = stream.read(size)
+        return Sample(content, size < 0 or not stream.read(1), stream is not file)
+    except (EOFError, zlib.error, gzip.BadGzipFile, lzma.LZMAError, zipfile.BadZipFile) as error:
+        raise DataError(f"{name} is compressed, but cut short or damaged: {error}.") from None
+
+
+def find_encoding(name: str, sample: Sample) -> str:
+    """Return the encoding that a sample shows, or the only likely one."""
+    content = sample.content
+    for mark, encoding in _MARKS.items():
+        if content.startswith(mark):
+            return encoding
+    if content.count(0) * 8 > len(content):
+        guess = "utf-16-le" if content[1::2].count(0) > content[::2].count(0) else "utf-16-be"
+    else:
+        try:
+            codecs.getincrementaldecoder("utf-8")().decode(content, sample.whole)
+        except UnicodeDecodeError as error:
+            # Western text has accents here and there. Other scripts have whole words of them.
+            in_runs = sum(map(len, re.findall(rb"[\x80-\xff]{3,}", content)))
+            mixed = re.search(rb"[\xc2-\xc5][\x80-\xbf]", content)
+            if mixed or in_runs * 2 > len(re.findall(rb"[\x80-\xff]", content)):
+                raise _undecodable(name, "utf-8", error) from None
+            guess = "cp1252"
+        else:
+            return "utf-8"
+    logger.warning(
+        "%s is not UTF-8; reading it as %s. Pass encoding= if that is wrong.", name, guess
+    )
+    return guess
+
+
+def decode(name: str, sample: Sample, encoding: str, errors: str = "strict") -> str:
+    """Return text with plain line ends. Of a file's start, only the whole lines."""
+    try:
+        text = codecs.getincrementaldecoder(encoding)(errors).decode(sample.content, sample.whole)
+    except UnicodeDecodeError as error:
+        raise _undecodable(name, encoding, error) from None
+    text = text.removeprefix("\ufeff").removesuffix("\x1a")
+    text = io.StringIO(text, newline=None).read() if "\r" in text else text
+    return text if sample.whole or "\n" not in text else text[: text.rfind("\n") + 1]
+
+
+def _undecodable(name: str, encoding: str, error: UnicodeDecodeError) -> DataError:
+    near = bytes(error.object[max(error.start - 10, 0) : error.end + 10])
+    return DataError(
+        f"{name} is not {encoding} text, as {near!r} shows. Pass its encoding, such as "
+        'encoding="cp1252" (Western), "cp1251" (Cyrillic), "gbk" or "shift_jis".'
+    )
