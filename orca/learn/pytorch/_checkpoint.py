@@ -1,0 +1,182 @@
+"""Checkpoint files: the one writer and the one reader. Reading runs no code from the file."""
+
+import collections
+import io
+import pickle
+import re
+import zipfile
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from orca import _files
+from orca._log import logger
+from orca.errors import CheckpointError
+
+FORMAT_VERSION = 1
+_ARRAY = "orca.ndarray"
+_SCALARS = (
+    type(None),
+    bool,
+    int,
+    float,
+    complex,
+    str,
+    bytes,
+    torch.dtype,
+    torch.device,
+    torch.Size,
+)
+_MAPPINGS = (collections.OrderedDict, collections.Counter)
+_DEFAULTS: dict[str, Any] = {
+    "epoch": 0,
+    "global_step": 0,
+    "seed": None,
+    "optimizers": [],
+    "schedulers": [],
+    "operator": None,
+    "scaler": None,
+    "columns": None,
+    "history": [],
+    "resume": None,
+}
+
+
+class _NotWholeError(CheckpointError):
+    """The file was read, and its content is not a checkpoint."""
+
+
+def to_plain(value: Any, where: str = "the checkpoint") -> Any:
+    """Return nested state in types that open with ``weights_only=True``, or raise TypeError."""
+    if type(value) in _SCALARS or isinstance(value, torch.Tensor):
+        return value
+    if isinstance(value, np.generic):
+        return to_plain(value.item(), where)
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+        content = np.frombuffer(value.tobytes(), np.uint8).copy()
+        return {_ARRAY: torch.from_numpy(content), "dtype": value.dtype.str, "shape": value.shape}
+    if isinstance(value, Mapping):
+        items = {to_plain(k, where): to_plain(v, f"{where}[{k!r}]") for k, v in value.items()}
+        mapping = type(value)(items) if type(value) in _MAPPINGS else items  # type: ignore[call-arg]
+        if hasattr(value, "_metadata"):
+            mapping._metadata = value._metadata  # type: ignore[attr-defined]
+        return mapping
+    for kind in (list, tuple, set):
+        if isinstance(value, kind):
+            return kind(to_plain(each, f"{where}[{i}]") for i, each in enumerate(value))
+    raise TypeError(f"{where} is a {type(value).__name__}")
+
+
+def is_plain(value: Any) -> bool:
+    """Whether a checkpoint can hold a value."""
+    try:
+        to_plain(value)
+    except (TypeError, RecursionError):
+        return False
+    return True
+
+
+def _revive(value: Any) -> Any:
+    if isinstance(value, dict):
+        if _ARRAY in value:
+            return value[_ARRAY].numpy().view(value["dtype"]).reshape(value["shape"])
+        for key in value:
+            value[key] = _revive(value[key])
+    elif type(value) in (list, tuple):
+        return type(value)(map(_revive, value))
+    return value
+
+
+def write(location: Any, state: dict[str, Any]) -> None:
+    """Write a checkpoint. If that fails, an earlier file of the same name is unharmed."""
+    try:
+        content = to_plain({**state, "format_version": FORMAT_VERSION})
+    except TypeError as error:
+        raise CheckpointError(
+            f"Cannot save {location}: {error}. A checkpoint holds no code, so state_dict may "
+            "return only tensors, arrays, numbers, strings, and lists and dicts of them."
+        ) from None
+    buffer = io.BytesIO()
+    torch.save(content, buffer)
+    try:
+        _files.write_whole(location, buffer.getvalue())
+    except Exception as error:
+        raise CheckpointError(f"Cannot write {location}: {error}") from error
+
+
+def read(location: Any) -> dict[str, Any]:
+    """Read a checkpoint of orca's, one of BigDL Orca's, or a bare state dict."""
+    try:
+        filesystem, path = _files.locate(location)
+        content = filesystem.cat_file(path)
+    except IsADirectoryError:
+        raise CheckpointError(
+            f"{location} is a folder. Pass Estimator.latest_checkpoint(folder) instead."
+        ) from None
+    except Exception as error:
+        raise CheckpointError(f"Cannot read {location}: {error!r}") from error
+    try:
+        # torch.load does not check the archive's checksums.
+        if content.startswith(b"PK") and zipfile.ZipFile(io.BytesIO(content)).testzip():
+            raise zipfile.BadZipFile("a checksum is wrong")
+        saved = torch.load(io.BytesIO(content), "cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise _NotWholeError(
+            f"{location} is not a checkpoint, or holds pickled code, which orca does not run. "
+            "For a whole pickled model, save its state_dict() instead."
+        ) from error
+    except Exception as error:
+        raise _NotWholeError(
+            f"{location} is truncated, damaged or not a checkpoint ({error}). Use an earlier one."
+        ) from error
+    return normalise(saved, str(location))
+
+
+def normalise(saved: Any, name: str) -> dict[str, Any]:
+    """Return any of the accepted layouts as today's."""
+    if isinstance(saved, dict) and saved and all(map(torch.is_tensor, saved.values())):
+        saved = {"models": [saved]}
+    if not isinstance(saved, dict) or not isinstance(saved.get("models"), list | tuple):
+        raise CheckpointError(
+            f"{name} is neither a checkpoint (a dict with 'models') nor a model's state dict."
+        )
+    version = saved.get("format_version", FORMAT_VERSION)
+    if not isinstance(version, int) or version > FORMAT_VERSION:
+        raise CheckpointError(
+            f"{name} has format version {version}, and this orca reads up to {FORMAT_VERSION}. "
+            "Upgrade orca."
+        )
+    present = {key: value for key, value in _revive(saved).items() if value is not None}
+    return {**_DEFAULTS, **present}
+
+
+def in_folder(folder: Any) -> list[str]:
+    """Return the locations of the ``.ckpt`` files in a folder, newest first."""
+    filesystem, path = _files.locate(folder)
+    try:
+        entries = filesystem.ls(path, detail=True)
+    except FileNotFoundError:
+        return []
+    except Exception as error:
+        raise CheckpointError(f"Cannot list {folder}: {error!r}") from error
+    names = [each["name"].rpartition("/")[2] for each in entries if each["type"] == "file"]
+
+    def age(name: str) -> tuple[Any, ...]:
+        numbers = [int(digits) for digits in re.findall(r"\d+", name)]
+        return filesystem.modified(f"{path}/{name}"), name == "last.ckpt", numbers
+
+    ordered = sorted((name for name in names if name.endswith(".ckpt")), key=age, reverse=True)
+    return [_files.join(folder, name) for name in ordered]
+
+
+def whole_ones(locations: list[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yield each location with its content, passing over files that are torn."""
+    for location in locations:
+        try:
+            state = read(location)
+        except _NotWholeError:  # An outage or a newer format must not restart training.
+            logger.warning("Passing over %s, which is not whole.", location)
+        else:
+            yield location, state

@@ -1,0 +1,87 @@
+"""Checks an estimator's keywords, and sorts them into a Recipe and Settings."""
+
+import functools
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from orca._arguments import check_choice
+from orca.learn import _metric_base
+from orca.learn.pytorch._operator import TrainingOperator
+from orca.learn.pytorch._replica import as_list, copy_together, is_instance
+from orca.learn.pytorch._settings import Recipe
+
+_REPLACED = {
+    "horovod": "the default backend, which trains with PyTorch's own DistributedDataParallel",
+    "bigdl": "the default backend, or backend='local' for one worker without Ray",
+    "spark": "the default backend, which also takes Spark DataFrames",
+}
+
+
+def runs_in_process(backend: str) -> bool:
+    """Check ``backend``, and return whether it is the local one."""
+    if backend in _REPLACED:
+        raise ValueError(f"There is no backend={backend!r}. Use {_REPLACED[backend]}.")
+    check_choice("backend", backend, ("torch_distributed", "pytorch", "ray", "local"))
+    if backend == "ray":
+        _warn_of_batch_size()
+    return backend == "local"
+
+
+@functools.cache
+def _warn_of_batch_size() -> None:
+    warnings.warn(
+        'backend="ray" is BigDL\'s spelling. There batch_size was a total over all workers; '
+        "here it is per worker. Leave backend out to silence this.",
+        stacklevel=5,
+    )
+
+
+def make_recipe(*, operator: Any, metrics: Any = None, config: Any = None, **parts: Any) -> Recipe:
+    """Check the user's code as far as can be done without running it."""
+    operator = operator or TrainingOperator
+    if not (isinstance(operator, type) and issubclass(operator, TrainingOperator)):
+        raise TypeError(
+            f"training_operator_cls must be a subclass of TrainingOperator, not {operator!r}."
+        )
+    if config is not None and not isinstance(config, Mapping):
+        raise TypeError(f"config must be a dict, not a {type(config).__name__}.")
+    model, optimizer = parts.get("model"), parts.get("optimizer")
+    if model is None and operator.setup is TrainingOperator.setup:
+        raise TypeError("Pass a model: a module, or a function f(config) that returns one.")
+    given = {"model": torch.nn.Module, "optimizer": torch.optim.Optimizer}
+    for name, part in parts.items():
+        if not (part is None or callable(part) or is_instance(part, given.get(name, type(None)))):
+            raise TypeError(
+                f"{name} must be a function{' or an instance' * (name in given)}, not {part!r}."
+            )
+    if isinstance(optimizer, type):
+        raise TypeError(
+            "optimizer is a class. Pass "
+            f"lambda model, config: {optimizer.__name__}(model.parameters())."
+        )
+    if parts.get("scheduler") is not None and optimizer is None:
+        raise ValueError("scheduler_creator needs an optimizer.")
+    if is_instance(optimizer, torch.optim.Optimizer):
+        _check_owned(model, optimizer)
+    if is_instance(model, torch.nn.Module):
+        # A copy, so that neither later changes by the user nor training reach the other.
+        parts["model"], parts["optimizer"] = copy_together(model, optimizer)
+        for module in as_list(parts["model"]):
+            module.cpu()
+    return Recipe(
+        operator, metrics=_metric_base.by_name(metrics), config=dict(config or {}), **parts
+    )
+
+
+def _check_owned(model: Any, optimizer: Any) -> None:
+    modules = as_list(model) if is_instance(model, torch.nn.Module) else []
+    owned = {id(parameter) for module in modules for parameter in module.parameters()}
+    groups = (group for each in as_list(optimizer) for group in each.param_groups)
+    if not all(id(parameter) in owned for group in groups for parameter in group["params"]):
+        raise ValueError(
+            "An optimizer instance must be over the parameters of the module given as model. "
+            "With a model creator, pass optimizer=lambda model, config: ... instead."
+        )

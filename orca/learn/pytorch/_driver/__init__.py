@@ -1,0 +1,1 @@
+"""What runs on the driver: data sources, worker groups, recovery and outputs."""

@@ -1,0 +1,75 @@
+"""Selects a DataFrame's columns in the JVM, after checking what its schema can tell."""
+
+import dataclasses
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+from pyspark.sql import functions, types
+
+from orca._cluster.spark_jobs import by_position
+from orca._columnar.selection import Selection, names_in, resolve
+from orca.learn.pytorch._inference.binding import needs_preprocess
+from orca.learn.pytorch._settings import Recipe, Settings
+
+# From this many scalar columns of one type on, Spark hands over one array faster.
+_PACK_FROM = 4
+_NUMBERS = (types.NumericType, types.BooleanType, types.NullType)
+
+
+@dataclass(frozen=True)
+class Projection:
+    """The columns that a call needs."""
+
+    # The user's DataFrame with its columns named by position.
+    frame: Any
+    columns: list[Any]
+    # What to call the columns once they are Arrow.
+    names: list[str]
+    selection: Selection
+
+    def select(self) -> Any:
+        """Return a DataFrame of only these columns."""
+        return self.frame.select(*(each.alias(f"s{i}") for i, each in enumerate(self.columns)))
+
+
+def _children(kind: Any) -> list[tuple[str, Any]]:
+    fields = kind.fields if isinstance(kind, types.StructType) else []
+    return [(field.name, field.dataType) for field in fields]
+
+
+def _is_numeric(kind: Any) -> bool:
+    if type(kind).__name__ in ("VectorUDT", "MatrixUDT"):
+        return True
+    while isinstance(kind, types.ArrayType):
+        kind = kind.elementType
+    return isinstance(kind, _NUMBERS)
+
+
+def project(df: Any, selection: Selection, recipe: Recipe, settings: Settings) -> Projection:
+    """Find the selected columns, and pack the scalar features."""
+    frame, fields = by_position(df), _children(df.schema)
+    exact = str(df.sparkSession.conf.get("spark.sql.caseSensitive", "false")).lower() == "true"
+    features, labels = names_in(selection.features), names_in(selection.labels)
+    dense = {*features * (not recipe.preprocess), *labels * (not recipe.preprocess_labels)}
+    columns, packable = {}, defaultdict(list)
+    for name in selection.names:
+        top, *steps = resolve(name, fields, _children, exact)
+        column, kind = functions.col(f"c{top}"), fields[top][1]
+        for step in steps:
+            child, kind = _children(kind)[step]
+            column = column.getField(child)
+        if (name in dense or name == selection.weight) and not _is_numeric(kind):
+            raise needs_preprocess(name, kind.simpleString(), name not in features)
+        columns[name] = column
+        alone = name not in labels and name != selection.weight and name in dense
+        scalar = isinstance(kind, types.NumericType | types.BooleanType)
+        if alone and scalar and isinstance(settings.handle_invalid, str):
+            packable[kind.simpleString()].append(name)
+    packed: dict[str, list[str]] = {}
+    for members in packable.values():
+        if len(members) >= _PACK_FROM:
+            packed[name := f"<packed {len(packed)}>"] = members
+            columns[name] = functions.array(*(columns.pop(member) for member in members))
+    selection = dataclasses.replace(selection, packed=packed)
+    return Projection(frame, list(columns.values()), list(columns), selection)

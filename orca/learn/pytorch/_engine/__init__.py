@@ -1,0 +1,1 @@
+"""What runs on a rank. It needs neither Ray nor Spark."""

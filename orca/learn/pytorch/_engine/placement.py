@@ -1,0 +1,34 @@
+"""Where one rank stands in its group."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Placement:
+    """The default is a single rank in the caller's process."""
+
+    rank: int = 0
+    # For each rank, a name that ranks on the same host share.
+    hosts: tuple[str, ...] = ("here",)
+    # This rank's own address, and where all ranks meet: a file, or an address and a port.
+    address: str = "127.0.0.1"
+    meeting: str | tuple[str, int] | None = None
+    # The cores of this host, to be shared out. None leaves torch's threads alone.
+    cores: int | None = None
+    # The index of the GPU to use, or None for the CPU.
+    gpu: int | None = None
+    # Whether each rank has a core to itself, so that waiting busily takes nothing from others.
+    spin: bool = False
+    # Seconds that a rank waits for the others. A slow peer is no failure, so where a driver
+    # watches heartbeats this is in effect unlimited.
+    patience: float = 14 * 24 * 3600
+
+    @property
+    def local_rank(self) -> int:
+        """This rank's number on its host."""
+        return self.hosts[: self.rank].count(self.hosts[self.rank])
+
+    @property
+    def local_size(self) -> int:
+        """How many ranks its host has."""
+        return self.hosts.count(self.hosts[self.rank])

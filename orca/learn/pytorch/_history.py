@@ -1,0 +1,47 @@
+"""What ``fit`` returns."""
+
+from typing import Any
+
+
+class History(list[Any]):
+    """A dict of statistics an epoch; with ``reduce_results=False``, a list of them by worker."""
+
+    def to_pandas(self) -> Any:
+        """Return a frame with a row an epoch, or a row an epoch and ``rank``."""
+        import pandas as pd
+
+        rows = []
+        for entry in self:
+            by_rank = isinstance(entry, list)
+            rows += [{"rank": r, **each} for r, each in enumerate(entry)] if by_rank else [entry]
+        return pd.json_normalize(rows)
+
+    def plot(self) -> Any:
+        """Draw the losses in one panel and each other statistic in its own; return the figure."""
+        try:
+            from matplotlib import pyplot, ticker
+        except ImportError:
+            raise ImportError("plot() needs matplotlib: pip install matplotlib") from None
+        if not self:
+            raise ValueError("The history is empty, so there is nothing to plot.")
+        frame = self.to_pandas().select_dtypes("number").groupby("epoch").mean()
+        panels: dict[str, list[str]] = {}
+        for key in frame:
+            counts = key == "rank" or key.endswith(("num_samples", "batch_count"))
+            if not counts and not key.startswith(("last_", "profile.")):
+                panels.setdefault(key.removeprefix("train_").removeprefix("val_"), []).append(key)
+        columns = max(min(len(panels), 3), 1)
+        rows = max(-(-len(panels) // columns), 1)
+        figure = pyplot.figure(figsize=(4.2 * columns, 3.2 * rows), layout="constrained")
+        for place, (title, keys) in enumerate(panels.items(), 1):
+            axes = figure.add_subplot(rows, columns, place)
+            for key in keys:
+                colour = "C1" if key.startswith("val_") else "C0"
+                axes.plot(frame.index, frame[key], marker=".", color=colour, label=key)
+            axes.set(title=title, xlabel="epoch")
+            axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
+            axes.grid(alpha=0.3)
+            axes.legend()
+        if "inline" in pyplot.get_backend():  # A notebook would show it twice.
+            pyplot.close(figure)
+        return figure

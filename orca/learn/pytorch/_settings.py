@@ -1,0 +1,96 @@
+"""What an estimator was given: the user's code as a Recipe, and plain values as Settings."""
+
+import inspect
+import logging
+import numbers
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from orca._arguments import check_choice, check_count, check_positive
+from orca._columnar.survey import POLICIES
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The creators, and all else that holds the user's code."""
+
+    operator: Any
+    # Each is a creator or an instance.
+    model: Any = None
+    optimizer: Any = None
+    loss: Any = None
+    scheduler: Any = None
+    metrics: dict[str, Any] = field(default_factory=dict)
+    config: dict[str, Any] = field(default_factory=dict)
+    initialization_hook: Callable[[], Any] | None = None
+    preprocess: Callable[[dict[str, Any]], Any] | None = None
+    preprocess_labels: Callable[[dict[str, Any]], Any] | None = None
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The values that steer a worker. See ``Estimator.from_torch`` for their meaning."""
+
+    scheduler_step_freq: str = "batch"
+    seed: int | None = None
+    device: str = "auto"
+    precision: str = "32"
+    accumulate_steps: int = 1
+    max_grad_norm: float | None = None
+    compile: bool = False
+    ddp_options: dict[str, Any] = field(default_factory=dict)
+    fuse_optimizer: bool = True
+    dtypes: dict[str, Any] = field(default_factory=dict)
+    handle_invalid: Any = "error"
+    use_tqdm: bool | None = None
+    log_level: int | str = logging.WARNING
+    log_to_driver: bool = True
+    timeout: float = 300
+    max_retries: int = 3
+    worker_memory: int | None = None
+    # Placement.
+    workers_per_node: int = 1
+    num_workers: int | None = None
+    cpus_per_worker: float = 1
+    in_process: bool = False
+    # For front ends whose users wrap their models, or split their data, themselves.
+    wrap_ddp: bool = True
+    split_datasets: bool = True
+    collective_backend: str | None = None
+
+    def __post_init__(self) -> None:
+        import torch
+
+        check_choice("scheduler_step_freq", self.scheduler_step_freq, ("batch", "epoch", "manual"))
+        check_choice("device", self.device, ("auto", "cpu", "cuda"))
+        check_choice("precision", self.precision, ("32", "bf16", "16"))
+        check_count("seed", self.seed, 0, optional=True)
+        check_count("accumulate_steps", self.accumulate_steps)
+        check_count("max_retries", self.max_retries, 0)
+        check_count("workers_per_node", self.workers_per_node)
+        check_count("num_workers", self.num_workers, optional=True)
+        check_positive("max_grad_norm", self.max_grad_norm, optional=True)
+        check_positive("timeout", self.timeout)
+        if not isinstance(self.log_level, int):
+            check_choice("log_level", self.log_level, logging.getLevelNamesMapping())
+        taken = set(inspect.signature(torch.nn.parallel.DistributedDataParallel).parameters)
+        for key in self.ddp_options:
+            check_choice("A key of ddp_options", key, sorted(taken - {"module", "process_group"}))
+        for name, dtype in self.dtypes.items():
+            if not isinstance(dtype, torch.dtype):
+                raise TypeError(f"dtypes[{name!r}] must be like torch.float32, not {dtype!r}.")
+        if not isinstance(self.handle_invalid, Mapping):
+            check_choice("handle_invalid", self.handle_invalid, POLICIES)
+        elif not all(
+            isinstance(each, str | bytes | numbers.Real) for each in self.handle_invalid.values()
+        ):
+            raise TypeError(
+                f"handle_invalid gives each column one of {POLICIES} or a value to fill in, "
+                f"not {self.handle_invalid!r}."
+            )
+        if self.in_process and (self.num_workers or self.workers_per_node) > 1:
+            raise ValueError(
+                'backend="local" is one worker. Leave out workers_per_node and num_workers, '
+                "or use the default backend."
+            )

@@ -1,0 +1,77 @@
+"""Speed-ups that leave a model's structure alone: fused optimizers and mixed precision."""
+
+from typing import Any
+
+import torch
+from torch import nn, optim
+
+from orca._columnar import nested
+
+_FUSABLE = (optim.Adam, optim.AdamW, optim.SGD, optim.Adagrad)
+_CHOICES = ("fused", "foreach", "differentiable", "capturable")
+
+
+def fuse(optimizer: Any) -> None:
+    """Switch to torch's fused kernel, if there is one and the user made no choice of their own."""
+    if type(optimizer) not in _FUSABLE:
+        return
+    groups = optimizer.param_groups
+    parameters = [each for group in groups for each in group["params"]]
+    chosen = any(g.get(key) is not None for g in groups for key in _CHOICES[:2])
+    special = any(g.get(key) for g in groups for key in _CHOICES[2:])
+    devices = ("cpu",) if isinstance(optimizer, optim.Adagrad) else ("cpu", "cuda")
+    suited = all(
+        p.dtype in (torch.float32, torch.float64) and p.device.type in devices and p.is_contiguous()
+        for p in parameters
+    )
+    if chosen or special or not suited or not all("fused" in group for group in groups):
+        return
+    for group in groups:
+        group["fused"] = True
+    checked = False
+
+    def check_gradients(optimizer: Any, args: Any, kwargs: Any) -> None:
+        # Only gradients show these: no kernel takes sparse ones, and SGD's needs all its
+        # momentum buffers to begin at the same step.
+        nonlocal checked
+        if checked:
+            return
+        checked = True
+        sparse = any(p.grad is not None and p.grad.is_sparse for p in parameters)
+        late = any(p.grad is None and not optimizer.state.get(p) for p in parameters)
+        if sparse or (late and isinstance(optimizer, optim.SGD)):
+            for group in optimizer.param_groups:
+                group["fused"] = None
+
+    optimizer.register_step_pre_hook(check_gradients)
+
+
+def keep_kernel_choice(optimizer: Any, state: dict[str, Any]) -> dict[str, Any]:
+    """Return a saved state with this optimizer's kernel, which suits its device, left in force."""
+    groups = [
+        {**saved, **{key: own[key] for key in _CHOICES if key in own}}
+        for saved, own in zip(state["param_groups"], optimizer.param_groups, strict=True)
+    ]
+    return {**state, "param_groups": groups}
+
+
+def autocast(model: nn.Module, device: torch.device, precision: str) -> None:
+    """Run a model's ``forward`` in mixed precision, whoever calls it, and return float32."""
+    if getattr(model, "_orca_autocast", False):
+        return
+    dtype = torch.bfloat16 if precision == "bf16" else torch.float16
+    active: list[Any] = []
+
+    def enter(module: nn.Module, args: Any) -> None:
+        active.append(torch.autocast(device.type, dtype))
+        active[-1].__enter__()
+
+    def leave(module: nn.Module, args: Any, output: Any) -> Any:
+        active.pop().__exit__(None, None, None)
+        return nested.apply(
+            lambda t: t.float() if getattr(t, "dtype", None) == dtype else t, output
+        )
+
+    model.register_forward_pre_hook(enter, prepend=True)
+    model.register_forward_hook(leave, always_call=True)
+    vars(model)["_orca_autocast"] = True

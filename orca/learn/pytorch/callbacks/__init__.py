@@ -1,0 +1,7 @@
+"""Hooks into ``fit``, ``evaluate`` and ``predict``."""
+
+from orca.learn.pytorch.callbacks._base import Callback
+from orca.learn.pytorch.callbacks._best import EarlyStopping, ModelCheckpoint
+from orca.learn.pytorch.callbacks._loggers import MLflowCallback, TensorBoardCallback
+
+__all__ = ["Callback", "EarlyStopping", "MLflowCallback", "ModelCheckpoint", "TensorBoardCallback"]

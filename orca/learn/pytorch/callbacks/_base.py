@@ -1,0 +1,140 @@
+"""The Callback class, and the half of a built-in callback that runs on the driver."""
+
+import difflib
+from collections.abc import Callable
+from typing import Any
+
+HOOKS = [
+    f"{when}_{what}"
+    for when in ("before", "after")
+    for what in ("run", *(f"{m}_{u}" for m in ("train", "val", "pred") for u in ("epoch", "iter")))
+]
+
+
+class Callback:
+    """Override any hook. Each runs on every worker, and is given the ``runner``.
+
+    Attributes that hold plain values and change during ``fit`` are kept in its snapshots.
+    """
+
+    def before_run(self, runner: Any) -> None:
+        """Run at the start of ``fit``, ``evaluate`` or ``predict``."""
+
+    def after_run(self, runner: Any) -> None:
+        """Run at its end."""
+
+    def before_epoch(self, runner: Any) -> None:
+        """Run before any pass over the data that has no hook of its own."""
+
+    def after_epoch(self, runner: Any) -> None:
+        """Run after any pass over the data that has no hook of its own."""
+
+    def before_iter(self, runner: Any) -> None:
+        """Run before any batch that has no hook of its own."""
+
+    def after_iter(self, runner: Any) -> None:
+        """Run after any batch that has no hook of its own."""
+
+    def before_train_epoch(self, runner: Any) -> None:
+        """Run before an epoch of training."""
+        self.before_epoch(runner)
+
+    def after_train_epoch(self, runner: Any) -> None:
+        """Run after an epoch of training and its validation."""
+        self.after_epoch(runner)
+
+    def before_train_iter(self, runner: Any) -> None:
+        """Run before a batch is trained on. ``runner.batch`` may be replaced."""
+        self.before_iter(runner)
+
+    def after_train_iter(self, runner: Any) -> None:
+        """Run after a batch was trained on."""
+        self.after_iter(runner)
+
+    def before_val_epoch(self, runner: Any) -> None:
+        """Run before validation or evaluation."""
+        self.before_epoch(runner)
+
+    def after_val_epoch(self, runner: Any) -> None:
+        """Run after validation or evaluation."""
+        self.after_epoch(runner)
+
+    def before_val_iter(self, runner: Any) -> None:
+        """Run before a batch is evaluated."""
+        self.before_iter(runner)
+
+    def after_val_iter(self, runner: Any) -> None:
+        """Run after a batch was evaluated."""
+        self.after_iter(runner)
+
+    def before_pred_epoch(self, runner: Any) -> None:
+        """Run before prediction."""
+        self.before_epoch(runner)
+
+    def after_pred_epoch(self, runner: Any) -> None:
+        """Run after prediction."""
+        self.after_epoch(runner)
+
+    def before_pred_iter(self, runner: Any) -> None:
+        """Run before a batch is predicted."""
+        self.before_iter(runner)
+
+    def after_pred_iter(self, runner: Any) -> None:
+        """Run after a batch was predicted. ``runner.output`` may be replaced."""
+        self.after_iter(runner)
+
+    def _listens_to(self, hook: str) -> bool:
+        """Whether a hook does anything, so that the others cost nothing."""
+        when, *_, unit = hook.split("_")
+        methods = (
+            (getattr(self, name), getattr(Callback, name)) for name in (hook, f"{when}_{unit}")
+        )
+        return any(getattr(own, "__func__", own) is not base for own, base in methods)
+
+    def _open_desk(self) -> "Desk | None":
+        """Return what handles this callback's messages on the driver, for one call."""
+        return None
+
+
+class Desk:
+    """Does on the driver what a callback asks for. Workers may lack its disk and credentials."""
+
+    def receive(self, message: Any, save: Callable[[str, bool], None]) -> None:
+        """Handle a message. ``save(location, weights_only)`` writes the latest snapshot."""
+        raise NotImplementedError
+
+    def close(self, succeeded: bool) -> None:
+        """Finish up after the call."""
+
+
+def check_callbacks(callbacks: Any) -> list[Callback]:
+    """Return the ``callbacks`` argument as a list, or raise for what would silently never run."""
+    several = isinstance(callbacks, list | tuple)
+    listed = [] if callbacks is None else list(callbacks) if several else [callbacks]
+    for callback in listed:
+        if not isinstance(callback, Callback):
+            raise TypeError(
+                f"callbacks takes instances of orca.learn.pytorch.callbacks.Callback, "
+                f"not {callback!r}."
+            )
+        for name in dir(type(callback)):
+            if name.startswith("on_") and callable(getattr(callback, name)):
+                raise TypeError(
+                    f"{type(callback).__name__}.{name} would never be called. "
+                    f"Name it {_right_hook(name)}."
+                )
+    return listed
+
+
+def _right_hook(name: str) -> str:
+    words = set(name.split("_"))
+    when = "after" if words & {"end", "after"} else "before"
+    mode = "val" if words & {"val", "validation", "test", "eval", "evaluate"} else "train"
+    mode = "pred" if words & {"pred", "predict"} else mode
+    if words & {"batch", "step", "iter"}:
+        return f"{when}_{mode}_iter"
+    if "epoch" in words or mode != "train":
+        return f"{when}_{mode}_epoch"
+    if words & {"train", "fit", "run"}:
+        return f"{when}_run"
+    return difflib.get_close_matches(name, HOOKS, n=1, cutoff=0)[0]

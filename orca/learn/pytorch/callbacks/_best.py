@@ -1,0 +1,164 @@
+"""The callbacks that watch a statistic: EarlyStopping and ModelCheckpoint."""
+
+import contextlib
+import math
+import os
+from collections.abc import Callable
+from typing import Any
+
+from orca import _files
+from orca._arguments import check_choice, check_count, suggest
+from orca.learn.pytorch.callbacks._base import Callback, Desk
+
+
+def _badness(callback: Any, runner: Any) -> float:
+    """Return the watched statistic of this epoch, signed so that lower is better."""
+    name, key, stats = type(callback).__name__, callback.monitor, runner.epoch_stats
+    if key not in stats:
+        hint = " Pass validation_data to fit." * (
+            key.startswith("val_") and "val_loss" not in stats
+        )
+        raise ValueError(f"{name} watches {key!r}, which fit lacks. {suggest(key, stats)}{hint}")
+    higher = runner._higher_is_better(key) if callback.mode is None else callback.mode == "max"
+    if higher is None:
+        raise ValueError(
+            f"{name} cannot tell which way {key!r} improves. Pass mode='min' or 'max'."
+        )
+    value = float(stats[key])
+    return math.inf if math.isnan(value) else -value if higher else value
+
+
+class EarlyStopping(Callback):
+    """End ``fit`` once ``monitor`` has not improved by over ``min_delta`` for ``patience`` epochs.
+
+    With ``restore_best``, the models end with the weights of the best epoch, however fit ends.
+    """
+
+    def __init__(
+        self,
+        monitor: str = "val_loss",
+        patience: int = 3,
+        mode: str | None = None,
+        min_delta: float = 0.0,
+        restore_best: bool = True,
+    ) -> None:
+        check_count("patience", patience, 0)
+        check_choice("mode", mode, (None, "min", "max"))
+        if min_delta < 0:
+            raise ValueError(f"min_delta must not be negative, not {min_delta}.")
+        self.monitor = monitor
+        self.patience = patience
+        self.mode = mode
+        self.min_delta = min_delta
+        self.restore_best = restore_best
+
+    def before_run(self, runner: Any) -> None:
+        """Start afresh."""
+        self._best, self._waited = math.inf, 0
+        self._weights: Any = None
+
+    def after_train_epoch(self, runner: Any) -> None:
+        """Note an improvement, or run out of patience."""
+        value = _badness(self, runner)
+        if value < self._best - self.min_delta:
+            self._best, self._waited = value, 0
+            self._weights = runner._copy_weights() if self.restore_best else None
+        else:
+            self._waited += 1
+            runner.stop = runner.stop or self._waited >= self.patience
+
+    def after_run(self, runner: Any) -> None:
+        """Go back to the best weights."""
+        if self.restore_best and self._best < math.inf:
+            runner._restore_weights(self._weights)
+
+
+class ModelCheckpoint(Callback):
+    """Write checkpoints during ``fit``, and ``last.ckpt`` beside them at its end.
+
+    Args:
+        filepath: ``d/m-{epoch}`` gives ``d/m-epoch=3.ckpt``, and ``{iter}`` the step likewise.
+        save_weights_only: Leave out the optimizers, schedulers and all else that resuming needs.
+        by_epoch: Count ``interval`` in epochs rather than steps.
+        interval: Write at every so many. -1 means each.
+        monitor: Write only when this statistic is among the best ``keep``, or the best so far.
+        mode: ``"min"`` or ``"max"``. None follows the metric.
+        keep: How many files of this ``fit`` to keep: the best if monitoring, else the newest.
+    """
+
+    def __init__(
+        self,
+        filepath: str | os.PathLike[str],
+        save_weights_only: bool = False,
+        by_epoch: bool = True,
+        interval: int = -1,
+        *,
+        monitor: str | None = None,
+        mode: str | None = None,
+        keep: int | None = None,
+    ) -> None:
+        if interval != -1:
+            check_count("interval", interval)
+        check_count("keep", keep, optional=True)
+        check_choice("mode", mode, (None, "min", "max") if monitor else (None,))
+        if monitor and not by_epoch:
+            raise ValueError("monitor watches the statistics of an epoch, so it needs by_epoch.")
+        self.filepath = _files.normalise(filepath)
+        self.save_weights_only = save_weights_only
+        self.by_epoch = by_epoch
+        self.interval = interval
+        self.monitor = monitor
+        self.mode = mode
+        self.keep = keep
+
+    def _listens_to(self, hook: str) -> bool:
+        unused = hook == "after_train_iter" and self.by_epoch and type(self) is ModelCheckpoint
+        return not unused and super()._listens_to(hook)
+
+    def before_run(self, runner: Any) -> None:
+        """Start afresh."""
+        self._kept: dict[str, float] = {}
+        self._last_step = runner.global_step
+
+    def after_train_iter(self, runner: Any) -> None:
+        """Write a checkpoint if steps are counted and one is due."""
+        step, self._last_step = self._last_step, runner.global_step
+        due = step != runner.global_step and runner.global_step % abs(self.interval) == 0
+        if due and not self.by_epoch:
+            self._save(runner, runner.epochs + 1, -runner.global_step)
+
+    def after_train_epoch(self, runner: Any) -> None:
+        """Write a checkpoint if epochs are counted and one is due."""
+        if self.by_epoch and runner.epochs % abs(self.interval) == 0:
+            rank = _badness(self, runner) if self.monitor else -runner.global_step
+            self._save(runner, runner.epochs, rank)
+
+    def after_run(self, runner: Any) -> None:
+        """Write ``last.ckpt``."""
+        if runner.num_epochs:
+            last = _files.join(self.filepath.rpartition("/")[0], "last.ckpt")
+            runner._post(self, (last, self.save_weights_only, []), with_snapshot=True)
+
+    def _save(self, runner: Any, epoch: int, badness: float) -> None:
+        location = self.filepath.replace("{epoch}", f"epoch={epoch}")
+        location = location.replace("{iter}", f"iter={runner.global_step}")
+        location = location.removesuffix(".ckpt") + ".ckpt"
+        better = sum(other <= badness for other in self._kept.values())
+        if better >= (self.keep or 1) or self._kept.get(location, math.inf) <= badness:
+            return
+        ordered = sorted({**self._kept, location: badness}.items(), key=lambda item: item[1])
+        self._kept = dict(ordered[: self.keep])
+        dropped = [name for name, _ in ordered if name not in self._kept]
+        runner._post(self, (location, self.save_weights_only, dropped), with_snapshot=True)
+
+    def _open_desk(self) -> Desk:
+        return _CheckpointDesk()
+
+
+class _CheckpointDesk(Desk):
+    def receive(self, message: Any, save: Callable[[str, bool], None]) -> None:
+        location, weights_only, dropped = message
+        save(location, weights_only)
+        for filesystem, path in map(_files.locate, dropped):
+            with contextlib.suppress(FileNotFoundError):
+                filesystem.rm_file(path)

@@ -1,0 +1,126 @@
+"""The callbacks that report to TensorBoard and MLflow, from the driver."""
+
+import importlib
+import os
+import re
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from orca import _files
+from orca._arguments import check_choice, check_count
+from orca.learn.pytorch._meters import is_number
+from orca.learn.pytorch.callbacks._base import Callback, Desk
+
+
+def _numbers(stats: Mapping[str, Any], prefix: str = "") -> dict[str, float]:
+    flat: dict[str, float] = {}
+    for key, value in stats.items():
+        if isinstance(value, Mapping):
+            flat |= _numbers(value, f"{prefix}{key}/")
+        elif is_number(value) and key != "epoch":
+            flat[f"{prefix}{key}"] = float(value)
+    return flat
+
+
+def _need(module: str, package: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise ImportError(f"This callback needs {package}: pip install {package}") from None
+
+
+class _Logger(Callback):
+    def after_train_epoch(self, runner: Any) -> None:
+        """Report the epoch's statistics."""
+        runner._post(self, (runner.epochs, _numbers(runner.epoch_stats)))
+
+    def after_val_epoch(self, runner: Any) -> None:
+        """Report the result of ``evaluate``. In ``fit``, validation is part of the epoch's."""
+        if not runner.num_epochs:
+            runner._post(self, (runner.epochs, _numbers(runner.epoch_stats, "evaluate/")))
+
+
+class TensorBoardCallback(_Logger):
+    """Write each epoch's statistics to ``log_dir``, a path or URL.
+
+    With ``freq="batch"``, or a number of steps, rank 0's loss is written too, as ``batch_loss``.
+    """
+
+    def __init__(self, log_dir: str | os.PathLike[str], freq: str | int = "epoch") -> None:
+        if isinstance(freq, str):
+            check_choice("freq", freq, ("epoch", "batch"))
+        else:
+            check_count("freq", freq)
+        self.log_dir = _files.normalise(log_dir)
+        self.freq = freq
+
+    def _listens_to(self, hook: str) -> bool:
+        unused = hook == "after_train_iter" and self.freq == "epoch"
+        return not (unused and type(self) is TensorBoardCallback) and super()._listens_to(hook)
+
+    def after_train_iter(self, runner: Any) -> None:
+        """Report the batch's loss, if one is due."""
+        every = 1 if isinstance(self.freq, str) else self.freq
+        if self.freq != "epoch" and runner.loss is not None and runner.global_step % every == 0:
+            runner._post(self, (runner.global_step, {"batch_loss": runner.loss.item()}))
+
+    def _open_desk(self) -> Desk:
+        return _TensorBoardDesk(self.log_dir)
+
+
+class _TensorBoardDesk(Desk):
+    def __init__(self, log_dir: str) -> None:
+        board = _need("torch.utils.tensorboard", "tensorboard")
+        filesystem, path = _files.locate(log_dir)
+        self._log_dir = log_dir
+        # Event files are appended to, which object stores and their mounts do not allow.
+        direct = _files.is_local(filesystem) and not path.startswith(("/dbfs/", "/Volumes/"))
+        self._draft = None if direct else tempfile.TemporaryDirectory(prefix="orca-")
+        self._writer = board.SummaryWriter(self._draft.name if self._draft else path)
+        self._published = time.monotonic()
+
+    def receive(self, message: Any, save: Callable[[str, bool], None]) -> None:
+        step, values = message
+        for key, value in values.items():
+            self._writer.add_scalar(key, value, step)
+        if time.monotonic() - self._published > 10:
+            self._publish()
+
+    def _publish(self) -> None:
+        self._writer.flush()
+        self._published = time.monotonic()
+        for entry in os.scandir(self._draft.name) if self._draft else ():
+            with open(entry, "rb") as file:
+                _files.write_whole(_files.join(self._log_dir, entry.name), file.read())
+
+    def close(self, succeeded: bool) -> None:
+        self._writer.close()
+        self._publish()
+        if self._draft:
+            self._draft.cleanup()
+
+
+class MLflowCallback(_Logger):
+    """Log each epoch's statistics into the active MLflow run, or else into a new one."""
+
+    def _open_desk(self) -> Desk:
+        return _MLflowDesk()
+
+
+class _MLflowDesk(Desk):
+    def __init__(self) -> None:
+        self._mlflow = _need("mlflow", "mlflow")
+        self._own_run = self._mlflow.active_run() is None
+        if self._own_run:
+            self._mlflow.start_run()
+
+    def receive(self, message: Any, save: Callable[[str, bool], None]) -> None:
+        step, values = message
+        allowed = {re.sub(r"[^\w\-. /]", "_", key): value for key, value in values.items()}
+        self._mlflow.log_metrics(allowed, step=step)
+
+    def close(self, succeeded: bool) -> None:
+        if self._own_run:
+            self._mlflow.end_run("FINISHED" if succeeded else "FAILED")

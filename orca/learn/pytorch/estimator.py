@@ -1,0 +1,391 @@
+"""The estimator: checks its arguments, and hands the work to the driver."""
+
+import logging
+import os
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+from orca import _files
+from orca._arguments import check_count, parse_bytes, suggest
+from orca._cluster.spark_jobs import is_dataframe
+from orca._columnar.selection import Selection, parse_columns
+from orca.data._xshards import XShards
+from orca.errors import CheckpointError, DataError
+from orca.learn.pytorch import _checkpoint, _construction
+from orca.learn.pytorch._driver.controller import Controller
+from orca.learn.pytorch._driver.sources import Source, source_for
+from orca.learn.pytorch._engine.messages import RunPlan
+from orca.learn.pytorch._history import History
+from orca.learn.pytorch._operator import TrainingOperator
+from orca.learn.pytorch._settings import Settings
+from orca.learn.pytorch.callbacks._base import check_callbacks
+
+__all__ = ["Estimator", "PyTorchRayEstimator"]
+
+_Path = str | os.PathLike[str]
+
+
+class Estimator:
+    """Makes estimators."""
+
+    @staticmethod
+    def from_torch(
+        *, model: Any = None, optimizer: Any = None, loss: Any = None, **options: Any
+    ) -> "PyTorchRayEstimator":
+        """Return an estimator for a PyTorch model.
+
+        Args:
+            model: A module, or ``f(config)`` that gives one or a list or tuple of them.
+            optimizer: ``f(model, config)`` that gives one or several, or an instance over the
+                given module. Needed only to train.
+            loss: An instance, a loss class, ``f(config)`` or ``f(output, target)``. With None the
+                model gives its own.
+            **options: The other keywords of ``PyTorchRayEstimator``.
+        """
+        return PyTorchRayEstimator(
+            model_creator=model, optimizer_creator=optimizer, loss_creator=loss, **options
+        )
+
+    @staticmethod
+    def latest_checkpoint(directory: _Path) -> str:
+        """Return the newest whole ``.ckpt`` file in a folder or URL, or raise CheckpointError."""
+        for location, _ in _checkpoint.whole_ones(_checkpoint.in_folder(directory)):
+            return location
+        raise CheckpointError(f"There is no whole .ckpt file in {directory}.")
+
+
+class PyTorchRayEstimator(Estimator):
+    """Trains, evaluates and predicts data-parallel. Its workers start when a call needs them."""
+
+    def __init__(
+        self,
+        *,
+        model_creator: Any = None,
+        optimizer_creator: Any = None,
+        loss_creator: Any = None,
+        metrics: Any = None,
+        scheduler_creator: Callable[..., Any] | None = None,
+        scheduler_step_freq: str = "batch",
+        training_operator_cls: type[TrainingOperator] = TrainingOperator,
+        initialization_hook: Callable[[], Any] | None = None,
+        config: Mapping[str, Any] | None = None,
+        workers_per_node: int = 1,
+        num_workers: int | None = None,
+        backend: str = "torch_distributed",
+        use_tqdm: bool | None = None,
+        seed: int | None = None,
+        device: str = "auto",
+        precision: str = "32",
+        accumulate_steps: int = 1,
+        max_grad_norm: float | None = None,
+        compile: bool = False,
+        ddp_options: Mapping[str, Any] | None = None,
+        fuse_optimizer: bool = True,
+        preprocess: Callable[[dict[str, Any]], Any] | None = None,
+        preprocess_labels: Callable[[dict[str, Any]], Any] | None = None,
+        dtypes: Mapping[str, Any] | None = None,
+        handle_invalid: str | Mapping[str, Any] = "error",
+        log_level: int | str = logging.WARNING,
+        log_to_driver: bool = True,
+        sync_stats: bool = True,
+        model_dir: _Path | None = None,
+        max_retries: int = 3,
+        timeout: float = 300,
+        worker_memory: str | int | None = None,
+    ) -> None:
+        """Check the arguments. Nothing is started.
+
+        Args:
+            model_creator: As ``model`` of ``Estimator.from_torch``.
+            optimizer_creator: As its ``optimizer``.
+            loss_creator: As its ``loss``.
+            metrics: One metric, a list, or a dict by name.
+            scheduler_creator: ``f(optimizer, config)``.
+            scheduler_step_freq: ``"batch"``, ``"epoch"`` or ``"manual"``.
+            training_operator_cls: A subclass of TrainingOperator, to change the computation.
+            initialization_hook: Runs on each worker, without arguments, before any creator.
+            config: Passed to the creators.
+            workers_per_node: Workers on each node, which share its cores as torch threads.
+            num_workers: Workers in all, instead of ``workers_per_node`` for every node.
+            backend: The default runs on Ray. ``"local"`` is one worker in this process.
+            use_tqdm: Show a progress bar. None means in a terminal or notebook.
+            seed: Fixes the weights, the shuffling and each rank's random numbers.
+            device: ``"auto"`` takes one GPU a worker where there are GPUs; ``"cpu"``; ``"cuda"``.
+            precision: ``"32"``, or mixed precision with ``"bf16"`` or ``"16"``.
+            accumulate_steps: Batches for each optimizer step.
+            max_grad_norm: Clip the gradients to this norm.
+            compile: Run the models through ``torch.compile``.
+            ddp_options: Keywords for DistributedDataParallel.
+            fuse_optimizer: Use torch's fused kernel where the optimizer has one.
+            preprocess: Turns a batch's feature columns, by name, into the model's input.
+            preprocess_labels: Turns its label columns into the target.
+            dtypes: The torch dtype of a column, by name.
+            handle_invalid: For null and NaN: ``"error"``, ``"skip"``, ``"keep"``, or a dict with
+                one of these or a fill value by column.
+            log_level: The level of the workers' logging.
+            log_to_driver: Show what the workers print.
+            sync_stats: Statistics always cover all workers; False only warns of that.
+            model_dir: A folder or URL where ``fit`` keeps checkpoints.
+            max_retries: How often a call restarts after losing a worker.
+            timeout: Seconds to wait for resources or for a heartbeat.
+            worker_memory: How much data a worker keeps in memory, such as ``"4g"``.
+        """
+        recipe = _construction.make_recipe(
+            operator=training_operator_cls,
+            model=model_creator,
+            optimizer=optimizer_creator,
+            loss=loss_creator,
+            scheduler=scheduler_creator,
+            metrics=metrics,
+            config=config,
+            initialization_hook=initialization_hook,
+            preprocess=preprocess,
+            preprocess_labels=preprocess_labels,
+        )
+        if "batch_size" in recipe.config and not self._allows_batch_size_in_config:
+            raise ValueError(
+                "config must not have a 'batch_size'. Pass it to fit, evaluate or predict: "
+                "fit(data, batch_size=...). It counts rows a worker."
+            )
+        if not sync_stats:
+            warnings.warn(
+                "sync_stats=False has no effect: statistics cover all workers.", stacklevel=3
+            )
+        memory = None if worker_memory is None else parse_bytes("worker_memory", worker_memory)
+        settings = Settings(
+            scheduler_step_freq=scheduler_step_freq,
+            seed=seed,
+            device=str(device),
+            precision=str(precision),
+            accumulate_steps=accumulate_steps,
+            max_grad_norm=max_grad_norm,
+            compile=compile,
+            ddp_options=dict(ddp_options or {}),
+            fuse_optimizer=fuse_optimizer,
+            dtypes=dict(dtypes or {}),
+            handle_invalid=handle_invalid,
+            use_tqdm=use_tqdm,
+            log_level=log_level.upper() if isinstance(log_level, str) else log_level,
+            log_to_driver=log_to_driver,
+            timeout=timeout,
+            max_retries=max_retries,
+            worker_memory=memory,
+            workers_per_node=workers_per_node,
+            num_workers=num_workers,
+            in_process=_construction.runs_in_process(backend),
+        )
+        folder = None if model_dir is None else _files.normalise(model_dir)
+        self._controller = Controller(recipe, settings, folder)
+
+    _allows_batch_size_in_config = False
+
+    @property
+    def num_workers(self) -> int:
+        """How many workers a call runs on."""
+        return self._controller.supervisor.count_workers()
+
+    def fit(
+        self,
+        data: Any,
+        epochs: int = 1,
+        batch_size: int = 32,
+        profile: bool = False,
+        reduce_results: bool = True,
+        info: Mapping[str, Any] | None = None,
+        feature_cols: Any = None,
+        label_cols: Any = None,
+        *,
+        validation_data: Any = None,
+        callbacks: Any = None,
+        max_steps: int | None = None,
+        weight_col: str | None = None,
+        shuffle: bool = True,
+        resume: bool = False,
+    ) -> History:
+        """Train, and return a list with a dict of statistics an epoch. A second call trains on.
+
+        Args:
+            data: A Spark DataFrame, XShards, a pandas frame, an ``{"x", "y"}`` dict, a pyarrow or
+                Ray Dataset, or ``f(config, batch_size)`` that gives a DataLoader, a Dataset or
+                batches. None stands for the data that the operator registered.
+            epochs: Passes over the data.
+            batch_size: Rows a worker and step.
+            profile: Add timings under ``"profile"``.
+            reduce_results: With False each entry is a list, with a dict a worker.
+            info: Passed to the operator's methods.
+            feature_cols: The model's inputs: a name, a list (where an inner list goes side by
+                side), or a dict by keyword.
+            label_cols: The labels, likewise.
+            validation_data: Evaluated after each epoch.
+            callbacks: Instances of Callback.
+            max_steps: Stop after this many optimizer steps, if the epochs last that long.
+            weight_col: A column that weights each row's loss.
+            shuffle: Take the rows in a new order each epoch.
+            resume: Go on from the newest whole checkpoint in ``model_dir``, if there is one, up to
+                ``epochs`` and ``max_steps`` in all.
+        """
+        check_count("epochs", epochs)
+        check_count("batch_size", batch_size)
+        check_count("max_steps", max_steps, optional=True)
+        if resume and self._controller.model_dir is None:
+            raise ValueError("resume=True needs the estimator's model_dir.")
+        plan = RunPlan(check_callbacks(callbacks), dict(info or {}), profile, reduce_results)
+        selection = self._select(feature_cols, label_cols, weight_col, new=feature_cols is not None)
+        source = self._source(data, selection)
+        self._check_column_settings(selection)
+        validation = None if validation_data is None else self._source(validation_data, selection)
+        return self._controller.fit(
+            source,
+            validation,
+            plan,
+            epochs=epochs,
+            batch_size=batch_size,
+            max_steps=max_steps,
+            shuffle=shuffle,
+            resume=resume,
+        )
+
+    def evaluate(
+        self,
+        data: Any,
+        batch_size: int = 32,
+        num_steps: int | None = None,
+        profile: bool = False,
+        info: Mapping[str, Any] | None = None,
+        feature_cols: Any = None,
+        label_cols: Any = None,
+        *,
+        reduce_results: bool = True,
+        callbacks: Any = None,
+        weight_col: str | None = None,
+    ) -> Any:
+        """Return ``val_loss``, ``num_samples`` and each metric, exact over all rows.
+
+        The arguments are those of ``fit``, and the columns default to its last ones. With
+        ``num_steps`` each worker evaluates at most that many batches.
+        """
+        check_count("batch_size", batch_size)
+        check_count("num_steps", num_steps, optional=True)
+        listed = check_callbacks(callbacks)
+        plan = RunPlan(listed, dict(info or {}), profile, reduce_results, num_steps)
+        source = self._source(data, self._select(feature_cols, label_cols, weight_col))
+        return self._controller.evaluate(source, plan, batch_size)
+
+    def predict(
+        self,
+        data: Any,
+        batch_size: int = 32,
+        feature_cols: Any = None,
+        profile: bool = False,
+        *,
+        callbacks: Any = None,
+    ) -> XShards:
+        """Return the data as XShards, each with ``"prediction"`` beside what it came with.
+
+        They are computed before this returns, and stay readable after ``shutdown``. For a
+        DataFrame, ``to_spark_df()`` gives its columns and the prediction. With ``profile`` the
+        result's ``profile`` holds the timings.
+        """
+        check_count("batch_size", batch_size)
+        plan = RunPlan(check_callbacks(callbacks), profile=profile)
+        source = self._source(data, self._features(feature_cols), labelled=False)
+        return self._controller.predict(source, plan, batch_size)
+
+    def transform(
+        self,
+        df: Any,
+        feature_cols: Any = None,
+        *,
+        batch_size: int = 1024,
+        output_col: str = "prediction",
+        output_type: Any = None,
+    ) -> Any:
+        """Return a lazy DataFrame with predictions from the weights as they are now.
+
+        It runs inside Spark's tasks, without Ray. Unless ``output_type`` gives the new column's
+        Spark type, as a stream must, a few rows are predicted at once to learn it.
+        """
+        check_count("batch_size", batch_size)
+        if not is_dataframe(df):
+            raise TypeError(
+                f"transform takes a Spark DataFrame, not a {type(df).__name__}. Use predict."
+            )
+        selection = self._features(feature_cols)
+        if selection.features is None:
+            raise DataError("Say which columns the model takes: pass feature_cols=[...].")
+        from orca.learn.pytorch._driver import spark_scoring
+
+        model = self._controller.frozen()
+        return spark_scoring.transform(df, model, selection, batch_size, output_col, output_type)
+
+    def _select(self, features: Any, labels: Any, weight: Any, new: bool = False) -> Selection:
+        last = Selection() if new else self._controller.selection
+        if weight is not None and not isinstance(weight, str):
+            raise TypeError(f"weight_col must be a column's name, not {weight!r}.")
+        return Selection(
+            parse_columns("feature_cols", features) or last.features,
+            parse_columns("label_cols", labels) or last.labels,
+            weight,
+            inherited=features is None and labels is None,
+        )
+
+    def _features(self, features: Any) -> Selection:
+        chosen = self._select(features, None, None)
+        return Selection(chosen.features, inherited=chosen.inherited)
+
+    def _source(self, data: Any, selection: Selection, labelled: bool = True) -> Source:
+        return source_for(data, selection, self._controller.supervisor, labelled)
+
+    def _check_column_settings(self, selection: Selection) -> None:
+        settings = self._controller.supervisor.settings
+        names = selection.names if selection.features else ["x", "y", *selection.names]
+        for argument in ("dtypes", "handle_invalid"):
+            by_column = getattr(settings, argument)
+            for name in by_column if isinstance(by_column, Mapping) else ():
+                if name not in names and (
+                    selection.features or name.partition("[")[0] not in names
+                ):
+                    raise DataError(
+                        f"{argument} names {name!r}, which is not among the columns in use. "
+                        f"{suggest(name, names)}"
+                    )
+
+    def get_model(self) -> Any:
+        """Return a copy of the module, or of all the modules, unwrapped and on the CPU."""
+        return self._controller.get_model()
+
+    def get_state_dict(self) -> dict[str, Any]:
+        """Return what ``save`` would write."""
+        return self._controller.contents()
+
+    def save(self, checkpoint: _Path | None = None, *, model_path: _Path | None = None) -> Any:
+        """Write a checkpoint to a path or an fsspec URL, and return that."""
+        location = _one_location(checkpoint, model_path)
+        _checkpoint.write(location, self._controller.contents())
+        return location
+
+    def load(self, checkpoint: _Path | None = None, *, model_path: _Path | None = None) -> None:
+        """Read a checkpoint, also BigDL Orca's, or a state dict. A failure changes nothing."""
+        location = _one_location(checkpoint, model_path)
+        self._controller.load(_checkpoint.read(location), str(location))
+
+    save_checkpoint = save
+    load_checkpoint = load
+
+    def shutdown(self, force: bool = False) -> None:
+        """Release the workers; with ``force``, by ending their processes. The weights are kept."""
+        self._controller.supervisor.release(force)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.shutdown()
+
+
+def _one_location(checkpoint: _Path | None, model_path: _Path | None) -> _Path:
+    location = model_path if checkpoint is None else checkpoint
+    if location is None or None not in (checkpoint, model_path):
+        raise TypeError("Give one path or URL, as checkpoint or as model_path.")
+    return location

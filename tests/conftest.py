@@ -1,0 +1,57 @@
+"""One SparkSession and one Ray cluster serve all the tests that need them."""
+
+import pytest
+
+from orca import OrcaContext, init_orca_context, stop_orca_context
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="also run the tests marked long")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if "spark" in item.fixturenames:
+            item.add_marker(pytest.mark.cluster)
+        if "long" in item.keywords and not config.getoption("--all"):
+            item.add_marker(pytest.mark.skip(reason="runs with --all"))
+
+
+@pytest.fixture(scope="session")
+def spark():
+    # A task may fail once, and Ray has room for four workers.
+    conf = {"spark.sql.shuffle.partitions": 2, "spark.sql.session.timeZone": "UTC"}
+    init_orca_context(cores=4, master="local[2,2]", conf=conf)
+    yield OrcaContext.get_spark_session()
+    stop_orca_context()
+
+
+@pytest.fixture(scope="session")
+def ray_cluster(spark):
+    return OrcaContext.get_ray_context()
+
+
+@pytest.fixture(params=[1, pytest.param(2, marks=pytest.mark.cluster)], ids=["local", "2-workers"])
+def workers(request):
+    """Runs a test in this process, and again on two Ray workers."""
+    if request.param > 1:
+        request.getfixturevalue("ray_cluster")
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def s3():
+    """The URL of a bucket on an S3 server on loopback."""
+    import fsspec
+    from moto.server import ThreadedMotoServer
+
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    endpoint = "http://{}:{}".format(*server.get_host_and_port())
+    fsspec.config.conf["s3"] = {"endpoint_url": endpoint, "key": "test", "secret": "test"}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        fsspec.filesystem("s3").mkdir("bucket")
+        yield "s3://bucket"
+    server.stop()

@@ -1,0 +1,33 @@
+import sys
+
+import pytest
+
+from tests.support import run
+
+HEAVY = "[name for name in ('torch', 'ray', 'pyspark') if name in sys.modules]"
+
+
+@pytest.mark.parametrize(
+    "modules",
+    [
+        "orca, orca.errors, orca.data, orca.learn.pytorch",
+        "orca.learn.pytorch._driver.tasks, orca._transport.flight, orca._transport.staging",
+        "orca.learn.pytorch._engine.host",
+    ],
+)
+def test_light_modules_load_neither_torch_nor_ray_nor_spark(modules):
+    assert run([sys.executable, "-c", f"import sys, {modules}; print({HEAVY})"]).stdout == "[]\n"
+
+
+def test_local_backend_works_with_ray_and_spark_absent():
+    program = """if True:
+        import sys
+        sys.modules.update(ray=None, pyspark=None)
+        import pyarrow, pyarrow.dataset
+        from tests.support import *
+        data, est = regression(20), estimator()
+        files = pyarrow.dataset.dataset(pyarrow.Table.from_pandas(as_pandas(data)))
+        for each, columns in (data, {}), (as_pandas(data), COLUMNS), (files, COLUMNS):
+            print(est.fit(each, **columns)[0]["num_samples"], len(est.predict(each)))
+    """
+    assert run([sys.executable, "-c", program]).stdout == "20 20\n" * 3
