@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import io
 import marshal
 import os
 import site
@@ -39,7 +40,24 @@ class Parcel:
         folders, sources = _user_sources()
         packed = zlib.compress(marshal.dumps(sources, 2), 1)
         home = (socket.gethostname(), folders)
-        return _make_unpacker(), (_own_sources(), packed, home, cloudpickle.dumps(self._value))
+        return _make_unpacker(), (_own_sources(), packed, home, _dumps(self._value))
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if not inspect.iscode(value):
+            return super().reducer_override(value)
+        # cloudpickle blanks the file's name, and with it the user's lines in a traceback.
+        rebuild, parts = self.dispatch_table[type(value)](value)
+        blank = next((i for i, part in enumerate(parts) if part == "<dynamic-code>"), None)
+        if blank is None:
+            return rebuild, parts
+        return rebuild, (*parts[:blank], value.co_filename, *parts[blank + 1 :])
+
+
+def _dumps(value: Any) -> bytes:
+    _Pickler(buffer := io.BytesIO()).dump(value)
+    return buffer.getvalue()
 
 
 def pack(value: Any) -> bytes:

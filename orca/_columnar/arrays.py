@@ -42,7 +42,7 @@ def lengths(array: pa.Array) -> np.ndarray:
     """Return the length of each list, 0 for a null."""
     if array.null_count:
         return np.asarray(array.value_lengths().fill_null(0).to_numpy())
-    if pa.types.is_fixed_size_list(array.type):
+    if pa.types.is_fixed_size_list(array.type):  # Inside a struct, where ``whole`` leaves it.
         return np.full(len(array), array.type.list_size)
     return np.diff(array.offsets.to_numpy())
 
@@ -119,20 +119,28 @@ def object_array(cells: list[Any]) -> np.ndarray:
     return np.fromiter(cells, dtype=object, count=len(cells))
 
 
-def from_numpy(values: np.ndarray, *, fixed: bool = True) -> pa.Array:
-    """Return an array as a column of (nested) lists, of a ``fixed`` size or as Spark has them."""
+def from_numpy(values: np.ndarray) -> pa.Array:
+    """Return an array as a column of (nested) lists."""
     if values.dtype == object and values.ndim == 1:
         return _from_cells(values)
     if not values.dtype.isnative:
         values = values.astype(values.dtype.newbyteorder("="))
-    array = pa.array(np.ascontiguousarray(values).reshape(-1))
+    array = _flat(np.ascontiguousarray(values).reshape(-1))
+    lists, index = (
+        (pa.ListArray, np.int32) if values.size < 2**31 else (pa.LargeListArray, np.int64)
+    )
     for axis in range(values.ndim - 1, 0, -1):
-        size, count = values.shape[axis], int(np.prod(values.shape[:axis]))
-        if fixed and size:
-            array = pa.FixedSizeListArray.from_arrays(array, size)
-        else:
-            array = pa.ListArray.from_arrays(np.arange(count + 1, dtype=np.int32) * size, array)
+        offsets = np.arange(np.prod(values.shape[:axis]) + 1, dtype=index) * values.shape[axis]
+        array = lists.from_arrays(_flat(offsets), array)
     return array
+
+
+def _flat(values: np.ndarray) -> pa.Array:
+    if values.dtype.kind not in "iuf":
+        return pa.array(values)
+    # pa.array would import pandas, which costs each worker half a second.
+    kind = pa.from_numpy_dtype(values.dtype)
+    return pa.Array.from_buffers(kind, len(values), [None, pa.py_buffer(values)])
 
 
 def _from_cells(cells: np.ndarray) -> pa.Array:
@@ -144,7 +152,7 @@ def _from_cells(cells: np.ndarray) -> pa.Array:
     elif getattr(first, "ndim", 0) < (2 if isinstance(first, np.ndarray) else 1):
         return whole(pa.array(cells, from_pandas=True))
     if all(cell is not None for cell in cells) and len({np.shape(cell) for cell in cells}) == 1:
-        return from_numpy(np.stack(list(cells)), fixed=False)
+        return from_numpy(np.stack(list(cells)))
     return pa.array([cell if cell is None else cell.tolist() for cell in cells])
 
 
@@ -158,8 +166,17 @@ def whole(column: pa.Array | pa.ChunkedArray) -> pa.Array:
         shape = getattr(column.type, "shape", None)  # Ray's tensor columns
         if isinstance(shape, tuple) and None not in shape and len(column):
             return from_numpy(column.storage.flatten().to_numpy().reshape(-1, *shape))
-        return column.storage
+        column = column.storage
+    if is_list(column.type) and (plain := _plain_lists(column.type)) != column.type:
+        return column.cast(plain)
     return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
+
+
+def _plain_lists(kind: pa.DataType) -> pa.DataType:
+    """Arrow's ``take`` reads the wrong memory from a slice of nested fixed-size lists."""
+    if not is_list(kind) or "fixed_size_list" not in str(kind):
+        return kind
+    return pa.list_(_plain_lists(kind.value_type))
 
 
 def invalid_rows(array: pa.Array) -> np.ndarray | None:

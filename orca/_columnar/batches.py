@@ -84,11 +84,21 @@ def deal(batch: pa.RecordBatch, hands: int, first: int = 0) -> list[pa.RecordBat
 
 def _deal_column(column: pa.Array, starts: list[int]) -> list[pa.Array]:
     kind, step = column.type, len(starts)
-    if pa.types.is_list(kind) and pa.types.is_floating(kind.value_type) and not column.null_count:
-        values, shapes = column.flatten(), arrays.shapes(column)
-        if len(shapes) == 1 and not values.null_count:
+    levels = [column]
+    while arrays.is_list(levels[-1].type):
+        levels.append(levels[-1].flatten())
+    plain = pa.types.is_floating(levels[-1].type) or pa.types.is_integer(levels[-1].type)
+    if plain and not any(level.null_count for level in levels):
+        if len(shapes := arrays.shapes(column)) == 1:
             # Arrow's take goes value by value. NumPy copies whole rows, many times faster.
-            rows = values.to_numpy().reshape(len(column), *shapes.pop())
-            hands = (arrays.from_numpy(rows[start::step], fixed=False) for start in starts)
-            return [pa.ListArray.from_arrays(h.offsets, h.values, type=kind) for h in hands]
+            rows = arrays.to_dense(column, shapes.pop())
+            hands = (arrays.from_numpy(rows[start::step]) for start in starts)
+            return [_retyped(hand, kind) for hand in hands]
     return [column.take(np.arange(start, len(column), step)) for start in starts]
+
+
+def _retyped(array: pa.Array, kind: pa.DataType) -> pa.Array:
+    if pa.types.is_list(kind) and pa.types.is_list(array.type):
+        values = _retyped(array.values, kind.value_type)
+        return pa.ListArray.from_arrays(array.offsets, values, type=kind)
+    return array if array.type == kind else array.cast(kind)

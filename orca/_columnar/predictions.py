@@ -22,7 +22,7 @@ def to_column(output: Any) -> pa.Array:
         return pa.StructArray.from_arrays(fields, [str(key) for key in output])
     if output.dtype.kind == "u":  # Spark has no unsigned types.
         output = output.astype(np.int16 if output.itemsize == 1 else np.int64)
-    return arrays.from_numpy(output, fixed=False)
+    return arrays.from_numpy(output)
 
 
 def from_column(column: pa.Array) -> Any:

@@ -18,7 +18,7 @@ def is_frame(shard: Any) -> bool:
     return hasattr(shard, "iloc") and getattr(shard, "ndim", 0) == 2
 
 
-def to_column(name: str, values: Any, *, fixed: bool = True) -> pa.Array:
+def to_column(name: str, values: Any) -> pa.Array:
     """Return a Series, an array, a tensor or a list as an Arrow column."""
     try:
         if hasattr(values, "iloc") and values.ndim == 1 and values.dtype != object:
@@ -28,7 +28,7 @@ def to_column(name: str, values: Any, *, fixed: bool = True) -> pa.Array:
         array = arrays.object_array(values) if isinstance(values, list) else np.asarray(values)
         if not array.ndim:
             raise TypeError(f"{values!r:.60} is a single value, not one a row")
-        return arrays.from_numpy(array, fixed=fixed)
+        return arrays.from_numpy(array)
     except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
         raise DataError(
             f"Column {name!r} cannot be converted: {error}. Give all its rows one type."

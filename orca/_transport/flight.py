@@ -119,8 +119,7 @@ class DataPort(flight.FlightServerBase):
 
 
 @functools.lru_cache(maxsize=32)
-def _client(address: str, token: str) -> flight.FlightClient:
-    # Keyed by call as well, so that a failed connection is not remembered beyond it.
+def _client(address: str) -> flight.FlightClient:
     return flight.FlightClient(address, generic_options=_CLIENT_OPTIONS)
 
 
@@ -131,6 +130,7 @@ def _reaching(address: str) -> Iterator[None]:
     except flight.FlightServerError as error:
         raise UnreachableError(str(error).partition(". Detail")[0]) from None
     except (flight.FlightError, OSError, pa.ArrowException) as error:
+        _client.cache_clear()  # A client that has failed refuses for a while.
         raise UnreachableError(
             f"A Spark task cannot reach the worker at {address} ({str(error)[:200]}). If the "
             "network does not allow that, pass staging_dir to init_orca_context: a folder or URL "
@@ -172,14 +172,14 @@ class FlightRoute:
         """Raise UnreachableError unless a worker can be reached."""
         address = self.addresses[rank]
         with _reaching(address):
-            _client(address, self.token).list_actions(self._options(_CONNECT_SECONDS))
+            _client(address).list_actions(self._options(_CONNECT_SECONDS))
 
     def stream(self, rank: int, origin: Origin, number: int, schema: pa.Schema) -> _FlightStream:
         """Open a stream to a worker's store."""
         address = self.addresses[rank]
         descriptor = flight.FlightDescriptor.for_command(_ORIGIN.pack(*origin))
         with _reaching(address):
-            writer, _ = _client(address, self.token).do_put(descriptor, schema, self._options())
+            writer, _ = _client(address).do_put(descriptor, schema, self._options())
         return _FlightStream(address, writer)
 
     def ask(self, rank: int, batch: pa.RecordBatch) -> pa.RecordBatch:
@@ -187,7 +187,7 @@ class FlightRoute:
         address = self.addresses[rank]
         descriptor = flight.FlightDescriptor.for_command(b"ask")
         with _reaching(address):
-            writer, reader = _client(address, self.token).do_exchange(descriptor, self._options())
+            writer, reader = _client(address).do_exchange(descriptor, self._options())
             with writer:
                 writer.begin(batch.schema)
                 writer.write_batch(batch)

@@ -66,9 +66,9 @@ def _to_column(name: str, values: Any) -> pa.Array:
         values = nested.apply(lambda *cells: arrays.object_array(list(cells)), *values)
     if isinstance(values, Mapping | list | tuple):
         if any(len(getattr(leaf, "shape", ())) for leaf in nested.leaves(values)):
-            convert = lambda leaf: shards.to_column(name, leaf, fixed=False)  # noqa: E731
+            convert = lambda leaf: shards.to_column(name, leaf)  # noqa: E731
             return predictions.to_column(nested.apply(convert, values))
-    return shards.to_column(name, values, fixed=False)
+    return shards.to_column(name, values)
 
 
 def schemas_of(partition: Iterator[Any]) -> list[pa.Schema]:

@@ -163,6 +163,8 @@ class SparkXShards(XShards):
             map_batches(each._frame, functools.partial(dealt, each._decode), _DEALT)
             for each in (self, *others)
         ]
+        if others:  # A stage each: under a union, a task would not know its own partition.
+            frames = [frame.repartition(partitions, "key") for frame in frames]
         everything = functools.reduce(lambda first, second: first.union(second), frames)
         return self._make(_place(everything, partitions), _unpickled, partitions)
 

@@ -200,7 +200,9 @@ def test_each_fault_gives_a_clear_error_and_the_next_call_works(spark):
         est.fit(good.selectExpr("x", "if(id % 10 = 3, null, y) y"), **COLUMNS)
     unlucky = good.selectExpr("if(id = 15, array(13f, 0f, 0f, 0f), x) x", "y")
     for call in (lambda: est.fit(unlucky, **COLUMNS), lambda: est.predict(unlucky, 32, "x")):
-        with pytest.raises(WorkerError, match=r"(?s)in forward.*an unlucky row") as caught:
+        with pytest.raises(
+            WorkerError, match=r"(?s)in forward\n *raise KeyError.*an unlucky row"
+        ) as caught:
             call()
         assert caught.value.rank in (0, 1)
         assert isinstance(caught.value.__cause__, KeyError)

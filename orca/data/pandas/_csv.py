@@ -134,6 +134,8 @@ def _find_header(rows: list[Row]) -> int:
 
 def sniff(name: str, text: str, whole: bool, given: dict[str, Any]) -> CsvForm:
     """Return a file's form. What the user has ``given`` is never guessed."""
+    if re.match(r'\s*\[?\s*\{\s*"[^"]*"\s*:', text) and not {"sep", "names"} & set(given):
+        raise DataError(f"{name} holds JSON. Use read_json.")
     given = dict(given)
     if "delimiter" in given:
         given["sep"] = given.pop("delimiter")
@@ -160,9 +162,11 @@ def sniff(name: str, text: str, whole: bool, given: dict[str, Any]) -> CsvForm:
             logger.info("%s: passing over a title; the header is %s.", name, rows[start][0][:4])
         form.preamble += rows[start][1]
         names, rows = _set_header(name, form, rows[start][0], rows[start + 1 :]), rows[start + 1 :]
-    spaced = [line for line in body.split("\n")[:50] if separator in line]
-    if spaced and all(line.count(separator) == line.count(separator + " ") for line in spaced):
+    lines = re.sub(r'"[^"]*"', "", body).split("\n", rows[0][1] - 1 if rows else 0)[-1]
+    if 0 < lines.count(separator) == lines.count(separator + " "):
         form.options.setdefault("skipinitialspace", True)
+    if whole and rows and rows[-1][0][0].strip(" :").lower() in ("total", "sum", "grand total"):
+        logger.warning("%s ends in a row of totals, read as data. Drop it with skipfooter=1.", name)
     if not {"decimal", "thousands", "converters"} & set(given):
         form.options |= _numbers.find_style(name, [c for c, _ in rows], names, given.get("dtype"))
     one_line_rows = not any("\n" in cell for cells, _ in rows for cell in cells)

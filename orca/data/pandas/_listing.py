@@ -55,26 +55,25 @@ def find(paths: list[str]) -> list[File]:
     for location in paths:
         filesystem, path = _files.locate(location)
         exists = filesystem.exists(path)
-        matches = [path] if exists or not glob.has_magic(path) else sorted(filesystem.glob(path))
-        found = []
-        for match in matches:
-            inside = sorted(filesystem.find(match, detail=True).items())
-            for name, info in inside or [(match, filesystem.info(match))] * filesystem.isfile(
-                match
-            ):
-                parts = name[len(match if exists else os.path.dirname(match)) :].split("/")
-                hidden = any(p.startswith((".", "_", "~$")) and "=" not in p for p in parts)
-                if (
-                    not hidden
-                    and (size := filesystem.size(name) if info.get("islink") else info["size"]) != 0
-                ):
-                    url = name if _files.is_local(filesystem) else filesystem.unstrip_protocol(name)
-                    found.append(File(url, size or 0, match if name != match else None))
+        matches = [path] if exists else sorted(filesystem.glob(path)) * glob.has_magic(path)
+        found = [file for match in matches for file in _inside(filesystem, match, exists)]
         if not found:
             what = "holds no data" if exists else "matches no file"
             raise DataError(f"{location} {what}. Check the path.")
         files += found
     return files
+
+
+def _inside(filesystem: Any, match: str, named: bool) -> Iterator[File]:
+    """A file that the user named is read even if its name marks it as hidden."""
+    entries = filesystem.find(match, detail=True) if filesystem.isdir(match) else {match: {}}
+    for name, info in sorted(entries.items()):
+        parts = name[len(match if named else os.path.dirname(match)) :].split("/")
+        if not any(part.startswith((".", "_", "~$")) and "=" not in part for part in parts):
+            size = info["size"] if info and not info.get("islink") else filesystem.size(name)
+            url = name if _files.is_local(filesystem) else filesystem.unstrip_protocol(name)
+            if size != 0:
+                yield File(url, size or 0, match if name != match else None)
 
 
 def _open(location: str) -> Any:

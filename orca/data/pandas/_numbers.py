@@ -10,12 +10,13 @@ import pandas as pd
 from orca.errors import DataError
 
 _MISSING = {"", "NA", "N/A", "n/a", "NaN", "nan", "null", "NULL", "None", "#N/A"}
+_MINUS = "\u2212"
 _SPACES = " \u00a0\u202f'\u2019"
 
 
 def _style(decimal: str, group: str) -> re.Pattern[str]:
     whole = rf"(?:\d+|[1-9]\d{{0,2}}(?:[{group}{_SPACES}]\d{{3}})+)"
-    return re.compile(rf"[+-]?(?:{whole}(?:[{decimal}]\d*)?|[{decimal}]\d+)(?:[eE][+-]?\d+)?")
+    return re.compile(rf"[+\-{_MINUS}]?(?:{whole}(?:[{decimal}]\d*)?|[{decimal}]\d+)(?:[eE][+-]?\d+)?")
 
 
 # What a number looks like, by its decimal mark.
@@ -53,13 +54,13 @@ def find_style(
             )
         mark = usual if len(marks) == 2 else next(iter(marks))
         # pandas' own thousands keyword would also turn dates such as 01.02.2024 into numbers.
-        if mark != usual or set(text) & set(_SPACES + ".,") - {mark}:
+        if mark != usual or set(text) & set(_SPACES + _MINUS + ".,") - {mark}:
             converters[key] = functools.partial(_convert, mark)
     return {"decimal": usual} | ({"converters": converters} if converters else {})
 
 
 def _convert(mark: str, cell: str) -> float:
-    cell = cell.strip()
+    cell = cell.strip().replace(_MINUS, "-")
     if cell in _MISSING:
         return float("nan")
     if not _STYLES[mark].fullmatch(cell):

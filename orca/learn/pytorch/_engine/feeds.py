@@ -57,8 +57,8 @@ def no_rows(detail: str = "Check its source and its filters.") -> DataError:
 
 
 def counted(batches: Iterable[Any]) -> Iterator[Counted]:
-    """Add the row counts to a user's batches."""
-    return ((batch, None, count_rows(batch)) for batch in batches)
+    """Add the row counts to a user's batches, and leave out the empty ones."""
+    return ((batch, None, rows) for batch in batches if (rows := count_rows(batch)))
 
 
 def in_step(collective: Collective, batches: Iterable[Counted], look_ahead: bool) -> Iterator[Step]:
@@ -66,7 +66,7 @@ def in_step(collective: Collective, batches: Iterable[Counted], look_ahead: bool
 
     Knowing the last step takes reading one batch ahead, so it is done only where needed.
     """
-    source = (each for each in batches if each[2])
+    source = iter(batches)
     ahead = next(source, None) if look_ahead else None
     spare: Counted | None = None
     for index in itertools.count():

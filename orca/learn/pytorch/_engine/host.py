@@ -42,7 +42,9 @@ class _Lines:
         self._partial = partial.rpartition("\r")[2]
         for line in lines if self._host.forwarding else ():
             self._host.emit(Printed(self._host.rank, line.rpartition("\r")[2], self._stderr))
-        return len(text) if self._host.forwarding else int(self._stream.write(text))
+        if not self._host.forwarding:
+            self._stream.write(text)
+        return len(text)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)

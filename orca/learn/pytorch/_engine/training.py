@@ -16,7 +16,7 @@ from orca.learn.pytorch._engine.passes import BasePass
 from orca.learn.pytorch._engine.replica import UNUSED_PARAMETERS, TrainingReplica
 from orca.learn.pytorch._engine.runner import Runner
 from orca.learn.pytorch._engine.statistics import RankStats
-from orca.learn.pytorch._meters import NUM_SAMPLES, AverageMeterCollection, discarding
+from orca.learn.pytorch._meters import NUM_SAMPLES, AverageMeterCollection, discarding, plain
 from orca.learn.pytorch._signature import count_rows
 
 
@@ -56,11 +56,12 @@ class TrainingPass(BasePass):
     def state(self) -> dict[str, Any]:
         """Return this rank's place in the epoch."""
         meters = (self.meters or AverageMeterCollection())._state()
-        return {"counts": [self.index, self.seen, self.total_seen], "meters": meters}
+        counts = [self.index, self.seen, self.total_seen, plain(self._last_mass)]
+        return {"counts": counts, "meters": meters}
 
     def resume(self, state: dict[str, Any]) -> None:
         """Go on from what ``state`` returned."""
-        self.index, self.seen, self.total_seen = state["counts"]
+        self.index, self.seen, self.total_seen, self._last_mass = state["counts"]
         self._start, self._resumed = self.index, AverageMeterCollection()
         self._resumed._restore(state["meters"])
 

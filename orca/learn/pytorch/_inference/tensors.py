@@ -100,11 +100,11 @@ class Part:
 
     def _check_exact(self, values: np.ndarray, dtype: torch.dtype) -> None:
         limit = 2 / torch.finfo(dtype).eps
-        if values.max() <= limit and values.min() >= -limit:
+        if not (np.fmax.reduce(values, None) > limit or np.fmin.reduce(values, None) < -limit):
             return
         rounded = torch.from_numpy(values.astype(np.float64)).to(dtype).double().numpy()
         with np.errstate(invalid="ignore"):
-            wrong = rounded.astype(values.dtype) != values
+            wrong = (rounded.astype(values.dtype) != values) & ~np.isnan(values)
         if wrong.any():
             raise DataError(
                 f"{self._culprit(values, wrong)}, which {dtype} would round. Pass "
