@@ -19,6 +19,8 @@ import psutil
 from orca._cluster import environment
 
 NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "nowhere"}
+# Processes that would only report usage, autoscale and forward logs, at a second's start each.
+_UNUSED = ("start_api_server", "start_monitor", "start_log_monitor")
 _TOKEN = secrets.token_hex(32)
 
 
@@ -73,8 +75,7 @@ def start(cores: int, stack: contextlib.ExitStack) -> str:
             environment.variables(wanted),
             mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
             mock.patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False, create=True),
-            # Even with the dashboard off this process would start, only to report usage.
-            mock.patch.object(node.Node, "start_api_server", create=True),
+            mock.patch.multiple(node.Node, create=True, **dict.fromkeys(_UNUSED, mock.DEFAULT)),
             _sparing_spark_connections(),
         ):
             ray.init(

@@ -16,7 +16,9 @@ _SPACES = " \u00a0\u202f'\u2019"
 
 def _style(decimal: str, group: str) -> re.Pattern[str]:
     whole = rf"(?:\d+|[1-9]\d{{0,2}}(?:[{group}{_SPACES}]\d{{3}})+)"
-    return re.compile(rf"[+\-{_MINUS}]?(?:{whole}(?:[{decimal}]\d*)?|[{decimal}]\d+)(?:[eE][+-]?\d+)?")
+    return re.compile(
+        rf"[+\-{_MINUS}]?(?:{whole}(?:[{decimal}]\d*)?|[{decimal}]\d+)(?:[eE][+-]?\d+)?"
+    )
 
 
 # What a number looks like, by its decimal mark.

@@ -4,6 +4,8 @@ A poll that returns is the heartbeat, so a slow job is not mistaken for a dead w
 """
 
 import contextlib
+import ctypes
+import functools
 import gc
 import logging
 import os
@@ -24,6 +26,8 @@ from orca.learn.pytorch._engine.messages import Done, Failed, Printed, Saved
 
 # A job that is told to stop gets this long before its process exits instead.
 _GRACE_SECONDS = 1.0
+# M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD.
+_MALLOC = {-1: 256 << 20, -2: 64 << 20, -3: 32 << 20}
 _PEER_LOST = re.compile(
     r"PeerLostError|Another worker on this host|Connection (closed|reset) by peer|Broken pipe"
     r"|DistNetworkError|DistStoreError|ncclRemoteError|gloo/transport"
@@ -97,9 +101,7 @@ class Host:
         try:
             try:
                 if self._worker is None:
-                    from orca.learn.pytorch._engine.worker import Worker
-
-                    self._worker = Worker(self.emit, self._listener)
+                    self._worker = _import_worker()(self.emit, self._listener)
                 method, keywords = pickle.loads(job)
             except ModuleNotFoundError as error:
                 raise ClusterError(
@@ -152,9 +154,27 @@ class Host:
             _reset_torch()
         del worker
         gc.collect()
-        gc.freeze()  # What is left are the libraries, which the next collection need not visit.
         os.environ.clear()
         os.environ.update(self._environment)
+
+
+@functools.cache
+def _import_worker() -> Any:
+    """Import the engine, and tune a process that does nothing but train."""
+    gc.disable()  # Imports make objects that last, and visiting them is a quarter of the time.
+    try:
+        import torch._dynamo  # noqa: F401  # Every optimizer imports it.
+
+        from orca.learn.pytorch._engine.worker import Worker
+    finally:
+        gc.freeze()
+        gc.enable()
+    # Each step frees and allocates the same tensors. By default glibc hands their pages back to
+    # the system in between, and takes a page fault for each.
+    with contextlib.suppress(AttributeError, OSError):
+        for setting, value in _MALLOC.items():
+            ctypes.CDLL(None).mallopt(setting, value)
+    return Worker
 
 
 def _reset_torch() -> None:

@@ -1,0 +1,103 @@
+"""Measure orca beside its peers. Run nothing else meanwhile.
+
+Each contender runs in a fresh process, in turn. The peers open ports on every interface, so use
+a trusted network or a network namespace.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+
+from benchmarks import report
+
+HERE = Path(__file__).resolve().parent
+# The runs of each group: a workload and a contender.
+GROUPS = {
+    "tabular": [("tabular", each) for each in ("orca", "stock", "tuned", "limit", "ray", "orca-4")],
+    "recommender": [("recommender", each) for each in ("orca", "stock", "limit")],
+    "images": [("images", each) for each in ("orca", "stock", "orca-bf16")],
+    "large": [("large", "orca"), ("large", "tuned")],
+    "move": [("tabular", "move"), ("columns", "move")],
+    "infer": [("tabular", "infer"), ("columns", "infer")],
+    "resources": [("tabular", "resources")],
+}
+
+
+def run_here(workload, contender):
+    from benchmarks import peers, subject
+    from benchmarks.workloads import WORKLOADS
+
+    WORKLOADS[workload].folder()
+    if contender in ("stock", "tuned", "limit", "ray"):
+        measure = peers.ray_train if contender == "ray" else peers.distributor
+    else:
+        measure = subject.train if contender.startswith("orca") else getattr(subject, contender)
+    print("RESULT", json.dumps(measure(workload, contender)), flush=True)
+
+
+def run_apart(workload, contender):
+    command = [sys.executable, __file__, "--one", workload, contender]
+    done = subprocess.run(command, capture_output=True, text=True)
+    for line in done.stdout.splitlines():
+        if line.startswith("RESULT "):
+            return json.loads(line.removeprefix("RESULT "))
+    sys.exit(f"{workload} {contender} failed:\n{done.stdout[-2000:]}\n{done.stderr[-4000:]}")
+
+
+def has_bf16():
+    cpu = Path("/proc/cpuinfo")
+    return cpu.exists() and "bf16" in cpu.read_text()
+
+
+def check_losses(results):
+    """Times compare only if the contenders learn the same. The limit exchanges nothing."""
+    for workload in {key[0] for key in results}:
+        losses = {
+            contender: statistics.median(values)
+            for (name, contender, what), values in results.items()
+            if (name, what) == (workload, "loss") and contender not in ("limit", "orca-4")
+        }
+        if losses and max(losses.values()) > 1.05 * min(losses.values()):
+            sys.exit(f"The final losses of {workload} differ by over 5%: {losses}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("groups", nargs="*", help=f"some of {', '.join(GROUPS)}; all by default")
+    parser.add_argument("--runs", type=int, default=3, help="fresh processes for each contender")
+    parser.add_argument("--scale", type=float, default=1, help="a fraction of the rows, to try it")
+    parser.add_argument("--data", help="a folder in which to keep the generated files")
+    parser.add_argument("--chart", help="write a chart of the epoch times to this file")
+    parser.add_argument("--one", nargs=2, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.one:
+        return run_here(*arguments.one)
+    if unknown := set(arguments.groups) - set(GROUPS):
+        parser.error(f"there is no group {unknown.pop()}")
+    runs = [each for group in arguments.groups or GROUPS for each in GROUPS[group]]
+    runs = [each for each in runs if each[1] != "orca-bf16" or has_bf16()]
+    results = defaultdict(list)
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["BENCHMARK_DATA"] = os.path.abspath(arguments.data or scratch)
+        os.environ["BENCHMARK_SCALE"] = str(arguments.scale)
+        os.environ["PYTHONPATH"] = str(HERE)
+        for _ in range(arguments.runs):
+            for workload, contender in runs:
+                measured = run_apart(workload, contender)
+                print(workload, contender, measured, file=sys.stderr, flush=True)
+                for what, value in measured.items():
+                    results[workload, contender, what].append(value)
+    print(report.tables(results))
+    if arguments.chart:
+        report.chart(results, arguments.chart)
+    return check_losses(results)
+
+
+if __name__ == "__main__":
+    main()

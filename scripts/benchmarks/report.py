@@ -1,0 +1,70 @@
+"""The benchmark's results as Markdown tables and a chart."""
+
+from statistics import median
+
+# A measure, the two results whose ratio it is, and the least (or, if negative, most) it should be.
+TARGETS = [
+    ("tabular epoch, stock / orca", "tabular stock epoch_s", "tabular orca epoch_s", 4.5),
+    ("tabular epoch, tuned / orca", "tabular tuned epoch_s", "tabular orca epoch_s", 2.5),
+    ("tabular epoch, Ray / orca", "tabular ray epoch_s", "tabular orca epoch_s", 6),
+    ("tabular epoch, limit / orca", "tabular limit epoch_s", "tabular orca epoch_s", 0.8),
+    ("tabular, whole fit, stock / orca", "tabular stock total_s", "tabular orca total_s", 2.5),
+    ("tabular epoch, 4 workers / 2", "tabular orca-4 epoch_s", "tabular orca epoch_s", -1.5),
+    ("recommender epoch, stock / orca", "recommender stock epoch_s", "recommender orca epoch_s", 3.5),
+    ("recommender epoch, limit / orca", "recommender limit epoch_s", "recommender orca epoch_s", 0.6),
+    ("image epoch, stock / orca", "images stock epoch_s", "images orca epoch_s", 1.1),
+    ("image epoch, stock / orca in bf16", "images stock epoch_s", "images orca-bf16 epoch_s", 2),
+    ("100 MB model, tuned / orca", "large tuned epoch_s", "large orca epoch_s", 1),
+    ("moving an array column / floor", "tabular move spark_s", "tabular move floor_s", -1.15),
+    ("moving 64 columns / floor", "columns move spark_s", "columns move floor_s", -1),
+    ("array column, Spark / Dataset", "tabular move spark_s", "tabular move dataset_s", 4),
+    ("64 columns, Spark / Dataset", "columns move spark_s", "columns move dataset_s", 4),
+    ("array column, UDF / transform", "tabular infer udf_s", "tabular infer transform_s", 1.3),
+    ("64 columns, UDF / transform", "columns infer udf_s", "columns infer transform_s", 1.3),
+    ("array column, cached UDF / predict", "tabular infer udf_cached_s", "tabular infer predict_s", 1),
+    ("64 columns, cached UDF / predict", "columns infer udf_cached_s", "columns infer predict_s", 1),
+    ("second estimator / first", "tabular resources second_s", "tabular resources first_s", -0.5),
+    ("idle callbacks / none", "tabular resources idle_callbacks_s", "tabular resources plain_s", -1.03),
+    ("worker memory / its data", "tabular resources 1x_worker_mb", "tabular resources share_mb", -1.3),
+    ("time, 10x the rows / 1x", "tabular resources 10x_s", "tabular resources 1x_s", -12),
+    ("worker memory at 10x / budget", "tabular resources 10x_worker_mb", "tabular resources budget_mb", -1),
+]  # fmt: skip
+
+
+def tables(results):
+    lines = ["| Ratio | Measured | Target | Met |", "|---|---|---|---|"]
+    for name, *keys, target in TARGETS:
+        above, below = (results.get(tuple(key.split())) for key in keys)
+        if above and below:
+            ratio = median(above) / median(below)
+            met = ratio >= target if target > 0 else ratio <= -target
+            bound = f"{'≥' if target > 0 else '≤'} {abs(target)}"
+            lines.append(f"| {name} | {ratio:.2f} | {bound} | {'yes' if met else '**no**'} |")
+    lines += ["", "| Workload | Run | Median (least to most) |", "|---|---|---|"]
+    for run in dict.fromkeys(key[:2] for key in results):
+        cells = [
+            f"{key[2]} {median(values):.3g} ({min(values):.3g} to {max(values):.3g})"
+            for key, values in results.items()
+            if key[:2] == run
+        ]
+        lines.append(f"| {run[0]} | {run[1]} | {', '.join(cells)} |")
+    return "\n".join(lines)
+
+
+def chart(results, path):
+    from matplotlib import pyplot
+
+    panels = {}
+    for (workload, contender, what), values in results.items():
+        if what == "epoch_s" and contender != "orca-4":
+            panels.setdefault(workload, {})[contender] = median(values)
+    size = (3 * len(panels), 2.6)
+    figure, row = pyplot.subplots(1, len(panels), figsize=size, squeeze=False, layout="constrained")
+    for axes, (workload, seconds) in zip(row[0], panels.items(), strict=True):
+        names = sorted(seconds, key=seconds.get, reverse=True)
+        colours = ["C0" if name.startswith("orca") else "0.7" for name in names]
+        bars = axes.barh(names, [seconds[name] for name in names], color=colours)
+        axes.bar_label(bars, fmt="%.2f", padding=3)
+        axes.set(title=workload, xlabel="seconds an epoch", xlim=(0, 1.3 * max(seconds.values())))
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=90)
