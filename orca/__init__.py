@@ -1,6 +1,10 @@
 """Train PyTorch models on Spark data with Ray workers."""
 
+import sys
 from typing import TYPE_CHECKING
+
+if sys.version_info < (3, 11):  # noqa: UP036
+    raise ImportError("orca needs Python 3.11 or later. Run it with a newer Python.")
 
 from orca import _lazy
 

@@ -50,7 +50,7 @@ def is_alive(session: Any) -> bool:
 
 def live_session() -> Any:
     """Return the session that this process already has, or None. Starts nothing."""
-    if "pyspark" not in sys.modules:
+    if sys.modules.get("pyspark") is None:
         return None
     from pyspark import sql
     from pyspark.errors import PySparkException

@@ -14,6 +14,8 @@ class Metric:
     """Accumulates batches into totals that can be added up across workers."""
 
     higher_is_better: bool | None = None
+    # Whether it may be missing from the result of an operator that does not feed it.
+    _optional = False
 
     def __init__(self) -> None:
         self.reset()

@@ -108,6 +108,11 @@ def write(location: Any, state: dict[str, Any]) -> None:
 
 def read(location: Any) -> dict[str, Any]:
     """Read a checkpoint of orca's, one of BigDL Orca's, or a bare state dict."""
+    return normalise(read_as_saved(location), str(location))
+
+
+def read_as_saved(location: Any) -> Any:
+    """Return what a file holds, once it is known to be whole and of a known version."""
     try:
         filesystem, path = _files.locate(location)
         content = filesystem.cat_file(path)
@@ -131,7 +136,13 @@ def read(location: Any) -> dict[str, Any]:
         raise _NotWholeError(
             f"{location} is truncated, damaged or not a checkpoint ({error}). Use an earlier one."
         ) from error
-    return normalise(saved, str(location))
+    version = saved.get("format_version", 0) if isinstance(saved, dict) else 0
+    if not isinstance(version, int) or version > FORMAT_VERSION:
+        raise CheckpointError(
+            f"{location} has format version {version}, and this orca reads up to {FORMAT_VERSION}. "
+            "Upgrade orca."
+        )
+    return _revive(saved)
 
 
 def normalise(saved: Any, name: str) -> dict[str, Any]:
@@ -142,13 +153,7 @@ def normalise(saved: Any, name: str) -> dict[str, Any]:
         raise CheckpointError(
             f"{name} is neither a checkpoint (a dict with 'models') nor a model's state dict."
         )
-    version = saved.get("format_version", FORMAT_VERSION)
-    if not isinstance(version, int) or version > FORMAT_VERSION:
-        raise CheckpointError(
-            f"{name} has format version {version}, and this orca reads up to {FORMAT_VERSION}. "
-            "Upgrade orca."
-        )
-    present = {key: value for key, value in _revive(saved).items() if value is not None}
+    present = {key: value for key, value in saved.items() if value is not None}
     return {**_DEFAULTS, **present}
 
 

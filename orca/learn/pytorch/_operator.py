@@ -48,6 +48,7 @@ class Services(Protocol):
     objective: Objective
     traits: _signature.Traits
     loaders: dict[str, Any]
+    container: type | None
     current: Pass
 
     def adopt(self, kind: str, parts: Any) -> Any:

@@ -1,9 +1,14 @@
 """One copy of the user's components, built from the recipe. The engine adds training to it."""
 
 import copy
+import dataclasses
+import os
+import socket
 from typing import Any
+from unittest import mock
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -48,6 +53,8 @@ class Replica:
     current: Any = None
 
     def __init__(self, recipe: Recipe, settings: Settings, device: torch.device = CPU) -> None:
+        if settings.half_on_gpu and settings.precision == "bf16" and device != CPU:
+            settings = dataclasses.replace(settings, precision="16")
         self.recipe = recipe
         self.settings = settings
         self.device = device
@@ -85,7 +92,7 @@ class Replica:
                     _require(schedulers, object, "scheduler creator", "step")
                     self.adopt("schedulers", schedulers)
             if trainable:
-                self.adopt("criterion", _make_loss(recipe.loss, config))
+                self.adopt("criterion", make_loss(recipe.loss, config))
             self.operator = recipe.operator(config, self)
             self.operator.setup(config)
             # Without a seed, a torch.manual_seed in the user's own code fixes the run.
@@ -124,7 +131,7 @@ class Replica:
     def _prepare(self, model: nn.Module) -> nn.Module:
         _require(model, nn.Module, "operator's model")
         if isinstance(model, DistributedDataParallel):
-            return model
+            return self.distribute(model)
         for parent in list(model.modules()):  # It may be built around one that is wrapped already.
             for name, child in parent.named_children():
                 setattr(parent, name, unwrap(child))
@@ -175,6 +182,24 @@ class Replica:
             self.operator.load_state_dict(state["operator"])
 
 
+def build_alone(
+    recipe: Recipe, settings: Settings, device: torch.device, trainable: bool
+) -> Replica:
+    """Build a replica outside any group. Creators that ask for their rank get a group of one."""
+    try:
+        return Replica(recipe, settings, device).build(trainable=trainable)
+    except (ValueError, RuntimeError) as error:
+        if "process group has not been initialized" not in str(error):
+            raise
+    loopback = {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
+    with mock.patch.dict(os.environ, loopback):
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        return Replica(recipe, settings, device).build(trainable=trainable)
+    finally:
+        dist.destroy_process_group()
+
+
 def on_cpu(state: Any) -> Any:
     """Return nested state with its tensors on the CPU."""
     moved = nested.apply(lambda leaf: leaf.cpu() if torch.is_tensor(leaf) else leaf, state)
@@ -191,7 +216,8 @@ def _require(made: Any, kind: type, source: str, attribute: str = "forward") -> 
         )
 
 
-def _make_loss(loss: Any, config: dict[str, Any]) -> Any:
+def make_loss(loss: Any, config: dict[str, Any]) -> Any:
+    """Return the criterion for an instance, a class, ``f(config)`` or ``f(output, target)``."""
     if isinstance(loss, nn.Module):
         return copy.deepcopy(loss)
     if loss is None or _losses.as_module(loss) is not loss:

@@ -54,7 +54,10 @@ class Settings:
     num_workers: int | None = None
     cpus_per_worker: float = 1
     in_process: bool = False
-    # For front ends whose users wrap their models, or split their data, themselves.
+    # For the front ends: users who wrap their models or split their data themselves, a choice of
+    # gloo on GPUs, "bf16" that means fp16 on a GPU, and a hook that is told its rank.
+    half_on_gpu: bool = False
+    hook_takes_place: bool = False
     wrap_ddp: bool = True
     split_datasets: bool = True
     collective_backend: str | None = None

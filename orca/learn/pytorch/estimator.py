@@ -58,6 +58,8 @@ class Estimator:
 class PyTorchRayEstimator(Estimator):
     """Trains, evaluates and predicts data-parallel. Its workers start when a call needs them."""
 
+    _allows_batch_size_in_config = False
+
     def __init__(
         self,
         *,
@@ -177,8 +179,6 @@ class PyTorchRayEstimator(Estimator):
         )
         folder = None if model_dir is None else _files.normalise(model_dir)
         self._controller = Controller(recipe, settings, folder)
-
-    _allows_batch_size_in_config = False
 
     @property
     def num_workers(self) -> int:

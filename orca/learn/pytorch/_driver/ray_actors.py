@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import os
-import pickle
 import threading
 import time
 import weakref
@@ -50,8 +49,8 @@ class Actor:
 def _actor_class() -> Any:
     # Nested, so that Ray pickles it whole: orca itself arrives only with the first argument.
     class OrcaWorker:
-        def __init__(self, host_class: bytes) -> None:
-            self._host = pickle.loads(host_class)()
+        def __init__(self, host_class: Any) -> None:
+            self._host = host_class()
 
         def where(self) -> tuple[str, str, int, int]:
             from orca._cluster.environment import usable_cpus
@@ -126,7 +125,7 @@ class Pool:
         timeout: float,
     ) -> list[Actor]:
         """Return an actor for each seat, which is a bundle's index."""
-        host_class = shipping.pack(Host)
+        host_class = shipping.Parcel(Host)
 
         def create(seat: int) -> Actor:
             # A process that may outlast its group stands outside the reservation made for it.

@@ -12,7 +12,7 @@ from orca._log import logger
 from orca.errors import WorkerError
 from orca.learn.pytorch._driver.group import Group, InProcessGroup, WorkerLost
 from orca.learn.pytorch._engine.messages import Emit
-from orca.learn.pytorch._replica import Replica
+from orca.learn.pytorch._replica import CPU, Replica, build_alone
 from orca.learn.pytorch._settings import Recipe, Settings
 from orca.learn.pytorch._snapshot import Snapshot
 
@@ -55,7 +55,7 @@ class Supervisor:
     def build_here(self, *, trainable: bool = True) -> Replica:
         """Return a new replica on the driver's CPU, as the creators make it."""
         plain = dataclasses.replace(self.settings, precision="32", compile=False)
-        return Replica(self.recipe, plain).build(trainable=trainable)
+        return build_alone(self.recipe, plain, CPU, trainable)
 
     def replace_snapshot(self, snapshot: Snapshot) -> None:
         """Take a state that the workers do not have."""

@@ -51,6 +51,14 @@ class Feed:
         """Free the data."""
 
 
+class NoData(Feed):
+    """For an operator that brings no data and is given none."""
+
+    def steps(self, round_: int, start: int = 0) -> Iterator[Step]:
+        """Raise, as the operator does want batches after all."""
+        raise no_rows("Pass data, or call register_data in the operator's setup.")
+
+
 def no_rows(detail: str = "Check its source and its filters.") -> DataError:
     """Return the error for data without rows."""
     return DataError(f"The data has no rows. {detail}")

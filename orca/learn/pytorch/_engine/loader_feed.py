@@ -28,6 +28,10 @@ _KEPT_OPTIONS = (
 )
 
 
+class NothingCreatedError(TypeError):
+    """A data creator returned None."""
+
+
 def from_creator(replica: TrainingReplica, creator: Callable[..., Any], intake: Intake) -> Feed:
     """Call a data creator, and return the feed for what it gives."""
     config, sized = replica.operator.config, Signature.of(creator).accepts(2)
@@ -54,7 +58,7 @@ def from_loader(
             return SplitDataset(replica, made, intake)
     pair = isinstance(made, tuple) and any(isinstance(each, data.DataLoader) for each in made)
     if pair or not np.iterable(made) or isinstance(made, str | dict | torch.Tensor | np.ndarray):
-        raise TypeError(
+        raise (NothingCreatedError if made is None else TypeError)(
             "A data creator must return one DataLoader, Dataset or iterable of batches, "
             f"not a {type(made).__name__}."
         )

@@ -105,7 +105,7 @@ class Loop:
                 result = replica.operator.train_epoch(current, dict(plan.info))
                 current.finish()
         finally:
-            replica.current = None
+            replica.current, replica.exchange.weight = None, 1 / replica.world_size
             discarding.set(False)
         current.check_losses()
         replica.share_buffers()

@@ -55,6 +55,8 @@ class TrainingReplica(Replica):
 
     def distribute(self, model: nn.Module) -> nn.Module:
         """Wrap a model in DDP, if there are other ranks and it has anything to train."""
+        if isinstance(model, DistributedDataParallel):  # The user wrapped it.
+            return self._hooked(model)
         if self.world_size == 1 or not self.settings.wrap_ddp:
             return model
         if not any(parameter.requires_grad for parameter in model.parameters()):
@@ -66,9 +68,11 @@ class TrainingReplica(Replica):
             new = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
             options["forward_sync_buffers" if new else "broadcast_buffers"] = False
         with self.collective.waiting():
-            wrapped = DistributedDataParallel(model, **options)
-        wrapped.register_comm_hook(None, self.exchange.hook)
-        return wrapped
+            return self._hooked(DistributedDataParallel(model, **options))
+
+    def _hooked(self, model: DistributedDataParallel) -> nn.Module:
+        model.register_comm_hook(None, self.exchange.hook)
+        return model
 
     def adopt(self, kind: str, parts: Any) -> Any:
         """Take over components. Optimizers clip before each step, whoever takes it."""

@@ -98,7 +98,8 @@ class Validation(BasePass):
         operator = self._replica.operator
         unfed = self._measured == sum(metric._batches for metric in self._metrics.values())
         # An operator that is handed the metrics and runs its own loop feeds them when it likes.
-        if self._metrics and unfed and (self.meters is not None or not self._takes_metrics):
+        wanted = any(not metric._optional for metric in self._metrics.values())
+        if wanted and unfed and (self.meters is not None or not self._takes_metrics):
             self.forward(
                 operator.forward_batch, self._runner.batch, self.batch_info(self._plan.info)
             )

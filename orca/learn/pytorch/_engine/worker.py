@@ -1,6 +1,7 @@
 """One rank, as a plain object. Each public method is a job that the driver runs on all ranks."""
 
 import contextlib
+import inspect
 import socket
 import threading
 import time
@@ -14,9 +15,10 @@ from orca._columnar import batches
 from orca._transport.routes import Inbox
 from orca._transport.store import Origin, RowStore, trim_memory
 from orca.errors import ClusterError
+from orca.learn.pytorch import _randomness
 from orca.learn.pytorch._engine import loader_feed
 from orca.learn.pytorch._engine.collective import Collective
-from orca.learn.pytorch._engine.feeds import Feed
+from orca.learn.pytorch._engine.feeds import Feed, NoData
 from orca.learn.pytorch._engine.intake import take_in
 from orca.learn.pytorch._engine.loop import Loop, add_profile
 from orca.learn.pytorch._engine.messages import Emit, FitPlan, Intake, Notice, Reader, RunPlan
@@ -26,6 +28,7 @@ from orca.learn.pytorch._engine.replica import TrainingReplica
 from orca.learn.pytorch._engine.runner import Runner
 from orca.learn.pytorch._engine.validation import Validation
 from orca.learn.pytorch._inference.predictor import Predictor
+from orca.learn.pytorch._operator import overrides
 from orca.learn.pytorch._replica import CPU
 from orca.learn.pytorch._settings import Recipe, Settings
 from orca.learn.pytorch._snapshot import Snapshot
@@ -53,11 +56,14 @@ class Worker:
             torch.set_num_threads(max(place.cores // place.local_size, 1))
         device = self._choose_device(settings)
         if recipe.initialization_hook is not None:
-            recipe.initialization_hook()
+            hook: Any = recipe.initialization_hook
+            hook(place) if settings.hook_takes_place else hook()
         self.collective = collective = Collective(place)
         nccl = device != CPU and settings.collective_backend != "gloo"
         collective.join("cpu:gloo,cuda:nccl" if nccl else "gloo", settings.timeout, self._listener)
         self.replica = TrainingReplica(recipe, settings, device, collective, place.local_rank)
+        if settings.seed is None and collective.size > 1:  # A random split in setup must agree.
+            _randomness.restore({**collective.broadcast(_randomness.capture()), "cuda": None})
         self.replica.build()
         self.replica.seed = collective.broadcast(self.replica.seed)
         if snapshot is not None:
@@ -156,12 +162,17 @@ class Worker:
         """Take the data that the operator registered, and return whether there is any."""
         role, loaders = intake.role, self.replica.loaders
         if role in loaders:  # A feed lasts from call to call, and with it its place in the data.
-            self._registered[role] = loader_feed.from_loader(
-                self.replica, loaders.pop(role), intake
+            given = loaders.pop(role)
+            make = (
+                loader_feed.from_creator if inspect.isfunction(given) else loader_feed.from_loader
             )
+            with contextlib.suppress(loader_feed.NothingCreatedError):
+                self._registered[role] = make(self.replica, given, intake)
         if role in self._registered:
             self._feeds[role] = self._registered[role]
-        return role in self._registered
+        elif role == "train" and overrides(self.replica.operator, "train_epoch"):
+            self._feeds[role] = NoData()  # It may make up its own.
+        return role in self._feeds
 
     def _drop_data(self) -> None:
         self._close_inbox()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from orca.learn.pytorch._operator import TrainingOperator
-from orca.learn.pytorch._replica import CPU, Replica
+from orca.learn.pytorch._replica import CPU, Replica, build_alone
 from orca.learn.pytorch._settings import Recipe, Settings
 from orca.learn.pytorch._snapshot import Snapshot
 
@@ -31,7 +31,7 @@ class FrozenModel:
         """Build the model, in evaluation mode, on a GPU if one is given and wanted."""
         wanted = gpu is not None and self.settings.device != "cpu" and torch.cuda.is_available()
         device = torch.device("cuda", gpu or 0) if wanted else CPU
-        replica = Replica(self.recipe, self.settings, device).build(trainable=False)
+        replica = build_alone(self.recipe, self.settings, device, trainable=False)
         replica.load_state(self.snapshot.open())
         for model in replica.models:
             model.eval()

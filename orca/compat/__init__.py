@@ -1,0 +1,1 @@
+"""The trainers of RaySGD, Analytics Zoo and Galileo, as translations onto orca's engine."""

@@ -1,0 +1,120 @@
+"""A Trainer's module, hooks and inputs in the engine's terms."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from orca._log import logger
+from orca.learn.pytorch._meters import is_number
+from orca.learn.pytorch._operator import TrainingOperator
+from orca.learn.pytorch._replica import as_list
+from orca.learn.pytorch.callbacks import Callback
+
+
+def _own_keys(stats: dict[str, Any]) -> dict[str, Any]:
+    """Return statistics without the keys that only the engine needs."""
+    return {k: v for k, v in stats.items() if k != "train_loss" and not k.startswith("last_")}
+
+
+def _scalars(outputs: Any) -> dict[str, Any]:
+    return {key: value for key, value in dict(outputs).items() if is_number(value)}
+
+
+class Steps(TrainingOperator):
+    """Hands each batch to the Module, which is the config's ``"module"``."""
+
+    def setup(self, config: dict[str, Any]) -> None:
+        """Start without outputs."""
+        self.outputs: Any = None
+        self.predictions: list[Any] = []
+
+    def train_batch(self, batch: Any, batch_info: dict[str, Any]) -> dict[str, Any]:
+        """Run ``train_step``."""
+        self.outputs = self.config["module"].train_step(batch, self.model, self.optimizer)
+        scalars = _scalars(self.outputs)
+        return {**scalars, "train_loss": scalars["loss"]} if "loss" in scalars else scalars
+
+    def validate_batch(self, batch: Any, batch_info: dict[str, Any]) -> dict[str, Any]:
+        """Run ``evaluate_step`` or ``predict_step``."""
+        module = self.config["module"]
+        if not batch_info["predicting"]:
+            self.outputs = module.evaluate_step(batch, self.model)
+            return _scalars(self.outputs)
+        self.outputs = module.predict_step(batch, self.model)
+        if not {"ids", "embeddings"} <= set(self.outputs):
+            raise ValueError(
+                f"In prediction the model must return 'ids' and 'embeddings', not {list(self.outputs)}."
+            )
+        self.predictions.append({k: torch.as_tensor(v).cpu() for k, v in self.outputs.items()})
+        return {}
+
+
+class Hooks(Callback):
+    """Calls the user's hooks, and logs."""
+
+    def __init__(self, options: dict[str, Any], operator: Steps, steps: int | None) -> None:
+        self._options, self._operator, self._steps = options, operator, steps
+        self.stats: dict[str, Any] = {}
+        fewest = -(-(steps or 0) // options["log_max_times_per_epoch"])
+        self._interval = max(options["log_steps"], fewest)
+
+    def fire(self, name: str, *arguments: Any) -> None:
+        """Call one method of every hook."""
+        for hook in as_list(self._options["hooks"]):
+            getattr(hook, name)(*arguments)
+
+    def before_train_epoch(self, runner: Any) -> None:
+        """Call ``on_epoch_begin``."""
+        self.fire("on_epoch_begin", runner.epochs, self._steps)
+
+    def after_train_epoch(self, runner: Any) -> None:
+        """Call ``on_epoch_end``."""
+        self.stats = _own_keys(runner.epoch_stats)
+        self.fire("on_epoch_end", self.stats)
+        self._log(runner, f"Epoch {runner.epochs}", self.stats)
+
+    def before_iter(self, runner: Any) -> None:
+        """Call ``on_batch_begin``."""
+        self.fire("on_batch_begin", runner.batch_idx + 1)
+
+    def after_iter(self, runner: Any) -> None:
+        """Call ``on_batch_end``."""
+        outputs = self._operator.outputs
+        self.fire("on_batch_end", outputs)
+        times, rest = divmod(runner.batch_idx + 1, self._interval)
+        if not rest and times <= self._options["log_max_times_per_epoch"]:
+            self._log(runner, f"Step {runner.batch_idx + 1}", _scalars(outputs))
+
+    def after_val_epoch(self, runner: Any) -> None:
+        """Log the result."""
+        self.stats = _own_keys(runner.epoch_stats)
+        self._log(runner, self._options["mode"].capitalize(), self.stats)
+
+    def _log(self, runner: Any, title: str, values: dict[str, Any]) -> None:
+        if runner.rank:
+            return
+        parts = [f"{key} {torch.as_tensor(value).item():.4g}" for key, value in values.items()]
+        if self._options["gpu_status"]:
+            used = torch.cuda.memory_allocated() if self._operator.use_gpu else 0
+            parts.append(f"GPU memory {used >> 20} MiB")
+        logger.info("%s: %s", title, ", ".join(parts))
+
+
+class Batches:
+    """A process's batches for every epoch. A generator is asked for again."""
+
+    def __init__(self, get: Callable[[], Any], limit: int | None) -> None:
+        self._get, self._made, self._used = get, get(), False
+        try:
+            self.steps: int | None = len(self._made)
+            self._limit = None
+        except TypeError:  # It may be endless.
+            self.steps = self._limit = limit
+
+    def __iter__(self) -> Iterator[Any]:
+        if self._used and isinstance(self._made, Iterator):
+            self._made = self._get()
+        self._used = True
+        return itertools.islice(self._made, self._limit)

@@ -1,0 +1,247 @@
+"""The Trainer. Each of its processes holds one of the engine's workers, without Ray."""
+
+import io
+import math
+import os
+from typing import Any
+
+import numpy as np
+import torch
+
+from orca import _files
+from orca._arguments import check_choice, check_count
+from orca._cluster.environment import usable_cpus
+from orca._columnar.selection import Selection
+from orca.compat.galileo import _bridge, _discovery, _options, _processes
+from orca.compat.galileo._parts import Module
+from orca.errors import CheckpointError
+from orca.learn.pytorch import _checkpoint, _randomness
+from orca.learn.pytorch._driver.display import Display
+from orca.learn.pytorch._engine.messages import FitPlan, Intake, RunPlan, Saved
+from orca.learn.pytorch._engine.worker import Worker
+from orca.learn.pytorch._settings import Recipe, Settings
+
+
+class Trainer:
+    """Trains, evaluates and predicts in this process, in spawned ones, or on several machines.
+
+    ``rank`` and ``world_size`` count machines. ``RANK``, ``WORLD_SIZE``, ``MASTER_ADDR`` and
+    ``MASTER_PORT`` win over the arguments. ``model`` holds the trained weights afterwards.
+    """
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        inputs: Any = None,
+        module: Module | None = None,
+        multiprocessing_distributed: bool = False,
+        num_procs_per_shard: int | None = None,
+        rank: int = 0,
+        world_size: int = 1,
+        dist_url: str | None = None,
+        dist_backend: str | None = None,
+        seed: int | None = None,
+        zk_server: str | None = None,
+        zk_path: str = "/galileo",
+    ) -> None:
+        if not isinstance(model, torch.nn.Module):
+            raise TypeError(f"model must be a torch.nn.Module, not {model!r}.")
+        rank = int(os.environ.get("RANK", rank))
+        world_size = int(os.environ.get("WORLD_SIZE", world_size))
+        if not 0 <= rank < world_size:
+            raise ValueError(f"rank must be from 0 to world_size - 1, not {rank} of {world_size}.")
+        check_count("num_procs_per_shard", num_procs_per_shard, optional=True)
+        check_choice("dist_backend", dist_backend, (None, "gloo", "nccl"))
+        device = "cuda" if dist_backend == "nccl" else "auto"
+        self._settings = Settings(
+            seed=seed, device=device, collective_backend=dist_backend, split_datasets=False
+        )
+        self.model, self.inputs, self.module = model, inputs, module or Module()
+        self.run_config: dict[str, Any] = {}
+        self.config: dict[str, Any] = {
+            "multiprocessing_distributed": multiprocessing_distributed or world_size > 1,
+            "num_procs_per_shard": num_procs_per_shard
+            or torch.cuda.device_count()
+            or usable_cpus(),
+            "rank": rank,
+            "world_size": world_size,
+            "dist_url": dist_url,
+            "zk_server": zk_server,
+            "zk_path": zk_path,
+            "use_cuda": torch.cuda.is_available(),
+            "global_rank": rank,
+            "local_rank": 0,
+            "is_master": rank == 0,
+        }
+        self._services: dict[str, bytes] = {}
+
+    def train(self, **kwargs: Any) -> Any:
+        """Train, and return the last epoch's statistics."""
+        return self.run(mode="train", **kwargs)
+
+    def evaluate(self, **kwargs: Any) -> Any:
+        """Return the means of the model's scalars."""
+        return self.run(mode="evaluate", **kwargs)
+
+    def predict(self, **kwargs: Any) -> Any:
+        """Save each process's ids and embeddings."""
+        return self.run(mode="predict", **kwargs)
+
+    def run(self, mode: str = "train", **kwargs: Any) -> Any:
+        """Call ``run_worker`` in each of this machine's processes."""
+        own_data = type(self).get_dataset is not Trainer.get_dataset
+        self.run_config = _options.checked(mode, kwargs, own_data or self.inputs is not None)
+        config = self.config
+        spawns = config["multiprocessing_distributed"]
+        meeting = _processes.find_meeting(config["dist_url"], config["world_size"])
+        count = config["num_procs_per_shard"] if spawns else 1
+        self._machines = _processes.Machines(config["rank"], config["world_size"], count, meeting)
+        return _processes.spawn(self, self._machines) if spawns else self.run_worker(0)
+
+    def run_worker(self, local_rank: int) -> Any:
+        """Join the others, and call ``create_client`` and then ``do_<mode>``."""
+        place, listener = self._machines.place(local_rank)
+        self.config.update(global_rank=place.rank, local_rank=local_rank, is_master=not place.rank)
+        self.create_client()
+        self._worker = Worker(self._on_event, listener)
+        recipe = Recipe(_bridge.Steps, lambda _: self.model, config={"module": self.module})
+        try:
+            self._worker.start(place, recipe, self._settings, None)
+            return getattr(self, f"do_{self.run_config['mode']}")()
+        finally:
+            vars(self).pop("_worker").close()
+
+    def create_client(self) -> None:
+        """With ``zk_server``, find the data servers that the inputs get as ``services``."""
+        if self.config["zk_server"]:
+            self._services = _discovery.find_services(
+                self.config["zk_server"], self.config["zk_path"]
+            )
+
+    def _input_keywords(self, mode: str) -> dict[str, Any]:
+        keywords = dict(self.run_config)
+        for key in ("batch_size", "max_id"):
+            keywords[key] = keywords[key] or getattr(self.inputs, "config", {}).get(key)
+        processes = self._machines.count * self._machines.processes
+        total = keywords["batch_num"]
+        if total is None and keywords["max_id"] and keywords["batch_size"]:
+            total = math.ceil(keywords["max_id"] / keywords["batch_size"])
+        shared = ("global_rank", "multiprocessing_distributed", "zk_server", "zk_path")
+        return {
+            **keywords,
+            **{key: self.config[key] for key in shared},
+            "mode": mode,
+            "world_size": processes,
+            "batch_num": total and math.ceil(total / processes),
+            "services": self._services,
+        }
+
+    def get_dataset(self, mode: str) -> Any:
+        """Return this process's batches."""
+        keywords = self._input_keywords(mode)
+        if keywords["inputs_fn"] is not None:
+            return keywords["inputs_fn"](**keywords)
+        self.inputs.config.update({k: v for k, v in keywords.items() if v is not None})
+        return getattr(self.inputs, f"{mode}_data")()
+
+    def get_optimizer(self) -> torch.optim.Optimizer:
+        """Return the optimizer that the keywords name."""
+        return _options.make_optimizer(self.model, self.run_config)
+
+    def _prepare(self, mode: str) -> _bridge.Hooks:
+        """Give the worker its data, and return the hooks."""
+        replica, role = self._worker.replica, "train" if mode == "train" else "validation"
+        limit = self._input_keywords(mode)["batch_num"] if mode == "train" else None
+        with _randomness.seeded(
+            _randomness.derive(replica.seed, _randomness.CREATOR, replica.rank)
+        ):
+            batches = _bridge.Batches(lambda: self.get_dataset(mode), limit)
+        self._worker.load_created(Intake(role, Selection(), 1), lambda config: batches)
+        return _bridge.Hooks(self.run_config, replica.operator, batches.steps)
+
+    def _checkpoint_path(self) -> str:
+        return _files.join(self.run_config["model_dir"], "checkpoint.pth")
+
+    def _restore(self, location: Any) -> dict[str, Any]:
+        """Load a checkpoint, which only the master's machine need have."""
+        replica = self._worker.replica
+        saved = _checkpoint.read_as_saved(location) if location and not replica.rank else None
+        saved = replica.collective.broadcast(saved)
+        if saved is None:
+            return {}
+        try:
+            state = {"models": [saved["state_dict"]], "optimizers": [saved["optimizer"]]}
+            replica.load_state(_checkpoint.normalise({**state, "epoch": saved["epoch"]}, location))
+        except Exception as error:
+            raise CheckpointError(f"{location} does not suit this Trainer: {error!r}") from error
+        return dict(saved)
+
+    def do_train(self) -> dict[str, Any]:
+        """Train for ``num_epochs`` more."""
+        options, replica = self.run_config, self._worker.replica
+        replica.operator.optimizer = self.get_optimizer()
+        replica.epoch = options["start_epoch"]
+        resumed = self._restore(options["resume"])
+        kept = resumed and _files.normalise(options["resume"]) == _files.normalise(
+            self._checkpoint_path()
+        )
+        self._best = resumed["loss"] if kept else math.inf
+        self._last_epoch = replica.epoch + options["num_epochs"]
+        hooks = self._prepare("train")
+        hooks.fire("on_train_begin")
+        self._worker.fit(FitPlan([hooks], last_epoch=self._last_epoch, snapshot_seconds=math.inf))
+        hooks.fire("on_train_end")
+        return hooks.stats
+
+    def _on_event(self, event: Any) -> None:
+        if not isinstance(event, Saved) or event.stats is None:
+            Display()(event)
+            return
+        options, epoch, loss = self.run_config, event.snapshot.epoch, event.stats.get("loss")
+        if options["save_best_model"]:
+            if loss is None:
+                raise ValueError("save_best_model needs a 'loss' from train_step.")
+            due, self._best = loss < self._best, min(loss, self._best)
+        else:
+            due = epoch % options["save_checkpoint_epochs"] == 0 or epoch == self._last_epoch
+        if due:
+            state = event.snapshot.open()
+            parts = {"state_dict": state["models"][0], "optimizer": state["optimizers"][0]}
+            _checkpoint.write(self._checkpoint_path(), {"epoch": epoch, "loss": loss, **parts})
+
+    def _run_through(self, mode: str) -> _bridge.Hooks:
+        filesystem, path = _files.locate(self._checkpoint_path())
+        self._restore(
+            self.run_config["resume"] or (filesystem.exists(path) and self._checkpoint_path())
+        )
+        hooks = self._prepare(mode)
+        hooks.fire(f"on_{mode}_begin")
+        self._worker.evaluate(RunPlan([hooks], {"predicting": mode == "predict"}))
+        return hooks
+
+    def do_evaluate(self) -> dict[str, Any]:
+        """Evaluate the checkpoint, or the model as it is if there is none."""
+        hooks = self._run_through("evaluate")
+        hooks.fire("on_evaluate_end")
+        return hooks.stats
+
+    def do_predict(self) -> None:
+        """Predict with the checkpoint, or the model as it is, and call ``save_predict_fn``."""
+        hooks = self._run_through("predict")
+        outputs = self._worker.replica.operator.predictions
+        hooks.fire("on_predict_end", outputs)
+        ids, embeddings = (
+            torch.cat([each[key] for each in outputs]).numpy() if outputs else np.empty(0)
+            for key in ("ids", "embeddings")
+        )
+        folder = _files.join(self.run_config["model_dir"], "predict_results")
+        filesystem, path = _files.locate(folder)
+        filesystem.makedirs(path, exist_ok=True)
+        save = self.run_config["save_predict_fn"] or _save_arrays
+        save(ids, embeddings, folder, self.config["global_rank"])
+
+
+def _save_arrays(ids: np.ndarray, embeddings: np.ndarray, folder: str, rank: int) -> None:
+    for name, values in (("ids", ids), ("embedding", embeddings)):
+        np.save(content := io.BytesIO(), values)
+        _files.write_whole(_files.join(folder, f"{name}_{rank}.npy"), content.getvalue())

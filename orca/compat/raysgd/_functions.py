@@ -1,0 +1,117 @@
+"""The ``train_function`` and ``validation_function`` of Ray 0.8.2, and their operator."""
+
+import time
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from orca.compat._accuracy import are_class_scores
+from orca.compat.raysgd._operator import TrainingOperator
+from orca.learn.pytorch._meters import NUM_SAMPLES, AverageMeter
+from orca.learn.pytorch._replica import as_list
+from orca.learn.pytorch._signature import count_rows, split_batch
+
+SCHEDULER_STEP = "scheduler_step"
+
+
+class SeveralModelsError(ValueError):
+    """A default function was given more than one model."""
+
+
+def _require_one(model: Any, function: str) -> None:
+    if isinstance(model, list | tuple):
+        raise SeveralModelsError(
+            f"Several models need a {function}, which may call this one for each."
+        )
+
+
+def _step(scheduler: Any, config: dict[str, Any], frequency: str) -> None:
+    for each in as_list(scheduler) if config.get(SCHEDULER_STEP, "batch") == frequency else ():
+        if not isinstance(each, ReduceLROnPlateau):
+            each.step()
+
+
+def train(
+    config: dict[str, Any],
+    model: Any,
+    train_iterator: Iterable[Any],
+    criterion: Any,
+    optimizer: Any,
+    scheduler: Any = None,
+) -> dict[str, Any]:
+    """Step one model through the batches. ``batch_processed`` counts rows."""
+    _require_one(model, "train_function")
+    losses, batch_time, data_time = AverageMeter(), AverageMeter(), AverageMeter()
+    model.train()
+    start = time.perf_counter()
+    for batch in train_iterator:
+        data_time.update(time.perf_counter() - start)
+        features, target = split_batch(batch)
+        optimizer.zero_grad()
+        loss = criterion(model(*features), target)
+        loss.backward()
+        optimizer.step()
+        _step(scheduler, config, "batch")
+        losses.update(loss, count_rows(batch))
+        batch_time.update(time.perf_counter() - start)
+        start = time.perf_counter()
+    _step(scheduler, config, "epoch")
+    times = {"batch_time": batch_time.avg, "data_time": data_time.avg}
+    return {"train_loss": float(losses.avg), **_counts(losses), **times}
+
+
+def validate(
+    config: dict[str, Any],
+    model: Any,
+    val_iterator: Iterable[Any],
+    criterion: Any,
+    scheduler: Any = None,
+) -> dict[str, Any]:
+    """Evaluate one model. ``mean_accuracy`` is NaN unless it gives class scores."""
+    _require_one(model, "validation_function")
+    losses, accuracy, batch_time = AverageMeter(), AverageMeter(), AverageMeter()
+    model.eval()
+    start = time.perf_counter()
+    with torch.no_grad():
+        for batch in val_iterator:
+            features, target = split_batch(batch)
+            output = model(*features)
+            losses.update(criterion(output, target), count_rows(batch))
+            if are_class_scores(output, target):
+                accuracy.update((output.argmax(1) == target.flatten()).double().mean(), len(target))
+            batch_time.update(time.perf_counter() - start)
+            start = time.perf_counter()
+    return {
+        **dict.fromkeys(["validation_loss", "mean_loss"], float(losses.avg)),
+        "mean_accuracy": float(accuracy.avg) if accuracy.count else float("nan"),
+        **_counts(losses),
+        "batch_time": batch_time.avg,
+    }
+
+
+def _counts(meter: AverageMeter) -> dict[str, int]:
+    return {"batch_processed": meter.count, NUM_SAMPLES: meter.count}
+
+
+def operator_for(train_function: Any, validation_function: Any) -> type[TrainingOperator]:
+    """Return an operator that hands its epochs to these functions."""
+
+    class FunctionOperator(TrainingOperator):
+        def _given(self, parts: list[Any]) -> Any:
+            several = self._services.container is not None or len(parts) > 1
+            return parts if several and parts else next(iter(parts), None)
+
+        def train_epoch(self, iterator: Any, info: Any) -> Any:
+            models, optimizers = self._given(self.models), self._given(self.optimizers)
+            schedulers = self._given(self.schedulers)
+            arguments = (self.config, models, iterator, self.criterion, optimizers)
+            return (train_function or train)(*arguments, scheduler=schedulers)
+
+        def validate(self, val_iterator: Any, info: Any, metrics: Any = None) -> Any:
+            arguments = (self.config, self._given(self.models), val_iterator, self.criterion)
+            scheduler = self._given(self.schedulers)
+            return (validation_function or validate)(*arguments, scheduler=scheduler)
+
+    return FunctionOperator

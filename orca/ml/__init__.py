@@ -1,0 +1,8 @@
+"""PyTorch models as stages of Spark ML pipelines."""
+
+from orca.ml._stages import TorchEstimator, TorchModel
+
+__all__ = ["TorchEstimator", "TorchModel"]
+
+for _stage in (TorchEstimator, TorchModel):  # Saved pipelines name them, so by their public home.
+    _stage.__module__ = __name__

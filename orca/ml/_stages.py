@@ -1,0 +1,141 @@
+"""The two stages."""
+
+from typing import Any
+
+import torch
+from pyspark import ml
+from pyspark.ml.functions import array_to_vector
+from pyspark.ml.param import Param, Params, TypeConverters
+from pyspark.ml.param.shared import HasFeaturesCol, HasLabelCol, HasPredictionCol
+from pyspark.sql import functions
+from torch import nn
+
+from orca._arguments import check_choice
+from orca.learn import _losses
+from orca.learn.pytorch import Estimator
+from orca.learn.pytorch._driver.spark_scoring import require_new_column
+from orca.learn.pytorch._replica import make_loss
+from orca.ml._persistence import Persistent
+
+_SCORES = "struct<rawPrediction:array<double>,probability:array<double>,prediction:double>"
+
+
+def _param(name: str, meaning: str, converter: Any = None) -> Any:
+    return Param(Params._dummy(), name, meaning, converter)
+
+
+def _task(value: Any) -> Any:
+    check_choice("task", value, ("regression", "classification"))
+    return value
+
+
+class _Columns(HasFeaturesCol, HasLabelCol, HasPredictionCol):
+    task = _param("task", "regression or classification", _task)
+
+    def setParams(self, **params: Any) -> Any:
+        """Set params by name, and return the stage."""
+        return self._set(**params)
+
+
+class TorchEstimator(ml.Estimator, _Columns, Persistent):
+    """Fits a TorchModel on Ray workers, which are released after each fit."""
+
+    model = _param("model", "a module, or f(config) that gives one")
+    optimizer = _param("optimizer", "f(model, config); None is Adam")
+    loss = _param("loss", "as for Estimator.from_torch; None is MSE or cross-entropy, by task")
+    config = _param("config", "a dict for the creators")
+    epochs = _param("epochs", "passes over the data", TypeConverters.toInt)
+    batchSize = _param("batchSize", "rows a worker and step", TypeConverters.toInt)
+    numWorkers = _param("numWorkers", "how many workers train", TypeConverters.toInt)
+    seed = _param("seed", "fixes the weights and the shuffling")
+    _code_params = ("model", "optimizer", "loss", "config")
+
+    def __init__(
+        self,
+        *,
+        model: Any = None,
+        optimizer: Any = None,
+        loss: Any = None,
+        config: dict[str, Any] | None = None,
+        featuresCol: str = "features",
+        labelCol: str = "label",
+        predictionCol: str = "prediction",
+        task: str = "regression",
+        epochs: int = 1,
+        batchSize: int = 32,
+        numWorkers: int = 1,
+        seed: int | None = None,
+    ) -> None:
+        super().__init__()
+        self._set(model=model, optimizer=optimizer, loss=loss, config=config, seed=seed)
+        self._set(featuresCol=featuresCol, labelCol=labelCol, predictionCol=predictionCol)
+        self._set(task=task, epochs=epochs, batchSize=batchSize, numWorkers=numWorkers)
+
+    def _fit(self, dataset: Any) -> "TorchModel":
+        get = self.getOrDefault
+        usual = nn.CrossEntropyLoss if get("task") == "classification" else nn.MSELoss
+        loss, config = get("loss") or usual, get("config") or {}
+        with Estimator.from_torch(
+            model=get("model"),
+            optimizer=get("optimizer") or (lambda model, _: torch.optim.Adam(model.parameters())),
+            loss=loss,
+            config=config,
+            num_workers=get("numWorkers"),
+            seed=get("seed"),
+        ) as estimator:
+            columns = {"feature_cols": get("featuresCol"), "label_cols": get("labelCol")}
+            estimator.fit(dataset, get("epochs"), get("batchSize"), **columns)
+        criterion = _losses.as_module(make_loss(loss, config))
+        fitted = TorchModel(estimator.get_model(), _losses.takes_logits(criterion) is not False)
+        return self._copyValues(fitted)
+
+
+class _Classifies(nn.Module):
+    """Turns one score a row, or one a class, into the three columns of Spark's classifiers."""
+
+    def __init__(self, model: nn.Module, from_logits: bool) -> None:
+        super().__init__()
+        self.model, self.from_logits = model, from_logits
+
+    def forward(self, features: torch.Tensor) -> dict[str, torch.Tensor]:
+        raw = _losses.scores_of(self.model(features)).double().reshape(len(features), -1)
+        if raw.shape[1] == 1:
+            chance = raw.sigmoid() if self.from_logits else raw
+            probability = torch.cat([1 - chance, chance], 1)
+            raw = torch.cat([-raw, raw], 1) if self.from_logits else probability
+        else:
+            probability = raw.softmax(1) if self.from_logits else raw
+            if self.from_logits:  # Centred, as Spark's binary evaluator ranks by raw[1] alone.
+                raw = raw - raw.mean(1, keepdim=True)
+        best = probability.argmax(1).double()
+        return {"rawPrediction": raw, "probability": probability, "prediction": best}
+
+
+class TorchModel(ml.Model, _Columns, Persistent):
+    """A trained module, as ``module``. It scores inside Spark's tasks, without Ray."""
+
+    _code_attributes = ("module", "_from_logits")
+
+    def __init__(self, module: nn.Module | None = None, from_logits: bool = True) -> None:
+        super().__init__()
+        self.module, self._from_logits = module, from_logits
+        self._setDefault(task="regression")
+
+    def _transform(self, dataset: Any) -> Any:
+        assert self.module is not None
+        name, classifies = self.getPredictionCol(), self.getOrDefault("task") == "classification"
+        for column in ("rawPrediction", "probability") * classifies:
+            require_new_column(dataset, column)
+        module = _Classifies(self.module, self._from_logits) if classifies else self.module
+        scored = Estimator.from_torch(model=module).transform(
+            dataset,
+            self.getFeaturesCol(),
+            output_col=name,
+            output_type=_SCORES if classifies else None,
+        )
+        column = functions.col("`{}`".format(name.replace("`", "``")))
+        if not classifies:
+            scalar = scored.schema[name].dataType.typeName() == "float"
+            return scored.withColumn(name, column.cast("double")) if scalar else scored
+        vectors = {key: array_to_vector(column[key]) for key in ("rawPrediction", "probability")}
+        return scored.withColumns(vectors).withColumn(name, column["prediction"])

@@ -1,0 +1,112 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from pyspark.ml import Pipeline, PipelineModel, evaluation
+from pyspark.ml.feature import StringIndexer, VectorAssembler
+from pyspark.ml.tuning import CrossValidator, CrossValidatorModel, ParamGridBuilder
+from sklearn.metrics import roc_auc_score
+from torch import nn
+
+from orca.errors import CheckpointError
+from orca.learn.pytorch._driver.ray_actors import Pool
+from orca.ml import TorchEstimator, TorchModel
+from tests.support import ROOT, run_program, wait_until
+
+
+@pytest.fixture
+def table(spark):
+    points = spark.range(0, 300, 1, 2).selectExpr("sin(id) a", "cos(3 * id) b")
+    return points.selectExpr("*", "2 * a - b value", "if(a > b, 'up', 'down') side")
+
+
+def assembled(*stages):
+    return Pipeline(stages=[VectorAssembler(inputCols=["a", "b"], outputCol="features"), *stages])
+
+
+def stepper(model, config):
+    return torch.optim.Adam(model.parameters(), config.get("lr", 0.1))
+
+
+@pytest.mark.long
+def test_cross_validation_over_epochs_batch_size_and_config(table, ray_cluster, tmp_path):
+    import ray
+
+    Pool.of(ray_cluster).release_idle()  # Those of earlier tests.
+    stage = TorchEstimator(model=nn.Linear(2, 1), optimizer=stepper, labelCol="value", numWorkers=2)
+    good = {stage.epochs: 10, stage.batchSize: 8, stage.config: {"lr": 0.1}}
+    worse = [{stage.epochs: 1}, {stage.batchSize: 300}, {stage.config: {"lr": 1e-4}}]
+    grid = [ParamGridBuilder().baseOn(good | change).build()[0] for change in [*worse, {}]]
+    evaluator = evaluation.RegressionEvaluator(labelCol="value")
+    search = CrossValidator(
+        estimator=assembled(stage),
+        estimatorParamMaps=grid,
+        evaluator=evaluator,
+        numFolds=2,
+        parallelism=2,
+    )
+    found = search.fit(table)
+    assert min(found.avgMetrics[:3]) > 5 * found.avgMetrics[3]
+    wait_until(lambda: ray.available_resources().get("CPU") == 4)
+    found.save(str(tmp_path / "search"))
+    loaded = CrossValidatorModel.load(str(tmp_path / "search"))
+    assert evaluator.evaluate(loaded.transform(table)) < 0.05
+    assert loaded.getEstimator().getStages()[1].getOrDefault("numWorkers") == 2
+
+
+@pytest.mark.parametrize(("scores", "loss"), [(2, None), (1, nn.BCEWithLogitsLoss())])
+def test_classification_columns_suit_sparks_evaluators(table, ray_cluster, scores, loss):
+    stage = TorchEstimator(
+        model=nn.Linear(2, scores), optimizer=stepper, loss=loss, task="classification", seed=0
+    ).setParams(predictionCol="the.class", epochs=3)
+    model = assembled(StringIndexer(inputCol="side", outputCol="label"), stage).fit(table)
+    scored = model.transform(table).withColumnRenamed("the.class", "prediction").cache()
+    expected = {"prediction": "double", "rawPrediction": "vector", "probability": "vector"}
+    assert dict(scored.dtypes[-3:]) == expected
+    rows = scored.collect()
+    area = roc_auc_score([row.label for row in rows], [row.probability[1] for row in rows])
+    assert evaluation.BinaryClassificationEvaluator(numBins=0).evaluate(scored) == pytest.approx(
+        area
+    )
+    assert evaluation.MulticlassClassificationEvaluator().evaluate(scored) > 0.9
+    assert all(row.prediction == np.argmax(row.probability) for row in rows)
+    assert all(sum(row.probability) == pytest.approx(1) for row in rows)
+
+
+def test_a_saved_pipeline_scores_in_a_new_process_without_ray(table, ray_cluster, tmp_path):
+    class Mine(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) + 1
+
+    model = assembled(TorchEstimator(model=Mine(2, 1), labelCol="value")).fit(table)
+    model.save(str(tmp_path / "pipeline"))
+    program = """
+        import sys
+        sys.modules["ray"] = None
+        from pyspark.ml import PipelineModel
+        from orca import OrcaContext
+        row = OrcaContext.get_spark_session().sql("select 0d a, 1d b")
+        print(PipelineModel.load("pipeline").transform(row).first().prediction)
+    """
+    assert float(run_program(tmp_path, program).stdout) == pytest.approx(
+        model.transform(table).first().prediction
+    )
+
+
+def test_a_pipeline_of_format_version_1_opens(table, tmp_path):
+    folder = shutil.copytree(ROOT / "tests" / "formats" / "pipeline-v1", tmp_path / "pipeline")
+    model = PipelineModel.load(str(folder))
+    rows = model.transform(table.selectExpr("array(a, b) features", "value")).collect()
+    assert [row.prediction for row in rows] == pytest.approx([row.value for row in rows], abs=1e-6)
+    (stage,) = folder.glob("stages/*")
+    (file,) = stage.glob("metadata/part-*")
+    file.write_text(json.dumps({**json.loads(file.read_text()), "orcaFormatVersion": 2}))
+    with pytest.raises(CheckpointError, match="Upgrade orca"):
+        TorchModel.load(str(stage))
+
+
+def test_an_unknown_task():
+    with pytest.raises(ValueError, match="task must be one of"):
+        TorchEstimator(task="ranking")
