@@ -1,8 +1,10 @@
+import importlib
+import re
 import sys
 
 import pytest
 
-from tests.support import run
+from tests.support import ROOT, run
 
 HEAVY = "[name for name in ('torch', 'ray', 'pyspark') if name in sys.modules]"
 
@@ -31,3 +33,12 @@ def test_local_backend_works_with_ray_and_spark_absent():
             print(est.fit(each, **columns)[0]["num_samples"], len(est.predict(each)))
     """
     assert run([sys.executable, "-c", program]).stdout == "20 20\n" * 3
+
+
+def test_the_public_names_are_those_of_the_reference_and_have_docstrings():
+    rows = re.findall(r"^\| `(orca[\w.]*)` \| (.*) \|$", (ROOT / "docs/api.md").read_text(), re.M)
+    assert len(rows) == 11
+    for name, listed in rows:
+        module = importlib.import_module(name)
+        assert sorted(module.__all__) == sorted(re.findall(r"`(\w+)`", listed))
+        assert all(getattr(module, each).__doc__ for each in module.__all__)

@@ -1,0 +1,40 @@
+# Sourced by the other scripts, which run in the repository's root.
+
+fail() {
+    echo "$1" >&2
+    exit 1
+}
+
+require_java() {
+    local java=${JAVA_HOME:+$JAVA_HOME/bin/}java version
+    version=$("$java" -version 2>&1 | sed -nE 's/.*version "(1\.)?([0-9]+).*/\2/p' | head -n 1) || true
+    [ "${version:-0}" -ge 17 ] ||
+        fail "orca needs Java 17 or later (found: ${version:-none}). Install openjdk-17-jre-headless, or correct JAVA_HOME."
+}
+
+find_python() {
+    local name
+    for name in ${PYTHON:-python3 python3.11 python3.12 python3.13}; do
+        if "$name" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
+            echo "$name"
+            return
+        fi
+    done
+    fail "orca needs Python 3.11 or later. Install it, or set PYTHON to its path."
+}
+
+# prepare FOLDER CONSTRAINTS TARGET: makes a virtual environment, if it is not up to date, and enters it.
+prepare() {
+    local folder=$1 constraints=$2 target=$3 python stamp
+    require_java
+    python=$(find_python) || exit 1
+    stamp=$folder/installed-$( (pwd; echo "$target"; cat pyproject.toml "$constraints") | cksum | cut -d ' ' -f 1)
+    if [ ! -e "$stamp" ]; then
+        echo "Installing into $folder. This takes a few minutes, once." >&2
+        [ -x "$folder/bin/pip" ] || "$python" -m venv "$folder" ||
+            fail "$python cannot make a virtual environment. Install python3-venv."
+        "$folder/bin/pip" install -qq --constraint "$constraints" --editable "$target"
+        touch "$stamp"
+    fi
+    export PATH=$PWD/$folder/bin:$PATH
+}

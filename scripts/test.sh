@@ -1,0 +1,26 @@
+#!/usr/bin/env bash
+# Sets everything up and runs every check.
+#
+#   --all      also the long tests: clusters, torch.compile, a Hugging Face model
+#   --oldest   only the tests, on Spark 3.5 and the oldest Ray, pyarrow, NumPy and pandas
+#
+# Other arguments go to pytest. -m "not cluster" leaves out all that needs Spark or Ray.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+source scripts/environment.sh
+
+oldest=false arguments=()
+for argument; do
+    if [ "$argument" = --oldest ]; then oldest=true; else arguments+=("$argument"); fi
+done
+
+if $oldest; then
+    prepare .venv-oldest constraints-oldest.txt '.[dev]'
+else
+    prepare .venv constraints.txt '.[dev]'
+    ruff check .
+    ruff format --check .
+    mypy
+    lint-imports
+fi
+exec pytest ${arguments[@]+"${arguments[@]}"}

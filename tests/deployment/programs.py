@@ -1,0 +1,40 @@
+"""Pieces of the user's programs that these tests run."""
+
+from tests.support import ROOT
+
+MODULE = """
+from torch import nn
+
+class Digits(nn.Sequential):
+    def __init__(self, config):
+        super().__init__(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
+"""
+
+DIGITS = f"""
+import os, sys, torch, pytest
+import pandas as pd
+from torch import nn
+from orca import *
+from orca.errors import *
+from orca.learn.metrics import Accuracy
+from orca.learn.pytorch import Estimator
+from networks import Digits
+
+def digits_job(spark, **options):
+    table = spark.read.csv({str(ROOT / "data" / "digits.csv")!r}, header=True, inferSchema=True)
+    pixels = "array(" + ", ".join(f"p{{i}} / 16" for i in range(64)) + ") x"
+    df = table.selectExpr("id", pixels, "digit").repartition(3, "id").sortWithinPartitions("id")
+    train, test = df.where("id % 5 != 0"), df.where("id % 5 = 0")
+    est = Estimator.from_torch(
+        model=Digits,
+        optimizer=lambda model, config: torch.optim.Adam(model.parameters(), lr=0.01),
+        loss=nn.CrossEntropyLoss(), metrics=[Accuracy()], seed=0, **options)
+    assert est.num_workers == 2
+    est.fit(train, epochs=15, feature_cols="x", label_cols="digit")
+    accuracy = est.evaluate(test)["Accuracy"]
+    assert accuracy > 0.95
+    for result in (est.predict(test).to_spark_df(), est.transform(test)):
+        rows = result.collect()
+        assert sum(r.prediction.index(max(r.prediction)) == r.digit for r in rows) / 360 == accuracy
+    return est
+"""

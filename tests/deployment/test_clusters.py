@@ -1,0 +1,130 @@
+"""A standalone Spark cluster, and a Ray cluster of two hosts, each in its own namespaces."""
+
+import shutil
+import sys
+import zipfile
+
+import pytest
+
+from tests.deployment.programs import DIGITS, MODULE
+from tests.support import run, run_program
+
+pytestmark = [pytest.mark.cluster, pytest.mark.long, pytest.mark.timeout(600)]
+
+STANDALONE = """
+export SPARK_HOME=$("$DRIVER" -c 'import pyspark; print(pyspark.__path__[0])')
+export SPARK_SCALA_VERSION=2.13 SPARK_LOCAL_HOSTNAME=localhost
+spark-class org.apache.spark.deploy.master.Master --host 127.0.0.1 >master.log 2>&1 &
+# The executors have their own HOME, so no token can reach them through a file.
+mkdir executor-home
+HOME=$PWD/executor-home spark-class org.apache.spark.deploy.worker.Worker --cores 4 --memory 4g \\
+    --work-dir "$PWD/work" spark://127.0.0.1:7077 >worker.log 2>&1 &
+until grep -q 'Successfully registered' worker.log; do sleep 0.5; done
+spark-submit --master spark://127.0.0.1:7077 --total-executor-cores 4 --executor-cores 2 \\
+    --executor-memory 1gb --py-files code.zip --conf spark.pyspark.python="$EXECUTORS/python" \\
+    --conf spark.pyspark.driver.python="$DRIVER" --conf spark.log.level=WARN job/program.py
+"""
+
+SUBMITTED = """
+import psutil
+from orca._cluster import ray_on_spark
+
+context = init_orca_context("local", cores=7, conf={"spark.executor.cores": 1})
+assert (context.master, context.getConf().get("spark.executor.cores")) == ("spark://127.0.0.1:7077", "2")
+spark = OrcaContext.get_spark_session()
+est = digits_job(spark)
+ray = OrcaContext.get_ray_context()
+assert (ray.num_ray_nodes, ray.ray_node_cpu_cores) == (2, 1)
+token = os.environ["RAY_AUTH_TOKEN"]
+assert not any(token in " ".join(p.info["cmdline"] or ()) for p in psutil.process_iter(["cmdline"]))
+greedy = [{"Resources": {**node["Resources"], "CPU": 2}} for node in ray._nodes()]
+with pytest.raises(ClusterError, match="Ray holds 4 of the executors' 4 cores"):
+    ray_on_spark.require_free_slot(spark, greedy)
+stop_orca_context()
+print("finished", token)
+"""
+
+
+def test_spark_submit_with_py_files_and_ray_on_two_executors(tmp_path, isolated, without_orca):
+    with zipfile.ZipFile(tmp_path / "code.zip", "w") as archive:
+        archive.writestr("networks.py", MODULE)
+    (tmp_path / "job").mkdir()
+    (tmp_path / "job" / "program.py").write_text(DIGITS + SUBMITTED)
+    pythons = {"DRIVER": sys.executable, "EXECUTORS": str(without_orca), "PYTHONPATH": ""}
+    done = run([*isolated, "bash", "-ec", STANDALONE], tmp_path, 500, **pythons)
+    output, _, token = done.stdout.rpartition("finished ")
+    assert "Started Ray on 2 executors" in output
+    logs = [path.read_text() for path in tmp_path.glob("work/*/*/std*")]
+    assert logs and not any(token.split()[0] in text for text in [output, done.stderr, *logs])
+
+
+TWO_HOSTS = """
+export RAY_AUTH_MODE=token RAY_AUTH_TOKEN=$RANDOM$RANDOM$RANDOM
+unset RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER
+node() {  # With a HOME, a /dev/shm and a /tmp/ray of its own.
+    mkdir -p "$1" /tmp/ray && echo '{}' >"$1/ray_bootstrap_config.yaml"
+    mount -t tmpfs none /dev/shm && mount -t tmpfs none /tmp/ray
+    env -u PYTHONPATH HOME="$PWD/$1" "$NODES/ray" start --num-cpus 2 --node-ip-address "$1" \\
+        --object-store-memory 100000000 "${@:2}"
+}
+export -f node
+unshare --net --mount sleep infinity &
+other=$!
+until [ "$(readlink /proc/$other/ns/net)" != "$(readlink /proc/self/ns/net)" ]; do sleep 0.1; done
+ip link add near type veth peer name far netns $other
+ip address add 10.77.0.1/24 dev near && ip link set near up
+there() { nsenter --target $other --net --mount --wd="$PWD" bash -ec "$1"; }
+there 'ip link set lo up && ip address add 10.77.0.2/24 dev far && ip link set far up'
+node 10.77.0.1 --head --port 6379 --include-dashboard false
+there 'node 10.77.0.2 --address 10.77.0.1:6379'
+"$@"
+"""
+
+ON_TWO_HOSTS = """
+import pytest, socket
+from orca import *
+from orca.errors import *
+from orca.learn.pytorch.callbacks import Callback
+from tests.support import *
+
+socket.gethostname = lambda: "driver"  # As on real hosts, the workers cannot use this one's files.
+init_orca_context(cores=2, ray_address="10.77.0.1:6379")
+data, loss = classes(203), nn.CrossEntropyLoss(torch.tensor([1.0, 2.0, 3.0]))
+df = as_spark(OrcaContext.get_spark_session(), data, [150, 0, 53])
+est = estimator(2, model=classifier, loss=loss, timeout=20, max_retries=0)
+expected, _ = train_plainly(est.get_model(), in_batches(data, 203) * 5, loss)
+est.fit(df, epochs=5, batch_size=64, **COLUMNS)
+assert est.num_workers == 4
+assert_same_weights(est.get_model(), expected)
+assert_replicas_equal(est)
+assert len(est.predict(df)) == 203
+
+def describe(operator):
+    hosts = operator._services.collective._hosts
+    return os.path.basename(os.environ["HOME"]), operator.local_rank, hosts.local.size, hosts.several
+
+assert sorted(on_workers(est, describe)) == [(f"10.77.0.{n}", r, 2, True) for n in (1, 2) for r in (0, 1)]
+
+class Missing:
+    def __reduce__(self):
+        return __import__, ("not_installed",)
+
+with pytest.raises(ClusterError, match="lacks the module 'not_installed'"):
+    est.evaluate(df, info={"needs": Missing()})
+
+class Cut(Callback):
+    def after_train_iter(self, runner):
+        if runner.global_step == 20 and os.environ["HOME"].endswith(".1"):
+            os.system("ip link set near down")
+
+with pytest.raises(WorkerError, match="Gave up after 0"):
+    est.fit(df, epochs=1000, batch_size=8, callbacks=[Cut()])
+assert 5 < est.get_state_dict()["global_step"] <= 20
+"""
+
+
+@pytest.mark.skipif(not shutil.which("nsenter"), reason="needs nsenter")
+def test_two_ray_nodes_equal_one_process_and_a_cut_link_ends(tmp_path, isolated, without_orca):
+    prefix = [*isolated, "bash", "-ec", TWO_HOSTS, "bash"]
+    done = run_program(tmp_path, ON_TWO_HOSTS, prefix=prefix, NODES=str(without_orca))
+    assert "Using the Ray cluster at 10.77.0.1:6379" in done.stderr

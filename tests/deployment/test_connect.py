@@ -1,0 +1,66 @@
+import pyspark
+import pytest
+
+from tests.deployment.programs import DIGITS, MODULE
+from tests.support import run_program
+
+pytestmark = [
+    pytest.mark.cluster,
+    pytest.mark.skipif(pyspark.__version__ < "4", reason="pyspark 3.5 ships no Connect server"),
+]
+
+SESSION = """
+from pyspark.sql import SparkSession
+spark = SparkSession.builder.remote("local[2]").config("spark.sql.shuffle.partitions", 2).getOrCreate()
+assert init_orca_context(cores=2) is None
+"""
+
+BOTH_WAYS = """
+from orca.data import SharedValue
+from orca.learn.pytorch._driver import spark_sources
+from tests.support import assert_same_weights
+
+streamed = digits_job(spark, workers_per_node=2)
+# From here on the tasks cannot reach the workers: nothing listens at these addresses.
+route = spark_sources.FlightRoute
+spark_sources.FlightRoute = lambda addresses, token: route(["grpc://127.0.0.1:1"] * 2, token)
+with pytest.raises(ClusterError, match="cannot reach the worker.*staging_dir"):
+    streamed.predict(spark.range(1).selectExpr("array_repeat(0f, 64) x"))
+init_orca_context(cores=2, staging_dir="staging")
+staged = digits_job(spark, workers_per_node=2)
+assert_same_weights(staged.get_model(), streamed.get_model(), tolerance=0)
+assert os.listdir("staging") == []
+with pytest.raises(ClusterError, match="Spark Connect has none"):
+    SharedValue(1)
+stop_orca_context()
+assert spark.range(3).count() == 3
+"""
+
+SHARDS_AND_A_LARGE_MODEL = """
+from orca.data import XShards
+from orca.data.pandas import read_csv
+from tests.data.test_shards import FRAME, check_operations
+from tests.support import ROOT, estimator, predictions, regression
+
+check_operations(XShards.partition(FRAME, 3))
+assert len(read_csv(ROOT / "data" / "digits.csv")) == 1797
+XShards.partition(regression(30), 4).save_pickle("saved")
+shards, est = XShards.load_pickle("saved"), estimator(2)
+assert est.fit(shards)[0]["num_samples"] == len(predictions(est.predict(shards))) == 30
+
+large = estimator(2, model=lambda config: nn.Embedding(9_000_000, 4))  # 144 MB
+ids, table = spark.range(8_999_997, 9_000_000, 1, 1), large.get_model().weight
+for result in (large.transform(ids, "id"), large.predict(ids, feature_cols="id").to_spark_df()):
+    assert [row.prediction for row in result.collect()] == table[-3:].tolist()
+"""
+
+
+@pytest.mark.parametrize(
+    "program",
+    [BOTH_WAYS, pytest.param(SHARDS_AND_A_LARGE_MODEL, marks=pytest.mark.long)],
+    ids=["streaming and staging", "shards and a large model"],
+)
+def test_on_spark_connect(tmp_path, isolated, program):
+    (tmp_path / "networks.py").write_text(MODULE)
+    done = run_program(tmp_path, DIGITS + SESSION + program, prefix=isolated)
+    assert "Epoch 1/" in done.stderr

@@ -1,0 +1,113 @@
+"""Local mode: the life of a context, and what it opens."""
+
+import socket
+import sys
+
+import nbclient
+import nbformat
+import pytest
+
+from tests.deployment.programs import DIGITS, MODULE
+from tests.support import ROOT, clean_environment, run, run_program
+
+pytestmark = pytest.mark.cluster
+
+LIFE = """
+import glob, ipaddress, psutil
+
+def family():
+    return [p for p in psutil.Process().children(True) if p.status() != psutil.STATUS_ZOMBIE]
+
+before = set(glob.glob("/tmp/orca-*")), dict(os.environ)
+init_orca_context(cores=2)
+stop_orca_context()
+assert not family()
+context = init_orca_context(cores=2, init_ray_on_spark=True)
+assert context is OrcaContext.get_spark_context() and context.master == "local[2]"
+ray = OrcaContext.get_ray_context()
+assert (ray.num_ray_nodes, ray.ray_node_cpu_cores) == (1, 2)
+est = digits_job(OrcaContext.get_spark_session(), workers_per_node=2)
+assert est._controller.apply(lambda _: os.environ["HOME"]) == [os.environ["HOME"]] * 2
+
+processes, token = family(), os.environ["RAY_AUTH_TOKEN"]
+sockets = [each for p in [psutil.Process(), *processes] for each in p.net_connections("inet")]
+assert sum(each.status == "LISTEN" for each in sockets) > 8
+for address in [end.ip for each in sockets for end in (each.laddr, each.raddr) if end]:
+    assert ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback, address
+assert not any(token in " ".join(p.cmdline()) for p in processes)
+(folder,) = set(glob.glob("/tmp/orca-*")) - before[0]
+assert os.stat(folder).st_mode & 0o077 == 0
+logs = [name for name in glob.glob(f"{folder}/**", recursive=True) if os.path.isfile(name)]
+assert logs and not any(token.encode() in open(name, "rb").read() for name in logs)
+stop_orca_context()
+stop_orca_context()
+alive = psutil.wait_procs(processes, 10)[1]
+assert not [p for p in alive if p.status() != psutil.STATUS_ZOMBIE], alive
+assert not os.path.exists(folder) and not os.listdir(os.environ["HOME"])
+assert "RAY_AUTH_TOKEN" not in os.environ
+"""
+
+
+def test_local_mode_stays_on_loopback_contacts_nothing_and_leaves_nothing(tmp_path):
+    (tmp_path / "networks.py").write_text(MODULE)
+    (tmp_path / "home").mkdir()
+    with socket.create_server(("127.0.0.1", 0)) as proxy:  # It records, and forwards nothing.
+        url = f"http://127.0.0.1:{proxy.getsockname()[1]}"
+        proxies = {
+            name: url for each in ("http_proxy", "https_proxy") for name in (each, each.upper())
+        }
+        done = run_program(
+            tmp_path, DIGITS + LIFE, HOME=str(tmp_path / "home"), no_proxy="", **proxies
+        )
+        proxy.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            proxy.accept()
+    assert all(line.startswith("orca: ") for line in done.stderr.splitlines()), done.stderr
+    assert done.stderr.count("Started Ray on this machine") == 1
+
+
+ADOPTED = """
+import os, ray, torch, pytest
+from pyspark.sql import SparkSession
+from orca import *
+from orca.errors import ClusterError
+from tests.support import *
+
+spark = SparkSession.builder.master("local[1]").config("spark.ui.enabled", "false").getOrCreate()
+ray.init(num_cpus=3, num_gpus=2, include_dashboard=False)
+assert init_orca_context() is spark.sparkContext
+est = estimator(2, device="auto")
+if not torch.cuda.is_available():
+    with pytest.warns(UserWarning, match="GPUs that torch cannot use"):
+        est.fit(as_spark(spark, regression(9), [9]), **COLUMNS)
+assert sorted(on_workers(est, lambda _: os.environ["CUDA_VISIBLE_DEVICES"])) == ["0", "1"]
+with pytest.raises(ClusterError, match="3 workers need 3 GPUs.*has 2"):
+    estimator(3, device="auto").fit(regression(9))
+stop_orca_context()
+assert spark.range(3).count() == 3
+wait_until(lambda: ray.available_resources().get("GPU") == 2)
+"""
+
+
+def test_the_users_spark_and_ray_are_adopted_and_each_worker_gets_a_gpu(tmp_path, isolated):
+    done = run_program(tmp_path, ADOPTED, prefix=isolated)
+    assert "Using the Ray that is already initialised" in done.stderr
+
+
+def test_the_quickstart_is_accurate_and_quiet():
+    done = run([sys.executable, ROOT / "examples" / "quickstart.py"])
+    assert float(done.stdout.split("Test accuracy: ")[1].split("%")[0]) >= 95
+    assert "predicted" in done.stdout and "epoch 30/30: 100%" in done.stderr
+    shown = {line.split(" ")[0] for line in done.stderr.splitlines() if line.strip()}
+    assert shown <= {"orca:", "moving", "epoch"}, done.stderr
+
+
+def test_the_notebook_under_a_real_kernel_with_its_cell_run_again(tmp_path):
+    notebook = nbformat.read(ROOT / "examples" / "notebook.ipynb", 4)
+    again = nbformat.v4.new_code_cell("earlier = estimator\n" + notebook.cells[3].source)
+    notebook.cells.insert(4, again)
+    nbclient.NotebookClient(notebook, timeout=200).execute(env=clean_environment(), cwd=tmp_path)
+    training, plot, scores = (cell.outputs for cell in notebook.cells[4:])
+    assert ["application/vnd.jupyter.widget-view+json" in each.data for each in training] == [True]
+    assert ["image/png" in each.data for each in plot] == [True]
+    assert "prediction" in scores[0].text
