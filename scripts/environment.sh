@@ -33,6 +33,8 @@ prepare() {
         echo "Installing into $folder. This takes a few minutes, once." >&2
         [ -x "$folder/bin/pip" ] || "$python" -m venv "$folder" ||
             fail "$python cannot make a virtual environment. Install python3-venv."
+        # An older pip ignores the pins for pyspark[connect], and downloads one Spark after another.
+        "$folder/bin/pip" install -qq 'pip>=23.3'
         "$folder/bin/pip" install -qq --constraint "$constraints" --editable "$target"
         touch "$stamp"
     fi

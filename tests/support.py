@@ -137,7 +137,8 @@ def wait_until(condition, seconds=60):
 
 def clean_environment(**variables):
     """Return this environment without what the tests' own Spark and Ray have put in it."""
-    kept = {k: v for k, v in os.environ.items() if not k.startswith(("RAY_", "PYSPARK_", "SPARK_"))}
+    theirs = ("RAY_", "PYSPARK_", "SPARK_", "GLOO_")
+    kept = {name: value for name, value in os.environ.items() if not name.startswith(theirs)}
     path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
     return {**kept, "PATH": path, "PYTHONPATH": str(ROOT), **variables}
 

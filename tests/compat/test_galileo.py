@@ -140,7 +140,8 @@ def test_hooks_and_overrides_run_in_order():
     opening, batch = "run run_worker create_client", "batch_begin batch_end"
     assert " ".join(steps) == (
         f"{opening} do_train get_optimizer get_dataset train_step "
-        f"{opening} do_evaluate get_dataset evaluate_step {opening} do_predict get_dataset predict_step"
+        f"{opening} do_evaluate get_dataset evaluate_step "
+        f"{opening} do_predict get_dataset predict_step"
     )
     assert " ".join(call[0] for call in hook.calls) == (
         f"train_begin epoch_begin {batch} epoch_end train_end "

@@ -12,7 +12,12 @@ from orca.data._local import LocalXShards
 from orca.data.pandas import _readers, read_csv, read_json, read_parquet
 from orca.errors import DataError
 
-CLEAN = 'id,name,price,day\n1,Zoë,1.5,01.02.2024\n2,"two\nlines",1234.25,02.02.2024\n3,"a,b;c",,03.02.2024\n'
+CLEAN = """id,name,price,day
+1,Zoë,1.5,01.02.2024
+2,"two
+lines",1234.25,02.02.2024
+3,"a,b;c",,03.02.2024
+"""
 TABLE = pd.read_csv(io.StringIO(CLEAN))
 EUROPEAN = TABLE.to_csv(sep=";", decimal=",", index=False)
 RECORDS = json.loads(TABLE.to_json(orient="records"))
@@ -98,7 +103,7 @@ def test_a_folder_of_all_forms_on_either_backend(backend, tmp_path):
     ("content", "message"),
     [
         ("a;b\nx;1,234\ny;5,678\n", r"column 'b' holds '\d,\d+'.*decimal="),
-        ("имя,город\nИван,Москва\n".encode("cp1251"), "encoding="),
+        ("имя,город\nИван,Москва\n".encode("cp1251"), "encoding="),  # noqa: RUF001
         ("a,b\n1,2,5\n3,4,5\n", "names 2 columns, but line 2 has 3"),
         ("a,b\n1,2\n3,4\n5,6,7\n", "line 4"),
         (gzip.compress(CLEAN.encode())[:-9], "cut short"),

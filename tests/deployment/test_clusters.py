@@ -30,7 +30,8 @@ import psutil
 from orca._cluster import ray_on_spark
 
 context = init_orca_context("local", cores=7, conf={"spark.executor.cores": 1})
-assert (context.master, context.getConf().get("spark.executor.cores")) == ("spark://127.0.0.1:7077", "2")
+assert context.master == "spark://127.0.0.1:7077"
+assert context.getConf().get("spark.executor.cores") == "2"
 spark = OrcaContext.get_spark_session()
 est = digits_job(spark)
 ray = OrcaContext.get_ray_context()
@@ -101,9 +102,11 @@ assert len(est.predict(df)) == 203
 
 def describe(operator):
     hosts = operator._services.collective._hosts
-    return os.path.basename(os.environ["HOME"]), operator.local_rank, hosts.local.size, hosts.several
+    node = os.path.basename(os.environ["HOME"])
+    return node, operator.local_rank, hosts.local.size, hosts.several
 
-assert sorted(on_workers(est, describe)) == [(f"10.77.0.{n}", r, 2, True) for n in (1, 2) for r in (0, 1)]
+places = [(f"10.77.0.{node}", rank, 2, True) for node in (1, 2) for rank in (0, 1)]
+assert sorted(on_workers(est, describe)) == places
 
 class Missing:
     def __reduce__(self):

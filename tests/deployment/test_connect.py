@@ -11,7 +11,8 @@ pytestmark = [
 
 SESSION = """
 from pyspark.sql import SparkSession
-spark = SparkSession.builder.remote("local[2]").config("spark.sql.shuffle.partitions", 2).getOrCreate()
+builder = SparkSession.builder.config("spark.sql.shuffle.partitions", 2)
+spark = builder.remote("local[2]").getOrCreate()
 assert init_orca_context(cores=2) is None
 """
 

@@ -189,7 +189,7 @@ class Picky(nn.Linear):
 def test_each_fault_gives_a_clear_error_and_the_next_call_works(spark):
     good = as_spark(spark, regression(20), [12, 8])
     est = estimator(2, model=Picky(4, 1))
-    with pytest.raises(DataError, match="no column 'xx'. Did you mean 'x'"):
+    with pytest.raises(DataError, match=r"no column 'xx'\. Did you mean 'x'"):
         est.fit(good, feature_cols="xx", label_cols="y")
     for method in (est.fit, est.evaluate):
         with pytest.raises(DataError, match="no rows"):

@@ -108,7 +108,9 @@ def test_row_weights_equal_a_weighted_mean(workers, loss, accumulate):
 def test_row_weights_refuse_a_loss_that_is_already_a_mean():
     data = {**regression(8), "w": np.ones(8)}
     with pytest.raises(WorkerError, match="one value a row"):
-        estimator(loss=functional.mse_loss.__call__).fit(data, weight_col="w")
+        estimator(loss=lambda output, target: functional.mse_loss(output, target)).fit(
+            data, weight_col="w"
+        )
 
 
 @pytest.mark.parametrize("rows", [1, 2, 3, 5])

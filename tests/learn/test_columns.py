@@ -247,7 +247,7 @@ def test_keep_is_an_error_for_an_integer_tensor():
     "setting", [{"dtypes": {"xx": torch.int64}}, {"handle_invalid": {"xx": 0}}]
 )
 def test_a_setting_for_an_unknown_column_is_an_error(setting):
-    with pytest.raises(DataError, match="'xx'.*Did you mean 'x'"):
+    with pytest.raises(DataError, match=r"'xx'.*Did you mean 'x'"):
         estimator(**setting).fit(as_pandas(regression(3)), **COLUMNS)
 
 

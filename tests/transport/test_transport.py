@@ -99,9 +99,11 @@ def test_the_port_refuses_a_caller_without_the_token_before_reading_its_rows(por
     ):
         with pytest.raises(UnreachableError, match="token"):
             call()
-    with flight.FlightClient(port.address) as client:
-        with pytest.raises(flight.FlightUnauthenticatedError):
-            client.list_actions()
+    with (
+        flight.FlightClient(port.address) as client,
+        pytest.raises(flight.FlightUnauthenticatedError),
+    ):
+        client.list_actions()
     assert inbox.store.received == 0 and inbox.next_request(0) is None
     route = FlightRoute([port.address], "right")
     assert "right" not in repr(route)

@@ -45,7 +45,8 @@ class Steps(TrainingOperator):
         self.outputs = module.predict_step(batch, self.model)
         if not {"ids", "embeddings"} <= set(self.outputs):
             raise ValueError(
-                f"In prediction the model must return 'ids' and 'embeddings', not {list(self.outputs)}."
+                "In prediction the model must return 'ids' and 'embeddings', "
+                f"not {list(self.outputs)}."
             )
         self.predictions.append({k: torch.as_tensor(v).cpu() for k, v in self.outputs.items()})
         return {}
@@ -73,7 +74,8 @@ class Hooks(Callback):
         """Call ``on_epoch_end``."""
         self.stats = _own_keys(runner.epoch_stats)
         self.fire("on_epoch_end", self.stats)
-        self._log(runner, f"Epoch {runner.epochs}", self.stats)
+        values = {key: value for key, value in self.stats.items() if key != "epoch"}
+        self._log(runner, f"Epoch {runner.epochs}", values)
 
     def before_iter(self, runner: Any) -> None:
         """Call ``on_batch_begin``."""

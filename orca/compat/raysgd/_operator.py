@@ -66,7 +66,7 @@ def with_data(
                 made = unused.pop(role)
                 if loader_options and isinstance(made, Dataset):
                     own_order = isinstance(made, IterableDataset) or "sampler" in loader_options
-                    options = {"batch_size": batch_size, "shuffle": not own_order}
+                    options: dict[str, Any] = {"batch_size": batch_size, "shuffle": not own_order}
                     return DataLoader(made, **(options | loader_options))
                 return made
 

@@ -67,13 +67,12 @@ class Converter:
         for batch in batches:
             for each in held:
                 each.append(batch)
-        for each in held if rows else ():
-            plan = getattr(each, "plan", None)
-            if plan is not None and plan is self._binding.weight and each.dense.min() < 0:
-                raise DataError(
-                    f"weight_col {plan.parts[0].names[0]!r} holds {each.dense.min()}. "
-                    "Weights must not be negative."
-                )
+        weight = self._binding.weight  # Its plan is the last.
+        if rows and weight is not None and (least := held[-1].dense.min()) < 0:
+            raise DataError(
+                f"weight_col {weight.parts[0].names[0]!r} holds {least}. "
+                "Weights must not be negative."
+            )
         return held
 
     def label_range(self, held: list[Any]) -> tuple[str, int, int] | None:
