@@ -85,7 +85,9 @@ def start(cores: int, stack: contextlib.ExitStack) -> str:
                 log_to_driver=False,
                 logging_level=logging.ERROR,
                 runtime_env={"env_vars": {"HOME": users_home}},
-                _temp_dir=head["HOME"],
+                # Nothing reads the metrics, and Ray would send them through any http_proxy.
+                _system_config={"enable_metrics_collection": False},
+                _temp_dir=os.path.join(head["HOME"], "r"),  # Ray opens this folder to all users.
             )
 
     stack.enter_context(_reaping(head["HOME"]))

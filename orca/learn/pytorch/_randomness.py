@@ -14,7 +14,7 @@ STEPS, ORDER, CREATOR, EVALUATION, LOADER = range(5)
 
 def derive(*parts: int) -> int:
     """Return a seed that depends on all the parts."""
-    return int(np.random.SeedSequence([len(parts), *parts]).generate_state(1, np.uint64)[0] >> 1)
+    return int(np.random.SeedSequence([len(parts), *parts]).generate_state(1, np.uint64)[0]) >> 1
 
 
 def seed_all(seed: int) -> None:
