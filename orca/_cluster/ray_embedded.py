@@ -69,6 +69,8 @@ def start(cores: int, stack: contextlib.ExitStack) -> str:
             "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
             "RAY_enable_worker_prestart": "0",
             "RAY_prestart_worker_first_driver": "0",
+            # At Ray's low priority, any busy process would starve one rank and so stall them all.
+            "RAY_worker_niceness": "0",
         }
         # The import has read two of these variables already.
         with (

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import signal
 import threading
 import uuid
 from collections.abc import Callable, Iterator
@@ -75,6 +76,21 @@ def readable_errors() -> Iterator[None]:
                 f"The executors have no Python at {found[1]}. Set PYSPARK_PYTHON to theirs."
             ) from None
         raise
+
+
+@contextlib.contextmanager
+def sparing_other_jobs() -> Iterator[None]:
+    """Set aside pyspark's handler of Ctrl-C, which would cancel every job of the application."""
+    handler = signal.getsignal(signal.SIGINT)
+    sparks = (getattr(handler, "__module__", None) or "").startswith("pyspark.")
+    if not sparks or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
 
 
 class BackgroundJob:

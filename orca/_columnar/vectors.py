@@ -14,14 +14,14 @@ VECTOR = pa.struct(
         ("values", pa.list_(pa.float64())),
     ]
 )
-_MATRIX_FIELDS = ["type", "numRows", "numCols", "colPtrs", "rowIndices", "values", "isTransposed"]
+_MATRIX_FIELDS = {"type", "numRows", "numCols", "colPtrs", "rowIndices", "values", "isTransposed"}
 _DENSE = 1
 
 
 def is_ml(kind: pa.DataType) -> bool:
     """Whether an Arrow type is that of an ML vector or matrix."""
-    names = [field.name for field in kind] if pa.types.is_struct(kind) else None
-    return names in ([field.name for field in VECTOR], _MATRIX_FIELDS)
+    names = {field.name for field in kind} if pa.types.is_struct(kind) else None
+    return names in ({field.name for field in VECTOR}, _MATRIX_FIELDS)
 
 
 def _fields(array: pa.StructArray) -> dict[str, pa.Array]:

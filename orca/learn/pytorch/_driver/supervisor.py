@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from orca._cluster import shipping
+from orca._cluster import shipping, spark_jobs
 from orca._cluster.runtime import RUNTIME
 from orca._log import logger
 from orca.errors import WorkerError
@@ -71,7 +71,7 @@ class Supervisor:
     ) -> T:
         """Return ``work(group)``, starting it again on a new group whenever a worker is lost."""
         retries = self.settings.max_retries if retries is None else retries
-        with self._calls:
+        with self._calls, spark_jobs.sparing_other_jobs():
             for attempt in itertools.count():
                 try:
                     return self._attempt(work, on_event, session)

@@ -177,7 +177,9 @@ def add_profile(
     replica: TrainingReplica, moving: float, stats: dict[str, Any], by_rank: list[dict[str, Any]]
 ) -> None:
     """Add the timers' means to the statistics: over all ranks, and for each."""
-    timings = replica.collective.combine({**replica.timers._drain(), "data_move_s": moving}, list)
-    stats["profile"] = statistics.mean_timings(timings)
+    stats["profile"], timings = replica.collective.combine(
+        {**replica.timers._drain(), "data_move_s": moving},
+        lambda ranks: (statistics.mean_timings(ranks), ranks if by_rank else []),
+    )
     for entry, timing in zip(by_rank, timings, strict=False):
         entry["profile"] = timing
