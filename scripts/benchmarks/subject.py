@@ -61,8 +61,11 @@ def medians(**measures):
 
 
 class Clock(Callback):
+    def before_train_epoch(self, runner):
+        self.begin = time.time()
+
     def after_train_epoch(self, runner):
-        runner.epoch_stats["end"] = time.time()
+        runner.epoch_stats.update(begin=self.begin, end=time.time())
 
 
 def train(name, contender):
@@ -72,7 +75,9 @@ def train(name, contender):
     start = time.time()
     est = estimator(workload, workers, precision="bf16" if contender == "orca-bf16" else "32")
     history = fit(est, workload, df, epochs=EPOCHS, callbacks=[Clock()])
-    return summary([each["end"] for each in history], history[-1]["train_loss"], start)
+    result = summary([each["end"] for each in history], history[-1]["train_loss"], start)
+    # An epoch without the snapshot before it.
+    return result | {"steps_s": statistics.mean(e["end"] - e["begin"] for e in history[1:])}
 
 
 def move(name, contender):

@@ -1,6 +1,7 @@
 """Training state as bytes, on its way between the driver and its own workers."""
 
 import io
+import pickle
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +24,11 @@ class Snapshot:
         torch.save(state, buffer, pickle_module=cloudpickle)
         return cls(state["epoch"], state["global_step"], buffer.getvalue())
 
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        # Ray sends a buffer as it is, where it would first copy bytes while holding the GIL.
+        content = pickle.PickleBuffer(self.content) if protocol >= 5 else self.content
+        return _received, (self.epoch, self.global_step, content)
+
     def open(self) -> dict[str, Any]:
         """Return a copy of the state."""
         state: dict[str, Any] = torch.load(io.BytesIO(self.content), "cpu", weights_only=False)
@@ -31,3 +37,7 @@ class Snapshot:
     def for_inference(self) -> "Snapshot":
         """Return only what prediction needs."""
         return Snapshot.of({**self.open(), "optimizers": [], "schedulers": [], "resume": None})
+
+
+def _received(epoch: int, global_step: int, content: Any) -> Snapshot:
+    return Snapshot(epoch, global_step, bytes(content))  # Ray's own memory goes when Ray does.

@@ -1,5 +1,8 @@
-"""Speed-ups that leave a model's structure alone: fused optimizers and mixed precision."""
+"""Speed-ups that leave a model's structure alone: fused optimizers, memory layout, precision."""
 
+import contextlib
+import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -9,6 +12,12 @@ from orca._columnar import nested
 
 _FUSABLE = (optim.Adam, optim.AdamW, optim.SGD, optim.Adagrad)
 _CHOICES = ("fused", "foreach", "differentiable", "capturable")
+# Layers that give the same values in either memory layout.
+_ANY_LAYOUT = {
+    *(nn.Conv2d, nn.MaxPool2d, nn.AvgPool2d, nn.AdaptiveAvgPool2d, nn.BatchNorm2d, nn.Linear),
+    *(nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Sigmoid, nn.Tanh),
+    *(nn.Dropout, nn.Dropout2d, nn.Flatten, nn.Unflatten, nn.Identity, nn.Softmax, nn.LogSoftmax),
+}
 
 
 def fuse(optimizer: Any) -> None:
@@ -53,6 +62,46 @@ def keep_kernel_choice(optimizer: Any, state: dict[str, Any]) -> dict[str, Any]:
         for saved, own in zip(state["param_groups"], optimizer.param_groups, strict=True)
     ]
     return {**state, "param_groups": groups}
+
+
+@contextlib.contextmanager
+def channels_last(models: list[nn.Module]) -> Iterator[None]:
+    """Run stacks of convolutions and pooling in the layout that is faster on a CPU.
+
+    A user's ``view`` would fail on that layout, so it stays within a Sequential of torch's layers.
+    """
+    stacks = {each for model in models for each in model.modules() if _is_image_stack(each)}
+    for stack in stacks:
+        vars(stack)["forward"] = functools.partial(_run_channels_last, stack)
+    try:
+        yield
+    finally:
+        for stack in stacks:
+            del vars(stack)["forward"]
+
+
+def _is_image_stack(module: nn.Module) -> bool:
+    if type(module) is not nn.Sequential:
+        return False
+    return {nn.Conv2d, nn.MaxPool2d} <= set(map(type, module)) <= _ANY_LAYOUT and not any(
+        "forward" in vars(each) or (each is not module and _has_hooks(each))
+        for each in module.modules()
+    )
+
+
+def _has_hooks(layer: nn.Module) -> bool:
+    kinds = ("ward_hooks", "ward_pre_hooks")  # Forward and backward. No public call lists them.
+    return any(hooks for name, hooks in vars(layer).items() if name.endswith(kinds))
+
+
+def _run_channels_last(stack: nn.Sequential, input: torch.Tensor) -> Any:
+    if not input.is_contiguous():  # The user has chosen a layout.
+        return nn.Sequential.forward(stack, input)
+    for layer in stack:
+        if type(layer) is nn.Conv2d and input.ndim == 4:
+            input = input.to(memory_format=torch.channels_last)
+        input = layer(input)
+    return input.contiguous()
 
 
 def autocast(model: nn.Module, device: torch.device, precision: str) -> None:

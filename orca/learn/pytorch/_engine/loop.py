@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from orca.learn.pytorch import _randomness
+from orca.learn.pytorch import _randomness, _tuning
 from orca.learn.pytorch._engine import statistics
 from orca.learn.pytorch._engine.feeds import Cycled, Feed
 from orca.learn.pytorch._engine.messages import Emit, FitPlan, Notice, Progress
@@ -100,8 +100,9 @@ class Loop:
         if resumed is not None:
             self._snapshots.resume(resumed, current)
         replica.current = current
+        eager_on_cpu = [] if replica.on_gpu or replica.settings.compile else replica.modules
         try:
-            with replica.timers.record("train_epoch"):
+            with replica.timers.record("train_epoch"), _tuning.channels_last(eager_on_cpu):
                 result = replica.operator.train_epoch(current, dict(plan.info))
                 current.finish()
         finally:
