@@ -23,19 +23,22 @@ find_python() {
     fail "orca needs Python 3.11 or later. Install it, or set PYTHON to its path."
 }
 
-# prepare FOLDER CONSTRAINTS TARGET: makes a virtual environment, if it is not up to date, and enters it.
+# prepare FOLDER CONSTRAINTS TARGET [PACKAGE...]: brings a virtual environment up to date, and enters it.
 prepare() {
-    local folder=$1 constraints=$2 target=$3 python stamp
+    local folder=$1 constraints=$2 python stamp
+    shift 2
     require_java
     python=$(find_python) || exit 1
-    stamp=$folder/installed-$( (pwd; echo "$target"; cat pyproject.toml "$constraints") | cksum | cut -d ' ' -f 1)
+    stamp=$folder/installed-$( (pwd; echo "$*"; cat pyproject.toml "$constraints") | cksum | cut -d ' ' -f 1)
     if [ ! -e "$stamp" ]; then
         echo "Installing into $folder. This takes a few minutes, once." >&2
         [ -x "$folder/bin/pip" ] || "$python" -m venv "$folder" ||
             fail "$python cannot make a virtual environment. Install python3-venv."
         # An older pip ignores the pins for pyspark[connect], and downloads one Spark after another.
         "$folder/bin/pip" install -qq 'pip>=23.3'
-        "$folder/bin/pip" install -qq --constraint "$constraints" --editable "$target"
+        "$folder/bin/pip" install -qq --no-compile --constraint "$constraints" --editable "$@"
+        # Most of pip's time would go on this, on one core. Some packages hold files that cannot compile.
+        "$folder/bin/python" -W ignore -m compileall -qq -j 0 -x '/tests/' "$folder/lib" || true
         touch "$stamp"
     fi
     export PATH=$PWD/$folder/bin:$PATH

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Sets everything up and runs every check.
 #
-#   --all      also the long tests: clusters, torch.compile, a Hugging Face model
+#   --all      also the long tests: clusters, Jupyter, torch.compile, a Hugging Face model
 #   --oldest   only the tests, on Spark 3.5 and the oldest Ray, pyarrow, NumPy and pandas
 #
 # Other arguments go to pytest. -m "not cluster" leaves out all that needs Spark or Ray.
@@ -9,15 +9,16 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 source scripts/environment.sh
 
-oldest=false arguments=()
+oldest=false arguments=() packages=('.[dev]')
 for argument; do
+    if [ "$argument" = --all ]; then packages+=(transformers); fi
     if [ "$argument" = --oldest ]; then oldest=true; else arguments+=("$argument"); fi
 done
 
 if $oldest; then
-    prepare .venv-oldest constraints-oldest.txt '.[dev]'
+    prepare .venv-oldest constraints-oldest.txt "${packages[@]}"
 else
-    prepare .venv constraints.txt '.[dev]'
+    prepare .venv constraints.txt "${packages[@]}"
     ruff check .
     ruff format --check .
     mypy

@@ -20,8 +20,6 @@ from orca.learn.metrics import MAE
 from orca.learn.pytorch import Estimator
 from orca.learn.pytorch.callbacks import Callback
 
-REPEATS = 3
-
 
 def spark_session(cores=WORKERS):
     """Return a session that has run a job, as a user's has by the time they train."""
@@ -54,9 +52,9 @@ def timed(action):
     return time.perf_counter() - start
 
 
-def medians(**measures):
+def medians(repeats=3, **measures):
     """Run each measure once to warm up, and then all in turn."""
-    rounds = [{key: run() for key, run in measures.items()} for _ in range(REPEATS + 1)]
+    rounds = [{key: run() for key, run in measures.items()} for _ in range(repeats + 1)]
     return {key: statistics.median(each[key] for each in rounds[1:]) for key in measures}
 
 
@@ -132,6 +130,7 @@ def infer(name, contender):
     means = [make().agg(sf.avg("prediction")).first()[0] for make in (theirs, ours)]
     assert abs(means[0] - means[1]) < 1e-6, means
     return medians(
+        repeats=1,
         udf_s=lambda: drain(theirs),
         transform_s=lambda: drain(ours),
         udf_cached_s=lambda: cached(lambda: theirs().cache().count()),

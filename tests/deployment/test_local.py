@@ -89,6 +89,7 @@ wait_until(lambda: ray.available_resources().get("GPU") == 2)
 """
 
 
+@pytest.mark.long
 def test_the_users_spark_and_ray_are_adopted_and_each_worker_gets_a_gpu(tmp_path, isolated):
     done = run_program(tmp_path, ADOPTED, prefix=isolated)
     assert "Using the Ray that is already initialised" in done.stderr
@@ -102,6 +103,7 @@ def test_the_quickstart_is_accurate_and_quiet():
     assert shown <= {"orca:", "moving", "epoch"}, done.stderr
 
 
+@pytest.mark.long
 def test_the_notebook_under_a_real_kernel_with_its_cell_run_again(tmp_path):
     notebook = nbformat.read(ROOT / "examples" / "notebook.ipynb", 4)
     again = nbformat.v4.new_code_cell("earlier = estimator\n" + notebook.cells[3].source)

@@ -82,7 +82,11 @@ def is_gone(pid):
 
 
 @pytest.mark.parametrize(
-    ("count", "moments"), [(2, ["step 17", "validation 20", "save 30"]), (3, ["step 14"])]
+    ("count", "moments"), 
+    [
+        pytest.param(2, ["step 17", "validation 20", "save 30"], marks=pytest.mark.long),
+        (3, ["step 14"]),
+    ],
 )
 def test_killed_workers_change_neither_weights_nor_history(
     spark, tmp_path, monkeypatch, count, moments
