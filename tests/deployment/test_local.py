@@ -18,7 +18,6 @@ import glob, ipaddress, psutil
 def family():
     return [p for p in psutil.Process().children(True) if p.status() != psutil.STATUS_ZOMBIE]
 
-before = set(glob.glob("/tmp/orca-*")), dict(os.environ)
 init_orca_context(cores=2)
 stop_orca_context()
 assert not family()
@@ -35,7 +34,7 @@ assert sum(each.status == "LISTEN" for each in sockets) > 8
 for address in [end.ip for each in sockets for end in (each.laddr, each.raddr) if end]:
     assert ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback, address
 assert not any(token in " ".join(p.cmdline()) for p in processes)
-(folder,) = set(glob.glob("/tmp/orca-*")) - before[0]
+folder = ray._folder
 assert os.stat(folder).st_mode & 0o077 == 0
 logs = [name for name in glob.glob(f"{folder}/**", recursive=True) if os.path.isfile(name)]
 assert logs and not any(token.encode() in open(name, "rb").read() for name in logs)

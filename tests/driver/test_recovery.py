@@ -82,7 +82,7 @@ def is_gone(pid):
 
 
 @pytest.mark.parametrize(
-    ("count", "moments"), 
+    ("count", "moments"),
     [
         pytest.param(2, ["step 17", "validation 20", "save 30"], marks=pytest.mark.long),
         (3, ["step 14"]),
