@@ -92,7 +92,7 @@ def to_sparse(array: pa.StructArray, shape: tuple[int, ...]) -> SparseRows:
     sparse = np.repeat(sparse_rows, counts)
     positions = _within(counts)
     if len(shape) == 1:
-        positions[sparse] = _numbers(fields["indices"].filter(sparse_rows).flatten())
+        positions[sparse] = _numbers(fields["indices"].filter(pa.array(sparse_rows)).flatten())
     else:
         positions = _matrix_positions(fields, shape, counts, positions, sparse_rows)
     if array.null_count:
@@ -116,12 +116,12 @@ def _matrix_positions(
     height, width = shape
     by_row = np.repeat(_numbers(fields["isTransposed"].cast(pa.int8())) == 1, counts)
     line, place = np.divmod(order, np.where(by_row, width, height))
-    pointers = fields["colPtrs"].filter(sparse_rows)
+    pointers = fields["colPtrs"].filter(pa.array(sparse_rows))
     lines = _within(_numbers(pointers.value_lengths()))
     per_line = np.diff(_numbers(pointers.flatten()), prepend=0)
     sparse = np.repeat(sparse_rows, counts)
     line[sparse] = np.repeat(lines[lines > 0] - 1, per_line[lines > 0])
-    place[sparse] = _numbers(fields["rowIndices"].filter(sparse_rows).flatten())
+    place[sparse] = _numbers(fields["rowIndices"].filter(pa.array(sparse_rows)).flatten())
     return np.where(by_row, line * width + place, place * width + line)
 
 

@@ -9,7 +9,7 @@ from orca._log import logger
 from orca.learn.pytorch._engine.messages import Notice, Printed, Progress, Received
 
 _FORMAT = "{desc}: {percentage:3.0f}%|{bar}| [{elapsed}<{remaining}, {rate_noinv_fmt}{postfix}]"
-_OPEN_FORMAT = "{desc}: {n_fmt} rows [{elapsed}, {rate_noinv_fmt}{postfix}]"
+_OPEN_FORMAT = "{desc}: {n:,} rows [{elapsed}, {rate_noinv_fmt}{postfix}]"
 
 
 def _is_watched() -> bool:
