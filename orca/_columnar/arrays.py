@@ -166,10 +166,21 @@ def whole(column: pa.Array | pa.ChunkedArray) -> pa.Array:
         shape = getattr(column.type, "shape", None)  # Ray's tensor columns
         if isinstance(shape, tuple) and None not in shape and len(column):
             return from_numpy(column.storage.flatten().to_numpy().reshape(-1, *shape))
-        column = column.storage
+        varying = column.type.extension_name.endswith("variable_shaped_tensor")
+        column = _from_shaped(column.storage) if varying else column.storage
     if is_list(column.type) and (plain := _plain_lists(column.type)) != column.type:
         return column.cast(plain)
     return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
+
+
+def _from_shaped(storage: pa.StructArray) -> pa.Array:
+    """Nest Ray's tensors that each have their own shape."""
+    fields = dict(zip((field.name for field in storage.type), storage.flatten(), strict=True))
+    cells = [
+        None if shape is None else data.values.to_numpy(zero_copy_only=False).reshape(shape)
+        for data, shape in zip(fields["data"], fields["shape"].to_pylist(), strict=True)
+    ]
+    return _from_cells(object_array(cells))
 
 
 def _plain_lists(kind: pa.DataType) -> pa.DataType:

@@ -15,6 +15,7 @@ from torch.utils.data import (
     TensorDataset,
 )
 
+from orca._columnar import arrays
 from orca.errors import DataError
 from orca.learn.pytorch import TrainingOperator
 from tests.support import (
@@ -67,6 +68,16 @@ def test_a_ray_dataset_also_while_workers_hold_every_cpu(ray_cluster):
     data = regression(51)
     blocks = ray.data.from_arrow(pa.Table.from_pandas(as_pandas(data)))
     check_all_methods(estimator(4), blocks.map_batches(lambda batch: batch), data)
+
+
+@pytest.mark.cluster
+@pytest.mark.parametrize("shapes", [[(2,), (2,)], [(2, 3), (2, 3)], [(1, 3), (2, 3)]])
+def test_rays_tensors_of_varying_shape_become_lists(shapes):
+    from ray.data.extensions import ArrowVariableShapedTensorArray
+
+    cells = [np.arange(np.prod(shape), dtype=np.float32).reshape(shape) for shape in shapes]
+    column = ArrowVariableShapedTensorArray.from_numpy(cells)
+    assert arrays.whole(column).to_pylist() == [cell.tolist() for cell in cells]
 
 
 class Notes(TrainingOperator):
