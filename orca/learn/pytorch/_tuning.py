@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import nn, optim
@@ -80,7 +80,7 @@ def channels_last(models: list[nn.Module]) -> Iterator[None]:
             del vars(stack)["forward"]
 
 
-def _is_image_stack(module: nn.Module) -> bool:
+def _is_image_stack(module: nn.Module) -> TypeGuard[nn.Sequential]:
     if type(module) is not nn.Sequential:
         return False
     return {nn.Conv2d, nn.MaxPool2d} <= set(map(type, module)) <= _ANY_LAYOUT and not any(
