@@ -1,5 +1,7 @@
 """How columns become a model's inputs and a loss's labels."""
 
+import time
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -10,6 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from orca.errors import DataError, WorkerError
 from orca.learn.metrics import Accuracy
+from orca.learn.pytorch.callbacks import Callback
 from tests.support import (
     COLUMNS,
     Echo,
@@ -151,6 +154,16 @@ def test_bad_class_labels_name_the_column(workers, labels, message):
     with pytest.raises(DataError, match=message):
         est.fit(table.assign(y=labels), **COLUMNS)
     assert est.fit(table.assign(y=[0.0, 1.0, 2.0]), **COLUMNS)[0]["num_samples"] == 3
+
+
+def test_a_rank_that_borrows_a_bad_label_gives_the_same_error(ray_cluster):
+    class Late(Callback):
+        def before_train_iter(self, runner):
+            time.sleep(runner.rank == 0)  # Rank 0 holds all three rows, so let the other be first.
+
+    est = estimator(2, model=classifier, loss=nn.CrossEntropyLoss())
+    with pytest.raises(DataError, match="'y' holds the label 3"):
+        est.fit(as_pandas(regression(3)).assign(y=3), callbacks=[Late()], **COLUMNS)
 
 
 def test_shapes_that_would_broadcast_are_an_error():

@@ -92,7 +92,7 @@ class StoredFeed(Feed):
         else:
             sample = self._chunks[0].read()[:2] if self._count else self._spare
             assert sample is not None
-            held, rows = self._converter.hold([sample], sample.num_rows), sample.num_rows
+            held, rows = self._hold(iter([sample]), sample.num_rows), sample.num_rows
         return next(self._converter.cut(held, np.arange(rows), [rows]))
 
     def _cut(
