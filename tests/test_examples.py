@@ -9,6 +9,7 @@ import pytest
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+LONG = ("ml_pipeline", "text_classifier")
 OUTCOMES = {
     "csv_shards": lambda found: found["result"]["Accuracy"] > 0.9,
     "gan": lambda found: np.allclose(found["samples"].mean(0), [2, -1], atol=0.4),
@@ -31,7 +32,7 @@ def as_a_user(ray_cluster, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.long] * (n == "text_classifier")) for n in OUTCOMES]
+    "name", [pytest.param(n, marks=[pytest.mark.long] * (n in LONG)) for n in OUTCOMES]
 )
 def test_an_example_reaches_its_result(as_a_user, name):
     assert OUTCOMES[name](
