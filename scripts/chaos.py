@@ -11,6 +11,7 @@ import itertools
 import json
 import os
 import random
+import re
 import shutil
 import sys
 import tempfile
@@ -32,7 +33,7 @@ def job(folder, workers):
 
     controller.SNAPSHOT_SECONDS = 0  # As often as may be, so that most fall within an epoch.
     init_orca_context(cores=workers)
-    rows = OrcaContext.get_spark_session().range(0, 30_000, 1, 3)
+    rows = OrcaContext.get_spark_session().range(0, 6_000, 1, 3)
     df = rows.selectExpr("array(sin(id), cos(id)) x", "sin(2 * id) y")
     for run in itertools.count(len(list(folder.glob("result-*")))):
         with Estimator.from_torch(
@@ -42,7 +43,7 @@ def job(folder, workers):
             workers_per_node=workers,
             seed=0,
             model_dir=folder / str(run),
-            worker_memory="100k",
+            worker_memory="20k",
             max_retries=1000,
         ) as estimator:
             columns = {"feature_cols": "x", "label_cols": "y"}
@@ -56,12 +57,12 @@ def job(folder, workers):
             return
 
 
-def wait_for(condition, what):
-    deadline = time.monotonic() + PATIENCE
+def wait_for(condition, what, seconds=PATIENCE):
+    deadline = time.monotonic() + seconds
     while not (value := condition()):
         if time.monotonic() > deadline:
             sys.exit(f"Gave up waiting for {what}.")
-        time.sleep(0.05)
+        time.sleep(0.2)
     return value
 
 
@@ -74,11 +75,13 @@ class Driver:
             self.process = psutil.Popen(
                 command, stderr=log, env={**os.environ, "TMPDIR": str(folder)}
             )
-        self.folder, self.seen = folder, set()
+        self.folder, self.seen, self.ray_folders = folder, set(), set()
 
     def is_running(self):
         with contextlib.suppress(psutil.NoSuchProcess):
             self.seen |= set(self.process.children(recursive=True))
+            for child in self.process.children():
+                self.ray_folders |= set(re.findall(r"/tmp/orca-\w+", " ".join(child.cmdline())))
         return self.process.poll() is None
 
     def workers(self):
@@ -93,7 +96,8 @@ class Driver:
 
     def check_nothing_is_left(self):
         self.process.wait(PATIENCE)
-        wait_for(lambda: not self.alive(), "the job's processes to end")
+        wait_for(lambda: not self.alive(), "the job's processes to end", PATIENCE / 4)
+        wait_for(lambda: not any(map(os.path.exists, self.ray_folders)), "Ray's folder to go")
 
 
 def named(process, prefix):

@@ -21,7 +21,9 @@ else
     prepare .venv constraints.txt "${packages[@]}"
     ruff check .
     ruff format --check .
-    mypy
+    mypy --num-workers 2
     lint-imports
 fi
+# The tests start many processes. Where Python is told not to keep bytecode, each would compile these.
+python -m compileall -qq orca tests
 exec pytest ${arguments[@]+"${arguments[@]}"}

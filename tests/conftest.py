@@ -1,8 +1,12 @@
 """One SparkSession and one Ray cluster serve all the tests that need them."""
 
+from unittest import mock
+
 import pytest
 
 from orca import OrcaContext, init_orca_context, stop_orca_context
+from orca._cluster import environment
+from tests.support import QUICK_JVM
 
 
 def pytest_addoption(parser):
@@ -22,8 +26,11 @@ def pytest_collection_modifyitems(config, items):
 def spark():
     # A task may fail once, and Ray has room for four workers.
     conf = {"spark.sql.shuffle.partitions": 2, "spark.sql.session.timeZone": "UTC"}
-    init_orca_context(cores=4, master="local[2,2]", conf=conf)
-    yield OrcaContext.get_spark_session()
+    with environment.variables(QUICK_JVM):
+        init_orca_context(cores=4, master="local[2,2]", conf=conf)
+    # Released workers wait for the next test that needs some, however far off that is.
+    with mock.patch("orca.learn.pytorch._driver.ray_actors._WARM_SECONDS", 3600):
+        yield OrcaContext.get_spark_session()
     stop_orca_context()
 
 

@@ -10,12 +10,15 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import psutil
 import torch
 from torch import nn
 
 from orca.learn.pytorch import Estimator
 
 ROOT = Path(__file__).resolve().parent.parent
+# The tests' jobs are too small to repay the JVM's optimising compiler.
+QUICK_JVM = {"SPARK_SUBMIT_OPTS": "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC"}
 COLUMNS = {"feature_cols": "x", "label_cols": "y"}
 
 
@@ -135,12 +138,19 @@ def wait_until(condition, seconds=60):
     return value
 
 
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:  # It may be reaped at any moment, also while it is looked at.
+        return True
+
+
 def clean_environment(**variables):
     """Return this environment without what the tests' own Spark and Ray have put in it."""
     theirs = ("RAY_", "PYSPARK_", "SPARK_", "GLOO_")
     kept = {name: value for name, value in os.environ.items() if not name.startswith(theirs)}
     path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
-    return {**kept, "PATH": path, "PYTHONPATH": str(ROOT), **variables}
+    return {**kept, **QUICK_JVM, "PATH": path, "PYTHONPATH": str(ROOT), **variables}
 
 
 def run(command, cwd=None, timeout=280, **variables):

@@ -16,7 +16,7 @@ from unittest import mock
 
 import psutil
 
-from orca._cluster import environment
+from orca._cluster import environment, janitor
 
 NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "nowhere"}
 # Processes that would only report usage, autoscale and forward logs, at a second's start each.
@@ -61,6 +61,13 @@ def start(cores: int, stack: contextlib.ExitStack) -> str:
     import ray
     from ray._private import node, ray_constants
 
+    start_raylet = node.Node.start_raylet
+
+    def start_raylet_at_home(*arguments: object, **keywords: object) -> None:
+        # Workers inherit this. A runtime_env would cost each of them one more start of Python.
+        with environment.variables({"HOME": users_home}):
+            start_raylet(*arguments, **keywords)
+
     def initialise() -> None:
         wanted = {
             **head,
@@ -78,6 +85,7 @@ def start(cores: int, stack: contextlib.ExitStack) -> str:
             mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
             mock.patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False, create=True),
             mock.patch.multiple(node.Node, create=True, **dict.fromkeys(_UNUSED, mock.DEFAULT)),
+            mock.patch.object(node.Node, "start_raylet", start_raylet_at_home),
             _sparing_spark_connections(),
         ):
             ray.init(
@@ -86,7 +94,6 @@ def start(cores: int, stack: contextlib.ExitStack) -> str:
                 include_dashboard=False,
                 log_to_driver=False,
                 logging_level=logging.ERROR,
-                runtime_env={"env_vars": {"HOME": users_home}},
                 # Nothing reads the metrics, and Ray would send them through any http_proxy.
                 _system_config={"enable_metrics_collection": False},
                 _temp_dir=os.path.join(head["HOME"], "r"),  # Ray opens this folder to all users.
@@ -95,6 +102,7 @@ def start(cores: int, stack: contextlib.ExitStack) -> str:
     stack.enter_context(_reaping(head["HOME"]))
     stack.callback(ray.shutdown)
     _on_lasting_thread(initialise)
+    stack.enter_context(janitor.watching(head["HOME"]))
     return head["HOME"]
 
 

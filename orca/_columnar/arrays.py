@@ -175,7 +175,7 @@ def whole(column: pa.Array | pa.ChunkedArray) -> pa.Array:
 
 def _from_shaped(storage: pa.StructArray) -> pa.Array:
     """Nest Ray's tensors that each have their own shape."""
-    fields = dict(zip((field.name for field in storage.type), storage.flatten(), strict=True))
+    fields = vectors.fields_of(storage)
     cells = [
         None if shape is None else data.values.to_numpy(zero_copy_only=False).reshape(shape)
         for data, shape in zip(fields["data"], fields["shape"].to_pylist(), strict=True)

@@ -14,6 +14,7 @@ VECTOR = pa.struct(
         ("values", pa.list_(pa.float64())),
     ]
 )
+_VECTOR_FIELDS = {field.name for field in VECTOR}
 _MATRIX_FIELDS = {"type", "numRows", "numCols", "colPtrs", "rowIndices", "values", "isTransposed"}
 _DENSE = 1
 
@@ -21,10 +22,11 @@ _DENSE = 1
 def is_ml(kind: pa.DataType) -> bool:
     """Whether an Arrow type is that of an ML vector or matrix."""
     names = {field.name for field in kind} if pa.types.is_struct(kind) else None
-    return names in ({field.name for field in VECTOR}, _MATRIX_FIELDS)
+    return names in (_VECTOR_FIELDS, _MATRIX_FIELDS)
 
 
-def _fields(array: pa.StructArray) -> dict[str, pa.Array]:
+def fields_of(array: pa.StructArray) -> dict[str, pa.Array]:
+    """Return the children of a struct array by name."""
     return dict(zip((field.name for field in array.type), array.flatten(), strict=True))
 
 
@@ -39,12 +41,12 @@ def _within(counts: np.ndarray) -> np.ndarray:
 
 def stored_values(array: pa.StructArray) -> pa.Array:
     """Return each row's stored numbers as a list array."""
-    return _fields(array)["values"]
+    return fields_of(array)["values"]
 
 
 def row_shapes(array: pa.StructArray) -> np.ndarray:
     """Return the dense shape of each row of an array without nulls, as ``(rows, axes)``."""
-    fields = _fields(array)
+    fields = fields_of(array)
     if "numRows" in fields:
         return np.stack([_numbers(fields["numRows"]), _numbers(fields["numCols"])], axis=1)
     dense = _numbers(fields["type"]) == _DENSE
@@ -85,7 +87,7 @@ class SparseRows:
 
 def to_sparse(array: pa.StructArray, shape: tuple[int, ...]) -> SparseRows:
     """Compress an array of one ``shape``. A null row becomes NaN throughout."""
-    fields = _fields(array)
+    fields = fields_of(array)
     counts = _numbers(fields["values"].value_lengths())
     values = fields["values"].flatten().to_numpy(zero_copy_only=False)
     sparse_rows = _numbers(fields["type"]) != _DENSE
@@ -116,18 +118,19 @@ def _matrix_positions(
     height, width = shape
     by_row = np.repeat(_numbers(fields["isTransposed"].cast(pa.int8())) == 1, counts)
     line, place = np.divmod(order, np.where(by_row, width, height))
-    pointers = fields["colPtrs"].filter(pa.array(sparse_rows))
+    mask = pa.array(sparse_rows)
+    pointers = fields["colPtrs"].filter(mask)
     lines = _within(_numbers(pointers.value_lengths()))
     per_line = np.diff(_numbers(pointers.flatten()), prepend=0)
     sparse = np.repeat(sparse_rows, counts)
     line[sparse] = np.repeat(lines[lines > 0] - 1, per_line[lines > 0])
-    place[sparse] = _numbers(fields["rowIndices"].filter(pa.array(sparse_rows)).flatten())
+    place[sparse] = _numbers(fields["rowIndices"].filter(mask).flatten())
     return np.where(by_row, line * width + place, place * width + line)
 
 
 def to_dense(array: pa.StructArray, shape: tuple[int, ...]) -> np.ndarray:
     """Return the rows of an array of one ``shape`` in full."""
-    fields = _fields(array)
+    fields = fields_of(array)
     if len(shape) == 1 and (_numbers(fields["type"]) == _DENSE).all():
         values = fields["values"].flatten().to_numpy(zero_copy_only=False)
         return np.asarray(values).reshape(len(array), *shape)

@@ -14,9 +14,10 @@ pytestmark = pytest.mark.cluster
 
 LIFE = """
 import glob, ipaddress, psutil
+from tests.support import is_gone
 
 def family():
-    return [p for p in psutil.Process().children(True) if p.status() != psutil.STATUS_ZOMBIE]
+    return [p for p in psutil.Process().children(True) if not is_gone(p.pid)]
 
 init_orca_context(cores=2)
 stop_orca_context()
@@ -29,11 +30,13 @@ est = digits_job(OrcaContext.get_spark_session(), workers_per_node=2)
 assert est._controller.apply(lambda _: os.environ["HOME"]) == [os.environ["HOME"]] * 2
 
 processes, token = family(), os.environ["RAY_AUTH_TOKEN"]
-sockets = [each for p in [psutil.Process(), *processes] for each in p.net_connections("inet")]
+pids = {os.getpid(), *(p.pid for p in processes)}
+sockets = [each for each in psutil.net_connections("inet") if each.pid in pids]
 assert sum(each.status == "LISTEN" for each in sockets) > 8
 for address in [end.ip for each in sockets for end in (each.laddr, each.raddr) if end]:
     assert ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback, address
-assert not any(token in " ".join(p.cmdline()) for p in processes)
+commands = [p.info["cmdline"] or [] for p in psutil.process_iter(["cmdline"]) if p.pid in pids]
+assert commands and not any(token in " ".join(each) for each in commands)
 folder = ray._folder
 assert os.stat(folder).st_mode & 0o077 == 0
 logs = [name for name in glob.glob(f"{folder}/**", recursive=True) if os.path.isfile(name)]
@@ -41,7 +44,7 @@ assert logs and not any(token.encode() in open(name, "rb").read() for name in lo
 stop_orca_context()
 stop_orca_context()
 alive = psutil.wait_procs(processes, 10)[1]
-assert not [p for p in alive if p.status() != psutil.STATUS_ZOMBIE], alive
+assert not [p for p in alive if not is_gone(p.pid)], alive
 assert not os.path.exists(folder) and not os.listdir(os.environ["HOME"])
 assert "RAY_AUTH_TOKEN" not in os.environ
 """
@@ -62,6 +65,7 @@ def test_local_mode_stays_on_loopback_contacts_nothing_and_leaves_nothing(tmp_pa
         with pytest.raises(BlockingIOError):
             proxy.accept()
     assert all(line.startswith("orca: ") for line in done.stderr.splitlines()), done.stderr
+    assert not done.stdout  # Where Ray would report a worker's end as a crash.
     assert done.stderr.count("Started Ray on this machine") == 1
 
 

@@ -8,13 +8,12 @@ import threading
 import time
 
 import numpy as np
-import psutil
 import pytest
 import torch
 
 from orca.errors import ClusterError, WorkerError
 from orca.learn.pytorch import TrainingOperator
-from orca.learn.pytorch._driver import controller
+from orca.learn.pytorch._driver import controller, ray_actors
 from orca.learn.pytorch.callbacks import Callback
 from tests.support import (
     COLUMNS,
@@ -23,6 +22,7 @@ from tests.support import (
     as_spark,
     assert_same_weights,
     estimator,
+    is_gone,
     mlp,
     noisy_mlp,
     on_workers,
@@ -77,16 +77,8 @@ def pids_of(est):
     return on_workers(est, lambda _: os.getpid())
 
 
-def is_gone(pid):
-    return not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-
-
 @pytest.mark.parametrize(
-    ("count", "moments"),
-    [
-        pytest.param(2, ["step 17", "validation 20", "save 30"], marks=pytest.mark.long),
-        (3, ["step 14"]),
-    ],
+    ("count", "moments"), [(2, ["step 17", "validation 20", "save 30"]), (3, ["step 14"])]
 )
 def test_killed_workers_change_neither_weights_nor_history(
     spark, tmp_path, monkeypatch, count, moments
@@ -254,6 +246,13 @@ def test_workers_are_released_and_idle_ones_make_way(ray_cluster):
     pids = pids_of(second)
     second.shutdown(force=True)
     wait_until(lambda: all(map(is_gone, pids)))
+
+
+def test_a_released_process_ends_after_a_while(ray_cluster, monkeypatch):
+    monkeypatch.setattr(ray_actors, "_WARM_SECONDS", 0.1)
+    with estimator(backend="ray") as est:
+        (pid,) = pids_of(est)
+    wait_until(lambda: is_gone(pid))
 
 
 @pytest.mark.cluster

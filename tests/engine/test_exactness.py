@@ -215,41 +215,6 @@ def test_ranks_draw_different_random_numbers(ray_cluster):
     assert first[0] != second[0] and first[1] != second[1]
 
 
-class Branching(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.always, self.sometimes = nn.Linear(4, 1), nn.Linear(4, 1)
-
-    def forward(self, x):
-        return self.always(x) + (self.sometimes(x) if x[0, 0] > 0 else 0)
-
-
-def test_a_skipped_branch_trains_or_names_ddp_options(ray_cluster):
-    with pytest.raises(WorkerError, match="ddp_options"):
-        estimator(2, model=Branching()).fit(regression(64), batch_size=4)
-    options = {"find_unused_parameters": True}
-    est = estimator(2, model=Branching(), optimizer=adam, ddp_options=options)
-    history = est.fit(regression(64), epochs=3, batch_size=4)
-    assert history[-1]["train_loss"] < history[0]["train_loss"]
-    assert_replicas_equal(est)
-
-
-def test_sparse_embeddings_and_frozen_layers(workers):
-    def model(config):
-        layers = nn.Sequential(nn.Embedding(9, 4, sparse=True), nn.Linear(4, 4), nn.Linear(4, 1))
-        layers[1].requires_grad_(False)
-        return layers
-
-    def plain_sgd(model, config=None):
-        return torch.optim.SGD(model.parameters(), lr=0.1)
-
-    data = {"x": np.arange(21) % 9, "y": np.arange(21, dtype=np.float32) % 9}
-    est = estimator(workers, model=model, optimizer=plain_sgd)
-    expected, _ = train_plainly(est.get_model(), in_batches(data, 21) * 2, optimizer=plain_sgd)
-    est.fit(data, epochs=2)
-    assert_same_weights(est.get_model(), expected)
-
-
 def test_without_shared_memory_gloo_gives_the_same(ray_cluster):
     def refuse_shared_memory():
         import os

@@ -6,6 +6,7 @@ import os
 import threading
 import time
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -22,6 +23,7 @@ from orca.learn.pytorch._settings import Settings
 # On orca's own Ray, a released process stays this long, holding no resources, for the next
 # estimator: importing torch is most of what starting a worker costs.
 _WARM_SECONDS = 30.0
+_KILL_SECONDS = 2.0
 
 
 @dataclass
@@ -38,12 +40,23 @@ class Actor:
 
     def kill(self) -> None:
         """End the process, even if it has been stopped by a signal."""
-        if self.process is not None:
-            with contextlib.suppress(psutil.Error):
-                self.process.kill()
         if ray.is_initialized():
             with contextlib.suppress(Exception):
                 ray.kill(self.handle)
+        if self.process is not None:  # Ray goes first, as it reports any other end as a crash.
+            _later(_KILL_SECONDS, self._kill_process)
+
+    def _kill_process(self) -> None:
+        with contextlib.suppress(psutil.Error):
+            if self.process is not None:
+                self.process.kill()
+
+
+def _later(seconds: float, action: Callable[[], None]) -> None:
+    timer = threading.Timer(seconds, action)
+    timer.daemon = True
+    with contextlib.suppress(RuntimeError):  # Python is exiting, and the workers go with Ray.
+        timer.start()
 
 
 def _actor_class() -> Any:
@@ -167,9 +180,7 @@ class Pool:
         for actor in actors:
             actor.handle.run.remote("reset")
             self._warm.append((actor, time.monotonic() + _WARM_SECONDS))
-        timer = threading.Timer(_WARM_SECONDS + 0.1, self._expire)
-        timer.daemon = True
-        timer.start()
+        _later(_WARM_SECONDS + 0.1, self._expire)
 
     def _expire(self) -> None:
         for entry in list(self._warm):

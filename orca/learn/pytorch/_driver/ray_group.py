@@ -39,6 +39,8 @@ class RayGroup(Group):
         self.size = len(seats)
         # Large groups poll less often, so that the driver's load stays the same.
         self._poll_seconds = min(max(0.1, self.size / 500), self._timeout / 4)
+        # A poll returns at any event. Idle ones are rare, as each takes the core from a rank.
+        self._idle_seconds = min(max(1.0, self._poll_seconds), self._timeout / 4)
         self._reuse = pool.embedded and not fresh and "GPU" not in demand.need
         bundles = [{key: n * count for key, n in demand.need.items()} for count in demand.bundles]
         self._reservation = pool.reserve(bundles, demand.spread, settings.timeout)
@@ -113,7 +115,9 @@ class RayGroup(Group):
                 if rank in results:
                     watch.note_wait(rank, "done")
                 else:
-                    polls[self._actors[rank].handle.run.remote("poll", self._poll_seconds)] = rank
+                    # While Spark's job runs, a poll must not hold up the word that it is over.
+                    seconds = self._poll_seconds if during else self._idle_seconds
+                    polls[self._actors[rank].handle.run.remote("poll", seconds)] = rank
                     watch.asked[rank] = time.monotonic()
         return [results[rank] for rank in range(self.size)]
 

@@ -46,30 +46,43 @@ def _is_numeric(kind: Any) -> bool:
     return isinstance(kind, _NUMBERS)
 
 
+def _column(path: list[str]) -> Any:
+    column = functions.col(path[0])
+    for child in path[1:]:
+        column = column.getField(child)
+    return column
+
+
+def _array(paths: list[list[str]]) -> Any:
+    if any(len(path) > 1 for path in paths):
+        return functions.array(*map(_column, paths))
+    # One call to the JVM instead of several a column. These names are positions, not the user's.
+    return functions.expr(f"array({', '.join(path[0] for path in paths)})")
+
+
 def project(df: Any, selection: Selection, recipe: Recipe, settings: Settings) -> Projection:
     """Find the selected columns, and pack the scalar features."""
     frame, fields = by_position(df), _children(df.schema)
     exact = str(df.sparkSession.conf.get("spark.sql.caseSensitive", "false")).lower() == "true"
     features, labels = names_in(selection.features), names_in(selection.labels)
     dense = {*features * (not recipe.preprocess), *labels * (not recipe.preprocess_labels)}
-    columns, packable = {}, defaultdict(list)
+    paths, packable = {}, defaultdict(list)
     for name in selection.names:
         top, *steps = resolve(name, fields, _children, exact)
-        column, kind = functions.col(f"c{top}"), fields[top][1]
+        path, kind = [f"c{top}"], fields[top][1]
         for step in steps:
             child, kind = _children(kind)[step]
-            column = column.getField(child)
+            path.append(child)
         if (name in dense or name == selection.weight) and not _is_numeric(kind):
             raise needs_preprocess(name, kind.simpleString(), name not in features)
-        columns[name] = column
+        paths[name] = path
         alone = name not in labels and name != selection.weight and name in dense
         scalar = isinstance(kind, types.NumericType | types.BooleanType)
         if alone and scalar and isinstance(settings.handle_invalid, str):
             packable[kind.simpleString()].append(name)
-    packed: dict[str, list[str]] = {}
-    for members in packable.values():
-        if len(members) >= _PACK_FROM:
-            packed[name := f"<packed {len(packed)}>"] = members
-            columns[name] = functions.array(*(columns.pop(member) for member in members))
+    groups = (members for members in packable.values() if len(members) >= _PACK_FROM)
+    packed = {f"<packed {index}>": members for index, members in enumerate(groups)}
+    arrays = {name: _array([paths.pop(each) for each in packed[name]]) for name in packed}
+    columns = {name: _column(path) for name, path in paths.items()} | arrays
     selection = dataclasses.replace(selection, packed=packed)
     return Projection(frame, list(columns.values()), list(columns), selection)

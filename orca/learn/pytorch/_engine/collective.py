@@ -177,6 +177,16 @@ class Collective:
             dist.all_reduce(total)
         return total
 
+    @property
+    def on_one_host(self) -> bool:
+        """Whether all ranks share memory."""
+        return self._hosts.local is not None and not self._hosts.several
+
+    def sum_on_host(self, tensor: torch.Tensor, weight: float, out: Any = None) -> None:
+        """Put the sum over this host's ranks of a flat ``weight * tensor`` in it, or in ``out``."""
+        assert self._hosts.local is not None
+        self._hosts.local.sum_(tensor, weight, out)
+
     def start_sum(
         self, tensor: torch.Tensor, weight: float
     ) -> "torch.futures.Future[torch.Tensor]":

@@ -19,7 +19,7 @@ from orca.learn.pytorch._meters import BATCH_COUNT, discarding, plain
 from orca.learn.pytorch._operator import overrides
 
 # About this often the ranks report progress and agree on whether a snapshot is due.
-_CHECK_SECONDS = 0.2
+_CHECK_SECONDS = 0.5
 
 
 class Loop:

@@ -1,6 +1,5 @@
 """A replica that trains in step with those of the other ranks."""
 
-import inspect
 from typing import Any
 
 import torch
@@ -9,32 +8,14 @@ from torch.nn.parallel import DistributedDataParallel
 
 from orca._columnar import nested
 from orca.learn.pytorch._engine.collective import Collective
+from orca.learn.pytorch._engine.exchange import Exchange
+from orca.learn.pytorch._operator import TrainingOperator
 from orca.learn.pytorch._replica import CPU, Replica, as_list
 from orca.learn.pytorch._settings import Recipe, Settings
 
-UNUSED_PARAMETERS = (
-    "Some parameters got no gradient in this step, so the workers cannot exchange theirs. If the "
-    'model skips a branch, pass ddp_options={"find_unused_parameters": True} to the estimator.'
-)
-
-
-class Exchange:
-    """DDP's communication hook: sums gradients, each rank's weighted by its share of the rows."""
-
-    def __init__(self, collective: Collective) -> None:
-        self._collective = collective
-        self.weight = 1 / collective.size
-        # How many backward passes have exchanged all their gradients.
-        self.completed = 0
-
-    def hook(self, state, bucket):  # type: ignore[no-untyped-def]  # DDP checks annotations.
-        """Start on one bucket of gradients."""
-        self.completed += bucket.is_last()
-        return self._collective.start_sum(bucket.buffer(), self.weight)
-
 
 class TrainingReplica(Replica):
-    """Adds DDP, gradient clipping, loss scaling and uploads to a GPU."""
+    """Adds the exchange of gradients, clipping, loss scaling and uploads to a GPU."""
 
     def __init__(
         self,
@@ -54,25 +35,19 @@ class TrainingReplica(Replica):
         self._copies = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     def distribute(self, model: nn.Module) -> nn.Module:
-        """Wrap a model in DDP, if there are other ranks and it has anything to train."""
+        """Have a model's gradients exchanged, if there are other ranks and it has any."""
         if isinstance(model, DistributedDataParallel):  # The user wrapped it.
-            return self._hooked(model)
+            return self.exchange.hook_into(model)
         if self.world_size == 1 or not self.settings.wrap_ddp:
+            return model
+        # Only an operator or ddp_options could tell that DDP is missing.
+        unseen = self.recipe.operator is TrainingOperator and not self.settings.ddp_options
+        if unseen and self.exchange.take_directly(model):
             return model
         if not any(parameter.requires_grad for parameter in model.parameters()):
             self.collective.broadcast_([*model.parameters(), *model.buffers()])
             return model
-        options = {"gradient_as_bucket_view": True, **self.settings.ddp_options}
-        # Buffers are made equal once an epoch, which spares each forward pass a collective.
-        if not {"broadcast_buffers", "forward_sync_buffers"} & set(options):
-            new = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
-            options["forward_sync_buffers" if new else "broadcast_buffers"] = False
-        with self.collective.waiting():
-            return self._hooked(DistributedDataParallel(model, **options))
-
-    def _hooked(self, model: DistributedDataParallel) -> nn.Module:
-        model.register_comm_hook(None, self.exchange.hook)
-        return model
+        return self.exchange.wrap(model, self.settings.ddp_options)
 
     def adopt(self, kind: str, parts: Any) -> Any:
         """Take over components. Optimizers clip before each step, whoever takes it."""

@@ -130,9 +130,10 @@ class HostGroup:
             return (tensor,)
         return tensor.split(_SLOT_BYTES // tensor.itemsize)
 
-    def sum_(self, tensor: torch.Tensor, weight: float) -> None:
-        """Replace a flat tensor by the sum over ranks of ``weight * tensor``."""
-        for piece in self._pieces(tensor):
+    def sum_(self, tensor: torch.Tensor, weight: float, out: torch.Tensor | None = None) -> None:
+        """Replace a flat tensor, or else ``out``, by the sum over ranks of ``weight * tensor``."""
+        pieces = self._pieces(tensor)
+        for piece, total in zip(pieces, pieces if out is None else self._pieces(out), strict=True):
             slots, count = self._slots(piece), piece.numel()
             if weight:
                 torch.mul(piece, weight, out=slots[self.index])
@@ -144,11 +145,11 @@ class HostGroup:
                 for slot in slots[1:]:
                     slots[0][part] += slot[part]
                 self.barrier(GRADIENTS, count)
-                piece.copy_(slots[0])
+                total.copy_(slots[0])
             else:
-                torch.add(slots[0], slots[1], out=piece)
+                torch.add(slots[0], slots[1], out=total)
                 for slot in slots[2:]:
-                    piece.add_(slot)
+                    total.add_(slot)
 
     def share_first_(self, tensor: torch.Tensor) -> None:
         """Replace a flat tensor by that of the host's first rank."""

@@ -13,7 +13,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from orca.learn.pytorch._engine.feeds import Feed, Step
 from orca.learn.pytorch._engine.messages import FitPlan
 from orca.learn.pytorch._engine.passes import BasePass
-from orca.learn.pytorch._engine.replica import UNUSED_PARAMETERS, TrainingReplica
+from orca.learn.pytorch._engine.replica import TrainingReplica
 from orca.learn.pytorch._engine.runner import Runner
 from orca.learn.pytorch._engine.statistics import RankStats
 from orca.learn.pytorch._meters import NUM_SAMPLES, AverageMeterCollection, discarding, plain
@@ -174,11 +174,11 @@ class TrainingPass(BasePass):
         output, target, loss = forward_batch(batch, info)
         start = self._clock("fwd", start)
         scaled = loss if self._accumulate == 1 else loss * self._window_share()
-        exchanged = replica.exchange.completed
-        (scaled if replica.scaler is None else replica.scaler.scale(scaled)).backward()
-        if self._updates and exchanged == replica.exchange.completed:
-            if any(isinstance(model, DistributedDataParallel) for model in replica.models):
-                raise RuntimeError(UNUSED_PARAMETERS)
+        scaled = scaled if replica.scaler is None else replica.scaler.scale(scaled)
+        if self._updates:
+            replica.exchange.backward(scaled)
+        else:
+            scaled.backward()
         self._clock("grad", start)
         return output, target, loss
 

@@ -1,0 +1,47 @@
+"""A small process that clears up after the embedded Ray if the driver is killed."""
+
+import contextlib
+import subprocess
+import sys
+from collections.abc import Iterator
+
+import psutil
+
+# Its input ends when the driver does. psutil never signals a process id that was given out again.
+_PROGRAM = """
+import contextlib, shutil, sys, psutil
+processes = []
+for pid in sys.argv[2:]:
+    with contextlib.suppress(psutil.Error):
+        processes.append(psutil.Process(int(pid)))
+sys.stdin.read()
+for process in processes:
+    with contextlib.suppress(psutil.Error):
+        process.kill()
+psutil.wait_procs(processes, 1)
+shutil.rmtree(sys.argv[1], ignore_errors=True)
+"""
+
+
+@contextlib.contextmanager
+def watching(folder: str) -> Iterator[None]:
+    """Remove the folder, and end the processes that were started for it, should this one die.
+
+    Left alone, Ray's agents spend a minute trying to report to a head that is gone.
+    """
+    pids = []
+    for child in psutil.Process().children():
+        with contextlib.suppress(psutil.Error):
+            if any(folder in argument for argument in child.cmdline()):
+                pids += [str(each.pid) for each in (child, *child.children())]
+    with subprocess.Popen(
+        [sys.executable, "-P", "-c", _PROGRAM, folder, *pids],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,  # Out of reach of Ctrl-C, and of a signal to the whole job.
+    ) as janitor:
+        try:
+            yield
+        finally:
+            janitor.kill()
