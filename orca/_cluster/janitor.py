@@ -1,25 +1,28 @@
 """A small process that clears up after the embedded Ray if the driver is killed."""
 
 import contextlib
+import os
 import subprocess
 import sys
 from collections.abc import Iterator
 
 import psutil
 
-# Its input ends when the driver does. psutil never signals a process id that was given out again.
+# psutil never signals a process id that was given out again.
 _PROGRAM = """
-import contextlib, shutil, sys, psutil
+import contextlib, os, shutil, sys, time, psutil
+folder, driver, *pids = sys.argv[1:]
 processes = []
-for pid in sys.argv[2:]:
+for pid in pids:
     with contextlib.suppress(psutil.Error):
         processes.append(psutil.Process(int(pid)))
-sys.stdin.read()
+while os.getppid() == int(driver):
+    time.sleep(0.5)
 for process in processes:
     with contextlib.suppress(psutil.Error):
         process.kill()
 psutil.wait_procs(processes, 1)
-shutil.rmtree(sys.argv[1], ignore_errors=True)
+shutil.rmtree(folder, ignore_errors=True)
 """
 
 
@@ -35,8 +38,8 @@ def watching(folder: str) -> Iterator[None]:
             if any(folder in argument for argument in child.cmdline()):
                 pids += [str(each.pid) for each in (child, *child.children())]
     with subprocess.Popen(
-        [sys.executable, "-P", "-c", _PROGRAM, folder, *pids],
-        stdin=subprocess.PIPE,
+        [sys.executable, "-P", "-c", _PROGRAM, folder, str(os.getpid()), *pids],
+        stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
         start_new_session=True,  # Out of reach of Ctrl-C, and of a signal to the whole job.

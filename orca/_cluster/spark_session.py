@@ -15,6 +15,7 @@ from orca._cluster import environment
 from orca.errors import ClusterError
 
 MODES = ("local", "spark-submit", "standalone", "yarn", "k8s")
+_TASK_PATH = os.path.join(os.path.dirname(os.path.abspath(__file__)), "task_path")
 
 
 @dataclass(frozen=True)
@@ -117,10 +118,16 @@ def start(options: Options) -> Any:
     local = options.cluster_mode == "local" and not is_submitted()
     if local:
         wanted |= {"SPARK_LOCAL_IP": "127.0.0.1", "SPARK_LOCAL_HOSTNAME": "localhost"}
+    variables = environment.unless_set(wanted)
+    # A JVM that is up already would not see the path, and a zipped orca has no such folder.
+    if local and pyspark.SparkContext._gateway is None and os.path.isdir(_TASK_PATH):
+        settings.setdefault("spark.python.daemon.module", "orca_spark_daemon")
+        paths = [os.environ.get("PYTHONPATH"), _TASK_PATH]
+        variables["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     quiet = local and "spark.log.level" not in settings
     try:
         with (
-            environment.variables(environment.unless_set(wanted)),
+            environment.variables(variables),
             _without_banner() if quiet else contextlib.nullcontext(),
         ):
             session = builder.config(map=dict(settings)).getOrCreate()

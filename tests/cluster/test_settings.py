@@ -10,6 +10,7 @@ import pytest
 from orca import _files, init_orca_context
 from orca._cluster import environment, ray_on_spark, shipping, spark_session
 from orca._cluster.spark_session import Options
+from orca._cluster.task_path.orca_spark_daemon import without_archives
 from orca.errors import ClusterError, WorkerError
 from orca.learn.pytorch._driver.ray_actors import Demand
 from orca.learn.pytorch._settings import Settings
@@ -61,6 +62,23 @@ def test_a_missing_or_old_java_gets_one_line(tmp_path, monkeypatch, version, mes
         ClusterError, match=f"^Spark needs Java 17 or later.*{message}.*JAVA_HOME.$"
     ):
         environment.require_java(17)
+
+
+def test_tasks_drop_only_the_archives_of_the_installed_pyspark(tmp_path):
+    (tmp_path / "pyspark").mkdir()
+    own, other = str(tmp_path / "pyspark/python/lib/pyspark.zip"), "/opt/spark/pyspark.zip"
+    assert without_archives([own, str(tmp_path)]) == [own, str(tmp_path)]
+    (tmp_path / "pyspark" / "__init__.py").touch()
+    assert without_archives([own, str(tmp_path)]) == [str(tmp_path)]
+    assert without_archives([other, str(tmp_path)]) == [other, str(tmp_path)]
+
+
+@pytest.mark.skipif("SPARK_HOME" in os.environ, reason="Spark is not the installed pyspark's")
+def test_tasks_in_local_mode_run_the_drivers_pyspark(spark):
+    import pyspark
+
+    rdd = spark.sparkContext.parallelize([0], 1).map(lambda _: pyspark.__file__)
+    assert rdd.collect() == [pyspark.__file__]
 
 
 def test_ray_on_spark_leaves_task_slots_free():

@@ -73,6 +73,12 @@ def fragile(workers, folder, *moments, stop=False, **options):
     return estimator(workers, **parts, config=config, **options)
 
 
+def warm_up(count):
+    """Start processes for the next estimator. Loading torch's libraries is a silence too."""
+    with estimator(count) as est:
+        pids_of(est)
+
+
 def pids_of(est):
     return on_workers(est, lambda _: os.getpid())
 
@@ -117,6 +123,7 @@ def test_a_worker_lost_while_data_moves_while_idle_and_in_predict(spark, tmp_pat
 
 
 def test_a_silent_worker_is_an_error_once_the_retries_are_spent(ray_cluster, tmp_path):
+    warm_up(2)
     est = fragile(2, tmp_path, "step 6", stop=True, timeout=3, max_retries=0)
     pids = pids_of(est)
     with pytest.raises(WorkerError, match="rank 1 has been silent for 3 s") as caught:
@@ -131,6 +138,7 @@ def test_a_slow_creator_and_a_slow_step_are_no_failure(ray_cluster):
         time.sleep(5 * slow)
         return (time.sleep(5 * slow) or (torch.zeros(2, 4), torch.zeros(2)) for _ in range(1))
 
+    warm_up(2)
     assert estimator(2, timeout=2, max_retries=0).fit(creator)[0]["num_samples"] == 4
 
 
@@ -152,9 +160,23 @@ def test_an_exception_on_one_rank_is_the_cause_and_is_not_retried(ray_cluster, t
     assert est.fit(DATA)[0]["epoch"] == 2
 
 
-def interrupt_when(marker):
+def test_an_epoch_is_kept_when_another_rank_fails_right_after_it(ray_cluster, monkeypatch):
+    class Fails(Callback):
+        def after_train_iter(self, runner):
+            if (runner.rank, runner.global_step) == (1, 5):
+                raise ZeroDivisionError
+
+    # The driver is so slow over rank 0's first event that the failure has come by then.
+    monkeypatch.setattr(controller.Display, "__call__", lambda self, event: time.sleep(0.5))
+    est = estimator(2)
+    with pytest.raises(WorkerError, match="ZeroDivisionError"):
+        est.fit(DATA, epochs=2, callbacks=[Fails()])
+    assert est.get_state_dict()["epoch"] == 1
+
+
+def interrupt_when(condition):
     def watch():
-        wait_until(marker.exists)
+        wait_until(condition)
         os.kill(os.getpid(), signal.SIGINT)
 
     threading.Thread(target=watch, daemon=True).start()
@@ -164,7 +186,6 @@ def test_an_interrupt_stops_the_workers_and_keeps_the_last_snapshot(workers, tmp
     class Stalls(Callback):
         def before_train_epoch(self, runner):
             if runner.epochs == 2:
-                time.sleep(0.5)
                 (tmp_path / "stalled").touch()
                 time.sleep(600)
 
@@ -172,7 +193,8 @@ def test_an_interrupt_stops_the_workers_and_keeps_the_last_snapshot(workers, tmp
     expected.fit(DATA, epochs=2)
     expected.shutdown()
     pids = set(pids_of(est)) - {os.getpid()}
-    interrupt_when(tmp_path / "stalled")
+    supervisor = est._controller.supervisor
+    interrupt_when(lambda: (tmp_path / "stalled").exists() and supervisor.snapshot.epoch == 2)
     with pytest.raises(KeyboardInterrupt):
         est.fit(DATA, epochs=9, callbacks=[Stalls()])
     wait_until(lambda: all(map(is_gone, pids)))
@@ -194,7 +216,7 @@ def test_an_interrupt_cancels_orcas_spark_job_and_no_other(spark, tmp_path):
     other = threading.Thread(target=lambda: counts.append(len(waits_for("other").collect())))
     other.start()
     wait_until((tmp_path / "other started").exists)
-    interrupt_when(tmp_path / "never started")
+    interrupt_when((tmp_path / "never started").exists)
     with pytest.raises(KeyboardInterrupt):
         estimator(2).fit(waits_for("never"), **COLUMNS)
     (tmp_path / "other").touch()

@@ -76,6 +76,21 @@ def test_a_callback_may_thaw_and_freeze_layers(workers):
     assert_same_weights(est.get_model(), expected)
 
 
+def test_a_callback_may_change_the_memory_layout(workers):
+    class ChannelsLast(Callback):
+        def before_run(self, runner):
+            runner.model.to(memory_format=torch.channels_last)
+
+    def model(config):
+        layers = [nn.Conv2d(1, 64, 2, padding=1), nn.Conv2d(64, 256, 2), nn.Conv2d(256, 1, 2)]
+        return nn.Sequential(nn.Unflatten(1, (1, 2, 2)), *layers, nn.Flatten())
+
+    data, est = regression(20), estimator(workers, model=model)
+    expected, _ = train_plainly(est.get_model(), in_batches(data, 20) * 2)
+    est.fit(data, epochs=2, callbacks=[ChannelsLast()])
+    assert_same_weights(est.get_model(), expected)
+
+
 def test_ranks_start_from_the_first_ones_weights(ray_cluster):
     def model(config):
         torch.manual_seed(torch.distributed.get_rank())

@@ -118,8 +118,22 @@ class RayGroup(Group):
                     # While Spark's job runs, a poll must not hold up the word that it is over.
                     seconds = self._poll_seconds if during else self._idle_seconds
                     polls[self._actors[rank].handle.run.remote("poll", seconds)] = rank
-                    watch.asked[rank] = time.monotonic()
+                    watch.due[rank] = time.monotonic() + seconds
+            if (failure := watch.cause) is not None:
+                if 0 not in watch.failed:
+                    self._hear_first_rank_out(polls)
+                raise as_error(*failure)
         return [results[rank] for rank in range(self.size)]
+
+    def _hear_first_rank_out(self, polls: dict[Any, int]) -> None:
+        """Take what rank 0 has still to say, such as the snapshot of an epoch that it finished."""
+        last = [poll for poll, rank in polls.items() if rank == 0]
+        last.append(self._actors[0].handle.run.remote("poll", 0))
+        with contextlib.suppress(ray.exceptions.RayError):
+            for events, _, _ in ray.get(last, timeout=self._idle_seconds + _CAUSE_SECONDS):
+                for event in events:
+                    if not isinstance(event, Done | Failed):
+                        self.on_event(event)
 
     def _answers(self, polls: dict[Any, int], watch: "_Watch", seconds: float) -> list[Any]:
         """Return the polls that have been answered, by rank, and remove them."""
@@ -183,7 +197,10 @@ class _Watch:
     def __init__(self, size: int, timeout: float) -> None:
         self._timeout = timeout
         now = self._moved = self.next_check = time.monotonic()
-        self.asked = [now] * size
+        # When each rank's poll should be answered, which is when its silence begins.
+        self.due = [now] * size
+        self.failed: set[int] = set()
+        self.cause: tuple[int, Failed] | None = None
         self._waits: list[Any] = [None] * size
         self._follower: tuple[int, Failed, float] | None = None
 
@@ -193,21 +210,22 @@ class _Watch:
         self._waits[rank] = waiting_on
 
     def note_failure(self, rank: int, failure: Failed) -> None:
+        self.failed.add(rank)
         if not failure.secondary:
-            raise as_error(rank, failure)
+            self.cause = self.cause or (rank, failure)
         self._follower = self._follower or (rank, failure, time.monotonic() + _CAUSE_SECONDS)
 
     def check(self, unanswered: Any) -> None:
         now = time.monotonic()
         self.next_check = now + 0.2
         for rank in unanswered:
-            if now - self.asked[rank] > self._timeout:
+            if now - self.due[rank] > self._timeout:
                 raise WorkerLost(rank, f"has been silent for {self._timeout:g} s")
         if self._follower is not None and now > self._follower[2]:
             rank, failure, _ = self._follower
             raise WorkerLost(rank, f"lost its link to the others ({failure.summary})")
         # Longer than a silence, so that a silent rank is named rather than one that waits for it.
-        if None not in self._waits and now - self._moved > self._timeout + 2:
+        if None not in self._waits and now - self._moved > self._timeout + 3:
             rank = next((r for r, waiting in enumerate(self._waits) if waiting != "done"), 0)
             raise WorkerLost(
                 rank,

@@ -55,7 +55,7 @@ class Exchange:
         """
         collective, parameters = self._collective, list(model.parameters())
         plain = (
-            all(type(p) is nn.Parameter and p.is_cpu and p.is_contiguous() for p in parameters)
+            all(type(p) is nn.Parameter and p.is_cpu and not p.is_sparse for p in parameters)
             and not any(getattr(layer, "sparse", False) is True for layer in model.modules())
             and not hasattr(model, "_ddp_params_and_buffers_to_ignore")
         )
@@ -81,11 +81,11 @@ class Exchange:
 
 
 class _DirectSum:
-    """Sums one model's gradients. A callback may freeze or thaw parameters between steps."""
+    """Sums one model's gradients. A callback may freeze, thaw or convert parameters meanwhile."""
 
     def __init__(self, collective: Collective, parameters: list[nn.Parameter]) -> None:
         self._collective, self._parameters = collective, parameters
-        self._trained: list[bool] = []
+        self._forms: list[tuple[Any, ...]] = []
         # Where each parameter's sum goes, and the buffers that the small ones share.
         self._large: list[tuple[nn.Parameter, torch.Tensor]] = []
         self._small: list[tuple[nn.Parameter, torch.Tensor]] = []
@@ -95,20 +95,23 @@ class _DirectSum:
         self._large, self._small, self._buffers = [], [], []
         by_dtype = defaultdict(list)
         for parameter in filter(lambda each: each.requires_grad, self._parameters):
-            if parameter.nbytes >= _ALONE_BYTES:
+            if parameter.nbytes >= _ALONE_BYTES and parameter.is_contiguous():
                 self._large.append((parameter, torch.empty_like(parameter)))
             else:
                 by_dtype[parameter.dtype].append(parameter)
         for dtype, members in by_dtype.items():
             sizes = [each.numel() for each in members]
             self._buffers.append(buffer := torch.empty(sum(sizes), dtype=dtype))
-            parts = zip(members, buffer.split(sizes), strict=True)
-            self._small += [(each, part.view(each.shape)) for each, part in parts]
+            for parameter, part in zip(members, buffer.split(sizes), strict=True):
+                # Fused optimizers take a gradient to be laid out as its parameter is.
+                strides = torch.empty_like(parameter).stride()
+                self._small.append((parameter, part.as_strided(parameter.shape, strides)))
 
     def run(self, weight: float) -> None:
         """Replace each gradient by the weighted sum of all ranks'."""
-        if (trained := [each.requires_grad for each in self._parameters]) != self._trained:
-            self._trained = trained
+        forms = [(each.requires_grad, each.dtype, each.stride()) for each in self._parameters]
+        if forms != self._forms:
+            self._forms = forms
             self._lay_out()
         sum_ = self._collective.sum_on_host
         for parameter, place in self._small:
