@@ -36,7 +36,12 @@ prepare() {
             fail "$python cannot make a virtual environment. Install python3-venv."
         # An older pip ignores the pins for pyspark[connect], and downloads one Spark after another.
         "$folder/bin/pip" install -qq 'pip>=23.3'
-        "$folder/bin/pip" install -qq --no-compile --constraint "$constraints" --editable "$@"
+        local install=("$folder/bin/pip" install -qq --no-compile --constraint "$constraints")
+        # pip uses one core, and pyspark, which it must build, takes as long as the other large ones.
+        "${install[@]}" --no-deps pyspark &
+        "${install[@]}" torch 'ray[default]' pandas pyarrow
+        wait $!
+        "${install[@]}" --editable "$@"
         # Most of pip's time would go on this, on one core. Some packages hold files that cannot compile.
         "$folder/bin/python" -W ignore -m compileall -qq -j 0 -x '/tests/' "$folder/lib" || true
         touch "$stamp"

@@ -16,6 +16,7 @@ OUTCOMES = {
     "recommender": lambda found: len(h := found["history"]) < 50 and h[-3]["val_mae"] < 0.3,
     "images": lambda found: found["result"]["Accuracy"] > 0.85,
     "ml_pipeline": lambda found: found["accuracy"] > 0.9,
+    "quickstart": lambda found: found["estimator"].evaluate(found["test"])["Accuracy"] >= 0.95,
     "raysgd_throughput": lambda found: min(found["rates"]) > 0,
     "text_classifier": lambda found: (
         found["result"]["Accuracy"] == 1 and len(found["embedded"].first().embedding) == 384
@@ -26,6 +27,7 @@ OUTCOMES = {
 @pytest.fixture
 def as_a_user(ray_cluster, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("orca.stop_orca_context", lambda: None)  # Other tests share the context.
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
     monkeypatch.setenv("MPLBACKEND", "agg")

@@ -50,7 +50,11 @@ def free_port():
 
 @pytest.mark.parametrize(
     "way",
-    ["one process", *(pytest.param(w, marks=pytest.mark.cluster) for w in ("spawned", "machines"))],
+    [
+        "one process",
+        pytest.param("spawned", marks=pytest.mark.cluster),
+        pytest.param("machines", marks=[pytest.mark.cluster, pytest.mark.long]),
+    ],
 )
 def test_saved_embeddings_separate_the_two_communities(tmp_path, way):
     if way == "machines":
@@ -221,6 +225,7 @@ def test_a_seed_fixes_the_sampling():
 
 
 @pytest.mark.cluster
+@pytest.mark.long
 def test_spawned_processes_share_the_batches_and_report_a_failure():
     def own_share(global_rank, world_size, batch_num, fail=False, **keywords):
         if fail and global_rank == 1:

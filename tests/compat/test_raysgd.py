@@ -296,6 +296,7 @@ def test_the_estimator_wrapper(tmp_path, count):
     assert_same_weights(other.get_model(), wrapper.get_model(), tolerance=0)
 
 
+@pytest.mark.long
 def test_none_of_them_starts_a_jvm(tmp_path):
     program = """
         import sys

@@ -98,6 +98,7 @@ def test_the_users_spark_and_ray_are_adopted_and_each_worker_gets_a_gpu(tmp_path
     assert "Using the Ray that is already initialised" in done.stderr
 
 
+@pytest.mark.long
 def test_the_quickstart_is_accurate_and_quiet():
     done = run([sys.executable, ROOT / "examples" / "quickstart.py"])
     assert float(done.stdout.split("Test accuracy: ")[1].split("%")[0]) >= 95

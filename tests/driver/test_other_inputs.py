@@ -62,6 +62,7 @@ def test_a_pyarrow_dataset_with_partitions_and_with_a_filter(workers, tmp_path):
         estimator(workers).fit(files, feature_cols="z")
 
 
+@pytest.mark.long
 def test_a_ray_dataset_also_while_workers_hold_every_cpu(ray_cluster):
     import ray.data
 

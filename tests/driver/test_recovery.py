@@ -84,7 +84,11 @@ def pids_of(est):
 
 
 @pytest.mark.parametrize(
-    ("count", "moments"), [(2, ["step 17", "validation 20", "save 30"]), (3, ["step 14"])]
+    ("count", "moments"),
+    [
+        (2, ["step 17", "validation 20", "save 30"]),
+        pytest.param(3, ["step 14"], marks=pytest.mark.long),
+    ],
 )
 def test_killed_workers_change_neither_weights_nor_history(
     spark, tmp_path, monkeypatch, count, moments
@@ -100,6 +104,7 @@ def test_killed_workers_change_neither_weights_nor_history(
     assert_same_weights(struck.get_model(), calm.get_model(), tolerance=0)
 
 
+@pytest.mark.long
 def test_a_worker_lost_while_data_moves_while_idle_and_in_predict(spark, tmp_path):
     df = as_spark(spark, DATA, [100, 140])
     calm, est = fragile(2, tmp_path), fragile(2, tmp_path, "predict")

@@ -231,6 +231,7 @@ def test_the_local_backend_takes_a_dataframe(spark):
     np.testing.assert_allclose(predictions(est.predict(df)), output, atol=1e-5)
 
 
+@pytest.mark.long
 def test_memory_and_open_files_stay_flat_over_twenty_fits(spark):
     df = spark.range(0, 20_000, 1, 2).selectExpr("array_repeat(float(id % 7), 128) x", "1.0 y")
     est = estimator(2, model=nn.Linear(128, 1), optimizer=adam)

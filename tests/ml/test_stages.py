@@ -75,6 +75,7 @@ def test_classification_columns_suit_sparks_evaluators(table, ray_cluster, score
     assert all(sum(row.probability) == pytest.approx(1) for row in rows)
 
 
+@pytest.mark.long
 def test_a_saved_pipeline_scores_in_a_new_process_without_ray(table, ray_cluster, tmp_path):
     class Mine(nn.Linear):
         def forward(self, x):
