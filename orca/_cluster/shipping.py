@@ -38,9 +38,14 @@ class Parcel:
 
     def __reduce__(self) -> tuple[Any, ...]:
         folders, sources = _user_sources()
-        packed = zlib.compress(marshal.dumps(sources, 2), 1)
+        packed = _compress(marshal.dumps(sources, 2))
         home = (socket.gethostname(), folders)
         return _make_unpacker(), (_own_sources(), packed, home, _dumps(self._value))
+
+
+@functools.lru_cache(1)  # The sources seldom change between calls.
+def _compress(content: bytes) -> bytes:
+    return zlib.compress(content, 1)
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -145,10 +150,11 @@ def _is_users(file: str) -> bool:
 def _user_sources() -> tuple[list[str], Sources]:
     """Return the folders and texts of modules that are loaded, beside the script, or submitted."""
     places: dict[Path, None] = {}
-    for name, module in list(sys.modules.items()):
-        attributes = getattr(module, "__dict__", {})
+    # A list of the thousands of pairs would set off the garbage collector.
+    for name, module in sys.modules.copy().items():
         if "." in name or name in _NEVER_SHIPPED or not inspect.ismodule(module):
             continue
+        attributes = getattr(module, "__dict__", {})
         paths = attributes.get("__path__") or [attributes.get("__file__")]
         for path in paths if hasattr(paths, "__iter__") else ():
             if isinstance(path, str) and _is_users(path) and Path(path).stem == name:
