@@ -41,9 +41,12 @@ prepare() {
         "${install[@]}" --no-deps pyspark &
         "${install[@]}" torch 'ray[default]' pandas pyarrow
         wait $!
-        "${install[@]}" --editable "$@"
         # Most of pip's time would go on this, on one core. Some packages hold files that cannot compile.
-        "$folder/bin/python" -W ignore -m compileall -qq -j 0 -x '/tests/' "$folder/lib" || true
+        local compile=("$folder/bin/python" -W ignore -m compileall -qq -x '/tests/')
+        "${compile[@]}" "$folder"/lib/*/site-packages/{torch,sympy,ray,pyspark,pandas} &
+        "${install[@]}" --editable "$@"
+        wait $! || true
+        "${compile[@]}" -j 0 "$folder/lib" || true
         touch "$stamp"
     fi
     export PATH=$PWD/$folder/bin:$PATH

@@ -21,9 +21,19 @@ else
     prepare .venv constraints.txt "${packages[@]}"
     ruff check .
     ruff format --check .
-    mypy --num-workers 2
     lint-imports
+    # mypy's first run is long, so it takes the time in which the tests wait.
+    report=$(mktemp)
+    trap 'rm -f "$report"' EXIT
+    nice -n 19 mypy >"$report" 2>&1 &
+    types=$!
 fi
 # The tests start many processes. Where Python is told not to keep bytecode, each would compile these.
 python -m compileall -qq orca tests
-exec pytest ${arguments[@]+"${arguments[@]}"}
+status=0
+pytest ${arguments[@]+"${arguments[@]}"} || status=$?
+if ! $oldest; then
+    wait "$types" || status=$?
+    echo "mypy: $(cat "$report")"
+fi
+exit "$status"
