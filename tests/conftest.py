@@ -1,5 +1,6 @@
 """One SparkSession and one Ray cluster serve all the tests that need them."""
 
+import gc
 from unittest import mock
 
 import pytest
@@ -20,6 +21,10 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.cluster)
         if "long" in item.keywords and not config.getoption("--all"):
             item.add_marker(pytest.mark.skip(reason="runs with --all"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Otherwise each full collection visits all that has been imported.
 
 
 @pytest.fixture(scope="session")

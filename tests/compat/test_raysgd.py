@@ -67,8 +67,9 @@ STYLES = {
 @pytest.mark.parametrize("style", STYLES)
 def test_each_trainer_finds_the_line(style, count):
     trainer = STYLES[style](count)
-    stats = trainer.train(20)[-1] if style == "zoo" else [trainer.train() for _ in range(20)][-1]
-    assert (stats["epoch"], stats["num_samples"]) == (20, 400)
+    epochs = 10 * count  # The same number of steps.
+    history = trainer.train(epochs) if style == "zoo" else [trainer.train() for _ in range(epochs)]
+    assert (history[-1]["epoch"], history[-1]["num_samples"]) == (epochs, 400)
     result = trainer.validate()
     assert result["num_samples"] == 101 and "val_accuracy" not in result
     assert result["validation_loss" if style == "0.8.2" else "val_loss"] < 1e-3

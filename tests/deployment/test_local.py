@@ -19,14 +19,24 @@ from tests.support import is_gone
 def family():
     return [p for p in psutil.Process().children(True) if not is_gone(p.pid)]
 
-init_orca_context(cores=2)
-stop_orca_context()
-assert not family()
+def one_fit(spark, **options):
+    adam = lambda model, config: torch.optim.Adam(model.parameters())
+    est = Estimator.from_torch(model=Digits, optimizer=adam, loss=nn.CrossEntropyLoss(), **options)
+    df = spark.range(10).selectExpr("array_repeat(id / 10, 64) x", "id")
+    assert est.fit(df, feature_cols="x", label_cols="id")[0]["num_samples"] == 10
+    return est
+
+job = one_fit
+if sys.argv[1] == "restarted, with every call":
+    job = digits_job
+    init_orca_context(cores=2)
+    stop_orca_context()
+    assert not family()
 context = init_orca_context(cores=2, init_ray_on_spark=True)
 assert context is OrcaContext.get_spark_context() and context.master == "local[2]"
 ray = OrcaContext.get_ray_context()
 assert (ray.num_ray_nodes, ray.ray_node_cpu_cores) == (1, 2)
-est = digits_job(OrcaContext.get_spark_session(), workers_per_node=2)
+est = job(OrcaContext.get_spark_session(), workers_per_node=2)
 assert est._controller.apply(lambda _: os.environ["HOME"]) == [os.environ["HOME"]] * 2
 
 processes, token = family(), os.environ["RAY_AUTH_TOKEN"]
@@ -50,7 +60,10 @@ assert "RAY_AUTH_TOKEN" not in os.environ
 """
 
 
-def test_local_mode_stays_on_loopback_contacts_nothing_and_leaves_nothing(tmp_path):
+@pytest.mark.parametrize(
+    "life", ["one fit", pytest.param("restarted, with every call", marks=pytest.mark.long)]
+)
+def test_local_mode_stays_on_loopback_contacts_nothing_and_leaves_nothing(tmp_path, life):
     (tmp_path / "networks.py").write_text(MODULE)
     (tmp_path / "home").mkdir()
     with socket.create_server(("127.0.0.1", 0)) as proxy:  # It records, and forwards nothing.
@@ -59,7 +72,7 @@ def test_local_mode_stays_on_loopback_contacts_nothing_and_leaves_nothing(tmp_pa
             name: url for each in ("http_proxy", "https_proxy") for name in (each, each.upper())
         }
         done = run_program(
-            tmp_path, DIGITS + LIFE, HOME=str(tmp_path / "home"), no_proxy="", **proxies
+            tmp_path, DIGITS + LIFE, life, HOME=str(tmp_path / "home"), no_proxy="", **proxies
         )
         proxy.setblocking(False)
         with pytest.raises(BlockingIOError):
