@@ -1,0 +1,20 @@
+"""A seeded run gives the weights and the history that it gave in each release."""
+
+import pytest
+
+from tests.released.recordings import RELEASES, assert_matches, read, tolerance_for
+from tests.released.runs import RUNS
+
+CASES = [
+    pytest.param(release, name, marks=[pytest.mark.cluster] * RUNS[name].on_cluster)
+    for release in RELEASES
+    # Runs on equally many workers follow each other, and so find them started.
+    for name in sorted(read(release, "runs"), key=lambda name: RUNS[name].workers)
+]
+
+
+@pytest.mark.parametrize(("release", "name"), CASES)
+def test_a_seeded_run_gives_what_it_gave(release, name):
+    run = RUNS[name]
+    tolerance = tolerance_for(release, run.precision)
+    assert_matches(run.function(run.workers), read(release, "runs")[name], tolerance)
