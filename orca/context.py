@@ -7,7 +7,7 @@ from typing import Any
 from orca import _files
 from orca._arguments import check_choice, check_count, parse_bytes
 from orca._cluster import spark_session
-from orca._cluster.runtime import RUNTIME, RayContext
+from orca._cluster.runtime import RUNTIME, RayCluster
 
 __all__ = ["OrcaContext", "init_orca_context", "stop_orca_context"]
 
@@ -92,6 +92,23 @@ def stop_orca_context() -> None:
     RUNTIME.stop()
 
 
+class RayContext:
+    """The Ray cluster in use."""
+
+    @property
+    def num_ray_nodes(self) -> int:
+        """How many nodes can run workers."""
+        return len(RayCluster.nodes())
+
+    @property
+    def ray_node_cpu_cores(self) -> int:
+        """The cores of the smallest such node."""
+        return int(min((node["Resources"]["CPU"] for node in RayCluster.nodes()), default=0))
+
+
+_RAY_CONTEXT = RayContext()
+
+
 class _Settings(type):
     @property
     def pandas_read_backend(cls) -> str:
@@ -121,4 +138,5 @@ class OrcaContext(metaclass=_Settings):
     @staticmethod
     def get_ray_context() -> RayContext:
         """Return an object with ``num_ray_nodes`` and ``ray_node_cpu_cores``."""
-        return RUNTIME.ray()
+        RUNTIME.ray()
+        return _RAY_CONTEXT

@@ -7,6 +7,7 @@ import pytest
 
 from orca import OrcaContext, init_orca_context, stop_orca_context
 from orca._cluster import environment
+from orca._cluster.runtime import RUNTIME
 from tests.support import QUICK_JVM
 
 
@@ -41,7 +42,7 @@ def spark():
 
 @pytest.fixture(scope="session")
 def ray_cluster(spark):
-    return OrcaContext.get_ray_context()
+    return RUNTIME.ray()
 
 
 @pytest.fixture(params=[1, pytest.param(2, marks=pytest.mark.cluster)], ids=["local", "2-workers"])

@@ -16,28 +16,24 @@ from orca._log import logger
 from orca.errors import ClusterError
 
 
-class RayContext:
-    """The Ray cluster in use."""
+class RayCluster:
+    """The Ray cluster in use, as orca's own code sees it."""
 
-    def __init__(self, folder: str | None) -> None:
+    def __init__(self, folder: str | None, stack: contextlib.ExitStack) -> None:
         # The private folder of a Ray that orca embedded; None for any other.
-        self._folder = folder
-        self._closers: list[Callable[[], None]] = []
+        self.folder = folder
+        self._stack = stack
 
-    def _nodes(self) -> list[dict[str, Any]]:
+    @staticmethod
+    def nodes() -> list[dict[str, Any]]:
+        """Return Ray's records of the nodes that can run workers."""
         import ray
 
         return [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
 
-    @property
-    def num_ray_nodes(self) -> int:
-        """How many nodes can run workers."""
-        return len(self._nodes())
-
-    @property
-    def ray_node_cpu_cores(self) -> int:
-        """The cores of the smallest such node."""
-        return int(min((node["Resources"]["CPU"] for node in self._nodes()), default=0))
+    def on_stop(self, callback: Callable[[], object]) -> None:
+        """Have the context's stop call this, unless the user has shut this Ray down by then."""
+        self._stack.callback(lambda: _ray_identity() and callback())
 
 
 class Runtime:
@@ -49,9 +45,10 @@ class Runtime:
         self._lock = threading.RLock()
         self._session: Any = None
         self._owns_session = False
-        self._ray: RayContext | None = None
+        self._ray: RayCluster | None = None
         self._ray_identity: Any = None
         self._ray_stack = contextlib.ExitStack()
+        self._callbacks = contextlib.ExitStack()
 
     def configure(self, options: Options) -> None:
         """Take the arguments of ``init_orca_context``."""
@@ -79,7 +76,7 @@ class Runtime:
                 self._stop_at_exit()
             return self._session
 
-    def _current_ray(self) -> RayContext | None:
+    def _current_ray(self) -> RayCluster | None:
         if self._ray is not None and self._ray_identity != _ray_identity():
             self._ray = None  # The user shut it down, and may have started another.
             if self._ray_identity is not None and _ray_identity() is not None:
@@ -87,7 +84,7 @@ class Runtime:
             self._ray_stack.close()
         return self._ray
 
-    def ray(self, session: Any = None, timeout: float = 300) -> RayContext:
+    def ray(self, session: Any = None, timeout: float = 300) -> RayCluster:
         """Return the Ray cluster, starting or joining one if there is none."""
         with self._lock:
             if (current := self._current_ray()) is not None:
@@ -97,7 +94,7 @@ class Runtime:
             except BaseException:
                 self._ray_stack.close()
                 raise
-            self._ray, self._ray_identity = RayContext(folder), _ray_identity()
+            self._ray, self._ray_identity = RayCluster(folder, self._ray_stack), _ray_identity()
             self._stop_at_exit()
             return self._ray
 
@@ -118,6 +115,11 @@ class Runtime:
             return folder
         return None
 
+    def on_stop(self, callback: Callable[[], object]) -> None:
+        """Have the next stop, or else the program's exit, call this before Ray and Spark end."""
+        self._callbacks.callback(callback)
+        self._stop_at_exit()
+
     def _stop_at_exit(self) -> None:
         # Registered anew, so that it runs before the handlers of what was just started.
         atexit.unregister(self.stop)
@@ -128,10 +130,9 @@ class Runtime:
         with self._lock, contextlib.ExitStack() as stack:
             if self._owns_session:
                 stack.callback(spark_session.stop, self._session)
-            context = self._current_ray()
+            self._current_ray()  # A Ray that the user has put in the place of orca's is theirs.
             stack.callback(self._ray_stack.close)
-            for close in context._closers if context else ():
-                stack.callback(close)
+            stack.callback(self._callbacks.close)
             self._session, self._owns_session, self._ray = None, False, None
             self.options = Options()
 

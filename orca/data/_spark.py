@@ -234,6 +234,16 @@ class SparkXShards(XShards):
         return self
 
 
+def plan_of(shards: SparkXShards) -> tuple[Any, Decoder]:
+    """Return the DataFrame under some shards, and what makes shards of a partition's batches."""
+    return shards._plan()
+
+
+def of_predictions(df: Any) -> SparkXShards:
+    """Return a dict shard for each partition of a DataFrame whose last column is predicted."""
+    return SparkXShards._of_predictions(df)
+
+
 def _keys_for(session: Any, partitions: int) -> list[int]:
     """Return, for each partition, a key that Spark's hash partitioning sends there."""
     keys: dict[int, int] = {}

@@ -14,6 +14,7 @@ pytestmark = pytest.mark.cluster
 
 LIFE = """
 import glob, ipaddress, psutil
+from orca._cluster.runtime import RUNTIME
 from tests.support import is_gone
 
 def family():
@@ -47,7 +48,7 @@ for address in [end.ip for each in sockets for end in (each.laddr, each.raddr) i
     assert ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback, address
 commands = [p.info["cmdline"] or [] for p in psutil.process_iter(["cmdline"]) if p.pid in pids]
 assert commands and not any(token in " ".join(each) for each in commands)
-folder = ray._folder
+folder = RUNTIME.ray().folder
 assert os.stat(folder).st_mode & 0o077 == 0
 logs = [name for name in glob.glob(f"{folder}/**", recursive=True) if os.path.isfile(name)]
 assert logs and not any(token.encode() in open(name, "rb").read() for name in logs)

@@ -131,7 +131,7 @@ class TorchTrainer(BaseTrainer):
         )
         config = dict(config or {})
         if BATCH_SIZE in config:
-            workers = num_workers or RUNTIME.ray().num_ray_nodes
+            workers = num_workers or len(RUNTIME.ray().nodes())
             config[BATCH_SIZE] = _share("config[BATCH_SIZE]", config[BATCH_SIZE], workers)
         self._batch_size = config.get(BATCH_SIZE, config.get("batch_size", 16))
         parts = {

@@ -15,7 +15,7 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from orca._cluster import shipping
-from orca._cluster.runtime import RayContext
+from orca._cluster.runtime import RayCluster
 from orca.errors import ClusterError
 from orca.learn.pytorch._engine.host import Host
 from orca.learn.pytorch._settings import Settings
@@ -80,23 +80,23 @@ def _actor_class() -> Any:
 class Pool:
     """This process's workers on one Ray cluster."""
 
-    _of: ClassVar["weakref.WeakKeyDictionary[RayContext, Pool]"] = weakref.WeakKeyDictionary()
+    _of: ClassVar["weakref.WeakKeyDictionary[RayCluster, Pool]"] = weakref.WeakKeyDictionary()
 
     @classmethod
-    def of(cls, context: RayContext) -> "Pool":
+    def of(cls, context: RayCluster) -> "Pool":
         """Return a cluster's pool."""
         if context not in cls._of:
             cls._of[context] = cls(context)
         return cls._of[context]
 
-    def __init__(self, context: RayContext) -> None:
-        self.folder = context._folder
+    def __init__(self, context: RayCluster) -> None:
+        self.folder = context.folder
         self.embedded = self.folder is not None
         self.groups: weakref.WeakSet[Any] = weakref.WeakSet()
         self.closed = False
         self._class = _actor_class()
         self._warm: collections.deque[tuple[Actor, float]] = collections.deque()
-        context._closers.append(self.close)
+        context.on_stop(self.close)
 
     def release_idle(self) -> None:
         """Take the workers of estimators that are between calls. They restart from snapshots."""

@@ -11,7 +11,7 @@ from typing import Any
 import ray
 
 from orca._cluster import shipping
-from orca._cluster.runtime import RayContext
+from orca._cluster.runtime import RayCluster
 from orca.errors import ClusterError
 from orca.learn.pytorch._driver.group import Group, WorkerLost, as_error
 from orca.learn.pytorch._driver.ray_actors import Actor, Demand, Pool
@@ -26,14 +26,14 @@ _CAUSE_SECONDS = 5.0
 class RayGroup(Group):
     """One actor a rank."""
 
-    def __init__(self, context: RayContext, settings: Settings, fresh: bool) -> None:
+    def __init__(self, context: RayCluster, settings: Settings, fresh: bool) -> None:
         """With ``fresh`` the processes are new, and end with the group."""
         super().__init__()
         self._pool = pool = Pool.of(context)
         self._timeout = settings.timeout
         self._actors: list[Actor] = []
         self.on_loopback = pool.embedded
-        nodes = context._nodes()
+        nodes = context.nodes()
         demand = Demand.of(settings, nodes, pool.embedded)
         seats = [index for index, count in enumerate(demand.bundles) for _ in range(count)]
         self.size = len(seats)

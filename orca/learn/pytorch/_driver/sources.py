@@ -13,6 +13,7 @@ from orca._cluster import shipping, spark_jobs
 from orca._columnar import batches, predictions, shards
 from orca._columnar.selection import Selection, arrow_fields, resolve, select
 from orca.data._local import LocalXShards
+from orca.data._spark import SparkXShards
 from orca.data._xshards import XShards
 from orca.errors import DataError
 from orca.learn.pytorch._driver.group import Group
@@ -47,7 +48,7 @@ class Source:
 
 def source_for(data: Any, selection: Selection, supervisor: Supervisor, labelled: bool) -> Source:
     """Return the source for a ``data`` argument."""
-    if spark_jobs.is_dataframe(data) or (isinstance(data, XShards) and data._in_spark):
+    if spark_jobs.is_dataframe(data) or isinstance(data, SparkXShards):
         from orca.learn.pytorch._driver import spark_sources
 
         if isinstance(data, XShards):

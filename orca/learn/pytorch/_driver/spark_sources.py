@@ -14,7 +14,7 @@ from orca._columnar import predictions
 from orca._transport.flight import FlightRoute
 from orca._transport.routes import Route
 from orca._transport.staging import StagedRoute, staging_folder
-from orca.data._spark import SparkXShards
+from orca.data._spark import SparkXShards, of_predictions, plan_of
 from orca.data._xshards import XShards
 from orca.errors import DataError
 from orca.learn.pytorch._driver import spark_scoring, tasks
@@ -64,7 +64,7 @@ class _SparkSource(Source):
 
     def _require_task_slot(self) -> None:
         if not self.supervisor.settings.in_process:
-            ray_on_spark.require_free_slot(self.session, RUNTIME.ray()._nodes())
+            ray_on_spark.require_free_slot(self.session, RUNTIME.ray().nodes())
 
     @contextlib.contextmanager
     def _route(self, group: Group, intake: Intake) -> Iterator[Route]:
@@ -155,7 +155,7 @@ class FrameSource(_SparkSource):
         df = spark_scoring.with_predictions(
             self.data, self._projection, scorer, predictions.KEY, kind
         )
-        return SparkXShards._of_predictions(df)
+        return of_predictions(df)
 
 
 class ShardSource(_SparkSource):
@@ -165,10 +165,10 @@ class ShardSource(_SparkSource):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self.session = self.data._frame.sparkSession
+        self.session = plan_of(self.data)[0].sparkSession
 
     def _rows(self) -> tuple[Any, Callable[[tasks.Batches], tasks.Batches]]:
-        frame, decode = self.data._plan()
+        frame, decode = plan_of(self.data)
         return frame, functools.partial(tasks.shards_to_batches, decode, self.selection)
 
     def _scored(self, group: Group, intake: Intake, scorer: tasks.Scorer) -> SparkXShards:

@@ -43,7 +43,7 @@ class Supervisor:
             return int(self._group.size)
         from orca.learn.pytorch._driver.ray_actors import Demand
 
-        nodes = RUNTIME.ray(timeout=self.settings.timeout)._nodes()
+        nodes = RUNTIME.ray(timeout=self.settings.timeout).nodes()
         return self.settings.workers_per_node * max(len(Demand.suited(self.settings, nodes)), 1)
 
     def current_snapshot(self) -> Snapshot:
