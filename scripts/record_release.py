@@ -5,18 +5,21 @@ Files that exist are left alone, as a recording must not follow the code that it
 """
 
 import contextlib
+import json
 import sys
 import tempfile
 from pathlib import Path
 
+import cloudpickle
 import torch
 
 import orca
-from orca.learn.pytorch import TrainingOperator
+from orca.learn.pytorch import AverageMeter, AverageMeterCollection, TrainingOperator
+from orca.learn.pytorch.callbacks import Callback
 
 sys.path.append(str(Path(__file__).resolve().parent.parent))  # Last, so that PYTHONPATH wins.
 
-from tests.released import parts, recordings, runs
+from tests.released import parts, recordings, runs, stored, surface
 
 
 def require_same_orca_on_workers():
@@ -39,11 +42,82 @@ def record_runs(path):
     torch.save({name: run.function(run.workers) for name, run in runs.RUNS.items()}, path)
 
 
+def record_surface(path):
+    path.write_text(json.dumps(surface.describe(), indent=1, sort_keys=True) + "\n")
+
+
+def checkpoints():
+    """Yield a name, the bytes of a checkpoint, and how the run that wrote it ended."""
+    for ranks, step in stored.STOPS.items():
+        with stored.folder() as memory:
+            outcome = stored.watched_fit(memory, ranks)
+            content = memory.cat_file(f"{stored.FOLDER}/steps/iter={step}.ckpt")
+        yield f"mid-epoch-{ranks}", content, outcome
+    trainer = runs.raysgd_trainer(2)
+    trainer.train(num_steps=7)  # Two steps into the second pass.
+    content = Path(trainer.save("raysgd.ckpt")).read_bytes()
+    yield "raysgd", content, stored.train_on(trainer)
+    trainer.shutdown()
+
+
+def pickles():
+    """Yield a name, the bytes of a pickle, and what using the original gave."""
+    program = {"__name__": "__main__"}
+    exec(compile((recordings.HERE / "user_program.py").read_text(), "program.py", "exec"), program)
+    classes = {"operator": program["Drifts"], "stopper": program["Impatient"]}
+    classes["callback"] = program["Scores"](stored.SCORES)
+    yield "subclasses", cloudpickle.dumps(classes), stored.use_classes(classes)
+
+    callbacks, taken = stored.builtin_callbacks(), []
+
+    class Pickles(Callback):
+        def after_train_epoch(self, runner):
+            taken.append(cloudpickle.dumps(callbacks))
+
+    with stored.folder() as memory:
+        stored.use_callbacks(memory, [*callbacks, Pickles()])
+    with stored.folder() as memory:
+        yield "callbacks", taken[-1], stored.use_callbacks(memory, callbacks)
+
+    metrics = stored.new_metrics()
+    for each in metrics.values():
+        each(*stored.scored_batch(0))
+    yield "metrics", cloudpickle.dumps(metrics), stored.use_metrics(metrics)
+
+    meter, collection = AverageMeter(), AverageMeterCollection()
+    meter.update(1, 3)
+    meter.update(5)
+    collection.update({"loss": 2.0, "note": "first"}, 6)
+    yield "meters", cloudpickle.dumps([meter, collection]), None
+
+    with runs.estimator(1) as est:
+        history = est.fit(parts.regression(20), 2, validation_data=parts.regression(5, 1))
+    yield "history", cloudpickle.dumps(history), list(history)
+
+
+def record_stored_files(path):
+    folder, outcomes = recordings.formats_of(orca.__version__), {"python": sys.version_info[:2]}
+    folder.mkdir(exist_ok=True)
+    local = [recordings.HERE.parents[1], Path(orca.__file__).parent, Path.cwd(), sys.prefix]
+    for suffix, files in (("ckpt", checkpoints()), ("pickle", pickles())):
+        for name, content, outcome in files:
+            if leaked := [each for each in local if str(each).encode() in content]:
+                raise RuntimeError(f"{name}.{suffix} would hold the path {leaked[0]}.")
+            (folder / f"{name}.{suffix}").write_bytes(content)
+            outcomes[name] = outcome
+    torch.save(outcomes, path)
+
+
 def main():
     print(f"Recording orca {orca.__version__} from {Path(orca.__file__).resolve().parent}")
     folder = recordings.HERE / orca.__version__
-    recorders = {folder / "canary.pt": record_canary, folder / "runs.pt": record_runs}
-    parts.one_thread()
+    recorders = {
+        folder / "canary.pt": record_canary,
+        folder / "runs.pt": record_runs,
+        folder / "surface.json": record_surface,
+        folder / "outcomes.pt": record_stored_files,
+    }
+    torch.set_num_threads(1)
     # Ray's workers import from the working directory, which may hold another orca.
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         orca.init_orca_context(cores=4, master="local[2]")

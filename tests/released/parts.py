@@ -76,7 +76,3 @@ def adam(model, config=None):
 
 def decay(optimizer, config=None):
     return torch.optim.lr_scheduler.StepLR(optimizer, 3, 0.75)
-
-
-def one_thread():
-    torch.set_num_threads(1)

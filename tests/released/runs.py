@@ -18,10 +18,16 @@ from tests import support
 from tests.released import parts
 
 
-def estimator(workers, **options):
+def estimator(workers, model=parts.regressor, **options):
     """Make every estimator of these tests. ``tests.support`` chooses the back end."""
-    fixed = {"model": parts.regressor, "optimizer": parts.sgd, "loss": nn.MSELoss(), "seed": 7}
-    return support.estimator(workers, initialization_hook=parts.one_thread, **(fixed | options))
+
+    def create(config):
+        # Not in an initialization_hook, which makes each estimator start new processes.
+        torch.set_num_threads(1)
+        return model(config)
+
+    fixed = {"model": create, "optimizer": parts.sgd, "loss": nn.MSELoss(), "seed": 7}
+    return support.estimator(workers, **(fixed | options))
 
 
 def needs_cluster(workers):
@@ -181,6 +187,7 @@ def raysgd_trainer(workers):
     """RaySGD has no ``seed``: the creator's own fixes the run."""
 
     def model(config):
+        torch.set_num_threads(1)
         torch.manual_seed(7)
         return parts.normalised()
 
@@ -190,7 +197,6 @@ def raysgd_trainer(workers):
         optimizer_creator=parts.adam,
         loss_creator=nn.MSELoss,
         scheduler_creator=parts.decay,
-        initialization_hook=parts.one_thread,
         config={BATCH_SIZE: 6 * workers},
         num_workers=workers,
         use_gpu=False,

@@ -8,8 +8,7 @@ from tests.released.runs import RUNS
 CASES = [
     pytest.param(release, name, marks=[pytest.mark.cluster] * RUNS[name].on_cluster)
     for release in RELEASES
-    # Runs on equally many workers follow each other, and so find them started.
-    for name in sorted(read(release, "runs"), key=lambda name: RUNS[name].workers)
+    for name in read(release, "runs")
 ]
 
 
