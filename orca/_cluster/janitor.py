@@ -1,10 +1,10 @@
-"""A small process that clears up after the embedded Ray if the driver is killed."""
+"""Ending the processes that orca started: when it stops, and also if the driver is killed."""
 
 import contextlib
 import os
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import psutil
 
@@ -24,6 +24,25 @@ for process in processes:
 psutil.wait_procs(processes, 1)
 shutil.rmtree(folder, ignore_errors=True)
 """
+
+
+def kill(processes: Iterable[psutil.Process]) -> None:
+    """Kill those of the processes that are still there."""
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+
+
+@contextlib.contextmanager
+def ending(process: subprocess.Popen) -> Iterator[None]:
+    """Wait for a process that the block tells to end, and kill what is left of its family."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(psutil.Error):
+            parent = psutil.Process(process.pid)
+            stack.callback(kill, [parent, *parent.children(recursive=True)])
+        yield
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(10)
 
 
 @contextlib.contextmanager

@@ -1,17 +1,23 @@
 """Ray on Spark's executors, sized so that task slots stay free to feed it."""
 
+from __future__ import annotations
+
 import contextlib
 import logging
 import os
 import sys
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar
-from unittest import mock
+from typing import TYPE_CHECKING, Any
 
 from orca._arguments import parse_bytes
-from orca._cluster import environment, ray_embedded, spark_jobs, spark_session
+from orca._cluster import environment, janitor, patches, ray_embedded, spark_jobs, spark_session
 from orca.errors import ClusterError
+
+if TYPE_CHECKING:
+    from pyspark.sql import SparkSession
+    from ray.util.spark.cluster_init import RayClusterOnSpark
 
 _EXECUTOR_WAIT_SECONDS = 60
 _ELSEWHERE = "pass ray_address for a separate Ray cluster, or use backend='local'"
@@ -26,18 +32,11 @@ class Size:
     gpus: int
 
 
-def is_possible(session: Any) -> bool:
+def is_possible(session: SparkSession) -> bool:
     """Whether Ray can run on this session's executors."""
-    if session is None or spark_session.is_connect(session):
+    if spark_session.is_connect(session):
         return False
-    return bool(session.sparkContext.master.startswith(("spark://", "local-cluster[", "yarn")))
-
-
-def executor_cores(session: Any) -> list[int]:
-    """Return the cores of each live executor."""
-    executors = session.sparkContext._jsc.sc().statusStore().executorList(True)
-    summaries = (executors.apply(index) for index in range(executors.size()))
-    return [each.totalCores() for each in summaries if each.id() != "driver"]
+    return str(session.sparkContext.master).startswith(("spark://", "local-cluster[", "yarn"))
 
 
 def expected_executors(conf: dict[str, str]) -> int:
@@ -74,14 +73,14 @@ def plan(conf: dict[str, str], cores: list[int]) -> Size:
     return Size(len(cores), least - max(task, least // 4), gpus)
 
 
-def require_free_slot(session: Any, ray_nodes: list[dict[str, Any]]) -> None:
+def require_free_slot(session: SparkSession, ray_nodes: list[dict[str, Any]]) -> None:
     """Raise if a Ray cluster on the executors holds all of Spark's task slots."""
     resources = (node["Resources"] for node in ray_nodes)
     held = sum(each.get("CPU", 0) for each in resources if each.get("NODE_ID_AS_RESOURCE", 0) > 0)
     if not held or not is_possible(session):
         return
     conf = session.sparkContext.getConf()
-    total = sum(executor_cores(session))
+    total = sum(patches.executor_cores(session))
     elastic = conf.get("spark.dynamicAllocation.enabled", "false").lower() == "true"
     if total - held < int(conf.get("spark.task.cpus", "1")) and not elastic:
         raise ClusterError(
@@ -90,7 +89,7 @@ def require_free_slot(session: Any, ray_nodes: list[dict[str, Any]]) -> None:
         )
 
 
-def _describe_executor(_: Any) -> Any:
+def _describe_executor(_: object) -> Iterator[object]:
     import importlib.util
 
     import psutil
@@ -102,13 +101,14 @@ def _describe_executor(_: Any) -> Any:
     yield pa.RecordBatch.from_pylist([facts])
 
 
-def start(session: Any, timeout: float, stack: contextlib.ExitStack) -> Size:
+def start(session: SparkSession, timeout: float, stack: contextlib.ExitStack) -> Size:
     """Start Ray on the executors, and leave on ``stack`` what stops it."""
     conf = dict(session.sparkContext.getConf().getAll())
     deadline = time.monotonic() + min(timeout, _EXECUTOR_WAIT_SECONDS)
-    while len(executor_cores(session)) < expected_executors(conf) and time.monotonic() < deadline:
+    expected = expected_executors(conf)
+    while len(cores := patches.executor_cores(session)) < expected and time.monotonic() < deadline:
         time.sleep(0.2)
-    size = plan(conf, executor_cores(session))
+    size = plan(conf, cores)
     with spark_jobs.readable_errors():
         schema = "path string, memory long, missing string"
         probe = spark_jobs.map_batches(session.range(0, 1, 1, 1), _describe_executor, schema)
@@ -119,27 +119,19 @@ def start(session: Any, timeout: float, stack: contextlib.ExitStack) -> Size:
     path = os.pathsep.join([os.path.dirname(sys.executable), executor.path])
     import ray
     from ray.util import spark as launcher
-    from ray.util.spark import cluster_init
 
-    globals()["StartHook"] = _start_hook({**shared, "PATH": path})
+    globals()["StartHook"] = _start_hook({**shared, "PATH": path}, stack)
     wanted = {
         **ray_embedded.private_home(stack),
         "RAY_ON_SPARK_START_HOOK": f"{__name__}.StartHook",
     }
     text = conf.get("spark.executor.memory", "1g")
     memory = parse_bytes("spark.executor.memory", text + "m" * text.isdigit())
-    session._jvm.SparkSession.setActiveSession(session._jsparkSession)  # It is set by thread.
     chatter = logging.getLogger("ray.util.spark")
     stack.callback(chatter.setLevel, chatter.level)
     chatter.setLevel(logging.ERROR)
     try:
-        with (
-            environment.variables(wanted),
-            # Ray's own parser fails on sizes such as "4gb".
-            mock.patch.object(
-                cluster_init, "get_configured_spark_executor_memory_bytes", lambda _: memory
-            ),
-        ):
+        with environment.variables(wanted), patches.ray_on_spark(session, memory):
             address, _ = launcher.setup_ray_cluster(
                 max_worker_nodes=size.nodes,
                 num_cpus_worker_node=size.cpus,
@@ -154,7 +146,6 @@ def start(session: Any, timeout: float, stack: contextlib.ExitStack) -> Size:
             f"Ray did not start on the executors: {error.__cause__ or error}\n"
             f"Install 'ray[default]' on the driver and the executors, {_ELSEWHERE}."
         ) from error
-    stack.callback(launcher.shutdown_ray_cluster)
     ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
     joined = sum(node["Alive"] for node in ray.nodes()) - 1
     if joined < size.nodes:
@@ -165,8 +156,9 @@ def start(session: Any, timeout: float, stack: contextlib.ExitStack) -> Size:
     return size
 
 
-def _start_hook(shipped: dict[str, str]) -> type:
-    """Return the class through which Ray takes variables to its nodes: not by a command line."""
+def _start_hook(variables: dict[str, str], stack: contextlib.ExitStack) -> type:
+    """Return Ray's hook. It takes variables to the nodes, which a command line would show."""
+    from ray.util.spark import shutdown_ray_cluster
     from ray.util.spark.databricks_hook import DefaultDatabricksRayOnSparkStartHook
     from ray.util.spark.start_hook_base import RayOnSparkStartHook
 
@@ -174,12 +166,15 @@ def _start_hook(shipped: dict[str, str]) -> type:
     base: Any = DefaultDatabricksRayOnSparkStartHook if on_databricks else RayOnSparkStartHook
 
     class StartHook(base):
-        variables: ClassVar = shipped
-
         def __init__(self) -> None:
             super().__init__(False)
 
         def custom_environment_variables(self) -> dict[str, str]:
-            return {**super().custom_environment_variables(), **self.variables}
+            return {**super().custom_environment_variables(), **variables}
+
+        def on_cluster_created(self, cluster: RayClusterOnSpark) -> None:
+            super().on_cluster_created(cluster)
+            stack.enter_context(janitor.ending(cluster.head_proc))  # Ray does not wait for it.
+            stack.callback(lambda: cluster.is_shutdown or shutdown_ray_cluster())
 
     return StartHook

@@ -1,5 +1,7 @@
 """The one Spark session and the one Ray of this process, and which of them orca must stop."""
 
+from __future__ import annotations
+
 import atexit
 import contextlib
 import logging
@@ -8,12 +10,15 @@ import socket
 import sys
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from orca._cluster import environment, ray_embedded, ray_on_spark, spark_session
 from orca._cluster.spark_session import Options
 from orca._log import logger
 from orca.errors import ClusterError
+
+if TYPE_CHECKING:
+    from pyspark.sql import SparkSession
 
 
 class RayCluster:
@@ -43,10 +48,10 @@ class Runtime:
         self.options = Options()
         self.pandas_read_backend = "spark"
         self._lock = threading.RLock()
-        self._session: Any = None
+        self._session: SparkSession | None = None
         self._owns_session = False
         self._ray: RayCluster | None = None
-        self._ray_identity: Any = None
+        self._ray_identity: tuple[str, str] | None = None
         self._ray_stack = contextlib.ExitStack()
         self._callbacks = contextlib.ExitStack()
 
@@ -56,7 +61,7 @@ class Runtime:
             old, running = self.options, self._current_ray() is not None
             if running and options.ray_address not in (None, old.ray_address):
                 raise ValueError("Ray is running. Call stop_orca_context() to change ray_address.")
-            if self._owns_session and spark_session.is_alive(self._session):
+            if self._session and self._owns_session and spark_session.is_alive(self._session):
                 if spark_session.settings_for(old) != spark_session.settings_for(options):
                     logger.warning(
                         "Spark is already running and keeps its settings. "
@@ -64,7 +69,7 @@ class Runtime:
                     )
             self.options = options
 
-    def session(self) -> Any:
+    def session(self) -> SparkSession:
         """Return the live SparkSession, starting one if there is none."""
         with self._lock:
             if self._session is None or not spark_session.is_alive(self._session):
@@ -79,12 +84,12 @@ class Runtime:
     def _current_ray(self) -> RayCluster | None:
         if self._ray is not None and self._ray_identity != _ray_identity():
             self._ray = None  # The user shut it down, and may have started another.
-            if self._ray_identity is not None and _ray_identity() is not None:
+            if _ray_identity() is not None:
                 self._ray_stack.pop_all()
             self._ray_stack.close()
         return self._ray
 
-    def ray(self, session: Any = None, timeout: float = 300) -> RayCluster:
+    def ray(self, session: SparkSession | None = None, timeout: float = 300) -> RayCluster:
         """Return the Ray cluster, starting or joining one if there is none."""
         with self._lock:
             if (current := self._current_ray()) is not None:
@@ -98,14 +103,14 @@ class Runtime:
             self._stop_at_exit()
             return self._ray
 
-    def _start_ray(self, session: Any, timeout: float) -> str | None:
+    def _start_ray(self, session: SparkSession | None, timeout: float) -> str | None:
         address = self.options.ray_address or os.environ.get("RAY_ADDRESS")
         if _ray_identity() is not None:
             logger.info("Using the Ray that is already initialised.")
         elif address and address != "local":
             _join(address, self._ray_stack)
             logger.info("Using the Ray cluster at %s.", address)
-        elif ray_on_spark.is_possible(session):
+        elif session is not None and ray_on_spark.is_possible(session):
             size = ray_on_spark.start(session, timeout, self._ray_stack)
             logger.info("Started Ray on %d executors, %d core(s) each.", size.nodes, size.cpus)
         else:
@@ -128,7 +133,7 @@ class Runtime:
     def stop(self) -> None:
         """Release the workers, and stop what orca started."""
         with self._lock, contextlib.ExitStack() as stack:
-            if self._owns_session:
+            if self._session and self._owns_session:
                 stack.callback(spark_session.stop, self._session)
             self._current_ray()  # A Ray that the user has put in the place of orca's is theirs.
             stack.callback(self._ray_stack.close)
@@ -137,7 +142,7 @@ class Runtime:
             self.options = Options()
 
 
-def _ray_identity() -> Any:
+def _ray_identity() -> tuple[str, str] | None:
     ray = sys.modules.get("ray")
     if ray is None or not ray.is_initialized():
         return None

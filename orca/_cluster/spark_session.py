@@ -1,18 +1,20 @@
 """Finds, starts and stops the SparkSession."""
 
+from __future__ import annotations
+
 import contextlib
 import os
-import subprocess
 import sys
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING
 
-import psutil
-
-from orca._cluster import environment
+from orca._cluster import environment, janitor, patches
 from orca.errors import ClusterError
+
+if TYPE_CHECKING:
+    from pyspark.sql import DataFrame, SparkSession
 
 MODES = ("local", "spark-submit", "standalone", "yarn", "k8s")
 _TASK_PATH = os.path.join(os.path.dirname(os.path.abspath(__file__)), "task_path")
@@ -32,24 +34,24 @@ class Options:
     staging_dir: str | None = None
 
 
-def is_connect(session: Any) -> bool:
+def is_connect(session: SparkSession | DataFrame) -> bool:
     """Whether a session, or a DataFrame, belongs to Spark Connect."""
     return any(each.__module__.startswith("pyspark.sql.connect") for each in type(session).__mro__)
 
 
-def is_local(session: Any) -> bool:
+def is_local(session: SparkSession) -> bool:
     """Whether a session's tasks are known to run on this machine."""
-    return not is_connect(session) and session.sparkContext.master.split("[")[0] == "local"
+    return not is_connect(session) and str(session.sparkContext.master).split("[")[0] == "local"
 
 
-def is_alive(session: Any) -> bool:
+def is_alive(session: SparkSession) -> bool:
     """Whether a session has not been stopped."""
     if is_connect(session):
-        return not session.is_stopped
-    return session.sparkContext._jsc is not None
+        return not session.is_stopped  # type: ignore[attr-defined]
+    return patches.is_running(session.sparkContext)
 
 
-def live_session() -> Any:
+def live_session() -> SparkSession | None:
     """Return the session that this process already has, or None. Starts nothing."""
     if sys.modules.get("pyspark") is None:
         return None
@@ -60,11 +62,8 @@ def live_session() -> Any:
         with contextlib.suppress(PySparkException):
             if module is not None and is_alive(session := module.SparkSession.active()):
                 return session
-    context = getattr(getattr(sys.modules["pyspark"], "SparkContext", None), _ACTIVE, None)
+    context = patches.spark_state("active_spark_context")
     return None if context is None else sql.SparkSession(context)
-
-
-_ACTIVE = "_active_spark_context"
 
 
 def is_submitted() -> bool:
@@ -95,7 +94,7 @@ def settings_for(options: Options) -> dict[str, str]:
     return {**settings, **options.conf}
 
 
-def start(options: Options) -> Any:
+def start(options: Options) -> SparkSession:
     """Start a session."""
     import pyspark
     from pyspark.sql import SparkSession
@@ -108,8 +107,7 @@ def start(options: Options) -> Any:
     settings = settings_for(options)
     wanted = {}
     if is_submitted():
-        pyspark.SparkContext._ensure_initialized()  # SparkConf shows the submitted settings then.
-        submitted = pyspark.SparkConf()
+        submitted = patches.submitted_conf()
         settings = {key: value for key, value in settings.items() if not submitted.contains(key)}
     else:
         environment.require_java(17 if int(pyspark.__version__.split(".")[0]) >= 4 else 8)
@@ -120,7 +118,7 @@ def start(options: Options) -> Any:
         wanted |= {"SPARK_LOCAL_IP": "127.0.0.1", "SPARK_LOCAL_HOSTNAME": "localhost"}
     variables = environment.unless_set(wanted)
     # A JVM that is up already would not see the path, and a zipped orca has no such folder.
-    if local and pyspark.SparkContext._gateway is None and os.path.isdir(_TASK_PATH):
+    if local and patches.spark_state("gateway") is None and os.path.isdir(_TASK_PATH):
         settings.setdefault("spark.python.daemon.module", "orca_spark_daemon")
         paths = [os.environ.get("PYTHONPATH"), _TASK_PATH]
         variables["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
@@ -176,7 +174,7 @@ def _without_banner() -> Iterator[None]:
         os.close(original)
 
 
-def stop(session: Any) -> None:
+def stop(session: SparkSession) -> None:
     """Stop a session that orca started, and its JVM."""
     with contextlib.suppress(Exception):  # The JVM may be gone already.
         session.stop()
@@ -186,22 +184,8 @@ def stop(session: Any) -> None:
 
 def _stop_jvm() -> None:
     # pyspark keeps its JVM until Python exits, with the first session's memory and class path.
-    from pyspark import SparkContext
-
-    gateway = SparkContext._gateway
-    process = getattr(gateway, "proc", None)
-    if gateway is None or process is None:
-        return
-    children = []
-    with contextlib.suppress(psutil.Error):
-        children = psutil.Process(process.pid).children(recursive=True)
-    gateway.shutdown()
-    SparkContext._gateway = SparkContext._jvm = None
-    process.stdin.close()  # The JVM's sign to exit.
-    try:
-        process.wait(10)
-    except subprocess.TimeoutExpired:
-        process.kill()
-    for child in children:
-        with contextlib.suppress(psutil.Error):
-            child.kill()
+    gateway = patches.spark_state("gateway")
+    if process := getattr(gateway, "proc", None):
+        with janitor.ending(process):
+            patches.forget_gateway(gateway)
+            process.stdin.close()  # The JVM's sign to exit.

@@ -1,0 +1,120 @@
+"""All that touches private parts of Ray, pyspark and py4j. Look here first after an upgrade.
+
+A patch lasts for one ``with`` block, and only ever replaces a name that exists.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pkgutil
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from orca._cluster import environment
+from orca._log import logger
+
+if TYPE_CHECKING:
+    from py4j.java_gateway import JavaGateway
+    from pyspark import SparkConf, SparkContext
+    from pyspark.sql import SparkSession
+
+_NODE, _CONSTANTS = "ray._private.node:Node", "ray._private.ray_constants"
+
+
+@contextlib.contextmanager
+def _patched(owner: object, name: str, wrap: Callable, loss: str = "") -> Iterator[None]:
+    """Put ``wrap(original)`` in a name's place. If it is gone, tell of any ``loss`` but speed."""
+    with contextlib.ExitStack() as stack:
+        try:
+            target = pkgutil.resolve_name(owner) if isinstance(owner, str) else owner
+            original = getattr(target, name)
+        except (ImportError, AttributeError):
+            if loss:
+                logger.warning("%s has no %s, so %s. Upgrade orca.", owner, name, loss)
+        else:
+            setattr(target, name, wrap(original))
+            stack.callback(setattr, target, name, original)
+        yield
+
+
+@contextlib.contextmanager
+def embedded_ray(home: str) -> Iterator[None]:
+    """Have ``ray.init`` stay on loopback, start only what is used, and give workers this HOME."""
+    # Workers inherit the raylet's HOME. A runtime_env would cost each one more start of Python.
+    at_home = environment.variables({"HOME": home})
+    with (
+        # Ray has read the variables for these two at import.
+        _patched(_CONSTANTS, "ENABLE_RAY_CLUSTER", lambda _: False, "Ray may leave loopback"),
+        _patched(_CONSTANTS, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", lambda _: False),
+        # These would only report usage, autoscale and forward logs, at a second's start each.
+        _patched(_NODE, "start_api_server", _skipped),
+        _patched(_NODE, "start_monitor", _skipped),
+        _patched(_NODE, "start_log_monitor", _skipped),
+        _patched(_NODE, "start_raylet", at_home, "workers get a temporary HOME"),
+        _patched("py4j.clientserver", "quiet_shutdown", _not_in_forks, "Spark calls may break")
+        if "py4j.clientserver" in sys.modules
+        else contextlib.nullcontext(),
+    ):
+        yield
+
+
+def _skipped(_: object) -> Callable[..., None]:
+    return lambda *arguments, **keywords: None
+
+
+def _not_in_forks(shut: Callable[[object], object]) -> Callable[[object], object]:
+    """Ray forks, and in the child py4j would shut the sockets of the parent's other threads."""
+    parent = os.getpid()
+    return lambda socket: os.getpid() == parent and shut(socket)
+
+
+@contextlib.contextmanager
+def ray_on_spark(session: SparkSession, executor_bytes: int) -> Iterator[None]:
+    """Have ``setup_ray_cluster`` use this session, and start no thread that holds up the exit."""
+    jvm: Any = session._jvm
+    jvm.SparkSession.setActiveSession(session._jsparkSession)  # It is set by thread.
+    parser = "get_configured_spark_executor_memory_bytes"  # It fails on sizes such as "4gb".
+    hang = "the program cannot exit before stop_orca_context()"
+    with (
+        _patched("ray.util.spark.cluster_init", parser, lambda _: lambda _: executor_bytes),
+        # A thread of Ray's relays the head's output for as long as the head lives, and Python
+        # joins threads before atexit could stop the head. Threads inherit this from their maker.
+        _patched(threading.current_thread(), "_daemonic", lambda _: True, hang),
+    ):
+        yield
+
+
+def executor_cores(session: SparkSession) -> list[int]:
+    """Return the cores of each live executor."""
+    executors = session.sparkContext._jsc.sc().statusStore().executorList(True)
+    summaries = (executors.apply(index) for index in range(executors.size()))
+    return [each.totalCores() for each in summaries if each.id() != "driver"]
+
+
+def is_running(context: SparkContext) -> bool:
+    """Whether a SparkContext has not been stopped."""
+    return context._jsc is not None
+
+
+def spark_state(name: str) -> Any:
+    """Return pyspark's ``gateway`` to its JVM or its ``active_spark_context``, or else None."""
+    return getattr(getattr(sys.modules["pyspark"], "SparkContext", None), f"_{name}", None)
+
+
+def forget_gateway(gateway: JavaGateway) -> None:
+    """Close the link to pyspark's JVM, so that the next session starts another."""
+    from pyspark import SparkContext
+
+    gateway.shutdown()
+    SparkContext._gateway = SparkContext._jvm = None
+
+
+def submitted_conf() -> SparkConf:
+    """Return the settings that spark-submit was given."""
+    from pyspark import SparkConf, SparkContext
+
+    SparkContext._ensure_initialized()
+    return SparkConf()
