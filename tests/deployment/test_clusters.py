@@ -4,16 +4,39 @@ import shutil
 import sys
 import zipfile
 
+import pyspark
 import pytest
 
 from tests.deployment.programs import DIGITS, MODULE
 from tests.support import run, run_program
 
-pytestmark = [pytest.mark.cluster, pytest.mark.long, pytest.mark.timeout(600)]
+pytestmark = [pytest.mark.cluster, pytest.mark.timeout(600)]
+
+SPARK = {
+    "SPARK_HOME": pyspark.__path__[0],
+    "SPARK_SCALA_VERSION": "2.12" if pyspark.__version__ < "4" else "2.13",
+    "SPARK_LOCAL_HOSTNAME": "localhost",
+}
+
+# Run after a program. Its namespace shows no processes but those that the test started.
+NOTHING_IS_LEFT = """
+import os, psutil, time
+
+def left():
+    found = [each.info for each in psutil.process_iter(["pid", "cmdline"])]
+    own = {os.getpid(), *(each.pid for each in psutil.Process().parents())}
+    lines = [" ".join(each["cmdline"] or ()) for each in found if each["pid"] not in own]
+    return [line for line in lines if line and "spark.deploy.master.Master" not in line
+            and "spark.deploy.worker.Worker" not in line]
+
+assert not [line for line in left() if "--head" in line or "/gcs_server " in line], left()
+deadline = time.monotonic() + 30  # Spark ends its executors in its own time.
+while left():
+    assert time.monotonic() < deadline, left()
+    time.sleep(0.2)
+"""
 
 STANDALONE = """
-export SPARK_HOME=$("$DRIVER" -c 'import pyspark; print(pyspark.__path__[0])')
-export SPARK_SCALA_VERSION=2.13 SPARK_LOCAL_HOSTNAME=localhost
 spark-class org.apache.spark.deploy.master.Master --host 127.0.0.1 >master.log 2>&1 &
 # The executors have their own HOME, so no token can reach them through a file.
 mkdir executor-home
@@ -23,6 +46,7 @@ until grep -q 'Successfully registered' worker.log; do sleep 0.5; done
 spark-submit --master spark://127.0.0.1:7077 --total-executor-cores 4 --executor-cores 2 \\
     --executor-memory 1gb --py-files code.zip --conf spark.pyspark.python="$EXECUTORS/python" \\
     --conf spark.pyspark.driver.python="$DRIVER" --conf spark.log.level=WARN job/program.py
+"$DRIVER" -c "$AFTERWARDS"
 """
 
 SUBMITTED = """
@@ -42,22 +66,51 @@ assert not any(token in " ".join(p.info["cmdline"] or ()) for p in psutil.proces
 greedy = [{"Resources": {**node["Resources"], "CPU": 2}} for node in RUNTIME.ray().nodes()]
 with pytest.raises(ClusterError, match="Ray holds 4 of the executors' 4 cores"):
     ray_on_spark.require_free_slot(spark, greedy)
-stop_orca_context()
 print("finished", token)
 """
 
 
-def test_spark_submit_with_py_files_and_ray_on_two_executors(tmp_path, isolated, without_orca):
+def test_a_submitted_job_with_ray_on_two_executors_ends_by_itself(tmp_path, isolated, without_orca):
     with zipfile.ZipFile(tmp_path / "code.zip", "w") as archive:
         archive.writestr("networks.py", MODULE)
     (tmp_path / "job").mkdir()
     (tmp_path / "job" / "program.py").write_text(DIGITS + SUBMITTED)
     pythons = {"DRIVER": sys.executable, "EXECUTORS": str(without_orca), "PYTHONPATH": ""}
-    done = run([*isolated, "bash", "-ec", STANDALONE], tmp_path, 500, **pythons)
+    command = [*isolated, "bash", "-ec", STANDALONE]
+    done = run(command, tmp_path, 500, AFTERWARDS=NOTHING_IS_LEFT, **SPARK, **pythons)
     output, _, token = done.stdout.rpartition("finished ")
     assert "Started Ray on 2 executors" in output
     logs = [path.read_text() for path in tmp_path.glob("work/*/*/std*")]
     assert logs and not any(token.split()[0] in text for text in [output, done.stderr, *logs])
+
+
+WITH_A_THREAD = """
+import sys, threading
+from pyspark.sql import SparkSession
+from tests.support import *
+
+spark = SparkSession.builder.master("local-cluster[1,2,1024]").getOrCreate()
+est, df = estimator(backend="ray"), as_spark(spark, regression(9), [9])
+est.evaluate(df, **COLUMNS)
+
+def train():
+    threading.main_thread().join()
+    print("trained on", est.fit(df, **COLUMNS)[0]["num_samples"])
+
+threading.Thread(target=train).start()
+"""
+
+
+@pytest.mark.parametrize(
+    ("end", "status"), [("1 / 0", 1), pytest.param("sys.exit(3)", 3, marks=pytest.mark.long)]
+)
+def test_ray_on_spark_lasts_as_long_as_the_users_threads(tmp_path, isolated, end, status):
+    script = 'timeout 240 "$@"; echo "status $?"; "$1" -c "$AFTERWARDS"'
+    prefix = [*isolated, "bash", "-c", script, "bash"]
+    variables = {"AFTERWARDS": NOTHING_IS_LEFT, "PYSPARK_PYTHON": sys.executable, **SPARK}
+    done = run_program(tmp_path, WITH_A_THREAD + end, prefix=prefix, **variables)
+    assert "Started Ray on 1 executors" in done.stderr
+    assert "trained on 9\n" in done.stdout and f"status {status}\n" in done.stdout, done.stderr
 
 
 TWO_HOSTS = """

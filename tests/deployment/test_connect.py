@@ -6,7 +6,6 @@ from tests.support import run_program
 
 pytestmark = [
     pytest.mark.cluster,
-    pytest.mark.long,
     pytest.mark.skipif(pyspark.__version__ < "4", reason="pyspark 3.5 ships no Connect server"),
 ]
 
@@ -59,7 +58,7 @@ for result in (large.transform(ids, "id"), large.predict(ids, feature_cols="id")
 
 @pytest.mark.parametrize(
     "program",
-    [BOTH_WAYS, SHARDS_AND_A_LARGE_MODEL],
+    [BOTH_WAYS, pytest.param(SHARDS_AND_A_LARGE_MODEL, marks=pytest.mark.long)],
     ids=["streaming and staging", "shards and a large model"],
 )
 def test_on_spark_connect(tmp_path, isolated, program):
