@@ -1,7 +1,8 @@
 """Pickles that bring their own source code: orca's, and the user's modules that are not installed.
 
 The same parcel serves Ray workers, classic Spark and Spark Connect. It changes no session and
-writes no file, and a module that was edited since the last parcel is imported afresh.
+writes no file, and a module that was edited since the last parcel is imported afresh. A worker
+uses its installed orca only if that has the driver's very text, and else the shipped one whole.
 """
 
 from __future__ import annotations
@@ -20,12 +21,14 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import cloudpickle
 
 # A module's name to its file name and its text.
 Sources = dict[str, tuple[str, bytes]]
+_Files = Iterator[tuple[tuple[str, ...], str, bytes]]
 _MAX_PACKAGE_BYTES = 4 << 20
 _NEVER_SHIPPED = {"__main__", "__mp_main__", "pyspark", "py4j", "ray", "orca", "cloudpickle"}
 
@@ -33,10 +36,10 @@ _NEVER_SHIPPED = {"__main__", "__mp_main__", "pyspark", "py4j", "ray", "orca", "
 class Parcel:
     """Wraps a value. Unpickling installs the sources, and gives the value itself."""
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: object) -> None:
         self._value = value
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         folders, sources = _user_sources()
         packed = _compress(marshal.dumps(sources, 2))
         home = (socket.gethostname(), folders)
@@ -54,63 +57,85 @@ class _Pickler(cloudpickle.Pickler):
             return super().reducer_override(value)
         # cloudpickle blanks the file's name, and with it the user's lines in a traceback.
         rebuild, parts = self.dispatch_table[type(value)](value)
-        blank = next((i for i, part in enumerate(parts) if part == "<dynamic-code>"), None)
-        if blank is None:
-            return rebuild, parts
-        return rebuild, (*parts[:blank], value.co_filename, *parts[blank + 1 :])
+        return rebuild, tuple(value.co_filename if p == "<dynamic-code>" else p for p in parts)
 
 
-def _dumps(value: Any) -> bytes:
+def _dumps(value: object) -> bytes:
     _Pickler(buffer := io.BytesIO()).dump(value)
     return buffer.getvalue()
 
 
-def pack(value: Any) -> bytes:
+def pack(value: object) -> bytes:
     """Return a pickle of ``value`` that opens where the sources are missing."""
-    return bytes(cloudpickle.dumps(Parcel(value)))
+    return cloudpickle.dumps(Parcel(value))
 
 
-def _make_unpacker() -> Callable[..., Any]:
+def _make_unpacker() -> Callable[..., object]:
     # Nested, and with its own imports, so that it is pickled whole instead of by name.
-    def unpack(own: bytes, user: bytes, home: tuple[str, list[str]], payload: bytes) -> Any:
+    def unpack(own: bytes, user: bytes, home: tuple[str, list[str]], payload: bytes) -> object:
         import importlib.util
         import linecache
         import marshal
+        import os
         import pickle
         import socket
         import sys
         import zlib
+        from importlib.machinery import ModuleSpec
 
-        class ShippedSources:
-            def __init__(self) -> None:
-                self.sources = marshal.loads(zlib.decompress(own))
-                self.user = b""
+        class ParcelFinder:
+            def __init__(self, sources: Sources) -> None:
+                self.sources, self.own, self.user = sources, b"", b""
 
-            def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-                if name not in self.sources:
-                    return None
-                file = self.sources[name][0]
-                loader: Any = self
-                spec = importlib.util.spec_from_loader(
-                    name, loader, origin=file, is_package=file.endswith("__init__.py")
-                )
-                if spec is not None:
+            def find_spec(self, name: str, path: object, target: object = None) -> Any:
+                if name in self.sources:
+                    file = self.sources[name][0]
+                    loader: Any = self
+                    package = file.endswith("__init__.py")
+                    spec = ModuleSpec(name, loader, origin=file, is_package=package)
                     spec.has_location = True
-                return spec
-
-            def create_module(self, spec: Any) -> None:
+                    return spec
+                if name.startswith("orca.") and "orca" in self.sources:  # Only another orca has it.
+                    raise ModuleNotFoundError(f"No module named {name!r}", name=name)
                 return None
 
-            def exec_module(self, module: Any) -> None:
+            def create_module(self, spec: object) -> None:
+                return None
+
+            def exec_module(self, module: ModuleType) -> None:
                 file, text = self.sources[module.__name__]
                 exec(compile(text, file, "exec"), module.__dict__)
 
             def get_source(self, name: str) -> str:
                 return importlib.util.decode_source(self.sources[name][1])
 
-        finder: Any = next((f for f in sys.meta_path if type(f).__name__ == "ShippedSources"), None)
+        def use_one_orca(orca: Sources) -> None:
+            found: Any = importlib.util.find_spec("orca")
+            try:
+                there, here = os.path.dirname(orca["orca"][0]), os.path.dirname(found.origin)
+                read = found.loader.get_data
+                if all(read(here + f.removeprefix(there)) == text for f, text in orca.values()):
+                    return  # The installed files are compiled already.
+            except (AttributeError, TypeError, OSError):  # There is none, or it lacks a file.
+                pass
+            if "orca" in sys.modules:
+                raise ImportError(
+                    f"A worker on {socket.gethostname()} has already imported another orca than "
+                    f"the driver's, from {found.origin}. Install the driver's there, or none."
+                )
+            sys.meta_path.insert(0, ParcelFinder(orca))
+
+        if home[0] == socket.gethostname():  # The real files may have data files beside them.
+            sys.path.extend(folder for folder in home[1] if folder not in sys.path)
+        finders: Any = (f for f in sys.meta_path if type(f).__name__ == "ParcelFinder")
+        finder = next((each for each in finders if "orca" not in each.sources), None)
         if finder is None:
-            sys.meta_path.append(finder := ShippedSources())  # Last: an installed copy wins.
+            sys.meta_path.append(finder := ParcelFinder({}))  # Last: what is installed wins.
+        if finder.own != own:
+            orca, pickler = marshal.loads(zlib.decompress(own))
+            use_one_orca(orca)
+            finder.sources.update(pickler)
+            finder.own = own
         if finder.user != user:
             new = marshal.loads(zlib.decompress(user))
             if any(finder.sources.get(name, entry) != entry for name, entry in new.items()):
@@ -120,8 +145,6 @@ def _make_unpacker() -> Callable[..., Any]:
             finder.sources.update(new)
             finder.user = user
             importlib.invalidate_caches()
-        if home[0] == socket.gethostname():  # The real files may have data files beside them.
-            sys.path.extend(folder for folder in home[1] if folder not in sys.path)
         return pickle.loads(payload)
 
     return unpack
@@ -129,10 +152,8 @@ def _make_unpacker() -> Callable[..., Any]:
 
 @functools.cache
 def _own_sources() -> bytes:
-    sources: Sources = {}
-    for name in ("orca", "cloudpickle"):
-        sources |= _read_package(Path(sys.modules[name].__file__ or "").parent)
-    return zlib.compress(marshal.dumps(sources, 2))
+    folders = (Path(sys.modules[name].__file__ or "").parent for name in ("orca", "cloudpickle"))
+    return zlib.compress(marshal.dumps([_read_package(each) for each in folders], 2))
 
 
 @functools.cache
@@ -169,7 +190,7 @@ def _user_sources() -> tuple[list[str], Sources]:
     sources: Sources = {}
     for entry in sys.path:
         if entry.endswith((".zip", ".egg", ".whl")) and _is_users(entry):
-            sources = _read_archive(entry) | sources
+            sources = _named(_archived(entry, lambda top: top not in _NEVER_SHIPPED)) | sources
     for place in places:
         if place.stem not in _NEVER_SHIPPED:
             sources = _read_package(place) | sources
@@ -177,7 +198,7 @@ def _user_sources() -> tuple[list[str], Sources]:
     return sorted(homes), sources
 
 
-def _named(files: Iterator[tuple[tuple[str, ...], str, bytes]]) -> Sources:
+def _named(files: _Files) -> Sources:
     """Name files by their path. Packages too large to be a user's own code are left out."""
     sources: Sources = {}
     size = 0
@@ -195,24 +216,20 @@ def _named(files: Iterator[tuple[tuple[str, ...], str, bytes]]) -> Sources:
 def _read_package(place: Path) -> Sources:
     archive = next((each for each in place.parents if each.is_file()), None)
     if archive is not None:
-        found = _read_archive(str(archive), place.stem)
-        return {name: entry for name, entry in found.items() if name.split(".")[0] == place.stem}
+        return _named(_archived(str(archive), lambda top: top == place.stem))
     files = sorted(place.rglob("*.py")) if place.is_dir() else [place] * (place.suffix == ".py")
     return _named((f.relative_to(place.parent).parts, str(f), f.read_bytes()) for f in files)
 
 
-def _read_archive(path: str, also: str = "") -> Sources:
-    def files() -> Iterator[tuple[tuple[str, ...], str, bytes]]:
-        with zipfile.ZipFile(path) as archive:
-            for name in archive.namelist():
-                parts = tuple(name.split("/"))
-                if name.endswith(".py") and (parts[0] == also or parts[0] not in _NEVER_SHIPPED):
-                    yield parts, f"{path}/{name}", archive.read(name)
-
-    return _named(files())
+def _archived(path: str, wanted: Callable[[str], bool]) -> _Files:
+    with zipfile.ZipFile(path) as archive:
+        for name in archive.namelist():
+            parts = tuple(name.split("/"))
+            if name.endswith(".py") and wanted(parts[0].removesuffix(".py")):
+                yield parts, f"{path}/{name}", archive.read(name)
 
 
-def require_picklable(named: Mapping[str, Any]) -> None:
+def require_picklable(named: Mapping[str, object]) -> None:
     """Raise a TypeError that names the argument, and the variable in it, that cannot travel."""
     for argument, value in named.items():
         if (error := _pickling_error(value)) is not None:
@@ -225,7 +242,7 @@ def require_picklable(named: Mapping[str, Any]) -> None:
             ) from error
 
 
-def _pickling_error(value: Any) -> Exception | None:
+def _pickling_error(value: object) -> Exception | None:
     try:
         cloudpickle.dumps(value)
     except Exception as error:

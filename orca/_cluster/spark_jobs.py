@@ -1,5 +1,7 @@
 """Running Python in Spark's tasks: shipping the code, cancelling, and readable failures."""
 
+from __future__ import annotations
+
 import contextlib
 import re
 import signal
@@ -7,19 +9,35 @@ import threading
 import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from orca._cluster import spark_session
 from orca._cluster.shipping import Parcel
 from orca.errors import ClusterError, DataError
 
+if TYPE_CHECKING:
+    from pyspark.sql import DataFrame, SparkSession
+    from pyspark.sql.types import StructType
 
-def is_dataframe(data: Any) -> bool:
+# How a fault of the set-up shows in a task's failure, and what to say of it.
+_FAULTS = {
+    r"(?m)^\s*orca\.[\w.]*?(?:Cluster|Unreachable)Error: (.*)": "{}",
+    r"ImportError: (A worker on .* another orca .*)": "{}",
+    r"ModuleNotFoundError: No module named ('.*?')": "Spark's Python workers lack the module {}. "
+    "Install it on the executors, or point PYSPARK_PYTHON at an environment that has it.",
+    r"(?m)(Python in worker has different version.*?)(?:, PySpark|$)": "{}. Point PYSPARK_PYTHON "
+    "at the same minor version of Python as the driver's.",
+    r'Cannot run program (".*?")': "The executors have no Python at {}. "
+    "Set PYSPARK_PYTHON to theirs.",
+}
+
+
+def is_dataframe(data: object) -> bool:
     """Whether this is a Spark DataFrame, told without importing pyspark."""
     return hasattr(type(data), "mapInArrow")
 
 
-def shipped(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+def shipped(function: Callable) -> Callable:
     """Return a function that also runs where orca and the user's modules are not installed."""
     parcel: Any = Parcel(function)
 
@@ -29,12 +47,12 @@ def shipped(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return run
 
 
-def map_batches(frame: Any, function: Callable[[Any], Any], schema: Any) -> Any:
+def map_batches(frame: DataFrame, function: Callable, schema: StructType | str) -> DataFrame:
     """Return ``frame.mapInArrow`` of a shipped function."""
     return frame.mapInArrow(shipped(function), schema)
 
 
-def by_position(frame: Any) -> Any:
+def by_position(frame: DataFrame) -> DataFrame:
     """Rename the columns ``c0``, ``c1`` and so on, so that no user's name is ever parsed."""
     return frame.toDF(*(f"c{index}" for index in range(len(frame.columns))))
 
@@ -56,25 +74,11 @@ def readable_errors() -> Iterator[None]:
     except Exception as error:
         if not type(error).__module__.startswith(("pyspark", "py4j")):
             raise
-        text = str(error)
-        if found := re.search(
-            r"^\s*orca\.[\w.]*?(Data|Cluster|Unreachable)Error: (.*)", text, re.M
-        ):
-            raise (DataError if found[1] == "Data" else ClusterError)(found[2]) from None
-        if found := re.search(r"ModuleNotFoundError: No module named ('.*?')", text):
-            raise ClusterError(
-                f"Spark's Python workers lack the module {found[1]}. Install it on the executors, "
-                "or point PYSPARK_PYTHON at an environment that has it."
-            ) from None
-        if found := re.search(r"Python in worker has different version.*", text):
-            raise ClusterError(
-                f"{found[0].partition(', PySpark')[0]}. Point PYSPARK_PYTHON at the same minor "
-                "version of Python as the driver's."
-            ) from None
-        if found := re.search(r'Cannot run program (".*?")', text):
-            raise ClusterError(
-                f"The executors have no Python at {found[1]}. Set PYSPARK_PYTHON to theirs."
-            ) from None
+        if found := re.search(r"(?m)^\s*orca\.[\w.]*?DataError: (.*)", str(error)):
+            raise DataError(found[1]) from None
+        for pattern, message in _FAULTS.items():
+            if found := re.search(pattern, str(error)):
+                raise ClusterError(message.format(found[1])) from None
         raise
 
 
@@ -96,26 +100,24 @@ def sparing_other_jobs() -> Iterator[None]:
 class BackgroundJob:
     """Spark actions on a thread of their own, which can be cancelled without touching others."""
 
-    def __init__(self, session: Any, action: Callable[[], Any]) -> None:
+    def __init__(self, session: SparkSession, action: Callable[[], Any]) -> None:
         self.future: Future[Any] = Future()
-        self._session = session
         self._tag = f"orca-{uuid.uuid4().hex}"
-        self._connect = spark_session.is_connect(session)
-        if self._connect:
-            thread = threading.Thread(target=self._run, args=(action,), daemon=True)
+        thread: Callable[..., threading.Thread]
+        self._stop: Callable[[str], object]
+        if spark_session.is_connect(session):
+            thread, self._mark, self._stop = threading.Thread, session.addTag, session.interruptTag
         else:
             from pyspark import InheritableThread
 
-            thread = InheritableThread(target=self._run, args=(action,), daemon=True)
-        thread.start()
+            thread, context = InheritableThread, session.sparkContext
+            self._mark, self._stop = context.addJobTag, context.cancelJobsWithTag
+        thread(target=self._run, args=(action,), daemon=True).start()
 
     def _run(self, action: Callable[[], Any]) -> None:
         try:
             with readable_errors():
-                if self._connect:
-                    self._session.addTag(self._tag)
-                else:
-                    self._session.sparkContext.addJobTag(self._tag)
+                self._mark(self._tag)
                 self.future.set_result(action())
         except BaseException as error:
             self.future.set_exception(error)
@@ -126,8 +128,5 @@ class BackgroundJob:
             if self.future.done():
                 return
             with contextlib.suppress(Exception):
-                if self._connect:
-                    self._session.interruptTag(self._tag)
-                else:
-                    self._session.sparkContext.cancelJobsWithTag(self._tag)
+                self._stop(self._tag)
             wait([self.future], timeout=0.3)
