@@ -4,10 +4,9 @@ import difflib
 import numbers
 import re
 from collections.abc import Iterable
-from typing import Any
 
 
-def check_count(name: str, value: Any, minimum: int = 1, *, optional: bool = False) -> None:
+def check_count(name: str, value: object, minimum: int = 1, *, optional: bool = False) -> None:
     """Raise unless ``value`` is a whole number of at least ``minimum``."""
     if value is None and optional:
         return
@@ -17,7 +16,7 @@ def check_count(name: str, value: Any, minimum: int = 1, *, optional: bool = Fal
         raise ValueError(f"{name} must be at least {minimum}, not {value}.")
 
 
-def check_positive(name: str, value: Any, *, optional: bool = False) -> None:
+def check_positive(name: str, value: object, *, optional: bool = False) -> None:
     """Raise unless ``value`` is a number above zero."""
     if value is None and optional:
         return
@@ -27,14 +26,14 @@ def check_positive(name: str, value: Any, *, optional: bool = False) -> None:
         raise ValueError(f"{name} must be above 0, not {value}.")
 
 
-def check_choice(name: str, value: Any, choices: Iterable[Any]) -> None:
+def check_choice(name: str, value: object, choices: Iterable[object]) -> None:
     """Raise unless ``value`` is one of ``choices``."""
     allowed = list(choices)
     if value not in allowed:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r}.")
 
 
-def parse_bytes(name: str, value: Any) -> int:
+def parse_bytes(name: str, value: object) -> int:
     """Turn a size such as ``"4g"``, ``"512MB"`` or a number of bytes into bytes."""
     match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([kmgt]?)(?:i?b)?", str(value).strip().lower())
     size = int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " ")) if match else 0
@@ -43,7 +42,7 @@ def parse_bytes(name: str, value: Any) -> int:
     return size
 
 
-def suggest(name: str, known: Iterable[Any]) -> str:
+def suggest(name: str, known: Iterable[object]) -> str:
     """Return a sentence with the nearest of the ``known`` names, or else a list of them."""
     spelled = {str(each).lower(): str(each) for each in known}
     near = difflib.get_close_matches(name.lower(), spelled, n=1)

@@ -1,15 +1,22 @@
 """Paths and URLs as fsspec file systems, and writing that never harms the previous file."""
 
+from __future__ import annotations
+
 import contextlib
 import errno
 import os
 import re
 import shutil
 import uuid
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from fsspec import AbstractFileSystem
+
+Location = str | os.PathLike[str]
 
 
-def normalise(location: Any) -> str:
+def normalise(location: Location) -> str:
     """Return a URL or absolute path that means the same in every process."""
     text = os.fspath(location)
     if text.startswith("dbfs:"):
@@ -20,7 +27,7 @@ def normalise(location: Any) -> str:
     return os.path.abspath(os.path.expanduser(text))
 
 
-def locate(location: Any) -> tuple[Any, str]:
+def locate(location: Location) -> tuple[AbstractFileSystem, str]:
     """Return the fsspec file system of a path or URL, and the path within it."""
     import fsspec
 
@@ -30,17 +37,17 @@ def locate(location: Any) -> tuple[Any, str]:
     return filesystem, path
 
 
-def join(folder: Any, name: str) -> str:
+def join(folder: Location, name: str) -> str:
     """Return the location of ``name`` inside ``folder``."""
     return f"{os.fspath(folder).rstrip('/')}/{name}"
 
 
-def is_local(filesystem: Any) -> bool:
+def is_local(filesystem: AbstractFileSystem) -> bool:
     """Whether an fsspec file system is this machine's own."""
     return bool(getattr(filesystem, "local_file", False))
 
 
-def write_whole(location: Any, content: bytes) -> None:
+def write_whole(location: Location, content: bytes) -> None:
     """Write a file so that a reader sees the old content or the new, and never a part."""
     filesystem, path = locate(location)
     if filesystem.async_impl:  # An object store: an upload appears whole or not at all.

@@ -1,13 +1,19 @@
 """Start, adopt and stop Spark and Ray."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING
 
 from orca import _files
 from orca._arguments import check_choice, check_count, parse_bytes
 from orca._cluster import spark_session
 from orca._cluster.runtime import RUNTIME, RayCluster
+
+if TYPE_CHECKING:
+    from pyspark import SparkContext
+    from pyspark.sql import SparkSession
 
 __all__ = ["OrcaContext", "init_orca_context", "stop_orca_context"]
 
@@ -20,10 +26,10 @@ def init_orca_context(
     init_ray_on_spark: bool = False,
     *,
     master: str | None = None,
-    conf: Mapping[str, Any] | None = None,
+    conf: Mapping[str, object] | None = None,
     ray_address: str | None = None,
     staging_dir: str | os.PathLike[str] | None = None,
-) -> Any:
+) -> SparkContext | None:
     """Start Spark, or adopt the live session, and return the SparkContext (None on Connect).
 
     Args:
@@ -64,7 +70,7 @@ def init_orca_context(
     return OrcaContext.get_spark_context()
 
 
-def _setting(value: Any) -> str:
+def _setting(value: object) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
@@ -125,12 +131,12 @@ class OrcaContext(metaclass=_Settings):
     """The Spark and Ray in use, each started if need be, and ``pandas_read_backend``."""
 
     @staticmethod
-    def get_spark_session() -> Any:
+    def get_spark_session() -> SparkSession:
         """Return the SparkSession."""
         return RUNTIME.session()
 
     @staticmethod
-    def get_spark_context() -> Any:
+    def get_spark_context() -> SparkContext | None:
         """Return the SparkContext, or None on Spark Connect."""
         session = RUNTIME.session()
         return None if spark_session.is_connect(session) else session.sparkContext

@@ -45,8 +45,3 @@ def variables(values: dict[str, str]) -> Iterator[None]:
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
-
-
-def unless_set(values: dict[str, str]) -> dict[str, str]:
-    """Return those of the variables that the user has not set."""
-    return {name: value for name, value in values.items() if name not in os.environ}

@@ -18,6 +18,15 @@ import psutil
 from orca._cluster import environment, janitor, patches
 
 NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "nowhere"}
+_SETTINGS = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name: use 127.0.0.1.
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+    # At Ray's low priority, any busy process would starve one rank and so stall them all.
+    "RAY_worker_niceness": "0",
+}
 _TOKEN = secrets.token_hex(32)
 
 
@@ -54,17 +63,7 @@ def start(cores: int, stack: contextlib.ExitStack) -> str:
     import ray
 
     def initialise() -> None:
-        wanted = {
-            **head,
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name: use 127.0.0.1.
-            "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
-            "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
-            "RAY_enable_worker_prestart": "0",
-            "RAY_prestart_worker_first_driver": "0",
-            # At Ray's low priority, any busy process would starve one rank and so stall them all.
-            "RAY_worker_niceness": "0",
-        }
-        with environment.variables(wanted), patches.embedded_ray(users_home):
+        with environment.variables(head | _SETTINGS), patches.embedded_ray(users_home):
             ray.init(
                 address="local",
                 num_cpus=cores,

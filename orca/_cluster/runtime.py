@@ -49,7 +49,7 @@ class Runtime:
         self.pandas_read_backend = "spark"
         self._lock = threading.RLock()
         self._session: SparkSession | None = None
-        self._owns_session = False
+        self._own_session: SparkSession | None = None  # The same, if orca started it.
         self._ray: RayCluster | None = None
         self._ray_identity: tuple[str, str] | None = None
         self._ray_stack = contextlib.ExitStack()
@@ -61,7 +61,7 @@ class Runtime:
             old, running = self.options, self._current_ray() is not None
             if running and options.ray_address not in (None, old.ray_address):
                 raise ValueError("Ray is running. Call stop_orca_context() to change ray_address.")
-            if self._session and self._owns_session and spark_session.is_alive(self._session):
+            if self._own_session and spark_session.is_alive(self._own_session):
                 if spark_session.settings_for(old) != spark_session.settings_for(options):
                     logger.warning(
                         "Spark is already running and keeps its settings. "
@@ -73,11 +73,9 @@ class Runtime:
         """Return the live SparkSession, starting one if there is none."""
         with self._lock:
             if self._session is None or not spark_session.is_alive(self._session):
-                self._session = spark_session.live_session()
-                self._owns_session = False
+                self._session, self._own_session = spark_session.live_session(), None
             if self._session is None:
-                self._session = spark_session.start(self.options)
-                self._owns_session = True
+                self._session = self._own_session = spark_session.start(self.options)
                 self._stop_at_exit()
             return self._session
 
@@ -133,12 +131,12 @@ class Runtime:
     def stop(self) -> None:
         """Release the workers, and stop what orca started."""
         with self._lock, contextlib.ExitStack() as stack:
-            if self._session and self._owns_session:
-                stack.callback(spark_session.stop, self._session)
+            if self._own_session:
+                stack.callback(spark_session.stop, self._own_session)
             self._current_ray()  # A Ray that the user has put in the place of orca's is theirs.
             stack.callback(self._ray_stack.close)
             stack.callback(self._callbacks.close)
-            self._session, self._owns_session, self._ray = None, False, None
+            self._session = self._own_session = self._ray = None
             self.options = Options()
 
 

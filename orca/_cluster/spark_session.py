@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import sys
 import threading
@@ -14,6 +15,7 @@ from orca._cluster import environment, janitor, patches
 from orca.errors import ClusterError
 
 if TYPE_CHECKING:
+    from pyspark import SparkContext
     from pyspark.sql import DataFrame, SparkSession
 
 MODES = ("local", "spark-submit", "standalone", "yarn", "k8s")
@@ -49,6 +51,13 @@ def is_alive(session: SparkSession) -> bool:
     if is_connect(session):
         return not session.is_stopped  # type: ignore[attr-defined]
     return patches.is_running(session.sparkContext)
+
+
+def require_context(session: SparkSession, feature: str) -> SparkContext:
+    """Return the SparkContext that a feature needs."""
+    if is_connect(session):
+        raise ClusterError(f"{feature} needs a SparkContext, and Spark Connect has none.")
+    return session.sparkContext
 
 
 def live_session() -> SparkSession | None:
@@ -105,7 +114,8 @@ def start(options: Options) -> SparkSession:
         builder = builder.remote(remote) if remote else builder
         return builder.config(map=dict(options.conf)).getOrCreate()
     settings = settings_for(options)
-    wanted = {}
+    local = options.cluster_mode == "local" and not is_submitted()
+    wanted = {"SPARK_LOCAL_IP": "127.0.0.1", "SPARK_LOCAL_HOSTNAME": "localhost"} if local else {}
     if is_submitted():
         submitted = patches.submitted_conf()
         settings = {key: value for key, value in settings.items() if not submitted.contains(key)}
@@ -113,10 +123,7 @@ def start(options: Options) -> SparkSession:
         environment.require_java(17 if int(pyspark.__version__.split(".")[0]) >= 4 else 8)
         if options.cluster_mode in ("local", "standalone", "spark-submit"):
             wanted["PYSPARK_PYTHON"] = settings.get("spark.pyspark.python", sys.executable)
-    local = options.cluster_mode == "local" and not is_submitted()
-    if local:
-        wanted |= {"SPARK_LOCAL_IP": "127.0.0.1", "SPARK_LOCAL_HOSTNAME": "localhost"}
-    variables = environment.unless_set(wanted)
+    variables = {name: value for name, value in wanted.items() if name not in os.environ}
     # A JVM that is up already would not see the path, and a zipped orca has no such folder.
     if local and patches.spark_state("gateway") is None and os.path.isdir(_TASK_PATH):
         settings.setdefault("spark.python.daemon.module", "orca_spark_daemon")
@@ -148,17 +155,11 @@ def _without_banner() -> Iterator[None]:
     end_of_banner = b"\0orca: started\n"
 
     def relay() -> None:
-        held: list[bytes] | None = []
         with open(reading, "rb") as lines, open(terminal, "wb", buffering=0) as sink:
-            for line in lines:
-                if held is None:
-                    sink.write(line)
-                elif line.endswith(end_of_banner):
-                    sink.write(b"".join(held) if failed else b"")
-                    held = None
-                    passed.set()
-                else:
-                    held.append(line)
+            held = list(itertools.takewhile(lambda line: not line.endswith(end_of_banner), lines))
+            sink.writelines(held if failed else [])
+            passed.set()
+            sink.writelines(lines)
 
     failed, passed = True, threading.Event()
     threading.Thread(target=relay, name="orca-jvm-stderr", daemon=True).start()
