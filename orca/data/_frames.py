@@ -1,12 +1,18 @@
 """Between a DataFrame's Arrow batches and shards."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
 from orca._columnar import arrays, nested, predictions, shards, vectors
 from orca.errors import DataError
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from pyspark.sql.types import DataType, StructType
 
 
 def _partition(names: list[str], batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
@@ -21,7 +27,7 @@ def to_dict(names: list[str], batches: Iterable[pa.RecordBatch]) -> Iterator[dic
         yield {**shard, names[-1]: predictions.from_column(arrays.whole(table.columns[-1]))}
 
 
-def to_pandas(names: list[str], batches: Iterable[pa.RecordBatch]) -> Iterator[Any]:
+def to_pandas(names: list[str], batches: Iterable[pa.RecordBatch]) -> Iterator[pd.DataFrame]:
     """Yield a partition as one pandas frame."""
     import pandas as pd
 
@@ -30,7 +36,7 @@ def to_pandas(names: list[str], batches: Iterable[pa.RecordBatch]) -> Iterator[A
         yield pd.DataFrame(columns).set_axis(names, axis=1)
 
 
-def _series(column: pa.ChunkedArray) -> Any:
+def _series(column: pa.ChunkedArray) -> pd.Series:
     import pandas as pd
 
     if vectors.is_ml(column.type):
@@ -102,7 +108,7 @@ def _for_spark(kind: pa.DataType) -> pa.DataType:
     return same.get(kind, kind)
 
 
-def common_schema(schemas: list[pa.Schema]) -> tuple[pa.Schema, Any, list[str]]:
+def common_schema(schemas: list[pa.Schema]) -> tuple[pa.Schema, StructType, list[str]]:
     """Return the Arrow and Spark schemas that hold all shards, by position, and the names."""
     from pyspark.sql.pandas.types import from_arrow_type
     from pyspark.sql.types import StructField, StructType
@@ -119,7 +125,7 @@ def common_schema(schemas: list[pa.Schema]) -> tuple[pa.Schema, Any, list[str]]:
             f"The shards' types differ: {error}. Cast them in transform_shard."
         ) from None
 
-    def spark_type(kind: pa.DataType) -> Any:
+    def spark_type(kind: pa.DataType) -> DataType:
         if not vectors.is_ml(kind):
             return from_arrow_type(kind, prefer_timestamp_ntz=True)
         from pyspark.ml.linalg import VectorUDT

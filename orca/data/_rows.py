@@ -1,5 +1,6 @@
 """Counting, cutting and joining the rows of shards."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -59,6 +60,12 @@ def _join_leaves(*leaves: Any) -> Any:
 def bounds(rows: int, parts: int) -> list[int]:
     """Return where each of so many even parts begins, and where the last one ends."""
     return [part * (rows // parts) + min(part, rows % parts) for part in range(parts + 1)]
+
+
+def runs(items: list[Any], most: int) -> list[list[Any]]:
+    """Cut a list into at most so many even runs, none of them empty unless it is the only one."""
+    ends = bounds(len(items), max(min(len(items), most), 1))
+    return [items[start:stop] for start, stop in itertools.pairwise(ends)]
 
 
 def as_frame(shard: Any, method: str) -> Any:

@@ -8,30 +8,27 @@ from typing import Any
 import cloudpickle
 
 from orca import _files
-from orca.data._spark import SparkXShards
-from orca.data._xshards import XShards
+from orca.data._partitions import Held, Plan
 from orca.errors import DataError
 
 FORMAT_VERSION = 1
 _MANIFEST = "_shards.json"
 
 
-def save(shards: XShards, path: Any) -> None:
+def save(partitions: Held | Plan, path: _files.Location) -> None:
     """Write each partition from where it is."""
     folder = _files.normalise(path)
     filesystem, inner = _files.locate(folder)
     if filesystem.exists(inner) and filesystem.ls(inner):
         raise FileExistsError(f"{path} exists and is not empty. Remove it, or choose another path.")
 
-    def write(index: int, partition: Iterator[Any]) -> list[tuple[int, str]]:
+    def write(index: int, shards: Iterator[Any]) -> list[tuple[int, str]]:
         name = f"part-{index:05}.pickle"
-        _files.write_whole(
-            _files.join(folder, name), cloudpickle.dumps(list(partition), protocol=5)
-        )
+        _files.write_whole(_files.join(folder, name), cloudpickle.dumps(list(shards), protocol=5))
         return [(index, name)]
 
-    written = dict(shards._map(write).collect())
-    parts = [written.get(index) for index in range(shards.num_partitions())]
+    written = dict(partitions.map(write).take())
+    parts = [written.get(index) for index in range(partitions.size())]
     manifest = {"format_version": FORMAT_VERSION, "partitions": parts}
     _files.write_whole(_files.join(folder, _MANIFEST), json.dumps(manifest).encode())
 
@@ -41,8 +38,8 @@ def _read(folder: str, name: str) -> bytes:
     return bytes(filesystem.cat_file(path))
 
 
-def load(path: Any) -> SparkXShards:
-    """Return shards whose tasks read their own partitions."""
+def load(path: _files.Location) -> Plan:
+    """Return partitions that Spark's tasks read for themselves."""
     folder = _files.normalise(path)
     try:
         manifest = json.loads(_read(folder, _MANIFEST))
@@ -64,4 +61,4 @@ def load(path: Any) -> SparkXShards:
                 raise DataError(f"Cannot read {name} in {folder}: {error!r}") from None
             yield from shards
 
-    return SparkXShards._of([[n] if n else [] for n in manifest["partitions"]] or [[]])._map(read)
+    return Plan.of([[n] if n else [] for n in manifest["partitions"]] or [[]]).map(read)

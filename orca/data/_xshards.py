@@ -1,20 +1,29 @@
-"""What all XShards can do, in terms of a few operations on partitions."""
+"""XShards, in terms of a few operations on partitions, and the kind of them that Spark holds."""
+
+from __future__ import annotations
 
 import bisect
+import functools
 import itertools
 import operator
+import pickle
 import secrets
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from orca._arguments import check_count, suggest
-from orca.data import _rows
+from orca._cluster import spark_jobs, spark_session
+from orca._files import Location
+from orca.data import _frames, _rows, _saved
+from orca.data._partitions import Decoder, Held, PartitionFunction, Plan, default_partitions
 from orca.errors import DataError
 
-# Each is given a partition's number and its shards.
-PartitionFunction = Callable[[int, Iterator[Any]], Any]
+if TYPE_CHECKING:
+    import pandas as pd
+    from pyspark import RDD
+    from pyspark.sql import DataFrame
 
 
 class XShards:
@@ -22,15 +31,13 @@ class XShards:
     dict ``{"x": ..., "y": ...}`` of arrays with equal first axes.
     """
 
-    _in_spark = False
+    _partitions: Held | Plan
     profile: dict[str, float] | None = None
     """The timings of the ``predict(profile=True)`` that made these shards."""
 
     @staticmethod
-    def partition(data: Any, num_shards: int | None = None) -> "XShards":
+    def partition(data: Any, num_shards: int | None = None) -> XShards:
         """Split a frame, or nested arrays, by rows into so many shards and Spark partitions."""
-        from orca.data._spark import SparkXShards, default_partitions
-
         check_count("num_shards", num_shards, optional=True)
         if not _rows.has_rows(data):
             raise DataError(
@@ -39,38 +46,36 @@ class XShards:
             )
         rows = _rows.count(data)
         ends = _rows.bounds(rows, num_shards or max(min(default_partitions(), rows), 1))
-        return SparkXShards._of([[_rows.cut(data, *span)] for span in itertools.pairwise(ends)])
+        return SparkXShards(
+            Plan.of([[_rows.cut(data, *span)] for span in itertools.pairwise(ends)])
+        )
 
     @staticmethod
-    def load_pickle(path: Any) -> "XShards":
+    def load_pickle(path: Location) -> XShards:
         """Read what ``save_pickle`` wrote. Only for trusted files: a pickle can run any code."""
-        from orca.data import _saved
+        return SparkXShards(_saved.load(path))
 
-        return _saved.load(path)
-
-    def _map(self, function: PartitionFunction) -> Self:
-        """Return shards whose partitions are what ``function`` yields."""
-        raise NotImplementedError
-
-    def _regroup(self, deal: PartitionFunction, partitions: int, *others: Any) -> Self:
-        """Return the pieces that ``deal`` yields as ``(partition, piece)``, in their order."""
-        raise NotImplementedError
+    @classmethod
+    def _on(cls, partitions: Held | Plan) -> Self:
+        made = super().__new__(cls)
+        made._partitions = partitions
+        return made
 
     def collect(self) -> list[Any]:
         """Return all shards, on the driver."""
-        raise NotImplementedError
+        return self._partitions.take()
 
     def take(self, n: int) -> list[Any]:
         """Return the first ``n`` shards."""
-        raise NotImplementedError
+        return self._partitions.take(n)
 
     def num_partitions(self) -> int:
-        """Return how many partitions there are."""
-        raise NotImplementedError
+        """Return how many partitions there are. Spark Connect shows no empty ones at the end."""
+        return self._partitions.size()
 
-    def to_spark_df(self) -> Any:
+    def to_spark_df(self) -> DataFrame:
         """Return pandas or dict shards as a Spark DataFrame."""
-        raise NotImplementedError
+        return self._partitions.to_spark_df()
 
     def cache(self) -> Self:
         """Keep the shards once they are computed."""
@@ -88,13 +93,9 @@ class XShards:
         """Compute and cache the shards now."""
         return self
 
-    def _gather(self, function: Callable[[Iterator[Any]], Any]) -> dict[int, Any]:
-        """Return ``function`` of each partition's shards, by partition."""
-        return dict(self._map(lambda index, shards: [(index, function(shards))]).collect())
-
     def transform_shard(self, func: Callable[..., Any], *args: Any) -> Self:
         """Return ``func(shard, *args)`` of each shard."""
-        return self._map(lambda _, shards: (func(shard, *args) for shard in shards))
+        return self._on(self._partitions.map(lambda _, shards: (func(s, *args) for s in shards)))
 
     def first(self) -> Any:
         """Return the first shard."""
@@ -103,7 +104,7 @@ class XShards:
         raise DataError("There are no shards.")
 
     def __len__(self) -> int:
-        return sum(self._gather(lambda shards: sum(map(_rows.count, shards))).values())
+        return self._starts(_rows.count)[1]
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self.collect())
@@ -125,7 +126,7 @@ class XShards:
 
     def _starts(self, weigh: Callable[[Any], int]) -> tuple[dict[int, int], int]:
         """Return where each partition begins in a count through all of them, and the total."""
-        counts = self._gather(lambda shards: sum(map(weigh, shards)))
+        counts = dict(self._partitions.map(lambda i, shards: [(i, sum(map(weigh, shards)))]).take())
         starts = [0, *itertools.accumulate(counts.values())]
         return dict(zip(counts, starts, strict=False)), starts[-1]
 
@@ -153,7 +154,7 @@ class XShards:
                     yield target, shard if whole else _rows.cut(shard, at - begin, stop - begin)
                     at = stop
 
-        return self._regroup(deal, num_partitions)._map(_joined)
+        return self._on(self._partitions.regroup(deal, num_partitions).map(_joined))
 
     def partition_by(self, cols: str | list[str], num_partitions: int | None = None) -> Self:
         """Regroup pandas shards so that rows with equal values in ``cols`` share a shard."""
@@ -171,19 +172,18 @@ class XShards:
                 for target in np.unique(hashes % np.uint64(partitions)):
                     yield int(target), shard[hashes % np.uint64(partitions) == target]
 
-        return self._regroup(deal, partitions)._map(_joined)
+        return self._on(self._partitions.regroup(deal, partitions).map(_joined))
 
     def split(self) -> list[Self]:
         """Turn shards that are tuples or lists of k items into k XShards."""
-        sizes = self._gather(lambda shards: {_tuple_size(shard) for shard in shards})
-        found = set().union(*sizes.values())
+        found = set(self._partitions.map(lambda _, shards: set(map(_tuple_size, shards))).take())
         if len(found) > 1:
             raise DataError(f"split needs tuples of one size, but they have {sorted(found)} items.")
         if found <= {0}:
             return [self]
         return [self.transform_shard(operator.itemgetter(item)) for item in range(found.pop())]
 
-    def zip(self, other: "XShards") -> Self:
+    def zip(self, other: XShards) -> Self:
         """Return pairs of these shards and the other's, in order."""
         if type(other) is not type(self):
             raise TypeError(
@@ -206,10 +206,11 @@ class XShards:
             ordered = [item[2] for item in sorted(items, key=lambda item: item[:2])]
             return zip(ordered[::2], ordered[1::2], strict=True)
 
-        left, right = self._map(numbered(mine, 0)), other._map(numbered(theirs, 1))
-        return left._regroup(deal, max(self.num_partitions(), 1), right)._map(pair)
+        left = self._partitions.map(numbered(mine, 0))
+        right = other._partitions.map(numbered(theirs, 1))
+        return self._on(left.regroup(deal, max(self.num_partitions(), 1), right).map(pair))
 
-    def unique(self) -> Any:
+    def unique(self) -> np.ndarray | pd.api.extensions.ExtensionArray:
         """Return the distinct values of shards that are pandas Series, in order of appearance."""
         import pandas as pd
 
@@ -244,18 +245,21 @@ class XShards:
                 rows = int(len(_rows.as_frame(shard, "sample")) * frac + generator.random())
                 yield shard.sample(rows, None, replace, weights if rows else None, generator)
 
-        return self._map(draw)
+        return self._on(self._partitions.map(draw))
 
-    def head(self, n: int = 5) -> Any:
+    def head(self, n: int = 5) -> pd.DataFrame:
         """Return the first ``n`` rows of pandas shards as one frame."""
         check_count("n", n, 0)
-        heads = self.transform_shard(lambda shard: _rows.as_frame(shard, "head").head(n))
-        filled = heads._map(lambda _, shards: filter(len, shards))
+
+        def heads(_: int, shards: Iterator[Any]) -> Iterator[pd.DataFrame]:
+            return (_rows.as_frame(shard, "head").head(n) for shard in shards)
+
+        filled = self._partitions.map(lambda index, shards: filter(len, heads(index, shards)))
         found = filled.take(1)
         found = found if found and len(found[0]) == n else filled.take(n)
-        return _rows.join(found or [heads.first()]).head(n)
+        return _rows.join(found or [self._on(self._partitions.map(heads)).first()]).head(n)
 
-    def concat_to_pdf(self) -> Any:
+    def concat_to_pdf(self) -> pd.DataFrame:
         """Return pandas shards as one frame on the driver, renumbered unless its index is named."""
         import pandas as pd
 
@@ -268,11 +272,68 @@ class XShards:
         frame = self.head(1)
         return {"columns": frame.columns, "dtypes": frame.dtypes}
 
-    def save_pickle(self, path: Any) -> Self:
+    def save_pickle(self, path: Location) -> Self:
         """Write the shards to a new folder or URL, for ``XShards.load_pickle``."""
-        from orca.data import _saved
+        _saved.save(self._partitions, path)
+        return self
 
-        _saved.save(self, path)
+
+class SparkXShards(XShards):
+    """Shards in Spark's partitions. Like a DataFrame, they are computed when they are used."""
+
+    _partitions: Plan
+    _cached: DataFrame | None = None
+
+    def __init__(self, rdd: RDD | Plan) -> None:
+        """Make shards of the elements of an RDD."""
+        if not isinstance(rdd, Plan) and not hasattr(type(rdd), "mapPartitions"):
+            raise TypeError(
+                f"SparkXShards takes an RDD, not a {type(rdd).__name__}. See "
+                "SparkXShards.from_spark_df and XShards.partition."
+            )
+        self._partitions = rdd if isinstance(rdd, Plan) else Plan.of_rdd(rdd)
+
+    def __orca_plan__(self) -> tuple[DataFrame, Decoder]:
+        return self._partitions.frame, self._partitions.decode
+
+    @classmethod
+    def from_spark_df(cls, df: DataFrame) -> Self:
+        """Return a pandas shard for each partition of a DataFrame that has rows."""
+        if not spark_jobs.is_dataframe(df):
+            raise TypeError(f"from_spark_df takes a Spark DataFrame, not a {type(df).__name__}.")
+        decode = functools.partial(_frames.to_pandas, df.columns)
+        return cls._on(Plan(spark_jobs.by_position(df), decode, df=df))
+
+    @property
+    def rdd(self) -> RDD:
+        """The shards as an RDD."""
+        spark_session.require_context(self._partitions.frame.sparkSession, "rdd")
+        unpickle = spark_jobs.shipped(lambda rows: (pickle.loads(row[0]) for row in rows))
+        return self._partitions.pickled().rdd.mapPartitions(unpickle)
+
+    def cache(self) -> Self:
+        """Keep the shards once they are computed."""
+        if self._cached is None:
+            self._cached = self._partitions.cache()
+        return self
+
+    def uncache(self) -> Self:
+        """Free what ``cache`` keeps. The shards are computed again when they are next used."""
+        if self._cached is not None:
+            self._cached.unpersist()
+            self._cached = None
+        return self
+
+    def is_cached(self) -> bool:
+        """Whether the shards are kept once computed."""
+        return self._cached is not None
+
+    def compute(self) -> Self:
+        """Compute and cache the shards now."""
+        with spark_jobs.readable_errors():
+            self.cache()
+            assert self._cached is not None
+            self._cached.count()
         return self
 
 
@@ -281,7 +342,7 @@ def _joined(_: int, pieces: Iterator[Any]) -> list[Any]:
     return [_rows.join(found)] if found and all(map(_rows.has_rows, found)) else found
 
 
-def _columns(shard: Any, cols: str | list[str], method: str) -> Any:
+def _columns(shard: Any, cols: str | list[str], method: str) -> pd.DataFrame:
     frame, names = _rows.as_frame(shard, method), [cols] if isinstance(cols, str) else list(cols)
     for name in names:
         if name not in frame:

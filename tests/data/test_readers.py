@@ -1,6 +1,9 @@
+import bz2
 import gzip
 import io
 import json
+import lzma
+import zipfile
 
 import numpy as np
 import pandas as pd
@@ -22,6 +25,15 @@ TABLE = pd.read_csv(io.StringIO(CLEAN))
 EUROPEAN = TABLE.to_csv(sep=";", decimal=",", index=False)
 RECORDS = json.loads(TABLE.to_json(orient="records"))
 LINES = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
+
+
+def zipped(*names):
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        for name in names:
+            archive.writestr(name, "junk" if name.startswith("__MACOSX") else CLEAN)
+    return buffer.getvalue()
+
+
 CSV_FORMS = {
     "clean": CLEAN,
     "tabs": TABLE.to_csv(sep="\t", index=False),
@@ -41,6 +53,10 @@ CSV_FORMS = {
     "separator at line ends": CLEAN.replace("day\n", "day,\n").replace("2024\n", "2024,\n"),
     "spaces after separators": EUROPEAN.replace(";", "; ").replace("b; c", "b;c"),
     "gzip": gzip.compress(EUROPEAN.encode("utf-16")),
+    **{f"bzip2 -{level}": bz2.compress(CLEAN.encode(), level) for level in (1, 5, 9)},
+    "xz": lzma.compress(CLEAN.encode()),
+    "zip": zipped("__MACOSX/._f.csv", "f.csv"),
+    "old mac line ends": CLEAN.replace("\n", "\r"),
 }
 JSON_FORMS = {
     "lines": LINES,
@@ -107,6 +123,8 @@ def test_a_folder_of_all_forms_on_either_backend(backend, tmp_path):
         ("a,b\n1,2,5\n3,4,5\n", "names 2 columns, but line 2 has 3"),
         ("a,b\n1,2\n3,4\n5,6,7\n", "line 4"),
         (gzip.compress(CLEAN.encode())[:-9], "cut short"),
+        (bz2.compress(CLEAN.encode())[:30] + bytes(200), "damaged"),
+        (zipped("a.csv", "b.csv"), "several files"),
         ("\n\n", "no data"),
         (LINES, "read_json"),
     ],
@@ -133,6 +151,7 @@ def test_broken_json_names_the_file_and_the_line(without_spark, tmp_path):
         (",a\n0,5\n1,6\n", {}),
         ("a,,c\nx,y,z\nu,v,w\n", {}),
         ("text\nhello there\nbye\n", {}),
+        ("BZh9,b\n1,2\n", {}),
         (CLEAN, {"usecols": ["id", "price"], "dtype": {"price": "float32"}, "index_col": "id"}),
         (CLEAN, {"dtype": str, "nrows": 2}),
     ],

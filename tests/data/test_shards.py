@@ -1,5 +1,6 @@
 import datetime
 import json
+import pickle
 import shutil
 
 import numpy as np
@@ -68,6 +69,16 @@ def test_mistakes_are_named(shards):
         shards.select("kye").collect()
     with pytest.raises(DataError, match="equally many shards, not 3 and 2"):
         shards.zip(shards.repartition(2))
+
+
+def test_pickles_of_release_0_1_open_and_new_ones_name_no_more():
+    old = b"ccopyreg\n_reconstructor\n(corca.data._local\nLocalXShards\ncbuiltins\nobject\nNtR"
+    shards = pickle.loads(old + b"(dV_partitions\n((I1\nI2\nl(I3\nllsb.")
+    assert shards.transform_shard(str).collect() == ["1", "2", "3"]
+    content = pickle.dumps(shards)
+    assert content.count(b"orca.") == 1 and pickle.loads(content).num_partitions() == 2
+    assert pickle.loads(b"corca.data._spark\nSparkXShards\n.") is SparkXShards
+    assert pickle.loads(b"corca.data._xshards\nXShards\n.") is XShards
 
 
 def test_partition_splits_nested_arrays(spark):

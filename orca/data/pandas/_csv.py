@@ -1,5 +1,6 @@
 """Works out the form of a CSV file from a sample, and parses text of that form."""
 
+import contextlib
 import csv
 import io
 import itertools
@@ -73,19 +74,20 @@ def _without_blank_rows(text: str, options: dict[str, Any]) -> str:
 Row = tuple[list[str], int]
 
 
+def _dialect(options: dict[str, Any]) -> dict[str, Any]:
+    return {key: options[key] for key in ("quotechar", "escapechar", "quoting") if key in options}
+
+
 def _split(text: str, separator: str, given: dict[str, Any]) -> list[Row]:
     """Return the rows that are not blank, each with the number of its last line."""
-    dialect = {key: given[key] for key in ("quotechar", "escapechar", "quoting") if key in given}
     lines = io.StringIO(text.replace("\0", ""))
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, **dialect)
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, **_dialect(given))
     rows = []
-    try:
+    with contextlib.suppress(csv.Error):  # A huge cell. The rows before it must do.
         for cells in itertools.islice(reader, _SAMPLE_ROWS):
             if any(cell.strip() for cell in cells):
                 if not cells[0].startswith(given.get("comment") or "\0"):
                     rows.append((cells, reader.line_num))
-    except csv.Error:  # A huge cell. The rows before it must do.
-        pass
     return rows
 
 
@@ -96,7 +98,7 @@ def _usual_width(rows: list[Row]) -> tuple[int, int]:
 
 
 def _find_separator(text: str, given: dict[str, Any]) -> str:
-    best, support = None, 0
+    best, support, in_header = None, 0, []
     for separator in _SEPARATORS:
         rows = _split(text, separator, given)
         width, count = _usual_width(rows)
@@ -105,13 +107,9 @@ def _find_separator(text: str, given: dict[str, Any]) -> str:
         numbers_only = start and all(map(_numbers.is_number, rows[start][0]))
         if width > 1 and count > support and not numbers_only:
             best, support = separator, count
-    if best is not None:
-        return best
-    header = next(iter(_split(text, "\x1f", given)), ([""], 0))[0][0]
-    in_header = [
-        each for each in _SEPARATORS if len(next(iter(_split(text, each, given)), [[]])[0]) > 1
-    ]
-    return in_header[0] if header and in_header else "\x1f"  # One column: nothing separates.
+        if rows and len(rows[0][0]) > 1:
+            in_header.append(separator)
+    return best or next(iter(in_header), "\x1f")  # One column: nothing separates.
 
 
 def _filled(cells: list[str]) -> list[int]:
@@ -139,10 +137,8 @@ def sniff(name: str, text: str, whole: bool, given: dict[str, Any]) -> CsvForm:
     given = dict(given)
     if "delimiter" in given:
         given["sep"] = given.pop("delimiter")
-    if given.get("header", 0) in (0, "infer") and "names" not in given and "skiprows" not in given:
-        pinned = given.pop("header", None) == 0
-    else:
-        pinned = True
+    on_top = given.get("header", 0) in (0, "infer") and not {"names", "skiprows"} & set(given)
+    pinned = not on_top or given.pop("header", None) == 0
     form = CsvForm({})
     if hint := re.match(r'"?sep=(.)"?\n', text):  # Excel's own way to say it.
         text, form.preamble = text[hint.end() :], 1
@@ -186,10 +182,7 @@ def _set_header(name: str, form: CsvForm, cells: list[str], rows: list[Row]) -> 
         )
     if rows and max(_filled(rows[0][0])) < len(names):
         names += [""] * (len(rows[0][0]) - len(names))
-    line = io.StringIO()
-    dialect = {
-        key: options[key] for key in ("quotechar", "escapechar", "quoting") if key in options
-    }
+    line, dialect = io.StringIO(), _dialect(options)
     csv.writer(line, delimiter=options["sep"], lineterminator="\n", **dialect).writerow(names)
     form.header = line.getvalue()
     final = list(pd.read_csv(io.StringIO(form.header), sep=options["sep"], nrows=0, **dialect))

@@ -1,6 +1,8 @@
 """Works out the form of a JSON file from a sample, and parses text of that form."""
 
+import contextlib
 import io
+import itertools
 import json
 import re
 from collections.abc import Iterator
@@ -29,27 +31,30 @@ class JsonForm:
         """Parse a file, or a run of its lines."""
         try:
             if self.loose:
-                text = "\n".join(map(json.dumps, _values(text, 0)))
+                text = "\n".join(map(json.dumps, _values(text)))
             frame = pd.read_json(io.StringIO(text), **self.options)
         except (ValueError, TypeError, AttributeError) as error:
+            fault = _fault(text.split("\n") if self.options["lines"] else [text])
             raise DataError(
-                f"Cannot read {name}: {self._find_fault(text) or error}. It must hold one JSON "
+                f"Cannot read {name}: {fault or error}. It must hold one JSON "
                 "object a line, or one array of objects; for other layouts pass orient."
             ) from None
         return frame.rename(columns=lambda key: key.strip() if isinstance(key, str) else key)
 
-    def _find_fault(self, text: str) -> str | None:
-        for number, part in enumerate(text.split("\n") if self.options["lines"] else [text]):
-            try:
-                json.loads((part.strip() and part) or "0")
-            except json.JSONDecodeError as error:
-                near = part[max(error.pos - 20, 0) : error.pos + 20]
-                return f"{error.msg} in line {number + error.lineno}, near {near!r}"
-        return None
+
+def _fault(parts: list[str]) -> str | None:
+    """Say what is wrong with the first of these lines, or this one text, that is not JSON."""
+    for number, part in enumerate(parts):
+        try:
+            json.loads((part.strip() and part) or "0")
+        except json.JSONDecodeError as error:
+            near = part[max(error.pos - 20, 0) : error.pos + 20]
+            return f"{error.msg} in line {number + error.lineno}, near {near!r}"
+    return None
 
 
-def _values(text: str, at: int) -> Iterator[Any]:
-    decoder = json.JSONDecoder()
+def _values(text: str) -> Iterator[Any]:
+    decoder, at = json.JSONDecoder(), 0
     while (at := _BETWEEN.match(text, at).end()) < len(text):  # type: ignore[union-attr]
         value, at = decoder.raw_decode(text, at)
         yield value
@@ -57,15 +62,10 @@ def _values(text: str, at: int) -> Iterator[Any]:
 
 def sniff(name: str, text: str, whole: bool, given: dict[str, Any]) -> JsonForm:
     """Return a file's form. What the user has ``given`` is never guessed."""
-    values = []
-    try:
-        for value in _values(text, 0):
+    values, whole_value = [], False
+    with contextlib.suppress(json.JSONDecodeError):  # The sample ends in it, or parsing says why.
+        for value in itertools.islice(_values(text), 2):
             values.append(value)
-            if len(values) == 2:
-                break
-    except json.JSONDecodeError:  # The sample ends within the value, or parsing will say why.
-        whole_value = False
-    else:
         whole_value = True
     first = values[0] if values else None
     # One object of nothing but objects or arrays is a whole table, as pandas writes it.
@@ -74,18 +74,9 @@ def sniff(name: str, text: str, whole: bool, given: dict[str, Any]) -> JsonForm:
     record = isinstance(first, dict) and not table and given.get("orient", "records") == "records"
     form = JsonForm({"lines": several or record, "precise_float": True, **given})
     if form.options["lines"]:
-        line = text.lstrip().partition("\n")[0].rstrip()
-        form.loose = bool(values) and not _is_json(line)
+        form.loose = bool(values) and _fault(text.lstrip().split("\n", 1)[:1]) is not None
         form.splittable = not form.loose and "nrows" not in given
     if whole:
         frame = form.parse(name, text, True)
         form.columns = list(frame.columns) if len(frame.columns) else None
     return form
-
-
-def _is_json(line: str) -> bool:
-    try:
-        json.loads(line)
-    except json.JSONDecodeError:
-        return False
-    return True

@@ -3,31 +3,35 @@
 import glob
 import io
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import IO
 
 import fsspec
+import pyarrow as pa
 
 from orca import _files
 from orca._cluster import spark_jobs
 from orca._cluster.runtime import RUNTIME
-from orca.data._spark import SparkXShards
+from orca.data._partitions import Plan
 from orca.data.pandas import _text
 from orca.errors import DataError
+
+Paths = _files.Location | Iterable[_files.Location]
 
 
 @dataclass(frozen=True)
 class File:
-    """A file, and the folder that the user named, if they named one."""
+    """A file, its path in its file system, and the folder that the user named, if any."""
 
     location: str
+    path: str
     size: int
     root: str | None = None
 
 
-def locations(path: Any) -> list[str]:
+def locations(path: Paths) -> list[str]:
     """Return the ``path`` argument as a list."""
     given = [path] if isinstance(path, str | os.PathLike) else list(path)
     if not given:
@@ -64,7 +68,7 @@ def find(paths: list[str]) -> list[File]:
     return files
 
 
-def _inside(filesystem: Any, match: str, named: bool) -> Iterator[File]:
+def _inside(filesystem: fsspec.AbstractFileSystem, match: str, named: bool) -> Iterator[File]:
     """A file that the user named is read even if its name marks it as hidden."""
     entries = filesystem.find(match, detail=True) if filesystem.isdir(match) else {match: {}}
     for name, info in sorted(entries.items()):
@@ -73,30 +77,21 @@ def _inside(filesystem: Any, match: str, named: bool) -> Iterator[File]:
             size = info["size"] if info and not info.get("islink") else filesystem.size(name)
             url = name if _files.is_local(filesystem) else filesystem.unstrip_protocol(name)
             if size != 0:
-                yield File(url, size or 0, match if name != match else None)
-
-
-def _open(location: str) -> Any:
-    filesystem, path = _files.locate(location)
-    return filesystem.open(path, "rb")
+                yield File(url, name, size or 0, match if name != match else None)
 
 
 def samples(files: list[File]) -> list[_text.Sample]:
     """Return the start of each file."""
-
-    def sample(file: File) -> _text.Sample:
-        with _open(file.location) as stream:
-            return _text.read(file.location, stream, _text.SAMPLE_BYTES)
-
     with ThreadPoolExecutor(16) as threads:
-        return list(threads.map(sample, files))
+        return list(threads.map(lambda file: fetch(file.location, None, _text.SAMPLE_BYTES), files))
 
 
-def fetch(location: str, span: tuple[int, int] | None) -> _text.Sample:
-    """Return a whole file, or the lines that begin within a span of its bytes."""
-    with _open(location) as stream:
+def fetch(location: str, span: tuple[int, int] | None, size: int = -1) -> _text.Sample:
+    """Return the lines that begin within a span of a file's bytes, or else up to ``size``."""
+    filesystem, path = _files.locate(location)
+    with filesystem.open(path, "rb") as stream:
         if span is None:
-            return _text.read(location, stream)
+            return _text.read(location, stream, size)
         start, stop = span
         if start:
             stream.seek(start - 1)
@@ -107,10 +102,10 @@ def fetch(location: str, span: tuple[int, int] | None) -> _text.Sample:
         return _text.Sample(content, True, False)
 
 
-def through_spark(paths: list[str], use: Callable[[str, Any], Any]) -> SparkXShards:
+def through_spark(paths: list[str], use: Callable[[str, IO[bytes]], object]) -> Plan:
     """Return ``use(location, stream)`` of each file, as Spark's binaryFile source fetches it."""
 
-    def decode(batches: Any) -> Iterator[Any]:
+    def decode(batches: Iterable[pa.RecordBatch]) -> Iterator[object]:
         for batch in batches:
             for name, content in zip(*batch.columns, strict=True):
                 yield use(name.as_py(), io.BytesIO(content.as_py()))
@@ -123,4 +118,4 @@ def through_spark(paths: list[str], use: Callable[[str, Any], Any]) -> SparkXSha
             frame = reader.load(paths).where("length > 0").select("path", "content")
     except AnalysisException as error:
         raise DataError(f"Cannot read {paths}: {error}") from None
-    return SparkXShards._make(frame, decode, None)
+    return Plan(frame, decode)

@@ -1,11 +1,9 @@
 """The readers. Each file's form is worked out once, on the driver, and parsed in Spark's tasks."""
 
-import functools
 import inspect
-import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import IO, Any
 
 import pandas as pd
 import pyarrow as pa
@@ -14,14 +12,16 @@ from orca import _files
 from orca._arguments import parse_bytes, suggest
 from orca._cluster.runtime import RUNTIME
 from orca.data import _rows
-from orca.data._spark import SparkXShards, default_partitions
+from orca.data._partitions import Plan, default_partitions
+from orca.data._xshards import SparkXShards
 from orca.data.pandas import _csv, _json, _listing, _text
+from orca.data.pandas._listing import Paths
 from orca.errors import DataError
 
 _NOT_TAKEN = {"chunksize", "iterator", "compression", "storage_options", "filepath_or_buffer"}
 
 
-def read_csv(file_path: Any, **kwargs: Any) -> SparkXShards:
+def read_csv(file_path: Paths, **kwargs: Any) -> SparkXShards:
     """Read a CSV file, a folder, a glob, a URL or a list of them into pandas shards.
 
     The separator, decimal mark, encoding, compression and a title above the header are found
@@ -30,12 +30,12 @@ def read_csv(file_path: Any, **kwargs: Any) -> SparkXShards:
     return _read_text(file_path, _csv.sniff, _checked(pd.read_csv, kwargs))
 
 
-def read_json(file_path: Any, **kwargs: Any) -> SparkXShards:
+def read_json(file_path: Paths, **kwargs: Any) -> SparkXShards:
     """Read JSON, as lines or one array, into pandas shards. It takes pandas' keywords."""
     return _read_text(file_path, _json.sniff, _checked(pd.read_json, kwargs))
 
 
-def _checked(reader: Any, keywords: dict[str, Any]) -> dict[str, Any]:
+def _checked(reader: Callable, keywords: dict[str, Any]) -> dict[str, Any]:
     known = set(inspect.signature(reader).parameters) - _NOT_TAKEN
     for key in keywords:
         if key not in known:
@@ -52,7 +52,7 @@ class _Reading:
     name: str
     encoding: str
     errors: str
-    form: Any
+    form: _csv.CsvForm | _json.JsonForm
     compressed: bool
 
     def parse(self, content: _text.Sample, span: tuple[int, int] | None = None) -> pd.DataFrame:
@@ -66,7 +66,7 @@ class _Reading:
         return self.form.parse(self.name, text, span is None or span[0] == 0)
 
 
-def _read_text(path: Any, sniff: Callable[..., Any], keywords: dict[str, Any]) -> SparkXShards:
+def _read_text(path: Paths, sniff: Callable, keywords: dict[str, Any]) -> SparkXShards:
     given = dict(keywords)
     encoding, errors = given.pop("encoding", None), given.pop("encoding_errors", "strict")
 
@@ -83,16 +83,16 @@ def _read_text(path: Any, sniff: Callable[..., Any], keywords: dict[str, Any]) -
     paths = _listing.locations(path)
     if _listing.needs_spark(paths):
         start = lambda name, stream: (name, _text.read(name, stream, _text.SAMPLE_BYTES))  # noqa: E731
-        found = sorted(_listing.through_spark(paths, start).collect(), key=lambda each: each[0])
+        found = sorted(_listing.through_spark(paths, start).take(), key=lambda each: each[0])
         readings = {name: examine(name, sample) for name, sample in found}
         order = _column_order(path, list(readings.values()), given)
 
-        def parse(name: str, stream: Any) -> Any:
+        def parse(name: str, stream: IO[bytes]) -> pd.DataFrame | None:
             reading = readings[name]
             return reading and _in_order(reading.parse(_text.read(name, stream)), order)
 
         frames = _listing.through_spark(paths, parse)
-        return frames._map(lambda _, shards: (each for each in shards if each is not None))
+        return SparkXShards(frames.map(lambda _, shards: (s for s in shards if s is not None)))
     files = _listing.find(paths)
     examined = list(map(examine, (file.location for file in files), _listing.samples(files)))
     order = _column_order(path, examined, given)
@@ -102,12 +102,12 @@ def _read_text(path: Any, sniff: Callable[..., Any], keywords: dict[str, Any]) -
         if reading is not None
         for span in _spans(file, reading)
     ]
-    return _spread(
-        pieces,
-        lambda each: _in_order(
-            each[0].parse(_listing.fetch(each[0].name, each[1]), each[1]), order
-        ),
-    )
+
+    def read(piece: tuple[_Reading, tuple[int, int] | None]) -> pd.DataFrame:
+        reading, span = piece
+        return _in_order(reading.parse(_listing.fetch(reading.name, span), span), order)
+
+    return _spread(pieces, read)
 
 
 def _piece_bytes() -> int | None:
@@ -121,25 +121,19 @@ def _piece_bytes() -> int | None:
 def _spans(file: _listing.File, reading: _Reading) -> list[tuple[int, int] | None]:
     size = _piece_bytes()
     wide = "\n".encode(reading.encoding).removeprefix(b"\xef\xbb\xbf") != b"\n"
-    if (
-        size is None
-        or file.size <= size
-        or wide
-        or reading.compressed
-        or not reading.form.splittable
-    ):
+    whole = wide or reading.compressed or not reading.form.splittable
+    if whole or size is None or file.size <= size:
         return [None]
     size = max(size, _text.SAMPLE_BYTES)  # The first piece then holds the title and the header.
     return [(start, start + size) for start in range(0, file.size, size)]
 
 
-def _spread(pieces: list[Any], read: Callable[[Any], Any]) -> SparkXShards:
-    ends = _rows.bounds(len(pieces), min(len(pieces), max(8 * default_partitions(), 200)))
-    runs = [pieces[start:stop] for start, stop in itertools.pairwise(ends)]
-    return SparkXShards._of(runs).transform_shard(read)
+def _spread(pieces: list, read: Callable[..., pd.DataFrame]) -> SparkXShards:
+    runs = _rows.runs(pieces, max(8 * default_partitions(), 200))
+    return SparkXShards(Plan.of(runs)).transform_shard(read)
 
 
-def _column_order(path: Any, readings: list[_Reading | None], given: dict[str, Any]) -> list[Any]:
+def _column_order(path: Paths, readings: list[_Reading | None], given: dict[str, Any]) -> list[Any]:
     if not any(readings):
         raise DataError(f"{path} holds no data. Check the path.")
     wanted = given.get("usecols")
@@ -178,7 +172,7 @@ def _in_order(frame: pd.DataFrame, order: list[Any]) -> pd.DataFrame:
 
 
 def read_parquet(
-    file_path: Any, columns: list[str] | None = None, filters: Any = None
+    file_path: Paths, columns: list[str] | None = None, filters: Any = None
 ) -> SparkXShards:
     """Read Parquet files into pandas shards. Folders named ``key=value`` become columns."""
     import pyarrow.dataset
@@ -195,39 +189,32 @@ def read_parquet(
         return shards if columns is None else shards.select(columns)
     files = _listing.find(paths)
     filesystem = _files.locate(files[0].location)[0]
-    local = _files.is_local(filesystem)
-    open_dataset = functools.partial(
-        pyarrow.dataset.dataset,
-        [filesystem._strip_protocol(file.location) for file in files],
-        filesystem=None if local else filesystem,
-        format="parquet",
-        partitioning="hive" if files[0].root else None,
-        partition_base_dir=files[0].root,
-    )
     try:
-        dataset = open_dataset()
+        dataset = pyarrow.dataset.dataset(
+            [file.path for file in files],
+            filesystem=None if _files.is_local(filesystem) else filesystem,
+            format="parquet",
+            partitioning="hive" if files[0].root else None,
+            partition_base_dir=files[0].root,
+        )
         schemas = {each.path: each.physical_schema for each in dataset.get_fragments()}
     except (pa.ArrowException, OSError) as error:
         raise DataError(f"{file_path} holds a file that is not whole Parquet: {error}") from None
-    from_folders = [
-        name for name in dataset.schema.names if name not in next(iter(schemas.values())).names
-    ]
+    inside = next(iter(schemas.values())).names
+    from_folders = [name for name in dataset.schema.names if name not in inside]
     _common_columns({name: each.names + from_folders for name, each in schemas.items()}, columns)
-    used = [
-        pa.schema(f for f in each if not columns or f.name in columns) for each in schemas.values()
-    ]
+    used = [pa.schema(f for f in s if not columns or f.name in columns) for s in schemas.values()]
     try:
         schema = pa.unify_schemas([dataset.schema, *used], promote_options="permissive")
     except pa.ArrowException as error:
         raise DataError(f"The files of {file_path} differ in a column's type: {error}") from None
     condition = pyarrow.parquet.filters_to_expression(filters) if filters is not None else None
     limit = _piece_bytes()
+    pieces: list[pyarrow.dataset.Fragment] = []
+    for file, fragment in zip(files, dataset.get_fragments(), strict=True):
+        pieces += fragment.split_by_row_group() if limit and file.size > limit else [fragment]
 
-    def pieces() -> Iterator[Any]:
-        for file, fragment in zip(files, dataset.get_fragments(), strict=True):
-            yield from fragment.split_by_row_group() if limit and file.size > limit else [fragment]
-
-    def read(fragment: Any) -> pd.DataFrame:
+    def read(fragment: pyarrow.dataset.Fragment) -> pd.DataFrame:
         return fragment.to_table(schema=schema, columns=columns, filter=condition).to_pandas()
 
-    return _spread(list(pieces()), read)
+    return _spread(pieces, read)

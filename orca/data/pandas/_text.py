@@ -1,21 +1,27 @@
 """From a file's bytes to its text: compression, encoding and line ends."""
 
-import bz2
 import codecs
-import gzip
 import io
 import lzma
 import re
 import zipfile
 import zlib
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import IO
+
+import fsspec.compression
 
 from orca._log import logger
 from orca.errors import DataError
 
 SAMPLE_BYTES = 1 << 18
-_OPENERS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh9": bz2.open, b"\xfd7zXZ": lzma.open}
+# How a file begins, by the name of fsspec's codec. After bzip2's level comes a block's own mark.
+_COMPRESSIONS = {
+    "gzip": rb"\x1f\x8b",
+    "bz2": rb"BZh[1-9](1AY&SY|\x17rE8P\x90)",
+    "xz": rb"\xfd7zXZ",
+    "zip": rb"PK\x03\x04",
+}
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -35,31 +41,28 @@ class Sample:
     compressed: bool
 
 
-def _unpack(name: str, file: IO[bytes]) -> IO[bytes]:
-    start = file.read(6)
-    file.seek(0)
-    for magic, what in _NOT_TEXT.items():
-        if start.startswith(magic):
-            raise DataError(f"{name} is not text: it is {what}.")
-    if start.startswith(b"PK\x03\x04"):
-        archive = zipfile.ZipFile(file)
-        members = [each for each in archive.namelist() if not each.startswith("__MACOSX")]
-        if len(members) != 1:
-            raise DataError(
-                f"{name} is a workbook or an archive of several files. Export it as CSV."
-            )
-        return archive.open(members[0])
-    return next((open_(file) for magic, open_ in _OPENERS.items() if start.startswith(magic)), file)
-
-
 def read(name: str, file: IO[bytes], size: int = -1) -> Sample:
     """Return a file's uncompressed content, or so many bytes of it."""
+    start = file.read(10)
+    file.seek(0)
+    if what := _NOT_TEXT.get(start[:4]):
+        raise DataError(f"{name} is not text: it is {what}.")
+    codec = next((each for each, mark in _COMPRESSIONS.items() if re.match(mark, start)), None)
     try:
-        stream = _unpack(name, file)
-        content = stream.read(size)
-        return Sample(content, size < 0 or not stream.read(1), stream is not file)
-    except (EOFError, zlib.error, gzip.BadGzipFile, lzma.LZMAError, zipfile.BadZipFile) as error:
+        options = {"filename": _only_member(name, file)} if codec == "zip" else {}
+        stream = fsspec.compression.compr[codec](file, mode="rb", **options)
+        return Sample(stream.read(size), size < 0 or not stream.read(1), codec is not None)
+    except (EOFError, OSError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
+        if codec is None:
+            raise
         raise DataError(f"{name} is compressed, but cut short or damaged: {error}.") from None
+
+
+def _only_member(name: str, file: IO[bytes]) -> str:
+    members = [each for each in zipfile.ZipFile(file).namelist() if not each.startswith("__MACOSX")]
+    if len(members) != 1:
+        raise DataError(f"{name} is a workbook or an archive of several files. Export it as CSV.")
+    return members[0]
 
 
 def find_encoding(name: str, sample: Sample) -> str:
@@ -90,12 +93,12 @@ def find_encoding(name: str, sample: Sample) -> str:
 
 def decode(name: str, sample: Sample, encoding: str, errors: str = "strict") -> str:
     """Return text with plain line ends. Of a file's start, only the whole lines."""
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(errors), True)
     try:
-        text = codecs.getincrementaldecoder(encoding)(errors).decode(sample.content, sample.whole)
+        text = decoder.decode(sample.content, sample.whole)
     except UnicodeDecodeError as error:
         raise _undecodable(name, encoding, error) from None
     text = text.removeprefix("\ufeff").removesuffix("\x1a")
-    text = io.StringIO(text, newline=None).read() if "\r" in text else text
     return text if sample.whole or "\n" not in text else text[: text.rfind("\n") + 1]
 
 

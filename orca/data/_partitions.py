@@ -1,0 +1,203 @@
+"""The two places where shards lie: on the driver, and in Spark.
+
+Each offers the few operations on partitions that all methods of XShards are made of.
+"""
+
+from __future__ import annotations
+
+import functools
+import pickle
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import cloudpickle
+import pyarrow as pa
+
+from orca._cluster import environment, spark_session
+from orca._cluster.runtime import RUNTIME
+from orca._cluster.spark_jobs import map_batches, readable_errors, shipped, task_origin
+from orca.data import _frames, _rows
+from orca.errors import DataError
+
+if TYPE_CHECKING:
+    from pyspark import RDD
+    from pyspark.sql import DataFrame, SparkSession
+
+# Each is given a partition's number and its shards.
+PartitionFunction = Callable[[int, Iterator[Any]], Iterable[Any]]
+Decoder = Callable[[Iterable[pa.RecordBatch]], Iterator[Any]]
+_PICKLED = "shard binary"
+_DEALT = "key long, source long, place long, shard binary"
+_MAX_SHARD_BYTES = (1 << 31) - (1 << 20)
+_BATCH_BYTES = 1 << 20
+
+
+class Held(list[list[Any]]):
+    """Partitions that the driver holds."""
+
+    def map(self, function: PartitionFunction) -> Held:
+        """Return the partitions that ``function`` yields."""
+        return Held(list(function(index, iter(each))) for index, each in enumerate(self))
+
+    def regroup(self, deal: PartitionFunction, count: int, *others: Any) -> Held:
+        """Return the pieces that ``deal`` yields as ``(partition, piece)``, in their order."""
+        regrouped = Held([] for _ in range(count))
+        for source in (self, *others):
+            for target, piece in source.map(deal).take():
+                regrouped[target].append(piece)
+        return regrouped
+
+    def take(self, n: int | None = None) -> list[Any]:
+        """Return all shards, or the first ``n``."""
+        return [shard for partition in self for shard in partition][:n]
+
+    def size(self) -> int:
+        """Return how many partitions there are."""
+        return len(self)
+
+    def to_spark_df(self) -> DataFrame:
+        """Send the shards to Spark, and return their rows."""
+        return Plan.of(_rows.runs(self.take(), default_partitions())).to_spark_df()
+
+
+def _unpickled(batches: Iterable[pa.RecordBatch]) -> Iterator[Any]:
+    return (pickle.loads(cell.as_buffer()) for batch in batches for cell in batch.column("shard"))
+
+
+@dataclass
+class Plan:
+    """Partitions in Spark: a DataFrame, and what makes shards of each partition's batches."""
+
+    frame: DataFrame
+    decode: Decoder = _unpickled
+    known_size: int | None = None
+    # The DataFrame that the shards are a view of, and whether a cache keeps that in their place.
+    df: DataFrame | None = None
+    caches_df: bool = False
+
+    @classmethod
+    def of(cls, partitions: list[list[Any]]) -> Plan:
+        """Return the driver's shards, partitioned as given."""
+        session, count = RUNTIME.session(), len(partitions)
+        blobs = [[_dumps(shard) for shard in partition] for partition in partitions]
+        if not spark_session.is_connect(session):
+            rdd = session.sparkContext.parallelize(blobs, count)
+            rows = rdd.flatMap(lambda partition: [(blob,) for blob in partition])
+            return cls(session.createDataFrame(rows, _PICKLED), known_size=count)
+        keys = _keys_for(session, count)
+        dealt = [(keys[i], 0, n, b) for i, each in enumerate(blobs) for n, b in enumerate(each)]
+        return _placed(session.createDataFrame(dealt, _DEALT), count)
+
+    @classmethod
+    def of_rdd(cls, rdd: RDD) -> Plan:
+        """Return the elements of an RDD as shards."""
+        rows = rdd.mapPartitions(shipped(lambda shards: ((_dumps(each),) for each in shards)))
+        return cls(RUNTIME.session().createDataFrame(rows, _PICKLED))
+
+    def map(self, function: PartitionFunction) -> Plan:
+        """Return the partitions that ``function`` yields."""
+        decode = self.decode  # The tasks' functions must not hold the plan, with its DataFrame.
+        return Plan(
+            self.frame, lambda rows: iter(function(task_origin()[0], decode(rows))), self.known_size
+        )
+
+    def pickled(self) -> DataFrame:
+        """Return a DataFrame with one pickled shard in each row."""
+        if self.decode is _unpickled:
+            return self.frame.select("shard")
+        return self.encoded(lambda _, shards: ({"shard": _dumps(s)} for s in shards), _PICKLED)
+
+    def encoded(self, to_rows: PartitionFunction, schema: str) -> DataFrame:
+        """Return a DataFrame of the dicts that ``to_rows`` yields, each with a pickled shard."""
+        decode = self.map(to_rows).decode
+        return map_batches(self.frame, lambda rows: _as_batches(decode(rows)), schema)
+
+    def regroup(self, deal: PartitionFunction, count: int, *others: Any) -> Plan:
+        """Return the pieces that ``deal`` yields as ``(partition, piece)``, in their order."""
+        keys = _keys_for(self.frame.sparkSession, count)
+
+        def dealt(index: int, shards: Iterator[Any]) -> Iterator[dict[str, object]]:
+            for place, (target, piece) in enumerate(deal(index, shards)):
+                yield {"key": keys[target], "source": index, "place": place, "shard": _dumps(piece)}
+
+        frames = [each.encoded(dealt, _DEALT) for each in (self, *others)]
+        if others:  # A stage each: under a union, a task would not know its own partition.
+            frames = [frame.repartition(count, "key") for frame in frames]
+        return _placed(functools.reduce(lambda first, second: first.union(second), frames), count)
+
+    def take(self, n: int | None = None) -> list[Any]:
+        """Return all shards, or the first ``n``, on the driver."""
+        with readable_errors():
+            rows = self.pickled().collect() if n is None else self.pickled().take(n)
+            return [pickle.loads(row[0]) for row in rows]
+
+    def size(self) -> int:
+        """Return how many partitions there are."""
+        if self.known_size is not None:
+            return self.known_size
+        if not spark_session.is_connect(self.frame):
+            return self.frame.rdd.getNumPartitions()
+        return max(self.map(lambda index, _: [index]).take(), default=-1) + 1
+
+    def to_spark_df(self) -> DataFrame:
+        """Return the rows of the shards."""
+        if self.df is not None:
+            return self.df
+        found = self.map(lambda _, shards: _frames.schemas_of(shards)).take()
+        schema, spark_schema, names = _frames.common_schema(found)
+        if not names:
+            return self.frame.sparkSession.range(0).select()
+        batches = self.map(lambda _, shards: (_frames.conform(s, names, schema) for s in shards))
+        return map_batches(self.frame, batches.decode, spark_schema).toDF(*names)
+
+    def cache(self) -> DataFrame:
+        """Have Spark keep the shards, and return the DataFrame that it keeps."""
+        if self.df is not None and self.caches_df:
+            return self.df.cache()
+        self.frame, self.decode = self.pickled().cache(), _unpickled
+        return self.frame
+
+
+def default_partitions() -> int:
+    """Return how many tasks Spark runs at once, as far as can be told."""
+    session = RUNTIME.session()
+    if spark_session.is_connect(session):
+        return environment.usable_cpus()
+    return session.sparkContext.defaultParallelism
+
+
+def _dumps(shard: Any) -> bytes:
+    content: bytes = cloudpickle.dumps(shard)
+    if len(content) > _MAX_SHARD_BYTES:
+        raise DataError(
+            f"A shard takes {len(content):,} bytes, and Spark holds at most 2 GiB in one value. "
+            "Use more, smaller shards."
+        )
+    return content
+
+
+def _as_batches(rows: Iterable[dict[str, Any]]) -> Iterator[pa.RecordBatch]:
+    run, size = [], 0
+    for row in rows:
+        run.append(row)
+        if (size := size + len(row["shard"])) > _BATCH_BYTES:
+            yield pa.RecordBatch.from_pylist(run)
+            run, size = [], 0
+    if run:
+        yield pa.RecordBatch.from_pylist(run)
+
+
+def _keys_for(session: SparkSession, partitions: int) -> list[int]:
+    """Return, for each partition, a key that Spark's hash partitioning sends there."""
+    keys: dict[int, int] = {}
+    span = 32 * partitions
+    while len(keys) < partitions:
+        homes = session.range(0, span, 1, 1).selectExpr(f"pmod(hash(id), {partitions}) home", "id")
+        keys, span = dict(map(tuple, homes.groupBy("home").min("id").collect())), span * 2
+    return [keys[partition] for partition in range(partitions)]
+
+
+def _placed(dealt: DataFrame, count: int) -> Plan:
+    ordered = dealt.repartition(count, "key").sortWithinPartitions("source", "place")
+    return Plan(ordered, known_size=count)
