@@ -4,9 +4,12 @@ Spark writes both, so a stage goes wherever the rest of its pipeline can.
 """
 
 import pickle
-from typing import Any
+from collections.abc import Callable
+from typing import Self
 
 import cloudpickle
+import pyspark
+from pyspark.ml.param import Params
 from pyspark.ml.util import (
     DefaultParamsReader,
     DefaultParamsWriter,
@@ -21,9 +24,11 @@ from orca.errors import CheckpointError
 
 FORMAT_VERSION = 1
 _PIECE_BYTES = 8 << 20
+# Spark 4 takes the session where Spark 3 takes the context.
+_HANDLE = "sc" if pyspark.__version__.startswith("3.") else "sparkSession"
 
 
-class Persistent(MLReadable, MLWritable):
+class Persistent(Params, MLReadable, MLWritable):
     """A stage whose named params and attributes are pickled. Load only what you trust."""
 
     _code_params: tuple[str, ...] = ()
@@ -31,60 +36,57 @@ class Persistent(MLReadable, MLWritable):
 
     def write(self) -> MLWriter:
         """Return a writer for this stage."""
-        return _Writer(self)
+        return _Writer(self._save)
 
     @classmethod
     def read(cls) -> MLReader:
         """Return a reader for this class."""
-        return _Reader(cls)
+        return _Reader(cls._load)
 
-
-def _handle(owner: Any) -> Any:
-    """Spark 4 takes the session where Spark 3 takes the context."""
-    import pyspark
-
-    return owner.sc if pyspark.__version__.startswith("3.") else owner.sparkSession
-
-
-class _Writer(MLWriter):
-    def __init__(self, stage: Any) -> None:
-        super().__init__()
-        self._stage = stage
-
-    def saveImpl(self, path: str) -> None:
-        stage = self._stage
-        params = {param.name: value for param, value in stage.extractParamMap().items()}
-        code = {name: params.pop(name) for name in stage._code_params}
-        attributes = {name: getattr(stage, name) for name in stage._code_attributes}
+    def _save(self, writer: MLWriter, path: str) -> None:
+        params = {param.name: value for param, value in self.extractParamMap().items()}
+        code = {name: params.pop(name) for name in self._code_params}
+        attributes = {name: getattr(self, name) for name in self._code_attributes}
         content = cloudpickle.dumps({"params": code, "attributes": attributes}, protocol=5)
         starts = range(0, len(content), _PIECE_BYTES)
         pieces = [(start, content[start : start + _PIECE_BYTES]) for start in starts]
         version = {"orcaFormatVersion": FORMAT_VERSION}
-        DefaultParamsWriter.saveMetadata(stage, path, _handle(self), version, params)
-        frame = self.sparkSession.createDataFrame(pieces, "start long, content binary")
+        DefaultParamsWriter.saveMetadata(self, path, getattr(writer, _HANDLE), version, params)
+        frame = writer.sparkSession.createDataFrame(pieces, "start long, content binary")
         frame.coalesce(1).write.parquet(_files.join(path, "data"))
 
-
-class _Reader(MLReader):
-    def __init__(self, kind: type) -> None:
-        super().__init__()
-        self._kind = kind
-
-    def load(self, path: str) -> Any:
-        metadata = DefaultParamsReader.loadMetadata(path, _handle(self))
-        if metadata["class"] != f"orca.ml.{self._kind.__name__}":
-            raise CheckpointError(
-                f"{path} holds a {metadata['class']}, not a {self._kind.__name__}."
-            )
+    @classmethod
+    def _load(cls, reader: MLReader, path: str) -> Self:
+        metadata = DefaultParamsReader.loadMetadata(path, getattr(reader, _HANDLE))
+        if metadata["class"] != f"orca.ml.{cls.__name__}":
+            raise CheckpointError(f"{path} holds a {metadata['class']}, not a {cls.__name__}.")
         if metadata["orcaFormatVersion"] > FORMAT_VERSION:
             raise CheckpointError(
                 f"{path} has format version {metadata['orcaFormatVersion']}, and this orca reads "
                 f"up to {FORMAT_VERSION}. Upgrade orca."
             )
-        pieces = sorted(self.sparkSession.read.parquet(_files.join(path, "data")).collect())
+        pieces = sorted(reader.sparkSession.read.parquet(_files.join(path, "data")).collect())
         saved = pickle.loads(b"".join(piece.content for piece in pieces))
-        stage = self._kind()
+        stage = cls()
         stage._resetUid(metadata["uid"])
         DefaultParamsReader.getAndSetParams(stage, metadata)
         vars(stage).update(saved["attributes"])
         return stage._set(**saved["params"])
+
+
+class _Writer(MLWriter):
+    def __init__(self, save: Callable[[MLWriter, str], None]) -> None:
+        super().__init__()
+        self._save = save
+
+    def saveImpl(self, path: str) -> None:
+        self._save(self, path)
+
+
+class _Reader(MLReader):
+    def __init__(self, load: Callable[[MLReader, str], Persistent]) -> None:
+        super().__init__()
+        self._load = load
+
+    def load(self, path: str) -> Persistent:
+        return self._load(self, path)

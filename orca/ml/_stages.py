@@ -1,13 +1,14 @@
 """The two stages."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Self
 
 import torch
 from pyspark import ml
 from pyspark.ml.functions import array_to_vector
 from pyspark.ml.param import Param, Params, TypeConverters
 from pyspark.ml.param.shared import HasFeaturesCol, HasLabelCol, HasPredictionCol
-from pyspark.sql import functions
+from pyspark.sql import DataFrame, functions
 from torch import nn
 
 from orca._arguments import check_choice
@@ -20,11 +21,13 @@ from orca.ml._persistence import Persistent
 _SCORES = "struct<rawPrediction:array<double>,probability:array<double>,prediction:double>"
 
 
-def _param(name: str, meaning: str, converter: Any = None) -> Any:
-    return Param(Params._dummy(), name, meaning, converter)
+def _param(name: str, meaning: str, converter: Callable | None = None) -> Param:
+    owner = Params()
+    owner.uid = "undefined"  # Spark's mark for a param that each stage copies for itself.
+    return Param(owner, name, meaning, converter)
 
 
-def _task(value: Any) -> Any:
+def _task(value: str) -> str:
     check_choice("task", value, ("regression", "classification"))
     return value
 
@@ -32,7 +35,7 @@ def _task(value: Any) -> Any:
 class _Columns(HasFeaturesCol, HasLabelCol, HasPredictionCol):
     task = _param("task", "regression or classification", _task)
 
-    def setParams(self, **params: Any) -> Any:
+    def setParams(self, **params: Any) -> Self:
         """Set params by name, and return the stage."""
         return self._set(**params)
 
@@ -71,7 +74,7 @@ class TorchEstimator(ml.Estimator, _Columns, Persistent):
         self._set(featuresCol=featuresCol, labelCol=labelCol, predictionCol=predictionCol)
         self._set(task=task, epochs=epochs, batchSize=batchSize, numWorkers=numWorkers)
 
-    def _fit(self, dataset: Any) -> "TorchModel":
+    def _fit(self, dataset: DataFrame) -> "TorchModel":
         get = self.getOrDefault
         usual = nn.CrossEntropyLoss if get("task") == "classification" else nn.MSELoss
         loss, config = get("loss") or usual, get("config") or {}
@@ -121,7 +124,7 @@ class TorchModel(ml.Model, _Columns, Persistent):
         self.module, self._from_logits = module, from_logits
         self._setDefault(task="regression")
 
-    def _transform(self, dataset: Any) -> Any:
+    def _transform(self, dataset: DataFrame) -> DataFrame:
         assert self.module is not None
         name, classifies = self.getPredictionCol(), self.getOrDefault("task") == "classification"
         for column in ("rawPrediction", "probability") * classifies:
