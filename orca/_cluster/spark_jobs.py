@@ -9,7 +9,7 @@ import threading
 import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from orca._cluster import spark_session
 from orca._cluster.shipping import Parcel
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from pyspark.sql import DataFrame, SparkSession
     from pyspark.sql.types import StructType
 
+T = TypeVar("T")
 # How a fault of the set-up shows in a task's failure, and what to say of it.
 _FAULTS = {
     r"(?m)^\s*orca\.[\w.]*?(?:Cluster|Unreachable)Error: (.*)": "{}",
@@ -97,11 +98,11 @@ def sparing_other_jobs() -> Iterator[None]:
         signal.signal(signal.SIGINT, handler)
 
 
-class BackgroundJob:
+class BackgroundJob(Generic[T]):
     """Spark actions on a thread of their own, which can be cancelled without touching others."""
 
-    def __init__(self, session: SparkSession, action: Callable[[], Any]) -> None:
-        self.future: Future[Any] = Future()
+    def __init__(self, session: SparkSession, action: Callable[[], T]) -> None:
+        self.future: Future[T] = Future()
         self._tag = f"orca-{uuid.uuid4().hex}"
         thread: Callable[..., threading.Thread]
         self._stop: Callable[[str], object]
@@ -114,7 +115,7 @@ class BackgroundJob:
             self._mark, self._stop = context.addJobTag, context.cancelJobsWithTag
         thread(target=self._run, args=(action,), daemon=True).start()
 
-    def _run(self, action: Callable[[], Any]) -> None:
+    def _run(self, action: Callable[[], T]) -> None:
         try:
             with readable_errors():
                 self._mark(self._tag)
