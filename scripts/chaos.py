@@ -28,8 +28,8 @@ def job(folder, workers):
     from torch import nn
 
     from orca import OrcaContext, init_orca_context
+    from orca._driver import controller
     from orca.learn.pytorch import Estimator
-    from orca.learn.pytorch._driver import controller
 
     controller.SNAPSHOT_SECONDS = 0  # As often as may be, so that most fall within an epoch.
     init_orca_context(cores=workers)

@@ -35,7 +35,7 @@ def spark():
     with environment.variables(QUICK_JVM):
         init_orca_context(cores=4, master="local[2,2]", conf=conf)
     # Released workers wait for the next test that needs some, however far off that is.
-    with mock.patch("orca.learn.pytorch._driver.ray_actors._WARM_SECONDS", 3600):
+    with mock.patch("orca._backends.ray.pool._WARM_SECONDS", 3600):
         yield OrcaContext.get_spark_session()
     stop_orca_context()
 

@@ -13,8 +13,8 @@ HEAVY = "[name for name in ('torch', 'ray', 'pyspark') if name in sys.modules]"
     "modules",
     [
         "orca, orca.errors, orca.data, orca.learn.pytorch",
-        "orca.learn.pytorch._driver.tasks, orca._transport.flight, orca._transport.staging",
-        "orca.learn.pytorch._engine.host",
+        "orca._sources.spark.tasks, orca._transport.flight, orca._transport.staging",
+        "orca._backends.host",
     ],
 )
 def test_light_modules_load_neither_torch_nor_ray_nor_spark(modules):

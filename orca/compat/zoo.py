@@ -3,10 +3,10 @@
 from typing import Any
 
 from orca._arguments import check_count
+from orca._protocol import RunPlan
 from orca.compat._accuracy import AccuracyIfClasses
 from orca.compat.raysgd import TorchTrainer
 from orca.learn._metric_base import by_name
-from orca.learn.pytorch._engine.messages import RunPlan
 from orca.learn.pytorch.estimator import PyTorchRayEstimator
 
 __all__ = ["PyTorchRayEstimatorWrapper", "PyTorchTrainer"]

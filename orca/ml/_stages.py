@@ -12,10 +12,10 @@ from pyspark.sql import DataFrame, functions
 from torch import nn
 
 from orca._arguments import check_choice
+from orca._model.replica import make_loss
+from orca._sources.spark.scoring import require_new_column
 from orca.learn import _losses
 from orca.learn.pytorch import Estimator
-from orca.learn.pytorch._driver.spark_scoring import require_new_column
-from orca.learn.pytorch._replica import make_loss
 from orca.ml._persistence import Persistent
 
 _SCORES = "struct<rawPrediction:array<double>,probability:array<double>,prediction:double>"

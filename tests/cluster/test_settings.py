@@ -8,12 +8,12 @@ import sysconfig
 import pytest
 
 from orca import _files, init_orca_context
+from orca._backends.ray.pool import Demand
 from orca._cluster import environment, ray_on_spark, shipping, spark_session
 from orca._cluster.spark_session import Options
 from orca._cluster.task_path.orca_spark_daemon import without_archives
+from orca._model.settings import Settings
 from orca.errors import ClusterError, WorkerError
-from orca.learn.pytorch._driver.ray_actors import Demand
-from orca.learn.pytorch._settings import Settings
 from tests.support import run
 
 STANDALONE = {"spark.master": "spark://h:1", "spark.cores.max": "16", "spark.executor.cores": "8"}

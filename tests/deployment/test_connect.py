@@ -18,7 +18,7 @@ assert init_orca_context(cores=2) is None
 
 BOTH_WAYS = """
 from orca.data import SharedValue
-from orca.learn.pytorch._driver import spark_sources
+from orca._sources.spark import delivery as spark_sources
 from tests.support import assert_same_weights
 
 streamed = digits_job(spark, workers_per_node=2)

@@ -11,9 +11,10 @@ import numpy as np
 import pytest
 import torch
 
+from orca._backends.ray import pool as ray_actors
+from orca._driver import controller
 from orca.errors import ClusterError, WorkerError
 from orca.learn.pytorch import TrainingOperator
-from orca.learn.pytorch._driver import controller, ray_actors
 from orca.learn.pytorch.callbacks import Callback
 from tests.support import (
     COLUMNS,

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from orca.learn.pytorch._engine import sharding
+from orca._feeds import sharding
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-from orca.learn.pytorch import _tuning
+from orca._model import tuning
 from tests.support import (
     assert_same_weights,
     estimator,
@@ -58,7 +58,7 @@ def test_channels_last_is_used_unless_a_hook_could_see_it(hooked):
     model = Viewing()
     if hooked:
         model.features[1].register_forward_hook(lambda layer, inputs, output: None)
-    with _tuning.channels_last([model]):
+    with tuning.channels_last([model]):
         node = model.features(torch.randn(2, 3, 8, 8)).grad_fn
     pooling = node if hooked else node.next_functions[0][0]
     assert pooling._saved_self.is_contiguous() == hooked

@@ -10,8 +10,8 @@ from pyspark.ml.tuning import CrossValidator, CrossValidatorModel, ParamGridBuil
 from sklearn.metrics import roc_auc_score
 from torch import nn
 
+from orca._backends.ray.pool import Pool
 from orca.errors import CheckpointError
-from orca.learn.pytorch._driver.ray_actors import Pool
 from orca.ml import TorchEstimator, TorchModel
 from tests.support import ROOT, run_program, wait_until
 

@@ -13,11 +13,11 @@ import cloudpickle
 import torch
 import torch.multiprocessing
 
+from orca._backends.group import as_error
+from orca._backends.host import describe
 from orca._cluster.environment import usable_cpus
+from orca._distributed.placement import Placement
 from orca.errors import WorkerError
-from orca.learn.pytorch._driver.group import as_error
-from orca.learn.pytorch._engine.host import describe
-from orca.learn.pytorch._engine.placement import Placement
 
 # No driver watches these processes, so they give up on each other by themselves.
 _PATIENCE_SECONDS = 1800

@@ -12,14 +12,14 @@ from orca import _files
 from orca._arguments import check_choice, check_count
 from orca._cluster.environment import usable_cpus
 from orca._columnar.selection import Selection
+from orca._driver.display import Display
+from orca._model import checkpoint_file, randomness
+from orca._model.settings import Recipe, Settings
+from orca._protocol import FitPlan, Intake, RunPlan, Saved
+from orca._worker import Worker
 from orca.compat.galileo import _bridge, _discovery, _options, _processes
 from orca.compat.galileo._parts import Module
 from orca.errors import CheckpointError
-from orca.learn.pytorch import _checkpoint, _randomness
-from orca.learn.pytorch._driver.display import Display
-from orca.learn.pytorch._engine.messages import FitPlan, Intake, RunPlan, Saved
-from orca.learn.pytorch._engine.worker import Worker
-from orca.learn.pytorch._settings import Recipe, Settings
 
 
 class Trainer:
@@ -152,9 +152,7 @@ class Trainer:
         """Give the worker its data, and return the hooks."""
         replica, role = self._worker.replica, "train" if mode == "train" else "validation"
         limit = self._input_keywords(mode)["batch_num"] if mode == "train" else None
-        with _randomness.seeded(
-            _randomness.derive(replica.seed, _randomness.CREATOR, replica.rank)
-        ):
+        with randomness.seeded(randomness.derive(replica.seed, randomness.CREATOR, replica.rank)):
             batches = _bridge.Batches(lambda: self.get_dataset(mode), limit)
         self._worker.load_created(Intake(role, Selection(), 1), lambda config: batches)
         return _bridge.Hooks(self.run_config, replica.operator, batches.steps)
@@ -165,13 +163,15 @@ class Trainer:
     def _restore(self, location: Any) -> dict[str, Any]:
         """Load a checkpoint, which only the master's machine need have."""
         replica = self._worker.replica
-        saved = _checkpoint.read_as_saved(location) if location and not replica.rank else None
+        saved = checkpoint_file.read_as_saved(location) if location and not replica.rank else None
         saved = replica.collective.broadcast(saved)
         if saved is None:
             return {}
         try:
             state = {"models": [saved["state_dict"]], "optimizers": [saved["optimizer"]]}
-            replica.load_state(_checkpoint.normalise({**state, "epoch": saved["epoch"]}, location))
+            replica.load_state(
+                checkpoint_file.normalise({**state, "epoch": saved["epoch"]}, location)
+            )
         except Exception as error:
             raise CheckpointError(f"{location} does not suit this Trainer: {error!r}") from error
         return dict(saved)
@@ -207,7 +207,7 @@ class Trainer:
         if due:
             state = event.snapshot.open()
             parts = {"state_dict": state["models"][0], "optimizer": state["optimizers"][0]}
-            _checkpoint.write(self._checkpoint_path(), {"epoch": epoch, "loss": loss, **parts})
+            checkpoint_file.write(self._checkpoint_path(), {"epoch": epoch, "loss": loss, **parts})
 
     def _run_through(self, mode: str) -> _bridge.Hooks:
         filesystem, path = _files.locate(self._checkpoint_path())

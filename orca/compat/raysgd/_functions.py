@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from orca._inputs.calling import count_rows, split_batch
+from orca._model.replica import as_list
 from orca.compat._accuracy import are_class_scores
 from orca.compat.raysgd._operator import TrainingOperator
 from orca.learn.pytorch._meters import NUM_SAMPLES, AverageMeter
-from orca.learn.pytorch._replica import as_list
-from orca.learn.pytorch._signature import count_rows, split_batch
 
 SCHEDULER_STEP = "scheduler_step"
 

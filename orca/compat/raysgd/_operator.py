@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
+from orca._model.replica import make_loss
 from orca.learn import pytorch
-from orca.learn.pytorch._replica import make_loss
 
 BATCH_SIZE = "*batch_size"
 

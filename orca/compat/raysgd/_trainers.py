@@ -10,16 +10,16 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from orca._arguments import check_choice, check_count, check_positive
 from orca._cluster.runtime import RUNTIME
 from orca._columnar.selection import Selection
+from orca._driver.controller import Controller
+from orca._model import checkpoint_file
+from orca._model.settings import Settings
+from orca._protocol import RunPlan
+from orca._sources.sources import CreatorSource
 from orca.compat._accuracy import AccuracyIfClasses
 from orca.compat.raysgd import _functions
 from orca.compat.raysgd._operator import BATCH_SIZE, TrainingOperator, with_data
 from orca.errors import WorkerError
-from orca.learn.pytorch import _checkpoint
 from orca.learn.pytorch._construction import make_recipe
-from orca.learn.pytorch._driver.controller import Controller
-from orca.learn.pytorch._driver.sources import CreatorSource
-from orca.learn.pytorch._engine.messages import RunPlan
-from orca.learn.pytorch._settings import Settings
 
 
 def _settings(use_gpu: Any, backend: str, use_fp16: bool, **others: Any) -> Settings:
@@ -79,11 +79,11 @@ class BaseTrainer:
 
     def save(self, checkpoint: Any) -> Any:
         """Write a checkpoint, and return its path."""
-        _checkpoint.write(checkpoint, self._controller.contents())
+        checkpoint_file.write(checkpoint, self._controller.contents())
         return checkpoint
 
     def _load(self, checkpoint: Any) -> None:
-        self._controller.load(_checkpoint.read(checkpoint), str(checkpoint))
+        self._controller.load(checkpoint_file.read(checkpoint), str(checkpoint))
 
     def shutdown(self, force: bool = False) -> None:
         """Release the workers."""
@@ -179,7 +179,7 @@ class TorchTrainer(BaseTrainer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take back what ``state_dict`` returned."""
-        self._controller.load(_checkpoint.normalise(state_dict, "state_dict"), "state_dict")
+        self._controller.load(checkpoint_file.normalise(state_dict, "state_dict"), "state_dict")
 
     def apply_all_workers(self, fn: Callable[[], Any]) -> list[Any]:
         """Return ``fn()`` from each worker."""

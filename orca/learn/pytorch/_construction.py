@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from orca._arguments import check_choice
+from orca._model.replica import as_list, copy_together, is_instance
+from orca._model.settings import Recipe
 from orca.learn import _metric_base
 from orca.learn.pytorch._operator import TrainingOperator
-from orca.learn.pytorch._replica import as_list, copy_together, is_instance
-from orca.learn.pytorch._settings import Recipe
 
 _REPLACED = {
     "horovod": "the default backend, which trains with PyTorch's own DistributedDataParallel",

@@ -5,10 +5,10 @@ from typing import Any, Protocol
 
 import torch
 
-from orca.learn.pytorch import _signature
+from orca._inputs import calling
+from orca._model.objective import Objective
+from orca._model.settings import Settings
 from orca.learn.pytorch._meters import AverageMeterCollection, Timers
-from orca.learn.pytorch._objective import Objective
-from orca.learn.pytorch._settings import Settings
 
 Info = dict[str, Any]
 
@@ -46,7 +46,7 @@ class Services(Protocol):
     optimizers: list[Any]
     schedulers: list[Any]
     objective: Objective
-    traits: _signature.Traits
+    traits: calling.Traits
     loaders: dict[str, Any]
     container: type | None
     current: Pass
@@ -162,7 +162,7 @@ class TrainingOperator:
 
     def forward_batch(self, batch: Any, batch_info: Info) -> tuple[Any, Any, Any]:
         """Return ``(output, target, loss)`` for one batch."""
-        features, target = _signature.split_batch(batch)
+        features, target = calling.split_batch(batch)
         output = self._call_model(features, "forward_batch or validate_batch")
         return output, target, self._services.objective(output, target)
 
@@ -184,7 +184,7 @@ class TrainingOperator:
                 f"The default TrainingOperator handles one model, and there are {len(models)}. "
                 f"Subclass it, override train_batch and {method}, and pass training_operator_cls."
             )
-        return _signature.call(models[0], self._services.traits.signature, features)
+        return calling.call(models[0], self._services.traits.signature, features)
 
 
 def overrides(operator: Any, method: str) -> bool:

@@ -10,15 +10,16 @@ from orca import _files
 from orca._arguments import check_count, parse_bytes, suggest
 from orca._cluster.spark_jobs import is_dataframe
 from orca._columnar.selection import Selection, parse_columns
+from orca._driver.controller import Controller
+from orca._model import checkpoint_file
+from orca._model.settings import Settings
+from orca._protocol import RunPlan
+from orca._sources.sources import Source, source_for
 from orca.data._xshards import XShards
 from orca.errors import CheckpointError, DataError
-from orca.learn.pytorch import _checkpoint, _construction
-from orca.learn.pytorch._driver.controller import Controller
-from orca.learn.pytorch._driver.sources import Source, source_for
-from orca.learn.pytorch._engine.messages import RunPlan
+from orca.learn.pytorch import _construction
 from orca.learn.pytorch._history import History
 from orca.learn.pytorch._operator import TrainingOperator
-from orca.learn.pytorch._settings import Settings
 from orca.learn.pytorch.callbacks._base import check_callbacks
 
 __all__ = ["Estimator", "PyTorchRayEstimator"]
@@ -50,7 +51,7 @@ class Estimator:
     @staticmethod
     def latest_checkpoint(directory: _Path) -> str:
         """Return the newest whole ``.ckpt`` file in a folder or URL, or raise CheckpointError."""
-        for location, _ in _checkpoint.whole_ones(_checkpoint.in_folder(directory)):
+        for location, _ in checkpoint_file.whole_ones(checkpoint_file.in_folder(directory)):
             return location
         raise CheckpointError(f"There is no whole .ckpt file in {directory}.")
 
@@ -314,7 +315,7 @@ class PyTorchRayEstimator(Estimator):
         selection = self._features(feature_cols)
         if selection.features is None:
             raise DataError("Say which columns the model takes: pass feature_cols=[...].")
-        from orca.learn.pytorch._driver import spark_scoring
+        from orca._sources.spark import scoring as spark_scoring
 
         model = self._controller.frozen()
         return spark_scoring.transform(df, model, selection, batch_size, output_col, output_type)
@@ -362,13 +363,13 @@ class PyTorchRayEstimator(Estimator):
     def save(self, checkpoint: _Path | None = None, *, model_path: _Path | None = None) -> Any:
         """Write a checkpoint to a path or an fsspec URL, and return that."""
         location = _one_location(checkpoint, model_path)
-        _checkpoint.write(location, self._controller.contents())
+        checkpoint_file.write(location, self._controller.contents())
         return location
 
     def load(self, checkpoint: _Path | None = None, *, model_path: _Path | None = None) -> None:
         """Read a checkpoint, also BigDL Orca's, or a state dict. A failure changes nothing."""
         location = _one_location(checkpoint, model_path)
-        self._controller.load(_checkpoint.read(location), str(location))
+        self._controller.load(checkpoint_file.read(location), str(location))
 
     save_checkpoint = save
     load_checkpoint = load

@@ -1,0 +1,1 @@
+"""Launches workers, and watches them."""

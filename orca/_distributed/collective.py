@@ -1,0 +1,254 @@
+"""Communication among ranks: shared memory within a host, and gloo or NCCL between hosts."""
+
+import contextlib
+import datetime
+import itertools
+import os
+import socket
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from orca._distributed import shared_memory
+from orca._distributed.placement import Placement
+from orca._distributed.shared_memory import HostGroup, Invitation
+
+T = TypeVar("T")
+
+
+@dataclass
+class _Hosts:
+    local: HostGroup | None = None
+    # The first ranks of all hosts, where there are several.
+    leaders: Any = None
+    several: bool = False
+    shared: bool = False
+
+
+class Collective:
+    """This rank's part in the group. Alone, each operation returns at once."""
+
+    def __init__(self, place: Placement) -> None:
+        self.rank, self.size = place.rank, len(place.hosts)
+        self._place = place
+        self._hosts = _Hosts()
+        self._joined = False
+        # While this rank waits for others: a number that differs from wait to wait.
+        self.waiting_on: int | None = None
+        self._waits = itertools.count()
+
+    def join(self, backend: str, timeout: float, listener: socket.socket | None) -> None:
+        """Meet the other ranks. Rank 0 may bring the socket that they meet at."""
+        place = self._place
+        if place.meeting is None:
+            return
+        if interface := _interface_of(place.address):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
+        patience = datetime.timedelta(seconds=place.patience)
+        with self.waiting():
+            store: dist.Store
+            if isinstance(place.meeting, str):  # It opens no port and asks no name server.
+                store = dist.FileStore(place.meeting, self.size)
+            else:  # Without a socket of ours, this one would listen on every interface.
+                store = dist.TCPStore(
+                    *place.meeting,
+                    world_size=self.size,
+                    is_master=self.rank == 0,
+                    timeout=datetime.timedelta(seconds=max(timeout, 60)),
+                    wait_for_workers=False,
+                    master_listen_fd=listener.detach() if listener else None,
+                )
+            store.set_timeout(patience)
+            dist.init_process_group(
+                backend, store=store, rank=self.rank, world_size=self.size, timeout=patience
+            )
+        self._joined = True
+        if len(set(place.hosts)) < self.size:
+            self._share_memory(patience)
+
+    def _share_memory(self, patience: datetime.timedelta) -> None:
+        place = self._place
+        index, size = place.local_rank, place.local_size
+        firsts: dict[str, int] = {}
+        for rank, host in enumerate(place.hosts):
+            firsts.setdefault(host, rank)
+        with contextlib.ExitStack() as stack:
+            invitation, links, failed = None, [], False
+            if index == 0 and size > 1:
+                with contextlib.suppress(OSError):
+                    invitation = Invitation(size)
+                    stack.push(invitation.cleanup)
+            paths = self.combine(invitation and invitation.path, list)
+            if index:
+                links = [socket.socket(socket.AF_UNIX)]
+                try:
+                    links[0].connect(paths[firsts[place.hosts[self.rank]]] or "")
+                except OSError:
+                    failed = True
+            if self.combine(failed, any):  # Then all take torch's own collective.
+                for link in links:
+                    link.close()
+                return
+            if invitation is not None:
+                links = [invitation.listener.accept()[0] for _ in range(size - 1)]
+                memory = invitation.memory
+                for link in links:
+                    socket.send_fds(link, [b"m"], [memory])
+            elif index:
+                (memory,) = socket.recv_fds(links[0], 1, 1)[1]
+                stack.callback(os.close, memory)
+            hosts = _Hosts(several=len(firsts) > 1, shared=True)
+            if size > 1:
+                hosts.local = HostGroup(index, size, links, memory, place.spin, self.waiting)
+        if hosts.several:
+            with self.waiting():
+                hosts.leaders = dist.new_group(list(firsts.values()), patience, backend="gloo")
+        self._hosts = hosts
+
+    @contextlib.contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Mark a wait for other ranks. If all wait for too long, the driver steps in."""
+        self.waiting_on = next(self._waits)
+        try:
+            yield
+        finally:
+            self.waiting_on = None
+
+    def _meet(self) -> None:
+        if self._hosts.local is not None:
+            self._hosts.local.barrier(shared_memory.OBJECTS)
+
+    def gather(self, value: T) -> list[T]:
+        """Return all ranks' values on rank 0, and nothing on the others."""
+        if self.size == 1:
+            return [value]
+        self._meet()
+        values: list[Any] = [None] * self.size if self.rank == 0 else []
+        with self.waiting():
+            dist.gather_object(value, values or None)
+        return values
+
+    def broadcast(self, value: T, source: int = 0) -> T:
+        """Return one rank's value on all."""
+        box = [value]
+        if self.size > 1:
+            self._meet()
+            with self.waiting():
+                dist.broadcast_object_list(box, source)
+        return box[0]
+
+    def combine(self, value: Any, merge: Callable[[list[Any]], T]) -> T:
+        """Return, on all ranks, what ``merge`` makes of their values on rank 0."""
+        values = self.gather(value)
+        merged: Any = merge(values) if values else None
+        return self.broadcast(merged)
+
+    def broadcast_(self, tensors: list[torch.Tensor]) -> None:
+        """Replace tensors by rank 0's."""
+        if self.size > 1 and tensors:
+            self._meet()
+            with self.waiting(), torch.no_grad():
+                for tensor in tensors:
+                    flat = tensor.contiguous()
+                    dist.broadcast(flat.view(-1).view(torch.uint8), 0)
+                    tensor.copy_(flat)
+
+    def sum_numbers(self, numbers: list[float]) -> list[float]:
+        """Return the sums over all ranks of a few numbers."""
+        if self.size == 1:
+            return numbers
+        if self._hosts.local is not None and not self._hosts.several:
+            return self._hosts.local.sum_numbers(numbers)
+        tensor = torch.tensor(numbers, dtype=torch.float64)
+        with self.waiting():
+            return self.start_sum(tensor, 1.0).wait().tolist()
+
+    def sum_value(self, value: Any) -> Any:
+        """Return the sum over all ranks of a number, or of a GPU's tensor without waiting."""
+        if not torch.is_tensor(value):
+            return self.sum_numbers([value])[0]
+        total = value.float().clone()
+        if self.size > 1:
+            dist.all_reduce(total)
+        return total
+
+    @property
+    def on_one_host(self) -> bool:
+        """Whether all ranks share memory."""
+        return self._hosts.local is not None and not self._hosts.several
+
+    def sum_on_host(self, tensor: torch.Tensor, weight: float, out: Any = None) -> None:
+        """Put the sum over this host's ranks of a flat ``weight * tensor`` in it, or in ``out``."""
+        assert self._hosts.local is not None
+        self._hosts.local.sum_(tensor, weight, out)
+
+    def start_sum(
+        self, tensor: torch.Tensor, weight: float
+    ) -> "torch.futures.Future[torch.Tensor]":
+        """Replace a flat tensor by the sum over all ranks of ``weight * tensor``."""
+        hosts = self._hosts
+        through_memory = hosts.shared and tensor.is_cpu and not tensor.is_sparse
+        if through_memory and hosts.local is not None:
+            hosts.local.sum_(tensor, weight)
+        elif not weight:  # A sparse gradient keeps its indices, which the collective needs.
+            (tensor._values() if tensor.is_sparse else tensor).zero_()
+        elif weight != 1:
+            tensor.mul_(weight)
+        if not through_memory:
+            self.waiting_on = next(self._waits)
+            return dist.all_reduce(tensor, async_op=True).get_future().then(self._finish)
+        if hosts.several:
+            if self._place.local_rank == 0:
+                with self.waiting():
+                    dist.all_reduce(tensor, group=hosts.leaders)
+            if hosts.local is not None:
+                hosts.local.share_first_(tensor)
+        done: torch.futures.Future[torch.Tensor] = torch.futures.Future()
+        done.set_result(tensor)
+        return done
+
+    def _finish(self, future: Any) -> Any:
+        self.waiting_on = None
+        return future.value()[0]
+
+    def send(self, content: Any, rank: int) -> None:
+        """Send bytes to one rank."""
+        with self.waiting():
+            dist.send(torch.tensor([len(content)]), rank)
+            dist.send(torch.frombuffer(bytearray(content), dtype=torch.uint8), rank)
+
+    def receive(self, rank: int) -> Any:
+        """Return the bytes that one rank sends."""
+        size = torch.zeros(1, dtype=torch.int64)
+        with self.waiting():
+            dist.recv(size, rank)
+            content = torch.empty(int(size), dtype=torch.uint8)
+            dist.recv(content, rank)
+        return content.numpy()
+
+    def interrupt(self) -> None:
+        """Let the peers on this host, and any wait here, know that this rank has given up."""
+        if self._hosts.local is not None:
+            self._hosts.local.interrupt()
+
+    def close(self) -> None:
+        """Leave the group."""
+        if self._hosts.local is not None:
+            self._hosts.local.close()
+        self._hosts = _Hosts()
+        if self._joined and dist.is_initialized():
+            dist.destroy_process_group()
+        self._joined = False
+
+
+def _interface_of(address: str) -> str | None:
+    """Left alone, gloo binds whatever the host's name resolves to."""
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(each.address == address for each in addresses):
+            return name
+    return "lo" if address.startswith("127.") else None

@@ -1,0 +1,129 @@
+"""Summing the ranks' gradients: through DDP, or directly where no user's code could see DDP."""
+
+import inspect
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from orca._distributed.collective import Collective
+
+_UNUSED_PARAMETERS = (
+    "Some parameters got no gradient in this step, so the workers cannot exchange theirs. If the "
+    'model skips a branch, pass ddp_options={"find_unused_parameters": True} to the estimator.'
+)
+# A gradient this large is summed by itself. Smaller ones are copied together first.
+_ALONE_BYTES = 256 << 10
+
+
+class Exchange:
+    """Each rank's gradients count by its share of the rows. Both ways give the same bits."""
+
+    def __init__(self, collective: Collective) -> None:
+        self._collective = collective
+        self.weight = 1 / collective.size
+        self._direct: list[_DirectSum] = []
+        # Whether any model is inside DDP, and whether a backward pass has summed all of one.
+        self._hooked = self._summed = False
+
+    def wrap(self, model: nn.Module, options: dict[str, Any]) -> DistributedDataParallel:
+        """Return a model inside DDP."""
+        options = {"gradient_as_bucket_view": True, **options}
+        # Buffers are made equal once an epoch, which spares each forward pass a collective.
+        if not {"broadcast_buffers", "forward_sync_buffers"} & set(options):
+            new = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+            options["forward_sync_buffers" if new else "broadcast_buffers"] = False
+        with self._collective.waiting():
+            return self.hook_into(DistributedDataParallel(model, **options))
+
+    def hook_into(self, model: DistributedDataParallel) -> DistributedDataParallel:
+        """Have DDP sum through this exchange."""
+        model.register_comm_hook(None, self._hook)
+        self._hooked = True
+        return model
+
+    def _hook(self, state, bucket):  # type: ignore[no-untyped-def]  # DDP checks annotations.
+        self._summed |= bucket.is_last()
+        return self._collective.start_sum(bucket.buffer(), self.weight)
+
+    def take_directly(self, model: nn.Module) -> bool:
+        """Have ``backward`` sum a model's gradients itself, and return whether it can.
+
+        In shared memory nothing overlaps the backward pass, so DDP would only add its own work.
+        """
+        collective, parameters = self._collective, list(model.parameters())
+        plain = (
+            all(type(p) is nn.Parameter and p.is_cpu and not p.is_sparse for p in parameters)
+            and not any(getattr(layer, "sparse", False) is True for layer in model.modules())
+            and not hasattr(model, "_ddp_params_and_buffers_to_ignore")
+        )
+        if not collective.on_one_host:
+            return False
+        tensors = [*parameters, *model.buffers()]
+        form = tuple((each.shape, each.dtype) for each in tensors) if plain else None
+        # DDP says what is wrong if the ranks' models differ.
+        if not collective.combine(form, lambda forms: None not in forms and len(set(forms)) == 1):
+            return False
+        collective.broadcast_(tensors)
+        self._direct.append(_DirectSum(collective, parameters))
+        return True
+
+    def backward(self, loss: torch.Tensor) -> None:
+        """Run the backward pass that an update follows, and leave the summed gradients."""
+        self._summed = False
+        loss.backward()
+        if self._hooked and not self._summed:
+            raise RuntimeError(_UNUSED_PARAMETERS)
+        for each in self._direct:
+            each.run(self.weight)
+
+
+class _DirectSum:
+    """Sums one model's gradients. A callback may freeze, thaw or convert parameters meanwhile."""
+
+    def __init__(self, collective: Collective, parameters: list[nn.Parameter]) -> None:
+        self._collective, self._parameters = collective, parameters
+        self._forms: list[tuple[Any, ...]] = []
+        # Where each parameter's sum goes, and the buffers that the small ones share.
+        self._large: list[tuple[nn.Parameter, torch.Tensor]] = []
+        self._small: list[tuple[nn.Parameter, torch.Tensor]] = []
+        self._buffers: list[torch.Tensor] = []
+
+    def _lay_out(self) -> None:
+        self._large, self._small, self._buffers = [], [], []
+        by_dtype = defaultdict(list)
+        for parameter in filter(lambda each: each.requires_grad, self._parameters):
+            if parameter.nbytes >= _ALONE_BYTES and parameter.is_contiguous():
+                self._large.append((parameter, torch.empty_like(parameter)))
+            else:
+                by_dtype[parameter.dtype].append(parameter)
+        for dtype, members in by_dtype.items():
+            sizes = [each.numel() for each in members]
+            self._buffers.append(buffer := torch.empty(sum(sizes), dtype=dtype))
+            for parameter, part in zip(members, buffer.split(sizes), strict=True):
+                # Fused optimizers take a gradient to be laid out as its parameter is.
+                strides = torch.empty_like(parameter).stride()
+                self._small.append((parameter, part.as_strided(parameter.shape, strides)))
+
+    def run(self, weight: float) -> None:
+        """Replace each gradient by the weighted sum of all ranks'."""
+        forms = [(each.requires_grad, each.dtype, each.stride()) for each in self._parameters]
+        if forms != self._forms:
+            self._forms = forms
+            self._lay_out()
+        sum_ = self._collective.sum_on_host
+        for parameter, place in self._small:
+            parameter.grad = place.copy_(_gradient(parameter))
+        for buffer in self._buffers:
+            sum_(buffer, weight)
+        for parameter, place in self._large:
+            sum_(_gradient(parameter).reshape(-1), weight, place.view(-1))
+            parameter.grad = place
+
+
+def _gradient(parameter: nn.Parameter) -> torch.Tensor:
+    if (gradient := parameter.grad) is None:
+        raise RuntimeError(_UNUSED_PARAMETERS)
+    return gradient

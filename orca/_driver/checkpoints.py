@@ -1,0 +1,134 @@
+"""Between the driver's snapshots and checkpoint files: saving, checked loading, and model_dir."""
+
+import contextlib
+import re
+from typing import Any
+
+import torch
+
+from orca import _files
+from orca._columnar.selection import Selection
+from orca._driver.supervisor import Supervisor
+from orca._model import checkpoint_file
+from orca._model.snapshot import Snapshot
+from orca.errors import CheckpointError
+
+_NAME = re.compile(r"checkpoint-(\d+)\.ckpt$")
+# More than one, so that a torn last file leaves another to resume from.
+_KEPT = 3
+
+
+def contents(
+    snapshot: Snapshot, supervisor: Supervisor, selection: Selection, history: list[Any]
+) -> dict[str, Any]:
+    """Return all that a checkpoint holds."""
+    recipe, settings = supervisor.recipe, supervisor.settings
+    columns = {
+        "feature_cols": selection.features,
+        "label_cols": selection.labels,
+        "dtypes": settings.dtypes,
+        "handle_invalid": settings.handle_invalid,
+        "preprocess": recipe.preprocess is not None,
+        "preprocess_labels": recipe.preprocess_labels is not None,
+    }
+    extras = {"columns": columns, "history": [_plain_entry(entry) for entry in history]}
+    return {**snapshot.open(), **extras, "format_version": checkpoint_file.FORMAT_VERSION}
+
+
+def _plain_entry(entry: Any) -> Any:
+    if isinstance(entry, list):
+        return [_plain_entry(each) for each in entry]
+    return {key: value for key, value in entry.items() if checkpoint_file.is_plain(value)}
+
+
+def weights_only(state: dict[str, Any]) -> dict[str, Any]:
+    """Return a checkpoint without what only further training needs."""
+    return {**state, "optimizers": [], "schedulers": [], "scaler": None, "resume": None}
+
+
+def to_snapshot(state: dict[str, Any], supervisor: Supervisor, name: str, resume: bool) -> Snapshot:
+    """Try a checkpoint on a spare replica, so that a bad one changes nothing."""
+    recipe, columns = supervisor.recipe, state["columns"] or {}
+    for function in ("preprocess", "preprocess_labels"):
+        needed = function == "preprocess" or recipe.optimizer is not None
+        if needed and columns.get(function) and getattr(recipe, function) is None:
+            raise CheckpointError(
+                f"{name} was trained with {function}, which a checkpoint cannot hold. "
+                f"Pass the same {function} to this estimator."
+            )
+    replica = supervisor.build_here()
+    for kind in ("models", "optimizers", "schedulers"):
+        saved, own = len(state[kind]), len(getattr(replica, kind))
+        if saved != own and (kind == "models" or (saved and own)):
+            raise CheckpointError(f"{name} holds {saved} {kind}, and this estimator has {own}.")
+    models = [
+        _without_wrapper(*pair) for pair in zip(state["models"], replica.modules, strict=True)
+    ]
+    keep_seed = supervisor.settings.seed is not None and not resume
+    try:
+        for optimizer, saved in zip(replica.optimizers, state["optimizers"], strict=False):
+            _check_optimizer(optimizer, saved)
+        replica.load_state(
+            {**state, "models": models, "seed": None if keep_seed else state["seed"]}
+        )
+    except Exception as error:
+        raise CheckpointError(
+            f"{name} does not suit this estimator: {error}\n"
+            "Build the estimator with the model and the optimizer that it was saved from."
+        ) from error
+    kept = {key: state[key] for key in ("scaler", "cursor", "resume") if state.get(key)}
+    return Snapshot.of({**replica.state(), **kept})
+
+
+def _without_wrapper(saved: Any, module: torch.nn.Module) -> Any:
+    """Drop the prefix of a state dict that was taken from DDP or ``torch.compile``."""
+    for prefix in ("module.", "_orig_mod."):
+        wrapped = (
+            isinstance(saved, dict) and saved and all(str(k).startswith(prefix) for k in saved)
+        )
+        if wrapped and set(saved) != set(module.state_dict()):
+            saved = {key.removeprefix(prefix): value for key, value in saved.items()}
+    return saved
+
+
+def _check_optimizer(optimizer: Any, saved: dict[str, Any]) -> None:
+    """torch loads another optimizer's state without complaint, and fails at the next step."""
+    for own, group in zip(optimizer.param_groups, saved["param_groups"], strict=True):
+        if {"betas", "dampening", "alpha", "lr_decay", "rho"} & (set(own) ^ set(group)):
+            raise ValueError(f"its optimizer is not a {type(optimizer).__name__}")
+        for parameter, index in zip(own["params"], group["params"], strict=True):
+            for key in ("exp_avg", "momentum_buffer", "square_avg", "sum"):
+                value = saved["state"].get(index, {}).get(key)
+                if torch.is_tensor(value) and value.shape != parameter.shape:
+                    raise ValueError(f"its optimizer's {key} has shape {tuple(value.shape)}")
+
+
+class ModelDir:
+    """The numbered checkpoints that ``fit`` keeps in a folder."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self._numbers = sorted(
+            int(match[1]) for match in map(_NAME.search, checkpoint_file.in_folder(folder)) if match
+        )
+        self._own: list[int] = []
+
+    def _location(self, number: int) -> str:
+        return _files.join(self._folder, f"checkpoint-{number:06}.ckpt")
+
+    def newest(self) -> tuple[str, dict[str, Any]] | None:
+        """Return the location and content of the newest whole checkpoint, and carry on its run."""
+        self._own = list(self._numbers)
+        return next(
+            checkpoint_file.whole_ones([self._location(n) for n in self._numbers[::-1]]), None
+        )
+
+    def add(self, state: dict[str, Any]) -> None:
+        """Write the next checkpoint, and remove this run's older ones."""
+        number = max(self._numbers, default=0) + 1
+        checkpoint_file.write(self._location(number), state)
+        self._numbers, self._own = [number], [*self._own, number]
+        while len(self._own) > _KEPT:
+            filesystem, path = _files.locate(self._location(self._own.pop(0)))
+            with contextlib.suppress(OSError):
+                filesystem.rm_file(path)

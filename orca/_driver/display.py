@@ -1,0 +1,130 @@
+"""What people see of a call: one progress bar, or one line an epoch, and the workers' prints."""
+
+import sys
+import time
+import warnings
+from typing import Any
+
+from orca._log import logger
+from orca._protocol import Notice, Printed, Progress, Received
+
+_FORMAT = "{desc}: {percentage:3.0f}%|{bar}| [{elapsed}<{remaining}, {rate_noinv_fmt}{postfix}]"
+_OPEN_FORMAT = "{desc}: {n:,} rows [{elapsed}, {rate_noinv_fmt}{postfix}]"
+
+
+def _is_watched() -> bool:
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    return hasattr(shell, "kernel") or bool(getattr(sys.stderr, "isatty", bool)())
+
+
+def _headline(stats: dict[str, Any]) -> str:
+    shown = {
+        key: value
+        for key, value in stats.items()
+        if isinstance(value, float) and not key.startswith("last_")
+    }
+    return ", ".join(f"{key} {value:.4g}" for key, value in shown.items())
+
+
+class Display:
+    """Handles the events that are only there to be shown."""
+
+    def __init__(self, use_tqdm: bool | None = False, first_epoch: int = 0, last_epoch: int = 0):
+        self._first, self._last = first_epoch, last_epoch
+        self._bar: Any = None
+        self._training = False
+        self._epoch_rows: int | None = None
+        self._validation = ""
+        self._since = time.monotonic()
+        if _is_watched() if use_tqdm is None else use_tqdm:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # Without ipywidgets it falls back on text.
+                from tqdm.auto import tqdm
+            self._tqdm = tqdm
+            self._wanted = True
+        else:
+            self._wanted = False
+
+    def _show(self, description: str, done: int, total: int | None, note: str = "") -> None:
+        if not self._wanted:
+            return
+        if self._bar is None:
+            self._bar = self._tqdm(
+                desc=description,
+                total=total,
+                unit=" rows",
+                unit_scale=True,
+                dynamic_ncols=True,
+                miniters=0,
+                bar_format=_FORMAT if total else _OPEN_FORMAT,
+            )
+        bar = self._bar
+        if bar.total != total:
+            bar.bar_format = _FORMAT if total else _OPEN_FORMAT
+            bar.reset(total)
+            bar.total = total
+        bar.set_description_str(description, refresh=False)
+        bar.set_postfix_str(note, refresh=False)
+        bar.update(done - bar.n)
+
+    def begin_training(self) -> None:
+        """Start the clock of the first epoch."""
+        self._since = time.monotonic()
+        if self._bar is not None and not self._training:
+            self._bar.reset()
+        self._training = True
+
+    def __call__(self, event: Any) -> None:
+        """Show an event."""
+        if isinstance(event, Received) and not self._training:
+            self._show("moving data", event.rows, None)
+        elif isinstance(event, Progress):
+            self._epoch_rows = event.epoch_rows or self._epoch_rows
+            loss = "" if event.loss is None else f"loss {event.loss:.4g}"
+            self._show_epoch(event.epoch, event.rows, loss + self._validation)
+        elif isinstance(event, Printed):
+            self._clear()
+            stream = sys.stderr if event.stderr else sys.stdout
+            print(f"[rank {event.rank}] {event.text}", file=stream, flush=True)
+        elif isinstance(event, Notice):
+            self._clear()
+            warnings.warn(event.text, stacklevel=_outside_orca())
+
+    def _clear(self) -> None:
+        if self._bar is not None:
+            self._bar.clear()
+
+    def _show_epoch(self, epoch: int, rows: int, note: str) -> None:
+        each = self._epoch_rows or 0
+        done = each * (epoch - 1 - self._first) + min(rows, each or rows)
+        self._show(
+            f"epoch {epoch}/{self._last}", done, each * (self._last - self._first) or None, note
+        )
+
+    def end_epoch(self, epoch: int, stats: dict[str, Any]) -> None:
+        """Report a finished epoch."""
+        rows, now = stats["num_samples"], time.monotonic()
+        seconds, self._since = now - self._since, now
+        if not self._wanted:
+            rate = f"{rows / max(seconds, 1e-6):,.0f} rows/s"
+            logger.info("Epoch %d/%d: %s (%s)", epoch, self._last, _headline(stats), rate)
+            return
+        self._epoch_rows = self._epoch_rows or rows
+        if isinstance(stats.get("val_loss"), float):
+            self._validation = f", val_loss {stats['val_loss']:.4g}"
+        loss = f"loss {stats['train_loss']:.4g}" if "train_loss" in stats else ""
+        self._show_epoch(epoch, rows, loss + self._validation)
+
+    def close(self) -> None:
+        """Leave the bar as it stands, if it shows training."""
+        if self._bar is not None:
+            self._bar.leave = self._training
+            self._bar.close()
+
+
+def _outside_orca() -> int:
+    """Return the ``stacklevel`` of the user's own call."""
+    frame, level = sys._getframe(1), 1
+    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith("orca."):
+        frame, level = frame.f_back, level + 1
+    return level

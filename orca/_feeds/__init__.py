@@ -1,0 +1,1 @@
+"""Holds a rank's rows, and cuts them into steps."""

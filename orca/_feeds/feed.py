@@ -1,0 +1,117 @@
+"""What the loop sees of any data: steps that all ranks take together."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from orca._distributed.collective import Collective
+from orca._distributed.replica import TrainingReplica
+from orca._inputs.calling import count_rows
+from orca.errors import DataError
+
+# A batch, its row weights or None, and its number of rows.
+Counted = tuple[Any, Any, int]
+
+
+class Step(NamedTuple):
+    """One rank's batch. With ``rows == 0`` it is borrowed, and counts for nothing."""
+
+    batch: Any
+    weights: Any
+    rows: int
+    # The rows of all ranks in this step.
+    total: int
+    last: bool
+
+
+class Feed:
+    """One call's data on one rank."""
+
+    # Tells this data from any other. None if an epoch cannot be entered halfway.
+    fingerprint: int | None = None
+    # An epoch's steps, and all ranks' rows, where known.
+    length: int | None = None
+    rows: int | None = None
+    label_range: tuple[str, int, int] | None = None
+    moving_seconds = 0.0
+
+    def steps(self, round_: int, start: int = 0) -> Iterator[Step]:
+        """Yield the steps of one pass, in the order that its number gives, from step ``start``."""
+        raise NotImplementedError
+
+    def batches(self) -> Iterator[Counted]:
+        """Yield this rank's own batches, without regard to the others."""
+        raise NotImplementedError
+
+    def count_batches(self) -> int | None:
+        """Return how many ``batches`` yields, if known."""
+        return None
+
+    def close(self) -> None:
+        """Free the data."""
+
+
+class NoData(Feed):
+    """For an operator that brings no data and is given none."""
+
+    def steps(self, round_: int, start: int = 0) -> Iterator[Step]:
+        """Raise, as the operator does want batches after all."""
+        raise no_rows("Pass data, or call register_data in the operator's setup.")
+
+
+def no_rows(detail: str = "Check its source and its filters.") -> DataError:
+    """Return the error for data without rows."""
+    return DataError(f"The data has no rows. {detail}")
+
+
+def counted(batches: Iterable[Any]) -> Iterator[Counted]:
+    """Add the row counts to a user's batches, and leave out the empty ones."""
+    return ((batch, None, rows) for batch in batches if (rows := count_rows(batch)))
+
+
+def in_step(collective: Collective, batches: Iterable[Counted], look_ahead: bool) -> Iterator[Step]:
+    """Agree each step with the other ranks, for batches whose number and sizes are unknown.
+
+    Knowing the last step takes reading one batch ahead, so it is done only where needed.
+    """
+    source = iter(batches)
+    ahead = next(source, None) if look_ahead else None
+    spare: Counted | None = None
+    for index in itertools.count():
+        current = next(source, None)
+        if look_ahead:
+            current, ahead = ahead, current
+        spare, rows = current or spare, current[2] if current else 0
+        total, more, needy = collective.sum_numbers([rows, ahead is not None, spare is None])
+        if not total:
+            if index == 0:
+                raise no_rows("Its iterable gave no batch on any worker.")
+            return
+        if needy:
+            lender = collective.combine(bool(rows), lambda have: have.index(True))
+            lent = collective.broadcast(current if collective.rank == lender else None, lender)
+            spare = spare or lent
+        assert spare is not None
+        yield Step(spare[0], spare[1], rows, int(total), look_ahead and not more)
+
+
+class Cycled(Feed):
+    """Epochs of a fixed length, each going on where the last one stopped and wrapping round."""
+
+    def __init__(self, feed: Feed, length: int, replica: TrainingReplica) -> None:
+        self._feed, self.length, self._replica = feed, length, replica
+
+    def steps(self, round_: int, start: int = 0) -> Iterator[Step]:
+        """Yield the next steps. The open pass stays with the feed, from call to call."""
+        replica, kept = self._replica, vars(self._feed)
+        for left in reversed(range(self.length or 0)):
+            number, offset = replica.cursor
+            cursor, steps = kept.get("open_pass", (None, None))
+            if cursor != replica.cursor:
+                steps = self._feed.steps(number, offset)
+            if (step := next(steps, None)) is None:
+                number, offset = number + 1, 0
+                step = next(steps := self._feed.steps(number))
+            replica.cursor = (number, offset + 1)
+            kept["open_pass"] = (replica.cursor, steps)
+            yield step._replace(last=not left)

@@ -1,0 +1,1 @@
+"""The Schema, and Arrow rows as a model's tensors."""

@@ -1,0 +1,1 @@
+"""One built model, and its state."""

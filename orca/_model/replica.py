@@ -1,0 +1,229 @@
+"""One copy of the user's components, built from the recipe. The engine adds training to it."""
+
+import copy
+import dataclasses
+import os
+import socket
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from orca._columnar import nested
+from orca._inputs.calling import Signature, Traits
+from orca._model import randomness, tuning
+from orca._model.objective import Objective
+from orca._model.settings import Recipe, Settings
+from orca.learn import _losses
+from orca.learn.pytorch._meters import Timers
+from orca.learn.pytorch._operator import TrainingOperator
+
+CPU = torch.device("cpu")
+
+
+def as_list(parts: Any) -> list[Any]:
+    """Return none, one or several components as a list."""
+    return [] if parts is None else list(parts) if isinstance(parts, list | tuple) else [parts]
+
+
+def is_instance(parts: Any, kind: type) -> bool:
+    """Whether an argument is one or several components, as opposed to their creator."""
+    return parts is not None and all(isinstance(each, kind) for each in as_list(parts))
+
+
+def copy_together(model: Any, optimizer: Any) -> tuple[Any, Any]:
+    """Copy modules, and with them an optimizer instance, so that the two stay linked."""
+    if is_instance(optimizer, torch.optim.Optimizer):
+        return copy.deepcopy((model, optimizer))
+    return copy.deepcopy(model), optimizer
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """Return a model without DDP around it."""
+    return model.module if isinstance(model, DistributedDataParallel) else model
+
+
+class Replica:
+    """The models, optimizers, schedulers, loss and operator of one process."""
+
+    rank, local_rank, world_size = 0, 0, 1
+    current: Any = None
+
+    def __init__(self, recipe: Recipe, settings: Settings, device: torch.device = CPU) -> None:
+        if settings.half_on_gpu and settings.precision == "bf16" and device != CPU:
+            settings = dataclasses.replace(settings, precision="16")
+        self.recipe = recipe
+        self.settings = settings
+        self.device = device
+        self.timers = Timers()
+        self.models: list[Any] = []
+        self.optimizers: list[Any] = []
+        self.schedulers: list[Any] = []
+        self.loaders: dict[str, Any] = {}
+        self.objective = Objective(None, self.weigh)
+        self.traits = Traits.of([])
+        self.epoch = self.global_step = 0
+        # What get_model returns: one module, or a list or tuple of them.
+        self.container: type | None = None
+
+    def build(self, *, trainable: bool = True) -> "Replica":
+        """Run the creators and the operator's ``setup``."""
+        recipe = self.recipe
+        config = copy.copy(recipe.config)
+        trainable = trainable or recipe.operator is not TrainingOperator
+        with randomness.seeded(self.settings.seed):
+            model, optimizer = recipe.model, recipe.optimizer
+            if is_instance(model, nn.Module):
+                model, optimizer = copy_together(model, optimizer)
+            elif model is not None:
+                model = model(config)
+                _require(model, nn.Module, "model creator")
+            self.adopt("models", model)
+            if trainable and optimizer is not None:
+                if not is_instance(optimizer, torch.optim.Optimizer):
+                    optimizer = optimizer(model, config)
+                    _require(optimizer, object, "optimizer creator", "param_groups")
+                self.adopt("optimizers", optimizer)
+                if recipe.scheduler is not None:
+                    schedulers = recipe.scheduler(optimizer, config)
+                    _require(schedulers, object, "scheduler creator", "step")
+                    self.adopt("schedulers", schedulers)
+            if trainable:
+                self.adopt("criterion", make_loss(recipe.loss, config))
+            self.operator = recipe.operator(config, self)
+            self.operator.setup(config)
+            # Without a seed, a torch.manual_seed in the user's own code fixes the run.
+            seed = self.settings.seed
+            self.seed = int(torch.randint(2**62, ())) if seed is None else seed
+        if not self.models:
+            raise ValueError(
+                "There is no model. Pass model=, or call self.register in the operator's setup."
+            )
+        return self
+
+    @property
+    def modules(self) -> list[nn.Module]:
+        """The models without their wrappers."""
+        return [unwrap(model) for model in self.models]
+
+    def adopt(self, kind: str, parts: Any) -> Any:
+        """Take over models, optimizers, schedulers or a criterion, and return them prepared."""
+        if kind == "criterion":
+            criterion = _losses.as_module(parts)
+            if isinstance(criterion, nn.Module):
+                criterion.to(self.device)
+            self.objective = Objective(criterion, self.weigh)
+            return self.objective.criterion
+        items = as_list(parts)
+        several = type(parts) if isinstance(parts, list | tuple) else None
+        if kind == "models":
+            items = [each if each in self.models else self._prepare(each) for each in items]
+            self.container, self.traits = several, Traits.of(list(map(unwrap, items)))
+        elif kind == "optimizers" and self.settings.fuse_optimizer:
+            for optimizer in items:
+                tuning.fuse(optimizer)
+        setattr(self, kind, items)
+        return several(items) if several else next(iter(items), None)
+
+    def _prepare(self, model: nn.Module) -> nn.Module:
+        _require(model, nn.Module, "operator's model")
+        if isinstance(model, DistributedDataParallel):
+            return self.distribute(model)
+        for parent in list(model.modules()):  # It may be built around one that is wrapped already.
+            for name, child in parent.named_children():
+                setattr(parent, name, unwrap(child))
+        model.to(self.device)
+        if self.settings.precision != "32":
+            tuning.autocast(model, self.device, self.settings.precision)
+        if self.settings.compile:
+            model.compile()  # In place, so the names in its state dict stay the same.
+        return self.distribute(model)
+
+    def distribute(self, model: nn.Module) -> nn.Module:
+        """Wrap a model for training with other ranks. Alone there is nothing to do."""
+        return model
+
+    def weigh(self, loss: torch.Tensor, mass: Any) -> None:
+        """Hear of a loss that is not a mean over rows."""
+        if self.current is not None:
+            self.current.weigh(loss, mass)
+
+    def state(self) -> dict[str, Any]:
+        """Return what all ranks have in common, on the CPU. It shares memory with the models."""
+        state = {
+            "epoch": self.epoch,
+            "global_step": self.global_step,
+            "seed": self.seed,
+            "models": [module.state_dict() for module in self.modules],
+            "optimizers": [optimizer.state_dict() for optimizer in self.optimizers],
+            "schedulers": [scheduler.state_dict() for scheduler in self.schedulers],
+            "operator": self.operator.state_dict(),
+        }
+        return state if self.device == CPU else on_cpu(state)
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        """Take over what ``state`` returned. Parts that either side lacks are left as they are."""
+        self.epoch, self.global_step = state["epoch"], state["global_step"]
+        self.seed = self.seed if state["seed"] is None else state["seed"]
+        for module, saved in zip(self.modules, state["models"], strict=True):
+            module.load_state_dict(saved)
+        for optimizer, saved in zip(self.optimizers, state["optimizers"], strict=False):
+            optimizer.load_state_dict(tuning.keep_kernel_choice(optimizer, saved))
+            for parameter, values in optimizer.state.items():  # Fused kernels assume one layout.
+                for key, value in values.items():
+                    if torch.is_tensor(value) and parameter.is_contiguous():
+                        values[key] = value if value.is_sparse else value.contiguous()
+        for scheduler, saved in zip(self.schedulers, state["schedulers"], strict=False):
+            scheduler.load_state_dict(saved)
+        if state["operator"]:
+            self.operator.load_state_dict(state["operator"])
+
+
+def build_alone(
+    recipe: Recipe, settings: Settings, device: torch.device, trainable: bool
+) -> Replica:
+    """Build a replica outside any group. Creators that ask for their rank get a group of one."""
+    try:
+        return Replica(recipe, settings, device).build(trainable=trainable)
+    except (ValueError, RuntimeError) as error:
+        if "process group has not been initialized" not in str(error):
+            raise
+    loopback = {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
+    with mock.patch.dict(os.environ, loopback):
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        return Replica(recipe, settings, device).build(trainable=trainable)
+    finally:
+        dist.destroy_process_group()
+
+
+def on_cpu(state: Any) -> Any:
+    """Return nested state with its tensors on the CPU."""
+    moved = nested.apply(lambda leaf: leaf.cpu() if torch.is_tensor(leaf) else leaf, state)
+    for new, old in zip(moved.get("models", ()), state.get("models", ()), strict=True):
+        new._metadata = getattr(old, "_metadata", None)  # The versions of the layers.
+    return moved
+
+
+def _require(made: Any, kind: type, source: str, attribute: str = "forward") -> None:
+    parts = as_list(made)
+    if not parts or not all(isinstance(p, kind) and hasattr(p, attribute) for p in parts):
+        raise TypeError(
+            f"The {source} gave {made!r:.80}. It must return one, or a list or tuple of several."
+        )
+
+
+def make_loss(loss: Any, config: dict[str, Any]) -> Any:
+    """Return the criterion for an instance, a class, ``f(config)`` or ``f(output, target)``."""
+    if isinstance(loss, nn.Module):
+        return copy.deepcopy(loss)
+    if loss is None or _losses.as_module(loss) is not loss:
+        return loss
+    signature = Signature.of(loss)
+    if isinstance(loss, type):
+        return loss(config) if len(signature.required) == 1 else loss()
+    creator = len(signature.required) == 1 or (signature.accepts(1) and not signature.accepts(2))
+    return loss(config) if creator else loss

@@ -1,0 +1,1 @@
+"""Predicts from a Bundle. It needs neither Spark nor Ray."""

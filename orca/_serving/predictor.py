@@ -1,0 +1,102 @@
+"""The one inference routine."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from orca._columnar import arrays, nested, predictions
+from orca._columnar.selection import Selection
+from orca._columnar.survey import Facts, Survey
+from orca._inputs.calling import to_device
+from orca._inputs.converter import Converter
+from orca._model.replica import CPU, Replica
+
+
+class Predictor:
+    """Predicts Arrow batches with a replica that is in evaluation mode."""
+
+    def __init__(
+        self,
+        replica: Replica,
+        selection: Selection,
+        batch_size: int,
+        step: Callable[[Any], Any] | None = None,
+    ) -> None:
+        self._replica = replica
+        self._selection = selection
+        self._batch_size = batch_size
+        self._step = step or replica.operator.predict_batch
+        # Shapes so far, so that rows of another length are noticed whichever batch they are in.
+        self._seen: dict[str, Facts] = {}
+
+    def predict(self, batch: pa.RecordBatch) -> pa.Array:
+        """Return one prediction a row: null where ``handle_invalid`` skips the row."""
+        survey = Survey(self._selection, self._replica.settings.handle_invalid)
+        kept, mask = survey.admit(batch)
+        survey.check()
+        if not kept.num_rows:
+            return pa.nulls(batch.num_rows)
+        for name, facts in survey.columns.items():
+            seen = self._seen.setdefault(name, Facts())
+            seen.merge(facts)
+            facts.shapes = seen.shapes
+        rows, size = kept.num_rows, self._batch_size
+        converter = Converter(self._replica, self._selection, survey, size, labelled=False)
+        sizes = [min(size, rows - start) for start in range(0, rows, size)]
+        batches = converter.cut(converter.hold([kept], rows), np.arange(rows), sizes)
+        column = _join([self.run(each, n) for (each, _), n in zip(batches, sizes, strict=True)])
+        if mask is None:
+            return column
+        return column.take(pa.array(np.cumsum(mask) - 1, mask=~mask))
+
+    def run(self, features: Any, rows: int) -> Any:
+        """Return the output for one batch as NumPy arrays."""
+        device = self._replica.device
+        with torch.no_grad():
+            output = self._step(features if device == CPU else to_device(features, device))
+        return _tidy(output, rows)
+
+
+def _tidy(output: Any, rows: int) -> Any:
+    if isinstance(output, torch.Tensor):
+        narrow = output.dtype in (torch.bfloat16, torch.float16)
+        # A copy, as the model may hand out the same memory again.
+        output = (output.float() if narrow else output).numpy(force=True).copy()
+    elif isinstance(output, Mapping):
+        kept = {key: each for key, each in output.items() if key != "loss" and each is not None}
+        return {key: _tidy(each, rows) for key, each in kept.items()}
+    elif isinstance(output, list | tuple):
+        if all(isinstance(each, str | bytes | int | float) for each in output):
+            output = arrays.object_array(list(output))
+        else:
+            return [_tidy(each, rows) for each in output if each is not None]
+    if not isinstance(output, np.ndarray):
+        raise TypeError(
+            f"The model's output holds a {type(output).__name__}, which cannot be a prediction. "
+            "Override predict_batch in a TrainingOperator to return tensors."
+        )
+    if rows == 1 and output.shape[:1] != (1,):  # A squeeze() has taken the batch axis too.
+        output = output[None]
+    if output.shape[:1] != (rows,):
+        raise ValueError(
+            f"The model's output has shape {output.shape} for a batch of {rows} rows. Predictions "
+            "need one entry a row: override predict_batch in a TrainingOperator to return that."
+        )
+    return output.reshape(rows) if output.size == rows else output
+
+
+def _join(outputs: list[Any]) -> pa.Array:
+    def alike(*pieces: np.ndarray) -> list[np.ndarray]:
+        # A batch of length 1 among longer ones has lost that axis.
+        axes = max(piece.ndim for piece in pieces)
+        return [piece.reshape(piece.shape + (1,) * (axes - piece.ndim)) for piece in pieces]
+
+    def join(*pieces: np.ndarray) -> pa.Array:
+        if len({piece.shape[1:] for piece in pieces}) == 1:
+            return predictions.to_column(np.concatenate(pieces))
+        return pa.concat_arrays([predictions.to_column(piece) for piece in alike(*pieces)])
+
+    return predictions.to_column(nested.apply(join, *outputs))

@@ -1,0 +1,1 @@
+"""Delivers the user's data to the workers."""

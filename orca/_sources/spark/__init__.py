@@ -1,0 +1,1 @@
+"""DataFrames and SparkXShards, and what runs in Spark's tasks."""

@@ -1,0 +1,88 @@
+"""Selects a DataFrame's columns in the JVM, after checking what its schema can tell."""
+
+import dataclasses
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+from pyspark.sql import functions, types
+
+from orca._cluster.spark_jobs import by_position
+from orca._columnar.selection import Selection, names_in, resolve
+from orca._inputs.binding import needs_preprocess
+from orca._model.settings import Recipe, Settings
+
+# From this many scalar columns of one type on, Spark hands over one array faster.
+_PACK_FROM = 4
+_NUMBERS = (types.NumericType, types.BooleanType, types.NullType)
+
+
+@dataclass(frozen=True)
+class Projection:
+    """The columns that a call needs."""
+
+    # The user's DataFrame with its columns named by position.
+    frame: Any
+    columns: list[Any]
+    # What to call the columns once they are Arrow.
+    names: list[str]
+    selection: Selection
+
+    def select(self) -> Any:
+        """Return a DataFrame of only these columns."""
+        return self.frame.select(*(each.alias(f"s{i}") for i, each in enumerate(self.columns)))
+
+
+def _children(kind: Any) -> list[tuple[str, Any]]:
+    fields = kind.fields if isinstance(kind, types.StructType) else []
+    return [(field.name, field.dataType) for field in fields]
+
+
+def _is_numeric(kind: Any) -> bool:
+    if type(kind).__name__ in ("VectorUDT", "MatrixUDT"):
+        return True
+    while isinstance(kind, types.ArrayType):
+        kind = kind.elementType
+    return isinstance(kind, _NUMBERS)
+
+
+def _column(path: list[str]) -> Any:
+    column = functions.col(path[0])
+    for child in path[1:]:
+        column = column.getField(child)
+    return column
+
+
+def _array(paths: list[list[str]]) -> Any:
+    if any(len(path) > 1 for path in paths):
+        return functions.array(*map(_column, paths))
+    # One call to the JVM instead of several a column. These names are positions, not the user's.
+    return functions.expr(f"array({', '.join(path[0] for path in paths)})")
+
+
+def project(df: Any, selection: Selection, recipe: Recipe, settings: Settings) -> Projection:
+    """Find the selected columns, and pack the scalar features."""
+    frame, fields = by_position(df), _children(df.schema)
+    exact = str(df.sparkSession.conf.get("spark.sql.caseSensitive", "false")).lower() == "true"
+    features, labels = names_in(selection.features), names_in(selection.labels)
+    dense = {*features * (not recipe.preprocess), *labels * (not recipe.preprocess_labels)}
+    paths, packable = {}, defaultdict(list)
+    for name in selection.names:
+        top, *steps = resolve(name, fields, _children, exact)
+        path, kind = [f"c{top}"], fields[top][1]
+        for step in steps:
+            child, kind = _children(kind)[step]
+            path.append(child)
+        if (name in dense or name == selection.weight) and not _is_numeric(kind):
+            raise needs_preprocess(name, kind.simpleString(), name not in features)
+        paths[name] = path
+        alone = name not in labels and name != selection.weight and name in dense
+        scalar = isinstance(kind, types.NumericType | types.BooleanType)
+        if alone and scalar and isinstance(settings.handle_invalid, str):
+            packable[kind.simpleString()].append(name)
+    groups = (members for members in packable.values() if len(members) >= _PACK_FROM)
+    packed = {f"<packed {index}>": members for index, members in enumerate(groups)}
+    arrays = {name: _array([paths.pop(each) for each in packed[name]]) for name in packed}
+    columns = {name: _column(path) for name, path in paths.items()} | arrays
+    selection = dataclasses.replace(selection, packed=packed)
+    return Projection(frame, list(columns.values()), list(columns), selection)

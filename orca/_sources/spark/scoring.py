@@ -1,0 +1,111 @@
+"""Adding a prediction column to a DataFrame, for ``predict`` and ``transform`` alike."""
+
+import functools
+import hashlib
+import os
+import tempfile
+from typing import Any
+
+import pyarrow as pa
+from pyspark.sql import functions, types
+from pyspark.sql.pandas.types import from_arrow_type, to_arrow_type
+
+from orca._cluster import shipping, spark_jobs, spark_session
+from orca._columnar import batches
+from orca._columnar.selection import Selection
+from orca._columnar.survey import Survey
+from orca._serving.bundle import FrozenModel
+from orca._serving.predictor import Predictor
+from orca._sources.spark import tasks
+from orca._sources.spark.columns import Projection, project
+from orca.errors import DataError
+
+_INLINE_BYTES = 1 << 20
+_SAMPLE_ROWS = 4
+
+
+def ship(session: Any, model: FrozenModel) -> tasks.Shipment:
+    """Send a model to Spark's tasks: within the job if small, else as a broadcast or a file."""
+    shipping.require_picklable(vars(model.recipe))
+    content = shipping.pack(model)
+    key = hashlib.sha256(content).hexdigest()
+    if len(content) <= _INLINE_BYTES:
+        return tasks.Shipment(key, inline=content)
+    if not spark_session.is_connect(session):
+        return tasks.Shipment(key, broadcast=session.sparkContext.broadcast(content))
+    with tempfile.TemporaryDirectory(prefix="orca-") as folder:
+        with open(path := os.path.join(folder, name := f"orca-model-{key}.bin"), "wb") as file:
+            file.write(content)
+        session.addArtifact(path, file=True)
+    return tasks.Shipment(key, file=name)
+
+
+def require_new_column(df: Any, name: str) -> None:
+    """Raise if adding a column would shadow one of the user's."""
+    if name.lower() in (each.lower() for each in df.columns):
+        raise DataError(
+            f"The DataFrame has a column {name!r} already. Drop or rename it, or call transform "
+            "with another output_col."
+        )
+
+
+def sample(projection: Projection, handle_invalid: Any) -> pa.RecordBatch | None:
+    """Return a few rows that would not be skipped, to learn the output's type from."""
+    frame, names = projection.select(), projection.names
+    usable = functools.partial(
+        tasks.first_usable, names, Survey(projection.selection, handle_invalid)
+    )
+    with spark_jobs.readable_errors():
+        if hasattr(type(frame), "toArrow"):  # From Spark 4. It needs no Python worker.
+            head = frame.limit(_SAMPLE_ROWS).toArrow().combine_chunks().to_batches()
+            found = [batch.column(0)[0].as_py() for batch in usable(head)]
+            if found or not head:
+                return batches.from_bytes(found[0]) if found else None
+        rows = spark_jobs.map_batches(frame, usable, "sample binary").take(1)
+    return batches.from_bytes(bytes(rows[0][0])) if rows else None
+
+
+def spark_type(kind: pa.DataType | None) -> Any:
+    """Return Spark's type for that of some predictions, or a float if there were none."""
+    return types.FloatType() if kind is None else from_arrow_type(kind)
+
+
+def with_predictions(
+    df: Any, projection: Projection, scorer: tasks.Scorer, name: str, kind: Any
+) -> Any:
+    """Return the DataFrame with one more column. No row leaves its task, so nothing is joined."""
+    score = tasks.ColumnScorer(scorer, projection.names, to_arrow_type(kind))
+    frame = projection.frame
+    if hasattr(functions, "arrow_udf"):  # From Spark 4.1: the other columns stay in the JVM.
+        shipped = spark_jobs.shipped(score)
+        predict = functions.arrow_udf(lambda *columns: shipped(columns), kind)  # type: ignore[call-overload]
+        result = frame.select("*", predict(*projection.columns))
+    else:
+        features = (each.alias(f"s{i}") for i, each in enumerate(projection.columns))
+        added = types.StructField(f"c{len(df.columns)}", kind)
+        schema = types.StructType([*frame.schema.fields, added])
+        result = spark_jobs.map_batches(frame.select("*", *features), score.append, schema)
+    return result.toDF(*df.columns, name)
+
+
+def transform(
+    df: Any, model: FrozenModel, selection: Selection, batch_size: int, name: str, output_type: Any
+) -> Any:
+    """Return a lazy DataFrame whose tasks predict by themselves."""
+    require_new_column(df, name)
+    projection = project(df, selection, model.recipe, model.settings)
+    if output_type is not None:
+        typed = df.sparkSession.range(0).select(functions.lit(None).cast(output_type))
+        kind = typed.schema[0].dataType
+    elif df.isStreaming:
+        raise ValueError(
+            "A stream has no rows to learn the output's type from. Pass output_type, such as "
+            '"float" or "array<float>".'
+        )
+    elif (rows := sample(projection, model.settings.handle_invalid)) is not None:
+        predictor = Predictor(model.thaw(), projection.selection, batch_size)
+        kind = spark_type(predictor.predict(rows).type)
+    else:
+        kind = spark_type(None)
+    scorer = tasks.Scorer(projection.selection, batch_size, ship(df.sparkSession, model))
+    return with_predictions(df, projection, scorer, name, kind)

@@ -1,0 +1,161 @@
+"""What runs in Spark's tasks. It imports neither torch nor Ray, unless it predicts by itself."""
+
+import collections
+import pickle
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from orca._cluster.spark_jobs import task_origin
+from orca._columnar import batches, predictions, shards
+from orca._columnar.selection import Selection
+from orca._columnar.survey import Survey
+from orca._transport import routes
+from orca._transport.routes import Route, UnreachableError
+from orca.errors import DataError
+
+Batches = Iterable[pa.RecordBatch]
+RECEIPT = "partition long, attempt long, rows long"
+_MODELS_KEPT = 2
+# The models that this Python worker has loaded, by their keys.
+_models: collections.OrderedDict[str, Any] = collections.OrderedDict()
+
+
+def renamed(names: list[str], rows: Batches) -> Iterator[pa.RecordBatch]:
+    """Give batches the names that Spark was kept from seeing."""
+    return (pa.RecordBatch.from_arrays(batch.columns, names) for batch in rows)
+
+
+def shards_to_batches(decode: Any, selection: Selection, rows: Batches) -> Batches:
+    """Turn a partition of shards into what the workers get."""
+    return (shards.to_batch(shard, selection, labelled=True) for shard in decode(rows))
+
+
+def feed(
+    route: Route, convert: Callable[[Batches], Batches], rows: Batches
+) -> Iterator[pa.RecordBatch]:
+    """Deal a partition to the workers. The receipt shows the driver which attempt won."""
+    origin = task_origin()
+    ranks = routes.ranks_for(origin[0], route.workers)
+    sent = routes.send(route, ranks, origin, convert(rows))
+    yield pa.RecordBatch.from_pylist([{"partition": origin[0], "attempt": origin[1], "rows": sent}])
+
+
+def warm_up(rows: Batches) -> Batches:
+    """Import what feeding needs."""
+    import orca._transport.flight  # noqa: F401
+
+    return rows
+
+
+def check_route(route: Route, rows: Batches) -> Batches:
+    """Raise unless the first and the last worker can be reached."""
+    for rank in {0, route.workers - 1}:
+        route.check(rank)
+    return rows
+
+
+def first_usable(names: list[str], survey: Survey, rows: Batches) -> Iterator[pa.RecordBatch]:
+    """Yield one cell that holds the first two rows that ``handle_invalid`` lets through."""
+    for batch in renamed(names, rows):
+        kept, _ = survey.admit(batch)
+        survey.check()
+        if kept.num_rows:
+            yield pa.RecordBatch.from_pydict({"sample": [batches.to_bytes(kept[:2]).to_pybytes()]})
+            return
+
+
+@dataclass(frozen=True)
+class Shipment:
+    """A pickled FrozenModel, and the way that it gets to the tasks."""
+
+    key: str
+    inline: bytes | None = None
+    broadcast: Any = None
+    file: str | None = None
+
+    def _content(self) -> bytes:
+        if self.file is not None:
+            from pyspark import SparkFiles
+
+            with open(SparkFiles.get(self.file), "rb") as file:
+                return file.read()
+        return self.inline or bytes(self.broadcast.value)
+
+    def replica(self) -> Any:
+        """Return the model, which each Python worker builds once."""
+        if self.key not in _models:
+            from pyspark import TaskContext
+
+            frozen = pickle.loads(self._content())
+            if frozen.recipe.initialization_hook is not None:
+                frozen.recipe.initialization_hook()
+            context = TaskContext.get()
+            gpus = context.resources().get("gpu") if context else None
+            _models[self.key] = frozen.thaw(int(gpus.addresses[0]) if gpus else None)
+            while len(_models) > _MODELS_KEPT:
+                _models.popitem(last=False)
+        _models.move_to_end(self.key)
+        return _models[self.key]
+
+
+@dataclass
+class Scorer:
+    """Predicts through a worker while the call lasts, and otherwise from the call's own weights."""
+
+    selection: Selection
+    batch_size: int
+    model: Shipment
+    route: Route | None = None
+    _predictor: Any = None
+
+    def __call__(self, batch: pa.RecordBatch) -> pa.Array:
+        """Return one prediction a row."""
+        return predictions.join([self._score(p) for p in batches.split(batch, self.batch_size)])
+
+    def _score(self, batch: pa.RecordBatch) -> pa.Array:
+        if self.route is not None:
+            try:
+                return self.route.ask(task_origin()[0] % self.route.workers, batch).column(0)
+            except UnreachableError:  # Spark is recomputing a partition after the call.
+                self.route = None
+        if self._predictor is None:
+            from orca._serving.predictor import Predictor
+
+            self._predictor = Predictor(self.model.replica(), self.selection, self.batch_size)
+        return self._predictor.predict(batch)
+
+
+@dataclass
+class ColumnScorer:
+    """A scorer for the feature columns of a DataFrame, whose answer has the declared type."""
+
+    scorer: Scorer
+    names: list[str]
+    kind: pa.DataType
+
+    def __call__(self, columns: Any) -> pa.Array:
+        """Return the prediction column."""
+        column = self.scorer(pa.RecordBatch.from_arrays(list(columns), self.names))
+        try:
+            return predictions.cast(column, self.kind)
+        except pa.ArrowException as error:
+            raise DataError(
+                f"The model's output is of type {column.type}, which does not fit the column's "
+                f"type {self.kind} ({error}). Pass output_type to transform."
+            ) from None
+
+    def append(self, rows: Batches) -> Iterator[pa.RecordBatch]:
+        """Replace the features, which are the last columns, by the prediction."""
+        for batch in rows:
+            kept = batch.num_columns - len(self.names)
+            columns = [*batch.columns[:kept], self(batch.columns[kept:])]
+            yield pa.RecordBatch.from_arrays(columns, [f"c{i}" for i in range(kept + 1)])
+
+
+def score_shard(shard: Any, scorer: Scorer) -> Any:
+    """Return a shard with its predictions."""
+    batch = shards.to_batch(shard, scorer.selection, labelled=False)
+    return predictions.attach(shard, scorer(batch))

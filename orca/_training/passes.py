@@ -1,0 +1,160 @@
+"""What training and validation share: one run through a feed, its hooks and its statistics."""
+
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from orca._distributed.replica import TrainingReplica
+from orca._feeds.feed import Feed
+from orca._protocol import RunPlan
+from orca._training.hooks import Runner
+from orca._training.statistics import RankStats
+from orca.learn.pytorch._meters import NUM_SAMPLES, AverageMeterCollection, plain
+
+
+class BasePass:
+    """The iterator that an operator is given. Iterating again after its end starts over."""
+
+    loss_key: str
+
+    def __init__(
+        self, replica: TrainingReplica, feed: Feed, runner: Runner, plan: RunPlan, mode: str
+    ) -> None:
+        self._replica, self._feed, self._runner, self._plan = replica, feed, runner, plan
+        self._before = runner._hook(f"before_{mode}_iter")
+        self._after = runner._hook(f"after_{mode}_iter")
+        self._batches: Iterator[Any] | None = None
+        self._open = False
+        self.meters: AverageMeterCollection | None = None
+        # The real batches and rows so far, and the rows of the current batch.
+        self.index = self.seen = self._rows = 0
+        # The denominators of the losses computed in this step; None stands for a sum.
+        self._masses: list[Any] = []
+        self._last_mass: Any = 0
+
+    def __iter__(self) -> Iterator[Any]:
+        if self._batches is None:
+            self._batches = self._run()
+        return self._batches
+
+    def __next__(self) -> Any:
+        return next(iter(self))
+
+    def __len__(self) -> int:
+        if (length := self._length()) is None:
+            raise TypeError("The number of batches of this data is not known in advance.")
+        return length
+
+    def _length(self) -> int | None:
+        return None
+
+    def _source(self) -> Iterator[Any]:
+        raise NotImplementedError
+
+    def _begin(self, item: Any) -> Any:
+        """Prepare for a batch, and return it."""
+        raise NotImplementedError
+
+    def _end(self) -> bool:
+        """Finish with a batch, and return whether to stop."""
+        raise NotImplementedError
+
+    def _run(self) -> Iterator[Any]:
+        source = self._source()
+        for item in self._timed(source) if self._plan.profile else source:
+            batch = self._begin(item)
+            self._open = True
+            yield batch
+            self._open = False
+            if self._end():
+                break
+        self._batches = None
+
+    def _timed(self, source: Iterator[Any]) -> Iterator[Any]:
+        start = time.perf_counter()
+        for item in source:
+            self._replica.timers._add("data_wait", time.perf_counter() - start)
+            yield item
+            start = time.perf_counter()
+
+    def _present(self, batch: Any, weights: Any, rows: int) -> Any:
+        replica, runner = self._replica, self._runner
+        if replica.on_gpu:
+            batch, weights = replica.upload((batch, weights))
+        replica.objective.row_weights = weights
+        replica.objective.label_range = self._feed.label_range
+        self._rows, self._masses = rows, []
+        runner.batch, runner.batch_idx = batch, self.index
+        runner.output = runner.target = runner.loss = None
+        if self._before:
+            self._before()
+        return runner.batch
+
+    def _require_weights_used(self) -> None:
+        if self._replica.objective.row_weights is not None and not self._masses:
+            raise ValueError(
+                "weight_col had no effect, because this operator computes its loss itself. Use "
+                "one of torch's losses as self.criterion, or the default forward_batch."
+            )
+
+    def finish(self) -> None:
+        """End the last batch, if the operator left its loop early."""
+        if self._open:
+            self._open = False
+            self._end()
+        self._batches = None
+
+    def batch_info(self, info: dict[str, Any]) -> dict[str, Any]:
+        """Return ``info`` with ``batch_idx`` and ``global_step``."""
+        return {**info, "batch_idx": self.index, "global_step": self._replica.global_step}
+
+    def open_meters(self) -> AverageMeterCollection:
+        """Return the meters of this pass."""
+        self.meters = AverageMeterCollection()
+        return self.meters
+
+    def step_schedulers(self, frequency: str) -> None:
+        """Step the schedulers if this is their frequency. Only training does."""
+
+    def weigh(self, loss: torch.Tensor, mass: Any) -> None:
+        """Hear of a loss that is not a mean over rows."""
+        self._masses.append(mass)
+
+    def _batch_stats(self, output: Any, target: Any, loss: Any) -> dict[str, Any]:
+        runner = self._runner
+        runner.output, runner.target, runner.loss = output, target, loss
+        if loss is None:
+            return {NUM_SAMPLES: self._rows}
+        # A GPU's loss stays a tensor, so that no step waits for it.
+        value = loss.item() if loss.is_cpu else loss.detach()
+        return {self.loss_key: value, NUM_SAMPLES: self._rows}
+
+    def record(self, meters: AverageMeterCollection, stats: Mapping[str, Any]) -> None:
+        """Count the statistics of the current batch, the loss by its own denominator."""
+        if type(stats) is not dict and not isinstance(stats, Mapping):
+            raise TypeError(
+                f"train_batch and validate_batch must return a dict such as "
+                f"{{{self.loss_key!r}: ..., 'num_samples': ...}}, not a {type(stats).__name__}."
+            )
+        rows, key = stats.get(NUM_SAMPLES, self._rows), self.loss_key
+        mass = rows
+        if len(self._masses) == 1 and key in stats:
+            if self._masses[0] is None:
+                stats = {**stats, key: stats[key] / max(rows, 1)}
+            else:
+                mass = self._masses[0]
+        if self._runner.loss is None and key in stats:
+            self._runner.loss = torch.as_tensor(stats[key])
+        self._last_mass = mass if self._rows else 0
+        meters._update(stats, rows, {key: mass})
+
+    def rank_stats(self, result: Any, method: str) -> RankStats:
+        """Return what the operator's method returned, with the weights to combine it by."""
+        if result is not None and not isinstance(result, Mapping):
+            raise TypeError(f"{method} must return a dict, not a {type(result).__name__}.")
+        masses = {} if self.meters is None else self.meters._masses()
+        if self.loss_key in masses:
+            masses[f"last_{self.loss_key}"] = plain(self._last_mass)
+        return RankStats(plain(result or {}), self.seen, masses)

@@ -1,1 +1,0 @@
-"""What runs on the driver: data sources, worker groups, recovery and outputs."""

@@ -1,1 +1,0 @@
-"""What runs on a rank. It needs neither Ray nor Spark."""
