@@ -1,44 +1,25 @@
-"""What the driver asks of the workers, and what they tell it. Light, so both sides import it."""
+"""The plans that the driver gives the workers, and what they tell it. It is light to import."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from orca._columnar.selection import Selection
     from orca._model.snapshot import Snapshot
+    from orca.learn.pytorch.callbacks._base import Callback
 
-Emit = Callable[[Any], None]
-
-
-@dataclass(frozen=True)
-class Intake:
-    """How a worker is to treat one call's data."""
-
-    # "train" or "validation".
-    role: str
-    selection: "Selection"
-    batch_size: int
-    shuffle: bool = False
-    # This data's part of the worker's memory.
-    memory_share: float = 1.0
-    # DataLoader keywords from the config, for training on shards.
-    loader_options: dict[str, Any] = field(default_factory=dict)
-
-
-# Turns what a worker was handed (files, blocks, batches) into Arrow batches.
-Reader = Callable[[Any], Iterable[Any]]
+Stats = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class RunPlan:
     """What ``fit``, ``evaluate`` and ``predict`` have in common."""
 
-    callbacks: list[Any] = field(default_factory=list)
+    callbacks: list["Callback"] = field(default_factory=list)
     info: dict[str, Any] = field(default_factory=dict)
     profile: bool = False
     reduce_results: bool = True
-    # Batches a worker. In fit, epochs of this length follow on from each other through the data.
+    # How many batches a worker evaluates at most.
     num_steps: int | None = None
 
 
@@ -51,8 +32,15 @@ class FitPlan(RunPlan):
     snapshot_seconds: float = 60.0
 
 
+class Event:
+    """Something that a worker tells the driver."""
+
+
+Emit = Callable[[Event], None]
+
+
 @dataclass(frozen=True)
-class Progress:
+class Progress(Event):
     """How far the current epoch has come, over all ranks."""
 
     epoch: int
@@ -62,35 +50,35 @@ class Progress:
 
 
 @dataclass(frozen=True)
-class Post:
+class Post(Event):
     """A message from the callback with this index to its desk on the driver."""
 
     callback: int
-    message: Any
+    message: object
 
 
 @dataclass(frozen=True)
-class Saved:
+class Saved(Event):
     """A snapshot, with what must be recorded together with it."""
 
     snapshot: "Snapshot"
     # Whether training can go on from it as if nothing had happened.
     exact: bool
+    posts: list[Post]
     # The statistics of the epoch that it ends: as fit returns them, and over all ranks.
-    entry: Any = None
-    stats: dict[str, Any] | None = None
-    posts: list[Post] = field(default_factory=list)
+    entry: Stats | list[Stats] | None = None
+    stats: Stats | None = None
 
 
 @dataclass(frozen=True)
-class Notice:
+class Notice(Event):
     """A warning for the user."""
 
     text: str
 
 
 @dataclass(frozen=True)
-class Printed:
+class Printed(Event):
     """A line that a worker wrote."""
 
     rank: int
@@ -99,21 +87,21 @@ class Printed:
 
 
 @dataclass(frozen=True)
-class Received:
+class Received(Event):
     """How many rows have reached the workers so far."""
 
     rows: int
 
 
 @dataclass(frozen=True)
-class Done:
-    """A job's result, pickled."""
+class Done(Event):
+    """A job's result."""
 
-    result: bytes
+    result: Any
 
 
 @dataclass(frozen=True)
-class Failed:
+class Failed(Event):
     """A job's exception."""
 
     summary: str
@@ -121,3 +109,13 @@ class Failed:
     pickled: bytes | None
     # It only follows from the loss of another rank.
     secondary: bool
+
+
+@dataclass(frozen=True)
+class Report:
+    """A worker's answer to a poll, which is also its heartbeat."""
+
+    events: list[Event]
+    # While it waits for other ranks: a number that differs from wait to wait.
+    waiting_on: int | None = None
+    received: int = 0

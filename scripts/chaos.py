@@ -23,15 +23,15 @@ import psutil
 PATIENCE = 120
 
 
-def job(folder, workers):
+def job(folder, workers, backend):
     import torch
     from torch import nn
 
     from orca import OrcaContext, init_orca_context
-    from orca._driver import controller
+    from orca._driver import driver
     from orca.learn.pytorch import Estimator
 
-    controller.SNAPSHOT_SECONDS = 0  # As often as may be, so that most fall within an epoch.
+    driver.SNAPSHOT_SECONDS = 0  # As often as may be, so that most fall within an epoch.
     init_orca_context(cores=workers)
     rows = OrcaContext.get_spark_session().range(0, 6_000, 1, 3)
     df = rows.selectExpr("array(sin(id), cos(id)) x", "sin(2 * id) y")
@@ -41,6 +41,7 @@ def job(folder, workers):
             optimizer=lambda model, config: torch.optim.Adam(model.parameters()),
             loss=nn.MSELoss(),
             workers_per_node=workers,
+            backend="local" if backend == "local" else "torch_distributed",
             seed=0,
             model_dir=folder / str(run),
             worker_memory="20k",
@@ -69,8 +70,9 @@ def wait_for(condition, what, seconds=PATIENCE):
 class Driver:
     """The job's process, and every process that it has been seen to start."""
 
-    def __init__(self, folder, workers):
-        command = [sys.executable, __file__, "--job", str(folder), "--workers", str(workers)]
+    def __init__(self, folder, arguments):
+        command = [sys.executable, __file__, "--job", str(folder)]
+        command += ["--workers", str(arguments.workers), "--backend", arguments.backend]
         with open(folder / "log", "a") as log:
             self.process = psutil.Popen(
                 command, stderr=log, env={**os.environ, "TMPDIR": str(folder)}
@@ -87,9 +89,14 @@ class Driver:
     def workers(self):
         if not self.is_running():
             sys.exit(f"The job ended early:\n{(self.folder / 'log').read_text()[-3000:]}")
-        return sorted(
-            (each for each in self.alive() if named(each, "ray::OrcaW")), key=lambda p: p.pid
-        )
+        return sorted(filter(self.is_worker, self.alive()), key=lambda each: each.pid)
+
+    def is_worker(self, process):
+        """Ray names its actors. A local rank is a fork of the nursery, which is the job's child."""
+        with contextlib.suppress(psutil.Error):
+            forked = "local.nursery" in " ".join(process.cmdline())
+            return process.ppid() != self.process.pid if forked else named(process, "ray::OrcaW")
+        return False
 
     def alive(self):
         return [each for each in self.seen if named(each, "")]
@@ -116,14 +123,15 @@ def main():
     parser.add_argument("--kills", type=int, default=30)
     parser.add_argument("--driver-every", type=int, default=10, help="which kills hit the driver")
     parser.add_argument("--workers", type=int, default=2)
+    parser.add_argument("--backend", choices=["ray", "local"], default="ray")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--job", type=Path, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.job:
-        return job(arguments.job, arguments.workers)
+        return job(arguments.job, arguments.workers, arguments.backend)
     draw, folder = random.Random(arguments.seed), Path(tempfile.mkdtemp(prefix="chaos-"))
     shared_memory = set(os.listdir("/dev/shm"))
-    driver = Driver(folder, arguments.workers)
+    driver = Driver(folder, arguments)
     try:
         wait_for(lambda: driver.workers() and (folder / "result-0").exists(), "the first run")
         for kill in range(1, arguments.kills + 1):
@@ -137,7 +145,7 @@ def main():
                 victim.kill()
             if victim is driver.process:
                 driver.check_nothing_is_left()
-                driver = Driver(folder, arguments.workers)
+                driver = Driver(folder, arguments)
         (folder / "enough").touch()
         wait_for(lambda: not driver.is_running(), "the last run")
         driver.check_nothing_is_left()

@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 
 from orca import OrcaContext, init_orca_context, stop_orca_context
+from orca._backends.local import backend as local
 from orca._cluster import environment
 from orca._cluster.runtime import RUNTIME
 from tests.support import QUICK_JVM
@@ -45,10 +46,28 @@ def ray_cluster(spark):
     return RUNTIME.ray()
 
 
-@pytest.fixture(params=[1, pytest.param(2, marks=pytest.mark.cluster)], ids=["local", "2-workers"])
+@pytest.fixture(scope="session", autouse=True)
+def warm_nursery():
+    """Local workers come from one nursery, which has imported what the test files import."""
+    imports = "import pandas, pytest, orca.learn.pytorch.estimator, orca.learn.metrics\nmain("
+    with mock.patch.multiple(
+        local, _WARM_SECONDS=3600, _PROGRAM=local._PROGRAM.replace("main(", imports)
+    ):
+        yield
+
+
+@pytest.fixture(params=[1, 2], ids=["in-process", "2-workers"])
 def workers(request):
-    """Runs a test in this process, and again on two Ray workers."""
-    if request.param > 1:
+    """Runs a test in this process, and again on two workers."""
+    return request.param
+
+
+@pytest.fixture(
+    params=["local", pytest.param("torch_distributed", marks=pytest.mark.cluster, id="ray")]
+)
+def backend(request):
+    """Runs a test on local processes, and again on Ray."""
+    if request.param != "local":
         request.getfixturevalue("ray_cluster")
     return request.param
 

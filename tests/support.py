@@ -54,9 +54,18 @@ class Echo(nn.Module):
 
 
 def estimator(workers=1, **options):
-    where = {"backend": "local"} if workers == 1 else {"workers_per_node": workers}
+    where = {"backend": "local", "workers_per_node": workers}
     defaults = {"model": mlp, "optimizer": sgd, "loss": nn.MSELoss(), "seed": 0, "device": "cpu"}
     return Estimator.from_torch(**(defaults | where | options))
+
+
+def on_ray(workers=1, **options):
+    return estimator(workers, **{"backend": "torch_distributed", **options})
+
+
+def beside_spark(workers=1, **options):
+    """One worker runs in this process, and several on Ray, as they do for most users of Spark."""
+    return (estimator if workers == 1 else on_ray)(workers, **options)
 
 
 def regression(rows, seed=0):
@@ -114,7 +123,7 @@ def assert_same_weights(first, second, tolerance=1e-5):
 
 def on_workers(est, function):
     """Return ``function(operator)`` from each of an estimator's live workers."""
-    return est._controller.apply(function, changes_state=False)
+    return est._driver.apply(function, keep=False)
 
 
 def assert_replicas_equal(est):

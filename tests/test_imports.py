@@ -14,7 +14,7 @@ HEAVY = "[name for name in ('torch', 'ray', 'pyspark') if name in sys.modules]"
     [
         "orca, orca.errors, orca.data, orca.learn.pytorch",
         "orca._sources.spark.tasks, orca._transport.flight, orca._transport.staging",
-        "orca._backends.host",
+        "orca._backends.ray.actor, orca._backends.local.nursery",
     ],
 )
 def test_light_modules_load_neither_torch_nor_ray_nor_spark(modules):

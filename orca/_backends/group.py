@@ -1,111 +1,168 @@
-"""What the driver needs of a group of workers, and the group of one that runs in its process."""
+"""The workers that a back end launched: runs jobs on them, watches them, and lays the blame."""
 
 import contextlib
-import pickle
-import threading
+import dataclasses
+import itertools
+import time
+from collections.abc import Collection, Sequence
 from concurrent.futures import Future, wait
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
-from orca._backends.host import describe
-from orca._distributed.placement import Placement
-from orca._model.settings import Settings
-from orca._protocol import Emit, Failed, Received
-from orca.errors import CheckpointError, ClusterError, DataError, OrcaError, WorkerError
+from orca._backends.base import Backend, WorkerLost, as_error
+from orca._jobs.base import Hand, Job, Join, Listen, Result
+from orca._model.placement import Meeting
+from orca._protocol import Done, Emit, Failed, Received, Report
 
+if TYPE_CHECKING:
+    from pyspark.sql import SparkSession
 
-class WorkerLost(Exception):  # noqa: N818
-    """A worker died or fell silent. Unlike an error in its code, that is worth another try."""
-
-    def __init__(self, rank: int, reason: str) -> None:
-        super().__init__(f"The worker of rank {rank} {reason}")
-        self.rank = rank
+# After an error that only follows from another rank's, the cause gets this long to show.
+_CAUSE_SECONDS = 5.0
 
 
 class Group:
-    """Workers that run each job together."""
+    """Workers that run each job together, and the datasets that lie on them."""
 
-    size: int
-    # For each rank, where it stands.
-    places: list[Placement]
-    # Whether the workers listen on this machine's loopback only.
-    on_loopback = True
-
-    def __init__(self) -> None:
+    def __init__(self, backend: Backend, session: "SparkSession | None" = None) -> None:
+        self.backend = backend
         self.on_event: Emit = lambda event: None
-        # Workers that are not busy with a call may be taken away, under the lock.
-        self.busy = True
-        self.lock = threading.RLock()
-        self.closed = False
+        self.places = backend.launch(session, lambda event: self.on_event(event))
+        self.size = len(self.places)
+        # The numbers that datasets are given, and those that outlast the call that brought them.
+        self.numbers = itertools.count()
+        self.kept: set[int] = set()
+        # The ranks that have not ended the last job.
+        self.running: set[int] = set()
+        self._timeout = backend.settings.timeout
+        # Large groups poll less often, so that the driver's load stays the same.
+        self._brief = min(max(0.1, self.size / 500), self._timeout / 4)
+        # A poll returns at any event. Idle ones are rare, as each takes the core from a rank.
+        self._idle = min(max(1.0, self._brief), self._timeout / 4)
+        # When each open poll should be answered, which is when its rank's silence begins.
+        self._due: dict[int, float] = {}
+        self._serving: Future[Any] | None = None
 
-    def call(
-        self, method: str, each: list[Any] | None = None, during: Any = None, **keywords: Any
-    ) -> list[Any]:
-        """Run a worker's method on all ranks, each with its item of ``each`` as first argument.
+    def join(self) -> None:
+        """Have the ranks meet: at first, and again after a job has failed."""
+        backend, first = self.backend, self.places[0]
+        meeting: Meeting | None = backend.new_meeting()
+        if not backend.on_loopback:
+            meeting = first.address, self.run(Listen(), self.for_first(first.address))[0]
+        places = [dataclasses.replace(place, meeting=meeting) for place in self.places]
+        self.run(Join(backend.recipe.only_hook(), backend.settings), places)
 
-        If ``during`` is a future, the workers are told when it is done.
+    def for_first(self, hand: Hand) -> list[Hand | None]:
+        """Return hands that give rank 0 something, and the others nothing."""
+        return [hand, *[None] * (self.size - 1)]
+
+    def run(
+        self,
+        job: Job[Hand, Result],
+        hands: Sequence[Hand] | None = None,
+        until: Future[Any] | None = None,
+    ) -> list[Result]:
+        """Run a job, passing on the ranks' events until all are done, and return their results.
+
+        The workers are told when ``until``, which is Spark's job, is over.
         """
-        raise NotImplementedError
+        self._serving = until
+        if until is not None:
+            until.add_done_callback(self._finish)
+        self.backend.send(job, hands or cast(list[Hand], [None] * self.size))
+        self.running = set(range(self.size))
+        results: dict[int, Result] = {}
+        blame = _Blame(self.size, self._timeout)
+        # While Spark's job runs, a poll must not hold up the word that it is over.
+        seconds = self._idle if until is None else self._brief
+        while self.running:
+            for rank, report in self._poll(self.running, seconds).items():
+                blame.hear(rank, report, rank in self.running)
+                results.update((rank, e.result) for e in report.events if isinstance(e, Done))
+            if blame.cause is not None:
+                self._hear_out()
+                raise as_error(*blame.cause)
+            blame.check(bool(self.running))
+        return [results[rank] for rank in range(self.size)]
+
+    def _finish(self, future: Future[Any]) -> None:
+        if future is self._serving and not self.backend.ended:
+            self.backend.finish()
+
+    def _poll(self, ranks: Collection[int], seconds: float) -> dict[int, Report]:
+        """Pass on the events of the ranks that report, and raise if one has been silent."""
+        for rank in ranks:
+            self._due.setdefault(rank, time.monotonic() + seconds)
+        reports, now = self.backend.poll(ranks, seconds), time.monotonic()
+        for rank, report in reports.items():
+            del self._due[rank]
+            for event in report.events:
+                if isinstance(event, Done | Failed):
+                    self.running.discard(rank)
+                else:
+                    self.on_event(event)
+        for rank, due in self._due.items():
+            if now - due > self._timeout:
+                raise WorkerLost(rank, f"has been silent for {self._timeout:g} s")
+        return reports
+
+    def _hear_out(self) -> None:
+        """Take what rank 0 has still to say, such as the snapshot of an epoch that it finished.
+
+        Where rows are to be kept, all ranks get time to give up the job.
+        """
+        deadline, heard = time.monotonic() + self._idle + _CAUSE_SECONDS, 0
+        with contextlib.suppress(WorkerLost):
+            while self.running and (self.kept or (0 in self.running and heard < 2)):
+                heard += 0 in self._poll(self.running, self._brief if self.kept else 0)
+                if time.monotonic() > deadline:
+                    break
 
     def watch(self, future: Future[Any]) -> None:
         """Wait for a future, and raise WorkerLost if a worker goes meanwhile."""
-        raise NotImplementedError
+        while wait([future], max(0.2, self._brief)).not_done:
+            self._heartbeat()
+        if future.exception() is not None:  # A lost worker may be the reason.
+            time.sleep(0.2)
+            self._heartbeat()
 
-    def close(self, force: bool = False) -> None:
-        """Release the workers."""
-        raise NotImplementedError
-
-
-def as_error(rank: int, failure: Failed, cause: BaseException | None = None) -> OrcaError:
-    """Return a worker's failure as the error to raise on the driver."""
-    if cause is None and failure.pickled is not None:
-        with contextlib.suppress(Exception):  # Not every exception survives pickling.
-            cause = pickle.loads(failure.pickled)
-    for kind in (DataError, CheckpointError, ClusterError):
-        if isinstance(cause, kind):
-            return kind(str(cause))
-    error = WorkerError(
-        f"The worker of rank {rank} failed: {failure.summary}\n\n{failure.traceback}", rank
-    )
-    error.__cause__ = cause or RuntimeError(failure.summary)
-    return error
+    def _heartbeat(self) -> None:
+        reports: dict[int, Report] = {}
+        while len(reports) < self.size:
+            reports |= self._poll(set(range(self.size)) - set(reports), 0)
+        self.on_event(Received(sum(report.received for report in reports.values())))
 
 
-class InProcessGroup(Group):
-    """One worker on the caller's own thread, where a debugger works."""
+class _Blame:
+    """Decides when a job has failed, and whose failure is the cause."""
 
-    size = 1
+    def __init__(self, size: int, timeout: float) -> None:
+        self._timeout, self._moved = timeout, time.monotonic()
+        # What each rank that still runs is waiting for, if anything.
+        self._waits: dict[int, int | None] = dict.fromkeys(range(size))
+        self.cause: tuple[int, Failed] | None = None
+        # The first failure, and until when another may turn out to be its cause.
+        self.follower: tuple[int, Failed, float] | None = None
 
-    def __init__(self, settings: Settings) -> None:
-        import torch
+    def hear(self, rank: int, report: Report, running: bool) -> None:
+        if report.waiting_on is None or report.waiting_on != self._waits[rank]:
+            self._moved = time.monotonic()
+        self._waits[rank] = report.waiting_on
+        if not running:
+            del self._waits[rank]
+        for failure in (event for event in report.events if isinstance(event, Failed)):
+            if not failure.secondary:
+                self.cause = self.cause or (rank, failure)
+            self.follower = self.follower or (rank, failure, time.monotonic() + _CAUSE_SECONDS)
 
-        from orca._worker import Worker
-
-        super().__init__()
-        gpu = torch.cuda.is_available() and settings.device != "cpu"
-        self.places = [Placement(gpu=torch.cuda.current_device() if gpu else None)]
-        self._worker = Worker(lambda event: self.on_event(event))
-
-    def call(
-        self, method: str, each: list[Any] | None = None, during: Any = None, **keywords: Any
-    ) -> list[Any]:
-        """Run a method of the worker."""
-        if during is not None:
-            during.add_done_callback(lambda _: self._worker.finished.set())
-        try:
-            return [getattr(self._worker, method)(*(each or ()), **keywords)]
-        except OrcaError:
-            raise
-        except Exception as error:
-            if type(error).__name__ == "BdbQuit":
-                raise
-            raise as_error(0, describe(error), error) from error
-
-    def watch(self, future: Future[Any]) -> None:
-        """Wait for a future."""
-        while wait([future], 0.2).not_done:
-            self.on_event(Received(self._worker.received()))
-
-    def close(self, force: bool = False) -> None:
-        """Drop the worker."""
-        self.closed = True
-        self._worker.close()
+    def check(self, running: bool) -> None:
+        now = time.monotonic()
+        if self.follower is not None and (now > self.follower[2] or not running):
+            rank, failure, _ = self.follower
+            raise WorkerLost(rank, f"lost its link to the others ({failure.summary})")
+        # Longer than a silence, so that a silent rank is named rather than one that waits for it.
+        if running and None not in self._waits.values() and now - self._moved > self._timeout + 3:
+            raise WorkerLost(
+                min(self._waits),
+                f"and all others have waited for each other for {self._timeout:g} s: a link "
+                "between them is cut, or they do not run the same backward passes",
+            )

@@ -16,16 +16,16 @@ import socket
 import sys
 import threading
 import traceback
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import Any
+from typing import TYPE_CHECKING, Any, TextIO
 
 import cloudpickle
 
-from orca._protocol import Done, Failed, Printed, Saved
+from orca._protocol import Done, Event, Failed, Printed, Report, Saved
 from orca.errors import ClusterError
 
-# A job that is told to stop gets this long before its process exits instead.
-_GRACE_SECONDS = 1.0
+if TYPE_CHECKING:
+    from orca._worker import Worker
+
 # M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD.
 _MALLOC = {-1: 256 << 20, -2: 64 << 20, -3: 32 << 20}
 _PEER_LOST = re.compile(
@@ -37,7 +37,7 @@ _PEER_LOST = re.compile(
 class _Lines:
     """Stands in for stdout or stderr, and hands each line to the driver."""
 
-    def __init__(self, host: "Host", stream: Any, stderr: bool) -> None:
+    def __init__(self, host: "Host", stream: TextIO, stderr: bool) -> None:
         self._host, self._stream, self._stderr = host, stream, stderr
         self._partial = ""
 
@@ -50,72 +50,56 @@ class _Lines:
             self._stream.write(text)
         return len(text)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._stream, name)
 
 
 class Host:
-    """Serves one group after another. It imports torch only once it has a job."""
+    """Holds a process's worker. It imports torch only once it has a job."""
 
     def __init__(self) -> None:
         self.rank, self.forwarding = 0, False
-        self._events: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self.worker: Worker | None = None
+        self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         # One snapshot at most waits for the driver, however slowly that writes its files.
         self._room = threading.Semaphore()
-        self._thread = ThreadPoolExecutor(1, "orca-job")
-        self._job: Future[None] | None = None
-        self._worker: Any = None
-        self._listener: socket.socket | None = None
-        self._environment = dict(os.environ)
         self._pid = os.getpid()
-        sys.stdout, sys.stderr = _Lines(self, sys.stdout, False), _Lines(self, sys.stderr, True)
-        logging.getLogger().addHandler(handler := logging.StreamHandler(sys.stderr))
-        handler.setFormatter(logging.Formatter("%(levelname)s %(name)s: %(message)s"))
 
-    def enlist(self, rank: int, log_level: int | str, forwarding: bool, folder: str | None) -> None:
-        """Become a rank, in the driver's working folder if that is on this machine."""
+    def enlist(self, rank: int, log_level: int | str, forwarding: bool) -> None:
+        """Become a rank that logs at this level, and whose output the driver may show."""
         self.rank, self.forwarding = rank, forwarding
         logging.getLogger().setLevel(log_level)
-        if folder is not None:
-            os.chdir(folder)
+        if not isinstance(sys.stdout, _Lines):
+            sys.stdout, sys.stderr = _Lines(self, sys.stdout, False), _Lines(self, sys.stderr, True)
+            logging.getLogger().addHandler(handler := logging.StreamHandler(sys.stderr))
+            handler.setFormatter(logging.Formatter("%(levelname)s %(name)s: %(message)s"))
 
-    def listen(self, address: str) -> int:
-        """Return a port where the ranks can meet."""
-        family = socket.AF_INET6 if ":" in address else socket.AF_INET
-        self._listener = socket.create_server((address, 0), family=family, backlog=4096)
-        return int(self._listener.getsockname()[1])
-
-    def emit(self, event: Any) -> None:
+    def emit(self, event: Event) -> None:
         """Queue an event for the driver."""
         if os.getpid() == self._pid:  # Not in a DataLoader's forked process.
             if isinstance(event, Saved):
                 self._room.acquire()
             self._events.put(event)
 
-    def submit(self, job: bytes, own: list[Any], seconds: float) -> tuple[list[Any], Any, int]:
-        """Start a pickled ``(method, keywords)`` of the worker, and poll."""
-        self._job = self._thread.submit(self._run, job, own)
-        return self.poll(seconds)
-
-    def _run(self, job: bytes, own: list[Any]) -> None:
+    def run(self, packed: bytes, hand: Any) -> None:
+        """Do a pickled job."""
         try:
             try:
-                if self._worker is None:
-                    self._worker = _import_worker()(self.emit, self._listener)
-                method, keywords = pickle.loads(job)
+                worker = self.worker = self.worker or import_worker()(self.emit)
+                job = pickle.loads(packed)
             except ModuleNotFoundError as error:
                 raise ClusterError(
                     f"The worker on {socket.gethostname()} lacks the module {error.name!r}. "
                     "Install it on every machine that runs workers."
                 ) from error
-            self.emit(Done(cloudpickle.dumps(getattr(self._worker, method)(*own, **keywords))))
+            with worker.at_work():
+                result = _Pickled(job.start(worker, hand)())
+            self.emit(Done(result))
         except BaseException as error:
             self.emit(describe(error))
-            if self._worker is not None:
-                self._worker.interrupt()
 
-    def poll(self, seconds: float) -> tuple[list[Any], Any, int]:
-        """Return the events so far, what the job waits on if anything, and the rows received."""
+    def poll(self, seconds: float) -> Report:
+        """Return the events so far, waiting this long for the first."""
         events = []
         with contextlib.suppress(queue.Empty):
             events.append(self._events.get(timeout=seconds))
@@ -123,48 +107,49 @@ class Host:
                 events.append(self._events.get_nowait())
         if any(isinstance(event, Saved) for event in events):
             self._room.release()
-        worker = self._worker
-        collective = worker and worker.collective
-        return events, collective and collective.waiting_on, worker.received() if worker else 0
+        if (worker := self.worker) is None:
+            return Report(events)
+        return Report(events, worker.collective.waiting_on, worker.received)
 
     def finish(self) -> None:
         """Tell a job that serves Spark's tasks that they are done."""
-        self._worker.finished.set()
+        if self.worker is not None:
+            self.worker.finished.set()
 
-    def reset(self) -> None:
-        """Drop the worker and all that it holds, or exit if that cannot be done at once."""
-        if self._worker is not None:
-            self._worker.interrupt()
+    def interrupt(self) -> None:
+        """Have the job stop waiting for the other ranks, and for the driver."""
+        if self.worker is not None:
+            self.worker.interrupt()
         self._room.release()
-        if self._job is not None and wait([self._job], _GRACE_SECONDS).not_done:
-            os._exit(0)
-        try:
-            self._thread.submit(self._clear).result(10 * _GRACE_SECONDS)
-        except Exception:
-            os._exit(0)
-        self._events, self._room = queue.SimpleQueue(), threading.Semaphore()
 
-    def _clear(self) -> None:
-        worker, self._worker, self.forwarding = self._worker, None, False
-        if self._listener is not None:
-            self._listener.close()
-            self._listener = None
+    def clear(self) -> None:
+        """Drop the worker and all that it holds, on the thread of the jobs."""
+        worker, self.worker, self.forwarding = self.worker, None, False
         if worker is not None:
             worker.close()
-            _reset_torch()
         del worker
         gc.collect()
-        os.environ.clear()
-        os.environ.update(self._environment)
+        self._events, self._room = queue.SimpleQueue(), threading.Semaphore()
+
+
+class _Pickled:
+    """A result that is pickled within its job, whose failure it is if that cannot be done."""
+
+    def __init__(self, value: object) -> None:
+        self._content = cloudpickle.dumps(value)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return pickle.loads, (self._content,)
 
 
 @functools.cache
-def _import_worker() -> Any:
+def import_worker() -> type["Worker"]:
     """Import the engine, and tune a process that does nothing but train."""
     gc.disable()  # Imports make objects that last, and visiting them is a quarter of the time.
     try:
         import torch._dynamo  # noqa: F401  # Every optimizer imports it.
 
+        import orca._jobs.calls  # noqa: F401
         from orca._worker import Worker
     finally:
         gc.freeze()
@@ -175,17 +160,6 @@ def _import_worker() -> Any:
         for setting, value in _MALLOC.items():
             ctypes.CDLL(None).mallopt(setting, value)
     return Worker
-
-
-def _reset_torch() -> None:
-    import torch
-
-    torch.set_default_dtype(torch.float32)
-    torch.set_grad_enabled(True)
-    torch.autograd.set_detect_anomaly(False)
-    if torch.are_deterministic_algorithms_enabled():
-        torch.use_deterministic_algorithms(False)
-    torch.seed()
 
 
 def describe(error: BaseException) -> Failed:

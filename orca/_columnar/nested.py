@@ -3,8 +3,11 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+# A leaf, or lists, tuples and mappings of leaves, nested as the user nested them.
+Tree = Any
 
-def apply(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
+
+def apply(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
     """Call ``function`` on each leaf, with the same leaf of the ``others``, keeping the shape."""
     if isinstance(tree, Mapping):
         mapped = {key: apply(function, tree[key], *(o[key] for o in others)) for key in tree}
@@ -18,10 +21,31 @@ def apply(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
     return function(tree, *others)
 
 
-def leaves(tree: Any) -> Iterator[Any]:
+def leaves(tree: Tree) -> Iterator[Any]:
     """Yield the leaves in order."""
     if isinstance(tree, Mapping | list | tuple):
         for child in tree.values() if isinstance(tree, Mapping) else tree:
             yield from leaves(child)
     else:
         yield tree
+
+
+def paths(tree: Tree) -> Iterator[tuple[list[int | str], Any]]:
+    """Yield each leaf with the keys and indices that lead to it."""
+    if isinstance(tree, Mapping | list | tuple):
+        for step, child in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
+            yield from (([step, *path], leaf) for path, leaf in paths(child))
+    else:
+        yield [], tree
+
+
+def plain(value: Any, arrays: bool = False) -> Any:
+    """Return NumPy's and torch's numbers as Python's, also in a dict; if asked, arrays as lists."""
+    if isinstance(value, Mapping):
+        return {key: plain(each, arrays) for key, each in value.items()}
+    if arrays and isinstance(value, list | tuple):
+        return [plain(each, arrays) for each in value]
+    shape = getattr(value, "shape", None)
+    if arrays and shape:
+        return value.item() if set(shape) == {1} else value.tolist()
+    return value.item() if shape == () else value

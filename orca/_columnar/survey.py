@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -14,14 +14,18 @@ from orca.errors import DataError
 
 POLICIES = ("error", "skip", "keep")
 STRUCTURE_KEY = b"orca.structure"
+# One of the POLICIES, or a value to fill in; and the argument, which may give one by column.
+Policy = str | bytes | float
+HandleInvalid = str | Mapping[str, Policy]
+T = TypeVar("T")
 
 
-def setting_for(settings: Mapping[str, Any], name: str, default: Any = None) -> Any:
+def setting_for(settings: Mapping[str, T], name: str, default: T) -> T:
     """Look a column up in a dict by column. In shards, ``"x"`` also stands for ``"x[0]"``."""
     return settings.get(name, settings.get(name.partition("[")[0], default))
 
 
-def policy_for(handle_invalid: Any, name: str) -> Any:
+def policy_for(handle_invalid: HandleInvalid, name: str) -> Policy:
     """Return one of the ``POLICIES``, or the fill value, for a column."""
     if isinstance(handle_invalid, Mapping):
         return setting_for(handle_invalid, name, "error")
@@ -67,7 +71,7 @@ class Facts:
 class Survey:
     """Looks at batches one by one, applying ``handle_invalid``. Surveys of parts merge."""
 
-    def __init__(self, selection: Selection, handle_invalid: Any) -> None:
+    def __init__(self, selection: Selection, handle_invalid: HandleInvalid) -> None:
         self._packed = selection.packed
         self._handle_invalid = handle_invalid
         self.columns: dict[str, Facts] = {}

@@ -7,24 +7,25 @@ import os
 import socket
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import psutil
 import torch
 import torch.distributed as dist
 
 from orca._distributed import shared_memory
-from orca._distributed.placement import Placement
 from orca._distributed.shared_memory import HostGroup, Invitation
+from orca._model.placement import Placement
 
 T = TypeVar("T")
+V = TypeVar("V")
 
 
 @dataclass
 class _Hosts:
     local: HostGroup | None = None
     # The first ranks of all hosts, where there are several.
-    leaders: Any = None
+    leaders: dist.ProcessGroup | None = None
     several: bool = False
     shared: bool = False
 
@@ -34,7 +35,7 @@ class Collective:
 
     def __init__(self, place: Placement) -> None:
         self.rank, self.size = place.rank, len(place.hosts)
-        self._place = place
+        self.place = place
         self._hosts = _Hosts()
         self._joined = False
         # While this rank waits for others: a number that differs from wait to wait.
@@ -43,7 +44,7 @@ class Collective:
 
     def join(self, backend: str, timeout: float, listener: socket.socket | None) -> None:
         """Meet the other ranks. Rank 0 may bring the socket that they meet at."""
-        place = self._place
+        place = self.place
         if place.meeting is None:
             return
         if interface := _interface_of(place.address):
@@ -72,7 +73,7 @@ class Collective:
             self._share_memory(patience)
 
     def _share_memory(self, patience: datetime.timedelta) -> None:
-        place = self._place
+        place = self.place
         index, size = place.local_rank, place.local_size
         firsts: dict[str, int] = {}
         for rank, host in enumerate(place.hosts):
@@ -83,11 +84,11 @@ class Collective:
                 with contextlib.suppress(OSError):
                     invitation = Invitation(size)
                     stack.push(invitation.cleanup)
-            paths = self.combine(invitation and invitation.path, list)
+            paths = self.combine(invitation.path if invitation else "", list)
             if index:
                 links = [socket.socket(socket.AF_UNIX)]
                 try:
-                    links[0].connect(paths[firsts[place.hosts[self.rank]]] or "")
+                    links[0].connect(paths[firsts[place.hosts[self.rank]]])
                 except OSError:
                     failed = True
             if self.combine(failed, any):  # Then all take torch's own collective.
@@ -128,7 +129,7 @@ class Collective:
         if self.size == 1:
             return [value]
         self._meet()
-        values: list[Any] = [None] * self.size if self.rank == 0 else []
+        values = [value] * self.size if self.rank == 0 else []
         with self.waiting():
             dist.gather_object(value, values or None)
         return values
@@ -142,11 +143,10 @@ class Collective:
                 dist.broadcast_object_list(box, source)
         return box[0]
 
-    def combine(self, value: Any, merge: Callable[[list[Any]], T]) -> T:
+    def combine(self, value: V, merge: Callable[[list[V]], T]) -> T:
         """Return, on all ranks, what ``merge`` makes of their values on rank 0."""
         values = self.gather(value)
-        merged: Any = merge(values) if values else None
-        return self.broadcast(merged)
+        return self.broadcast([merge(values)] if values else [])[0]
 
     def broadcast_(self, tensors: list[torch.Tensor]) -> None:
         """Replace tensors by rank 0's."""
@@ -168,9 +168,9 @@ class Collective:
         with self.waiting():
             return self.start_sum(tensor, 1.0).wait().tolist()
 
-    def sum_value(self, value: Any) -> Any:
+    def sum_value(self, value: float | torch.Tensor) -> float | torch.Tensor:
         """Return the sum over all ranks of a number, or of a GPU's tensor without waiting."""
-        if not torch.is_tensor(value):
+        if not isinstance(value, torch.Tensor):
             return self.sum_numbers([value])[0]
         total = value.float().clone()
         if self.size > 1:
@@ -182,7 +182,9 @@ class Collective:
         """Whether all ranks share memory."""
         return self._hosts.local is not None and not self._hosts.several
 
-    def sum_on_host(self, tensor: torch.Tensor, weight: float, out: Any = None) -> None:
+    def sum_on_host(
+        self, tensor: torch.Tensor, weight: float, out: torch.Tensor | None = None
+    ) -> None:
         """Put the sum over this host's ranks of a flat ``weight * tensor`` in it, or in ``out``."""
         assert self._hosts.local is not None
         self._hosts.local.sum_(tensor, weight, out)
@@ -196,14 +198,14 @@ class Collective:
         if through_memory and hosts.local is not None:
             hosts.local.sum_(tensor, weight)
         elif not weight:  # A sparse gradient keeps its indices, which the collective needs.
-            (tensor._values() if tensor.is_sparse else tensor).zero_()
+            (tensor._values() if tensor.is_sparse else tensor).zero_()  # noqa: SLF001
         elif weight != 1:
             tensor.mul_(weight)
         if not through_memory:
             self.waiting_on = next(self._waits)
             return dist.all_reduce(tensor, async_op=True).get_future().then(self._finish)
         if hosts.several:
-            if self._place.local_rank == 0:
+            if self.place.local_rank == 0:
                 with self.waiting():
                     dist.all_reduce(tensor, group=hosts.leaders)
             if hosts.local is not None:
@@ -212,24 +214,24 @@ class Collective:
         done.set_result(tensor)
         return done
 
-    def _finish(self, future: Any) -> Any:
+    def _finish(self, future: "torch.futures.Future[list[torch.Tensor]]") -> torch.Tensor:
         self.waiting_on = None
         return future.value()[0]
 
-    def send(self, content: Any, rank: int) -> None:
+    def send(self, content: memoryview, rank: int) -> None:
         """Send bytes to one rank."""
         with self.waiting():
             dist.send(torch.tensor([len(content)]), rank)
             dist.send(torch.frombuffer(bytearray(content), dtype=torch.uint8), rank)
 
-    def receive(self, rank: int) -> Any:
+    def receive(self, rank: int) -> memoryview:
         """Return the bytes that one rank sends."""
         size = torch.zeros(1, dtype=torch.int64)
         with self.waiting():
             dist.recv(size, rank)
             content = torch.empty(int(size), dtype=torch.uint8)
             dist.recv(content, rank)
-        return content.numpy()
+        return content.numpy().data
 
     def interrupt(self) -> None:
         """Let the peers on this host, and any wait here, know that this rank has given up."""

@@ -6,16 +6,17 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from orca._columnar import nested
 from orca._distributed.collective import Collective
 from orca._distributed.exchange import Exchange
-from orca._model.replica import CPU, Replica, as_list
+from orca._model.replica import Replica, as_list
 from orca._model.settings import Recipe, Settings
-from orca.learn.pytorch._operator import TrainingOperator
 
 
 class TrainingReplica(Replica):
-    """Adds the exchange of gradients, clipping, loss scaling and uploads to a GPU."""
+    """Adds the exchange of gradients, clipping and loss scaling."""
+
+    # Whether it is orca that keeps the ranks' weights equal.
+    kept_equal = True
 
     def __init__(
         self,
@@ -23,25 +24,24 @@ class TrainingReplica(Replica):
         settings: Settings,
         device: torch.device,
         collective: Collective,
-        local_rank: int,
     ) -> None:
         super().__init__(recipe, settings, device)
         self.collective = collective
-        self.rank, self.world_size, self.local_rank = collective.rank, collective.size, local_rank
+        self.rank, self.world_size = collective.rank, collective.size
+        self.local_rank = collective.place.local_rank
         self.exchange = Exchange(collective)
         self.scaler = torch.amp.GradScaler(device.type) if settings.precision == "16" else None
         # The pass through the data, and the step in it, at which a fixed-length epoch begins.
         self.cursor = (0, 0)
-        self._copies = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     def distribute(self, model: nn.Module) -> nn.Module:
         """Have a model's gradients exchanged, if there are other ranks and it has any."""
         if isinstance(model, DistributedDataParallel):  # The user wrapped it.
             return self.exchange.hook_into(model)
-        if self.world_size == 1 or not self.settings.wrap_ddp:
+        if self.world_size == 1 or not self.kept_equal:
             return model
         # Only an operator or ddp_options could tell that DDP is missing.
-        unseen = self.recipe.operator is TrainingOperator and not self.settings.ddp_options
+        unseen = not (self.overrides.anything or self.settings.ddp_options)
         if unseen and self.exchange.take_directly(model):
             return model
         if not any(parameter.requires_grad for parameter in model.parameters()):
@@ -57,7 +57,7 @@ class TrainingReplica(Replica):
                     optimizer.register_step_pre_hook(self._clip)
         return super().adopt(kind, parts)
 
-    def _clip(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+    def _clip(self, optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> None:
         parameters = [each for group in optimizer.param_groups for each in group["params"]]
         nn.utils.clip_grad_norm_(parameters, self.settings.max_grad_norm or 0.0)
 
@@ -71,37 +71,11 @@ class TrainingReplica(Replica):
 
     def share_buffers(self) -> None:
         """Give every rank the buffers of rank 0, and keep DDP from doing so in ``forward``."""
-        if self.settings.wrap_ddp:
+        if self.kept_equal:
             self.collective.broadcast_(self.buffers())
         for model in self.models:
             if isinstance(model, DistributedDataParallel):
                 model.require_forward_param_sync = False
-
-    def set_training(self, training: bool) -> None:
-        """Put the models in training or evaluation mode."""
-        for model in self.models:
-            model.train(training)
-
-    def upload(self, batch: Any) -> Any:
-        """Return a batch on this device. The copy runs beside the GPU's work on the last one."""
-        if self._copies is None:
-            return batch
-        working = torch.cuda.current_stream(self.device)
-
-        def copy(leaf: Any) -> Any:
-            if not torch.is_tensor(leaf) or not leaf.is_cpu:
-                return leaf
-            moved = (leaf if leaf.is_sparse else leaf.pin_memory()).to(
-                self.device, non_blocking=True
-            )
-            if not moved.is_sparse:
-                moved.record_stream(working)
-            return moved
-
-        with torch.cuda.stream(self._copies):
-            batch = nested.apply(copy, batch)
-        working.wait_stream(self._copies)
-        return batch
 
     def state(self) -> dict[str, Any]:
         """Return what all ranks have in common."""
@@ -117,8 +91,3 @@ class TrainingReplica(Replica):
         self.cursor = state.get("cursor", (0, 0))
         if self.scaler is not None and state.get("scaler"):
             self.scaler.load_state_dict(state["scaler"])
-
-    @property
-    def on_gpu(self) -> bool:
-        """Whether reading a value means waiting for a device."""
-        return self.device != CPU

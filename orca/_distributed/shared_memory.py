@@ -15,7 +15,6 @@ import struct
 import tempfile
 import time
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
@@ -67,7 +66,7 @@ class HostGroup:
         links: list[socket.socket],
         memory: int,
         spin: bool,
-        waiting: Callable[[], Any],
+        waiting: Callable[[], contextlib.AbstractContextManager[None]],
     ) -> None:
         self.index, self.size = index, size
         self._links = links

@@ -1,44 +1,26 @@
 """Between the driver's snapshots and checkpoint files: saving, checked loading, and model_dir."""
 
 import contextlib
-import re
 from typing import Any
 
 import torch
 
 from orca import _files
-from orca._columnar.selection import Selection
-from orca._driver.supervisor import Supervisor
 from orca._model import checkpoint_file
+from orca._model.replica import Replica
+from orca._model.settings import Recipe
 from orca._model.snapshot import Snapshot
 from orca.errors import CheckpointError
 
-_NAME = re.compile(r"checkpoint-(\d+)\.ckpt$")
 # More than one, so that a torn last file leaves another to resume from.
 _KEPT = 3
 
 
-def contents(
-    snapshot: Snapshot, supervisor: Supervisor, selection: Selection, history: list[Any]
-) -> dict[str, Any]:
-    """Return all that a checkpoint holds."""
-    recipe, settings = supervisor.recipe, supervisor.settings
-    columns = {
-        "feature_cols": selection.features,
-        "label_cols": selection.labels,
-        "dtypes": settings.dtypes,
-        "handle_invalid": settings.handle_invalid,
-        "preprocess": recipe.preprocess is not None,
-        "preprocess_labels": recipe.preprocess_labels is not None,
-    }
-    extras = {"columns": columns, "history": [_plain_entry(entry) for entry in history]}
-    return {**snapshot.open(), **extras, "format_version": checkpoint_file.FORMAT_VERSION}
-
-
-def _plain_entry(entry: Any) -> Any:
+def storable_entry(entry: Any) -> Any:
+    """Return an epoch's statistics without those that no checkpoint can hold."""
     if isinstance(entry, list):
-        return [_plain_entry(each) for each in entry]
-    return {key: value for key, value in entry.items() if checkpoint_file.is_plain(value)}
+        return list(map(storable_entry, entry))
+    return {key: value for key, value in entry.items() if checkpoint_file.can_hold(value)}
 
 
 def weights_only(state: dict[str, Any]) -> dict[str, Any]:
@@ -46,9 +28,9 @@ def weights_only(state: dict[str, Any]) -> dict[str, Any]:
     return {**state, "optimizers": [], "schedulers": [], "scaler": None, "resume": None}
 
 
-def to_snapshot(state: dict[str, Any], supervisor: Supervisor, name: str, resume: bool) -> Snapshot:
-    """Try a checkpoint on a spare replica, so that a bad one changes nothing."""
-    recipe, columns = supervisor.recipe, state["columns"] or {}
+def require_functions(state: dict[str, Any], recipe: Recipe, name: str) -> None:
+    """Raise if a checkpoint was trained with a function that the estimator lacks."""
+    columns = state["columns"] or {}
     for function in ("preprocess", "preprocess_labels"):
         needed = function == "preprocess" or recipe.optimizer is not None
         if needed and columns.get(function) and getattr(recipe, function) is None:
@@ -56,7 +38,10 @@ def to_snapshot(state: dict[str, Any], supervisor: Supervisor, name: str, resume
                 f"{name} was trained with {function}, which a checkpoint cannot hold. "
                 f"Pass the same {function} to this estimator."
             )
-    replica = supervisor.build_here()
+
+
+def to_snapshot(state: dict[str, Any], replica: Replica, name: str) -> Snapshot:
+    """Try a checkpoint on a spare replica, so that a bad one changes nothing."""
     for kind in ("models", "optimizers", "schedulers"):
         saved, own = len(state[kind]), len(getattr(replica, kind))
         if saved != own and (kind == "models" or (saved and own)):
@@ -64,13 +49,10 @@ def to_snapshot(state: dict[str, Any], supervisor: Supervisor, name: str, resume
     models = [
         _without_wrapper(*pair) for pair in zip(state["models"], replica.modules, strict=True)
     ]
-    keep_seed = supervisor.settings.seed is not None and not resume
     try:
         for optimizer, saved in zip(replica.optimizers, state["optimizers"], strict=False):
             _check_optimizer(optimizer, saved)
-        replica.load_state(
-            {**state, "models": models, "seed": None if keep_seed else state["seed"]}
-        )
+        replica.load_state({**state, "models": models})
     except Exception as error:
         raise CheckpointError(
             f"{name} does not suit this estimator: {error}\n"
@@ -91,7 +73,7 @@ def _without_wrapper(saved: Any, module: torch.nn.Module) -> Any:
     return saved
 
 
-def _check_optimizer(optimizer: Any, saved: dict[str, Any]) -> None:
+def _check_optimizer(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
     """torch loads another optimizer's state without complaint, and fails at the next step."""
     for own, group in zip(optimizer.param_groups, saved["param_groups"], strict=True):
         if {"betas", "dampening", "alpha", "lr_decay", "rho"} & (set(own) ^ set(group)):
@@ -108,9 +90,8 @@ class ModelDir:
 
     def __init__(self, folder: str) -> None:
         self._folder = folder
-        self._numbers = sorted(
-            int(match[1]) for match in map(_NAME.search, checkpoint_file.in_folder(folder)) if match
-        )
+        matches = map(checkpoint_file.NUMBERED.search, checkpoint_file.in_folder(folder))
+        self._numbers = [int(match[1]) for match in matches if match][::-1]
         self._own: list[int] = []
 
     def _location(self, number: int) -> str:

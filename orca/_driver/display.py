@@ -1,12 +1,17 @@
 """What people see of a call: one progress bar, or one line an epoch, and the workers' prints."""
 
+import inspect
 import sys
 import time
+import traceback
 import warnings
-from typing import Any
+from typing import TYPE_CHECKING
 
 from orca._log import logger
-from orca._protocol import Notice, Printed, Progress, Received
+from orca._protocol import Event, Notice, Printed, Progress, Received, Stats
+
+if TYPE_CHECKING:
+    from tqdm import tqdm
 
 _FORMAT = "{desc}: {percentage:3.0f}%|{bar}| [{elapsed}<{remaining}, {rate_noinv_fmt}{postfix}]"
 _OPEN_FORMAT = "{desc}: {n:,} rows [{elapsed}, {rate_noinv_fmt}{postfix}]"
@@ -17,7 +22,7 @@ def _is_watched() -> bool:
     return hasattr(shell, "kernel") or bool(getattr(sys.stderr, "isatty", bool)())
 
 
-def _headline(stats: dict[str, Any]) -> str:
+def _headline(stats: Stats) -> str:
     shown = {
         key: value
         for key, value in stats.items()
@@ -31,25 +36,21 @@ class Display:
 
     def __init__(self, use_tqdm: bool | None = False, first_epoch: int = 0, last_epoch: int = 0):
         self._first, self._last = first_epoch, last_epoch
-        self._bar: Any = None
+        self._bar: tqdm | None = None
         self._training = False
         self._epoch_rows: int | None = None
         self._validation = ""
         self._since = time.monotonic()
-        if _is_watched() if use_tqdm is None else use_tqdm:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # Without ipywidgets it falls back on text.
-                from tqdm.auto import tqdm
-            self._tqdm = tqdm
-            self._wanted = True
-        else:
-            self._wanted = False
+        self._wanted = _is_watched() if use_tqdm is None else use_tqdm
 
     def _show(self, description: str, done: int, total: int | None, note: str = "") -> None:
         if not self._wanted:
             return
         if self._bar is None:
-            self._bar = self._tqdm(
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # Without ipywidgets it falls back on text.
+                from tqdm import auto
+            self._bar = auto.tqdm(
                 desc=description,
                 total=total,
                 unit=" rows",
@@ -74,7 +75,7 @@ class Display:
             self._bar.reset()
         self._training = True
 
-    def __call__(self, event: Any) -> None:
+    def __call__(self, event: Event) -> None:
         """Show an event."""
         if isinstance(event, Received) and not self._training:
             self._show("moving data", event.rows, None)
@@ -101,7 +102,7 @@ class Display:
             f"epoch {epoch}/{self._last}", done, each * (self._last - self._first) or None, note
         )
 
-    def end_epoch(self, epoch: int, stats: dict[str, Any]) -> None:
+    def end_epoch(self, epoch: int, stats: Stats) -> None:
         """Report a finished epoch."""
         rows, now = stats["num_samples"], time.monotonic()
         seconds, self._since = now - self._since, now
@@ -124,7 +125,11 @@ class Display:
 
 def _outside_orca() -> int:
     """Return the ``stacklevel`` of the user's own call."""
-    frame, level = sys._getframe(1), 1
-    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith("orca."):
-        frame, level = frame.f_back, level + 1
-    return level
+    names = (
+        frame.f_globals.get("__name__", "")
+        for frame, _ in traceback.walk_stack(inspect.currentframe())
+    )
+    return next(
+        (level for level, name in enumerate(names) if not name.startswith(("orca.", "contextlib"))),
+        1,
+    )

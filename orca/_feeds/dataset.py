@@ -1,7 +1,9 @@
-"""From rows as they arrived to rows ready for training: checked, counted and evened out."""
+"""Rows that lie on a worker, apart from any model or batch size."""
 
+import copy
 import zlib
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import pyarrow as pa
 
@@ -9,80 +11,83 @@ from orca._columnar import batches
 from orca._columnar.digest import Digest
 from orca._columnar.survey import Survey
 from orca._distributed.collective import Collective
-from orca._distributed.replica import TrainingReplica
-from orca._feeds import sharding
-from orca._feeds.feed import Feed, no_rows
-from orca._feeds.stored import LoadedShards, StoredFeed
-from orca._inputs.converter import Converter
-from orca._protocol import Emit, Intake, Notice
 from orca._transport.store import Chunk, RowStore
 
 
-def take_in(
-    replica: TrainingReplica, store: RowStore, chunks: list[Chunk], intake: Intake, emit: Emit
-) -> Feed:
-    """Return the feed for this rank's chunks. All ranks raise alike for bad data."""
-    collective = replica.collective
-    own, digest = Survey(intake.selection, replica.settings.handle_invalid), Digest()
-    admitted = []
-    for chunk in chunks:
-        batch, mask = own.admit(chunk.read())
-        if mask is not None:
+@dataclass
+class Dataset:
+    """One rank's rows, in order, as Arrow batches."""
+
+    store: RowStore
+    chunks: list[Chunk]
+    moving_seconds: float
+
+    @property
+    def rows(self) -> int:
+        """How many rows it has."""
+        return sum(chunk.rows for chunk in self.chunks)
+
+    def lend(self) -> "Dataset":
+        """Return the same rows, uncopied, for a feed to use up while these stay."""
+        return Dataset(RowStore(self.store.budget), list(map(copy.copy, self.chunks)), 0.0)
+
+    def read(self) -> Iterator[pa.RecordBatch]:
+        """Yield the rows."""
+        return (chunk.read() for chunk in self.chunks)
+
+    def consume(self) -> Iterator[pa.RecordBatch]:
+        """Yield the rows and free each batch after it, so that none is in memory twice."""
+        for chunk in self.chunks:
+            yield chunk.read()
             chunk.free()
-        if batch.num_rows:
-            admitted.append(chunk if mask is None else store.keep(batch))
-            if intake.role == "train":
-                digest.update(batch)
-    survey, held, fingerprint = collective.combine((own, digest.value()), _merge)
-    survey.check()
-    if not survey.rows:
-        skipped = f"All {survey.skipped:,} hold a null or NaN and were skipped."
-        raise no_rows(skipped) if survey.skipped else no_rows()
-    if survey.skipped and collective.rank == 0:
-        total = survey.skipped + survey.rows
-        emit(Notice(f"Skipped {survey.skipped:,} of {total:,} rows that hold a null or NaN."))
-    converter = Converter(replica, intake.selection, survey, intake.batch_size, labelled=True)
-    wanted = sharding.shares(survey.rows, collective.size, intake.batch_size)
-    _even_out(collective, store, admitted, sharding.transfers(held, wanted))
-    spare = None
-    if not min(wanted):
-        sample = batches.to_bytes(admitted[0].read()[:2]) if collective.rank == 0 else None
-        lent = collective.broadcast(sample and sample.to_pybytes())
-        spare = batches.from_bytes(lent)
-    kind = LoadedShards if set(intake.loader_options) - {"drop_last"} else StoredFeed
-    return kind(replica, converter, store, admitted, wanted, spare, intake, fingerprint)
+
+    def admit(self, own: Survey, collective: Collective) -> tuple[Survey, list[int]]:
+        """Drop the rows to be skipped. Return the survey of all ranks, and their counts."""
+        arrived, self.chunks = self.chunks, []
+        for chunk in arrived:
+            batch, mask = own.admit(chunk.read())
+            if mask is not None:
+                chunk.free()
+            if batch.num_rows:
+                self.chunks.append(chunk if mask is None else self.store.keep(batch))
+        return collective.combine(own, _merge)
+
+    def fingerprint(self, collective: Collective) -> int:
+        """Return a number that tells all ranks' rows from any others."""
+        digest = Digest()
+        for batch in self.read():
+            digest.update(batch)
+        return collective.combine(digest.value(), lambda each: zlib.crc32(repr(each).encode()))
+
+    def exchange(self, collective: Collective, moves: list[tuple[int, int, int]]) -> None:
+        """Send and receive rows as each ``(sender, receiver, rows)`` says."""
+        for sender, receiver, rows in moves:
+            if sender == collective.rank:
+                for batch in self._take_tail(rows):
+                    collective.send(batches.to_bytes(batch), receiver)
+            elif receiver == collective.rank:
+                while rows:
+                    batch = batches.from_bytes(collective.receive(sender))
+                    self.chunks.append(self.store.keep(batch))
+                    rows -= batch.num_rows
+
+    def _take_tail(self, rows: int) -> Iterator[pa.RecordBatch]:
+        """Remove the last ``rows`` rows, and yield them in order."""
+        tail: list[Chunk] = []
+        while rows > 0:
+            tail.append(self.chunks.pop())
+            rows -= tail[-1].rows
+        for chunk in reversed(tail):
+            batch = chunk.read()
+            chunk.free()
+            if rows < 0:
+                self.chunks.append(self.store.keep(batch[:-rows]))
+                batch, rows = batch[-rows:], 0
+            yield batch
 
 
-def _merge(parts: list[tuple[Survey, int]]) -> tuple[Survey, list[int], int]:
-    held = [survey.rows for survey, _ in parts]
-    for survey, _ in parts[1:]:
-        parts[0][0].merge(survey)
-    return parts[0][0], held, zlib.crc32(repr([digest for _, digest in parts]).encode())
-
-
-def _even_out(
-    collective: Collective, store: RowStore, chunks: list[Chunk], moves: list[tuple[int, int, int]]
-) -> None:
-    for sender, receiver, rows in moves:
-        if sender == collective.rank:
-            for batch in _take_tail(store, chunks, rows):
-                collective.send(batches.to_bytes(batch), receiver)
-        elif receiver == collective.rank:
-            while rows:
-                chunks.append(store.keep(batches.from_bytes(collective.receive(sender))))
-                rows -= chunks[-1].rows
-
-
-def _take_tail(store: RowStore, chunks: list[Chunk], rows: int) -> Iterator[pa.RecordBatch]:
-    """Remove the last ``rows`` rows from the chunks, and yield them in order."""
-    tail: list[Chunk] = []
-    while rows > 0:
-        tail.append(chunks.pop())
-        rows -= tail[-1].rows
-    for chunk in reversed(tail):
-        batch = chunk.read()
-        chunk.free()
-        if rows < 0:
-            chunks.append(store.keep(batch[:-rows]))
-            batch, rows = batch[-rows:], 0
-        yield batch
+def _merge(surveys: list[Survey]) -> tuple[Survey, list[int]]:
+    counts = [survey.rows for survey in surveys]
+    for survey in surveys[1:]:
+        surveys[0].merge(survey)
+    return surveys[0], counts

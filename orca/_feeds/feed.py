@@ -2,22 +2,52 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
+
 from orca._distributed.collective import Collective
-from orca._distributed.replica import TrainingReplica
 from orca._inputs.calling import count_rows
+from orca._inputs.schema import Schema
 from orca.errors import DataError
 
 # A batch, its row weights or None, and its number of rows.
-Counted = tuple[Any, Any, int]
+Counted = tuple[Any, torch.Tensor | None, int]
+
+
+@dataclass(frozen=True)
+class Intake:
+    """How a call wants its batches."""
+
+    # "train" or "validation".
+    role: str
+    batch_size: int
+    shuffle: bool = False
+    # DataLoader keywords from the config, for training on shards.
+    loader_options: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Rank:
+    """All that a feed needs to know of the worker that it feeds."""
+
+    collective: Collective
+    seed: int
+    # Whether the last step must be known as such when it begins, which may take reading ahead.
+    needs_last: bool
+
+    @property
+    def number(self) -> int:
+        """This rank's number."""
+        return self.collective.rank
 
 
 class Step(NamedTuple):
     """One rank's batch. With ``rows == 0`` it is borrowed, and counts for nothing."""
 
     batch: Any
-    weights: Any
+    weights: torch.Tensor | None
     rows: int
     # The rows of all ranks in this step.
     total: int
@@ -33,6 +63,8 @@ class Feed:
     length: int | None = None
     rows: int | None = None
     label_range: tuple[str, int, int] | None = None
+    # What its batches follow, if they come from columns.
+    schema: Schema | None = None
     moving_seconds = 0.0
 
     def steps(self, round_: int, start: int = 0) -> Iterator[Step]:
@@ -69,12 +101,9 @@ def counted(batches: Iterable[Any]) -> Iterator[Counted]:
     return ((batch, None, rows) for batch in batches if (rows := count_rows(batch)))
 
 
-def in_step(collective: Collective, batches: Iterable[Counted], look_ahead: bool) -> Iterator[Step]:
-    """Agree each step with the other ranks, for batches whose number and sizes are unknown.
-
-    Knowing the last step takes reading one batch ahead, so it is done only where needed.
-    """
-    source = iter(batches)
+def in_step(rank: Rank, batches: Iterable[Counted]) -> Iterator[Step]:
+    """Agree each step with the other ranks, for batches whose number and sizes are unknown."""
+    collective, look_ahead, source = rank.collective, rank.needs_last, iter(batches)
     ahead = next(source, None) if look_ahead else None
     spare: Counted | None = None
     for index in itertools.count():
@@ -93,25 +122,3 @@ def in_step(collective: Collective, batches: Iterable[Counted], look_ahead: bool
             spare = spare or lent
         assert spare is not None
         yield Step(spare[0], spare[1], rows, int(total), look_ahead and not more)
-
-
-class Cycled(Feed):
-    """Epochs of a fixed length, each going on where the last one stopped and wrapping round."""
-
-    def __init__(self, feed: Feed, length: int, replica: TrainingReplica) -> None:
-        self._feed, self.length, self._replica = feed, length, replica
-
-    def steps(self, round_: int, start: int = 0) -> Iterator[Step]:
-        """Yield the next steps. The open pass stays with the feed, from call to call."""
-        replica, kept = self._replica, vars(self._feed)
-        for left in reversed(range(self.length or 0)):
-            number, offset = replica.cursor
-            cursor, steps = kept.get("open_pass", (None, None))
-            if cursor != replica.cursor:
-                steps = self._feed.steps(number, offset)
-            if (step := next(steps, None)) is None:
-                number, offset = number + 1, 0
-                step = next(steps := self._feed.steps(number))
-            replica.cursor = (number, offset + 1)
-            kept["open_pass"] = (replica.cursor, steps)
-            yield step._replace(last=not left)

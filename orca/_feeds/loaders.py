@@ -8,12 +8,10 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from orca._distributed.replica import TrainingReplica
 from orca._feeds import sharding
-from orca._feeds.feed import Counted, Feed, Step, counted, in_step, no_rows
+from orca._feeds.feed import Counted, Feed, Intake, Rank, Step, counted, in_step, no_rows
 from orca._inputs.calling import Signature
 from orca._model import randomness
-from orca._protocol import Intake
 from orca.errors import DataError
 
 _KEPT_OPTIONS = (
@@ -32,49 +30,50 @@ class NothingCreatedError(TypeError):
     """A data creator returned None."""
 
 
-def from_creator(replica: TrainingReplica, creator: Callable[..., Any], intake: Intake) -> Feed:
-    """Call a data creator, and return the feed for what it gives."""
-    config, sized = replica.operator.config, Signature.of(creator).accepts(2)
+class Made:
+    """What a data creator gave, as an iterable of batches."""
 
-    def create(round_: int = 0) -> Any:
-        # The same on all ranks, so that a random split or sample in it gives one dataset.
-        with randomness.seeded(randomness.derive(replica.seed, randomness.CREATOR, round_)):
-            return creator(config, intake.batch_size) if sized else creator(config)
+    def __init__(
+        self, made: Any, intake: Intake, again: Callable[[int], Any] | None = None
+    ) -> None:
+        """``again(round)`` calls the creator once more."""
+        if isinstance(made, data.Dataset):
+            shuffle = intake.shuffle and not isinstance(made, data.IterableDataset)
+            if shuffle and not len(made):  # type: ignore[arg-type]
+                raise no_rows("Its dataset is empty.")
+            made = data.DataLoader(made, intake.batch_size, shuffle)
+        is_loader = isinstance(made, data.DataLoader)
+        pair = isinstance(made, tuple) and any(isinstance(each, data.DataLoader) for each in made)
+        single = isinstance(made, str | dict | torch.Tensor | np.ndarray)
+        self.can_be_split = is_loader and not isinstance(made.dataset, data.IterableDataset)
+        if pair or single or not (self.can_be_split or np.iterable(made)):
+            raise (NothingCreatedError if made is None else TypeError)(
+                "A data creator must return one DataLoader, Dataset or iterable of batches, "
+                f"not a {type(made).__name__}."
+            )
+        self.batches, self.again = made, again
 
-    return from_loader(replica, create(), intake, create)
+    @classmethod
+    def by(cls, creator: Any, config: dict[str, Any], rank: Rank, intake: Intake) -> "Made":
+        """Call a data creator."""
+        sized = Signature.of(creator).accepts(2)
 
+        def create(round_: int) -> Any:
+            # The same on all ranks, so that a random split or sample in it gives one dataset.
+            with randomness.seeded(randomness.derive(rank.seed, randomness.CREATOR, round_)):
+                return creator(config, intake.batch_size) if sized else creator(config)
 
-def from_loader(
-    replica: TrainingReplica, made: Any, intake: Intake, again: Callable[[int], Any] | None = None
-) -> Feed:
-    """Return the feed for a DataLoader, a Dataset or an iterable of batches."""
-    if isinstance(made, data.Dataset):
-        shuffle = intake.shuffle and not isinstance(made, data.IterableDataset)
-        if shuffle and not len(made):  # type: ignore[arg-type]
-            raise no_rows("Its dataset is empty.")
-        made = data.DataLoader(made, intake.batch_size, shuffle)
-    if isinstance(made, data.DataLoader) and not isinstance(made.dataset, data.IterableDataset):
-        if replica.settings.split_datasets:
-            return SplitDataset(replica, made, intake)
-    pair = isinstance(made, tuple) and any(isinstance(each, data.DataLoader) for each in made)
-    if pair or not np.iterable(made) or isinstance(made, str | dict | torch.Tensor | np.ndarray):
-        raise (NothingCreatedError if made is None else TypeError)(
-            "A data creator must return one DataLoader, Dataset or iterable of batches, "
-            f"not a {type(made).__name__}."
-        )
-    return OwnBatches(replica, made, again)
+        return cls(create(0), intake, create)
 
 
 class OwnBatches(Feed):
     """An iterable that holds this rank's batches, however many."""
 
-    def __init__(
-        self, replica: TrainingReplica, batches: Any, again: Callable[[int], Any] | None
-    ) -> None:
-        self._replica, self._batches, self._again = replica, batches, again
+    def __init__(self, made: Made, rank: Rank) -> None:
+        self._rank, self._batches, self._again = rank, made.batches, made.again
         self._used = False
-        self.length = replica.collective.combine(
-            self.count_batches(), lambda counts: None if None in counts else max(counts)
+        self.length = rank.collective.combine(
+            self.count_batches(), lambda all_: None if None in all_ else max(n or 0 for n in all_)
         )
 
     def count_batches(self) -> int | None:
@@ -94,9 +93,7 @@ class OwnBatches(Feed):
 
     def steps(self, round_: int, start: int = 0) -> Iterator[Step]:
         """Yield steps for as long as any rank has a batch."""
-        ahead = self._replica.settings.accumulate_steps > 1
-        steps = in_step(self._replica.collective, counted(self._open(round_)), ahead)
-        return itertools.islice(steps, start, None)
+        return itertools.islice(in_step(self._rank, counted(self._open(round_))), start, None)
 
     def batches(self) -> Iterator[Counted]:
         """Yield the user's batches."""
@@ -119,11 +116,11 @@ class _Indices:
 class SplitDataset(Feed):
     """A map-style dataset that every rank has, split among them without padding."""
 
-    def __init__(self, replica: TrainingReplica, loader: Any, intake: Intake) -> None:
-        self._replica, self._given = replica, loader
+    def __init__(self, loader: Any, rank: Rank, intake: Intake) -> None:
+        self._rank, self._given = rank, loader
         self._may_shuffle = intake.shuffle
         self._count = len(loader.dataset)
-        counts = replica.collective.combine(self._count, lambda each: sorted(set(each)))
+        counts = rank.collective.combine(self._count, lambda each: sorted(set(each)))
         if len(counts) > 1:
             raise DataError(
                 f"The creator's dataset has {counts[0]:,} rows on one worker and {counts[-1]:,} on "
@@ -144,18 +141,18 @@ class SplitDataset(Feed):
             sizes, totals = self._schedule(self._count if whole else len(sampler))[1:]
             self.length, self.rows = len(sizes), sum(totals)
             if not loader.num_workers:  # The random streams of loader processes cannot be saved.
-                shape = (self._count, self.length, replica.world_size, intake.shuffle)
+                shape = (self._count, self.length, rank.collective.size, intake.shuffle)
                 self.fingerprint = randomness.derive(*shape)
 
     def _schedule(self, rows: int) -> tuple[list[int], list[int], list[int]]:
-        replica, batching = self._replica, self._given.batch_sampler
-        shares = sharding.shares(rows, replica.world_size, batching.batch_size)
-        plan = sharding.schedule(shares, replica.rank, batching.batch_size, batching.drop_last)
+        rank, batching = self._rank, self._given.batch_sampler
+        shares = sharding.shares(rows, rank.collective.size, batching.batch_size)
+        plan = sharding.schedule(shares, rank.number, batching.batch_size, batching.drop_last)
         return shares, *plan
 
     def _draw(self, sampler: Any, round_: int, shuffle: bool) -> Any:
         """Return what a sampler gives in one pass, the same on every rank."""
-        seed = randomness.derive(self._replica.seed, randomness.ORDER, round_)
+        seed = randomness.derive(self._rank.seed, randomness.ORDER, round_)
         plain = type(sampler) is data.RandomSampler and len(sampler) == self._count
         shuffled = plain and not sampler.replacement
         if isinstance(sampler, data.DistributedSampler):
@@ -166,20 +163,20 @@ class SplitDataset(Feed):
             if isinstance(getattr(sampler, "generator", None), torch.Generator):
                 sampler.generator.manual_seed(seed)
             with randomness.seeded(seed):
-                drawn = list(sampler) if self._replica.rank == 0 else None
-            return self._replica.collective.broadcast(drawn)
+                drawn = list(sampler) if self._rank.number == 0 else None
+            return self._rank.collective.broadcast(drawn)
         order = np.arange(self._count)
         return np.random.default_rng(seed).permutation(order) if shuffled and shuffle else order
 
     def _fetch(self, batches: list[Any], round_: int) -> Iterator[Any]:
-        replica, self._indices.batches = self._replica, batches
-        seed = randomness.derive(replica.seed, randomness.LOADER, round_, replica.rank)
+        rank, self._indices.batches = self._rank, batches
+        seed = randomness.derive(rank.seed, randomness.LOADER, round_, rank.number)
         self._generator.manual_seed(seed)
         return iter(self._loader)
 
     def _whole_batches(self, round_: int, shuffle: bool) -> list[Any]:
         """Return every so-manyth of the loader's own batches."""
-        given, replica = self._given, self._replica
+        given, rank = self._given, self._rank
         if self._by_rows:
             batching = given.batch_sampler
             order, size = self._draw(batching.sampler, round_, shuffle), batching.batch_size
@@ -189,21 +186,20 @@ class SplitDataset(Feed):
         else:
             sampler = given.sampler if given.batch_sampler is None else given.batch_sampler
             drawn = list(self._draw(sampler, round_, shuffle))
-        return drawn[replica.rank :: replica.world_size]
+        return drawn[rank.number :: rank.collective.size]
 
     def steps(self, round_: int, start: int = 0) -> Iterator[Step]:
         """Yield the steps of one pass. Together the ranks take the sampler's rows in its order."""
-        replica = self._replica
+        rank = self._rank
         if not self._by_rows:
             batches = counted(self._fetch(self._whole_batches(round_, self._may_shuffle), round_))
-            steps = in_step(replica.collective, batches, replica.settings.accumulate_steps > 1)
-            yield from itertools.islice(steps, start, None)
+            yield from itertools.islice(in_step(rank, batches), start, None)
             return
         order = self._draw(self._given.batch_sampler.sampler, round_, self._may_shuffle)
         shares, sizes, totals = self._schedule(len(order))
         if not sizes:
             raise no_rows("Its dataset is empty, or smaller than a batch with drop_last.")
-        own = order[replica.rank :: sum(map(bool, shares))]
+        own = order[rank.number :: sum(map(bool, shares))]
         ends = list(itertools.accumulate(sizes))
         wanted = [own[e - n : e] if n else order[:2] for e, n in zip(ends, sizes, strict=True)]
         for index, batch in enumerate(self._fetch(wanted[start:], round_), start):
@@ -221,4 +217,4 @@ class SplitDataset(Feed):
             count = len(
                 data.BatchSampler(range(self._count), batching.batch_size, batching.drop_last)
             )
-        return len(range(self._replica.rank, count, self._replica.world_size))
+        return len(range(self._rank.number, count, self._rank.collective.size))

@@ -1,28 +1,40 @@
-"""Decides which tensors a model gets from which columns, and in which dtypes."""
+"""Settles a Schema: which tensors a model gets from which columns, and in which dtypes."""
 
+import dataclasses
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
 import torch
 
 from orca._columnar import nested
-from orca._columnar.selection import Columns, Group, Selection, names_in
-from orca._columnar.survey import POLICIES, Survey, policy_for, setting_for
-from orca._inputs.calling import Keywords
-from orca._inputs.tensors import Part, TensorPlan, torch_dtype
-from orca._model.replica import Replica
+from orca._columnar.arrays import Shape
+from orca._columnar.nested import Tree
+from orca._columnar.selection import Group, Selection, names_in
+from orca._columnar.survey import POLICIES, Facts, HandleInvalid, Survey, policy_for, setting_for
+from orca._inputs.calling import Traits
+from orca._inputs.schema import Basis, Column, Field, Schema, Side
+from orca._inputs.tensors import Part, torch_dtype
 from orca.errors import DataError
-from orca.learn.pytorch._operator import TrainingOperator
 
 
-@dataclass
-class RawPlan:
-    """Columns that go through one of the user's functions."""
+@dataclass(frozen=True)
+class Rules:
+    """What the model, the loss and the user's settings say of columns."""
 
-    parts: list[Part]
-    function: Any
+    traits: Traits
+    # What the loss wants as labels, and the class that it ignores.
+    label_kind: str | None
+    ignored_class: int
+    dtypes: Mapping[str, torch.dtype]
+    handle_invalid: HandleInvalid
+    preprocess: Callable[[dict[str, Any]], Any] | None
+    preprocess_labels: Callable[[dict[str, Any]], Any] | None
+    # Whether the features must suit ``forward``. A custom operator may use them as it likes.
+    strict: bool
 
 
 def needs_preprocess(name: str, kind: str, label: bool) -> DataError:
@@ -39,54 +51,147 @@ def needs_preprocess(name: str, kind: str, label: bool) -> DataError:
 
 
 class Binding:
-    """``features``, ``labels`` and ``weight`` are nested like the batch, with plans as leaves."""
+    """Some surveyed rows, as they meet one model."""
 
-    def __init__(self, replica: Replica, selection: Selection, survey: Survey) -> None:
-        self._replica, self._survey = replica, survey
-        self._traits = replica.traits
+    def __init__(self, rules: Rules, selection: Selection, survey: Survey) -> None:
+        self.rules, self.survey, self._weight = rules, survey, selection.weight
         self._packed = {
             name: (column, index)
             for column, members in selection.packed.items()
             for index, name in enumerate(members)
         }
         structure = json.loads(next(iter(survey.structures)) or "null")
-        self._keeps_dtypes = structure is not None
-        features = structure["x"] if structure else selection.features
-        labels = structure.get("y") if structure else selection.labels
-        self.labels_go_to_model = not structure and isinstance(labels, Mapping)
-        self._label_keywords = list(labels or ()) if self.labels_go_to_model else []
-        self.features = self._bind_features(features)
-        self.labels = None if labels is None else self._bind_labels(labels)
-        self.weight = self._tensor(selection.weight, "weight") if selection.weight else None
+        self._from_shards = shards = structure is not None
+        named = structure or {"x": selection.features, "y": selection.labels}
+        floats, parameters = _name(rules.traits.float_dtype), rules.traits.signature.positional
+        self._features = Basis(named["x"], shards, bool(rules.preprocess), floats, parameters)
+        self._labels = Basis(
+            named.get("y"), shards, bool(rules.preprocess_labels), floats, (), rules.label_kind
+        )
 
-    def _bind_features(self, columns: Any) -> Any:
-        if preprocess := self._replica.recipe.preprocess:
-            return RawPlan([self._part(name) for name in names_in(columns)], preprocess)
-        if self._keeps_dtypes:
-            tree = nested.apply(lambda name: self._tensor(name, "feature"), columns)
+    def settle(
+        self,
+        known: Schema,
+        rows: Callable[[], Iterable[pa.RecordBatch]],
+        agree: Callable[[bool], bool] = bool,
+    ) -> Schema:
+        """Return the known schema where these rows fit it, and else one that is bound afresh.
+
+        Whether values fit is tried on ``rows``, and ``agree`` says if they did on all ranks.
+        """
+
+        def settled(side: Side | None, basis: Basis, bind: Callable[[Tree], Tree]) -> Side:
+            if basis.preprocessed:
+                return Side(Field(tuple(map(self._column, names_in(basis.columns)))), basis)
+            if side and side.basis == basis and all(map(self._fits, nested.leaves(side.tree))):
+                changed = list(filter(self._has_other_dtypes, nested.leaves(side.tree)))
+                if not changed or agree(self._values_fit(changed, rows())):
+                    return Side(nested.apply(self._with_own_policies, side.tree), basis)
+            return Side(bind(basis.columns), basis)
+
+        features, labels = settled(known.features, self._features, self._bind_features), None
+        if self._labels.columns is not None:
+            labels = settled(known.labels, self._labels, self._bind_labels)
+        return Schema(features, labels, known.outputs)
+
+    @property
+    def weight(self) -> Field | None:
+        """The rows' weights. They belong to one call, and so to no schema."""
+        return self._field(self._weight, "weight") if self._weight else None
+
+    def parts(self, field: Field) -> list[Part]:
+        """Return where a field's columns lie in these rows."""
+        parts: list[Part] = []
+        for column in field.columns:
+            source, start = self._packed.get(column.name, (column.name, None))
+            facts, asked = self._facts(column.name), self._asked(column.name)
+            if not facts.shapes and column.shape:  # Nulls alone show no shape.
+                facts = dataclasses.replace(facts, shapes={column.shape})
+            last = parts[-1] if parts and parts[-1].column == source else None
+            if last and last.start is not None and last.asked == asked:
+                if start == last.start + len(last.names):
+                    last.names.append(column.name)
+                    continue
+            parts.append(Part(source, [column.name], facts, start, column.nulls, asked))
+        return parts
+
+    def _facts(self, name: str) -> Facts:
+        return self.survey.columns[self._packed[name][0] if name in self._packed else name]
+
+    def _asked(self, name: str) -> torch.dtype | None:
+        return setting_for(self.rules.dtypes, name, None)
+
+    def _column(self, name: str) -> Column:
+        facts, policy = self._facts(name), policy_for(self.rules.handle_invalid, name)
+        if isinstance(policy, str | bytes) and policy not in POLICIES and facts.dtype is not None:
+            raise ValueError(
+                f"handle_invalid gives the numeric column {name!r} {policy!r}. "
+                f"Give it a number or one of {POLICIES}."
+            )
+        if facts.foreign:
+            return Column(name, facts.foreign.partition(", such as")[0], None, policy)
+        shapes = {()} if name in self._packed else facts.shapes or {()}
+        shape = next(iter(shapes)) if len(shapes) == 1 else None
+        return Column(name, "float32" if facts.dtype is None else facts.dtype.name, shape, policy)
+
+    def _fits(self, field: Field) -> bool:
+        for known in field.columns:
+            now, facts = self._column(known.name), self._facts(known.name)
+            if now.shape != known.shape and (facts.shapes or facts.foreign):
+                return False
+            if self._asked(known.name) not in (None, getattr(torch, str(field.dtype))):
+                return False
+        # The arrays of shards keep their dtypes, which a model may go by.
+        return not (self._from_shards and self._has_other_dtypes(field))
+
+    def _has_other_dtypes(self, field: Field) -> bool:
+        return any(self._column(each.name).dtype != each.dtype for each in field.columns)
+
+    def _values_fit(self, fields: list[Field], rows: Iterable[pa.RecordBatch]) -> bool:
+        wanted = [
+            (part, getattr(torch, str(field.dtype)))
+            for field in map(self._with_own_policies, fields)
+            for part in self.parts(field)
+        ]
+        try:
+            for batch in rows:
+                for part, dtype in wanted:
+                    part.read(batch, dtype)
+        except DataError:
+            return False
+        return True
+
+    def _with_own_policies(self, field: Field) -> Field:
+        columns = (
+            dataclasses.replace(each, nulls=policy_for(self.rules.handle_invalid, each.name))
+            for each in field.columns
+        )
+        return dataclasses.replace(field, columns=tuple(columns))
+
+    def _bind_features(self, columns: Tree) -> Tree:
+        traits = self.rules.traits
+        if self._from_shards:
+            tree = nested.apply(lambda name: self._field(name, "feature"), columns)
             return tuple(tree) if isinstance(tree, list) else (tree,)
-        signature = self._traits.signature
         if isinstance(columns, Mapping):
-            keys = [*columns, *self._label_keywords]
-            if self._is_default() and not signature.is_named_by(keys):
+            keys, signature = [*columns, *self._labels.keywords], traits.signature
+            if self.rules.strict and not signature.is_named_by(keys):
                 raise DataError(
                     f"feature_cols names the inputs {keys}, but the model's forward takes "
                     f"{list(signature.names)} and requires {list(signature.required)}."
                 )
-            return (Keywords({k: self._tensor(g, "feature") for k, g in columns.items()}),)
-        plans = tuple(self._tensor(group, "feature") for group in self._arguments(columns))
-        if len(plans) == 1 and plans[0].shape == () and self._traits.starts_with_one_feature:
-            plans[0].shape = (1,) if plans[0].dtype.is_floating_point else ()
-        return plans
-
-    def _is_default(self) -> bool:
-        return self._replica.recipe.operator is TrainingOperator
+            return {key: self._field(group, "feature") for key, group in columns.items()}
+        first, *others = (self._field(group, "feature") for group in self._arguments(columns))
+        if not others and first.shape == () and traits.starts_with_one_feature:
+            if getattr(torch, str(first.dtype)).is_floating_point:
+                first = dataclasses.replace(first, shape=(1,))
+        return (first, *others)
 
     def _arguments(self, columns: list[Group]) -> list[Group]:
         """Return the positional arguments that a list of columns stands for."""
-        signature, count = self._traits.signature, len(columns)
-        required = [name for name in signature.required if name not in self._label_keywords]
-        positional = [name for name in signature.positional if name not in self._label_keywords]
+        signature, count = self.rules.traits.signature, len(columns)
+        required = [name for name in signature.required if name not in self._labels.keywords]
+        positional = [name for name in signature.positional if name not in self._labels.keywords]
         fits = len(required) <= count and (signature.takes_args or count <= len(positional))
         flat = names_in(columns) if all(isinstance(each, str) for each in columns) else None
         if flat and count > 1 and len(required) <= 1 and positional:
@@ -98,7 +203,7 @@ class Binding:
                 f"input or as {count}. Say which: feature_cols={[flat]} puts them side by side, "
                 f"and feature_cols={keywords} passes them one by one."
             )
-        if not fits and self._is_default():
+        if not fits and self.rules.strict:
             raise DataError(
                 f"feature_cols gives {count} input(s), but the model's forward takes "
                 f"({', '.join(positional)}). An inner list joins columns into one input: "
@@ -106,85 +211,63 @@ class Binding:
             )
         return columns
 
-    def _bind_labels(self, columns: Columns) -> Any:
-        if function := self._replica.recipe.preprocess_labels:
-            return RawPlan([self._part(name) for name in names_in(columns)], function)
-        if self._keeps_dtypes:
-            return nested.apply(lambda name: self._tensor(name, "label"), columns)
+    def _bind_labels(self, columns: Tree) -> Tree:
+        if self._from_shards:
+            return nested.apply(lambda name: self._field(name, "label"), columns)
         if isinstance(columns, Mapping):
-            return {key: self._tensor(group, "label") for key, group in columns.items()}
-        plans = tuple(self._tensor(group, "label") for group in columns)
-        return plans[0] if len(plans) == 1 else plans
+            return {key: self._field(group, "label") for key, group in columns.items()}
+        fields = tuple(self._field(group, "label") for group in columns)
+        return fields[0] if len(fields) == 1 else fields
 
-    def _part(self, name: str) -> Part:
-        settings = self._replica.settings
-        column, start = self._packed.get(name, (name, None))
-        policy = policy_for(settings.handle_invalid, name)
-        facts = self._survey.columns[column]
-        if isinstance(policy, str | bytes) and policy not in POLICIES and facts.dtype is not None:
-            raise ValueError(
-                f"handle_invalid gives the numeric column {name!r} {policy!r}. "
-                f"Give it a number or one of {POLICIES}."
-            )
-        return Part(column, [name], facts, start, policy, setting_for(settings.dtypes, name))
-
-    def _tensor(self, group: Group, role: str) -> TensorPlan:
-        parts: list[Part] = []
-        for part in map(self._part, [group] if isinstance(group, str) else group):
-            _require_regular(part, role)
-            last = parts[-1] if parts else None
-            if last and last.start is not None and last.column == part.column:
-                if part.start == last.start + len(last.names) and part.asked == last.asked:
-                    last.names += part.names
-                    continue
-            parts.append(part)
-        if isinstance(group, str):
-            return TensorPlan(parts, self._dtype(parts, role), parts[0].shape)
-        for part in parts:
-            if len(part.shape) > 1:
+    def _field(self, group: Group, role: str) -> Field:
+        columns = tuple(map(self._column, [group] if isinstance(group, str) else group))
+        shapes = [self._regular_shape(column, role) for column in columns]
+        for column, shape in zip(columns, shapes, strict=True):
+            if len(shape) > 1 and not isinstance(group, str):
                 raise DataError(
-                    f"Column {part.names[0]!r} has shape {part.shape}, so it cannot go side by "
+                    f"Column {column.name!r} has shape {shape}, so it cannot go side by "
                     "side with others. Make it an input of its own, or use preprocess."
                 )
-        return TensorPlan(parts, self._dtype(parts, role), (sum(part.width for part in parts),))
+        width = sum(int(np.prod(shape)) for shape in shapes)
+        dtype = _name(self._dtype(columns, width, role))
+        return Field(columns, dtype, shapes[0] if isinstance(group, str) else (width,))
 
-    def _dtype(self, parts: list[Part], role: str) -> torch.dtype:
-        asked = {part.asked for part in parts if part.asked is not None}
+    def _regular_shape(self, column: Column, role: str) -> Shape:
+        name, facts, label = column.name, self._facts(column.name), role == "label"
+        if facts.foreign:
+            raise needs_preprocess(name, facts.foreign, label)
+        if column.shape is None:
+            lengths = ("x".join(map(str, shape)) or "a scalar" for shape in sorted(facts.shapes))
+            raise DataError(
+                f"Column {name!r} has rows of different lengths: {' and '.join(lengths)}. Give "
+                f"them one length, or pass preprocess{'_labels' * label}: a function that pads a "
+                "batch's rows into a tensor."
+            )
+        if role == "weight" and column.shape != ():
+            raise DataError(f"weight_col {name!r} must hold one number a row, not {column.shape}.")
+        return column.shape
+
+    def _dtype(self, columns: tuple[Column, ...], width: int, role: str) -> torch.dtype:
+        asked = {dtype for each in columns if (dtype := self._asked(each.name)) is not None}
         if len(asked) > 1:
             raise DataError(
                 f"dtypes asks for {' and '.join(sorted(map(str, asked)))} in one input, that of "
-                f"{parts[0].names[0]!r}. Give its columns one dtype, or make them separate inputs."
+                f"{columns[0].name!r}. Give its columns one dtype, or make them separate inputs."
             )
         if asked:
             return asked.pop()
-        floats, first = self._traits.float_dtype, parts[0]
-        integers = all(part.dtype.kind in "biu" for part in parts)
-        wanted = self._replica.objective.kind if role == "label" else None
+        traits, first = self.rules.traits, np.dtype(columns[0].dtype)
+        integers = all(np.dtype(each.dtype).kind in "biu" for each in columns)
+        wanted = self.rules.label_kind if role == "label" else None
         if role == "weight" or wanted == "float":
-            return floats
-        if wanted == "index" and (integers or sum(part.width for part in parts) == 1):
+            return traits.float_dtype
+        if wanted == "index" and (integers or width == 1):
             return torch.int64
-        if self._keeps_dtypes:
-            return floats if first.dtype.name == "float64" else torch_dtype(first.dtype)
-        return (
-            torch.int64 if integers and (role == "label" or self._traits.has_embedding) else floats
-        )
+        if self._from_shards:
+            return traits.float_dtype if first == np.float64 else torch_dtype(first)
+        whole = integers and (role == "label" or traits.has_embedding)
+        return torch.int64 if whole else traits.float_dtype
 
 
-def _require_regular(part: Part, role: str) -> None:
-    name = part.names[0]
-    if part.facts.foreign:
-        raise needs_preprocess(name, part.facts.foreign, role == "label")
-    if len(part.facts.shapes) > 1:
-        raise ragged(name, part.facts.shapes, role == "label")
-    if role == "weight" and part.shape != ():
-        raise DataError(f"weight_col {name!r} must hold one number a row, not {part.shape}.")
-
-
-def ragged(name: str, shapes: set[tuple[int, ...]], label: bool) -> DataError:
-    """Return the error for a column whose rows differ in length."""
-    lengths = " and ".join("x".join(map(str, shape)) or "a scalar" for shape in sorted(shapes))
-    return DataError(
-        f"Column {name!r} has rows of different lengths: {lengths}. Give them one length, or pass "
-        f"preprocess{'_labels' * label}: a function that pads a batch's rows into a tensor."
-    )
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

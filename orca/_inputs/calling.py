@@ -1,7 +1,8 @@
 """What a model's ``forward`` takes, and calling it with a batch."""
 
+import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,7 +49,7 @@ class Signature:
         """Whether that many positional arguments fit."""
         return len(self.required) <= count and (self.takes_args or count <= len(self.positional))
 
-    def is_named_by(self, keys: Any) -> bool:
+    def is_named_by(self, keys: Collection[str]) -> bool:
         """Whether a dict's keys can be passed as keywords."""
         known = self.takes_kwargs or all(key in self.names for key in keys)
         return known and all(name in keys for name in self.required)
@@ -100,23 +101,24 @@ def features_of(batch: Any, signature: Signature) -> tuple[Any, ...]:
     return tuple(batch if open_ended else batch[: max(len(signature.required), 1)])
 
 
-def call(model: Any, signature: Signature, features: Any) -> Any:
-    """Call a model with a batch's features."""
-    try:
-        if len(features) == 1 and not isinstance(only := features[0], torch.Tensor):
-            if isinstance(only, Keywords) or (
-                isinstance(only, Mapping) and signature.is_named_by(only)
-            ):
-                return model(**only)
-        return model(*features)
-    except RuntimeError as error:
-        if "dtype" in str(error) or "scalar type" in str(error).lower():
-            given = [str(leaf.dtype) for leaf in nested.leaves(features) if torch.is_tensor(leaf)]
-            error.add_note(
-                f"The model was given {', '.join(given)}. To change the type of a column, "
-                'pass dtypes={"column": torch.float32} to the estimator.'
-            )
-        raise
+def bound(model: Callable[..., Any], signature: Signature, features: Any) -> Callable[[], Any]:
+    """Return a model with a batch's features as its arguments."""
+    if len(features) == 1 and not isinstance(only := features[0], torch.Tensor):
+        if isinstance(only, Keywords) or (
+            isinstance(only, Mapping) and signature.is_named_by(only)
+        ):
+            return functools.partial(model, **only)
+    return functools.partial(model, *features)
+
+
+def explain(error: RuntimeError, features: Any) -> None:
+    """Add to a model's error what it was given, where that may be the cause."""
+    if "dtype" in str(error) or "scalar type" in str(error).lower():
+        given = [str(leaf.dtype) for leaf in nested.leaves(features) if torch.is_tensor(leaf)]
+        error.add_note(
+            f"The model was given {', '.join(given)}. To change the type of a column, "
+            'pass dtypes={"column": torch.float32} to the estimator.'
+        )
 
 
 def count_rows(batch: Any) -> int:
@@ -129,8 +131,3 @@ def count_rows(batch: Any) -> int:
             return int(leaf.shape[0])
     last = batch[-1] if isinstance(batch, list | tuple) and batch else None
     return len(last) if isinstance(last, list | tuple) else 1
-
-
-def to_device(batch: Any, device: torch.device) -> Any:
-    """Return a batch with its tensors on ``device``."""
-    return nested.apply(lambda leaf: leaf.to(device) if torch.is_tensor(leaf) else leaf, batch)

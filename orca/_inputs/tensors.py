@@ -9,7 +9,7 @@ import pyarrow as pa
 import torch
 
 from orca._columnar import arrays, vectors
-from orca._columnar.survey import Facts
+from orca._columnar.survey import Facts, Policy
 from orca.errors import DataError
 
 
@@ -34,7 +34,7 @@ class Part:
     # Where the run begins, if the column is packed.
     start: int | None
     # A policy or a fill value, and the dtype that the user asked for.
-    invalid: Any
+    invalid: Policy
     asked: torch.dtype | None
 
     @property
@@ -59,7 +59,7 @@ class Part:
         values = arrays.to_dense(batch.column(self.column), next(iter(self.facts.shapes), ()))
         if self.start is not None:
             values = values[:, self.start : self.start + len(self.names)]
-        values = self._filled(values.reshape(batch.num_rows, self.width))
+        values = self.filled(values.reshape(batch.num_rows, self.width))
         if not dtype.is_floating_point:
             self._check_whole(values, dtype)
         elif self.dtype.kind in "iu" and self.asked is None and values.size:
@@ -69,10 +69,11 @@ class Part:
     def read_sparse(self, batch: pa.RecordBatch, dtype: np.dtype) -> vectors.SparseRows:
         """Return a column of ML vectors in compressed form."""
         rows = vectors.to_sparse(batch.column(self.column), self.shape)
-        rows.values = self._filled(rows.values).astype(dtype)
+        rows.values = self.filled(rows.values).astype(dtype)
         return rows
 
-    def _filled(self, values: np.ndarray) -> np.ndarray:
+    def filled(self, values: np.ndarray) -> np.ndarray:
+        """Return values with the fill value, if there is one, in the place of NaN."""
         if isinstance(self.invalid, numbers.Real) and values.dtype.kind == "f":
             return np.where(np.isnan(values), float(self.invalid), values)
         return values
@@ -222,7 +223,7 @@ def _present(part: Part, pieces: list[pa.Array], order: np.ndarray) -> Any:
     scalar = facts.dtype is not None and facts.shapes <= {()} and not facts.foreign
     if scalar and (part.dtype.kind == "f" or not any(piece.null_count for piece in pieces)):
         values = np.concatenate([arrays.to_dense(piece, ()) for piece in pieces])
-        return part._filled(values.astype(part.dtype))[order]
+        return part.filled(values.astype(part.dtype))[order]
     cells = [cell for piece in pieces for cell in arrays.to_objects(piece)]
     cells = [cells[index] for index in order]
     if fill is not None:
@@ -232,7 +233,7 @@ def _present(part: Part, pieces: list[pa.Array], order: np.ndarray) -> Any:
     return cells
 
 
-def _fill(cell: Any, value: Any) -> Any:
+def _fill(cell: Any, value: Policy) -> Any:
     if isinstance(cell, list):
         return [_fill(each, value) for each in cell]
     if isinstance(cell, np.ndarray):

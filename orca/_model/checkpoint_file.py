@@ -15,7 +15,8 @@ from orca import _files
 from orca._log import logger
 from orca.errors import CheckpointError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+NUMBERED = re.compile(r"(?:^|/)checkpoint-(\d+)\.ckpt$")
 _ARRAY = "orca.ndarray"
 _SCALARS = (
     type(None),
@@ -39,6 +40,7 @@ _DEFAULTS: dict[str, Any] = {
     "operator": None,
     "scaler": None,
     "columns": None,
+    "schema": None,
     "history": [],
     "resume": None,
 }
@@ -48,31 +50,31 @@ class _NotWholeError(CheckpointError):
     """The file was read, and its content is not a checkpoint."""
 
 
-def to_plain(value: Any, where: str = "the checkpoint") -> Any:
+def _storable(value: Any, where: str = "the checkpoint") -> Any:
     """Return nested state in types that open with ``weights_only=True``, or raise TypeError."""
     if type(value) in _SCALARS or isinstance(value, torch.Tensor):
         return value
     if isinstance(value, np.generic):
-        return to_plain(value.item(), where)
+        return _storable(value.item(), where)
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
         content = np.frombuffer(value.tobytes(), np.uint8).copy()
         return {_ARRAY: torch.from_numpy(content), "dtype": value.dtype.str, "shape": value.shape}
     if isinstance(value, Mapping):
-        items = {to_plain(k, where): to_plain(v, f"{where}[{k!r}]") for k, v in value.items()}
+        items = {_storable(k, where): _storable(v, f"{where}[{k!r}]") for k, v in value.items()}
         mapping = type(value)(items) if type(value) in _MAPPINGS else items  # type: ignore[call-arg]
-        if hasattr(value, "_metadata"):
-            mapping._metadata = value._metadata  # type: ignore[attr-defined]
+        if type(value) is collections.OrderedDict:  # A state dict has its layers' versions there.
+            vars(mapping).update(vars(value))
         return mapping
     for kind in (list, tuple, set):
         if isinstance(value, kind):
-            return kind(to_plain(each, f"{where}[{i}]") for i, each in enumerate(value))
+            return kind(_storable(each, f"{where}[{i}]") for i, each in enumerate(value))
     raise TypeError(f"{where} is a {type(value).__name__}")
 
 
-def is_plain(value: Any) -> bool:
+def can_hold(value: Any) -> bool:
     """Whether a checkpoint can hold a value."""
     try:
-        to_plain(value)
+        _storable(value)
     except (TypeError, RecursionError):
         return False
     return True
@@ -89,10 +91,10 @@ def _revive(value: Any) -> Any:
     return value
 
 
-def write(location: Any, state: dict[str, Any]) -> None:
+def write(location: _files.Location, state: dict[str, Any]) -> None:
     """Write a checkpoint. If that fails, an earlier file of the same name is unharmed."""
     try:
-        content = to_plain({**state, "format_version": FORMAT_VERSION})
+        content = _storable({"format_version": FORMAT_VERSION, **state})
     except TypeError as error:
         raise CheckpointError(
             f"Cannot save {location}: {error}. A checkpoint holds no code, so state_dict may "
@@ -106,12 +108,12 @@ def write(location: Any, state: dict[str, Any]) -> None:
         raise CheckpointError(f"Cannot write {location}: {error}") from error
 
 
-def read(location: Any) -> dict[str, Any]:
+def read(location: _files.Location) -> dict[str, Any]:
     """Read a checkpoint of orca's, one of BigDL Orca's, or a bare state dict."""
     return normalise(read_as_saved(location), str(location))
 
 
-def read_as_saved(location: Any) -> Any:
+def read_as_saved(location: _files.Location) -> Any:
     """Return what a file holds, once it is known to be whole and of a known version."""
     try:
         filesystem, path = _files.locate(location)
@@ -154,10 +156,25 @@ def normalise(saved: Any, name: str) -> dict[str, Any]:
             f"{name} is neither a checkpoint (a dict with 'models') nor a model's state dict."
         )
     present = {key: value for key, value in saved.items() if value is not None}
-    return {**_DEFAULTS, **present}
+    state = {**_DEFAULTS, **present}
+    if state.get("format_version") == 1 and state["resume"]:
+        state["resume"] = {**state["resume"], "ranks": list(map(_named, state["resume"]["ranks"]))}
+    return state
 
 
-def in_folder(folder: Any) -> list[str]:
+def _named(rank: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 kept a rank's place in an epoch as two lists."""
+    if "place" not in rank:
+        return rank
+    names = {
+        "counts": ("batches", "rows", "all_rows", "last_mass"),
+        "meters": ("batches", "samples", "meters", "others"),
+    }
+    place = {key: dict(zip(names[key], rank["place"][key], strict=True)) for key in names}
+    return {**rank, "place": place}
+
+
+def in_folder(folder: _files.Location) -> list[str]:
     """Return the locations of the ``.ckpt`` files in a folder, newest first."""
     filesystem, path = _files.locate(folder)
     try:
@@ -167,12 +184,15 @@ def in_folder(folder: Any) -> list[str]:
     except Exception as error:
         raise CheckpointError(f"Cannot list {folder}: {error!r}") from error
     names = [each["name"].rpartition("/")[2] for each in entries if each["type"] == "file"]
+    times = {n: filesystem.modified(f"{path}/{n}") for n in names if n.endswith(".ckpt")}
+    # Those of a model_dir go by their numbers, whatever has touched or copied them since.
+    numbered = list(filter(NUMBERED.fullmatch, times))
+    times |= dict.fromkeys(numbered, max(map(times.__getitem__, numbered), default=None))
 
-    def age(name: str) -> tuple[Any, ...]:
-        numbers = [int(digits) for digits in re.findall(r"\d+", name)]
-        return filesystem.modified(f"{path}/{name}"), name == "last.ckpt", numbers
+    def age(name: str) -> tuple[object, ...]:
+        return times[name], name == "last.ckpt", [int(each) for each in re.findall(r"\d+", name)]
 
-    ordered = sorted((name for name in names if name.endswith(".ckpt")), key=age, reverse=True)
+    ordered = sorted(times, key=age, reverse=True)
     return [_files.join(folder, name) for name in ordered]
 
 

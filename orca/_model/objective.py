@@ -9,34 +9,48 @@ from torch import nn
 
 from orca.errors import DataError
 from orca.learn import _losses
+from orca.learn._losses import aligned
 from orca.learn._metric_base import side_by_side
+
+# What a loss's mean divides by. A GPU's stays a tensor, and a sum has None.
+Mass = float | torch.Tensor | None
+
+
+class _View:
+    """One of torch's losses, seen with another ``forward``. All else is the loss's own."""
+
+    original: nn.Module
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return copy.copy, (self.original,)
+
+    @staticmethod
+    def of(loss: nn.Module, forward: Callable[..., torch.Tensor]) -> "_View":
+        members = {"original": loss, "forward": staticmethod(forward)}
+        view: _View = object.__new__(type(type(loss).__name__, (_View, type(loss)), members))
+        object.__setattr__(view, "__dict__", vars(loss))
+        return view
 
 
 class Objective:
-    """Stands between the operator and its criterion.
+    """Stands between the operator and its loss.
 
-    It replaces the ``forward`` of torch's losses, so a custom step that calls ``self.criterion``
-    gets the same fitting and the same exact weighting as the default step.
+    A custom step that calls ``criterion`` gets the same fitting and the same exact weighting as
+    the default step, if the loss is one of torch's.
     """
 
-    def __init__(self, criterion: Any, weigh: Callable[[torch.Tensor, Any], None]) -> None:
-        """``weigh(loss, mass)`` hears of each loss that is no plain mean; a sum has mass None."""
+    def __init__(self, loss: Any, weigh: Callable[[torch.Tensor, Mass], None]) -> None:
+        """``weigh`` hears of each loss that is no plain mean over rows."""
         self._weigh = weigh
+        self.loss: Any = loss.original if isinstance(loss, _View) else loss
         # The current batch's weight_col, and the name and range of the class labels.
         self.row_weights: torch.Tensor | None = None
         self.label_range: tuple[str, int, int] | None = None
         # Evaluation by metrics alone needs no loss.
         self.optional = False
-        self.kind = _losses.label_kind(criterion)
-        self._is_torch = _losses.is_torch_loss(criterion)
-        if self._is_torch:
-            criterion = copy.copy(criterion)
-            vars(criterion).pop("forward", None)
-            self._by = {how: _reduced(criterion, how) for how in ("none", "sum")}
-            self._reduction = criterion.reduction
-            self._plain = _reduced(criterion, self._reduction)
-            criterion.forward = self._torch_loss
-        self.criterion = criterion
+        self.kind = _losses.label_kind(self.loss)
+        self._is_torch = _losses.is_torch_loss(self.loss)
+        self.criterion: Any = _View.of(self.loss, self._torch_loss) if self._is_torch else loss
 
     def __call__(self, output: Any, target: Any) -> torch.Tensor | None:
         """Return the scalar loss of a batch."""
@@ -61,12 +75,12 @@ class Objective:
                     "Pass label_cols, or give the shards a 'y'."
                 )
             target = side_by_side(target)
-            return output, target if self._is_torch else _aligned(output, target)
+            return output, target if self._is_torch else aligned(output, target)
         several = isinstance(target, list | tuple)
         if isinstance(output, list | tuple) and (several or (self._is_torch and not self.kind)):
             targets = target if several else [] if target is None else [target]
             if len(targets) == len(output):
-                targets = list(map(_aligned, output, targets))
+                targets = list(map(aligned, output, targets))
             return (*output, *targets)
         if self._is_torch:
             raise TypeError(
@@ -82,13 +96,18 @@ class Objective:
             target = fit(output, target)
         masses = self._class_masses(target)
         if self.row_weights is not None:
-            return self._weighted(self._by["none"](output, target, *more), masses)
-        if masses is not None and self._reduction == "mean":
-            return self._mean(self._by["sum"](output, target), masses.sum())
-        loss: torch.Tensor = self._plain(output, target, *more)
-        if self._reduction == "sum":
+            return self._weighted(self._reduced("none", output, target, *more), masses)
+        if masses is not None and self.loss.reduction == "mean":
+            return self._mean(self._reduced("sum", output, target), masses.sum())
+        loss: torch.Tensor = self.loss.forward(output, target, *more)
+        if self.loss.reduction == "sum":
             self._weigh(loss, None)
         return loss
+
+    def _reduced(self, reduction: str, *arguments: Any) -> torch.Tensor:
+        other = object.__new__(type(self.loss))
+        vars(other).update(vars(self.loss), reduction=reduction)
+        return other.forward(*arguments)
 
     def _class_masses(self, target: torch.Tensor) -> torch.Tensor | None:
         """Return what each label adds to the denominator, where that need not be 1."""
@@ -109,21 +128,21 @@ class Objective:
             )
         losses = losses.reshape(len(weights), -1)
         if masses is None:
-            summed = self._is_torch and self._reduction == "batchmean"
+            summed = self._is_torch and self.loss.reduction == "batchmean"
             by_row = losses.sum(1) if summed else losses.mean(1)
             return self._mean((by_row * weights).sum(), weights.sum())
         mass = (masses.reshape(len(weights), -1).sum(1) * weights).sum()
         return self._mean((losses.sum(1) * weights).sum(), mass)
 
-    def _mean(self, total: torch.Tensor, mass: Any) -> torch.Tensor:
+    def _mean(self, total: torch.Tensor, counted: torch.Tensor) -> torch.Tensor:
         # A batch with nothing to count gives 0 instead of 0 / 0. A GPU is not waited for.
-        mass = mass.item() if mass.is_cpu else mass.detach()
+        mass = counted.item() if counted.is_cpu else counted.detach()
         loss: torch.Tensor = total / (mass + (mass == 0))
         self._weigh(loss, mass)
         return loss
 
     def _fit_elements(self, output: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
-        target = _aligned(output, target)
+        target = aligned(output, target)
         if target.shape != output.shape:
             raise self._mismatch(output, target)
         return target if target.dtype == output.dtype else target.to(output.dtype)
@@ -162,21 +181,6 @@ class Objective:
             f"{tuple(target.shape)}, which {type(self.criterion).__name__} cannot compare row by "
             "row. Change the last layer, the label columns or the loss."
         )
-
-
-def _reduced(criterion: Any, reduction: str) -> Callable[..., torch.Tensor]:
-    other = copy.copy(criterion)  # Shares its buffers, so class weights follow the device.
-    other.reduction = reduction
-    return other.forward
-
-
-def _aligned(output: Any, target: Any) -> Any:
-    """Reshape a target that differs from the output only by axes of size 1."""
-    if isinstance(output, torch.Tensor) and isinstance(target, torch.Tensor):
-        squeezed = _losses.without_unit_axes
-        if target.shape != output.shape and squeezed(target.shape) == squeezed(output.shape):
-            return target.reshape(output.shape)
-    return target
 
 
 def _own_loss(output: Any, optional: bool) -> Any:

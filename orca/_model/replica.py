@@ -1,25 +1,28 @@
 """One copy of the user's components, built from the recipe. The engine adds training to it."""
 
+import contextlib
 import copy
-import dataclasses
-import os
 import socket
-from typing import Any
-from unittest import mock
+from collections.abc import Callable, Iterator
+from typing import Any, Self
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from orca._cluster.environment import variables
 from orca._columnar import nested
+from orca._inputs import calling
+from orca._inputs.binding import Rules
 from orca._inputs.calling import Signature, Traits
+from orca._inputs.schema import Schema
 from orca._model import randomness, tuning
-from orca._model.objective import Objective
+from orca._model.objective import Mass, Objective
 from orca._model.settings import Recipe, Settings
 from orca.learn import _losses
 from orca.learn.pytorch._meters import Timers
-from orca.learn.pytorch._operator import TrainingOperator
+from orca.learn.pytorch._operator import Overrides, Pass
 
 CPU = torch.device("cpu")
 
@@ -50,30 +53,35 @@ class Replica:
     """The models, optimizers, schedulers, loss and operator of one process."""
 
     rank, local_rank, world_size = 0, 0, 1
-    current: Any = None
+    # Set only while the operator is given batches.
+    current: Pass
 
     def __init__(self, recipe: Recipe, settings: Settings, device: torch.device = CPU) -> None:
-        if settings.half_on_gpu and settings.precision == "bf16" and device != CPU:
-            settings = dataclasses.replace(settings, precision="16")
-        self.recipe = recipe
-        self.settings = settings
-        self.device = device
+        self.recipe, self.settings, self.device = recipe, settings, device
+        self.precision, self.use_tqdm = settings.precision, bool(settings.use_tqdm)
+        self.overrides = recipe.overrides
+        self._mixed = None
+        if self.precision != "32":
+            self._mixed = tuning.MixedPrecision(device, self.precision)
+        self._copies = torch.cuda.Stream(device) if device.type == "cuda" else None
         self.timers = Timers()
-        self.models: list[Any] = []
-        self.optimizers: list[Any] = []
+        self.models: list[nn.Module] = []
+        self.optimizers: list[torch.optim.Optimizer] = []
         self.schedulers: list[Any] = []
         self.loaders: dict[str, Any] = {}
-        self.objective = Objective(None, self.weigh)
+        self.criterion: Any = None
+        self.objective = Objective(None, self._weigh)
+        self.schema = Schema()
         self.traits = Traits.of([])
         self.epoch = self.global_step = 0
         # What get_model returns: one module, or a list or tuple of them.
         self.container: type | None = None
 
-    def build(self, *, trainable: bool = True) -> "Replica":
+    def build(self, *, trainable: bool = True) -> Self:
         """Run the creators and the operator's ``setup``."""
         recipe = self.recipe
         config = copy.copy(recipe.config)
-        trainable = trainable or recipe.operator is not TrainingOperator
+        trainable = trainable or self.overrides.anything
         with randomness.seeded(self.settings.seed):
             model, optimizer = recipe.model, recipe.optimizer
             if is_instance(model, nn.Module):
@@ -95,6 +103,7 @@ class Replica:
                 self.adopt("criterion", make_loss(recipe.loss, config))
             self.operator = recipe.operator(config, self)
             self.operator.setup(config)
+            self.overrides = Overrides.of(self.operator)
             # Without a seed, a torch.manual_seed in the user's own code fixes the run.
             seed = self.settings.seed
             self.seed = int(torch.randint(2**62, ())) if seed is None else seed
@@ -115,8 +124,9 @@ class Replica:
             criterion = _losses.as_module(parts)
             if isinstance(criterion, nn.Module):
                 criterion.to(self.device)
-            self.objective = Objective(criterion, self.weigh)
-            return self.objective.criterion
+            self.objective = Objective(criterion, self._weigh)
+            self.criterion = self.objective.criterion
+            return self.criterion
         items = as_list(parts)
         several = type(parts) if isinstance(parts, list | tuple) else None
         if kind == "models":
@@ -136,8 +146,8 @@ class Replica:
             for name, child in parent.named_children():
                 setattr(parent, name, unwrap(child))
         model.to(self.device)
-        if self.settings.precision != "32":
-            tuning.autocast(model, self.device, self.settings.precision)
+        if self._mixed and self.overrides.anything:
+            self._mixed.hook_into(model)
         if self.settings.compile:
             model.compile()  # In place, so the names in its state dict stay the same.
         return self.distribute(model)
@@ -146,10 +156,78 @@ class Replica:
         """Wrap a model for training with other ranks. Alone there is nothing to do."""
         return model
 
-    def weigh(self, loss: torch.Tensor, mass: Any) -> None:
-        """Hear of a loss that is not a mean over rows."""
-        if self.current is not None:
+    @property
+    def rules(self) -> Rules:
+        """What binding columns to this replica goes by."""
+        recipe, settings = self.recipe, self.settings
+        return Rules(
+            self.traits,
+            self.objective.kind,
+            getattr(self.criterion, "ignore_index", -100),
+            settings.dtypes,
+            settings.handle_invalid,
+            recipe.preprocess,
+            recipe.preprocess_labels,
+            strict=not self.overrides.anything,
+        )
+
+    @contextlib.contextmanager
+    def calling(self, features: Any, method: str) -> Iterator[Callable[[], Any]]:
+        """Give what calls the only model with a batch's features, and explain its failure."""
+        if len(self.models) != 1:
+            raise ValueError(
+                f"The default TrainingOperator handles one model, and there are {len(self.models)}"
+                f". Subclass it, override train_batch and {method}, and pass training_operator_cls."
+            )
+        forward = calling.bound(self.models[0], self.traits.signature, features)
+        try:
+            yield self._mixed.around(forward) if self._mixed else forward
+        except RuntimeError as error:
+            calling.explain(error, features)
+            raise
+
+    def widened(self, output: Any) -> Any:
+        """Return a model's output with what mixed precision made of it as float32."""
+        return self._mixed.widened(output) if self._mixed else output
+
+    def loss(self, output: Any, target: Any) -> torch.Tensor | None:
+        """Return the scalar loss of a batch."""
+        return self.objective(output, target)
+
+    def _weigh(self, loss: torch.Tensor, mass: Mass) -> None:
+        if hasattr(self, "current"):
             self.current.weigh(loss, mass)
+
+    def set_training(self, training: bool) -> None:
+        """Put the models in training or evaluation mode."""
+        for model in self.models:
+            model.train(training)
+
+    @property
+    def on_gpu(self) -> bool:
+        """Whether reading a value means waiting for a device."""
+        return self.device != CPU
+
+    def upload(self, batch: Any) -> Any:
+        """Return a batch on this device. The copy runs beside the GPU's work on the last one."""
+        if self._copies is None:
+            return batch
+        working = torch.cuda.current_stream(self.device)
+
+        def copy(leaf: Any) -> Any:
+            if not torch.is_tensor(leaf) or not leaf.is_cpu:
+                return leaf
+            moved = (leaf if leaf.is_sparse else leaf.pin_memory()).to(
+                self.device, non_blocking=True
+            )
+            if not moved.is_sparse:
+                moved.record_stream(working)
+            return moved
+
+        with torch.cuda.stream(self._copies):
+            batch = nested.apply(copy, batch)
+        working.wait_stream(self._copies)
+        return batch
 
     def state(self) -> dict[str, Any]:
         """Return what all ranks have in common, on the CPU. It shares memory with the models."""
@@ -157,6 +235,7 @@ class Replica:
             "epoch": self.epoch,
             "global_step": self.global_step,
             "seed": self.seed,
+            "schema": self.schema.to_state(),
             "models": [module.state_dict() for module in self.modules],
             "optimizers": [optimizer.state_dict() for optimizer in self.optimizers],
             "schedulers": [scheduler.state_dict() for scheduler in self.schedulers],
@@ -168,6 +247,7 @@ class Replica:
         """Take over what ``state`` returned. Parts that either side lacks are left as they are."""
         self.epoch, self.global_step = state["epoch"], state["global_step"]
         self.seed = self.seed if state["seed"] is None else state["seed"]
+        self.schema = Schema.from_state(state["schema"])
         for module, saved in zip(self.modules, state["models"], strict=True):
             module.load_state_dict(saved)
         for optimizer, saved in zip(self.optimizers, state["optimizers"], strict=False):
@@ -191,8 +271,7 @@ def build_alone(
     except (ValueError, RuntimeError) as error:
         if "process group has not been initialized" not in str(error):
             raise
-    loopback = {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
-    with mock.patch.dict(os.environ, loopback):
+    with variables({"GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}):
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
         return Replica(recipe, settings, device).build(trainable=trainable)
@@ -200,11 +279,11 @@ def build_alone(
         dist.destroy_process_group()
 
 
-def on_cpu(state: Any) -> Any:
+def on_cpu(state: dict[str, Any]) -> dict[str, Any]:
     """Return nested state with its tensors on the CPU."""
     moved = nested.apply(lambda leaf: leaf.cpu() if torch.is_tensor(leaf) else leaf, state)
     for new, old in zip(moved.get("models", ()), state.get("models", ()), strict=True):
-        new._metadata = getattr(old, "_metadata", None)  # The versions of the layers.
+        vars(new).update(vars(old))  # The versions of the layers.
     return moved
 
 

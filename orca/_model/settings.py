@@ -5,27 +5,46 @@ import logging
 import numbers
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
+
+import torch
 
 from orca._arguments import check_choice, check_count, check_positive
-from orca._columnar.survey import POLICIES
+from orca._columnar.survey import POLICIES, HandleInvalid
+from orca._model.placement import Placement
+from orca.learn._metric_base import Metric
+from orca.learn.pytorch._operator import Overrides, TrainingOperator
 
 
 @dataclass(frozen=True)
 class Recipe:
     """The creators, and all else that holds the user's code."""
 
-    operator: Any
+    operator: type[TrainingOperator]
     # Each is a creator or an instance.
     model: Any = None
     optimizer: Any = None
     loss: Any = None
     scheduler: Any = None
-    metrics: dict[str, Any] = field(default_factory=dict)
+    metrics: dict[str, Metric] = field(default_factory=dict)
     config: dict[str, Any] = field(default_factory=dict)
-    initialization_hook: Callable[[], Any] | None = None
+    initialization_hook: Callable[..., Any] | None = None
     preprocess: Callable[[dict[str, Any]], Any] | None = None
     preprocess_labels: Callable[[dict[str, Any]], Any] | None = None
+
+    @property
+    def overrides(self) -> Overrides:
+        """What the operator's class does in its own way."""
+        return Overrides.of(self.operator)
+
+    def only_hook(self) -> Self:
+        """Return a recipe without the code that must not be unpickled before the hook has run."""
+        return type(self)(TrainingOperator, initialization_hook=self.initialization_hook)
+
+    def initialise(self, place: Placement) -> None:
+        """Prepare a process, before any creator runs in it."""
+        if self.initialization_hook is not None:
+            self.initialization_hook()
 
 
 @dataclass(frozen=True)
@@ -41,30 +60,23 @@ class Settings:
     compile: bool = False
     ddp_options: dict[str, Any] = field(default_factory=dict)
     fuse_optimizer: bool = True
-    dtypes: dict[str, Any] = field(default_factory=dict)
-    handle_invalid: Any = "error"
+    dtypes: dict[str, torch.dtype] = field(default_factory=dict)
+    handle_invalid: HandleInvalid = "error"
     use_tqdm: bool | None = None
     log_level: int | str = logging.WARNING
     log_to_driver: bool = True
     timeout: float = 300
     max_retries: int = 3
     worker_memory: int | None = None
-    # Placement.
+    # Where the workers run: "ray" or "local".
+    backend: str = "ray"
     workers_per_node: int = 1
     num_workers: int | None = None
     cpus_per_worker: float = 1
-    in_process: bool = False
-    # For the front ends: users who wrap their models or split their data themselves, a choice of
-    # gloo on GPUs, "bf16" that means fp16 on a GPU, and a hook that is told its rank.
-    half_on_gpu: bool = False
-    hook_takes_place: bool = False
-    wrap_ddp: bool = True
-    split_datasets: bool = True
-    collective_backend: str | None = None
+    # Whether GPUs exchange their gradients through NCCL, rather than gloo.
+    nccl: bool = True
 
     def __post_init__(self) -> None:
-        import torch
-
         check_choice("scheduler_step_freq", self.scheduler_step_freq, ("batch", "epoch", "manual"))
         check_choice("device", self.device, ("auto", "cpu", "cuda"))
         check_choice("precision", self.precision, ("32", "bf16", "16"))
@@ -91,9 +103,4 @@ class Settings:
             raise TypeError(
                 f"handle_invalid gives each column one of {POLICIES} or a value to fill in, "
                 f"not {self.handle_invalid!r}."
-            )
-        if self.in_process and (self.num_workers or self.workers_per_node) > 1:
-            raise ValueError(
-                'backend="local" is one worker. Leave out workers_per_node and num_workers, '
-                "or use the default backend."
             )

@@ -3,7 +3,7 @@
 import io
 import pickle
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, SupportsIndex
 
 import cloudpickle
 import torch
@@ -24,9 +24,9 @@ class Snapshot:
         torch.save(state, buffer, pickle_module=cloudpickle)
         return cls(state["epoch"], state["global_step"], buffer.getvalue())
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
         # Ray sends a buffer as it is, where it would first copy bytes while holding the GIL.
-        content = pickle.PickleBuffer(self.content) if protocol >= 5 else self.content
+        content = pickle.PickleBuffer(self.content) if int(protocol) >= 5 else self.content
         return _received, (self.epoch, self.global_step, content)
 
     def open(self) -> dict[str, Any]:
@@ -39,5 +39,5 @@ class Snapshot:
         return Snapshot.of({**self.open(), "optimizers": [], "schedulers": [], "resume": None})
 
 
-def _received(epoch: int, global_step: int, content: Any) -> Snapshot:
+def _received(epoch: int, global_step: int, content: memoryview) -> Snapshot:
     return Snapshot(epoch, global_step, bytes(content))  # Ray's own memory goes when Ray does.

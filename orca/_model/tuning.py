@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypeGuard
 
 import torch
@@ -20,7 +20,7 @@ _ANY_LAYOUT = {
 }
 
 
-def fuse(optimizer: Any) -> None:
+def fuse(optimizer: optim.Optimizer) -> None:
     """Switch to torch's fused kernel, if there is one and the user made no choice of their own."""
     if type(optimizer) not in _FUSABLE:
         return
@@ -39,7 +39,7 @@ def fuse(optimizer: Any) -> None:
         group["fused"] = True
     checked = False
 
-    def check_gradients(optimizer: Any, args: Any, kwargs: Any) -> None:
+    def check_gradients(optimizer: optim.Optimizer, args: object, kwargs: object) -> None:
         # Only gradients show these: no kernel takes sparse ones, and SGD's needs all its
         # momentum buffers to begin at the same step.
         nonlocal checked
@@ -55,7 +55,7 @@ def fuse(optimizer: Any) -> None:
     optimizer.register_step_pre_hook(check_gradients)
 
 
-def keep_kernel_choice(optimizer: Any, state: dict[str, Any]) -> dict[str, Any]:
+def keep_kernel_choice(optimizer: optim.Optimizer, state: dict[str, Any]) -> dict[str, Any]:
     """Return a saved state with this optimizer's kernel, which suits its device, left in force."""
     groups = [
         {**saved, **{key: own[key] for key in _CHOICES if key in own}}
@@ -104,23 +104,33 @@ def _run_channels_last(stack: nn.Sequential, input: torch.Tensor) -> Any:
     return input.contiguous()
 
 
-def autocast(model: nn.Module, device: torch.device, precision: str) -> None:
-    """Run a model's ``forward`` in mixed precision, whoever calls it, and return float32."""
-    if getattr(model, "_orca_autocast", False):
-        return
-    dtype = torch.bfloat16 if precision == "bf16" else torch.float16
-    active: list[Any] = []
+class MixedPrecision:
+    """Runs a model in a narrow dtype, and gives its output as float32."""
 
-    def enter(module: nn.Module, args: Any) -> None:
-        active.append(torch.autocast(device.type, dtype))
-        active[-1].__enter__()
-
-    def leave(module: nn.Module, args: Any, output: Any) -> Any:
-        active.pop().__exit__(None, None, None)
-        return nested.apply(
-            lambda t: t.float() if getattr(t, "dtype", None) == dtype else t, output
+    def __init__(self, device: torch.device, precision: str) -> None:
+        self._device, self._dtype = (
+            device.type,
+            torch.bfloat16 if precision == "bf16" else torch.half,
         )
+        self._active: list[torch.autocast] = []
 
-    model.register_forward_pre_hook(enter, prepend=True)
-    model.register_forward_hook(leave, always_call=True)
-    vars(model)["_orca_autocast"] = True
+    def around(self, forward: Callable[[], Any]) -> Callable[[], Any]:
+        """Return a call of a model that runs in mixed precision."""
+        return torch.autocast(self._device, self._dtype)(forward)
+
+    def widened(self, output: Any) -> Any:
+        """Return an output with its narrow tensors as float32."""
+        narrow = self._dtype
+        return nested.apply(lambda t: t.float() if getattr(t, "dtype", 0) == narrow else t, output)
+
+    def hook_into(self, model: nn.Module) -> None:
+        """Do both whoever calls the model, for an operator that may do so itself."""
+        model.register_forward_pre_hook(self._enter, prepend=True)
+        model.register_forward_hook(self._leave, always_call=True)
+
+    def _enter(self, module: nn.Module, args: Any) -> None:
+        self._active.append(torch.autocast(self._device, self._dtype).__enter__())
+
+    def _leave(self, module: nn.Module, args: Any, output: Any) -> Any:
+        self._active.pop().__exit__(None, None, None)
+        return self.widened(output)

@@ -10,9 +10,9 @@ import torch
 from orca._columnar import arrays, nested, predictions
 from orca._columnar.selection import Selection
 from orca._columnar.survey import Facts, Survey
-from orca._inputs.calling import to_device
+from orca._inputs.binding import Binding
 from orca._inputs.converter import Converter
-from orca._model.replica import CPU, Replica
+from orca._model.replica import Replica
 
 
 class Predictor:
@@ -25,7 +25,7 @@ class Predictor:
         batch_size: int,
         step: Callable[[Any], Any] | None = None,
     ) -> None:
-        self._replica = replica
+        self._replica, self._rules, self._schema = replica, replica.rules, replica.schema
         self._selection = selection
         self._batch_size = batch_size
         self._step = step or replica.operator.predict_batch
@@ -34,7 +34,7 @@ class Predictor:
 
     def predict(self, batch: pa.RecordBatch) -> pa.Array:
         """Return one prediction a row: null where ``handle_invalid`` skips the row."""
-        survey = Survey(self._selection, self._replica.settings.handle_invalid)
+        survey = Survey(self._selection, self._rules.handle_invalid)
         kept, mask = survey.admit(batch)
         survey.check()
         if not kept.num_rows:
@@ -44,7 +44,10 @@ class Predictor:
             seen.merge(facts)
             facts.shapes = seen.shapes
         rows, size = kept.num_rows, self._batch_size
-        converter = Converter(self._replica, self._selection, survey, size, labelled=False)
+        binding = Binding(self._rules, self._selection, survey)
+        # Rows that do not fit the model's schema are bound afresh, for the rest of this call.
+        self._schema = binding.settle(self._schema, lambda: [kept])
+        converter = Converter(self._schema, binding, size, labelled=False)
         sizes = [min(size, rows - start) for start in range(0, rows, size)]
         batches = converter.cut(converter.hold([kept], rows), np.arange(rows), sizes)
         column = _join([self.run(each, n) for (each, _), n in zip(batches, sizes, strict=True)])
@@ -54,25 +57,33 @@ class Predictor:
 
     def run(self, features: Any, rows: int) -> Any:
         """Return the output for one batch as NumPy arrays."""
-        device = self._replica.device
         with torch.no_grad():
-            output = self._step(features if device == CPU else to_device(features, device))
-        return _tidy(output, rows)
+            return tidy(self._step(self._replica.upload(features)), rows)
+
+    def type_for(self, sample: pa.RecordBatch | None) -> pa.DataType | None:
+        """Return the type of the predictions: as a sample shows it, or else as ``fit`` saw it."""
+        if sample is not None:
+            return self.predict(sample).type
+        if self._schema.outputs is None:
+            return None
+        empty = nested.apply(lambda f: np.zeros((0, *f.shape), f.dtype), self._schema.outputs.tree)
+        return predictions.to_column(empty).type
 
 
-def _tidy(output: Any, rows: int) -> Any:
+def tidy(output: Any, rows: int) -> Any:
+    """Return a model's output as NumPy arrays with one entry a row, or raise."""
     if isinstance(output, torch.Tensor):
         narrow = output.dtype in (torch.bfloat16, torch.float16)
         # A copy, as the model may hand out the same memory again.
         output = (output.float() if narrow else output).numpy(force=True).copy()
     elif isinstance(output, Mapping):
         kept = {key: each for key, each in output.items() if key != "loss" and each is not None}
-        return {key: _tidy(each, rows) for key, each in kept.items()}
+        return {key: tidy(each, rows) for key, each in kept.items()}
     elif isinstance(output, list | tuple):
         if all(isinstance(each, str | bytes | int | float) for each in output):
             output = arrays.object_array(list(output))
         else:
-            return [_tidy(each, rows) for each in output if each is not None]
+            return [tidy(each, rows) for each in output if each is not None]
     if not isinstance(output, np.ndarray):
         raise TypeError(
             f"The model's output holds a {type(output).__name__}, which cannot be a prediction. "

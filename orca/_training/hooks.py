@@ -1,4 +1,4 @@
-"""The ``runner`` that callbacks are given, and calling their hooks."""
+"""Calls the callbacks' hooks, and keeps their state for snapshots."""
 
 import copy
 from collections.abc import Callable
@@ -6,112 +6,108 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
 from orca._distributed.replica import TrainingReplica
 from orca._model import checkpoint_file
 from orca._model.replica import on_cpu
 from orca._protocol import Emit, Post
+from orca.learn.pytorch.callbacks._base import Callback, listens_to
+from orca.learn.pytorch.callbacks._runner import Runner
+
+# For each callback: the name of its class, and some of its attributes.
+CallbackState = list[tuple[str, dict[str, Any]]]
 
 
-class Runner:
-    """The state of one call on one rank. ``model`` and ``models`` are without DDP."""
+class Hooks:
+    """The callbacks of one call on one rank. It is also their runner's link to the engine."""
 
     def __init__(
-        self, replica: TrainingReplica, callbacks: list[Any], emit: Emit, num_epochs: int = 0
+        self, replica: TrainingReplica, callbacks: list[Callback], emit: Emit, num_epochs: int = 0
     ) -> None:
         self._replica, self._callbacks, self._emit = replica, callbacks, emit
-        self._held_posts: list[Post] = []
         self._initial: list[dict[str, Any]] = []
-        self.config = replica.operator.config
-        self.rank, self.size = replica.rank, replica.world_size
-        # The epoch that this fit ends with; 0 in evaluate and predict.
-        self.num_epochs = num_epochs
-        self.batch: Any = None
-        self.batch_idx = 0
-        self.output: Any = None
-        self.target: Any = None
-        self.loss: Any = None
-        self.epoch_stats: dict[str, Any] = {}
-        self.stop = False
+        self.runner = Runner(replica.operator, self, num_epochs)
+        # The messages that wait for the next snapshot.
+        self.held_posts: list[Post] = []
 
-    def __getattr__(self, name: str) -> Any:
-        if name in ("model", "models"):
-            return self._replica.modules if name == "models" else self._replica.modules[0]
-        if name in ("optimizer", "optimizers", "scheduler", "schedulers", "criterion"):
-            return getattr(self._replica.operator, name)
-        raise AttributeError(f"The runner has no attribute {name!r}.")
-
-    @property
-    def epochs(self) -> int:
-        """How many epochs are finished, over all calls."""
-        return self._replica.epoch
-
-    @property
-    def global_step(self) -> int:
-        """How many optimizer steps were taken, over all calls."""
-        return self._replica.global_step
-
-    def _hook(self, name: str) -> Callable[[], None] | None:
+    def each_batch(self, name: str) -> Callable[[], None] | None:
         """Return what calls a hook that runs each batch, or None if no callback has it."""
-        methods = [getattr(each, name) for each in self._callbacks if each._listens_to(name)]
+        methods = [getattr(each, name) for each in self._callbacks if listens_to(each, name)]
 
         def call() -> None:
             for method in methods:
-                method(self)
+                method(self.runner)
 
         return call if methods else None
 
-    def _fire(self, name: str) -> None:
+    def fire(self, name: str) -> None:
+        """Call a hook of every callback."""
         for callback in self._callbacks:
-            getattr(callback, name)(self)
+            getattr(callback, name)(self.runner)
 
-    def _post(self, callback: Any, message: Any, with_snapshot: bool = False) -> None:
-        """Send a message to a callback's desk: now, or with a snapshot that all ranks then take."""
-        post = Post(next(i for i, each in enumerate(self._callbacks) if each is callback), message)
-        if with_snapshot:
-            self._held_posts.append(post)
-        elif self.rank == 0:
-            self._emit(post)
+    def note_initial_state(self) -> None:
+        """Remember the callbacks' attributes, to tell later which of them have changed."""
+        self._initial = [copy.deepcopy(_storable_attributes(each)) for each in self._callbacks]
 
-    def _higher_is_better(self, key: str) -> bool | None:
-        metrics = self._replica.recipe.metrics
-        known = {f"val_{name.lower()}": each.higher_is_better for name, each in metrics.items()}
-        if known.get(key) is not None:
-            return bool(known[key])
-        return False if key.endswith("loss") else None
-
-    def _copy_weights(self) -> Any:
-        if self.rank:
-            return None
-        return copy.deepcopy(on_cpu({"models": [each.state_dict() for each in self.models]}))
-
-    def _restore_weights(self, weights: Any) -> None:
-        weights = self._replica.collective.broadcast(weights)
-        for module, saved in zip(self.models, weights["models"], strict=True):
-            module.load_state_dict(saved)
-
-    def _note_initial_state(self) -> None:
-        self._initial = [copy.deepcopy(_plain_attributes(each)) for each in self._callbacks]
-
-    def _callback_state(self) -> list[tuple[str, dict[str, Any]]]:
+    def state(self) -> CallbackState:
         """Return what changed in each callback, so that resuming keeps new constructor values."""
         state = []
         for callback, initial in zip(self._callbacks, self._initial, strict=True):
-            now = _plain_attributes(callback)
+            now = _storable_attributes(callback)
             changed = {k: v for k, v in now.items() if k not in initial or _differ(v, initial[k])}
             state.append((type(callback).__name__, on_cpu({"values": changed})["values"]))
         return state
 
-    def _restore_callbacks(self, state: list[tuple[str, dict[str, Any]]]) -> None:
+    def restore(self, state: CallbackState) -> None:
+        """Give each callback what was saved of one of its class."""
         saved = list(state)
         for callback in self._callbacks:
             names = [name for name, _ in saved]
             if type(callback).__name__ in names:
                 vars(callback).update(saved.pop(names.index(type(callback).__name__))[1])
 
+    @property
+    def modules(self) -> list[nn.Module]:
+        """The models without their wrappers."""
+        return self._replica.modules
 
-def _plain_attributes(callback: Any) -> dict[str, Any]:
-    return {key: value for key, value in vars(callback).items() if checkpoint_file.is_plain(value)}
+    @property
+    def epoch(self) -> int:
+        """How many epochs are finished."""
+        return self._replica.epoch
+
+    def post(self, callback: object, message: object, with_snapshot: bool = False) -> None:
+        """Send a message to a callback's desk: now, or with a snapshot that all ranks then take."""
+        post = Post(next(i for i, each in enumerate(self._callbacks) if each is callback), message)
+        if with_snapshot:
+            self.held_posts.append(post)
+        elif self._replica.rank == 0:
+            self._emit(post)
+
+    def higher_is_better(self, key: str) -> bool | None:
+        """Return which way a statistic improves, if that is known."""
+        metrics = self._replica.recipe.metrics
+        known = {f"val_{name.lower()}": each.higher_is_better for name, each in metrics.items()}
+        if known.get(key) is not None:
+            return bool(known[key])
+        return False if key.endswith("loss") else None
+
+    def copy_weights(self) -> dict[str, Any] | None:
+        """Return the models' weights on rank 0."""
+        if self._replica.rank:
+            return None
+        return copy.deepcopy(on_cpu({"models": [each.state_dict() for each in self.modules]}))
+
+    def restore_weights(self, weights: dict[str, Any] | None) -> None:
+        """Give all ranks the weights that rank 0 copied."""
+        shared = self._replica.collective.broadcast(weights or {})
+        for module, saved in zip(self.modules, shared["models"], strict=True):
+            module.load_state_dict(saved)
+
+
+def _storable_attributes(callback: Callback) -> dict[str, Any]:
+    return {key: each for key, each in vars(callback).items() if checkpoint_file.can_hold(each)}
 
 
 def _differ(first: Any, second: Any) -> bool:

@@ -2,37 +2,53 @@
 
 import time
 from collections.abc import Iterator, Mapping
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
 import torch
 
+from orca._columnar.nested import plain
 from orca._distributed.replica import TrainingReplica
 from orca._feeds.feed import Feed
+from orca._model.objective import Mass
 from orca._protocol import RunPlan
-from orca._training.hooks import Runner
-from orca._training.statistics import RankStats
-from orca.learn.pytorch._meters import NUM_SAMPLES, AverageMeterCollection, plain
+from orca._training.hooks import Hooks
+from orca._training.statistics import PassMeters, RankStats
+from orca.learn.pytorch._meters import NUM_SAMPLES
+
+Item = TypeVar("Item")
 
 
-class BasePass:
+@dataclass
+class Counts:
+    """How far a pass has come."""
+
+    batches: int = 0
+    # This rank's real rows, and those of all ranks.
+    rows: int = 0
+    all_rows: int = 0
+    # What the last loss was a mean over.
+    last_mass: Mass = 0
+
+
+class BasePass(Generic[Item]):
     """The iterator that an operator is given. Iterating again after its end starts over."""
 
     loss_key: str
 
     def __init__(
-        self, replica: TrainingReplica, feed: Feed, runner: Runner, plan: RunPlan, mode: str
+        self, replica: TrainingReplica, feed: Feed, hooks: Hooks, plan: RunPlan, mode: str
     ) -> None:
-        self._replica, self._feed, self._runner, self._plan = replica, feed, runner, plan
-        self._before = runner._hook(f"before_{mode}_iter")
-        self._after = runner._hook(f"after_{mode}_iter")
+        self._replica, self._feed, self._runner, self._plan = replica, feed, hooks.runner, plan
+        self._before = hooks.each_batch(f"before_{mode}_iter")
+        self._after = hooks.each_batch(f"after_{mode}_iter")
         self._batches: Iterator[Any] | None = None
         self._open = False
-        self.meters: AverageMeterCollection | None = None
-        # The real batches and rows so far, and the rows of the current batch.
-        self.index = self.seen = self._rows = 0
-        # The denominators of the losses computed in this step; None stands for a sum.
-        self._masses: list[Any] = []
-        self._last_mass: Any = 0
+        self.counts = Counts()
+        self.meters: PassMeters | None = None
+        # The rows of the current batch, and the denominators of the losses computed for it.
+        self._rows = 0
+        self._masses: list[Mass] = []
 
     def __iter__(self) -> Iterator[Any]:
         if self._batches is None:
@@ -50,10 +66,10 @@ class BasePass:
     def _length(self) -> int | None:
         return None
 
-    def _source(self) -> Iterator[Any]:
+    def _source(self) -> Iterator[Item]:
         raise NotImplementedError
 
-    def _begin(self, item: Any) -> Any:
+    def _begin(self, item: Item) -> Any:
         """Prepare for a batch, and return it."""
         raise NotImplementedError
 
@@ -72,21 +88,21 @@ class BasePass:
                 break
         self._batches = None
 
-    def _timed(self, source: Iterator[Any]) -> Iterator[Any]:
+    def _timed(self, source: Iterator[Item]) -> Iterator[Item]:
         start = time.perf_counter()
         for item in source:
-            self._replica.timers._add("data_wait", time.perf_counter() - start)
+            self._replica.timers.add("data_wait", time.perf_counter() - start)
             yield item
             start = time.perf_counter()
 
-    def _present(self, batch: Any, weights: Any, rows: int) -> Any:
+    def _present(self, batch: Any, weights: torch.Tensor | None, rows: int) -> Any:
         replica, runner = self._replica, self._runner
         if replica.on_gpu:
             batch, weights = replica.upload((batch, weights))
         replica.objective.row_weights = weights
         replica.objective.label_range = self._feed.label_range
         self._rows, self._masses = rows, []
-        runner.batch, runner.batch_idx = batch, self.index
+        runner.batch, runner.batch_idx = batch, self.counts.batches
         runner.output = runner.target = runner.loss = None
         if self._before:
             self._before()
@@ -108,17 +124,17 @@ class BasePass:
 
     def batch_info(self, info: dict[str, Any]) -> dict[str, Any]:
         """Return ``info`` with ``batch_idx`` and ``global_step``."""
-        return {**info, "batch_idx": self.index, "global_step": self._replica.global_step}
+        return {**info, "batch_idx": self.counts.batches, "global_step": self._replica.global_step}
 
-    def open_meters(self) -> AverageMeterCollection:
-        """Return the meters of this pass."""
-        self.meters = AverageMeterCollection()
+    def open_meters(self) -> PassMeters:
+        """Start the meters of this pass."""
+        self.meters = PassMeters()
         return self.meters
 
     def step_schedulers(self, frequency: str) -> None:
         """Step the schedulers if this is their frequency. Only training does."""
 
-    def weigh(self, loss: torch.Tensor, mass: Any) -> None:
+    def weigh(self, loss: torch.Tensor, mass: Mass) -> None:
         """Hear of a loss that is not a mean over rows."""
         self._masses.append(mass)
 
@@ -131,7 +147,7 @@ class BasePass:
         value = loss.item() if loss.is_cpu else loss.detach()
         return {self.loss_key: value, NUM_SAMPLES: self._rows}
 
-    def record(self, meters: AverageMeterCollection, stats: Mapping[str, Any]) -> None:
+    def record(self, stats: Mapping[str, Any]) -> None:
         """Count the statistics of the current batch, the loss by its own denominator."""
         if type(stats) is not dict and not isinstance(stats, Mapping):
             raise TypeError(
@@ -147,14 +163,15 @@ class BasePass:
                 mass = self._masses[0]
         if self._runner.loss is None and key in stats:
             self._runner.loss = torch.as_tensor(stats[key])
-        self._last_mass = mass if self._rows else 0
-        meters._update(stats, rows, {key: mass})
+        self.counts.last_mass = mass if self._rows else 0
+        assert self.meters is not None
+        self.meters.weigh_in(stats, rows, {key: mass})
 
     def rank_stats(self, result: Any, method: str) -> RankStats:
         """Return what the operator's method returned, with the weights to combine it by."""
         if result is not None and not isinstance(result, Mapping):
             raise TypeError(f"{method} must return a dict, not a {type(result).__name__}.")
-        masses = {} if self.meters is None else self.meters._masses()
+        masses = {} if self.meters is None else self.meters.masses()
         if self.loss_key in masses:
-            masses[f"last_{self.loss_key}"] = plain(self._last_mass)
-        return RankStats(plain(result or {}), self.seen, masses)
+            masses[f"last_{self.loss_key}"] = plain(self.counts.last_mass)
+        return RankStats(plain(result or {}), self.counts.rows, masses)

@@ -1,54 +1,52 @@
 """Prediction on a rank, with its callbacks."""
 
 import contextlib
-import threading
 from collections.abc import Iterator
 from typing import Any
 
-import pyarrow as pa
 import torch
 
 from orca._columnar import nested, predictions
+from orca._columnar.selection import Selection
 from orca._distributed.replica import TrainingReplica
 from orca._feeds.feed import Feed
 from orca._inputs import calling
 from orca._model import randomness
-from orca._protocol import Emit, Intake, RunPlan
+from orca._protocol import Emit, RunPlan
 from orca._serving.predictor import Predictor
-from orca._training.hooks import Runner
-from orca._transport.routes import Inbox
+from orca._training.hooks import Hooks
 
 
 class Prediction:
     """One ``predict`` on one rank."""
 
-    def __init__(self, replica: TrainingReplica, intake: Intake, plan: RunPlan, emit: Emit) -> None:
+    def __init__(
+        self, replica: TrainingReplica, selection: Selection, size: int, plan: RunPlan, emit: Emit
+    ) -> None:
         self._replica = replica
-        self._runner = Runner(replica, plan.callbacks, emit)
-        self._before = self._runner._hook("before_pred_iter")
-        self._after = self._runner._hook("after_pred_iter")
+        self._hooks = Hooks(replica, plan.callbacks, emit)
+        self._before = self._hooks.each_batch("before_pred_iter")
+        self._after = self._hooks.each_batch("after_pred_iter")
         watched = self._before or self._after or plan.profile
-        self.predictor = Predictor(
-            replica, intake.selection, intake.batch_size, self._step if watched else None
-        )
+        self._predictor = Predictor(replica, selection, size, self._step if watched else None)
 
     @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
+    def running(self) -> Iterator[Predictor]:
         """Surround the batches with the hooks of a run."""
-        replica, runner = self._replica, self._runner
+        replica, hooks = self._replica, self._hooks
         replica.share_buffers()
         replica.set_training(False)
-        replica.timers._drain()
+        replica.timers.drain()
         seed = randomness.derive(replica.seed, randomness.EVALUATION, replica.rank)
         with randomness.seeded(seed), replica.timers.record("predict"):
-            runner._fire("before_run")
-            runner._fire("before_pred_epoch")
-            yield
-            runner._fire("after_pred_epoch")
-            runner._fire("after_run")
+            hooks.fire("before_run")
+            hooks.fire("before_pred_epoch")
+            yield self._predictor
+            hooks.fire("after_pred_epoch")
+            hooks.fire("after_run")
 
     def _step(self, batch: Any) -> Any:
-        runner = self._runner
+        runner = self._hooks.runner
         runner.batch = batch
         if self._before:
             self._before()
@@ -59,13 +57,6 @@ class Prediction:
         runner.batch_idx += 1
         return runner.output
 
-    def serve(self, inbox: Inbox, finished: threading.Event) -> None:
-        """Answer Spark's tasks until the driver says that their job is over."""
-        while not finished.is_set():
-            if (request := inbox.next_request(0.02)) is not None:
-                column = self.predictor.predict(request.batch)
-                request.reply(pa.RecordBatch.from_arrays([column], [predictions.KEY]))
-
     def shards_of(self, feed: Feed) -> list[dict[str, Any]]:
         """Return a shard for each of a creator's batches."""
         shards = []
@@ -75,7 +66,7 @@ class Prediction:
             shard = {"x": given[0] if len(given) == 1 else list(given)}
             if isinstance(batch, list | tuple) and len(batch) > 1 and batch[-1] is not features[-1]:
                 shard["y"] = nested.apply(_to_numpy, batch[-1])
-            shards.append({**shard, predictions.KEY: self.predictor.run(features, rows)})
+            shards.append({**shard, predictions.KEY: self._predictor.run(features, rows)})
         return shards
 
 

@@ -7,13 +7,12 @@ import torch
 
 from orca._distributed.replica import TrainingReplica
 from orca._feeds.feed import Feed
-from orca._model import checkpoint_file, randomness
+from orca._model import randomness
 from orca._model.replica import on_cpu
 from orca._model.snapshot import Snapshot
-from orca._protocol import Emit, Notice, Saved
-from orca._training.hooks import Runner
+from orca._protocol import Emit, Notice, Saved, Stats
+from orca._training.hooks import Hooks
 from orca._training.training import TrainingPass
-from orca.learn.pytorch._operator import overrides
 
 # Timed snapshots wait at least this many times as long as the last one took.
 _WORK_PER_SNAPSHOT = 100
@@ -23,12 +22,12 @@ class Snapshots:
     """Between epochs the random streams follow from the seed; within one they are saved."""
 
     def __init__(
-        self, replica: TrainingReplica, feed: Feed, runner: Runner, emit: Emit, seconds: float
+        self, replica: TrainingReplica, feed: Feed, hooks: Hooks, emit: Emit, seconds: float
     ) -> None:
-        self._replica, self._runner, self._emit, self._seconds = replica, runner, emit, seconds
+        self._replica, self._hooks, self._emit, self._seconds = replica, hooks, emit, seconds
         self._data = feed.fingerprint
         # A custom train_epoch keeps its place in local variables, which no snapshot holds.
-        self._can_seek = self._data is not None and not overrides(replica.operator, "train_epoch")
+        self._can_seek = self._data is not None and not replica.overrides.epoch
         self._due = time.monotonic() + seconds
         self._warned = False
 
@@ -36,31 +35,33 @@ class Snapshots:
         """Whether the timer has run out on this rank."""
         return time.monotonic() >= self._due
 
-    def take(self, within: TrainingPass | None = None, **epoch_end: Any) -> None:
+    def take(
+        self,
+        within: TrainingPass | None = None,
+        entry: Stats | list[Stats] | None = None,
+        stats: Stats | None = None,
+    ) -> None:
         """Send the driver a snapshot. All ranks call this together."""
-        replica, runner, start = self._replica, self._runner, time.monotonic()
-        own: dict[str, Any] = {"callbacks": runner._callback_state(), "operator": None}
+        replica, hooks, start = self._replica, self._hooks, time.monotonic()
+        own: dict[str, Any] = {"callbacks": hooks.state(), "operator": None}
         if replica.rank:
             own["operator"] = replica.operator.state_dict()
         if within is not None:
-            place = within.state()
-            others = place["meters"][-1]
-            place["meters"][-1] = {k: v for k, v in others.items() if checkpoint_file.is_plain(v)}
-            own |= {"place": place, "random": randomness.capture()}
+            own |= {"place": within.state(), "random": randomness.capture()}
             own["buffers"] = replica.buffers() if replica.rank else []
         ranks = replica.collective.gather((on_cpu(own), self._checksum()))
-        posts, runner._held_posts = runner._held_posts, []
+        posts, hooks.held_posts = hooks.held_posts, []
         if ranks:
             self._check([checksum for _, checksum in ranks])
             resume = {
                 "ranks": [state for state, _ in ranks],
                 "data": self._data,
                 "can_seek": self._can_seek,
-                "stopped": bool(runner.stop),
+                "stopped": bool(hooks.runner.stop),
                 "gradients": self._gradients(),
             }
             snapshot = Snapshot.of({**replica.state(), "resume": resume})
-            self._emit(Saved(snapshot, within is None or self._can_seek, posts=posts, **epoch_end))
+            self._emit(Saved(snapshot, within is None or self._can_seek, posts, entry, stats))
         now = time.monotonic()
         self._due = now + max(
             self._seconds, _WORK_PER_SNAPSHOT * (now - start) * bool(self._seconds)
@@ -79,7 +80,7 @@ class Snapshots:
                 "last good snapshot. Lower the learning rate, or pass max_grad_norm."
             )
         apart = max(checksums) - min(checksums) > 1e-5 * max(checksums)
-        if apart and replica.settings.wrap_ddp and not self._warned:
+        if apart and replica.kept_equal and not self._warned:
             self._warned = True
             self._emit(
                 Notice(
@@ -88,10 +89,9 @@ class Snapshots:
                 )
             )
 
-    def _gradients(self) -> list[Any] | None:
+    def _gradients(self) -> list[torch.Tensor | None] | None:
         """A custom step may be accumulating by itself."""
-        operator = self._replica.operator
-        if not (overrides(operator, "train_batch") or overrides(operator, "train_epoch")):
+        if not self._replica.overrides.step:
             return None
         return [None if p.grad is None else p.grad.cpu() for p in self._replica.parameters()]
 
@@ -116,7 +116,7 @@ class Snapshots:
             return
         own = resume["ranks"][replica.rank]
         replica.load_state(state)  # Again, as the hooks before the epoch have run a second time.
-        self._runner._restore_callbacks(own["callbacks"])
+        self._hooks.restore(own["callbacks"])
         with torch.no_grad():
             for buffer, saved in zip(replica.buffers(), own["buffers"], strict=False):
                 buffer.copy_(saved)

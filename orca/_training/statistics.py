@@ -1,9 +1,45 @@
-"""Combines the statistics of the ranks."""
+"""Counts a rank's statistics, and combines those of all ranks."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from orca.learn.pytorch._meters import BATCH_COUNT, NUM_SAMPLES
+from orca._columnar.nested import plain
+from orca._model.checkpoint_file import can_hold
+from orca.learn.pytorch._meters import BATCH_COUNT, NUM_SAMPLES, AverageMeterCollection
+
+
+class PassMeters(AverageMeterCollection):
+    """The meters of a pass, with what the engine needs beyond a user's view."""
+
+    def weigh_in(self, stats: Mapping[str, Any], rows: int, masses: Mapping[str, Any]) -> None:
+        """Add one batch's values. Those in ``masses`` are means over that, and not over rows."""
+        self._update(stats, rows, masses)
+
+    def masses(self) -> dict[str, float]:
+        """Return what each value is a mean over."""
+        return {key: plain(meter.count) for key, meter in self._meters.items()}
+
+    def totals(self, key: str) -> list[float]:
+        """Return the weighted sum of a value, and its weights' sum."""
+        meter = self._meters.get(key)
+        return [float(meter.sum), float(meter.count)] if meter else [0.0, 0.0]
+
+    def state(self) -> dict[str, Any]:
+        """Return what a snapshot keeps."""
+        return {
+            "batches": self._batches,
+            "samples": plain(self._samples),
+            "meters": {key: plain(vars(meter)) for key, meter in self._meters.items()},
+            "others": {key: each for key, each in self._others.items() if can_hold(each)},
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        """Take back what ``state`` returned."""
+        self._batches, self._samples = state["batches"], state["samples"]
+        self._others = state["others"]
+        for key, values in state["meters"].items():
+            vars(self._meters[key]).update(values)
 
 
 @dataclass

@@ -1,7 +1,8 @@
 """One pass of evaluation, with metrics merged over the ranks."""
 
+import contextlib
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,66 +11,59 @@ from orca._distributed.replica import TrainingReplica
 from orca._feeds.feed import Counted, Feed, no_rows
 from orca._inputs.calling import Signature
 from orca._model import randomness
-from orca._protocol import RunPlan
+from orca._protocol import RunPlan, Stats
 from orca._training import statistics
-from orca._training.hooks import Runner
+from orca._training.hooks import Hooks
 from orca._training.passes import BasePass
+from orca.learn._metric_base import Tally
 
-Stats = dict[str, Any]
 
-
-class Validation(BasePass):
+class Validation(BasePass[Counted]):
     """Each rank goes through its own rows at its own pace."""
 
     loss_key = "val_loss"
 
-    def __init__(self, replica: TrainingReplica, feed: Feed, runner: Runner, plan: RunPlan) -> None:
-        super().__init__(replica, feed, runner, plan, "val")
-        loss, device = replica.objective.criterion, replica.device
-        self._metrics = {k: each._fresh(loss, device) for k, each in replica.recipe.metrics.items()}
+    def __init__(self, replica: TrainingReplica, feed: Feed, hooks: Hooks, plan: RunPlan) -> None:
+        super().__init__(replica, feed, hooks, plan, "val")
+        self._hooks = hooks
+        self._tally = Tally(replica.recipe.metrics, replica.objective.loss, replica.device)
         self._takes_metrics = Signature.of(replica.operator.validate).accepts(3)
-        self._measured = 0
+        self._updates = 0
         self._started = False
 
     def run(self) -> tuple[Stats, list[Stats]]:
         """Return the statistics over all ranks, and those of each if the plan asks for them."""
-        replica, runner = self._replica, self._runner
+        replica, metrics = self._replica, self._tally.metrics
         replica.share_buffers()
         replica.set_training(False)
-        replica.current, replica.objective.optional = self, bool(self._metrics)
+        replica.current, replica.objective.optional = self, bool(metrics)
         seed = randomness.derive(replica.seed, randomness.EVALUATION, replica.rank)
         try:
             with randomness.seeded(seed), torch.no_grad():
-                runner._fire("before_val_epoch")
+                self._hooks.fire("before_val_epoch")
                 with replica.timers.record("validation"):
-                    metrics = [self._metrics] if self._takes_metrics else []
-                    result = replica.operator.validate(self, dict(self._plan.info), *metrics)
+                    given = [metrics] if self._takes_metrics else []
+                    result = replica.operator.validate(self, dict(self._plan.info), *given)
                     self.finish()
         finally:
-            replica.current, replica.objective.optional = None, False
-        states = {name: metric._export() for name, metric in self._metrics.items()}
-        own = (self.rank_stats(result, "validate"), states, self._started)
+            del replica.current
+            replica.objective.optional = False
+        own = (self.rank_stats(result, "validate"), self._tally.states(), self._started)
         combined, by_rank = replica.collective.combine(own, self._merge)
-        runner.epoch_stats = dict(combined)
-        runner._fire("after_val_epoch")
+        self._runner.epoch_stats = dict(combined)
+        self._hooks.fire("after_val_epoch")
         return combined, by_rank
 
-    def _merge(self, ranks: list[tuple[statistics.RankStats, Stats, bool]]) -> tuple[Stats, Any]:
+    def _merge(
+        self, ranks: list[tuple[statistics.RankStats, Stats, bool]]
+    ) -> tuple[Stats, list[Stats]]:
         if any(started for *_, started in ranks) and not any(each.rows for each, *_ in ranks):
             raise no_rows()
         combined = statistics.combine([each for each, *_ in ranks])
-        combined |= self._metric_values([states for _, states, _ in ranks])
+        combined |= self._tally.values([states for _, states, _ in ranks])
         if self._plan.reduce_results:
             return combined, []
-        return combined, [each.own() | self._metric_values([own]) for each, own, _ in ranks]
-
-    def _metric_values(self, ranks: list[Stats]) -> Stats:
-        values: Stats = {}
-        for name, metric in self._metrics.items():
-            if states := [each[name] for each in ranks if each[name]]:
-                value = metric._merged(states)
-                values |= value if isinstance(value, dict) else {name: value}
-        return values
+        return combined, [each.own() | self._tally.values([own]) for each, own, _ in ranks]
 
     def _source(self) -> Iterator[Counted]:
         self._started = True
@@ -80,32 +74,29 @@ class Validation(BasePass):
         return count and min(count, self._plan.num_steps or count)
 
     def _begin(self, item: Counted) -> Any:
-        self._measured = sum(metric._batches for metric in self._metrics.values())
+        self._updates = self._tally.updates
         return self._present(*item)
 
-    def forward(self, forward_batch: Callable[..., Any], batch: Any, info: Stats) -> Stats:
-        """Compute a batch's loss, and give the metrics its output."""
-        if self._plan.profile:
-            with self._replica.timers.record("eval_fwd"):
-                output, target, loss = forward_batch(batch, info)
-        else:
-            output, target, loss = forward_batch(batch, info)
-        for metric in self._metrics.values():
+    def computing(self) -> contextlib.AbstractContextManager[object]:
+        """Time a batch, if the plan asks for that."""
+        timers = self._replica.timers
+        return timers.record("eval_fwd") if self._plan.profile else contextlib.nullcontext()
+
+    def follow_up(self, output: Any, target: Any, loss: Any) -> Stats:
+        """Give the metrics a batch's output."""
+        for metric in self._tally.metrics.values():
             metric(output, target)
         return self._batch_stats(output, target, loss)
 
     def _end(self) -> bool:
-        operator = self._replica.operator
-        unfed = self._measured == sum(metric._batches for metric in self._metrics.values())
+        unfed = self._tally.needs_every_batch and self._updates == self._tally.updates
         # An operator that is handed the metrics and runs its own loop feeds them when it likes.
-        wanted = any(not metric._optional for metric in self._metrics.values())
-        if wanted and unfed and (self.meters is not None or not self._takes_metrics):
-            self.forward(
-                operator.forward_batch, self._runner.batch, self.batch_info(self._plan.info)
-            )
+        if unfed and (self.meters is not None or not self._takes_metrics):
+            info = self.batch_info(self._plan.info)
+            self.follow_up(*self._replica.operator.forward_batch(self._runner.batch, info))
         self._require_weights_used()
         if self._after:
             self._after()
-        self.index += 1
-        self.seen += self._rows
+        self.counts.batches += 1
+        self.counts.rows += self._rows
         return False

@@ -17,7 +17,8 @@ def are_class_scores(output: Any, target: Any) -> bool:
 class AccuracyIfClasses(Accuracy):
     """Accuracy for class scores, and nothing for any other output."""
 
-    _optional = True
+    def _needs_every_batch(self) -> bool:
+        return False
 
     def __call__(self, output: Any, target: Any) -> None:
         """Take in a batch of class scores."""

@@ -12,6 +12,11 @@ from orca.learn.pytorch.estimator import PyTorchRayEstimator
 __all__ = ["PyTorchRayEstimatorWrapper", "PyTorchTrainer"]
 
 
+class _Trainer(TorchTrainer):
+    def train_for(self, epochs: int) -> list[dict[str, Any]]:
+        return self._train(RunPlan(), None, epochs)
+
+
 class PyTorchTrainer:
     """RaySGD's TorchTrainer on orca's context, by default with one worker a Ray node."""
 
@@ -30,7 +35,7 @@ class PyTorchTrainer:
         use_tqdm: bool = False,
         scheduler_step_freq: str = "batch",
     ) -> None:
-        self._trainer = TorchTrainer(
+        self._trainer = _Trainer(
             model_creator=model_creator,
             data_creator=data_creator,
             optimizer_creator=optimizer_creator,
@@ -51,11 +56,12 @@ class PyTorchTrainer:
     def train(self, nb_epoch: int = 1) -> list[dict[str, Any]]:
         """Train, and return a dict an epoch."""
         check_count("nb_epoch", nb_epoch)
-        return self._trainer._train(RunPlan(), None, nb_epoch)
+        return self._trainer.train_for(nb_epoch)
 
 
 class _Estimator(PyTorchRayEstimator):
-    _allows_batch_size_in_config = True
+    def _check_config(self, config: dict[str, Any]) -> None:
+        """Here the batch size belongs in the config."""
 
 
 class PyTorchRayEstimatorWrapper:

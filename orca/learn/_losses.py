@@ -1,5 +1,6 @@
 """What orca knows about torch's own losses."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -74,6 +75,15 @@ def scores_of(output: Any) -> Any:
     return output
 
 
-def without_unit_axes(shape: Any) -> list[int]:
+def without_unit_axes(shape: Sequence[int]) -> list[int]:
     """Return the axes of a shape that are not of size 1."""
     return [size for size in shape if size != 1]
+
+
+def aligned(output: Any, target: Any) -> Any:
+    """Reshape a target that differs from the output only by axes of size 1."""
+    if isinstance(output, torch.Tensor) and isinstance(target, torch.Tensor):
+        shapes = output.shape, target.shape
+        if shapes[0] != shapes[1] and without_unit_axes(shapes[0]) == without_unit_axes(shapes[1]):
+            return target.reshape(output.shape)
+    return target

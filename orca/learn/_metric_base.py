@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from orca._columnar import nested
 from orca.learn import _losses
 
 
@@ -14,8 +15,6 @@ class Metric:
     """Accumulates batches into totals that can be added up across workers."""
 
     higher_is_better: bool | None = None
-    # Whether it may be missing from the result of an operator that does not feed it.
-    _optional = False
 
     def __init__(self) -> None:
         self.reset()
@@ -53,6 +52,10 @@ class Metric:
     def _follow(self, loss: Any) -> None:
         """Learn from the loss how to read the model's output."""
 
+    def _needs_every_batch(self) -> bool:
+        """Whether orca runs the model again where an operator's own step does not feed it."""
+        return True
+
     def _add(self, totals: dict[str, Any]) -> None:
         for key, value in totals.items():
             if isinstance(value, list):
@@ -76,6 +79,32 @@ class Metric:
         metric.reset()
         metric._follow(loss)
         return metric
+
+
+class Tally:
+    """The engine's side of the metrics: fresh ones for one pass on one rank."""
+
+    def __init__(self, metrics: dict[str, Metric], loss: Any, device: torch.device) -> None:
+        self.metrics = {name: each._fresh(loss, device) for name, each in metrics.items()}
+        self.needs_every_batch = any(each._needs_every_batch() for each in metrics.values())
+
+    @property
+    def updates(self) -> int:
+        """A number that grows whenever a metric is given a batch."""
+        return sum(each._batches for each in self.metrics.values())
+
+    def states(self) -> dict[str, Any]:
+        """Return what ``values`` needs of this rank."""
+        return {name: each._export() for name, each in self.metrics.items()}
+
+    def values(self, ranks: list[dict[str, Any]]) -> dict[str, Any]:
+        """Return each metric over the states of some ranks."""
+        values: dict[str, Any] = {}
+        for name, metric in self.metrics.items():
+            if states := [each[name] for each in ranks if each[name]]:
+                value = metric._merged(states)
+                values |= value if isinstance(value, dict) else {name: value}
+        return values
 
 
 def mean_of(values: torch.Tensor) -> dict[str, Any]:
@@ -104,10 +133,7 @@ class FunctionMetric(Metric):
 
     def _measure(self, output: Any, target: Any) -> dict[str, Any]:
         if torch.is_tensor(output):
-            target = side_by_side(target)
-            squeezed = _losses.without_unit_axes
-            if torch.is_tensor(target) and squeezed(target.shape) == squeezed(output.shape):
-                target = target.reshape(output.shape)
+            target = _losses.aligned(output, side_by_side(target))
         rows = len(next(iter(target.values())) if isinstance(target, Mapping) else _first(target))
         value = torch.as_tensor(self._function(output, target), dtype=torch.float64)
         return {"sum": value.detach().mean() * rows, "count": rows}
@@ -142,7 +168,7 @@ class TorchMetric(Metric):
 
     def compute(self) -> Any:
         """Return the metric of the batches so far, as plain numbers."""
-        return _plain(self._metric.compute())
+        return nested.plain(self._metric.compute(), arrays=True)
 
     def _measure(self, output: Any, target: Any) -> dict[str, Any]:
         if torch.is_tensor(output):
@@ -185,14 +211,6 @@ class TorchMetric(Metric):
         metric._metric.to(device)
         metric._logits = _losses.takes_logits(loss)
         return metric
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {key: _plain(each) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(each) for each in value]
-    return value.item() if value.numel() == 1 else value.tolist()
 
 
 def _is_torchmetric(value: Any) -> bool:

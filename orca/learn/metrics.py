@@ -44,9 +44,9 @@ class _OnTensors(_Metric):
 
     def _alike(self, output: Any, target: Any) -> _Pair:
         output, target = self._tensors(output, target)
-        if _losses.without_unit_axes(output.shape) != _losses.without_unit_axes(target.shape):
+        if (target := _losses.aligned(output, target)).shape != output.shape:
             raise self._mismatch(output, target)
-        return output, target.reshape(output.shape).double()
+        return output, target.double()
 
     def _mismatch(self, output: torch.Tensor, target: torch.Tensor) -> DataError:
         return DataError(

@@ -147,7 +147,7 @@ def test_schedulers(kind, frequency, steps):
     trainer = kind(**CREATORS, scheduler_creator=halving, scheduler_step_freq=frequency)
     trainer.train()
     inner = getattr(trainer, "_trainer", trainer)
-    assert inner._controller.contents()["schedulers"][0]["last_epoch"] == steps
+    assert inner._driver.state.contents()["schedulers"][0]["last_epoch"] == steps
 
 
 @pytest.mark.parametrize("kind", [TorchTrainer, PyTorchTrainer])

@@ -63,12 +63,12 @@ def test_a_pyarrow_dataset_with_partitions_and_with_a_filter(workers, tmp_path):
 
 
 @pytest.mark.long
-def test_a_ray_dataset_also_while_workers_hold_every_cpu(ray_cluster):
+def test_a_ray_dataset_also_while_workers_hold_every_cpu(ray_cluster, backend):
     import ray.data
 
     data = regression(51)
     blocks = ray.data.from_arrow(pa.Table.from_pandas(as_pandas(data)))
-    check_all_methods(estimator(4), blocks.map_batches(lambda batch: batch), data)
+    check_all_methods(estimator(4, backend=backend), blocks.map_batches(lambda batch: batch), data)
 
 
 @pytest.mark.cluster
@@ -107,7 +107,7 @@ def numbered(rows):
         lambda: DataLoader(numbered(50), 4, sampler=SubsetRandomSampler(range(21))),
     ],
 )
-def test_each_row_once_an_epoch_in_a_new_order(ray_cluster, make):
+def test_each_row_once_an_epoch_in_a_new_order(make):
     est = estimator(2, training_operator_cls=Notes)
     est.fit(lambda config: make(), epochs=2, batch_size=4)
     by_rank = on_workers(est, lambda operator: operator.epochs)
@@ -139,7 +139,7 @@ def test_predict_keeps_a_labelled_loaders_order(workers):
     assert list(shards.first()) == ["x", "y", "prediction"]
 
 
-def test_an_iterable_dataset_is_the_users_to_split(ray_cluster):
+def test_an_iterable_dataset_is_the_users_to_split():
     class Stream(IterableDataset):
         def __iter__(self):
             return iter([numbered(1)[0]] * (3 + 6 * torch.distributed.get_rank()))

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from orca._backends.ray import pool as ray_actors
-from orca._driver import controller
+from orca._driver import driver
 from orca.errors import ClusterError, WorkerError
 from orca.learn.pytorch import TrainingOperator
 from orca.learn.pytorch.callbacks import Callback
@@ -26,6 +26,7 @@ from tests.support import (
     is_gone,
     mlp,
     noisy_mlp,
+    on_ray,
     on_workers,
     predictions,
     regression,
@@ -74,9 +75,9 @@ def fragile(workers, folder, *moments, stop=False, **options):
     return estimator(workers, **parts, config=config, **options)
 
 
-def warm_up(count):
+def warm_up(count, backend):
     """Start processes for the next estimator. Loading torch's libraries is a silence too."""
-    with estimator(count) as est:
+    with estimator(count, backend=backend) as est:
         pids_of(est)
 
 
@@ -88,27 +89,27 @@ def pids_of(est):
     ("count", "moments"),
     [
         (2, ["step 17", "validation 20", "save 30"]),
-        pytest.param(3, ["step 14"], marks=pytest.mark.long),
+        (3, ["step 14"]),
     ],
 )
 def test_killed_workers_change_neither_weights_nor_history(
-    spark, tmp_path, monkeypatch, count, moments
+    spark, tmp_path, monkeypatch, count, moments, backend
 ):
-    monkeypatch.setattr(controller, "SNAPSHOT_SECONDS", 0)
+    monkeypatch.setattr(driver, "SNAPSHOT_SECONDS", 0)
     df = as_spark(spark, DATA, [100, 140])
     arguments = {"epochs": 3, "batch_size": 24 // count, "validation_data": df, **COLUMNS}
-    calm = fragile(count, tmp_path)
+    calm = fragile(count, tmp_path, backend=backend)
     expected = calm.fit(df, **arguments)
-    struck = fragile(count, tmp_path, *moments)
+    struck = fragile(count, tmp_path, *moments, backend=backend)
     assert struck.fit(df, **arguments) == expected
     assert sorted(os.listdir(tmp_path)) == sorted(moments)
     assert_same_weights(struck.get_model(), calm.get_model(), tolerance=0)
 
 
 @pytest.mark.long
-def test_a_worker_lost_while_data_moves_while_idle_and_in_predict(spark, tmp_path):
+def test_a_worker_lost_while_data_moves_while_idle_and_in_predict(spark, tmp_path, backend):
     df = as_spark(spark, DATA, [100, 140])
-    calm, est = fragile(2, tmp_path), fragile(2, tmp_path, "predict")
+    calm, est = (fragile(2, tmp_path, *each, backend=backend) for each in ([], ["predict"]))
     expected = calm.fit(df, **COLUMNS), calm.evaluate(df), predictions(calm.predict(df))
     calm.shutdown()
     victim = pids_of(est)[0]
@@ -128,9 +129,9 @@ def test_a_worker_lost_while_data_moves_while_idle_and_in_predict(spark, tmp_pat
     assert (tmp_path / "moving").exists() and (tmp_path / "predict").exists()
 
 
-def test_a_silent_worker_is_an_error_once_the_retries_are_spent(ray_cluster, tmp_path):
-    warm_up(2)
-    est = fragile(2, tmp_path, "step 6", stop=True, timeout=3, max_retries=0)
+def test_a_silent_worker_is_an_error_once_the_retries_are_spent(backend, tmp_path):
+    warm_up(2, backend)
+    est = fragile(2, tmp_path, "step 6", stop=True, backend=backend, timeout=3, max_retries=0)
     pids = pids_of(est)
     with pytest.raises(WorkerError, match="rank 1 has been silent for 3 s") as caught:
         est.fit(DATA, epochs=2)
@@ -138,17 +139,19 @@ def test_a_silent_worker_is_an_error_once_the_retries_are_spent(ray_cluster, tmp
     wait_until(lambda: all(map(is_gone, pids)))
 
 
-def test_a_slow_creator_and_a_slow_step_are_no_failure(ray_cluster):
+def test_a_slow_creator_and_a_slow_step_are_no_failure(backend):
     def creator(config):
         slow = torch.distributed.get_rank() == 1
         time.sleep(5 * slow)
         return (time.sleep(5 * slow) or (torch.zeros(2, 4), torch.zeros(2)) for _ in range(1))
 
-    warm_up(2)
-    assert estimator(2, timeout=2, max_retries=0).fit(creator)[0]["num_samples"] == 4
+    warm_up(2, backend)
+    assert (
+        estimator(2, backend=backend, timeout=2, max_retries=0).fit(creator)[0]["num_samples"] == 4
+    )
 
 
-def test_an_exception_on_one_rank_is_the_cause_and_is_not_retried(ray_cluster, tmp_path):
+def test_an_exception_on_one_rank_is_the_cause_and_is_not_retried(backend, tmp_path):
     class Fails(Callback):
         def after_train_iter(self, runner):
             if (runner.rank, runner.global_step) == (1, 6):
@@ -156,7 +159,7 @@ def test_an_exception_on_one_rank_is_the_cause_and_is_not_retried(ray_cluster, t
                     file.write("x")
                 raise ZeroDivisionError("on rank 1 only")
 
-    est = estimator(2)
+    est = estimator(2, backend=backend)
     with pytest.raises(
         WorkerError, match=r"(?s)rank 1.*in after_train_iter.*on rank 1 only"
     ) as caught:
@@ -166,15 +169,15 @@ def test_an_exception_on_one_rank_is_the_cause_and_is_not_retried(ray_cluster, t
     assert est.fit(DATA)[0]["epoch"] == 2
 
 
-def test_an_epoch_is_kept_when_another_rank_fails_right_after_it(ray_cluster, monkeypatch):
+def test_an_epoch_is_kept_when_another_rank_fails_right_after_it(backend, monkeypatch):
     class Fails(Callback):
         def after_train_iter(self, runner):
             if (runner.rank, runner.global_step) == (1, 5):
                 raise ZeroDivisionError
 
     # The driver is so slow over rank 0's first event that the failure has come by then.
-    monkeypatch.setattr(controller.Display, "__call__", lambda self, event: time.sleep(0.5))
-    est = estimator(2)
+    monkeypatch.setattr(driver.Display, "__call__", lambda self, event: time.sleep(0.5))
+    est = estimator(2, backend=backend)
     with pytest.raises(WorkerError, match="ZeroDivisionError"):
         est.fit(DATA, epochs=2, callbacks=[Fails()])
     assert est.get_state_dict()["epoch"] == 1
@@ -188,19 +191,19 @@ def interrupt_when(condition):
     threading.Thread(target=watch, daemon=True).start()
 
 
-def test_an_interrupt_stops_the_workers_and_keeps_the_last_snapshot(workers, tmp_path):
+def test_an_interrupt_stops_the_workers_and_keeps_the_last_snapshot(workers, backend, tmp_path):
     class Stalls(Callback):
         def before_train_epoch(self, runner):
             if runner.epochs == 2:
                 (tmp_path / "stalled").touch()
                 time.sleep(600)
 
-    est, expected = estimator(workers), estimator(workers)
+    est, expected = (estimator(workers, backend=backend) for _ in range(2))
     expected.fit(DATA, epochs=2)
     expected.shutdown()
     pids = set(pids_of(est)) - {os.getpid()}
-    supervisor = est._controller.supervisor
-    interrupt_when(lambda: (tmp_path / "stalled").exists() and supervisor.snapshot.epoch == 2)
+    state = est._driver.state
+    interrupt_when(lambda: (tmp_path / "stalled").exists() and state.snapshot.epoch == 2)
     with pytest.raises(KeyboardInterrupt):
         est.fit(DATA, epochs=9, callbacks=[Stalls()])
     wait_until(lambda: all(map(is_gone, pids)))
@@ -208,7 +211,7 @@ def test_an_interrupt_stops_the_workers_and_keeps_the_last_snapshot(workers, tmp
     assert est.fit(DATA)[0]["epoch"] == 3
 
 
-def test_an_interrupt_cancels_orcas_spark_job_and_no_other(spark, tmp_path):
+def test_an_interrupt_cancels_orcas_spark_job_and_no_other(spark, backend, tmp_path):
     def waits_for(name):
         def stall(batches):
             (tmp_path / f"{name} started").touch()
@@ -224,7 +227,7 @@ def test_an_interrupt_cancels_orcas_spark_job_and_no_other(spark, tmp_path):
     wait_until((tmp_path / "other started").exists)
     interrupt_when((tmp_path / "never started").exists)
     with pytest.raises(KeyboardInterrupt):
-        estimator(2).fit(waits_for("never"), **COLUMNS)
+        estimator(2, backend=backend).fit(waits_for("never"), **COLUMNS)
     (tmp_path / "other").touch()
     other.join()
     assert counts == [240]
@@ -233,20 +236,20 @@ def test_an_interrupt_cancels_orcas_spark_job_and_no_other(spark, tmp_path):
 
 def test_more_workers_or_gpus_than_the_cluster_has(ray_cluster):
     with pytest.raises(ClusterError, match=r"5 workers need 5 CPUs.*has 4"):
-        estimator(5).fit(DATA)
+        on_ray(5).fit(DATA)
     if not torch.cuda.is_available():
         with pytest.raises(ClusterError, match=r"2 workers need 2 GPUs.*has 0"):
-            estimator(2, device="cuda").fit(DATA)
+            on_ray(2, device="cuda").fit(DATA)
 
 
 def test_resources_that_another_job_holds_are_waited_for_until_the_timeout(ray_cluster):
     import ray
 
-    estimator(4).evaluate(DATA)  # Takes all CPUs from idle estimators, and gives them back.
+    on_ray(4).evaluate(DATA)  # Takes all CPUs from idle estimators, and gives them back.
     held = ray.util.placement_group([{"CPU": 3}])
     assert held.wait(30)
     with pytest.raises(ClusterError, match=r"After 1 s.*2 CPUs \(1 free\)"):
-        estimator(2, timeout=1).fit(DATA)
+        on_ray(2, timeout=1).fit(DATA)
     ray.util.remove_placement_group(held)
 
 
@@ -260,7 +263,7 @@ def test_workers_are_released_and_idle_ones_make_way(ray_cluster):
         torch.distributed.get_rank()  # Works on the driver too.
         return mlp()
 
-    first, second = estimator(4, model=model), estimator(4)
+    first, second = on_ray(4, model=model), on_ray(4)
     for est in (first, second, first):
         history = est.fit(DATA)
     assert history[0]["epoch"] == 2 and first.get_model()
@@ -278,13 +281,21 @@ def test_workers_are_released_and_idle_ones_make_way(ray_cluster):
 
 def test_a_released_process_ends_after_a_while(ray_cluster, monkeypatch):
     monkeypatch.setattr(ray_actors, "_WARM_SECONDS", 0.1)
-    with estimator(backend="ray") as est:
+    with on_ray() as est:
         (pid,) = pids_of(est)
     wait_until(lambda: is_gone(pid))
 
 
 @pytest.mark.cluster
 @pytest.mark.parametrize("count", [2, pytest.param(3, marks=pytest.mark.long)])
-def test_random_kills_of_workers_and_the_driver(count):
-    command = [sys.executable, ROOT / "scripts" / "chaos.py", "--workers", count]
+@pytest.mark.parametrize("where", ["ray", "local"])
+def test_random_kills_of_workers_and_the_driver(count, where):
+    command = [
+        sys.executable,
+        ROOT / "scripts" / "chaos.py",
+        "--workers",
+        count,
+        "--backend",
+        where,
+    ]
     assert "all equal" in run([*command, "--kills", 3, "--driver-every", 2, "--seed", 1]).stdout

@@ -23,7 +23,7 @@ from tests.support import (
     as_spark,
     assert_replicas_equal,
     assert_same_weights,
-    estimator,
+    beside_spark,
     in_batches,
     noisy_mlp,
     on_workers,
@@ -35,7 +35,7 @@ from tests.support import (
 
 @pytest.mark.parametrize("sizes", [[100, 3], [0, 103, 0], [1]], ids=str)
 def test_skewed_partitions_equal_one_process(spark, sizes):
-    data, est = regression(sum(sizes)), estimator(2)
+    data, est = regression(sum(sizes)), beside_spark(2)
     expected, _ = train_plainly(est.get_model(), in_batches(data, 1000) * 5)
     history = est.fit(as_spark(spark, data, sizes), epochs=5, batch_size=64, **COLUMNS)
     assert [each["num_samples"] for each in history] == [sum(sizes)] * 5
@@ -57,7 +57,7 @@ def test_a_task_that_is_retried_adds_no_row_twice(spark, tmp_path):
 
     data = regression(3000)
     df = as_spark(spark, data, [500, 2500])
-    est = estimator(2)
+    est = beside_spark(2)
     expected, _ = train_plainly(est.get_model(), in_batches(data, 3000))
     history = est.fit(df.mapInArrow(fail_once, df.schema), batch_size=60_000, **COLUMNS)
     assert (tmp_path / "failed").exists()
@@ -74,7 +74,7 @@ def test_three_ranks_give_the_same_bits_whichever_task_ends_first(spark):
             return batches
 
         df = as_spark(spark, regression(200), [90, 70, 40])
-        est = estimator(3, model=noisy_mlp, optimizer=adam)
+        est = beside_spark(3, model=noisy_mlp, optimizer=adam)
         est.fit(df.mapInArrow(delay, df.schema), epochs=2, batch_size=8, **COLUMNS)
         return est.get_model()
 
@@ -84,7 +84,7 @@ def test_three_ranks_give_the_same_bits_whichever_task_ends_first(spark):
 def test_accuracy_is_exact_on_uneven_partitions(spark):
     x = np.tile(np.float32([1, 0]), (101, 1))
     df = as_spark(spark, {"x": x, "y": np.array([0] * 90 + [1] * 11)}, [90, 11])
-    est = estimator(2, model=Echo(), loss=nn.CrossEntropyLoss(), metrics=Accuracy())
+    est = beside_spark(2, model=Echo(), loss=nn.CrossEntropyLoss(), metrics=Accuracy())
     result = est.evaluate(df, **COLUMNS)
     assert set(result) == {"num_samples", "val_loss", "Accuracy"}
     assert (result["num_samples"], result["Accuracy"]) == (101, 90 / 101)
@@ -93,7 +93,7 @@ def test_accuracy_is_exact_on_uneven_partitions(spark):
 def test_a_prediction_stays_with_its_row_when_the_order_is_not_deterministic(spark):
     ids = spark.range(0, 1003, 1, 7).selectExpr("id", "array(id, -id) x")
     df = ids.sortWithinPartitions(ids.id * 0 + spark_random())
-    result = estimator(2, model=Echo()).predict(df, feature_cols="x")
+    result = beside_spark(2, model=Echo()).predict(df, feature_cols="x")
     rows = result.to_spark_df().collect()
     assert sorted(row.id for row in rows) == list(range(1003))
     assert all(row.prediction == [row.id, -row.id] for row in rows)
@@ -117,7 +117,7 @@ def test_predictions_are_made_on_the_workers_and_outlive_them(spark):
             self.rows += len(batch[0])
             return super().predict_batch(batch)
 
-    data, est = regression(60), estimator(2, training_operator_cls=Counts)
+    data, est = regression(60), beside_spark(2, training_operator_cls=Counts)
     df = as_spark(spark, data, [40, 20])
     before = est.get_model()(torch.as_tensor(data["x"])).detach().numpy()[:, 0]
     result = est.predict(df, feature_cols="x")
@@ -134,7 +134,7 @@ def test_predictions_are_made_on_the_workers_and_outlive_them(spark):
 def test_rows_never_pass_through_the_driver(spark):
     conf = {"feature_cols": "x", "label_cols": "y"}
     df = spark.range(0, 200_000, 1, 2).selectExpr("array_repeat(float(id % 7), 256) x", "1.0 y")
-    est = estimator(2, model=nn.Linear(256, 1), optimizer=adam)
+    est = beside_spark(2, model=nn.Linear(256, 1), optimizer=adam)
     est.fit(df.limit(10), **conf)
     before = psutil.Process().io_counters().read_chars, psutil.Process().memory_info().rss
     assert est.fit(df, batch_size=10_000, **conf)[0]["num_samples"] == 200_000
@@ -144,7 +144,7 @@ def test_rows_never_pass_through_the_driver(spark):
 
 @pytest.mark.parametrize("kind", ["dict", "pandas"])
 def test_shards_in_all_three_methods(spark, kind):
-    data, est = regression(41), estimator(2)
+    data, est = regression(41), beside_spark(2)
     shards = XShards.partition(data if kind == "dict" else as_pandas(data), 3)
     expected, _ = train_plainly(est.get_model(), in_batches(data, 41) * 2)
     est.fit(shards, epochs=2, **({} if kind == "dict" else COLUMNS))
@@ -174,7 +174,7 @@ def test_thousands_of_one_row_shards_empty_partitions_and_nested_x(spark):
 
     rdd = spark.sparkContext.parallelize(range(3000), 3).filter(lambda i: not 1000 <= i < 2000)
     shards = SparkXShards(rdd.map(shard))
-    est = estimator(2, model=TwoInputs())
+    est = beside_spark(2, model=TwoInputs())
     assert est.fit(shards)[0]["num_samples"] == 2000
     assert len(est.predict(shards)) == 2000
 
@@ -188,7 +188,7 @@ class Picky(nn.Linear):
 
 def test_each_fault_gives_a_clear_error_and_the_next_call_works(spark):
     good = as_spark(spark, regression(20), [12, 8])
-    est = estimator(2, model=Picky(4, 1))
+    est = beside_spark(2, model=Picky(4, 1))
     with pytest.raises(DataError, match=r"no column 'xx'\. Did you mean 'x'"):
         est.fit(good, feature_cols="xx", label_cols="y")
     for method in (est.fit, est.evaluate):
@@ -217,13 +217,15 @@ def test_validation_data_is_moved_once(spark):
         return batches
 
     df = as_spark(spark, regression(30), [30])
-    history = estimator(2).fit(df, 3, validation_data=df.mapInArrow(counted, df.schema), **COLUMNS)
+    history = beside_spark(2).fit(
+        df, 3, validation_data=df.mapInArrow(counted, df.schema), **COLUMNS
+    )
     assert [each["val_num_samples"] for each in history] == [30] * 3
     assert reads.value == 1
 
 
 def test_the_local_backend_takes_a_dataframe(spark):
-    data, est = regression(30), estimator()
+    data, est = regression(30), beside_spark()
     df = as_spark(spark, data, [20, 10])
     expected, _ = train_plainly(est.get_model(), in_batches(data, 30))
     est.fit(df, **COLUMNS)
@@ -234,7 +236,7 @@ def test_the_local_backend_takes_a_dataframe(spark):
 @pytest.mark.long
 def test_memory_and_open_files_stay_flat_over_twenty_fits(spark):
     df = spark.range(0, 20_000, 1, 2).selectExpr("array_repeat(float(id % 7), 128) x", "1.0 y")
-    est = estimator(2, model=nn.Linear(128, 1), optimizer=adam)
+    est = beside_spark(2, model=nn.Linear(128, 1), optimizer=adam)
 
     def usage_after(fits):
         for _ in range(fits):

@@ -16,7 +16,7 @@ from torch import nn
 
 from orca.errors import DataError
 from orca.learn.pytorch.callbacks import Callback
-from tests.support import COLUMNS, ROOT, Echo, adam, as_spark, estimator, regression
+from tests.support import COLUMNS, ROOT, Echo, adam, as_spark, beside_spark, regression
 
 ML_VALUES = {
     "vector": [Vectors.dense(1, 0, 2), Vectors.sparse(3, [1], [5])],
@@ -52,15 +52,17 @@ def test_the_documented_table_of_types(spark, kind, shape, raw):
     cells = [getattr(row.x, "toArray", lambda row=row: row.x)() for row in df.collect()]
     if "preprocess" in shape:
         with pytest.raises(DataError, match=f"'x' is of type {re.escape(kind)}.*preprocess"):
-            estimator(2, model=Echo()).fit(df, feature_cols="x")
+            beside_spark(2, model=Echo()).fit(df, feature_cols="x")
     else:
-        found = estimator(2, model=Echo()).predict(df, feature_cols="x").first()["prediction"]
+        found = beside_spark(2, model=Echo()).predict(df, feature_cols="x").first()["prediction"]
         sizes = {"B": 2, "n": 3} if "m" not in shape else {"B": 2, "n": 2, "m": 3}
         assert found.shape == tuple(sizes[axis] for axis in re.findall("[Bnm]", shape))
         np.testing.assert_array_equal(found, np.array(cells, np.float32), strict=True)
     seen = []
     noting = lambda columns: seen.append(columns["x"]) or torch.ones(2)  # noqa: E731
-    estimator(model=Echo(), loss=lambda o, t: o, preprocess=noting).evaluate(df, feature_cols="x")
+    beside_spark(model=Echo(), loss=lambda o, t: o, preprocess=noting).evaluate(
+        df, feature_cols="x"
+    )
     assert isinstance(seen[0], np.ndarray if "NumPy array |" in raw else list)
     assert len(seen[0]) == 2
 
@@ -80,7 +82,7 @@ def test_random_schemas_come_out_equal_and_beside_their_ids(spark, seed):
         .selectExpr("id", *columns)
         .toDF("id", *names)
     )
-    est, order = estimator(2, model=Echo()), list(map(str, draw.permutation(names)))
+    est, order = beside_spark(2, model=Echo()), list(map(str, draw.permutation(names)))
     for result in (est.predict(df, 7, order).to_spark_df(), est.transform(df, order)):
         assert result.schema.fields[:-1] == df.schema.fields
         rows = result.collect()
@@ -101,7 +103,7 @@ def test_columns_that_only_pass_through_come_back_unchanged(spark):
     )
     base = spark.createDataFrame([row, (None,) * 6], ["m", "s", "t", "v", "d", "big"])
     df = base.select("*", "t", sf.struct(sf.lit(2.0).alias("in ner")).alias("Top"))
-    est = estimator(2, model=Echo())
+    est = beside_spark(2, model=Echo())
     shards = est.predict(df, feature_cols="top.`in ner`")
     for result in (shards.to_spark_df(), est.transform(df, "top.`in ner`")):
         assert result.dtypes == [*df.dtypes, ("prediction", "float")]
@@ -116,7 +118,7 @@ def test_tuple_and_dict_outputs_are_structs(spark):
         def forward(self, x):
             return {"pair": (x, x.sum(1, keepdim=True)), "best": x.argmax(1)}
 
-    df, est = spark.range(1).selectExpr("array(1f, 2f) x"), estimator(2, model=Several())
+    df, est = spark.range(1).selectExpr("array(1f, 2f) x"), beside_spark(2, model=Several())
     shards = est.predict(df, feature_cols="x")
     kind = "struct<pair:struct<_1:array<float>,_2:float>,best:bigint>"
     for result in (
@@ -138,12 +140,12 @@ def test_nulls_name_their_column_even_when_it_was_packed(spark):
         "array(1d, if(id = 2, null, 1d)) v",
     ]
     df = spark.range(0, 4, 1, 2).selectExpr(*scalars, "1f y")
-    est = estimator(2)
+    est = beside_spark(2)
     with pytest.raises(DataError, match=r"^Column 'c' has a null or NaN in 1 row\."):
         est.fit(df, feature_cols=list("abcd"), label_cols="y")
     with pytest.raises(DataError, match=r"^Column 'v' has a null"):
         est.predict(df, feature_cols=["a", "b", "v"])
-    skipping = estimator(2, handle_invalid="skip")
+    skipping = beside_spark(2, handle_invalid="skip")
     for result in (
         skipping.predict(df, 32, list("abcd")).to_spark_df(),
         skipping.transform(df, list("abcd")),
@@ -154,7 +156,7 @@ def test_nulls_name_their_column_even_when_it_was_packed(spark):
 def test_lengths_that_differ_only_between_partitions(spark):
     df = spark.range(0, 2, 1, 2).selectExpr("array_repeat(1f, int(id) + 2) x", "1f y")
     with pytest.raises(DataError, match=r"'x' has rows of different lengths: 2 and 3"):
-        estimator(2).fit(df, **COLUMNS)
+        beside_spark(2).fit(df, **COLUMNS)
 
 
 def test_wide_sparse_vectors_train_in_memory_near_their_sparse_size(spark):
@@ -169,7 +171,7 @@ def test_wide_sparse_vectors_train_in_memory_near_their_sparse_size(spark):
         "array(string(id), string(id % 2)) w", "id % 2 y"
     )
     df = HashingTF(inputCol="w", outputCol="x", numFeatures=262_144).transform(words)
-    est = estimator(2, model=lambda config: nn.Linear(262_144, 1), optimizer=adam)
+    est = beside_spark(2, model=lambda config: nn.Linear(262_144, 1), optimizer=adam)
     few, every = (
         est.fit(each, batch_size=16, max_steps=30, callbacks=Memory(), **COLUMNS)[0]
         for each in (df.limit(64), df)
@@ -187,7 +189,7 @@ def test_transform_is_lazy_equals_predict_and_loads_the_model_once_a_python_work
         )
 
     df = as_spark(spark, regression(40), [5] * 8)
-    with estimator(2, model=model) as est:
+    with beside_spark(2, model=model) as est:
         est.fit(df, **COLUMNS)
         expected = [row.prediction for row in est.predict(df).to_spark_df().collect()]
     (tmp_path / "loads").write_text("")
@@ -207,7 +209,7 @@ def test_transform_on_a_stream(spark, tmp_path):
     df.write.parquet(str(tmp_path / "in"))
     stream, est = (
         spark.readStream.schema(df.schema).parquet(str(tmp_path / "in")),
-        estimator(model=Echo()),
+        beside_spark(model=Echo()),
     )
     with pytest.raises(ValueError, match="output_type"):
         est.transform(stream, "x")

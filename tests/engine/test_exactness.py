@@ -114,7 +114,7 @@ def test_row_weights_refuse_a_loss_that_is_already_a_mean():
 
 
 @pytest.mark.parametrize("rows", [1, 2, 3, 5])
-def test_fewer_rows_than_workers(ray_cluster, rows):
+def test_fewer_rows_than_workers(rows):
     data, est = regression(rows), estimator(3)
     expected, _ = train_plainly(est.get_model(), in_batches(data, rows) * 2)
     assert [each["num_samples"] for each in est.fit(data, epochs=2)] == [rows, rows]
@@ -134,7 +134,7 @@ class OwnEpoch(OwnStep):
 
 @pytest.mark.parametrize("operator", [TrainingOperator, OwnStep, OwnEpoch])
 @pytest.mark.parametrize("counts", [(5, 2), (0, 5), (5, 2, 0)])
-def test_iterables_of_unequal_length(ray_cluster, counts, operator):
+def test_iterables_of_unequal_length(counts, operator):
     def batches(rank):
         size = 3 + rank
         return in_batches(regression(size * counts[rank], rank), size)
@@ -156,7 +156,7 @@ def test_iterables_of_unequal_length(ray_cluster, counts, operator):
     assert history[1]["train_loss"] == pytest.approx(np.average(losses[5:], weights=sizes), 1e-5)
 
 
-def test_a_borrowed_batch_leaves_no_trace_in_the_buffers(ray_cluster):
+def test_a_borrowed_batch_leaves_no_trace_in_the_buffers():
     def creator(config):
         count = 2 if torch.distributed.get_rank() == 0 else 6
         return [(torch.randn(4, 4), torch.randn(4)) for _ in range(count)]
@@ -203,7 +203,7 @@ def test_without_a_seed_training_starts_from_what_get_model_showed(workers):
     assert_same_weights(est.get_model(), expected)
 
 
-def test_ranks_draw_different_random_numbers(ray_cluster):
+def test_ranks_draw_different_random_numbers():
     class Draws(TrainingOperator):
         def train_batch(self, batch, batch_info):
             self.drawn = (torch.rand(()).item(), np.random.rand())
@@ -215,7 +215,7 @@ def test_ranks_draw_different_random_numbers(ray_cluster):
     assert first[0] != second[0] and first[1] != second[1]
 
 
-def test_without_shared_memory_gloo_gives_the_same(ray_cluster):
+def test_without_shared_memory_gloo_gives_the_same():
     def refuse_shared_memory():
         import os
 

@@ -45,7 +45,7 @@ def is_inside_ddp(est):
 
 
 @pytest.mark.parametrize(("count", "options"), [(2, {}), (3, {"max_grad_norm": 0.5})])
-def test_an_operator_sees_ddp_and_gets_the_same_bits(ray_cluster, count, options):
+def test_an_operator_sees_ddp_and_gets_the_same_bits(count, options):
     results = []
     for operator in (TrainingOperator, Subclass):
         parts = {"model": Assorted, "optimizer": adam, "training_operator_cls": operator}
@@ -91,7 +91,7 @@ def test_a_callback_may_change_the_memory_layout(workers):
     assert_same_weights(est.get_model(), expected)
 
 
-def test_ranks_start_from_the_first_ones_weights(ray_cluster):
+def test_ranks_start_from_the_first_ones_weights():
     def model(config):
         torch.manual_seed(torch.distributed.get_rank())
         return mlp()
@@ -111,13 +111,13 @@ class Branching(nn.Module):
 
 
 @pytest.mark.parametrize("operator", [TrainingOperator, Subclass])
-def test_a_skipped_branch_names_ddp_options(ray_cluster, operator):
+def test_a_skipped_branch_names_ddp_options(operator):
     est = estimator(2, model=Branching(), training_operator_cls=operator)
     with pytest.raises(WorkerError, match="ddp_options"):
         est.fit(regression(64), batch_size=4)
 
 
-def test_a_skipped_branch_trains_with_ddp_options(ray_cluster):
+def test_a_skipped_branch_trains_with_ddp_options():
     options = {"find_unused_parameters": True}
     est = estimator(2, model=Branching(), optimizer=adam, ddp_options=options)
     history = est.fit(regression(64), epochs=3, batch_size=4)

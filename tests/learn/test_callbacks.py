@@ -69,7 +69,7 @@ def test_prediction_hooks_may_replace_the_output(workers):
     assert not predictions(estimator(workers).predict(DATA, 4, callbacks=[Zero()])).any()
 
 
-def test_stop_on_one_rank_ends_all(ray_cluster):
+def test_stop_on_one_rank_ends_all():
     class Stop(Callback):
         def after_train_iter(self, runner):
             runner.stop = runner.rank == 1 and runner.global_step == 6
@@ -162,7 +162,7 @@ def test_tensorboard_reads_back_what_was_written(workers, tmp_path, remote):
     assert [each.step for each in events.Scalars("batch_loss")] == [1, 2, 3, 4]
 
 
-def test_mlflow_logs_into_the_active_run_or_a_new_one(ray_cluster, tmp_path, monkeypatch):
+def test_mlflow_logs_into_the_active_run_or_a_new_one(tmp_path, monkeypatch):
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
     monkeypatch.chdir(tmp_path)

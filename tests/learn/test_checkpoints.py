@@ -1,6 +1,7 @@
 import errno
 import os
 import pathlib
+import warnings
 
 import fsspec
 import numpy as np
@@ -55,7 +56,7 @@ def test_training_goes_on_from_a_file_on_another_number_of_workers(workers, tmp_
     first.fit(TABLE, epochs=2, **COLUMNS)
     assert first.save(tmp_path / "a" / "m.ckpt") == tmp_path / "a" / "m.ckpt"
     saved = torch.load(tmp_path / "a" / "m.ckpt", weights_only=True)
-    assert (saved["format_version"], saved["epoch"]) == (1, 2)
+    assert (saved["format_version"], saved["epoch"]) == (2, 2)
     assert [len(saved[key]) for key in ("models", "optimizers", "schedulers")] == [1, 1, 1]
     assert saved.keys() == first.get_state_dict().keys()
     second = full(seed=5)
@@ -121,6 +122,25 @@ def test_a_checkpoint_of_format_version_1_opens_whole(tmp_path):
     assert history[:2] == saved["history"] and history[2]["epoch"] == 3
 
 
+def test_a_checkpoint_of_format_version_2_opens_whole(tmp_path):
+    """It was taken within the second of two epochs."""
+    path = ROOT / "tests" / "formats" / "checkpoint-v2.ckpt"
+    est, saved = estimator(optimizer=adam), torch.load(path, weights_only=True)
+    est.load(path)
+    now = est.get_state_dict()
+    torch.testing.assert_close(now["models"], saved["models"], atol=0, rtol=0)
+    assert saved["format_version"] == 2 and now["schema"] == saved["schema"]
+    assert est.describe()["columns"].tolist() == [["x"], ["y"], []]
+    (tmp_path / "checkpoint-000001.ckpt").write_bytes(path.read_bytes())
+    arguments = {"epochs": 2, "batch_size": 8, **COLUMNS}
+    resumed, calm = estimator(optimizer=adam, model_dir=tmp_path), estimator(optimizer=adam)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")  # The epoch must not start from its beginning.
+        history = resumed.fit(TABLE, resume=True, **arguments)
+    assert history[1] == pytest.approx(calm.fit(TABLE, **arguments)[1], 1e-4)
+    assert_same_weights(resumed.get_model(), calm.get_model(), 1e-4)
+
+
 class RunsCode:
     def __init__(self, marker):
         self.marker = marker
@@ -169,7 +189,7 @@ def test_a_failed_save_leaves_the_previous_file(tmp_path, monkeypatch):
     assert os.listdir(tmp_path) == ["m"]
 
 
-def test_save_load_and_model_dir_on_s3(ray_cluster, s3):
+def test_save_load_and_model_dir_on_s3(s3):
     whole = full(2)
     expected = whole.fit(DATA, epochs=6)
     full(2, model_dir=f"{s3}/run").fit(DATA, epochs=5)

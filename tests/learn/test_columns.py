@@ -156,7 +156,7 @@ def test_bad_class_labels_name_the_column(workers, labels, message):
     assert est.fit(table.assign(y=[0.0, 1.0, 2.0]), **COLUMNS)[0]["num_samples"] == 3
 
 
-def test_a_rank_that_borrows_a_bad_label_gives_the_same_error(ray_cluster):
+def test_a_rank_that_borrows_a_bad_label_gives_the_same_error():
     class Late(Callback):
         def before_train_iter(self, runner):
             time.sleep(runner.rank == 0)  # Rank 0 holds all three rows, so let the other be first.

@@ -35,7 +35,7 @@ DATA = regression(24)
         ({"config": {"batch_size": 4}}, r"fit\(data, batch_size"),
         ({"backend": "horovod"}, "Use the default backend"),
         ({"backend": "lokal"}, "backend must be one of"),
-        ({"workers_per_node": 2}, "is one worker"),
+        ({"workers_per_node": 0}, "workers_per_node"),
         ({"precision": "8"}, "precision"),
         ({"scheduler_step_freq": "step"}, "scheduler_step_freq"),
         ({"accumulate_steps": 0}, "accumulate_steps"),
@@ -217,19 +217,19 @@ def test_the_local_backend_leaves_the_callers_random_streams_alone():
     assert torch.equal(torch.get_rng_state(), before)
 
 
-def test_prints_and_logs_reach_the_driver_with_their_rank(ray_cluster, capsys):
+def test_prints_and_logs_reach_the_driver_with_their_rank(backend, capsys):
     def model(config):
         print("building")
         logging.getLogger("mine").info("a detail")
         return mlp()
 
-    estimator(2, model=model, log_level="info").fit(DATA)
+    estimator(2, backend=backend, model=model, log_level="info").fit(DATA)
     output = capsys.readouterr()
     assert sorted(output.out.splitlines()) == ["[rank 0] building", "[rank 1] building"]
     assert "[rank 1] INFO mine: a detail" in output.err
-    estimator(2, model=model).fit(DATA)
+    estimator(2, backend=backend, model=model).fit(DATA)
     assert "a detail" not in capsys.readouterr().err
-    estimator(2, model=model, log_to_driver=False).fit(DATA)
+    estimator(2, backend=backend, model=model, log_to_driver=False).fit(DATA)
     assert capsys.readouterr().out == ""
 
 

@@ -29,12 +29,10 @@ def test_asking_for_a_gpu_that_is_not_there():
 
 @needs_gpu
 @pytest.mark.parametrize("count", [1, 2])
-def test_gpus_compute_what_the_cpu_does_and_checkpoints_move(count, tmp_path, request):
+def test_gpus_compute_what_the_cpu_does_and_checkpoints_move(count, tmp_path, backend):
     if count > torch.cuda.device_count():
         pytest.skip(f"needs {count} GPUs")
-    if count > 1:
-        request.getfixturevalue("ray_cluster")
-    gpu, cpu = estimator(count, device="auto", **PARTS), estimator(**PARTS)
+    gpu, cpu = estimator(count, backend=backend, device="auto", **PARTS), estimator(**PARTS)
     for est in (gpu, cpu):
         est.fit(DATA, epochs=3, batch_size=100)
     assert on_workers(gpu, lambda operator: operator.use_gpu) == [True] * count

@@ -170,7 +170,7 @@ def test_metrics_stay_exact_under_custom_validation(workers, operator):
     assert result["num_samples"] == 21
 
 
-def test_custom_numbers_are_averaged_and_other_values_come_from_rank_0(ray_cluster):
+def test_custom_numbers_are_averaged_and_other_values_come_from_rank_0():
     class Reports(TrainingOperator):
         def train_epoch(self, iterator, info):
             rank = self.world_rank
@@ -184,7 +184,7 @@ def test_custom_numbers_are_averaged_and_other_values_come_from_rank_0(ray_clust
         assert (stats["value"], stats["nested"], stats["name"]) == (mean, {"a": 0}, "0")
 
 
-def test_a_model_that_bypasses_ddp_is_reported(ray_cluster):
+def test_a_model_that_bypasses_ddp_is_reported():
     class Bypasses(TrainingOperator):
         def train_batch(self, batch, batch_info):
             self.criterion(self.model.module(batch[0]), batch[1]).backward()

@@ -30,21 +30,12 @@ def estimator(workers, model=parts.regressor, **options):
     return support.estimator(workers, **(fixed | options))
 
 
-def needs_cluster(workers):
-    """Whether that back end runs on Ray."""
-    return workers > 1
-
-
 @dataclasses.dataclass(frozen=True)
 class Run:
     function: Callable
     workers: int
-    always_on_cluster: bool
+    on_cluster: bool
     precision: str
-
-    @property
-    def on_cluster(self):
-        return self.always_on_cluster or needs_cluster(self.workers)
 
 
 RUNS = {}

@@ -12,10 +12,7 @@ from orca.learn.pytorch.callbacks import Callback, EarlyStopping, ModelCheckpoin
 from tests.released import runs, stored
 from tests.released.recordings import assert_matches, formats_of, read, tolerance_for
 
-RANKS = [
-    pytest.param(ranks, marks=[pytest.mark.cluster] * runs.needs_cluster(ranks))
-    for ranks in stored.STOPS
-]
+RANKS = list(stored.STOPS)
 
 
 @pytest.fixture

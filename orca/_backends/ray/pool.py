@@ -3,18 +3,18 @@
 import collections
 import contextlib
 import os
-import threading
 import time
 import weakref
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import psutil
 import ray
+from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from orca._backends.host import Host
+from orca._backends.base import Backend, later
+from orca._backends.ray.actor import ActorHost
 from orca._cluster import shipping
 from orca._cluster.runtime import RayCluster
 from orca._model.settings import Settings
@@ -30,7 +30,7 @@ _KILL_SECONDS = 2.0
 class Actor:
     """A worker's process."""
 
-    handle: Any
+    handle: ray.actor.ActorHandle
     node: str = ""
     address: str = ""
     pid: int = 0
@@ -38,13 +38,17 @@ class Actor:
     # Known only for orca's own Ray, which runs on this machine.
     process: psutil.Process | None = None
 
+    def call(self, method: str, *arguments: object) -> ray.ObjectRef:
+        """Call a method of its ActorHost."""
+        return self.handle.run.remote(method, *arguments)
+
     def kill(self) -> None:
         """End the process, even if it has been stopped by a signal."""
         if ray.is_initialized():
             with contextlib.suppress(Exception):
                 ray.kill(self.handle)
         if self.process is not None:  # Ray goes first, as it reports any other end as a crash.
-            _later(_KILL_SECONDS, self._kill_process)
+            later(_KILL_SECONDS, self._kill_process)
 
     def _kill_process(self) -> None:
         with contextlib.suppress(psutil.Error):
@@ -52,17 +56,10 @@ class Actor:
                 self.process.kill()
 
 
-def _later(seconds: float, action: Callable[[], None]) -> None:
-    timer = threading.Timer(seconds, action)
-    timer.daemon = True
-    with contextlib.suppress(RuntimeError):  # Python is exiting, and the workers go with Ray.
-        timer.start()
-
-
-def _actor_class() -> Any:
+def _actor_class() -> ray.actor.ActorClass:
     # Nested, so that Ray pickles it whole: orca itself arrives only with the first argument.
     class OrcaWorker:
-        def __init__(self, host_class: Any) -> None:
+        def __init__(self, host_class: type) -> None:
             self._host = host_class()
 
         def where(self) -> tuple[str, str, int, int]:
@@ -71,7 +68,7 @@ def _actor_class() -> Any:
             node = ray.get_runtime_context().get_node_id()
             return node, ray.util.get_node_ip_address(), os.getpid(), usable_cpus()
 
-        def run(self, method: str, *arguments: Any) -> Any:
+        def run(self, method: str, *arguments: object) -> object:
             return getattr(self._host, method)(*arguments)
 
     return ray.remote(OrcaWorker)
@@ -83,33 +80,36 @@ class Pool:
     _of: ClassVar["weakref.WeakKeyDictionary[RayCluster, Pool]"] = weakref.WeakKeyDictionary()
 
     @classmethod
-    def of(cls, context: RayCluster) -> "Pool":
+    def of(cls, cluster: RayCluster) -> "Pool":
         """Return a cluster's pool."""
-        if context not in cls._of:
-            cls._of[context] = cls(context)
-        return cls._of[context]
+        if cluster not in cls._of:
+            cls._of[cluster] = cls(cluster)
+        return cls._of[cluster]
 
-    def __init__(self, context: RayCluster) -> None:
-        self.folder = context.folder
+    def __init__(self, cluster: RayCluster) -> None:
+        self.folder = cluster.folder
         self.embedded = self.folder is not None
-        self.groups: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.backends: weakref.WeakSet[Backend] = weakref.WeakSet()
         self.closed = False
         self._class = _actor_class()
         self._warm: collections.deque[tuple[Actor, float]] = collections.deque()
-        context.on_stop(self.close)
+        cluster.on_stop(self.close)
 
     def release_idle(self) -> None:
         """Take the workers of estimators that are between calls. They restart from snapshots."""
-        for group in list(self.groups):
-            if not group.busy and group.lock.acquire(blocking=False):
+        for backend in list(self.backends):
+            if backend.in_use.acquire(blocking=False):
                 try:
-                    group.close()
+                    backend.end()
                 finally:
-                    group.lock.release()
+                    backend.in_use.release()
 
-    def reserve(self, bundles: list[dict[str, float]], spread: bool, timeout: float) -> Any:
+    def reserve(self, demand: "Demand", timeout: float) -> PlacementGroup:
         """Return a placement group once its resources are free."""
-        reservation = ray.util.placement_group(bundles, "STRICT_SPREAD" if spread else "PACK")
+        bundles = [{key: n * count for key, n in demand.need.items()} for count in demand.bundles]
+        reservation = ray.util.placement_group(
+            bundles, "STRICT_SPREAD" if demand.spread else "PACK"
+        )
         deadline = time.monotonic() + timeout
         try:
             while not reservation.wait(0.2):
@@ -130,19 +130,16 @@ class Pool:
         return reservation
 
     def start(
-        self,
-        reservation: Any,
-        seats: list[int],
-        need: dict[str, float],
-        reuse: bool,
-        timeout: float,
+        self, reservation: PlacementGroup, demand: "Demand", reuse: bool, timeout: float
     ) -> list[Actor]:
-        """Return an actor for each seat, which is a bundle's index."""
-        host_class = shipping.Parcel(Host)
+        """Return an actor for each seat in the bundles."""
+        need = demand.need
+        seats = [index for index, count in enumerate(demand.bundles) for _ in range(count)]
+        host_class = shipping.Parcel(ActorHost)
 
         def create(seat: int) -> Actor:
             # A process that may outlast its group stands outside the reservation made for it.
-            options: dict[str, Any] = {"num_cpus": 0}
+            options: dict[str, object] = {"num_cpus": 0}
             if not reuse:
                 strategy = PlacementGroupSchedulingStrategy(reservation, seat)
                 options = {"num_cpus": need["CPU"], "num_gpus": need.get("GPU", 0)}
@@ -178,9 +175,9 @@ class Pool:
     def keep_warm(self, actors: list[Actor]) -> None:
         """Empty the actors of a released group, and keep their processes for a while."""
         for actor in actors:
-            actor.handle.run.remote("reset")
+            actor.call("reset")
             self._warm.append((actor, time.monotonic() + _WARM_SECONDS))
-        _later(_WARM_SECONDS + 0.1, self._expire)
+        later(_WARM_SECONDS + 0.1, self._expire)
 
     def _expire(self) -> None:
         for entry in list(self._warm):
@@ -191,8 +188,8 @@ class Pool:
 
     def close(self) -> None:
         """End all workers."""
-        for group in list(self.groups):
-            group.close(force=True)
+        for backend in list(self.backends):
+            backend.end(force=True)
         self.closed = True
         self._expire()
 
@@ -236,7 +233,7 @@ class Demand:
                 )
                 remedy = 'pass device="cpu"' if key == "GPU" else "add nodes"
                 if embedded and key == "CPU":
-                    remedy = f"call init_orca_context(cores={total * amount:g}) before Ray starts"
+                    remedy = f"call init_orca_cluster(cores={total * amount:g}) before Ray starts"
                 raise ClusterError(
                     f"{total} workers need {total * amount:g} {key}s, but the Ray cluster has "
                     f"{have:g} on {len(sizes)} node(s){detail}. Use fewer workers, or {remedy}."

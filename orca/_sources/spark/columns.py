@@ -3,9 +3,8 @@
 import dataclasses
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import Any
 
-from pyspark.sql import functions, types
+from pyspark.sql import Column, DataFrame, functions, types
 
 from orca._cluster.spark_jobs import by_position
 from orca._columnar.selection import Selection, names_in, resolve
@@ -22,23 +21,23 @@ class Projection:
     """The columns that a call needs."""
 
     # The user's DataFrame with its columns named by position.
-    frame: Any
-    columns: list[Any]
+    frame: DataFrame
+    columns: list[Column]
     # What to call the columns once they are Arrow.
     names: list[str]
     selection: Selection
 
-    def select(self) -> Any:
+    def select(self) -> DataFrame:
         """Return a DataFrame of only these columns."""
         return self.frame.select(*(each.alias(f"s{i}") for i, each in enumerate(self.columns)))
 
 
-def _children(kind: Any) -> list[tuple[str, Any]]:
+def _children(kind: types.DataType) -> list[tuple[str, types.DataType]]:
     fields = kind.fields if isinstance(kind, types.StructType) else []
     return [(field.name, field.dataType) for field in fields]
 
 
-def _is_numeric(kind: Any) -> bool:
+def _is_numeric(kind: types.DataType) -> bool:
     if type(kind).__name__ in ("VectorUDT", "MatrixUDT"):
         return True
     while isinstance(kind, types.ArrayType):
@@ -46,21 +45,21 @@ def _is_numeric(kind: Any) -> bool:
     return isinstance(kind, _NUMBERS)
 
 
-def _column(path: list[str]) -> Any:
+def _column(path: list[str]) -> Column:
     column = functions.col(path[0])
     for child in path[1:]:
         column = column.getField(child)
     return column
 
 
-def _array(paths: list[list[str]]) -> Any:
+def _array(paths: list[list[str]]) -> Column:
     if any(len(path) > 1 for path in paths):
         return functions.array(*map(_column, paths))
     # One call to the JVM instead of several a column. These names are positions, not the user's.
     return functions.expr(f"array({', '.join(path[0] for path in paths)})")
 
 
-def project(df: Any, selection: Selection, recipe: Recipe, settings: Settings) -> Projection:
+def project(df: DataFrame, selection: Selection, recipe: Recipe, settings: Settings) -> Projection:
     """Find the selected columns, and pack the scalar features."""
     frame, fields = by_position(df), _children(df.schema)
     exact = str(df.sparkSession.conf.get("spark.sql.caseSensitive", "false")).lower() == "true"

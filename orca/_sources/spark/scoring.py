@@ -4,17 +4,16 @@ import functools
 import hashlib
 import os
 import tempfile
-from typing import Any
 
 import pyarrow as pa
-from pyspark.sql import functions, types
+from pyspark.sql import DataFrame, SparkSession, functions, types
 from pyspark.sql.pandas.types import from_arrow_type, to_arrow_type
 
 from orca._cluster import shipping, spark_jobs, spark_session
 from orca._columnar import batches
 from orca._columnar.selection import Selection
-from orca._columnar.survey import Survey
-from orca._serving.bundle import FrozenModel
+from orca._columnar.survey import HandleInvalid, Survey
+from orca._serving.bundle import Bundle
 from orca._serving.predictor import Predictor
 from orca._sources.spark import tasks
 from orca._sources.spark.columns import Projection, project
@@ -24,7 +23,7 @@ _INLINE_BYTES = 1 << 20
 _SAMPLE_ROWS = 4
 
 
-def ship(session: Any, model: FrozenModel) -> tasks.Shipment:
+def ship(session: SparkSession, model: Bundle) -> tasks.Shipment:
     """Send a model to Spark's tasks: within the job if small, else as a broadcast or a file."""
     shipping.require_picklable(vars(model.recipe))
     content = shipping.pack(model)
@@ -40,7 +39,7 @@ def ship(session: Any, model: FrozenModel) -> tasks.Shipment:
     return tasks.Shipment(key, file=name)
 
 
-def require_new_column(df: Any, name: str) -> None:
+def require_new_column(df: DataFrame, name: str) -> None:
     """Raise if adding a column would shadow one of the user's."""
     if name.lower() in (each.lower() for each in df.columns):
         raise DataError(
@@ -49,7 +48,7 @@ def require_new_column(df: Any, name: str) -> None:
         )
 
 
-def sample(projection: Projection, handle_invalid: Any) -> pa.RecordBatch | None:
+def sample(projection: Projection, handle_invalid: HandleInvalid) -> pa.RecordBatch | None:
     """Return a few rows that would not be skipped, to learn the output's type from."""
     frame, names = projection.select(), projection.names
     usable = functools.partial(
@@ -65,14 +64,14 @@ def sample(projection: Projection, handle_invalid: Any) -> pa.RecordBatch | None
     return batches.from_bytes(bytes(rows[0][0])) if rows else None
 
 
-def spark_type(kind: pa.DataType | None) -> Any:
+def spark_type(kind: pa.DataType | None) -> types.DataType:
     """Return Spark's type for that of some predictions, or a float if there were none."""
     return types.FloatType() if kind is None else from_arrow_type(kind)
 
 
 def with_predictions(
-    df: Any, projection: Projection, scorer: tasks.Scorer, name: str, kind: Any
-) -> Any:
+    df: DataFrame, projection: Projection, scorer: tasks.Scorer, name: str, kind: types.DataType
+) -> DataFrame:
     """Return the DataFrame with one more column. No row leaves its task, so nothing is joined."""
     score = tasks.ColumnScorer(scorer, projection.names, to_arrow_type(kind))
     frame = projection.frame
@@ -89,23 +88,27 @@ def with_predictions(
 
 
 def transform(
-    df: Any, model: FrozenModel, selection: Selection, batch_size: int, name: str, output_type: Any
-) -> Any:
+    df: DataFrame,
+    model: Bundle,
+    selection: Selection,
+    batch_size: int,
+    name: str,
+    output_type: types.DataType | str | None,
+) -> DataFrame:
     """Return a lazy DataFrame whose tasks predict by themselves."""
     require_new_column(df, name)
     projection = project(df, selection, model.recipe, model.settings)
     if output_type is not None:
         typed = df.sparkSession.range(0).select(functions.lit(None).cast(output_type))
         kind = typed.schema[0].dataType
-    elif df.isStreaming:
-        raise ValueError(
-            "A stream has no rows to learn the output's type from. Pass output_type, such as "
-            '"float" or "array<float>".'
-        )
-    elif (rows := sample(projection, model.settings.handle_invalid)) is not None:
-        predictor = Predictor(model.thaw(), projection.selection, batch_size)
-        kind = spark_type(predictor.predict(rows).type)
     else:
-        kind = spark_type(None)
+        rows = None if df.isStreaming else sample(projection, model.settings.handle_invalid)
+        found = Predictor(model.build(), projection.selection, batch_size).type_for(rows)
+        if found is None and df.isStreaming:
+            raise ValueError(
+                "A stream has no rows to learn the output's type from. Pass output_type, such as "
+                '"float" or "array<float>".'
+            )
+        kind = spark_type(found)
     scorer = tasks.Scorer(projection.selection, batch_size, ship(df.sparkSession, model))
     return with_predictions(df, projection, scorer, name, kind)

@@ -4,7 +4,7 @@ import collections
 import pickle
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
@@ -12,15 +12,22 @@ from orca._cluster.spark_jobs import task_origin
 from orca._columnar import batches, predictions, shards
 from orca._columnar.selection import Selection
 from orca._columnar.survey import Survey
+from orca._model.placement import Placement
 from orca._transport import routes
 from orca._transport.routes import Route, UnreachableError
 from orca.errors import DataError
+
+if TYPE_CHECKING:
+    from pyspark import Broadcast
+
+    from orca._model.replica import Replica
+    from orca._serving.predictor import Predictor
 
 Batches = Iterable[pa.RecordBatch]
 RECEIPT = "partition long, attempt long, rows long"
 _MODELS_KEPT = 2
 # The models that this Python worker has loaded, by their keys.
-_models: collections.OrderedDict[str, Any] = collections.OrderedDict()
+_models: collections.OrderedDict[str, "Replica"] = collections.OrderedDict()
 
 
 def renamed(names: list[str], rows: Batches) -> Iterator[pa.RecordBatch]:
@@ -28,7 +35,9 @@ def renamed(names: list[str], rows: Batches) -> Iterator[pa.RecordBatch]:
     return (pa.RecordBatch.from_arrays(batch.columns, names) for batch in rows)
 
 
-def shards_to_batches(decode: Any, selection: Selection, rows: Batches) -> Batches:
+def shards_to_batches(
+    decode: Callable[[Batches], Iterable[Any]], selection: Selection, rows: Batches
+) -> Batches:
     """Turn a partition of shards into what the workers get."""
     return (shards.to_batch(shard, selection, labelled=True) for shard in decode(rows))
 
@@ -69,11 +78,11 @@ def first_usable(names: list[str], survey: Survey, rows: Batches) -> Iterator[pa
 
 @dataclass(frozen=True)
 class Shipment:
-    """A pickled FrozenModel, and the way that it gets to the tasks."""
+    """A pickled Bundle, and the way that it gets to the tasks."""
 
     key: str
-    inline: bytes | None = None
-    broadcast: Any = None
+    inline: bytes = b""
+    broadcast: "Broadcast[bytes] | None" = None
     file: str | None = None
 
     def _content(self) -> bytes:
@@ -82,19 +91,18 @@ class Shipment:
 
             with open(SparkFiles.get(self.file), "rb") as file:
                 return file.read()
-        return self.inline or bytes(self.broadcast.value)
+        return bytes(self.broadcast.value) if self.broadcast else self.inline
 
-    def replica(self) -> Any:
+    def replica(self) -> "Replica":
         """Return the model, which each Python worker builds once."""
         if self.key not in _models:
             from pyspark import TaskContext
 
-            frozen = pickle.loads(self._content())
-            if frozen.recipe.initialization_hook is not None:
-                frozen.recipe.initialization_hook()
+            bundle = pickle.loads(self._content())
+            bundle.recipe.initialise(Placement())
             context = TaskContext.get()
             gpus = context.resources().get("gpu") if context else None
-            _models[self.key] = frozen.thaw(int(gpus.addresses[0]) if gpus else None)
+            _models[self.key] = bundle.build(int(gpus.addresses[0]) if gpus else None)
             while len(_models) > _MODELS_KEPT:
                 _models.popitem(last=False)
         _models.move_to_end(self.key)
@@ -109,7 +117,7 @@ class Scorer:
     batch_size: int
     model: Shipment
     route: Route | None = None
-    _predictor: Any = None
+    _predictor: "Predictor | None" = None
 
     def __call__(self, batch: pa.RecordBatch) -> pa.Array:
         """Return one prediction a row."""
@@ -136,7 +144,7 @@ class ColumnScorer:
     names: list[str]
     kind: pa.DataType
 
-    def __call__(self, columns: Any) -> pa.Array:
+    def __call__(self, columns: Iterable[pa.Array]) -> pa.Array:
         """Return the prediction column."""
         column = self.scorer(pa.RecordBatch.from_arrays(list(columns), self.names))
         try:

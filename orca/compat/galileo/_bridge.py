@@ -10,7 +10,7 @@ from orca._log import logger
 from orca._model.replica import as_list
 from orca.learn.pytorch._meters import is_number
 from orca.learn.pytorch._operator import TrainingOperator
-from orca.learn.pytorch.callbacks import Callback
+from orca.learn.pytorch.callbacks import Callback, Runner
 
 
 def _own_keys(stats: dict[str, Any]) -> dict[str, Any]:
@@ -56,7 +56,7 @@ class Hooks(Callback):
     """Calls the user's hooks, and logs."""
 
     def __init__(self, options: dict[str, Any], operator: Steps, steps: int | None) -> None:
-        self._options, self._operator, self._steps = options, operator, steps
+        self._options, self.operator, self._steps = options, operator, steps
         self.stats: dict[str, Any] = {}
         fewest = -(-(steps or 0) // options["log_max_times_per_epoch"])
         self._interval = max(options["log_steps"], fewest)
@@ -66,40 +66,40 @@ class Hooks(Callback):
         for hook in as_list(self._options["hooks"]):
             getattr(hook, name)(*arguments)
 
-    def before_train_epoch(self, runner: Any) -> None:
+    def before_train_epoch(self, runner: Runner) -> None:
         """Call ``on_epoch_begin``."""
         self.fire("on_epoch_begin", runner.epochs, self._steps)
 
-    def after_train_epoch(self, runner: Any) -> None:
+    def after_train_epoch(self, runner: Runner) -> None:
         """Call ``on_epoch_end``."""
         self.stats = _own_keys(runner.epoch_stats)
         self.fire("on_epoch_end", self.stats)
         values = {key: value for key, value in self.stats.items() if key != "epoch"}
         self._log(runner, f"Epoch {runner.epochs}", values)
 
-    def before_iter(self, runner: Any) -> None:
+    def before_iter(self, runner: Runner) -> None:
         """Call ``on_batch_begin``."""
         self.fire("on_batch_begin", runner.batch_idx + 1)
 
-    def after_iter(self, runner: Any) -> None:
+    def after_iter(self, runner: Runner) -> None:
         """Call ``on_batch_end``."""
-        outputs = self._operator.outputs
+        outputs = self.operator.outputs
         self.fire("on_batch_end", outputs)
         times, rest = divmod(runner.batch_idx + 1, self._interval)
         if not rest and times <= self._options["log_max_times_per_epoch"]:
             self._log(runner, f"Step {runner.batch_idx + 1}", _scalars(outputs))
 
-    def after_val_epoch(self, runner: Any) -> None:
+    def after_val_epoch(self, runner: Runner) -> None:
         """Log the result."""
         self.stats = _own_keys(runner.epoch_stats)
         self._log(runner, self._options["mode"].capitalize(), self.stats)
 
-    def _log(self, runner: Any, title: str, values: dict[str, Any]) -> None:
+    def _log(self, runner: Runner, title: str, values: dict[str, Any]) -> None:
         if runner.rank:
             return
         parts = [f"{key} {torch.as_tensor(value).item():.4g}" for key, value in values.items()]
         if self._options["gpu_status"]:
-            used = torch.cuda.memory_allocated() if self._operator.use_gpu else 0
+            used = torch.cuda.memory_allocated() if self.operator.use_gpu else 0
             parts.append(f"GPU memory {used >> 20} MiB")
         logger.info("%s: %s", title, ", ".join(parts))
 

@@ -1,25 +1,25 @@
-"""Where a Trainer's processes stand, and spawning those of one machine."""
+"""Where a Trainer's processes stand, and running those of one machine."""
 
 import os
-import pickle
 import socket
-import tempfile
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-import cloudpickle
 import torch
-import torch.multiprocessing
 
-from orca._backends.group import as_error
-from orca._backends.host import describe
+from orca._backends.base import WorkerLost
+from orca._backends.group import Group
+from orca._backends.local.backend import LocalProcesses
 from orca._cluster.environment import usable_cpus
-from orca._distributed.placement import Placement
+from orca._jobs.base import Job
+from orca._model.placement import Meeting, Placement
+from orca._model.settings import Recipe, Settings
+from orca._worker import Worker
 from orca.errors import WorkerError
+from orca.learn.pytorch._operator import TrainingOperator
 
-# No driver watches these processes, so they give up on each other by themselves.
+# No driver watches all machines, so their processes give up on each other by themselves.
 _PATIENCE_SECONDS = 1800
 
 
@@ -30,7 +30,7 @@ class Machines:
     rank: int
     count: int
     processes: int
-    meeting: str | tuple[str, int] | None
+    meeting: Meeting | None
 
     def place(self, local_rank: int) -> tuple[Placement, socket.socket | None]:
         """Return a process's placement and, for the very first, the socket where all meet."""
@@ -53,7 +53,7 @@ class Machines:
         ), listener
 
 
-def find_meeting(dist_url: str | None, machines: int) -> str | tuple[str, int] | None:
+def find_meeting(dist_url: str | None, machines: int) -> Meeting | None:
     """Return where the processes meet. The environment wins over ``dist_url``."""
     url = urlsplit(dist_url or "env://")
     if url.scheme not in ("tcp", "file", "env"):
@@ -71,34 +71,35 @@ def find_meeting(dist_url: str | None, machines: int) -> str | tuple[str, int] |
     return url.path if url.scheme == "file" else None
 
 
+class _Processes(LocalProcesses):
+    relays_output = False
+
+
+@dataclass(frozen=True)
+class _RunWorker(Job[int, tuple[Any, dict[str, Any]] | None]):
+    trainer: Any
+
+    def run(self, worker: Worker, hand: int) -> tuple[Any, dict[str, Any]] | None:
+        result = self.trainer.run_worker(hand)
+        return None if hand else (result, self.trainer.model.cpu().state_dict())
+
+
 def spawn(trainer: Any, machines: Machines) -> Any:
     """Call ``run_worker`` in new processes. The model takes the first one's weights."""
-    with tempfile.TemporaryDirectory(prefix="orca-") as folder:
-        machines.meeting = machines.meeting or f"{folder}/ranks"
-        Path(folder, "trainer").write_bytes(cloudpickle.dumps(trainer))
-        try:
-            torch.multiprocessing.spawn(_run, (folder,), machines.processes)
-        except torch.multiprocessing.ProcessExitedException as error:
-            failures = [pickle.loads(file.read_bytes()) for file in Path(folder).glob("failure-*")]
-            if causes := [each for each in failures if not each[1].secondary] or failures:
-                failure = as_error(*causes[0])
-                raise failure from failure.__cause__
-            rank = machines.rank * machines.processes + error.error_index
-            raise WorkerError(f"The worker of rank {rank} died: {error}", rank) from None
-        result, weights = pickle.loads(Path(folder, "result").read_bytes())
-    trainer.model.load_state_dict(weights)
-    return result
-
-
-def _run(local_rank: int, folder: str) -> None:
-    trainer = pickle.loads(Path(folder, "trainer").read_bytes())
+    settings = Settings(device="cpu", num_workers=machines.processes, timeout=_PATIENCE_SECONDS)
+    backend, failed = _Processes(Recipe(TrainingOperator), settings), True
+    offset = machines.rank * machines.processes
     try:
-        result = trainer.run_worker(local_rank)
-    except Exception as error:
-        failure = trainer.config.get("global_rank", local_rank), describe(error)
-        Path(folder, f"draft-{local_rank}").write_bytes(pickle.dumps(failure))
-        os.rename(f"{folder}/draft-{local_rank}", f"{folder}/failure-{local_rank}")
-        raise SystemExit(1) from None
-    if local_rank == 0:
-        weights = trainer.model.cpu().state_dict()
-        Path(folder, "result").write_bytes(cloudpickle.dumps((result, weights)))
+        group = Group(backend)
+        machines.meeting = machines.meeting or backend.new_meeting()
+        first = group.run(_RunWorker(trainer), range(group.size))[0]
+        failed = False
+    except (WorkerLost, WorkerError) as error:  # Its rank counts within this machine.
+        rank = offset + (error.rank or 0)
+        text = str(error).replace(f"rank {error.rank}", f"rank {rank}", 1)
+        raise WorkerError(text, rank) from error.__cause__
+    finally:
+        backend.end(force=failed)
+    assert first is not None
+    trainer.model.load_state_dict(first[1])
+    return first[0]

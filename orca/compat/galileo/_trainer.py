@@ -11,15 +11,20 @@ import torch
 from orca import _files
 from orca._arguments import check_choice, check_count
 from orca._cluster.environment import usable_cpus
-from orca._columnar.selection import Selection
 from orca._driver.display import Display
+from orca._feeds.feed import Intake
+from orca._jobs.base import Build
+from orca._jobs.calls import Evaluate, Fit
+from orca._jobs.rows import Created
 from orca._model import checkpoint_file, randomness
 from orca._model.settings import Recipe, Settings
-from orca._protocol import FitPlan, Intake, RunPlan, Saved
+from orca._protocol import Event, FitPlan, RunPlan, Saved
 from orca._worker import Worker
 from orca.compat.galileo import _bridge, _discovery, _options, _processes
 from orca.compat.galileo._parts import Module
 from orca.errors import CheckpointError
+
+_FORMAT_VERSION = 1
 
 
 class Trainer:
@@ -53,9 +58,7 @@ class Trainer:
         check_count("num_procs_per_shard", num_procs_per_shard, optional=True)
         check_choice("dist_backend", dist_backend, (None, "gloo", "nccl"))
         device = "cuda" if dist_backend == "nccl" else "auto"
-        self._settings = Settings(
-            seed=seed, device=device, collective_backend=dist_backend, split_datasets=False
-        )
+        self._settings = Settings(seed=seed, device=device, nccl=dist_backend != "gloo")
         self.model, self.inputs, self.module = model, inputs, module or Module()
         self.run_config: dict[str, Any] = {}
         self.config: dict[str, Any] = {
@@ -103,10 +106,12 @@ class Trainer:
         place, listener = self._machines.place(local_rank)
         self.config.update(global_rank=place.rank, local_rank=local_rank, is_master=not place.rank)
         self.create_client()
-        self._worker = Worker(self._on_event, listener)
+        self._worker = Worker(self._on_event)
+        self._worker.listener = listener
         recipe = Recipe(_bridge.Steps, lambda _: self.model, config={"module": self.module})
         try:
-            self._worker.start(place, recipe, self._settings, None)
+            self._worker.join(place, recipe, self._settings)
+            Build(recipe, self._settings, None).run(self._worker, None)
             return getattr(self, f"do_{self.run_config['mode']}")()
         finally:
             vars(self).pop("_worker").close()
@@ -148,14 +153,16 @@ class Trainer:
         """Return the optimizer that the keywords name."""
         return _options.make_optimizer(self.model, self.run_config)
 
-    def _prepare(self, mode: str) -> _bridge.Hooks:
-        """Give the worker its data, and return the hooks."""
-        replica, role = self._worker.replica, "train" if mode == "train" else "validation"
+    def _prepare(self, mode: str) -> tuple[Created, _bridge.Hooks]:
+        """Return the worker's data, and the hooks."""
+        replica = self._worker.replica
         limit = self._input_keywords(mode)["batch_num"] if mode == "train" else None
         with randomness.seeded(randomness.derive(replica.seed, randomness.CREATOR, replica.rank)):
             batches = _bridge.Batches(lambda: self.get_dataset(mode), limit)
-        self._worker.load_created(Intake(role, Selection(), 1), lambda config: batches)
-        return _bridge.Hooks(self.run_config, replica.operator, batches.steps)
+        assert isinstance(replica.operator, _bridge.Steps)
+        return Created(lambda _: batches), _bridge.Hooks(
+            self.run_config, replica.operator, batches.steps
+        )
 
     def _checkpoint_path(self) -> str:
         return _files.join(self.run_config["model_dir"], "checkpoint.pth")
@@ -187,13 +194,14 @@ class Trainer:
         )
         self._best = resumed["loss"] if kept else math.inf
         self._last_epoch = replica.epoch + options["num_epochs"]
-        hooks = self._prepare("train")
+        data, hooks = self._prepare("train")
         hooks.fire("on_train_begin")
-        self._worker.fit(FitPlan([hooks], last_epoch=self._last_epoch, snapshot_seconds=math.inf))
+        plan = FitPlan([hooks], last_epoch=self._last_epoch, snapshot_seconds=math.inf)
+        Fit(plan, data, Intake("train", 1)).start(self._worker, None)()
         hooks.fire("on_train_end")
         return hooks.stats
 
-    def _on_event(self, event: Any) -> None:
+    def _on_event(self, event: Event) -> None:
         if not isinstance(event, Saved) or event.stats is None:
             Display()(event)
             return
@@ -207,16 +215,19 @@ class Trainer:
         if due:
             state = event.snapshot.open()
             parts = {"state_dict": state["models"][0], "optimizer": state["optimizers"][0]}
-            checkpoint_file.write(self._checkpoint_path(), {"epoch": epoch, "loss": loss, **parts})
+            parts |= {"epoch": epoch, "loss": loss, "format_version": _FORMAT_VERSION}
+            checkpoint_file.write(self._checkpoint_path(), parts)
 
     def _run_through(self, mode: str) -> _bridge.Hooks:
         filesystem, path = _files.locate(self._checkpoint_path())
         self._restore(
             self.run_config["resume"] or (filesystem.exists(path) and self._checkpoint_path())
         )
-        hooks = self._prepare(mode)
+        data, hooks = self._prepare(mode)
         hooks.fire(f"on_{mode}_begin")
-        self._worker.evaluate(RunPlan([hooks], {"predicting": mode == "predict"}))
+        Evaluate(RunPlan([hooks], {"predicting": mode == "predict"}), data, 1).run(
+            self._worker, None
+        )
         return hooks
 
     def do_evaluate(self) -> dict[str, Any]:
@@ -228,7 +239,7 @@ class Trainer:
     def do_predict(self) -> None:
         """Predict with the checkpoint, or the model as it is, and call ``save_predict_fn``."""
         hooks = self._run_through("predict")
-        outputs = self._worker.replica.operator.predictions
+        outputs = hooks.operator.predictions
         hooks.fire("on_predict_end", outputs)
         ids, embeddings = (
             torch.cat([each[key] for each in outputs]).numpy() if outputs else np.empty(0)

@@ -10,15 +10,15 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from orca._arguments import check_choice, check_count, check_positive
 from orca._cluster.runtime import RUNTIME
 from orca._columnar.selection import Selection
-from orca._driver.controller import Controller
+from orca._driver.driver import Driver
 from orca._model import checkpoint_file
 from orca._model.settings import Settings
 from orca._protocol import RunPlan
-from orca._sources.sources import CreatorSource
 from orca.compat._accuracy import AccuracyIfClasses
-from orca.compat.raysgd import _functions
+from orca.compat.raysgd import _engine, _functions
 from orca.compat.raysgd._operator import BATCH_SIZE, TrainingOperator, with_data
 from orca.errors import WorkerError
+from orca.learn import pytorch
 from orca.learn.pytorch._construction import make_recipe
 
 
@@ -29,9 +29,7 @@ def _settings(use_gpu: Any, backend: str, use_fp16: bool, **others: Any) -> Sett
         raise ValueError('backend="nccl" needs use_gpu=True.')
     device = "auto" if use_gpu == "auto" and backend != "nccl" else "cuda" if use_gpu else "cpu"
     precision = "bf16" if use_fp16 else "32"
-    return Settings(
-        device=device, precision=precision, half_on_gpu=True, collective_backend=backend, **others
-    )
+    return Settings(device=device, precision=precision, nccl=backend != "gloo", **others)
 
 
 def _share(name: str, total: int, workers: int) -> int:
@@ -45,49 +43,51 @@ def _share(name: str, total: int, workers: int) -> int:
 class BaseTrainer:
     """What the trainers on Ray share."""
 
-    _controller: Controller
+    _driver: Driver
     _batch_size: int
+    _split = True
 
-    def _data(self) -> CreatorSource:
-        return CreatorSource(None, Selection(), self._controller.supervisor)
+    def _data(self, steps: int | None = None) -> _engine.RegisteredSource:
+        state, data = self._driver.state, _engine.Registered(None, self._split, steps)
+        return _engine.RegisteredSource(data, Selection(), state.recipe, state.settings)
 
     def _train(self, plan: RunPlan, retries: int | None, epochs: int = 1) -> list[Any]:
         check_count("num_steps", plan.num_steps, optional=True)
         check_count("max_retries", retries, 0, optional=True)
-        options: dict[str, Any] = {"batch_size": self._batch_size, "retries": retries}
-        return self._controller.fit(self._data(), None, plan, epochs=epochs, **options)
+        data, size = self._data(plan.num_steps), self._batch_size
+        return self._driver.fit(data, None, plan, epochs=epochs, batch_size=size, retries=retries)
 
     def _validate(self, plan: RunPlan) -> Any:
         check_count("num_steps", plan.num_steps, optional=True)
-        return self._controller.evaluate(self._data(), plan, self._batch_size)
+        return self._driver.evaluate(self._data(), plan, self._batch_size)
 
     def update_scheduler(self, metric: float) -> None:
         """Step each scheduler on every worker: ``ReduceLROnPlateau`` with ``metric``."""
 
-        def step(operator: Any) -> int:
+        def step(operator: pytorch.TrainingOperator) -> int:
             for scheduler in operator.schedulers:
                 scheduler.step(*[metric] * isinstance(scheduler, ReduceLROnPlateau))
             return len(operator.schedulers)
 
-        if not self._controller.apply(step)[0]:
+        if not self._driver.apply(step)[0]:
             raise ValueError("There is no scheduler to update. Pass scheduler_creator.")
 
     def get_model(self) -> Any:
         """Return a copy of the model, or a list of copies of the models."""
-        models = self._controller.get_model()
+        models = self._driver.state.get_model()
         return list(models) if isinstance(models, tuple) else models
 
     def save(self, checkpoint: Any) -> Any:
         """Write a checkpoint, and return its path."""
-        checkpoint_file.write(checkpoint, self._controller.contents())
+        checkpoint_file.write(checkpoint, self._driver.state.contents())
         return checkpoint
 
     def _load(self, checkpoint: Any) -> None:
-        self._controller.load(checkpoint_file.read(checkpoint), str(checkpoint))
+        self._driver.load(checkpoint_file.read(checkpoint), str(checkpoint))
 
     def shutdown(self, force: bool = False) -> None:
         """Release the workers."""
-        self._controller.supervisor.release(force)
+        self._driver.supervisor.release(force)
 
 
 class TorchTrainer(BaseTrainer):
@@ -123,8 +123,6 @@ class TorchTrainer(BaseTrainer):
             use_fp16,
             num_workers=num_workers,
             cpus_per_worker=num_cpus_per_worker,
-            wrap_ddp=wrap_ddp,
-            split_datasets=add_dist_sampler,
             timeout=Settings.timeout if timeout_s is None else timeout_s,
             use_tqdm=use_tqdm,
             scheduler_step_freq=scheduler_step_freq or "batch",
@@ -145,7 +143,11 @@ class TorchTrainer(BaseTrainer):
         operator = training_operator_cls or TrainingOperator
         recipe = make_recipe(operator=operator, metrics=metrics, config=config, **parts)
         recipe = dataclasses.replace(recipe, operator=with_data(operator, data_creator))
-        self._controller = Controller(recipe, settings)
+        replica, self._split = (
+            _engine.Replica if wrap_ddp else _engine.UnwrappedReplica,
+            add_dist_sampler,
+        )
+        self._driver = Driver(recipe, settings, replica=replica)
 
     def train(
         self,
@@ -175,19 +177,19 @@ class TorchTrainer(BaseTrainer):
 
     def state_dict(self) -> dict[str, Any]:
         """Return what ``save`` would write."""
-        return self._controller.contents()
+        return self._driver.state.contents()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take back what ``state_dict`` returned."""
-        self._controller.load(checkpoint_file.normalise(state_dict, "state_dict"), "state_dict")
+        self._driver.load(checkpoint_file.normalise(state_dict, "state_dict"), "state_dict")
 
     def apply_all_workers(self, fn: Callable[[], Any]) -> list[Any]:
         """Return ``fn()`` from each worker."""
-        return self._controller.apply(lambda operator: fn(), changes_state=False)
+        return self._driver.apply(lambda operator: fn(), keep=False)
 
     def apply_all_operators(self, fn: Callable[[Any], Any]) -> list[Any]:
         """Return ``fn(operator)`` from each worker."""
-        return self._controller.apply(fn)
+        return self._driver.apply(fn)
 
 
 class PyTorchTrainer(BaseTrainer):
@@ -220,7 +222,6 @@ class PyTorchTrainer(BaseTrainer):
             backend,
             use_fp16,
             num_workers=num_replicas,
-            hook_takes_place=True,
             use_tqdm=False,
             scheduler_step_freq="manual",  # The train function steps them.
         )
@@ -235,7 +236,9 @@ class PyTorchTrainer(BaseTrainer):
             initialization_hook=initialization_hook,
             config={**(config or {}), _functions.SCHEDULER_STEP: scheduler_step_freq},
         )
-        self._controller = Controller(recipe, settings)
+        self._driver = Driver(
+            _engine.RecipeWithPlace(**vars(recipe)), settings, replica=_engine.Replica
+        )
 
     def _run(self, action: Callable[[], Any]) -> dict[str, Any]:
         try:

@@ -11,23 +11,23 @@ from orca._arguments import check_choice
 from orca._model.replica import as_list, copy_together, is_instance
 from orca._model.settings import Recipe
 from orca.learn import _metric_base
-from orca.learn.pytorch._operator import TrainingOperator
+from orca.learn.pytorch._operator import Overrides, TrainingOperator
 
 _REPLACED = {
     "horovod": "the default backend, which trains with PyTorch's own DistributedDataParallel",
-    "bigdl": "the default backend, or backend='local' for one worker without Ray",
+    "bigdl": "the default backend, or backend='local' for workers on this machine, without Ray",
     "spark": "the default backend, which also takes Spark DataFrames",
 }
 
 
-def runs_in_process(backend: str) -> bool:
-    """Check ``backend``, and return whether it is the local one."""
+def backend_of(backend: str) -> str:
+    """Check ``backend``, and return which back end it names."""
     if backend in _REPLACED:
         raise ValueError(f"There is no backend={backend!r}. Use {_REPLACED[backend]}.")
     check_choice("backend", backend, ("torch_distributed", "pytorch", "ray", "local"))
     if backend == "ray":
         _warn_of_batch_size()
-    return backend == "local"
+    return "local" if backend == "local" else "ray"
 
 
 @functools.cache
@@ -49,7 +49,7 @@ def make_recipe(*, operator: Any, metrics: Any = None, config: Any = None, **par
     if config is not None and not isinstance(config, Mapping):
         raise TypeError(f"config must be a dict, not a {type(config).__name__}.")
     model, optimizer = parts.get("model"), parts.get("optimizer")
-    if model is None and operator.setup is TrainingOperator.setup:
+    if model is None and not Overrides.of(operator).setup:
         raise TypeError("Pass a model: a module, or a function f(config) that returns one.")
     given = {"model": torch.nn.Module, "optimizer": torch.optim.Optimizer}
     for name, part in parts.items():

@@ -8,6 +8,8 @@ from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any
 
+from orca._columnar.nested import plain
+
 NUM_SAMPLES = "num_samples"
 BATCH_COUNT = "batch_count"
 # True while a rank runs a borrowed batch to keep step, which no meter may count. It is ambient
@@ -18,13 +20,6 @@ discarding: ContextVar[bool] = ContextVar("discarding", default=False)
 def is_number(value: Any) -> bool:
     """Whether a value is a number, or a tensor or array that holds just one."""
     return isinstance(value, float | int | numbers.Real) or getattr(value, "shape", None) == ()
-
-
-def plain(value: Any) -> Any:
-    """Return a number of NumPy's or torch's as Python's, also inside a dict."""
-    if isinstance(value, Mapping):
-        return {key: plain(each) for key, each in value.items()}
-    return value.item() if getattr(value, "shape", None) == () else value
 
 
 class AverageMeter:
@@ -68,7 +63,7 @@ class AverageMeterCollection:
         """Add one batch's values, which stand for ``n`` samples."""
         self._update(metrics, n, {})
 
-    def _update(self, metrics: Mapping[str, Any], n: Any, masses: dict[str, Any]) -> None:
+    def _update(self, metrics: Mapping[str, Any], n: Any, masses: Mapping[str, Any]) -> None:
         if discarding.get():
             return
         self._batches += 1
@@ -88,18 +83,6 @@ class AverageMeterCollection:
             summary[key], summary[f"last_{key}"] = plain(meter.avg), plain(meter.val)
         return {**summary, **self._others}
 
-    def _masses(self) -> dict[str, Any]:
-        return {key: plain(meter.count) for key, meter in self._meters.items()}
-
-    def _state(self) -> list[Any]:
-        meters = {key: plain(vars(meter)) for key, meter in self._meters.items()}
-        return [self._batches, plain(self._samples), meters, self._others]
-
-    def _restore(self, state: list[Any]) -> None:
-        self._batches, self._samples, meters, self._others = state
-        for key, values in meters.items():
-            vars(self._meters[key]).update(values)
-
 
 class Timers:
     """Named stopwatches, whose means appear under ``profile``."""
@@ -114,13 +97,15 @@ class Timers:
         try:
             yield
         finally:
-            self._add(name, time.perf_counter() - start)
+            self.add(name, time.perf_counter() - start)
 
-    def _add(self, name: str, seconds: float) -> None:
+    def add(self, name: str, seconds: float) -> None:
+        """Count a time that was measured elsewhere."""
         entry = self._seconds.setdefault(name, [0.0, 0])
         entry[0] += seconds
         entry[1] += 1
 
-    def _drain(self) -> dict[str, float]:
+    def drain(self) -> dict[str, float]:
+        """Return the means, and start afresh."""
         timed, self._seconds = self._seconds, {}
         return {f"mean_{name}_s": total / count for name, (total, count) in timed.items()}

@@ -1,13 +1,13 @@
 """The TrainingOperator: what one worker computes."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 
 from orca._inputs import calling
-from orca._model.objective import Objective
-from orca._model.settings import Settings
 from orca.learn.pytorch._meters import AverageMeterCollection, Timers
 
 Info = dict[str, Any]
@@ -20,33 +20,36 @@ class Pass(Protocol):
         """Return ``info`` with ``batch_idx`` and ``global_step``."""
 
     def open_meters(self) -> AverageMeterCollection:
-        """Return the meters of this pass, which snapshots include."""
+        """Start the meters of this pass, which snapshots include."""
 
-    def record(self, meters: AverageMeterCollection, stats: Mapping[str, Any]) -> None:
+    def record(self, stats: Mapping[str, Any]) -> None:
         """Count the statistics of the current batch."""
 
-    def forward(self, forward_batch: Callable[..., Any], batch: Any, info: Info) -> Info:
-        """Run ``forward_batch``, follow it up as the pass requires, and return the statistics."""
+    def computing(self) -> AbstractContextManager[object]:
+        """Prepare for ``forward_batch``, which runs in the block with ``follow_up``."""
+
+    def follow_up(self, output: Any, target: Any, loss: Any) -> Info:
+        """Do what the pass requires after ``forward_batch``, and return the statistics."""
 
     def step_schedulers(self, frequency: str) -> None:
         """Step the schedulers if this is their ``scheduler_step_freq``."""
+
+    def weigh(self, loss: torch.Tensor, mass: float | torch.Tensor | None) -> None:
+        """Hear of a loss that is not a mean over rows."""
 
 
 class Services(Protocol):
     """What the engine gives an operator."""
 
-    settings: Settings
     device: torch.device
+    precision: str
+    use_tqdm: bool
     rank: int
     local_rank: int
     world_size: int
     global_step: int
     timers: Timers
-    models: list[Any]
-    optimizers: list[Any]
-    schedulers: list[Any]
-    objective: Objective
-    traits: calling.Traits
+    criterion: Any
     loaders: dict[str, Any]
     container: type | None
     current: Pass
@@ -54,22 +57,26 @@ class Services(Protocol):
     def adopt(self, kind: str, parts: Any) -> Any:
         """Take over models, optimizers, schedulers or a criterion, and return them prepared."""
 
+    def calling(self, features: Any, method: str) -> AbstractContextManager[Callable[[], Any]]:
+        """Give what calls the only model with a batch's features, and explain its failure."""
 
-class _Parts:
-    """An assignable attribute for the models, optimizers or schedulers, or for the first one."""
+    def widened(self, output: Any) -> Any:
+        """Return a model's output with what mixed precision made of it as float32."""
 
-    def __init__(self, kind: str, single: bool = False) -> None:
-        self._kind, self._single = kind, single
-        self.__doc__ = f"The first of the {kind}, or None." if single else f"All the {kind}."
+    def loss(self, output: Any, target: Any) -> torch.Tensor | None:
+        """Return the scalar loss of a batch."""
 
-    def __get__(self, operator: "TrainingOperator | None", owner: type) -> Any:
-        if operator is None:
-            return self
-        parts = getattr(operator._services, self._kind)
-        return (parts[0] if parts else None) if self._single else parts
 
-    def __set__(self, operator: "TrainingOperator", value: Any) -> None:
-        operator._services.adopt(self._kind, value)
+def _parts(kind: str, single: bool = False) -> Any:
+    def get(self: "TrainingOperator") -> Any:
+        parts = getattr(self._services, kind)
+        return (parts[0] if parts else None) if single else parts
+
+    def assign(self: "TrainingOperator", value: Any) -> None:
+        self._services.adopt(kind, value)
+
+    meaning = f"The first of the {kind}, or None." if single else f"All the {kind}."
+    return property(get, assign, doc=meaning)
 
 
 class TrainingOperator:
@@ -79,9 +86,9 @@ class TrainingOperator:
     handed a borrowed batch, whose gradients, buffer updates and meter updates are discarded.
     """
 
-    model, models = _Parts("models", single=True), _Parts("models")
-    optimizer, optimizers = _Parts("optimizers", single=True), _Parts("optimizers")
-    scheduler, schedulers = _Parts("schedulers", single=True), _Parts("schedulers")
+    model, models = _parts("models", single=True), _parts("models")
+    optimizer, optimizers = _parts("optimizers", single=True), _parts("optimizers")
+    scheduler, schedulers = _parts("schedulers", single=True), _parts("schedulers")
 
     def __init__(self, config: dict[str, Any], services: Services) -> None:
         """Called by orca. Put your own initialisation in ``setup``."""
@@ -92,8 +99,8 @@ class TrainingOperator:
         self.world_size = services.world_size
         self.device = services.device
         self.use_gpu = services.device.type == "cuda"
-        self.use_fp16 = services.settings.precision != "32"
-        self.use_tqdm = bool(services.settings.use_tqdm)
+        self.use_fp16 = services.precision != "32"
+        self.use_tqdm = services.use_tqdm
         self.timers = services.timers
 
     @property
@@ -104,7 +111,7 @@ class TrainingOperator:
     @property
     def criterion(self) -> Any:
         """The loss, or None."""
-        return self._services.objective.criterion
+        return self._services.criterion
 
     @criterion.setter
     def criterion(self, value: Any) -> None:
@@ -133,14 +140,15 @@ class TrainingOperator:
         current = self._services.current
         meters = current.open_meters()
         for batch in iterator:
-            current.record(meters, self.train_batch(batch, current.batch_info(info)))
+            current.record(self.train_batch(batch, current.batch_info(info)))
             current.step_schedulers("batch")
         current.step_schedulers("epoch")
         return meters.summary()
 
     def train_batch(self, batch: Any, batch_info: Info) -> Info:
         """Take one step, and return at least ``train_loss`` and ``num_samples``."""
-        return self._services.current.forward(self.forward_batch, batch, batch_info)
+        with (current := self._services.current).computing():
+            return current.follow_up(*self.forward_batch(batch, batch_info))
 
     def validate(self, val_iterator: Iterable[Any], info: Info, metrics: Any = None) -> Info:
         """Call ``validate_batch`` on each batch, and return ``val_loss`` and the like.
@@ -151,24 +159,27 @@ class TrainingOperator:
         current = self._services.current
         meters = current.open_meters()
         for batch in val_iterator:
-            current.record(meters, self.validate_batch(batch, current.batch_info(info)))
+            current.record(self.validate_batch(batch, current.batch_info(info)))
         summary = meters.summary()
         unwanted = {"batch_count", *(f"last_{key}" for key in summary)}
         return {key: value for key, value in summary.items() if key not in unwanted}
 
     def validate_batch(self, batch: Any, batch_info: Info) -> Info:
         """Return at least ``val_loss`` and ``num_samples`` for one batch."""
-        return self._services.current.forward(self.forward_batch, batch, batch_info)
+        with (current := self._services.current).computing():
+            return current.follow_up(*self.forward_batch(batch, batch_info))
 
     def forward_batch(self, batch: Any, batch_info: Info) -> tuple[Any, Any, Any]:
         """Return ``(output, target, loss)`` for one batch."""
         features, target = calling.split_batch(batch)
-        output = self._call_model(features, "forward_batch or validate_batch")
-        return output, target, self._services.objective(output, target)
+        with self._services.calling(features, "forward_batch or validate_batch") as forward:
+            output = self._services.widened(forward())
+        return output, target, self._services.loss(output, target)
 
     def predict_batch(self, batch: Sequence[Any]) -> Any:
         """Return the output for one batch, which is a tuple of the model's inputs."""
-        return self._call_model(batch, "predict_batch")
+        with self._services.calling(batch, "predict_batch") as forward:
+            return self._services.widened(forward())
 
     def state_dict(self) -> dict[str, Any]:
         """Return extra state to keep in checkpoints: tensors, arrays and plain values."""
@@ -177,17 +188,32 @@ class TrainingOperator:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take back what ``state_dict`` returned."""
 
-    def _call_model(self, features: Any, method: str) -> Any:
-        models = self._services.models
-        if len(models) != 1:
-            raise ValueError(
-                f"The default TrainingOperator handles one model, and there are {len(models)}. "
-                f"Subclass it, override train_batch and {method}, and pass training_operator_cls."
-            )
-        return calling.call(models[0], self._services.traits.signature, features)
 
+@dataclass(frozen=True)
+class Overrides:
+    """What an operator does in its own way."""
 
-def overrides(operator: Any, method: str) -> bool:
-    """Whether an operator has its own version of a method."""
-    own = getattr(operator, method)
-    return getattr(own, "__func__", own) is not getattr(TrainingOperator, method)
+    # Any subclass may use the models and the other components as it likes.
+    anything: bool
+    setup: bool
+    # It runs the loop of an epoch; it, or that loop, steps the optimizer.
+    epoch: bool
+    step: bool
+    # Its predictions need not be what training shows of the model's output.
+    output: bool
+
+    @classmethod
+    def of(cls, operator: TrainingOperator | type[TrainingOperator]) -> "Overrides":
+        """Look at an operator or at its class."""
+
+        def own(*names: str) -> bool:
+            methods = ((getattr(operator, n), getattr(TrainingOperator, n)) for n in names)
+            return any(getattr(method, "__func__", method) is not base for method, base in methods)
+
+        return cls(
+            anything=TrainingOperator not in (operator, type(operator)),
+            setup=own("setup"),
+            epoch=own("train_epoch"),
+            step=own("train_epoch", "train_batch"),
+            output=own("forward_batch", "predict_batch"),
+        )

@@ -1,20 +1,20 @@
 """The estimator: checks its arguments, and hands the work to the driver."""
 
 import logging
-import os
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from orca import _files
 from orca._arguments import check_count, parse_bytes, suggest
 from orca._cluster.spark_jobs import is_dataframe
 from orca._columnar.selection import Selection, parse_columns
-from orca._driver.controller import Controller
+from orca._driver.driver import Driver
 from orca._model import checkpoint_file
 from orca._model.settings import Settings
 from orca._protocol import RunPlan
-from orca._sources.sources import Source, source_for
+from orca._sources.choice import source_for
+from orca._sources.sources import Source
 from orca.data._xshards import XShards
 from orca.errors import CheckpointError, DataError
 from orca.learn.pytorch import _construction
@@ -22,9 +22,10 @@ from orca.learn.pytorch._history import History
 from orca.learn.pytorch._operator import TrainingOperator
 from orca.learn.pytorch.callbacks._base import check_callbacks
 
-__all__ = ["Estimator", "PyTorchRayEstimator"]
+if TYPE_CHECKING:
+    import pandas
 
-_Path = str | os.PathLike[str]
+__all__ = ["Estimator", "PyTorchRayEstimator"]
 
 
 class Estimator:
@@ -32,9 +33,41 @@ class Estimator:
 
     @staticmethod
     def from_torch(
-        *, model: Any = None, optimizer: Any = None, loss: Any = None, **options: Any
+        *,
+        model: Any = None,
+        optimizer: Any = None,
+        loss: Any = None,
+        metrics: Any = None,
+        scheduler_creator: Callable[..., Any] | None = None,
+        scheduler_step_freq: str = "batch",
+        training_operator_cls: type[TrainingOperator] = TrainingOperator,
+        initialization_hook: Callable[[], Any] | None = None,
+        config: Mapping[str, Any] | None = None,
+        workers_per_node: int = 1,
+        num_workers: int | None = None,
+        backend: str = "torch_distributed",
+        use_tqdm: bool | None = None,
+        seed: int | None = None,
+        device: str = "auto",
+        precision: str = "32",
+        accumulate_steps: int = 1,
+        max_grad_norm: float | None = None,
+        compile: bool = False,
+        ddp_options: Mapping[str, Any] | None = None,
+        fuse_optimizer: bool = True,
+        preprocess: Callable[[dict[str, Any]], Any] | None = None,
+        preprocess_labels: Callable[[dict[str, Any]], Any] | None = None,
+        dtypes: Mapping[str, Any] | None = None,
+        handle_invalid: str | Mapping[str, Any] = "error",
+        log_level: int | str = logging.WARNING,
+        log_to_driver: bool = True,
+        sync_stats: bool = True,
+        model_dir: _files.Location | None = None,
+        max_retries: int = 3,
+        timeout: float = 300,
+        worker_memory: str | int | None = None,
     ) -> "PyTorchRayEstimator":
-        """Return an estimator for a PyTorch model.
+        """Return an estimator for a PyTorch model. Nothing is started.
 
         Args:
             model: A module, or ``f(config)`` that gives one or a list or tuple of them.
@@ -42,14 +75,44 @@ class Estimator:
                 given module. Needed only to train.
             loss: An instance, a loss class, ``f(config)`` or ``f(output, target)``. With None the
                 model gives its own.
-            **options: The other keywords of ``PyTorchRayEstimator``.
+            metrics: One metric, a list, or a dict by name.
+            scheduler_creator: ``f(optimizer, config)``.
+            scheduler_step_freq: ``"batch"``, ``"epoch"`` or ``"manual"``.
+            training_operator_cls: A subclass of TrainingOperator, to change the computation.
+            initialization_hook: Runs on each worker, without arguments, before any creator.
+            config: Passed to the creators.
+            workers_per_node: Workers on each node, which share its cores as torch threads.
+            num_workers: Workers in all, instead of ``workers_per_node`` for every node.
+            backend: The default runs on Ray. ``"local"`` runs on this machine without it: one
+                worker in this process, or several in processes of their own.
+            use_tqdm: Show a progress bar. None means in a terminal or notebook.
+            seed: Fixes the weights, the shuffling and each rank's random numbers.
+            device: ``"auto"`` takes one GPU a worker where there are GPUs; ``"cpu"``; ``"cuda"``.
+            precision: ``"32"``, or mixed precision with ``"bf16"`` or ``"16"``.
+            accumulate_steps: Batches for each optimizer step.
+            max_grad_norm: Clip the gradients to this norm.
+            compile: Run the models through ``torch.compile``.
+            ddp_options: Keywords for DistributedDataParallel.
+            fuse_optimizer: Use torch's fused kernel where the optimizer has one.
+            preprocess: Turns a batch's feature columns, by name, into the model's input.
+            preprocess_labels: Turns its label columns into the target.
+            dtypes: The torch dtype of a column, by name.
+            handle_invalid: For null and NaN: ``"error"``, ``"skip"``, ``"keep"``, or a dict with
+                one of these or a fill value by column.
+            log_level: The level of the workers' logging.
+            log_to_driver: Show what the workers print.
+            sync_stats: Statistics always cover all workers; False only warns of that.
+            model_dir: A folder or URL where ``fit`` keeps checkpoints.
+            max_retries: How often a call restarts after losing a worker.
+            timeout: Seconds to wait for resources or for a heartbeat.
+            worker_memory: How much data a worker keeps in memory, such as ``"4g"``.
         """
-        return PyTorchRayEstimator(
-            model_creator=model, optimizer_creator=optimizer, loss_creator=loss, **options
-        )
+        given = dict(locals())
+        creators = {f"{name}_creator": given.pop(name) for name in ("model", "optimizer", "loss")}
+        return PyTorchRayEstimator(**creators, **given)
 
     @staticmethod
-    def latest_checkpoint(directory: _Path) -> str:
+    def latest_checkpoint(directory: _files.Location) -> str:
         """Return the newest whole ``.ckpt`` file in a folder or URL, or raise CheckpointError."""
         for location, _ in checkpoint_file.whole_ones(checkpoint_file.in_folder(directory)):
             return location
@@ -58,8 +121,6 @@ class Estimator:
 
 class PyTorchRayEstimator(Estimator):
     """Trains, evaluates and predicts data-parallel. Its workers start when a call needs them."""
-
-    _allows_batch_size_in_config = False
 
     def __init__(
         self,
@@ -92,48 +153,12 @@ class PyTorchRayEstimator(Estimator):
         log_level: int | str = logging.WARNING,
         log_to_driver: bool = True,
         sync_stats: bool = True,
-        model_dir: _Path | None = None,
+        model_dir: _files.Location | None = None,
         max_retries: int = 3,
         timeout: float = 300,
         worker_memory: str | int | None = None,
     ) -> None:
-        """Check the arguments. Nothing is started.
-
-        Args:
-            model_creator: As ``model`` of ``Estimator.from_torch``.
-            optimizer_creator: As its ``optimizer``.
-            loss_creator: As its ``loss``.
-            metrics: One metric, a list, or a dict by name.
-            scheduler_creator: ``f(optimizer, config)``.
-            scheduler_step_freq: ``"batch"``, ``"epoch"`` or ``"manual"``.
-            training_operator_cls: A subclass of TrainingOperator, to change the computation.
-            initialization_hook: Runs on each worker, without arguments, before any creator.
-            config: Passed to the creators.
-            workers_per_node: Workers on each node, which share its cores as torch threads.
-            num_workers: Workers in all, instead of ``workers_per_node`` for every node.
-            backend: The default runs on Ray. ``"local"`` is one worker in this process.
-            use_tqdm: Show a progress bar. None means in a terminal or notebook.
-            seed: Fixes the weights, the shuffling and each rank's random numbers.
-            device: ``"auto"`` takes one GPU a worker where there are GPUs; ``"cpu"``; ``"cuda"``.
-            precision: ``"32"``, or mixed precision with ``"bf16"`` or ``"16"``.
-            accumulate_steps: Batches for each optimizer step.
-            max_grad_norm: Clip the gradients to this norm.
-            compile: Run the models through ``torch.compile``.
-            ddp_options: Keywords for DistributedDataParallel.
-            fuse_optimizer: Use torch's fused kernel where the optimizer has one.
-            preprocess: Turns a batch's feature columns, by name, into the model's input.
-            preprocess_labels: Turns its label columns into the target.
-            dtypes: The torch dtype of a column, by name.
-            handle_invalid: For null and NaN: ``"error"``, ``"skip"``, ``"keep"``, or a dict with
-                one of these or a fill value by column.
-            log_level: The level of the workers' logging.
-            log_to_driver: Show what the workers print.
-            sync_stats: Statistics always cover all workers; False only warns of that.
-            model_dir: A folder or URL where ``fit`` keeps checkpoints.
-            max_retries: How often a call restarts after losing a worker.
-            timeout: Seconds to wait for resources or for a heartbeat.
-            worker_memory: How much data a worker keeps in memory, such as ``"4g"``.
-        """
+        """Takes the arguments of ``Estimator.from_torch``, whose first three end in _creator."""
         recipe = _construction.make_recipe(
             operator=training_operator_cls,
             model=model_creator,
@@ -146,11 +171,7 @@ class PyTorchRayEstimator(Estimator):
             preprocess=preprocess,
             preprocess_labels=preprocess_labels,
         )
-        if "batch_size" in recipe.config and not self._allows_batch_size_in_config:
-            raise ValueError(
-                "config must not have a 'batch_size'. Pass it to fit, evaluate or predict: "
-                "fit(data, batch_size=...). It counts rows a worker."
-            )
+        self._check_config(recipe.config)
         if not sync_stats:
             warnings.warn(
                 "sync_stats=False has no effect: statistics cover all workers.", stacklevel=3
@@ -176,15 +197,23 @@ class PyTorchRayEstimator(Estimator):
             worker_memory=memory,
             workers_per_node=workers_per_node,
             num_workers=num_workers,
-            in_process=_construction.runs_in_process(backend),
+            backend=_construction.backend_of(backend),
         )
         folder = None if model_dir is None else _files.normalise(model_dir)
-        self._controller = Controller(recipe, settings, folder)
+        self._driver = Driver(recipe, settings, folder)
+
+    def _check_config(self, config: dict[str, Any]) -> None:
+        if "batch_size" in config:
+            raise ValueError(
+                "config must not have a 'batch_size'. Pass it to fit, evaluate or predict: "
+                "fit(data, batch_size=...). It counts rows a worker."
+            )
 
     @property
     def num_workers(self) -> int:
         """How many workers a call runs on."""
-        return self._controller.supervisor.count_workers()
+        supervisor = self._driver.supervisor
+        return supervisor.group.size if supervisor.group else supervisor.new_backend().count()
 
     def fit(
         self,
@@ -229,14 +258,14 @@ class PyTorchRayEstimator(Estimator):
         check_count("epochs", epochs)
         check_count("batch_size", batch_size)
         check_count("max_steps", max_steps, optional=True)
-        if resume and self._controller.model_dir is None:
+        if resume and self._driver.model_dir is None:
             raise ValueError("resume=True needs the estimator's model_dir.")
         plan = RunPlan(check_callbacks(callbacks), dict(info or {}), profile, reduce_results)
         selection = self._select(feature_cols, label_cols, weight_col, new=feature_cols is not None)
         source = self._source(data, selection)
         self._check_column_settings(selection)
         validation = None if validation_data is None else self._source(validation_data, selection)
-        return self._controller.fit(
+        return self._driver.fit(
             source,
             validation,
             plan,
@@ -271,7 +300,7 @@ class PyTorchRayEstimator(Estimator):
         listed = check_callbacks(callbacks)
         plan = RunPlan(listed, dict(info or {}), profile, reduce_results, num_steps)
         source = self._source(data, self._select(feature_cols, label_cols, weight_col))
-        return self._controller.evaluate(source, plan, batch_size)
+        return self._driver.evaluate(source, plan, batch_size)
 
     def predict(
         self,
@@ -291,7 +320,7 @@ class PyTorchRayEstimator(Estimator):
         check_count("batch_size", batch_size)
         plan = RunPlan(check_callbacks(callbacks), profile=profile)
         source = self._source(data, self._features(feature_cols), labelled=False)
-        return self._controller.predict(source, plan, batch_size)
+        return self._driver.predict(source, plan, batch_size)
 
     def transform(
         self,
@@ -305,7 +334,8 @@ class PyTorchRayEstimator(Estimator):
         """Return a lazy DataFrame with predictions from the weights as they are now.
 
         It runs inside Spark's tasks, without Ray. Unless ``output_type`` gives the new column's
-        Spark type, as a stream must, a few rows are predicted at once to learn it.
+        Spark type, a few rows are predicted at once to learn it. Without rows, as in a stream, it
+        is the type that ``fit`` saw.
         """
         check_count("batch_size", batch_size)
         if not is_dataframe(df):
@@ -315,13 +345,13 @@ class PyTorchRayEstimator(Estimator):
         selection = self._features(feature_cols)
         if selection.features is None:
             raise DataError("Say which columns the model takes: pass feature_cols=[...].")
-        from orca._sources.spark import scoring as spark_scoring
+        from orca._sources.spark import scoring
 
-        model = self._controller.frozen()
-        return spark_scoring.transform(df, model, selection, batch_size, output_col, output_type)
+        model = self._driver.state.bundle()
+        return scoring.transform(df, model, selection, batch_size, output_col, output_type)
 
     def _select(self, features: Any, labels: Any, weight: Any, new: bool = False) -> Selection:
-        last = Selection() if new else self._controller.selection
+        last = Selection() if new else self._driver.state.selection
         if weight is not None and not isinstance(weight, str):
             raise TypeError(f"weight_col must be a column's name, not {weight!r}.")
         return Selection(
@@ -336,10 +366,11 @@ class PyTorchRayEstimator(Estimator):
         return Selection(chosen.features, inherited=chosen.inherited)
 
     def _source(self, data: Any, selection: Selection, labelled: bool = True) -> Source:
-        return source_for(data, selection, self._controller.supervisor, labelled)
+        state = self._driver.state
+        return source_for(data, selection, state.recipe, state.settings, labelled)
 
     def _check_column_settings(self, selection: Selection) -> None:
-        settings = self._controller.supervisor.settings
+        settings = self._driver.state.settings
         names = selection.names if selection.features else ["x", "y", *selection.names]
         for argument in ("dtypes", "handle_invalid"):
             by_column = getattr(settings, argument)
@@ -352,31 +383,53 @@ class PyTorchRayEstimator(Estimator):
                         f"{suggest(name, names)}"
                     )
 
+    def describe(self) -> "pandas.DataFrame":
+        """Return the schema that ``fit`` settled: a row for each input, label and output.
+
+        A row tells its ``columns``, its ``dtype`` and the ``shape`` of one row's value, what is
+        done about ``nulls``, and how it is ``passed``.
+        """
+        import pandas
+
+        if not (rows := list(self._driver.state.schema().describe())):
+            raise ValueError("There is no schema yet. Call fit, or load a checkpoint that has one.")
+        return pandas.DataFrame(rows)
+
     def get_model(self) -> Any:
         """Return a copy of the module, or of all the modules, unwrapped and on the CPU."""
-        return self._controller.get_model()
+        return self._driver.state.get_model()
 
     def get_state_dict(self) -> dict[str, Any]:
         """Return what ``save`` would write."""
-        return self._controller.contents()
+        return self._driver.state.contents()
 
-    def save(self, checkpoint: _Path | None = None, *, model_path: _Path | None = None) -> Any:
+    def save(
+        self,
+        checkpoint: _files.Location | None = None,
+        *,
+        model_path: _files.Location | None = None,
+    ) -> Any:
         """Write a checkpoint to a path or an fsspec URL, and return that."""
         location = _one_location(checkpoint, model_path)
-        checkpoint_file.write(location, self._controller.contents())
+        checkpoint_file.write(location, self._driver.state.contents())
         return location
 
-    def load(self, checkpoint: _Path | None = None, *, model_path: _Path | None = None) -> None:
+    def load(
+        self,
+        checkpoint: _files.Location | None = None,
+        *,
+        model_path: _files.Location | None = None,
+    ) -> None:
         """Read a checkpoint, also BigDL Orca's, or a state dict. A failure changes nothing."""
         location = _one_location(checkpoint, model_path)
-        self._controller.load(checkpoint_file.read(location), str(location))
+        self._driver.load(checkpoint_file.read(location), str(location))
 
     save_checkpoint = save
     load_checkpoint = load
 
     def shutdown(self, force: bool = False) -> None:
         """Release the workers; with ``force``, by ending their processes. The weights are kept."""
-        self._controller.supervisor.release(force)
+        self._driver.supervisor.release(force)
 
     def __enter__(self) -> Self:
         return self
@@ -385,7 +438,9 @@ class PyTorchRayEstimator(Estimator):
         self.shutdown()
 
 
-def _one_location(checkpoint: _Path | None, model_path: _Path | None) -> _Path:
+def _one_location(
+    checkpoint: _files.Location | None, model_path: _files.Location | None
+) -> _files.Location:
     location = model_path if checkpoint is None else checkpoint
     if location is None or None not in (checkpoint, model_path):
         raise TypeError("Give one path or URL, as checkpoint or as model_path.")

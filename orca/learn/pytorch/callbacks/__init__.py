@@ -3,5 +3,13 @@
 from orca.learn.pytorch.callbacks._base import Callback
 from orca.learn.pytorch.callbacks._best import EarlyStopping, ModelCheckpoint
 from orca.learn.pytorch.callbacks._loggers import MLflowCallback, TensorBoardCallback
+from orca.learn.pytorch.callbacks._runner import Runner
 
-__all__ = ["Callback", "EarlyStopping", "MLflowCallback", "ModelCheckpoint", "TensorBoardCallback"]
+__all__ = [
+    "Callback",
+    "EarlyStopping",
+    "MLflowCallback",
+    "ModelCheckpoint",
+    "Runner",
+    "TensorBoardCallback",
+]

@@ -1,9 +1,14 @@
 """The Callback class, and the half of a built-in callback that runs on the driver."""
 
 import difflib
+import functools
 from collections.abc import Callable
 from typing import Any
 
+from orca.learn.pytorch.callbacks._runner import Runner
+
+# Writes the snapshot that came with a message: to a location, with only the weights or whole.
+Save = Callable[[str, bool], None]
 HOOKS = [
     f"{when}_{what}"
     for when in ("before", "after")
@@ -17,94 +22,101 @@ class Callback:
     Attributes that hold plain values and change during ``fit`` are kept in its snapshots.
     """
 
-    def before_run(self, runner: Any) -> None:
+    def before_run(self, runner: Runner) -> None:
         """Run at the start of ``fit``, ``evaluate`` or ``predict``."""
 
-    def after_run(self, runner: Any) -> None:
+    def after_run(self, runner: Runner) -> None:
         """Run at its end."""
 
-    def before_epoch(self, runner: Any) -> None:
+    def before_epoch(self, runner: Runner) -> None:
         """Run before any pass over the data that has no hook of its own."""
 
-    def after_epoch(self, runner: Any) -> None:
+    def after_epoch(self, runner: Runner) -> None:
         """Run after any pass over the data that has no hook of its own."""
 
-    def before_iter(self, runner: Any) -> None:
+    def before_iter(self, runner: Runner) -> None:
         """Run before any batch that has no hook of its own."""
 
-    def after_iter(self, runner: Any) -> None:
+    def after_iter(self, runner: Runner) -> None:
         """Run after any batch that has no hook of its own."""
 
-    def before_train_epoch(self, runner: Any) -> None:
+    def before_train_epoch(self, runner: Runner) -> None:
         """Run before an epoch of training."""
         self.before_epoch(runner)
 
-    def after_train_epoch(self, runner: Any) -> None:
+    def after_train_epoch(self, runner: Runner) -> None:
         """Run after an epoch of training and its validation."""
         self.after_epoch(runner)
 
-    def before_train_iter(self, runner: Any) -> None:
+    def before_train_iter(self, runner: Runner) -> None:
         """Run before a batch is trained on. ``runner.batch`` may be replaced."""
         self.before_iter(runner)
 
-    def after_train_iter(self, runner: Any) -> None:
+    def after_train_iter(self, runner: Runner) -> None:
         """Run after a batch was trained on."""
         self.after_iter(runner)
 
-    def before_val_epoch(self, runner: Any) -> None:
+    def before_val_epoch(self, runner: Runner) -> None:
         """Run before validation or evaluation."""
         self.before_epoch(runner)
 
-    def after_val_epoch(self, runner: Any) -> None:
+    def after_val_epoch(self, runner: Runner) -> None:
         """Run after validation or evaluation."""
         self.after_epoch(runner)
 
-    def before_val_iter(self, runner: Any) -> None:
+    def before_val_iter(self, runner: Runner) -> None:
         """Run before a batch is evaluated."""
         self.before_iter(runner)
 
-    def after_val_iter(self, runner: Any) -> None:
+    def after_val_iter(self, runner: Runner) -> None:
         """Run after a batch was evaluated."""
         self.after_iter(runner)
 
-    def before_pred_epoch(self, runner: Any) -> None:
+    def before_pred_epoch(self, runner: Runner) -> None:
         """Run before prediction."""
         self.before_epoch(runner)
 
-    def after_pred_epoch(self, runner: Any) -> None:
+    def after_pred_epoch(self, runner: Runner) -> None:
         """Run after prediction."""
         self.after_epoch(runner)
 
-    def before_pred_iter(self, runner: Any) -> None:
+    def before_pred_iter(self, runner: Runner) -> None:
         """Run before a batch is predicted."""
         self.before_iter(runner)
 
-    def after_pred_iter(self, runner: Any) -> None:
+    def after_pred_iter(self, runner: Runner) -> None:
         """Run after a batch was predicted. ``runner.output`` may be replaced."""
         self.after_iter(runner)
-
-    def _listens_to(self, hook: str) -> bool:
-        """Whether a hook does anything, so that the others cost nothing."""
-        when, *_, unit = hook.split("_")
-        methods = (
-            (getattr(self, name), getattr(Callback, name)) for name in (hook, f"{when}_{unit}")
-        )
-        return any(getattr(own, "__func__", own) is not base for own, base in methods)
-
-    def _open_desk(self) -> "Desk | None":
-        """Return what handles this callback's messages on the driver, for one call."""
-        return None
 
 
 class Desk:
     """Does on the driver what a callback asks for. Workers may lack its disk and credentials."""
 
-    def receive(self, message: Any, save: Callable[[str, bool], None]) -> None:
-        """Handle a message. ``save(location, weights_only)`` writes the latest snapshot."""
-        raise NotImplementedError
+    def receive(self, message: Any, save: Save) -> None:
+        """Handle a message."""
 
     def close(self, succeeded: bool) -> None:
         """Finish up after the call."""
+
+
+@functools.singledispatch
+def open_desk(callback: Callback) -> Desk:
+    """Return what handles a callback's messages on the driver, for one call."""
+    return Desk()
+
+
+@functools.singledispatch
+def is_idle(callback: Callback) -> bool:
+    """Whether a built-in callback's settings leave its hooks nothing to do for each batch."""
+    return False
+
+
+def listens_to(callback: Callback, hook: str) -> bool:
+    """Whether a hook that runs each batch does anything, so that the others cost nothing."""
+    names = (hook, f"{hook.partition('_')[0]}_iter")
+    methods = ((getattr(callback, name), getattr(Callback, name)) for name in names)
+    own = any(getattr(method, "__func__", method) is not base for method, base in methods)
+    return own and not (hook == "after_train_iter" and is_idle(callback))
 
 
 def check_callbacks(callbacks: Any) -> list[Callback]:

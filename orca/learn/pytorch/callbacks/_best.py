@@ -3,23 +3,23 @@
 import contextlib
 import math
 import os
-from collections.abc import Callable
 from typing import Any
 
 from orca import _files
 from orca._arguments import check_choice, check_count, suggest
-from orca.learn.pytorch.callbacks._base import Callback, Desk
+from orca.learn.pytorch.callbacks._base import Callback, Desk, Save, is_idle, open_desk
+from orca.learn.pytorch.callbacks._runner import Runner, link_of
 
 
-def _badness(callback: Any, runner: Any) -> float:
+def _badness(callback: "EarlyStopping | ModelCheckpoint", runner: Runner) -> float:
     """Return the watched statistic of this epoch, signed so that lower is better."""
-    name, key, stats = type(callback).__name__, callback.monitor, runner.epoch_stats
+    name, key, stats = type(callback).__name__, str(callback.monitor), runner.epoch_stats
     if key not in stats:
         hint = " Pass validation_data to fit." * (
             key.startswith("val_") and "val_loss" not in stats
         )
         raise ValueError(f"{name} watches {key!r}, which fit lacks. {suggest(key, stats)}{hint}")
-    higher = runner._higher_is_better(key) if callback.mode is None else callback.mode == "max"
+    higher = callback.mode == "max" if callback.mode else link_of(runner).higher_is_better(key)
     if higher is None:
         raise ValueError(
             f"{name} cannot tell which way {key!r} improves. Pass mode='min' or 'max'."
@@ -52,25 +52,25 @@ class EarlyStopping(Callback):
         self.min_delta = min_delta
         self.restore_best = restore_best
 
-    def before_run(self, runner: Any) -> None:
+    def before_run(self, runner: Runner) -> None:
         """Start afresh."""
         self._best, self._waited = math.inf, 0
-        self._weights: Any = None
+        self._weights: dict[str, Any] | None = None
 
-    def after_train_epoch(self, runner: Any) -> None:
+    def after_train_epoch(self, runner: Runner) -> None:
         """Note an improvement, or run out of patience."""
         value = _badness(self, runner)
         if value < self._best - self.min_delta:
             self._best, self._waited = value, 0
-            self._weights = runner._copy_weights() if self.restore_best else None
+            self._weights = link_of(runner).copy_weights() if self.restore_best else None
         else:
             self._waited += 1
             runner.stop = runner.stop or self._waited >= self.patience
 
-    def after_run(self, runner: Any) -> None:
+    def after_run(self, runner: Runner) -> None:
         """Go back to the best weights."""
         if self.restore_best and self._best < math.inf:
-            runner._restore_weights(self._weights)
+            link_of(runner).restore_weights(self._weights)
 
 
 class ModelCheckpoint(Callback):
@@ -111,35 +111,31 @@ class ModelCheckpoint(Callback):
         self.mode = mode
         self.keep = keep
 
-    def _listens_to(self, hook: str) -> bool:
-        unused = hook == "after_train_iter" and self.by_epoch and type(self) is ModelCheckpoint
-        return not unused and super()._listens_to(hook)
-
-    def before_run(self, runner: Any) -> None:
+    def before_run(self, runner: Runner) -> None:
         """Start afresh."""
         self._kept: dict[str, float] = {}
         self._last_step = runner.global_step
 
-    def after_train_iter(self, runner: Any) -> None:
+    def after_train_iter(self, runner: Runner) -> None:
         """Write a checkpoint if steps are counted and one is due."""
         step, self._last_step = self._last_step, runner.global_step
         due = step != runner.global_step and runner.global_step % abs(self.interval) == 0
         if due and not self.by_epoch:
             self._save(runner, runner.epochs + 1, -runner.global_step)
 
-    def after_train_epoch(self, runner: Any) -> None:
+    def after_train_epoch(self, runner: Runner) -> None:
         """Write a checkpoint if epochs are counted and one is due."""
         if self.by_epoch and runner.epochs % abs(self.interval) == 0:
             rank = _badness(self, runner) if self.monitor else -runner.global_step
             self._save(runner, runner.epochs, rank)
 
-    def after_run(self, runner: Any) -> None:
+    def after_run(self, runner: Runner) -> None:
         """Write ``last.ckpt``."""
         if runner.num_epochs:
             last = _files.join(self.filepath.rpartition("/")[0], "last.ckpt")
-            runner._post(self, (last, self.save_weights_only, []), with_snapshot=True)
+            link_of(runner).post(self, (last, self.save_weights_only, []), with_snapshot=True)
 
-    def _save(self, runner: Any, epoch: int, badness: float) -> None:
+    def _save(self, runner: Runner, epoch: int, badness: float) -> None:
         location = self.filepath.replace("{epoch}", f"epoch={epoch}")
         location = location.replace("{iter}", f"iter={runner.global_step}")
         location = location.removesuffix(".ckpt") + ".ckpt"
@@ -149,16 +145,17 @@ class ModelCheckpoint(Callback):
         ordered = sorted({**self._kept, location: badness}.items(), key=lambda item: item[1])
         self._kept = dict(ordered[: self.keep])
         dropped = [name for name, _ in ordered if name not in self._kept]
-        runner._post(self, (location, self.save_weights_only, dropped), with_snapshot=True)
-
-    def _open_desk(self) -> Desk:
-        return _CheckpointDesk()
+        link_of(runner).post(self, (location, self.save_weights_only, dropped), with_snapshot=True)
 
 
 class _CheckpointDesk(Desk):
-    def receive(self, message: Any, save: Callable[[str, bool], None]) -> None:
+    def receive(self, message: tuple[str, bool, list[str]], save: Save) -> None:
         location, weights_only, dropped = message
         save(location, weights_only)
         for filesystem, path in map(_files.locate, dropped):
             with contextlib.suppress(FileNotFoundError):
                 filesystem.rm_file(path)
+
+
+open_desk.register(ModelCheckpoint, lambda _: _CheckpointDesk())
+is_idle.register(ModelCheckpoint, lambda each: type(each) is ModelCheckpoint and each.by_epoch)

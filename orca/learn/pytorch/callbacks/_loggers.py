@@ -5,13 +5,15 @@ import os
 import re
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from types import ModuleType
 from typing import Any
 
 from orca import _files
 from orca._arguments import check_choice, check_count
 from orca.learn.pytorch._meters import is_number
-from orca.learn.pytorch.callbacks._base import Callback, Desk
+from orca.learn.pytorch.callbacks._base import Callback, Desk, Save, is_idle, open_desk
+from orca.learn.pytorch.callbacks._runner import Runner, link_of
 
 
 def _numbers(stats: Mapping[str, Any], prefix: str = "") -> dict[str, float]:
@@ -24,7 +26,7 @@ def _numbers(stats: Mapping[str, Any], prefix: str = "") -> dict[str, float]:
     return flat
 
 
-def _need(module: str, package: str) -> Any:
+def _need(module: str, package: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError:
@@ -32,14 +34,14 @@ def _need(module: str, package: str) -> Any:
 
 
 class _Logger(Callback):
-    def after_train_epoch(self, runner: Any) -> None:
+    def after_train_epoch(self, runner: Runner) -> None:
         """Report the epoch's statistics."""
-        runner._post(self, (runner.epochs, _numbers(runner.epoch_stats)))
+        link_of(runner).post(self, (runner.epochs, _numbers(runner.epoch_stats)))
 
-    def after_val_epoch(self, runner: Any) -> None:
+    def after_val_epoch(self, runner: Runner) -> None:
         """Report the result of ``evaluate``. In ``fit``, validation is part of the epoch's."""
         if not runner.num_epochs:
-            runner._post(self, (runner.epochs, _numbers(runner.epoch_stats, "evaluate/")))
+            link_of(runner).post(self, (runner.epochs, _numbers(runner.epoch_stats, "evaluate/")))
 
 
 class TensorBoardCallback(_Logger):
@@ -56,18 +58,11 @@ class TensorBoardCallback(_Logger):
         self.log_dir = _files.normalise(log_dir)
         self.freq = freq
 
-    def _listens_to(self, hook: str) -> bool:
-        unused = hook == "after_train_iter" and self.freq == "epoch"
-        return not (unused and type(self) is TensorBoardCallback) and super()._listens_to(hook)
-
-    def after_train_iter(self, runner: Any) -> None:
+    def after_train_iter(self, runner: Runner) -> None:
         """Report the batch's loss, if one is due."""
         every = 1 if isinstance(self.freq, str) else self.freq
         if self.freq != "epoch" and runner.loss is not None and runner.global_step % every == 0:
-            runner._post(self, (runner.global_step, {"batch_loss": runner.loss.item()}))
-
-    def _open_desk(self) -> Desk:
-        return _TensorBoardDesk(self.log_dir)
+            link_of(runner).post(self, (runner.global_step, {"batch_loss": runner.loss.item()}))
 
 
 class _TensorBoardDesk(Desk):
@@ -81,7 +76,7 @@ class _TensorBoardDesk(Desk):
         self._writer = board.SummaryWriter(self._draft.name if self._draft else path)
         self._published = time.monotonic()
 
-    def receive(self, message: Any, save: Callable[[str, bool], None]) -> None:
+    def receive(self, message: tuple[int, dict[str, float]], save: Save) -> None:
         step, values = message
         for key, value in values.items():
             self._writer.add_scalar(key, value, step)
@@ -105,9 +100,6 @@ class _TensorBoardDesk(Desk):
 class MLflowCallback(_Logger):
     """Log each epoch's statistics into the active MLflow run, or else into a new one."""
 
-    def _open_desk(self) -> Desk:
-        return _MLflowDesk()
-
 
 class _MLflowDesk(Desk):
     def __init__(self) -> None:
@@ -116,7 +108,7 @@ class _MLflowDesk(Desk):
         if self._own_run:
             self._mlflow.start_run()
 
-    def receive(self, message: Any, save: Callable[[str, bool], None]) -> None:
+    def receive(self, message: tuple[int, dict[str, float]], save: Save) -> None:
         step, values = message
         allowed = {re.sub(r"[^\w\-. /]", "_", key): value for key, value in values.items()}
         self._mlflow.log_metrics(allowed, step=step)
@@ -124,3 +116,10 @@ class _MLflowDesk(Desk):
     def close(self, succeeded: bool) -> None:
         if self._own_run:
             self._mlflow.end_run("FINISHED" if succeeded else "FAILED")
+
+
+open_desk.register(TensorBoardCallback, lambda each: _TensorBoardDesk(each.log_dir))
+open_desk.register(MLflowCallback, lambda _: _MLflowDesk())
+is_idle.register(
+    TensorBoardCallback, lambda c: type(c) is TensorBoardCallback and c.freq == "epoch"
+)

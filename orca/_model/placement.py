@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+# Where ranks meet: a file, or an address and a port.
+Meeting = str | tuple[str, int]
+
 
 @dataclass(frozen=True)
 class Placement:
@@ -10,9 +13,9 @@ class Placement:
     rank: int = 0
     # For each rank, a name that ranks on the same host share.
     hosts: tuple[str, ...] = ("here",)
-    # This rank's own address, and where all ranks meet: a file, or an address and a port.
+    # This rank's own address, and where it meets the others.
     address: str = "127.0.0.1"
-    meeting: str | tuple[str, int] | None = None
+    meeting: Meeting | None = None
     # The cores of this host, to be shared out. None leaves torch's threads alone.
     cores: int | None = None
     # The index of the GPU to use, or None for the CPU.

@@ -1,0 +1,103 @@
+"""What a back end is: it launches workers, sends them jobs, polls them and ends them."""
+
+import abc
+import contextlib
+import pickle
+import threading
+import uuid
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from orca._cluster import shipping
+from orca._jobs.base import Hand, Job, Result
+from orca._model.placement import Placement
+from orca._model.settings import Recipe, Settings
+from orca._protocol import Emit, Failed, Report
+from orca.errors import CheckpointError, ClusterError, DataError, OrcaError, WorkerError
+
+if TYPE_CHECKING:
+    from pyspark.sql import SparkSession
+
+
+class WorkerLost(Exception):  # noqa: N818
+    """A worker died or fell silent. Unlike an error in its code, that is worth another try."""
+
+    def __init__(self, rank: int, reason: str) -> None:
+        super().__init__(f"The worker of rank {rank} {reason}")
+        self.rank = rank
+
+
+class Backend(abc.ABC):
+    """The workers of one group. Making it starts nothing. Watching them is the Group's job."""
+
+    # A private folder for the ranks to meet in, if they all run on this machine.
+    folder: str | None = None
+    # Whether they listen on this machine's loopback only.
+    on_loopback = True
+
+    def __init__(self, recipe: Recipe, settings: Settings) -> None:
+        self.recipe, self.settings = recipe, settings
+        # Held during a call. Between calls the workers may be ended, to make way for others.
+        self.in_use = threading.Lock()
+        self.ended = False
+
+    def count(self) -> int:
+        """Return how many workers it would launch."""
+        return self.settings.num_workers or self.settings.workers_per_node
+
+    def new_meeting(self) -> str | None:
+        """Return a file that ranks can meet at once, if they have a folder."""
+        return self.folder and f"{self.folder}/ranks-{uuid.uuid4().hex}"
+
+    def require_sendable(self, named: Mapping[str, object]) -> None:
+        """Raise for any of the user's values that could not reach the workers."""
+        shipping.require_picklable(named)
+
+    def require_room_for(self, session: "SparkSession") -> None:  # noqa: B027
+        """Raise if the workers leave Spark no slot for the tasks that feed them."""
+
+    @abc.abstractmethod
+    def launch(self, session: "SparkSession | None", emit: Emit) -> list[Placement]:
+        """Start the workers. Only events that no poll could wait for go to ``emit``."""
+
+    @abc.abstractmethod
+    def send(self, job: Job[Hand, Result], hands: Sequence[Hand]) -> None:
+        """Start a job on all ranks. It ends with a Done or a Failed among each one's events."""
+
+    @abc.abstractmethod
+    def poll(self, ranks: Collection[int], seconds: float) -> dict[int, Report]:
+        """Return those reports that come within a moment, or raise WorkerLost.
+
+        A rank reports at its next event, or ``seconds`` after it was first asked.
+        """
+
+    @abc.abstractmethod
+    def finish(self) -> None:
+        """Tell the workers that Spark's tasks are done. Any thread may call this."""
+
+    @abc.abstractmethod
+    def end(self, force: bool = False) -> None:
+        """Release the workers. It waits for nothing, as the garbage collector may call it."""
+
+
+def as_error(rank: int, failure: Failed, cause: BaseException | None = None) -> OrcaError:
+    """Return a worker's failure as the error to raise on the driver."""
+    if cause is None and failure.pickled is not None:
+        with contextlib.suppress(Exception):  # Not every exception survives pickling.
+            cause = pickle.loads(failure.pickled)
+    for kind in (DataError, CheckpointError, ClusterError):
+        if isinstance(cause, kind):
+            return kind(str(cause))
+    error = WorkerError(
+        f"The worker of rank {rank} failed: {failure.summary}\n\n{failure.traceback}", rank
+    )
+    error.__cause__ = cause or RuntimeError(failure.summary)
+    return error
+
+
+def later(seconds: float, action: Callable[[], None]) -> None:
+    """Do something after a while, unless the program ends first."""
+    timer = threading.Timer(seconds, action)
+    timer.daemon = True
+    with contextlib.suppress(RuntimeError):  # Python is exiting, and the workers go with it.
+        timer.start()

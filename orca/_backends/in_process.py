@@ -1,0 +1,52 @@
+"""One worker on the caller's own thread, where a debugger works."""
+
+import bdb
+from collections.abc import Collection, Mapping, Sequence
+
+import torch
+
+from orca._backends.base import Backend, as_error
+from orca._backends.host import describe
+from orca._jobs.base import Hand, Job, Result
+from orca._model.placement import Placement
+from orca._protocol import Done, Emit, Event, Report
+from orca._worker import Worker
+from orca.errors import OrcaError
+
+
+class InProcess(Backend):
+    """Sending a job runs it."""
+
+    def require_sendable(self, named: Mapping[str, object]) -> None:
+        """Accept anything, as nothing is pickled."""
+
+    def launch(self, session: object, emit: Emit) -> list[Placement]:
+        """Make the worker."""
+        self._worker = Worker(emit)
+        self._events: list[Event] = []
+        gpu = torch.cuda.is_available() and self.settings.device != "cpu"
+        return [Placement(gpu=torch.cuda.current_device() if gpu else None)]
+
+    def send(self, job: Job[Hand, Result], hands: Sequence[Hand]) -> None:
+        """Run a job, and raise its error as one that still has its frames."""
+        try:
+            with self._worker.at_work():
+                self._events.append(Done(job.start(self._worker, hands[0])()))
+        except (OrcaError, bdb.BdbQuit):
+            raise
+        except Exception as error:
+            raise as_error(0, describe(error), error) from error
+
+    def poll(self, ranks: Collection[int], seconds: float) -> dict[int, Report]:
+        """Return the last job's result."""
+        events, self._events = self._events, []
+        return {0: Report(events, None, self._worker.received)}
+
+    def finish(self) -> None:
+        """Tell the worker that Spark's tasks are done."""
+        self._worker.finished.set()
+
+    def end(self, force: bool = False) -> None:
+        """Drop the worker."""
+        self.ended = True
+        self._worker.close()

@@ -1,0 +1,219 @@
+"""One process of this machine a rank."""
+
+import contextlib
+import os
+import selectors
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Collection, Iterator, Sequence
+
+import psutil
+import torch
+
+from orca._backends.base import Backend, WorkerLost, later
+from orca._backends.local.link import Link
+from orca._cluster import shipping
+from orca._cluster.environment import usable_cpus
+from orca._cluster.runtime import RUNTIME
+from orca._jobs.base import Hand, Job, Result
+from orca._model.placement import Placement
+from orca._model.settings import Recipe, Settings
+from orca._protocol import Emit, Report
+from orca.errors import ClusterError
+
+# The nursery stays this long without ranks, as importing torch is most of what starting costs.
+_WARM_SECONDS = 30.0
+# By then a rank that was released has ended, unless it is stuck.
+_KILL_SECONDS = 10.0
+_PROGRAM = """
+import sys
+descriptor, driver, folder, *sys.path[:] = sys.argv[1:]
+from orca._backends.local.nursery import main
+main(int(descriptor), int(driver), folder)
+"""
+
+
+class _Nursery:
+    """The driver's side of the process that forks the ranks."""
+
+    def __init__(self) -> None:
+        self.folder = ""
+        self._process: subprocess.Popen[bytes] | None = None
+        self._users: set[LocalProcesses] = set()
+        self._idle_since = 0.0
+        self._lock = threading.RLock()
+
+    def fork(self, user: "LocalProcesses", output: list[int]) -> socket.socket:
+        """Have a rank started that writes to these descriptors, and return the way to it."""
+        with self._lock:
+            if self._process is None or self._process.poll() is not None:
+                self._start()
+            self._users.add(user)
+            near, far = socket.socketpair()
+            with far, contextlib.suppress(OSError):  # The link then shows that no rank came.
+                socket.send_fds(self._control, [b"r"], [far.fileno(), *output])
+            return near
+
+    def _start(self) -> None:
+        if not (self._users and os.path.isdir(self.folder)):
+            shutil.rmtree(self.folder, ignore_errors=True)
+            self.folder = tempfile.mkdtemp(prefix="orca-")
+        self._control, far = socket.socketpair()
+        RUNTIME.on_stop(self.stop)
+        arguments = [str(far.fileno()), str(os.getpid()), self.folder, *map(str, sys.path)]
+        with far:
+            self._process = subprocess.Popen(
+                [sys.executable, "-u", "-c", _PROGRAM, *arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                pass_fds=[far.fileno()],
+                start_new_session=True,  # Ctrl-C is for the driver to act on.
+            )
+
+    def leave(self, user: "LocalProcesses") -> None:
+        """Note that a group needs it no longer."""
+        self._users.discard(user)
+        self._idle_since = time.monotonic()
+        later(_WARM_SECONDS, self._expire)
+
+    def _expire(self) -> None:
+        with self._lock:
+            if not self._users and time.monotonic() >= self._idle_since + _WARM_SECONDS:
+                self.stop()
+
+    def stop(self) -> None:
+        """End it, and all ranks."""
+        with self._lock:
+            for user in list(self._users):
+                user.end(force=True)
+            process, self._process = self._process, None
+            if process is not None:
+                Link(self._control).close()
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(1)
+                process.kill()  # It may still be importing.
+                process.wait()
+                shutil.rmtree(self.folder, ignore_errors=True)
+
+
+_NURSERY = _Nursery()
+
+
+class LocalProcesses(Backend):
+    """The ranks are forked from one process that has imported torch."""
+
+    # Whether their output goes through the driver, which marks each line with its rank.
+    relays_output = True
+
+    def __init__(self, recipe: Recipe, settings: Settings) -> None:
+        super().__init__(recipe, settings)
+        self._links: list[Link] = []
+        self._processes: list[psutil.Process] = []
+        # The ranks whose polls have not been answered.
+        self._asked: set[int] = set()
+
+    def launch(self, session: object, emit: Emit) -> list[Placement]:
+        """Start the processes, each with a GPU if there are any."""
+        count, settings = self.count(), self.settings
+        gpus = 0 if settings.device == "cpu" else torch.cuda.device_count()
+        if gpus < count and (gpus or settings.device == "cuda"):
+            raise ClusterError(
+                f"{count} workers need {count} GPUs, but this machine has {gpus}. "
+                'Use fewer workers, or pass device="cpu".'
+            )
+        try:
+            self._start(count)
+        except BaseException:
+            self.end(force=True)
+            raise
+        cpus = usable_cpus()
+        cores = min(RUNTIME.options.cores or cpus, cpus)
+        return [
+            Placement(
+                r, ("here",) * count, cores=cores, gpu=r if gpus else None, spin=count <= cpus
+            )
+            for r in range(count)
+        ]
+
+    def _start(self, count: int) -> None:
+        settings = self.settings
+        with open(os.devnull, "wb") as nowhere:
+            output = [1, 2] if settings.log_to_driver else [nowhere.fileno()] * 2
+            for _ in range(count):
+                self._links.append(Link(_NURSERY.fork(self, output)))
+        self.folder = _NURSERY.folder
+        for rank, link in enumerate(self._links):
+            with self._reaching(rank):
+                link.end.settimeout(max(settings.timeout, 60))
+                self._processes.append(psutil.Process(*link.receive()))
+                link.send(dict(os.environ), sys.path, os.getcwd(), sys.argv)
+                link.receive()
+                link.end.settimeout(settings.timeout)
+                if self.relays_output:
+                    link.send("enlist", rank, settings.log_level, settings.log_to_driver)
+
+    @contextlib.contextmanager
+    def _reaching(self, rank: int) -> Iterator[None]:
+        try:
+            yield
+        except TimeoutError:
+            raise WorkerLost(rank, f"has been silent for {self.settings.timeout:g} s") from None
+        except (ConnectionError, psutil.Error):
+            started = rank < len(self._processes)
+            fate = f"(pid {self._processes[rank].pid}) died" if started else "could not start"
+            raise WorkerLost(rank, fate) from None
+
+    def send(self, job: Job[Hand, Result], hands: Sequence[Hand]) -> None:
+        """Start a job."""
+        packed = shipping.pack(job)
+        for rank, (link, hand) in enumerate(zip(self._links, hands, strict=True)):
+            with self._reaching(rank):
+                link.send("run", packed, hand)
+
+    def poll(self, ranks: Collection[int], seconds: float) -> dict[int, Report]:
+        """Return the reports that come within a moment."""
+        reports = {}
+        with selectors.PollSelector() as waiting:
+            for rank in ranks:
+                with self._reaching(rank):
+                    # A DataLoader's processes hold a dead rank's link open.
+                    if self.ended or not self._processes[rank].is_running():
+                        raise ConnectionResetError
+                    if rank not in self._asked:
+                        self._links[rank].send("poll", seconds)
+                        self._asked.add(rank)
+                waiting.register(self._links[rank], selectors.EVENT_READ, rank)
+            for key, _ in waiting.select(0.2):
+                with self._reaching(key.data):
+                    (reports[key.data],) = self._links[key.data].receive()
+                self._asked.discard(key.data)
+        return reports
+
+    def finish(self) -> None:
+        """Tell the workers that Spark's tasks are done. The next poll shows any that has gone."""
+        for link in self._links:
+            with contextlib.suppress(OSError, ValueError):
+                link.send("finish")
+
+    def end(self, force: bool = False) -> None:
+        """Hang up, at which the processes exit."""
+        if self.ended:
+            return
+        self.ended = True
+        if force:
+            self._kill()
+        else:
+            later(_KILL_SECONDS, self._kill)
+        for link in self._links:
+            link.close()
+        _NURSERY.leave(self)
+
+    def _kill(self) -> None:
+        for process in self._processes:
+            with contextlib.suppress(psutil.Error):  # It never signals an id given out again.
+                process.kill()

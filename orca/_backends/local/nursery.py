@@ -1,0 +1,119 @@
+"""The process that imports torch once and forks the ranks, and the life of each rank.
+
+It is no fork of the driver, and never imports the user's script. So it inherits no thread of
+Spark's or CUDA's, and a script needs no ``__main__`` guard. It ends all that it started once the
+driver has gone, however that went.
+"""
+
+import contextlib
+import os
+import queue
+import select
+import shutil
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+from typing import NoReturn
+
+from orca._backends.host import Host, import_worker
+from orca._backends.local.link import Link
+
+# A rank that has been released gets this long to close the user's files.
+_GRACE_SECONDS = 5.0
+
+
+def main(descriptor: int, driver: int, folder: str) -> None:
+    """Fork a rank for each link that the driver sends."""
+    ranks: set[int] = set()
+    try:
+        with contextlib.suppress(Exception):  # A rank's first job then tells the driver why.
+            import_worker()
+        control = socket.socket(fileno=descriptor)
+        while os.getppid() == driver:
+            _reap(ranks)
+            if select.select([control], [], [], 0.2)[0]:
+                if not (descriptors := socket.recv_fds(control, 1, 3)[1]):
+                    break
+                if (pid := os.fork()) == 0:
+                    control.close()
+                    _live(*descriptors)
+                with contextlib.suppress(OSError):
+                    os.setpgid(pid, pid)
+                ranks.add(pid)
+                for each in descriptors:
+                    os.close(each)
+    finally:
+        for pid in ranks:
+            _end(pid)
+        shutil.rmtree(folder, ignore_errors=True)
+    os._exit(0)
+
+
+def _reap(ranks: set[int]) -> None:
+    while ranks and (ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)):
+        ranks.discard(ended.si_pid)
+        _end(ended.si_pid)
+
+
+def _end(pid: int) -> None:
+    """End a rank with its DataLoaders' processes. Until it is reaped, no other can have its id."""
+    with contextlib.suppress(OSError):
+        os.killpg(pid, signal.SIGKILL)
+    os.waitpid(pid, 0)
+
+
+def _live(descriptor: int, stdout: int, stderr: int) -> NoReturn:
+    """Be a rank, with the driver's surroundings as they are now. Jobs run on the main thread."""
+    try:
+        import numpy as np
+        import torch
+
+        for given, standard in ((stdout, 1), (stderr, 2)):
+            os.dup2(given, standard)
+            os.close(given)
+        os.set_inheritable(descriptor, False)
+        link, host = Link(socket.socket(fileno=descriptor)), Host()
+        link.send(os.getpid())
+        environment, sys.path[:], folder, sys.argv[:] = link.receive()
+        os.environ.clear()
+        os.environ.update(environment)
+        os.chdir(folder)
+        torch.seed()  # Or all forks would draw the same numbers.
+        np.random.seed()
+        link.send()
+        jobs: queue.SimpleQueue[tuple[bytes, object] | None] = queue.SimpleQueue()
+        threading.Thread(target=_answer, args=(link, host, jobs), daemon=True).start()
+        while job := jobs.get():
+            host.run(*job)
+            del job
+        host.clear()
+    except ConnectionError:
+        pass  # The driver gave up on this rank before it began.
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(0)
+
+
+def _answer(link: Link, host: Host, jobs: "queue.SimpleQueue[tuple[bytes, object] | None]") -> None:
+    try:
+        with contextlib.suppress(OSError):
+            while True:
+                match link.receive():
+                    case ("run", packed, hand):
+                        jobs.put((packed, hand))
+                        del packed, hand
+                    case ("poll", seconds):
+                        link.send(host.poll(seconds))
+                    case (method, *arguments):
+                        getattr(host, method)(*arguments)
+        host.interrupt()
+        jobs.put(None)
+        time.sleep(_GRACE_SECONDS)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(0)

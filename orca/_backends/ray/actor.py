@@ -1,0 +1,52 @@
+"""What runs in a Ray actor, which may serve one group after another."""
+
+import os
+import sys
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+
+from orca._backends.host import Host
+from orca._protocol import Report
+
+# A job that is told to stop gets this long before its process exits instead.
+_GRACE_SECONDS = 1.0
+
+
+class ActorHost(Host):
+    """Ray calls it on the main thread, so its jobs run on another."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._thread = ThreadPoolExecutor(1, "orca-job")
+        self._job: Future[None] | None = None
+        self._environment = dict(os.environ)
+
+    def enter(self, folder: str) -> None:
+        """Work in the driver's folder."""
+        os.chdir(folder)
+
+    def submit(self, packed: bytes, hand: list[object]) -> Report:
+        """Start a job, and poll."""
+        self._job = self._thread.submit(self.run, packed, *hand)
+        return self.poll(0.1)
+
+    def reset(self) -> None:
+        """Become as new for the next group, or exit if that cannot be done at once."""
+        self.interrupt()
+        if self._job is not None and wait([self._job], _GRACE_SECONDS).not_done:
+            os._exit(0)
+        try:
+            self._thread.submit(self._scrub).result(10 * _GRACE_SECONDS)
+        except Exception:
+            os._exit(0)
+
+    def _scrub(self) -> None:
+        self.clear()
+        os.environ.clear()
+        os.environ.update(self._environment)
+        if torch := sys.modules.get("torch"):
+            torch.set_default_dtype(torch.float32)
+            torch.set_grad_enabled(True)
+            torch.autograd.set_detect_anomaly(False)
+            if torch.are_deterministic_algorithms_enabled():
+                torch.use_deterministic_algorithms(False)
+            torch.seed()

@@ -1,0 +1,198 @@
+"""Carries out ``fit``, ``evaluate`` and ``predict``. The estimator and the front ends use it."""
+
+import contextlib
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from orca._cluster import spark_jobs
+from orca._columnar.selection import Selection
+from orca._distributed.replica import TrainingReplica
+from orca._driver import checkpoints, prediction
+from orca._driver.display import Display
+from orca._driver.state import State
+from orca._driver.supervisor import Call, Supervisor
+from orca._feeds.feed import Intake
+from orca._jobs.base import Apply, TakeSnapshot
+from orca._jobs.calls import Evaluate, Fit
+from orca._log import logger
+from orca._model import checkpoint_file
+from orca._model.settings import Recipe, Settings
+from orca._model.snapshot import Snapshot
+from orca._protocol import Event, FitPlan, Post, RunPlan, Saved, Stats
+from orca._sources.sources import Source
+from orca._training import statistics
+from orca.data._xshards import XShards
+from orca.learn.pytorch._history import History
+from orca.learn.pytorch._operator import TrainingOperator
+from orca.learn.pytorch.callbacks._base import Desk, open_desk
+
+# How often a long epoch is snapshotted.
+SNAPSHOT_SECONDS = 60.0
+_LOADER_KEYS = ("drop_last", "collate_fn", "sampler", "batch_sampler", "num_workers", "pin_memory")
+
+
+class Driver:
+    """Runs one call at a time, and starts it again whenever its workers are replaced."""
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        settings: Settings,
+        model_dir: str | None = None,
+        replica: type[TrainingReplica] = TrainingReplica,
+    ) -> None:
+        self.state = State(recipe, settings)
+        self.supervisor = Supervisor(self.state, replica)
+        self.model_dir = model_dir
+        self._calls = threading.RLock()
+        weakref.finalize(self, self.supervisor.release).atexit = False
+
+    def fit(
+        self,
+        data: Source,
+        validation: Source | None,
+        plan: RunPlan,
+        *,
+        epochs: int,
+        batch_size: int,
+        max_steps: int | None = None,
+        shuffle: bool = True,
+        resume: bool = False,
+        retries: int | None = None,
+    ) -> History:
+        """Train, going on from the latest snapshot whenever the workers are replaced."""
+        config = self.state.recipe.config if data.is_shards else {}
+        options = {key: config[key] for key in _LOADER_KEYS if config.get(key) not in (None, 0)}
+        intake = Intake("train", batch_size, shuffle and config.get("shuffle", True), options)
+        with self._calls:
+            run = _Fit(self.state, self.model_dir, data.selection, resume)
+            now = self.state.snapshot
+            epoch, step = (now.epoch, now.global_step) if now else (0, 0)
+            plan = FitPlan(
+                **vars(plan),
+                last_epoch=epochs + (0 if resume else epoch),
+                last_step=max_steps and max_steps + (0 if resume else step),
+                snapshot_seconds=SNAPSHOT_SECONDS,
+            )
+            display = Display(self.state.settings.use_tqdm, epoch, plan.last_epoch)
+            with self._call(plan, [data, validation], _Events(display, run), retries) as call:
+                while True:
+                    with self.supervisor.attempt(call) as group:
+                        rows = data.deliver(group, 0.75 if validation else 1.0)
+                        held_out = validation.deliver(group, 0.25) if validation else None
+                        display.begin_training()
+                        group.run(Fit(plan, rows, intake, held_out, run.resume))
+                        return History(run.history)
+
+    def evaluate(self, data: Source, plan: RunPlan, batch_size: int) -> Stats | list[Stats]:
+        """Return the loss and the metrics."""
+        with self._call(plan, [data]) as call:
+            while True:
+                with self.supervisor.attempt(call) as group:
+                    return group.run(Evaluate(plan, data.deliver(group), batch_size))[0]
+
+    def predict(self, data: Source, plan: RunPlan, batch_size: int) -> XShards:
+        """Return the data with its predictions."""
+        with self._call(plan, [data]) as call:
+            while True:
+                with self.supervisor.attempt(call) as group:
+                    result, timings = prediction.predict(data, group, self.state, plan, batch_size)
+                    if plan.profile:
+                        result.profile = statistics.mean_timings(timings)
+                        logger.info("Profile of predict: %s", result.profile)
+                    return result
+
+    def apply(self, function: Callable[[TrainingOperator], Any], keep: bool = True) -> list[Any]:
+        """Return ``function(operator)`` of each worker, and ``keep`` what it has changed."""
+        with self._call(RunPlan(), []) as call:
+            while True:
+                with self.supervisor.attempt(call) as group:
+                    results = group.run(Apply(function))
+                    self.state.take(group.run(TakeSnapshot())[0] if keep else None)
+                    return results
+
+    def load(self, saved: dict[str, Any], name: str) -> None:
+        """Take over a checkpoint's content, between calls."""
+        with self._calls:
+            self.state.load(saved, name)
+
+    @contextlib.contextmanager
+    def _call(
+        self,
+        plan: RunPlan,
+        sources: list[Source | None],
+        events: "_Events | None" = None,
+        retries: int | None = None,
+    ) -> Iterator[Call]:
+        settings, given = self.state.settings, list(filter(None, sources))
+        events = events or _Events(Display(bool(given) and settings.use_tqdm))
+        parts = {name: part for source in given for name, part in source.code.items()}
+        parts |= {"callbacks": plan.callbacks, "info": plan.info}
+        for source in given:
+            source.warm_up(self.supervisor.group is None)
+        self.supervisor.new_backend().require_sendable(parts)
+        session, succeeded = given[0].session if given else None, False
+        try:
+            with self._calls, spark_jobs.sparing_other_jobs():
+                events.desks.extend(map(open_desk, plan.callbacks))
+                yield Call(events, session, settings.max_retries if retries is None else retries)
+            succeeded = True
+        finally:
+            events.display.close()
+            for desk in events.desks:
+                desk.close(succeeded)
+
+
+class _Fit:
+    """What one ``fit`` has achieved so far."""
+
+    def __init__(
+        self, state: State, folder: str | None, selection: Selection, resume: bool
+    ) -> None:
+        self._state, self._selection = state, selection
+        self._folder = None if folder is None else checkpoints.ModelDir(folder)
+        self.history = History()
+        # The snapshot of this fit that new workers go on from.
+        self.resume: Snapshot | None = None
+        if resume and self._folder and (found := self._folder.newest()):
+            location, saved = found
+            state.load(saved, location, resume=True)
+            self.history = History(saved["history"])
+            self.resume = state.snapshot if saved["resume"] else None
+            logger.info("Resuming from %s.", location)
+
+    def take(self, saved: Saved) -> None:
+        if saved.entry is not None:
+            self.history.append(saved.entry)
+        self.resume = saved.snapshot if saved.exact else self.resume
+        self._state.record(saved, self._selection, self.history)
+        if self._folder is not None:
+            self._folder.add(self._state.contents(saved.snapshot))
+
+    def write(self, snapshot: Snapshot, location: str, weights_only: bool) -> None:
+        saved = self._state.contents(snapshot)
+        checkpoint_file.write(location, checkpoints.weights_only(saved) if weights_only else saved)
+
+
+class _Events:
+    """Sends each of the workers' events where it belongs."""
+
+    def __init__(self, display: Display, run: _Fit | None = None) -> None:
+        self.display, self._run = display, run
+        self.desks: list[Desk] = []
+
+    def __call__(self, event: Event) -> None:
+        if isinstance(event, Saved) and self._run is not None:
+            self._run.take(event)
+            for post in event.posts:
+                save = functools.partial(self._run.write, event.snapshot)
+                self.desks[post.callback].receive(post.message, save)
+            if event.stats is not None:
+                self.display.end_epoch(event.snapshot.epoch, event.stats)
+        elif isinstance(event, Post):
+            self.desks[event.callback].receive(event.message, lambda *_: None)
+        else:
+            self.display(event)

@@ -1,0 +1,95 @@
+"""All that an estimator knows on the driver. Workers hold nothing that this lacks."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any
+
+from orca._columnar.selection import Selection
+from orca._driver import checkpoints
+from orca._inputs.schema import Schema
+from orca._model import checkpoint_file
+from orca._model.replica import CPU, Replica, build_alone
+from orca._model.settings import Recipe, Settings
+from orca._model.snapshot import Snapshot
+from orca._protocol import Saved
+from orca._serving.bundle import Bundle
+from orca.learn.pytorch._history import History
+
+
+@dataclass
+class State:
+    """Only its own methods change it."""
+
+    recipe: Recipe
+    settings: Settings
+    # None until the creators have run, anywhere.
+    snapshot: Snapshot | None = None
+    # The columns and the statistics of the last fit.
+    selection: Selection = field(default_factory=Selection)
+    history: History = field(default_factory=History)
+
+    def take(self, snapshot: Snapshot | None) -> None:
+        """Take the workers' state, if they gave it."""
+        self.snapshot = snapshot or self.snapshot
+
+    def record(self, saved: Saved, selection: Selection, history: History) -> None:
+        """Take what a ``fit`` has achieved so far."""
+        self.selection, self.history = selection, history
+        self.take(saved.snapshot if saved.exact else None)
+
+    def load(self, saved: dict[str, Any], name: str, resume: bool = False) -> None:
+        """Take over a checkpoint's content, or change nothing."""
+        own, columns = self.settings, saved["columns"]
+        checkpoints.require_functions(saved, self.recipe, name)
+        seed = None if own.seed is not None and not resume else saved["seed"]
+        self.snapshot = checkpoints.to_snapshot({**saved, "seed": seed}, self._build(), name)
+        self.history = History(saved["history"])
+        if columns:
+            self.selection = Selection(columns["feature_cols"], columns["label_cols"])
+            policy = (
+                columns["handle_invalid"] if own.handle_invalid == "error" else own.handle_invalid
+            )
+            dtypes = {**columns["dtypes"], **own.dtypes}
+            self.settings = dataclasses.replace(own, dtypes=dtypes, handle_invalid=policy)
+
+    def _build(self, trainable: bool = True) -> Replica:
+        """Return a new replica on the driver's CPU, as the creators make it."""
+        plain = dataclasses.replace(self.settings, precision="32", compile=False)
+        return build_alone(self.recipe, plain, CPU, trainable)
+
+    def _current(self) -> Snapshot:
+        """Return the snapshot. Before any call, the creators run here to make the first."""
+        self.snapshot = self.snapshot or Snapshot.of(self._build().state())
+        return self.snapshot
+
+    def schema(self) -> Schema:
+        """Return the schema, which is empty until ``fit`` has settled one."""
+        return Schema.from_state(self.snapshot.open()["schema"] if self.snapshot else None)
+
+    def bundle(self) -> Bundle:
+        """Return the model as it is now."""
+        return Bundle.of(self.recipe, self.settings, self._current())
+
+    def get_model(self) -> Any:
+        """Return a copy of the module, or of all the modules."""
+        saved, replica = self._current().open(), self._build(trainable=False)
+        replica.load_state(saved)
+        modules = replica.modules
+        return modules[0] if replica.container is None else replica.container(modules)
+
+    def contents(self, snapshot: Snapshot | None = None) -> dict[str, Any]:
+        """Return all that a checkpoint would hold."""
+        columns = {
+            "feature_cols": self.selection.features,
+            "label_cols": self.selection.labels,
+            "dtypes": self.settings.dtypes,
+            "handle_invalid": self.settings.handle_invalid,
+            "preprocess": self.recipe.preprocess is not None,
+            "preprocess_labels": self.recipe.preprocess_labels is not None,
+        }
+        return {
+            **(snapshot or self._current()).open(),
+            "columns": columns,
+            "history": list(map(checkpoints.storable_entry, self.history)),
+            "format_version": checkpoint_file.FORMAT_VERSION,
+        }

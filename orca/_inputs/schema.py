@@ -1,0 +1,164 @@
+"""The settled mapping from columns to a model's tensors, and from its output back."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from orca._columnar import nested
+from orca._columnar.arrays import Shape
+from orca._columnar.nested import Tree
+from orca._columnar.survey import Policy
+
+_LABEL_USES = {"index": "to the loss, as classes", "float": "to the loss, as values"}
+
+
+@dataclass(frozen=True)
+class Column:
+    """One of the user's columns as it arrived. Text and rows of any length have no shape."""
+
+    name: str
+    dtype: str
+    shape: Shape | None
+    nulls: Policy
+
+
+@dataclass(frozen=True)
+class Field:
+    """One tensor. Without a dtype, it is the columns that one of the user's functions is given."""
+
+    columns: tuple[Column, ...]
+    dtype: str | None = None
+    # The shape of one row.
+    shape: Shape | None = None
+
+
+@dataclass(frozen=True)
+class Basis:
+    """What a side was decided from. It holds only while all of this stays the same."""
+
+    # The names as the user nested them, and whether they are those of {"x", "y"} shards.
+    columns: Tree
+    from_shards: bool
+    preprocessed: bool
+    float_dtype: str
+    # For features, the parameters of ``forward``. For labels, what the loss wants them to be.
+    parameters: tuple[str, ...] = ()
+    loss: str | None = None
+
+    @property
+    def keywords(self) -> list[str]:
+        """The keywords by which the user asked to pass these columns to the model."""
+        named = isinstance(self.columns, Mapping) and not self.from_shards
+        return list(self.columns) if named else []
+
+
+@dataclass(frozen=True)
+class Side:
+    """The features, the labels or the output: Fields, nested as their tensors are.
+
+    Features are a tuple if they go by position, and a dict if by keyword.
+    """
+
+    tree: Tree
+    # None if the tensors were only seen to pass, and come from no columns.
+    basis: Basis | None = None
+
+    @classmethod
+    def seen(cls, batch: Any) -> "Side":
+        """Describe the tensors or arrays of one batch."""
+
+        def describe(part: Any) -> Tree:
+            if isinstance(part, Mapping):
+                return {str(key): describe(each) for key, each in part.items()}
+            if isinstance(part, list | tuple):
+                if any(hasattr(leaf, "dtype") for leaf in nested.leaves(part)):
+                    return tuple(map(describe, part))
+            elif hasattr(part, "dtype") and hasattr(part, "shape"):
+                return Field((), str(part.dtype).removeprefix("torch."), tuple(part.shape[1:]))
+            return Field((), "object")
+
+        return cls(describe(batch))
+
+    def to_state(self) -> dict[str, Any]:
+        """Return plain data, in which the fields' numbers stand in their places."""
+        numbers = itertools.count()
+        return {
+            "layout": nested.apply(lambda _: next(numbers), self.tree),
+            "fields": [asdict(field) for field in nested.leaves(self.tree)],
+            "basis": self.basis and asdict(self.basis),
+        }
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> "Side":
+        """Take back what ``to_state`` returned."""
+        fields = [
+            Field(
+                tuple(Column(**each) for each in saved["columns"]), saved["dtype"], saved["shape"]
+            )
+            for saved in state["fields"]
+        ]
+        tree = nested.apply(fields.__getitem__, state["layout"])
+        return cls(tree, state["basis"] and Basis(**state["basis"]))
+
+
+@dataclass(frozen=True)
+class Schema:
+    """``fit`` settles it, snapshots keep it, and scoring applies it."""
+
+    features: Side | None = None
+    labels: Side | None = None
+    outputs: Side | None = None
+
+    def to_state(self) -> dict[str, Any] | None:
+        """Return it as a checkpoint holds it."""
+        return {name: side.to_state() for name, side in vars(self).items() if side} or None
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any] | None) -> "Schema":
+        """Take back what ``to_state`` returned."""
+        return cls(**{name: Side.from_state(side) for name, side in (state or {}).items()})
+
+    def describe(self) -> Iterator[dict[str, object]]:
+        """Yield a row for each input, label and output."""
+        for role, side in (
+            ("input", self.features),
+            ("label", self.labels),
+            ("output", self.outputs),
+        ):
+            for path, field in nested.paths(side.tree) if side else ():
+                name, passed = self._place(role, side.basis if side else None, path)
+                nulls = {each.name: _null_action(each.nulls) for each in field.columns}
+                alike = len(set(nulls.values())) < 2
+                yield {
+                    "role": role,
+                    "name": name,
+                    "columns": [each.name for each in field.columns],
+                    "dtype": field.dtype,
+                    "shape": field.shape,
+                    "nulls": next(iter(nulls.values()), None) if alike else nulls,
+                    "passed": passed,
+                }
+
+    def _place(self, role: str, basis: Basis | None, path: list[int | str]) -> tuple[str, str]:
+        """Return what a field is called, and how it is passed."""
+        name = {"input": "input", "label": "target", "output": "prediction"}[role]
+        passed = {"input": "as it comes", "output": "from the model"}.get(role, "to the loss")
+        if basis is not None and basis.preprocessed:
+            passed = "to preprocess" + "_labels" * (role == "label")
+        elif basis is not None and basis.keywords:
+            name, passed, path = str(path[0]), "to the model, by keyword", []
+        elif basis is not None and role == "input":
+            taken = self.labels.basis.keywords if self.labels and self.labels.basis else []
+            free = [each for each in basis.parameters if each not in taken]
+            passed = "to the model, by position"
+            if int(path[0]) < len(free):
+                name, path = free[int(path[0])], path[1:]
+        elif basis is not None:
+            passed = _LABEL_USES.get(basis.loss or "", passed)
+        return name + "".join(f"[{step!r}]" for step in path), passed
+
+
+def _null_action(policy: Policy) -> str:
+    actions: dict[Policy, str] = {"error": "raise", "skip": "skip the row", "keep": "keep"}
+    return actions.get(policy, f"fill with {policy!r}")

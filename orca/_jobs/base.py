@@ -1,0 +1,96 @@
+"""What a job is, and the jobs that set a worker up."""
+
+import functools
+import socket
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from orca._distributed.replica import TrainingReplica
+from orca._model import randomness
+from orca._model.placement import Placement
+from orca._model.settings import Recipe, Settings
+from orca._model.snapshot import Snapshot
+from orca._worker import Worker
+from orca.learn.pytorch._operator import TrainingOperator
+
+Hand = TypeVar("Hand")
+Result = TypeVar("Result")
+
+
+class Job(Generic[Hand, Result]):
+    """All ranks run it together. Each is dealt its own hand, and gives its own result."""
+
+    def run(self, worker: Worker, hand: Hand) -> Result:
+        """Do the job."""
+        raise NotImplementedError
+
+    def start(self, worker: Worker, hand: Hand) -> Callable[[], Result]:
+        """Return what does the job. A back end calls that, so this is in no traceback of it."""
+        return functools.partial(self.run, worker, hand)
+
+
+class Listen(Job[str | None, int]):
+    """Opens a port for the ranks to meet at, on the rank that is dealt its address."""
+
+    def run(self, worker: Worker, hand: str | None) -> int:
+        """Return the port."""
+        if hand is None:
+            return 0
+        family = socket.AF_INET6 if ":" in hand else socket.AF_INET
+        worker.listener = socket.create_server((hand, 0), family=family, backlog=4096)
+        return int(worker.listener.getsockname()[1])
+
+
+@dataclass(frozen=True)
+class Join(Job[Placement, None]):
+    """Makes the workers a group. Of the recipe it needs only the hook."""
+
+    recipe: Recipe
+    settings: Settings
+
+    def run(self, worker: Worker, hand: Placement) -> None:
+        """Meet the others."""
+        worker.join(hand, self.recipe, self.settings)
+
+
+@dataclass(frozen=True)
+class Build(Job[None, Snapshot | None]):
+    """Builds a replica, in the place of any other."""
+
+    recipe: Recipe
+    settings: Settings
+    snapshot: Snapshot | None
+    kind: type[TrainingReplica] = TrainingReplica
+
+    def run(self, worker: Worker, hand: None) -> Snapshot | None:
+        """Return its state on rank 0, if none was given."""
+        collective = worker.collective
+        worker.drop_replica()
+        if self.settings.seed is None and collective.size > 1:  # Random splits in setup must agree.
+            randomness.restore({**collective.broadcast(randomness.capture()), "cuda": None})
+        worker.replica = self.kind(self.recipe, self.settings, worker.device, collective).build()
+        worker.replica.seed = collective.broadcast(worker.replica.seed)
+        if self.snapshot is None:
+            return TakeSnapshot().run(worker, None)
+        worker.replica.load_state(self.snapshot.open())
+        return None
+
+
+class TakeSnapshot(Job[None, Snapshot | None]):
+    """Freezes the replica's state."""
+
+    def run(self, worker: Worker, hand: None) -> Snapshot | None:
+        """Return it on rank 0."""
+        return None if worker.replica.rank else Snapshot.of(worker.replica.state())
+
+
+@dataclass(frozen=True)
+class Apply(Job[None, Any]):
+    """Calls one of the user's functions."""
+
+    function: Callable[[TrainingOperator], Any]
+
+    def run(self, worker: Worker, hand: None) -> Any:
+        """Return what it makes of the operator."""
+        return self.function(worker.replica.operator)

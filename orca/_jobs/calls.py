@@ -1,0 +1,158 @@
+"""The jobs of ``fit``, ``evaluate`` and ``predict``."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Generic
+
+import pyarrow as pa
+
+from orca._columnar import batches
+from orca._columnar.selection import Selection
+from orca._feeds.feed import Feed, Intake
+from orca._feeds.loaders import SplitDataset
+from orca._inputs.schema import Schema
+from orca._jobs.base import Hand, Job, Result
+from orca._jobs.rows import Supply
+from orca._model.snapshot import Snapshot
+from orca._protocol import FitPlan, RunPlan, Stats
+from orca._serving.predictor import Predictor
+from orca._training.hooks import Hooks
+from orca._training.loop import Loop, add_profile
+from orca._training.prediction import Prediction
+from orca._training.validation import Validation
+from orca._worker import Worker
+
+Timings = dict[str, float]
+
+
+def _open(worker: Worker, supply: Supply, intake: Intake, schema: Schema) -> Feed:
+    start = time.perf_counter()
+    feed = supply.open(worker, intake, schema)
+    feed.moving_seconds += time.perf_counter() - start
+    return feed
+
+
+@dataclass(frozen=True)
+class Fit(Job[None, None]):
+    """Trains. The results go to the driver as events."""
+
+    plan: FitPlan
+    data: Supply
+    intake: Intake
+    validation: Supply | None = None
+    # A snapshot of this same fit, to go on from.
+    resume: Snapshot | None = None
+
+    def start(self, worker: Worker, hand: None) -> Callable[[], None]:
+        """Return the loop. The training rows settle the schema, for the validation rows too."""
+        replica, validation = worker.replica, None
+        feed = _open(worker, self.data, self.intake, replica.schema)
+        if self.validation is not None:
+            intake = Intake("validation", self.intake.batch_size)
+            validation = _open(worker, self.validation, intake, feed.schema or replica.schema)
+        resumed = self.resume.open() if self.resume else None
+        return Loop(replica, feed, validation, self.plan, worker.emit, resumed).run
+
+
+@dataclass(frozen=True)
+class Evaluate(Job[None, Stats | list[Stats]]):
+    """Computes the loss and the metrics."""
+
+    plan: RunPlan
+    data: Supply
+    batch_size: int
+
+    def run(self, worker: Worker, hand: None) -> Stats | list[Stats]:
+        """Return the statistics, on rank 0."""
+        replica, plan = worker.replica, self.plan
+        feed = _open(worker, self.data, Intake("validation", self.batch_size), replica.schema)
+        hooks = Hooks(replica, plan.callbacks, worker.emit)
+        replica.timers.drain()
+        hooks.fire("before_run")
+        stats, by_rank = Validation(replica, feed, hooks, plan).run()
+        if plan.profile:
+            add_profile(replica, feed.moving_seconds, stats, by_rank)
+        hooks.fire("after_run")
+        return [] if replica.rank else stats if plan.reduce_results else by_rank
+
+
+@dataclass(frozen=True)
+class Probe(Job[pa.RecordBatch | None, pa.DataType | None]):
+    """Learns the type of the predictions from a few rows, without running any callback."""
+
+    selection: Selection
+
+    def run(self, worker: Worker, hand: pa.RecordBatch | None) -> pa.DataType | None:
+        """Return the type, if it can be known."""
+        worker.replica.set_training(False)
+        return Predictor(worker.replica, self.selection, 1 if hand is None else len(hand)).type_for(
+            hand
+        )
+
+
+@dataclass(frozen=True)
+class Predicted(Generic[Result]):
+    """What one rank gives for ``predict``."""
+
+    values: Result
+    timings: Timings
+
+
+@dataclass(frozen=True)
+class _Predict(Job[Hand, Predicted[Result]], Generic[Hand, Result]):
+    plan: RunPlan
+    selection: Selection
+    batch_size: int
+
+    def _prediction(self, worker: Worker) -> Prediction:
+        return Prediction(worker.replica, self.selection, self.batch_size, self.plan, worker.emit)
+
+
+class PredictBatches(_Predict[list[pa.Buffer], list[pa.Array]]):
+    """Predicts the Arrow batches that a rank is dealt."""
+
+    def run(self, worker: Worker, hand: list[pa.Buffer]) -> Predicted[list[pa.Array]]:
+        """Return a column for each."""
+        with self._prediction(worker).running() as predictor:
+            columns = [predictor.predict(batches.from_bytes(piece)) for piece in hand]
+        return Predicted(columns, worker.replica.timers.drain())
+
+
+class Serve(_Predict[None, None]):
+    """Answers Spark's tasks until the driver says that their job is over."""
+
+    def run(self, worker: Worker, hand: None) -> Predicted[None]:
+        """Return when they are done."""
+        inbox = worker.inbox
+        assert inbox is not None
+        with self._prediction(worker).running() as predictor:
+            while not worker.finished.is_set():
+                if (request := inbox.next_request(0.02)) is not None:
+                    request.reply(pa.record_batch([predictor.predict(request.batch)], ["answer"]))
+        worker.close_inbox()
+        return Predicted(None, worker.replica.timers.drain())
+
+
+@dataclass(frozen=True)
+class Shards:
+    """A shard for each of one rank's batches."""
+
+    shards: list[dict[str, Any]]
+    # Whether the ranks took a loader's batches in turn.
+    in_turn: bool
+
+
+@dataclass(frozen=True)
+class PredictCreated(_Predict[None, Shards]):
+    """Predicts a data creator's batches."""
+
+    data: Supply
+
+    def run(self, worker: Worker, hand: None) -> Predicted[Shards]:
+        """Return them with their predictions."""
+        feed = self.data.open(worker, Intake("validation", self.batch_size), worker.replica.schema)
+        prediction = self._prediction(worker)
+        with prediction.running():
+            shards = Shards(prediction.shards_of(feed), isinstance(feed, SplitDataset))
+        return Predicted(shards, worker.replica.timers.drain())

@@ -1,0 +1,161 @@
+"""The jobs that bring rows to a worker, and the supplies that later jobs take their feeds from."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, Generic
+
+import pyarrow as pa
+
+from orca._columnar import batches
+from orca._columnar.selection import Selection
+from orca._feeds import loaders, stored
+from orca._feeds.feed import Feed, Intake, NoData, Rank
+from orca._inputs.schema import Schema
+from orca._jobs.base import Hand, Job
+from orca._transport.store import Origin
+from orca._worker import Worker
+from orca.errors import DataError
+
+
+@dataclass(frozen=True)
+class OpenInbox(Job[None, str]):
+    """Expects Spark's tasks: at a port with a token, or in a staging folder."""
+
+    memory: int | None
+    share: float
+    token: str = ""
+    host: str | None = None
+    folder: str | None = None
+
+    def run(self, worker: Worker, hand: None) -> str:
+        """Return the port's address, or the folder."""
+        worker.close_inbox()
+        worker.finished.clear()
+        store = worker.new_store(self.memory, self.share)
+        if self.folder is not None:
+            from orca._transport.staging import StagedInbox
+
+            worker.inbox = StagedInbox(self.folder, worker.collective.rank, store)
+            return self.folder
+        port = worker.data_port(self.host)
+        worker.inbox = port.open(self.token, store)
+        return port.address
+
+
+@dataclass(frozen=True)
+class Collect(Job[None, int]):
+    """Makes a dataset of the rows that these attempts of Spark's tasks sent."""
+
+    number: int
+    winners: list[Origin]
+
+    def run(self, worker: Worker, hand: None) -> int:
+        """Return how many rows it has."""
+        inbox = worker.inbox
+        assert inbox is not None
+        inbox.collect(self.winners)
+        worker.close_inbox()
+        return worker.keep(self.number, inbox.store, self.winners)
+
+
+@dataclass(frozen=True)
+class Read(Job[Hand, int], Generic[Hand]):
+    """Makes a dataset of what a rank is dealt: files, blocks or batches."""
+
+    number: int
+    memory: int | None
+    share: float
+    read: Callable[[Hand], Iterable[pa.RecordBatch]]
+
+    def run(self, worker: Worker, hand: Hand) -> int:
+        """Return how many rows it has."""
+        store = worker.new_store(self.memory, self.share)
+        for batch in batches.even_out(self.read(hand)):
+            store.add((0, 0), batch)
+        return worker.keep(self.number, store, [(0, 0)])
+
+
+@dataclass(frozen=True)
+class Drop(Job[None, None]):
+    """Frees all datasets but these."""
+
+    kept: set[int]
+
+    def run(self, worker: Worker, hand: None) -> None:
+        """Free them."""
+        for number in set(worker.datasets) - self.kept:
+            worker.datasets.pop(number).store.close()
+
+
+class Supply:
+    """Where a job's batches come from."""
+
+    def open(self, worker: Worker, intake: Intake, schema: Schema) -> Feed:
+        """Return this rank's feed. All ranks call this together."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Rows(Supply):
+    """Some columns of a dataset. Unless the group keeps that, the feed uses it up."""
+
+    number: int
+    selection: Selection
+    kept: bool = False
+
+    def open(self, worker: Worker, intake: Intake, schema: Schema) -> Feed:
+        """Return a feed that applies the schema, where the rows fit it."""
+        datasets, rules = worker.datasets, worker.replica.rules
+        dataset = datasets[self.number].lend() if self.kept else datasets.pop(self.number)
+        worker.feeds.append(
+            stored.feed_of(
+                dataset, self.selection, rules, schema, _rank(worker), intake, worker.emit
+            )
+        )
+        return worker.feeds[-1]
+
+
+@dataclass(frozen=True)
+class Created(Supply):
+    """What a data creator gives. With None, it is the data that the operator registered."""
+
+    creator: Callable[..., Any] | None
+
+    def open(self, worker: Worker, intake: Intake, schema: Schema) -> Feed:
+        """Call the creator, or go on with the registered data's feed, which has its place."""
+        rank, replica, role = _rank(worker), worker.replica, intake.role
+        config = replica.operator.config
+        if self.creator is not None:
+            return self.feed_of(loaders.Made.by(self.creator, config, rank, intake), rank, intake)
+        given = replica.loaders.get(role)
+        known, earlier, feed = worker.registered.get(role, (None, None, None))
+        if feed is not None and known is given and earlier == intake:
+            return feed
+        with contextlib.suppress(loaders.NothingCreatedError):
+            lazy = inspect.isfunction(given)
+            made = (
+                loaders.Made.by(given, config, rank, intake)
+                if lazy
+                else loaders.Made(given, intake)
+            )
+            worker.registered[role] = given, intake, self.feed_of(made, rank, intake)
+            return worker.registered[role][2]
+        if role == "train" and replica.overrides.epoch:
+            return NoData()  # It may make up its own.
+        raise DataError(
+            f"There is no {role} data. Pass data, or call register_data({role}_loader=...) in the "
+            "operator's setup."
+        )
+
+    def feed_of(self, made: loaders.Made, rank: Rank, intake: Intake) -> Feed:
+        """Return the feed for a creator's result."""
+        if made.can_be_split:
+            return loaders.SplitDataset(made.batches, rank, intake)
+        return loaders.OwnBatches(made, rank)
+
+
+def _rank(worker: Worker) -> Rank:
+    replica = worker.replica
+    return Rank(worker.collective, replica.seed, replica.settings.accumulate_steps > 1)

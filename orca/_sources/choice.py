@@ -1,0 +1,53 @@
+"""Which source a ``data`` argument is."""
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import pyarrow as pa
+
+from orca._cluster import spark_jobs
+from orca._columnar import shards
+from orca._columnar.selection import Selection
+from orca._model.settings import Recipe, Settings
+from orca._sources.sources import CreatorSource, FileSource, HeldSource, RaySource, Source
+from orca.data._local import LocalXShards
+from orca.data._xshards import XShards
+from orca.errors import DataError
+
+
+def source_for(
+    data: Any, selection: Selection, recipe: Recipe, settings: Settings, labelled: bool
+) -> Source:
+    """Return the source for a ``data`` argument. It imports only what the user has imported."""
+    given = (selection, recipe, settings)
+    if isinstance(data, LocalXShards):
+        return HeldSource(data.collect(), *given).converted(labelled)
+    if isinstance(data, Mapping) or shards.is_frame(data):
+        return HeldSource([data], *given).converted(labelled)
+    if isinstance(data, pa.Table):
+        return HeldSource(data.to_batches(), *given).converted(labelled)
+    kind: type[Source]
+    if spark_jobs.is_dataframe(data) or isinstance(data, XShards):
+        from orca._sources.spark.delivery import FrameSource, ShardSource
+
+        kind = ShardSource if isinstance(data, XShards) else FrameSource
+    elif isinstance(data, getattr(sys.modules.get("pyarrow.dataset"), "Dataset", ())):
+        kind = FileSource
+    elif isinstance(data, getattr(sys.modules.get("ray.data"), "Dataset", ())):
+        kind = RaySource
+    elif data is None or (callable(data) and not isinstance(data, type)):
+        return CreatorSource(data, *given)
+    else:
+        wrap = " Wrap it: lambda config, batch_size: data." * ("torch" in str(type(data).__mro__))
+        raise TypeError(
+            "data must be a Spark DataFrame, XShards, a pandas frame, a dict of arrays, a pyarrow "
+            "or Ray Dataset, or a function that returns a DataLoader, not a "
+            f"{type(data).__name__}.{wrap}"
+        )
+    if selection.features is None and not kind.is_shards:
+        raise DataError(
+            "This data has named columns, so say which the model takes: pass feature_cols=[...], "
+            "and label_cols=[...] for the labels."
+        )
+    return kind(data, *given)

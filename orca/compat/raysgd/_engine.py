@@ -1,0 +1,91 @@
+"""Where RaySGD's options need the engine to act otherwise."""
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from orca._distributed.collective import Collective
+from orca._distributed.replica import TrainingReplica
+from orca._feeds.feed import Feed, Intake, Rank, Step
+from orca._feeds.loaders import Made, OwnBatches
+from orca._inputs.schema import Schema
+from orca._jobs.rows import Created, Supply
+from orca._model.placement import Placement
+from orca._model.settings import Recipe, Settings
+from orca._sources.sources import CreatorSource
+from orca._worker import Worker
+
+
+class RecipeWithPlace(Recipe):
+    """Its hook is told where its worker stands."""
+
+    def initialise(self, place: Placement) -> None:
+        """Call the hook."""
+        if self.initialization_hook is not None:
+            self.initialization_hook(place)
+
+
+class Replica(TrainingReplica):
+    """``use_fp16`` is bf16 on a CPU, and fp16 on a GPU."""
+
+    def __init__(
+        self, recipe: Recipe, settings: Settings, device: torch.device, collective: Collective
+    ) -> None:
+        if settings.precision == "bf16" and device.type == "cuda":
+            settings = dataclasses.replace(settings, precision="16")
+        super().__init__(recipe, settings, device, collective)
+
+
+class UnwrappedReplica(Replica):
+    """With ``wrap_ddp=False`` the user keeps the ranks equal, or not."""
+
+    kept_equal = False
+
+
+@dataclass(frozen=True)
+class Registered(Created):
+    """The operator's data, split among the ranks or not, in whole epochs or ones of ``steps``."""
+
+    split: bool
+    steps: int | None
+
+    def open(self, worker: Worker, intake: Intake, schema: Schema) -> Feed:
+        """Return the feed."""
+        feed = super().open(worker, intake, schema)
+        return feed if self.steps is None else _Cycled(feed, self.steps, worker.replica)
+
+    def feed_of(self, made: Made, rank: Rank, intake: Intake) -> Feed:
+        """Return the feed for a creator's result."""
+        return super().feed_of(made, rank, intake) if self.split else OwnBatches(made, rank)
+
+
+class RegisteredSource(CreatorSource):
+    """Its data is a Registered."""
+
+    def deliver(self, group: object, share: float = 1.0) -> Supply:
+        """Return that."""
+        return self.data
+
+
+class _Cycled(Feed):
+    """Epochs of a fixed length, each going on where the last one stopped and wrapping round."""
+
+    def __init__(self, feed: Feed, length: int, replica: TrainingReplica) -> None:
+        self._feed, self.length, self._replica = feed, length, replica
+
+    def steps(self, round_: int, start: int = 0) -> Iterator[Step]:
+        """Yield the next steps. The open pass stays with the feed, from call to call."""
+        replica, kept = self._replica, vars(self._feed)
+        for left in reversed(range(self.length or 0)):
+            number, offset = replica.cursor
+            cursor, steps = kept.get("open_pass", (None, None))
+            if cursor != replica.cursor:
+                steps = self._feed.steps(number, offset)
+            if (step := next(steps, None)) is None:
+                number, offset = number + 1, 0
+                step = next(steps := self._feed.steps(number))
+            replica.cursor = (number, offset + 1)
+            kept["open_pass"] = (replica.cursor, steps)
+            yield step._replace(last=not left)

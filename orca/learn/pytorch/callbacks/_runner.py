@@ -1,0 +1,109 @@
+"""What a hook is given."""
+
+import warnings
+from typing import Any, Protocol
+
+from torch import nn
+
+from orca.learn.pytorch._operator import TrainingOperator
+
+
+def _of_operator(name: str) -> Any:
+    def get(self: "Runner") -> Any:
+        return getattr(self._operator, name)
+
+    def assign(self: "Runner", value: Any) -> None:
+        setattr(self._operator, name, value)
+
+    return property(get, assign, doc=f"The operator's ``{name}``.")
+
+
+class Link(Protocol):
+    """The engine's side of a runner, which only the built-in callbacks use."""
+
+    @property
+    def modules(self) -> list[nn.Module]:
+        """The models without their wrappers."""
+
+    @property
+    def epoch(self) -> int:
+        """How many epochs are finished."""
+
+    def post(self, callback: object, message: object, with_snapshot: bool = False) -> None:
+        """Send a message to a callback's desk: now, or with a snapshot that all ranks then take."""
+
+    def higher_is_better(self, key: str) -> bool | None:
+        """Return which way a statistic improves, if that is known."""
+
+    def copy_weights(self) -> dict[str, Any] | None:
+        """Return the models' weights on rank 0."""
+
+    def restore_weights(self, weights: dict[str, Any] | None) -> None:
+        """Give all ranks the weights that rank 0 copied."""
+
+
+class Runner:
+    """The state of one call on one worker. Every hook of a Callback is given it.
+
+    Attributes:
+        config: The estimator's config.
+        rank: This worker's number, from 0.
+        size: How many workers there are.
+        num_epochs: The epoch that this ``fit`` ends with. It is 0 in the other calls.
+        batch: The current batch, and ``batch_idx`` its number in the pass.
+        output: What the model gave for it, beside its ``target`` and ``loss``.
+        epoch_stats: The statistics of the pass that has just ended, over all workers.
+        stop: Set it on any worker to end ``fit`` on all.
+    """
+
+    optimizer, optimizers = _of_operator("optimizer"), _of_operator("optimizers")
+    scheduler, schedulers = _of_operator("scheduler"), _of_operator("schedulers")
+    criterion = _of_operator("criterion")
+
+    def __init__(self, operator: TrainingOperator, link: Link, num_epochs: int) -> None:
+        """Called by orca."""
+        self._operator, self._link = operator, link
+        self.config = operator.config
+        self.rank, self.size = operator.world_rank, operator.world_size
+        self.num_epochs = num_epochs
+        self.batch: Any = None
+        self.batch_idx = 0
+        self.output: Any = None
+        self.target: Any = None
+        self.loss: Any = None
+        self.epoch_stats: dict[str, Any] = {}
+        self.stop = False
+
+    @property
+    def models(self) -> list[nn.Module]:
+        """All the models, without DistributedDataParallel around them."""
+        return self._link.modules
+
+    @models.setter
+    def models(self, value: list[nn.Module]) -> None:
+        if list(value) != self.models:
+            warnings.warn("A callback cannot replace a model. Change it in place.", stacklevel=2)
+
+    @property
+    def model(self) -> Any:
+        """The first of the models."""
+        return self.models[0]
+
+    @model.setter
+    def model(self, value: nn.Module) -> None:
+        self.models = [value, *self.models[1:]]
+
+    @property
+    def epochs(self) -> int:
+        """How many epochs are finished, over all calls."""
+        return self._link.epoch
+
+    @property
+    def global_step(self) -> int:
+        """How many optimizer steps were taken, over all calls."""
+        return self._operator.global_step
+
+
+def link_of(runner: Runner) -> Link:
+    """Return what the built-in callbacks need beyond a user's view."""
+    return runner._link  # noqa: SLF001

@@ -1,0 +1,79 @@
+"""Rows belong to a group of workers, apart from any model or batch size."""
+
+import dataclasses
+
+import pytest
+import torch
+from torch import nn
+
+from orca._backends.choice import backend_for
+from orca._backends.group import Group
+from orca._columnar.selection import Selection
+from orca._jobs.base import Build, Job
+from orca._jobs.calls import Evaluate
+from orca._protocol import RunPlan
+from orca._sources.choice import source_for
+from orca._sources.sources import Source
+from orca.errors import WorkerError
+from orca.learn.pytorch.callbacks import Callback
+from tests.support import assert_same_weights, estimator, mse, noisy_mlp, regression
+
+DATA = regression(101)
+
+
+class Held(Job):
+    def run(self, worker, hand):
+        return {number: each.rows for number, each in worker.datasets.items()}
+
+
+class Kept(Source):
+    """Delivers its rows to a group once."""
+
+    deliveries = 0
+
+    def deliver(self, group, share=1.0):
+        if not group.kept:
+            self.deliveries += 1
+            source = source_for(self.data, self.selection, self.recipe, self.settings, True)
+            self.rows = dataclasses.replace(source.deliver(group), kept=True)
+            group.kept.add(self.rows.number)
+        return self.rows
+
+
+def test_rows_arrive_before_any_model_and_serve_several(workers):
+    state = estimator(workers)._driver.state
+    group = Group(backend_for(state.recipe, state.settings))
+    try:
+        group.join()
+        rows = Kept(DATA, Selection(), state.recipe, state.settings).deliver(group)
+        assert sum(held[0] for held in group.run(Held())) == 101
+        for size, model in ((1, nn.Linear(4, 1)), (32, nn.Linear(4, 1).double())):
+            group.run(Build(dataclasses.replace(state.recipe, model=model), state.settings, None))
+            x, y = (torch.tensor(DATA[key], dtype=model.weight.dtype) for key in "xy")
+            stats = group.run(Evaluate(RunPlan(), rows, size))[0]
+            assert stats["val_loss"] == pytest.approx(mse(model(x), y).item(), 1e-5)
+    finally:
+        group.backend.end()
+
+
+@pytest.mark.parametrize("memory", [None, "1k"])
+def test_kept_rows_outlast_a_users_exception_and_change_no_weight(workers, backend, memory):
+    class Fails(Callback):
+        def after_train_iter(self, runner):
+            if runner.rank == runner.size - 1:
+                raise ZeroDivisionError
+
+    options = {"backend": backend, "model": noisy_mlp, "worker_memory": memory}
+    with estimator(workers, **options) as est, estimator(workers, **options) as plain:
+        driver = est._driver
+        kept = Kept(DATA, Selection(), driver.state.recipe, driver.state.settings)
+        for size in (2, 16):
+            driver.fit(kept, None, RunPlan(), epochs=1, batch_size=size)
+            with pytest.raises(WorkerError, match="ZeroDivisionError"):
+                est.fit(DATA, callbacks=[Fails()])
+        est.evaluate(DATA)
+        assert kept.deliveries == 1
+        assert [list(held) for held in driver.supervisor.group.run(Held())] == [[0]] * workers
+        for size in (2, 16):
+            plain.fit(DATA, batch_size=size)
+        assert_same_weights(est.get_model(), plain.get_model(), tolerance=0)
