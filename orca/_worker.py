@@ -129,7 +129,9 @@ class Worker:
     def drop_replica(self) -> None:
         """Forget the model, and the data that its operator registered."""
         self.registered.clear()
-        vars(self).pop("replica", None)
+        if replica := vars(self).pop("replica", None):
+            # Left to the collector of cycles, the operator's open files would lose their buffers.
+            vars(replica).pop("operator", None)
 
     def leave(self) -> None:
         """Give up the replica and the group, and keep the rows."""

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Sets everything up and runs every check.
 #
-#   --all      also the long tests: clusters, Jupyter, torch.compile, a Hugging Face model
+#   --all      also the long tests: Jupyter, torch.compile, a Hugging Face model
 #   --oldest   only the tests, on Spark 3.5 and the oldest Ray, pyarrow, NumPy and pandas
 #
 # Other arguments go to pytest. -m "not cluster" leaves out all that needs Spark or Ray.

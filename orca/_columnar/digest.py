@@ -1,7 +1,6 @@
 """A fingerprint of rows that does not depend on how they are cut into batches."""
 
 import zlib
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -24,8 +23,8 @@ class Digest:
         """Return the fingerprint so far."""
         return zlib.crc32(repr(sorted(self._sums.items())).encode())
 
-    def _add(self, path: str, content: Any) -> None:
-        self._sums[path] = zlib.crc32(content, self._sums.get(path, 0))
+    def _add(self, path: str, content: bytes | memoryview | np.ndarray) -> None:
+        self._sums[path] = zlib.crc32(content, self._sums.get(path, 0))  # type: ignore[arg-type]
 
     def _walk(self, path: str, array: pa.Array) -> None:
         # What lies under a null is undefined, so only its place counts.

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import pyarrow as pa
 
@@ -11,6 +11,7 @@ from orca._arguments import suggest
 from orca._columnar import arrays, nested
 from orca.errors import DataError
 
+Kind = TypeVar("Kind")
 Group = str | list[str]
 Columns = list[Group] | dict[str, Group]
 
@@ -33,7 +34,7 @@ class Selection:
         return names_in([self.features, self.labels, self.weight])
 
 
-def names_in(columns: Any) -> list[str]:
+def names_in(columns: nested.Tree) -> list[str]:
     """Return each name in a nested choice of columns once, in order."""
     return list(dict.fromkeys(name for name in nested.leaves(columns) if name is not None))
 
@@ -63,8 +64,8 @@ def parse_columns(argument: str, value: Any) -> Columns | None:
 
 def resolve(
     name: str,
-    fields: Sequence[tuple[str, Any]],
-    children: Callable[[Any], Sequence[tuple[str, Any]]],
+    fields: Sequence[tuple[str, Kind]],
+    children: Callable[[Kind], Sequence[tuple[str, Kind]]],
     case_sensitive: bool = False,
 ) -> list[int]:
     """Find a column among ``(name, type)`` pairs, and return its position at each struct level.
@@ -73,7 +74,7 @@ def resolve(
     backticks quote, as in Spark.
     """
 
-    def find(part: str, among: Sequence[tuple[str, Any]]) -> int | None:
+    def find(part: str, among: Sequence[tuple[str, Kind]]) -> int | None:
         found = [i for i, (each, _) in enumerate(among) if each == part]
         if not found and not case_sensitive:
             found = [i for i, (each, _) in enumerate(among) if each.lower() == part.lower()]
@@ -101,7 +102,7 @@ def resolve(
     raise DataError(f"There is no column {name!r}. {suggest(name, known)}")
 
 
-def arrow_fields(kind: Any) -> list[tuple[str, pa.DataType]]:
+def arrow_fields(kind: pa.Schema | pa.DataType) -> list[tuple[str, pa.DataType]]:
     """Return the ``(name, type)`` pairs of an Arrow schema or struct; none for other types."""
     nests = isinstance(kind, pa.Schema) or pa.types.is_struct(kind)
     return [(each.name, each.type) for each in kind] if nests else []

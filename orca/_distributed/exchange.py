@@ -85,7 +85,7 @@ class _DirectSum:
 
     def __init__(self, collective: Collective, parameters: list[nn.Parameter]) -> None:
         self._collective, self._parameters = collective, parameters
-        self._forms: list[tuple[Any, ...]] = []
+        self._forms: list[tuple[bool, torch.dtype, tuple[int, ...]]] = []
         # Where each parameter's sum goes, and the buffers that the small ones share.
         self._large: list[tuple[nn.Parameter, torch.Tensor]] = []
         self._small: list[tuple[nn.Parameter, torch.Tensor]] = []

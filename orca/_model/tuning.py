@@ -128,9 +128,9 @@ class MixedPrecision:
         model.register_forward_pre_hook(self._enter, prepend=True)
         model.register_forward_hook(self._leave, always_call=True)
 
-    def _enter(self, module: nn.Module, args: Any) -> None:
+    def _enter(self, module: nn.Module, args: object) -> None:
         self._active.append(torch.autocast(self._device, self._dtype).__enter__())
 
-    def _leave(self, module: nn.Module, args: Any, output: Any) -> Any:
+    def _leave(self, module: nn.Module, args: object, output: Any) -> Any:
         self._active.pop().__exit__(None, None, None)
         return self.widened(output)

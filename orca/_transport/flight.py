@@ -9,7 +9,6 @@ import threading
 from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any
 
 import pyarrow as pa
 from pyarrow import flight
@@ -63,7 +62,7 @@ class _Gate(flight.ServerMiddlewareFactory):
     def __init__(self) -> None:
         self.inboxes: dict[str, FlightInbox] = {}
 
-    def start_call(self, info: Any, headers: dict[str, list[str]]) -> _Admission:
+    def start_call(self, info: flight.CallInfo, headers: dict[str, list[str]]) -> _Admission:
         offered = str(headers.get(_HEADER, [""])[0]).encode()
         for token, inbox in self.inboxes.items():
             if hmac.compare_digest(offered, token.encode()) and not inbox.closed.is_set():
@@ -87,11 +86,17 @@ class DataPort(flight.FlightServerBase):
         self._gate.inboxes = {**live, token: inbox}
         return inbox
 
-    def list_actions(self, context: Any) -> list[Any]:
+    def list_actions(self, context: flight.ServerCallContext) -> list[flight.ActionType]:
         """Answer a check that the port can be reached."""
         return []
 
-    def do_put(self, context: Any, descriptor: Any, reader: Any, writer: Any) -> None:
+    def do_put(
+        self,
+        context: flight.ServerCallContext,
+        descriptor: flight.FlightDescriptor,
+        reader: flight.MetadataRecordBatchReader,
+        writer: object,
+    ) -> None:
         """Keep a stream of rows."""
         inbox = context.get_middleware("gate").inbox
         origin = _ORIGIN.unpack(descriptor.command)
@@ -104,7 +109,13 @@ class DataPort(flight.FlightServerBase):
                 inbox.failure = error
                 raise flight.FlightServerError(str(error)) from None
 
-    def do_exchange(self, context: Any, descriptor: Any, reader: Any, writer: Any) -> None:
+    def do_exchange(
+        self,
+        context: flight.ServerCallContext,
+        descriptor: object,
+        reader: flight.MetadataRecordBatchReader,
+        writer: flight.MetadataRecordBatchWriter,
+    ) -> None:
         """Pass one batch to the worker, and its answer back."""
         inbox = context.get_middleware("gate").inbox
         answer: Future[pa.RecordBatch] = Future()
@@ -139,7 +150,7 @@ def _reaching(address: str) -> Iterator[None]:
 
 
 class _FlightStream:
-    def __init__(self, address: str, writer: Any) -> None:
+    def __init__(self, address: str, writer: flight.FlightStreamWriter) -> None:
         self._address = address
         self._writer = writer
 

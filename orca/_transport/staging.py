@@ -11,7 +11,7 @@ import time
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, BinaryIO
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -21,6 +21,9 @@ from orca._columnar import batches
 from orca._transport.routes import Request, UnreachableError
 from orca._transport.store import Origin, RowStore
 from orca.errors import ClusterError
+
+if TYPE_CHECKING:
+    from fsspec import AbstractFileSystem
 
 _OPEN = "open"
 
@@ -61,14 +64,14 @@ def _require_open(folder: str, who: str) -> None:
         )
 
 
-def _post(filesystem: Any, stem: str, batch: pa.RecordBatch) -> None:
+def _post(filesystem: "AbstractFileSystem", stem: str, batch: pa.RecordBatch) -> None:
     content = io.BytesIO()
     pq.write_table(pa.Table.from_batches([batch]), content, use_dictionary=False)
     filesystem.pipe_file(f"{stem}.parquet", content.getvalue())
     filesystem.pipe_file(f"{stem}.ready", b"")
 
 
-def _fetch(filesystem: Any, stem: str) -> pa.RecordBatch:
+def _fetch(filesystem: "AbstractFileSystem", stem: str) -> pa.RecordBatch:
     table = pq.ParquetFile(pa.BufferReader(filesystem.cat_file(f"{stem}.parquet"))).read()
     filesystem.rm_file(f"{stem}.ready")
     filesystem.rm_file(f"{stem}.parquet")
@@ -76,7 +79,7 @@ def _fetch(filesystem: Any, stem: str) -> pa.RecordBatch:
 
 
 class _ParquetStream:
-    def __init__(self, file: Any, schema: pa.Schema) -> None:
+    def __init__(self, file: BinaryIO, schema: pa.Schema) -> None:
         self._file = file
         self._writer = pq.ParquetWriter(file, schema, use_dictionary=False)
 

@@ -8,7 +8,7 @@ import tempfile
 import threading
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import IO, Any
+from typing import IO
 
 import pyarrow as pa
 
@@ -23,9 +23,9 @@ _OWN_MAPPING_BYTES = 64 << 10
 class Chunk:
     """One batch in a store."""
 
-    def __init__(self, store: "RowStore", content: Any, rows: int) -> None:
+    def __init__(self, store: "RowStore", content: bytes | mmap.mmap, rows: int) -> None:
         self._store = store
-        self.content = content
+        self.content: bytes | mmap.mmap | None = content
         self.size = len(content)
         self.offset = 0
         self.rows = rows
@@ -108,7 +108,7 @@ class RowStore:
 
     def _write(self, descriptor: int, chunk: Chunk) -> None:
         # Written rather than mapped: a full disk is then an error instead of a bus error.
-        view, done = memoryview(chunk.content), 0
+        view, done = memoryview(chunk.content or b""), 0
         while done < chunk.size:
             done += os.pwrite(descriptor, view[done:], self._written + done)
         chunk.offset, chunk.content = self._written, None
@@ -132,7 +132,7 @@ class RowStore:
                 self._file.close()
 
 
-def _copy(batch: pa.RecordBatch) -> Any:
+def _copy(batch: pa.RecordBatch) -> bytes | mmap.mmap:
     if batch.nbytes < _OWN_MAPPING_BYTES:
         return batches.to_bytes(batch).to_pybytes()
     # A mapping of its own goes back to the system when freed, which malloc does not promise.

@@ -16,9 +16,9 @@ from orca._sources.choice import source_for
 from orca._sources.sources import Source
 from orca.errors import WorkerError
 from orca.learn.pytorch.callbacks import Callback
-from tests.support import assert_same_weights, estimator, mse, noisy_mlp, regression
+from tests.support import adam, assert_same_weights, estimator, mse, noisy_mlp, regression
 
-DATA = regression(101)
+DATA = {key: values.astype(float) for key, values in regression(101).items()}
 
 
 class Held(Job):
@@ -63,17 +63,17 @@ def test_kept_rows_outlast_a_users_exception_and_change_no_weight(workers, backe
             if runner.rank == runner.size - 1:
                 raise ZeroDivisionError
 
-    options = {"backend": backend, "model": noisy_mlp, "worker_memory": memory}
+    options = {"backend": backend, "model": noisy_mlp, "optimizer": adam, "worker_memory": memory}
     with estimator(workers, **options) as est, estimator(workers, **options) as plain:
         driver = est._driver
         kept = Kept(DATA, Selection(), driver.state.recipe, driver.state.settings)
-        for size in (2, 16):
+        for size in (4, 16):
             driver.fit(kept, None, RunPlan(), epochs=1, batch_size=size)
             with pytest.raises(WorkerError, match="ZeroDivisionError"):
                 est.fit(DATA, callbacks=[Fails()])
         est.evaluate(DATA)
         assert kept.deliveries == 1
         assert [list(held) for held in driver.supervisor.group.run(Held())] == [[0]] * workers
-        for size in (2, 16):
+        for size in (4, 16):
             plain.fit(DATA, batch_size=size)
         assert_same_weights(est.get_model(), plain.get_model(), tolerance=0)

@@ -18,13 +18,13 @@ assert init_orca_context(cores=2) is None
 
 BOTH_WAYS = """
 from orca.data import SharedValue
-from orca._sources.spark import delivery as spark_sources
+from orca._sources.spark import delivery
 from tests.support import assert_same_weights
 
 streamed = digits_job(spark, workers_per_node=2)
 # From here on the tasks cannot reach the workers: nothing listens at these addresses.
-route = spark_sources.FlightRoute
-spark_sources.FlightRoute = lambda addresses, token: route(["grpc://127.0.0.1:1"] * 2, token)
+route = delivery.FlightRoute
+delivery.FlightRoute = lambda addresses, token: route(["grpc://127.0.0.1:1"] * 2, token)
 with pytest.raises(ClusterError, match="cannot reach the worker.*staging_dir"):
     streamed.predict(spark.range(1).selectExpr("array_repeat(0f, 64) x"))
 init_orca_context(cores=2, staging_dir="staging")

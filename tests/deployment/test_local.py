@@ -38,7 +38,7 @@ assert context is OrcaContext.get_spark_context() and context.master == "local[2
 ray = OrcaContext.get_ray_context()
 assert (ray.num_ray_nodes, ray.ray_node_cpu_cores) == (1, 2)
 est = job(OrcaContext.get_spark_session(), workers_per_node=2)
-assert est._controller.apply(lambda _: os.environ["HOME"]) == [os.environ["HOME"]] * 2
+assert est._driver.apply(lambda _: os.environ["HOME"]) == [os.environ["HOME"]] * 2
 
 processes, token = family(), os.environ["RAY_AUTH_TOKEN"]
 pids = {os.getpid(), *(p.pid for p in processes)}

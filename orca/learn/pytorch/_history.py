@@ -1,12 +1,16 @@
 """What ``fit`` returns."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import pandas
+    from matplotlib.figure import Figure
 
 
 class History(list[Any]):
     """A dict of statistics an epoch; with ``reduce_results=False``, a list of them by worker."""
 
-    def to_pandas(self) -> Any:
+    def to_pandas(self) -> "pandas.DataFrame":
         """Return a frame with a row an epoch, or a row an epoch and ``rank``."""
         import pandas as pd
 
@@ -16,7 +20,7 @@ class History(list[Any]):
             rows += [{"rank": r, **each} for r, each in enumerate(entry)] if by_rank else [entry]
         return pd.json_normalize(rows)
 
-    def plot(self) -> Any:
+    def plot(self) -> "Figure":
         """Draw the losses in one panel and each other statistic in its own; return the figure."""
         try:
             from matplotlib import pyplot, ticker
