@@ -1,9 +1,32 @@
 """Checks of plain arguments, with messages that name the argument."""
 
+import contextlib
 import difflib
 import numbers
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+
+from orca.errors import DataError
+
+
+class DefaultInt(int):
+    """A default that can be told from the same number, passed by the caller."""
+
+
+class DefaultStr(str):
+    """A default that can be told from the same text, passed by the caller."""
+
+
+@contextlib.contextmanager
+def concerning(argument: str, *kinds: type[Exception]) -> Iterator[None]:
+    """Have the errors about data in a block, and those of these kinds, name the argument."""
+    caught: tuple[type[Exception], ...] = (DataError, *kinds)
+    try:
+        yield
+    except caught as error:
+        text, named = re.subn(r"^(data|The data|This data)(?= )", argument, str(error))
+        error.args = (text if named else f"In {argument}: {text}",)
+        raise
 
 
 def check_count(name: str, value: object, minimum: int = 1, *, optional: bool = False) -> None:

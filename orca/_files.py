@@ -10,6 +10,8 @@ import shutil
 import uuid
 from typing import TYPE_CHECKING
 
+from orca.errors import CheckpointError
+
 if TYPE_CHECKING:
     from fsspec import AbstractFileSystem
 
@@ -65,6 +67,21 @@ def write_whole(location: Location, content: bytes) -> None:
     finally:
         with contextlib.suppress(OSError):
             filesystem.rm_file(draft)
+
+
+def require_writable(folder: Location) -> None:
+    """Raise now, and not after training, if no checkpoint could be written into a folder."""
+    location = join(folder, f".probe-{uuid.uuid4().hex[:8]}")
+    try:
+        write_whole(location, b"")
+    except Exception as error:
+        raise CheckpointError(
+            f"Cannot write checkpoints to {folder}: {error}. Choose a folder that the driver can "
+            "write to."
+        ) from error
+    filesystem, path = locate(location)
+    with contextlib.suppress(OSError):
+        filesystem.rm_file(path)
 
 
 def _replace_local(draft: str, path: str, content: bytes) -> None:

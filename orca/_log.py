@@ -1,7 +1,13 @@
-"""The ``orca`` logger, which speaks to stderr until the application configures logging."""
+"""The ``orca`` logger, which speaks to stderr until logging is configured, and warnings."""
 
+import contextlib
+import inspect
 import logging
 import sys
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 
 
 class _FallbackHandler(logging.Handler):
@@ -15,3 +21,37 @@ logger = logging.getLogger("orca")
 logger.addHandler(_FallbackHandler())
 if logger.level == logging.NOTSET:
     logger.setLevel(logging.INFO)
+
+
+def warn_here(text: str) -> None:
+    """Warn in this process, at the user's own call."""
+    frames = traceback.walk_stack(inspect.currentframe())
+    names = (frame.f_globals.get("__name__", "") for frame, _ in frames)
+    ours = ("orca.", "contextlib")
+    level = next((level for level, name in enumerate(names, 1) if not name.startswith(ours)), 1)
+    warnings.warn(text, stacklevel=level)
+
+
+_listener: ContextVar[Callable[[str], None]] = ContextVar("listener", default=warn_here)
+
+
+def warn(text: str) -> None:
+    """Warn the user. From a worker's job, the warning goes to the driver."""
+    _listener.get()(text)
+
+
+@contextlib.contextmanager
+def warnings_to(listener: Callable[[str], None]) -> Iterator[None]:
+    """Hand each different warning of a block to a function, once."""
+    said: set[str] = set()
+
+    def once(text: str) -> None:
+        if text not in said:
+            said.add(text)
+            listener(text)
+
+    token = _listener.set(once)
+    try:
+        yield
+    finally:
+        _listener.reset(token)

@@ -1,8 +1,9 @@
 """The plans that the driver gives the workers, and what they tell it. It is light to import."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from orca._model.snapshot import Snapshot
@@ -23,12 +24,26 @@ class RunPlan:
     num_steps: int | None = None
 
 
+class Ends(NamedTuple):
+    """Where a ``fit`` ends. It counts from the estimator's first step, to hold after a restart."""
+
+    epoch: int
+    step: int | None = None
+
+    def reached(self, epoch: int, step: int) -> bool:
+        """Whether nothing is left to do after so many epochs and steps."""
+        return epoch >= self.epoch or step >= (self.step or math.inf)
+
+    def exceed(self, other: "Ends") -> bool:
+        """Whether either is later than the other's."""
+        return self.epoch > other.epoch or (self.step or math.inf) > (other.step or math.inf)
+
+
 @dataclass(frozen=True)
 class FitPlan(RunPlan):
-    """The ends count from the estimator's first step, so that they hold after a restart."""
+    """What ``fit`` adds."""
 
-    last_epoch: int = 1
-    last_step: int | None = None
+    ends: Ends = Ends(1)  # noqa: RUF009
     snapshot_seconds: float = 60.0
 
 
@@ -105,6 +120,8 @@ class Failed(Event):
     """A job's exception."""
 
     summary: str
+    # Its notes and the user's own frames; and the whole traceback.
+    brief: str
     traceback: str
     pickled: bytes | None
     # It only follows from the loss of another rank.

@@ -8,12 +8,14 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import psutil
+import pyarrow as pa
 import torch
 
 from orca._distributed.collective import Collective
 from orca._distributed.replica import TrainingReplica
 from orca._feeds.dataset import Dataset
 from orca._feeds.feed import Feed, Intake
+from orca._log import warn, warnings_to
 from orca._model.placement import Placement
 from orca._model.replica import CPU
 from orca._model.settings import Recipe, Settings
@@ -38,6 +40,8 @@ class Worker:
         # Where the ranks are to meet, if that is at this one.
         self.listener: socket.socket | None = None
         self.datasets: dict[int, Dataset] = {}
+        # The store of a dataset that comes in several jobs, and the rows that it has yet to take.
+        self.arriving: tuple[RowStore, list[pa.RecordBatch]] | None = None
         # The feeds of the current job, and by role those of the operator's own data.
         self.feeds: list[Feed] = []
         self.registered: dict[str, tuple[object, Intake, Feed]] = {}
@@ -71,7 +75,7 @@ class Worker:
                 f'{socket.gethostname()}. Install a CUDA build of torch, or pass device="cpu".'
             )
         if place.gpu is not None and place.rank == 0:
-            self.emit(Notice("The workers were given GPUs that torch cannot use. The CPU trains."))
+            warn("The workers were given GPUs that torch cannot use. The CPU trains.")
         return CPU
 
     def new_store(self, memory: int | None, share: float) -> RowStore:
@@ -110,7 +114,8 @@ class Worker:
     def at_work(self) -> Iterator[None]:
         """Surround one job. If it fails, no other rank is left waiting for this one."""
         try:
-            yield
+            with warnings_to(lambda text: self.emit(Notice(text))):
+                yield
         except BaseException:
             self.interrupt()
             with contextlib.suppress(Exception):  # The job's own error is the one to report.
@@ -135,6 +140,7 @@ class Worker:
 
     def leave(self) -> None:
         """Give up the replica and the group, and keep the rows."""
+        self.arriving = None
         self.close_inbox()
         self.drop_replica()
         self.collective.close()

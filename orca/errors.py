@@ -20,7 +20,12 @@ class ClusterError(OrcaError):
 
 
 class WorkerError(OrcaError):
-    """A worker failed. The text holds its traceback, and ``__cause__`` the original error."""
+    """A worker failed. The text holds the cause and your own frames, and ``__cause__`` the error.
+
+    ``details`` is the worker's whole traceback.
+    """
+
+    details = ""
 
     def __init__(self, message: str, rank: int | None = None) -> None:
         super().__init__(message)

@@ -2,18 +2,16 @@
 
 import abc
 import contextlib
-import pickle
 import threading
 import uuid
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from orca._cluster import shipping
+from orca._cluster import culprits
 from orca._jobs.base import Hand, Job, Result
 from orca._model.placement import Placement
 from orca._model.settings import Recipe, Settings
-from orca._protocol import Emit, Failed, Report
-from orca.errors import CheckpointError, ClusterError, DataError, OrcaError, WorkerError
+from orca._protocol import Emit, Report
 
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
@@ -51,7 +49,7 @@ class Backend(abc.ABC):
 
     def require_sendable(self, named: Mapping[str, object]) -> None:
         """Raise for any of the user's values that could not reach the workers."""
-        shipping.require_picklable(named)
+        culprits.require_picklable(named)
 
     def require_room_for(self, session: "SparkSession") -> None:  # noqa: B027
         """Raise if the workers leave Spark no slot for the tasks that feed them."""
@@ -78,21 +76,6 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def end(self, force: bool = False) -> None:
         """Release the workers. It waits for nothing, as the garbage collector may call it."""
-
-
-def as_error(rank: int, failure: Failed, cause: BaseException | None = None) -> OrcaError:
-    """Return a worker's failure as the error to raise on the driver."""
-    if cause is None and failure.pickled is not None:
-        with contextlib.suppress(Exception):  # Not every exception survives pickling.
-            cause = pickle.loads(failure.pickled)
-    for kind in (DataError, CheckpointError, ClusterError):
-        if isinstance(cause, kind):
-            return kind(str(cause))
-    error = WorkerError(
-        f"The worker of rank {rank} failed: {failure.summary}\n\n{failure.traceback}", rank
-    )
-    error.__cause__ = cause or RuntimeError(failure.summary)
-    return error
 
 
 def later(seconds: float, action: Callable[[], None]) -> None:

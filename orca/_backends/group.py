@@ -8,7 +8,8 @@ from collections.abc import Collection, Sequence
 from concurrent.futures import Future, wait
 from typing import TYPE_CHECKING, Any, cast
 
-from orca._backends.base import Backend, WorkerLost, as_error
+from orca._backends.base import Backend, WorkerLost
+from orca._backends.failures import as_error, wants_all
 from orca._jobs.base import Hand, Job, Join, Listen, Result
 from orca._model.placement import Meeting
 from orca._protocol import Done, Emit, Failed, Received, Report
@@ -80,7 +81,7 @@ class Group:
                 results.update((rank, e.result) for e in report.events if isinstance(e, Done))
             if blame.cause is not None:
                 self._hear_out()
-                raise as_error(*blame.cause)
+                raise as_error(*blame.cause, wants_all(self.backend.settings.log_level))
             blame.check(bool(self.running))
         return [results[rank] for rank in range(self.size)]
 

@@ -11,16 +11,15 @@ import logging
 import os
 import pickle
 import queue
-import re
 import socket
 import sys
 import threading
-import traceback
 from typing import TYPE_CHECKING, Any, TextIO
 
 import cloudpickle
 
-from orca._protocol import Done, Event, Failed, Printed, Report, Saved
+from orca._backends.failures import describe
+from orca._protocol import Done, Event, Printed, Report, Saved
 from orca.errors import ClusterError
 
 if TYPE_CHECKING:
@@ -28,10 +27,6 @@ if TYPE_CHECKING:
 
 # M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD.
 _MALLOC = {-1: 256 << 20, -2: 64 << 20, -3: 32 << 20}
-_PEER_LOST = re.compile(
-    r"PeerLostError|Another worker on this host|Connection (closed|reset) by peer|Broken pipe"
-    r"|DistNetworkError|DistStoreError|ncclRemoteError|gloo/transport"
-)
 
 
 class _Lines:
@@ -160,16 +155,3 @@ def import_worker() -> type["Worker"]:
         for setting, value in _MALLOC.items():
             ctypes.CDLL(None).mallopt(setting, value)
     return Worker
-
-
-def describe(error: BaseException) -> Failed:
-    """Return an exception in a form that always reaches the driver."""
-    if "finished reduction in the prior iteration" in str(error):
-        error.add_note('Pass ddp_options={"find_unused_parameters": True} to the estimator.')
-    summary = f"{type(error).__name__}: {error}"
-    try:
-        pickled = cloudpickle.dumps(error)
-    except Exception:
-        pickled = None
-    secondary = isinstance(error, RuntimeError) and bool(_PEER_LOST.search(summary))
-    return Failed(summary, "".join(traceback.format_exception(error)), pickled, secondary)

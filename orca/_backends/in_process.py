@@ -1,13 +1,15 @@
 """One worker on the caller's own thread, where a debugger works."""
 
 import bdb
+import contextlib
 from collections.abc import Collection, Mapping, Sequence
 
 import torch
 
-from orca._backends.base import Backend, as_error
-from orca._backends.host import describe
+from orca._backends.base import Backend
+from orca._backends.failures import as_error, describe, wants_all
 from orca._jobs.base import Hand, Job, Result
+from orca._model.alone import as_only_rank
 from orca._model.placement import Placement
 from orca._protocol import Done, Emit, Event, Report
 from orca._worker import Worker
@@ -30,12 +32,14 @@ class InProcess(Backend):
     def send(self, job: Job[Hand, Result], hands: Sequence[Hand]) -> None:
         """Run a job, and raise its error as one that still has its frames."""
         try:
-            with self._worker.at_work():
+            alone = as_only_rank() if job.runs_users_code else contextlib.nullcontext()
+            with self._worker.at_work(), alone:
                 self._events.append(Done(job.start(self._worker, hands[0])()))
         except (OrcaError, bdb.BdbQuit):
             raise
         except Exception as error:
-            raise as_error(0, describe(error), error) from error
+            whole = wants_all(self.settings.log_level)
+            raise as_error(0, describe(error), whole, error) from error
 
     def poll(self, ranks: Collection[int], seconds: float) -> dict[int, Report]:
         """Return the last job's result."""

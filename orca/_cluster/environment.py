@@ -1,11 +1,14 @@
-"""This process's surroundings: its CPUs, its Java and its environment variables."""
+"""This process's surroundings: its CPUs, its Java, its variables and its console."""
 
 import contextlib
+import io
 import os
 import re
 import shutil
 import subprocess
+import sys
 from collections.abc import Iterator
+from typing import TextIO
 
 from orca.errors import ClusterError
 
@@ -45,3 +48,25 @@ def variables(values: dict[str, str]) -> Iterator[None]:
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
+
+
+class _Console(io.TextIOBase):
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        return self._stream.write(text)
+
+    def flush(self) -> None:
+        getattr(self._stream, "flush", bool)()
+
+
+@contextlib.contextmanager
+def whole_streams() -> Iterator[None]:
+    """Give stdout and stderr all of a file's methods, which some notebooks' lack and Ray calls."""
+    with contextlib.ExitStack() as stack:
+        if not all(hasattr(sys.stdout, name) for name in ("fileno", "isatty")):
+            stack.enter_context(contextlib.redirect_stdout(_Console(sys.stdout)))
+        if not all(hasattr(sys.stderr, name) for name in ("fileno", "isatty")):
+            stack.enter_context(contextlib.redirect_stderr(_Console(sys.stderr)))
+        yield

@@ -94,6 +94,12 @@ def executor_cores(session: SparkSession) -> list[int]:
     return [each.totalCores() for each in summaries if each.id() != "driver"]
 
 
+def collect_garbage(session: SparkSession) -> None:
+    """Have the driver's JVM free the broadcasts that nothing uses."""
+    jvm: Any = session._jvm
+    jvm.System.gc()
+
+
 def is_running(context: SparkContext) -> bool:
     """Whether a SparkContext has not been stopped."""
     return context._jsc is not None

@@ -93,7 +93,8 @@ class Runtime:
             if (current := self._current_ray()) is not None:
                 return current
             try:
-                folder = self._start_ray(session or spark_session.live_session(), timeout)
+                with environment.whole_streams():
+                    folder = self._start_ray(session or spark_session.live_session(), timeout)
             except BaseException:
                 self._ray_stack.close()
                 raise

@@ -19,12 +19,14 @@ import sys
 import sysconfig
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import cloudpickle
+
+from orca._cluster import torch_pickles
 
 # A module's name to its file name and its text.
 Sources = dict[str, tuple[str, bytes]]
@@ -43,7 +45,7 @@ class Parcel:
         folders, sources = _user_sources()
         packed = _compress(marshal.dumps(sources, 2))
         home = (socket.gethostname(), folders)
-        return _make_unpacker(), (_own_sources(), packed, home, _dumps(self._value))
+        return _make_unpacker(), (_own_sources(), packed, home, dumps(self._value))
 
 
 @functools.lru_cache(1)  # The sources seldom change between calls.
@@ -52,15 +54,20 @@ def _compress(content: bytes) -> bytes:
 
 
 class _Pickler(cloudpickle.Pickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self._of_torch = torch_pickles.Reducer()
+
     def reducer_override(self, value: Any) -> Any:
         if not inspect.iscode(value):
-            return super().reducer_override(value)
+            return self._of_torch(value) or super().reducer_override(value)
         # cloudpickle blanks the file's name, and with it the user's lines in a traceback.
         rebuild, parts = self.dispatch_table[type(value)](value)
         return rebuild, tuple(value.co_filename if p == "<dynamic-code>" else p for p in parts)
 
 
-def _dumps(value: object) -> bytes:
+def dumps(value: object) -> bytes:
+    """Return a pickle without the sources."""
     _Pickler(buffer := io.BytesIO()).dump(value)
     return buffer.getvalue()
 
@@ -227,46 +234,3 @@ def _archived(path: str, wanted: Callable[[str], bool]) -> _Files:
             parts = tuple(name.split("/"))
             if name.endswith(".py") and wanted(parts[0].removesuffix(".py")):
                 yield parts, f"{path}/{name}", archive.read(name)
-
-
-def require_picklable(named: Mapping[str, object]) -> None:
-    """Raise a TypeError that names the argument, and the variable in it, that cannot travel."""
-    for argument, value in named.items():
-        if (error := _pickling_error(value)) is not None:
-            trail, culprit = _find_culprit(value, {id(value)})
-            through = f" It uses {' -> '.join(map(repr, trail))}," if trail else " It is"
-            raise TypeError(
-                f"{argument} ({getattr(value, '__name__', type(value).__name__)}) cannot be sent "
-                f"to the workers.{through} a {type(culprit).__name__}, which cannot be pickled. "
-                "Create that inside the function, or pass plain values through config."
-            ) from error
-
-
-def _pickling_error(value: object) -> Exception | None:
-    try:
-        cloudpickle.dumps(value)
-    except Exception as error:
-        return error
-    return None
-
-
-def _find_culprit(value: Any, seen: set[int]) -> tuple[list[str], Any]:
-    parts: dict[Any, Any] = {}
-    if inspect.isfunction(value):
-        used = inspect.getclosurevars(value)
-        parts = {**used.globals, **used.nonlocals, "a default argument": value.__defaults__}
-    elif inspect.ismethod(value):
-        parts = {"self": value.__self__}
-    elif isinstance(value, functools.partial):
-        parts = {"func": value.func, "args": value.args, **value.keywords}
-    elif isinstance(value, Mapping):
-        parts = dict(value)
-    elif isinstance(value, list | tuple):
-        parts = dict(enumerate(value))
-    elif not type(value).__module__.startswith(("pyspark", "py4j", "threading")):
-        parts = {k: v for k, v in getattr(value, "__dict__", {}).items() if not k.startswith("__")}
-    for name, part in parts.items():
-        if id(part) not in seen and _pickling_error(part) is not None:
-            trail, culprit = _find_culprit(part, seen | {id(part)})
-            return [name, *trail], culprit
-    return [], value

@@ -87,6 +87,36 @@ def to_dense(array: pa.Array, shape: Shape) -> np.ndarray:
     return dense
 
 
+def holds_whole(kind: pa.DataType) -> bool:
+    """Whether a column's type allows only whole numbers."""
+    leaf = leaf_type(kind)
+    return bool(pa.types.is_integer(leaf) or (pa.types.is_decimal(leaf) and leaf.scale == 0))
+
+
+def to_whole(array: pa.Array, shape: Shape) -> np.ndarray:
+    """Return whole numbers as ``to_dense`` does, but as integers, with 0 for null."""
+    if not is_list(array.type):
+        integers = array.cast(pa.int64()) if pa.types.is_decimal(array.type) else array
+        return np.asarray(integers.fill_null(0).to_numpy())
+    present = to_whole(array.flatten(), shape[1:])
+    dense = np.zeros((len(array), *shape), present.dtype)
+    valid = array.is_valid().to_numpy(zero_copy_only=False)
+    dense[valid] = present.reshape(len(array) - array.null_count, *shape)
+    return dense
+
+
+def zone_of(kind: pa.DataType) -> str | None:
+    """Return the zone of a column's timestamps, if it has any and they have one."""
+    return getattr(leaf_type(kind), "tz", None)
+
+
+def in_zone(kind: pa.DataType, zone: str) -> pa.DataType:
+    """Return a type of timestamps, or of lists of them, with another zone."""
+    if is_list(kind):
+        return pa.list_(in_zone(kind.value_type, zone))
+    return pa.timestamp(kind.unit, zone) if pa.types.is_timestamp(kind) else kind
+
+
 def to_objects(array: pa.Array) -> list[Any]:
     """Return a column's rows as Python objects, with ML vectors and matrices as dense arrays."""
     if vectors.is_ml(array.type):
@@ -161,11 +191,13 @@ def whole(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     if isinstance(column, pa.ChunkedArray):
         column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
     if isinstance(column, pa.FixedShapeTensorArray) and len(column):
-        return from_numpy(column.to_numpy_ndarray())
+        if column.type.value_type != pa.bool_():  # Arrow has no view of those, so they go below.
+            return from_numpy(column.to_numpy_ndarray())
     if isinstance(column, pa.ExtensionArray):
         shape = getattr(column.type, "shape", None)  # Ray's tensor columns
-        if isinstance(shape, tuple) and None not in shape and len(column):
-            return from_numpy(column.storage.flatten().to_numpy().reshape(-1, *shape))
+        if isinstance(shape, tuple | list) and None not in shape and len(column):
+            values = column.storage.flatten().to_numpy(zero_copy_only=False)
+            return from_numpy(values.reshape(len(column), *shape))
         varying = column.type.extension_name.endswith("variable_shaped_tensor")
         column = _from_shaped(column.storage) if varying else column.storage
     if is_list(column.type) and (plain := _plain_lists(column.type)) != column.type:

@@ -10,6 +10,8 @@ from orca.errors import DataError
 
 MAX_ROW_BYTES = 1 << 30
 _PIECE_BYTES = 4 << 20
+# Each column of a piece costs a fixed time, so pieces of a wide table must not get ever shorter.
+_COLUMN_BYTES = 16 << 10
 
 
 def to_bytes(batch: pa.RecordBatch) -> pa.Buffer:
@@ -39,6 +41,10 @@ def concatenate(batches: list[pa.RecordBatch]) -> pa.RecordBatch:
     return pa.RecordBatch.from_arrays(joined, schema=batches[0].schema)
 
 
+def _piece_bytes(batch: pa.RecordBatch) -> int:
+    return max(_PIECE_BYTES, _COLUMN_BYTES * batch.num_columns)
+
+
 def split(batch: pa.RecordBatch, multiple: int = 1) -> Iterator[pa.RecordBatch]:
     """Cut a large batch into pieces of a few megabytes, at a ``multiple`` of rows."""
     size = batch.nbytes
@@ -47,13 +53,18 @@ def split(batch: pa.RecordBatch, multiple: int = 1) -> Iterator[pa.RecordBatch]:
             f"A row takes {size // batch.num_rows:,} bytes, and the limit is {MAX_ROW_BYTES:,}. "
             "Keep such values in files, and load them by path in preprocess."
         )
-    rows = max(1, batch.num_rows * _PIECE_BYTES // max(size, 1) // multiple) * multiple
+    rows = max(1, batch.num_rows * _piece_bytes(batch) // max(size, 1) // multiple) * multiple
     for start in range(0, batch.num_rows, rows):
         yield batch.slice(start, rows)
 
 
-def even_out(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-    """Yield the same rows with large batches cut up and runs of small ones joined."""
+def even_out(
+    batches: Iterable[pa.RecordBatch], rest: list[pa.RecordBatch] | None = None
+) -> Iterator[pa.RecordBatch]:
+    """Yield the same rows with large batches cut up and runs of small ones joined.
+
+    If more are to come, the last small ones are left in ``rest``.
+    """
     run: list[pa.RecordBatch] = []
     size = 0
     for batch in batches:
@@ -63,10 +74,12 @@ def even_out(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
                 run, size = [], 0
             run.append(piece)
             size += piece.nbytes
-            if size >= _PIECE_BYTES // 8:
+            if size >= _piece_bytes(piece) // 8:
                 yield concatenate(run)
                 run, size = [], 0
-    if run:
+    if rest is not None:
+        rest += run
+    elif run:
         yield concatenate(run)
 
 

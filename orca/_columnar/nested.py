@@ -7,6 +7,11 @@ from typing import Any
 Tree = Any
 
 
+def is_sequence(tree: Tree) -> bool:
+    """Whether this is a list or tuple of parts. A PackedSequence is a tuple, but one value."""
+    return isinstance(tree, list | tuple) and not hasattr(tree, "batch_sizes")
+
+
 def apply(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
     """Call ``function`` on each leaf, with the same leaf of the ``others``, keeping the shape."""
     if isinstance(tree, Mapping):
@@ -15,7 +20,7 @@ def apply(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
             return type(tree)(mapped)  # type: ignore[call-arg]
         except TypeError:
             return mapped
-    if isinstance(tree, list | tuple):
+    if is_sequence(tree):
         items = [apply(function, *each) for each in zip(tree, *others, strict=True)]
         return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
     return function(tree, *others)
@@ -23,7 +28,7 @@ def apply(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
 
 def leaves(tree: Tree) -> Iterator[Any]:
     """Yield the leaves in order."""
-    if isinstance(tree, Mapping | list | tuple):
+    if is_sequence(tree) or isinstance(tree, Mapping):
         for child in tree.values() if isinstance(tree, Mapping) else tree:
             yield from leaves(child)
     else:
@@ -32,7 +37,7 @@ def leaves(tree: Tree) -> Iterator[Any]:
 
 def paths(tree: Tree) -> Iterator[tuple[list[int | str], Any]]:
     """Yield each leaf with the keys and indices that lead to it."""
-    if isinstance(tree, Mapping | list | tuple):
+    if is_sequence(tree) or isinstance(tree, Mapping):
         for step, child in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
             yield from (([step, *path], leaf) for path, leaf in paths(child))
     else:

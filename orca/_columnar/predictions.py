@@ -7,8 +7,9 @@ import numpy as np
 import pyarrow as pa
 
 from orca._columnar import arrays, nested, shards, vectors
+from orca.errors import DataError
 
-KEY = "prediction"
+KEY = shards.PREDICTION
 
 
 def to_column(output: Any) -> pa.Array:
@@ -21,6 +22,8 @@ def to_column(output: Any) -> pa.Array:
         fields = [to_column(each) for each in output.values()]
         return pa.StructArray.from_arrays(fields, [str(key) for key in output])
     if output.dtype.kind == "u":  # Spark has no unsigned types.
+        if output.size and int(output.max()) >= 2**63:
+            raise DataError(f"The prediction {output.max()} does not fit a signed 64-bit column.")
         output = output.astype(np.int16 if output.itemsize == 1 else np.int64)
     return arrays.from_numpy(output)
 
@@ -55,11 +58,14 @@ def cast(column: pa.Array, kind: pa.DataType) -> pa.Array:
     return column.cast(kind)
 
 
-def attach(shard: Any, column: pa.Array) -> Any:
-    """Return a copy of a shard with its predictions beside what it came with."""
+def attach(shard: Any, column: pa.Array, like: pa.Array | None = None) -> Any:
+    """Return a copy of a shard with its predictions. If it has none, they are ``like`` these."""
     if pa.types.is_null(column.type):
-        column = pa.nulls(len(column), pa.float32())
-    values = from_column(column)
+        column = pa.nulls(len(column), pa.float32() if like is None else like.type)
+    if len(column) or like is None:
+        values = from_column(column)
+    else:
+        values = nested.apply(lambda leaf: leaf[:0], from_column(like[:1]))
     if shards.is_frame(shard):
         return shard.assign(**{KEY: _cells(values, len(shard))})
     if isinstance(shard, pa.RecordBatch):

@@ -1,9 +1,10 @@
 """Which columns a call uses, and how their names are found in a table."""
 
+import numbers
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import pyarrow as pa
 
@@ -39,11 +40,16 @@ def names_in(columns: nested.Tree) -> list[str]:
     return list(dict.fromkeys(name for name in nested.leaves(columns) if name is not None))
 
 
+def is_name(value: object) -> bool:
+    """Whether a value can name a column. pandas also has whole numbers, which go by their text."""
+    return isinstance(value, str | numbers.Integral) and not isinstance(value, bool)
+
+
 def parse_columns(argument: str, value: Any) -> Columns | None:
     """Check ``feature_cols`` or ``label_cols`` and return it as plain lists and dicts."""
 
     def parse(item: Any, depth: int) -> Any:
-        if isinstance(item, str):
+        if is_name(item):
             return str(item)
         if depth < 2 and hasattr(item, "__len__") and not isinstance(item, Mapping | set | bytes):
             if not len(item):
@@ -58,48 +64,62 @@ def parse_columns(argument: str, value: Any) -> Columns | None:
         return None
     if isinstance(value, Mapping) and value:
         return {str(key): parse(group, 1) for key, group in value.items()}
-    columns: Columns = parse([value] if isinstance(value, str) else value, 0)
+    columns: Columns = parse([value] if is_name(value) else value, 0)
     return columns
 
 
-def resolve(
-    name: str,
-    fields: Sequence[tuple[str, Kind]],
-    children: Callable[[Kind], Sequence[tuple[str, Kind]]],
-    case_sensitive: bool = False,
-) -> list[int]:
-    """Find a column among ``(name, type)`` pairs, and return its position at each struct level.
+class Finder(Generic[Kind]):
+    """Finds columns among ``(name, type)`` pairs, in the same time however many there are.
 
-    A column that is called exactly ``name`` wins. Otherwise dots step into structs, and
-    backticks quote, as in Spark.
+    A column that is called exactly so wins. Otherwise dots step into structs, and backticks
+    quote, as in Spark.
     """
 
-    def find(part: str, among: Sequence[tuple[str, Kind]]) -> int | None:
-        found = [i for i, (each, _) in enumerate(among) if each == part]
-        if not found and not case_sensitive:
-            found = [i for i, (each, _) in enumerate(among) if each.lower() == part.lower()]
+    def __init__(
+        self,
+        fields: Sequence[tuple[str, Kind]],
+        children: Callable[[Kind], Sequence[tuple[str, Kind]]] = lambda kind: [],
+        case_sensitive: bool = False,
+    ) -> None:
+        self._fields, self._children, self._case_sensitive = fields, children, case_sensitive
+        self._exact: dict[str, list[int]] = {}
+        self._folded: dict[str, list[int]] = {}
+        self._inner: dict[int, Finder[Kind]] = {}
+        for position, (name, _) in enumerate(fields):
+            self._exact.setdefault(name, []).append(position)
+            if not case_sensitive:
+                self._folded.setdefault(name.lower(), []).append(position)
+
+    def __call__(self, name: str) -> list[int]:
+        """Return a column's position at each struct level."""
+        quoted = re.findall(r"`((?:[^`]|``)*)`|([^.]+)", name)
+        parts = [bare or inside.replace("``", "`") for inside, bare in quoted]
+        if path := self.follow([name], name) or self.follow(parts, name):
+            return path
+        known = [top for top, _ in self._fields]
+        for top, kind in self._fields if "." in name else ():
+            known += [f"{top}.{child}" for child, _ in self._children(kind)]
+        raise DataError(f"There is no column {name!r}. {suggest(name, known)}")
+
+    def follow(self, parts: list[str], name: str) -> list[int] | None:
+        """Return the positions that the parts of a name lead through, if they all exist."""
+        if not parts or not (
+            found := self._exact.get(parts[0], self._folded.get(parts[0].lower()))
+        ):
+            return None
         if len(found) > 1:
             raise DataError(
                 f"Column {name!r} is ambiguous: {len(found)} columns have that name. "
                 "Rename or drop all but one."
             )
-        return found[0] if found else None
-
-    if (position := find(name, fields)) is not None:
-        return [position]
-    path: list[int] = []
-    level = fields
-    for quoted, bare in re.findall(r"`((?:[^`]|``)*)`|([^.]+)", name):
-        if (position := find(bare or quoted.replace("``", "`"), level)) is None:
-            break
-        path.append(position)
-        level = children(level[position][1])
-    else:
-        if path:
-            return path
-    inner = [f"{top}.{child}" for top, kind in fields for child, _ in children(kind)]
-    known = [top for top, _ in fields] + (inner if "." in name else [])
-    raise DataError(f"There is no column {name!r}. {suggest(name, known)}")
+        position = found[0]
+        if len(parts) == 1:
+            return [position]
+        if position not in self._inner:
+            inner = self._children(self._fields[position][1])
+            self._inner[position] = Finder(inner, self._children, self._case_sensitive)
+        rest = self._inner[position].follow(parts[1:], name)
+        return rest and [position, *rest]
 
 
 def arrow_fields(kind: pa.Schema | pa.DataType) -> list[tuple[str, pa.DataType]]:
@@ -110,10 +130,10 @@ def arrow_fields(kind: pa.Schema | pa.DataType) -> list[tuple[str, pa.DataType]]
 
 def select(batch: pa.RecordBatch, names: list[str]) -> pa.RecordBatch:
     """Return the named columns of a batch, under those names."""
-    fields = arrow_fields(batch.schema)
+    find = Finder(arrow_fields(batch.schema), arrow_fields)
     columns = []
     for name in names:
-        top, *steps = resolve(name, fields, arrow_fields)
+        top, *steps = find(name)
         column = batch.column(top)
         for step in steps:
             column = column.flatten()[step]

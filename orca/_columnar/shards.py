@@ -8,14 +8,23 @@ import numpy as np
 import pyarrow as pa
 
 from orca._columnar import arrays, nested
-from orca._columnar.selection import Selection, resolve, select
+from orca._columnar.selection import Finder, Selection, select
 from orca._columnar.survey import STRUCTURE_KEY
 from orca.errors import DataError
+
+PREDICTION = "prediction"
+# Marks the rows of a shard that has predictions already.
+REPLACES_KEY = b"orca.replaces"
 
 
 def is_frame(shard: Any) -> bool:
     """Whether this is a pandas frame, told without importing pandas."""
-    return hasattr(shard, "iloc") and getattr(shard, "ndim", 0) == 2
+    return hasattr(type(shard), "iloc") and not is_on_spark(shard) and shard.ndim == 2
+
+
+def is_on_spark(data: object) -> bool:
+    """Whether this is one of ``pyspark.pandas``, which only looks like pandas."""
+    return type(data).__module__.startswith("pyspark.pandas")
 
 
 def to_column(name: str, values: Any) -> pa.Array:
@@ -37,6 +46,15 @@ def to_column(name: str, values: Any) -> pa.Array:
 
 def to_batch(shard: Any, selection: Selection, *, labelled: bool) -> pa.RecordBatch:
     """Return the part of a shard that a call uses: with its ``y`` only if ``labelled``."""
+    batch = _used(shard, selection, labelled)
+    if not labelled and PREDICTION in (
+        shard.schema.names if isinstance(shard, pa.RecordBatch) else shard
+    ):
+        return batch.replace_schema_metadata({**(batch.schema.metadata or {}), REPLACES_KEY: b""})
+    return batch
+
+
+def _used(shard: Any, selection: Selection, labelled: bool) -> pa.RecordBatch:
     if isinstance(shard, Mapping) and "x" in shard:
         named = selection.features is not None and all(n in shard for n in selection.names)
         if selection.features is None or (selection.inherited and not named):
@@ -54,17 +72,16 @@ def to_batch(shard: Any, selection: Selection, *, labelled: bool) -> pa.RecordBa
     if isinstance(shard, pa.RecordBatch):
         return select(shard, selection.names)
     items = [(str(key), values) for key, values in shard.items()]
-    tops = {_top_column(name, items) for name in selection.names}
+    find = Finder(items, _keys)
+    tops = {find(name)[0] for name in selection.names}
     used = {items[top][0]: to_column(*items[top]) for top in sorted(tops)}
     return select(_equal_rows(used), selection.names)
 
 
-def _top_column(name: str, items: list[tuple[str, Any]]) -> int:
-    def keys(values: Any) -> list[tuple[str, Any]]:
-        first = next(iter(values), None) if "." in name and np.iterable(values) else None
-        return [(str(key), [first[key]]) for key in first] if isinstance(first, Mapping) else []
-
-    return resolve(name, items, keys)[0]
+def _keys(values: Any) -> list[tuple[str, Any]]:
+    """Return the fields of a column of dicts."""
+    first = next(iter(values), None) if np.iterable(values) else None
+    return [(str(key), [first[key]]) for key in first] if isinstance(first, Mapping) else []
 
 
 def _from_x_and_y(shard: Mapping[str, Any], weight: str | None, labelled: bool) -> pa.RecordBatch:
@@ -85,7 +102,7 @@ def _from_x_and_y(shard: Mapping[str, Any], weight: str | None, labelled: bool) 
         structure["y"] = add("y", shard["y"])
     if weight is not None:
         keys = list(shard)
-        found = resolve(weight, [(str(key), None) for key in keys], lambda _: [])
+        found = Finder([(str(key), None) for key in keys])(weight)
         add(weight, shard[keys[found[0]]])
     return _equal_rows(columns).replace_schema_metadata({STRUCTURE_KEY: json.dumps(structure)})
 

@@ -29,7 +29,7 @@ def policy_for(handle_invalid: HandleInvalid, name: str) -> Policy:
     """Return one of the ``POLICIES``, or the fill value, for a column."""
     if isinstance(handle_invalid, Mapping):
         return setting_for(handle_invalid, name, "error")
-    return handle_invalid
+    return str(handle_invalid)
 
 
 @dataclass
@@ -42,6 +42,9 @@ class Facts:
     foreign: str | None = None
     # How many numbers its ML vectors store, or None if it has no vectors.
     stored: int | None = None
+    # Whether a row is null, and the zone of its timestamps.
+    has_null: bool = False
+    zone: str | None = None
 
     @classmethod
     def of(cls, array: pa.Array) -> "Facts":
@@ -50,11 +53,11 @@ class Facts:
         if dtype is not None:
             ml = vectors.is_ml(array.type)
             stored = int(arrays.lengths(vectors.stored_values(array)).sum()) if ml else None
-            return cls(dtype, arrays.shapes(array), stored=stored)
+            return cls(dtype, arrays.shapes(array), stored=stored, has_null=array.null_count > 0)
         if pa.types.is_null(arrays.leaf_type(array.type)):
-            return cls(shapes=arrays.shapes(array))
+            return cls(shapes=arrays.shapes(array), has_null=True)
         example = f", such as {array[0].as_py()!r:.60}" if len(array) else ""
-        return cls(foreign=f"{array.type}{example}")
+        return cls(foreign=f"{array.type}{example}", zone=arrays.zone_of(array.type))
 
     def merge(self, other: "Facts") -> None:
         """Take in what another piece showed."""
@@ -63,9 +66,18 @@ class Facts:
             self.dtype = np.promote_types(known, other.dtype)
         ordered = sorted(self.shapes | other.shapes)
         self.shapes = set(ordered[:1] + ordered[-1:])
-        self.foreign = self.foreign or other.foreign
+        self.foreign, self.zone = self.foreign or other.foreign, self.zone or other.zone
+        self.has_null |= other.has_null
         if other.stored is not None:
             self.stored = (self.stored or 0) + other.stored
+
+
+def _example_fill(kind: pa.DataType) -> Policy | None:
+    """Return a value that could stand for null in a column, if its type has one."""
+    leaf = arrays.leaf_type(kind)
+    if arrays.number_dtype(kind) is not None:
+        return 0
+    return "" if "string" in str(leaf)[:12] else b"" if "binary" in str(leaf)[:12] else None
 
 
 class Survey:
@@ -78,6 +90,8 @@ class Survey:
         # How the columns of {"x", "y"} shards nest, as JSON. Empty for a table.
         self.structures: set[bytes] = set()
         self.invalid: Counter[str] = Counter()
+        # For the error, a value that would suit each of those columns.
+        self.fills: dict[str, Policy | None] = {}
         self.rows = 0
         self.skipped = 0
 
@@ -107,6 +121,7 @@ class Survey:
             self.invalid.update({m: int(n) for m, n in zip(members, counts, strict=True) if n})
         else:
             self.invalid[name] += int(bad.sum())
+            self.fills[name] = _example_fill(array.type)
 
     def merge(self, other: "Survey") -> None:
         """Take in the survey of other rows."""
@@ -114,18 +129,26 @@ class Survey:
             self.columns.setdefault(name, Facts()).merge(facts)
         self.structures |= other.structures
         self.invalid.update(other.invalid)
+        self.fills |= other.fills
         self.rows += other.rows
         self.skipped += other.skipped
 
-    def check(self) -> None:
-        """Raise for what no model could take."""
+    def check_nulls(self, complete: bool = True) -> None:
+        """Raise for nulls that are errors. Only a ``complete`` survey can count their rows."""
         if self.invalid:
             (name, count), *others = self.invalid.items()
+            rows = f" in {count:,} row{'s' * (count > 1)}" * complete
             also = f" So has {', '.join(repr(n) for n, _ in others[:5])}." if others else ""
+            fill = self.fills.get(name, 0)
+            filling = "" if fill is None else f" or handle_invalid={{{name!r}: {fill!r}}}"
             raise DataError(
-                f"Column {name!r} has a null or NaN in {count:,} row{'s' * (count > 1)}.{also} "
-                f'Fill them in, or pass handle_invalid="skip" or handle_invalid={{{name!r}: 0}}.'
+                f"Column {name!r} has a null or NaN{rows}.{also} "
+                f'Fill them in, or pass handle_invalid="skip"{filling}.'
             )
+
+    def check(self, complete: bool = True) -> None:
+        """Raise for what no model could take."""
+        self.check_nulls(complete)
         if len(self.structures) > 1:
             first, second = (each.decode() or "a table" for each in sorted(self.structures)[:2])
             raise DataError(

@@ -14,6 +14,10 @@ _UNUSED_PARAMETERS = (
     "Some parameters got no gradient in this step, so the workers cannot exchange theirs. If the "
     'model skips a branch, pass ddp_options={"find_unused_parameters": True} to the estimator.'
 )
+_BYPASSED = (
+    "This step did not call the wrapped model, so the workers cannot exchange their gradients. "
+    "Call self.model(...) itself, and not self.model.module or one of its layers."
+)
 # A gradient this large is summed by itself. Smaller ones are copied together first.
 _ALONE_BYTES = 256 << 10
 
@@ -21,12 +25,17 @@ _ALONE_BYTES = 256 << 10
 class Exchange:
     """Each rank's gradients count by its share of the rows. Both ways give the same bits."""
 
-    def __init__(self, collective: Collective) -> None:
-        self._collective = collective
+    def __init__(self, collective: Collective, kept_equal: bool = True) -> None:
+        self._collective, self._in_step = collective, kept_equal and collective.size > 1
         self.weight = 1 / collective.size
         self._direct: list[_DirectSum] = []
         # Whether any model is inside DDP, and whether a backward pass has summed all of one.
-        self._hooked = self._summed = False
+        self._hooked = self._summed = self._called = False
+        # The parameters that DDP or a direct sum sees to, and those that DDP lets go unused.
+        self._covered: dict[int, torch.Tensor] = {}
+        self._optional: set[int] = set()
+        # Whether the others were summed for the update that comes next.
+        self._others_summed = False
 
     def wrap(self, model: nn.Module, options: dict[str, Any]) -> DistributedDataParallel:
         """Return a model inside DDP."""
@@ -41,8 +50,19 @@ class Exchange:
     def hook_into(self, model: DistributedDataParallel) -> DistributedDataParallel:
         """Have DDP sum through this exchange."""
         model.register_comm_hook(None, self._hook)
+        model.register_forward_pre_hook(self._note_call)
         self._hooked = True
+        trained = {id(each): each for each in model.parameters() if each.requires_grad}
+        self._covered |= trained
+        self._optional.update(trained if model.find_unused_parameters else ())
         return model
+
+    def _note_call(self, model: nn.Module, args: object) -> None:
+        self._called = True
+
+    def may_lack_gradient(self, parameter: torch.Tensor) -> bool:
+        """Whether a rank may leave a parameter without a gradient."""
+        return id(parameter) in self._optional or id(parameter) not in self._covered
 
     def _hook(self, state, bucket):  # type: ignore[no-untyped-def]  # DDP checks annotations.
         self._summed |= bucket.is_last()
@@ -68,16 +88,48 @@ class Exchange:
             return False
         collective.broadcast_(tensors)
         self._direct.append(_DirectSum(collective, parameters))
+        self._covered |= {id(each): each for each in parameters}
         return True
 
-    def backward(self, loss: torch.Tensor) -> None:
+    def backward(self, loss: torch.Tensor, optimizer: torch.optim.Optimizer) -> None:
         """Run the backward pass that an update follows, and leave the summed gradients."""
         self._summed = False
         loss.backward()
         if self._hooked and not self._summed:
-            raise RuntimeError(_UNUSED_PARAMETERS)
+            raise RuntimeError(_UNUSED_PARAMETERS if self._called else _BYPASSED)
+        self._called = False
         for each in self._direct:
             each.run(self.weight)
+        if self._in_step:
+            self._sum_others(optimizer)
+            self._others_summed = True
+
+    def before_step(self, optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> None:
+        """Finish the exchange, for a step that ran its backward pass itself."""
+        if not self._others_summed:
+            self._sum_others(optimizer)
+        self._others_summed = False
+
+    def _sum_others(self, optimizer: torch.optim.Optimizer) -> None:
+        """Sum the gradients that DDP cannot know: a loss's, a lazy layer's, a thawed one's."""
+        others = [
+            each
+            for group in optimizer.param_groups
+            for each in group["params"]
+            if id(each) not in self._covered and each.requires_grad
+        ]
+        if not others:
+            return
+        own = [each.grad if self.weight else None for each in others]
+        marks = [[each is not None for each in own], [getattr(g, "is_sparse", False) for g in own]]
+        counts = self._collective.sum_numbers([*marks[0], *marks[1]])
+        for index, (parameter, gradient) in enumerate(zip(others, own, strict=True)):
+            parameter.grad = None
+            if counts[index]:
+                dense = torch.zeros_like(parameter) if gradient is None else gradient.to_dense()
+                flat = self._collective.start_sum(dense.flatten(), self.weight).wait()
+                total = torch.empty_like(parameter).copy_(flat.view(parameter.shape))
+                parameter.grad = total.to_sparse(1) if counts[len(others) + index] else total
 
 
 class _DirectSum:

@@ -1,15 +1,22 @@
 """A replica that trains in step with those of the other ranks."""
 
-from typing import Any
+import contextlib
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parallel import DistributedDataParallel
 
 from orca._distributed.collective import Collective
 from orca._distributed.exchange import Exchange
-from orca._model.replica import Replica, as_list
+from orca._model import randomness, tuning
+from orca._model.instances import as_list
+from orca._model.parts import has_values
+from orca._model.replica import Replica
 from orca._model.settings import Recipe, Settings
+
+T = TypeVar("T")
 
 
 class TrainingReplica(Replica):
@@ -29,7 +36,7 @@ class TrainingReplica(Replica):
         self.collective = collective
         self.rank, self.world_size = collective.rank, collective.size
         self.local_rank = collective.place.local_rank
-        self.exchange = Exchange(collective)
+        self.exchange = Exchange(collective, self.kept_equal)
         self.scaler = torch.amp.GradScaler(device.type) if settings.precision == "16" else None
         # The pass through the data, and the step in it, at which a fixed-length epoch begins.
         self.cursor = (0, 0)
@@ -38,7 +45,14 @@ class TrainingReplica(Replica):
         """Have a model's gradients exchanged, if there are other ranks and it has any."""
         if isinstance(model, DistributedDataParallel):  # The user wrapped it.
             return self.exchange.hook_into(model)
+        lazy = [each for each in model.modules() if isinstance(each, LazyModuleMixin)]
+        for index, layer in enumerate(lazy):
+            self._seed_when_called(layer, index)
         if self.world_size == 1 or not self.kept_equal:
+            return model
+        if any(layer.has_uninitialized_params() for layer in lazy):
+            # DDP needs the shapes now. The exchange sums whatever the optimizer has beside DDP's.
+            self.collective.broadcast_(list(filter(has_values, model.state_dict().values())))
             return model
         # Only an operator or ddp_options could tell that DDP is missing.
         unseen = not (self.overrides.anything or self.settings.ddp_options)
@@ -49,30 +63,44 @@ class TrainingReplica(Replica):
             return model
         return self.exchange.wrap(model, self.settings.ddp_options)
 
+    def _seed_when_called(self, layer: Any, index: int) -> None:
+        """Have a lazy layer draw the same weights on every rank."""
+
+        def initialise(module: Any, args: Any, kwargs: Any) -> None:
+            handle.remove()
+            with randomness.seeded(randomness.derive(self.seed, randomness.LAZY, index)):
+                module.initialize_parameters(*args, **kwargs)
+
+        handle = layer.register_forward_pre_hook(initialise, prepend=True, with_kwargs=True)
+
     def adopt(self, kind: str, parts: Any) -> Any:
-        """Take over components. Optimizers clip before each step, whoever takes it."""
-        if kind == "optimizers" and self.settings.max_grad_norm is not None:
-            for optimizer in as_list(parts):
-                if optimizer not in self.optimizers:
-                    optimizer.register_step_pre_hook(self._clip)
+        """Take over components. Optimizers sum and clip before each step, whoever takes it."""
+        given = as_list(parts) if kind == "optimizers" else []
+        for optimizer in (each for each in given if each not in self.optimizers):
+            if self.overrides.step and self.kept_equal and self.world_size > 1:
+                with contextlib.suppress(AttributeError):  # One that wraps another has no hooks.
+                    optimizer.register_step_pre_hook(self.exchange.before_step)
+            if self.settings.max_grad_norm is not None:
+                optimizer.register_step_pre_hook(self.clip)
         return super().adopt(kind, parts)
 
-    def _clip(self, optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> None:
-        parameters = [each for group in optimizer.param_groups for each in group["params"]]
-        nn.utils.clip_grad_norm_(parameters, self.settings.max_grad_norm or 0.0)
+    def clip(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        """Apply ``max_grad_norm``, if there is one."""
+        if (limit := self.settings.max_grad_norm) is not None:
+            tuning.clip([p for group in optimizer.param_groups for p in group["params"]], limit)
 
-    def buffers(self) -> list[torch.Tensor]:
-        """Return the buffers of all models."""
-        return [buffer for module in self.modules for buffer in module.buffers()]
-
-    def parameters(self) -> list[nn.Parameter]:
-        """Return the parameters of all models."""
-        return [parameter for module in self.modules for parameter in module.parameters()]
+    def from_first(self, value: T) -> T:
+        """Return rank 0's value on every rank."""
+        return self.collective.broadcast(value)
 
     def share_buffers(self) -> None:
         """Give every rank the buffers of rank 0, and keep DDP from doing so in ``forward``."""
-        if self.kept_equal:
-            self.collective.broadcast_(self.buffers())
+        if self.kept_equal and self.world_size > 1:
+            buffers = self.parts().buffers
+            forms = {(name, each.shape, each.dtype) for name, each in buffers.items()}
+            # A cache may have grown on some ranks only.
+            common = self.collective.combine(forms, lambda ranks: set.intersection(*ranks))
+            self.collective.broadcast_([buffers[name] for name in sorted(f[0] for f in common)])
         for model in self.models:
             if isinstance(model, DistributedDataParallel):
                 model.require_forward_param_sync = False
@@ -87,6 +115,8 @@ class TrainingReplica(Replica):
         ranks = (state.get("resume") or {}).get("ranks", ())
         if self.rank and len(ranks) == self.world_size:
             state = {**state, "operator": ranks[self.rank]["operator"]}
+            if state["drift"] and "values" in ranks[self.rank]:
+                state["drift"] = {**state["drift"], "values": ranks[self.rank]["values"]}
         super().load_state(state)
         self.cursor = state.get("cursor", (0, 0))
         if self.scaler is not None and state.get("scaler"):

@@ -6,10 +6,12 @@ from typing import Any
 import torch
 
 from orca import _files
+from orca._log import warn
 from orca._model import checkpoint_file
 from orca._model.replica import Replica
 from orca._model.settings import Recipe
 from orca._model.snapshot import Snapshot
+from orca._protocol import Ends
 from orca.errors import CheckpointError
 
 # More than one, so that a torn last file leaves another to resume from.
@@ -26,6 +28,33 @@ def storable_entry(entry: Any) -> Any:
 def weights_only(state: dict[str, Any]) -> dict[str, Any]:
     """Return a checkpoint without what only further training needs."""
     return {**state, "optimizers": [], "schedulers": [], "scaler": None, "resume": None}
+
+
+def continued(state: dict[str, Any], ends: Ends) -> dict[str, Any]:
+    """Return a checkpoint as a run with these ends goes on from it.
+
+    A shorter run has closed the epoch that it cut short, and its callbacks have had their last
+    word. Neither counts if there is more to do.
+    """
+    if not (resume := state["resume"]):
+        return state
+    onward = resume.get("onward") or state
+    if ends.reached(onward["epoch"], onward["global_step"]):
+        return state
+    if resume["stopped"] and not ends.exceed(Ends(*resume.get("ends", ends))):
+        warn(
+            f"A callback stopped this run in epoch {state['epoch']}, so resume=True trains no "
+            "further. To go on, ask for more epochs than it had, or load the checkpoint and call "
+            "fit without resume."
+        )
+        return state
+    if onward is not state:
+        pairs = zip(state["optimizers"], onward["groups"], strict=True)
+        optimizers = [{**saved, "param_groups": groups} for saved, groups in pairs]
+        history = state["history"][: len(state["history"]) - state["epoch"] + onward["epoch"]]
+        models = onward["models"] or state["models"]
+        state = {**state, **onward, "models": models, "optimizers": optimizers, "history": history}
+    return {**state, "resume": {**state["resume"], "stopped": False, "onward": None}}
 
 
 def require_functions(state: dict[str, Any], recipe: Recipe, name: str) -> None:
@@ -50,6 +79,8 @@ def to_snapshot(state: dict[str, Any], replica: Replica, name: str) -> Snapshot:
         _without_wrapper(*pair) for pair in zip(state["models"], replica.modules, strict=True)
     ]
     try:
+        # The shapes of lazy layers, and groups that were added, come before the optimizers' turn.
+        replica.load_state({**weights_only(state), "models": models, "operator": None})
         for optimizer, saved in zip(replica.optimizers, state["optimizers"], strict=False):
             _check_optimizer(optimizer, saved)
         replica.load_state({**state, "models": models})
@@ -89,13 +120,19 @@ class ModelDir:
     """The numbered checkpoints that ``fit`` keeps in a folder."""
 
     def __init__(self, folder: str) -> None:
-        self._folder = folder
-        matches = map(checkpoint_file.NUMBERED.search, checkpoint_file.in_folder(folder))
-        self._numbers = [int(match[1]) for match in matches if match][::-1]
+        self.folder = folder
+        self._numbers: list[int] = []
+        # Those that this estimator wrote, in any of its calls, or that it resumed.
         self._own: list[int] = []
 
+    def look(self) -> None:
+        """Find the files that are there now."""
+        matches = map(checkpoint_file.NUMBERED.search, checkpoint_file.in_folder(self.folder))
+        self._numbers = [int(match[1]) for match in matches if match][::-1]
+        self._own = [number for number in self._own if number in self._numbers]
+
     def _location(self, number: int) -> str:
-        return _files.join(self._folder, f"checkpoint-{number:06}.ckpt")
+        return _files.join(self.folder, f"checkpoint-{number:06}.ckpt")
 
     def newest(self) -> tuple[str, dict[str, Any]] | None:
         """Return the location and content of the newest whole checkpoint, and carry on its run."""

@@ -1,13 +1,11 @@
 """What people see of a call: one progress bar, or one line an epoch, and the workers' prints."""
 
-import inspect
 import sys
 import time
-import traceback
 import warnings
 from typing import TYPE_CHECKING
 
-from orca._log import logger
+from orca._log import logger, warn_here
 from orca._protocol import Event, Notice, Printed, Progress, Received, Stats
 
 if TYPE_CHECKING:
@@ -40,6 +38,7 @@ class Display:
         self._training = False
         self._epoch_rows: int | None = None
         self._validation = ""
+        self._said: set[str] = set()
         self._since = time.monotonic()
         self._wanted = _is_watched() if use_tqdm is None else use_tqdm
 
@@ -87,9 +86,10 @@ class Display:
             self._clear()
             stream = sys.stderr if event.stderr else sys.stdout
             print(f"[rank {event.rank}] {event.text}", file=stream, flush=True)
-        elif isinstance(event, Notice):
+        elif isinstance(event, Notice) and event.text not in self._said:
+            self._said.add(event.text)
             self._clear()
-            warnings.warn(event.text, stacklevel=_outside_orca())
+            warn_here(event.text)
 
     def _clear(self) -> None:
         if self._bar is not None:
@@ -121,15 +121,3 @@ class Display:
         if self._bar is not None:
             self._bar.leave = self._training
             self._bar.close()
-
-
-def _outside_orca() -> int:
-    """Return the ``stacklevel`` of the user's own call."""
-    names = (
-        frame.f_globals.get("__name__", "")
-        for frame, _ in traceback.walk_stack(inspect.currentframe())
-    )
-    return next(
-        (level for level, name in enumerate(names) if not name.startswith(("orca.", "contextlib"))),
-        1,
-    )

@@ -7,6 +7,8 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from orca import _files
+from orca._arguments import concerning
 from orca._cluster import spark_jobs
 from orca._columnar.selection import Selection
 from orca._distributed.replica import TrainingReplica
@@ -21,7 +23,7 @@ from orca._log import logger
 from orca._model import checkpoint_file
 from orca._model.settings import Recipe, Settings
 from orca._model.snapshot import Snapshot
-from orca._protocol import Event, FitPlan, Post, RunPlan, Saved, Stats
+from orca._protocol import Ends, Event, FitPlan, Post, RunPlan, Saved, Stats
 from orca._sources.sources import Source
 from orca._training import statistics
 from orca.data._xshards import XShards
@@ -46,7 +48,7 @@ class Driver:
     ) -> None:
         self.state = State(recipe, settings)
         self.supervisor = Supervisor(self.state, replica)
-        self.model_dir = model_dir
+        self.model_dir = None if model_dir is None else checkpoints.ModelDir(model_dir)
         self._calls = threading.RLock()
         weakref.finalize(self, self.supervisor.release).atexit = False
 
@@ -66,23 +68,24 @@ class Driver:
         """Train, going on from the latest snapshot whenever the workers are replaced."""
         config = self.state.recipe.config if data.is_shards else {}
         options = {key: config[key] for key in _LOADER_KEYS if config.get(key) not in (None, 0)}
-        intake = Intake("train", batch_size, shuffle and config.get("shuffle", True), options)
+        intake = Intake.of("train", batch_size, shuffle and config.get("shuffle", True), options)
         with self._calls:
-            run = _Fit(self.state, self.model_dir, data.selection, resume)
-            now = self.state.snapshot
-            epoch, step = (now.epoch, now.global_step) if now else (0, 0)
-            plan = FitPlan(
-                **vars(plan),
-                last_epoch=epochs + (0 if resume else epoch),
-                last_step=max_steps and max_steps + (0 if resume else step),
-                snapshot_seconds=SNAPSHOT_SECONDS,
-            )
-            display = Display(self.state.settings.use_tqdm, epoch, plan.last_epoch)
-            with self._call(plan, [data, validation], _Events(display, run), retries) as call:
+            epoch, step = (0, 0) if resume else self.state.progress
+            ends = Ends(int(epochs + epoch), max_steps and int(max_steps + step))
+            run = _Fit(self.state, self.model_dir, data.selection, ends if resume else None)
+            plan = FitPlan(**vars(plan), ends=ends, snapshot_seconds=SNAPSHOT_SECONDS)
+            display = Display(self.state.settings.use_tqdm, self.state.progress[0], ends.epoch)
+            events = _Events(display, run)
+            with self._call(plan, [data, validation], events, retries) as call:
+                folders = [desk.folder for desk in events.desks]
+                folders += [self.model_dir.folder] if self.model_dir else []
+                for folder in () if ends.reached(*self.state.progress) else filter(None, folders):
+                    _files.require_writable(folder)
                 while True:
                     with self.supervisor.attempt(call) as group:
                         rows = data.deliver(group, 0.75 if validation else 1.0)
-                        held_out = validation.deliver(group, 0.25) if validation else None
+                        with concerning("validation_data"):
+                            held_out = validation.deliver(group, 0.25) if validation else None
                         display.begin_training()
                         group.run(Fit(plan, rows, intake, held_out, run.resume))
                         return History(run.history)
@@ -150,15 +153,20 @@ class _Fit:
     """What one ``fit`` has achieved so far."""
 
     def __init__(
-        self, state: State, folder: str | None, selection: Selection, resume: bool
+        self,
+        state: State,
+        folder: checkpoints.ModelDir | None,
+        selection: Selection,
+        resume_to: Ends | None,
     ) -> None:
-        self._state, self._selection = state, selection
-        self._folder = None if folder is None else checkpoints.ModelDir(folder)
-        self.history = History()
+        self._state, self._selection, self._folder = state, selection, folder
+        self.history, self._packed = History(), checkpoint_file.PackedHistory()
         # The snapshot of this fit that new workers go on from.
         self.resume: Snapshot | None = None
-        if resume and self._folder and (found := self._folder.newest()):
-            location, saved = found
+        if folder is not None:
+            folder.look()
+        if resume_to and folder and (found := folder.newest()):
+            location, saved = found[0], checkpoints.continued(found[1], resume_to)
             state.load(saved, location, resume=True)
             self.history = History(saved["history"])
             self.resume = state.snapshot if saved["resume"] else None
@@ -170,10 +178,10 @@ class _Fit:
         self.resume = saved.snapshot if saved.exact else self.resume
         self._state.record(saved, self._selection, self.history)
         if self._folder is not None:
-            self._folder.add(self._state.contents(saved.snapshot))
+            self._folder.add(self._state.contents(saved.snapshot, self._packed))
 
     def write(self, snapshot: Snapshot, location: str, weights_only: bool) -> None:
-        saved = self._state.contents(snapshot)
+        saved = self._state.contents(snapshot, self._packed)
         checkpoint_file.write(location, checkpoints.weights_only(saved) if weights_only else saved)
 
 

@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING
 import pyarrow as pa
 
 from orca._backends.group import Group
+from orca._cluster import culprits, shipping
 from orca._columnar import batches, predictions
+from orca._columnar.survey import Survey
 from orca._driver.state import State
 from orca._jobs.calls import PredictBatches, PredictCreated, Probe, Serve, Timings
 from orca._protocol import RunPlan
@@ -46,6 +48,10 @@ def _of_shards(
     data: HeldSource, group: Group, plan: RunPlan, size: int
 ) -> tuple[XShards, list[Timings]]:
     """Give each worker a run of whole batches, and put the answers back in order."""
+    survey = Survey(data.selection, data.settings.handle_invalid)
+    for batch in data.batches:  # Only here are all rows at hand, to be counted.
+        survey.admit(batch)
+    survey.check_nulls()
     share = -(-sum(batch.num_rows for batch in data.batches) // (group.size * size)) * size
     hands: list[list[pa.Buffer]] = [[] for _ in range(group.size)]
     owners, dealt = [], 0
@@ -59,8 +65,20 @@ def _of_shards(
     columns: list[list[pa.Array]] = [[] for _ in data.batches]
     for owner, column in zip(owners, (c for each in answers for c in each.values), strict=True):
         columns[owner].append(column)
-    shards = map(predictions.attach, data.data, map(predictions.join, columns))
-    return LocalXShards(list(shards)), [answer.timings for answer in answers]
+    like = next((c.drop_null() for each in columns for c in each if c.null_count < len(c)), None)
+    pairs = zip(data.data, map(predictions.join, columns), strict=True)
+    shards = [predictions.attach(shard, column, like) for shard, column in pairs]
+    return LocalXShards(shards), [answer.timings for answer in answers]
+
+
+def _for_tasks(plan: RunPlan) -> bytes | str | None:
+    if not plan.callbacks:
+        return None
+    try:
+        culprits.require_picklable({"callbacks": plan.callbacks})
+    except TypeError as error:  # A worker in this process needs no pickle.
+        return str(error)
+    return shipping.dumps(plan)
 
 
 def _in_tasks(
@@ -74,7 +92,8 @@ def _in_tasks(
 
     model = scoring.ship(data.session, state.bundle())
     with data.route(group) as route:
-        result = data.scored(group, tasks.Scorer(data.selection, size, model, route), probe)
+        scorer = tasks.Scorer(data.selection, size, model, route, _for_tasks(plan))
+        result = data.scored(group, scorer, probe)
         try:
             with data.job(result.compute) as future:
                 answers = group.run(Serve(plan, data.selection, size), until=future)

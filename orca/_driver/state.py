@@ -4,6 +4,7 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
 
+from orca._arguments import DefaultStr
 from orca._columnar.selection import Selection
 from orca._driver import checkpoints
 from orca._inputs.schema import Schema
@@ -28,6 +29,15 @@ class State:
     selection: Selection = field(default_factory=Selection)
     history: History = field(default_factory=History)
 
+    def __post_init__(self) -> None:
+        # The settings as the user gave them, without those that a checkpoint has brought.
+        self.given = self.settings
+
+    @property
+    def progress(self) -> tuple[int, int]:
+        """How many epochs and steps are done."""
+        return (self.snapshot.epoch, self.snapshot.global_step) if self.snapshot else (0, 0)
+
     def take(self, snapshot: Snapshot | None) -> None:
         """Take the workers' state, if they gave it."""
         self.snapshot = snapshot or self.snapshot
@@ -39,23 +49,23 @@ class State:
 
     def load(self, saved: dict[str, Any], name: str, resume: bool = False) -> None:
         """Take over a checkpoint's content, or change nothing."""
-        own, columns = self.settings, saved["columns"]
+        own, columns = self.given, saved["columns"]
         checkpoints.require_functions(saved, self.recipe, name)
         seed = None if own.seed is not None and not resume else saved["seed"]
-        self.snapshot = checkpoints.to_snapshot({**saved, "seed": seed}, self._build(), name)
+        spare = self._build(state=saved)
+        self.snapshot = checkpoints.to_snapshot({**saved, "seed": seed}, spare, name)
         self.history = History(saved["history"])
         if columns:
             self.selection = Selection(columns["feature_cols"], columns["label_cols"])
-            policy = (
-                columns["handle_invalid"] if own.handle_invalid == "error" else own.handle_invalid
-            )
+            unsaid = isinstance(own.handle_invalid, DefaultStr)
+            policy = columns["handle_invalid"] if unsaid else own.handle_invalid
             dtypes = {**columns["dtypes"], **own.dtypes}
             self.settings = dataclasses.replace(own, dtypes=dtypes, handle_invalid=policy)
 
-    def _build(self, trainable: bool = True) -> Replica:
+    def _build(self, trainable: bool = True, state: dict[str, Any] | None = None) -> Replica:
         """Return a new replica on the driver's CPU, as the creators make it."""
         plain = dataclasses.replace(self.settings, precision="32", compile=False)
-        return build_alone(self.recipe, plain, CPU, trainable)
+        return build_alone(self.recipe, plain, CPU, trainable, state)
 
     def _current(self) -> Snapshot:
         """Return the snapshot. Before any call, the creators run here to make the first."""
@@ -72,24 +82,31 @@ class State:
 
     def get_model(self) -> Any:
         """Return a copy of the module, or of all the modules."""
-        saved, replica = self._current().open(), self._build(trainable=False)
+        replica = self._build(False, saved := self._current().open())
         replica.load_state(saved)
         modules = replica.modules
         return modules[0] if replica.container is None else replica.container(modules)
 
-    def contents(self, snapshot: Snapshot | None = None) -> dict[str, Any]:
-        """Return all that a checkpoint would hold."""
+    def contents(
+        self, snapshot: Snapshot | None = None, packed: checkpoint_file.PackedHistory | None = None
+    ) -> dict[str, Any]:
+        """Return all that a checkpoint would hold, perhaps with its earlier epochs packed."""
+        policy, storable = self.settings.handle_invalid, checkpoints.storable_entry
         columns = {
             "feature_cols": self.selection.features,
             "label_cols": self.selection.labels,
             "dtypes": self.settings.dtypes,
-            "handle_invalid": self.settings.handle_invalid,
+            "handle_invalid": str(policy) if isinstance(policy, str) else policy,
             "preprocess": self.recipe.preprocess is not None,
             "preprocess_labels": self.recipe.preprocess_labels is not None,
         }
+        if packed is None:
+            history = {"history": list(map(storable, self.history))}
+        else:
+            history = packed.entries(self.history, storable)
         return {
             **(snapshot or self._current()).open(),
             "columns": columns,
-            "history": list(map(checkpoints.storable_entry, self.history)),
+            **history,
             "format_version": checkpoint_file.FORMAT_VERSION,
         }

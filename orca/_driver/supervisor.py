@@ -98,7 +98,8 @@ class Supervisor:
             if group.kept:  # The call that failed may have left other rows.
                 group.run(Drop(group.kept))
         if self._built is None or self._built is not state.snapshot:
-            build = Build(state.recipe, state.settings, state.snapshot, self._replica)
+            recipe = state.recipe.hollow() if state.snapshot else state.recipe
+            build = Build(recipe, state.settings, state.snapshot, self._replica)
             state.take(group.run(build)[0])
 
     def release(self, force: bool = False) -> None:

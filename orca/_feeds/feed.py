@@ -2,18 +2,18 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-import torch
-
+from orca._arguments import DefaultInt
 from orca._distributed.collective import Collective
 from orca._inputs.calling import count_rows
+from orca._inputs.converter import Aside
 from orca._inputs.schema import Schema
 from orca.errors import DataError
 
-# A batch, its row weights or None, and its number of rows.
-Counted = tuple[Any, torch.Tensor | None, int]
+# A batch, what goes with it, and its number of rows.
+Counted = tuple[Any, Aside | None, int]
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,14 @@ class Intake:
     shuffle: bool = False
     # DataLoader keywords from the config, for training on shards.
     loader_options: dict[str, Any] = field(default_factory=dict)
+    # Whether the caller passed the batch size.
+    size_given: bool = False
+
+    @classmethod
+    def of(cls, role: str, batch_size: int, *others: Any) -> "Intake":
+        """Return the intake for a ``batch_size`` argument, which may be its default."""
+        made = cls(role, int(batch_size), *others)
+        return replace(made, size_given=not isinstance(batch_size, DefaultInt))
 
 
 @dataclass(frozen=True)
@@ -47,7 +55,7 @@ class Step(NamedTuple):
     """One rank's batch. With ``rows == 0`` it is borrowed, and counts for nothing."""
 
     batch: Any
-    weights: torch.Tensor | None
+    aside: Aside | None
     rows: int
     # The rows of all ranks in this step.
     total: int

@@ -10,7 +10,8 @@ from torch.utils import data
 
 from orca._feeds import sharding
 from orca._feeds.feed import Counted, Feed, Intake, Rank, Step, counted, in_step, no_rows
-from orca._inputs.calling import Signature
+from orca._inputs.calling import Signature, count_rows
+from orca._log import warn
 from orca._model import randomness
 from orca.errors import DataError
 
@@ -53,6 +54,16 @@ class Made:
             )
         self.batches, self.again = made, again
 
+    def checked(self, intake: Intake, whose: str) -> "Made":
+        """Warn if a loader that was not told the caller's ``batch_size`` has another."""
+        own = self.batches.batch_size if isinstance(self.batches, data.DataLoader) else None
+        if own not in (None, intake.batch_size) and intake.size_given:
+            warn(
+                f"{whose} DataLoader takes {own} rows at a time, so batch_size={intake.batch_size} "
+                "has no effect. Give a Dataset, or a function f(config, batch_size)."
+            )
+        return self
+
     @classmethod
     def by(cls, creator: Any, config: dict[str, Any], rank: Rank, intake: Intake) -> "Made":
         """Call a data creator."""
@@ -61,9 +72,16 @@ class Made:
         def create(round_: int) -> Any:
             # The same on all ranks, so that a random split or sample in it gives one dataset.
             with randomness.seeded(randomness.derive(rank.seed, randomness.CREATOR, round_)):
-                return creator(config, intake.batch_size) if sized else creator(config)
+                if sized:
+                    return creator(config, intake.batch_size)
+                if not intake.size_given:
+                    return creator(config)
+                made = creator(own := {**config, "batch_size": intake.batch_size})
+                config.update({key: each for key, each in own.items() if key != "batch_size"})
+                return made
 
-        return cls(create(0), intake, create)
+        made = cls(create(0), intake, create)
+        return made if sized else made.checked(intake, "The data creator's")
 
 
 class OwnBatches(Feed):
@@ -192,7 +210,7 @@ class SplitDataset(Feed):
         """Yield the steps of one pass. Together the ranks take the sampler's rows in its order."""
         rank = self._rank
         if not self._by_rows:
-            batches = counted(self._fetch(self._whole_batches(round_, self._may_shuffle), round_))
+            batches = self._counted(self._whole_batches(round_, self._may_shuffle), round_)
             yield from itertools.islice(in_step(rank, batches), start, None)
             return
         order = self._draw(self._given.batch_sampler.sampler, round_, self._may_shuffle)
@@ -203,11 +221,22 @@ class SplitDataset(Feed):
         ends = list(itertools.accumulate(sizes))
         wanted = [own[e - n : e] if n else order[:2] for e, n in zip(ends, sizes, strict=True)]
         for index, batch in enumerate(self._fetch(wanted[start:], round_), start):
-            yield Step(batch, None, sizes[index], totals[index], index == len(sizes) - 1)
+            rows, total = sizes[index], totals[index]
+            if self._given.collate_fn is not data.default_collate:  # It may leave rows out.
+                rows = min(rows, count_rows(batch, rows))
+                total = int(rank.collective.sum_numbers([rows])[0])
+            if total:
+                yield Step(batch, None, rows, total, index == len(sizes) - 1)
+
+    def _counted(self, wanted: list[Any], round_: int) -> Iterator[Counted]:
+        indexed = self._given.batch_sampler is not None
+        for batch, indices in zip(self._fetch(wanted, round_), wanted, strict=True):
+            if rows := count_rows(batch, len(indices) if indexed else None):
+                yield batch, None, rows
 
     def batches(self) -> Iterator[Counted]:
         """Yield this rank's batches. Taken in turn by rank, they are in the loader's order."""
-        return counted(self._fetch(self._whole_batches(0, False), 0))
+        return self._counted(self._whole_batches(0, False), 0)
 
     def count_batches(self) -> int:
         """Return how many ``batches`` yields."""

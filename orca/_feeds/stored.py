@@ -16,10 +16,10 @@ from orca._feeds import sharding
 from orca._feeds.dataset import Dataset
 from orca._feeds.feed import Counted, Feed, Intake, Rank, Step, counted, in_step, no_rows
 from orca._inputs.binding import Binding, Rules
-from orca._inputs.converter import Converter, Held
+from orca._inputs.converter import Aside, Converter, Held
 from orca._inputs.schema import Schema
+from orca._log import warn
 from orca._model import randomness
-from orca._protocol import Emit, Notice
 
 # So many blocks, from all over the data, are shuffled together in one window.
 _BLOCKS_A_WINDOW = 512
@@ -32,7 +32,6 @@ def feed_of(
     known: Schema,
     rank: Rank,
     intake: Intake,
-    emit: Emit,
 ) -> Feed:
     """Check the rows, settle their schema and even them out. All ranks raise alike for bad data."""
     collective = rank.collective
@@ -43,10 +42,10 @@ def feed_of(
         raise no_rows(skipped) if survey.skipped else no_rows()
     if survey.skipped and rank.number == 0:
         total = survey.skipped + survey.rows
-        emit(Notice(f"Skipped {survey.skipped:,} of {total:,} rows that hold a null or NaN."))
+        warn(f"Skipped {survey.skipped:,} of {total:,} rows that hold a null or NaN.")
     binding = Binding(rules, selection, survey)
     schema = binding.settle(known, dataset.read, lambda fit: collective.combine(fit, all))
-    converter = Converter(schema, binding, intake.batch_size, labelled=True)
+    converter = Converter(schema, binding, intake.batch_size, intake.role)
     fingerprint = dataset.fingerprint(collective) if intake.role == "train" else 0
     shares = sharding.shares(survey.rows, collective.size, intake.batch_size)
     dataset.exchange(collective, sharding.transfers(held, shares))
@@ -110,15 +109,15 @@ class StoredFeed(Feed):
         real = [size for size in sizes if size]  # Only the last steps can be empty.
         cut = self._cut(key if self._intake.shuffle else None, real, start)
         for index in range(start, len(sizes)):
-            batch, weights = next(cut) if sizes[index] else self._borrow()
-            yield Step(batch, weights, sizes[index], self._totals[index], index == len(sizes) - 1)
+            batch, aside = next(cut) if sizes[index] else self._borrow()
+            yield Step(batch, aside, sizes[index], self._totals[index], index == len(sizes) - 1)
 
     def batches(self) -> Iterator[Counted]:
         """Yield this rank's rows in order."""
         size = self._intake.batch_size
         sizes = [min(size, self.count - start) for start in range(0, self.count, size)]
-        for (batch, weights), rows in zip(self._cut(None, sizes, 0), sizes, strict=True):
-            yield batch, weights, rows
+        for (batch, aside), rows in zip(self._cut(None, sizes, 0), sizes, strict=True):
+            yield batch, aside, rows
 
     def count_batches(self) -> int:
         """Return how many ``batches`` yields."""
@@ -128,7 +127,7 @@ class StoredFeed(Feed):
         """Return a batch of one of the rows that are in memory."""
         return next(self._converter.cut(self.held or [], np.array([index]), [1]))[0]
 
-    def _borrow(self) -> tuple[Any, torch.Tensor | None]:
+    def _borrow(self) -> tuple[Any, Aside | None]:
         if self.held is not None and self.count:
             held, rows = self.held, min(self.count, 2)
         else:
@@ -138,7 +137,7 @@ class StoredFeed(Feed):
 
     def _cut(
         self, key: tuple[int, ...] | None, sizes: list[int], start: int
-    ) -> Iterator[tuple[Any, torch.Tensor | None]]:
+    ) -> Iterator[tuple[Any, Aside | None]]:
         """Yield batches from number ``start`` on, shuffled by ``key`` if there is one."""
         starts = [0, *itertools.accumulate(sizes)]
         if self.held is not None:

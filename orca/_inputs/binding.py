@@ -35,18 +35,22 @@ class Rules:
     preprocess_labels: Callable[[dict[str, Any]], Any] | None
     # Whether the features must suit ``forward``. A custom operator may use them as it likes.
     strict: bool
+    has_metrics: bool
 
 
-def needs_preprocess(name: str, kind: str, label: bool) -> DataError:
-    """Return the error for a column that does not hold numbers."""
+def needs_preprocess(kinds: Mapping[str, str], label: bool) -> DataError:
+    """Return the error for columns that do not hold numbers, given their types by name."""
     remedy = (
         "Turn classes into numbers from 0 (as StringIndexer does), or pass preprocess_labels"
         if label
         else "Encode it as numbers, or pass preprocess"
     )
+    (name, kind), *others = kinds.items()
+    more = f" and {len(others) - 20} more" * (len(others) > 20)
+    also = f" Nor is {', '.join(repr(n) for n, _ in others[:20])}{more}." * bool(others)
     return DataError(
-        f"Column {name!r} is of type {kind}, which is not numeric. {remedy}: a function that "
-        "turns a batch's columns into tensors."
+        f"Column {name!r} is of type {kind}, which is not numeric.{also} {remedy}: a function "
+        "that turns a batch's columns into tensors."
     )
 
 
@@ -82,16 +86,28 @@ class Binding:
 
         def settled(side: Side | None, basis: Basis, bind: Callable[[Tree], Tree]) -> Side:
             if basis.preprocessed:
-                return Side(Field(tuple(map(self._column, names_in(basis.columns)))), basis)
+                return Side(self._raw_field(names_in(basis.columns), side), basis)
             if side and side.basis == basis and all(map(self._fits, nested.leaves(side.tree))):
                 changed = list(filter(self._has_other_dtypes, nested.leaves(side.tree)))
                 if not changed or agree(self._values_fit(changed, rows())):
                     return Side(nested.apply(self._with_own_policies, side.tree), basis)
+            foreign = {n: kind for n in names_in(basis.columns) if (kind := self._facts(n).foreign)}
+            if foreign:
+                raise needs_preprocess(foreign, label=basis is self._labels)
             return Side(bind(basis.columns), basis)
+
+        def unrounded(field: Field) -> Field:
+            # The loss is to see the labels, not what a 16-bit model would make of them.
+            if field.dtype not in ("bfloat16", "float16") or self.is_asked(field):
+                return field
+            dtype, parts = getattr(torch, field.dtype), self.parts(field)
+            exact = not any(part.rounding(batch, dtype)[0] for batch in rows() for part in parts)
+            return field if agree(exact) else dataclasses.replace(field, dtype="float32")
 
         features, labels = settled(known.features, self._features, self._bind_features), None
         if self._labels.columns is not None:
             labels = settled(known.labels, self._labels, self._bind_labels)
+            labels = Side(nested.apply(unrounded, labels.tree), labels.basis)
         return Schema(features, labels, known.outputs)
 
     @property
@@ -112,8 +128,29 @@ class Binding:
                 if start == last.start + len(last.names):
                     last.names.append(column.name)
                     continue
-            parts.append(Part(source, [column.name], facts, start, column.nulls, asked))
+            objects = column.dtype == "object"
+            parts.append(
+                Part(source, [column.name], facts, start, column.nulls, asked, column.zone, objects)
+            )
         return parts
+
+    def is_asked(self, field: Field) -> bool:
+        """Whether the user chose a field's dtype."""
+        return any(self._asked(column.name) is not None for column in field.columns)
+
+    def _raw_field(self, names: list[str], known: Side | None) -> Field:
+        """Return the columns for one of the user's functions, in the form that it knows them."""
+        fields = nested.leaves(known.tree) if known else ()
+        earlier = {column.name: column for field in fields for column in field.columns}
+        columns = []
+        for name in names:
+            column, facts = self._column(name), self._facts(name)
+            before = earlier.get(name, column)
+            whole = facts.dtype is not None and facts.dtype.kind in "biu" and column.shape == ()
+            if whole and column.nulls == "keep" and (facts.has_null or before.dtype == "object"):
+                column = dataclasses.replace(column, dtype="object")
+            columns.append(dataclasses.replace(column, zone=before.zone or column.zone))
+        return Field(tuple(columns))
 
     def _facts(self, name: str) -> Facts:
         return self.survey.columns[self._packed[name][0] if name in self._packed else name]
@@ -129,7 +166,7 @@ class Binding:
                 f"Give it a number or one of {POLICIES}."
             )
         if facts.foreign:
-            return Column(name, facts.foreign.partition(", such as")[0], None, policy)
+            return Column(name, facts.foreign.partition(", such as")[0], None, policy, facts.zone)
         shapes = {()} if name in self._packed else facts.shapes or {()}
         shape = next(iter(shapes)) if len(shapes) == 1 else None
         return Column(name, "float32" if facts.dtype is None else facts.dtype.name, shape, policy)
@@ -197,6 +234,8 @@ class Binding:
         if flat and count > 1 and len(required) <= 1 and positional:
             if not fits:
                 return [[str(each) for each in columns]]
+            if self.rules.traits.wrapped:  # The wrapper's own forward takes them one by one.
+                return columns
             keywords = dict(zip(positional, flat, strict=False))
             raise DataError(
                 f"The model's forward({', '.join(positional[:6])}) could take these columns as one "
@@ -235,7 +274,7 @@ class Binding:
     def _regular_shape(self, column: Column, role: str) -> Shape:
         name, facts, label = column.name, self._facts(column.name), role == "label"
         if facts.foreign:
-            raise needs_preprocess(name, facts.foreign, label)
+            raise needs_preprocess({name: facts.foreign}, label)
         if column.shape is None:
             lengths = ("x".join(map(str, shape)) or "a scalar" for shape in sorted(facts.shapes))
             raise DataError(
@@ -259,7 +298,9 @@ class Binding:
         traits, first = self.rules.traits, np.dtype(columns[0].dtype)
         integers = all(np.dtype(each.dtype).kind in "biu" for each in columns)
         wanted = self.rules.label_kind if role == "label" else None
-        if role == "weight" or wanted == "float":
+        if role == "weight":
+            return torch.promote_types(traits.float_dtype, torch.float32)
+        if wanted == "float":
             return traits.float_dtype
         if wanted == "index" and (integers or width == 1):
             return torch.int64

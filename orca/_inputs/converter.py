@@ -1,7 +1,9 @@
 """The one conversion from Arrow rows to batches, for training, evaluation and prediction."""
 
+import dataclasses
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -10,8 +12,10 @@ import torch
 from orca._columnar import nested
 from orca._inputs.binding import Binding
 from orca._inputs.calling import Keywords
+from orca._inputs.raw_columns import HeldColumns
 from orca._inputs.schema import Field, Schema
-from orca._inputs.tensors import HeldColumns, HeldTensor, TensorPlan
+from orca._inputs.tensors import HeldTensor, TensorPlan
+from orca._log import warn
 from orca.errors import DataError
 
 MAX_BATCH_BYTES = 8 << 30
@@ -19,21 +23,37 @@ MAX_BATCH_BYTES = 8 << 30
 _SLAB_BYTES = 1 << 19
 # Converted rows, field by field.
 Held = list[HeldTensor | HeldColumns]
+# Of the labels' spread: rounding by this share shows in a metric, and by that in training.
+_NOTICEABLE, _HARMFUL = 1e-5, 1e-2
+
+
+class Aside(NamedTuple):
+    """What goes with a batch, and is no part of it."""
+
+    weights: torch.Tensor | None
+    # The float64 labels that the batch holds in a narrower dtype, and whether that shows.
+    given: tuple[torch.Tensor, ...]
+    rounded: bool
 
 
 class Converter:
     """Applies a Schema to the rows that one survey covers."""
 
-    def __init__(self, schema: Schema, binding: Binding, batch_size: int, labelled: bool) -> None:
+    def __init__(self, schema: Schema, binding: Binding, batch_size: int, role: str) -> None:
+        """``role`` is ``"train"``, ``"validation"`` or ``"predict"``."""
         assert schema.features is not None
-        self._binding, self._rules, self._labelled = binding, binding.rules, labelled
+        self._binding, self._rules, self._labelled = binding, binding.rules, role != "predict"
         self._features = schema.features.tree
         self._labels = schema.labels.tree if schema.labels else None
         self._keywords = (
             schema.labels.basis.keywords if schema.labels and schema.labels.basis else []
         )
         self._weight = binding.weight
-        leaves = nested.leaves([self._features, self._labels, self._weight])
+        self._narrowed = list(filter(self._is_narrowed, nested.leaves(self._labels or ())))
+        self._rounded: bool | None = None
+        measured = self._narrowed if role == "validation" and self._rules.has_metrics else []
+        self._given = tuple(dataclasses.replace(field, dtype="float64") for field in measured)
+        leaves = nested.leaves([self._features, self._labels, self._weight, self._given])
         self._fields: list[Field] = [field for field in leaves if field is not None]
         self._plans = [
             TensorPlan(binding.parts(field), getattr(torch, field.dtype), field.shape or ())
@@ -46,8 +66,8 @@ class Converter:
             len(self._plans) == len(self._fields)
             and isinstance(self._features, tuple)
             and all(isinstance(each, Field) for each in self._features)
-            and (isinstance(self._labels, Field) or not labelled)
-            and self._weight is None
+            and (isinstance(self._labels, Field) or not self._labelled)
+            and not (self._weight or self._given)
         )
         if self._row_bytes * min(batch_size, binding.survey.rows) > MAX_BATCH_BYTES:
             widest = max(self._plans, key=lambda plan: plan.width)
@@ -56,6 +76,25 @@ class Converter:
                 f"dense batch of {batch_size:,} rows would exceed the limit of "
                 f"{MAX_BATCH_BYTES:,} bytes. Lower batch_size, or reduce the width."
             )
+
+    def _is_narrowed(self, field: Field) -> bool:
+        doubles = any(column.dtype == "float64" for column in field.columns)
+        return doubles and field.dtype == "float32" and not self._binding.is_asked(field)
+
+    def _shows_rounding(self, batch: pa.RecordBatch) -> bool:
+        shows = False
+        for part in (part for field in self._narrowed for part in self._binding.parts(field)):
+            change, spread = part.rounding(
+                batch[: max(4096 // max(part.width, 1), 2)], torch.float32
+            )
+            shows |= change >= 0.5 or change > _NOTICEABLE * spread > 0
+            if math.inf > change > _HARMFUL * spread > 0:
+                warn(
+                    f"The loss gets the labels of {part.column!r} as float32, which rounds them by "
+                    "much of their spread. Subtract their mean, or pass dtypes with torch.float64 "
+                    "or torch.int64 for them."
+                )
+        return shows
 
     def hold(self, batches: Iterable[pa.RecordBatch], rows: int) -> Held:
         """Convert ``rows`` rows, one Arrow batch at a time, into what ``cut`` takes."""
@@ -69,6 +108,8 @@ class Converter:
         for batch in batches:
             for each in held:
                 each.append(batch)
+            if self._rounded is None:
+                self._rounded = self._shows_rounding(batch)
         if rows and self._weight and (least := self._values(held, self._weight).min()) < 0:
             raise DataError(
                 f"weight_col {self._weight.columns[0].name!r} holds {least}. "
@@ -96,8 +137,8 @@ class Converter:
 
     def cut(
         self, held: Held, order: np.ndarray, sizes: Sequence[int]
-    ) -> Iterator[tuple[Any, torch.Tensor | None]]:
-        """Yield a batch and its row weights for each of ``sizes``, taking rows in ``order``."""
+    ) -> Iterator[tuple[Any, Aside | None]]:
+        """Yield a batch and what goes with it for each of ``sizes``, taking rows in ``order``."""
         batch_bytes = max(self._row_bytes * max(sizes, default=1), 1)
         count = max(_SLAB_BYTES // batch_bytes, 1) if len(self._plans) == len(held) else 1
         at = 0
@@ -110,25 +151,28 @@ class Converter:
             for values in zip(*pieces, strict=True):
                 yield (values, None) if self._flat else self._assemble(values)
 
-    def _assemble(self, values: tuple[Any, ...]) -> tuple[Any, torch.Tensor | None]:
+    def _assemble(self, values: tuple[Any, ...]) -> tuple[Any, Aside | None]:
         remaining = iter(values)
 
         def fill(field: Field | None) -> Any:
             value: Any = field and next(remaining)
             return self._preprocess(field, value) if field and field.dtype is None else value
 
-        features, target, weights = nested.apply(fill, [self._features, self._labels, self._weight])
+        features, target, weights, given = nested.apply(
+            fill, [self._features, self._labels, self._weight, self._given]
+        )
+        aside = Aside(weights, given, bool(self._rounded)) if self._weight or given else None
         features = (Keywords(features),) if isinstance(features, Mapping) else features
-        features = tuple(features) if isinstance(features, list | tuple) else (features,)
+        features = tuple(features) if nested.is_sequence(features) else (features,)
         if not self._labelled:
             return features, None
         if self._keywords:
             features, target = self._with_labels(features, target)
-        if target is None and len(features) == 1 and not isinstance(features[0], list | tuple):
-            return features[0], weights
-        if len(features) == 1 and isinstance(features[0], list | tuple):
+        if target is None and len(features) == 1 and not nested.is_sequence(features[0]):
+            return features[0], aside
+        if len(features) == 1 and nested.is_sequence(features[0]):
             features = (features,)  # Or it would be read as ([features], target).
-        return (*features, target), weights
+        return (*features, target), aside
 
     def _with_labels(self, features: tuple[Any, ...], labels: Any) -> tuple[tuple[Any, ...], Any]:
         if not isinstance(labels, Mapping):
@@ -151,13 +195,16 @@ class Converter:
             result = dict(result)
         elif isinstance(result, list) and not any(hasattr(each, "shape") for each in result):
             result = np.array(result)
-        result = nested.apply(self._as_tensor, result)
+        result = nested.apply(lambda leaf: self._as_tensor(leaf, name != "preprocess"), result)
         if name == "preprocess_labels" and torch.is_tensor(result) and len(result) != rows:
             raise DataError(f"{name} returned {len(result)} labels for {rows} rows.")
         return result
 
-    def _as_tensor(self, leaf: Any) -> Any:
+    def _as_tensor(self, leaf: Any, label: bool) -> Any:
         if not isinstance(leaf, np.ndarray) or leaf.dtype.kind not in "biuf":
             return leaf
         tensor = torch.from_numpy(np.array(leaf))
-        return tensor.to(self._rules.traits.float_dtype) if leaf.dtype == np.float64 else tensor
+        if leaf.dtype != np.float64:
+            return tensor
+        cast = tensor.to(self._rules.traits.float_dtype)
+        return tensor.float() if label and cast.itemsize < 4 and (cast != tensor).any() else cast

@@ -21,6 +21,8 @@ class Column:
     dtype: str
     shape: Shape | None
     nulls: Policy
+    # The zone that its timestamps are shown in.
+    zone: str | None = None
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,7 @@ class Side:
         def describe(part: Any) -> Tree:
             if isinstance(part, Mapping):
                 return {str(key): describe(each) for key, each in part.items()}
-            if isinstance(part, list | tuple):
+            if nested.is_sequence(part):
                 if any(hasattr(leaf, "dtype") for leaf in nested.leaves(part)):
                     return tuple(map(describe, part))
             elif hasattr(part, "dtype") and hasattr(part, "shape"):

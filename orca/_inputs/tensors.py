@@ -1,8 +1,8 @@
 """One tensor of a batch: the columns that make it up, and their conversion."""
 
-import numbers
+import contextlib
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -36,6 +36,9 @@ class Part:
     # A policy or a fill value, and the dtype that the user asked for.
     invalid: Policy
     asked: torch.dtype | None
+    # For ``preprocess``: the zone of timestamps, and whether integers come as objects, or None.
+    zone: str | None = None
+    as_objects: bool = False
 
     @property
     def shape(self) -> arrays.Shape:
@@ -54,17 +57,45 @@ class Part:
         """The dtype of the values as they arrive."""
         return np.dtype(np.float32) if self.facts.dtype is None else self.facts.dtype
 
-    def read(self, batch: pa.RecordBatch, dtype: torch.dtype) -> np.ndarray:
-        """Return the values as ``(rows, width)``, filled in and known to survive the cast."""
-        values = arrays.to_dense(batch.column(self.column), next(iter(self.facts.shapes), ()))
+    @property
+    def fill(self) -> float | None:
+        """The number that stands for null and NaN, if there is one."""
+        return None if isinstance(self.invalid, str | bytes) else self.invalid
+
+    def _own(self, batch: pa.RecordBatch, convert: Callable[..., np.ndarray]) -> np.ndarray:
+        try:
+            values = convert(batch.column(self.column), next(iter(self.facts.shapes), ()))
+        except pa.ArrowInvalid as error:
+            raise DataError(
+                f"Column {self.names[0]!r} does not fit 64 bits ({error}). Cast it to a string, "
+                "and number its values."
+            ) from None
         if self.start is not None:
             values = values[:, self.start : self.start + len(self.names)]
-        values = self.filled(values.reshape(batch.num_rows, self.width))
-        if not dtype.is_floating_point:
-            self._check_whole(values, dtype)
-        elif self.dtype.kind in "iu" and self.asked is None and values.size:
-            self._check_exact(values, dtype)
-        return values
+        return values.reshape(batch.num_rows, self.width)
+
+    def read(self, batch: pa.RecordBatch, dtype: torch.dtype) -> np.ndarray:
+        """Return the values as ``(rows, width)``, filled in and known to survive the cast."""
+        values = self._own(batch, arrays.to_dense)
+        # Nulls and decimals arrive as floats, in which large whole numbers are rounded already.
+        lossy = values.dtype.kind == "f" and arrays.holds_whole(batch.column(self.column).type)
+        if dtype.is_floating_point:
+            if self.dtype.kind in "iu" and self.asked is None and values.size:
+                self._check_exact(self._own(batch, arrays.to_whole) if lossy else values, dtype)
+            return self.filled(values)
+        if not lossy or self.fill is None or not float(self.fill).is_integer():
+            self._check_whole(self.filled(values), dtype, known_whole=lossy and self.fill is None)
+        if not lossy:
+            return self.filled(values)
+        self._check_whole(whole := self._own(batch, arrays.to_whole), dtype)
+        return np.where(np.isnan(values), int(self.fill or 0), whole.astype(np.int64))
+
+    def rounding(self, batch: pa.RecordBatch, dtype: torch.dtype) -> tuple[float, float]:
+        """Return the most that a float dtype would change a value by, and the values' spread."""
+        values = torch.tensor(self.filled(self._own(batch, arrays.to_dense)).astype(np.float64))
+        if not len(values := values[values.isfinite()]):
+            return 0.0, 0.0
+        return float((values.to(dtype) - values).abs().max()), float(values.std(correction=0))
 
     def read_sparse(self, batch: pa.RecordBatch, dtype: np.dtype) -> vectors.SparseRows:
         """Return a column of ML vectors in compressed form."""
@@ -74,22 +105,37 @@ class Part:
 
     def filled(self, values: np.ndarray) -> np.ndarray:
         """Return values with the fill value, if there is one, in the place of NaN."""
-        if isinstance(self.invalid, numbers.Real) and values.dtype.kind == "f":
-            return np.where(np.isnan(values), float(self.invalid), values)
+        if self.fill is not None and values.dtype.kind == "f":
+            return np.where(np.isnan(values), float(self.fill), values)
         return values
+
+    @contextlib.contextmanager
+    def narrowing(self, dtype: torch.dtype) -> Iterator[None]:
+        """Raise if a cast in the block turns a number into infinity, unasked."""
+        try:
+            with np.errstate(over="raise" if self.asked is None else "ignore"):
+                yield
+        except FloatingPointError:
+            names = " or ".join(map(repr, self.names[:5]))
+            raise DataError(
+                f"Column {names} holds a value that {dtype} would turn into infinity. Scale it, "
+                f"use a float64 model, or pass dtypes={{name: {dtype}}} to accept that."
+            ) from None
 
     def _culprit(self, values: np.ndarray, wrong: np.ndarray) -> str:
         row, place = np.argwhere(wrong)[0]
         name = self.names[place if self.start is not None else 0]
         return f"Column {name!r} holds {values[row, place].item()!r}"
 
-    def _check_whole(self, values: np.ndarray, dtype: torch.dtype) -> None:
+    def _check_whole(
+        self, values: np.ndarray, dtype: torch.dtype, known_whole: bool = False
+    ) -> None:
         if values.dtype.kind == "f" and (missing := np.isnan(values)).any():
             raise DataError(
                 f"{self._culprit(values, missing)}, which an integer tensor cannot. "
                 f'Pass handle_invalid="skip", or a fill value: {{{self.names[0]!r}: 0}}.'
             )
-        if self.asked is None and values.dtype.kind in "fu":
+        if self.asked is None and values.dtype.kind in "fu" and not known_whole:
             with np.errstate(invalid="ignore"):
                 wrong = values.astype(numpy_dtype(dtype)) != values
             if wrong.any():
@@ -101,11 +147,11 @@ class Part:
 
     def _check_exact(self, values: np.ndarray, dtype: torch.dtype) -> None:
         limit = 2 / torch.finfo(dtype).eps
-        if not (np.fmax.reduce(values, None) > limit or np.fmin.reduce(values, None) < -limit):
+        if not (int(values.max()) > limit or int(values.min()) < -limit):
             return
         rounded = torch.from_numpy(values.astype(np.float64)).to(dtype).double().numpy()
         with np.errstate(invalid="ignore"):
-            wrong = (rounded.astype(values.dtype) != values) & ~np.isnan(values)
+            wrong = rounded.astype(values.dtype) != values
         if wrong.any():
             raise DataError(
                 f"{self._culprit(values, wrong)}, which {dtype} would round. Pass "
@@ -133,7 +179,7 @@ class TensorPlan:
         final = numpy_dtype(self.dtype)
         source = np.result_type(*(part.dtype for part in self.parts))
         complete = all(part.invalid in ("error", "skip") for part in self.parts)
-        narrow = complete and source.itemsize < final.itemsize
+        narrow = complete and source.itemsize < final.itemsize and np.can_cast(source, final)
         return source if narrow and source.name not in ("uint16", "uint32") else final
 
 
@@ -160,12 +206,13 @@ class HeldTensor:
         self._filled += batch.num_rows
         at = 0
         for index, part in enumerate(self.plan.parts):
-            if self._compressed[index]:
-                self._pieces.setdefault(index, []).append(part.read_sparse(batch, self._storage))
-            else:
-                with np.errstate(over="ignore"):
+            with part.narrowing(self.plan.dtype):
+                if self._compressed[index]:
+                    piece = part.read_sparse(batch, self._storage)
+                    self._pieces.setdefault(index, []).append(piece)
+                else:
                     rows[:, at : at + part.width] = part.read(batch, self.plan.dtype)
-                at += part.width
+                    at += part.width
 
     def take(self, rows: np.ndarray) -> torch.Tensor:
         """Return a copy of some rows, which a model may therefore edit in place."""
@@ -185,57 +232,3 @@ class HeldTensor:
                 blocks.append(dense[:, at : at + part.width])
                 at += part.width
         return blocks[0] if len(blocks) == 1 else np.hstack(blocks)
-
-
-class HeldColumns:
-    """Columns that stay Arrow until a batch of them goes to ``preprocess``."""
-
-    def __init__(self, parts: list[Part]) -> None:
-        self._parts = parts
-        self._batches: list[pa.RecordBatch] = []
-        self._starts = [0]
-        self._bounds = np.zeros(0)
-
-    def append(self, batch: pa.RecordBatch) -> None:
-        """Keep the next rows."""
-        self._batches.append(batch.select([part.column for part in self._parts]))
-        self._starts.append(self._starts[-1] + batch.num_rows)
-
-    def take(self, rows: np.ndarray) -> dict[str, Any]:
-        """Return some rows by column: an array for numeric scalars, and a list for all else."""
-        if len(self._bounds) != len(self._starts):
-            self._bounds = np.array(self._starts)
-        homes = np.searchsorted(self._bounds, rows, side="right") - 1
-        pieces = [
-            self._batches[home].take(rows[homes == home] - self._starts[home])
-            for home in np.unique(homes)
-        ]
-        back = np.argsort(np.argsort(homes, kind="stable"))
-        return {
-            part.column: _present(part, [piece.column(index) for piece in pieces], back)
-            for index, part in enumerate(self._parts)
-        }
-
-
-def _present(part: Part, pieces: list[pa.Array], order: np.ndarray) -> Any:
-    facts = part.facts
-    fill = None if part.invalid in ("error", "skip", "keep") else part.invalid
-    scalar = facts.dtype is not None and facts.shapes <= {()} and not facts.foreign
-    if scalar and (part.dtype.kind == "f" or not any(piece.null_count for piece in pieces)):
-        values = np.concatenate([arrays.to_dense(piece, ()) for piece in pieces])
-        return part.filled(values.astype(part.dtype))[order]
-    cells = [cell for piece in pieces for cell in arrays.to_objects(piece)]
-    cells = [cells[index] for index in order]
-    if fill is not None:
-        cells = [_fill(cell, fill) for cell in cells]
-    if scalar:
-        return arrays.object_array(cells) if fill is None else np.array(cells)
-    return cells
-
-
-def _fill(cell: Any, value: Policy) -> Any:
-    if isinstance(cell, list):
-        return [_fill(each, value) for each in cell]
-    if isinstance(cell, np.ndarray):
-        return np.where(np.isnan(cell), value, cell)
-    return value if cell is None or cell != cell else cell

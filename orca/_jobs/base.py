@@ -21,6 +21,9 @@ Result = TypeVar("Result")
 class Job(Generic[Hand, Result]):
     """All ranks run it together. Each is dealt its own hand, and gives its own result."""
 
+    # Whether it runs the model, the creators or the callbacks, which may ask torch for their rank.
+    runs_users_code = True
+
     def run(self, worker: Worker, hand: Hand) -> Result:
         """Do the job."""
         raise NotImplementedError
@@ -46,6 +49,7 @@ class Listen(Job[str | None, int]):
 class Join(Job[Placement, None]):
     """Makes the workers a group. Of the recipe it needs only the hook."""
 
+    runs_users_code = False
     recipe: Recipe
     settings: Settings
 
@@ -69,11 +73,13 @@ class Build(Job[None, Snapshot | None]):
         worker.drop_replica()
         if self.settings.seed is None and collective.size > 1:  # Random splits in setup must agree.
             randomness.restore({**collective.broadcast(randomness.capture()), "cuda": None})
-        worker.replica = self.kind(self.recipe, self.settings, worker.device, collective).build()
+        state = self.snapshot.open() if self.snapshot else None
+        replica = self.kind(self.recipe, self.settings, worker.device, collective)
+        worker.replica = replica.build(creation=state["creation"] if state else None)
         worker.replica.seed = collective.broadcast(worker.replica.seed)
-        if self.snapshot is None:
+        if state is None:
             return TakeSnapshot().run(worker, None)
-        worker.replica.load_state(self.snapshot.open())
+        worker.replica.load_state(state)
         return None
 
 

@@ -7,6 +7,7 @@ from typing import Any, Generic
 
 import pyarrow as pa
 
+from orca._arguments import concerning
 from orca._columnar import batches
 from orca._columnar.selection import Selection
 from orca._feeds.feed import Feed, Intake
@@ -49,8 +50,9 @@ class Fit(Job[None, None]):
         replica, validation = worker.replica, None
         feed = _open(worker, self.data, self.intake, replica.schema)
         if self.validation is not None:
-            intake = Intake("validation", self.intake.batch_size)
-            validation = _open(worker, self.validation, intake, feed.schema or replica.schema)
+            intake = Intake("validation", self.intake.batch_size, size_given=self.intake.size_given)
+            with concerning("validation_data"):
+                validation = _open(worker, self.validation, intake, feed.schema or replica.schema)
         resumed = self.resume.open() if self.resume else None
         return Loop(replica, feed, validation, self.plan, worker.emit, resumed).run
 
@@ -66,7 +68,7 @@ class Evaluate(Job[None, Stats | list[Stats]]):
     def run(self, worker: Worker, hand: None) -> Stats | list[Stats]:
         """Return the statistics, on rank 0."""
         replica, plan = worker.replica, self.plan
-        feed = _open(worker, self.data, Intake("validation", self.batch_size), replica.schema)
+        feed = _open(worker, self.data, Intake.of("validation", self.batch_size), replica.schema)
         hooks = Hooks(replica, plan.callbacks, worker.emit)
         replica.timers.drain()
         hooks.fire("before_run")
@@ -85,10 +87,9 @@ class Probe(Job[pa.RecordBatch | None, pa.DataType | None]):
 
     def run(self, worker: Worker, hand: pa.RecordBatch | None) -> pa.DataType | None:
         """Return the type, if it can be known."""
+        worker.replica.share_buffers()  # Or DDP might do so in rank 0's forward, and wait there.
         worker.replica.set_training(False)
-        return Predictor(worker.replica, self.selection, 1 if hand is None else len(hand)).type_for(
-            hand
-        )
+        return Predictor(worker.replica, self.selection, 2).type_for(hand)
 
 
 @dataclass(frozen=True)
@@ -151,7 +152,9 @@ class PredictCreated(_Predict[None, Shards]):
 
     def run(self, worker: Worker, hand: None) -> Predicted[Shards]:
         """Return them with their predictions."""
-        feed = self.data.open(worker, Intake("validation", self.batch_size), worker.replica.schema)
+        feed = self.data.open(
+            worker, Intake.of("validation", self.batch_size), worker.replica.schema
+        )
         prediction = self._prediction(worker)
         with prediction.running():
             shards = Shards(prediction.shards_of(feed), isinstance(feed, SplitDataset))

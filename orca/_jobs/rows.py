@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import itertools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Generic
@@ -13,14 +14,18 @@ from orca._columnar.selection import Selection
 from orca._feeds import loaders, stored
 from orca._feeds.feed import Feed, Intake, NoData, Rank
 from orca._inputs.schema import Schema
-from orca._jobs.base import Hand, Job
+from orca._jobs.base import Hand, Job, Result
 from orca._transport.store import Origin
 from orca._worker import Worker
 from orca.errors import DataError
 
 
+class _OnRows(Job[Hand, Result]):
+    runs_users_code = False
+
+
 @dataclass(frozen=True)
-class OpenInbox(Job[None, str]):
+class OpenInbox(_OnRows[None, str]):
     """Expects Spark's tasks: at a port with a token, or in a staging folder."""
 
     memory: int | None
@@ -45,7 +50,7 @@ class OpenInbox(Job[None, str]):
 
 
 @dataclass(frozen=True)
-class Collect(Job[None, int]):
+class Collect(_OnRows[None, int]):
     """Makes a dataset of the rows that these attempts of Spark's tasks sent."""
 
     number: int
@@ -61,24 +66,28 @@ class Collect(Job[None, int]):
 
 
 @dataclass(frozen=True)
-class Read(Job[Hand, int], Generic[Hand]):
+class Read(_OnRows[Hand, int], Generic[Hand]):
     """Makes a dataset of what a rank is dealt: files, blocks or batches."""
 
     number: int
     memory: int | None
     share: float
     read: Callable[[Hand], Iterable[pa.RecordBatch]]
+    # Otherwise another job of this kind brings more of the same dataset.
+    last: bool = True
 
     def run(self, worker: Worker, hand: Hand) -> int:
         """Return how many rows it has."""
-        store = worker.new_store(self.memory, self.share)
-        for batch in batches.even_out(self.read(hand)):
+        store, rest = worker.arriving or (worker.new_store(self.memory, self.share), [])
+        worker.arriving = None if self.last else (store, [])
+        pieces = itertools.chain(rest, self.read(hand))
+        for batch in batches.even_out(pieces, worker.arriving[1] if worker.arriving else None):
             store.add((0, 0), batch)
-        return worker.keep(self.number, store, [(0, 0)])
+        return worker.keep(self.number, store, [(0, 0)]) if self.last else store.received
 
 
 @dataclass(frozen=True)
-class Drop(Job[None, None]):
+class Drop(_OnRows[None, None]):
     """Frees all datasets but these."""
 
     kept: set[int]
@@ -109,11 +118,8 @@ class Rows(Supply):
         """Return a feed that applies the schema, where the rows fit it."""
         datasets, rules = worker.datasets, worker.replica.rules
         dataset = datasets[self.number].lend() if self.kept else datasets.pop(self.number)
-        worker.feeds.append(
-            stored.feed_of(
-                dataset, self.selection, rules, schema, _rank(worker), intake, worker.emit
-            )
-        )
+        feed = stored.feed_of(dataset, self.selection, rules, schema, _rank(worker), intake)
+        worker.feeds.append(feed)
         return worker.feeds[-1]
 
 
@@ -138,7 +144,7 @@ class Created(Supply):
             made = (
                 loaders.Made.by(given, config, rank, intake)
                 if lazy
-                else loaders.Made(given, intake)
+                else loaders.Made(given, intake).checked(intake, "The registered")
             )
             worker.registered[role] = given, intake, self.feed_of(made, rank, intake)
             return worker.registered[role][2]

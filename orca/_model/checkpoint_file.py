@@ -5,7 +5,7 @@ import io
 import pickle
 import re
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from orca.errors import CheckpointError
 FORMAT_VERSION = 2
 NUMBERED = re.compile(r"(?:^|/)checkpoint-(\d+)\.ckpt$")
 _ARRAY = "orca.ndarray"
+_BLOCK_EPOCHS = 100
 _SCALARS = (
     type(None),
     bool,
@@ -41,6 +42,8 @@ _DEFAULTS: dict[str, Any] = {
     "scaler": None,
     "columns": None,
     "schema": None,
+    "creation": None,
+    "drift": None,
     "history": [],
     "resume": None,
 }
@@ -108,6 +111,26 @@ def write(location: _files.Location, state: dict[str, Any]) -> None:
         raise CheckpointError(f"Cannot write {location}: {error}") from error
 
 
+class PackedHistory:
+    """Packs a run's earlier epochs once, so that a late file costs no more than an early one."""
+
+    def __init__(self) -> None:
+        self._content, self._sizes = bytearray(), list[int]()
+
+    def entries(self, history: list[Any], storable: Callable[[Any], Any]) -> dict[str, Any]:
+        """Return a checkpoint's entries for a history that only grows."""
+        while len(history) > (start := len(self._sizes) * _BLOCK_EPOCHS) + _BLOCK_EPOCHS:
+            block = _storable(list(map(storable, history[start : start + _BLOCK_EPOCHS])))
+            torch.save(block, buffer := io.BytesIO())
+            self._content = self._content + buffer.getvalue()
+            self._sizes.append(len(buffer.getvalue()))
+        entries: dict[str, Any] = {"history": list(map(storable, history[start:]))}
+        if self._sizes:
+            content = torch.frombuffer(self._content, dtype=torch.uint8)
+            entries["earlier_history"] = {"bytes": content, "sizes": self._sizes}
+        return entries
+
+
 def read(location: _files.Location) -> dict[str, Any]:
     """Read a checkpoint of orca's, one of BigDL Orca's, or a bare state dict."""
     return normalise(read_as_saved(location), str(location))
@@ -157,6 +180,10 @@ def normalise(saved: Any, name: str) -> dict[str, Any]:
         )
     present = {key: value for key, value in saved.items() if value is not None}
     state = {**_DEFAULTS, **present}
+    if packed := state.pop("earlier_history", None):
+        blocks = (io.BytesIO(b.numpy().tobytes()) for b in packed["bytes"].split(packed["sizes"]))
+        earlier = (entry for each in blocks for entry in torch.load(each, weights_only=True))
+        state["history"] = [*_revive(list(earlier)), *state["history"]]
     if state.get("format_version") == 1 and state["resume"]:
         state["resume"] = {**state["resume"], "ranks": list(map(_named, state["resume"]["ranks"]))}
     return state

@@ -1,16 +1,18 @@
 """Calls the loss: fits the labels to it, and notes what its mean divides by."""
 
 import copy
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
-from orca.errors import DataError
-from orca.learn import _losses
-from orca.learn._losses import aligned
-from orca.learn._metric_base import side_by_side
+from orca._columnar import nested
+from orca._log import warn
+from orca._model import loss_inputs, trial
+from orca._model.loss_inputs import LabelRange
+from orca.learn import _broadcasts, _losses
 
 # What a loss's mean divides by. A GPU's stays a tensor, and a sum has None.
 Mass = float | torch.Tensor | None
@@ -43,14 +45,20 @@ class Objective:
         """``weigh`` hears of each loss that is no plain mean over rows."""
         self._weigh = weigh
         self.loss: Any = loss.original if isinstance(loss, _View) else loss
-        # The current batch's weight_col, and the name and range of the class labels.
+        # The current batch's rows and weight_col, and the name and range of the class labels.
+        self.rows = 0
         self.row_weights: torch.Tensor | None = None
-        self.label_range: tuple[str, int, int] | None = None
+        self.label_range: LabelRange | None = None
+        # Whether rows may differ in their number of labels, so that a mean is one over those.
+        self.ragged = False
         # Evaluation by metrics alone needs no loss.
         self.optional = False
+        # What a custom loss has still to be checked for, on the first batch that can show it.
+        self._unwatched, self.untried = True, False
         self.kind = _losses.label_kind(self.loss)
         self._is_torch = _losses.is_torch_loss(self.loss)
-        self.criterion: Any = _View.of(self.loss, self._torch_loss) if self._is_torch else loss
+        self._names = loss_inputs.names_of(self.loss) if self._is_torch else ()
+        self.criterion: Any = _View.of(self.loss, self._for_user) if self._is_torch else loss
 
     def __call__(self, output: Any, target: Any) -> torch.Tensor | None:
         """Return the scalar loss of a batch."""
@@ -58,50 +66,52 @@ class Objective:
             if (loss := _own_loss(output, self.optional)) is None:
                 return None
         elif self._is_torch:
-            loss = self.criterion(*self._arguments(_losses.scores_of(output), target))
+            scores = _losses.scores_of(output)
+            arguments = loss_inputs.in_order(self.loss, self._names, scores, target)
+            loss = self.criterion(*arguments, by_labels=self.ragged)
         else:
-            loss = self.criterion(*self._arguments(output, target))
+            loss = self._custom(_custom_arguments(output, target))
         if not isinstance(loss, torch.Tensor):
             raise TypeError(f"The loss must be a tensor, not a {type(loss).__name__}.")
         if self.row_weights is not None and not self._is_torch:
             return self._weighted(loss, None)
         return loss.mean() if loss.ndim else loss
 
-    def _arguments(self, output: Any, target: Any) -> tuple[Any, ...]:
-        if isinstance(output, torch.Tensor):
-            if target is None and self._is_torch:
-                raise DataError(
-                    f"{type(self.criterion).__name__} needs labels, and the data has none. "
-                    "Pass label_cols, or give the shards a 'y'."
+    def _custom(self, arguments: tuple[Any, ...]) -> Any:
+        if self.untried and self.rows > 1:
+            self.untried = False
+            if trial.is_no_mean(self.criterion, arguments, self.rows):
+                warn(
+                    "The loss is not a mean over rows: that of a batch differs from the mean over "
+                    "its parts. Each worker sees only its own rows, so the result depends on the "
+                    "number of workers. Unless it couples rows on purpose, return a mean, or pass "
+                    "one of torch's losses, which may be summed or weighted."
                 )
-            target = side_by_side(target)
-            return output, target if self._is_torch else aligned(output, target)
-        several = isinstance(target, list | tuple)
-        if isinstance(output, list | tuple) and (several or (self._is_torch and not self.kind)):
-            targets = target if several else [] if target is None else [target]
-            if len(targets) == len(output):
-                targets = list(map(aligned, output, targets))
-            return (*output, *targets)
-        if self._is_torch:
-            raise TypeError(
-                f"{type(self.criterion).__name__} takes one tensor, but the model returned a "
-                f"{type(output).__name__}. Pass loss=lambda output, target: ... to pick from it."
-            )
-        return output, target
+        if self._unwatched and self.rows > 1:
+            self._unwatched = False
+            loss = _broadcasts.watched("The loss", self.criterion, arguments, self.rows)
+        else:
+            loss = self.criterion(*arguments)
+        return loss.loss if isinstance(self.loss, nn.AdaptiveLogSoftmaxWithLoss) else loss
 
-    def _torch_loss(self, output: Any, target: Any, *more: Any) -> torch.Tensor:
-        if self.kind:
-            output, target = _losses.scores_of(output), side_by_side(target)
-            fit = self._fit_classes if self.kind == "index" else self._fit_elements
-            target = fit(output, target)
-        masses = self._class_masses(target)
+    def _for_user(self, *arguments: Any, by_labels: bool = False, **keywords: Any) -> torch.Tensor:
+        if keywords or len(arguments) != len(self._names):
+            arguments = inspect.signature(self.loss.forward).bind(*arguments, **keywords).args
+        given = loss_inputs.fitted(self.loss, list(arguments), self.label_range)
+        masses = self._class_masses(given[1])
         if self.row_weights is not None:
-            return self._weighted(self._reduced("none", output, target, *more), masses)
+            losses = self._reduced("none", *given)
+            if isinstance(self.loss, nn.CTCLoss) and self.loss.reduction == "mean":
+                losses = losses / torch.as_tensor(given[3], device=losses.device).clamp_min(1)
+            return self._weighted(losses, masses)
         if masses is not None and self.loss.reduction == "mean":
-            return self._mean(self._reduced("sum", output, target), masses.sum())
-        loss: torch.Tensor = self.loss.forward(output, target, *more)
+            return self._mean(self._reduced("sum", *given), masses.sum())
+        loss: torch.Tensor = self.loss.forward(*given)
         if self.loss.reduction == "sum":
             self._weigh(loss, None)
+        elif by_labels and self.kind:
+            batches = self.loss.reduction == "batchmean"
+            self._weigh(loss, len(given[0]) if batches else given[1].numel())
         return loss
 
     def _reduced(self, reduction: str, *arguments: Any) -> torch.Tensor:
@@ -111,7 +121,7 @@ class Objective:
 
     def _class_masses(self, target: torch.Tensor) -> torch.Tensor | None:
         """Return what each label adds to the denominator, where that need not be 1."""
-        ignored = getattr(self.criterion, "ignore_index", None)
+        ignored = _losses.ignored_class(self.loss) if self.kind == "index" else None
         if ignored is None or target.is_floating_point():
             return None
         counted = target != ignored
@@ -141,46 +151,14 @@ class Objective:
         self._weigh(loss, mass)
         return loss
 
-    def _fit_elements(self, output: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
-        target = aligned(output, target)
-        if target.shape != output.shape:
-            raise self._mismatch(output, target)
-        return target if target.dtype == output.dtype else target.to(output.dtype)
 
-    def _fit_classes(self, output: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
-        if output.ndim < 2 or output.shape[1] == 1:
-            raise DataError(
-                f"{type(self.criterion).__name__} needs a score for each class, but the output has "
-                f"shape {tuple(output.shape)}. For one score a row use nn.BCEWithLogitsLoss."
-            )
-        if target.shape == output.shape and isinstance(self.criterion, nn.CrossEntropyLoss):
-            return target.to(output.dtype)
-        wanted = output.shape[:1] + output.shape[2:]
-        if target.shape != wanted:
-            if _losses.without_unit_axes(target.shape) != _losses.without_unit_axes(wanted):
-                raise self._mismatch(output, target)
-            target = target.reshape(wanted)
-        if self.label_range is not None:
-            name, low, high = self.label_range
-            if low < 0 or high >= output.shape[1]:
-                raise DataError(
-                    f"Column {name!r} holds the label {low if low < 0 else high}, but the model "
-                    f"gives {output.shape[1]} scores, for the classes 0 to {output.shape[1] - 1}. "
-                    "Number the labels from 0, or widen the last layer."
-                )
-        if target.is_floating_point() and not bool((target == target.round()).all()):
-            raise DataError(
-                f"{type(self.criterion).__name__} needs whole class numbers as labels, but got "
-                f"{target[target != target.round()][0].item()}. For regression use nn.MSELoss."
-            )
-        return target if target.dtype == torch.int64 else target.long()
-
-    def _mismatch(self, output: torch.Tensor, target: torch.Tensor) -> DataError:
-        return DataError(
-            f"The model's output has shape {tuple(output.shape)} and the labels have shape "
-            f"{tuple(target.shape)}, which {type(self.criterion).__name__} cannot compare row by "
-            "row. Change the last layer, the label columns or the loss."
-        )
+def _custom_arguments(output: Any, target: Any) -> tuple[Any, ...]:
+    if isinstance(output, torch.Tensor):
+        return output, _losses.aligned(output, _losses.side_by_side(target))
+    if nested.is_sequence(output) and nested.is_sequence(target):
+        pairs = len(target) == len(output)
+        return (*output, *(map(_losses.aligned, output, target) if pairs else target))
+    return output, target
 
 
 def _own_loss(output: Any, optional: bool) -> Any:

@@ -2,14 +2,20 @@
 
 import contextlib
 import random
+import threading
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
+from orca._log import warn
+
 # Keep the streams that come from one seed apart.
-STEPS, ORDER, CREATOR, EVALUATION, LOADER = range(5)
+STEPS, ORDER, CREATOR, EVALUATION, LOADER, LAZY = range(6)
+# What fixes the streams: a seed, or what ``capture`` returned.
+Start = int | dict[str, Any]
+_PATIENCE_SECONDS = 60
 
 
 def derive(*parts: int) -> int:
@@ -46,14 +52,64 @@ def restore(state: dict[str, Any]) -> None:
 
 
 @contextlib.contextmanager
-def seeded(seed: int | None) -> Iterator[None]:
-    """Seed the streams for a block and put them back afterwards. None leaves them alone."""
+def seeded(seed: Start | None) -> Iterator[None]:
+    """Fix the streams for a block and put them back afterwards. None leaves them alone."""
     if seed is None:
         yield
         return
     before = capture()
-    seed_all(seed)
+    if isinstance(seed, dict):
+        restore(seed)
+    else:
+        seed_all(seed)
     try:
         yield
     finally:
         restore(before)
+
+
+class Turns:
+    """The streams belong to the whole process, so estimators on its threads take turns."""
+
+    def __init__(self) -> None:
+        # Whoever waits stands in the door, which the last holder must pass to get back in.
+        self._door, self._lock = threading.Lock(), threading.Lock()
+        self._holder: int | None = None
+
+    def _enter(self) -> None:
+        with self._door:
+            if self._lock.acquire(timeout=_PATIENCE_SECONDS):
+                self._holder = threading.get_ident()
+                return
+        warn(
+            "Another estimator is busy in this process, and shares its random numbers with this "
+            "one, so a seed may not fix their results. Run them one after the other."
+        )
+
+    def _leave(self) -> None:
+        if self._holder == threading.get_ident():
+            self._holder = None
+            self._lock.release()
+
+    @contextlib.contextmanager
+    def take(self) -> Iterator[None]:
+        """Have the streams for a block."""
+        if self._holder == threading.get_ident():
+            yield
+            return
+        self._enter()
+        try:
+            yield
+        finally:
+            self._leave()
+
+    def give_way(self) -> None:
+        """Let a thread that waits have its turn, and then go on with the streams as they were."""
+        if self._door.locked() and self._holder == threading.get_ident():
+            state = capture()
+            self._leave()
+            self._enter()
+            restore(state)
+
+
+TURNS = Turns()

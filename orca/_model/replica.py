@@ -2,46 +2,34 @@
 
 import contextlib
 import copy
-import socket
+import functools
 from collections.abc import Callable, Iterator
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from orca._cluster.environment import variables
 from orca._columnar import nested
-from orca._inputs import calling
+from orca._inputs import calling, mistakes
 from orca._inputs.binding import Rules
 from orca._inputs.calling import Signature, Traits
 from orca._inputs.schema import Schema
 from orca._model import randomness, tuning
+from orca._model.alone import as_only_rank
+from orca._model.drift import Drift
+from orca._model.instances import as_list, copy_together, is_instance
 from orca._model.objective import Mass, Objective
+from orca._model.parts import Parts
 from orca._model.settings import Recipe, Settings
 from orca.learn import _losses
 from orca.learn.pytorch._meters import Timers
 from orca.learn.pytorch._operator import Overrides, Pass
 
 CPU = torch.device("cpu")
-
-
-def as_list(parts: Any) -> list[Any]:
-    """Return none, one or several components as a list."""
-    return [] if parts is None else list(parts) if isinstance(parts, list | tuple) else [parts]
-
-
-def is_instance(parts: Any, kind: type) -> bool:
-    """Whether an argument is one or several components, as opposed to their creator."""
-    return parts is not None and all(isinstance(each, kind) for each in as_list(parts))
-
-
-def copy_together(model: Any, optimizer: Any) -> tuple[Any, Any]:
-    """Copy modules, and with them an optimizer instance, so that the two stay linked."""
-    if is_instance(optimizer, torch.optim.Optimizer):
-        return copy.deepcopy((model, optimizer))
-    return copy.deepcopy(model), optimizer
+T = TypeVar("T")
+_CONFIG_NAMES = ("config", "cfg", "conf", "_")
+_TARGET_NAMES = ("target", "targets", "y", "y_true", "label", "labels")
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -71,26 +59,31 @@ class Replica:
         self.loaders: dict[str, Any] = {}
         self.criterion: Any = None
         self.objective = Objective(None, self._weigh)
+        # The settled schema, and the one that the current batch follows.
         self.schema = Schema()
+        self.applied: Schema | None = None
         self.traits = Traits.of([])
         self.epoch = self.global_step = 0
         # What get_model returns: one module, or a list or tuple of them.
         self.container: type | None = None
 
-    def build(self, *, trainable: bool = True) -> Self:
-        """Run the creators and the operator's ``setup``."""
+    def build(self, *, trainable: bool = True, creation: randomness.Start | None = None) -> Self:
+        """Run the creators and the operator's ``setup``, with an earlier build's random numbers."""
         recipe = self.recipe
         config = copy.copy(recipe.config)
         trainable = trainable or self.overrides.anything
-        with randomness.seeded(self.settings.seed):
-            model, optimizer = recipe.model, recipe.optimizer
-            if is_instance(model, nn.Module):
-                model, optimizer = copy_together(model, optimizer)
-            elif model is not None:
+        start = self.settings.seed if creation is None else creation
+        self.creation = {**randomness.capture(), "cuda": None} if start is None else start
+        with randomness.seeded(start):
+            given = {"model": recipe.model}
+            given |= {"optimizer": recipe.optimizer, "loss": recipe.loss} if trainable else {}
+            given |= copy_together(given)
+            model, optimizer, loss = map(given.get, ("model", "optimizer", "loss"))
+            if model is not None and not is_instance(model, nn.Module):
                 model = model(config)
                 _require(model, nn.Module, "model creator")
             self.adopt("models", model)
-            if trainable and optimizer is not None:
+            if optimizer is not None:
                 if not is_instance(optimizer, torch.optim.Optimizer):
                     optimizer = optimizer(model, config)
                     _require(optimizer, object, "optimizer creator", "param_groups")
@@ -100,7 +93,8 @@ class Replica:
                     _require(schedulers, object, "scheduler creator", "step")
                     self.adopt("schedulers", schedulers)
             if trainable:
-                self.adopt("criterion", make_loss(recipe.loss, config))
+                own = isinstance(loss, nn.Module)
+                self.adopt("criterion", loss if own else make_loss(loss, config))
             self.operator = recipe.operator(config, self)
             self.operator.setup(config)
             self.overrides = Overrides.of(self.operator)
@@ -111,7 +105,12 @@ class Replica:
             raise ValueError(
                 "There is no model. Pass model=, or call self.register in the operator's setup."
             )
+        self.drift = Drift(self.parts)
         return self
+
+    def parts(self) -> Parts:
+        """Return the layers and the tensors as they are now."""
+        return Parts(self.modules, self.objective.loss, self.optimizers)
 
     @property
     def modules(self) -> list[nn.Module]:
@@ -156,19 +155,28 @@ class Replica:
         """Wrap a model for training with other ranks. Alone there is nothing to do."""
         return model
 
+    def share_buffers(self) -> None:
+        """Give every rank the buffers of rank 0."""
+
+    def from_first(self, value: T) -> T:
+        """Return rank 0's value on every rank."""
+        return value
+
     @property
     def rules(self) -> Rules:
         """What binding columns to this replica goes by."""
         recipe, settings = self.recipe, self.settings
+        ignored = _losses.ignored_class(self.criterion)
         return Rules(
             self.traits,
             self.objective.kind,
-            getattr(self.criterion, "ignore_index", -100),
+            -100 if ignored is None else ignored,
             settings.dtypes,
             settings.handle_invalid,
             recipe.preprocess,
             recipe.preprocess_labels,
             strict=not self.overrides.anything,
+            has_metrics=bool(recipe.metrics),
         )
 
     @contextlib.contextmanager
@@ -182,8 +190,9 @@ class Replica:
         forward = calling.bound(self.models[0], self.traits.signature, features)
         try:
             yield self._mixed.around(forward) if self._mixed else forward
-        except RuntimeError as error:
-            calling.explain(error, features)
+        except Exception as error:
+            with contextlib.suppress(Exception):  # The model's own error is the one to report.
+                mistakes.explain(error, self.modules[0], features, self.applied)
             raise
 
     def widened(self, output: Any) -> Any:
@@ -200,8 +209,7 @@ class Replica:
 
     def set_training(self, training: bool) -> None:
         """Put the models in training or evaluation mode."""
-        for model in self.models:
-            model.train(training)
+        self.drift.set_training(self.models, training)
 
     @property
     def on_gpu(self) -> bool:
@@ -215,6 +223,8 @@ class Replica:
         working = torch.cuda.current_stream(self.device)
 
         def copy(leaf: Any) -> Any:
+            if isinstance(leaf, nn.utils.rnn.PackedSequence):
+                return leaf.to(device=self.device)
             if not torch.is_tensor(leaf) or not leaf.is_cpu:
                 return leaf
             moved = (leaf if leaf.is_sparse else leaf.pin_memory()).to(
@@ -235,6 +245,8 @@ class Replica:
             "epoch": self.epoch,
             "global_step": self.global_step,
             "seed": self.seed,
+            "creation": self.creation,
+            "drift": self.drift.state(),
             "schema": self.schema.to_state(),
             "models": [module.state_dict() for module in self.modules],
             "optimizers": [optimizer.state_dict() for optimizer in self.optimizers],
@@ -250,12 +262,10 @@ class Replica:
         self.schema = Schema.from_state(state["schema"])
         for module, saved in zip(self.modules, state["models"], strict=True):
             module.load_state_dict(saved)
+        if state["drift"]:
+            self.drift.load(state["drift"], self.device)
         for optimizer, saved in zip(self.optimizers, state["optimizers"], strict=False):
-            optimizer.load_state_dict(tuning.keep_kernel_choice(optimizer, saved))
-            for parameter, values in optimizer.state.items():  # Fused kernels assume one layout.
-                for key, value in values.items():
-                    if torch.is_tensor(value) and parameter.is_contiguous():
-                        values[key] = value if value.is_sparse else value.contiguous()
+            tuning.load_optimizer(optimizer, saved)
         for scheduler, saved in zip(self.schedulers, state["schedulers"], strict=False):
             scheduler.load_state_dict(saved)
         if state["operator"]:
@@ -263,20 +273,16 @@ class Replica:
 
 
 def build_alone(
-    recipe: Recipe, settings: Settings, device: torch.device, trainable: bool
+    recipe: Recipe,
+    settings: Settings,
+    device: torch.device,
+    trainable: bool,
+    state: dict[str, Any] | None = None,
 ) -> Replica:
-    """Build a replica outside any group. Creators that ask for their rank get a group of one."""
-    try:
-        return Replica(recipe, settings, device).build(trainable=trainable)
-    except (ValueError, RuntimeError) as error:
-        if "process group has not been initialized" not in str(error):
-            raise
-    with variables({"GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}):
-        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    try:
-        return Replica(recipe, settings, device).build(trainable=trainable)
-    finally:
-        dist.destroy_process_group()
+    """Build a replica outside any group, as the one that gave a state was built."""
+    with as_only_rank():
+        creation = state["creation"] if state else None
+        return Replica(recipe, settings, device).build(trainable=trainable, creation=creation)
 
 
 def on_cpu(state: dict[str, Any]) -> dict[str, Any]:
@@ -298,11 +304,19 @@ def _require(made: Any, kind: type, source: str, attribute: str = "forward") -> 
 def make_loss(loss: Any, config: dict[str, Any]) -> Any:
     """Return the criterion for an instance, a class, ``f(config)`` or ``f(output, target)``."""
     if isinstance(loss, nn.Module):
-        return copy.deepcopy(loss)
+        return copy_together({"loss": loss})["loss"]
     if loss is None or _losses.as_module(loss) is not loss:
         return loss
     signature = Signature.of(loss)
-    if isinstance(loss, type):
+    if isinstance(loss.func if isinstance(loss, functools.partial) else loss, type):
         return loss(config) if len(signature.required) == 1 else loss()
-    creator = len(signature.required) == 1 or (signature.accepts(1) and not signature.accepts(2))
-    return loss(config) if creator else loss
+    if len(signature.required) != 1 and not (signature.accepts(1) and not signature.accepts(2)):
+        return loss
+    if len(signature.positional) < 2 or signature.positional[0] in _CONFIG_NAMES:
+        return loss(config)
+    # Its second parameter has a default, so it may be either. Only a creator gives a function.
+    if signature.positional[1] not in _TARGET_NAMES:
+        with contextlib.suppress(AttributeError, KeyError, TypeError):
+            if callable(made := loss(config)):
+                return made
+    return loss

@@ -1,5 +1,6 @@
 """What an estimator was given: the user's code as a Recipe, and plain values as Settings."""
 
+import dataclasses
 import inspect
 import logging
 import numbers
@@ -9,8 +10,9 @@ from typing import Any, Self
 
 import torch
 
-from orca._arguments import check_choice, check_count, check_positive
+from orca._arguments import DefaultStr, check_choice, check_count, check_positive
 from orca._columnar.survey import POLICIES, HandleInvalid
+from orca._model.instances import copy_together, is_instance
 from orca._model.placement import Placement
 from orca.learn._metric_base import Metric
 from orca.learn.pytorch._operator import Overrides, TrainingOperator
@@ -41,6 +43,12 @@ class Recipe:
         """Return a recipe without the code that must not be unpickled before the hook has run."""
         return type(self)(TrainingOperator, initialization_hook=self.initialization_hook)
 
+    def hollow(self) -> Self:
+        """Return a recipe to go with a snapshot, without the weights that this would replace."""
+        if self.overrides.anything or not is_instance(self.model, torch.nn.Module):
+            return self  # An operator's setup may read them.
+        return dataclasses.replace(self, **copy_together(vars(self), hollow=True))
+
     def initialise(self, place: Placement) -> None:
         """Prepare a process, before any creator runs in it."""
         if self.initialization_hook is not None:
@@ -61,7 +69,7 @@ class Settings:
     ddp_options: dict[str, Any] = field(default_factory=dict)
     fuse_optimizer: bool = True
     dtypes: dict[str, torch.dtype] = field(default_factory=dict)
-    handle_invalid: HandleInvalid = "error"
+    handle_invalid: HandleInvalid = DefaultStr("error")  # noqa: RUF009
     use_tqdm: bool | None = None
     log_level: int | str = logging.WARNING
     log_to_driver: bool = True

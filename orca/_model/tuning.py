@@ -1,4 +1,4 @@
-"""Speed-ups that leave a model's structure alone: fused optimizers, memory layout, precision."""
+"""What leaves a model's structure alone: fused optimizers, clipping, memory layout, precision."""
 
 import contextlib
 import functools
@@ -9,6 +9,7 @@ import torch
 from torch import nn, optim
 
 from orca._columnar import nested
+from orca._model.parts import has_values
 
 _FUSABLE = (optim.Adam, optim.AdamW, optim.SGD, optim.Adagrad)
 _CHOICES = ("fused", "foreach", "differentiable", "capturable")
@@ -30,7 +31,10 @@ def fuse(optimizer: optim.Optimizer) -> None:
     special = any(g.get(key) for g in groups for key in _CHOICES[2:])
     devices = ("cpu",) if isinstance(optimizer, optim.Adagrad) else ("cpu", "cuda")
     suited = all(
-        p.dtype in (torch.float32, torch.float64) and p.device.type in devices and p.is_contiguous()
+        has_values(p)
+        and p.dtype in (torch.float32, torch.float64)
+        and p.device.type in devices
+        and p.is_contiguous()
         for p in parameters
     )
     if chosen or special or not suited or not all("fused" in group for group in groups):
@@ -47,7 +51,8 @@ def fuse(optimizer: optim.Optimizer) -> None:
             return
         checked = True
         sparse = any(p.grad is not None and p.grad.is_sparse for p in parameters)
-        late = any(p.grad is None and not optimizer.state.get(p) for p in parameters)
+        new = [p for p in parameters if not optimizer.state.get(p)]
+        late = any(p.grad is None for p in new) or 0 < len(new) < len(parameters)
         if sparse or (late and isinstance(optimizer, optim.SGD)):
             for group in optimizer.param_groups:
                 group["fused"] = None
@@ -55,13 +60,20 @@ def fuse(optimizer: optim.Optimizer) -> None:
     optimizer.register_step_pre_hook(check_gradients)
 
 
-def keep_kernel_choice(optimizer: optim.Optimizer, state: dict[str, Any]) -> dict[str, Any]:
-    """Return a saved state with this optimizer's kernel, which suits its device, left in force."""
-    groups = [
-        {**saved, **{key: own[key] for key in _CHOICES if key in own}}
-        for saved, own in zip(state["param_groups"], optimizer.param_groups, strict=True)
-    ]
-    return {**state, "param_groups": groups}
+def load_optimizer(optimizer: optim.Optimizer, state: dict[str, Any]) -> None:
+    """Load a saved state, with this optimizer's kernel, which suits its device, left in force."""
+    groups = optimizer.param_groups
+    pairs = zip(state["param_groups"], groups, strict=True)
+    saved = [{**each, **{key: own[key] for key in _CHOICES if key in own}} for each, own in pairs]
+    optimizer.load_state_dict({**state, "param_groups": saved})
+    if type(optimizer).load_state_dict is optim.Optimizer.load_state_dict:
+        for own, loaded in zip(groups, optimizer.param_groups, strict=True):
+            own.update(loaded)
+        optimizer.param_groups = groups  # A callback may hold on to these.
+    for parameter, values in optimizer.state.items():  # Fused kernels assume one layout.
+        for key, value in values.items():
+            if torch.is_tensor(value) and parameter.is_contiguous():
+                values[key] = value if value.is_sparse else value.contiguous()
 
 
 @contextlib.contextmanager
@@ -134,3 +146,18 @@ class MixedPrecision:
     def _leave(self, module: nn.Module, args: object, output: Any) -> Any:
         self._active.pop().__exit__(None, None, None)
         return self.widened(output)
+
+
+def clip(parameters: list[torch.Tensor], limit: float) -> None:
+    """Scale gradients down to a norm, sparse ones too."""
+    if not any(each.grad is not None and each.grad.is_sparse for each in parameters):
+        nn.utils.clip_grad_norm_(parameters, limit)
+        return
+    values = []
+    for each in parameters:
+        if each.grad is not None:  # A sparse one may hold a row several times.
+            each.grad = each.grad.coalesce() if each.grad.is_sparse else each.grad
+            values.append(each.grad.values() if each.grad.is_sparse else each.grad)
+    factor = (limit / (nn.utils.get_total_norm(values) + 1e-6)).clamp(max=1.0)
+    for each in values:
+        each.mul_(factor)

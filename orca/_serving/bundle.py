@@ -24,13 +24,14 @@ class Bundle:
         recipe = dataclasses.replace(recipe, metrics={}, preprocess_labels=None)
         if not recipe.overrides.anything:  # Another operator's setup may use any of these.
             recipe = dataclasses.replace(recipe, optimizer=None, scheduler=None, loss=None)
-        return cls(recipe, settings, snapshot.for_inference())
+        return cls(recipe.hollow(), settings, snapshot.for_inference())
 
     def build(self, gpu: int | None = None) -> Replica:
         """Build the model, in evaluation mode, on a GPU if one is given and wanted."""
         wanted = gpu is not None and self.settings.device != "cpu" and torch.cuda.is_available()
         device = torch.device("cuda", gpu or 0) if wanted else CPU
-        replica = build_alone(self.recipe, self.settings, device, trainable=False)
-        replica.load_state(self.snapshot.open())
+        state = self.snapshot.open()
+        replica = build_alone(self.recipe, self.settings, device, False, state)
+        replica.load_state(state)
         replica.set_training(False)
         return replica

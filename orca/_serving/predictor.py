@@ -1,17 +1,20 @@
 """The one inference routine."""
 
+import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import torch
+from torch import nn
 
-from orca._columnar import arrays, nested, predictions
+from orca._columnar import arrays, nested, predictions, shards, vectors
 from orca._columnar.selection import Selection
 from orca._columnar.survey import Facts, Survey
 from orca._inputs.binding import Binding
 from orca._inputs.converter import Converter
+from orca._log import warn
 from orca._model.replica import Replica
 
 
@@ -36,18 +39,24 @@ class Predictor:
         """Return one prediction a row: null where ``handle_invalid`` skips the row."""
         survey = Survey(self._selection, self._rules.handle_invalid)
         kept, mask = survey.admit(batch)
-        survey.check()
+        survey.check(complete=False)
+        if shards.REPLACES_KEY in (batch.schema.metadata or {}):
+            warn(
+                f"The data has a {shards.PREDICTION!r} already, which the result replaces. "
+                "Rename it to keep it."
+            )
         if not kept.num_rows:
             return pa.nulls(batch.num_rows)
         for name, facts in survey.columns.items():
             seen = self._seen.setdefault(name, Facts())
             seen.merge(facts)
-            facts.shapes = seen.shapes
+            facts.shapes, facts.has_null = seen.shapes, seen.has_null
         rows, size = kept.num_rows, self._batch_size
         binding = Binding(self._rules, self._selection, survey)
         # Rows that do not fit the model's schema are bound afresh, for the rest of this call.
         self._schema = binding.settle(self._schema, lambda: [kept])
-        converter = Converter(self._schema, binding, size, labelled=False)
+        converter = Converter(self._schema, binding, size, "predict")
+        self._replica.applied = self._schema
         sizes = [min(size, rows - start) for start in range(0, rows, size)]
         batches = converter.cut(converter.hold([kept], rows), np.arange(rows), sizes)
         column = _join([self.run(each, n) for (each, _), n in zip(batches, sizes, strict=True)])
@@ -61,13 +70,36 @@ class Predictor:
             return tidy(self._step(self._replica.upload(features)), rows)
 
     def type_for(self, sample: pa.RecordBatch | None) -> pa.DataType | None:
-        """Return the type of the predictions: as a sample shows it, or else as ``fit`` saw it."""
-        if sample is not None:
+        """Return the type of the predictions: as a sample shows it, or else as ``fit`` saw it.
+
+        A sample without rows shows the columns' types, for which rows are then made up.
+        """
+        if sample is not None and sample.num_rows:
             return self.predict(sample).type
         if self._schema.outputs is None:
-            return None
+            return None if sample is None else self._type_by_trial(sample.schema)
         empty = nested.apply(lambda f: np.zeros((0, *f.shape), f.dtype), self._schema.outputs.tree)
         return predictions.to_column(empty).type
+
+    def _type_by_trial(self, schema: pa.Schema) -> pa.DataType | None:
+        layers = self._replica.parts().layers.values()
+        width = next((each.in_features for each in layers if isinstance(each, nn.Linear)), 2)
+        widths = {name: len(members) for name, members in self._selection.packed.items()}
+        with contextlib.suppress(Exception):  # The model need not take made-up rows.
+            cells = [_made_up(each.type, widths.get(each.name, width)) for each in schema]
+            rows = [
+                pa.array([cell] * 2, each.type) for cell, each in zip(cells, schema, strict=True)
+            ]
+            return self.predict(pa.record_batch(rows, schema=schema)).type
+        return None
+
+
+def _made_up(kind: pa.DataType, width: int) -> Any:
+    if vectors.is_ml(kind):
+        return {"type": 1, "values": [0.0] * width}
+    if arrays.is_list(kind):
+        return [_made_up(kind.value_type, width)] * width
+    return pa.scalar(0, pa.int32() if pa.types.is_date(kind) else pa.int64()).cast(kind).as_py()
 
 
 def tidy(output: Any, rows: int) -> Any:
@@ -79,7 +111,7 @@ def tidy(output: Any, rows: int) -> Any:
     elif isinstance(output, Mapping):
         kept = {key: each for key, each in output.items() if key != "loss" and each is not None}
         return {key: tidy(each, rows) for key, each in kept.items()}
-    elif isinstance(output, list | tuple):
+    elif nested.is_sequence(output):
         if all(isinstance(each, str | bytes | int | float) for each in output):
             output = arrays.object_array(list(output))
         else:

@@ -16,11 +16,16 @@ from orca.data._xshards import XShards
 from orca.errors import DataError
 
 
+def as_dataframe(data: Any) -> Any:
+    """Return the Spark DataFrame under a ``pyspark.pandas`` frame, and all else as it is."""
+    return data.spark.frame() if shards.is_on_spark(data) and data.ndim == 2 else data
+
+
 def source_for(
     data: Any, selection: Selection, recipe: Recipe, settings: Settings, labelled: bool
 ) -> Source:
     """Return the source for a ``data`` argument. It imports only what the user has imported."""
-    given = (selection, recipe, settings)
+    data, given = as_dataframe(data), (selection, recipe, settings)
     if isinstance(data, LocalXShards):
         return HeldSource(data.collect(), *given).converted(labelled)
     if isinstance(data, Mapping) or shards.is_frame(data):

@@ -1,15 +1,17 @@
 """Each kind of ``data`` argument that is not Spark's, and how its rows get to the workers."""
 
+import dataclasses
 import functools
 import itertools
+import json
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
 from orca._backends.group import Group
-from orca._columnar import batches, shards
-from orca._columnar.selection import Selection, arrow_fields, resolve, select
+from orca._columnar import arrays, batches, shards
+from orca._columnar.selection import Finder, Selection, arrow_fields, select
 from orca._jobs.base import Hand
 from orca._jobs.rows import Created, Read, Rows, Supply
 from orca._model.settings import Recipe, Settings
@@ -18,6 +20,10 @@ if TYPE_CHECKING:
     import pyarrow.dataset
     import ray
     from pyspark.sql import SparkSession
+
+# The driver sends its own rows in rounds of this size, so as not to hold a second copy of all.
+_ROUND_BYTES = 32 << 20
+_SPARK_SCHEMA = b"org.apache.spark.sql.parquet.row.metadata"
 
 
 class Source:
@@ -72,12 +78,17 @@ class HeldSource(Source):
     def deliver(self, group: Group, share: float = 1.0) -> Rows:
         """Deal the rows out, so that without shuffling the steps are those of one process."""
         hands: list[list[pa.Buffer]] = [[] for _ in range(group.size)]
-        dealt = 0
+        job = Read(next(group.numbers), self.settings.worker_memory, share, _read_bytes)
+        dealt = size = 0
         for batch in batches.even_out(self.batches):
+            if size > _ROUND_BYTES:
+                group.run(dataclasses.replace(job, last=False), hands)
+                hands, size = [[] for _ in hands], 0
             for hand, piece in zip(hands, batches.deal(batch, group.size, dealt), strict=True):
                 hand.append(batches.to_bytes(piece))
-            dealt += batch.num_rows
-        return self._have_read(group, share, _read_bytes, hands)
+            dealt, size = dealt + batch.num_rows, size + batch.nbytes
+        group.run(job, hands)
+        return Rows(job.number, self.selection)
 
 
 class TableSource(Source):
@@ -98,23 +109,40 @@ def _read_fragments(
     import pyarrow.dataset
 
     fields = arrow_fields(schema)
-    tops = sorted({resolve(name, fields, arrow_fields)[0] for name in names})
+    find = Finder(fields, arrow_fields)
+    tops = sorted({find(name)[0] for name in names})
     columns = {fields[top][0]: pyarrow.dataset.field(fields[top][0]) for top in tops}
     for fragment in pieces:
         options = {"batch_size": 16_384, "batch_readahead": 1, "use_threads": False}
         for batch in fragment.to_batches(schema=schema, columns=columns, **options):
-            yield select(batch, names)
+            yield select(_with_zones(batch, schema), names)
+
+
+def _with_zones(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
+    """Spark writes its timestamps in UTC, but by default says so only in a note of its own."""
+    if _SPARK_SCHEMA not in (schema.metadata or {}) or "timestamp" not in str(batch.schema.types):
+        return batch
+    columns = dict(enumerate(batch.columns))
+    for field in json.loads(schema.metadata[_SPARK_SCHEMA])["fields"]:
+        kind, place = field["type"], batch.schema.get_field_index(field["name"])
+        while isinstance(kind, dict):
+            kind = kind.get("elementType")
+        if kind == "timestamp" and place >= 0:
+            columns[place] = columns[place].cast(arrays.in_zone(columns[place].type, "UTC"))
+    return pa.RecordBatch.from_arrays(list(columns.values()), batch.schema.names)
 
 
 class FileSource(TableSource):
     """A ``pyarrow.dataset.Dataset``."""
 
     def _check(self) -> None:
+        find = Finder(arrow_fields(self.data.schema), arrow_fields)
         for name in self.selection.names:
-            resolve(name, arrow_fields(self.data.schema), arrow_fields)
+            find(name)
 
     def _batches(self) -> Iterator[pa.RecordBatch]:
-        return (batch for batch in self.data.to_batches() if batch.num_rows)
+        schema = self.data.schema
+        return (_with_zones(batch, schema) for batch in self.data.to_batches() if batch.num_rows)
 
     def deliver(self, group: Group, share: float = 1.0) -> Rows:
         """Share out the files, or their row groups if the files are few."""

@@ -7,15 +7,18 @@ from typing import Any
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from orca._arguments import concerning
 from orca._columnar.nested import plain
 from orca._distributed.replica import TrainingReplica
 from orca._feeds.feed import Feed
 from orca._inputs.calling import split_batch
 from orca._inputs.schema import Schema, Side
+from orca._log import warn
 from orca._model import randomness, tuning
-from orca._protocol import Emit, FitPlan, Notice, Progress, Stats
+from orca._protocol import Emit, FitPlan, Progress, Stats
 from orca._serving.predictor import tidy
 from orca._training import statistics
+from orca._training.checks import Checks
 from orca._training.hooks import Hooks
 from orca._training.snapshots import Snapshots
 from orca._training.training import TrainingPass
@@ -40,9 +43,9 @@ class Loop:
     ) -> None:
         self._replica, self._feed, self._validation = replica, feed, validation
         self._plan, self._emit, self._resumed = plan, emit, resumed
-        self._hooks = Hooks(replica, plan.callbacks, emit, plan.last_epoch)
+        self._hooks = Hooks(replica, plan.callbacks, emit, plan.ends.epoch)
         self._runner = self._hooks.runner
-        self._snapshots = Snapshots(replica, feed, self._hooks, emit, plan.snapshot_seconds)
+        self._snapshots = Snapshots(replica, feed, self._hooks, plan, emit)
         self._stopped = self._has_stepped = False
         self._steps_to_check = self._steps_between_checks = 1
         self._checked = time.monotonic()
@@ -57,12 +60,10 @@ class Loop:
                 "ReduceLROnPlateau steps on val_loss. Pass validation_data to fit, or "
                 'scheduler_step_freq="manual".'
             )
-        if custom and replica.scaler is not None and replica.rank == 0:
-            self._emit(
-                Notice(
-                    'With precision="16" only the default train_batch scales the loss. A step that '
-                    'calls backward itself should use its own GradScaler, or precision="bf16".'
-                )
+        if custom and replica.scaler is not None:
+            warn(
+                'With precision="16" only the default train_batch scales the loss. A step that '
+                'calls backward itself should use its own GradScaler, or precision="bf16".'
             )
 
     def _plateau_schedulers(self) -> list[ReduceLROnPlateau]:
@@ -75,26 +76,29 @@ class Loop:
         replica, plan = self._replica, self._plan
         with randomness.seeded(randomness.derive(replica.seed, randomness.STEPS, replica.rank)):
             self._begin()
-            while replica.epoch < plan.last_epoch and not self._is_over():
+            while not self._is_over():
                 with self._epoch() as current:
                     result = replica.operator.train_epoch(current, dict(plan.info))
                 self._end_epoch(current, result)
-            self._hooks.fire("after_run")
             if plan.callbacks:
+                self._snapshots.note_onward(None)
+                self._hooks.fire("after_run")
                 self._snapshots.take()
 
     def _begin(self) -> None:
+        replica = self._replica
+        replica.set_training(True)
+        self._snapshots.before_hooks("run", self._resumed)
         self._hooks.fire("before_run")
-        self._hooks.note_initial_state()
+        self._snapshots.begin(self._resumed)
+        self._checks = Checks(replica)
+        replica.objective.untried = replica.world_size > 1 and replica.rank == 0
         if self._resumed is not None:
-            self._replica.load_state(self._resumed)
-            ranks = self._resumed["resume"]["ranks"]
-            self._hooks.restore(ranks[self._replica.rank % len(ranks)]["callbacks"])
             self._runner.stop = self._stopped = self._resumed["resume"]["stopped"]
 
     def _is_over(self) -> bool:
-        last = self._plan.last_step
-        return self._stopped or (last is not None and self._replica.global_step >= last)
+        replica = self._replica
+        return self._stopped or self._plan.ends.reached(replica.epoch, replica.global_step)
 
     @contextlib.contextmanager
     def _epoch(self) -> Iterator[TrainingPass]:
@@ -104,8 +108,13 @@ class Loop:
         )
         replica.set_training(True)
         replica.timers.drain()
-        self._hooks.fire("before_train_epoch")
-        current = TrainingPass(replica, self._feed, self._hooks, self._plan, self._after_step)
+        if self._plan.callbacks:
+            self._snapshots.before_hooks("epoch", resumed)
+            self._hooks.fire("before_train_epoch")
+            replica.drift.note()
+        current = TrainingPass(
+            replica, self._feed, self._hooks, self._plan, self._checks, self._after_step
+        )
         if resumed is not None:
             self._snapshots.resume(resumed, current)
         replica.current = current
@@ -122,6 +131,7 @@ class Loop:
     def _end_epoch(self, current: TrainingPass, result: Any) -> None:
         replica, plan = self._replica, self._plan
         current.check_losses()
+        self._checks.end_epoch()
         replica.share_buffers()
         own = current.rank_stats(result, "train_epoch")
         stats, by_rank = replica.collective.combine(own, self._merge)
@@ -154,7 +164,8 @@ class Loop:
         return statistics.combine(ranks), by_rank
 
     def _validate(self, feed: Feed, stats: Stats, by_rank: list[Stats]) -> None:
-        combined, each = Validation(self._replica, feed, self._hooks, self._plan).run()
+        with concerning("validation_data"):
+            combined, each = Validation(self._replica, feed, self._hooks, self._plan).run()
         for entry, values in zip([stats, *by_rank], [combined, *each], strict=True):
             entry.update(statistics.as_validation(values))
         for scheduler in self._plateau_schedulers():
@@ -171,6 +182,8 @@ class Loop:
             self._settle_schema(current)
         if not updated:
             return False
+        if self._replica.schedulers:
+            self._checks.note_rate()
         if current.has_hooks:
             self._agree_to_stop()
         over = self._is_over()
@@ -180,10 +193,13 @@ class Loop:
         if self._hooks.held_posts or (due and not (over or current.step.last)):
             current.check_losses()
             self._snapshots.take(current)
+        if over and not (current.step.last or current.counts.batches == self._feed.length):
+            self._snapshots.note_onward(current)
         return over
 
     def _check(self, current: TrainingPass) -> bool:
         """Report progress, and return whether a snapshot is due. Rank 0's clock decides."""
+        randomness.TURNS.give_way()
         replica, now = self._replica, time.monotonic()
         current.check_losses()
         sums = current.meters.totals(current.loss_key) if current.meters else [0.0, 0.0]

@@ -1,5 +1,6 @@
 """What training and validation share: one run through a feed, its hooks and its statistics."""
 
+import math
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ import torch
 from orca._columnar.nested import plain
 from orca._distributed.replica import TrainingReplica
 from orca._feeds.feed import Feed
+from orca._inputs.converter import Aside
 from orca._model.objective import Mass
 from orca._protocol import RunPlan
 from orca._training.hooks import Hooks
@@ -49,6 +51,12 @@ class BasePass(Generic[Item]):
         # The rows of the current batch, and the denominators of the losses computed for it.
         self._rows = 0
         self._masses: list[Mass] = []
+        labels = feed.schema and feed.schema.labels
+        unsettled = feed.schema is None or bool(
+            labels and labels.basis and labels.basis.preprocessed
+        )
+        # Only then can the number of labels in a row change from batch to batch.
+        self._ragged = unsettled and (mode == "val" or replica.settings.accumulate_steps == 1)
 
     def __iter__(self) -> Iterator[Any]:
         if self._batches is None:
@@ -95,12 +103,13 @@ class BasePass(Generic[Item]):
             yield item
             start = time.perf_counter()
 
-    def _present(self, batch: Any, weights: torch.Tensor | None, rows: int) -> Any:
-        replica, runner = self._replica, self._runner
+    def _present(self, batch: Any, aside: Aside | None, rows: int) -> Any:
+        replica, runner, objective = self._replica, self._runner, self._replica.objective
+        weights = aside.weights if aside else None
         if replica.on_gpu:
             batch, weights = replica.upload((batch, weights))
-        replica.objective.row_weights = weights
-        replica.objective.label_range = self._feed.label_range
+        objective.rows, objective.row_weights, objective.ragged = rows, weights, self._ragged
+        objective.label_range, replica.applied = self._feed.label_range, self._feed.schema
         self._rows, self._masses = rows, []
         runner.batch, runner.batch_idx = batch, self.counts.batches
         runner.output = runner.target = runner.loss = None
@@ -174,4 +183,7 @@ class BasePass(Generic[Item]):
         masses = {} if self.meters is None else self.meters.masses()
         if self.loss_key in masses:
             masses[f"last_{self.loss_key}"] = plain(self.counts.last_mass)
-        return RankStats(plain(result or {}), self.counts.rows, masses)
+        values = plain(result or {})
+        # A mean over nothing, as when every label is ignored.
+        values |= {key: math.nan for key in values if masses.get(key) == 0 == values[key]}
+        return RankStats(values, self.counts.rows, masses)

@@ -8,10 +8,10 @@ import torch
 
 from orca._columnar import nested, predictions
 from orca._columnar.selection import Selection
-from orca._distributed.replica import TrainingReplica
 from orca._feeds.feed import Feed
 from orca._inputs import calling
 from orca._model import randomness
+from orca._model.replica import Replica
 from orca._protocol import Emit, RunPlan
 from orca._serving.predictor import Predictor
 from orca._training.hooks import Hooks
@@ -21,7 +21,7 @@ class Prediction:
     """One ``predict`` on one rank."""
 
     def __init__(
-        self, replica: TrainingReplica, selection: Selection, size: int, plan: RunPlan, emit: Emit
+        self, replica: Replica, selection: Selection, size: int, plan: RunPlan, emit: Emit
     ) -> None:
         self._replica = replica
         self._hooks = Hooks(replica, plan.callbacks, emit)
@@ -29,6 +29,12 @@ class Prediction:
         self._after = self._hooks.each_batch("after_pred_iter")
         watched = self._before or self._after or plan.profile
         self._predictor = Predictor(replica, selection, size, self._step if watched else None)
+
+    def begin(self) -> Predictor:
+        """Call the hooks that come before the batches."""
+        self._hooks.fire("before_run")
+        self._hooks.fire("before_pred_epoch")
+        return self._predictor
 
     @contextlib.contextmanager
     def running(self) -> Iterator[Predictor]:
@@ -39,9 +45,7 @@ class Prediction:
         replica.timers.drain()
         seed = randomness.derive(replica.seed, randomness.EVALUATION, replica.rank)
         with randomness.seeded(seed), replica.timers.record("predict"):
-            hooks.fire("before_run")
-            hooks.fire("before_pred_epoch")
-            yield self._predictor
+            yield self.begin()
             hooks.fire("after_pred_epoch")
             hooks.fire("after_run")
 
@@ -59,12 +63,15 @@ class Prediction:
 
     def shards_of(self, feed: Feed) -> list[dict[str, Any]]:
         """Return a shard for each of a creator's batches."""
-        shards = []
+        shards, seen = [], self._replica.schema.features
+        trained_with = len(seen.tree) if seen and isinstance(seen.tree, tuple) else None
+        self._replica.applied = None
         for batch, _, rows in feed.batches():
-            features = calling.features_of(batch, self._replica.traits.signature)
+            features = calling.features_of(batch, self._replica.traits.signature, trained_with)
             given = nested.apply(_to_numpy, features)
             shard = {"x": given[0] if len(given) == 1 else list(given)}
-            if isinstance(batch, list | tuple) and len(batch) > 1 and batch[-1] is not features[-1]:
+            labelled = nested.is_sequence(batch) and len(batch) > 1 and batch[-1] is not None
+            if labelled and batch[-1] is not features[-1]:
                 shard["y"] = nested.apply(_to_numpy, batch[-1])
             shards.append({**shard, predictions.KEY: self._predictor.run(features, rows)})
         return shards

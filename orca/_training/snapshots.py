@@ -1,16 +1,23 @@
 """Taking snapshots during ``fit``, and going on from one."""
 
+import copy
+import math
 import time
 from typing import Any
 
 import torch
 
+from orca._columnar import nested
 from orca._distributed.replica import TrainingReplica
 from orca._feeds.feed import Feed
+from orca._log import warn
 from orca._model import randomness
+from orca._model.drift import checksum
+from orca._model.parts import has_values
 from orca._model.replica import on_cpu
 from orca._model.snapshot import Snapshot
-from orca._protocol import Emit, Notice, Saved, Stats
+from orca._protocol import Emit, FitPlan, Saved, Stats
+from orca._training.callback_state import CallbackState
 from orca._training.hooks import Hooks
 from orca._training.training import TrainingPass
 
@@ -22,18 +29,83 @@ class Snapshots:
     """Between epochs the random streams follow from the seed; within one they are saved."""
 
     def __init__(
-        self, replica: TrainingReplica, feed: Feed, hooks: Hooks, emit: Emit, seconds: float
+        self, replica: TrainingReplica, feed: Feed, hooks: Hooks, plan: FitPlan, emit: Emit
     ) -> None:
-        self._replica, self._hooks, self._emit, self._seconds = replica, hooks, emit, seconds
+        self._replica, self._hooks, self._plan, self._emit = replica, hooks, plan, emit
+        self._callbacks = CallbackState(replica, plan.callbacks)
         self._data = feed.fingerprint
         # A custom train_epoch keeps its place in local variables, which no snapshot holds.
         self._can_seek = self._data is not None and not replica.overrides.epoch
-        self._due = time.monotonic() + seconds
-        self._warned = False
+        self._due = time.monotonic() + plan.snapshot_seconds
+        # Masks and constraints may be infinite on purpose.
+        self._infinite = self._inspect()[1]
+        # The optimizers' groups as the hooks before the run, and before the epoch, found them.
+        self._groups: dict[str, list[list[dict[str, Any]]]] = {}
+        # Where a longer run would have gone on from, if that is not where this one ends.
+        self._onward: dict[str, Any] | None = None
 
     def is_due(self) -> bool:
         """Whether the timer has run out on this rank."""
         return time.monotonic() >= self._due
+
+    def before_hooks(self, moment: str, resumed: dict[str, Any] | None) -> None:
+        """Let the hooks before the run or an epoch find the groups as they did the first time."""
+        parts = self._replica.parts()
+        earlier = resumed["resume"].get("groups", {}).get(moment, ()) if resumed else ()
+        for optimizer, groups in zip(parts.optimizers, earlier, strict=False):
+            parts.regroup(optimizer, [group["params"] for group in groups])
+            for own, group in zip(optimizer.param_groups, groups, strict=False):
+                if moment == "run":  # The snapshot's own values follow at once.
+                    own.update({k: v for k, v in group.items() if k not in ("params", "fused")})
+        self._groups[moment] = [
+            [
+                {
+                    **copy.deepcopy({k: v for k, v in group.items() if k != "params"}),
+                    "params": names,
+                }
+                for group, names in zip(each.param_groups, parts.layout(each), strict=True)
+            ]
+            for each in parts.optimizers
+        ]
+
+    def begin(self, resumed: dict[str, Any] | None) -> None:
+        """After ``before_run``, take up the state that a snapshot of this ``fit`` had."""
+        self._callbacks.note_start()
+        self._replica.drift.note()
+        if resumed is not None:
+            self._replica.load_state(resumed)
+            ranks, self._onward = resumed["resume"]["ranks"], resumed["resume"].get("onward")
+            self._callbacks.restore(ranks[self._replica.rank % len(ranks)]["callbacks"])
+
+    def _state(self, within: TrainingPass | None) -> dict[str, Any] | None:
+        """Return the state of all ranks on rank 0. All ranks call this together."""
+        replica, parts = self._replica, self._replica.parts()
+        own: dict[str, Any] = {"callbacks": self._callbacks.state(), "operator": None}
+        gradients = self._gradients()
+        if replica.rank:
+            own |= {"operator": replica.operator.state_dict(), "values": replica.drift.note()}
+        if gradients is not None:  # They differ while a step accumulates under no_sync().
+            sums = [checksum(each) for each in gradients if has_values(each)]
+            own |= {"gradients": gradients} if replica.from_first(sums) != sums else {}
+        if within is not None:
+            own |= {"place": within.state(), "random": randomness.capture()}
+            own["buffers"] = list(parts.buffers.values()) if replica.rank else []
+            own["modes"] = {name: layer.training for name, layer in parts.layers.items()}
+        total, infinite = self._inspect()
+        ranks = replica.collective.gather((on_cpu(own), total, infinite - self._infinite))
+        if not ranks:
+            return None
+        self._check([total for _, total, _ in ranks], [n for *_, names in ranks for n in names])
+        resume = {
+            "ranks": [state for state, *_ in ranks],
+            "data": self._data,
+            "can_seek": self._can_seek,
+            "stopped": bool(self._hooks.runner.stop),
+            "gradients": gradients,
+            "ends": list(self._plan.ends),
+            "groups": {k: v for k, v in self._groups.items() if k == "run" or within is not None},
+        }
+        return {**replica.state(), "resume": resume}
 
     def take(
         self,
@@ -42,63 +114,73 @@ class Snapshots:
         stats: Stats | None = None,
     ) -> None:
         """Send the driver a snapshot. All ranks call this together."""
-        replica, hooks, start = self._replica, self._hooks, time.monotonic()
-        own: dict[str, Any] = {"callbacks": hooks.state(), "operator": None}
-        if replica.rank:
-            own["operator"] = replica.operator.state_dict()
-        if within is not None:
-            own |= {"place": within.state(), "random": randomness.capture()}
-            own["buffers"] = replica.buffers() if replica.rank else []
-        ranks = replica.collective.gather((on_cpu(own), self._checksum()))
-        posts, hooks.held_posts = hooks.held_posts, []
-        if ranks:
-            self._check([checksum for _, checksum in ranks])
-            resume = {
-                "ranks": [state for state, _ in ranks],
-                "data": self._data,
-                "can_seek": self._can_seek,
-                "stopped": bool(hooks.runner.stop),
-                "gradients": self._gradients(),
-            }
-            snapshot = Snapshot.of({**replica.state(), "resume": resume})
-            self._emit(Saved(snapshot, within is None or self._can_seek, posts, entry, stats))
-        now = time.monotonic()
-        self._due = now + max(
-            self._seconds, _WORK_PER_SNAPSHOT * (now - start) * bool(self._seconds)
-        )
-
-    def _checksum(self) -> float:
-        with torch.no_grad():
-            sums = [each.abs().sum().float() for each in self._replica.parameters()]
-        return float(torch.stack(sums).sum()) if sums else 0.0
-
-    def _check(self, checksums: list[float]) -> None:
-        replica = self._replica
-        if any(each != each for each in checksums):
-            raise FloatingPointError(
-                f"The weights became NaN by step {replica.global_step}. The estimator keeps its "
-                "last good snapshot. Lower the learning rate, or pass max_grad_norm."
-            )
-        apart = max(checksums) - min(checksums) > 1e-5 * max(checksums)
-        if apart and replica.kept_equal and not self._warned:
-            self._warned = True
+        start, seconds, state = time.monotonic(), self._plan.snapshot_seconds, self._state(within)
+        posts, self._hooks.held_posts = self._hooks.held_posts, []
+        if state is not None:
+            state["resume"]["onward"] = self._onward_from(state)
             self._emit(
-                Notice(
-                    "The workers' weights differ. Custom code must call the models that the "
-                    "operator holds or that register returns, and update them alike on every rank."
-                )
+                Saved(Snapshot.of(state), within is None or self._can_seek, posts, entry, stats)
+            )
+        now = time.monotonic()
+        self._due = now + max(seconds, _WORK_PER_SNAPSHOT * (now - start) * bool(seconds))
+
+    def note_onward(self, within: TrainingPass | None) -> None:
+        """Keep what ending the run changes: an epoch cut short is closed, and hooks may act."""
+        if self._onward is None and (state := self._state(within)) is not None:
+            groups = [each["param_groups"] for each in state.pop("optimizers")]
+            state["models"] = state["models"] if self._plan.callbacks else None
+            self._onward = Snapshot.of({**state, "groups": groups}).open()
+        self._onward = self._onward or {}
+
+    def _onward_from(self, state: dict[str, Any]) -> dict[str, Any] | None:
+        if not (onward := self._onward):
+            return None
+        if onward["models"] is not None and _checksums(onward["models"]) != _checksums(
+            state["models"]
+        ):
+            return onward
+        return {**onward, "models": None} if onward["epoch"] < state["epoch"] else None
+
+    def _inspect(self) -> tuple[float, set[str]]:
+        """Return a sum over the weights, and the names of the tensors that are not finite."""
+        parts, total, infinite = self._replica.parts(), 0.0, set()
+        named = {**parts.parameters, **parts.buffers}
+        named = {n: t.detach() for n, t in named.items() if has_values(t) and t.is_floating_point()}
+        sums = [each.abs().sum(dtype=torch.float32).cpu() for each in named.values()]
+        for (name, tensor), value in zip(named.items(), map(float, sums), strict=True):
+            if math.isfinite(value):
+                total += value * (name in parts.parameters)
+            elif not tensor.isfinite().all():
+                infinite.add(name)
+        return total, infinite
+
+    def _check(self, totals: list[float], infinite: list[str]) -> None:
+        replica = self._replica
+        if infinite:
+            raise FloatingPointError(
+                f"The weights became NaN or infinite by step {replica.global_step}, among them "
+                f"{min(infinite)}. The estimator keeps its last good snapshot. Lower the learning "
+                "rate, pass max_grad_norm, or scale the features."
+            )
+        if max(totals) - min(totals) > 1e-5 * max(totals) and replica.kept_equal:
+            warn(
+                "The workers' weights differ. Custom code must call the models that the "
+                "operator holds or that register returns, and update them alike on every rank."
             )
 
     def _gradients(self) -> list[torch.Tensor | None] | None:
         """A custom step may be accumulating by itself."""
         if not self._replica.overrides.step:
             return None
-        return [None if p.grad is None else p.grad.cpu() for p in self._replica.parameters()]
+        parameters = self._replica.parts().parameters.values()
+        return [None if each.grad is None else each.grad.cpu() for each in parameters]
 
     def resume(self, state: dict[str, Any], within: TrainingPass) -> None:
         """Put this rank where a snapshot was taken, or else at the start of that epoch."""
-        replica, resume = self._replica, state["resume"]
-        if len(resume["ranks"]) != replica.world_size:
+        replica, resume, self._onward = self._replica, state["resume"], None
+        alike = len(resume["ranks"]) == replica.world_size
+        own = resume["ranks"][replica.rank] if alike else {}
+        if not alike:
             why = "The number of workers has changed"
         elif self._data is not None and resume["data"] != self._data:
             why = "The data, the batch size or worker_memory has changed"
@@ -106,19 +188,26 @@ class Snapshots:
             why = "This data or operator cannot seek"
         else:
             why = ""
-        if why and replica.rank == 0:
-            self._emit(Notice(f"{why}, so epoch {replica.epoch + 1} starts from its beginning."))
-        for parameter, gradient in zip(
-            replica.parameters(), resume["gradients"] or (), strict=False
-        ):
-            parameter.grad = None if gradient is None else gradient.to(parameter.device)
-        if why or "place" not in resume["ranks"][0]:
-            return
-        own = resume["ranks"][replica.rank]
-        replica.load_state(state)  # Again, as the hooks before the epoch have run a second time.
-        self._hooks.restore(own["callbacks"])
-        with torch.no_grad():
-            for buffer, saved in zip(replica.buffers(), own["buffers"], strict=False):
-                buffer.copy_(saved)
+        if why:
+            warn(f"{why}, so epoch {replica.epoch + 1} starts from its beginning.")
+        elif "place" in own:
+            replica.load_state(state)  # Again, as the hooks before the epoch have run once more.
+            self._enter(own, within)
+        gradients = own.get("gradients") or resume["gradients"] or ()
+        for each, saved in zip(replica.parts().parameters.values(), gradients, strict=False):
+            each.grad = None if saved is None else saved.to(each.device)
+
+    def _enter(self, own: dict[str, Any], within: TrainingPass) -> None:
+        parts = self._replica.parts()
+        self._callbacks.restore(own["callbacks"])
+        for buffer, saved in zip(parts.buffers.values(), own["buffers"], strict=False):
+            if buffer.shape == saved.shape:
+                buffer.data.copy_(saved)
+        for name, layer in parts.layers.items():
+            layer.training = own.get("modes", {}).get(name, layer.training)
         within.resume(own["place"])
         randomness.restore(own["random"])
+
+
+def _checksums(state: Any) -> list[int]:
+    return [checksum(leaf) for leaf in nested.leaves(state) if has_values(leaf)]

@@ -6,6 +6,7 @@ from typing import Any
 
 from orca._columnar.nested import plain
 from orca._model.checkpoint_file import can_hold
+from orca.learn._metric_base import free_key
 from orca.learn.pytorch._meters import BATCH_COUNT, NUM_SAMPLES, AverageMeterCollection
 
 
@@ -84,7 +85,9 @@ def mean_timings(ranks: list[dict[str, float]]) -> dict[str, float]:
 
 def as_validation(stats: dict[str, Any]) -> dict[str, Any]:
     """Return the result of validation under the keys that it has in ``fit``."""
-    return {
-        key if key.startswith("val_") else f"val_{key.lower()}": value
-        for key, value in stats.items()
-    }
+    renamed: dict[str, Any] = {}
+    for key, value in stats.items():
+        name = key if key.startswith("val_") else f"val_{key.lower()}"
+        # What has that name already, such as the loss, keeps it.
+        renamed[name if name == key else free_key(name, {*stats, *renamed})] = value
+    return renamed

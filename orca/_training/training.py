@@ -13,9 +13,10 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from orca._columnar.nested import plain
 from orca._distributed.replica import TrainingReplica
 from orca._feeds.feed import Feed, Step
-from orca._inputs.calling import count_rows
+from orca._inputs.calling import Signature, count_rows
 from orca._model.objective import Mass
 from orca._protocol import FitPlan
+from orca._training.checks import Checks
 from orca._training.hooks import Hooks
 from orca._training.passes import BasePass, Counts
 from orca._training.statistics import PassMeters, RankStats
@@ -36,11 +37,18 @@ class TrainingPass(BasePass[Step]):
         feed: Feed,
         hooks: Hooks,
         plan: FitPlan,
+        checks: Checks,
         after_step: Callable[["TrainingPass", bool], bool],
     ) -> None:
         """``after_step(self, updated)`` runs after each batch, and returns whether to stop."""
         super().__init__(replica, feed, hooks, plan, "train")
         self._after_step = after_step
+        # The checks, until the first step of the epoch has passed them.
+        self._checks: Checks | None = checks
+        # The default step's arguments, and what its loss is multiplied by to be exact.
+        self._given: tuple[Any, ...] = ()
+        self._factor: float | torch.Tensor = 1.0
+        self._takes_closure: dict[type, bool] = {}
         self.has_hooks = bool(self._before or self._after)
         self.step = Step(None, None, 0, 0, False)
         self._window = Window(replica.settings.accumulate_steps)
@@ -78,10 +86,10 @@ class TrainingPass(BasePass[Step]):
         self._window.begin(item)
         # While accumulating, each batch's loss is scaled instead, as the sum comes only once.
         replica.exchange.weight = item.rows / item.total if self._window.length == 1 else 1.0
-        self._borrowed = None if item.rows else Borrowed(replica.buffers())
+        self._borrowed = None if item.rows else Borrowed(replica)
         if self._borrowed:
             self._borrowed_rows += count_rows(item.batch)
-        return self._present(item.batch, item.weights, item.rows)
+        return self._present(item.batch, item.aside, item.rows)
 
     def _end(self) -> bool:
         replica, step, window = self._replica, self.step, self._window
@@ -90,12 +98,15 @@ class TrainingPass(BasePass[Step]):
                 "accumulate_steps needs the default train_batch, as a custom one steps the "
                 "optimizer itself. Override forward_batch instead, or accumulate in your step."
             )
-        if step.weights is not None:
+        if step.aside is not None:
             self._require_weights_used()
+        if self._checks and window.closes:
+            self._checks.check_gradients()
+            self._checks = None
         window.end()
         replica.global_step += window.closes
         if self._borrowed:
-            self._borrowed.undo(replica.buffers())
+            self._borrowed.undo()
         if self._after:
             self._after()
         if self._borrowed:
@@ -116,13 +127,13 @@ class TrainingPass(BasePass[Step]):
         if mass is not None:
             whole = self._replica.collective.sum_value(mass if rows else mass * 0)
             self._window.batch_mass, share = whole, mass / (whole + (whole == 0))
-        factor = share * total / rows if rows else 1.0
+        self._factor = factor = share * total / rows if rows else 1.0
         if torch.is_tensor(factor) or abs(factor - 1) > 1e-12:
             loss.register_hook(lambda gradient: gradient * factor)
 
-    def computing(self) -> contextlib.AbstractContextManager[object]:
+    def computing(self, *given: Any) -> contextlib.AbstractContextManager[object]:
         """Begin the default step. Within a window, no gradients are exchanged."""
-        replica = self._replica
+        replica, self._given, self._factor = self._replica, given, 1.0
         if len(replica.optimizers) != 1:
             raise ValueError(
                 f"The default TrainingOperator handles one optimizer, and there are "
@@ -143,13 +154,15 @@ class TrainingPass(BasePass[Step]):
     def follow_up(self, output: Any, target: Any, loss: Any) -> dict[str, Any]:
         """End the default step: the backward pass and, at the end of a window, the update."""
         replica, window = self._replica, self._window
+        if self._checks and window.closes:
+            self._checks.check_graph(loss)
         start = self._clock("fwd", self._began or 0.0)
         scaled = loss if window.length == 1 else loss * window.share(self.step)
         scaled = scaled if replica.scaler is None else replica.scaler.scale(scaled)
         if window.closes:
-            replica.exchange.backward(scaled)
+            replica.exchange.backward(scaled, replica.optimizers[0])
             start = self._clock("grad", start)
-            self._update(replica.optimizers[0])
+            self._update(replica.optimizers[0], loss)
             self._clock("apply", start)
         else:
             scaled.backward()
@@ -166,8 +179,13 @@ class TrainingPass(BasePass[Step]):
             self._replica.timers.add(name, now - start)
         return now
 
-    def _update(self, optimizer: torch.optim.Optimizer) -> None:
-        replica = self._replica
+    def _update(self, optimizer: torch.optim.Optimizer, loss: torch.Tensor) -> None:
+        replica, kind = self._replica, type(optimizer)
+        if kind not in self._takes_closure:
+            self._takes_closure[kind] = "closure" in Signature.of(kind.step).required
+        if self._takes_closure[kind]:
+            self._search(optimizer, loss)
+            return
         if self._window.length > 1:
             self._window.rescale(optimizer)
         if replica.scaler is None:
@@ -177,6 +195,28 @@ class TrainingPass(BasePass[Step]):
             replica.scaler.unscale_(optimizer)
         replica.scaler.step(optimizer)
         replica.scaler.update()
+
+    def _search(self, optimizer: torch.optim.Optimizer, loss: torch.Tensor) -> None:
+        """Step an optimizer such as LBFGS, which asks for the loss of all ranks again and again."""
+        replica, step, known = self._replica, self.step, [loss]
+        if self._window.length > 1 or replica.scaler is not None:
+            raise ValueError(
+                f"{type(optimizer).__name__} computes the loss of one batch several times, so it "
+                'works neither with accumulate_steps nor with precision="16".'
+            )
+
+        def closure() -> Any:
+            if not known:
+                _clear_gradients(optimizer)
+                self._masses = []
+                known.append(replica.operator.forward_batch(*self._given)[2])
+                replica.exchange.backward(known[0], optimizer)
+                replica.clip(optimizer)
+            own = float(known.pop().detach() * self._factor) * step.rows / step.total
+            (whole,) = replica.collective.sum_numbers([own if step.rows else 0.0])
+            return torch.tensor(whole, dtype=torch.float64)
+
+        optimizer.step(closure)
 
     def step_schedulers(self, frequency: str) -> None:
         """Step the schedulers if this is their frequency, and an update was made."""

@@ -15,7 +15,8 @@ from orca._protocol import RunPlan, Stats
 from orca._training import statistics
 from orca._training.hooks import Hooks
 from orca._training.passes import BasePass
-from orca.learn._metric_base import Tally
+from orca.learn._metric_base import Tally, free_key
+from orca.learn.pytorch._meters import NUM_SAMPLES
 
 
 class Validation(BasePass[Counted]):
@@ -60,10 +61,14 @@ class Validation(BasePass[Counted]):
         if any(started for *_, started in ranks) and not any(each.rows for each, *_ in ranks):
             raise no_rows()
         combined = statistics.combine([each for each, *_ in ranks])
-        combined |= self._tally.values([states for _, states, _ in ranks])
+        combined = self._with_metrics(combined, [states for _, states, _ in ranks])
         if self._plan.reduce_results:
             return combined, []
-        return combined, [each.own() | self._tally.values([own]) for each, own, _ in ranks]
+        return combined, [self._with_metrics(each.own(), [own]) for each, own, _ in ranks]
+
+    def _with_metrics(self, stats: Stats, states: list[Stats]) -> Stats:
+        kept = {self.loss_key, NUM_SAMPLES} & set(stats)
+        return stats | {free_key(k, kept): v for k, v in self._tally.values(states).items()}
 
     def _source(self) -> Iterator[Counted]:
         self._started = True
@@ -75,9 +80,10 @@ class Validation(BasePass[Counted]):
 
     def _begin(self, item: Counted) -> Any:
         self._updates = self._tally.updates
+        self._tally.begin(item[2], item[1])
         return self._present(*item)
 
-    def computing(self) -> contextlib.AbstractContextManager[object]:
+    def computing(self, *given: Any) -> contextlib.AbstractContextManager[object]:
         """Time a batch, if the plan asks for that."""
         timers = self._replica.timers
         return timers.record("eval_fwd") if self._plan.profile else contextlib.nullcontext()

@@ -1,9 +1,12 @@
 """What spans more or less than one ordinary step: an accumulation window, a borrowed batch."""
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
+from orca._distributed.replica import TrainingReplica
 from orca._feeds.feed import Step
 from orca._model.objective import Mass
+from orca._model.parts import has_values
 from orca.learn.pytorch._meters import discarding
 
 
@@ -51,12 +54,34 @@ class Window:
 class Borrowed:
     """A batch that a rank without rows runs to keep step. It must leave no trace."""
 
-    def __init__(self, buffers: list[torch.Tensor]) -> None:
-        self._buffers = [buffer.clone() for buffer in buffers]
+    def __init__(self, replica: TrainingReplica) -> None:
+        self._replica, parts = replica, replica.parts()
+        self._buffers = {name: buffer.clone() for name, buffer in parts.buffers.items()}
+        self._hooks: list[RemovableHandle] = []
+        for each in filter(replica.exchange.may_lack_gradient, parts.parameters.values()):
+            if has_values(each) and each.requires_grad and each.is_leaf:
+                self._leave_unused(each)
         discarding.set(True)
 
-    def undo(self, buffers: list[torch.Tensor]) -> None:
+    def _leave_unused(self, parameter: torch.Tensor) -> None:
+        """Even a gradient of zero would have Adam step a branch that no real row took."""
+        unused = False
+
+        def before(_: torch.Tensor) -> None:
+            nonlocal unused
+            unused = parameter.grad is None
+
+        def after(_: torch.Tensor) -> None:
+            if unused:
+                parameter.grad = None
+
+        self._hooks.append(parameter.register_hook(before))
+        self._hooks.append(parameter.register_post_accumulate_grad_hook(after))
+
+    def undo(self) -> None:
         """Put the buffers back."""
-        with torch.no_grad():
-            for buffer, kept in zip(buffers, self._buffers, strict=False):
-                buffer.copy_(kept)
+        for hook in self._hooks:
+            hook.remove()
+        for name, buffer in self._replica.parts().buffers.items():
+            if name in self._buffers and self._buffers[name].shape == buffer.shape:
+                buffer.data.copy_(self._buffers[name])

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from orca._arguments import check_count
+from orca._arguments import DefaultInt, check_count
 from orca._protocol import RunPlan
 from orca.compat._accuracy import AccuracyIfClasses
 from orca.compat.raysgd import TorchTrainer
@@ -71,7 +71,9 @@ class PyTorchRayEstimatorWrapper:
         """Takes the keywords of ``PyTorchRayEstimator``."""
         metrics = {"val_accuracy": AccuracyIfClasses(), **by_name(metrics)}
         self._estimator = estimator = _Estimator(backend=backend, metrics=metrics, **keywords)
-        self._batch_size = (keywords.get("config") or {}).get("batch_size", 32)
+        size = (keywords.get("config") or {}).get("batch_size", 32)
+        check_count("batch_size", size)
+        self._batch_size = DefaultInt(size)  # The creators have it in their config, if at all.
         self.get_model = estimator.get_model
         self.save = estimator.save
         self.load = estimator.load

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pyarrow as pa
 
 from orca._columnar import arrays, nested, predictions, shards, vectors
@@ -49,6 +50,12 @@ def _series(column: pa.ChunkedArray) -> pd.Series:
         return column.to_pandas(types_mapper=lambda _: pd.Int64Dtype())
     if pa.types.is_map(column.type):
         return pd.Series(arrays.object_array(arrays.to_objects(arrays.whole(column))))
+    if arrays.is_list(column.type) and pa.types.is_integer(arrays.leaf_type(column.type)):
+        items = arrays.whole(column)
+        while arrays.is_list(items.type):
+            items = items.flatten()
+        if items.null_count and np.nanmax(np.abs(arrays.to_dense(items, ())), initial=0) >= 2**53:
+            return pd.Series(arrays.object_array(column.to_pylist()))
     return column.to_pandas()
 
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import pickle
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -55,6 +56,10 @@ class Held(list[list[Any]]):
     def size(self) -> int:
         """Return how many partitions there are."""
         return len(self)
+
+    def pinned(self) -> Held:
+        """Return them, as they cannot change."""
+        return self
 
     def to_spark_df(self) -> DataFrame:
         """Send the shards to Spark, and return their rows."""
@@ -150,6 +155,26 @@ class Plan:
             return self.frame.sparkSession.range(0).select()
         batches = self.map(lambda _, shards: (_frames.conform(s, names, schema) for s in shards))
         return map_batches(self.frame, batches.decode, spark_schema).toDF(*names)
+
+    def pinned(self) -> Plan:
+        """Return the shards as they are now. It is an error if Spark computes others later."""
+
+        def cells(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Buffer]:
+            return (cell.as_buffer() for batch in batches for cell in batch.column("shard"))
+
+        frame = self.pickled()
+        known = set(Plan(frame, lambda batches: map(zlib.crc32, cells(batches))).take())
+
+        def decode(batches: Iterable[pa.RecordBatch]) -> Iterator[Any]:
+            for content in cells(batches):
+                if zlib.crc32(content) not in known:
+                    raise DataError(
+                        "The shards under split() were computed again and came out differently, "
+                        "so its parts no longer belong together. Seed what makes them."
+                    )
+                yield pickle.loads(content)
+
+        return Plan(frame, decode, self.known_size)
 
     def cache(self) -> DataFrame:
         """Have Spark keep the shards, and return the DataFrame that it keeps."""

@@ -15,6 +15,9 @@ import numpy as np
 
 from orca._arguments import check_count, suggest
 from orca._cluster import spark_jobs, spark_session
+from orca._columnar import nested
+from orca._columnar.selection import is_name
+from orca._columnar.shards import is_on_spark
 from orca._files import Location
 from orca.data import _frames, _rows, _saved
 from orca.data._partitions import Decoder, Held, PartitionFunction, Plan, default_partitions
@@ -39,6 +42,10 @@ class XShards:
     def partition(data: Any, num_shards: int | None = None) -> XShards:
         """Split a frame, or nested arrays, by rows into so many shards and Spark partitions."""
         check_count("num_shards", num_shards, optional=True)
+        if any(map(is_on_spark, nested.leaves(data))):
+            raise DataError(
+                "This frame is in Spark already. Use SparkXShards.from_spark_df(frame.to_spark())."
+            )
         if not _rows.has_rows(data):
             raise DataError(
                 "partition takes a pandas frame, or NumPy arrays nested in lists, tuples and "
@@ -148,8 +155,9 @@ class XShards:
             for shard in shards:
                 begin, end = at, at + weigh(shard)
                 while at < end:
-                    target = bisect.bisect_right(ends, at) - 1
-                    stop = min(ends[target + 1], end)
+                    # A random transformation may give more rows now than were counted.
+                    target = min(bisect.bisect_right(ends, at), num_partitions) - 1
+                    stop = min(ends[target + 1], end) if at < total else end
                     whole = not _rows.has_rows(shard)
                     yield target, shard if whole else _rows.cut(shard, at - begin, stop - begin)
                     at = stop
@@ -175,13 +183,24 @@ class XShards:
         return self._on(self._partitions.regroup(deal, partitions).map(_joined))
 
     def split(self) -> list[Self]:
-        """Turn shards that are tuples or lists of k items into k XShards."""
-        found = set(self._partitions.map(lambda _, shards: set(map(_tuple_size, shards))).take())
-        if len(found) > 1:
+        """Turn shards that are tuples or lists of k items into k XShards.
+
+        It caches these shards, so that all parts come from one run of whatever made them.
+        """
+        cached = self.is_cached()
+        self.cache()
+        pinned = self._partitions.pinned()
+        found = set(pinned.map(lambda _, shards: set(map(_tuple_size, shards))).take())
+        if len(found) > 1 or found <= {0}:
+            if not cached:
+                self.uncache()
+            if len(found) <= 1:
+                return [self]
             raise DataError(f"split needs tuples of one size, but they have {sorted(found)} items.")
-        if found <= {0}:
-            return [self]
-        return [self.transform_shard(operator.itemgetter(item)) for item in range(found.pop())]
+        return [
+            self._on(pinned).transform_shard(operator.itemgetter(item))
+            for item in range(found.pop())
+        ]
 
     def zip(self, other: XShards) -> Self:
         """Return pairs of these shards and the other's, in order."""
@@ -343,7 +362,7 @@ def _joined(_: int, pieces: Iterator[Any]) -> list[Any]:
 
 
 def _columns(shard: Any, cols: str | list[str], method: str) -> pd.DataFrame:
-    frame, names = _rows.as_frame(shard, method), [cols] if isinstance(cols, str) else list(cols)
+    frame, names = _rows.as_frame(shard, method), [cols] if is_name(cols) else list(cols)
     for name in names:
         if name not in frame:
             raise DataError(f"There is no column {name!r}. {suggest(str(name), frame.columns)}")

@@ -1,11 +1,16 @@
 """What orca knows about torch's own losses."""
 
+import contextlib
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn import functional
+
+from orca._columnar import nested
+from orca.errors import DataError
 
 _FUNCTIONS: dict[Any, type[nn.Module]] = {
     functional.cross_entropy: nn.CrossEntropyLoss,
@@ -21,8 +26,20 @@ _FUNCTIONS: dict[Any, type[nn.Module]] = {
     functional.soft_margin_loss: nn.SoftMarginLoss,
     functional.multi_margin_loss: nn.MultiMarginLoss,
     functional.multilabel_soft_margin_loss: nn.MultiLabelSoftMarginLoss,
+    functional.multilabel_margin_loss: nn.MultiLabelMarginLoss,
+    functional.hinge_embedding_loss: nn.HingeEmbeddingLoss,
+    functional.gaussian_nll_loss: nn.GaussianNLLLoss,
+    functional.cosine_embedding_loss: nn.CosineEmbeddingLoss,
+    functional.margin_ranking_loss: nn.MarginRankingLoss,
+    functional.triplet_margin_loss: nn.TripletMarginLoss,
+    functional.triplet_margin_with_distance_loss: nn.TripletMarginWithDistanceLoss,
+    functional.ctc_loss: nn.CTCLoss,
 }
 CLASS_INDEX = (nn.CrossEntropyLoss, nn.NLLLoss, nn.MultiMarginLoss)
+# It makes the scores itself, from the model's features. Older versions of torch lack it.
+WITH_HEAD: tuple[type, ...] = tuple(filter(None, [getattr(nn, "LinearCrossEntropyLoss", None)]))
+# Each score is a yes or a no by itself, so a row may have several labels or none.
+INDEPENDENT = (nn.BCELoss, nn.BCEWithLogitsLoss, nn.SoftMarginLoss, nn.MultiLabelSoftMarginLoss)
 ELEMENTWISE = (
     nn.MSELoss,
     nn.L1Loss,
@@ -48,7 +65,13 @@ _ON_LOGITS = (
 
 def as_module(loss: Any) -> Any:
     """Return the module for one of ``torch.nn.functional``'s losses, and anything else as it is."""
-    return next((kind() for function, kind in _FUNCTIONS.items() if loss is function), loss)
+    partial = isinstance(loss, functools.partial) and not loss.args
+    function, keywords = (loss.func, loss.keywords) if partial else (loss, {})
+    for known, kind in _FUNCTIONS.items():
+        if function is known:
+            with contextlib.suppress(TypeError):  # A keyword that only the function has.
+                return kind(**keywords)
+    return loss
 
 
 def is_torch_loss(loss: Any) -> bool:
@@ -58,9 +81,15 @@ def is_torch_loss(loss: Any) -> bool:
 
 def label_kind(loss: Any) -> str | None:
     """Return ``"index"`` or ``"float"`` for what a loss wants as labels, or None if unknown."""
-    if is_torch_loss(loss) and isinstance(loss, CLASS_INDEX + ELEMENTWISE):
-        return "index" if isinstance(loss, CLASS_INDEX) else "float"
+    if is_torch_loss(loss) and isinstance(loss, CLASS_INDEX + WITH_HEAD + ELEMENTWISE):
+        return "float" if isinstance(loss, ELEMENTWISE) else "index"
     return None
+
+
+def ignored_class(loss: Any) -> int | None:
+    """Return the label that a loss leaves out, if it has such a setting."""
+    ignored = getattr(loss, "ignore_index", None)
+    return -100 if ignored is None and isinstance(loss, WITH_HEAD) else ignored
 
 
 def takes_logits(loss: Any) -> bool | None:
@@ -87,3 +116,34 @@ def aligned(output: Any, target: Any) -> Any:
         if shapes[0] != shapes[1] and without_unit_axes(shapes[0]) == without_unit_axes(shapes[1]):
             return target.reshape(output.shape)
     return target
+
+
+def with_batch_axis(output: Any, target: Any) -> Any:
+    """Give the output for a single row the first axis that a ``squeeze()`` has taken."""
+    if isinstance(target, torch.Tensor) and target.shape[:1] == (1,):
+        if isinstance(output, torch.Tensor) and 1 not in output.shape:
+            return output[None]
+    return output
+
+
+def side_by_side(target: Any, floats: torch.dtype | None = None) -> Any:
+    """Return several labels as the columns of one tensor, and a single label as it is.
+
+    Labels of different dtypes become ``floats``, by default the widest float among them.
+    """
+    if not (nested.is_sequence(target) and target and all(map(torch.is_tensor, target))):
+        return target
+    if len(target) == 1:
+        return target[0]
+    mixed = floats is not None and len({each.dtype for each in target}) > 1
+    stacked = torch.column_stack([each.to(floats) if mixed else each for each in target])
+    for place, each in enumerate(target if stacked.is_floating_point() else (), 1):
+        if not each.is_floating_point():
+            if len(wrong := each[each.to(stacked.dtype).to(each.dtype) != each]):
+                raise DataError(
+                    f"Label column number {place} holds {wrong[0].item()}, which {stacked.dtype} "
+                    "would round, as the labels of one output go side by side in one tensor. Pass "
+                    "dtypes={name: torch.float64} for a float label, or override forward_batch, "
+                    "which finds the labels as a tuple."
+                )
+    return stacked

@@ -1,27 +1,59 @@
 """What every metric is to the engine, and the adapters for functions and torchmetrics."""
 
 import copy
+import math
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from orca._columnar import nested
-from orca.learn import _losses
+from orca._inputs.calling import count_rows
+from orca._inputs.converter import Aside
+from orca._log import warn
+from orca.errors import DataError
+from orca.learn import _broadcasts, _losses
+
+
+@dataclass(frozen=True)
+class _Batch:
+    """What the engine knows of the batch that is being measured."""
+
+    rows: int = 0
+    aside: Aside | None = None
+
+    def as_given(self, target: Any) -> Any:
+        """Return labels that are the batch's own as they were before they became float32."""
+        unused = list(self.aside.given) if self.aside else []
+
+        def restored(leaf: Any) -> Any:
+            for place, given in enumerate(unused if torch.is_tensor(leaf) else ()):
+                if leaf.dtype == torch.float32 and given.numel() == leaf.numel():
+                    given = given.reshape(leaf.shape).to(leaf.device)
+                    if torch.equal(given.float().nan_to_num(), leaf.nan_to_num()):
+                        del unused[place]
+                        return given
+            return leaf
+
+        return nested.apply(restored, target)
 
 
 class Metric:
     """Accumulates batches into totals that can be added up across workers."""
 
     higher_is_better: bool | None = None
+    _batch = _Batch()
+    # Whether it works in float64. A user's own code gets that only where float32 would show.
+    _takes_doubles = False
 
     def __init__(self) -> None:
         self.reset()
 
     def reset(self) -> None:
         """Forget all batches."""
-        self._totals: dict[str, Any] = {}
+        self._totals: dict[Any, Any] = {}
         self._batches = 0
 
     def __call__(self, output: Any, target: Any) -> None:
@@ -32,7 +64,10 @@ class Metric:
                 "Pass label_cols, or leave the metric out."
             )
         self._batches += 1
-        self._add(self._measure(_losses.scores_of(output), target))
+        output, aside = _losses.scores_of(output), self._batch.aside
+        if aside and aside.given and (self._takes_doubles or aside.rounded):
+            output, target = nested.apply(_doubled, output), self._batch.as_given(target)
+        self._add(self._measure(output, target))
 
     update = __call__
 
@@ -81,12 +116,21 @@ class Metric:
         return metric
 
 
+def _doubled(leaf: Any) -> Any:
+    return leaf.double() if torch.is_tensor(leaf) and leaf.is_floating_point() else leaf
+
+
 class Tally:
     """The engine's side of the metrics: fresh ones for one pass on one rank."""
 
     def __init__(self, metrics: dict[str, Metric], loss: Any, device: torch.device) -> None:
         self.metrics = {name: each._fresh(loss, device) for name, each in metrics.items()}
         self.needs_every_batch = any(each._needs_every_batch() for each in metrics.values())
+
+    def begin(self, rows: int, aside: Aside | None) -> None:
+        """Tell the metrics of the next batch."""
+        for metric in self.metrics.values():
+            metric._batch = _Batch(rows, aside)
 
     @property
     def updates(self) -> int:
@@ -103,20 +147,24 @@ class Tally:
         for name, metric in self.metrics.items():
             if states := [each[name] for each in ranks if each[name]]:
                 value = metric._merged(states)
-                values |= value if isinstance(value, dict) else {name: value}
+                for key, each in (value if isinstance(value, dict) else {name: value}).items():
+                    values[free_key(key, values)] = each
         return values
+
+
+def free_key(key: str, taken: Container[str]) -> str:
+    """Return the key for a metric's value, which must replace no other statistic."""
+    free = key
+    while free in taken:
+        free += "_metric"
+    if free != key:
+        warn(f"A metric would replace {key!r}, so it is reported as {free!r}. Rename it.")
+    return free
 
 
 def mean_of(values: torch.Tensor) -> dict[str, Any]:
     """Return the totals of a metric that is a mean of ``values``."""
     return {"sum": values.sum(dtype=torch.float64), "count": values.numel()}
-
-
-def side_by_side(target: Any) -> Any:
-    """Return several labels as the columns of one tensor, and a single label as it is."""
-    if isinstance(target, list | tuple) and target and all(map(torch.is_tensor, target)):
-        return target[0] if len(target) == 1 else torch.column_stack(list(target))
-    return target
 
 
 class FunctionMetric(Metric):
@@ -132,15 +180,18 @@ class FunctionMetric(Metric):
         return str(getattr(function, "__name__", type(function).__name__))
 
     def _measure(self, output: Any, target: Any) -> dict[str, Any]:
+        rows = count_rows([target], self._batch.rows or None)
         if torch.is_tensor(output):
-            target = _losses.aligned(output, side_by_side(target))
-        rows = len(next(iter(target.values())) if isinstance(target, Mapping) else _first(target))
-        value = torch.as_tensor(self._function(output, target), dtype=torch.float64)
+            target = _losses.aligned(output, _losses.side_by_side(target))
+            if output.is_cpu and output.isnan().any():
+                warn(f"The model's output holds NaN, which the metric {self._name} may hide.")
+        if self._batches == 1:
+            name = f"The metric {self._name}"
+            value = _broadcasts.watched(name, self._function, (output, target), max(rows, 2))
+        else:
+            value = self._function(output, target)
+        value = torch.as_tensor(value, dtype=torch.float64)
         return {"sum": value.detach().mean() * rows, "count": rows}
-
-
-def _first(target: Any) -> Any:
-    return target[0] if isinstance(target, list | tuple) and torch.is_tensor(target[0]) else target
 
 
 class TorchMetric(Metric):
@@ -168,30 +219,55 @@ class TorchMetric(Metric):
 
     def compute(self) -> Any:
         """Return the metric of the batches so far, as plain numbers."""
-        return nested.plain(self._metric.compute(), arrays=True)
+        value = nested.plain(self._metric.compute(), arrays=True)
+        return nested.apply(lambda _: math.nan, value) if self._totals.get("nan") else value
 
     def _measure(self, output: Any, target: Any) -> dict[str, Any]:
-        if torch.is_tensor(output):
-            pair = (output, side_by_side(target))
+        if torch.is_tensor(output) and torch.is_tensor(target := _losses.side_by_side(target)):
+            pair = (_losses.with_batch_axis(output, target), target)
             output, target = (t[:, 0] if t.ndim == 2 and t.shape[1] == 1 else t for t in pair)
             kinds = [type(part) for part in self._parts()]
             names = " ".join(k.__name__ for k in kinds if ".classification." in k.__module__)
-            if names and target.is_floating_point():
-                target = target.long()
-            # torchmetrics guesses from each batch whether it holds logits.
-            if names and self._logits and "Hinge" not in names:
-                output = output.softmax(1) if "Multiclass" in names else output.sigmoid()
+            if names:
+                if output.isnan().any():  # It would count as a class, or as a no.
+                    self._totals["nan"] = True
+                    output = output.nan_to_num(0.0)
+                output, target = self._probabilities(output, names), self._classes(target)
         self._metric.update(output, target)
         return {}
+
+    def _classes(self, target: torch.Tensor) -> torch.Tensor:
+        if target.is_floating_point() and len(wrong := target[target != target.round()]):
+            raise DataError(
+                f"{self._name} needs whole numbers as labels, but got {wrong[0].item()}. "
+                "For soft labels use a function f(output, target) as the metric."
+            )
+        return target.long() if target.is_floating_point() else target
+
+    def _probabilities(self, output: torch.Tensor, names: str) -> torch.Tensor:
+        """torchmetrics would guess anew from each batch whether it holds logits."""
+        if "Hinge" in names or not output.is_floating_point():
+            return output
+        if "Multiclass" in names:
+            return output.softmax(1) if self._logits else output
+        if self._logits is None and ((output < 0) | (output > 1)).any():
+            self._logits = True
+            if self._batches > 1:
+                warn(
+                    f"{self._name} took the first batches' scores for probabilities, and later "
+                    "ones turned out to be logits. Have forward_batch return probabilities."
+                )
+        return output.sigmoid() if self._logits else output
 
     def _export(self) -> Any:
         if not self._batches:
             return None
         self._metric.cpu()
-        return [part.metric_state for part in self._parts()]
+        return self._totals, [part.metric_state for part in self._parts()]
 
     def _merged(self, states: list[Any]) -> Any:
-        for part, *by_rank in zip(self._parts(), *states, strict=True):
+        self._totals = {key: each for totals, _ in states for key, each in totals.items()}
+        for part, *by_rank in zip(self._parts(), *(own for _, own in states), strict=True):
             for name, reduce in part._reductions.items():
                 values: Any = [state[name] for state in by_rank]
                 if isinstance(values[0], list):

@@ -83,7 +83,7 @@ def describe(_):
     other = hasattr(orca.errors, "OTHER") or any("/site/" in file for file in files)
     return any(folder.endswith("/site") for folder in sys.path), other
 
-shards, est = XShards.partition(regression(9), 2), estimator(2)
+shards, est = XShards.partition(regression(9), 2), on_ray(2)
 assert est.fit(shards)[0]["num_samples"] == 9
 assert shards.transform_shard(describe).collect() == [(True, False)] * 2
 assert on_workers(est, describe) == [(True, False)] * 2

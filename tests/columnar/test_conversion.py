@@ -7,7 +7,7 @@ from pyspark.ml.linalg import DenseMatrix, MatrixUDT, SparseMatrix
 
 from orca._columnar import arrays, batches, vectors
 from orca._columnar.digest import Digest
-from orca._columnar.selection import arrow_fields, resolve
+from orca._columnar.selection import Finder, arrow_fields
 from orca.errors import DataError
 from tests.support import Echo, estimator
 
@@ -113,8 +113,8 @@ def test_names_resolve_as_in_spark():
         "`x``y`": [3],
         "x`y": [3],
     }
-    assert {name: resolve(name, fields, arrow_fields) for name in cases} == cases
+    assert {name: Finder(fields, arrow_fields)(name) for name in cases} == cases
     with pytest.raises(DataError, match="Did you mean 'Größe'"):
-        resolve("größe", fields, arrow_fields, case_sensitive=True)
+        Finder(fields, arrow_fields, case_sensitive=True)("größe")
     with pytest.raises(DataError, match="ambiguous"):
-        resolve("a", [*fields, ("a", pa.int8())], arrow_fields)
+        Finder([*fields, ("a", pa.int8())], arrow_fields)("a")

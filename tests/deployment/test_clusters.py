@@ -146,7 +146,7 @@ socket.gethostname = lambda: "driver"  # As on real hosts, the workers cannot us
 init_orca_context(cores=2, ray_address="10.77.0.1:6379")
 data, loss = classes(203), nn.CrossEntropyLoss(torch.tensor([1.0, 2.0, 3.0]))
 df = as_spark(OrcaContext.get_spark_session(), data, [150, 0, 53])
-est = estimator(2, model=classifier, loss=loss, timeout=20, max_retries=0)
+est = on_ray(2, model=classifier, loss=loss, timeout=20, max_retries=0)
 expected, _ = train_plainly(est.get_model(), in_batches(data, 203) * 5, loss)
 est.fit(df, epochs=5, batch_size=64, **COLUMNS)
 assert est.num_workers == 4

@@ -46,10 +46,10 @@ from tests.support import ROOT, estimator, predictions, regression
 check_operations(XShards.partition(FRAME, 3))
 assert len(read_csv(ROOT / "data" / "digits.csv")) == 1797
 XShards.partition(regression(30), 4).save_pickle("saved")
-shards, est = XShards.load_pickle("saved"), estimator(2)
+shards, est = XShards.load_pickle("saved"), on_ray(2)
 assert est.fit(shards)[0]["num_samples"] == len(predictions(est.predict(shards))) == 30
 
-large = estimator(2, model=lambda config: nn.Embedding(9_000_000, 4))  # 144 MB
+large = on_ray(2, model=lambda config: nn.Embedding(9_000_000, 4))  # 144 MB
 ids, table = spark.range(8_999_997, 9_000_000, 1, 1), large.get_model().weight
 for result in (large.transform(ids, "id"), large.predict(ids, feature_cols="id").to_spark_df()):
     assert [row.prediction for row in result.collect()] == table[-3:].tolist()

@@ -62,7 +62,7 @@ def test_a_wrong_keyword_is_refused_at_construction(options, message):
         (DATA, {"epochs": 0}, "epochs"),
         (DATA, {"batch_size": 2.0}, "batch_size"),
         (DATA, {"resume": True}, "model_dir"),
-        (DATA, {"feature_cols": [1]}, "takes column names"),
+        (DATA, {"feature_cols": [1.5]}, "takes column names"),
         ([1, 2], {}, "data must be"),
         (None, {}, "register_data"),
         (lambda config: [], {"feature_cols": "x"}, "no effect"),

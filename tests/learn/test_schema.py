@@ -98,7 +98,7 @@ def test_ids_stay_integers_when_pandas_holds_them_as_floats(workers, tmp_path):
     est.fit(TABLE, **COLUMNS)
     holed = TABLE.assign(item=TABLE.item.where(TABLE.index != 1))
     kept = holed.dropna(subset="item").astype({"item": int})
-    loaded = shop(workers, handle_invalid="error")
+    loaded = estimator(workers, model=Shop, optimizer=adam, loss=nn.CrossEntropyLoss())
     loaded.load(est.save(tmp_path / "m"))
     pd.testing.assert_frame_equal(loaded.describe(), est.describe())
     numbers = torch.tensor(kept[["a", "b"]].fillna(0).to_numpy()).float()

@@ -1,14 +1,28 @@
 """What runs in a Ray actor, which may serve one group after another."""
 
 import os
+import signal
 import sys
+import threading
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass, replace
+from typing import Any
 
 from orca._backends.host import Host
-from orca._protocol import Report
+from orca._protocol import Event, Report
 
 # A job that is told to stop gets this long before its process exits instead.
 _GRACE_SECONDS = 1.0
+_POLL_SECONDS = 30.0
+
+
+@dataclass(frozen=True)
+class _Errand(Event):
+    """What only the main thread may do. It never leaves this process."""
+
+    action: Callable[[], object]
+    outcome: Future[object]
 
 
 class ActorHost(Host):
@@ -19,6 +33,25 @@ class ActorHost(Host):
         self._thread = ThreadPoolExecutor(1, "orca-job")
         self._job: Future[None] | None = None
         self._environment = dict(os.environ)
+        self._signal = signal.signal
+        # Some modules call it as they are imported.
+        signal.signal = self._set_handler  # type: ignore[assignment]
+
+    def _set_handler(self, *arguments: Any) -> Any:
+        if threading.current_thread() is threading.main_thread():
+            return self._signal(*arguments)
+        self.emit(errand := _Errand(lambda: self._signal(*arguments), Future()))
+        return errand.outcome.result(_POLL_SECONDS)
+
+    def poll(self, seconds: float) -> Report:
+        """Run the job's errands, and return its other events."""
+        report = super().poll(seconds)
+        for errand in (each for each in report.events if isinstance(each, _Errand)):
+            try:
+                errand.outcome.set_result(errand.action())
+            except Exception as error:
+                errand.outcome.set_exception(error)
+        return replace(report, events=[e for e in report.events if not isinstance(e, _Errand)])
 
     def enter(self, folder: str) -> None:
         """Work in the driver's folder."""

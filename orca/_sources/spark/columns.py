@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pyspark.sql import Column, DataFrame, functions, types
 
 from orca._cluster.spark_jobs import by_position
-from orca._columnar.selection import Selection, names_in, resolve
+from orca._columnar.selection import Finder, Selection, names_in
 from orca._inputs.binding import needs_preprocess
 from orca._model.settings import Recipe, Settings
 
@@ -63,22 +63,29 @@ def project(df: DataFrame, selection: Selection, recipe: Recipe, settings: Setti
     """Find the selected columns, and pack the scalar features."""
     frame, fields = by_position(df), _children(df.schema)
     exact = str(df.sparkSession.conf.get("spark.sql.caseSensitive", "false")).lower() == "true"
-    features, labels = names_in(selection.features), names_in(selection.labels)
-    dense = {*features * (not recipe.preprocess), *labels * (not recipe.preprocess_labels)}
-    paths, packable = {}, defaultdict(list)
+    features, labels = set(names_in(selection.features)), set(names_in(selection.labels))
+    dense = (set() if recipe.preprocess else features) | (
+        set() if recipe.preprocess_labels else labels
+    )
+    paths, packable, find = {}, defaultdict(list), Finder(fields, _children, exact)
+    # The types of the columns that are not numeric: of features, and of the others.
+    foreign: dict[bool, dict[str, str]] = {False: {}, True: {}}
     for name in selection.names:
-        top, *steps = resolve(name, fields, _children, exact)
+        top, *steps = find(name)
         path, kind = [f"c{top}"], fields[top][1]
         for step in steps:
             child, kind = _children(kind)[step]
             path.append(child)
         if (name in dense or name == selection.weight) and not _is_numeric(kind):
-            raise needs_preprocess(name, kind.simpleString(), name not in features)
+            foreign[name not in features][name] = kind.simpleString()
         paths[name] = path
         alone = name not in labels and name != selection.weight and name in dense
         scalar = isinstance(kind, types.NumericType | types.BooleanType)
         if alone and scalar and isinstance(settings.handle_invalid, str):
             packable[kind.simpleString()].append(name)
+    for label, kinds in foreign.items():
+        if kinds:
+            raise needs_preprocess(kinds, label)
     groups = (members for members in packable.values() if len(members) >= _PACK_FROM)
     packed = {f"<packed {index}>": members for index, members in enumerate(groups)}
     arrays = {name: _array([paths.pop(each) for each in packed[name]]) for name in packed}

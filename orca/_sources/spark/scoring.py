@@ -1,18 +1,21 @@
 """Adding a prediction column to a DataFrame, for ``predict`` and ``transform`` alike."""
 
 import functools
+import gc
 import hashlib
 import os
 import tempfile
+import weakref
 
 import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession, functions, types
 from pyspark.sql.pandas.types import from_arrow_type, to_arrow_type
 
-from orca._cluster import shipping, spark_jobs, spark_session
+from orca._cluster import culprits, patches, shipping, spark_jobs, spark_session
 from orca._columnar import batches
 from orca._columnar.selection import Selection
 from orca._columnar.survey import HandleInvalid, Survey
+from orca._log import warn
 from orca._serving.bundle import Bundle
 from orca._serving.predictor import Predictor
 from orca._sources.spark import tasks
@@ -20,18 +23,42 @@ from orca._sources.spark.columns import Projection, project
 from orca.errors import DataError
 
 _INLINE_BYTES = 1 << 20
+_COLLECT_BYTES = 8 << 20
 _SAMPLE_ROWS = 4
+
+
+class _Broadcasts:
+    """A broadcast is a file on the driver, which only the JVM's garbage collector can free."""
+
+    def __init__(self) -> None:
+        self._last: tasks.Shipment | None = None
+        self._uncollected = 0
+
+    def of(self, session: SparkSession, key: str, content: bytes) -> tasks.Shipment:
+        last = self._last
+        if last is None or last.key != key:
+            last = self._last = None
+            if self._uncollected > _COLLECT_BYTES:  # By itself, Spark does so every half hour.
+                self._uncollected = 0
+                gc.collect()
+                patches.collect_garbage(session)
+            last = tasks.Shipment(key, broadcast=session.sparkContext.broadcast(content))
+            self._last, self._uncollected = last, self._uncollected + len(content)
+        return last
+
+
+_broadcasts: weakref.WeakKeyDictionary[SparkSession, _Broadcasts] = weakref.WeakKeyDictionary()
 
 
 def ship(session: SparkSession, model: Bundle) -> tasks.Shipment:
     """Send a model to Spark's tasks: within the job if small, else as a broadcast or a file."""
-    shipping.require_picklable(vars(model.recipe))
+    culprits.require_picklable(vars(model.recipe))
     content = shipping.pack(model)
     key = hashlib.sha256(content).hexdigest()
     if len(content) <= _INLINE_BYTES:
         return tasks.Shipment(key, inline=content)
     if not spark_session.is_connect(session):
-        return tasks.Shipment(key, broadcast=session.sparkContext.broadcast(content))
+        return _broadcasts.setdefault(session, _Broadcasts()).of(session, key, content)
     with tempfile.TemporaryDirectory(prefix="orca-") as folder:
         with open(path := os.path.join(folder, name := f"orca-model-{key}.bin"), "wb") as file:
             file.write(content)
@@ -48,24 +75,31 @@ def require_new_column(df: DataFrame, name: str) -> None:
         )
 
 
-def sample(projection: Projection, handle_invalid: HandleInvalid) -> pa.RecordBatch | None:
-    """Return a few rows that would not be skipped, to learn the output's type from."""
+def sample(projection: Projection, handle_invalid: HandleInvalid) -> pa.RecordBatch:
+    """Return a few rows that would not be skipped, if any, to learn the output's type from."""
     frame, names = projection.select(), projection.names
     usable = functools.partial(
         tasks.first_usable, names, Survey(projection.selection, handle_invalid)
     )
+    columns = [pa.array([], to_arrow_type(field.dataType)) for field in frame.schema]
+    empty = pa.RecordBatch.from_arrays(columns, names)
     with spark_jobs.readable_errors():
         if hasattr(type(frame), "toArrow"):  # From Spark 4. It needs no Python worker.
             head = frame.limit(_SAMPLE_ROWS).toArrow().combine_chunks().to_batches()
             found = [batch.column(0)[0].as_py() for batch in usable(head)]
             if found or not head:
-                return batches.from_bytes(found[0]) if found else None
+                return batches.from_bytes(found[0]) if found else empty
         rows = spark_jobs.map_batches(frame, usable, "sample binary").take(1)
-    return batches.from_bytes(bytes(rows[0][0])) if rows else None
+    return batches.from_bytes(bytes(rows[0][0])) if rows else empty
 
 
 def spark_type(kind: pa.DataType | None) -> types.DataType:
     """Return Spark's type for that of some predictions, or a float if there were none."""
+    if kind is None:
+        warn(
+            "There are no rows to learn the prediction's type from, so the column is of floats. "
+            "For another type use transform with output_type."
+        )
     return types.FloatType() if kind is None else from_arrow_type(kind)
 
 
@@ -104,10 +138,10 @@ def transform(
     else:
         rows = None if df.isStreaming else sample(projection, model.settings.handle_invalid)
         found = Predictor(model.build(), projection.selection, batch_size).type_for(rows)
-        if found is None and df.isStreaming:
+        if found is None:
             raise ValueError(
-                "A stream has no rows to learn the output's type from. Pass output_type, such as "
-                '"float" or "array<float>".'
+                f"{'A stream' if df.isStreaming else 'This DataFrame'} has no rows to learn the "
+                'output\'s type from. Pass output_type, such as "float" or "array<float>".'
             )
         kind = spark_type(found)
     scorer = tasks.Scorer(projection.selection, batch_size, ship(df.sparkSession, model))

@@ -70,7 +70,7 @@ def first_usable(names: list[str], survey: Survey, rows: Batches) -> Iterator[pa
     """Yield one cell that holds the first two rows that ``handle_invalid`` lets through."""
     for batch in renamed(names, rows):
         kept, _ = survey.admit(batch)
-        survey.check()
+        survey.check(complete=False)
         if kept.num_rows:
             yield pa.RecordBatch.from_pydict({"sample": [batches.to_bytes(kept[:2]).to_pybytes()]})
             return
@@ -93,16 +93,20 @@ class Shipment:
                 return file.read()
         return bytes(self.broadcast.value) if self.broadcast else self.inline
 
+    def build(self) -> "Replica":
+        """Return a new copy of the model."""
+        from pyspark import TaskContext
+
+        bundle = pickle.loads(self._content())
+        bundle.recipe.initialise(Placement())
+        context = TaskContext.get()
+        gpus = context.resources().get("gpu") if context else None
+        return bundle.build(int(gpus.addresses[0]) if gpus else None)
+
     def replica(self) -> "Replica":
         """Return the model, which each Python worker builds once."""
         if self.key not in _models:
-            from pyspark import TaskContext
-
-            bundle = pickle.loads(self._content())
-            bundle.recipe.initialise(Placement())
-            context = TaskContext.get()
-            gpus = context.resources().get("gpu") if context else None
-            _models[self.key] = bundle.build(int(gpus.addresses[0]) if gpus else None)
+            _models[self.key] = self.build()
             while len(_models) > _MODELS_KEPT:
                 _models.popitem(last=False)
         _models.move_to_end(self.key)
@@ -117,6 +121,8 @@ class Scorer:
     batch_size: int
     model: Shipment
     route: Route | None = None
+    # The call's plan, if it has callbacks: pickled, or else the reason why that failed.
+    plan: bytes | str | None = None
     _predictor: "Predictor | None" = None
 
     def __call__(self, batch: pa.RecordBatch) -> pa.Array:
@@ -129,11 +135,24 @@ class Scorer:
                 return self.route.ask(task_origin()[0] % self.route.workers, batch).column(0)
             except UnreachableError:  # Spark is recomputing a partition after the call.
                 self.route = None
-        if self._predictor is None:
-            from orca._serving.predictor import Predictor
-
-            self._predictor = Predictor(self.model.replica(), self.selection, self.batch_size)
+        self._predictor = self._predictor or self._own_predictor()
         return self._predictor.predict(batch)
+
+    def _own_predictor(self) -> "Predictor":
+        from orca._serving.predictor import Predictor
+
+        if self.plan is None:
+            return Predictor(self.model.replica(), self.selection, self.batch_size)
+        if isinstance(self.plan, str):
+            raise DataError(
+                f"Spark has lost some predictions, and cannot compute them again: {self.plan} "
+                "Call predict once more."
+            )
+        from orca._training.prediction import Prediction
+
+        # The callbacks may change the output, and the model too, so this one is not shared.
+        given = self.selection, self.batch_size, pickle.loads(self.plan)
+        return Prediction(self.model.build(), *given, lambda event: None).begin()
 
 
 @dataclass

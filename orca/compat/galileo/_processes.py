@@ -97,7 +97,9 @@ def spawn(trainer: Any, machines: Machines) -> Any:
     except (WorkerLost, WorkerError) as error:  # Its rank counts within this machine.
         rank = offset + (error.rank or 0)
         text = str(error).replace(f"rank {error.rank}", f"rank {rank}", 1)
-        raise WorkerError(text, rank) from error.__cause__
+        failure = WorkerError(text, rank)
+        failure.details = getattr(error, "details", "")
+        raise failure from error.__cause__
     finally:
         backend.end(force=failed)
     assert first is not None

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from orca import _files
-from orca._arguments import check_choice, check_count
+from orca._arguments import DefaultInt, check_choice, check_count
 from orca._cluster.environment import usable_cpus
 from orca._driver.display import Display
 from orca._feeds.feed import Intake
@@ -18,7 +18,7 @@ from orca._jobs.calls import Evaluate, Fit
 from orca._jobs.rows import Created
 from orca._model import checkpoint_file, randomness
 from orca._model.settings import Recipe, Settings
-from orca._protocol import Event, FitPlan, RunPlan, Saved
+from orca._protocol import Ends, Event, FitPlan, RunPlan, Saved
 from orca._worker import Worker
 from orca.compat.galileo import _bridge, _discovery, _options, _processes
 from orca.compat.galileo._parts import Module
@@ -196,7 +196,7 @@ class Trainer:
         self._last_epoch = replica.epoch + options["num_epochs"]
         data, hooks = self._prepare("train")
         hooks.fire("on_train_begin")
-        plan = FitPlan([hooks], last_epoch=self._last_epoch, snapshot_seconds=math.inf)
+        plan = FitPlan([hooks], ends=Ends(self._last_epoch), snapshot_seconds=math.inf)
         Fit(plan, data, Intake("train", 1)).start(self._worker, None)()
         hooks.fire("on_train_end")
         return hooks.stats
@@ -225,7 +225,7 @@ class Trainer:
         )
         data, hooks = self._prepare(mode)
         hooks.fire(f"on_{mode}_begin")
-        Evaluate(RunPlan([hooks], {"predicting": mode == "predict"}), data, 1).run(
+        Evaluate(RunPlan([hooks], {"predicting": mode == "predict"}), data, DefaultInt(1)).run(
             self._worker, None
         )
         return hooks

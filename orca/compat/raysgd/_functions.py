@@ -8,7 +8,7 @@ import torch
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from orca._inputs.calling import count_rows, split_batch
-from orca._model.replica import as_list
+from orca._model.instances import as_list
 from orca.compat._accuracy import are_class_scores
 from orca.compat.raysgd._operator import TrainingOperator
 from orca.learn.pytorch._meters import NUM_SAMPLES, AverageMeter

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from orca._arguments import check_choice, check_count, check_positive
+from orca._arguments import DefaultInt, check_choice, check_count, check_positive
 from orca._cluster.runtime import RUNTIME
 from orca._columnar.selection import Selection
 from orca._driver.driver import Driver
@@ -54,12 +54,12 @@ class BaseTrainer:
     def _train(self, plan: RunPlan, retries: int | None, epochs: int = 1) -> list[Any]:
         check_count("num_steps", plan.num_steps, optional=True)
         check_count("max_retries", retries, 0, optional=True)
-        data, size = self._data(plan.num_steps), self._batch_size
+        data, size = self._data(plan.num_steps), DefaultInt(self._batch_size)
         return self._driver.fit(data, None, plan, epochs=epochs, batch_size=size, retries=retries)
 
     def _validate(self, plan: RunPlan) -> Any:
         check_count("num_steps", plan.num_steps, optional=True)
-        return self._driver.evaluate(self._data(), plan, self._batch_size)
+        return self._driver.evaluate(self._data(), plan, DefaultInt(self._batch_size))
 
     def update_scheduler(self, metric: float) -> None:
         """Step each scheduler on every worker: ``ReduceLROnPlateau`` with ``metric``."""

@@ -46,6 +46,11 @@ class CsvForm:
             text = _without_blank_rows(text, options)
         try:
             frame = pd.read_csv(io.StringIO(self.header + text), **options)
+            if large := _numbers.maybe_rounded(frame):
+                nullable = {"dtype_backend": "numpy_nullable", **options}
+                again = pd.read_csv(io.StringIO(self.header + text), **nullable)
+                for key in (each for each in large if again[each].dtype.kind in "iu"):
+                    frame[key] = again[key].array
         except (ValueError, TypeError, OverflowError) as error:
             moved = self.preamble - bool(self.header)
             where = (

@@ -11,6 +11,8 @@ from typing import Any
 
 import pandas as pd
 
+from orca._log import logger
+from orca.data.pandas import _numbers
 from orca.errors import DataError
 
 _BETWEEN = re.compile(r"[\s,]*")
@@ -33,6 +35,8 @@ class JsonForm:
             if self.loose:
                 text = "\n".join(map(json.dumps, _values(text)))
             frame = pd.read_json(io.StringIO(text), **self.options)
+            for key in _numbers.maybe_rounded(frame):
+                _restore_whole(name, frame, key, text)
         except (ValueError, TypeError, AttributeError) as error:
             fault = _fault(text.split("\n") if self.options["lines"] else [text])
             raise DataError(
@@ -40,6 +44,18 @@ class JsonForm:
                 "object a line, or one array of objects; for other layouts pass orient."
             ) from None
         return frame.rename(columns=lambda key: key.strip() if isinstance(key, str) else key)
+
+
+def _restore_whole(name: str, frame: pd.DataFrame, key: Any, text: str) -> None:
+    """pandas has no way to read large integers beside nulls without rounding them."""
+    records = [
+        each for value in _values(text) for each in (value if isinstance(value, list) else [value])
+    ][: len(frame)]
+    values = [each.get(key) for each in records if isinstance(each, dict)]
+    if len(values) != len(frame):
+        logger.warning("%s: %r is rounded to floats. Save it with one object a row.", name, key)
+    elif all(each is None or type(each) is int for each in values):
+        frame[key] = pd.array(values)
 
 
 def _fault(parts: list[str]) -> str | None:

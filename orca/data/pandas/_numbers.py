@@ -69,3 +69,9 @@ def _convert(mark: str, cell: str) -> float:
         raise ValueError(f"{cell!r} is not a number like the others in its column")
     digits = re.sub(rf"[^\deE+\-{mark}]", "", cell).replace(mark, ".")
     return int(digits) if digits.lstrip("+-").isdigit() else float(digits)
+
+
+def maybe_rounded(frame: pd.DataFrame) -> list[Any]:
+    """Return the columns that pandas may have made floats of for a gap's sake, at a loss."""
+    floats = frame.select_dtypes("float64").items()
+    return [name for name, each in floats if each.hasnans and 2**53 <= each.abs().max() <= 2**64]

@@ -14,7 +14,7 @@ from orca._cluster.runtime import RUNTIME
 from orca.data import _rows
 from orca.data._partitions import Plan, default_partitions
 from orca.data._xshards import SparkXShards
-from orca.data.pandas import _csv, _json, _listing, _text
+from orca.data.pandas import _csv, _json, _listing, _numbers, _text
 from orca.data.pandas._listing import Paths
 from orca.errors import DataError
 
@@ -215,6 +215,11 @@ def read_parquet(
         pieces += fragment.split_by_row_group() if limit and file.size > limit else [fragment]
 
     def read(fragment: pyarrow.dataset.Fragment) -> pd.DataFrame:
-        return fragment.to_table(schema=schema, columns=columns, filter=condition).to_pandas()
+        table = fragment.to_table(schema=schema, columns=columns, filter=condition)
+        frame = table.to_pandas()
+        for name in _numbers.maybe_rounded(frame):
+            if pa.types.is_integer(table.schema.field(str(name)).type):
+                frame[name] = pd.array(table[str(name)].to_pylist())
+        return frame
 
     return _spread(pieces, read)

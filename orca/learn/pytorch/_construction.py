@@ -1,6 +1,7 @@
 """Checks an estimator's keywords, and sorts them into a Recipe and Settings."""
 
 import functools
+import itertools
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 
 from orca._arguments import check_choice
-from orca._model.replica import as_list, copy_together, is_instance
+from orca._model.instances import as_list, copy_together, is_instance
 from orca._model.settings import Recipe
 from orca.learn import _metric_base
 from orca.learn.pytorch._operator import Overrides, TrainingOperator
@@ -65,10 +66,10 @@ def make_recipe(*, operator: Any, metrics: Any = None, config: Any = None, **par
     if parts.get("scheduler") is not None and optimizer is None:
         raise ValueError("scheduler_creator needs an optimizer.")
     if is_instance(optimizer, torch.optim.Optimizer):
-        _check_owned(model, optimizer)
+        _check_owned([model, parts.get("loss")], optimizer)
     if is_instance(model, torch.nn.Module):
         # A copy, so that neither later changes by the user nor training reach the other.
-        parts["model"], parts["optimizer"] = copy_together(model, optimizer)
+        parts |= copy_together(parts)
         for module in as_list(parts["model"]):
             module.cpu()
     return Recipe(
@@ -76,8 +77,9 @@ def make_recipe(*, operator: Any, metrics: Any = None, config: Any = None, **par
     )
 
 
-def _check_owned(model: Any, optimizer: Any) -> None:
-    modules = as_list(model) if is_instance(model, torch.nn.Module) else []
+def _check_owned(owners: list[Any], optimizer: Any) -> None:
+    instances = itertools.takewhile(lambda each: is_instance(each, torch.nn.Module), owners)
+    modules = [module for each in instances for module in as_list(each)]
     owned = {id(parameter) for module in modules for parameter in module.parameters()}
     groups = (group for each in as_list(optimizer) for group in each.param_groups)
     if not all(id(parameter) in owned for group in groups for parameter in group["params"]):

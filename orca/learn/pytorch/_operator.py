@@ -25,8 +25,8 @@ class Pass(Protocol):
     def record(self, stats: Mapping[str, Any]) -> None:
         """Count the statistics of the current batch."""
 
-    def computing(self) -> AbstractContextManager[object]:
-        """Prepare for ``forward_batch``, which runs in the block with ``follow_up``."""
+    def computing(self, *given: Any) -> AbstractContextManager[object]:
+        """Prepare for ``forward_batch(*given)``, which runs in the block with ``follow_up``."""
 
     def follow_up(self, output: Any, target: Any, loss: Any) -> Info:
         """Do what the pass requires after ``forward_batch``, and return the statistics."""
@@ -147,7 +147,7 @@ class TrainingOperator:
 
     def train_batch(self, batch: Any, batch_info: Info) -> Info:
         """Take one step, and return at least ``train_loss`` and ``num_samples``."""
-        with (current := self._services.current).computing():
+        with (current := self._services.current).computing(batch, batch_info):
             return current.follow_up(*self.forward_batch(batch, batch_info))
 
     def validate(self, val_iterator: Iterable[Any], info: Info, metrics: Any = None) -> Info:
@@ -166,7 +166,7 @@ class TrainingOperator:
 
     def validate_batch(self, batch: Any, batch_info: Info) -> Info:
         """Return at least ``val_loss`` and ``num_samples`` for one batch."""
-        with (current := self._services.current).computing():
+        with (current := self._services.current).computing(batch, batch_info):
             return current.follow_up(*self.forward_batch(batch, batch_info))
 
     def forward_batch(self, batch: Any, batch_info: Info) -> tuple[Any, Any, Any]:

@@ -2,18 +2,21 @@
 
 import logging
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 from orca import _files
-from orca._arguments import check_count, parse_bytes, suggest
+from orca._arguments import DefaultInt, DefaultStr, check_count, concerning, parse_bytes, suggest
+from orca._backends.failures import BriefErrors
 from orca._cluster.spark_jobs import is_dataframe
-from orca._columnar.selection import Selection, parse_columns
+from orca._columnar.selection import Selection, is_name, parse_columns
+from orca._columnar.shards import is_frame
 from orca._driver.driver import Driver
+from orca._log import warn
 from orca._model import checkpoint_file
 from orca._model.settings import Settings
 from orca._protocol import RunPlan
-from orca._sources.choice import source_for
+from orca._sources.choice import as_dataframe, source_for
 from orca._sources.sources import Source
 from orca.data._xshards import XShards
 from orca.errors import CheckpointError, DataError
@@ -26,6 +29,7 @@ if TYPE_CHECKING:
     import pandas
 
 __all__ = ["Estimator", "PyTorchRayEstimator"]
+_ROWS, _RAISE = DefaultInt(32), DefaultStr("error")
 
 
 class Estimator:
@@ -58,7 +62,7 @@ class Estimator:
         preprocess: Callable[[dict[str, Any]], Any] | None = None,
         preprocess_labels: Callable[[dict[str, Any]], Any] | None = None,
         dtypes: Mapping[str, Any] | None = None,
-        handle_invalid: str | Mapping[str, Any] = "error",
+        handle_invalid: str | Mapping[str, Any] = _RAISE,
         log_level: int | str = logging.WARNING,
         log_to_driver: bool = True,
         sync_stats: bool = True,
@@ -149,7 +153,7 @@ class PyTorchRayEstimator(Estimator):
         preprocess: Callable[[dict[str, Any]], Any] | None = None,
         preprocess_labels: Callable[[dict[str, Any]], Any] | None = None,
         dtypes: Mapping[str, Any] | None = None,
-        handle_invalid: str | Mapping[str, Any] = "error",
+        handle_invalid: str | Mapping[str, Any] = _RAISE,
         log_level: int | str = logging.WARNING,
         log_to_driver: bool = True,
         sync_stats: bool = True,
@@ -187,8 +191,8 @@ class PyTorchRayEstimator(Estimator):
             compile=compile,
             ddp_options=dict(ddp_options or {}),
             fuse_optimizer=fuse_optimizer,
-            dtypes=dict(dtypes or {}),
-            handle_invalid=handle_invalid,
+            dtypes=_by_name(dict(dtypes or {})),
+            handle_invalid=_by_name(handle_invalid),
             use_tqdm=use_tqdm,
             log_level=log_level.upper() if isinstance(log_level, str) else log_level,
             log_to_driver=log_to_driver,
@@ -219,7 +223,7 @@ class PyTorchRayEstimator(Estimator):
         self,
         data: Any,
         epochs: int = 1,
-        batch_size: int = 32,
+        batch_size: int = _ROWS,
         profile: bool = False,
         reduce_results: bool = True,
         info: Mapping[str, Any] | None = None,
@@ -263,23 +267,26 @@ class PyTorchRayEstimator(Estimator):
         plan = RunPlan(check_callbacks(callbacks), dict(info or {}), profile, reduce_results)
         selection = self._select(feature_cols, label_cols, weight_col, new=feature_cols is not None)
         source = self._source(data, selection)
-        self._check_column_settings(selection)
-        validation = None if validation_data is None else self._source(validation_data, selection)
-        return self._driver.fit(
-            source,
-            validation,
-            plan,
-            epochs=epochs,
-            batch_size=batch_size,
-            max_steps=max_steps,
-            shuffle=shuffle,
-            resume=resume,
-        )
+        for mistake in self._unused_settings(selection.names, selection):
+            raise DataError(mistake)
+        with concerning("validation_data", TypeError):
+            held_out = None if validation_data is None else self._source(validation_data, selection)
+        with self._brief_errors():
+            return self._driver.fit(
+                source,
+                held_out,
+                plan,
+                epochs=epochs,
+                batch_size=batch_size,
+                max_steps=max_steps,
+                shuffle=shuffle,
+                resume=resume,
+            )
 
     def evaluate(
         self,
         data: Any,
-        batch_size: int = 32,
+        batch_size: int = _ROWS,
         num_steps: int | None = None,
         profile: bool = False,
         info: Mapping[str, Any] | None = None,
@@ -300,12 +307,14 @@ class PyTorchRayEstimator(Estimator):
         listed = check_callbacks(callbacks)
         plan = RunPlan(listed, dict(info or {}), profile, reduce_results, num_steps)
         source = self._source(data, self._select(feature_cols, label_cols, weight_col))
-        return self._driver.evaluate(source, plan, batch_size)
+        self._warn_of_unused_settings(data, source.selection)
+        with self._brief_errors():
+            return self._driver.evaluate(source, plan, batch_size)
 
     def predict(
         self,
         data: Any,
-        batch_size: int = 32,
+        batch_size: int = _ROWS,
         feature_cols: Any = None,
         profile: bool = False,
         *,
@@ -320,7 +329,9 @@ class PyTorchRayEstimator(Estimator):
         check_count("batch_size", batch_size)
         plan = RunPlan(check_callbacks(callbacks), profile=profile)
         source = self._source(data, self._features(feature_cols), labelled=False)
-        return self._driver.predict(source, plan, batch_size)
+        self._warn_of_unused_settings(data, source.selection)
+        with self._brief_errors():
+            return self._driver.predict(source, plan, batch_size)
 
     def transform(
         self,
@@ -338,26 +349,29 @@ class PyTorchRayEstimator(Estimator):
         is the type that ``fit`` saw.
         """
         check_count("batch_size", batch_size)
-        if not is_dataframe(df):
+        if not is_dataframe(df := as_dataframe(df)):
+            kind = f"{type(df).__module__.partition('.')[0]} {type(df).__name__}"
             raise TypeError(
-                f"transform takes a Spark DataFrame, not a {type(df).__name__}. Use predict."
+                f"transform takes a Spark DataFrame, not a {kind.removeprefix('builtins ')}. "
+                "Use predict."
             )
         selection = self._features(feature_cols)
         if selection.features is None:
             raise DataError("Say which columns the model takes: pass feature_cols=[...].")
         from orca._sources.spark import scoring
 
+        self._warn_of_unused_settings(df, selection)
         model = self._driver.state.bundle()
         return scoring.transform(df, model, selection, batch_size, output_col, output_type)
 
     def _select(self, features: Any, labels: Any, weight: Any, new: bool = False) -> Selection:
         last = Selection() if new else self._driver.state.selection
-        if weight is not None and not isinstance(weight, str):
+        if weight is not None and not is_name(weight):
             raise TypeError(f"weight_col must be a column's name, not {weight!r}.")
         return Selection(
             parse_columns("feature_cols", features) or last.features,
             parse_columns("label_cols", labels) or last.labels,
-            weight,
+            None if weight is None else str(weight),
             inherited=features is None and labels is None,
         )
 
@@ -367,21 +381,36 @@ class PyTorchRayEstimator(Estimator):
 
     def _source(self, data: Any, selection: Selection, labelled: bool = True) -> Source:
         state = self._driver.state
-        return source_for(data, selection, state.recipe, state.settings, labelled)
+        # What a checkpoint says of columns is no reason to refuse data that has none.
+        settings = state.given if data is None or callable(data) else state.settings
+        return source_for(data, selection, state.recipe, settings, labelled)
 
-    def _check_column_settings(self, selection: Selection) -> None:
-        settings = self._driver.state.settings
-        names = selection.names if selection.features else ["x", "y", *selection.names]
+    def _brief_errors(self) -> BriefErrors:
+        return BriefErrors(self._driver.state.settings.log_level)
+
+    def _unused_settings(self, columns: list[str], selection: Selection) -> Iterator[str]:
+        """Yield a sentence for each key of a setting by column that names none of these."""
+        names = dict.fromkeys(columns if selection.features else ["x", "y", *columns])
         for argument in ("dtypes", "handle_invalid"):
-            by_column = getattr(settings, argument)
+            by_column = getattr(self._driver.state.given, argument)
             for name in by_column if isinstance(by_column, Mapping) else ():
                 if name not in names and (
                     selection.features or name.partition("[")[0] not in names
                 ):
-                    raise DataError(
+                    yield (
                         f"{argument} names {name!r}, which is not among the columns in use. "
                         f"{suggest(name, names)}"
                     )
+
+    def _warn_of_unused_settings(self, data: Any, selection: Selection) -> None:
+        # A key may be meant for a label, which this call does without.
+        state = self._driver.state
+        if state.given.dtypes or isinstance(state.given.handle_invalid, Mapping):
+            present = data if isinstance(data, Mapping) else getattr(data, "column_names", None)
+            present = data.columns if is_dataframe(data) or is_frame(data) else present or ()
+            columns = [*selection.names, *state.selection.names, *map(str, present)]
+            for mistake in self._unused_settings(columns, selection):
+                warn(mistake)
 
     def describe(self) -> "pandas.DataFrame":
         """Return the schema that ``fit`` settled: a row for each input, label and output.
@@ -436,6 +465,10 @@ class PyTorchRayEstimator(Estimator):
 
     def __exit__(self, *exception: object) -> None:
         self.shutdown()
+
+
+def _by_name(setting: Any) -> Any:
+    return {str(k): v for k, v in setting.items()} if isinstance(setting, Mapping) else setting
 
 
 def _one_location(

@@ -92,6 +92,9 @@ class Callback:
 class Desk:
     """Does on the driver what a callback asks for. Workers may lack its disk and credentials."""
 
+    # Where it is going to write checkpoints.
+    folder: str | None = None
+
     def receive(self, message: Any, save: Save) -> None:
         """Handle a message."""
 

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import re
 from typing import Any
 
 from orca import _files
@@ -31,7 +32,8 @@ def _badness(callback: "EarlyStopping | ModelCheckpoint", runner: Runner) -> flo
 class EarlyStopping(Callback):
     """End ``fit`` once ``monitor`` has not improved by over ``min_delta`` for ``patience`` epochs.
 
-    With ``restore_best``, the models end with the weights of the best epoch, however fit ends.
+    With ``restore_best``, the models end with the weights of the best epoch, also if the epochs
+    run out first. After an error or Ctrl-C the estimator holds its last snapshot instead.
     """
 
     def __init__(
@@ -132,7 +134,7 @@ class ModelCheckpoint(Callback):
     def after_run(self, runner: Runner) -> None:
         """Write ``last.ckpt``."""
         if runner.num_epochs:
-            last = _files.join(self.filepath.rpartition("/")[0], "last.ckpt")
+            last = _files.join(_folder_of(self), "last.ckpt")
             link_of(runner).post(self, (last, self.save_weights_only, []), with_snapshot=True)
 
     def _save(self, runner: Runner, epoch: int, badness: float) -> None:
@@ -143,12 +145,20 @@ class ModelCheckpoint(Callback):
         if better >= (self.keep or 1) or self._kept.get(location, math.inf) <= badness:
             return
         ordered = sorted({**self._kept, location: badness}.items(), key=lambda item: item[1])
-        self._kept = dict(ordered[: self.keep])
-        dropped = [name for name, _ in ordered if name not in self._kept]
+        self._kept = dict(ordered[: self.keep or 1])
+        dropped = [name for name, _ in ordered[self.keep :]] if self.keep else []
         link_of(runner).post(self, (location, self.save_weights_only, dropped), with_snapshot=True)
 
 
+def _folder_of(callback: ModelCheckpoint) -> str:
+    """Return the innermost folder that all of a callback's files lie under."""
+    return re.split(r"\{epoch\}|\{iter\}", callback.filepath)[0].rpartition("/")[0]
+
+
 class _CheckpointDesk(Desk):
+    def __init__(self, callback: ModelCheckpoint) -> None:
+        self.folder = _folder_of(callback)
+
     def receive(self, message: tuple[str, bool, list[str]], save: Save) -> None:
         location, weights_only, dropped = message
         save(location, weights_only)
@@ -157,5 +167,5 @@ class _CheckpointDesk(Desk):
                 filesystem.rm_file(path)
 
 
-open_desk.register(ModelCheckpoint, lambda _: _CheckpointDesk())
+open_desk.register(ModelCheckpoint, _CheckpointDesk)
 is_idle.register(ModelCheckpoint, lambda each: type(each) is ModelCheckpoint and each.by_epoch)

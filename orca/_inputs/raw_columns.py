@@ -1,0 +1,104 @@
+"""Columns as ``preprocess`` gets them: uncast, and of one type from batch to batch."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from orca._columnar import arrays
+from orca._columnar.survey import POLICIES, Policy
+from orca._inputs.tensors import Part
+from orca.errors import DataError
+
+
+class HeldColumns:
+    """Columns that stay Arrow until a batch of them goes to ``preprocess``."""
+
+    def __init__(self, parts: list[Part]) -> None:
+        self._parts = parts
+        self._batches: list[pa.RecordBatch] = []
+        self._starts = [0]
+        self._bounds = np.zeros(0)
+
+    def append(self, batch: pa.RecordBatch) -> None:
+        """Keep the next rows."""
+        self._batches.append(batch.select([part.column for part in self._parts]))
+        self._starts.append(self._starts[-1] + batch.num_rows)
+
+    def take(self, rows: np.ndarray) -> dict[str, Any]:
+        """Return some rows by column: an array for numeric scalars, and a list for all else."""
+        if len(self._bounds) != len(self._starts):
+            self._bounds = np.array(self._starts)
+        homes = np.searchsorted(self._bounds, rows, side="right") - 1
+        pieces = [
+            self._batches[home].take(rows[homes == home] - self._starts[home])
+            for home in np.unique(homes)
+        ]
+        back = np.argsort(np.argsort(homes, kind="stable"))
+        return {
+            part.column: _present(part, [piece.column(index) for piece in pieces], back)
+            for index, part in enumerate(self._parts)
+        }
+
+
+def _present(part: Part, pieces: list[pa.Array], order: np.ndarray) -> Any:
+    facts = part.facts
+    scalar = facts.dtype is not None and facts.shapes <= {()} and not facts.foreign
+    if scalar and not part.as_objects:
+        dtype = _filled_dtype(part)
+        return np.concatenate([_numbers(part, piece, dtype) for piece in pieces])[order]
+    if part.zone is not None:
+        pieces = [
+            piece.cast(arrays.in_zone(piece.type, part.zone))
+            if arrays.zone_of(piece.type)
+            else piece
+            for piece in pieces
+        ]
+    cells = [cell for piece in pieces for cell in arrays.to_objects(piece)]
+    cells = [cells[index] for index in order]
+    if part.invalid not in POLICIES:
+        cells = [_fill(cell, part.invalid) for cell in cells]
+    return arrays.object_array(cells) if scalar else cells
+
+
+def _filled_dtype(part: Part) -> np.dtype:
+    """Return the column's own dtype if that holds its fill value, and else a wider one."""
+    dtype, fill = part.dtype, part.fill
+    if fill is None or dtype.kind == "f" or not part.facts.has_null:
+        return dtype
+    if not float(fill).is_integer():
+        return np.dtype(np.float64)
+    fits = (
+        fill in (0, 1) if dtype.kind == "b" else np.iinfo(dtype).min <= fill <= np.iinfo(dtype).max
+    )
+    return dtype if fits else np.dtype(np.int64)
+
+
+def _numbers(part: Part, piece: pa.Array, dtype: np.dtype) -> np.ndarray:
+    values = arrays.to_dense(piece, ())
+    if dtype.kind != "f" and pa.types.is_integer(piece.type):
+        whole = arrays.to_whole(piece, ())
+        result = whole.astype(dtype)
+        changed = (result < 0) != (whole < 0)
+        if piece.null_count:
+            result[np.isnan(values)] = part.fill
+    else:
+        result = part.filled(values).astype(dtype)
+        changed = np.zeros(len(piece), bool)
+        if dtype.kind == "f" and arrays.holds_whole(piece.type):
+            for row in np.flatnonzero(np.abs(values.astype(dtype)) >= 2.0**53):
+                changed[row] = int(result[row]) != int(piece[row].as_py())
+    if changed.any():
+        raise DataError(
+            f"Column {part.column!r} holds {piece[changed.argmax()].as_py()}, which would change "
+            f"as {dtype}. Make it a column of 64-bit integers, with a fill value of that type."
+        )
+    return result
+
+
+def _fill(cell: Any, value: Policy) -> Any:
+    if isinstance(cell, list):
+        return [_fill(each, value) for each in cell]
+    if isinstance(cell, np.ndarray):
+        return np.where(np.isnan(cell), value, cell)
+    return value if cell is None or cell != cell else cell

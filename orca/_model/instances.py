@@ -1,0 +1,66 @@
+"""Components that the user gave as instances, and not by their creators."""
+
+import copy
+import functools
+from typing import Any
+
+import torch
+from torch import nn
+
+from orca._cluster import culprits, torch_pickles
+
+# The arguments that may be instances. A model comes first, as the others may refer to it.
+_KINDS = {"model": nn.Module, "loss": nn.Module, "optimizer": torch.optim.Optimizer}
+
+
+def as_list(parts: Any) -> list[Any]:
+    """Return none, one or several components as a list."""
+    return [] if parts is None else list(parts) if isinstance(parts, list | tuple) else [parts]
+
+
+def is_instance(parts: Any, kind: type) -> bool:
+    """Whether an argument is one or several components, as opposed to their creator."""
+    return parts is not None and all(isinstance(each, kind) for each in as_list(parts))
+
+
+def copy_together(parts: dict[str, Any], hollow: bool = False) -> dict[str, Any]:
+    """Return copies of the instances among these arguments, which stay tied to each other.
+
+    A ``hollow`` model has no values for the weights that its state dict would bring.
+    """
+    given = {name: parts[name] for name in _KINDS if is_instance(parts.get(name), _KINDS[name])}
+    modules = [*as_list(given.get("model")), *as_list(given.get("loss"))]
+    attempt = functools.partial(_copy, modules, as_list(given.get("model")) if hollow else [])
+    try:
+        copies: dict[str, Any] = attempt(given)
+    except Exception:
+        reason = "which has no copy. Pass a function that creates it instead."
+        culprits.require(given, attempt, "copied", reason)
+        raise
+    return copies
+
+
+def _copy(modules: list[nn.Module], hollow: list[nn.Module], value: Any) -> Any:
+    memo: dict[int, Any] = {}
+    for module in modules:
+        _prepare(module, memo)
+    for weight in (each for model in hollow for each in model.state_dict(keep_vars=True).values()):
+        if type(weight) is nn.Parameter and not weight.is_sparse and weight.is_contiguous():
+            zeros = weight.new_zeros(()).expand(weight.shape)  # Its own copy is whole again.
+            memo.setdefault(id(weight), nn.Parameter(zeros, weight.requires_grad))
+    return copy.deepcopy(value, memo)
+
+
+def _prepare(module: nn.Module, memo: dict[int, Any]) -> None:
+    """Copy ahead what ``deepcopy`` would refuse or spoil."""
+    if id(module) in memo:
+        return
+    if isinstance(module, torch.jit.ScriptModule):  # Its parameters would no longer be leaves.
+        twin = memo[id(module)] = torch_pickles.loaded_script(torch_pickles.saved_script(module))
+        memo.update(zip(map(id, module.parameters()), twin.parameters(), strict=True))
+        return
+    for each in (*vars(module).values(), *module.buffers(recurse=False)):
+        if torch.is_tensor(each) and not each.is_leaf:  # Such as the weight of weight_norm.
+            memo[id(each)] = each.detach().clone()
+    for child in module.children():
+        _prepare(child, memo)

@@ -1,0 +1,141 @@
+"""Keeps the callbacks' attributes for snapshots, with their ties to the replica."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from orca._columnar import nested
+from orca._log import warn
+from orca._model import checkpoint_file
+from orca._model.drift import checksum
+from orca._model.parts import has_values
+from orca._model.replica import Replica, on_cpu
+from orca.learn.pytorch.callbacks._base import Callback
+
+# For each callback: the name of its class, and some of its attributes.
+Saved = list[tuple[str, dict[str, Any]]]
+# These begin the tuples that stand for one of the replica's objects, and for another's state dict.
+_LIVE, _STATE = "orca.live", "orca.state_dict"
+
+
+class CallbackState:
+    """It saves only what changes, so that resuming keeps new constructor values."""
+
+    def __init__(self, replica: Replica, callbacks: list[Callback]) -> None:
+        """Look at the callbacks before any hook has run."""
+        self._replica, self._callbacks = replica, callbacks
+        self._initial = self._attributes()
+        self._given = [_checksums(each) for each in self._initial]
+
+    def note_start(self) -> None:
+        """Look again after ``before_run``, which also runs when training is resumed."""
+        self._initial = [
+            {key: copy.deepcopy(each) for key, each in own.items() if not _has_arrays(each)}
+            for own in self._attributes()
+        ]
+
+    def _live(self) -> dict[str, Any]:
+        replica, parts = self._replica, self._replica.parts()
+        live: dict[str, Any] = {**parts.layers, **parts.parameters, **parts.buffers}
+        for index, optimizer in enumerate(replica.optimizers):
+            name, groups = f"optimizer{index}", optimizer.param_groups
+            live |= {name: optimizer, f"{name}.groups": groups}
+            live |= {f"{name}.groups.{number}": group for number, group in enumerate(groups)}
+        live |= {f"scheduler{index}": each for index, each in enumerate(replica.schedulers)}
+        others = {"operator": replica.operator, "criterion": replica.criterion}
+        return live | {name: each for name, each in others.items() if each is not None}
+
+    def _attributes(self) -> list[dict[str, Any]]:
+        live = self._live() if self._callbacks else {}
+        names = {id(each): name for name, each in live.items()}
+        homes = {_home(each): name for name, each in live.items() if has_values(each)}
+
+        def mark(value: Any) -> Any:
+            if id(value) in names:
+                return _LIVE, names[id(value)]
+            if has_values(value) and value.numel() and (name := homes.get(_home(value))):
+                return _LIVE, name, tuple(value.shape), value.stride(), value.storage_offset()
+            return None
+
+        def saved(value: Any) -> Any:
+            stateful = hasattr(type(value), "state_dict") and hasattr(value, "load_state_dict")
+            if stateful and id(value) not in names:
+                return _STATE, _replaced(value.state_dict(), mark)
+            return _replaced(value, mark)
+
+        found = ({key: saved(each) for key, each in vars(c).items()} for c in self._callbacks)
+        return [{k: v for k, v in own.items() if checkpoint_file.can_hold(v)} for own in found]
+
+    def state(self) -> Saved:
+        """Return what has changed in each callback."""
+        state = []
+        rows = zip(self._callbacks, self._attributes(), self._initial, self._given, strict=True)
+        for callback, now, initial, given in rows:
+            sums = _checksums({key: each for key, each in now.items() if key in given})
+            same = {key for key in sums if sums[key] == given[key]}
+            same |= {
+                k for k in now if k in initial and not _has_arrays(now[k]) and now[k] == initial[k]
+            }
+            changed = {key: each for key, each in now.items() if key not in same}
+            state.append((type(callback).__name__, on_cpu({"values": changed})["values"]))
+        return state
+
+    def restore(self, state: Saved) -> None:
+        """Give each callback what was saved of one of its class."""
+        saved, live = list(state), self._live()
+
+        def unmark(value: Any) -> Any:
+            if not _is_marked(value, _LIVE) or value[1] not in live:
+                return None
+            return live[value[1]].detach().as_strided(*value[2:]) if value[2:] else live[value[1]]
+
+        for callback in self._callbacks:
+            names, name = [each for each, _ in saved], type(callback).__name__
+            for key, value in saved.pop(names.index(name))[1].items() if name in names else ():
+                own, value = vars(callback).get(key), _replaced(value, unmark)
+                if not _is_marked(value, _STATE):
+                    vars(callback)[key] = value
+                elif hasattr(own, "load_state_dict"):
+                    own.load_state_dict(value[1])  # type: ignore[union-attr]
+                else:
+                    warn(f"{name}.{key} starts afresh. To have it restored, make it in before_run.")
+
+
+def _home(tensor: torch.Tensor) -> tuple[int, torch.dtype]:
+    return tensor.untyped_storage().data_ptr(), tensor.dtype
+
+
+def _is_marked(value: Any, mark: str) -> bool:
+    return type(value) is tuple and len(value) > 1 and type(value[0]) is str and value[0] == mark
+
+
+def _has_arrays(value: Any) -> bool:
+    return any(isinstance(leaf, torch.Tensor | np.ndarray) for leaf in nested.leaves(value))
+
+
+def _checksums(attributes: dict[str, Any]) -> dict[str, list[object]]:
+    """Return what shows a change in each state dict, which may be a whole model's."""
+    return {
+        key: [checksum(leaf) if has_values(leaf) else repr(leaf) for leaf in nested.leaves(each)]
+        for key, each in attributes.items()
+        if _is_marked(each, _STATE)
+    }
+
+
+def _replaced(value: Any, replace: Callable[[Any], Any], within: tuple[int, ...] = ()) -> Any:
+    """Return nested values with some parts replaced, keys too, and all else as it is."""
+    if (replacement := replace(value)) is not None:
+        return replacement
+    if id(value) in within or not isinstance(value, dict | list | tuple | set):
+        return value
+    inside = (*within, id(value))
+    before = [x for pair in value.items() for x in pair] if isinstance(value, dict) else list(value)
+    after = [_replaced(each, replace, inside) for each in before]
+    if all(new is old for new, old in zip(after, before, strict=True)):
+        return value
+    if isinstance(value, dict):
+        return dict(zip(after[::2], after[1::2], strict=True))
+    return type(value)(*after) if hasattr(value, "_fields") else type(value)(after)

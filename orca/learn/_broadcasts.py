@@ -1,0 +1,64 @@
+"""Watches one call of a user's loss or metric for rows that meet other rows by broadcasting."""
+
+import itertools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from orca._columnar import nested
+from orca._log import warn
+
+
+class _Watch(TorchFunctionMode):
+    """Follows what is computed from a batch. It changes no result."""
+
+    def __init__(self, batch: Any, rows: int) -> None:
+        super().__init__()
+        self._rows = rows
+        self._of_batch: weakref.WeakValueDictionary[int, torch.Tensor] = (
+            weakref.WeakValueDictionary()
+        )
+        self._follow(batch)
+        self.shapes: list[tuple[int, ...]] = []
+
+    def _follow(self, values: Any) -> None:
+        self._of_batch.update({id(t): t for t in nested.leaves(values) if torch.is_tensor(t)})
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if not torch.compiler.is_compiling():
+            given = [each for each in nested.leaves([args, kwargs]) if id(each) in self._of_batch]
+            self._follow(result if given else ())
+            reduces = getattr(func, "__name__", "").endswith(("_loss", "kl_div"))
+            for first, second in itertools.combinations(given[:3], 2):
+                shape = self._spread(first.shape, second.shape)
+                if shape and (reduces or getattr(result, "shape", None) == shape):
+                    self.shapes = self.shapes or [tuple(first.shape), tuple(second.shape), shape]
+        return result
+
+    def _spread(self, first: torch.Size, second: torch.Size) -> tuple[int, ...] | None:
+        """Return the shape in which each row of one would meet every row of the other."""
+        short, long = sorted((first, second), key=len)
+        extra = len(long) - len(short)
+        if not (extra and short[:1] == long[:1] == (self._rows,) and long[extra] == 1):
+            return None
+        return (*long[:extra], *map(max, long[extra:], short))
+
+
+def watched(name: str, function: Callable[..., Any], arguments: Any, rows: int) -> Any:
+    """Return ``function(*arguments)``, and warn if it spreads each row over all the others."""
+    with _Watch(arguments, rows) as watch:
+        result = function(*arguments)
+    if watch.shapes:
+        first, second, both = watch.shapes
+        warn(
+            f"{name} broadcasts shape {first} against {second}, which gives {both}: each row is "
+            "compared with every other. Unless it is pairwise on purpose, give both one shape, "
+            "as with output.squeeze(1)."
+        )
+    return result

@@ -1,0 +1,225 @@
+"""How the built-in metrics read scores and labels, whatever their layout."""
+
+import math
+from typing import Any
+
+import torch
+from torch import nn
+
+from orca._log import warn
+from orca.errors import DataError
+from orca.learn import _losses
+from orca.learn._metric_base import Metric
+
+Pair = tuple[torch.Tensor, torch.Tensor]
+Totals = dict[str, Any]
+# Torch's losses have the classes second, and models of sequences have them last.
+_AXES = (1, -1)
+
+
+class OnTensors(Metric):
+    """A metric of one output and one label."""
+
+    _takes_doubles = True
+
+    def _tensors(self, output: Any, target: Any) -> Pair:
+        target = _losses.side_by_side(target, torch.float64)
+        if not (torch.is_tensor(output) and torch.is_tensor(target)):
+            raise TypeError(
+                f"{self._name} needs one output and one label, and got a {type(output).__name__} "
+                f"and a {type(target).__name__}. Use a function f(output, target) as the metric."
+            )
+        return _losses.with_batch_axis(output, target).detach().double(), target.detach()
+
+    def _alike(self, output: Any, target: Any) -> Pair:
+        output, target = self._tensors(output, target)
+        if (target := _losses.aligned(output, target)).shape != output.shape:
+            raise self._mismatch(output, target)
+        return output, target.double()
+
+    def _mismatch(self, output: torch.Tensor, target: torch.Tensor) -> DataError:
+        return DataError(
+            f"{self._name} cannot compare an output of shape {tuple(output.shape)} with labels of "
+            f"shape {tuple(target.shape)}. Choose the metric that suits these labels."
+        )
+
+
+class Classifier(OnTensors):
+    """Counts each batch for every axis that could hold the classes, and decides at the end."""
+
+    higher_is_better = True
+    # What the loss tells: that each score stands alone, that the classes are second, and how many
+    # there are if it makes the scores itself.
+    _independent = _classes_second = False
+    _own_classes: int | None = None
+
+    def __init__(self, from_logits: bool | None = None, threshold: float = 0.5) -> None:
+        """Say whether the model gives logits (None follows the loss), and where 1 begins."""
+        super().__init__()
+        if not 0 <= threshold <= 1:
+            raise ValueError(f"threshold is a probability from 0 to 1, not {threshold}.")
+        self.from_logits = from_logits
+        self.threshold = threshold
+        self._ignored: int | None = None
+
+    def _follow(self, loss: Any) -> None:
+        if self.from_logits is None:
+            self.from_logits = _losses.takes_logits(loss)
+        self._ignored = _losses.ignored_class(loss)
+        self._independent = isinstance(loss, _losses.INDEPENDENT)
+        self._classes_second = _losses.label_kind(loss) == "index"
+        if isinstance(loss, (*_losses.WITH_HEAD, nn.AdaptiveLogSoftmaxWithLoss)):
+            self._own_classes = vars(loss).get("num_classes") or vars(loss)["n_classes"]
+
+    def _count(self, scores: torch.Tensor, labels: torch.Tensor) -> Totals:
+        """Return the totals of what ``_arranged`` gives."""
+        raise NotImplementedError
+
+    def _value(self, totals: Totals) -> float:
+        return float(totals["sum"]) / totals["count"]
+
+    def _measure(self, output: Any, target: Any) -> dict[Any, Any]:
+        scores, labels = self._tensors(output, target)
+        scores = scores.reshape(-1, 1) if scores.ndim < 2 else scores
+        if self._own_classes not in (None, scores.shape[1]):
+            raise DataError(
+                f"{self._name} needs a score for each class, but the model gives features, from "
+                "which the loss makes the scores. Have forward_batch return those as the output."
+            )
+        if scores.ndim == 2:
+            counted = self._counted(scores, labels, 1)
+            return {(axis, key): each for axis in _AXES for key, each in counted.items()}
+        totals: dict[Any, Any] = {"deep": 1}
+        for axis in _AXES:
+            try:
+                totals |= {(axis, k): v for k, v in self._counted(scores, labels, axis).items()}
+            except DataError as error:
+                totals[axis] = [str(error)]
+        if all(axis in totals or axis in self._totals for axis in _AXES):
+            reasons = [totals[axis][0] for axis in _AXES if axis in totals]
+            raise DataError(min(reasons, key=lambda reason: "cannot compare" in reason))
+        return totals
+
+    def _counted(self, scores: torch.Tensor, labels: torch.Tensor, axis: int) -> Totals:
+        scores, labels = self._arranged(scores, labels, axis)
+        counts = {"rows": len(scores), "nan": scores.isnan().sum()}
+        return counts | self._count(scores, labels)
+
+    def compute(self) -> float:
+        """Return the metric of the batches so far: NaN if they had no rows, or a NaN score."""
+        axes = [axis for axis in _AXES if axis not in self._totals]
+        if not axes:
+            raise DataError(self._totals[_AXES[0]][0])
+        first, *others = map(self._along, axes if "deep" in self._totals else axes[:1])
+        if others and first != others[0] and not (math.isnan(first) or self._classes_second):
+            warn(
+                f"{self._name} cannot tell whether the classes are on the output's second axis or "
+                "its last, and takes the second. If they are last, have forward_batch return the "
+                "output as (rows, classes), with the labels to match."
+            )
+        return first
+
+    def _along(self, axis: int) -> float:
+        keyed = (each for each in self._totals.items() if isinstance(each[0], tuple))
+        totals = {key[1]: each for key, each in keyed if key[0] == axis}
+        return self._value(totals) if totals.get("rows") and not totals["nan"] else math.nan
+
+    def _arranged(self, scores: torch.Tensor, labels: torch.Tensor, axis: int) -> Pair:
+        """Return scores as ``(N, classes)`` or ``(N, 1)``, and labels as ``(N,)`` indices."""
+        moved = scores.movedim(axis, -1)
+        classes = moved.shape[-1]
+        if labels.shape == scores.shape and classes > 1:
+            hot = labels.movedim(axis, -1).reshape(-1, classes).double()
+            labels = self._only_class(hot, lenient=scores.ndim == 2 and not self._independent)
+        elif _losses.without_unit_axes(labels.shape) != _losses.without_unit_axes(moved.shape[:-1]):
+            raise self._mismatch(scores, labels)
+        scores, labels = moved.reshape(-1, classes), labels.reshape(-1)
+        if self._ignored is not None:
+            counted = labels.double() != self._ignored
+            scores, labels = scores[counted], labels[counted]
+        self._check_range(labels, max(classes, 2))
+        return scores, labels.long()
+
+    def _only_class(self, hot: torch.Tensor, lenient: bool) -> torch.Tensor:
+        """Return the class of one-hot or soft labels. If ``lenient``, they need not add up to 1."""
+        clear = ((hot.sum(1) - 1).abs() < 0.02) & (hot.amin(1) >= 0)
+        if lenient:
+            clear |= (hot == hot.amax(1, keepdim=True)).sum(1) == 1
+        if not clear.all():
+            raise DataError(
+                f"{self._name} needs one class a row, but found the labels "
+                f"{hot[~clear][0, :12].tolist()}. For several labels a row, use BinaryAccuracy or "
+                "one of torchmetrics' multilabel metrics."
+            )
+        return hot.argmax(1)
+
+    def _check_range(self, labels: torch.Tensor, classes: int) -> None:
+        wrong = labels[(labels < 0) | (labels.double() >= classes) | (labels != labels.long())]
+        if len(wrong):
+            raise DataError(
+                f"{self._name} found the label {wrong[0].item()}, but the classes are 0 to "
+                f"{classes - 1}. Number the labels from 0."
+            )
+
+    def _check_probabilities(self, values: torch.Tensor, what: str, remedy: str) -> None:
+        if len(wrong := values[(values < -1e-6) | (values > 1.01)]):
+            raise DataError(
+                f"{self._name} takes the {what} for probabilities, but found "
+                f"{wrong[0].item():.6g}. {remedy}"
+            )
+
+    def _has_logits(self) -> bool:
+        if self.from_logits is None:
+            raise ValueError(
+                f"{self._name} cannot tell from the loss whether the model gives logits or "
+                f"probabilities. Write {self._name}(from_logits=True) or from_logits=False."
+            )
+        return self.from_logits
+
+    def _probabilities(self, scores: torch.Tensor) -> torch.Tensor:
+        if not self._has_logits():
+            return scores
+        return scores.sigmoid() if scores.shape[1] == 1 or self._independent else scores.softmax(1)
+
+    def _log_probabilities(self, scores: torch.Tensor) -> torch.Tensor:
+        if self._has_logits():
+            return scores.log_softmax(1)
+        self._check_probabilities(scores, "scores", "If they are logits, pass from_logits=True.")
+        return scores.clamp_min(torch.finfo(torch.float32).eps).log()
+
+    def _decide(self, scores: torch.Tensor) -> torch.Tensor:
+        if scores.shape[1] > 2 and self.threshold != 0.5:
+            raise ValueError(f"{self._name}'s threshold needs one or two scores a row.")
+        if scores.shape[1] > 1 and self.threshold == 0.5:
+            return scores.argmax(1)
+        return (self._probabilities(scores)[:, -1] > self.threshold).long()
+
+
+class OnElements(Classifier):
+    """Each score is a yes or a no by itself."""
+
+    def _tensors(self, output: Any, target: Any) -> Pair:
+        scores, labels = super()._tensors(output, target)
+        if _losses.aligned(scores, labels).shape != scores.shape:
+            raise self._mismatch(scores, labels)
+        return scores.reshape(-1, 1), labels.double().reshape(-1, 1)
+
+    def _arranged(self, scores: torch.Tensor, labels: torch.Tensor, axis: int) -> Pair:
+        return scores, labels
+
+
+class OnDistributions(Classifier):
+    """The labels are one-hot, or probabilities of the classes."""
+
+    higher_is_better = False
+
+    def _arranged(self, scores: torch.Tensor, labels: torch.Tensor, axis: int) -> Pair:
+        labels, classes = _losses.aligned(scores, labels).double(), scores.shape[axis]
+        if labels.shape != scores.shape or classes == 1:
+            raise self._mismatch(scores, labels)
+        flat, wanted = (each.movedim(axis, -1).reshape(-1, classes) for each in (scores, labels))
+        self._check_probabilities(wanted, "labels", "Make them one-hot, or add up to 1.")
+        sums = wanted.sum(1)
+        if scores.ndim > 2 and not (((sums - 1).abs() < 0.02) | (sums == 0)).all():
+            raise DataError(f"{self._name} needs labels that add up to 1 over the classes.")
+        return flat, wanted
