@@ -1,6 +1,8 @@
 """Batches from a data creator: a dataset that orca splits, or an iterable that the user did."""
 
+import inspect
 import itertools
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -29,6 +31,24 @@ _KEPT_OPTIONS = (
 
 class NothingCreatedError(TypeError):
     """A data creator returned None."""
+
+
+def _takes_size(creator: Any) -> bool:
+    """Whether a creator's second parameter is for the batch size, which a default may deny."""
+    signature = Signature.of(creator)
+    if len(signature.required) >= 2 or len(signature.positional) < 2:
+        return signature.accepts(2)
+    name = signature.positional[1]
+    default = inspect.signature(creator).parameters[name].default
+    if re.search("batch|^bs|^b$|^size$|^_$", name.lower()):
+        return True
+    if default is not None and type(default) is not int:
+        return False
+    warn(
+        f"The data creator's parameter {name!r} is given the batch size, in the place of its "
+        "default. If it is that, call it batch_size. If not, make it keyword-only."
+    )
+    return True
 
 
 class Made:
@@ -67,7 +87,7 @@ class Made:
     @classmethod
     def by(cls, creator: Any, config: dict[str, Any], rank: Rank, intake: Intake) -> "Made":
         """Call a data creator."""
-        sized = Signature.of(creator).accepts(2)
+        sized = _takes_size(creator)
 
         def create(round_: int) -> Any:
             # The same on all ranks, so that a random split or sample in it gives one dataset.

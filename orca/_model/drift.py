@@ -24,8 +24,9 @@ _PASSING = ("forward", "_initialize_hook", "_load_hook")
 
 def checksum(tensor: torch.Tensor) -> int:
     """Return a number that changes whenever a tensor's values do."""
-    flat = tensor.detach().resolve_conj().cpu().reshape(-1).contiguous()
-    return zlib.crc32(flat.view(torch.uint8).numpy().data if len(flat) else b"")
+    flat = tensor.detach().resolve_conj().cpu().reshape(-1)
+    flat = flat if flat.stride() == (1,) else flat.new_empty(len(flat)).copy_(flat)
+    return zlib.crc32(flat.view(torch.uint8).numpy().data)
 
 
 class Drift:

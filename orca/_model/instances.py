@@ -45,7 +45,8 @@ def _copy(modules: list[nn.Module], hollow: list[nn.Module], value: Any) -> Any:
     for module in modules:
         _prepare(module, memo)
     for weight in (each for model in hollow for each in model.state_dict(keep_vars=True).values()):
-        if type(weight) is nn.Parameter and not weight.is_sparse and weight.is_contiguous():
+        plain = type(weight) is nn.Parameter and not weight.is_sparse and weight.is_contiguous()
+        if plain and weight.numel() > 1:
             zeros = weight.new_zeros(()).expand(weight.shape)  # Its own copy is whole again.
             memo.setdefault(id(weight), nn.Parameter(zeros, weight.requires_grad))
     return copy.deepcopy(value, memo)
@@ -60,7 +61,9 @@ def _prepare(module: nn.Module, memo: dict[int, Any]) -> None:
         memo.update(zip(map(id, module.parameters()), twin.parameters(), strict=True))
         return
     for each in (*vars(module).values(), *module.buffers(recurse=False)):
-        if torch.is_tensor(each) and not each.is_leaf:  # Such as the weight of weight_norm.
+        if isinstance(each, nn.parameter.UninitializedBuffer):
+            memo[id(each)] = type(each)(device=each.device, dtype=each.dtype)
+        elif torch.is_tensor(each) and not each.is_leaf:  # Such as the weight of weight_norm.
             memo[id(each)] = each.detach().clone()
     for child in module.children():
         _prepare(child, memo)

@@ -6,7 +6,7 @@ import hmac
 import queue
 import struct
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
@@ -129,9 +129,10 @@ class DataPort(flight.FlightServerBase):
         raise flight.FlightCancelledError("The call is over.")
 
 
-@functools.lru_cache(maxsize=32)
-def _client(address: str) -> flight.FlightClient:
-    return flight.FlightClient(address, generic_options=_CLIENT_OPTIONS)
+@functools.lru_cache(maxsize=1)  # Each client has a thread, which must go with its group.
+def _clients(group: tuple[str, ...]) -> Callable[[str], flight.FlightClient]:
+    connect = functools.partial(flight.FlightClient, generic_options=_CLIENT_OPTIONS)
+    return functools.lru_cache(maxsize=32)(connect)
 
 
 @contextlib.contextmanager
@@ -141,7 +142,7 @@ def _reaching(address: str) -> Iterator[None]:
     except flight.FlightServerError as error:
         raise UnreachableError(str(error).partition(". Detail")[0]) from None
     except (flight.FlightError, OSError, pa.ArrowException) as error:
-        _client.cache_clear()  # A client that has failed refuses for a while.
+        _clients.cache_clear()  # A client that has failed refuses for a while.
         raise UnreachableError(
             f"A Spark task cannot reach the worker at {address} ({str(error)[:200]}). If the "
             "network does not allow that, pass staging_dir to init_orca_context: a folder or URL "
@@ -175,6 +176,9 @@ class FlightRoute:
         """How many workers there are."""
         return len(self.addresses)
 
+    def _client(self, address: str) -> flight.FlightClient:
+        return _clients(tuple(self.addresses))(address)
+
     def _options(self, timeout: float | None = None) -> flight.FlightCallOptions:
         headers = [(_HEADER.encode(), self.token.encode())]
         return flight.FlightCallOptions(headers=headers, timeout=timeout)
@@ -183,14 +187,14 @@ class FlightRoute:
         """Raise UnreachableError unless a worker can be reached."""
         address = self.addresses[rank]
         with _reaching(address):
-            _client(address).list_actions(self._options(_CONNECT_SECONDS))
+            self._client(address).list_actions(self._options(_CONNECT_SECONDS))
 
     def stream(self, rank: int, origin: Origin, number: int, schema: pa.Schema) -> _FlightStream:
         """Open a stream to a worker's store."""
         address = self.addresses[rank]
         descriptor = flight.FlightDescriptor.for_command(_ORIGIN.pack(*origin))
         with _reaching(address):
-            writer, _ = _client(address).do_put(descriptor, schema, self._options())
+            writer, _ = self._client(address).do_put(descriptor, schema, self._options())
         return _FlightStream(address, writer)
 
     def ask(self, rank: int, batch: pa.RecordBatch) -> pa.RecordBatch:
@@ -198,7 +202,7 @@ class FlightRoute:
         address = self.addresses[rank]
         descriptor = flight.FlightDescriptor.for_command(b"ask")
         with _reaching(address):
-            writer, reader = _client(address).do_exchange(descriptor, self._options())
+            writer, reader = self._client(address).do_exchange(descriptor, self._options())
             with writer:
                 writer.begin(batch.schema)
                 writer.write_batch(batch)

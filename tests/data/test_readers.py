@@ -7,6 +7,8 @@ import zipfile
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from pandas.testing import assert_frame_equal
 
@@ -215,3 +217,18 @@ def test_a_url_that_only_spark_can_open(spark, tmp_path):
     hadoop.set("fs.viewfs.mounttable.test.link./data", tmp_path.as_uri())
     assert_frame_equal(read_csv("viewfs://test/data/text").concat_to_pdf(), TABLE)
     assert len(read_parquet("viewfs://test/data/f.parquet")) == 3
+
+
+def test_large_integers_beside_gaps_are_read_whole(without_spark, tmp_path):
+    large = 2**60 + 1
+    pq.write_table(pa.table({"id": [large, None], "n": [1, None]}), tmp_path / "p")
+    records = [{"id": large, "n": 1}, {"id": None, "n": None}]
+    frames = [
+        read_csv(write(tmp_path / "c", f"id,n,t\n{large},1,a\n,,b\n")),
+        read_json(write(tmp_path / "a", json.dumps(records))),
+        read_json(write(tmp_path / "l", "\n".join(map(json.dumps, records)))),
+        read_parquet(tmp_path / "p"),
+    ]
+    for frame in (each.concat_to_pdf() for each in frames):
+        assert frame["id"].tolist()[0] == large and frame["id"].isna()[1]
+        assert frame["n"].dtype == float

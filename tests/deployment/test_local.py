@@ -131,3 +131,24 @@ def test_the_notebook_under_a_real_kernel_with_its_cell_run_again(tmp_path):
     assert ["application/vnd.jupyter.widget-view+json" in each.data for each in training] == [True]
     assert ["image/png" in each.data for each in plot] == [True]
     assert "prediction" in scores[0].text
+
+
+WITHOUT_FILENO = """
+import contextlib
+from tests.support import *
+
+class Console:
+    def write(self, text):
+        return len(text)
+
+    def flush(self):
+        pass
+
+with contextlib.redirect_stdout(Console()), contextlib.redirect_stderr(Console()):
+    losses = [make().evaluate(regression(9))["val_loss"] for make in (on_ray, estimator)]
+print(losses[0] == losses[1])
+"""
+
+
+def test_ray_starts_where_the_console_is_no_file(tmp_path):
+    assert run_program(tmp_path, WITHOUT_FILENO).stdout == "True\n"

@@ -81,6 +81,14 @@ def test_rays_tensors_of_varying_shape_become_lists(shapes):
     assert arrays.whole(column).to_pylist() == [cell.tolist() for cell in cells]
 
 
+@pytest.mark.cluster
+def test_rays_tensors_of_booleans_become_lists():
+    from ray.data.extensions import ArrowTensorArray
+
+    x = np.arange(20).reshape(10, 2) % 3 == 0
+    assert arrays.whole(ArrowTensorArray.from_numpy(x)[2:]).to_pylist() == x[2:].tolist()
+
+
 class Notes(TrainingOperator):
     def setup(self, config):
         self.epochs = []

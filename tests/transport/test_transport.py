@@ -1,6 +1,7 @@
 import os
 import resource
 import signal
+import weakref
 
 import numpy as np
 import pyarrow as pa
@@ -118,3 +119,13 @@ def test_an_unreachable_worker_names_staging_dir():
         route = FlightRoute([gone.address], "token")
     with pytest.raises(UnreachableError, match="staging_dir"):
         route.check(0)
+
+
+def test_a_task_keeps_no_client_and_so_no_thread_for_an_earlier_group(port):
+    port.open("token", RowStore(1000))
+    first = FlightRoute([port.address], "token")
+    first.check(0)
+    client = weakref.ref(first._client(port.address))
+    assert client() is not None
+    FlightRoute([port.address] * 2, "token").check(1)
+    assert client() is None

@@ -1,0 +1,101 @@
+"""Files, memory and work do not grow from call to call, or faster than the data."""
+
+import gc
+import os
+import pickle
+import tracemalloc
+from unittest import mock
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import torch
+from torch import nn
+
+from orca._backends.local.backend import LocalProcesses
+from orca._cluster import shipping
+from orca._inputs.tensors import Part
+from orca._model import checkpoint_file
+from orca._sources import sources
+from orca.learn.pytorch import Estimator
+from tests.support import as_spark, assert_same_weights, estimator, regression, wait_until
+
+DATA = regression(8)
+
+
+def large(config=None):
+    return nn.Sequential(nn.Linear(4, 1200), nn.Linear(1200, 1200), nn.Linear(1200, 1))  # 5.8 MB
+
+
+def test_model_dir_keeps_three_files_over_all_calls_and_leaves_other_runs_alone(tmp_path):
+    estimator(model_dir=tmp_path).fit(DATA)
+    est = estimator(model_dir=tmp_path)
+    for _ in range(5):
+        est.fit(DATA)
+    assert sorted(os.listdir(tmp_path)) == [f"checkpoint-00000{n}.ckpt" for n in (1, 4, 5, 6)]
+
+
+def test_a_late_checkpoint_pickles_no_more_epochs_than_an_early_one(tmp_path, monkeypatch):
+    monkeypatch.setattr(checkpoint_file, "_BLOCK_EPOCHS", 4)
+    history = estimator(model_dir=tmp_path).fit(DATA, 18)
+    assert len(torch.load(Estimator.latest_checkpoint(tmp_path))["history"]) == 2
+    assert estimator(model_dir=tmp_path).fit(DATA, 19, resume=True)[:18] == history
+
+
+def test_the_work_on_a_wide_frame_grows_with_its_columns():
+    def reads(count):
+        table = pd.DataFrame(np.ones((1500, count)))
+        with mock.patch.object(Part, "read", autospec=True, side_effect=Part.read) as read:
+            estimator(model=nn.Linear(count, 1)).predict(table, 500, table.columns)
+        return read.call_count
+
+    assert reads(900) == 3 * reads(300)
+
+
+def test_a_model_instance_travels_once():
+    est = estimator(2, model=large(), optimizer=None)
+    size, before = len(pickle.dumps(large())), est.get_model()
+    assert len(shipping.pack(est._driver.state.bundle())) < 1.2 * size
+    sent, send = [], LocalProcesses.send
+
+    def counted(self, job, hands):
+        sent.append(len(shipping.dumps(job)))
+        send(self, job, hands)
+
+    with mock.patch.object(LocalProcesses, "send", counted):
+        est.evaluate(DATA)
+    assert size * 0.9 < sum(sent) < 1.2 * size
+    assert_same_weights(est.get_model(), before, tolerance=0)
+
+
+def test_the_driver_never_holds_a_second_copy_of_its_arrays(monkeypatch):
+    data, est, peak = regression(2_000_000), estimator(2), [0]
+    size, send = sum(each.nbytes for each in data.values()), LocalProcesses.send
+    expected = est.evaluate(data, 100_000)
+
+    def watched(self, job, hands):
+        peak[0] = max(peak[0], pa.total_allocated_bytes() - before)
+        send(self, job, hands)
+
+    monkeypatch.setattr(sources, "_ROUND_BYTES", 1 << 20)
+    monkeypatch.setattr(LocalProcesses, "send", watched)
+    before = pa.total_allocated_bytes()
+    tracemalloc.start()
+    try:
+        assert est.evaluate(data, 100_000) == expected
+        assert peak[0] + tracemalloc.get_traced_memory()[1] < size * 0.9
+    finally:
+        tracemalloc.stop()
+
+
+def test_predict_leaves_no_trail_of_models_on_the_drivers_disk(spark):
+    def used():
+        return sum(each.stat().st_size for each in os.scandir(spark.sparkContext._temp_dir))
+
+    df, est, before = as_spark(spark, DATA, [8]), estimator(model=large, max_grad_norm=1e-3), used()
+    for _ in range(8):
+        est.fit(DATA)
+        for _ in range(2):
+            est.predict(df, feature_cols="x").uncache()
+    gc.collect()
+    assert wait_until(lambda: used() - before < 5 * 5.8e6, 20)
