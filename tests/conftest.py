@@ -49,7 +49,8 @@ def ray_cluster(spark):
 @pytest.fixture(scope="session", autouse=True)
 def warm_nursery():
     """Local workers come from one nursery, which has imported what the test files import."""
-    imports = "import pandas, pytest, orca.learn.pytorch.estimator, orca.learn.metrics\nmain("
+    others = "hypothesis, pandas, pytest, scipy.stats, sklearn.metrics, torchmetrics"
+    imports = f"import {others}, orca.learn.pytorch.estimator, orca.learn.metrics\nmain("
     with mock.patch.multiple(
         local, _WARM_SECONDS=3600, _PROGRAM=local._PROGRAM.replace("main(", imports)
     ):

@@ -76,7 +76,7 @@ class Classifier(OnTensors):
         raise NotImplementedError
 
     def _value(self, totals: Totals) -> float:
-        return float(totals["sum"]) / totals["count"]
+        return float(totals["sum"]) / totals["count"] if totals["count"] else math.nan
 
     def _measure(self, output: Any, target: Any) -> dict[Any, Any]:
         scores, labels = self._tensors(output, target)
@@ -87,8 +87,7 @@ class Classifier(OnTensors):
                 "which the loss makes the scores. Have forward_batch return those as the output."
             )
         if scores.ndim == 2:
-            counted = self._counted(scores, labels, 1)
-            return {(axis, key): each for axis in _AXES for key, each in counted.items()}
+            return self._counted(scores, labels, 1)
         totals: dict[Any, Any] = {"deep": 1}
         for axis in _AXES:
             try:
@@ -102,8 +101,7 @@ class Classifier(OnTensors):
 
     def _counted(self, scores: torch.Tensor, labels: torch.Tensor, axis: int) -> Totals:
         scores, labels = self._arranged(scores, labels, axis)
-        counts = {"rows": len(scores), "nan": scores.isnan().sum()}
-        return counts | self._count(scores, labels)
+        return {"nan": scores.isnan().sum(), **self._count(scores, labels)}
 
     def compute(self) -> float:
         """Return the metric of the batches so far: NaN if they had no rows, or a NaN score."""
@@ -120,9 +118,13 @@ class Classifier(OnTensors):
         return first
 
     def _along(self, axis: int) -> float:
-        keyed = (each for each in self._totals.items() if isinstance(each[0], tuple))
-        totals = {key[1]: each for key, each in keyed if key[0] == axis}
-        return self._value(totals) if totals.get("rows") and not totals["nan"] else math.nan
+        totals: Totals = {}
+        for key, each in self._totals.items():
+            # What was counted without a choice of axis holds for both.
+            own, name = key if isinstance(key, tuple) else (axis, key)
+            if own == axis and name not in ("deep", *_AXES):
+                totals[name] = totals[name] + each if name in totals else each
+        return self._value(totals) if totals and not totals.get("nan") else math.nan
 
     def _arranged(self, scores: torch.Tensor, labels: torch.Tensor, axis: int) -> Pair:
         """Return scores as ``(N, classes)`` or ``(N, 1)``, and labels as ``(N,)`` indices."""

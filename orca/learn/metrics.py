@@ -149,6 +149,8 @@ class _FromCounts(_Classifier):
     def _value(self, totals: _Totals) -> float:
         """Return the value for class 1 of two, or the mean over the classes that occur."""
         right, chosen, actual = (totals[key].double() for key in ("right", "chosen", "actual"))
+        if not actual.any():
+            return float("nan")
         by_class = (right / self._denominator(chosen, actual)).nan_to_num(0.0)
         return float(by_class[1] if len(right) == 2 else by_class[chosen + actual > 0].mean())
 
