@@ -78,14 +78,14 @@ class Objective:
         return loss.mean() if loss.ndim else loss
 
     def _custom(self, arguments: tuple[Any, ...]) -> Any:
-        if self.untried and self.rows > 1:
+        if self.untried and self.rows:
             self.untried = False
             if trial.is_no_mean(self.criterion, arguments, self.rows):
                 warn(
                     "The loss is not a mean over rows: that of a batch differs from the mean over "
-                    "its parts. Each worker sees only its own rows, so the result depends on the "
-                    "number of workers. Unless it couples rows on purpose, return a mean, or pass "
-                    "one of torch's losses, which may be summed or weighted."
+                    "its parts. It sees one batch at a time, so the result depends on the number "
+                    "of workers and on accumulate_steps. Unless it couples rows on purpose, return "
+                    "a mean, or pass one of torch's losses, which may be summed or weighted."
                 )
         if self._unwatched and self.rows > 1:
             self._unwatched = False

@@ -54,6 +54,10 @@ def _differs(loss: Callable[..., Any], arguments: Any, rows: int) -> bool:
     def by_row(leaf: Any) -> bool:
         return torch.is_tensor(leaf) and leaf.shape[:1] == (rows,)
 
+    if rows == 1:  # A sum shows only over two rows.
+        arguments = nested.apply(lambda t: torch.cat([t, t]) if by_row(t) else t, arguments)
+        rows = 2
+
     def of(start: int, stop: int) -> float:
         part = nested.apply(lambda t: t[start:stop].clone() if by_row(t) else t, arguments)
         return float(loss(*part).mean())

@@ -92,7 +92,8 @@ class Loop:
         self._hooks.fire("before_run")
         self._snapshots.begin(self._resumed)
         self._checks = Checks(replica)
-        replica.objective.untried = replica.world_size > 1 and replica.rank == 0
+        batches_a_step = replica.world_size * replica.settings.accumulate_steps
+        replica.objective.untried = batches_a_step > 1 and replica.rank == 0
         if self._resumed is not None:
             self._runner.stop = self._stopped = self._resumed["resume"]["stopped"]
 
