@@ -11,6 +11,7 @@ import pkgutil
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from orca._cluster import environment
@@ -98,6 +99,19 @@ def collect_garbage(session: SparkSession) -> None:
     """Have the driver's JVM free the broadcasts that nothing uses."""
     jvm: Any = session._jvm
     jvm.System.gc()
+
+
+def file_remover(session: SparkSession, broadcast: Any) -> Callable[[], bool]:
+    """Return what removes a broadcast's file, and says so, once the JVM has freed the broadcast."""
+    jvm: Any = session._jvm
+    reference, path = jvm.java.lang.ref.WeakReference(broadcast._jbroadcast), Path(broadcast._path)
+
+    def remove() -> bool:
+        if unused := reference.get() is None:
+            path.unlink(missing_ok=True)
+        return unused
+
+    return remove
 
 
 def is_running(context: SparkContext) -> bool:

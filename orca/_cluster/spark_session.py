@@ -75,6 +75,12 @@ def live_session() -> SparkSession | None:
     return None if context is None else sql.SparkSession(context)
 
 
+def time_zone(session: SparkSession | None) -> str | None:
+    """Return a session's time zone, or else that of the one that runs, if any does."""
+    session = session or live_session()
+    return None if session is None else session.conf.get("spark.sql.session.timeZone")
+
+
 def is_submitted() -> bool:
     """Whether spark-submit launched this program, and so has a JVM waiting for it."""
     return "PYSPARK_GATEWAY_PORT" in os.environ

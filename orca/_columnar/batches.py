@@ -115,3 +115,17 @@ def _retyped(array: pa.Array, kind: pa.DataType) -> pa.Array:
         values = _retyped(array.values, kind.value_type)
         return pa.ListArray.from_arrays(array.offsets, values, type=kind)
     return array if array.type == kind else array.cast(kind)
+
+
+def gathered(batches: Iterable[pa.RecordBatch], size: int) -> Iterator[pa.RecordBatch]:
+    """Yield the same rows in batches of about ``size`` bytes, for work with a cost a column."""
+    run: list[pa.RecordBatch] = []
+    held = 0
+    for batch in batches:
+        if run and (held >= size or not batch.schema.equals(run[0].schema, check_metadata=True)):
+            yield concatenate(run)
+            run, held = [], 0
+        run.append(batch)
+        held += batch.nbytes
+    if run:
+        yield concatenate(run)

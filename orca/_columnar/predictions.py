@@ -10,6 +10,14 @@ from orca._columnar import arrays, nested, shards, vectors
 from orca.errors import DataError
 
 KEY = shards.PREDICTION
+# The fields of a struct that carries several new columns as one.
+SEVERAL = [f"<{name}>" for name in shards.ADDED]
+
+
+def names_for(name: str, classifies: bool) -> list[str]:
+    """Return the names of the columns that predicting adds, if the model's output is ``name``."""
+    others = shards.ADDED[1:] if classifies else ()
+    return [name, *(each if name == KEY else f"{name}_{each}" for each in others)]
 
 
 def to_column(output: Any) -> pa.Array:
@@ -62,15 +70,17 @@ def attach(shard: Any, column: pa.Array, like: pa.Array | None = None) -> Any:
     """Return a copy of a shard with its predictions. If it has none, they are ``like`` these."""
     if pa.types.is_null(column.type):
         column = pa.nulls(len(column), pa.float32() if like is None else like.type)
-    if len(column) or like is None:
-        values = from_column(column)
-    else:
-        values = nested.apply(lambda leaf: leaf[:0], from_column(like[:1]))
+    source = column if len(column) or like is None else like[:1]
+    several = pa.types.is_struct(source.type) and source.type[0].name == SEVERAL[0]
+    parts = map(from_column, source.flatten() if several else [source])
+    added = dict(zip(shards.ADDED, parts, strict=False))
+    if source is not column:
+        added = nested.apply(lambda leaf: leaf[:0], added)
     if shards.is_frame(shard):
-        return shard.assign(**{KEY: _cells(values, len(shard))})
+        return shard.assign(**{key: _cells(each, len(shard)) for key, each in added.items()})
     if isinstance(shard, pa.RecordBatch):
         shard = batch_to_dict(shard)
-    return {**shard, KEY: values}
+    return {**shard, **added}
 
 
 def _cells(values: Any, rows: int) -> np.ndarray:

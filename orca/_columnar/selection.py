@@ -3,7 +3,7 @@
 import numbers
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic, TypeVar
 
 import pyarrow as pa
@@ -28,11 +28,22 @@ class Selection:
     inherited: bool = False
     # Scalar columns that travel side by side as one array column: its name to theirs.
     packed: dict[str, list[str]] = field(default_factory=dict)
+    # Whether the features are all columns that have no other role, and those that an encoder made.
+    rest: bool = False
+    encoded: tuple[str, ...] = ()
 
     @property
     def names(self) -> list[str]:
         """Each column once, in order."""
         return names_in([self.features, self.labels, self.weight])
+
+    def completed(self, find: "Finder[Any]") -> "Selection":
+        """Return it with the features by name, if they are the rest of a table's columns."""
+        if not self.rest or self.features is not None:
+            return self
+        taken = {find(name)[0] for name in self.names}
+        rest: list[Group] = [name for top, (name, _) in enumerate(find.fields) if top not in taken]
+        return replace(self, features=rest)
 
 
 def names_in(columns: nested.Tree) -> list[str]:
@@ -81,7 +92,7 @@ class Finder(Generic[Kind]):
         children: Callable[[Kind], Sequence[tuple[str, Kind]]] = lambda kind: [],
         case_sensitive: bool = False,
     ) -> None:
-        self._fields, self._children, self._case_sensitive = fields, children, case_sensitive
+        self.fields, self._children, self._case_sensitive = fields, children, case_sensitive
         self._exact: dict[str, list[int]] = {}
         self._folded: dict[str, list[int]] = {}
         self._inner: dict[int, Finder[Kind]] = {}
@@ -96,8 +107,8 @@ class Finder(Generic[Kind]):
         parts = [bare or inside.replace("``", "`") for inside, bare in quoted]
         if path := self.follow([name], name) or self.follow(parts, name):
             return path
-        known = [top for top, _ in self._fields]
-        for top, kind in self._fields if "." in name else ():
+        known = [top for top, _ in self.fields]
+        for top, kind in self.fields if "." in name else ():
             known += [f"{top}.{child}" for child, _ in self._children(kind)]
         raise DataError(f"There is no column {name!r}. {suggest(name, known)}")
 
@@ -116,7 +127,7 @@ class Finder(Generic[Kind]):
         if len(parts) == 1:
             return [position]
         if position not in self._inner:
-            inner = self._children(self._fields[position][1])
+            inner = self._children(self.fields[position][1])
             self._inner[position] = Finder(inner, self._children, self._case_sensitive)
         rest = self._inner[position].follow(parts[1:], name)
         return rest and [position, *rest]
@@ -128,10 +139,15 @@ def arrow_fields(kind: pa.Schema | pa.DataType) -> list[tuple[str, pa.DataType]]
     return [(each.name, each.type) for each in kind] if nests else []
 
 
-def select(batch: pa.RecordBatch, names: list[str]) -> pa.RecordBatch:
-    """Return the named columns of a batch, under those names."""
-    find = Finder(arrow_fields(batch.schema), arrow_fields)
-    columns = []
+def finder_for(schema: pa.Schema) -> Finder[pa.DataType]:
+    """Return what finds the columns of an Arrow table."""
+    return Finder(arrow_fields(schema), arrow_fields)
+
+
+def select(batch: pa.RecordBatch, selection: Selection) -> pa.RecordBatch:
+    """Return the selected columns of a batch, under the names that the user gave them."""
+    find = finder_for(batch.schema)
+    names, columns = selection.completed(find).names, []
     for name in names:
         top, *steps = find(name)
         column = batch.column(top)

@@ -12,8 +12,10 @@ from orca._columnar.selection import Finder, Selection, select
 from orca._columnar.survey import STRUCTURE_KEY
 from orca.errors import DataError
 
+# What predicting adds: the model's output, and with classes also the other two.
 PREDICTION = "prediction"
-# Marks the rows of a shard that has predictions already.
+ADDED = PREDICTION, "probability", "predicted_label"
+# Marks the rows of a shard that has some of those already, and says which.
 REPLACES_KEY = b"orca.replaces"
 
 
@@ -47,15 +49,14 @@ def to_column(name: str, values: Any) -> pa.Array:
 def to_batch(shard: Any, selection: Selection, *, labelled: bool) -> pa.RecordBatch:
     """Return the part of a shard that a call uses: with its ``y`` only if ``labelled``."""
     batch = _used(shard, selection, labelled)
-    if not labelled and PREDICTION in (
-        shard.schema.names if isinstance(shard, pa.RecordBatch) else shard
-    ):
-        return batch.replace_schema_metadata({**(batch.schema.metadata or {}), REPLACES_KEY: b""})
+    names = shard.schema.names if isinstance(shard, pa.RecordBatch) else shard
+    if not labelled and (had := " ".join(each for each in ADDED if each in names)):
+        return batch.replace_schema_metadata({**(batch.schema.metadata or {}), REPLACES_KEY: had})
     return batch
 
 
 def _used(shard: Any, selection: Selection, labelled: bool) -> pa.RecordBatch:
-    if isinstance(shard, Mapping) and "x" in shard:
+    if isinstance(shard, Mapping) and "x" in shard and not selection.rest:
         named = selection.features is not None and all(n in shard for n in selection.names)
         if selection.features is None or (selection.inherited and not named):
             return _from_x_and_y(shard, selection.weight, labelled)
@@ -64,18 +65,19 @@ def _used(shard: Any, selection: Selection, labelled: bool) -> pa.RecordBatch:
             f"A shard must be a pandas frame or a dict with 'x' and 'y', but one is a "
             f"{type(shard).__name__}. Convert it with transform_shard."
         )
-    if selection.features is None:
+    if selection.features is None and not selection.rest:
         raise DataError(
             "This data has named columns and no 'x', so say which the model takes: "
             "pass feature_cols=[...], and label_cols=[...] for the labels."
         )
     if isinstance(shard, pa.RecordBatch):
-        return select(shard, selection.names)
+        return select(shard, selection)
     items = [(str(key), values) for key, values in shard.items()]
     find = Finder(items, _keys)
+    selection = selection.completed(find)
     tops = {find(name)[0] for name in selection.names}
     used = {items[top][0]: to_column(*items[top]) for top in sorted(tops)}
-    return select(_equal_rows(used), selection.names)
+    return select(_equal_rows(used), selection)
 
 
 def _keys(values: Any) -> list[tuple[str, Any]]:

@@ -1,7 +1,8 @@
 """What a set of rows holds: each column's dtype and shape, and its nulls and NaNs."""
 
+import copy
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -83,7 +84,11 @@ def _example_fill(kind: pa.DataType) -> Policy | None:
 class Survey:
     """Looks at batches one by one, applying ``handle_invalid``. Surveys of parts merge."""
 
-    def __init__(self, selection: Selection, handle_invalid: HandleInvalid) -> None:
+    def __init__(
+        self,
+        selection: Selection,
+        handle_invalid: HandleInvalid | Callable[[str, pa.DataType], Policy],
+    ) -> None:
         self._packed = selection.packed
         self._handle_invalid = handle_invalid
         self.columns: dict[str, Facts] = {}
@@ -99,7 +104,8 @@ class Survey:
         """Return the rows to use, and a mask of them if any were skipped."""
         keep = None
         for name, array in zip(batch.schema.names, batch.columns, strict=True):
-            policy = policy_for(self._handle_invalid, name)
+            given = self._handle_invalid
+            policy = given(name, array.type) if callable(given) else policy_for(given, name)
             if policy in ("error", "skip") and (bad := arrays.invalid_rows(array)) is not None:
                 if policy == "skip":
                     keep = ~bad if keep is None else keep & ~bad
@@ -122,6 +128,12 @@ class Survey:
         else:
             self.invalid[name] += int(bad.sum())
             self.fills[name] = _example_fill(array.type)
+
+    def findings(self) -> "Survey":
+        """Return a copy to merge, which is small to send: without what chooses the policies."""
+        found = copy.copy(self)
+        vars(found).update(_handle_invalid="error")
+        return found
 
     def merge(self, other: "Survey") -> None:
         """Take in the survey of other rows."""

@@ -1,11 +1,14 @@
 """Between the driver's snapshots and checkpoint files: saving, checked loading, and model_dir."""
 
 import contextlib
+import dataclasses
 from typing import Any
 
 import torch
 
 from orca import _files
+from orca._encoding.encoding import Encoding
+from orca._encoding.task import Task
 from orca._log import warn
 from orca._model import checkpoint_file
 from orca._model.replica import Replica
@@ -67,6 +70,24 @@ def require_functions(state: dict[str, Any], recipe: Recipe, name: str) -> None:
                 f"{name} was trained with {function}, which a checkpoint cannot hold. "
                 f"Pass the same {function} to this estimator."
             )
+
+
+def with_fitted_parts(state: dict[str, Any], recipe: Recipe, name: str) -> Recipe:
+    """Return a recipe with a checkpoint's classes and encoding, or raise if they do not suit."""
+    task = state["task"] and Task.from_state(state["task"])
+    encoding = state["encoder"] and Encoding.from_state(state["encoder"])
+    theirs, own = (
+        f"task={each and each.kind!r} and {'an' if encoder else 'no'} encoder"
+        for each, encoder in ((task, encoding), (recipe.task, recipe.encoding))
+    )
+    if theirs != own:
+        raise CheckpointError(
+            f"{name} was saved with {theirs}, and this estimator has {own}. Build it alike. To "
+            "start from the weights alone, save get_model().state_dict() and load that."
+        )
+    task = recipe.task if task and task.lacks_classes else task
+    encoding = recipe.encoding if encoding and encoding.codes is None else encoding
+    return dataclasses.replace(recipe, task=task, encoding=encoding)
 
 
 def to_snapshot(state: dict[str, Any], replica: Replica, name: str) -> Snapshot:

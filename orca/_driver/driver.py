@@ -12,7 +12,7 @@ from orca._arguments import concerning
 from orca._cluster import spark_jobs
 from orca._columnar.selection import Selection
 from orca._distributed.replica import TrainingReplica
-from orca._driver import checkpoints, prediction
+from orca._driver import checkpoints, prediction, study
 from orca._driver.display import Display
 from orca._driver.state import State
 from orca._driver.supervisor import Call, Supervisor
@@ -55,7 +55,7 @@ class Driver:
     def fit(
         self,
         data: Source,
-        validation: Source | None,
+        validation: Source | float | None,
         plan: RunPlan,
         *,
         epochs: int,
@@ -65,27 +65,38 @@ class Driver:
         resume: bool = False,
         retries: int | None = None,
     ) -> History:
-        """Train, going on from the latest snapshot whenever the workers are replaced."""
+        """Train, going on from the latest snapshot whenever the workers are replaced.
+
+        ``validation`` is data of its own, or the share of ``data`` to hold out.
+        """
+        share, apart = (validation, None) if isinstance(validation, float) else (None, validation)
         config = self.state.recipe.config if data.is_shards else {}
         options = {key: config[key] for key in _LOADER_KEYS if config.get(key) not in (None, 0)}
         intake = Intake.of("train", batch_size, shuffle and config.get("shuffle", True), options)
-        with self._calls:
+        with self._calls, self.state.first_fit():
             epoch, step = (0, 0) if resume else self.state.progress
             ends = Ends(int(epochs + epoch), max_steps and int(max_steps + step))
             run = _Fit(self.state, self.model_dir, data.selection, ends if resume else None)
             plan = FitPlan(**vars(plan), ends=ends, snapshot_seconds=SNAPSHOT_SECONDS)
             display = Display(self.state.settings.use_tqdm, self.state.progress[0], ends.epoch)
             events = _Events(display, run)
-            with self._call(plan, [data, validation], events, retries) as call:
+            with self._call(plan, [data, apart], events, retries) as call:
                 folders = [desk.folder for desk in events.desks]
                 folders += [self.model_dir.folder] if self.model_dir else []
                 for folder in () if ends.reached(*self.state.progress) else filter(None, folders):
                     _files.require_writable(folder)
                 while True:
-                    with self.supervisor.attempt(call) as group:
-                        rows = data.deliver(group, 0.75 if validation else 1.0)
+                    brief = study.brief_for(self.state, data)
+                    unfitted = brief is not None or not self.state.recipe.is_fitted
+                    with self.supervisor.attempt(call, built=not unfitted) as group:
+                        rows = data.deliver(group, 0.75 if apart else 1.0)
                         with concerning("validation_data"):
-                            held_out = validation.deliver(group, 0.25) if validation else None
+                            held_out = apart.deliver(group, 0.25) if apart else None
+                        if unfitted or share:
+                            held_out = (
+                                study.study(self.state, group, rows, brief, share) or held_out
+                            )
+                            self.supervisor.build(group)
                         display.begin_training()
                         group.run(Fit(plan, rows, intake, held_out, run.resume))
                         return History(run.history)

@@ -8,7 +8,6 @@ import pyarrow as pa
 from orca._backends.group import Group
 from orca._cluster import culprits, shipping
 from orca._columnar import batches, predictions
-from orca._columnar.survey import Survey
 from orca._driver.state import State
 from orca._jobs.calls import PredictBatches, PredictCreated, Probe, Serve, Timings
 from orca._protocol import RunPlan
@@ -48,7 +47,7 @@ def _of_shards(
     data: HeldSource, group: Group, plan: RunPlan, size: int
 ) -> tuple[XShards, list[Timings]]:
     """Give each worker a run of whole batches, and put the answers back in order."""
-    survey = Survey(data.selection, data.settings.handle_invalid)
+    survey = data.recipe.preparation(data.selection, data.settings).survey()
     for batch in data.batches:  # Only here are all rows at hand, to be counted.
         survey.admit(batch)
     survey.check_nulls()

@@ -1,12 +1,18 @@
 """All that an estimator knows on the driver. Workers hold nothing that this lacks."""
 
+import contextlib
 import dataclasses
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
+
+import torch
 
 from orca._arguments import DefaultStr
 from orca._columnar.selection import Selection
 from orca._driver import checkpoints
+from orca._encoding.encoding import Encoding, NotFittedError
+from orca._encoding.task import Task
 from orca._inputs.schema import Schema
 from orca._model import checkpoint_file
 from orca._model.replica import CPU, Replica, build_alone
@@ -28,6 +34,10 @@ class State:
     # The columns and the statistics of the last fit.
     selection: Selection = field(default_factory=Selection)
     history: History = field(default_factory=History)
+    # The seed of the hash that holds rows out, once there is one.
+    split_seed: int | None = None
+    # Bare weights and their file's name, which wait for the classes or the encoder.
+    waiting: tuple[dict[str, Any], str] | None = None
 
     def __post_init__(self) -> None:
         # The settings as the user gave them, without those that a checkpoint has brought.
@@ -44,16 +54,62 @@ class State:
 
     def record(self, saved: Saved, selection: Selection, history: History) -> None:
         """Take what a ``fit`` has achieved so far."""
+        if self.recipe.encoding is not None:
+            selection = Selection(list(self.recipe.encoding.names), selection.labels)
         self.selection, self.history = selection, history
         self.take(saved.snapshot if saved.exact else None)
+
+    def seed_for_split(self) -> int:
+        """Return the seed that holds rows out. It is drawn once."""
+        if self.split_seed is None:
+            seed = self.settings.seed
+            with torch.random.fork_rng([]):
+                self.split_seed = int(torch.randint(2**62, ())) if seed is None else int(seed)
+        return self.split_seed
+
+    def settle(self, task: Task | None, encoding: Encoding | None) -> None:
+        """Take the classes and the encoding that the workers have found, if any."""
+        if task or encoding:
+            task, encoding = task or self.recipe.task, encoding or self.recipe.encoding
+            self.recipe = dataclasses.replace(self.recipe, task=task, encoding=encoding)
+        if self.waiting is not None:
+            self.load(*self.waiting)
+
+    @contextlib.contextmanager
+    def first_fit(self) -> Iterator[None]:
+        """Forget the classes and the encoding of a fit that fails before it has trained."""
+        before = dict(vars(self))
+        try:
+            yield
+        except BaseException:
+            if self.recipe is not before["recipe"] and self.progress == (0, 0):
+                vars(self).update(before)
+            raise
+
+    def require_fitted(self, call: str) -> None:
+        """Raise unless the classes and the encoding are known."""
+        if not self.recipe.is_fitted:
+            needs = "the classes" if self.recipe.classifies else "a fitted encoder"
+            raise NotFittedError(f"{call} needs {needs}. Call fit first, or load a checkpoint.")
 
     def load(self, saved: dict[str, Any], name: str, resume: bool = False) -> None:
         """Take over a checkpoint's content, or change nothing."""
         own, columns = self.given, saved["columns"]
         checkpoints.require_functions(saved, self.recipe, name)
         seed = None if own.seed is not None and not resume else saved["seed"]
-        spare = self._build(state=saved)
+        recipe, bare = self.recipe, "format_version" not in saved
+        if not bare:
+            recipe = checkpoints.with_fitted_parts(saved, recipe, name)
+        elif recipe.classifies:  # Only the schema knows how the scores are read.
+            saved = {**saved, "schema": self.schema().to_state()}
+        try:
+            spare = self._build(state=saved, recipe=recipe)
+        except NotFittedError:
+            self.waiting = saved, name
+            return
         self.snapshot = checkpoints.to_snapshot({**saved, "seed": seed}, spare, name)
+        self.recipe, self.waiting = recipe, None
+        self.split_seed = self.split_seed if saved["split_seed"] is None else saved["split_seed"]
         self.history = History(saved["history"])
         if columns:
             self.selection = Selection(columns["feature_cols"], columns["label_cols"])
@@ -62,10 +118,15 @@ class State:
             dtypes = {**columns["dtypes"], **own.dtypes}
             self.settings = dataclasses.replace(own, dtypes=dtypes, handle_invalid=policy)
 
-    def _build(self, trainable: bool = True, state: dict[str, Any] | None = None) -> Replica:
+    def _build(
+        self,
+        trainable: bool = True,
+        state: dict[str, Any] | None = None,
+        recipe: Recipe | None = None,
+    ) -> Replica:
         """Return a new replica on the driver's CPU, as the creators make it."""
         plain = dataclasses.replace(self.settings, precision="32", compile=False)
-        return build_alone(self.recipe, plain, CPU, trainable, state)
+        return build_alone(recipe or self.recipe, plain, CPU, trainable, state)
 
     def _current(self) -> Snapshot:
         """Return the snapshot. Before any call, the creators run here to make the first."""
@@ -107,6 +168,9 @@ class State:
         return {
             **(snapshot or self._current()).open(),
             "columns": columns,
+            "task": self.recipe.task and self.recipe.task.to_state(),
+            "encoder": self.recipe.encoding and self.recipe.encoding.to_state(),
+            "split_seed": self.split_seed,
             **history,
             "format_version": checkpoint_file.FORMAT_VERSION,
         }

@@ -37,9 +37,10 @@ class Supervisor:
     def __init__(self, state: State, replica: type[TrainingReplica]) -> None:
         self._state, self._replica = state, replica
         self._group: Group | None = None
-        # Whether the ranks have met, and the snapshot that their replicas are equal to.
+        # Whether the ranks have met, the snapshot that their replicas are equal to, and its recipe.
         self._joined = False
         self._built: Snapshot | None = None
+        self._by = state.recipe
 
     @property
     def group(self) -> Group | None:
@@ -51,14 +52,19 @@ class Supervisor:
         return backend_for(self._state.recipe, self._state.settings)
 
     @contextlib.contextmanager
-    def attempt(self, call: Call) -> Iterator[Group]:
-        """Give workers that are ready. If one is lost, the block ends early, to be run again."""
+    def attempt(self, call: Call, built: bool = True) -> Iterator[Group]:
+        """Give workers that have met and, if ``built``, have their replicas.
+
+        If one is lost, the block ends early, to be run again.
+        """
         try:
             with contextlib.ExitStack() as stack:
                 group = self._running(call, stack)
                 group.on_event = call.on_event
                 stack.callback(setattr, group, "on_event", lambda event: None)
-                self._prepare(group)
+                self._join(group)
+                if built:
+                    self.build(group)
                 yield group
             self._built = self._state.snapshot
         except WorkerLost as lost:
@@ -90,17 +96,21 @@ class Supervisor:
             group = self._group = Group(backend, call.session)
         return group
 
-    def _prepare(self, group: Group) -> None:
-        state = self._state
+    def _join(self, group: Group) -> None:
         if not self._joined:
             group.join()
             self._joined = True
             if group.kept:  # The call that failed may have left other rows.
                 group.run(Drop(group.kept))
-        if self._built is None or self._built is not state.snapshot:
+
+    def build(self, group: Group) -> None:
+        """Have the workers build their replicas, unless these are equal to the state already."""
+        state = self._state
+        if self._built is None or self._built is not state.snapshot or self._by is not state.recipe:
             recipe = state.recipe.hollow() if state.snapshot else state.recipe
             build = Build(recipe, state.settings, state.snapshot, self._replica)
             state.take(group.run(build)[0])
+            self._built, self._by = state.snapshot, state.recipe
 
     def release(self, force: bool = False) -> None:
         """Let the workers go. The next call that needs some starts them from the snapshot."""

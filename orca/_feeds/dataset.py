@@ -2,7 +2,7 @@
 
 import copy
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -27,6 +27,21 @@ class Dataset:
         """How many rows it has."""
         return sum(chunk.rows for chunk in self.chunks)
 
+    @property
+    def working_memory(self) -> int:
+        """How many bytes of rows, or of counts, to work on at once. The work takes far more."""
+        return min(max(self.store.budget // 32, 1 << 20), 32 << 20)
+
+    def add(self, batch: pa.RecordBatch) -> None:
+        """Keep more rows."""
+        self.chunks += map(self.store.keep, batches.split(batch))
+
+    def change(self, function: Callable[[pa.RecordBatch], pa.RecordBatch]) -> None:
+        """Replace the rows by what a function makes of them."""
+        earlier, self.chunks = Dataset(self.store, self.chunks, 0.0), []
+        for batch in batches.gathered(earlier.consume(), self.working_memory // 2):
+            self.add(function(batch))
+
     def lend(self) -> "Dataset":
         """Return the same rows, uncopied, for a feed to use up while these stay."""
         return Dataset(RowStore(self.store.budget), list(map(copy.copy, self.chunks)), 0.0)
@@ -50,7 +65,7 @@ class Dataset:
                 chunk.free()
             if batch.num_rows:
                 self.chunks.append(chunk if mask is None else self.store.keep(batch))
-        return collective.combine(own, _merge)
+        return collective.combine(own.findings(), _merge)
 
     def fingerprint(self, collective: Collective) -> int:
         """Return a number that tells all ranks' rows from any others."""

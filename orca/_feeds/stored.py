@@ -1,5 +1,6 @@
 """Batches cut by index from a Dataset: from memory, or window by window from disk."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -12,6 +13,9 @@ from torch.utils import data
 from orca._columnar import batches, nested
 from orca._columnar.selection import Selection
 from orca._columnar.survey import Survey
+from orca._distributed.collective import Collective
+from orca._encoding.encoding import Unseen
+from orca._encoding.preparation import Preparation
 from orca._feeds import sharding
 from orca._feeds.dataset import Dataset
 from orca._feeds.feed import Counted, Feed, Intake, Rank, Step, counted, in_step, no_rows
@@ -25,6 +29,19 @@ from orca._model import randomness
 _BLOCKS_A_WINDOW = 512
 
 
+def admit(dataset: Dataset, own: Survey, collective: Collective) -> tuple[Survey, list[int]]:
+    """Drop the rows to be skipped, and raise for bad ones. Return all ranks' survey and counts."""
+    survey, held = dataset.admit(own, collective)
+    survey.check()
+    if not survey.rows:
+        skipped = f"All {survey.skipped:,} hold a null or NaN and were skipped."
+        raise no_rows(skipped) if survey.skipped else no_rows()
+    if survey.skipped and collective.rank == 0:
+        total = survey.skipped + survey.rows
+        warn(f"Skipped {survey.skipped:,} of {total:,} rows that hold a null or NaN.")
+    return survey, held
+
+
 def feed_of(
     dataset: Dataset,
     selection: Selection,
@@ -35,14 +52,14 @@ def feed_of(
 ) -> Feed:
     """Check the rows, settle their schema and even them out. All ranks raise alike for bad data."""
     collective = rank.collective
-    survey, held = dataset.admit(Survey(selection, rules.handle_invalid), collective)
-    survey.check()
-    if not survey.rows:
-        skipped = f"All {survey.skipped:,} hold a null or NaN and were skipped."
-        raise no_rows(skipped) if survey.skipped else no_rows()
-    if survey.skipped and rank.number == 0:
-        total = survey.skipped + survey.rows
-        warn(f"Skipped {survey.skipped:,} of {total:,} rows that hold a null or NaN.")
+    preparation = Preparation(rules.encoding, rules.task, selection, rules.handle_invalid)
+    survey, held = admit(dataset, preparation.survey(), collective)
+    if preparation.acts:
+        dataset.change(preparation.apply)
+        preparation.warn(Unseen.merged(collective.gather(preparation.unseen)))
+        selection = preparation.selection
+        rules = dataclasses.replace(rules, handle_invalid=preparation.handle_invalid)
+        survey, held = admit(dataset, Survey(selection, rules.handle_invalid), collective)
     binding = Binding(rules, selection, survey)
     schema = binding.settle(known, dataset.read, lambda fit: collective.combine(fit, all))
     converter = Converter(schema, binding, intake.batch_size, intake.role)

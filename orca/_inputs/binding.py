@@ -15,6 +15,8 @@ from orca._columnar.arrays import Shape
 from orca._columnar.nested import Tree
 from orca._columnar.selection import Group, Selection, names_in
 from orca._columnar.survey import POLICIES, Facts, HandleInvalid, Survey, policy_for, setting_for
+from orca._encoding.encoding import Encoding
+from orca._encoding.task import Task
 from orca._inputs.calling import Traits
 from orca._inputs.schema import Basis, Column, Field, Schema, Side
 from orca._inputs.tensors import Part, torch_dtype
@@ -36,6 +38,8 @@ class Rules:
     # Whether the features must suit ``forward``. A custom operator may use them as it likes.
     strict: bool
     has_metrics: bool
+    encoding: Encoding | None
+    task: Task | None
 
 
 def needs_preprocess(kinds: Mapping[str, str], label: bool) -> DataError:
@@ -68,7 +72,10 @@ class Binding:
         self._from_shards = shards = structure is not None
         named = structure or {"x": selection.features, "y": selection.labels}
         floats, parameters = _name(rules.traits.float_dtype), rules.traits.signature.positional
-        self._features = Basis(named["x"], shards, bool(rules.preprocess), floats, parameters)
+        self._encoded, preprocessed = selection.encoded, bool(rules.preprocess)
+        self._features = Basis(
+            named["x"], shards, preprocessed, floats, parameters, encoded=bool(self._encoded)
+        )
         self._labels = Basis(
             named.get("y"), shards, bool(rules.preprocess_labels), floats, (), rules.label_kind
         )
@@ -85,6 +92,8 @@ class Binding:
         """
 
         def settled(side: Side | None, basis: Basis, bind: Callable[[Tree], Tree]) -> Side:
+            if basis.preprocessed and basis.encoded:
+                return Side(self._bind_encoded(basis.columns, side), basis)
             if basis.preprocessed:
                 return Side(self._raw_field(names_in(basis.columns), side), basis)
             if side and side.basis == basis and all(map(self._fits, nested.leaves(side.tree))):
@@ -108,7 +117,7 @@ class Binding:
         if self._labels.columns is not None:
             labels = settled(known.labels, self._labels, self._bind_labels)
             labels = Side(nested.apply(unrounded, labels.tree), labels.basis)
-        return Schema(features, labels, known.outputs)
+        return dataclasses.replace(known, features=features, labels=labels)
 
     @property
     def weight(self) -> Field | None:
@@ -205,8 +214,31 @@ class Binding:
         )
         return dataclasses.replace(field, columns=tuple(columns))
 
+    def _bind_encoded(self, columns: dict[str, str], known: Side | None = None) -> Tree:
+        raw = self.rules.preprocess is not None
+        (_, numbers), (_, categories), *others = (
+            (key, self._raw_field([name], known))
+            if raw and name not in self._encoded
+            else (key, self._field(name, "feature"))
+            for key, name in columns.items()
+        )
+        traits, keywords = self.rules.traits, [*list(columns)[2:], *self._labels.keywords]
+        signature, named = traits.signature, [*traits.signature.positional[:2], *keywords]
+        takes_two = signature.takes_args or len(signature.positional) > 1
+        fits = signature.is_named_by(named) if takes_two else traits.has_table_input
+        if self.rules.strict and not (raw or fits):
+            raise DataError(
+                f"With an encoder the model is called as forward(numbers, categories"
+                f"{''.join(f', {each}=...' for each in keywords)}), but its forward takes "
+                f"({', '.join(signature.names)}). Change that, begin an nn.Sequential with "
+                "TableInput(config['encoder']), or pass preprocess."
+            )
+        return (numbers, categories, dict(others)) if others else (numbers, categories)
+
     def _bind_features(self, columns: Tree) -> Tree:
         traits = self.rules.traits
+        if self._encoded:
+            return self._bind_encoded(columns)
         if self._from_shards:
             tree = nested.apply(lambda name: self._field(name, "feature"), columns)
             return tuple(tree) if isinstance(tree, list) else (tree,)
@@ -306,7 +338,9 @@ class Binding:
             return torch.int64
         if self._from_shards:
             return traits.float_dtype if first == np.float64 else torch_dtype(first)
-        whole = integers and (role == "label" or traits.has_embedding)
+        whole = integers and (
+            role == "label" or traits.has_embedding or columns[0].name in self._encoded
+        )
         return torch.int64 if whole else traits.float_dtype
 
 

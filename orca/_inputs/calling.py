@@ -72,6 +72,8 @@ class Traits:
     starts_with_one_feature: bool
     # Whether the signature is that of a module inside the model.
     wrapped: bool
+    # Whether a layer takes all that an encoder gives as one argument.
+    has_table_input: bool
 
     @classmethod
     def of(cls, models: list[nn.Module]) -> "Traits":
@@ -90,6 +92,7 @@ class Traits:
             isinstance(first, nn.Linear) and first.in_features <= 1,
             inner is not None
             and (inner is not models[0] or isinstance(inner, torch.jit.ScriptModule)),
+            any(kind.__name__ == "TableInput" for each in layers for kind in type(each).__mro__),
         )
 
 
@@ -146,6 +149,8 @@ def bound(model: Callable[..., Any], signature: Signature, features: Any) -> Cal
     if len(features) != 1:
         if len(signature.positional) == 1 and not signature.takes_args and features:
             return functools.partial(model, features)  # It can only mean the sequence itself.
+        if features and isinstance(features[-1], Keywords):
+            return functools.partial(model, *features[:-1], **features[-1])
     elif not isinstance(only := features[0], torch.Tensor):
         if isinstance(only, Keywords) or (
             isinstance(only, Mapping) and signature.is_named_by(only)

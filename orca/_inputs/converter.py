@@ -10,6 +10,7 @@ import pyarrow as pa
 import torch
 
 from orca._columnar import nested
+from orca._encoding.encoding import CATEGORIES, NUMBERS
 from orca._inputs.binding import Binding
 from orca._inputs.calling import Keywords
 from orca._inputs.raw_columns import HeldColumns
@@ -44,6 +45,7 @@ class Converter:
         assert schema.features is not None
         self._binding, self._rules, self._labelled = binding, binding.rules, role != "predict"
         self._features = schema.features.tree
+        self._encoded = schema.features.basis is not None and schema.features.basis.encoded
         self._labels = schema.labels.tree if schema.labels else None
         self._keywords = (
             schema.labels.basis.keywords if schema.labels and schema.labels.basis else []
@@ -67,7 +69,7 @@ class Converter:
             and isinstance(self._features, tuple)
             and all(isinstance(each, Field) for each in self._features)
             and (isinstance(self._labels, Field) or not self._labelled)
-            and not (self._weight or self._given)
+            and not (self._weight or self._given or self._rules.preprocess or self._keywords)
         )
         if self._row_bytes * min(batch_size, binding.survey.rows) > MAX_BATCH_BYTES:
             widest = max(self._plans, key=lambda plan: plan.width)
@@ -156,12 +158,16 @@ class Converter:
 
         def fill(field: Field | None) -> Any:
             value: Any = field and next(remaining)
-            return self._preprocess(field, value) if field and field.dtype is None else value
+            whole = field is self._features or field is self._labels
+            if field and whole and field.dtype is None:
+                return self._preprocess(value, labels=field is self._labels)
+            return value
 
         features, target, weights, given = nested.apply(
             fill, [self._features, self._labels, self._weight, self._given]
         )
         aside = Aside(weights, given, bool(self._rounded)) if self._weight or given else None
+        features = self._from_encoder(*features) if self._encoded else features
         features = (Keywords(features),) if isinstance(features, Mapping) else features
         features = tuple(features) if nested.is_sequence(features) else (features,)
         if not self._labelled:
@@ -174,20 +180,32 @@ class Converter:
             features = (features,)  # Or it would be read as ([features], target).
         return (*features, target), aside
 
+    def _from_encoder(
+        self, numbers: torch.Tensor, categories: torch.Tensor, others: dict[str, Any] | None = None
+    ) -> Any:
+        if self._rules.preprocess is None:
+            return (numbers, categories, Keywords(others)) if others else (numbers, categories)
+        given = {NUMBERS: numbers, CATEGORIES: categories, **(others or {})}
+        columns = {
+            name: each[name] if isinstance(each, dict) else _as_array(each)
+            for name, each in given.items()
+        }
+        return self._preprocess(columns, labels=False)
+
     def _with_labels(self, features: tuple[Any, ...], labels: Any) -> tuple[tuple[Any, ...], Any]:
         if not isinstance(labels, Mapping):
             labels = {self._keywords[0]: labels}
-        if isinstance(features[0], Keywords):
-            named = dict(features[0])
-        else:
-            free = [n for n in self._rules.traits.signature.positional if n not in labels]
-            named = dict(zip(free[: len(features)], features, strict=True))
         targets = tuple(labels.values())
-        return (Keywords({**named, **labels}),), targets[0] if len(targets) == 1 else targets
+        target = targets[0] if len(targets) == 1 else targets
+        if isinstance(features[-1], Keywords):
+            return (*features[:-1], Keywords({**features[-1], **labels})), target
+        free = [n for n in self._rules.traits.signature.positional if n not in labels]
+        named = dict(zip(free[: len(features)], features, strict=True))
+        return (Keywords({**named, **labels}),), target
 
-    def _preprocess(self, field: Field, columns: dict[str, Any]) -> Any:
+    def _preprocess(self, columns: dict[str, Any], labels: bool) -> Any:
         rows = len(next(iter(columns.values())))
-        name = "preprocess" if field is self._features else "preprocess_labels"
+        name = "preprocess_labels" if labels else "preprocess"
         result = getattr(self._rules, name)(columns)
         if result is None:
             raise TypeError(f"{name} returned None. It must return a tensor, a tuple or a mapping.")
@@ -195,8 +213,8 @@ class Converter:
             result = dict(result)
         elif isinstance(result, list) and not any(hasattr(each, "shape") for each in result):
             result = np.array(result)
-        result = nested.apply(lambda leaf: self._as_tensor(leaf, name != "preprocess"), result)
-        if name == "preprocess_labels" and torch.is_tensor(result) and len(result) != rows:
+        result = nested.apply(lambda leaf: self._as_tensor(leaf, labels), result)
+        if labels and torch.is_tensor(result) and len(result) != rows:
             raise DataError(f"{name} returned {len(result)} labels for {rows} rows.")
         return result
 
@@ -208,3 +226,7 @@ class Converter:
             return tensor
         cast = tensor.to(self._rules.traits.float_dtype)
         return tensor.float() if label and cast.itemsize < 4 and (cast != tensor).any() else cast
+
+
+def _as_array(tensor: torch.Tensor) -> np.ndarray:
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()

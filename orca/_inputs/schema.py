@@ -47,11 +47,13 @@ class Basis:
     # For features, the parameters of ``forward``. For labels, what the loss wants them to be.
     parameters: tuple[str, ...] = ()
     loss: str | None = None
+    # Whether an encoder made the features: two by position, and a dict of those by keyword.
+    encoded: bool = False
 
     @property
     def keywords(self) -> list[str]:
         """The keywords by which the user asked to pass these columns to the model."""
-        named = isinstance(self.columns, Mapping) and not self.from_shards
+        named = isinstance(self.columns, Mapping) and not (self.from_shards or self.encoded)
         return list(self.columns) if named else []
 
 
@@ -111,15 +113,21 @@ class Schema:
     features: Side | None = None
     labels: Side | None = None
     outputs: Side | None = None
+    # Whether the loss took the scores of the classes for probabilities, rather than logits.
+    probabilities: bool = False
 
     def to_state(self) -> dict[str, Any] | None:
         """Return it as a checkpoint holds it."""
-        return {name: side.to_state() for name, side in vars(self).items() if side} or None
+        known = {name: each for name, each in vars(self).items() if each}
+        return {k: v.to_state() if isinstance(v, Side) else v for k, v in known.items()} or None
 
     @classmethod
     def from_state(cls, state: dict[str, Any] | None) -> "Schema":
         """Take back what ``to_state`` returned."""
-        return cls(**{name: Side.from_state(side) for name, side in (state or {}).items()})
+        sides = dict(state or {})
+        probabilities = sides.pop("probabilities", False)
+        made = {name: Side.from_state(side) for name, side in sides.items()}
+        return cls(**made, probabilities=probabilities)
 
     def describe(self) -> Iterator[dict[str, object]]:
         """Yield a row for each input, label and output."""
@@ -146,7 +154,11 @@ class Schema:
         """Return what a field is called, and how it is passed."""
         name = {"input": "input", "label": "target", "output": "prediction"}[role]
         passed = {"input": "as it comes", "output": "from the model"}.get(role, "to the loss")
-        if basis is not None and basis.preprocessed:
+        if basis is not None and basis.encoded:
+            name = str(path[1]) if path[1:] else list(basis.columns)[int(path[0])]
+            way = "to the model, by keyword" if path[1:] else "to the model, by position"
+            passed, path = "to preprocess" if basis.preprocessed else way, []
+        elif basis is not None and basis.preprocessed:
             passed = "to preprocess" + "_labels" * (role == "label")
         elif basis is not None and basis.keywords:
             name, passed, path = str(path[0]), "to the model, by keyword", []

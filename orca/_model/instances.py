@@ -62,7 +62,7 @@ def _prepare(module: nn.Module, memo: dict[int, Any]) -> None:
         return
     for each in (*vars(module).values(), *module.buffers(recurse=False)):
         if isinstance(each, nn.parameter.UninitializedBuffer):
-            memo[id(each)] = type(each)(device=each.device, dtype=each.dtype)
+            memo[id(each)] = type(each)(device=each.device, dtype=each.dtype)  # type: ignore[call-arg]
         elif torch.is_tensor(each) and not each.is_leaf:  # Such as the weight of weight_norm.
             memo[id(each)] = each.detach().clone()
     for child in module.children():

@@ -8,6 +8,7 @@ from torch import nn
 
 from orca._columnar import nested
 from orca._inputs.calling import Signature
+from orca._model.defaults import ClassLoss
 from orca.errors import DataError
 from orca.learn import _losses
 from orca.learn._losses import aligned
@@ -118,6 +119,8 @@ def _within(loss: nn.Module, output: torch.Tensor, other: torch.Tensor) -> torch
 def _classes(
     loss: nn.Module, output: torch.Tensor, target: torch.Tensor, labels: LabelRange | None
 ) -> list[torch.Tensor]:
+    if isinstance(loss, ClassLoss) and output.shape[1:] in ((), (1,)):
+        output = nn.functional.pad(output.reshape(-1, 1), (1, 0))
     scores = tuple(output.shape)
     if headed := isinstance(loss, _losses.WITH_HEAD):
         scores = (*scores[:-1], vars(loss)["num_classes"], *vars(loss)["out_features"])

@@ -60,9 +60,9 @@ class Objective:
         self._names = loss_inputs.names_of(self.loss) if self._is_torch else ()
         self.criterion: Any = _View.of(self.loss, self._for_user) if self._is_torch else loss
 
-    def __call__(self, output: Any, target: Any) -> torch.Tensor | None:
-        """Return the scalar loss of a batch."""
-        if self.criterion is None:
+    def __call__(self, output: Any, target: Any, own: bool = False) -> torch.Tensor | None:
+        """Return the scalar loss of a batch: with ``own``, the one that the model gave."""
+        if self.criterion is None or own:
             if (loss := _own_loss(output, self.optional)) is None:
                 return None
         elif self._is_torch:
@@ -73,7 +73,7 @@ class Objective:
             loss = self._custom(_custom_arguments(output, target))
         if not isinstance(loss, torch.Tensor):
             raise TypeError(f"The loss must be a tensor, not a {type(loss).__name__}.")
-        if self.row_weights is not None and not self._is_torch:
+        if self.row_weights is not None and (own or not self._is_torch):
             return self._weighted(loss, None)
         return loss.mean() if loss.ndim else loss
 

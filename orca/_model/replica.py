@@ -1,7 +1,6 @@
 """One copy of the user's components, built from the recipe. The engine adds training to it."""
 
 import contextlib
-import copy
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any, Self, TypeVar
@@ -15,8 +14,9 @@ from orca._inputs import calling, mistakes
 from orca._inputs.binding import Rules
 from orca._inputs.calling import Signature, Traits
 from orca._inputs.schema import Schema
-from orca._model import randomness, tuning
+from orca._model import randomness, scores, tuning
 from orca._model.alone import as_only_rank
+from orca._model.defaults import DefaultLoss
 from orca._model.drift import Drift
 from orca._model.instances import as_list, copy_together, is_instance
 from orca._model.objective import Mass, Objective
@@ -70,7 +70,7 @@ class Replica:
     def build(self, *, trainable: bool = True, creation: randomness.Start | None = None) -> Self:
         """Run the creators and the operator's ``setup``, with an earlier build's random numbers."""
         recipe = self.recipe
-        config = copy.copy(recipe.config)
+        config = recipe.creators_config()
         trainable = trainable or self.overrides.anything
         start = self.settings.seed if creation is None else creation
         self.creation = {**randomness.capture(), "cuda": None} if start is None else start
@@ -177,6 +177,8 @@ class Replica:
             recipe.preprocess_labels,
             strict=not self.overrides.anything,
             has_metrics=bool(recipe.metrics),
+            encoding=recipe.encoding,
+            task=recipe.task,
         )
 
     @contextlib.contextmanager
@@ -201,7 +203,14 @@ class Replica:
 
     def loss(self, output: Any, target: Any) -> torch.Tensor | None:
         """Return the scalar loss of a batch."""
-        return self.objective(output, target)
+        task, objective = self.recipe.task, self.objective
+        if task is None:
+            return objective(output, target)
+        if task.classifies and not self.overrides.output:
+            scores.check(task, output, target, objective.loss, self.schema.probabilities)
+        labels = self.applied.labels if self.applied else None
+        to_model = bool(labels and labels.basis and labels.basis.keywords)
+        return objective(output, target, to_model and isinstance(objective.loss, DefaultLoss))
 
     def _weigh(self, loss: torch.Tensor, mass: Mass) -> None:
         if hasattr(self, "current"):
@@ -224,7 +233,7 @@ class Replica:
 
         def copy(leaf: Any) -> Any:
             if isinstance(leaf, nn.utils.rnn.PackedSequence):
-                return leaf.to(device=self.device)
+                return leaf.to(self.device)
             if not torch.is_tensor(leaf) or not leaf.is_cpu:
                 return leaf
             moved = (leaf if leaf.is_sparse else leaf.pin_memory()).to(

@@ -1,5 +1,6 @@
 """What an estimator was given: the user's code as a Recipe, and plain values as Settings."""
 
+import copy
 import dataclasses
 import inspect
 import logging
@@ -11,7 +12,11 @@ from typing import Any, Self
 import torch
 
 from orca._arguments import DefaultStr, check_choice, check_count, check_positive
+from orca._columnar.selection import Selection
 from orca._columnar.survey import POLICIES, HandleInvalid
+from orca._encoding.encoding import Encoding
+from orca._encoding.preparation import Preparation
+from orca._encoding.task import Task, UnknownClasses
 from orca._model.instances import copy_together, is_instance
 from orca._model.placement import Placement
 from orca.learn._metric_base import Metric
@@ -33,6 +38,35 @@ class Recipe:
     initialization_hook: Callable[..., Any] | None = None
     preprocess: Callable[[dict[str, Any]], Any] | None = None
     preprocess_labels: Callable[[dict[str, Any]], Any] | None = None
+    # The first fit, or a checkpoint, replaces these two by fitted ones.
+    task: Task | None = None
+    encoding: Encoding | None = None
+    # Makes of an encoding the object that users know.
+    as_encoder: Callable[[Encoding], object] | None = None
+
+    @property
+    def classifies(self) -> bool:
+        """Whether the task is a classification."""
+        return self.task is not None and self.task.classifies
+
+    @property
+    def is_fitted(self) -> bool:
+        """Whether the classes and the encoding are known, as far as there are any."""
+        unfitted = self.encoding is not None and self.encoding.codes is None
+        return not (unfitted or (self.task is not None and self.task.lacks_classes))
+
+    def creators_config(self) -> dict[str, Any]:
+        """Return a copy of the config, with the classes and the encoder."""
+        config = copy.copy(self.config)
+        if (task := self.task) is not None and task.classifies:
+            config["classes"] = UnknownClasses() if task.lacks_classes else task.classes.to_pylist()
+        if self.encoding is not None and self.as_encoder is not None:
+            config["encoder"] = self.as_encoder(self.encoding)
+        return config
+
+    def preparation(self, selection: Selection, settings: "Settings") -> Preparation:
+        """Return what prepares a call's raw rows."""
+        return Preparation(self.encoding, self.task, selection, settings.handle_invalid)
 
     @property
     def overrides(self) -> Overrides:

@@ -1,6 +1,7 @@
 """The one inference routine."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -28,8 +29,11 @@ class Predictor:
         batch_size: int,
         step: Callable[[Any], Any] | None = None,
     ) -> None:
-        self._replica, self._rules, self._schema = replica, replica.rules, replica.schema
-        self._selection = selection
+        self._replica, self._schema = replica, replica.schema
+        self._preparation = preparation = replica.recipe.preparation(selection, replica.settings)
+        self._rules = dataclasses.replace(replica.rules, handle_invalid=preparation.handle_invalid)
+        self._selection = preparation.selection
+        self._task = replica.recipe.task if replica.recipe.classifies else None
         self._batch_size = batch_size
         self._step = step or replica.operator.predict_batch
         # Shapes so far, so that rows of another length are noticed whichever batch they are in.
@@ -37,16 +41,20 @@ class Predictor:
 
     def predict(self, batch: pa.RecordBatch) -> pa.Array:
         """Return one prediction a row: null where ``handle_invalid`` skips the row."""
-        survey = Survey(self._selection, self._rules.handle_invalid)
-        kept, mask = survey.admit(batch)
+        preparation = self._preparation
+        kept, mask = (survey := preparation.survey()).admit(batch)
         survey.check(complete=False)
-        if shards.REPLACES_KEY in (batch.schema.metadata or {}):
+        had = (batch.schema.metadata or {}).get(shards.REPLACES_KEY, b"").decode().split()
+        for name in set(had) & set(predictions.names_for(predictions.KEY, bool(self._task))):
             warn(
-                f"The data has a {shards.PREDICTION!r} already, which the result replaces. "
-                "Rename it to keep it."
+                f"The data has a {name!r} already, which the result replaces. Rename it to keep it."
             )
         if not kept.num_rows:
-            return pa.nulls(batch.num_rows)
+            return pa.nulls(batch.num_rows, self.type_for(None) if self._task else None)
+        if preparation.acts:
+            survey = Survey(self._selection, self._rules.handle_invalid)
+            kept, _ = survey.admit(preparation.apply(kept))
+            preparation.warn(preparation.unseen)
         for name, facts in survey.columns.items():
             seen = self._seen.setdefault(name, Facts())
             seen.merge(facts)
@@ -59,10 +67,20 @@ class Predictor:
         self._replica.applied = self._schema
         sizes = [min(size, rows - start) for start in range(0, rows, size)]
         batches = converter.cut(converter.hold([kept], rows), np.arange(rows), sizes)
-        column = _join([self.run(each, n) for (each, _), n in zip(batches, sizes, strict=True)])
+        outputs = [self.run(each, n) for (each, _), n in zip(batches, sizes, strict=True)]
+        column = self._column(outputs)
         if mask is None:
             return column
         return column.take(pa.array(np.cumsum(mask) - 1, mask=~mask))
+
+    def _column(self, outputs: list[Any]) -> pa.Array:
+        """Return the outputs of some batches, with the probabilities and the classes if any."""
+        if self._task is None:
+            return _join(outputs)
+        scores = [each.get("logits") if isinstance(each, Mapping) else each for each in outputs]
+        joined = np.concatenate(scores) if isinstance(scores[0], np.ndarray) else None
+        decided = self._task.decide(joined, self._schema.probabilities)
+        return pa.StructArray.from_arrays([_join(outputs), *decided], predictions.SEVERAL)
 
     def run(self, features: Any, rows: int) -> Any:
         """Return the output for one batch as NumPy arrays."""
@@ -79,7 +97,7 @@ class Predictor:
         if self._schema.outputs is None:
             return None if sample is None else self._type_by_trial(sample.schema)
         empty = nested.apply(lambda f: np.zeros((0, *f.shape), f.dtype), self._schema.outputs.tree)
-        return predictions.to_column(empty).type
+        return self._column([empty]).type
 
     def _type_by_trial(self, schema: pa.Schema) -> pa.DataType | None:
         layers = self._replica.parts().layers.values()

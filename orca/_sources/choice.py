@@ -50,7 +50,7 @@ def source_for(
             "or Ray Dataset, or a function that returns a DataLoader, not a "
             f"{type(data).__name__}.{wrap}"
         )
-    if selection.features is None and not kind.is_shards:
+    if selection.features is None and not (kind.is_shards or selection.rest):
         raise DataError(
             "This data has named columns, so say which the model takes: pass feature_cols=[...], "
             "and label_cols=[...] for the labels."

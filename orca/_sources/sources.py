@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from orca._backends.group import Group
 from orca._columnar import arrays, batches, shards
-from orca._columnar.selection import Finder, Selection, arrow_fields, select
+from orca._columnar.selection import Selection, finder_for, select
 from orca._jobs.base import Hand
 from orca._jobs.rows import Created, Read, Rows, Supply
 from orca._model.settings import Recipe, Settings
@@ -75,6 +75,10 @@ class HeldSource(Source):
         self.batches = [shards.to_batch(s, self.selection, labelled=labelled) for s in self.data]
         return self
 
+    def selected(self) -> Iterable[pa.RecordBatch]:
+        """Return the selected columns."""
+        return self.batches
+
     def deliver(self, group: Group, share: float = 1.0) -> Rows:
         """Deal the rows out, so that without shuffling the steps are those of one process."""
         hands: list[list[pa.Buffer]] = [[] for _ in range(group.size)]
@@ -97,6 +101,10 @@ class TableSource(Source):
     def _batches(self) -> Iterator[pa.RecordBatch]:
         raise NotImplementedError
 
+    def selected(self) -> Iterable[pa.RecordBatch]:
+        """Read the selected columns in this process, batch by batch."""
+        return (select(batch, self.selection) for batch in self._batches())
+
     def held(self, labelled: bool) -> HeldSource:
         """Read all of it into the driver."""
         whole = HeldSource(list(self._batches()), self.selection, self.recipe, self.settings)
@@ -104,18 +112,16 @@ class TableSource(Source):
 
 
 def _read_fragments(
-    schema: pa.Schema, names: list[str], pieces: list["pyarrow.dataset.Fragment"]
+    schema: pa.Schema, selection: Selection, pieces: list["pyarrow.dataset.Fragment"]
 ) -> Iterator[pa.RecordBatch]:
     import pyarrow.dataset
 
-    fields = arrow_fields(schema)
-    find = Finder(fields, arrow_fields)
-    tops = sorted({find(name)[0] for name in names})
-    columns = {fields[top][0]: pyarrow.dataset.field(fields[top][0]) for top in tops}
+    tops = sorted({path[0] for path in map(finder_for(schema), selection.names)})
+    columns = {schema[top].name: pyarrow.dataset.field(schema[top].name) for top in tops}
     for fragment in pieces:
         options = {"batch_size": 16_384, "batch_readahead": 1, "use_threads": False}
         for batch in fragment.to_batches(schema=schema, columns=columns, **options):
-            yield select(_with_zones(batch, schema), names)
+            yield select(_with_zones(batch, schema), selection)
 
 
 def _with_zones(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
@@ -136,7 +142,7 @@ class FileSource(TableSource):
     """A ``pyarrow.dataset.Dataset``."""
 
     def _check(self) -> None:
-        find = Finder(arrow_fields(self.data.schema), arrow_fields)
+        self.selection = self.selection.completed(find := finder_for(self.data.schema))
         for name in self.selection.names:
             find(name)
 
@@ -156,15 +162,17 @@ class FileSource(TableSource):
             split = (getattr(f, "split_by_row_group", lambda f=f: [f])() for f in fragments)
             fragments = list(itertools.chain(*split))
         hands = [fragments[rank :: group.size] for rank in range(group.size)]
-        read = functools.partial(_read_fragments, self.data.schema, self.selection.names)
+        read = functools.partial(_read_fragments, self.data.schema, self.selection)
         return self._have_read(group, share, read, hands)
 
 
-def _read_blocks(names: list[str], blocks: list["ray.ObjectRef"]) -> Iterator[pa.RecordBatch]:
+def _read_blocks(selection: Selection, blocks: list["ray.ObjectRef"]) -> Iterator[pa.RecordBatch]:
     import ray
 
     for block in blocks:
-        yield from (select(each, names) for each in ray.get(block).to_batches() if each.num_rows)
+        yield from (
+            select(each, selection) for each in ray.get(block).to_batches() if each.num_rows
+        )
 
 
 class RaySource(TableSource):
@@ -190,7 +198,7 @@ class RaySource(TableSource):
     def deliver(self, group: Group, share: float = 1.0) -> Rows:
         """Share out the blocks. Processes that are not Ray's get them through the driver."""
         hands = [self._blocks[rank :: group.size] for rank in range(group.size)]
-        read = functools.partial(_read_blocks, self.selection.names)
+        read = functools.partial(_read_blocks, self.selection)
         if self.settings.backend == "ray" or group.size == 1:
             return self._have_read(group, share, read, hands)
         fetched = [list(map(batches.to_bytes, read(hand))) for hand in hands]
@@ -204,10 +212,13 @@ class CreatorSource(Source):
         selection = self.selection
         given = {
             "feature_cols and label_cols": not selection.inherited
-            and (selection.features or selection.labels),
+            and (selection.features or selection.labels)
+            and not selection.rest,
             "weight_col": selection.weight,
             "preprocess": self.recipe.preprocess or self.recipe.preprocess_labels,
             "dtypes": self.settings.dtypes,
+            "encoder": self.recipe.encoding,
+            'task="classification"': self.recipe.classifies,
             "handle_invalid": self.settings.handle_invalid != "error",
         }
         if unused := [name for name, value in given.items() if value]:

@@ -1,6 +1,7 @@
 """The one training loop."""
 
 import contextlib
+import math
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -14,7 +15,8 @@ from orca._feeds.feed import Feed
 from orca._inputs.calling import split_batch
 from orca._inputs.schema import Schema, Side
 from orca._log import warn
-from orca._model import randomness, tuning
+from orca._model import randomness, scores, tuning
+from orca._model.defaults import Schedule
 from orca._protocol import Emit, FitPlan, Progress, Stats
 from orca._serving.predictor import tidy
 from orca._training import statistics
@@ -91,11 +93,20 @@ class Loop:
         self._snapshots.before_hooks("run", self._resumed)
         self._hooks.fire("before_run")
         self._snapshots.begin(self._resumed)
+        self._plan_schedule()
         self._checks = Checks(replica)
         batches_a_step = replica.world_size * replica.settings.accumulate_steps
         replica.objective.untried = batches_a_step > 1 and replica.rank == 0
         if self._resumed is not None:
             self._runner.stop = self._stopped = self._resumed["resume"]["stopped"]
+
+    def _plan_schedule(self) -> None:
+        replica, batches = self._replica, self._feed.length
+        steps = -(-batches // replica.settings.accumulate_steps) if batches else math.inf
+        for schedule in (each for each in replica.schedulers if isinstance(each, Schedule)):
+            if self._resumed is None:
+                schedule.begin(replica.epoch, replica.global_step)
+            schedule.end_at(*self._plan.ends, steps)
 
     def _is_over(self) -> bool:
         replica = self._replica
@@ -158,7 +169,8 @@ class Loop:
         if not replica.overrides.output:
             with contextlib.suppress(TypeError, ValueError):  # Then it makes no prediction.
                 outputs = Side.seen(tidy(self._runner.output, current.step.rows))
-        replica.schema = Schema(schema.features, schema.labels, outputs)
+        direct = replica.recipe.classifies and scores.are_probabilities(replica.objective.loss)
+        replica.schema = Schema(schema.features, schema.labels, outputs, direct)
 
     def _merge(self, ranks: list[statistics.RankStats]) -> tuple[Stats, list[Stats]]:
         by_rank = [] if self._plan.reduce_results else [each.own() for each in ranks]

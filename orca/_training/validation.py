@@ -10,7 +10,7 @@ import torch
 from orca._distributed.replica import TrainingReplica
 from orca._feeds.feed import Counted, Feed, no_rows
 from orca._inputs.calling import Signature
-from orca._model import randomness
+from orca._model import randomness, scores
 from orca._protocol import RunPlan, Stats
 from orca._training import statistics
 from orca._training.hooks import Hooks
@@ -27,7 +27,9 @@ class Validation(BasePass[Counted]):
     def __init__(self, replica: TrainingReplica, feed: Feed, hooks: Hooks, plan: RunPlan) -> None:
         super().__init__(replica, feed, hooks, plan, "val")
         self._hooks = hooks
-        self._tally = Tally(replica.recipe.metrics, replica.objective.loss, replica.device)
+        loss = replica.objective.loss
+        loss = scores.loss_for_metrics(loss) if replica.recipe.classifies else loss
+        self._tally = Tally(replica.recipe.metrics, loss, replica.device)
         self._takes_metrics = Signature.of(replica.operator.validate).accepts(3)
         self._updates = 0
         self._started = False

@@ -24,8 +24,11 @@ def _partition(names: list[str], batches: Iterable[pa.RecordBatch]) -> Iterator[
 def to_dict(names: list[str], batches: Iterable[pa.RecordBatch]) -> Iterator[dict[str, Any]]:
     """Yield a partition of predictions as one dict of arrays."""
     for table in _partition(names, batches):
-        shard = predictions.batch_to_dict(table.remove_column(len(names) - 1))
-        yield {**shard, names[-1]: predictions.from_column(arrays.whole(table.columns[-1]))}
+        output = arrays.whole(table.column(place := names.index(predictions.KEY)))
+        shard = predictions.batch_to_dict(
+            table.set_column(place, names[place], pa.nulls(len(table)))
+        )
+        yield {**shard, names[place]: predictions.from_column(output)}
 
 
 def to_pandas(names: list[str], batches: Iterable[pa.RecordBatch]) -> Iterator[pd.DataFrame]:

@@ -22,7 +22,7 @@ def plan_of(shards: SparkXShards) -> tuple[DataFrame, Decoder]:
 
 
 def of_predictions(df: DataFrame) -> SparkXShards:
-    """Return a dict shard for each partition of a DataFrame whose last column is predicted."""
+    """Return a dict shard for each partition of a DataFrame with predictions."""
     decode = functools.partial(_frames.to_dict, df.columns)
     return SparkXShards(Plan(by_position(df), decode, df=df, caches_df=True))
 

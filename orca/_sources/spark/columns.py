@@ -1,15 +1,20 @@
 """Selects a DataFrame's columns in the JVM, after checking what its schema can tell."""
 
 import dataclasses
+import inspect
 from collections import defaultdict
 from dataclasses import dataclass
 
+import pyarrow as pa
 from pyspark.sql import Column, DataFrame, functions, types
+from pyspark.sql.pandas.types import to_arrow_type
 
 from orca._cluster.spark_jobs import by_position
 from orca._columnar.selection import Finder, Selection, names_in
+from orca._encoding.task import require_scalar
 from orca._inputs.binding import needs_preprocess
 from orca._model.settings import Recipe, Settings
+from orca.errors import DataError
 
 # From this many scalar columns of one type on, Spark hands over one array faster.
 _PACK_FROM = 4
@@ -45,6 +50,22 @@ def _is_numeric(kind: types.DataType) -> bool:
     return isinstance(kind, _NUMBERS)
 
 
+def arrow_type(kind: types.DataType) -> pa.DataType:
+    """Return Arrow's type for Spark's. Newer versions want to be told the zone of timestamps."""
+    zoned = "timezone" in inspect.signature(to_arrow_type).parameters
+    return to_arrow_type(kind, timezone="UTC") if zoned else to_arrow_type(kind)
+
+
+def _arrow_type(name: str, kind: types.DataType) -> pa.DataType:
+    try:
+        return arrow_type(kind)
+    except TypeError:
+        raise DataError(
+            f"Column {name!r} is of type {kind.simpleString()}, which Spark cannot hand over. "
+            "Cast it, or leave it out of feature_cols."
+        ) from None
+
+
 def _column(path: list[str]) -> Column:
     column = functions.col(path[0])
     for child in path[1:]:
@@ -63,11 +84,12 @@ def project(df: DataFrame, selection: Selection, recipe: Recipe, settings: Setti
     """Find the selected columns, and pack the scalar features."""
     frame, fields = by_position(df), _children(df.schema)
     exact = str(df.sparkSession.conf.get("spark.sql.caseSensitive", "false")).lower() == "true"
-    features, labels = set(names_in(selection.features)), set(names_in(selection.labels))
-    dense = (set() if recipe.preprocess else features) | (
-        set() if recipe.preprocess_labels else labels
-    )
     paths, packable, find = {}, defaultdict(list), Finder(fields, _children, exact)
+    selection = selection.completed(find)
+    features, labels = set(names_in(selection.features)), set(names_in(selection.labels))
+    dense = (set() if recipe.preprocess or recipe.encoding else features) | (
+        set() if recipe.preprocess_labels or recipe.classifies else labels
+    )
     # The types of the columns that are not numeric: of features, and of the others.
     foreign: dict[bool, dict[str, str]] = {False: {}, True: {}}
     for name in selection.names:
@@ -78,6 +100,10 @@ def project(df: DataFrame, selection: Selection, recipe: Recipe, settings: Setti
             path.append(child)
         if (name in dense or name == selection.weight) and not _is_numeric(kind):
             foreign[name not in features][name] = kind.simpleString()
+        if recipe.encoding is not None and name in features:
+            recipe.encoding.check_type(name, _arrow_type(name, kind))
+        elif recipe.classifies and name in labels:
+            require_scalar(name, _arrow_type(name, kind))
         paths[name] = path
         alone = name not in labels and name != selection.weight and name in dense
         scalar = isinstance(kind, types.NumericType | types.BooleanType)

@@ -39,7 +39,7 @@ class SparkSource(Source):
 
     session: SparkSession
 
-    def _rows(self) -> tuple[DataFrame, Convert]:
+    def rows(self) -> tuple[DataFrame, Convert]:
         """Return a DataFrame, and what turns its batches into those that the workers get."""
         raise NotImplementedError
 
@@ -104,7 +104,7 @@ class SparkSource(Source):
 
     def deliver(self, group: Group, share: float = 1.0) -> Rows:
         """Run the job that feeds the workers, and tell them which of its attempts count."""
-        (frame, convert), number = self._rows(), next(group.numbers)
+        (frame, convert), number = self.rows(), next(group.numbers)
         with self.route(group, share) as route:
             feed = functools.partial(tasks.feed, route, convert)
             receipts = self._run(group, spark_jobs.map_batches(frame, feed, tasks.RECEIPT).collect)
@@ -129,16 +129,18 @@ class FrameSource(SparkSource):
         self._projection = project(self.data, self.selection, self.recipe, self.settings)
         self.selection = self._projection.selection
 
-    def _rows(self) -> tuple[DataFrame, Convert]:
+    def rows(self) -> tuple[DataFrame, Convert]:
+        """Return the selected columns."""
         return self._projection.select(), functools.partial(tasks.renamed, self._projection.names)
 
     def scored(self, group: Group, scorer: tasks.Scorer, type_for: TypeFor) -> SparkXShards:
-        """Return shards of the DataFrame with one more column."""
-        projection, name = self._projection, predictions.KEY
-        scoring.require_new_column(self.data, name)
-        rows = self._run(group, lambda: scoring.sample(projection, self.settings.handle_invalid))
+        """Return shards of the DataFrame with the predictions."""
+        projection = self._projection
+        names = predictions.names_for(predictions.KEY, self.recipe.classifies)
+        scoring.require_new_column(self.data, *names)
+        rows = self._run(group, lambda: scoring.sample(projection, self.recipe, self.settings))
         kind = scoring.spark_type(type_for(rows))
-        return of_predictions(scoring.with_predictions(self.data, projection, scorer, name, kind))
+        return of_predictions(scoring.with_predictions(self.data, projection, scorer, names, kind))
 
 
 class ShardSource(SparkSource):
@@ -149,7 +151,8 @@ class ShardSource(SparkSource):
     def _check(self) -> None:
         self.session = plan_of(self.data)[0].sparkSession
 
-    def _rows(self) -> tuple[DataFrame, Convert]:
+    def rows(self) -> tuple[DataFrame, Convert]:
+        """Return the DataFrame under the shards."""
         frame, decode = plan_of(self.data)
         return frame, functools.partial(tasks.shards_to_batches, decode, self.selection)
 

@@ -6,33 +6,37 @@ import hashlib
 import os
 import tempfile
 import weakref
+from collections.abc import Callable
 
 import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession, functions, types
-from pyspark.sql.pandas.types import from_arrow_type, to_arrow_type
+from pyspark.sql.pandas.types import from_arrow_type
 
 from orca._cluster import culprits, patches, shipping, spark_jobs, spark_session
-from orca._columnar import batches
+from orca._columnar import batches, predictions
 from orca._columnar.selection import Selection
-from orca._columnar.survey import HandleInvalid, Survey
 from orca._log import warn
+from orca._model.settings import Recipe, Settings
 from orca._serving.bundle import Bundle
 from orca._serving.predictor import Predictor
 from orca._sources.spark import tasks
-from orca._sources.spark.columns import Projection, project
+from orca._sources.spark.columns import Projection, arrow_type, project
 from orca.errors import DataError
 
 _INLINE_BYTES = 1 << 20
 _COLLECT_BYTES = 8 << 20
-_SAMPLE_ROWS = 4
+_SAMPLE_ROWS = 2
+# Enough to warn of a column that is mostly unseen. The tasks' own warnings stay in their logs.
+_ENCODED_SAMPLE_ROWS = 200
 
 
 class _Broadcasts:
-    """A broadcast is a file on the driver, which only the JVM's garbage collector can free."""
+    """A broadcast is a file on the driver, which Spark 4 keeps until the application ends."""
 
     def __init__(self) -> None:
         self._last: tasks.Shipment | None = None
         self._uncollected = 0
+        self._removers: list[Callable[[], bool]] = []
 
     def of(self, session: SparkSession, key: str, content: bytes) -> tasks.Shipment:
         last = self._last
@@ -42,7 +46,9 @@ class _Broadcasts:
                 self._uncollected = 0
                 gc.collect()
                 patches.collect_garbage(session)
+                self._removers = [remove for remove in self._removers if not remove()]
             last = tasks.Shipment(key, broadcast=session.sparkContext.broadcast(content))
+            self._removers.append(patches.file_remover(session, last.broadcast))
             self._last, self._uncollected = last, self._uncollected + len(content)
         return last
 
@@ -66,26 +72,26 @@ def ship(session: SparkSession, model: Bundle) -> tasks.Shipment:
     return tasks.Shipment(key, file=name)
 
 
-def require_new_column(df: DataFrame, name: str) -> None:
-    """Raise if adding a column would shadow one of the user's."""
-    if name.lower() in (each.lower() for each in df.columns):
+def require_new_column(df: DataFrame, *names: str) -> None:
+    """Raise if adding these columns would shadow one of the user's."""
+    for name in (new for new in names if new.lower() in map(str.lower, df.columns)):
         raise DataError(
             f"The DataFrame has a column {name!r} already. Drop or rename it, or call transform "
             "with another output_col."
         )
 
 
-def sample(projection: Projection, handle_invalid: HandleInvalid) -> pa.RecordBatch:
+def sample(projection: Projection, recipe: Recipe, settings: Settings) -> pa.RecordBatch:
     """Return a few rows that would not be skipped, if any, to learn the output's type from."""
     frame, names = projection.select(), projection.names
-    usable = functools.partial(
-        tasks.first_usable, names, Survey(projection.selection, handle_invalid)
-    )
-    columns = [pa.array([], to_arrow_type(field.dataType)) for field in frame.schema]
+    survey = recipe.preparation(projection.selection, settings).survey()
+    count = _SAMPLE_ROWS if recipe.encoding is None else _ENCODED_SAMPLE_ROWS
+    usable = functools.partial(tasks.first_usable, names, survey, count)
+    columns = [pa.array([], arrow_type(field.dataType)) for field in frame.schema]
     empty = pa.RecordBatch.from_arrays(columns, names)
     with spark_jobs.readable_errors():
         if hasattr(type(frame), "toArrow"):  # From Spark 4. It needs no Python worker.
-            head = frame.limit(_SAMPLE_ROWS).toArrow().combine_chunks().to_batches()
+            head = frame.limit(2 * count).toArrow().combine_chunks().to_batches()
             found = [batch.column(0)[0].as_py() for batch in usable(head)]
             if found or not head:
                 return batches.from_bytes(found[0]) if found else empty
@@ -104,10 +110,17 @@ def spark_type(kind: pa.DataType | None) -> types.DataType:
 
 
 def with_predictions(
-    df: DataFrame, projection: Projection, scorer: tasks.Scorer, name: str, kind: types.DataType
+    df: DataFrame,
+    projection: Projection,
+    scorer: Callable[[pa.RecordBatch], pa.Array],
+    names: list[str],
+    kind: types.DataType,
 ) -> DataFrame:
-    """Return the DataFrame with one more column. No row leaves its task, so nothing is joined."""
-    score = tasks.ColumnScorer(scorer, projection.names, to_arrow_type(kind))
+    """Return the DataFrame with one more column, or with one for each field of a struct.
+
+    No row leaves its task, so nothing is joined.
+    """
+    score = tasks.ColumnScorer(scorer, projection.names, arrow_type(kind))
     frame = projection.frame
     if hasattr(functions, "arrow_udf"):  # From Spark 4.1: the other columns stay in the JVM.
         shipped = spark_jobs.shipped(score)
@@ -118,7 +131,10 @@ def with_predictions(
         added = types.StructField(f"c{len(df.columns)}", kind)
         schema = types.StructType([*frame.schema.fields, added])
         result = spark_jobs.map_batches(frame.select("*", *features), score.append, schema)
-    return result.toDF(*df.columns, name)
+    if len(names) > 1 and isinstance(kind, types.StructType):
+        *kept, last = (result := spark_jobs.by_position(result)).columns
+        result = result.select(*kept, *(functions.col(last)[each.name] for each in kind))
+    return result.toDF(*df.columns, *names)
 
 
 def transform(
@@ -130,13 +146,16 @@ def transform(
     output_type: types.DataType | str | None,
 ) -> DataFrame:
     """Return a lazy DataFrame whose tasks predict by themselves."""
-    require_new_column(df, name)
+    require_new_column(df, *(names := predictions.names_for(name, model.recipe.classifies)))
     projection = project(df, selection, model.recipe, model.settings)
     if output_type is not None:
         typed = df.sparkSession.range(0).select(functions.lit(None).cast(output_type))
         kind = typed.schema[0].dataType
+        if (task := model.recipe.task) is not None and task.classifies:
+            kinds = kind, types.ArrayType(types.FloatType()), spark_type(task.classes.type)
+            kind = types.StructType(list(map(types.StructField, predictions.SEVERAL, kinds)))
     else:
-        rows = None if df.isStreaming else sample(projection, model.settings.handle_invalid)
+        rows = None if df.isStreaming else sample(projection, model.recipe, model.settings)
         found = Predictor(model.build(), projection.selection, batch_size).type_for(rows)
         if found is None:
             raise ValueError(
@@ -145,4 +164,4 @@ def transform(
             )
         kind = spark_type(found)
     scorer = tasks.Scorer(projection.selection, batch_size, ship(df.sparkSession, model))
-    return with_predictions(df, projection, scorer, name, kind)
+    return with_predictions(df, projection, scorer, names, kind)

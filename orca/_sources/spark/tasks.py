@@ -66,13 +66,17 @@ def check_route(route: Route, rows: Batches) -> Batches:
     return rows
 
 
-def first_usable(names: list[str], survey: Survey, rows: Batches) -> Iterator[pa.RecordBatch]:
-    """Yield one cell that holds the first two rows that ``handle_invalid`` lets through."""
+def first_usable(
+    names: list[str], survey: Survey, count: int, rows: Batches
+) -> Iterator[pa.RecordBatch]:
+    """Yield one cell that holds the first rows that ``handle_invalid`` lets through."""
     for batch in renamed(names, rows):
         kept, _ = survey.admit(batch)
         survey.check(complete=False)
         if kept.num_rows:
-            yield pa.RecordBatch.from_pydict({"sample": [batches.to_bytes(kept[:2]).to_pybytes()]})
+            yield pa.RecordBatch.from_pydict(
+                {"sample": [batches.to_bytes(kept[:count]).to_pybytes()]}
+            )
             return
 
 
@@ -159,7 +163,7 @@ class Scorer:
 class ColumnScorer:
     """A scorer for the feature columns of a DataFrame, whose answer has the declared type."""
 
-    scorer: Scorer
+    scorer: Callable[[pa.RecordBatch], pa.Array]
     names: list[str]
     kind: pa.DataType
 

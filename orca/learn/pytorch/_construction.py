@@ -1,5 +1,6 @@
 """Checks an estimator's keywords, and sorts them into a Recipe and Settings."""
 
+import dataclasses
 import functools
 import itertools
 import warnings
@@ -8,11 +9,14 @@ from typing import Any
 
 import torch
 
-from orca._arguments import check_choice
+from orca._arguments import check_choice, check_positive
+from orca._encoding.task import TASKS, Task
+from orca._model import defaults
 from orca._model.instances import as_list, copy_together, is_instance
 from orca._model.settings import Recipe
 from orca.learn import _metric_base
 from orca.learn.pytorch._operator import Overrides, TrainingOperator
+from orca.table._encoder import TableEncoder, as_encoder, encoding_of
 
 _REPLACED = {
     "horovod": "the default backend, which trains with PyTorch's own DistributedDataParallel",
@@ -40,7 +44,9 @@ def _warn_of_batch_size() -> None:
     )
 
 
-def make_recipe(*, operator: Any, metrics: Any = None, config: Any = None, **parts: Any) -> Recipe:
+def make_recipe(
+    *, operator: Any, metrics: Any = None, config: Any = None, task: Any = None, **parts: Any
+) -> Recipe:
     """Check the user's code as far as can be done without running it."""
     operator = operator or TrainingOperator
     if not (isinstance(operator, type) and issubclass(operator, TrainingOperator)):
@@ -63,7 +69,7 @@ def make_recipe(*, operator: Any, metrics: Any = None, config: Any = None, **par
             "optimizer is a class. Pass "
             f"lambda model, config: {optimizer.__name__}(model.parameters())."
         )
-    if parts.get("scheduler") is not None and optimizer is None:
+    if parts.get("scheduler") is not None and optimizer is None and task is None:
         raise ValueError("scheduler_creator needs an optimizer.")
     if is_instance(optimizer, torch.optim.Optimizer):
         _check_owned([model, parts.get("loss")], optimizer)
@@ -72,9 +78,44 @@ def make_recipe(*, operator: Any, metrics: Any = None, config: Any = None, **par
         parts |= copy_together(parts)
         for module in as_list(parts["model"]):
             module.cpu()
-    return Recipe(
+    recipe = Recipe(
         operator, metrics=_metric_base.by_name(metrics), config=dict(config or {}), **parts
     )
+    return recipe if task is None else _with_task(recipe, task)
+
+
+def _with_task(recipe: Recipe, task: str) -> Recipe:
+    """Add a task, and its defaults for what the user has left out."""
+    check_choice("task", task, TASKS)
+    recipe = dataclasses.replace(recipe, task=Task(task))
+    if recipe.classifies:
+        _require_free("classes", recipe.config, "task")
+        if recipe.preprocess_labels is not None:
+            raise ValueError(
+                'task="classification" turns the labels into indices itself. Leave out '
+                "preprocess_labels, or else the task."
+            )
+    if recipe.loss is None:
+        loss = defaults.ClassLoss() if recipe.classifies else defaults.ValueLoss()
+        recipe = dataclasses.replace(recipe, loss=loss)
+    if recipe.optimizer is not None or recipe.model is None:
+        return recipe
+    check_positive('config["lr"]', recipe.config.get("lr", defaults.LEARNING_RATE))
+    scheduler = recipe.scheduler or defaults.Schedule
+    return dataclasses.replace(recipe, optimizer=defaults.adamw, scheduler=scheduler)
+
+
+def with_encoder(recipe: Recipe, encoder: TableEncoder | None) -> Recipe:
+    """Add an encoder as it is now. Fitting one later changes no other."""
+    if encoder is None:
+        return recipe
+    _require_free("encoder", recipe.config, "encoder")
+    return dataclasses.replace(recipe, encoding=encoding_of(encoder), as_encoder=as_encoder)
+
+
+def _require_free(key: str, config: dict[str, Any], argument: str) -> None:
+    if key in config:
+        raise ValueError(f"With {argument}=, orca sets config[{key!r}] itself. Rename your key.")
 
 
 def _check_owned(owners: list[Any], optimizer: Any) -> None:

@@ -1,29 +1,31 @@
 """The estimator: checks its arguments, and hands the work to the driver."""
 
+import dataclasses
 import logging
+import numbers
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 from orca import _files
-from orca._arguments import DefaultInt, DefaultStr, check_count, concerning, parse_bytes, suggest
+from orca._arguments import DefaultInt, DefaultStr, check_count, concerning, parse_bytes
 from orca._backends.failures import BriefErrors
 from orca._cluster.spark_jobs import is_dataframe
-from orca._columnar.selection import Selection, is_name, parse_columns
-from orca._columnar.shards import is_frame
+from orca._columnar.selection import Selection
+from orca._driver import columns, description
 from orca._driver.driver import Driver
-from orca._log import warn
 from orca._model import checkpoint_file
 from orca._model.settings import Settings
 from orca._protocol import RunPlan
 from orca._sources.choice import as_dataframe, source_for
-from orca._sources.sources import Source
+from orca._sources.sources import CreatorSource, Source
 from orca.data._xshards import XShards
 from orca.errors import CheckpointError, DataError
 from orca.learn.pytorch import _construction
 from orca.learn.pytorch._history import History
 from orca.learn.pytorch._operator import TrainingOperator
 from orca.learn.pytorch.callbacks._base import check_callbacks
+from orca.table._encoder import TableEncoder, as_encoder
 
 if TYPE_CHECKING:
     import pandas
@@ -70,15 +72,17 @@ class Estimator:
         max_retries: int = 3,
         timeout: float = 300,
         worker_memory: str | int | None = None,
+        task: str | None = None,
+        encoder: TableEncoder | None = None,
     ) -> "PyTorchRayEstimator":
         """Return an estimator for a PyTorch model. Nothing is started.
 
         Args:
             model: A module, or ``f(config)`` that gives one or a list or tuple of them.
             optimizer: ``f(model, config)`` that gives one or several, or an instance over the
-                given module. Needed only to train.
+                given module. Needed only to train, and only without a task.
             loss: An instance, a loss class, ``f(config)`` or ``f(output, target)``. With None the
-                model gives its own.
+                task's is used, or else the model gives its own.
             metrics: One metric, a list, or a dict by name.
             scheduler_creator: ``f(optimizer, config)``.
             scheduler_step_freq: ``"batch"``, ``"epoch"`` or ``"manual"``.
@@ -110,6 +114,9 @@ class Estimator:
             max_retries: How often a call restarts after losing a worker.
             timeout: Seconds to wait for resources or for a heartbeat.
             worker_memory: How much data a worker keeps in memory, such as ``"4g"``.
+            task: ``"classification"`` or ``"regression"``. It brings a loss and an optimizer,
+                and with classes takes labels of any type and predicts them.
+            encoder: A TableEncoder, which turns raw columns into the model's inputs.
         """
         given = dict(locals())
         creators = {f"{name}_creator": given.pop(name) for name in ("model", "optimizer", "loss")}
@@ -161,6 +168,8 @@ class PyTorchRayEstimator(Estimator):
         max_retries: int = 3,
         timeout: float = 300,
         worker_memory: str | int | None = None,
+        task: str | None = None,
+        encoder: TableEncoder | None = None,
     ) -> None:
         """Takes the arguments of ``Estimator.from_torch``, whose first three end in _creator."""
         recipe = _construction.make_recipe(
@@ -174,7 +183,11 @@ class PyTorchRayEstimator(Estimator):
             initialization_hook=initialization_hook,
             preprocess=preprocess,
             preprocess_labels=preprocess_labels,
+            task=task,
         )
+        if scheduler_creator is None and recipe.scheduler and scheduler_step_freq != "batch":
+            raise ValueError("scheduler_step_freq has no effect without a scheduler_creator.")
+        recipe = _construction.with_encoder(recipe, encoder)
         self._check_config(recipe.config)
         if not sync_stats:
             warnings.warn(
@@ -219,6 +232,18 @@ class PyTorchRayEstimator(Estimator):
         supervisor = self._driver.supervisor
         return supervisor.group.size if supervisor.group else supervisor.new_backend().count()
 
+    @property
+    def classes(self) -> list[Any] | None:
+        """The classes in the order of their indices, once ``fit`` or ``load`` has found them."""
+        task = self._driver.state.recipe.task
+        return None if task is None or task.found is None else list(task.found.to_pylist())
+
+    @property
+    def encoder(self) -> TableEncoder | None:
+        """The estimator's own copy of the encoder, which ``fit`` or ``load`` has fitted."""
+        encoding = self._driver.state.recipe.encoding
+        return None if encoding is None else as_encoder(encoding)
+
     def fit(
         self,
         data: Any,
@@ -249,9 +274,9 @@ class PyTorchRayEstimator(Estimator):
             reduce_results: With False each entry is a list, with a dict a worker.
             info: Passed to the operator's methods.
             feature_cols: The model's inputs: a name, a list (where an inner list goes side by
-                side), or a dict by keyword.
+                side), or a dict by keyword. With an encoder it lists raw columns, by default all.
             label_cols: The labels, likewise.
-            validation_data: Evaluated after each epoch.
+            validation_data: Evaluated after each epoch: data, or the share of ``data`` to hold out.
             callbacks: Instances of Callback.
             max_steps: Stop after this many optimizer steps, if the epochs last that long.
             weight_col: A column that weights each row's loss.
@@ -265,12 +290,18 @@ class PyTorchRayEstimator(Estimator):
         if resume and self._driver.model_dir is None:
             raise ValueError("resume=True needs the estimator's model_dir.")
         plan = RunPlan(check_callbacks(callbacks), dict(info or {}), profile, reduce_results)
-        selection = self._select(feature_cols, label_cols, weight_col, new=feature_cols is not None)
+        state, new = self._driver.state, feature_cols is not None
+        selection = columns.select(state, feature_cols, label_cols, weight_col, new)
         source = self._source(data, selection)
-        for mistake in self._unused_settings(selection.names, selection):
-            raise DataError(mistake)
-        with concerning("validation_data", TypeError):
-            held_out = None if validation_data is None else self._source(validation_data, selection)
+        if selection.rest:
+            selection = dataclasses.replace(selection, features=source.selection.features)
+        columns.check_for_fit(state, selection)
+        held_out: Source | float | None = None
+        if isinstance(validation_data, numbers.Real):
+            held_out = _share(validation_data, source)
+        elif validation_data is not None:
+            with concerning("validation_data", TypeError):
+                held_out = self._source(validation_data, selection)
         with self._brief_errors():
             return self._driver.fit(
                 source,
@@ -306,8 +337,9 @@ class PyTorchRayEstimator(Estimator):
         check_count("num_steps", num_steps, optional=True)
         listed = check_callbacks(callbacks)
         plan = RunPlan(listed, dict(info or {}), profile, reduce_results, num_steps)
-        source = self._source(data, self._select(feature_cols, label_cols, weight_col))
-        self._warn_of_unused_settings(data, source.selection)
+        (state := self._driver.state).require_fitted("evaluate")
+        source = self._source(data, columns.select(state, feature_cols, label_cols, weight_col))
+        columns.warn_of_unused_settings(state, data, source.selection)
         with self._brief_errors():
             return self._driver.evaluate(source, plan, batch_size)
 
@@ -322,14 +354,16 @@ class PyTorchRayEstimator(Estimator):
     ) -> XShards:
         """Return the data as XShards, each with ``"prediction"`` beside what it came with.
 
+        With classes they also have ``"probability"`` and ``"predicted_label"``.
         They are computed before this returns, and stay readable after ``shutdown``. For a
         DataFrame, ``to_spark_df()`` gives its columns and the prediction. With ``profile`` the
         result's ``profile`` holds the timings.
         """
         check_count("batch_size", batch_size)
         plan = RunPlan(check_callbacks(callbacks), profile=profile)
-        source = self._source(data, self._features(feature_cols), labelled=False)
-        self._warn_of_unused_settings(data, source.selection)
+        (state := self._driver.state).require_fitted("predict")
+        source = self._source(data, columns.select_features(state, feature_cols), labelled=False)
+        columns.warn_of_unused_settings(state, data, source.selection)
         with self._brief_errors():
             return self._driver.predict(source, plan, batch_size)
 
@@ -355,29 +389,14 @@ class PyTorchRayEstimator(Estimator):
                 f"transform takes a Spark DataFrame, not a {kind.removeprefix('builtins ')}. "
                 "Use predict."
             )
-        selection = self._features(feature_cols)
+        (state := self._driver.state).require_fitted("transform")
+        selection = columns.select_features(state, feature_cols)
         if selection.features is None:
             raise DataError("Say which columns the model takes: pass feature_cols=[...].")
         from orca._sources.spark import scoring
 
-        self._warn_of_unused_settings(df, selection)
-        model = self._driver.state.bundle()
-        return scoring.transform(df, model, selection, batch_size, output_col, output_type)
-
-    def _select(self, features: Any, labels: Any, weight: Any, new: bool = False) -> Selection:
-        last = Selection() if new else self._driver.state.selection
-        if weight is not None and not is_name(weight):
-            raise TypeError(f"weight_col must be a column's name, not {weight!r}.")
-        return Selection(
-            parse_columns("feature_cols", features) or last.features,
-            parse_columns("label_cols", labels) or last.labels,
-            None if weight is None else str(weight),
-            inherited=features is None and labels is None,
-        )
-
-    def _features(self, features: Any) -> Selection:
-        chosen = self._select(features, None, None)
-        return Selection(chosen.features, inherited=chosen.inherited)
+        columns.warn_of_unused_settings(state, df, selection)
+        return scoring.transform(df, state.bundle(), selection, batch_size, output_col, output_type)
 
     def _source(self, data: Any, selection: Selection, labelled: bool = True) -> Source:
         state = self._driver.state
@@ -388,30 +407,6 @@ class PyTorchRayEstimator(Estimator):
     def _brief_errors(self) -> BriefErrors:
         return BriefErrors(self._driver.state.settings.log_level)
 
-    def _unused_settings(self, columns: list[str], selection: Selection) -> Iterator[str]:
-        """Yield a sentence for each key of a setting by column that names none of these."""
-        names = dict.fromkeys(columns if selection.features else ["x", "y", *columns])
-        for argument in ("dtypes", "handle_invalid"):
-            by_column = getattr(self._driver.state.given, argument)
-            for name in by_column if isinstance(by_column, Mapping) else ():
-                if name not in names and (
-                    selection.features or name.partition("[")[0] not in names
-                ):
-                    yield (
-                        f"{argument} names {name!r}, which is not among the columns in use. "
-                        f"{suggest(name, names)}"
-                    )
-
-    def _warn_of_unused_settings(self, data: Any, selection: Selection) -> None:
-        # A key may be meant for a label, which this call does without.
-        state = self._driver.state
-        if state.given.dtypes or isinstance(state.given.handle_invalid, Mapping):
-            present = data if isinstance(data, Mapping) else getattr(data, "column_names", None)
-            present = data.columns if is_dataframe(data) or is_frame(data) else present or ()
-            columns = [*selection.names, *state.selection.names, *map(str, present)]
-            for mistake in self._unused_settings(columns, selection):
-                warn(mistake)
-
     def describe(self) -> "pandas.DataFrame":
         """Return the schema that ``fit`` settled: a row for each input, label and output.
 
@@ -420,7 +415,8 @@ class PyTorchRayEstimator(Estimator):
         """
         import pandas
 
-        if not (rows := list(self._driver.state.schema().describe())):
+        state = self._driver.state
+        if not (rows := list(description.describe(state.schema(), state.recipe))):
             raise ValueError("There is no schema yet. Call fit, or load a checkpoint that has one.")
         return pandas.DataFrame(rows)
 
@@ -465,6 +461,17 @@ class PyTorchRayEstimator(Estimator):
 
     def __exit__(self, *exception: object) -> None:
         self.shutdown()
+
+
+def _share(share: numbers.Real, data: Source) -> float:
+    if not 0 < float(share) < 1:
+        raise ValueError(f"validation_data is data, or a share between 0 and 1, not {share}.")
+    if isinstance(data, CreatorSource):
+        raise ValueError(
+            f"validation_data={share} needs rows to hold out, and a data creator gives batches. "
+            "Pass a second creator as validation_data."
+        )
+    return float(share)
 
 
 def _by_name(setting: Any) -> Any:

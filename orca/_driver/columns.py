@@ -1,0 +1,94 @@
+"""Which columns a call uses: those that it names, the last fit's, or the encoder's."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from orca._arguments import suggest
+from orca._cluster.spark_jobs import is_dataframe
+from orca._columnar.selection import Columns, Selection, is_name, names_in, parse_columns
+from orca._columnar.shards import is_frame
+from orca._driver.state import State
+from orca._encoding import fitting
+from orca._encoding.kinds import Passthrough
+from orca._log import warn
+from orca.errors import DataError
+
+
+def select(state: State, features: Any, labels: Any, weight: Any, new: bool = False) -> Selection:
+    """Return the selection for a call's arguments. If ``new``, the last fit's are no defaults."""
+    last = Selection() if new else state.selection
+    if weight is not None and not is_name(weight):
+        raise TypeError(f"weight_col must be a column's name, not {weight!r}.")
+    named = parse_columns("feature_cols", features)
+    selection = Selection(
+        named or last.features,
+        parse_columns("label_cols", labels) or last.labels,
+        None if weight is None else str(weight),
+        inherited=features is None and labels is None,
+    )
+    if state.recipe.encoding is not None:
+        selection = dataclasses.replace(selection, features=named, inherited=False)
+        selection = fitting.features_for(state.recipe.encoding, selection)
+    if state.recipe.classifies:
+        _check_label(selection.features, selection.labels)
+    return selection
+
+
+def select_features(state: State, features: Any) -> Selection:
+    """Return the selection of a call that needs no labels."""
+    chosen = select(state, features, None, None)
+    return Selection(chosen.features, inherited=chosen.inherited)
+
+
+def _check_label(features: Columns | None, labels: Columns | None) -> None:
+    groups = list(labels.values() if isinstance(labels, Mapping) else labels or ())
+    if groups and not (len(groups) == 1 and isinstance(groups[0], str)):
+        raise DataError(
+            f'task="classification" takes one label column, as in label_cols="churned", not '
+            f"{labels}. For several, leave task out and pass a loss."
+        )
+    fitting.require_apart(features, labels)
+
+
+def check_for_fit(state: State, selection: Selection) -> None:
+    """Raise for what a fit lacks, and for settings by column that would have no effect."""
+    recipe = state.recipe
+    if recipe.classifies and (selection.features or selection.rest) and not selection.labels:
+        raise DataError("A task needs labels. Pass label_cols.")
+    if selection.rest and selection.features is None:  # Only the tasks will see the columns.
+        return
+    for mistake in _unused_settings(state, selection.names, selection):
+        raise DataError(mistake)
+    if (encoding := recipe.encoding) is None:
+        return
+    kinds = encoding.given | {code.name: code.kind for code in encoding.codes or ()}
+    for name in set(state.given.dtypes).intersection(names_in(selection.features)):
+        if kinds.get(name) != Passthrough():
+            raise DataError(
+                f"dtypes names {name!r}, which is the encoder's to convert. Leave it out, or give "
+                f"the encoder columns={{{name!r}: Passthrough()}}."
+            )
+
+
+def _unused_settings(state: State, columns: list[str], selection: Selection) -> Iterator[str]:
+    """Yield a sentence for each key of a setting by column that names none of these."""
+    names = dict.fromkeys(columns if selection.features else ["x", "y", *columns])
+    for argument in ("dtypes", "handle_invalid"):
+        by_column = getattr(state.given, argument)
+        for name in by_column if isinstance(by_column, Mapping) else ():
+            if name not in names and (selection.features or name.partition("[")[0] not in names):
+                yield (
+                    f"{argument} names {name!r}, which is not among the columns in use. "
+                    f"{suggest(name, names)}"
+                )
+
+
+def warn_of_unused_settings(state: State, data: Any, selection: Selection) -> None:
+    """Only warn, as a key may be meant for a label, which this call does without."""
+    if state.given.dtypes or isinstance(state.given.handle_invalid, Mapping):
+        present = data if isinstance(data, Mapping) else getattr(data, "column_names", None)
+        present = data.columns if is_dataframe(data) or is_frame(data) else present or ()
+        columns = [*selection.names, *state.selection.names, *map(str, present)]
+        for mistake in _unused_settings(state, columns, selection):
+            warn(mistake)

@@ -1,0 +1,38 @@
+"""The rows of ``est.describe()``: the schema, with what the encoder and the task add to it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from orca._columnar import shards
+from orca._encoding.encoding import CATEGORIES, NUMBERS, Encoding
+from orca._encoding.preparation import encoded_name
+from orca._inputs.schema import Schema
+from orca._model.settings import Recipe
+
+
+def describe(schema: Schema, recipe: Recipe) -> Iterator[dict[str, Any]]:
+    """Yield a row for each input, label and output."""
+    rows: list[dict[str, Any]] = list(schema.describe())
+    sources = _sources(recipe.encoding) if rows and recipe.encoding else {}
+    for row in rows:
+        yield row | sources.get(next(iter(row["columns"]), ""), {})
+    if rows and recipe.task is not None and recipe.classifies:
+        classes, scores = recipe.task.classes, "probabilities" if schema.probabilities else "logits"
+        blank = {**rows[-1], "role": "output", "columns": [], "nulls": None}
+        _, probability, label = shards.ADDED
+        blank["passed"] = f"from the scores, as {scores}"
+        dtype = "float64" if rows[-1]["dtype"] == "float64" else "float32"
+        yield blank | {"name": probability, "dtype": dtype, "shape": (len(classes),)}
+        yield blank | {"name": label, "dtype": str(classes.type), "shape": ()}
+
+
+def _sources(encoding: Encoding) -> dict[str, dict[str, object]]:
+    made = {
+        NUMBERS: (encoding.numeric, "0, with a flag"),
+        CATEGORIES: ([code for code, _ in encoding.categories], "the id 0"),
+        **{code.name: ([code], "the id 0") for code in encoding.others},
+    }
+    return {
+        encoded_name(name): {"columns": list({code.name: 0 for code in codes}), "nulls": nulls}
+        for name, (codes, nulls) in made.items()
+    }

@@ -1,0 +1,39 @@
+"""Has the workers fit the classes and the encoder, and hold rows out, at the start of a ``fit``."""
+
+from orca._backends.group import Group
+from orca._cluster import spark_session
+from orca._columnar.selection import names_in
+from orca._driver.state import State
+from orca._encoding import fitting
+from orca._encoding.summary import Brief
+from orca._feeds.holdout import Holdout
+from orca._jobs.rows import Rows, Supply
+from orca._jobs.study import Study
+from orca._sources.sources import Source
+
+
+def brief_for(state: State, data: Source) -> Brief | None:
+    """Return what the encoder has still to learn: all, or only the scale of these labels."""
+    recipe, selection = state.recipe, data.selection
+    if (encoding := recipe.encoding) is None:
+        return None
+    labels = [] if recipe.classifies else names_in(selection.labels)
+    if encoding.codes is not None:
+        if not selection.rest:  # A checkpoint may have brought it since the call was checked.
+            fitting.check_columns(encoding, names_in(selection.features))
+        if not labels or state.progress != (0, 0):
+            return None
+    zone = spark_session.time_zone(data.session)
+    return Brief(encoding, labels, zone, recipe.preprocess_labels is None)
+
+
+def study(
+    state: State, group: Group, rows: Supply, brief: Brief | None, share: float | None
+) -> Rows | None:
+    """Settle what the state lacks. Return the rows that are held out, if a share is to be."""
+    assert isinstance(rows, Rows)
+    number, recipe = next(group.numbers), state.recipe
+    holdout = None if share is None else (Holdout(share, state.seed_for_split()), number)
+    job = Study(rows, recipe.task, recipe.encoding, state.settings.handle_invalid, brief, holdout)
+    state.settle(*group.run(job)[0])
+    return None if share is None else Rows(number, rows.selection)

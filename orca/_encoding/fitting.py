@@ -1,0 +1,170 @@
+"""From the summaries of all rows to a fitted encoding, with warnings of columns that look wrong."""
+
+import dataclasses
+import math
+import re
+
+import pyarrow as pa
+
+from orca._arguments import suggest
+from orca._columnar import arrays
+from orca._columnar.selection import Columns, Selection, names_in
+from orca._encoding import kinds, values
+from orca._encoding.counts import Census, Vocabulary
+from orca._encoding.encoding import CATEGORIES, NUMBERS, Code, Encoding, Label
+from orca._encoding.kinds import Calendar, Categorical, CategoryList, Numeric, Passthrough
+from orca._encoding.summary import Brief, Findings, Summary
+from orca._log import warn
+from orca.errors import DataError
+
+_DIGITS = r"(?:\d[\d.,'\s]*|[.,]\d+)(?:[eE][-+]?\d+)?"
+_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_DAYS = rf"\d{{1,4}}[-/.]\d\d?[-/.]\d{{1,4}}|\d\d?[- ]{_MONTH}[- ]\d+|{_MONTH} \d\d?,? \d{{4}}"
+# What text may really be: its pattern, and the kind that it would then have.
+_LOOKS = {
+    "dates": (re.compile(rf"(?i)(?:{_DAYS})(?:[T ].*)?"), "Calendar"),
+    "numbers": (re.compile(rf"[-+(−$€£\s]*{_DIGITS}[-)%$€£\s]*"), "Numeric"),  # noqa: RUF001
+}
+
+
+def features_for(encoding: Encoding, selection: Selection) -> Selection:
+    """Return a selection with an encoder's features: its own, those named, or all the rest."""
+    features = selection.features
+    if features is not None:
+        if not (isinstance(features, list) and all(isinstance(each, str) for each in features)):
+            raise DataError(
+                f"With an encoder, feature_cols is a plain list of raw columns, not {features}."
+            )
+        check_columns(encoding, names_in(features))
+    if encoding.codes is not None:
+        features = list(encoding.names)
+    require_apart(features, selection.labels)
+    return dataclasses.replace(selection, features=features, rest=features is None)
+
+
+def require_apart(features: Columns | None, labels: Columns | None) -> None:
+    """Raise if a label is also a feature."""
+    for name in names_in(labels):
+        if name in names_in(features):
+            raise DataError(
+                f"Column {name!r} is both a feature and a label, so the model would be told the "
+                "answer. Leave it out of the features."
+            )
+
+
+def check_columns(encoding: Encoding, names: list[str]) -> None:
+    """Raise unless these feature columns suit what the encoder was told, or was fitted on."""
+    if encoding.codes is not None:
+        if differing := sorted(set(names) ^ set(encoding.names)):
+            raise DataError(
+                f"feature_cols differs in {', '.join(map(repr, differing))} from the columns that "
+                "the encoder was fitted on. Leave feature_cols out, or fit a new encoder."
+            )
+        return
+    if not names:
+        raise DataError("The data has no column but the labels and the weights. Add features.")
+    for name, kind in encoding.given.items():
+        for each in filter(None, (name, kinds.owner(name, kind))):
+            if each not in names:
+                raise DataError(
+                    f"The encoder's columns name {each!r}, which is not among the features. "
+                    f"{suggest(each, names)}"
+                )
+
+
+def fitted(findings: Findings) -> Encoding:
+    """Return the encoding that all rows give. One that is fitted learns only of the labels."""
+    brief, summaries, censuses = findings.brief, findings.summaries, findings.censuses
+    if not any(each.rows for each in summaries.values()):
+        raise DataError("The data has no rows to fit the encoder on. Check its source and filters.")
+    labels = _labels(brief, summaries)
+    if brief.encoding.codes is not None:
+        return dataclasses.replace(brief.encoding, labels=labels)
+    names = sorted(set(summaries) - set(brief.labels), key=lambda n: (summaries[n].place, n))
+    check_columns(brief.encoding, names)
+    rows = max(each.rows for each in summaries.values())
+    codes = {name: _code(brief, name, summaries[name], rows) for name in names}
+    vocabularies = {}
+    for code in codes.values():
+        if code.owner == code.name:
+            census = censuses.get(code.name)
+            vocabularies[code.name] = census.vocabulary() if census else Vocabulary.empty()
+        elif code.owner and codes[code.owner].owner != code.owner:
+            raise DataError(
+                f"Column {code.name!r} shares the vocabulary of {code.owner!r}, which has none of "
+                f"its own. Add {code.owner!r}: Categorical() to the encoder's columns."
+            )
+        if doubt := _doubt(brief, code, summaries[code.name], censuses.get(code.name)):
+            warn(f"Column {code.name!r} {doubt}")
+    given, limits = brief.encoding.given, brief.encoding.limits
+    return Encoding(given, limits, tuple(codes.values()), vocabularies, labels)
+
+
+def _labels(brief: Brief, summaries: dict[str, Summary]) -> tuple[Label, ...]:
+    """Return the scale of each label, or nothing if any is not made of numbers."""
+    labels = []
+    for name in brief.labels:
+        summary = summaries[name]
+        if len(summary.shapes) != 1 or not len(summary.histogram.counts):
+            return ()
+        spread = summary.histogram.spread()
+        scale = (spread.mean, spread.deviation) if brief.raw_labels else (0.0, 1.0)
+        labels.append(Label(name, math.prod(*summary.shapes), *scale))
+    return tuple(labels)
+
+
+def _code(brief: Brief, name: str, summary: Summary, rows: int) -> Code:
+    if summary.rows < rows:
+        raise DataError(f"Some shards lack the column {name!r}. Add it, or name the feature_cols.")
+    held = values.common_type(name, summary.types or sorted(summary.declared, key=str)[:1])
+    kind = brief.kind(name, held)
+    shapes = sorted(summary.shapes)
+    if isinstance(kind, CategoryList | Passthrough) and name in (NUMBERS, CATEGORIES):
+        raise DataError(
+            f"Column {name!r} would be passed by a name that the encoder itself uses. Rename it."
+        )
+    if isinstance(kind, CategoryList) and name not in brief.encoding.given:
+        kind = CategoryList(max(min(shapes[-1][0] if shapes else 1, kind.length), 1))
+    spread = summary.histogram.spread() if isinstance(kind, Numeric | Calendar) else None
+    regular = len(shapes) == 1 and arrays.number_dtype(held) is not None
+    shape = shapes[0] if isinstance(kind, Passthrough) and regular else None
+    return Code(name, kind, held, rows, summary.nulls, spread, shape)
+
+
+def _doubt(brief: Brief, code: Code, summary: Summary, census: Census | None) -> str | None:
+    """Return what seems wrong with a column. A kind that the user chose is not doubted."""
+    name, present = code.name, code.rows - code.nulls
+    if not present:
+        return "has no value in any training row, so the model ignores it. Fill it, or drop it."
+    if name in brief.encoding.given:
+        return None
+    if isinstance(code.kind, Numeric):
+        if present >= 100 and summary.distinct_integers > 0.95 * present:
+            return (
+                "has a different whole number in nearly every row. If it is an id, leave it out "
+                f"of feature_cols. If it is a quantity, pass columns={{{name!r}: Numeric()}}."
+            )
+    if not (isinstance(code.kind, Categorical) and census and pa.types.is_string(code.type)):
+        return None
+    sample = dict(zip(*census.sample.to_pydict().values(), strict=True))
+    sample = {text: count for text, count in sample.items() if text.strip()}
+    for what, (pattern, kind) in _LOOKS.items():
+        alike = {text: count for text, count in sample.items() if pattern.fullmatch(text.strip())}
+        if len(alike) > 0.8 * len(sample) or sum(alike.values()) > 0.8 * sum(sample.values()):
+            other = next((f", beside {text!r}" for text in sample if text not in alike), "")
+            return (
+                f"is text that reads as {what}, such as {next(iter(alike))!r}{other}, and is "
+                f"encoded as categories. Convert it, or say what is meant with "
+                f"columns={{{name!r}: {kind}()}} or Categorical()."
+            )
+    if present >= 20 and census.distinct > 0.9 * census.total:
+        return (
+            "has a different value in nearly every row, so a model can learn little from it. "
+            "Leave it out of feature_cols, or hand it to preprocess as a Passthrough()."
+        )
+    if not census.common.num_rows:
+        return (
+            f"has no value that occurs {brief.limits(name).min_count} times, so all get the same "
+            "id. Lower the encoder's min_count."
+        )
+    return None

@@ -1,0 +1,103 @@
+"""The distribution of a column of numbers, in bounded memory and the same in any order."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+# Up to so many distinct values are kept exactly.
+_BUCKETS = 1 << 14
+_QUARTILES = np.linspace(0, 1, 5)
+KNOTS = 128
+
+
+@dataclass(frozen=True)
+class Histogram:
+    """Buckets of the floats that agree but for their last ``shift`` bits.
+
+    The shift is the least that leaves few enough, and so follows from the set of values alone.
+    """
+
+    shift: int
+    low: np.ndarray
+    high: np.ndarray
+    counts: np.ndarray
+
+    @classmethod
+    def of(cls, values: np.ndarray) -> "Histogram":
+        """Count finite float64 values."""
+        ordered = np.sort(values + 0.0)  # -0.0 becomes 0.0.
+        return cls(0, ordered, ordered, np.ones(len(ordered), np.int64)).coarsened()
+
+    def merged(self, other: "Histogram") -> "Histogram":
+        """Return the histogram of the values of both."""
+        pairs = (self.low, other.low), (self.high, other.high), (self.counts, other.counts)
+        low, high, counts = map(np.concatenate, pairs)
+        order = np.argsort(low, kind="stable")
+        shift = max(self.shift, other.shift)
+        return Histogram(shift, low[order], high[order], counts[order]).coarsened()
+
+    def coarsened(self) -> "Histogram":
+        """Join the buckets that the least sufficient shift makes one."""
+        if not len(self.low):
+            return self
+        bits = self.low.view(np.uint64)
+        steps, shift = bits[1:] ^ bits[:-1], self.shift
+        if len(steps) >= _BUCKETS:
+            shift = max(shift, int(np.partition(steps, -_BUCKETS)[-_BUCKETS]).bit_length())
+        starts = np.flatnonzero(np.append(True, steps >> np.uint64(shift) != 0))
+        high = np.maximum.reduceat(self.high, starts)
+        return Histogram(shift, self.low[starts], high, np.add.reduceat(self.counts, starts))
+
+    def spread(self) -> "Spread":
+        """Return the statistics, with the values of a bucket taken as evenly spaced."""
+        if not len(self.low):
+            return Spread([0.0] * len(_QUARTILES), 0.0, 0.0, [], True)
+        ends = np.cumsum(self.counts)
+        ranks = np.column_stack([ends - self.counts, ends - 1]).ravel()
+        edges = np.column_stack([self.low, self.high]).ravel()
+        quartiles = np.interp(_QUARTILES * (ends[-1] - 1), ranks, edges)
+        median, shares = quartiles[2], self.counts / ends[-1]
+        unit = (edges[-1] - edges[0]) or 1.0  # So that no square overflows.
+        middles = ((self.low + self.high) / 2 - median) / unit
+        mean = (middles * shares).sum()
+        deviation = np.sqrt(((middles - mean) ** 2 * shares).sum())
+        moments = float(median + mean * unit), float(deviation * unit)
+        return Spread(quartiles.tolist(), *moments, self._knots(), len(self.low) <= KNOTS)
+
+    def _knots(self) -> list[float]:
+        """Return all values if they are few, and else some with equal numbers of rows between."""
+        if len(self.low) <= KNOTS:
+            return list(self.low.tolist())
+        # A value that most rows have, such as 0, takes one knot and leaves the others to the rest.
+        falling = np.sort(self.counts)[::-1]
+        caps = (falling.sum() - np.cumsum(falling) + falling)[:KNOTS] / np.arange(KNOTS, 0, -1)
+        mass = np.cumsum(np.minimum(self.counts, caps.min()))
+        places = np.searchsorted(mass, np.arange(1, KNOTS - 1) / (KNOTS - 1) * mass[-1])
+        return list(np.unique([self.low[0], *self.low[places], self.high[-1]]).tolist())
+
+
+@dataclass(frozen=True)
+class Spread:
+    """What is kept of a column of numbers."""
+
+    # From the least value to the greatest.
+    quartiles: list[float]
+    mean: float
+    deviation: float
+    # Values at which a model may bend its response, and whether those are all the values.
+    knots: list[float]
+    discrete: bool
+
+    @property
+    def scale(self) -> float:
+        """The interquartile range, or else half the range. A constant column has 0."""
+        least, low, _, high, greatest = self.quartiles
+        return high - low or (greatest - least) / 2
+
+    def scaled(self, values: np.ndarray) -> np.ndarray:
+        """Return values centred, scaled, and smoothly clipped to between -3 and 3."""
+        if not self.scale:  # Training shows a model nothing of what another value would mean.
+            return values * 0
+        with np.errstate(over="ignore"):
+            scaled = ((values - self.quartiles[2]) / self.scale).clip(-1e9, 1e9)
+        return scaled / np.sqrt(1 + scaled * scaled / 9)

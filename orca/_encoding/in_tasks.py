@@ -1,0 +1,50 @@
+"""An encoder by itself in Spark's tasks: one job with a shuffle fits it, and its rows stay."""
+
+import pickle
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+
+import pyarrow as pa
+
+from orca._columnar import arrays
+from orca._encoding import counts
+from orca._encoding.encoding import Encoding, Unseen
+from orca._encoding.summary import Brief, Findings, Summary, summarise
+
+Batches = Iterable[pa.RecordBatch]
+PIECES = "key long, piece binary"
+MEMORY = 32 << 20
+_PARTS = 16
+
+
+def _piece(key: int, value: object) -> pa.RecordBatch:
+    return pa.RecordBatch.from_pydict({"key": [key], "piece": [pickle.dumps(value)]})
+
+
+def summarised(brief: Brief, convert: Callable[[Batches], Batches], rows: Batches) -> Batches:
+    """Yield the pieces of a partition, keyed so that all counts of a value meet in one task."""
+    for name, found in summarise(brief, convert(rows), MEMORY):
+        first = zlib.crc32(name.encode()) * _PARTS
+        parts = [(0, found)] if isinstance(found, Summary) else counts.split(found, _PARTS)
+        yield from (_piece(first + part, (name, each)) for part, each in parts)
+
+
+def reduced(brief: Brief, rows: Batches) -> Iterator[pa.RecordBatch]:
+    """Yield what some keys' pieces come to."""
+    cells = (cell.as_py() for batch in rows for cell in batch.column(1))
+    found = Findings(brief).add_all(map(pickle.loads, cells))
+    return (_piece(0, each) for each in (*found.summaries.items(), *found.censuses.items()))
+
+
+def findings(brief: Brief, pieces: Iterable[bytes]) -> Findings:
+    """Return what all tasks have found together."""
+    found = Findings(brief)
+    for piece in pieces:
+        found.add(*pickle.loads(piece))
+    return found
+
+
+def encoded(encoding: Encoding, batch: pa.RecordBatch, unseen: Unseen | None = None) -> pa.Array:
+    """Return all that an encoding makes of some rows, as one struct."""
+    made = encoding.apply(batch, unseen or Unseen())
+    return pa.StructArray.from_arrays(list(map(arrays.from_numpy, made.values())), list(made))

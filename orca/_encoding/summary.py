@@ -1,0 +1,187 @@
+"""Sums rows up where they lie. Summaries merge to the same result however the rows were cut."""
+
+import collections
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+
+from orca._columnar import arrays, batches, hashing
+from orca._encoding import counts, kinds, values
+from orca._encoding.counts import Census, Counts, Limits
+from orca._encoding.encoding import Encoding
+from orca._encoding.histogram import Histogram
+from orca._encoding.kinds import Calendar, Categorical, CategoryList, Kind, Numeric
+from orca._encoding.task import CLASS_LIMITS
+
+# So many of the least hashes tell the number of distinct values to within a few percent.
+_HASHES = 4096
+_NO_NUMBERS = Histogram.of(np.zeros(0))
+
+
+@dataclass(frozen=True)
+class Brief:
+    """What to sum up. Each column that is no label is a feature."""
+
+    encoding: Encoding
+    labels: list[str]
+    # The Spark session's time zone, if there is a session.
+    zone: str | None = None
+    # Whether the loss gets the labels as they are, so that their scale is of use.
+    raw_labels: bool = True
+
+    def limits(self, name: str) -> Limits:
+        """Return which values of a column get an id."""
+        if name in self.labels:
+            return CLASS_LIMITS
+        kind, usual = self.encoding.given.get(name), self.encoding.limits
+        if not isinstance(kind, Categorical):
+            return usual
+        return Limits(
+            kind.min_count or usual.min_count, kind.max_categories or usual.max_categories
+        )
+
+    def kind(self, name: str, held: pa.DataType) -> Kind:
+        """Return the kind of a feature column of this type, with a Calendar's zone."""
+        kind = kinds.kind_for(name, held, self.encoding.given.get(name))
+        if isinstance(kind, Calendar) and kind.zone is None:
+            return Calendar(self.zone or arrays.zone_of(held) or "UTC")
+        return kind
+
+
+@dataclass
+class Summary:
+    """What some rows show of one column, but for the counts of its values."""
+
+    place: int
+    rows: int = 0
+    nulls: int = 0
+    # The types of the pieces that hold values, and those of all pieces.
+    types: set[pa.DataType] = field(default_factory=set)
+    declared: set[pa.DataType] = field(default_factory=set)
+    shapes: set[arrays.Shape] = field(default_factory=set)
+    histogram: Histogram = _NO_NUMBERS
+    hashes: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint64))
+
+    def merge(self, other: "Summary") -> "Summary":
+        """Take in the summary of other rows."""
+        self.place = min(self.place, other.place)
+        self.rows, self.nulls = self.rows + other.rows, self.nulls + other.nulls
+        self.types, self.declared = self.types | other.types, self.declared | other.declared
+        shapes = sorted(self.shapes | other.shapes)
+        self.shapes = set(shapes[:1] + shapes[-1:])
+        self.histogram = self.histogram.merged(other.histogram)
+        self.hashes = np.union1d(self.hashes, other.hashes)[:_HASHES]
+        return self
+
+    @property
+    def distinct_integers(self) -> float:
+        """About how many distinct values a column of integers has."""
+        few = len(self.hashes) < _HASHES
+        return len(self.hashes) if few else (_HASHES - 1) * 2.0**64 / float(self.hashes[-1])
+
+    def add_numbers(self, numbers: np.ndarray) -> None:
+        """Take the numbers of a piece, of which NaN are the missing."""
+        present = numbers[~np.isnan(numbers)]
+        self.histogram, self.nulls = Histogram.of(present), len(numbers) - len(present)
+
+
+def _look(brief: Brief, name: str, place: int, array: pa.Array) -> tuple[Summary, Kind | None]:
+    held = values.plain(array[:0]).type
+    summary = Summary(place, len(array), len(array), declared={held})
+    if values.is_empty(array):
+        return summary, None
+    summary.types, summary.shapes = {held}, arrays.shapes(array)
+    summary.nulls = values.plain(array).null_count
+    if name in brief.labels:
+        if arrays.number_dtype(held) is not None and len(summary.shapes) == 1:
+            flat = arrays.to_dense(array, *summary.shapes).ravel()
+            summary.add_numbers(values.numbers(name, arrays.from_numpy(flat)))
+        return summary, None
+    kind = brief.kind(name, held)
+    if isinstance(kind, Calendar):
+        summary.add_numbers(values.seconds(name, array, str(kind.zone)))
+    elif isinstance(kind, Numeric):
+        summary.add_numbers(values.numbers(name, array))
+        if arrays.holds_whole(held):
+            summary.hashes = np.sort(hashing.of_values(array.drop_null().unique()))[:_HASHES]
+    return summary, kind
+
+
+class Counter:
+    """Counts the values of some columns, and gives counts up whenever they outgrow its memory."""
+
+    def __init__(self, memory: int) -> None:
+        self._memory, self._held = memory, 0
+        self._pieces: dict[str, list[Counts]] = collections.defaultdict(list)
+
+    def add(self, name: str, array: pa.Array) -> Iterator[tuple[str, Counts]]:
+        """Count more values, and yield what there is no room for."""
+        if values.is_empty(array):
+            return
+        self._pieces[name].append(piece := counts.count(array))
+        self._held += piece.nbytes
+        if self._held > self._memory:
+            merged = dict(self.rest())
+            if (size := sum(each.nbytes for each in merged.values())) > self._memory // 2:
+                yield from merged.items()
+            else:
+                self._pieces.update({key: [each] for key, each in merged.items()})
+                self._held = size
+
+    def rest(self) -> Iterator[tuple[str, Counts]]:
+        """Yield all counts that are still here."""
+        self._held = 0
+        for name in list(self._pieces):
+            yield name, counts.merge(name, self._pieces.pop(name))
+
+
+def summarise(
+    brief: Brief, rows: Iterable[pa.RecordBatch], memory: int
+) -> Iterator[tuple[str, Summary | Counts]]:
+    """Yield each column's summary, and pieces of the counts for each vocabulary, by name."""
+    summaries: dict[str, Summary] = {}
+    counter = Counter(memory)
+    for batch in batches.gathered(rows, memory // 2):
+        for place, (name, array) in enumerate(zip(batch.schema.names, batch.columns, strict=True)):
+            summary, kind = _look(brief, name, place, array)
+            summaries[name] = summaries[name].merge(summary) if name in summaries else summary
+            if kind is not None and (owner := kinds.owner(name, kind)):
+                items = array.flatten() if isinstance(kind, CategoryList) else array
+                yield from counter.add(owner, items)
+    yield from counter.rest()
+    yield from summaries.items()
+
+
+class Findings:
+    """The summaries and the censuses of all rows, as they come together."""
+
+    def __init__(self, brief: Brief) -> None:
+        self.brief = brief
+        self.summaries: dict[str, Summary] = {}
+        self.censuses: dict[str, Census] = {}
+
+    def add(self, name: str, found: Summary | Census) -> None:
+        """Take in a summary of more rows, or the census of another part of the values."""
+        if isinstance(found, Summary):
+            known = self.summaries.get(name)
+            self.summaries[name] = known.merge(found) if known else found
+        elif name in self.censuses:
+            self.censuses[name] = self.censuses[name].merged(found, name, self.brief.limits(name))
+        else:
+            self.censuses[name] = found
+
+    def add_all(self, pieces: Iterable[tuple[str, Summary | Counts]]) -> "Findings":
+        """Take in summaries, and counts among which are all those of any value that they have."""
+        counted: dict[str, list[Counts]] = collections.defaultdict(list)
+        for name, piece in pieces:
+            if isinstance(piece, Summary):
+                self.add(name, piece)
+            else:
+                counted[name].append(piece)
+        for name in list(counted):
+            self.add(
+                name, Census.of(counts.merge(name, counted.pop(name)), self.brief.limits(name))
+            )
+        return self

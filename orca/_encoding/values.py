@@ -1,0 +1,171 @@
+"""Reads a raw column as numbers, as times or as categories, whatever its width and its source."""
+
+import contextlib
+import re
+from collections.abc import Callable, Iterable
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from orca._columnar import arrays, batches, vectors
+from orca.errors import DataError
+
+SCALARS = ("numbers", "booleans", "text", "bytes", "times")
+# Larger numbers are taken as this one, so that no difference of two overflows.
+_LARGEST = 1e300
+_DAY = 86_400
+
+
+def family(kind: pa.DataType) -> str:
+    """Return what a column holds, in words. Types of one family can stand for each other."""
+    types = pa.types
+    if types.is_dictionary(kind):
+        return family(kind.value_type)
+    if vectors.is_ml(kind):
+        return "arrays of numbers"
+    if arrays.is_list(kind):
+        return f"arrays of {family(kind.value_type)}"
+    if types.is_boolean(kind):
+        return "booleans"
+    if arrays.number_dtype(kind) is not None:
+        return "numbers"
+    if types.is_date(kind) or types.is_timestamp(kind):
+        return "times"
+    if types.is_binary(kind) or types.is_large_binary(kind) or types.is_fixed_size_binary(kind):
+        return "bytes"
+    return "text" if str(kind) in ("string", "large_string", "string_view") else str(kind)
+
+
+def common_type(name: str, kinds: Iterable[pa.DataType]) -> pa.DataType:
+    """Return the type that holds all pieces of a column, or raise if they differ in family."""
+    ordered = sorted(set(kinds), key=str)
+    if len(set(map(family, ordered))) == 1:
+        with contextlib.suppress(pa.ArrowException):
+            schemas = [pa.schema([("column", each)]) for each in ordered]
+            return pa.unify_schemas(schemas, promote_options="permissive").types[0]
+    raise DataError(
+        f"Column {name!r} is of type {ordered[0]} in some rows and {ordered[-1]} in others. "
+        "Give all its rows one type."
+    )
+
+
+def plain(array: pa.Array) -> pa.Array:
+    """Return a column in which equal values have equal bits, and NaN is null."""
+    if family(array.type) == "text":
+        return array.cast(pa.string())
+    if not pa.types.is_floating(array.type):
+        return array
+    values = arrays.to_dense(array, ())
+    values = values.astype(np.promote_types(values.dtype, np.float32)) + 0  # -0.0 becomes 0.0.
+    return pa.array(values, mask=np.isnan(values))
+
+
+def is_empty(array: pa.Array) -> bool:
+    """Whether a column holds nothing but null, NaN and empty arrays, and so shows no type."""
+    if arrays.is_list(array.type):
+        return is_empty(array.flatten())
+    if pa.types.is_floating(array.type):
+        return bool(np.isnan(arrays.to_dense(array, ())).all())
+    return bool(array.null_count == len(array))
+
+
+def filled(name: str, array: pa.Array, value: object) -> pa.Array:
+    """Return a column with a value in the place of null and NaN."""
+    if is_empty(array) and not arrays.is_list(array.type):
+        return pa.repeat(value, len(array))
+    try:
+        return plain(array).fill_null(pa.scalar(value).cast(plain(array[:0]).type))
+    except pa.ArrowException:
+        raise DataError(
+            f"handle_invalid gives {name!r} the value {value!r}, which is not of its type, "
+            f'{array.type}. Give it one that is, or "skip".'
+        ) from None
+
+
+def by_distinct(array: pa.Array, ids: Callable[[pa.Array], np.ndarray]) -> np.ndarray:
+    """Return 0 for each null, and for the other rows what ``ids`` gives their distinct values."""
+    if is_empty(array):
+        return np.zeros(len(array), np.int64)
+    coded = plain(array).dictionary_encode()
+    places = coded.indices.fill_null(-1) if coded.null_count else coded.indices
+    return np.append(ids(coded.dictionary), 0)[places.to_numpy()]
+
+
+def _parsed(name: str, text: pa.Array, kinds: list[pa.DataType], form: str) -> pa.Array:
+    text = pc.utf8_trim_whitespace(plain(text))
+    text = pc.if_else(pc.equal(text, ""), None, text)
+    for kind in kinds:
+        try:
+            return text.cast(kind)
+        except pa.ArrowInvalid as error:
+            reason = str(error).partition(" as a scalar")[0]
+    raise DataError(
+        f"Column {name!r} holds text that is not {form} ({reason}). Convert the column first, "
+        "with null for what is missing."
+    )
+
+
+def numbers(name: str, array: pa.Array) -> np.ndarray:
+    """Return float64 values, with NaN for null and for infinity."""
+    if family(array.type) == "text":
+        array = _parsed(name, array, [pa.float64()], "a number such as 1234.5")
+    values = arrays.to_dense(array, ()).astype(np.float64)
+    values[np.isinf(values)] = np.nan
+    return values.clip(-_LARGEST, _LARGEST, out=values)
+
+
+def zone_name(zone: str) -> str:
+    """Return Arrow's name for a time zone, which may be spelled as Spark takes it."""
+    if offset := re.fullmatch(r"(?:GMT|UTC|UT)?([+-])(\d\d?):?(\d\d)?", zone):
+        zone = f"{offset[1]}{int(offset[2]):02}:{offset[3] or '00'}"
+    zone = "UTC" if zone in ("Z", "UT") else zone
+    try:
+        pc.local_timestamp(pa.scalar(0, pa.timestamp("s", zone)))
+    except pa.ArrowException:
+        raise ValueError(
+            f'There is no time zone {zone!r}. Name one as in Calendar(zone="America/New_York") '
+            'or Calendar(zone="+02:00").'
+        ) from None
+    return zone
+
+
+def seconds(name: str, array: pa.Array, zone: str) -> np.ndarray:
+    """Return the seconds since 1970 on a zone's clocks. Times without a zone are on those."""
+    if is_empty(array):
+        return np.full(len(array), np.nan)
+    if family(array.type) == "text":
+        kinds = [pa.timestamp("us", "UTC"), pa.timestamp("us")]
+        array = _parsed(name, array, kinds, "a time such as 2026-03-01 or 2026-03-01 14:30:00")
+    if arrays.zone_of(array.type):
+        array = pc.local_timestamp(array.cast(pa.timestamp("us", zone), safe=False))
+    micros = array.cast(pa.timestamp("us"), safe=False).view(pa.int64())
+    whole = arrays.to_whole(micros, ()) // 10**6
+    return np.where(micros.is_null().to_numpy(zero_copy_only=False), np.nan, whole)
+
+
+# The parts of a time, and how many values each has.
+CALENDAR = {"month": 12, "day": 31, "weekday": 7, "day of the year": 366, "hour": 24}
+
+
+def calendar(times: np.ndarray) -> dict[str, np.ndarray]:
+    """Return the parts of what ``seconds`` gave, each counted from 0. Monday is the first day."""
+    count, within = np.divmod(np.nan_to_num(times).astype(np.int64), _DAY)
+    days = count.astype("M8[D]")
+    months = days.astype("M8[M]")
+    month, day = months.astype(np.int64) % 12, (days - months).astype(np.int64)
+    # As in a leap year, so that a date has the same number in all years.
+    starts = np.cumsum([0, 31, 29, 31, 30, 31, 30, 31, 31, 30, 31, 30])
+    parts = month, day, (count + 3) % 7, starts[month] + day, within // 3600
+    return dict(zip(CALENDAR, parts, strict=True))
+
+
+def to_state(array: pa.Array) -> bytes:
+    """Return values with their type, as a checkpoint holds them: an Arrow IPC stream."""
+    return bytes(batches.to_bytes(pa.record_batch([array], ["values"])))
+
+
+def from_state(content: bytes) -> pa.Array:
+    """Take back what ``to_state`` returned."""
+    (array := batches.from_bytes(content).column(0)).validate(full=True)
+    return array

@@ -1,0 +1,76 @@
+"""The loss, the optimizer and the schedule that a task brings, where the user gives none."""
+
+import math
+from typing import Any
+
+import torch
+from torch import nn
+
+from orca._model.instances import as_list
+
+LEARNING_RATE = 5e-3
+WEIGHT_DECAY = 0.05
+# The share of a fit in which the rate rises, and the steps that take if its length is unknown.
+_WARM_UP, _WARM_UP_STEPS = 0.05, 100
+
+
+class DefaultLoss:
+    """Marks a loss that gives way to the model's own, if the labels go to the model."""
+
+
+class ClassLoss(DefaultLoss, nn.CrossEntropyLoss):
+    """Cross-entropy. A single score stands against 0, which makes it BCE with logits."""
+
+
+class ValueLoss(DefaultLoss, nn.MSELoss):
+    """The mean squared error."""
+
+
+def adamw(models: Any, config: dict[str, Any]) -> torch.optim.Optimizer:
+    """Return the default optimizer."""
+    parameters = nn.ModuleList(as_list(models)).parameters()
+    return torch.optim.AdamW(parameters, config.get("lr", LEARNING_RATE), weight_decay=WEIGHT_DECAY)
+
+
+class Schedule:
+    """Over each ``fit`` the rate rises briefly to ``config["lr"]``, and falls evenly towards 0."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer, config: dict[str, Any]) -> None:
+        self.optimizer, self._rate = optimizer, config.get("lr", LEARNING_RATE)
+        self._state = {"first_epoch": 0, "first_step": 0, "steps": 0}
+        self._total = math.inf
+
+    def begin(self, epoch: int, step: int) -> None:
+        """Start anew, with a ``fit`` that follows so many epochs and steps."""
+        self._state = {"first_epoch": epoch, "first_step": step, "steps": 0}
+
+    def end_at(self, epoch: int, step: int | None, steps_an_epoch: float) -> None:
+        """Learn where this ``fit`` ends."""
+        by_epochs = (epoch - self._state["first_epoch"]) * steps_an_epoch
+        self._total = min(by_epochs, (step or math.inf) - self._state["first_step"])
+        self._set_rate()
+
+    def step(self) -> None:
+        """Go on to the next step's rate."""
+        self._state["steps"] += 1
+        self._set_rate()
+
+    def _set_rate(self) -> None:
+        done, total = self._state["steps"], self._total
+        rising = max(_WARM_UP * total, 1) if math.isfinite(total) else _WARM_UP_STEPS
+        # Afterwards it is whole again, as another optimizer may load this one's state.
+        falling = (total - done) / max(total - rising + 1, 1) if done < total < math.inf else 1
+        for group in self.optimizer.param_groups:
+            group["lr"] = self._rate * min((done + 1) / rising, falling, 1)
+
+    def get_last_lr(self) -> list[float]:
+        """Return each group's rate, as torch's schedulers do."""
+        return [group["lr"] for group in self.optimizer.param_groups]
+
+    def state_dict(self) -> dict[str, int]:
+        """Return its place."""
+        return dict(self._state)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take back its place. The state may be another scheduler's."""
+        self._state = {key: state.get(key, 0) for key in self._state}

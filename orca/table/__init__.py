@@ -1,0 +1,34 @@
+"""From a raw table to a model: an encoder for its columns, and a network that takes them."""
+
+from typing import TYPE_CHECKING
+
+from orca import _lazy
+
+if TYPE_CHECKING:
+    from orca._encoding.kinds import (
+        Calendar,
+        Categorical,
+        CategoryList,
+        Hashed,
+        Numeric,
+        Passthrough,
+    )
+    from orca.table._encoder import TableEncoder
+    from orca.table._input import TableInput
+    from orca.table._net import TableNet
+
+__all__ = [
+    "Calendar",
+    "Categorical",
+    "CategoryList",
+    "Hashed",
+    "Numeric",
+    "Passthrough",
+    "TableEncoder",
+    "TableInput",
+    "TableNet",
+]
+_HOMES = {"TableEncoder": "._encoder", "TableInput": "._input", "TableNet": "._net"}
+__getattr__, __dir__ = _lazy.exports(
+    __name__, dict.fromkeys(__all__, "orca._encoding.kinds") | _HOMES
+)

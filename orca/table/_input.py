@@ -1,0 +1,164 @@
+"""Embeds and joins all that an encoder gives."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from orca._encoding import counts
+from orca._encoding.encoding import Code, Encoding
+from orca._encoding.kinds import CategoryList
+from orca.errors import DataError
+from orca.table._encoder import TableEncoder, encoding_of
+
+# The size of each column's embedding.
+_SIZE = 8
+# A value with far more rows than this starts apart from the others. A rarer one starts at 0.
+_MANY_ROWS = 3000
+# About so many of each value's rows, and at least this share, train the id for the unknown.
+_UNKNOWN_ROWS, _UNKNOWN_SHARE = 20, 0.005
+# Adam moves all weights alike, so these factors set how fast each kind learns beside the layers.
+_ID_GAIN, _SLOPE_GAIN, _KNOT_GAIN = 2.0, 8.0, 0.5
+
+
+class TableInput(nn.Module):
+    """Turns ``(numbers, categories, **others)`` into one tensor of ``out_features`` a row.
+
+    It can also be the first layer of an ``nn.Sequential``. While it trains it takes some known
+    values for unseen ones, so that a value that is really new scores like an average rare one.
+    """
+
+    def __init__(self, encoder: TableEncoder) -> None:
+        """Build it for a fitted encoder, such as ``config["encoder"]``."""
+        super().__init__()
+        encoding = encoding_of(encoder)
+        self._lists = [c.name for c in encoding.others if isinstance(c.kind, CategoryList)]
+        self._passed = {name: _width(encoding.by_name[name]) for name in encoding.passed}
+        id_columns = len(encoding.categories) + len(self._lists)
+        self.numbers = _Numbers(encoding.numeric) if encoding.numeric else None
+        self.ids = _Ids(encoding, self._lists) if id_columns else None
+        self.out_features = _SIZE * (len(encoding.numeric) + id_columns) + sum(
+            self._passed.values()
+        )
+
+    def forward(self, numbers: Any, categories: Any = None, /, **others: Any) -> torch.Tensor:
+        """Return the rows' features."""
+        if categories is None:  # An nn.Sequential hands all of them over as one.
+            numbers, categories, others = (*numbers, {})[:3]
+        parts = [] if self.numbers is None else [self.numbers(numbers)]
+        if self.ids is not None:
+            parts += self.ids(categories, [others[name] for name in self._lists])
+        for name, width in self._passed.items():
+            parts.append(others[name].reshape(-1, width).to(numbers.dtype))
+        return torch.cat(parts, 1)
+
+
+def _width(code: Code) -> int:
+    if code.shape is None:
+        raise DataError(
+            f"Column {code.name!r} is passed through, but does not hold numbers in rows of one "
+            "shape, so TableInput cannot join it. Give it another kind, or use your own model."
+        )
+    return math.prod(code.shape)
+
+
+def _fixed(module: nn.Module, **arrays: np.ndarray) -> None:
+    """Add buffers that follow from the encoder, and so need no place in a checkpoint."""
+    for name, values in arrays.items():
+        dtype = torch.get_default_dtype() if values.dtype.kind == "f" else None
+        module.register_buffer(name, torch.tensor(values, dtype=dtype), persistent=False)
+
+
+class _Numbers(nn.Module):
+    """Each number's embedding is a line that bends at the column's knots."""
+
+    starts: torch.Tensor
+    steepness: torch.Tensor
+    gains: torch.Tensor
+
+    def __init__(self, codes: list[Code]) -> None:
+        super().__init__()
+        spreads = [code.spread for code in codes if code.spread is not None]
+        knots = [np.unique(s.scaled(np.array(s.knots or [0.0])).astype("f4")) for s in spreads]
+        count, pieces = len(codes), max(max(map(len, knots)) - 1, 1)
+        starts, steepness, gains = np.zeros((3, count, pieces))
+        apart = torch.zeros(count, 1, 1)
+        for place, (code, spread, own) in enumerate(zip(codes, spreads, knots, strict=True)):
+            used = slice(len(own) - 1)
+            starts[place, used], steepness[place, used] = own[:-1], 1 / np.diff(own).clip(1e-30)
+            gains[place, used] = _SLOPE_GAIN / math.sqrt(max(len(own) - 1, 1))
+            rows = (code.rows - code.nulls) / len(own)
+            apart[place] = spread.discrete * rows / (rows + _MANY_ROWS) / _KNOT_GAIN
+        _fixed(self, starts=starts, steepness=steepness, gains=gains[..., None])
+        # A slope moves all greater values with it, and a knot only its own.
+        self.slopes = nn.Parameter(torch.zeros(count, pieces, _SIZE))
+        self.knots = nn.Parameter(torch.randn(count, pieces + 1, _SIZE) * apart)
+        self.line = nn.Parameter(torch.randn(count, _SIZE) * 0.15)
+        # A flag that training never sets stays without effect, and the row scores as the median.
+        self.flags = nn.Parameter(torch.zeros(count, _SIZE))
+
+    def forward(self, numbers: torch.Tensor) -> torch.Tensor:
+        values, flags = numbers[..., None].chunk(2, 1)
+        passed = ((values - self.starts) * self.steepness).clamp(0, 1)
+        knots = self.knots[:, 1:] - self.knots[:, :-1]
+        steps = self.slopes * self.gains + _KNOT_GAIN * knots * (self.gains > 0)
+        bent = torch.einsum("bnk,nkd->bnd", passed, steps) - steps.sum(1) / 2
+        return (bent + values * self.line + flags * self.flags).flatten(1)
+
+
+class _Ids(nn.Module):
+    """One table holds all ids. Columns that share a vocabulary share its part of the table."""
+
+    offsets: torch.Tensor
+    homes: torch.Tensor
+    unknown: torch.Tensor
+    chances: torch.Tensor
+
+    def __init__(self, encoding: Encoding, lists: list[str]) -> None:
+        super().__init__()
+        places = [*encoding.categories, *((encoding.by_name[name], 0) for name in lists)]
+        # By vocabulary or by place: where the part begins, and how many rows each of its ids has.
+        starts: dict[object, int] = {}
+        rows, homes, unknown, offsets = [], [], [], []
+        for place, (code, size) in enumerate(places):
+            if (key := code.owner or place) not in starts:
+                start = starts[key] = sum(map(len, rows))
+                rows.append(_rows_by_id(encoding, code, size))
+                homes.append(np.arange(len(rows[-1])) + start)
+                unknown.append(np.full(len(rows[-1]), start + counts.UNSEEN * bool(code.owner)))
+                if not rows[-1][counts.NULL]:  # Then null is as new as any other value.
+                    homes[-1][counts.NULL] = unknown[-1][0]
+            offsets.append(starts[key])
+        seen = np.concatenate(rows)
+        chances = np.maximum(_UNKNOWN_ROWS / (_UNKNOWN_ROWS + seen), _UNKNOWN_SHARE)
+        _fixed(self, offsets=np.array(offsets), chances=chances)
+        _fixed(self, homes=np.concatenate(homes), unknown=np.concatenate(unknown))
+        apart = torch.tensor(seen / (seen + _MANY_ROWS), dtype=torch.get_default_dtype())
+        first = torch.randn(len(seen), _SIZE) * apart[:, None]
+        self.table = nn.Embedding.from_pretrained(first, freeze=False)
+
+    def _embedded(self, ids: torch.Tensor) -> torch.Tensor:
+        ids = self.homes[ids]
+        if self.training:
+            forgotten = torch.rand(ids.shape, device=ids.device) < self.chances[ids]
+            ids = torch.where(forgotten, self.unknown[ids], ids)
+        return _ID_GAIN * self.table(ids)
+
+    def forward(self, categories: torch.Tensor, lists: list[torch.Tensor]) -> list[torch.Tensor]:
+        scalars = len(self.offsets) - len(lists)
+        parts = [self._embedded(categories + self.offsets[:scalars]).flatten(1)]
+        for place, ids in enumerate(lists, scalars):
+            present = (ids != counts.NULL)[..., None]
+            total = (self._embedded(ids + self.offsets[place]) * present).sum(1)
+            parts.append(total / present.sum(1).clamp_min(1))
+        return parts
+
+
+def _rows_by_id(encoding: Encoding, code: Code, size: int) -> np.ndarray:
+    """Return how many training rows had each id. Without a vocabulary that is an estimate."""
+    if code.owner is None:
+        return np.array([code.nulls, *[(code.rows - code.nulls) / (size - 1)] * (size - 1)])
+    nulls = sum(each.nulls for each, _ in encoding.categories if each.owner == code.owner)
+    return np.concatenate([[nulls, 0.0], encoding.vocabularies[code.owner].counts])
