@@ -1,25 +1,29 @@
-"""A recommender on user and item ids, with validation, early stopping and MLflow."""
+"""A recommender on what each user saw before, with validation, early stopping and MLflow."""
 
 import mlflow
-import torch
+from pyspark.sql import Window, functions
 from torch import nn
 
 from orca import OrcaContext
 from orca.learn.metrics import MAE
 from orca.learn.pytorch import Estimator
 from orca.learn.pytorch.callbacks import EarlyStopping, MLflowCallback
+from orca.table import Categorical, CategoryList, TableEncoder
 
 
 class Factorization(nn.Module):
     def __init__(self, config):
         super().__init__()
-        self.users = nn.Embedding(config["users"], config["factors"])
-        self.items = nn.Embedding(config["items"], config["factors"])
-        for table in (self.users, self.items):
+        users, items = config["encoder"].cardinalities
+        self.users = nn.Embedding(users, config["factors"])
+        self.items = nn.Embedding(items, config["factors"])
+        self.seen = nn.EmbeddingBag(items, config["factors"], padding_idx=0)
+        for table in (self.users, self.items, self.seen):
             nn.init.normal_(table.weight, std=0.1)
 
-    def forward(self, user, item):
-        return 3 + (self.users(user) * self.items(item)).sum(1)
+    def forward(self, numbers, categories, seen):
+        taste = self.users(categories[:, 0]) + self.seen(seen)
+        return 3 + (taste * self.items(categories[:, 1])).sum(1)
 
 
 # Made-up ratings. Put your own table here.
@@ -28,13 +32,16 @@ pairs = spark.range(20_000).selectExpr(
     "id", "pmod(hash(id), 200) user", "pmod(hash(-id), 100) item"
 )
 ratings = pairs.selectExpr("*", "3 + 2 * sin(user) * cos(item) + randn(0) / 4 rating")
-train, validation = ratings.where("id % 10 != 0"), ratings.where("id % 10 = 0")
+earlier = Window.partitionBy("user").orderBy("id").rowsBetween(-20, -1)
+ratings = ratings.withColumn("seen", functions.collect_list("item").over(earlier))
 
-config = {"users": 200, "items": 100, "factors": 8}
+# The ids are numbers, so the encoder must be told that they are no quantities.
+kinds = {"user": Categorical(), "item": Categorical(), "seen": CategoryList(10, share="item")}
+config = {"factors": 8, "lr": 0.02}
 estimator = Estimator.from_torch(
     model=Factorization,
-    optimizer=lambda model, config: torch.optim.Adam(model.parameters(), lr=0.02),
-    loss=nn.MSELoss(),
+    encoder=TableEncoder(kinds),
+    task="regression",
     metrics=[MAE()],
     config=config,
     workers_per_node=2,
@@ -43,13 +50,13 @@ estimator = Estimator.from_torch(
 with mlflow.start_run(), estimator:
     mlflow.log_params(config)
     history = estimator.fit(
-        train,
+        ratings,
         epochs=50,
         batch_size=256,
-        feature_cols=["user", "item"],
+        feature_cols=["user", "item", "seen"],
         label_cols="rating",
-        validation_data=validation,
+        validation_data=0.1,
         callbacks=[EarlyStopping(patience=2), MLflowCallback()],
     )
 print(history.to_pandas()[["epoch", "train_loss", "val_loss", "val_mae"]])
-estimator.transform(validation).show(5)
+estimator.transform(ratings).show(5)

@@ -2,7 +2,6 @@
 
 import itertools
 
-import torch
 from torch import nn
 from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
 
@@ -20,9 +19,9 @@ def tokenize(columns):
 
 def reviews(things, bad, good):
     """Made-up reviews. Put your own table here."""
-    words = [(word, label) for label, each in enumerate((bad, good)) for word in each.split()]
+    words = [(word, "bad") for word in bad.split()] + [(word, "good") for word in good.split()]
     rows = [(f"The {t} was {w}.", label) for t, (w, label) in itertools.product(things, words)]
-    return OrcaContext.get_spark_session().createDataFrame(rows, "text string, label long")
+    return OrcaContext.get_spark_session().createDataFrame(rows, "text string, label string")
 
 
 things = ["film", "meal", "hotel room", "delivery", "concert", "book"]
@@ -30,9 +29,11 @@ train = reviews(things, "awful terrible poor dreadful bad", "great superb lovely
 test = reviews(["trip", "service"], "horrible lousy", "wonderful fantastic")
 
 with Estimator.from_torch(
-    model=lambda config: AutoModelForSequenceClassification.from_pretrained(NAME, num_labels=2),
-    optimizer=lambda model, config: torch.optim.AdamW(model.parameters(), lr=1e-4),
-    loss=nn.CrossEntropyLoss(),
+    model=lambda config: AutoModelForSequenceClassification.from_pretrained(
+        NAME, num_labels=len(config["classes"])
+    ),
+    task="classification",
+    config={"lr": 2e-4},  # The default rate is for new weights, and would wreck pretrained ones.
     metrics=[Accuracy()],
     preprocess=tokenize,
     workers_per_node=2,
@@ -41,6 +42,7 @@ with Estimator.from_torch(
     estimator.fit(train, epochs=3, batch_size=8, feature_cols="text", label_cols="label")
     result = estimator.evaluate(test)
 print(result)
+estimator.transform(test).select("text", "predicted_label", "probability").show(truncate=False)
 
 
 class Embedder(nn.Module):

@@ -26,16 +26,19 @@ GROUPS = {
     "move": [("tabular", "move"), ("columns", "move")],
     "infer": [("tabular", "infer"), ("columns", "infer")],
     "resources": [("tabular", "resources")],
+    "encoder": [("raw", each) for each in ("encode", "encoded_epoch", "distinct")],
 }
 
 
 def run_here(workload, contender):
-    from benchmarks import peers, subject
+    from benchmarks import encoder, peers, subject
     from benchmarks.workloads import WORKLOADS
 
     WORKLOADS[workload].folder()
     if contender in ("stock", "tuned", "limit", "ray"):
         measure = peers.ray_train if contender == "ray" else peers.distributor
+    elif workload == "raw":
+        measure = getattr(encoder, contender)
     else:
         measure = subject.train if contender.startswith("orca") else getattr(subject, contender)
     print("RESULT", json.dumps(measure(workload, contender)), flush=True)

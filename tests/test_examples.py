@@ -12,6 +12,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 LONG = ("ml_pipeline", "text_classifier")
 OUTCOMES = {
     "csv_shards": lambda found: found["result"]["Accuracy"] > 0.9,
+    "flights": lambda found: found["history"][-1]["val_auc"] > 0.74,
     "gan": lambda found: np.allclose(found["samples"].mean(0), [2, -1], atol=0.4),
     "recommender": lambda found: len(h := found["history"]) < 50 and h[-3]["val_mae"] < 0.3,
     "images": lambda found: found["result"]["Accuracy"] > 0.85,

@@ -12,7 +12,7 @@ HEAVY = "[name for name in ('torch', 'ray', 'pyspark') if name in sys.modules]"
 @pytest.mark.parametrize(
     "modules",
     [
-        "orca, orca.errors, orca.data, orca.learn.pytorch",
+        "orca, orca.errors, orca.data, orca.learn.pytorch, orca.table, orca._encoding.in_tasks",
         "orca._sources.spark.tasks, orca._transport.flight, orca._transport.staging",
         "orca._backends.ray.actor, orca._backends.local.nursery",
     ],
@@ -37,7 +37,7 @@ def test_local_backend_works_with_ray_and_spark_absent():
 
 def test_the_public_names_are_those_of_the_reference_and_have_docstrings():
     rows = re.findall(r"^\| `(orca[\w.]*)` \| (.*) \|$", (ROOT / "docs/api.md").read_text(), re.M)
-    assert len(rows) == 11
+    assert len(rows) == 12
     for name, listed in rows:
         module = importlib.import_module(name)
         assert sorted(module.__all__) == sorted(re.findall(r"`(\w+)`", listed))

@@ -57,16 +57,24 @@ class Supervisor:
 
         If one is lost, the block ends early, to be run again.
         """
-        try:
-            with contextlib.ExitStack() as stack:
+        ready = False
+        while not ready:  # One may be lost before the block begins.
+            with self._surviving(call), contextlib.ExitStack() as stack:
                 group = self._running(call, stack)
                 group.on_event = call.on_event
                 stack.callback(setattr, group, "on_event", lambda event: None)
                 self._join(group)
                 if built:
                     self.build(group)
+                ready = True
                 yield group
-            self._built = self._state.snapshot
+                self._built = self._state.snapshot
+
+    @contextlib.contextmanager
+    def _surviving(self, call: Call) -> Iterator[None]:
+        """Let the workers go after a failure, and raise it unless it is a loss to recover from."""
+        try:
+            yield
         except WorkerLost as lost:
             self.release(force=True)
             if call.restarts >= call.retries:

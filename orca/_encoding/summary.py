@@ -88,7 +88,7 @@ class Summary:
 
 
 def _look(brief: Brief, name: str, place: int, array: pa.Array) -> tuple[Summary, Kind | None]:
-    held = values.plain(array[:0]).type
+    held = values.plain_type(array.type)
     summary = Summary(place, len(array), len(array), declared={held})
     if values.is_empty(array):
         return summary, None

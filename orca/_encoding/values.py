@@ -61,6 +61,13 @@ def plain(array: pa.Array) -> pa.Array:
     return pa.array(values, mask=np.isnan(values))
 
 
+def plain_type(kind: pa.DataType) -> pa.DataType:
+    """Return the type of a plain column, with lists of one form whichever source made them."""
+    if arrays.is_list(kind):
+        return pa.list_(plain_type(kind.value_type))
+    return plain(pa.nulls(0, kind)).type
+
+
 def is_empty(array: pa.Array) -> bool:
     """Whether a column holds nothing but null, NaN and empty arrays, and so shows no type."""
     if arrays.is_list(array.type):

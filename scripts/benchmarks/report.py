@@ -31,6 +31,11 @@ TARGETS = [
     ("worker memory / its data", "tabular resources 1x_worker_mb", "tabular resources share_mb", -1.3),
     ("time, 10x the rows / 1x", "tabular resources 10x_s", "tabular resources 1x_s", -12),
     ("worker memory at 10x / budget", "tabular resources 10x_worker_mb", "tabular resources budget_mb", -1),
+    ("encoding, Spark ML / in fit", "raw encode spark_ml_s", "raw encode in_fit_s", 3),
+    ("encoding, Spark ML / the encoder alone", "raw encode spark_ml_s", "raw encode alone_s", 3),
+    ("encoding, 10x the rows / 1x", "raw encode 10x_s", "raw encode in_fit_s", -12),
+    ("epoch, raw rows / encoded before", "raw encoded_epoch raw_s", "raw encoded_epoch before_s", -1.1),
+    ("worker memory, all values distinct / budget", "raw distinct worker_mb", "raw distinct budget_mb", -1),
 ]  # fmt: skip
 
 

@@ -13,6 +13,7 @@ from torch import nn
 
 WORKERS, EPOCHS, FILES, SEED = 2, 3, 8, 0
 SCALARS = [f"f{index}" for index in range(64)]
+RAW_NUMBERS, RAW_TEXTS = ([f"{kind}{index}" for index in range(10)] for kind in "ns")
 
 
 def mlp(config=None):
@@ -70,6 +71,19 @@ def rating_table(random, rows):
     return {"user": user, "item": item, "y": rating.astype(np.float32)}
 
 
+def raw_table(random, rows):
+    """Numbers and strings with nulls. The strings have from 10 to 10,000 distinct values."""
+    table = {"y": random.standard_normal(rows, np.float32)}
+    for name in RAW_NUMBERS:
+        table[name] = pa.array(random.lognormal(size=rows), mask=random.random(rows) < 0.05)
+    for name, count in zip(RAW_TEXTS, np.geomspace(10, 10_000, 10).astype(int), strict=True):
+        ids = pa.array(
+            (random.random(rows) ** 2 * count).astype(int), mask=random.random(rows) < 0.05
+        )
+        table[name] = pa.array([f"{name}-value-{each}" for each in range(count)]).take(ids)
+    return table
+
+
 def image_table(random, rows):
     level = random.standard_normal(rows, np.float32)
     pixels = random.standard_normal((rows, 3072), np.float32) + level[:, None]
@@ -111,6 +125,7 @@ WORKLOADS = {
         Workload("columns", scalar_table, 1_000_000, SCALARS, mlp, 256),
         Workload("recommender", rating_table, 500_000, ["user", "item"], Recommender, 1024),
         Workload("images", image_table, 8192, ["x"], cnn, 64, 1e-4),
+        Workload("raw", raw_table, 1_000_000, RAW_NUMBERS + RAW_TEXTS, None, 256),
         Workload("large", array_table, 160, ["x"], large_mlp, 8, 1e-6),
     )
 }

@@ -20,6 +20,13 @@ BOTH_WAYS = """
 from orca.data import SharedValue
 from orca._sources.spark import delivery
 from tests.support import assert_same_weights
+from orca.table import TableEncoder
+from tests.table.tables import learnt, table_estimator
+
+raw = spark.range(60).selectExpr("id / 7 a", "timestamp_seconds(id) t", "string(id % 2 = 0) y")
+(table := table_estimator()).fit(raw, label_cols="y")
+assert learnt(table.encoder) == learnt(TableEncoder().fit(raw, ["a", "t"]))
+assert table.transform(raw).first().predicted_label in ("false", "true")
 
 streamed = digits_job(spark, workers_per_node=2)
 # From here on the tasks cannot reach the workers: nothing listens at these addresses.

@@ -129,6 +129,19 @@ def test_a_worker_lost_while_data_moves_while_idle_and_in_predict(spark, tmp_pat
     assert (tmp_path / "moving").exists() and (tmp_path / "predict").exists()
 
 
+def test_a_worker_lost_while_it_builds_or_is_idle_is_replaced(backend, tmp_path):
+    def model(config):
+        if torch.distributed.get_rank() == 1:
+            once(tmp_path / "building")
+        return mlp()
+
+    with estimator(2, model=model, backend=backend) as est:
+        assert est.fit(DATA)[0]["num_samples"] == 240 and (tmp_path / "building").exists()
+        expected = est.evaluate(DATA)
+        os.kill(pids_of(est)[0], signal.SIGKILL)
+        assert est.evaluate(DATA) == expected
+
+
 def test_a_silent_worker_is_an_error_once_the_retries_are_spent(backend, tmp_path):
     warm_up(2, backend)
     est = fragile(2, tmp_path, "step 6", stop=True, backend=backend, timeout=3, max_retries=0)
