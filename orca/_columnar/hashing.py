@@ -48,8 +48,11 @@ def _of_present(array: pa.Array) -> np.ndarray:
         return of_rows(dict(zip((each.name for each in kind), array.flatten(), strict=True)), 0)
     if pa.types.is_date(kind) or pa.types.is_timestamp(kind):
         array = array.cast(pa.timestamp("us", arrays.zone_of(kind)), safe=False)
+    elif pa.types.is_duration(kind) or pa.types.is_time(kind):
+        unit = pa.time64 if pa.types.is_time(kind) else pa.duration
+        array = array.cast(unit("us"), safe=False)
     if pa.types.is_temporal(kind):
-        array = array.view(pa.int64() if array.type.bit_width == 64 else pa.int32())
+        array = array.view(pa.int64())
     if pa.types.is_decimal(kind) and kind.scale == 0:
         return _of_digits(array)
     if arrays.is_list(kind):

@@ -17,6 +17,8 @@ PREDICTION = "prediction"
 ADDED = PREDICTION, "probability", "predicted_label"
 # Marks the rows of a shard that has some of those already, and says which.
 REPLACES_KEY = b"orca.replaces"
+# Lists the columns that were of pandas' category dtype, which Arrow has as plain values.
+CATEGORIES_KEY = b"orca.categories"
 
 
 def is_frame(shard: Any) -> bool:
@@ -77,7 +79,10 @@ def _used(shard: Any, selection: Selection, labelled: bool) -> pa.RecordBatch:
     selection = selection.completed(find)
     tops = {find(name)[0] for name in selection.names}
     used = {items[top][0]: to_column(*items[top]) for top in sorted(tops)}
-    return select(_equal_rows(used), selection)
+    batch = select(_equal_rows(used), selection)
+    chosen = {name: items[find(name)[0]][1] for name in selection.names}
+    marked = [name for name, each in chosen.items() if hasattr(each, "cat")]
+    return batch.replace_schema_metadata({CATEGORIES_KEY: json.dumps(marked)}) if marked else batch
 
 
 def _keys(values: Any) -> list[tuple[str, Any]]:

@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from orca._distributed import shared_memory
 from orca._distributed.shared_memory import HostGroup, Invitation
+from orca._model.parts import as_bytes
 from orca._model.placement import Placement
 
 T = TypeVar("T")
@@ -155,7 +156,7 @@ class Collective:
             with self.waiting(), torch.no_grad():
                 for tensor in tensors:
                     flat = tensor.contiguous()
-                    dist.broadcast(flat.view(-1).view(torch.uint8), 0)
+                    dist.broadcast(as_bytes(flat), 0)
                     tensor.copy_(flat)
 
     def sum_numbers(self, numbers: list[float]) -> list[float]:

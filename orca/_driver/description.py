@@ -18,7 +18,7 @@ def describe(schema: Schema, recipe: Recipe) -> Iterator[dict[str, Any]]:
         yield row | sources.get(next(iter(row["columns"]), ""), {})
     if rows and recipe.task is not None and recipe.classifies:
         classes, scores = recipe.task.classes, "probabilities" if schema.probabilities else "logits"
-        blank = {**rows[-1], "role": "output", "columns": [], "nulls": None}
+        blank: dict[str, Any] = {**rows[-1], "role": "output", "columns": [], "nulls": None}
         _, probability, label = shards.ADDED
         blank["passed"] = f"from the scores, as {scores}"
         dtype = "float64" if rows[-1]["dtype"] == "float64" else "float32"

@@ -14,6 +14,7 @@ from orca._driver import checkpoints
 from orca._encoding.encoding import Encoding, NotFittedError
 from orca._encoding.task import Task
 from orca._inputs.schema import Schema
+from orca._log import warn
 from orca._model import checkpoint_file
 from orca._model.replica import CPU, Replica, build_alone
 from orca._model.settings import Recipe, Settings
@@ -69,6 +70,8 @@ class State:
 
     def settle(self, task: Task | None, encoding: Encoding | None) -> None:
         """Take the classes and the encoding that the workers have found, if any."""
+        if encoding and self.snapshot:  # Its buffers may follow from the scale of other labels.
+            self.snapshot = Snapshot.of({**self.snapshot.open(), "drift": None})
         if task or encoding:
             task, encoding = task or self.recipe.task, encoding or self.recipe.encoding
             self.recipe = dataclasses.replace(self.recipe, task=task, encoding=encoding)
@@ -100,6 +103,12 @@ class State:
         recipe, bare = self.recipe, "format_version" not in saved
         if not bare:
             recipe = checkpoints.with_fitted_parts(saved, recipe, name)
+        elif recipe.encoding is not None and recipe.encoding.codes is None:
+            warn(
+                f"{name} holds weights alone, and the encoder is not fitted. fit will give the "
+                "values new ids and scales, which the weights may not suit. Pass the encoder that "
+                "they were trained with, or load a whole checkpoint."
+            )
         elif recipe.classifies:  # Only the schema knows how the scores are read.
             saved = {**saved, "schema": self.schema().to_state()}
         try:

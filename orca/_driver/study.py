@@ -21,7 +21,8 @@ def brief_for(state: State, data: Source) -> Brief | None:
     if encoding.codes is not None:
         if not selection.rest:  # A checkpoint may have brought it since the call was checked.
             fitting.check_columns(encoding, names_in(selection.features))
-        if not labels or state.progress != (0, 0):
+        known = labels == [each.name for each in encoding.labels] and not recipe.preprocess_labels
+        if known or not labels or state.progress != (0, 0):
             return None
     zone = spark_session.time_zone(data.session)
     return Brief(encoding, labels, zone, recipe.preprocess_labels is None)

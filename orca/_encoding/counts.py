@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +14,7 @@ from orca._encoding import values
 from orca.errors import DataError
 
 # Distinct values, and how often each occurs.
-Counts = pa.RecordBatch
+Counts: TypeAlias = pa.RecordBatch
 NULL, UNSEEN, FIRST = 0, 1, 2
 _SAMPLE = 256
 
@@ -151,7 +151,7 @@ class Vocabulary:
     def _of_distinct(self, name: str, distinct: pa.Array) -> np.ndarray:
         if not len(self.values):
             return np.full(len(distinct), UNSEEN)
-        require_exact(name, distinct, self.values.type)
+        distinct = as_fitted(name, distinct, self.values.type)
         (known, ids), hashes = self._index, hashing.of_values(distinct)
         places = np.searchsorted(known, hashes).clip(max=len(known) - 1)
         return np.where(known[places] == hashes, ids[places], UNSEEN)
@@ -169,13 +169,17 @@ class Vocabulary:
         return cls(known, counts.to_numpy(), state["distinct"], state["total"])
 
 
-def require_exact(name: str, distinct: pa.Array, fitted: pa.DataType) -> None:
-    """Raise if values were whole numbers at ``fit``, and are floats now that have lost digits."""
-    if pa.types.is_floating(distinct.type) and not pa.types.is_floating(fitted):
-        numbers = distinct.to_numpy()
-        if len(lossy := numbers[np.spacing(np.abs(numbers)) > 1]):
-            raise DataError(
-                f"Column {name!r} was of type {fitted} at fit, and is {distinct.type} now, which "
-                f"has rounded an id such as {lossy[0]:.0f}. Keep it whole: in pandas, read it as "
-                '"Int64".'
-            )
+def as_fitted(name: str, distinct: pa.Array, fitted: pa.DataType) -> pa.Array:
+    """Return floats as the values that they were at ``fit``, or raise if they have lost digits."""
+    if not pa.types.is_floating(distinct.type) or distinct.type == fitted:
+        return distinct
+    numbers = distinct.to_numpy()
+    if fitted == pa.float32():
+        return distinct.cast(fitted, safe=False)
+    if fitted != pa.float64() and len(lossy := numbers[np.spacing(np.abs(numbers)) > 1]):
+        raise DataError(
+            f"Column {name!r} was of type {fitted} at fit, and is {distinct.type} now, which has "
+            f'rounded an id such as {lossy[0]:.0f}. Keep it whole: in pandas, read it as "Int64".'
+        )
+    # Through text, so that a float32's 0.1 is a float64's.
+    return distinct.cast(pa.string()).cast(pa.float64()) if numbers.itemsize < 8 else distinct

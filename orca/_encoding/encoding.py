@@ -255,7 +255,7 @@ def _side_by_side(columns: list[np.ndarray], rows: int, dtype: type) -> np.ndarr
 
 def _hashed(code: Code, buckets: int, array: pa.Array) -> np.ndarray:
     def ids(distinct: pa.Array) -> np.ndarray:
-        counts.require_exact(code.name, distinct, code.type)
+        distinct = counts.as_fitted(code.name, distinct, code.type)
         return (hashing.of_values(distinct) % np.uint64(buckets)).astype(np.int64) + 1
 
     return values.by_distinct(array, ids)

@@ -117,7 +117,9 @@ def _code(brief: Brief, name: str, summary: Summary, rows: int) -> Code:
     if summary.rows < rows:
         raise DataError(f"Some shards lack the column {name!r}. Add it, or name the feature_cols.")
     held = values.common_type(name, summary.types or sorted(summary.declared, key=str)[:1])
-    kind = brief.kind(name, held)
+    kind, *others = {brief.kind(name, held, marked) for marked in summary.marked}
+    if others:
+        raise DataError(f"Column {name!r} is a category in some shards only. Give it one dtype.")
     shapes = sorted(summary.shapes)
     if isinstance(kind, CategoryList | Passthrough) and name in (NUMBERS, CATEGORIES):
         raise DataError(
@@ -161,6 +163,11 @@ def _doubt(brief: Brief, code: Code, summary: Summary, census: Census | None) ->
         return (
             "has a different value in nearly every row, so a model can learn little from it. "
             "Leave it out of feature_cols, or hand it to preprocess as a Passthrough()."
+        )
+    if pair := values.twins([*census.vocabulary().values[:1000].to_pylist(), *sample]):
+        return (
+            f"has the values {pair[0]!r} and {pair[1]!r}, which differ only in how they are typed, "
+            f"and are encoded apart. Spell them alike, or pass columns={{{name!r}: Categorical()}}."
         )
     if not census.common.num_rows:
         return (

@@ -96,14 +96,14 @@ class Passthrough:
 Kind = Numeric | Categorical | Hashed | Calendar | CategoryList | Passthrough
 _BY_NAME = {kind.__name__: kind for kind in Kind.__args__}
 _TAKES = {
-    Numeric: ("numbers", "booleans", "text"),
+    Numeric: ("numbers", "booleans", "text", "durations", "times of day"),
     Categorical: values.SCALARS,
     Hashed: values.SCALARS,
     Calendar: ("times", "text"),
     CategoryList: tuple(f"arrays of {each}" for each in values.SCALARS),
 }
 _DEFAULTS: dict[str, Kind] = {
-    "numbers": Numeric(),
+    **dict.fromkeys(("numbers", "durations", "times of day"), Numeric()),
     "times": Calendar(),
     **dict.fromkeys(("text", "booleans", "null"), Categorical()),
     **dict.fromkeys(("arrays of text", "arrays of null"), CategoryList(LONGEST_LIST)),

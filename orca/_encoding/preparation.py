@@ -76,9 +76,11 @@ class Preparation:
 
     def filled(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         """Return raw rows with the fill values of the columns that are to be encoded."""
-        if not isinstance(self._given, Mapping):
-            return batch
         label, columns = self.label_in(_nesting(batch)), _by_name(batch)
+        if label and _nesting(batch) and arrays.shapes(columns[label]) == {(1,)}:
+            columns[label] = columns[label].flatten()  # The shards' y may be a column vector.
+        elif not isinstance(self._given, Mapping):
+            return batch
         for name, array in columns.items():
             fill = policy_for(self._given, name)
             if fill not in POLICIES and (name == label or self._is_encoded(name, array.type)):

@@ -1,6 +1,7 @@
 """Sums rows up where they lie. Summaries merge to the same result however the rows were cut."""
 
 import collections
+import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
@@ -8,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from orca._columnar import arrays, batches, hashing
+from orca._columnar.shards import CATEGORIES_KEY
 from orca._encoding import counts, kinds, values
 from orca._encoding.counts import Census, Counts, Limits
 from orca._encoding.encoding import Encoding
@@ -42,9 +44,11 @@ class Brief:
             kind.min_count or usual.min_count, kind.max_categories or usual.max_categories
         )
 
-    def kind(self, name: str, held: pa.DataType) -> Kind:
-        """Return the kind of a feature column of this type, with a Calendar's zone."""
-        kind = kinds.kind_for(name, held, self.encoding.given.get(name))
+    def kind(self, name: str, held: pa.DataType, marked: bool) -> Kind:
+        """Return the kind of a feature column of this type, which pandas may have ``marked``."""
+        kind = kinds.kind_for(
+            name, held, self.encoding.given.get(name, Categorical() if marked else None)
+        )
         if isinstance(kind, Calendar) and kind.zone is None:
             return Calendar(self.zone or arrays.zone_of(held) or "UTC")
         return kind
@@ -55,6 +59,8 @@ class Summary:
     """What some rows show of one column, but for the counts of its values."""
 
     place: int
+    # Whether pandas held its pieces as a category.
+    marked: set[bool]
     rows: int = 0
     nulls: int = 0
     # The types of the pieces that hold values, and those of all pieces.
@@ -66,7 +72,7 @@ class Summary:
 
     def merge(self, other: "Summary") -> "Summary":
         """Take in the summary of other rows."""
-        self.place = min(self.place, other.place)
+        self.place, self.marked = min(self.place, other.place), self.marked | other.marked
         self.rows, self.nulls = self.rows + other.rows, self.nulls + other.nulls
         self.types, self.declared = self.types | other.types, self.declared | other.declared
         shapes = sorted(self.shapes | other.shapes)
@@ -87,26 +93,27 @@ class Summary:
         self.histogram, self.nulls = Histogram.of(present), len(numbers) - len(present)
 
 
-def _look(brief: Brief, name: str, place: int, array: pa.Array) -> tuple[Summary, Kind | None]:
+def _look(brief: Brief, name: str, array: pa.Array, summary: Summary) -> Kind | None:
+    """Fill in a new summary, and return the kind of a feature that has values."""
     held = values.plain_type(array.type)
-    summary = Summary(place, len(array), len(array), declared={held})
+    summary.rows, summary.nulls, summary.declared = len(array), len(array), {held}
     if values.is_empty(array):
-        return summary, None
+        return None
     summary.types, summary.shapes = {held}, arrays.shapes(array)
     summary.nulls = values.plain(array).null_count
     if name in brief.labels:
         if arrays.number_dtype(held) is not None and len(summary.shapes) == 1:
             flat = arrays.to_dense(array, *summary.shapes).ravel()
             summary.add_numbers(values.numbers(name, arrays.from_numpy(flat)))
-        return summary, None
-    kind = brief.kind(name, held)
+        return None
+    kind = brief.kind(name, held, True in summary.marked)
     if isinstance(kind, Calendar):
         summary.add_numbers(values.seconds(name, array, str(kind.zone)))
     elif isinstance(kind, Numeric):
         summary.add_numbers(values.numbers(name, array))
         if arrays.holds_whole(held):
             summary.hashes = np.sort(hashing.of_values(array.drop_null().unique()))[:_HASHES]
-    return summary, kind
+    return kind
 
 
 class Counter:
@@ -144,8 +151,9 @@ def summarise(
     summaries: dict[str, Summary] = {}
     counter = Counter(memory)
     for batch in batches.gathered(rows, memory // 2):
+        marked = json.loads((batch.schema.metadata or {}).get(CATEGORIES_KEY, b"[]"))
         for place, (name, array) in enumerate(zip(batch.schema.names, batch.columns, strict=True)):
-            summary, kind = _look(brief, name, place, array)
+            kind = _look(brief, name, array, summary := Summary(place, {name in marked}))
             summaries[name] = summaries[name].merge(summary) if name in summaries else summary
             if kind is not None and (owner := kinds.owner(name, kind)):
                 items = array.flatten() if isinstance(kind, CategoryList) else array

@@ -61,8 +61,11 @@ class Task:
             if census.distinct > len(classes):
                 raise DataError(f"{text} There can be at most {len(classes):,} classes.")
             warn(text)
-        if pa.types.is_string(classes.type):
-            _warn_of_twins(name, classes.to_pylist())
+        if pa.types.is_string(classes.type) and (pair := values.twins(classes.to_pylist())):
+            warn(
+                f"The label {name!r} has the classes {pair[0]!r} and {pair[1]!r}, which differ "
+                "only in how they are typed. If they are one, spell them alike."
+            )
         return cls(CLASSIFICATION, classes)
 
     @property
@@ -140,14 +143,3 @@ class Task:
     def from_state(cls, state: dict[str, Any]) -> "Task":
         """Take back what ``to_state`` returned."""
         return cls(state["kind"], state["classes"] and values.from_state(state["classes"]))
-
-
-def _warn_of_twins(name: str, classes: list[str]) -> None:
-    seen: dict[str, str] = {}
-    for each in classes:
-        if (twin := seen.setdefault(each.strip().lower(), each)) != each:
-            return warn(
-                f"The label {name!r} has the classes {twin!r} and {each!r}, which differ only in "
-                "case or spaces. If they are one, spell them alike."
-            )
-    return None

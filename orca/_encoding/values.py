@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import unicodedata
 from collections.abc import Callable, Iterable
 
 import numpy as np
@@ -11,10 +12,11 @@ import pyarrow.compute as pc
 from orca._columnar import arrays, batches, vectors
 from orca.errors import DataError
 
-SCALARS = ("numbers", "booleans", "text", "bytes", "times")
+SCALARS = ("numbers", "booleans", "text", "bytes", "times", "durations", "times of day")
 # Larger numbers are taken as this one, so that no difference of two overflows.
 _LARGEST = 1e300
 _DAY = 86_400
+_STRAIGHT = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2014", "''\"\"--")
 
 
 def family(kind: pa.DataType) -> str:
@@ -32,6 +34,8 @@ def family(kind: pa.DataType) -> str:
         return "numbers"
     if types.is_date(kind) or types.is_timestamp(kind):
         return "times"
+    if types.is_duration(kind) or types.is_time(kind):
+        return "times of day" if types.is_time(kind) else "durations"
     if types.is_binary(kind) or types.is_large_binary(kind) or types.is_fixed_size_binary(kind):
         return "bytes"
     return "text" if str(kind) in ("string", "large_string", "string_view") else str(kind)
@@ -90,6 +94,16 @@ def filled(name: str, array: pa.Array, value: object) -> pa.Array:
         ) from None
 
 
+def twins(texts: Iterable[str]) -> tuple[str, str] | None:
+    """Return two texts that a person would take for the same, if there are any."""
+    seen: dict[str, str] = {}
+    for text in texts:
+        folded = unicodedata.normalize("NFKC", text).casefold().translate(_STRAIGHT)
+        if (twin := seen.setdefault(" ".join(folded.split()).rstrip("."), text)) != text:
+            return twin, text
+    return None
+
+
 def by_distinct(array: pa.Array, ids: Callable[[pa.Array], np.ndarray]) -> np.ndarray:
     """Return 0 for each null, and for the other rows what ``ids`` gives their distinct values."""
     if is_empty(array):
@@ -114,9 +128,13 @@ def _parsed(name: str, text: pa.Array, kinds: list[pa.DataType], form: str) -> p
 
 
 def numbers(name: str, array: pa.Array) -> np.ndarray:
-    """Return float64 values, with NaN for null and for infinity."""
+    """Return float64 values, with NaN for null and for infinity. Durations are in seconds."""
     if family(array.type) == "text":
         array = _parsed(name, array, [pa.float64()], "a number such as 1234.5")
+    elif family(array.type) in ("durations", "times of day"):
+        unit = pa.time64 if pa.types.is_time(array.type) else pa.duration
+        micros = array.cast(unit("us"), safe=False).view(pa.int64())
+        array = pc.divide(micros.cast(pa.float64(), safe=False), 1e6)
     values = arrays.to_dense(array, ()).astype(np.float64)
     values[np.isinf(values)] = np.nan
     return values.clip(-_LARGEST, _LARGEST, out=values)

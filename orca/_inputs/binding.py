@@ -45,9 +45,9 @@ class Rules:
 def needs_preprocess(kinds: Mapping[str, str], label: bool) -> DataError:
     """Return the error for columns that do not hold numbers, given their types by name."""
     remedy = (
-        "Turn classes into numbers from 0 (as StringIndexer does), or pass preprocess_labels"
+        'For classes pass task="classification", or else pass preprocess_labels'
         if label
-        else "Encode it as numbers, or pass preprocess"
+        else "Pass encoder=TableEncoder(), or pass preprocess"
     )
     (name, kind), *others = kinds.items()
     more = f" and {len(others) - 20} more" * (len(others) > 20)

@@ -10,6 +10,7 @@ from orca._encoding.summary import Brief
 from orca._encoding.task import Task
 from orca._feeds import stored, study
 from orca._feeds.holdout import Holdout
+from orca._inputs.binding import needs_preprocess
 from orca._jobs.base import Job
 from orca._jobs.rows import Rows
 from orca._worker import Worker
@@ -40,6 +41,10 @@ class Study(Job[None, tuple[Task | None, Encoding | None]]):
             if not (label := preparation.label_in(next(iter(survey.structures)))):
                 raise DataError("A task needs labels. Pass label_cols, or give the shards a 'y'.")
             task = study.classes(dataset, preparation, label, group)
+        if self.task is not None and self.brief is not None and self.brief.raw_labels:
+            for name in self.brief.labels:
+                if kind := survey.columns[name].foreign:
+                    raise needs_preprocess({name: kind}, label=True)
         if self.holdout is not None:
             dataset, held_out = self.holdout[0].split(dataset, selection, group)
             worker.datasets |= {number: dataset, self.holdout[1]: held_out}

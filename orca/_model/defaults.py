@@ -12,6 +12,7 @@ LEARNING_RATE = 5e-3
 WEIGHT_DECAY = 0.05
 # The share of a fit in which the rate rises, and the steps that take if its length is unknown.
 _WARM_UP, _WARM_UP_STEPS = 0.05, 100
+_START = {"first_epoch": 0, "first_step": 0, "factor": 1.0}
 
 
 class DefaultLoss:
@@ -33,44 +34,49 @@ def adamw(models: Any, config: dict[str, Any]) -> torch.optim.Optimizer:
 
 
 class Schedule:
-    """Over each ``fit`` the rate rises briefly to ``config["lr"]``, and falls evenly towards 0."""
+    """Over each ``fit`` the rate rises briefly to ``config["lr"]``, and falls evenly towards 0.
+
+    The loop moves it, whatever the operator does. It multiplies, so a callback's change stays.
+    """
 
     def __init__(self, optimizer: torch.optim.Optimizer, config: dict[str, Any]) -> None:
         self.optimizer, self._rate = optimizer, config.get("lr", LEARNING_RATE)
-        self._state = {"first_epoch": 0, "first_step": 0, "steps": 0}
+        self._state = dict(_START)
         self._total = math.inf
 
     def begin(self, epoch: int, step: int) -> None:
         """Start anew, with a ``fit`` that follows so many epochs and steps."""
-        self._state = {"first_epoch": epoch, "first_step": step, "steps": 0}
+        self._state = _START | {"first_epoch": epoch, "first_step": step}
+        for group in self.optimizer.param_groups:
+            group["lr"] = self._rate
 
     def end_at(self, epoch: int, step: int | None, steps_an_epoch: float) -> None:
         """Learn where this ``fit`` ends."""
         by_epochs = (epoch - self._state["first_epoch"]) * steps_an_epoch
         self._total = min(by_epochs, (step or math.inf) - self._state["first_step"])
-        self._set_rate()
 
-    def step(self) -> None:
-        """Go on to the next step's rate."""
-        self._state["steps"] += 1
-        self._set_rate()
-
-    def _set_rate(self) -> None:
-        done, total = self._state["steps"], self._total
+    def move_to(self, step: int) -> None:
+        """Set the rate for the step that follows so many."""
+        done, total = step - self._state["first_step"], self._total
         rising = max(_WARM_UP * total, 1) if math.isfinite(total) else _WARM_UP_STEPS
         # Afterwards it is whole again, as another optimizer may load this one's state.
         falling = (total - done) / max(total - rising + 1, 1) if done < total < math.inf else 1
+        factor = min((done + 1) / rising, falling, 1)
         for group in self.optimizer.param_groups:
-            group["lr"] = self._rate * min((done + 1) / rising, falling, 1)
+            group["lr"] *= factor / self._state["factor"]
+        self._state["factor"] = factor
+
+    def step(self) -> None:
+        """Do nothing, for an operator that steps all schedulers."""
 
     def get_last_lr(self) -> list[float]:
         """Return each group's rate, as torch's schedulers do."""
         return [group["lr"] for group in self.optimizer.param_groups]
 
-    def state_dict(self) -> dict[str, int]:
+    def state_dict(self) -> dict[str, float]:
         """Return its place."""
         return dict(self._state)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take back its place. The state may be another scheduler's."""
-        self._state = {key: state.get(key, 0) for key in self._state}
+        self._state = dict(state if state.keys() == _START.keys() else _START)

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from orca._log import warn
-from orca._model.parts import Parts, has_values
+from orca._model.parts import Parts, as_bytes, has_values
 
 _PLAIN = (type(None), bool, int, float, str)
 _TORCHS_OWN = frozenset(vars(nn.Module()))
@@ -24,9 +24,7 @@ _PASSING = ("forward", "_initialize_hook", "_load_hook")
 
 def checksum(tensor: torch.Tensor) -> int:
     """Return a number that changes whenever a tensor's values do."""
-    flat = tensor.detach().resolve_conj().cpu().reshape(-1)
-    flat = flat if flat.stride() == (1,) else flat.new_empty(len(flat)).copy_(flat)
-    return zlib.crc32(flat.view(torch.uint8).numpy().data)
+    return zlib.crc32(as_bytes(tensor.detach().resolve_conj().cpu().contiguous()).numpy().data)
 
 
 class Drift:

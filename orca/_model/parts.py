@@ -15,6 +15,11 @@ def has_values(value: Any) -> TypeGuard[torch.Tensor]:
     return dense and not (value.is_meta or value.is_quantized)
 
 
+def as_bytes(contiguous: torch.Tensor) -> torch.Tensor:
+    """Return a view of a tensor's bytes. One of a single value is contiguous at any stride."""
+    return contiguous.as_strided((contiguous.numel(),), (1,)).view(torch.uint8)
+
+
 class Parts:
     """One look at the models, the loss and the optimizers."""
 

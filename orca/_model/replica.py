@@ -233,7 +233,7 @@ class Replica:
 
         def copy(leaf: Any) -> Any:
             if isinstance(leaf, nn.utils.rnn.PackedSequence):
-                return leaf.to(self.device)
+                return leaf.to(self.device)  # type: ignore[arg-type]
             if not torch.is_tensor(leaf) or not leaf.is_cpu:
                 return leaf
             moved = (leaf if leaf.is_sparse else leaf.pin_memory()).to(

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch import nn
 
 from orca._encoding.task import Task
 from orca._log import warn
@@ -31,6 +32,11 @@ def check(task: Task, output: Any, target: Any, loss: Any, were_probabilities: b
         raise ValueError(
             "This model was trained with a loss that takes probabilities, and the task's default "
             "loss takes logits. Pass the same loss to this estimator."
+        )
+    if isinstance(loss, nn.SoftMarginLoss | nn.HingeEmbeddingLoss):
+        raise ValueError(
+            f"{type(loss).__name__} takes labels of -1 and 1, and the task gives it 0 and 1. "
+            "Use nn.BCEWithLogitsLoss, or leave the loss out."
         )
     step = scores.grad_fn
     while step is not None and step.name().startswith(_RESHAPING):

@@ -77,7 +77,9 @@ class Predictor:
         """Return the outputs of some batches, with the probabilities and the classes if any."""
         if self._task is None:
             return _join(outputs)
-        scores = [each.get("logits") if isinstance(each, Mapping) else each for each in outputs]
+        scores: list[Any] = [
+            each.get("logits") if isinstance(each, Mapping) else each for each in outputs
+        ]
         joined = np.concatenate(scores) if isinstance(scores[0], np.ndarray) else None
         decided = self._task.decide(joined, self._schema.probabilities)
         return pa.StructArray.from_arrays([_join(outputs), *decided], predictions.SEVERAL)

@@ -90,6 +90,9 @@ class Loop:
     def _begin(self) -> None:
         replica = self._replica
         replica.set_training(True)
+        self._schedules = [each for each in replica.schedulers if isinstance(each, Schedule)]
+        for schedule in self._schedules:  # A snapshot of this fit puts it back in its place.
+            schedule.begin(replica.epoch, replica.global_step)
         self._snapshots.before_hooks("run", self._resumed)
         self._hooks.fire("before_run")
         self._snapshots.begin(self._resumed)
@@ -103,10 +106,9 @@ class Loop:
     def _plan_schedule(self) -> None:
         replica, batches = self._replica, self._feed.length
         steps = -(-batches // replica.settings.accumulate_steps) if batches else math.inf
-        for schedule in (each for each in replica.schedulers if isinstance(each, Schedule)):
-            if self._resumed is None:
-                schedule.begin(replica.epoch, replica.global_step)
+        for schedule in self._schedules:
             schedule.end_at(*self._plan.ends, steps)
+            schedule.move_to(replica.global_step)
 
     def _is_over(self) -> bool:
         replica = self._replica
@@ -197,6 +199,8 @@ class Loop:
             return False
         if self._replica.schedulers:
             self._checks.note_rate()
+        for schedule in self._schedules:
+            schedule.move_to(self._replica.global_step)
         if current.has_hooks:
             self._agree_to_stop()
         over = self._is_over()

@@ -64,7 +64,7 @@ def _width(code: Code) -> int:
     return math.prod(code.shape)
 
 
-def _fixed(module: nn.Module, **arrays: np.ndarray) -> None:
+def add_buffers(module: nn.Module, **arrays: np.ndarray) -> None:
     """Add buffers that follow from the encoder, and so need no place in a checkpoint."""
     for name, values in arrays.items():
         dtype = torch.get_default_dtype() if values.dtype.kind == "f" else None
@@ -91,7 +91,7 @@ class _Numbers(nn.Module):
             gains[place, used] = _SLOPE_GAIN / math.sqrt(max(len(own) - 1, 1))
             rows = (code.rows - code.nulls) / len(own)
             apart[place] = spread.discrete * rows / (rows + _MANY_ROWS) / _KNOT_GAIN
-        _fixed(self, starts=starts, steepness=steepness, gains=gains[..., None])
+        add_buffers(self, starts=starts, steepness=steepness, gains=gains[..., None])
         # A slope moves all greater values with it, and a knot only its own.
         self.slopes = nn.Parameter(torch.zeros(count, pieces, _SIZE))
         self.knots = nn.Parameter(torch.randn(count, pieces + 1, _SIZE) * apart)
@@ -121,7 +121,8 @@ class _Ids(nn.Module):
         places = [*encoding.categories, *((encoding.by_name[name], 0) for name in lists)]
         # By vocabulary or by place: where the part begins, and how many rows each of its ids has.
         starts: dict[object, int] = {}
-        rows, homes, unknown, offsets = [], [], [], []
+        rows: list[np.ndarray] = []
+        homes, unknown, offsets = [], [], []
         for place, (code, size) in enumerate(places):
             if (key := code.owner or place) not in starts:
                 start = starts[key] = sum(map(len, rows))
@@ -133,8 +134,8 @@ class _Ids(nn.Module):
             offsets.append(starts[key])
         seen = np.concatenate(rows)
         chances = np.maximum(_UNKNOWN_ROWS / (_UNKNOWN_ROWS + seen), _UNKNOWN_SHARE)
-        _fixed(self, offsets=np.array(offsets), chances=chances)
-        _fixed(self, homes=np.concatenate(homes), unknown=np.concatenate(unknown))
+        add_buffers(self, offsets=np.array(offsets), chances=chances)
+        add_buffers(self, homes=np.concatenate(homes), unknown=np.concatenate(unknown))
         apart = torch.tensor(seen / (seen + _MANY_ROWS), dtype=torch.get_default_dtype())
         first = torch.randn(len(seen), _SIZE) * apart[:, None]
         self.table = nn.Embedding.from_pretrained(first, freeze=False)

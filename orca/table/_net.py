@@ -3,14 +3,15 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional
 
 from orca._arguments import check_count
-from orca._encoding.encoding import Label
+from orca._encoding.encoding import Label, NotFittedError
 from orca.table._encoder import encoding_of
-from orca.table._input import TableInput
+from orca.table._input import TableInput, add_buffers
 
 
 class TableNet(nn.Module):
@@ -56,19 +57,20 @@ class _Units(nn.Module):
     def __init__(self, labels: tuple[Label, ...]) -> None:
         super().__init__()
         if not labels:
-            raise ValueError(
+            raise NotFittedError(
                 'TableNet needs classes, or labels that are numbers. Pass task="classification", '
                 "or call fit with label_cols that hold numbers."
             )
         each = [label for label in labels for _ in range(label.width)]
-        self.register_buffer("mean", torch.tensor([label.mean for label in each]))
-        self.register_buffer("deviation", torch.tensor([label.deviation or 1.0 for label in each]))
+        means, deviations = np.array([(one.mean, one.deviation or 1.0) for one in each]).T
+        add_buffers(self, mean=means, deviation=deviations)
 
     def forward(self, scores: torch.Tensor) -> torch.Tensor:
         scores = scores.to(self.mean.dtype)
         values = self.mean + self.deviation * scores
         if not self.training:
             return values
-        # The gradient of a squared error goes with the square of the unit. For small units Adam
-        # would take it for 0, and for large ones overflow, so only its size is changed.
-        return values.detach() + (scores - scores.detach()) / self.deviation.clamp_max(1)
+        # The gradient of a squared error goes with the square of the unit. Adam would take a small
+        # one for 0, a large one would overflow, and one label would drown another. So it is evened.
+        weights = self.deviation.max().clamp_min(1) / self.deviation
+        return values.detach() + (scores - scores.detach()) * weights

@@ -52,6 +52,7 @@ def test_numbers_are_scaled_as_by_robust_scaler_then_clipped_and_gaps_are_flagge
         ([decimal.Decimal(f"{n}.25") for n in range(5)], -1, 1),
         ([2**62 + n * 2**20 for n in range(5)], -1, 1),
         (pa.array([2**64 - 1 - n * 2**20 for n in range(5)], pa.uint64()), 1, -1),
+        ([datetime.timedelta(n) for n in range(5)], -1, 1),
         ([-1.7e308, 0, 1.7e308], -1, 1),
     ],
 )
@@ -90,6 +91,8 @@ def test_ids_go_by_falling_count_and_then_by_value():
         ([2**63 - 1, 2**63 - 2, 2**63 - 2], [2**63 - 2, 2**63 - 1, 2**63 - 3]),
         (pa.array([7, 9, 9], pa.int16()), [9.0, 7.0, 7.5]),
         ([0.5, -0.0, 0.0], [0, 0.5, 1]),
+        (np.float32([0.1, 0.7, 0.7]), [0.7, 0.1, 0.2]),
+        ([0.1, 0.7, 0.7], np.float32([0.7, 0.1, 0.2])),
         (
             [decimal.Decimal(10**30 + n) for n in (1, 2, 2)],
             [decimal.Decimal(10**30 + n) for n in (2, 1, 3)],
@@ -102,6 +105,11 @@ def test_ids_go_by_falling_count_and_then_by_value():
 )
 def test_a_category_keeps_its_id_in_another_type_of_its_family(fitted, new):
     assert encoded(fitted, Categorical(), new)["categories"] == [[2], [3], [1]]
+
+
+def test_pandas_categories_are_categories_even_of_numbers():
+    encoder = TableEncoder().fit(pd.DataFrame({"zip": pd.Categorical([10001] * 5 + [94103] * 6)}))
+    assert encoder.vocabulary("zip") == {94103: 2, 10001: 3}
 
 
 def test_ids_that_floats_have_rounded_are_refused():
@@ -197,6 +205,7 @@ def test_transform_gives_the_same_for_pandas_and_arrow_and_keeps_the_other_colum
         (["1/2/2026", "3 Mar 2026"] * 9, "reads as dates"),
         ([f"user-{n}" for n in range(30)], "a different value in nearly every row"),
         (list(range(9000)), "a different whole number in nearly every row"),
+        (["New York"] * 9 + ["new\u00a0york."], "values 'New York' and .* differ only in how"),
         (list("aabbcc"), "no value that occurs 5 times"),
     ],
 )

@@ -144,6 +144,17 @@ def test_a_checkpoint_holds_the_encoder_and_resumes_to_the_same_bits(workers, tm
         table_estimator(encoder=None).load(tmp_path / "iter=1.ckpt")
 
 
+def test_bare_weights_need_their_own_encoder(tmp_path):
+    (est := table_estimator(task="regression")).fit(RAW.dropna(), label_cols="age")
+    torch.save(est.get_model().state_dict(), tmp_path / "bare")
+    (other := table_estimator(task="regression", encoder=est.encoder)).load(tmp_path / "bare")
+    assert other.evaluate(RAW.dropna(), label_cols="age") == est.evaluate(RAW.dropna())
+    with pytest.warns(UserWarning, match="holds weights alone, and the encoder is not fitted"):
+        table_estimator().load(tmp_path / "bare")
+    with pytest.raises(DataError, match="'churned' is of type string"):
+        table_estimator(task="regression").fit(RAW, **LABEL)
+
+
 def test_a_stored_encoder_of_version_1_scores_as_it_did():
     (est := table_estimator()).load(ROOT / "tests/formats/encoder-v1.ckpt")
     rows = pyarrow.parquet.read_table(ROOT / "tests/formats/encoder-v1.parquet").to_pandas()
@@ -154,20 +165,26 @@ def test_a_stored_encoder_of_version_1_scores_as_it_did():
 def test_tablenet_learns_and_scores_what_it_has_not_seen_between_what_it_has():
     frame = customers(3000).dropna(subset="plan")[["plan", "age", "churned"]]
     est = table_estimator(metrics=[AUC()])
-    assert est.fit(frame, 4, 64, validation_data=0.2, **LABEL)[-1]["val_auc"] > 0.9
+    est.fit(frame, 4, 64, **LABEL)
     new = pd.DataFrame({"plan": ["pro", "new", None, "free"], "age": 40.0})
     pro, unseen, null, free = stacked(as_frame(est.predict(new)).probability)[:, 1]
     assert pro + 0.1 < unseen == null < free - 0.1
     rows = customers(500, seed=1)
     chance = stacked(as_frame(est.predict(rows)).probability)[:, 1]
     assert est.evaluate(rows)["AUC"] == pytest.approx(roc_auc_score(rows.churned, chance), 1e-4)
+    # The rule that made the labels, on what is left to see of the rows.
+    rule = (rows.plan == "free") * 3 + rows.plan.isna() * 1.5 - rows.age.fillna(40) / 5
+    assert roc_auc_score(rows.churned, chance) > roc_auc_score(rows.churned, rule) - 0.01
 
 
 @pytest.mark.parametrize("unit", [1e-7, 1, 1e11])
 def test_tablenet_regresses_in_the_labels_own_units(unit):
     frame = customers(1000).dropna(subset="age").drop(columns=["churned", "joined"])
-    labels = {"a": (500 + frame.age) * unit, "b": (frame.plan == "pro") * 20.0 * unit}
-    est = table_estimator(task="regression", encoder=TableEncoder().fit(frame))
+    labels = {"a": (500 + frame.age) * unit, "b": (frame.plan == "pro") * unit / 1000}
+    est = table_estimator(
+        task="regression", encoder=TableEncoder().fit(frame.assign(c=1, d=2), None, ["c", "d"])
+    )
+    est.get_model()  # It is built for other labels, whose scale must not stay.
     est.fit(frame.assign(**labels), 5, label_cols=["a", "b"])
     found = stacked(as_frame(est.predict(frame)).prediction)
     assert min(r2_score(pd.DataFrame(labels), found, multioutput="raw_values")) > 0.85

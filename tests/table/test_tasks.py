@@ -14,6 +14,7 @@ from torch.nn import functional
 from orca.data._local import LocalXShards
 from orca.errors import CheckpointError, DataError, WorkerError
 from orca.learn.metrics import AUC, Accuracy
+from orca.learn.pytorch import TrainingOperator
 from orca.learn.pytorch.callbacks import Callback
 from tests.support import (
     COLUMNS,
@@ -89,6 +90,8 @@ def test_one_score_stands_for_the_second_of_two_classes(loss, tmp_path):
         [decimal.Decimal("1.10"), decimal.Decimal("2.00")],
         [datetime.date(2025, 1, 1), datetime.date(2026, 1, 1)],
         [b"a", b"b"],
+        [pd.Timestamp(day, tz="Asia/Tokyo") for day in ("2025-01-01", "2026-01-01")],
+        [pd.Timedelta(1, "h"), pd.Timedelta(2, "h")],
     ],
 )
 def test_labels_of_any_scalar_type_come_back_in_it(two):
@@ -129,6 +132,8 @@ def test_bad_labels_are_refused_and_a_failed_first_fit_settles_nothing():
         est.evaluate(frame.assign(y=1))
     with pytest.raises(DataError, match=r"3 classes, but the model gives scores of shape \(5,\)"):
         classifier(model=mlp(outputs=5)).fit(NAMED)
+    with pytest.raises(WorkerError, match="takes labels of -1 and 1"):
+        classifier(model=mlp, loss=nn.SoftMarginLoss()).fit(BINARY)
     with pytest.warns(UserWarning, match="ends in a sigmoid or a softmax"):
         classifier(model=nn.Sequential(mlp(outputs=3), nn.Softmax(1))).fit(NAMED)
 
@@ -181,6 +186,26 @@ def test_regression_defaults_to_mse_and_adamw_with_a_rate_that_rises_and_falls_i
             functional.mse_loss(model(torch.tensor(x))[:, 0], torch.tensor(y)).backward()
             optimizer.step()
     assert_same_weights(est.get_model(), model, 1e-4)
+
+
+def test_the_schedule_needs_no_operator_to_step_it_and_keeps_a_callbacks_change():
+    class OwnLoop(TrainingOperator):
+        def train_epoch(self, iterator, info):
+            rates = []
+            for batch in iterator:
+                rates.append(self.optimizer.param_groups[0]["lr"])
+                self.train_batch(batch, info)
+            return {"rates": str(np.round(rates, 6).tolist())}
+
+    class Halves(Callback):
+        def after_train_iter(self, runner):
+            runner.optimizer.param_groups[0]["lr"] /= 1 + (runner.global_step == 2)
+
+    options = {"optimizer": None, "config": {"lr": 0.4}, "training_operator_cls": OwnLoop}
+    entry = classifier(**options).fit(
+        {**NAMED, "y": NAMED["y"][:, None]}, 1, 15, callbacks=[Halves()]
+    )[0]
+    assert entry["rates"] == str([0.4, 0.3, 0.1, 0.05])
 
 
 def held_out(data, folder, workers=1, seed=0, load=None, **arguments):
