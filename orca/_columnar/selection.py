@@ -31,6 +31,8 @@ class Selection:
     # Whether the features are all columns that have no other role, and those that an encoder made.
     rest: bool = False
     encoded: tuple[str, ...] = ()
+    # Whether it is a mistake for a label to be a feature too.
+    apart: bool = False
 
     @property
     def names(self) -> list[str]:
@@ -38,7 +40,14 @@ class Selection:
         return names_in([self.features, self.labels, self.weight])
 
     def completed(self, find: "Finder[Any]") -> "Selection":
-        """Return it with the features by name, if they are the rest of a table's columns."""
+        """Return it checked against a table, with the features by name if they are the rest."""
+        labels = list(map(find, names_in(self.labels))) if self.apart else []
+        for name in names_in(self.features) if labels else ():
+            if find(name) in labels:
+                raise DataError(
+                    f"Column {name!r} is both a feature and a label, so the model would be told "
+                    "the answer. Leave it out of the features."
+                )
         if not self.rest or self.features is not None:
             return self
         taken = {find(name)[0] for name in self.names}

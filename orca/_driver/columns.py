@@ -31,7 +31,8 @@ def select(state: State, features: Any, labels: Any, weight: Any, new: bool = Fa
         selection = dataclasses.replace(selection, features=named, inherited=False)
         selection = fitting.features_for(state.recipe.encoding, selection)
     if state.recipe.classifies:
-        _check_label(selection.features, selection.labels)
+        _check_label(selection.labels)
+        selection = dataclasses.replace(selection, apart=True)
     return selection
 
 
@@ -41,14 +42,13 @@ def select_features(state: State, features: Any) -> Selection:
     return Selection(chosen.features, inherited=chosen.inherited)
 
 
-def _check_label(features: Columns | None, labels: Columns | None) -> None:
+def _check_label(labels: Columns | None) -> None:
     groups = list(labels.values() if isinstance(labels, Mapping) else labels or ())
     if groups and not (len(groups) == 1 and isinstance(groups[0], str)):
         raise DataError(
             f'task="classification" takes one label column, as in label_cols="churned", not '
             f"{labels}. For several, leave task out and pass a loss."
         )
-    fitting.require_apart(features, labels)
 
 
 def check_for_fit(state: State, selection: Selection) -> None:

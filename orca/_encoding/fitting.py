@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from orca._arguments import suggest
 from orca._columnar import arrays
-from orca._columnar.selection import Columns, Selection, names_in
+from orca._columnar.selection import Selection, names_in
 from orca._encoding import kinds, values
 from orca._encoding.counts import Census, Vocabulary
 from orca._encoding.encoding import CATEGORIES, NUMBERS, Code, Encoding, Label
@@ -38,18 +38,7 @@ def features_for(encoding: Encoding, selection: Selection) -> Selection:
         check_columns(encoding, names_in(features))
     if encoding.codes is not None:
         features = list(encoding.names)
-    require_apart(features, selection.labels)
-    return dataclasses.replace(selection, features=features, rest=features is None)
-
-
-def require_apart(features: Columns | None, labels: Columns | None) -> None:
-    """Raise if a label is also a feature."""
-    for name in names_in(labels):
-        if name in names_in(features):
-            raise DataError(
-                f"Column {name!r} is both a feature and a label, so the model would be told the "
-                "answer. Leave it out of the features."
-            )
+    return dataclasses.replace(selection, features=features, rest=features is None, apart=True)
 
 
 def check_columns(encoding: Encoding, names: list[str]) -> None:
@@ -121,9 +110,9 @@ def _code(brief: Brief, name: str, summary: Summary, rows: int) -> Code:
     if others:
         raise DataError(f"Column {name!r} is a category in some shards only. Give it one dtype.")
     shapes = sorted(summary.shapes)
-    if isinstance(kind, CategoryList | Passthrough) and name in (NUMBERS, CATEGORIES):
+    if isinstance(kind, CategoryList | Passthrough) and name in (NUMBERS, CATEGORIES, "self"):
         raise DataError(
-            f"Column {name!r} would be passed by a name that the encoder itself uses. Rename it."
+            f"Column {name!r} has the name of one of forward's own arguments. Rename it."
         )
     if isinstance(kind, CategoryList) and name not in brief.encoding.given:
         kind = CategoryList(max(min(shapes[-1][0] if shapes else 1, kind.length), 1))

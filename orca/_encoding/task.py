@@ -123,6 +123,12 @@ class Task:
         self.require_scores(scores.shape[1:] if isinstance(scores, np.ndarray) else None)
         dtype = np.promote_types(scores.dtype, np.float32)
         scores = (scores[:, None] if scores.ndim == 1 else scores).astype(np.float64)
+        if not are_probabilities and scores.shape[1] > 1 and len(scores) > 1:
+            if scores.min() >= 0 and np.abs(scores.sum(1) - 1).max() < 1e-5:
+                warn(
+                    "The model's scores are probabilities already, but the task reads them as "
+                    "logits, so 'probability' is wrong. Leave the softmax out."
+                )
         if scores.shape[1] == 1:
             scores = np.hstack([1 - scores if are_probabilities else np.zeros_like(scores), scores])
         if are_probabilities:

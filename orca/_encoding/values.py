@@ -160,8 +160,9 @@ def seconds(name: str, array: pa.Array, zone: str) -> np.ndarray:
     if is_empty(array):
         return np.full(len(array), np.nan)
     if family(array.type) == "text":
-        kinds = [pa.timestamp("us", "UTC"), pa.timestamp("us")]
-        array = _parsed(name, array, kinds, "a time such as 2026-03-01 or 2026-03-01 14:30:00")
+        kinds = [pa.timestamp(unit, each) for each in ("UTC", None) for unit in ("ns", "us")]
+        form = "a time such as 2026-03-01 or 2026-03-01 14:30:00, with offsets in all rows or none"
+        array = _parsed(name, array, kinds, form)
     if arrays.zone_of(array.type):
         array = pc.local_timestamp(array.cast(pa.timestamp("us", zone), safe=False))
     micros = array.cast(pa.timestamp("us"), safe=False).view(pa.int64())

@@ -19,11 +19,11 @@ class DefaultLoss:
     """Marks a loss that gives way to the model's own, if the labels go to the model."""
 
 
-class ClassLoss(DefaultLoss, nn.CrossEntropyLoss):
+class DefaultCrossEntropyLoss(DefaultLoss, nn.CrossEntropyLoss):
     """Cross-entropy. A single score stands against 0, which makes it BCE with logits."""
 
 
-class ValueLoss(DefaultLoss, nn.MSELoss):
+class DefaultMSELoss(DefaultLoss, nn.MSELoss):
     """The mean squared error."""
 
 

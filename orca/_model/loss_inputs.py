@@ -8,7 +8,7 @@ from torch import nn
 
 from orca._columnar import nested
 from orca._inputs.calling import Signature
-from orca._model.defaults import ClassLoss
+from orca._model.defaults import DefaultCrossEntropyLoss
 from orca.errors import DataError
 from orca.learn import _losses
 from orca.learn._losses import aligned
@@ -119,7 +119,7 @@ def _within(loss: nn.Module, output: torch.Tensor, other: torch.Tensor) -> torch
 def _classes(
     loss: nn.Module, output: torch.Tensor, target: torch.Tensor, labels: LabelRange | None
 ) -> list[torch.Tensor]:
-    if isinstance(loss, ClassLoss) and output.shape[1:] in ((), (1,)):
+    if isinstance(loss, DefaultCrossEntropyLoss) and output.shape[1:] in ((), (1,)):
         output = nn.functional.pad(output.reshape(-1, 1), (1, 0))
     scores = tuple(output.shape)
     if headed := isinstance(loss, _losses.WITH_HEAD):

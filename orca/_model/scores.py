@@ -7,7 +7,7 @@ from torch import nn
 
 from orca._encoding.task import Task
 from orca._log import warn
-from orca._model.defaults import ClassLoss
+from orca._model.defaults import DefaultCrossEntropyLoss
 from orca.learn import _losses
 
 _SQUASHING = ("SigmoidBackward", "SoftmaxBackward")
@@ -21,14 +21,14 @@ def are_probabilities(loss: Any) -> bool:
 
 def loss_for_metrics(loss: Any) -> Any:
     """Return a loss from which metrics learn the same."""
-    return ClassLoss() if _losses.takes_logits(loss) is None else loss
+    return DefaultCrossEntropyLoss() if _losses.takes_logits(loss) is None else loss
 
 
 def check(task: Task, output: Any, target: Any, loss: Any, were_probabilities: bool) -> None:
     """Raise or warn unless a model's output is the scores that the task and the loss expect."""
     scores = _losses.with_batch_axis(_losses.scores_of(output), target)
     task.require_scores(tuple(scores.shape[1:]) if torch.is_tensor(scores) else None)
-    if were_probabilities and isinstance(loss, ClassLoss):
+    if were_probabilities and isinstance(loss, DefaultCrossEntropyLoss):
         raise ValueError(
             "This model was trained with a loss that takes probabilities, and the task's default "
             "loss takes logits. Pass the same loss to this estimator."

@@ -75,7 +75,7 @@ class TableEncoder:
     def vocabulary(self, column: str) -> dict[Any, int]:
         """Return the id of each value of a column that has its own. They begin at 2."""
         owners = {code.name: code.owner for code in self._encoding.fitted if code.owner}
-        if column not in owners:
+        if (column := str(column)) not in owners:
             raise ValueError(f"No column {column!r} has a vocabulary. {suggest(column, owners)}")
         known = self._encoding.vocabularies[owners[column]].values.to_pylist()
         return {value: number for number, value in enumerate(known, counts.FIRST)}

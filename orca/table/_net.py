@@ -64,6 +64,8 @@ class _Units(nn.Module):
         each = [label for label in labels for _ in range(label.width)]
         means, deviations = np.array([(one.mean, one.deviation or 1.0) for one in each]).T
         add_buffers(self, mean=means, deviation=deviations)
+        if (np.abs(means) > 1e5 * deviations).any():  # float32 would have few values left for them.
+            self.mean = torch.tensor(means.tolist(), dtype=torch.float64)
 
     def forward(self, scores: torch.Tensor) -> torch.Tensor:
         scores = scores.to(self.mean.dtype)

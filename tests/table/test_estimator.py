@@ -190,6 +190,13 @@ def test_tablenet_regresses_in_the_labels_own_units(unit):
     assert min(r2_score(pd.DataFrame(labels), found, multioutput="raw_values")) > 0.85
 
 
+def test_tablenet_keeps_the_digits_of_labels_far_from_zero():
+    frame = RAW[["age"]].dropna().assign(y=1.7e9 + RAW.age)
+    est = table_estimator(task="regression", dtypes={"y": torch.float64})
+    est.fit(frame, 10, label_cols="y")
+    assert r2_score(frame.y, as_frame(est.predict(frame)).prediction) > 0.9
+
+
 def test_tableinput_begins_a_sequential_and_takes_every_kind():
     def model(config):
         return nn.Sequential(

@@ -132,10 +132,28 @@ def test_bad_labels_are_refused_and_a_failed_first_fit_settles_nothing():
         est.evaluate(frame.assign(y=1))
     with pytest.raises(DataError, match=r"3 classes, but the model gives scores of shape \(5,\)"):
         classifier(model=mlp(outputs=5)).fit(NAMED)
+    with pytest.raises(DataError, match="'y' is both a feature and a label"):
+        classifier().fit(frame, feature_cols=["x", "y"], label_cols="Y")
     with pytest.raises(WorkerError, match="takes labels of -1 and 1"):
         classifier(model=mlp, loss=nn.SoftMarginLoss()).fit(BINARY)
     with pytest.warns(UserWarning, match="ends in a sigmoid or a softmax"):
         classifier(model=nn.Sequential(mlp(outputs=3), nn.Softmax(1))).fit(NAMED)
+
+
+def test_a_softmax_that_only_prediction_applies_is_warned_of():
+    class Softens(TrainingOperator):
+        def predict_batch(self, batch):
+            return super().predict_batch(batch).softmax(1)
+
+    (est := classifier(training_operator_cls=Softens)).fit(NAMED)
+    with pytest.warns(UserWarning, match="probabilities already"):
+        est.predict(NAMED)
+
+
+def test_a_program_may_keep_attributes_of_the_new_names():
+    est = estimator()
+    est.classes, est.encoder = ["mine"], len
+    assert (est.classes, est.encoder, estimator().classes) == (["mine"], len, None)
 
 
 def test_null_labels_can_be_skipped_or_filled():

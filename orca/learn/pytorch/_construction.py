@@ -96,7 +96,9 @@ def _with_task(recipe: Recipe, task: str) -> Recipe:
                 "preprocess_labels, or else the task."
             )
     if recipe.loss is None:
-        loss = defaults.ClassLoss() if recipe.classifies else defaults.ValueLoss()
+        loss = (
+            defaults.DefaultCrossEntropyLoss() if recipe.classifies else defaults.DefaultMSELoss()
+        )
         recipe = dataclasses.replace(recipe, loss=loss)
     if recipe.optimizer is not None or recipe.model is None:
         return recipe

@@ -5,7 +5,7 @@ import logging
 import numbers
 import warnings
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from orca import _files
 from orca._arguments import DefaultInt, DefaultStr, check_count, concerning, parse_bytes
@@ -32,6 +32,17 @@ if TYPE_CHECKING:
 
 __all__ = ["Estimator", "PyTorchRayEstimator"]
 _ROWS, _RAISE = DefaultInt(32), DefaultStr("error")
+T = TypeVar("T")
+
+
+class _Shown(Generic[T]):
+    """A property that gives way to an attribute of its name, which older programs may set."""
+
+    def __init__(self, get: Callable[[Any], T]) -> None:
+        self._get, self.__doc__ = get, get.__doc__
+
+    def __get__(self, estimator: object, kind: type | None = None) -> T:
+        return self if estimator is None else self._get(estimator)  # type: ignore[return-value]
 
 
 class Estimator:
@@ -232,13 +243,13 @@ class PyTorchRayEstimator(Estimator):
         supervisor = self._driver.supervisor
         return supervisor.group.size if supervisor.group else supervisor.new_backend().count()
 
-    @property
+    @_Shown
     def classes(self) -> list[Any] | None:
         """The classes in the order of their indices, once ``fit`` or ``load`` has found them."""
         task = self._driver.state.recipe.task
         return None if task is None or task.found is None else list(task.found.to_pylist())
 
-    @property
+    @_Shown
     def encoder(self) -> TableEncoder | None:
         """The estimator's own copy of the encoder, which ``fit`` or ``load`` has fitted."""
         encoding = self._driver.state.recipe.encoding
