@@ -22,6 +22,13 @@ for process in processes:
     with contextlib.suppress(psutil.Error):
         process.kill()
 psutil.wait_procs(processes, 1)
+# A worker that is still starting has not noticed the loss, and would make the folder anew.
+starting = [each for each in psutil.process_iter(["cmdline"]) if any(
+    argument.startswith(f"--temp-dir={folder}/") for argument in each.info["cmdline"] or ())]
+for process in starting:
+    with contextlib.suppress(psutil.Error):
+        process.kill()
+psutil.wait_procs(starting, 1)
 shutil.rmtree(folder, ignore_errors=True)
 """
 

@@ -89,7 +89,8 @@ def _reap(folder: str) -> None:
         with contextlib.suppress(psutil.Error, OSError):
             files = (file.path for file in process.open_files())
             ours = process.pid != os.getpid() and process.name().startswith("ray::")
-            if ours and any(path.startswith(folder + os.sep) for path in files):
+            starting = f"--temp-dir={folder}/r" in process.cmdline()
+            if starting or (ours and any(path.startswith(folder + os.sep) for path in files)):
                 left.append(process)
     janitor.kill(left)
     psutil.wait_procs(left, timeout=0.5)
