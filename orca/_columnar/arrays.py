@@ -49,10 +49,12 @@ def lengths(array: pa.Array) -> np.ndarray:
 
 def shapes(array: pa.Array) -> set[Shape]:
     """Return the shape of a column's rows: one, two that differ, or none if all are null."""
+    if array.null_count == len(array):
+        return set()
+    if not pa.types.is_nested(array.type):
+        return {()}
     if array.null_count:
         array = array.drop_null()
-    if not len(array):
-        return set()
     if vectors.is_ml(array.type):
         found = vectors.row_shapes(array)
         other = found[(found != found[0]).any(axis=1).argmax()]

@@ -25,7 +25,8 @@ def _counts(distinct: pa.Array, counts: np.ndarray | pa.Array) -> Counts:
 
 def count(array: pa.Array) -> Counts:
     """Count the values that are neither null nor NaN."""
-    return _counts(*pc.value_counts(values.plain(array).drop_null()).flatten())
+    counts = _counts(*pc.value_counts(values.plain(array)).flatten())
+    return counts.filter(counts.column(0).is_valid())
 
 
 def _joined(name: str, pieces: list[Counts]) -> Counts:
@@ -173,7 +174,7 @@ def as_fitted(name: str, distinct: pa.Array, fitted: pa.DataType) -> pa.Array:
     """Return floats as the values that they were at ``fit``, or raise if they have lost digits."""
     if not pa.types.is_floating(distinct.type) or distinct.type == fitted:
         return distinct
-    numbers = distinct.to_numpy()
+    numbers = distinct.to_numpy(zero_copy_only=False)
     if fitted == pa.float32():
         return distinct.cast(fitted, safe=False)
     if fitted != pa.float64() and len(lossy := numbers[np.spacing(np.abs(numbers)) > 1]):

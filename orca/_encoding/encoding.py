@@ -217,7 +217,9 @@ class Encoding:
                 unseen.add(name, lists[name])
         rows, flags = batch.num_rows, [np.isnan(each) for each in numbers]
         spreads = (code.spread for code in self.fitted if code.spread is not None)
-        scaled = [np.nan_to_num(s.scaled(each)) for s, each in zip(spreads, numbers, strict=True)]
+        scaled = [s.scaled(each) for s, each in zip(spreads, numbers, strict=True)]
+        for each, missing in zip(scaled, flags, strict=True):
+            each[missing] = 0
         joined = _side_by_side(scaled + flags, rows, np.float32), _side_by_side(ids, rows, np.int64)
         return {NUMBERS: joined[0], CATEGORIES: joined[1], **lists}
 

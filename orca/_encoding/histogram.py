@@ -10,6 +10,15 @@ _QUARTILES = np.linspace(0, 1, 5)
 KNOTS = 128
 
 
+def _buckets(ordered: np.ndarray, shift: int) -> tuple[int, np.ndarray]:
+    """Return the least shift from this one on that leaves few enough buckets, and their starts."""
+    bits = ordered.view(np.uint64)
+    steps = bits[1:] ^ bits[:-1]
+    if len(steps) >= _BUCKETS:
+        shift = max(shift, int(np.partition(steps, -_BUCKETS)[-_BUCKETS]).bit_length())
+    return shift, np.flatnonzero(np.append(len(bits) > 0, steps >= np.uint64(1 << shift)))
+
+
 @dataclass(frozen=True)
 class Histogram:
     """Buckets of the floats that agree but for their last ``shift`` bits.
@@ -25,28 +34,22 @@ class Histogram:
     @classmethod
     def of(cls, values: np.ndarray) -> "Histogram":
         """Count finite float64 values."""
-        ordered = np.sort(values + 0.0)  # -0.0 becomes 0.0.
-        return cls(0, ordered, ordered, np.ones(len(ordered), np.int64)).coarsened()
+        (ordered := values + 0.0).sort()  # -0.0 becomes 0.0.
+        shift, starts = _buckets(ordered, 0)
+        ends = np.append(starts, len(ordered))[1:]
+        return cls(shift, ordered[starts], ordered[ends - 1], ends - starts)
 
     def merged(self, other: "Histogram") -> "Histogram":
         """Return the histogram of the values of both."""
         pairs = (self.low, other.low), (self.high, other.high), (self.counts, other.counts)
         low, high, counts = map(np.concatenate, pairs)
         order = np.argsort(low, kind="stable")
-        shift = max(self.shift, other.shift)
-        return Histogram(shift, low[order], high[order], counts[order]).coarsened()
-
-    def coarsened(self) -> "Histogram":
-        """Join the buckets that the least sufficient shift makes one."""
-        if not len(self.low):
-            return self
-        bits = self.low.view(np.uint64)
-        steps, shift = bits[1:] ^ bits[:-1], self.shift
-        if len(steps) >= _BUCKETS:
-            shift = max(shift, int(np.partition(steps, -_BUCKETS)[-_BUCKETS]).bit_length())
-        starts = np.flatnonzero(np.append(True, steps >> np.uint64(shift) != 0))
-        high = np.maximum.reduceat(self.high, starts)
-        return Histogram(shift, self.low[starts], high, np.add.reduceat(self.counts, starts))
+        shift, starts = _buckets(low := low[order], max(self.shift, other.shift))
+        high, counts = (
+            np.maximum.reduceat(high[order], starts),
+            np.add.reduceat(counts[order], starts),
+        )
+        return Histogram(shift, low[starts], high, counts)
 
     def spread(self) -> "Spread":
         """Return the statistics, with the values of a bucket taken as evenly spaced."""

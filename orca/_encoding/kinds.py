@@ -55,6 +55,8 @@ class Hashed:
 
     def __post_init__(self) -> None:
         check_count("buckets", self.buckets)
+        if self.buckets >= 2**31 - 1:
+            raise ValueError(f"buckets must be below 2**31 - 1, not {self.buckets}.")
 
 
 @dataclass(frozen=True)

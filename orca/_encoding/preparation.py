@@ -4,6 +4,7 @@ import dataclasses
 import json
 from collections.abc import Mapping
 
+import numpy as np
 import pyarrow as pa
 
 from orca._columnar import arrays
@@ -112,7 +113,9 @@ class Preparation:
         columns = _by_name(raw)
         if self._encoding is not None:
             made = self._encoding.apply(raw, self.unseen)
-            columns |= {encoded_name(name): arrays.from_numpy(each) for name, each in made.items()}
+            for name, each in made.items():  # Ids are held narrow, and widened batch by batch.
+                narrow = each.astype(np.int32) if each.dtype.kind == "i" else each
+                columns[encoded_name(name)] = arrays.from_numpy(narrow)
             columns = {name: columns[name] for name in self.selection.names}
         if self._task is not None and (label := self.label_in(_nesting(raw))):
             columns[label] = self._task.indices(label, columns[label])

@@ -100,7 +100,7 @@ def _look(brief: Brief, name: str, array: pa.Array, summary: Summary) -> Kind | 
     if values.is_empty(array):
         return None
     summary.types, summary.shapes = {held}, arrays.shapes(array)
-    summary.nulls = values.plain(array).null_count
+    summary.nulls = array.null_count
     if name in brief.labels:
         if arrays.number_dtype(held) is not None and len(summary.shapes) == 1:
             flat = arrays.to_dense(array, *summary.shapes).ravel()
@@ -109,7 +109,9 @@ def _look(brief: Brief, name: str, array: pa.Array, summary: Summary) -> Kind | 
     kind = brief.kind(name, held, True in summary.marked)
     if isinstance(kind, Calendar):
         summary.add_numbers(values.seconds(name, array, str(kind.zone)))
-    elif isinstance(kind, Numeric):
+    elif not isinstance(kind, Numeric):
+        summary.nulls = values.plain(array).null_count
+    else:
         summary.add_numbers(values.numbers(name, array))
         if arrays.holds_whole(held):
             summary.hashes = np.sort(hashing.of_values(array.drop_null().unique()))[:_HASHES]

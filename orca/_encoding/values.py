@@ -77,7 +77,8 @@ def is_empty(array: pa.Array) -> bool:
     if arrays.is_list(array.type):
         return is_empty(array.flatten())
     if pa.types.is_floating(array.type):
-        return bool(np.isnan(arrays.to_dense(array, ())).all())
+        pieces = array[:16], array  # The first few nearly always tell.
+        return all(np.isnan(arrays.to_dense(each, ())).all() for each in pieces)
     return bool(array.null_count == len(array))
 
 
@@ -108,9 +109,9 @@ def by_distinct(array: pa.Array, ids: Callable[[pa.Array], np.ndarray]) -> np.nd
     """Return 0 for each null, and for the other rows what ``ids`` gives their distinct values."""
     if is_empty(array):
         return np.zeros(len(array), np.int64)
-    coded = plain(array).dictionary_encode()
-    places = coded.indices.fill_null(-1) if coded.null_count else coded.indices
-    return np.append(ids(coded.dictionary), 0)[places.to_numpy()]
+    coded = plain(array).dictionary_encode(null_encoding="encode")
+    found = np.where(coded.dictionary.is_null(), 0, ids(coded.dictionary))
+    return found.take(coded.indices.to_numpy())
 
 
 def _parsed(name: str, text: pa.Array, kinds: list[pa.DataType], form: str) -> pa.Array:

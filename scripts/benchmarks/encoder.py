@@ -9,7 +9,7 @@ import torch
 from pyspark.ml import Pipeline, feature
 from torch import nn
 
-from benchmarks.subject import Clock, Pid, medians, peak_growth, spark_session, timed
+from benchmarks.subject import Clock, Pid, medians, nothing, peak_growth, spark_session, timed
 from benchmarks.workloads import RAW_NUMBERS, RAW_TEXTS, SEED, WORKERS, WORKLOADS
 from orca.learn.pytorch import Estimator
 from orca.table import Categorical, TableEncoder
@@ -55,6 +55,7 @@ def encode(name, contender):
     df = spark.read.parquet(folder)
     result = medians(
         repeats=1,
+        floor_s=lambda: timed(df.mapInArrow(nothing, "rows long").collect),
         spark_ml_s=lambda: timed(lambda: drain(spark_ml(df))),
         alone_s=lambda: timed(lambda: drain(TableEncoder().fit(df, None, "y").transform(df))),
         in_fit_s=lambda: to_first_step(df),

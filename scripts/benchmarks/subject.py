@@ -78,13 +78,14 @@ def train(name, contender):
     return result | {"steps_s": statistics.mean(e["end"] - e["begin"] for e in history[1:])}
 
 
+def nothing(batches):
+    yield pa.RecordBatch.from_pydict({"rows": [sum(batch.num_rows for batch in batches)]})
+
+
 def move(name, contender):
     """Until the rows are checked, converted and ready for the first step."""
     workload = WORKLOADS[name]
     df, est = spark_session().read.parquet(str(workload.folder())), estimator(workload)
-
-    def nothing(batches):
-        yield pa.RecordBatch.from_pydict({"rows": [sum(batch.num_rows for batch in batches)]})
 
     def moving(data):
         return fit(est, workload, data, max_steps=1, profile=True)[0]["profile"]["data_move_s"]
