@@ -48,7 +48,7 @@ SHARDS_AND_A_LARGE_MODEL = """
 from orca.data import XShards
 from orca.data.pandas import read_csv
 from tests.data.test_shards import FRAME, check_operations
-from tests.support import ROOT, estimator, predictions, regression
+from tests.support import ROOT, on_ray, predictions, regression
 
 check_operations(XShards.partition(FRAME, 3))
 assert len(read_csv(ROOT / "data" / "digits.csv")) == 1797
