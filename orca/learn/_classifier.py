@@ -101,7 +101,8 @@ class Classifier(OnTensors):
 
     def _counted(self, scores: torch.Tensor, labels: torch.Tensor, axis: int) -> Totals:
         scores, labels = self._arranged(scores, labels, axis)
-        return {"nan": scores.isnan().sum(), **self._count(scores, labels)}
+        totals = self._count(scores, labels)
+        return {**totals, "nan": scores.isnan().sum() + totals.get("nan", 0)}
 
     def compute(self) -> float:
         """Return the metric of the batches so far: NaN if they had no rows, or a NaN score."""

@@ -169,7 +169,12 @@ def compare(draw, make_task, give_loss=lambda draw, task: task.loss):
         expected, trained_loss = train_plainly(net, task, features, steps, OPTIMIZERS[name], clip)
         support.assert_same_weights(est.get_model().net, expected, 1e-7)
         value = plain_loss(expected, task, trained_loss, features, slice(None)).item()
-        value /= rows if task.loss.reduction == "sum" and loss is task.loss else 1
+        if task.loss.reduction == "sum" and loss is task.loss:
+            value /= rows
+        elif task.loss.reduction == "sum":  # A user's own is averaged over the batches, by rows.
+            batches = np.split(np.arange(rows), range(size, rows, size))
+            sums = [plain_loss(expected, task, trained_loss, features, b).item() for b in batches]
+            value = np.average(sums, weights=list(map(len, batches)))
         assert found == {"num_samples": rows, "val_loss": pytest.approx(value, 1e-7, 1e-7)}
 
     return said, check
