@@ -86,11 +86,13 @@ class Side:
 
     def to_state(self) -> dict[str, Any]:
         """Return plain data, in which the fields' numbers stand in their places."""
-        numbers = itertools.count()
+        numbers, basis = itertools.count(), self.basis and asdict(self.basis)
+        if basis and not basis["encoded"]:
+            del basis["encoded"]
         return {
             "layout": nested.apply(lambda _: next(numbers), self.tree),
             "fields": [asdict(field) for field in nested.leaves(self.tree)],
-            "basis": self.basis and asdict(self.basis),
+            "basis": basis,
         }
 
     @classmethod
