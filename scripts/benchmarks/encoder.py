@@ -46,6 +46,8 @@ def drain(df):
 
 def to_first_step(df):
     """From the raw DataFrame to encoded rows on the workers, which are running already."""
+    with estimator(TableEncoder()) as est:  # Idle workers end in time, so these start them again.
+        est.fit(df.limit(50_000), label_cols="y", max_steps=1)
     with estimator(TableEncoder()) as est:
         return timed(lambda: est.fit(df, label_cols="y", max_steps=1))
 
