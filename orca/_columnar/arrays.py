@@ -112,6 +112,15 @@ def zone_of(kind: pa.DataType) -> str | None:
     return getattr(leaf_type(kind), "tz", None)
 
 
+def microseconds(array: pa.Array) -> pa.Array:
+    """Return timestamps, dates, times of day or durations as 64-bit counts of microseconds."""
+    if pa.types.is_date(array.type) or pa.types.is_timestamp(array.type):
+        kind = pa.timestamp("us", zone_of(array.type))
+    else:
+        kind = pa.time64("us") if pa.types.is_time(array.type) else pa.duration("us")
+    return array.cast(kind, safe=False).view(pa.int64())
+
+
 def in_zone(kind: pa.DataType, zone: str) -> pa.DataType:
     """Return a type of timestamps, or of lists of them, with another zone."""
     if is_list(kind):

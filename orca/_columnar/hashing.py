@@ -46,13 +46,8 @@ def _of_present(array: pa.Array) -> np.ndarray:
         return _of_present(array.cast(pa.list_(pa.struct([kind.key_field, kind.item_field]))))
     if pa.types.is_struct(kind):
         return of_rows(dict(zip((each.name for each in kind), array.flatten(), strict=True)), 0)
-    if pa.types.is_date(kind) or pa.types.is_timestamp(kind):
-        array = array.cast(pa.timestamp("us", arrays.zone_of(kind)), safe=False)
-    elif pa.types.is_duration(kind) or pa.types.is_time(kind):
-        unit = pa.time64 if pa.types.is_time(kind) else pa.duration
-        array = array.cast(unit("us"), safe=False)
     if pa.types.is_temporal(kind):
-        array = array.view(pa.int64())
+        array = arrays.microseconds(array)
     if pa.types.is_decimal(kind) and kind.scale == 0:
         return _of_digits(array)
     if arrays.is_list(kind):

@@ -92,8 +92,9 @@ class Census:
             self.total + other.total,
         )
 
+    @functools.cached_property
     def vocabulary(self) -> "Vocabulary":
-        """Return the common values by falling count, and by value where counts are equal."""
+        """The common values by falling count, and by value where counts are equal."""
         distinct, counts = self.common.take(_order(self.common)).columns
         return Vocabulary(distinct, counts.to_numpy(), self.distinct, self.total)
 
@@ -134,7 +135,7 @@ class Vocabulary:
         """How many ids there are, with those for null and for unseen values."""
         return FIRST + len(self.values)
 
-    @property
+    @functools.cached_property
     def rare_share(self) -> float:
         """The share of training's values that have no id of their own."""
         return 1 - int(self.counts.sum()) / self.total if self.total else 1.0

@@ -77,7 +77,7 @@ def fitted(findings: Findings) -> Encoding:
     for code in codes.values():
         if code.owner == code.name:
             census = censuses.get(code.name)
-            vocabularies[code.name] = census.vocabulary() if census else Vocabulary.empty()
+            vocabularies[code.name] = census.vocabulary if census else Vocabulary.empty()
         elif code.owner and codes[code.owner].owner != code.owner:
             raise DataError(
                 f"Column {code.name!r} shares the vocabulary of {code.owner!r}, which has none of "
@@ -153,7 +153,7 @@ def _doubt(brief: Brief, code: Code, summary: Summary, census: Census | None) ->
             "has a different value in nearly every row, so a model can learn little from it. "
             "Leave it out of feature_cols, or hand it to preprocess as a Passthrough()."
         )
-    if pair := values.twins([*census.vocabulary().values[:1000].to_pylist(), *sample]):
+    if pair := values.twins([*census.vocabulary.values[:1000].to_pylist(), *sample]):
         return (
             f"has the values {pair[0]!r} and {pair[1]!r}, which differ only in how they are typed, "
             f"and are encoded apart. Spell them alike, or pass columns={{{name!r}: Categorical()}}."

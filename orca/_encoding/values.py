@@ -87,7 +87,7 @@ def filled(name: str, array: pa.Array, value: object) -> pa.Array:
     if is_empty(array) and not arrays.is_list(array.type):
         return pa.repeat(value, len(array))
     try:
-        return plain(array).fill_null(pa.scalar(value).cast(plain(array[:0]).type))
+        return plain(array).fill_null(pa.scalar(value).cast(plain_type(array.type)))
     except pa.ArrowException:
         raise DataError(
             f"handle_invalid gives {name!r} the value {value!r}, which is not of its type, "
@@ -133,9 +133,7 @@ def numbers(name: str, array: pa.Array) -> np.ndarray:
     if family(array.type) == "text":
         array = _parsed(name, array, [pa.float64()], "a number such as 1234.5")
     elif family(array.type) in ("durations", "times of day"):
-        unit = pa.time64 if pa.types.is_time(array.type) else pa.duration
-        micros = array.cast(unit("us"), safe=False).view(pa.int64())
-        array = pc.divide(micros.cast(pa.float64(), safe=False), 1e6)
+        array = pc.divide(arrays.microseconds(array).cast(pa.float64(), safe=False), 1e6)
     values = arrays.to_dense(array, ()).astype(np.float64)
     values[np.isinf(values)] = np.nan
     return values.clip(-_LARGEST, _LARGEST, out=values)
@@ -166,7 +164,7 @@ def seconds(name: str, array: pa.Array, zone: str) -> np.ndarray:
         array = _parsed(name, array, kinds, form)
     if arrays.zone_of(array.type):
         array = pc.local_timestamp(array.cast(pa.timestamp("us", zone), safe=False))
-    micros = array.cast(pa.timestamp("us"), safe=False).view(pa.int64())
+    micros = arrays.microseconds(array)
     whole = arrays.to_whole(micros, ()) // 10**6
     return np.where(micros.is_null().to_numpy(zero_copy_only=False), np.nan, whole)
 

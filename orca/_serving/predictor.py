@@ -17,6 +17,7 @@ from orca._inputs.binding import Binding
 from orca._inputs.converter import Converter
 from orca._log import warn
 from orca._model.replica import Replica
+from orca.learn import _losses
 
 
 class Predictor:
@@ -77,9 +78,7 @@ class Predictor:
         """Return the outputs of some batches, with the probabilities and the classes if any."""
         if self._task is None:
             return _join(outputs)
-        scores: list[Any] = [
-            each.get("logits") if isinstance(each, Mapping) else each for each in outputs
-        ]
+        scores = list(map(_losses.scores_of, outputs))
         joined = np.concatenate(scores) if isinstance(scores[0], np.ndarray) else None
         decided = self._task.decide(joined, self._schema.probabilities)
         return pa.StructArray.from_arrays([_join(outputs), *decided], predictions.SEVERAL)

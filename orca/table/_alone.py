@@ -75,7 +75,8 @@ def _no_rows(schema: pa.Schema) -> pa.RecordBatch:
 def _kept(encoding: Encoding, names: list[str]) -> list[int]:
     """Return the places of the columns that stay. So does a struct with an encoded field."""
     find, made = Finder([(name, None) for name in names]), encoding.made
-    found = (find.follow([name], name) for name in encoding.names if name not in encoding.passed)
+    passed = set(encoding.passed)
+    found = (find.follow([name], name) for name in encoding.names if name not in passed)
     used = {path[0] for path in found if path}
     kept = [place for place in range(len(names)) if place not in used]
     for name in (names[place] for place in kept if names[place] in made):
