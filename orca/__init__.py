@@ -9,8 +9,10 @@ if sys.version_info < (3, 11):  # noqa: UP036
 from orca import _lazy
 
 if TYPE_CHECKING:
+    from orca._trained import TrainedModel, load_model
     from orca.context import OrcaContext, init_orca_context, stop_orca_context
 
 __version__ = "0.1.0"
-__all__ = ["OrcaContext", "init_orca_context", "stop_orca_context"]
-__getattr__, __dir__ = _lazy.exports(__name__, dict.fromkeys(__all__, ".context"))
+__all__ = ["OrcaContext", "TrainedModel", "init_orca_context", "load_model", "stop_orca_context"]
+_HOMES = dict.fromkeys(["TrainedModel", "load_model"], "._trained")
+__getattr__, __dir__ = _lazy.exports(__name__, dict.fromkeys(__all__, ".context") | _HOMES)

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib.util
 import inspect
 import io
 import marshal
@@ -173,6 +174,34 @@ def _installed_folders() -> tuple[str, ...]:
 def _is_users(file: str) -> bool:
     installed = file.startswith(_installed_folders()) or "-packages" + os.sep in file
     return not installed and "thirdparty_files" not in file
+
+
+def _is_own_place(path: object) -> bool:
+    """Whether a file or folder is the user's, and not a package that ``pip --target`` put there."""
+    return (
+        isinstance(path, str) and _is_users(path) and not any(Path(path).parent.glob("*.dist-info"))
+    )
+
+
+def users_modules() -> set[str]:
+    """Return the names of the top-level modules that are loaded, and not installed."""
+    return {name for name in sys.modules.copy() if "." not in name and is_users_module(name)} - {
+        "__main__"
+    }
+
+
+def is_users_module(name: str) -> bool:
+    """Whether a top-level module is the script, or comes from files that are not installed."""
+    if name in _NEVER_SHIPPED:
+        return name == "__main__"
+    if name in sys.modules:
+        attributes = getattr(sys.modules[name], "__dict__", {})
+        paths = attributes.get("__path__") or [attributes.get("__file__")]
+        named = inspect.ismodule(sys.modules[name]) and attributes.get("__name__") == name
+        return named and hasattr(paths, "__iter__") and any(map(_is_own_place, paths))
+    spec = importlib.util.find_spec(name)
+    paths = spec and (spec.submodule_search_locations or [spec.origin] * spec.has_location)
+    return any(map(_is_own_place, paths or ()))
 
 
 def _user_sources() -> tuple[list[str], Sources]:

@@ -1,5 +1,7 @@
 """One Arrow column as a NumPy array or a list, and a NumPy array as a column."""
 
+import functools
+import math
 from typing import Any
 
 import numpy as np
@@ -8,12 +10,12 @@ import pyarrow as pa
 from orca._columnar import vectors
 
 Shape = tuple[int, ...]
+_LISTS = pa.ListType, pa.LargeListType, pa.FixedSizeListType
 
 
 def is_list(kind: pa.DataType) -> bool:
     """Whether a type is one of Arrow's lists. A map is not."""
-    types = pa.types
-    return bool(types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind))
+    return isinstance(kind, _LISTS) and not isinstance(kind, pa.MapType)
 
 
 def leaf_type(kind: pa.DataType) -> pa.DataType:
@@ -23,6 +25,7 @@ def leaf_type(kind: pa.DataType) -> pa.DataType:
     return kind
 
 
+@functools.lru_cache(1024)
 def number_dtype(kind: pa.DataType) -> np.dtype | None:
     """Return the dtype of a column's numbers, or None if it holds something else."""
     leaf = leaf_type(kind)
@@ -171,7 +174,7 @@ def from_numpy(values: np.ndarray) -> pa.Array:
         (pa.ListArray, np.int32) if values.size < 2**31 else (pa.LargeListArray, np.int64)
     )
     for axis in range(values.ndim - 1, 0, -1):
-        offsets = np.arange(np.prod(values.shape[:axis]) + 1, dtype=index) * values.shape[axis]
+        offsets = np.arange(math.prod(values.shape[:axis]) + 1, dtype=index) * values.shape[axis]
         array = lists.from_arrays(_flat(offsets), array)
     return array
 

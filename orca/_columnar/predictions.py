@@ -44,9 +44,19 @@ def from_column(column: pa.Array) -> Any:
         return arrays.to_numpy(column)
     names = [field.name for field in column.type]
     parts = [from_column(child) for child in column.flatten()]
-    if names == [f"_{place}" for place in range(1, len(names) + 1)]:
-        return parts
-    return dict(zip(names, parts, strict=True))
+    return parts if _is_tuple(names) else dict(zip(names, parts, strict=True))
+
+
+def to_plain(cell: Any) -> Any:
+    """Return one row's prediction as Arrow gave it, but with a tuple of outputs as a list again."""
+    if not isinstance(cell, dict):
+        return cell
+    parts = list(map(to_plain, cell.values()))
+    return parts if _is_tuple(list(cell)) else dict(zip(cell, parts, strict=True))
+
+
+def _is_tuple(names: list[str]) -> bool:
+    return names == [f"_{place}" for place in range(1, len(names) + 1)]
 
 
 def join(columns: list[pa.Array]) -> pa.Array:

@@ -46,6 +46,8 @@ class Facts:
     # Whether a row is null, and the zone of its timestamps.
     has_null: bool = False
     zone: str | None = None
+    # Arrow's type, as the last piece that showed one had it.
+    type: pa.DataType | None = None
 
     @classmethod
     def of(cls, array: pa.Array) -> "Facts":
@@ -54,11 +56,14 @@ class Facts:
         if dtype is not None:
             ml = vectors.is_ml(array.type)
             stored = int(arrays.lengths(vectors.stored_values(array)).sum()) if ml else None
-            return cls(dtype, arrays.shapes(array), stored=stored, has_null=array.null_count > 0)
+            nulls = array.null_count > 0
+            return cls(dtype, arrays.shapes(array), stored=stored, has_null=nulls, type=array.type)
         if pa.types.is_null(arrays.leaf_type(array.type)):
             return cls(shapes=arrays.shapes(array), has_null=True)
         example = f", such as {array[0].as_py()!r:.60}" if len(array) else ""
-        return cls(foreign=f"{array.type}{example}", zone=arrays.zone_of(array.type))
+        return cls(
+            foreign=f"{array.type}{example}", zone=arrays.zone_of(array.type), type=array.type
+        )
 
     def merge(self, other: "Facts") -> None:
         """Take in what another piece showed."""
@@ -69,6 +74,7 @@ class Facts:
         self.shapes = set(ordered[:1] + ordered[-1:])
         self.foreign, self.zone = self.foreign or other.foreign, self.zone or other.zone
         self.has_null |= other.has_null
+        self.type = self.type if other.type is None else other.type
         if other.stored is not None:
             self.stored = (self.stored or 0) + other.stored
 
@@ -102,6 +108,17 @@ class Survey:
 
     def admit(self, batch: pa.RecordBatch) -> tuple[pa.RecordBatch, np.ndarray | None]:
         """Return the rows to use, and a mask of them if any were skipped."""
+        batch, keep = self.screen(batch)
+        if batch.num_rows:
+            self.rows += batch.num_rows
+            self.structures.add((batch.schema.metadata or {}).get(STRUCTURE_KEY, b""))
+            for name, array in zip(batch.schema.names, batch.columns, strict=True):
+                if (known := self.columns.setdefault(name, facts := Facts.of(array))) is not facts:
+                    known.merge(facts)
+        return batch, keep
+
+    def screen(self, batch: pa.RecordBatch) -> tuple[pa.RecordBatch, np.ndarray | None]:
+        """Do as ``admit`` does about nulls, and note nothing else."""
         keep = None
         for name, array in zip(batch.schema.names, batch.columns, strict=True):
             given = self._handle_invalid
@@ -114,11 +131,6 @@ class Survey:
         if keep is not None:
             self.skipped += int((~keep).sum())
             batch = batch.filter(pa.array(keep))
-        if batch.num_rows:
-            self.rows += batch.num_rows
-            self.structures.add((batch.schema.metadata or {}).get(STRUCTURE_KEY, b""))
-            for name, array in zip(batch.schema.names, batch.columns, strict=True):
-                self.columns.setdefault(name, Facts()).merge(Facts.of(array))
         return batch, keep
 
     def _count_invalid(self, name: str, array: pa.Array, bad: np.ndarray) -> None:

@@ -21,7 +21,7 @@ _DENSE = 1
 
 def is_ml(kind: pa.DataType) -> bool:
     """Whether an Arrow type is that of an ML vector or matrix."""
-    names = {field.name for field in kind} if pa.types.is_struct(kind) else None
+    names = {field.name for field in kind} if isinstance(kind, pa.StructType) else None
     return names in (_VECTOR_FIELDS, _MATRIX_FIELDS)
 
 

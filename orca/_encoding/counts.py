@@ -1,6 +1,7 @@
 """Exact counts of a column's values, in parts that each fit in memory, and their vocabulary."""
 
 import functools
+import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -17,6 +18,8 @@ from orca.errors import DataError
 Counts: TypeAlias = pa.RecordBatch
 NULL, UNSEEN, FIRST = 0, 1, 2
 _SAMPLE = 256
+# For so few rows, as in a request, a dict is faster than hashing them together.
+_FEW_ROWS = 16
 
 
 def _counts(distinct: pa.Array, counts: np.ndarray | pa.Array) -> Counts:
@@ -146,8 +149,21 @@ class Vocabulary:
         order = np.argsort(hashes)
         return hashes[order], order + FIRST
 
+    @functools.cached_property
+    def _listed_type(self) -> pa.DataType | None:
+        kind = self.values.type
+        plain = pa.types.is_string(kind) or pa.types.is_integer(kind) or pa.types.is_boolean(kind)
+        return kind if plain else None
+
+    @functools.cached_property
+    def _listed(self) -> dict[object, int]:
+        known = self.values.to_numpy(zero_copy_only=False).tolist()
+        return {None: NULL, **dict(zip(known, itertools.count(FIRST), strict=False))}
+
     def ids(self, name: str, array: pa.Array) -> np.ndarray:
         """Return each row's id."""
+        if len(array) <= _FEW_ROWS and array.type == self._listed_type:
+            return np.array([self._listed.get(each, UNSEEN) for each in array.to_pylist()], np.int64)
         return values.by_distinct(array, functools.partial(self._of_distinct, name))
 
     def _of_distinct(self, name: str, distinct: pa.Array) -> np.ndarray:

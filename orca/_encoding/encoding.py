@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from orca._columnar import arrays, hashing
-from orca._encoding import counts, kinds, values
+from orca._encoding import counts, histogram, kinds, values
 from orca._encoding.counts import Limits, Vocabulary
 from orca._encoding.histogram import Spread
 from orca._encoding.kinds import Calendar, Categorical, CategoryList, Hashed, Kind, Passthrough
@@ -21,6 +21,7 @@ VERSION = 1
 NUMBERS, CATEGORIES = "numbers", "categories"
 # From so many values on, a column can be called mostly unseen.
 _ENOUGH_VALUES = 10
+_CACHED_VALUES = 1 << 14
 
 
 class NotFittedError(ValueError):
@@ -63,6 +64,8 @@ class Code:
 
     def checked(self, array: pa.Array) -> pa.Array:
         """Return a column that is known to be like the one that ``fit`` saw."""
+        if array.type == self.type and self.nulls < self.rows and self.shape is None:
+            return array
         if isinstance(self.kind, Passthrough):
             if self.shape is not None and (others := arrays.shapes(array) - {self.shape}):
                 raise DataError(
@@ -95,7 +98,7 @@ class Unseen:
 
     def add(self, name: str, ids: np.ndarray) -> None:
         """Count some ids of a column."""
-        self.unseen[name] += int((ids == counts.UNSEEN).sum())
+        self.unseen[name] += int(np.count_nonzero(ids == counts.UNSEEN))
         self.present[name] += int(np.count_nonzero(ids))
 
     @staticmethod
@@ -110,7 +113,7 @@ class Unseen:
     def warn(self, encoding: "Encoding") -> None:
         """Warn of each column in which that is much more common than it was in training."""
         for code in encoding.fitted:
-            if code.owner and (present := self.present[code.name]) >= _ENOUGH_VALUES:
+            if (present := self.present.get(code.name, 0)) >= _ENOUGH_VALUES and code.owner:
                 usual = encoding.vocabularies[code.owner].rare_share
                 if self.unseen[code.name] / present > max(0.5, usual + 0.25):
                     warn(
@@ -166,7 +169,7 @@ class Encoding:
             places += [(code, 1 + values.CALENDAR[part]) for part in code.parts]
         return places
 
-    @property
+    @functools.cached_property
     def others(self) -> list[Code]:
         """The columns that the model gets by name."""
         return [code for code in self.fitted if isinstance(code.kind, CategoryList | Passthrough)]
@@ -206,7 +209,7 @@ class Encoding:
                 numbers.append(times)
                 ids += [np.where(np.isnan(times), counts.NULL, parts[p] + 1) for p in code.parts]
             elif code.spread is not None:
-                numbers.append(values.numbers(name, array))
+                numbers.append(values.floats(name, array))
             elif isinstance(kind, Hashed):
                 ids.append(_hashed(code, kind.buckets, array))
             elif isinstance(kind, Categorical):
@@ -215,13 +218,23 @@ class Encoding:
             elif isinstance(kind, CategoryList):
                 lists[name] = _last(name, array, kind.length, self.vocabularies[kind.share or name])
                 unseen.add(name, lists[name])
-        rows, flags = batch.num_rows, [np.isnan(each) for each in numbers]
-        spreads = (code.spread for code in self.fitted if code.spread is not None)
-        scaled = [s.scaled(each) for s, each in zip(spreads, numbers, strict=True)]
-        for each, missing in zip(scaled, flags, strict=True):
-            each[missing] = 0
-        joined = _side_by_side(scaled + flags, rows, np.float32), _side_by_side(ids, rows, np.int64)
-        return {NUMBERS: joined[0], CATEGORIES: joined[1], **lists}
+        rows = batch.num_rows
+        joined = np.ascontiguousarray(np.array(ids, np.int64).reshape(len(ids), rows).T)
+        return {NUMBERS: self._scaled(numbers, rows), CATEGORIES: joined, **lists}
+
+    @functools.cached_property
+    def _scales(self) -> np.ndarray:
+        spreads = [code.spread for code in self.fitted if code.spread is not None]
+        return np.array([[[each.quartiles[2]] for each in spreads], [[each.scale] for each in spreads]])
+
+    def _scaled(self, columns: list[np.ndarray], rows: int) -> np.ndarray:
+        """Return the values and then their flags, made of as many columns at once as fit a cache."""
+        result, step = np.empty((2, len(columns), rows), np.float32), _CACHED_VALUES // (rows or 1) + 1
+        for block in (slice(start, start + step) for start in range(0, len(columns), step)):
+            raw = values.bounded(columns[block])
+            result[1, block] = missing = np.isnan(raw)
+            result[0, block] = np.where(missing, 0, histogram.scaled(raw, *self._scales[:, block]))
+        return np.ascontiguousarray(result.reshape(2 * len(columns), rows).T)
 
     def to_state(self) -> dict[str, Any]:
         """Return it as plain data."""
@@ -249,10 +262,6 @@ class Encoding:
             {name: Vocabulary.from_state(each) for name, each in state["vocabularies"].items()},
             tuple(Label(**each) for each in state["labels"]),
         )
-
-
-def _side_by_side(columns: list[np.ndarray], rows: int, dtype: type) -> np.ndarray:
-    return np.ascontiguousarray(np.array(columns, dtype).reshape(len(columns), rows).T)
 
 
 def _hashed(code: Code, buckets: int, array: pa.Array) -> np.ndarray:

@@ -99,8 +99,11 @@ class Spread:
 
     def scaled(self, values: np.ndarray) -> np.ndarray:
         """Return values centred, scaled, and smoothly clipped to between -3 and 3."""
-        if not self.scale:  # Training shows a model nothing of what another value would mean.
-            return values * 0
-        with np.errstate(over="ignore"):
-            scaled = ((values - self.quartiles[2]) / self.scale).clip(-1e9, 1e9)
-        return scaled / np.sqrt(1 + scaled * scaled / 9)
+        return scaled(values, np.array(self.quartiles[2]), np.array(self.scale))
+
+
+def scaled(values: np.ndarray, medians: np.ndarray, scales: np.ndarray) -> np.ndarray:
+    """Scale columns at once. One without a scale gives 0: training shows no other value of it."""
+    with np.errstate(over="ignore"):
+        standard = ((values - medians) / np.where(scales, scales, np.inf)).clip(-1e9, 1e9)
+    return standard / np.sqrt(1 + standard * standard / 9)

@@ -1,6 +1,7 @@
 """Reads a raw column as numbers, as times or as categories, whatever its width and its source."""
 
 import contextlib
+import functools
 import re
 import unicodedata
 from collections.abc import Callable, Iterable
@@ -19,6 +20,7 @@ _DAY = 86_400
 _STRAIGHT = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2014", "''\"\"--")
 
 
+@functools.lru_cache(1024)
 def family(kind: pa.DataType) -> str:
     """Return what a column holds, in words. Types of one family can stand for each other."""
     types = pa.types
@@ -77,8 +79,9 @@ def is_empty(array: pa.Array) -> bool:
     if arrays.is_list(array.type):
         return is_empty(array.flatten())
     if pa.types.is_floating(array.type):
-        pieces = array[:16], array  # The first few nearly always tell.
-        return all(np.isnan(arrays.to_dense(each, ())).all() for each in pieces)
+        if len(array) and (first := array[0].as_py()) is not None and first == first:
+            return False
+        return bool(np.isnan(arrays.to_dense(array, ())).all())
     return bool(array.null_count == len(array))
 
 
@@ -128,15 +131,25 @@ def _parsed(name: str, text: pa.Array, kinds: list[pa.DataType], form: str) -> p
     )
 
 
-def numbers(name: str, array: pa.Array) -> np.ndarray:
-    """Return float64 values, with NaN for null and for infinity. Durations are in seconds."""
-    if family(array.type) == "text":
+def floats(name: str, array: pa.Array) -> np.ndarray:
+    """Return a column's numbers, with NaN for null. Durations are in seconds."""
+    if (held := family(array.type)) == "text":
         array = _parsed(name, array, [pa.float64()], "a number such as 1234.5")
-    elif family(array.type) in ("durations", "times of day"):
+    elif held in ("durations", "times of day"):
         array = pc.divide(arrays.microseconds(array).cast(pa.float64(), safe=False), 1e6)
-    values = arrays.to_dense(array, ()).astype(np.float64)
-    values[np.isinf(values)] = np.nan
-    return values.clip(-_LARGEST, _LARGEST, out=values)
+    return arrays.to_dense(array, ())
+
+
+def bounded(values: np.ndarray | list[np.ndarray]) -> np.ndarray:
+    """Return what ``floats`` gave, for one column or several, as float64 with NaN for infinity."""
+    wide = np.array(values, np.float64)
+    wide[np.isinf(wide)] = np.nan
+    return wide.clip(-_LARGEST, _LARGEST, out=wide)
+
+
+def numbers(name: str, array: pa.Array) -> np.ndarray:
+    """Return a column as the encoder counts it."""
+    return bounded(floats(name, array))
 
 
 def zone_name(zone: str) -> str:

@@ -10,11 +10,12 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from orca._columnar import nested
+from orca._columnar import arrays, nested
 from orca._columnar.arrays import Shape
 from orca._columnar.nested import Tree
 from orca._columnar.selection import Group, Selection, names_in
 from orca._columnar.survey import POLICIES, Facts, HandleInvalid, Survey, policy_for, setting_for
+from orca._encoding import values
 from orca._encoding.encoding import Encoding
 from orca._encoding.task import Task
 from orca._inputs.calling import Traits
@@ -157,7 +158,7 @@ class Binding:
             before = earlier.get(name, column)
             whole = facts.dtype is not None and facts.dtype.kind in "biu" and column.shape == ()
             if whole and column.nulls == "keep" and (facts.has_null or before.dtype == "object"):
-                column = dataclasses.replace(column, dtype="object")
+                column = dataclasses.replace(column, dtype="object", type=facts.type)
             columns.append(dataclasses.replace(column, zone=before.zone or column.zone))
         return Field(tuple(columns))
 
@@ -175,10 +176,19 @@ class Binding:
                 f"Give it a number or one of {POLICIES}."
             )
         if facts.foreign:
-            return Column(name, facts.foreign.partition(", such as")[0], None, policy, facts.zone)
+            kind = values.plain_type(facts.type)
+            return Column(
+                name, facts.foreign.partition(", such as")[0], None, policy, facts.zone, kind
+            )
         shapes = {()} if name in self._packed else facts.shapes or {()}
         shape = next(iter(shapes)) if len(shapes) == 1 else None
-        return Column(name, "float32" if facts.dtype is None else facts.dtype.name, shape, policy)
+        dtype, kind = "float32" if facts.dtype is None else facts.dtype.name, facts.type
+        # Without a shape, or as decimals or vectors, numbers are not told by their dtype alone.
+        told = shape is not None and (kind is None or pa.types.is_primitive(arrays.leaf_type(kind)))
+        if told or kind is None:
+            return Column(name, dtype, shape, policy)
+        kind = arrays.leaf_type(kind) if name in self._packed else kind
+        return Column(name, dtype, shape, policy, type=values.plain_type(kind))
 
     def _fits(self, field: Field) -> bool:
         for known in field.columns:

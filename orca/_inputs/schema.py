@@ -1,14 +1,18 @@
 """The settled mapping from columns to a model's tensors, and from its output back."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
+import pyarrow as pa
+
 from orca._columnar import nested
 from orca._columnar.arrays import Shape
 from orca._columnar.nested import Tree
 from orca._columnar.survey import Policy
+from orca._encoding import values
 
 _LABEL_USES = {"index": "to the loss, as classes", "float": "to the loss, as values"}
 
@@ -23,6 +27,22 @@ class Column:
     nulls: Policy
     # The zone that its timestamps are shown in.
     zone: str | None = None
+    # Arrow's type, where the dtype and the shape do not tell it. An exported model asks for that.
+    type: pa.DataType | None = dataclasses.field(default=None, compare=False)
+
+    def to_state(self) -> dict[str, Any]:
+        """Return it as plain data."""
+        state = {key: value for key, value in vars(self).items() if key != "type"}
+        return (
+            state
+            if self.type is None
+            else state | {"type": values.to_state(pa.nulls(0, self.type))}
+        )
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> "Column":
+        """Take back what ``to_state`` returned."""
+        return cls(**state | {"type": state.get("type") and values.from_state(state["type"]).type})
 
 
 @dataclass(frozen=True)
@@ -91,7 +111,10 @@ class Side:
             del basis["encoded"]
         return {
             "layout": nested.apply(lambda _: next(numbers), self.tree),
-            "fields": [asdict(field) for field in nested.leaves(self.tree)],
+            "fields": [
+                {**vars(field), "columns": tuple(each.to_state() for each in field.columns)}
+                for field in nested.leaves(self.tree)
+            ],
             "basis": basis,
         }
 
@@ -99,9 +122,7 @@ class Side:
     def from_state(cls, state: dict[str, Any]) -> "Side":
         """Take back what ``to_state`` returned."""
         fields = [
-            Field(
-                tuple(Column(**each) for each in saved["columns"]), saved["dtype"], saved["shape"]
-            )
+            Field(tuple(map(Column.from_state, saved["columns"])), saved["dtype"], saved["shape"])
             for saved in state["fields"]
         ]
         tree = nested.apply(fields.__getitem__, state["layout"])

@@ -1,6 +1,7 @@
 """One tensor of a batch: the columns that make it up, and their conversion."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -50,7 +51,7 @@ class Part:
     @property
     def width(self) -> int:
         """How many values a row has."""
-        return int(np.prod(self.shape))
+        return math.prod(self.shape)
 
     @property
     def dtype(self) -> np.dtype:
@@ -171,7 +172,7 @@ class TensorPlan:
     @property
     def width(self) -> int:
         """How many values a row has."""
-        return int(np.prod(self.shape))
+        return math.prod(self.shape)
 
     @property
     def storage(self) -> np.dtype:

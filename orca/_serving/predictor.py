@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -42,8 +42,23 @@ class Predictor:
 
     def predict(self, batch: pa.RecordBatch) -> pa.Array:
         """Return one prediction a row: null where ``handle_invalid`` skips the row."""
+        batches, sizes, mask = self._batches(batch)
+        if not sizes:
+            return pa.nulls(batch.num_rows, self.type_for(None) if self._task else None)
+        column = self._column([self.run(*each) for each in zip(batches, sizes, strict=True)])
+        if mask is None:
+            return column
+        return column.take(pa.array(np.cumsum(mask) - 1, mask=~mask))
+
+    def inputs(self, batch: pa.RecordBatch) -> tuple[list[Any], np.ndarray | None]:
+        """Return what the model would get, and a mask of the rows if any are skipped."""
+        batches, _, mask = self._batches(batch)
+        return list(batches), mask
+
+    def _batches(self, batch: pa.RecordBatch) -> tuple[Iterable[Any], list[int], np.ndarray | None]:
         preparation = self._preparation
-        kept, mask = (survey := preparation.survey()).admit(batch)
+        survey = preparation.survey()
+        kept, mask = survey.screen(batch) if preparation.acts else survey.admit(batch)
         survey.check(complete=False)
         had = (batch.schema.metadata or {}).get(shards.REPLACES_KEY, b"").decode().split()
         for name in set(had) & set(predictions.names_for(predictions.KEY, bool(self._task))):
@@ -51,7 +66,7 @@ class Predictor:
                 f"The data has a {name!r} already, which the result replaces. Rename it to keep it."
             )
         if not kept.num_rows:
-            return pa.nulls(batch.num_rows, self.type_for(None) if self._task else None)
+            return [], [], mask
         if preparation.acts:
             survey = Survey(self._selection, self._rules.handle_invalid)
             kept, _ = survey.admit(preparation.apply(kept))
@@ -68,11 +83,7 @@ class Predictor:
         self._replica.applied = self._schema
         sizes = [min(size, rows - start) for start in range(0, rows, size)]
         batches = converter.cut(converter.hold([kept], rows), np.arange(rows), sizes)
-        outputs = [self.run(each, n) for (each, _), n in zip(batches, sizes, strict=True)]
-        column = self._column(outputs)
-        if mask is None:
-            return column
-        return column.take(pa.array(np.cumsum(mask) - 1, mask=~mask))
+        return (features for features, _ in batches), sizes, mask
 
     def _column(self, outputs: list[Any]) -> pa.Array:
         """Return the outputs of some batches, with the probabilities and the classes if any."""

@@ -21,6 +21,17 @@ def as_dataframe(data: Any) -> Any:
     return data.spark.frame() if shards.is_on_spark(data) and data.ndim == 2 else data
 
 
+def require_dataframe(data: Any) -> Any:
+    """Return the DataFrame that ``transform`` was given, or raise."""
+    if not spark_jobs.is_dataframe(df := as_dataframe(data)):
+        kind = f"{type(df).__module__.partition('.')[0]} {type(df).__name__}"
+        raise TypeError(
+            f"transform takes a Spark DataFrame, not a {kind.removeprefix('builtins ')}. "
+            "Use predict."
+        )
+    return df
+
+
 def source_for(
     data: Any, selection: Selection, recipe: Recipe, settings: Settings, labelled: bool
 ) -> Source:

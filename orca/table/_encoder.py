@@ -9,7 +9,6 @@ from orca._encoding import counts, fitting
 from orca._encoding.counts import Limits
 from orca._encoding.encoding import Encoding
 from orca._encoding.kinds import Calendar, Kind
-from orca.table import _alone
 
 if TYPE_CHECKING:
     import pandas
@@ -50,6 +49,8 @@ class TableEncoder:
             feature_cols: The columns to encode. By default they are all but the labels.
             label_cols: The labels. ``TableNet`` needs their scale for a regression.
         """
+        from orca.table import _alone  # A served model needs none of the sources.
+
         fresh = Encoding(self._encoding.given, self._encoding.limits)
         named = parse_columns("feature_cols", feature_cols), parse_columns("label_cols", label_cols)
         self._encoding = _alone.fit(fresh, data, fitting.features_for(fresh, Selection(*named)))
@@ -60,6 +61,8 @@ class TableEncoder:
 
         ``numbers``, ``categories`` and the lists take their place. All other columns stay.
         """
+        from orca.table import _alone
+
         return _alone.transform(self._encoding, data)
 
     @property

@@ -17,7 +17,7 @@ from orca._columnar import batches, predictions
 from orca._columnar.selection import Selection
 from orca._log import warn
 from orca._model.settings import Recipe, Settings
-from orca._serving.bundle import Bundle
+from orca._serving.bundle import Servable
 from orca._serving.predictor import Predictor
 from orca._sources.spark import tasks
 from orca._sources.spark.columns import Projection, arrow_type, project
@@ -56,7 +56,7 @@ class _Broadcasts:
 _broadcasts: weakref.WeakKeyDictionary[SparkSession, _Broadcasts] = weakref.WeakKeyDictionary()
 
 
-def ship(session: SparkSession, model: Bundle) -> tasks.Shipment:
+def ship(session: SparkSession, model: Servable) -> tasks.Shipment:
     """Send a model to Spark's tasks: within the job if small, else as a broadcast or a file."""
     culprits.require_picklable(vars(model.recipe))
     content = shipping.pack(model)
@@ -139,13 +139,15 @@ def with_predictions(
 
 def transform(
     df: DataFrame,
-    model: Bundle,
+    model: Servable,
     selection: Selection,
     batch_size: int,
     name: str,
     output_type: types.DataType | str | None,
 ) -> DataFrame:
     """Return a lazy DataFrame whose tasks predict by themselves."""
+    if selection.features is None:
+        raise DataError("Say which columns the model takes: pass feature_cols=[...].")
     require_new_column(df, *(names := predictions.names_for(name, model.recipe.classifies)))
     projection = project(df, selection, model.recipe, model.settings)
     if output_type is not None:
@@ -156,7 +158,9 @@ def transform(
             kind = types.StructType(list(map(types.StructField, predictions.SEVERAL, kinds)))
     else:
         rows = None if df.isStreaming else sample(projection, model.recipe, model.settings)
-        found = Predictor(model.build(), projection.selection, batch_size).type_for(rows)
+        found = None if rows is not None and rows.num_rows else model.output_type
+        if found is None:
+            found = Predictor(model.build(), projection.selection, batch_size).type_for(rows)
         if found is None:
             raise ValueError(
                 f"{'A stream' if df.isStreaming else 'This DataFrame'} has no rows to learn the "

@@ -8,19 +8,25 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from orca import _files
-from orca._arguments import DefaultInt, DefaultStr, check_count, concerning, parse_bytes
+from orca._arguments import (
+    DefaultInt,
+    DefaultStr,
+    check_choice,
+    check_count,
+    concerning,
+    parse_bytes,
+)
 from orca._backends.failures import BriefErrors
-from orca._cluster.spark_jobs import is_dataframe
 from orca._columnar.selection import Selection
 from orca._driver import columns, description
 from orca._driver.driver import Driver
 from orca._model import checkpoint_file
 from orca._model.settings import Settings
 from orca._protocol import RunPlan
-from orca._sources.choice import as_dataframe, source_for
+from orca._sources.choice import require_dataframe, source_for
 from orca._sources.sources import CreatorSource, Source
 from orca.data._xshards import XShards
-from orca.errors import CheckpointError, DataError
+from orca.errors import CheckpointError
 from orca.learn.pytorch import _construction
 from orca.learn.pytorch._history import History
 from orca.learn.pytorch._operator import TrainingOperator
@@ -394,16 +400,9 @@ class PyTorchRayEstimator(Estimator):
         is the type that ``fit`` saw.
         """
         check_count("batch_size", batch_size)
-        if not is_dataframe(df := as_dataframe(df)):
-            kind = f"{type(df).__module__.partition('.')[0]} {type(df).__name__}"
-            raise TypeError(
-                f"transform takes a Spark DataFrame, not a {kind.removeprefix('builtins ')}. "
-                "Use predict."
-            )
+        df = require_dataframe(df)
         (state := self._driver.state).require_fitted("transform")
         selection = columns.select_features(state, feature_cols)
-        if selection.features is None:
-            raise DataError("Say which columns the model takes: pass feature_cols=[...].")
         from orca._sources.spark import scoring
 
         columns.warn_of_unused_settings(state, df, selection)
@@ -459,6 +458,27 @@ class PyTorchRayEstimator(Estimator):
         """Read a checkpoint, also BigDL Orca's, or a state dict. A failure changes nothing."""
         location = _one_location(checkpoint, model_path)
         self._driver.load(checkpoint_file.read(location), str(location))
+
+    def export(self, path: _files.Location, format: str = "orca", *, example: Any = None) -> Any:
+        """Write all that predicting needs to a path or an fsspec URL, and return that.
+
+        Args:
+            path: A folder for ``orca.load_model``, or else the ONNX file. An earlier export there
+                is replaced only once the new one is whole.
+            format: ``"orca"``, or ``"onnx"`` for the network alone.
+            example: A few raw rows to try the export with, in the place of made-up ones. Without a
+                ``fit``, their columns are the model's features.
+        """
+        from orca._serving import export, folder
+
+        check_choice("format", format, ("orca", "onnx"))
+        (state := self._driver.state).require_fitted("export")
+        given = state.bundle(), state.selection.features, example
+        if format == "onnx":
+            export.to_onnx(path, *given)
+        else:
+            folder.write(path, export.freeze(*given))
+        return path
 
     save_checkpoint = save
     load_checkpoint = load

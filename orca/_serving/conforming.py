@@ -1,0 +1,201 @@
+"""One column of a request, in the type that it had in training, or an error that names it."""
+
+import datetime
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from orca._columnar import arrays, shards, vectors
+from orca._encoding import values
+from orca.errors import DataError
+
+_WRONG = (pa.ArrowException, ValueError, TypeError, OverflowError)
+# Python's values that Arrow takes as they are, for the commonest types.
+_PLAIN = {"string": str, "double": float, "bool": bool}
+
+
+@dataclass(frozen=True)
+class Expected:
+    """A raw column. Without a type it is taken as it comes."""
+
+    name: str
+    type: pa.DataType | None = None
+    shape: arrays.Shape | None = None
+    # Whether its numbers become floats anyway, so that any number will do.
+    as_float: bool = False
+    # The zone of the times that come without one.
+    zone: str | None = None
+    # Whether the encoder reads text in it as numbers or times.
+    parsed: bool = False
+    # Whether it shares a tensor, in which a row of another length would shift the others.
+    side_by_side: bool = False
+
+    @functools.cached_property
+    def _plain(self) -> tuple[Any, ...]:
+        return (_PLAIN.get(str(self.type)), type(None))
+
+    def of_cells(self, cells: list[Any]) -> pa.Array:
+        """Return Python's values as the column."""
+        kind = self.type
+        try:
+            if kind is not None and all(type(cell) in self._plain for cell in cells):
+                return pa.array(cells, kind, from_pandas=False)
+            if kind is not None and values.family(kind) == "times":
+                return self._times(cells, kind)
+            if kind is not None and pa.types.is_map(kind):
+                return pa.array(cells, kind, from_pandas=True)
+            if kind is not None and values.family(kind) == "numbers":
+                _require_numbers(cells)
+        except _WRONG as error:
+            raise self._error(str(error)) from None
+        return self.conformed(shards.to_column(self.name, cells))
+
+    def of_series(self, series: Any) -> pa.Array:
+        """Return a pandas column, or a list, as the column."""
+        if isinstance(series, list) or series.dtype == object:
+            return self.of_cells(list(series))
+        return self.conformed(shards.to_column(self.name, series))
+
+    def conformed(self, array: pa.Array) -> pa.Array:
+        """Return an Arrow column with the expected type, or one that is used in the same way."""
+        if self.type is None:
+            return array
+        try:
+            array = self._as(array, self.type)
+        except _WRONG as error:
+            raise self._error(str(error)) from None
+        if self.side_by_side and (others := arrays.shapes(array) - {self.shape}):
+            raise self._error(f"a row has shape {others.pop()} and not {self.shape}")
+        return array
+
+    def _error(self, reason: str) -> DataError:
+        return DataError(
+            f"Column {self.name!r} must hold {values.family(self.type)} ({self.type}), as in "
+            f"training: {reason.rstrip('.')}. Give it one such value a row, or None."
+        )
+
+    def _as(self, array: pa.Array, kind: pa.DataType) -> pa.Array:
+        if array.type == kind:
+            return array
+        wanted, found = values.family(kind), values.family(array.type)
+        if found == wanted == "numbers" and self.as_float:
+            return array
+        if not arrays.is_list(array.type) and values.is_empty(array):
+            return pa.nulls(len(array), kind)
+        if arrays.is_list(array.type) and (arrays.is_list(kind) or vectors.is_ml(kind)):
+            return self._lists(array, kind)
+        if wanted == "times" and found in ("times", "text"):
+            zoned = bool(arrays.zone_of(kind)) == bool(arrays.zone_of(array.type))
+            same = pa.types.is_timestamp(kind) and pa.types.is_timestamp(array.type) and zoned
+            return array if same else self._times(array.to_pylist(), kind)
+        if wanted == "times of day" and found == "text":
+            texts = array.to_pylist()
+            return pa.array([each and datetime.time.fromisoformat(each) for each in texts], kind)
+        if pa.types.is_decimal(kind) and found in ("text", "numbers"):  # JSON has no decimals.
+            text = values.plain(array).cast(pa.string())
+            return text.cast(pa.float64() if self.as_float else kind)
+        if found == wanted == "numbers":
+            return _numbers(array, kind)
+        if self.parsed and wanted == "text" and found == ("times" if self.zone else "numbers"):
+            return array.cast(pa.string())
+        if found == wanted or (pa.types.is_nested(kind) and pa.types.is_struct(array.type)):
+            return array if found == wanted else pa.array(array.to_pylist(), kind)
+        raise TypeError(f"it holds {found}, such as {array.drop_null()[0].as_py()!r:.60}")
+
+    def _lists(self, array: pa.Array, kind: pa.DataType) -> pa.Array:
+        if vectors.is_ml(kind):
+            if kind.num_fields > vectors.VECTOR.num_fields:
+                return array
+            rows = self._lists(array, pa.list_(pa.float64())).to_pylist()
+            dense = [None if row is None else {"type": 1, "values": row} for row in rows]
+            return pa.array(dense, vectors.VECTOR)
+        offsets = np.append(0, np.cumsum(arrays.lengths(array))).astype(np.int32)
+        items = self._as(array.flatten(), kind.value_type)
+        return pa.ListArray.from_arrays(offsets, items, mask=array.is_null())
+
+    def _times(self, cells: list[Any], kind: pa.DataType) -> pa.Array:
+        times = list(map(_time, cells))
+        if pa.types.is_date(kind):
+            for each in times:
+                if each is not None and each.time() != datetime.time():
+                    raise ValueError(f"{each} has a time of day")
+            return pa.array([each and each.date() for each in times], kind)
+        zone, aware = (
+            self.zone or kind.tz,
+            [each if each and each.tzinfo else None for each in times],
+        )
+        local = pa.array(
+            [None if a else t for t, a in zip(times, aware, strict=True)], "timestamp[us]"
+        )
+        if kind.tz is not None:
+            local = pc.assume_timezone(local, zone, ambiguous="earliest", nonexistent="latest")
+        if any(aware):
+            if zone is None:
+                raise ValueError(f"{next(filter(None, aware))} has a zone, and those had none")
+            given = pa.array(aware, pa.timestamp("us", zone))
+            local = pc.coalesce(local, given if kind.tz else pc.local_timestamp(given))
+        return local.cast(pa.timestamp("us", kind.tz))
+
+    def made_up(self, rows: int, known: list[Any], random: np.random.Generator) -> pa.Array:
+        """Return some values of its type: known ones if there are any, and else harmless ones."""
+
+        def cell(kind: pa.DataType, shape: arrays.Shape) -> Any:
+            if vectors.is_ml(kind):
+                return {"type": 1, "values": random.normal(size=shape[:1] or 2).tolist()}
+            if arrays.is_list(kind):
+                return [cell(kind.value_type, shape[1:]) for _ in range(shape[0] if shape else 3)]
+            if known:
+                return known[random.integers(len(known))]
+            if pa.types.is_floating(kind):
+                return random.normal()
+            if values.family(kind) == "text" and not self.parsed:
+                return " ".join(random.choice(["a", "good", "day"], random.integers(1, 6)))
+            if values.family(kind) == "text" and self.zone:
+                return "2020-01-01"
+            whole = pa.int32() if pa.types.is_date32(kind) else pa.int64()
+            whole = pa.int8() if pa.types.is_decimal(kind) else whole
+            number = pa.scalar(int(random.integers(2)), whole)
+            return number.as_py() if pa.types.is_decimal(kind) else number.cast(kind).as_py()
+
+        return pa.array([cell(self.type, self.shape or ()) for _ in range(rows)], self.type)
+
+
+def _require_numbers(cells: list[Any]) -> None:
+    """Beside a float, Arrow would take True for 1."""
+    for cell in (each for each in cells if isinstance(each, bool | np.bool_)):
+        raise TypeError(f"it holds booleans, such as {cell}")
+
+
+def _numbers(array: pa.Array, kind: pa.DataType) -> pa.Array:
+    if pa.types.is_floating(kind):
+        with np.errstate(over="ignore"):
+            wide = arrays.to_dense(array, ())
+            narrow = wide.astype(arrays.number_dtype(kind))
+        if (lost := np.isinf(narrow) & np.isfinite(wide)).any():
+            raise ValueError(f"{wide[lost][0]} is too large for that")
+        return pa.array(narrow, mask=array.is_null().to_numpy(zero_copy_only=False))
+    if pa.types.is_floating(array.type):
+        floats = (array := values.plain(array)).to_numpy(zero_copy_only=False)
+        if len(wrong := floats[(floats != np.trunc(floats)) & ~np.isnan(floats)]):
+            raise ValueError(f"{wrong[0]} is not a whole number")
+        if len(wrong := floats[np.spacing(np.abs(floats)) > 1]):
+            raise ValueError(f"the float {wrong[0]:.0f} may have lost digits")
+    return array.cast(kind)
+
+
+def _time(cell: Any) -> datetime.datetime | None:
+    if isinstance(cell, np.datetime64):
+        cell = cell.astype("M8[us]").item()
+    if cell is None or type(cell).__name__ == "NAType" or cell != cell:
+        return None
+    if isinstance(cell, str):
+        return datetime.datetime.fromisoformat(cell)
+    if isinstance(cell, datetime.datetime):
+        return cell
+    if isinstance(cell, datetime.date):
+        return datetime.datetime.combine(cell, datetime.time())
+    raise TypeError(f"{cell!r:.60} is neither a time nor text such as '2026-03-01T14:30:00'")

@@ -1,0 +1,238 @@
+"""Pickles that open without the user's source files, and in later releases of orca.
+
+The user's own code goes in by value, installed packages by name, and orca's by a lasting name.
+"""
+
+import contextlib
+import dis
+import functools
+import importlib
+import inspect
+import io
+import pickle
+import pkgutil
+import sys
+import threading
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
+from typing import Any
+
+import cloudpickle
+import torch
+
+from orca._cluster import culprits, shipping, torch_pickles
+from orca._log import warn
+
+_PUBLIC = ("orca.table", "orca.learn.pytorch", "orca.learn.metrics", "orca.errors")
+# What a model can hold of orca's that has no public name. Files keep the keys: never change one.
+_ALIASES = {
+    "orca:table-numbers": "orca.table._input:_Numbers",
+    "orca:table-ids": "orca.table._input:_Ids",
+    "orca:table-units": "orca.table._net:_Units",
+    "orca:script": "orca._cluster.torch_pickles:loaded_script",
+    "orca:script-parameter": "orca._cluster.torch_pickles:_parameter",
+    "orca:cross-entropy": "orca._model.defaults:DefaultCrossEntropyLoss",
+    "orca:squared-error": "orca._model.defaults:DefaultMSELoss",
+}
+_CLUSTERS = ("pyspark", "py4j", "ray")
+_DATA = (*_CLUSTERS, "pandas", "pyarrow", "numpy", "scipy", "torch.utils.data", "orca.data")
+_CACHED: Any = type(functools.cache(int))
+# cloudpickle's list of modules that go by value belongs to the whole process.
+_registry = threading.Lock()
+
+
+class _RefusedError(TypeError):
+    """Something would pickle, but not open or run where the model is served."""
+
+
+@dataclass
+class Needs:
+    """What some pickles ask of the process that opens them."""
+
+    packages: set[str] = field(default_factory=set)
+    # Whether they hold bytecode, which only one minor version of Python runs.
+    bytecode: bool = False
+
+
+def _codes(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for inner in filter(inspect.iscode, code.co_consts):
+        yield from _codes(inner)
+
+
+def names_used(function: FunctionType) -> set[str]:
+    """Return every name by which a function could reach an attribute or a global."""
+    words = (each for code in _codes(function.__code__) for each in code.co_names + code.co_consts)
+    return {each for each in words if isinstance(each, str)}
+
+
+def _imports(function: FunctionType) -> Iterator[str]:
+    for code in _codes(function.__code__):
+        steps = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+        for level, step in zip(steps, steps[2:], strict=False):
+            if step.opname == "IMPORT_NAME":
+                yield (function.__module__ if level.argval else step.argval).partition(".")[0]
+
+
+def _is_data(value: object) -> bool:
+    homes = (str(kind.__module__) for kind in type(value).__mro__)
+    return not callable(value) and (
+        torch.is_tensor(value) or any(home.startswith(_DATA) for home in homes)
+    )
+
+
+def _lasting_name(value: Any) -> str:
+    place = f"{value.__module__}:{value.__qualname__}"
+    for alias in (alias for alias, home in _ALIASES.items() if home == place):
+        return alias
+    for module in map(importlib.import_module, _PUBLIC):
+        if value.__name__ in module.__all__ and getattr(module, value.__name__) is value:
+            return f"{module.__name__}:{value.__name__}"
+    raise _RefusedError(
+        f"The model's code uses orca's {value.__name__}, perhaps through a variable that holds the "
+        "estimator. An exported model cannot keep that. Give the code the values that it needs."
+    )
+
+
+def _cached(function: FunctionType, options: dict[str, Any]) -> tuple[Any, ...]:
+    return functools.partial(functools.lru_cache(**options)), (function,)
+
+
+class Freezer:
+    """Makes the pickles of one model, and notes what they need."""
+
+    def __init__(self, unused: Mapping[type, Collection[str]], bare: Mapping[int, Any]) -> None:
+        """Classes lose their ``unused`` members. Objects in ``bare`` have that state alone."""
+        self.needs, self._unused, self._bare = Needs(), unused, bare
+        self._own = shipping.users_modules()
+
+    def dumps(self, named: dict[str, Any]) -> bytes:
+        """Return one pickle of all these values, or raise a TypeError that names the culprit."""
+        with self._by_value():
+            try:
+                return self._dumps(named)
+            except _RefusedError as error:
+                raise TypeError(str(error)) from None
+            except Exception:
+                reason = "which cannot be pickled. Leave it out of the code that predicts."
+                culprits.require(named, self._dumps, "exported", reason)
+                raise
+
+    @contextlib.contextmanager
+    def _by_value(self) -> Iterator[None]:
+        with _registry, contextlib.ExitStack() as stack:
+            for name in self._own - set(cloudpickle.list_registry_pickle_by_value()):
+                cloudpickle.register_pickle_by_value(sys.modules[name])
+                stack.callback(cloudpickle.unregister_pickle_by_value, sys.modules[name])
+            yield
+
+    def _dumps(self, value: Any) -> bytes:
+        reduce, of_torch = self._reduce, torch_pickles.Reducer()
+
+        class Pickler(cloudpickle.Pickler):
+            def reducer_override(self, value: Any) -> Any:
+                return of_torch(value) or reduce(value, super().reducer_override)
+
+        module: Any = SimpleNamespace(__name__="pickle", Pickler=Pickler)
+        torch.save(value, buffer := io.BytesIO(), module, pickle_protocol=5)
+        return buffer.getvalue()
+
+    def _reduce(self, value: Any, usual: Any) -> Any:
+        kind = type(value)
+        if id(value) in self._bare:
+            return object.__new__, (kind,), self._bare[id(value)]
+        if issubclass(kind, ModuleType):
+            self._need(value.__name__)
+            if value.__name__.startswith("orca.") and value.__name__ not in _PUBLIC:
+                raise _RefusedError(f"An exported model cannot use the module {value.__name__}.")
+        if kind is _CACHED and self._is_own(value.__module__):
+            return _cached(value.__wrapped__, value.cache_parameters())
+        if not issubclass(kind, type | FunctionType):
+            return NotImplemented
+        if str(value.__module__).startswith("orca."):
+            return pkgutil.resolve_name, (_lasting_name(value),)
+        if (reduced := usual(value)) is NotImplemented or len(reduced) < 3:
+            self._need(str(value.__module__))
+            return reduced
+        rebuild, arguments, (members, slots), *rest = reduced
+        if kind is FunctionType:
+            return rebuild, arguments, (members, self._for_serving(value, slots)), *rest
+        kept = {
+            name: each for name, each in members.items() if name not in self._unused.get(value, ())
+        }
+        # With its tracking id, loading would redefine the class that this process has.
+        return rebuild, (*arguments[:-2], None, arguments[-1]), (kept, slots), *rest
+
+    def _is_own(self, module: str) -> bool:
+        return module == "__main__" or module.partition(".")[0] in self._own
+
+    def _need(self, module: str) -> None:
+        if not self._is_own(module) and module in sys.modules:
+            self.needs.packages.add(module.partition(".")[0])
+
+    def _for_serving(self, function: FunctionType, slots: dict[str, Any]) -> dict[str, Any]:
+        """Check a function that goes by value, and leave out what only building the model used."""
+        self.needs.bytecode, names, scope = True, names_used(function), slots["__globals__"]
+        if function.__name__ == "__init__":
+            scope = {name: each for name, each in scope.items() if not _is_data(each)}
+        else:
+            self._check(function, names)
+        scope = {name: self._pruned(each, names) for name, each in scope.items()}
+        imported = slots["_cloudpickle_submodules"]
+        imported = [each for each in imported if not self._is_own(each.__name__)]
+        changed = {"__globals__": scope, "__annotations__": {}, "_cloudpickle_submodules": imported}
+        return slots | changed
+
+    def _check(self, function: FunctionType, names: set[str]) -> None:
+        for module in _imports(function):
+            if self._is_own(module) or shipping.is_users_module(module):
+                raise _RefusedError(
+                    f"{function.__qualname__} imports your module {module!r} when it runs, and "
+                    "that will be missing where the model is served. Import it at the top of the file."
+                )
+            self.needs.packages.add(module)
+        if "from_pretrained" in names:
+            warn(
+                f"{function.__qualname__} calls from_pretrained when it runs, so the export "
+                "may need those files too. Load them once, outside it, to have them exported."
+            )
+
+    def _pruned(self, value: Any, names: set[str]) -> Any:
+        """Return one of the user's modules with only what a function names of it."""
+        if not (inspect.ismodule(value) and self._is_own(value.__name__)):
+            return value
+        if names & {"getattr", "vars", "__dict__"} or not (used := names & set(vars(value))):
+            return value
+        part = ModuleType(f"<{value.__name__}>")
+        vars(part).update({name: self._pruned(vars(value)[name], names - {name}) for name in used})
+        return part
+
+    def check(self, content: bytes) -> Any:
+        """Open a pickle as a process without the user's files would, and return its values."""
+        if self.needs.packages & set(_CLUSTERS):
+            found = " and ".join(sorted(self.needs.packages & set(_CLUSTERS)))
+            warn(f"The model's code uses {found}, so that must be installed where it is loaded.")
+        return loads(content, self._own | {"__main__"})
+
+
+def _resolve(name: str) -> Any:
+    return pkgutil.resolve_name(_ALIASES.get(name, name))
+
+
+def loads(content: bytes, missing: Collection[str] = ()) -> Any:
+    """Open what ``Freezer.dumps`` returned, on the CPU. It runs the code in there."""
+
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            if module.partition(".")[0] in missing:
+                raise TypeError(
+                    f"The model uses {module}.{name}, which can be stored only by its name, and so "
+                    "needs your source files. Make it a plain function, or install its package."
+                )
+            if (module, name) == ("pkgutil", "resolve_name"):
+                return _resolve
+            return super().find_class(module, name)
+
+    module = SimpleNamespace(__name__="pickle", Unpickler=Unpickler)
+    return torch.load(io.BytesIO(content), "cpu", module, weights_only=False)

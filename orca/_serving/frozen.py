@@ -1,0 +1,127 @@
+"""An exported model: the built modules with their code, and all that says what rows mean."""
+
+import dataclasses
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from orca._columnar import nested
+from orca._columnar.selection import Columns
+from orca._encoding import values
+from orca._encoding.encoding import Encoding
+from orca._encoding.task import Task
+from orca._inputs.schema import Schema
+from orca._model.replica import Replica
+from orca._model.settings import Recipe, Settings
+from orca._serving import freezing
+from orca._serving.bundle import device_for
+from orca._serving.operators import Reach
+from orca.learn.pytorch._operator import TrainingOperator
+
+PYTHON = "{}.{}".format(*sys.version_info)
+
+
+class _Custom(TrainingOperator):
+    """Stands for an operator that changed only the training."""
+
+
+@dataclass(frozen=True)
+class Frozen:
+    """Unlike a Bundle it has no creators, and its bytes open in later releases."""
+
+    # Two pickles. The first has plain values and the hook, which runs before the second is opened.
+    about: bytes
+    module: bytes
+    # The packages that they name, and the Python of their bytecode if they have any.
+    packages: list[str]
+    python: str | None
+
+    @classmethod
+    def of(
+        cls, replica: Replica, settings: Settings, features: Columns | None, output: pa.DataType
+    ) -> "Frozen":
+        """Freeze a replica that was built on the CPU in full precision. ``output`` may be None."""
+        recipe, operator, reach = replica.recipe, replica.operator, Reach.of(replica.operator)
+        policy = nested.plain(settings.handle_invalid)
+        about = {
+            "schema": replica.schema.to_state(),
+            "feature_cols": features,
+            "output_type": None if output is None else values.to_state(pa.nulls(0, output)),
+            "task": recipe.task and recipe.task.to_state(),
+            "encoder": recipe.encoding and recipe.encoding.to_state(),
+            "dtypes": settings.dtypes,
+            "handle_invalid": str(policy) if isinstance(policy, str) else policy,
+            "precision": settings.precision,
+            "device": settings.device,
+            "preprocess": recipe.preprocess is not None,
+            "custom_operator": recipe.overrides.anything,
+            "global_step": replica.global_step,
+            "initialization_hook": recipe.initialization_hook,
+        }
+        modules = replica.modules
+        parts = {
+            "model": modules[0] if replica.container is None else replica.container(modules),
+            "preprocess": recipe.preprocess,
+            "config": recipe.config,
+        }
+        if reach is None:
+            freezer = freezing.Freezer({}, {})
+        else:
+            freezer = freezing.Freezer(reach.unused(), {id(operator): reach.attributes()})
+            parts["operator"] = operator
+            parts["operator_config"] = operator.config if "config" in reach.names else {}
+            parts["loss"] = replica.objective.loss if "criterion" in reach.names else None
+        pickles = freezer.dumps(about), freezer.dumps(parts)
+        for each in pickles:
+            freezer.check(each)
+        packages = sorted(freezer.needs.packages - sys.stdlib_module_names - {"orca"})
+        return cls(*pickles, packages, PYTHON if freezer.needs.bytecode else None)
+
+    def open(self) -> "Thawed":
+        """Read the plain values."""
+        about = freezing.loads(self.about)
+        recipe = Recipe(
+            _Custom if about["custom_operator"] else TrainingOperator,
+            initialization_hook=about["initialization_hook"],
+            preprocess=dict if about["preprocess"] else None,
+            task=about["task"] and Task.from_state(about["task"]),
+            encoding=about["encoder"] and Encoding.from_state(about["encoder"]),
+        )
+        kept = ("dtypes", "handle_invalid", "precision", "device")
+        return Thawed(
+            recipe,
+            Settings(**{key: about[key] for key in kept}),
+            Schema.from_state(about["schema"]),
+            about["feature_cols"],
+            about["output_type"] and values.from_state(about["output_type"]).type,
+            about["global_step"],
+            self.module,
+        )
+
+
+@dataclass(frozen=True)
+class Thawed:
+    """It serves wherever a Bundle does. Its recipe shows only whether there is a ``preprocess``."""
+
+    recipe: Recipe
+    settings: Settings
+    schema: Schema
+    features: Columns | None
+    output_type: pa.DataType | None
+    global_step: int
+    module: bytes
+
+    def build(self, gpu: int | None = None) -> Replica:
+        """Return a new copy of the model, whose layers are in the modes that they were left in."""
+        parts: dict[str, Any] = freezing.loads(self.module)
+        own = {key: parts[key] for key in ("preprocess", "config")}
+        recipe = dataclasses.replace(self.recipe, **own)
+        replica = Replica(recipe, self.settings, device_for(self.settings, gpu))
+        replica.schema, replica.global_step = self.schema, self.global_step
+        replica.adopt("models", parts["model"])
+        replica.adopt("criterion", parts.get("loss"))
+        replica.operator = parts.get("operator") or object.__new__(recipe.operator)
+        TrainingOperator.__init__(replica.operator, parts.get("operator_config", {}), replica)
+        return replica

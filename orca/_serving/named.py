@@ -1,0 +1,46 @@
+"""A batch's tensors and a model's outputs under flat names, for ``encode`` and ONNX alike."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from orca._columnar import nested
+from orca._columnar.predictions import KEY
+from orca._encoding.encoding import CATEGORIES, NUMBERS
+from orca._model.replica import Replica
+from orca.errors import DataError
+
+
+def _flat(tree: Any, positional: Sequence[str], default: str) -> dict[str, torch.Tensor]:
+    found: dict[str, torch.Tensor] = {}
+    for path, leaf in nested.paths(tree):
+        if torch.is_tensor(leaf):
+            keys = [place for place, step in enumerate(path) if isinstance(step, str)]
+            steps = list(path[keys[0] :] if keys else path)
+            if not keys:
+                own = steps and int(steps[0]) < len(positional)
+                steps = [positional[int(steps[0])], *steps[1:]] if own else [default, *steps]
+            name = "_".join(map(str, steps))
+            while name in found:
+                name += "_"
+            found[name] = leaf
+    return found
+
+
+def inputs(replica: Replica, features: Sequence[Any]) -> dict[str, torch.Tensor]:
+    """Name a batch's tensors: by their keys, or else as the encoder or ``forward`` does."""
+    for leaf in nested.leaves(features):
+        if not (leaf is None or torch.is_tensor(leaf) or isinstance(leaf, int | float)):
+            raise DataError(
+                f"The model is given a {type(leaf).__name__}, so its inputs are not arrays. Have "
+                "preprocess return tensors alone."
+            )
+    encoded = replica.recipe.encoding is not None and replica.recipe.preprocess is None
+    own = (NUMBERS, CATEGORIES) if encoded else replica.traits.signature.positional
+    return _flat(features, own if encoded or len(features) <= len(own) else (), "input")
+
+
+def outputs(output: Any) -> dict[str, torch.Tensor]:
+    """Name a model's output: ``"prediction"``, or by its keys."""
+    return {name: each for name, each in _flat(output, (), KEY).items() if name != "loss"}

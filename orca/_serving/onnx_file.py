@@ -1,0 +1,129 @@
+"""The network alone as an ONNX file, which is kept only if it gives the module's numbers."""
+
+import contextlib
+import importlib.util
+import logging
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from orca import _files
+from orca._columnar import nested
+from orca._inputs import calling
+from orca._log import warn
+from orca._model.replica import Replica
+from orca._serving import named
+from orca._serving.operators import Reach
+from orca.errors import CheckpointError
+
+# The rows that the model is traced with, and those that the file is checked with.
+TRACED, CHECKED = 3, (1, 7)
+_PACKAGES = ("onnx", "onnxscript", "onnxruntime")
+
+
+def require_packages() -> None:
+    """Raise unless the extra is installed."""
+    if missing := [name for name in _PACKAGES if importlib.util.find_spec(name) is None]:
+        raise ImportError(
+            f'format="onnx" needs the extra onnx: pip install {" ".join(missing)}', name=missing[0]
+        )
+
+
+class _Flat(nn.Module):
+    """Takes and gives plain tensors, in the order of their names."""
+
+    def __init__(self, replica: Replica, features: Any) -> None:
+        super().__init__()
+        self.model, self._signature = replica.modules[0], replica.traits.signature
+        self._layout = nested.apply(lambda t: ... if torch.is_tensor(t) else t, features)
+        self.training = False
+
+    def named(self, *tensors: torch.Tensor) -> dict[str, torch.Tensor]:
+        rest = iter(tensors)
+        features = nested.apply(lambda leaf: next(rest) if leaf is ... else leaf, self._layout)
+        return named.outputs(calling.bound(self.model, self._signature, features)())
+
+    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return tuple(self.named(*tensors).values())
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """The exporter talks of its own workings, such as of packages that this model does not use."""
+    loggers = {each: each.level for each in map(logging.getLogger, ("torch.onnx", *_PACKAGES))}
+    try:
+        for each in loggers:
+            each.setLevel(logging.ERROR)
+        with warnings.catch_warnings(action="ignore"), torch.no_grad():
+            yield
+    finally:
+        for each, level in loggers.items():
+            each.setLevel(level)
+
+
+def write(location: _files.Location, replica: Replica, traced: Any, checked: list[Any]) -> None:
+    """Trace the model with one batch of features, check it with others, and write it."""
+    if len(replica.models) != 1:
+        raise ValueError(f"ONNX holds one network, and there are {len(replica.models)} models.")
+    if Reach.of(replica.operator) is not None:
+        warn("The ONNX file holds the network alone, and not what your predict_batch does.")
+    try:
+        with _quietly():
+            content = _exported(replica, flat := _Flat(replica, traced), traced)
+            for features in checked:
+                _check(content, flat, named.inputs(replica, features))
+    except Exception as error:
+        reason = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise CheckpointError(
+            f"This model has no faithful ONNX form, so none was written: {reason} "
+            'Use format="orca", or keep branches on the data out of forward.'
+        ) from error
+    filesystem, path = _files.locate(location)
+    try:
+        inside = filesystem.isdir(path)
+        _files.write_whole(_files.join(location, "model.onnx") if inside else location, content)
+    except Exception as error:
+        raise CheckpointError(f"Cannot export to {location}: {error}") from error
+
+
+def _exported(replica: Replica, flat: _Flat, features: Any) -> bytes:
+    given = named.inputs(replica, features)
+    tensors = tuple(each.clone() for each in given.values())
+    outputs = [f"{name}_out" if name in given else name for name in flat.named(*tensors)]
+    # Only columns of one shape fix the other axes. Text, for one, is padded batch by batch.
+    basis = replica.schema.features and replica.schema.features.basis
+    fixed = basis and not (basis.preprocessed or basis.from_shards)
+    free = torch.export.Dim.AUTO
+    axes = [
+        dict.fromkeys(range(min(each.ndim, 1) if fixed else each.ndim), free) for each in tensors
+    ]
+    program = torch.onnx.export(
+        flat,
+        tuple(each.clone() for each in given.values()),
+        input_names=list(given),
+        output_names=outputs,
+        dynamic_shapes=(tuple(axes),),
+        dynamo=True,
+        verbose=False,
+    )
+    assert program is not None
+    return bytes(program.model_proto.SerializeToString())
+
+
+def _check(content: bytes, flat: _Flat, given: dict[str, torch.Tensor]) -> None:
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    found = session.run(None, {name: each.numpy() for name, each in given.items()})
+    wanted = flat.named(*(each.clone() for each in given.values()))
+    for (name, expected), actual in zip(wanted.items(), found, strict=True):
+        right, rows = expected.numpy(), len(next(iter(given.values())))
+        scale = float(np.abs(right[np.isfinite(right)].astype(float)).max(initial=0))
+        if right.shape != actual.shape or not np.allclose(
+            actual, right, 1e-3, 1e-4 * scale + 1e-7, True
+        ):
+            raise ValueError(f"for {rows} row(s), its {name!r} differs from the module's.")

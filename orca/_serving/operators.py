@@ -1,0 +1,78 @@
+"""What an exported model keeps of a custom operator: that which ``predict_batch`` can reach."""
+
+import inspect
+from collections.abc import Iterator
+from dataclasses import dataclass
+from types import FunctionType
+from typing import Any
+
+from torch import nn
+
+from orca._cluster import shipping
+from orca._serving.freezing import names_used
+from orca.learn.pytorch._operator import TrainingOperator
+
+_SMALL = (type(None), bool, int, float, str, nn.Module)
+# The operator's constructor sets these anew wherever the model is loaded.
+_GIVEN = names_used(TrainingOperator.__init__)  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True)
+class Reach:
+    """The names that predicting may use. Its ``setup`` is not run again, as it may read data."""
+
+    operator: TrainingOperator
+    names: set[str]
+
+    @classmethod
+    def of(cls, operator: TrainingOperator) -> "Reach | None":
+        """Follow ``predict_batch`` through the methods and functions it names, if it is custom."""
+        method = operator.predict_batch
+        if getattr(method, "__func__", method) is TrainingOperator.predict_batch:
+            return None
+        scopes = [vars(operator), *map(vars, _own_classes(operator))]
+        names, seen = {"predict_batch"}, set[FunctionType]()
+        while new := {f for s in scopes for n in names & set(s) for f in _functions(s[n])} - seen:
+            for function in new:
+                names |= names_used(function)
+                closure = inspect.getclosurevars(function).nonlocals
+                names |= set(closure)
+                if shipping.is_users_module(str(function.__module__).partition(".")[0]):
+                    scopes += [function.__globals__, closure]
+            seen |= new
+        return cls(operator, names)
+
+    def unused(self) -> dict[type, list[str]]:
+        """Return the methods of each of its classes that only training runs."""
+        return {
+            kind: [
+                name
+                for name, member in vars(kind).items()
+                if any(_functions(member)) and name not in self.names
+                if name == "__init__" or not name.startswith("__")
+            ]
+            for kind in _own_classes(self.operator)
+        }
+
+    def attributes(self) -> dict[str, Any]:
+        """Return the operator's own attributes, without such as its data loaders."""
+        return {
+            name: value
+            for name, value in vars(self.operator).items()
+            if name not in _GIVEN and (name in self.names or isinstance(value, _SMALL))
+        }
+
+
+def _own_classes(operator: TrainingOperator) -> list[type]:
+    return [each for each in type(operator).__mro__ if each not in TrainingOperator.__mro__]
+
+
+def _functions(member: Any) -> Iterator[FunctionType]:
+    """Yield a function, or those behind a property, a bound method or a decorator."""
+    if isinstance(member, FunctionType):
+        yield member
+    if callable(member) or inspect.ismethoddescriptor(member) or isinstance(member, property):
+        for name in ("__wrapped__", "__func__", "fget", "func"):
+            if (inner := inspect.getattr_static(member, name, None)) is not None:
+                if not isinstance(member, type):
+                    yield from _functions(getattr(member, name, inner))

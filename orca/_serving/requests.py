@@ -1,0 +1,157 @@
+"""Rows as a web service gets them, as the Arrow batch that the model was trained on."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from orca._columnar import nested, shards
+from orca._columnar.selection import Columns, Finder, Selection, names_in, select
+from orca._columnar.survey import STRUCTURE_KEY
+from orca._encoding.encoding import Code, Encoding
+from orca._encoding.kinds import Calendar, Numeric
+from orca._inputs.schema import Column, Field, Side
+from orca._serving.conforming import Expected
+from orca.errors import DataError
+
+
+@dataclass(frozen=True)
+class Request:
+    """The raw columns that a model takes."""
+
+    # By what the engine calls them, which for a model of ``{"x": ...}`` shards is not their key.
+    columns: dict[str, Expected]
+    selection: Selection
+    metadata: dict[bytes, str] | None = None
+
+    @classmethod
+    def of(cls, side: Side | None, encoding: Encoding | None, named: Columns | None) -> "Request":
+        """Return what a schema's features or an encoder ask for. Other types stay unknown."""
+        if encoding is not None:
+            columns = {code.name: _of_code(code) for code in encoding.fitted}
+            return cls(columns, Selection(list(encoding.names)))
+        if side is not None and side.basis is not None and not side.basis.from_shards:
+            fields = nested.leaves(side.tree)
+            columns = {c.name: _of_column(c, f, c.name) for f in fields for c in f.columns}
+            return cls(columns, Selection(side.basis.columns))
+        if side is not None:
+            return cls._of_arrays(side)
+        return cls({name: Expected(name) for name in names_in(named)}, Selection(named))
+
+    @classmethod
+    def _of_arrays(cls, side: Side) -> "Request":
+        """A model of shards or of a data creator takes ``"x"``, ``"x[0]"`` or its dict's keys."""
+        if side.basis is not None:
+            structure = side.basis.columns
+            found = {c.name: (c, f) for f in nested.leaves(side.tree) for c in f.columns}
+        else:
+            tree = side.tree[0] if len(side.tree) == 1 else side.tree
+            found = {}
+            for path, field in nested.paths(tree):
+                name = "x" + "".join(f"[{step!r}]" for step in path)
+                dtype = str(field.dtype).replace("bfloat16", "float32")
+                found[name] = Column(name, dtype, field.shape, "error"), field
+            names = iter(found)
+            structure = nested.apply(lambda _: next(names), tree)
+        columns = {}
+        for path, name in nested.paths(structure):
+            key = str(path[0]) if len(path) == 1 and isinstance(path[0], str) else name
+            columns[name] = _of_column(found[name][0], Field(()), key)
+        return cls(columns, Selection(), {STRUCTURE_KEY: json.dumps({"x": structure})})
+
+    @property
+    def keys(self) -> list[str]:
+        """What the user calls the columns."""
+        return [each.name for each in self.columns.values()]
+
+    def batch(self, rows: Any) -> pa.RecordBatch:
+        """Return a list of dicts, a pandas frame or an Arrow table with the types of training."""
+        expected = self.columns.values()
+        if isinstance(rows, pa.Table):
+            whole = [each.combine_chunks() for each in rows.columns]
+            rows = pa.RecordBatch.from_arrays(whole, rows.column_names)
+        if isinstance(rows, pa.RecordBatch):
+            found = select(rows, Selection(list(self.keys))).columns
+            arrays = [each.conformed(array) for each, array in zip(expected, found, strict=True)]
+        elif shards.is_frame(rows):
+            arrays = [each.of_series(_series(rows, each.name)) for each in expected]
+        elif isinstance(rows, Sequence) and all(isinstance(row, Mapping) for row in rows):
+            arrays = [each.of_cells([_cell(row, each.name) for row in rows]) for each in expected]
+        else:
+            raise TypeError(
+                "The rows must be a dict, a list of dicts, a pandas frame or an Arrow table, not "
+                f"{rows!r:.60}."
+            )
+        return pa.RecordBatch.from_arrays(arrays, list(self.columns), metadata=self.metadata)
+
+    def made_up(self, rows: int, encoding: Encoding | None) -> pa.RecordBatch | None:
+        """Return some rows to try the model on, always the same, if all types are known."""
+        random, arrays = np.random.default_rng(0), []
+        for name, expected in self.columns.items():
+            if expected.type is None:
+                return None
+            known = _known(encoding, encoding.by_name[name]) if encoding else []
+            arrays.append(expected.made_up(rows, known, random))
+        return pa.RecordBatch.from_arrays(arrays, list(self.columns), metadata=self.metadata)
+
+
+def _known(encoding: Encoding, code: Code) -> list[Any]:
+    if code.owner is not None:
+        return list(encoding.vocabularies[code.owner].values[:100].to_pylist())
+    numeric = isinstance(code.kind, Numeric) and pa.types.is_floating(code.type)
+    return code.spread.quartiles if numeric and code.spread else []
+
+
+def _of_code(code: Code) -> Expected:
+    return Expected(
+        code.name,
+        None if code.nulls == code.rows else code.type,
+        code.shape,
+        as_float=isinstance(code.kind, Numeric),
+        zone=code.kind.zone if isinstance(code.kind, Calendar) else None,
+        parsed=isinstance(code.kind, Calendar | Numeric),
+    )
+
+
+def _of_column(column: Column, field: Field, key: str) -> Expected:
+    kind = column.type
+    if kind is None and column.shape is not None and column.dtype != "object":
+        kind = pa.from_numpy_dtype(np.dtype(column.dtype))
+        for _ in column.shape:
+            kind = pa.list_(kind)
+    as_float, joined = "float" in str(field.dtype), bool(field.dtype) and len(field.columns) > 1
+    return Expected(key, kind, column.shape, as_float, column.zone, side_by_side=joined)
+
+
+def _inside(value: Any) -> list[tuple[str, Any]]:
+    return [(str(k), each) for k, each in value.items()] if isinstance(value, Mapping) else []
+
+
+def _cell(row: Mapping[Any, Any], name: str) -> Any:
+    if name in row:
+        return row[name]
+    value: Any = row
+    try:
+        path = Finder(_inside(row), _inside)(name)
+    except DataError as error:
+        steps = name.split(".")
+        for step in steps[:-1]:  # A null struct has null fields.
+            if (value := value.get(step, {}) if isinstance(value, Mapping) else {}) is None:
+                return None
+        raise DataError(f"{error} Every row needs it; give None for a missing value.") from None
+    for place in path:
+        value = _inside(value)[place][1]
+    return value
+
+
+def _series(frame: Any, name: str) -> Any:
+    """Return a column, or a list of the cells that a dotted name reaches."""
+    find = Finder([(str(key), None) for key in frame.columns])
+    if path := find.follow([name], name):
+        return frame.iloc[:, path[0]]
+    top = name.partition(".")[0]
+    cells = frame.iloc[:, find(top if find.follow([top], name) else name)[0]]
+    return [_cell({top: cell if cell == cell else None}, name) for cell in cells]
