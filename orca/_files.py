@@ -69,6 +69,21 @@ def write_whole(location: Location, content: bytes) -> None:
             filesystem.rm_file(draft)
 
 
+def remove_folder(location: Location) -> None:
+    """Remove a folder of orca's own, to which a cancelled task may still add its last file."""
+    for _ in range(3):
+        with contextlib.suppress(OSError):
+            filesystem, path = locate(location)
+            if is_local(filesystem):
+                shutil.rmtree(path)
+            elif filesystem.async_impl:  # Its rm would take brackets in a path for a pattern.
+                for name in filesystem.find(path):
+                    filesystem.rm_file(name)
+            else:
+                filesystem.rm(path, recursive=True)
+            break
+
+
 def require_writable(folder: Location) -> None:
     """Raise now, and not after training, if no checkpoint could be written into a folder."""
     location = join(folder, f".probe-{uuid.uuid4().hex[:8]}")

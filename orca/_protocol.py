@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from orca._model.snapshot import Snapshot
+    from orca._transport.parts import Part
     from orca.learn.pytorch.callbacks._base import Callback
 
 Stats = dict[str, Any]
@@ -106,6 +107,14 @@ class Received(Event):
     """How many rows have reached the workers so far."""
 
     rows: int
+
+
+@dataclass(frozen=True)
+class Written(Event):
+    """The predictions of the piece of data at this place are whole, in these files."""
+
+    place: int
+    parts: list["Part"]
 
 
 @dataclass(frozen=True)

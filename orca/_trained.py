@@ -83,17 +83,19 @@ class TrainedModel:
         Arrow table gives a pandas frame. Any thread may call this.
         """
         check_count("batch_size", batch_size)
-        column = self._predict([rows] if isinstance(rows, Mapping) else rows, batch_size)
         if isinstance(rows, Mapping):
-            parts = column.flatten() if len(self._names) > 1 else [column]
-            return {
-                n: predictions.to_plain(p[0].as_py())
-                for n, p in zip(self._names, parts, strict=True)
-            }
+            outputs = self._outputs([rows], batch_size).items()
+            return {name: predictions.to_plain(each[0].as_py()) for name, each in outputs}
         import pandas
 
+        column = self._predict(rows, batch_size)
         index = rows.index if shards.is_frame(rows) else range(len(column))
         return predictions.attach(pandas.DataFrame(index=index), column)
+
+    def _outputs(self, rows: Any, batch_size: int) -> dict[str, pa.Array]:
+        column = self._predict(rows, batch_size)
+        parts = column.flatten() if len(self._names) > 1 else [column]
+        return dict(zip(self._names, parts, strict=True))
 
     def _predict(self, rows: Any, batch_size: int) -> pa.Array:
         batch = self._request.batch(rows)
@@ -147,5 +149,14 @@ class TrainedModel:
 
 def frozen_of(model: TrainedModel) -> Frozen:
     """Return what a model was loaded from."""
-    frozen: Frozen = vars(model)["_frozen"]
-    return frozen
+    return model._frozen  # noqa: SLF001
+
+
+def request_of(model: TrainedModel) -> Request:
+    """Return the columns that a model takes."""
+    return model._request  # noqa: SLF001
+
+
+def outputs_of(model: TrainedModel, rows: Any) -> dict[str, pa.Array]:
+    """Return what ``predict`` does, as Arrow columns by name."""
+    return model._outputs(rows, _BATCH_SIZE)  # noqa: SLF001

@@ -164,6 +164,13 @@ def _own_sources() -> bytes:
     return zlib.compress(marshal.dumps([_read_package(each) for each in folders], 2))
 
 
+def own_files() -> dict[str, bytes]:
+    """Return orca's source files by their paths within its folder, which may be in an archive."""
+    home = Path(sys.modules["orca"].__file__ or "").parent
+    found = _read_package(home).values()
+    return {os.path.relpath(file, home): text for file, text in found}
+
+
 @functools.cache
 def _installed_folders() -> tuple[str, ...]:
     paths = sysconfig.get_paths()

@@ -75,7 +75,7 @@ def _used(shard: Any, selection: Selection, labelled: bool) -> pa.RecordBatch:
     if isinstance(shard, pa.RecordBatch):
         return select(shard, selection)
     items = [(str(key), values) for key, values in shard.items()]
-    find = Finder(items, _keys)
+    find = Finder(items, keys_of)
     selection = selection.completed(find)
     tops = {find(name)[0] for name in selection.names}
     used = {items[top][0]: to_column(*items[top]) for top in sorted(tops)}
@@ -85,7 +85,7 @@ def _used(shard: Any, selection: Selection, labelled: bool) -> pa.RecordBatch:
     return batch.replace_schema_metadata({CATEGORIES_KEY: json.dumps(marked)}) if marked else batch
 
 
-def _keys(values: Any) -> list[tuple[str, Any]]:
+def keys_of(values: Any) -> list[tuple[str, Any]]:
     """Return the fields of a column of dicts."""
     first = next(iter(values), None) if np.iterable(values) else None
     return [(str(key), [first[key]]) for key in first] if isinstance(first, Mapping) else []

@@ -1,9 +1,11 @@
-"""The rows of ``est.describe()``: the schema, with what the encoder and the task add to it."""
+"""What an estimator tells of itself: the rows of ``describe()``, and a run's parameters."""
 
 from collections.abc import Iterator
 from typing import Any
 
 from orca._columnar import shards
+from orca._columnar.selection import Selection
+from orca._driver.state import State
 from orca._encoding.encoding import CATEGORIES, NUMBERS, Encoding
 from orca._encoding.preparation import encoded_name
 from orca._inputs.schema import Schema
@@ -36,3 +38,20 @@ def _sources(encoding: Encoding) -> dict[str, dict[str, object]]:
         encoded_name(name): {"columns": list({code.name: 0 for code in codes}), "nulls": nulls}
         for name, (codes, nulls) in made.items()
     }
+
+
+def parameters(state: State, selection: Selection) -> dict[str, Any]:
+    """Return what sets one fit apart from another, but for the config."""
+    recipe, settings = state.recipe, vars(state.settings)
+    parts = {name: getattr(recipe, name) for name in ("model", "optimizer", "loss", "scheduler")}
+    found = {
+        name: getattr(each, "__name__", type(each).__name__)
+        for name, each in parts.items()
+        if each is not None
+    }
+    steering = ("seed", "precision", "accumulate_steps", "max_grad_norm", "backend")
+    counts = ("num_workers",) if settings["num_workers"] else ("workers_per_node",)
+    found |= {name: settings[name] for name in steering + counts}
+    found |= {"feature_cols": selection.features, "label_cols": selection.labels}
+    found |= {"weight_col": selection.weight, "task": recipe.task and recipe.task.kind}
+    return {name: each for name, each in found.items() if each is not None}

@@ -12,8 +12,9 @@ from orca._arguments import concerning
 from orca._cluster import spark_jobs
 from orca._columnar.selection import Selection
 from orca._distributed.replica import TrainingReplica
-from orca._driver import checkpoints, prediction, study
+from orca._driver import checkpoints, description, prediction, study
 from orca._driver.display import Display
+from orca._driver.output import Folder
 from orca._driver.state import State
 from orca._driver.supervisor import Call, Supervisor
 from orca._feeds.feed import Intake
@@ -26,6 +27,7 @@ from orca._model.snapshot import Snapshot
 from orca._protocol import Ends, Event, FitPlan, Post, RunPlan, Saved, Stats
 from orca._sources.sources import Source
 from orca._training import statistics
+from orca._transport.parts import Output
 from orca.data._xshards import XShards
 from orca.learn.pytorch._history import History
 from orca.learn.pytorch._operator import TrainingOperator
@@ -85,6 +87,10 @@ class Driver:
                 folders += [self.model_dir.folder] if self.model_dir else []
                 for folder in () if ends.reached(*self.state.progress) else filter(None, folders):
                     _files.require_writable(folder)
+                given = {"epochs": epochs, "batch_size": batch_size, "max_steps": max_steps}
+                given |= description.parameters(self.state, data.selection)
+                for desk in events.desks:
+                    desk.begin(self.state.recipe.config, given)
                 while True:
                     brief = study.brief_for(self.state, data)
                     unfitted = brief is not None or not self.state.recipe.is_fitted
@@ -108,12 +114,21 @@ class Driver:
                 with self.supervisor.attempt(call) as group:
                     return group.run(Evaluate(plan, data.deliver(group), batch_size))[0]
 
-    def predict(self, data: Source, plan: RunPlan, batch_size: int) -> XShards:
-        """Return the data with its predictions."""
-        with self._call(plan, [data]) as call:
+    def predict(
+        self, data: Source, plan: RunPlan, batch_size: int, output: Output | None = None
+    ) -> XShards:
+        """Return the data with its predictions, which are written to an ``output`` if given."""
+        folder = output and Folder(output)
+        with (
+            folder.opened() if folder else contextlib.nullcontext(),
+            self._call(plan, [data]) as call,
+        ):
             while True:
                 with self.supervisor.attempt(call) as group:
-                    result, timings = prediction.predict(data, group, self.state, plan, batch_size)
+                    given = data, group, self.state, plan, batch_size
+                    result, timings = (
+                        prediction.write(*given, folder) if folder else prediction.predict(*given)
+                    )
                     if plan.profile:
                         result.profile = statistics.mean_timings(timings)
                         logger.info("Profile of predict: %s", result.profile)

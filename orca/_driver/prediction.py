@@ -1,22 +1,31 @@
 """``predict`` on the driver: getting each kind of rows to a worker, and the answers back."""
 
+import contextlib
 import itertools
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import pyarrow as pa
 
 from orca._backends.group import Group
 from orca._cluster import culprits, shipping
 from orca._columnar import batches, predictions
+from orca._columnar.selection import Selection
+from orca._driver.output import Folder
 from orca._driver.state import State
-from orca._jobs.calls import PredictBatches, PredictCreated, Probe, Serve, Timings
-from orca._protocol import RunPlan
-from orca._sources.sources import CreatorSource, HeldSource, Source, TableSource
-from orca.data._local import LocalXShards
+from orca._jobs.calls import PredictBatches, PredictCreated, PredictPieces, Probe, Serve, Timings
+from orca._protocol import RunPlan, Written
+from orca._sources.sources import CreatorSource, FileSource, HeldSource, Pieces, Source, TableSource
+from orca.data import _written
+from orca.data._local import LocalXShards, of_files
 from orca.data._xshards import XShards
 
 if TYPE_CHECKING:
     from orca._sources.spark.delivery import SparkSource
+    from orca._sources.spark.tasks import Scorer
+
+T = TypeVar("T")
 
 
 def predict(
@@ -24,29 +33,82 @@ def predict(
 ) -> tuple[XShards, list[Timings]]:
     """Return the data with its predictions, and each rank's timings."""
     if isinstance(data, CreatorSource):
-        return _of_batches(data, group, plan, size)
+        shards, timings = _of_batches(data, group, plan, size)
+        return LocalXShards(shards), timings
     if isinstance(data, TableSource):  # The driver is to hold every column of the result anyway.
         data = data.held(labelled=False)
     if isinstance(data, HeldSource):
-        return _of_shards(data, group, plan, size)
-    return _in_tasks(data, group, state, plan, size)  # type: ignore[arg-type]
+        columns, timings = _of_shards(data, group, plan, size)
+        like = next((c.drop_null() for c in columns if c.null_count < len(c)), None)
+        pairs = zip(data.data, columns, strict=True)
+        return LocalXShards([predictions.attach(*pair, like) for pair in pairs]), timings
+    with _Tasks.of(data, group, state, plan, size) as tasks:
+        result = tasks.data.scored(group, tasks.scorer, tasks.probe)
+        try:
+            return result, tasks.serve(result.compute)[1]
+        except BaseException:
+            result.uncache()
+            raise
+
+
+def write(
+    data: Source, group: Group, state: State, plan: RunPlan, size: int, folder: Folder
+) -> tuple[XShards, list[Timings]]:
+    """Write the data with its predictions. Return shards that read them, and the timings."""
+    output, schema, read = folder.output, None, of_files
+    if isinstance(data, TableSource) and (pieces := data.pieces(group, output.keep)):
+        timings = _of_pieces(pieces, data.selection, group, plan, size, folder)
+    elif isinstance(data, CreatorSource):
+        shards, timings = _of_batches(data, group, plan, size)
+        scored = [(each, predictions.to_column(each.pop(predictions.KEY))) for each in shards]
+        folder.done = {0: _written.write(output, scored)}
+    elif isinstance(data, HeldSource | TableSource):
+        held = data.held(labelled=False) if isinstance(data, TableSource) else data
+        columns, timings = _of_shards(held, group, plan, size)
+        folder.done = {0: _written.write(output, zip(held.data, columns, strict=True))}
+    else:
+        with _Tasks.of(data, group, state, plan, size) as tasks:
+            job = tasks.data.written(group, tasks.scorer, tasks.probe, output)
+            folder.done, timings = tasks.serve(job.run)
+        schema, read = job.schema, job.read  # type: ignore[assignment]
+    if isinstance(data, FileSource) and not any(folder.done.values()):
+        kind = group.run(Probe(data.selection))[0] or pa.float32()
+        empty = pa.RecordBatch.from_pylist([], data.data.schema)
+        schema = output.beside(empty, pa.nulls(0, kind)).schema
+    files = [_written.File(*each, len(output.added)) for each in folder.publish(schema)]
+    return read(files), timings
+
+
+def _of_pieces(
+    pieces: Pieces, selection: Selection, group: Group, plan: RunPlan, size: int, folder: Folder
+) -> list[Timings]:
+    """Have the workers read and write the pieces that no earlier attempt has finished."""
+    left = [each for each in enumerate(pieces[0]) if each[0] not in folder.done]
+    hands, others = [dict(left[rank :: group.size]) for rank in range(group.size)], group.on_event
+    group.on_event = lambda event: (
+        folder.done.update({event.place: event.parts})
+        if isinstance(event, Written)
+        else others(event)
+    )
+    answers = group.run(PredictPieces(plan, selection, size, pieces[1], folder.output), hands)
+    return [answer.timings for answer in answers]
 
 
 def _of_batches(
     data: CreatorSource, group: Group, plan: RunPlan, size: int
-) -> tuple[XShards, list[Timings]]:
+) -> tuple[list[dict[str, Any]], list[Timings]]:
     """Return a shard a batch, in the loader's order, or else rank after rank."""
     answers = group.run(PredictCreated(plan, data.selection, size, data.deliver(group)))
     by_rank = [answer.values.shards for answer in answers]
     in_turn = answers[0].values.in_turn
     ordered = itertools.chain(*(itertools.zip_longest(*by_rank) if in_turn else by_rank))
-    return LocalXShards(list(filter(None, ordered))), [answer.timings for answer in answers]
+    return list(filter(None, ordered)), [answer.timings for answer in answers]
 
 
 def _of_shards(
     data: HeldSource, group: Group, plan: RunPlan, size: int
-) -> tuple[XShards, list[Timings]]:
-    """Give each worker a run of whole batches, and put the answers back in order."""
+) -> tuple[list[pa.Array], list[Timings]]:
+    """Give each worker a run of whole batches, and return a column for each shard."""
     survey = data.recipe.preparation(data.selection, data.settings).survey()
     for batch in data.batches:  # Only here are all rows at hand, to be counted.
         survey.admit(batch)
@@ -64,10 +126,7 @@ def _of_shards(
     columns: list[list[pa.Array]] = [[] for _ in data.batches]
     for owner, column in zip(owners, (c for each in answers for c in each.values), strict=True):
         columns[owner].append(column)
-    like = next((c.drop_null() for each in columns for c in each if c.null_count < len(c)), None)
-    pairs = zip(data.data, map(predictions.join, columns), strict=True)
-    shards = [predictions.attach(shard, column, like) for shard, column in pairs]
-    return LocalXShards(shards), [answer.timings for answer in answers]
+    return list(map(predictions.join, columns)), [answer.timings for answer in answers]
 
 
 def _for_tasks(plan: RunPlan) -> bytes | str | None:
@@ -80,24 +139,30 @@ def _for_tasks(plan: RunPlan) -> bytes | str | None:
     return shipping.dumps(plan)
 
 
-def _in_tasks(
-    data: "SparkSource", group: Group, state: State, plan: RunPlan, size: int
-) -> tuple[XShards, list[Timings]]:
-    """Stream each partition through a worker and back, and cache the result."""
-    from orca._sources.spark import scoring, tasks
+@dataclass(frozen=True)
+class _Tasks:
+    """Spark's tasks stream each partition through a worker and back."""
 
-    def probe(sample: pa.RecordBatch | None) -> pa.DataType | None:
-        return group.run(Probe(data.selection), group.for_first(sample))[0]
+    data: "SparkSource"
+    group: Group
+    plan: RunPlan
+    scorer: "Scorer"
 
-    model = scoring.ship(data.session, state.bundle())
-    with data.route(group) as route:
-        scorer = tasks.Scorer(data.selection, size, model, route, _for_tasks(plan))
-        result = data.scored(group, scorer, probe)
-        try:
-            with data.job(result.compute) as future:
-                answers = group.run(Serve(plan, data.selection, size), until=future)
-                future.result()
-        except BaseException:
-            result.uncache()
-            raise
-    return result, [answer.timings for answer in answers]
+    @classmethod
+    @contextlib.contextmanager
+    def of(cls, data: Any, group: Group, state: State, plan: RunPlan, size: int) -> Iterator[Self]:
+        from orca._sources.spark import scoring, tasks
+
+        model = scoring.ship(data.session, state.bundle())
+        with data.route(group) as route:
+            scorer = tasks.Scorer(data.selection, size, model, route, _for_tasks(plan))
+            yield cls(data, group, plan, scorer)
+
+    def probe(self, sample: pa.RecordBatch | None) -> pa.DataType | None:
+        return self.group.run(Probe(self.data.selection), self.group.for_first(sample))[0]
+
+    def serve(self, action: Callable[[], T]) -> tuple[T, list[Timings]]:
+        with self.data.job(action) as future:
+            job = Serve(self.plan, self.data.selection, self.scorer.batch_size)
+            answers = self.group.run(job, until=future)
+            return future.result(), [answer.timings for answer in answers]

@@ -163,7 +163,9 @@ class Vocabulary:
     def ids(self, name: str, array: pa.Array) -> np.ndarray:
         """Return each row's id."""
         if len(array) <= _FEW_ROWS and array.type == self._listed_type:
-            return np.array([self._listed.get(each, UNSEEN) for each in array.to_pylist()], np.int64)
+            return np.array(
+                [self._listed.get(each, UNSEEN) for each in array.to_pylist()], np.int64
+            )
         return values.by_distinct(array, functools.partial(self._of_distinct, name))
 
     def _of_distinct(self, name: str, distinct: pa.Array) -> np.ndarray:

@@ -225,11 +225,16 @@ class Encoding:
     @functools.cached_property
     def _scales(self) -> np.ndarray:
         spreads = [code.spread for code in self.fitted if code.spread is not None]
-        return np.array([[[each.quartiles[2]] for each in spreads], [[each.scale] for each in spreads]])
+        return np.array(
+            [[[each.quartiles[2]] for each in spreads], [[each.scale] for each in spreads]]
+        )
 
     def _scaled(self, columns: list[np.ndarray], rows: int) -> np.ndarray:
-        """Return the values and then their flags, made of as many columns at once as fit a cache."""
-        result, step = np.empty((2, len(columns), rows), np.float32), _CACHED_VALUES // (rows or 1) + 1
+        """Return the values and then their flags, for as many columns at once as fit a cache."""
+        result, step = (
+            np.empty((2, len(columns), rows), np.float32),
+            _CACHED_VALUES // (rows or 1) + 1,
+        )
         for block in (slice(start, start + step) for start in range(0, len(columns), step)):
             raw = values.bounded(columns[block])
             result[1, block] = missing = np.isnan(raw)

@@ -1,28 +1,31 @@
 """The jobs of ``fit``, ``evaluate`` and ``predict``."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, Generic
+from typing import TYPE_CHECKING, Any, Generic
 
 import pyarrow as pa
 
 from orca._arguments import concerning
 from orca._columnar import batches
-from orca._columnar.selection import Selection
+from orca._columnar.selection import Selection, select
 from orca._feeds.feed import Feed, Intake
 from orca._feeds.loaders import SplitDataset
 from orca._inputs.schema import Schema
 from orca._jobs.base import Hand, Job, Result
 from orca._jobs.rows import Supply
 from orca._model.snapshot import Snapshot
-from orca._protocol import FitPlan, RunPlan, Stats
+from orca._protocol import FitPlan, RunPlan, Stats, Written
 from orca._serving.predictor import Predictor
 from orca._training.hooks import Hooks
 from orca._training.loop import Loop, add_profile
 from orca._training.prediction import Prediction
 from orca._training.validation import Validation
 from orca._worker import Worker
+
+if TYPE_CHECKING:
+    from orca._transport.parts import Output
 
 Timings = dict[str, float]
 
@@ -118,6 +121,26 @@ class PredictBatches(_Predict[list[pa.Buffer], list[pa.Array]]):
         with self._prediction(worker).running() as predictor:
             columns = [predictor.predict(batches.from_bytes(piece)) for piece in hand]
         return Predicted(columns, worker.replica.timers.drain())
+
+
+@dataclass(frozen=True)
+class PredictPieces(_Predict[dict[int, Any], None]):
+    """Reads files or blocks, which a rank is dealt by their places, and writes them predicted."""
+
+    read: Callable[[Any], Iterable[pa.RecordBatch]]
+    output: "Output"
+
+    def run(self, worker: Worker, hand: dict[int, Any]) -> Predicted[None]:
+        """Report each piece at once, so that it is not done again if a worker is lost."""
+        with self._prediction(worker).running() as predictor:
+            for place, piece in hand.items():
+                scored = (
+                    self.output.beside(rows, predictor.predict(select(rows, self.selection)))
+                    for batch in self.read(piece)
+                    for rows in batches.split(batch, self.batch_size)
+                )
+                worker.emit(Written(place, self.output.write(scored)))
+        return Predicted(None, worker.replica.timers.drain())
 
 
 class Serve(_Predict[None, None]):

@@ -157,6 +157,8 @@ class Freezer:
             return reduced
         rebuild, arguments, (members, slots), *rest = reduced
         if kind is FunctionType:
+            for name in ("__file__", "__path__"):  # In cloudpickle's copy: this machine's paths.
+                arguments[1].pop(name, None)
             return rebuild, arguments, (members, self._for_serving(value, slots)), *rest
         kept = {
             name: each for name, each in members.items() if name not in self._unused.get(value, ())
@@ -189,7 +191,8 @@ class Freezer:
             if self._is_own(module) or shipping.is_users_module(module):
                 raise _RefusedError(
                     f"{function.__qualname__} imports your module {module!r} when it runs, and "
-                    "that will be missing where the model is served. Import it at the top of the file."
+                    "that will be missing where the model is served. Import it at the top of the "
+                    "file."
                 )
             self.needs.packages.add(module)
         if "from_pretrained" in names:

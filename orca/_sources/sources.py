@@ -23,7 +23,9 @@ if TYPE_CHECKING:
 
 # The driver sends its own rows in rounds of this size, so as not to hold a second copy of all.
 _ROUND_BYTES = 32 << 20
-_SPARK_SCHEMA = b"org.apache.spark.sql.parquet.row.metadata"
+SPARK_SCHEMA = b"org.apache.spark.sql.parquet.row.metadata"
+Reader = Callable[[Any], Iterable[pa.RecordBatch]]
+Pieces = tuple[list[Any], Reader]
 
 
 class Source:
@@ -101,6 +103,13 @@ class TableSource(Source):
     def _batches(self) -> Iterator[pa.RecordBatch]:
         raise NotImplementedError
 
+    def pieces(self, group: Group, others: list[str] | None) -> Pieces | None:
+        """Return its pieces in order, and what reads one, if the workers can fetch them.
+
+        They have the selected columns, and these ``others``: all, for None.
+        """
+        raise NotImplementedError
+
     def selected(self) -> Iterable[pa.RecordBatch]:
         """Read the selected columns in this process, batch by batch."""
         return (select(batch, self.selection) for batch in self._batches())
@@ -111,25 +120,27 @@ class TableSource(Source):
         return whole.converted(labelled)
 
 
-def _read_fragments(
-    schema: pa.Schema, selection: Selection, pieces: list["pyarrow.dataset.Fragment"]
+def _read_selected(read: Reader, selection: Selection, hand: list[Any]) -> Iterator[pa.RecordBatch]:
+    return (select(batch, selection) for piece in hand for batch in read(piece))
+
+
+def _read_fragment(
+    schema: pa.Schema, tops: list[int], fragment: "pyarrow.dataset.Fragment"
 ) -> Iterator[pa.RecordBatch]:
     import pyarrow.dataset
 
-    tops = sorted({path[0] for path in map(finder_for(schema), selection.names)})
     columns = {schema[top].name: pyarrow.dataset.field(schema[top].name) for top in tops}
-    for fragment in pieces:
-        options = {"batch_size": 16_384, "batch_readahead": 1, "use_threads": False}
-        for batch in fragment.to_batches(schema=schema, columns=columns, **options):
-            yield select(_with_zones(batch, schema), selection)
+    options = {"batch_size": 16_384, "batch_readahead": 1, "use_threads": False}
+    for batch in fragment.to_batches(schema=schema, columns=columns, **options):
+        yield _with_zones(batch, schema)
 
 
 def _with_zones(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
     """Spark writes its timestamps in UTC, but by default says so only in a note of its own."""
-    if _SPARK_SCHEMA not in (schema.metadata or {}) or "timestamp" not in str(batch.schema.types):
+    if SPARK_SCHEMA not in (schema.metadata or {}) or "timestamp" not in str(batch.schema.types):
         return batch
     columns = dict(enumerate(batch.columns))
-    for field in json.loads(schema.metadata[_SPARK_SCHEMA])["fields"]:
+    for field in json.loads(schema.metadata[SPARK_SCHEMA])["fields"]:
         kind, place = field["type"], batch.schema.get_field_index(field["name"])
         while isinstance(kind, dict):
             kind = kind.get("elementType")
@@ -150,29 +161,35 @@ class FileSource(TableSource):
         schema = self.data.schema
         return (_with_zones(batch, schema) for batch in self.data.to_batches() if batch.num_rows)
 
-    def deliver(self, group: Group, share: float = 1.0) -> Rows:
-        """Share out the files, or their row groups if the files are few."""
+    def pieces(self, group: Group, others: list[str] | None) -> Pieces | None:
+        """Return the files, or their row groups if the files are few."""
+        if not hasattr(self.data, "files"):
+            return None
         try:
-            fragments = list(self.data.get_fragments()) if hasattr(self.data, "files") else None
+            fragments = list(self.data.get_fragments())
         except ValueError:  # It is filtered, and its files alone would lose the filter.
-            fragments = None
-        if fragments is None:
-            return self.held(labelled=True).deliver(group, share)
+            return None
         if len(fragments) < 4 * group.size:
             split = (getattr(f, "split_by_row_group", lambda f=f: [f])() for f in fragments)
             fragments = list(itertools.chain(*split))
-        hands = [fragments[rank :: group.size] for rank in range(group.size)]
-        read = functools.partial(_read_fragments, self.data.schema, self.selection)
+        schema = self.data.schema
+        tops = {path[0] for path in map(finder_for(schema), self.selection.names + (others or []))}
+        wanted = range(len(schema)) if others is None else sorted(tops)
+        return fragments, functools.partial(_read_fragment, schema, list(wanted))
+
+    def deliver(self, group: Group, share: float = 1.0) -> Rows:
+        """Share out the pieces."""
+        if (pieces := self.pieces(group, [])) is None:
+            return self.held(labelled=True).deliver(group, share)
+        hands = [pieces[0][rank :: group.size] for rank in range(group.size)]
+        read = functools.partial(_read_selected, pieces[1], self.selection)
         return self._have_read(group, share, read, hands)
 
 
-def _read_blocks(selection: Selection, blocks: list["ray.ObjectRef"]) -> Iterator[pa.RecordBatch]:
+def _read_block(block: "ray.ObjectRef") -> Iterator[pa.RecordBatch]:
     import ray
 
-    for block in blocks:
-        yield from (
-            select(each, selection) for each in ray.get(block).to_batches() if each.num_rows
-        )
+    return filter(len, ray.get(block).to_batches())
 
 
 class RaySource(TableSource):
@@ -195,11 +212,19 @@ class RaySource(TableSource):
 
         return (b for block in self._blocks for b in ray.get(block).combine_chunks().to_batches())
 
+    def pieces(self, group: Group, others: list[str] | None) -> Pieces | None:
+        """Return the blocks, unless the workers are processes that are not Ray's."""
+        in_ray = self.settings.backend == "ray" or (self.settings.backend, group.size) == (
+            "local",
+            1,
+        )
+        return (self._blocks, _read_block) if in_ray else None
+
     def deliver(self, group: Group, share: float = 1.0) -> Rows:
         """Share out the blocks. Processes that are not Ray's get them through the driver."""
         hands = [self._blocks[rank :: group.size] for rank in range(group.size)]
-        read = functools.partial(_read_blocks, self.selection)
-        if self.settings.backend == "ray" or group.size == 1:
+        read = functools.partial(_read_selected, _read_block, self.selection)
+        if self.pieces(group, []) is not None:
             return self._have_read(group, share, read, hands)
         fetched = [list(map(batches.to_bytes, read(hand))) for hand in hands]
         return self._have_read(group, share, _read_bytes, fetched)

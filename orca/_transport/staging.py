@@ -49,10 +49,7 @@ def staging_folder(parent: str, workers: int) -> Iterator[str]:
     finally:
         with contextlib.suppress(OSError):
             filesystem.rm_file(f"{path}/{_OPEN}")
-        for _ in range(3):  # A cancelled task may still be adding its last file.
-            with contextlib.suppress(OSError):
-                _files.locate(folder)[0].rm(path, recursive=True)
-                break
+        _files.remove_folder(folder)
 
 
 def _require_open(folder: str, who: str) -> None:

@@ -72,10 +72,11 @@ def _to_columns(shard: Any) -> dict[str, pa.Array]:
             f"to_spark_df needs pandas or dict shards, but one is a {type(shard).__name__}. "
             "Convert them with transform_shard."
         )
-    return {str(name): _to_column(str(name), values) for name, values in shard.items()}
+    return {str(name): to_column(str(name), values) for name, values in shard.items()}
 
 
-def _to_column(name: str, values: Any) -> pa.Array:
+def to_column(name: str, values: Any) -> pa.Array:
+    """Return an entry of a shard as one column: a struct, if it holds several arrays."""
     first = next(iter(values), None) if getattr(values, "dtype", None) == "object" else None
     if isinstance(first, list | Mapping) and any(hasattr(x, "dtype") for x in nested.leaves(first)):
         # A row of a model's several outputs in each cell.

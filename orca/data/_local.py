@@ -1,7 +1,7 @@
 """Shards that the driver holds."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 from orca.data._partitions import Held
@@ -17,11 +17,27 @@ class LocalXShards(XShards):
         self._partitions = Held([shard] for shard in shards)
 
     def __getstate__(self) -> dict[str, Any]:  # A pickle holds plain lists, in every release.
-        return {**vars(self), "_partitions": list(self._partitions)}
+        return {**vars(self), "_partitions": list(map(list, self._partitions))}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _partitions=Held(state["_partitions"]))
 
+    def cache(self) -> Self:
+        """Read the shards that are in files, and keep them."""
+        self._partitions = Held(map(list, self._partitions))
+        return self
+
+    compute = cache
+
+    def is_cached(self) -> bool:
+        """Whether all shards are in memory."""
+        return all(isinstance(each, list) for each in self._partitions)
+
     def transform_shard(self, func: Callable[..., Any], *args: Any) -> Self:
         """Return ``func(shard, *args)`` of each shard. As in Spark, it gets a copy."""
         return super().transform_shard(lambda shard: func(copy.deepcopy(shard), *args))
+
+
+def of_files(files: Iterable[Iterable[Any]]) -> LocalXShards:
+    """Return shards that are read whenever they are used."""
+    return LocalXShards._on(Held(files))  # noqa: SLF001

@@ -6,6 +6,7 @@ Each offers the few operations on partitions that all methods of XShards are mad
 from __future__ import annotations
 
 import functools
+import itertools
 import pickle
 import zlib
 from collections.abc import Callable, Iterable, Iterator
@@ -34,8 +35,8 @@ _MAX_SHARD_BYTES = (1 << 31) - (1 << 20)
 _BATCH_BYTES = 1 << 20
 
 
-class Held(list[list[Any]]):
-    """Partitions that the driver holds."""
+class Held(list[Iterable[Any]]):
+    """Partitions that the driver holds, or reads from a file when they are used."""
 
     def map(self, function: PartitionFunction) -> Held:
         """Return the partitions that ``function`` yields."""
@@ -43,15 +44,16 @@ class Held(list[list[Any]]):
 
     def regroup(self, deal: PartitionFunction, count: int, *others: Any) -> Held:
         """Return the pieces that ``deal`` yields as ``(partition, piece)``, in their order."""
-        regrouped = Held([] for _ in range(count))
+        regrouped: list[list[Any]] = [[] for _ in range(count)]
         for source in (self, *others):
             for target, piece in source.map(deal).take():
                 regrouped[target].append(piece)
-        return regrouped
+        return Held(regrouped)
 
     def take(self, n: int | None = None) -> list[Any]:
         """Return all shards, or the first ``n``."""
-        return [shard for partition in self for shard in partition][:n]
+        shards = itertools.chain.from_iterable(self)
+        return list(shards)[:n] if n is None or n < 0 else list(itertools.islice(shards, n))
 
     def size(self) -> int:
         """Return how many partitions there are."""

@@ -14,6 +14,7 @@ from orca._columnar.selection import Finder, Selection, names_in
 from orca._encoding.task import require_scalar
 from orca._inputs.binding import needs_preprocess
 from orca._model.settings import Recipe, Settings
+from orca._transport.parts import Output
 from orca.errors import DataError
 
 # From this many scalar columns of one type on, Spark hands over one array faster.
@@ -56,13 +57,13 @@ def arrow_type(kind: types.DataType) -> pa.DataType:
     return to_arrow_type(kind, timezone="UTC") if zoned else to_arrow_type(kind)
 
 
-def _arrow_type(name: str, kind: types.DataType) -> pa.DataType:
+def _arrow_type(name: str, kind: types.DataType, argument: str = "feature_cols") -> pa.DataType:
     try:
         return arrow_type(kind)
     except TypeError:
         raise DataError(
             f"Column {name!r} is of type {kind.simpleString()}, which Spark cannot hand over. "
-            "Cast it, or leave it out of feature_cols."
+            f"Cast it, or leave it out of {argument}."
         ) from None
 
 
@@ -80,6 +81,26 @@ def _array(paths: list[list[str]]) -> Column:
     return functions.expr(f"array({', '.join(path[0] for path in paths)})")
 
 
+def kept_columns(df: DataFrame, output: Output) -> dict[str, Column]:
+    """Return the columns that go into the files, for the DataFrame as ``by_position`` names it."""
+    fields, kept = _children(df.schema), {}
+    for name, place in output.kept(Finder(fields, _children)).items():
+        path, kind = _follow(fields, place)
+        _arrow_type(name, kind, "keep_cols")
+        kept[name] = _column(path)
+    return kept
+
+
+def _follow(
+    fields: list[tuple[str, types.DataType]], place: list[int]
+) -> tuple[list[str], types.DataType]:
+    path, kind = [f"c{place[0]}"], fields[place[0]][1]
+    for step in place[1:]:
+        child, kind = _children(kind)[step]
+        path.append(child)
+    return path, kind
+
+
 def project(df: DataFrame, selection: Selection, recipe: Recipe, settings: Settings) -> Projection:
     """Find the selected columns, and pack the scalar features."""
     frame, fields = by_position(df), _children(df.schema)
@@ -93,11 +114,7 @@ def project(df: DataFrame, selection: Selection, recipe: Recipe, settings: Setti
     # The types of the columns that are not numeric: of features, and of the others.
     foreign: dict[bool, dict[str, str]] = {False: {}, True: {}}
     for name in selection.names:
-        top, *steps = find(name)
-        path, kind = [f"c{top}"], fields[top][1]
-        for step in steps:
-            child, kind = _children(kind)[step]
-            path.append(child)
+        path, kind = _follow(fields, find(name))
         if (name in dense or name == selection.weight) and not _is_numeric(kind):
             foreign[name not in features][name] = kind.simpleString()
         if recipe.encoding is not None and name in features:

@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from typing import TypeVar
 
 import pyarrow as pa
-from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import DataFrame, SparkSession, types
 
 from orca._backends.group import Group
 from orca._cluster import spark_jobs, spark_session
@@ -18,9 +18,10 @@ from orca._cluster.spark_jobs import BackgroundJob
 from orca._columnar import predictions
 from orca._jobs.rows import Collect, OpenInbox, Rows
 from orca._sources.sources import Source
-from orca._sources.spark import scoring, tasks
+from orca._sources.spark import scoring, tasks, writing
 from orca._sources.spark.columns import project
 from orca._transport.flight import FlightRoute
+from orca._transport.parts import Output
 from orca._transport.routes import Route
 from orca._transport.staging import StagedRoute, staging_folder
 from orca.data._spark import of_predictions, plan_of
@@ -45,6 +46,12 @@ class SparkSource(Source):
 
     def scored(self, group: Group, scorer: tasks.Scorer, type_for: TypeFor) -> SparkXShards:
         """Return the data with what a scorer makes of each row, lazily."""
+        raise NotImplementedError
+
+    def written(
+        self, group: Group, scorer: tasks.Scorer, type_for: TypeFor, output: Output
+    ) -> writing.Writing:
+        """Return the job that writes the data with what a scorer makes of each row."""
         raise NotImplementedError
 
     def _tiny_job(self, function: Convert, partitions: int = 1) -> object:
@@ -138,9 +145,19 @@ class FrameSource(SparkSource):
         projection = self._projection
         names = predictions.names_for(predictions.KEY, self.recipe.classifies)
         scoring.require_new_column(self.data, *names)
-        rows = self._run(group, lambda: scoring.sample(projection, self.recipe, self.settings))
-        kind = scoring.spark_type(type_for(rows))
+        kind = self._output_type(group, type_for)
         return of_predictions(scoring.with_predictions(self.data, projection, scorer, names, kind))
+
+    def _output_type(self, group: Group, type_for: TypeFor) -> types.DataType:
+        given = self._projection, self.recipe, self.settings
+        return scoring.spark_type(type_for(self._run(group, lambda: scoring.sample(*given))))
+
+    def written(
+        self, group: Group, scorer: tasks.Scorer, type_for: TypeFor, output: Output
+    ) -> writing.Writing:
+        """Return the job that writes the DataFrame."""
+        kind = self._output_type(group, type_for)
+        return writing.of_frame(self.data, self._projection, scorer, kind, output)
 
 
 class ShardSource(SparkSource):
@@ -159,3 +176,9 @@ class ShardSource(SparkSource):
     def scored(self, group: Group, scorer: tasks.Scorer, type_for: TypeFor) -> SparkXShards:
         """Return each shard with its predictions."""
         return self.data.transform_shard(tasks.score_shard, scorer)
+
+    def written(
+        self, group: Group, scorer: tasks.Scorer, type_for: TypeFor, output: Output
+    ) -> writing.Writing:
+        """Return the job that writes the shards."""
+        return writing.of_shards(*plan_of(self.data), scorer, output)

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
     from orca._model.replica import Replica
     from orca._serving.predictor import Predictor
+    from orca._transport.parts import Output, Part
 
 Batches = Iterable[pa.RecordBatch]
 RECEIPT = "partition long, attempt long, rows long"
@@ -190,3 +191,41 @@ def score_shard(shard: Any, scorer: Scorer) -> Any:
     """Return a shard with its predictions."""
     batch = shards.to_batch(shard, scorer.selection, labelled=False)
     return predictions.attach(shard, scorer(batch))
+
+
+def with_receipt(write: Callable[[Batches], list["Part"]], rows: Batches) -> Batches:
+    """Write a partition. Spark returns the receipt of one attempt alone."""
+    receipt = {"partition": task_origin()[0], "parts": pickle.dumps(write(rows))}
+    return iter([pa.RecordBatch.from_pylist([receipt])])
+
+
+def write_rows(
+    output: "Output", score: ColumnScorer, names: list[str], note: dict[bytes, str], rows: Batches
+) -> list["Part"]:
+    """Write the first columns under these names, with what is predicted from the others."""
+    scored = (
+        output.joined(dict(zip(names, b.columns, strict=False)), score(b.columns[len(names) :]))
+        for b in rows
+    )
+    return output.write(batch.replace_schema_metadata(note) for batch in scored)
+
+
+def write_shards(
+    output: "Output", decode: Callable[[Batches], Iterable[Any]], scorer: Scorer, rows: Batches
+) -> list["Part"]:
+    """Write a partition of shards with their predictions."""
+    from orca.data import _written
+
+    def column(shard: Any) -> pa.Array:
+        return scorer(shards.to_batch(shard, scorer.selection, labelled=False))
+
+    return _written.write(output, ((shard, column(shard)) for shard in decode(rows)))
+
+
+def read_files(locations: list[str], schema: pa.Schema, places: Batches) -> Batches:
+    """Yield the rows of the files at some places, with columns named by position."""
+    from orca._transport import parts
+
+    names = [f"c{index}" for index in range(len(schema))]
+    for place in (each for batch in places for each in batch.column(0).to_pylist()):
+        yield from renamed(names, parts.read(locations[place]).cast(schema).to_batches(10_000))

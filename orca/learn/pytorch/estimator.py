@@ -20,6 +20,7 @@ from orca._backends.failures import BriefErrors
 from orca._columnar.selection import Selection
 from orca._driver import columns, description
 from orca._driver.driver import Driver
+from orca._driver.output import output_for
 from orca._model import checkpoint_file
 from orca._model.settings import Settings
 from orca._protocol import RunPlan
@@ -368,6 +369,8 @@ class PyTorchRayEstimator(Estimator):
         profile: bool = False,
         *,
         callbacks: Any = None,
+        output_dir: _files.Location | None = None,
+        keep_cols: Any = None,
     ) -> XShards:
         """Return the data as XShards, each with ``"prediction"`` beside what it came with.
 
@@ -375,14 +378,18 @@ class PyTorchRayEstimator(Estimator):
         They are computed before this returns, and stay readable after ``shutdown``. For a
         DataFrame, ``to_spark_df()`` gives its columns and the prediction. With ``profile`` the
         result's ``profile`` holds the timings.
+
+        With ``output_dir``, a new or empty folder or URL, the predictions are written there as
+        Parquet beside ``keep_cols``, by default all columns. The shards then read those files.
         """
         check_count("batch_size", batch_size)
         plan = RunPlan(check_callbacks(callbacks), profile=profile)
         (state := self._driver.state).require_fitted("predict")
+        output = output_for(output_dir, keep_cols, state.recipe.classifies)
         source = self._source(data, columns.select_features(state, feature_cols), labelled=False)
         columns.warn_of_unused_settings(state, data, source.selection)
         with self._brief_errors():
-            return self._driver.predict(source, plan, batch_size)
+            return self._driver.predict(source, plan, batch_size, output)
 
     def transform(
         self,

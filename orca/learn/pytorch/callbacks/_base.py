@@ -95,6 +95,9 @@ class Desk:
     # Where it is going to write checkpoints.
     folder: str | None = None
 
+    def begin(self, config: dict[str, Any], arguments: dict[str, Any]) -> None:
+        """Hear that a ``fit`` begins, and with what."""
+
     def receive(self, message: Any, save: Save) -> None:
         """Handle a message."""
 

@@ -2,7 +2,6 @@
 
 import importlib
 import os
-import re
 import tempfile
 import time
 from collections.abc import Mapping
@@ -13,6 +12,7 @@ from orca import _files
 from orca._arguments import check_choice, check_count
 from orca.learn.pytorch._meters import is_number
 from orca.learn.pytorch.callbacks._base import Callback, Desk, Save, is_idle, open_desk
+from orca.learn.pytorch.callbacks._mlflow import MLflowDesk
 from orca.learn.pytorch.callbacks._runner import Runner, link_of
 
 
@@ -98,28 +98,14 @@ class _TensorBoardDesk(Desk):
 
 
 class MLflowCallback(_Logger):
-    """Log each epoch's statistics into the active MLflow run, or else into a new one."""
+    """Log into the active MLflow run, or else into a new one: the parameters, and each epoch.
 
-
-class _MLflowDesk(Desk):
-    def __init__(self) -> None:
-        self._mlflow = _need("mlflow", "mlflow")
-        self._own_run = self._mlflow.active_run() is None
-        if self._own_run:
-            self._mlflow.start_run()
-
-    def receive(self, message: tuple[int, dict[str, float]], save: Save) -> None:
-        step, values = message
-        allowed = {re.sub(r"[^\w\-. /]", "_", key): value for key, value in values.items()}
-        self._mlflow.log_metrics(allowed, step=step)
-
-    def close(self, succeeded: bool) -> None:
-        if self._own_run:
-            self._mlflow.end_run("FINISHED" if succeeded else "FAILED")
+    Parameters that the run has already are left as they are. A fault of MLflow is only a warning.
+    """
 
 
 open_desk.register(TensorBoardCallback, lambda each: _TensorBoardDesk(each.log_dir))
-open_desk.register(MLflowCallback, lambda _: _MLflowDesk())
+open_desk.register(MLflowCallback, lambda _: MLflowDesk(_need("mlflow", "mlflow")))
 is_idle.register(
     TensorBoardCallback, lambda c: type(c) is TensorBoardCallback and c.freq == "epoch"
 )

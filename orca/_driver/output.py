@@ -1,0 +1,151 @@
+"""The folder of ``predict(output_dir=...)``: it gets all rows once, or is left as it was."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import pyarrow as pa
+
+from orca import _files
+from orca._columnar import arrays, predictions
+from orca._columnar.selection import is_name
+from orca._transport import parts
+from orca._transport.parts import DRAFTS, OPEN, Output, Part
+from orca.errors import DataError
+
+
+def output_for(folder: _files.Location | None, keep: Any, classifies: bool) -> Output | None:
+    """Check the arguments of ``predict``."""
+    if folder is None:
+        if keep is not None:
+            raise ValueError("keep_cols says what is written to output_dir, so pass that too.")
+        return None
+    if keep is not None:
+        keep = [keep] if is_name(keep) or not hasattr(keep, "__iter__") else list(keep)
+        if not all(map(is_name, keep)):
+            raise TypeError(f"keep_cols takes a column's name or a list of them, not {keep!r}.")
+        keep = list(dict.fromkeys(map(str, keep)))
+    return Output(
+        _files.normalise(folder), keep, predictions.names_for(predictions.KEY, classifies)
+    )
+
+
+class Folder:
+    """The driver's side of an Output, over all attempts of a call."""
+
+    def __init__(self, output: Output) -> None:
+        self.output = output
+        # The drafts of each piece of the data that is done, by the piece's place.
+        self.done: dict[int, list[Part]] = {}
+        self._filesystem, self._path = _files.locate(output.folder)
+        self._published: list[str] = []
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[None]:
+        """Let drafts be written during a block. If it fails, all that it wrote is removed."""
+        filesystem, path = self._filesystem, self._path
+        existed = filesystem.exists(path)
+        # An object store may list the folder's own marker.
+        listed = filesystem.ls(path, detail=False) if existed else []
+        if any(name != f"{path}/" for name in listed) or filesystem.isfile(path):
+            raise FileExistsError(
+                f"output_dir {self.output.folder} exists and is not empty. Remove it, or choose "
+                "another path."
+            )
+        try:
+            if not filesystem.async_impl:  # An object store has no folders.
+                filesystem.makedirs(f"{path}/{DRAFTS}")
+            filesystem.pipe_file(f"{path}/{OPEN}", b"")
+        except OSError as error:
+            raise type(error)(
+                f"Cannot write to output_dir {self.output.folder}: {error}"
+            ) from error
+        try:
+            yield
+        except BaseException:
+            self._drop_drafts()
+            for name in self._published:
+                with contextlib.suppress(OSError):
+                    filesystem.rm_file(f"{path}/{name}")
+            if not existed and not filesystem.async_impl:
+                with contextlib.suppress(OSError):
+                    filesystem.rmdir(path)
+            raise
+
+    def _drop_drafts(self) -> None:
+        with contextlib.suppress(OSError):
+            self._filesystem.rm_file(f"{self._path}/{OPEN}")
+        _files.remove_folder(_files.join(self.output.folder, DRAFTS))
+
+    def publish(self, empty: pa.Schema | None = None) -> list[tuple[str, str]]:
+        """Give the drafts one schema and their names. Return each one's location and form.
+
+        Without rows, one file shows the columns: those of ``empty``, or only the added ones.
+        """
+        drafts = [part for place in sorted(self.done) for part in self.done[place]]
+        if not drafts:
+            bare = pa.schema(dict.fromkeys(self.output.added, pa.float32()))
+            drafts = [self.output.draft(empty or bare, [], "table")]
+        schema = self._common(list(dict.fromkeys(part.schema for part in drafts)))
+        drafts = [part if part.schema == schema else self._cast(part, schema) for part in drafts]
+        digits = max(5, len(str(len(drafts))))  # So that the names sort in the rows' order.
+        self._published = names = [f"part-{n:0{digits}}.parquet" for n in range(len(drafts))]
+        with ThreadPoolExecutor(16) as pool:  # On an object store, each is a copy.
+            list(pool.map(self._move, drafts, names))
+        self._drop_drafts()
+        self._filesystem.pipe_file(f"{self._path}/_SUCCESS", b"")
+        located = (_files.join(self.output.folder, name) for name in names)
+        return list(zip(located, (part.form for part in drafts), strict=True))
+
+    def _move(self, part: Part, name: str) -> None:
+        # Not mv, which on an object store takes brackets in a path for a pattern.
+        move = self._filesystem.cp_file if self._filesystem.async_impl else self._filesystem.mv
+        move(f"{self._path}/{part.name}", f"{self._path}/{name}")
+
+    def _common(self, schemas: list[pa.Schema]) -> pa.Schema:
+        first = schemas[0]
+        for schema in schemas:
+            if different := set(schema.names) ^ set(first.names):
+                raise DataError(
+                    f"Only some shards have the columns {sorted(different)}. Add them to all, or "
+                    "pass keep_cols without them."
+                )
+        kinds = {
+            name: functools.reduce(
+                functools.partial(_wider, name), (schema.field(name).type for schema in schemas)
+            )
+            for name in first.names
+        }
+        if pa.types.is_null(kinds[predictions.KEY]):  # Every row was skipped.
+            kinds[predictions.KEY] = pa.float32()
+        return pa.schema(kinds, first.metadata)
+
+    def _cast(self, part: Part, schema: pa.Schema) -> Part:
+        table, columns = parts.read(_files.join(self.output.folder, part.name)), []
+        for field in schema:
+            try:
+                columns.append(predictions.cast(table[field.name].combine_chunks(), field.type))
+            except pa.ArrowException as error:
+                raise _differing(field.name, table[field.name].type, field.type) from error
+        whole = self.output.draft(schema, [pa.table(columns, schema=schema)], part.form)
+        return dataclasses.replace(part, name=whole.name, schema=schema)
+
+
+def _wider(name: str, first: pa.DataType, second: pa.DataType) -> pa.DataType:
+    if name == predictions.KEY and arrays.leaf_type(first) == arrays.leaf_type(second):
+        return first if arrays.is_list(first) else second  # An output of length 1 has no axis.
+    try:
+        pair = [pa.schema({name: kind}) for kind in (first, second)]
+        return pa.unify_schemas(pair, promote_options="permissive").types[0]
+    except pa.ArrowException:
+        raise _differing(name, first, second) from None
+
+
+def _differing(name: str, first: pa.DataType, second: pa.DataType) -> DataError:
+    return DataError(
+        f"Column {name!r} is {first} in some rows and {second} in others, and a folder of Parquet "
+        "files has one type for it. Cast it, or pass keep_cols without it."
+    )

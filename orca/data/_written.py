@@ -1,0 +1,75 @@
+"""Shards as rows for ``predict(output_dir=...)``, and its files as shards again."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from orca._columnar import arrays, predictions, shards, vectors
+from orca._columnar.selection import Finder
+from orca._transport import parts
+from orca._transport.parts import Output, Part
+from orca.data import _frames
+from orca.errors import DataError
+
+
+def write(output: Output, scored: Iterable[tuple[Any, pa.Array]]) -> list[Part]:
+    """Write shards with their predictions: a file for each, but one for a run of Arrow batches."""
+    written: list[Part] = []
+    run: list[pa.RecordBatch] = []
+    for shard, column in scored:
+        if isinstance(shard, pa.RecordBatch):
+            run.append(output.beside(shard, column))
+        elif len(column):
+            rows = output.beside(_kept(output, shard, len(column)), column)
+            written += output.write([rows], "frame" if shards.is_frame(shard) else "dict")
+    return written + output.write(run)
+
+
+def _kept(output: Output, shard: Any, rows: int) -> pa.RecordBatch:
+    """Convert only what is kept, as the rest may have no Arrow type."""
+    if shards.is_frame(shard) and any(shard.index.names):
+        shard = shard.reset_index()
+    items = [(str(key), values) for key, values in shard.items()]
+    tops = {path[0] for path in output.kept(Finder(items, shards.keys_of)).values()}
+    columns = {items[top][0]: _frames.to_column(*items[top]) for top in sorted(tops)}
+    for name, column in columns.items():
+        if len(column) != rows:
+            raise DataError(
+                f"A shard has {rows} rows, but its {name!r} has {len(column)}. Pass keep_cols "
+                "without it."
+            )
+        if column.null_count == rows:  # That says nothing of its type.
+            columns[name] = pa.nulls(rows)
+    return pa.RecordBatch.from_pydict(columns)
+
+
+@dataclass(frozen=True)
+class File:
+    """A partition of one shard, which is read whenever it is used."""
+
+    location: str
+    form: str
+    added: int
+
+    def __iter__(self) -> Iterator[Any]:
+        table = parts.read(self.location)
+        if not table.num_rows:
+            return
+        first = table.num_columns - self.added
+        kept, added = table.select(range(first)), list(map(arrays.whole, table.columns[first:]))
+        if self.form == "frame":
+            import pandas
+
+            bare = pandas.DataFrame(index=range(table.num_rows))
+            shard = next(_frames.to_pandas(kept.column_names, kept.to_batches())) if first else bare
+        else:
+            shard = predictions.batch_to_dict(kept)
+        for field in kept.schema if self.form == "dict" else ():
+            if pa.types.is_struct(field.type) and not vectors.is_ml(field.type):
+                shard[field.name] = predictions.from_column(arrays.whole(kept[field.name]))
+        several = len(added) > 1 and pa.StructArray.from_arrays(added, predictions.SEVERAL)
+        yield predictions.attach(shard, several or added[0])

@@ -1,0 +1,110 @@
+"""The driver's half of MLflowCallback. Whatever the server does, training goes on."""
+
+import contextlib
+import os
+import re
+import time
+from collections.abc import Iterator, Mapping
+from types import ModuleType
+from typing import Any
+
+from orca._cluster import environment
+from orca._log import logger
+from orca.learn.pytorch.callbacks._base import Desk, Save
+
+# By itself, MLflow's client tries a dead server for minutes.
+_IMPATIENT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "MLFLOW_HTTP_REQUEST_TIMEOUT": "10"}
+_PAUSE_SECONDS = 30.0
+_SECRET = re.compile(
+    r"(?i)passw(or)?d|secret|credential|(api|access|private|account).?key"
+    r"|(^|[/.]|(auth|access|api|hf|hub|session|bearer|github|databricks).?)token$"
+)
+_KEY_LENGTH, _VALUE_LENGTH = 250, 500
+
+
+def _key(name: str) -> str:
+    """Return a name in the letters that MLflow allows, and that does not read as a way up."""
+    steps = re.sub(r"[^\w\-. /]", "_", name)[:_KEY_LENGTH].split("/")
+    return "/".join(step if step.strip(".") and step[:2] != ".." else f"_{step}" for step in steps)
+
+
+def _flat(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for key, value in values.items():
+        name = f"{prefix}{key}"
+        if _SECRET.search(name):
+            yield _key(name), "(hidden)"
+        elif isinstance(value, Mapping) and 0 < len(value) <= 50 and name.count(".") < 4:
+            yield from _flat(value, f"{name}.")
+        else:
+            yield _key(name), _text(value)[:_VALUE_LENGTH]
+
+
+def _text(value: Any) -> str:
+    """Show plain values. Any other may be data, or hold a secret, so only its type is shown."""
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_text, value[:_VALUE_LENGTH]))}]"
+    if value is None or isinstance(value, str | int | float | os.PathLike):
+        return re.sub(r"(?<=://)[^/@\s]+@", "(hidden)@", str(value))
+    if getattr(value, "shape", None) == () or type(value).__name__ in ("dtype", "device"):
+        return str(value)
+    return getattr(value, "__name__", f"<{type(value).__name__}>")
+
+
+class MLflowDesk(Desk):
+    """Keeps what it could not send, and sends it with a later epoch or at the end."""
+
+    def __init__(self, mlflow: ModuleType) -> None:
+        self._mlflow, self._own_run = mlflow, mlflow.active_run() is None
+        self._parameters: dict[str, str] = {}
+        self._metrics: list[tuple[int, dict[str, float]]] = []
+        self._next_try, self._warned = 0.0, False
+
+    def begin(self, config: dict[str, Any], arguments: dict[str, Any]) -> None:
+        """Log the parameters. An argument goes by another name if the config has its own."""
+        named = {f"fit.{k}" if k in config else k: v for k, v in arguments.items() if v is not None}
+        with self._forgiving():
+            self._parameters = dict(_flat(named | config))
+        self._send()
+
+    def receive(self, message: tuple[int, dict[str, float]], save: Save) -> None:
+        """Log an epoch."""
+        self._metrics.append(message)
+        if time.monotonic() >= self._next_try:
+            self._send()
+
+    @contextlib.contextmanager
+    def _forgiving(self) -> Iterator[None]:
+        try:
+            with environment.variables(
+                {k: v for k, v in _IMPATIENT.items() if k not in os.environ}
+            ):
+                yield
+        except Exception as error:
+            self._next_try = time.monotonic() + _PAUSE_SECONDS
+            if not self._warned:
+                logger.warning("MLflow failed, and is tried again later: %.300s", error)
+            self._warned = True
+
+    def _send(self) -> None:
+        mlflow = self._mlflow
+        with self._forgiving():
+            run = mlflow.active_run() or mlflow.start_run()
+            while self._metrics:
+                step, values = self._metrics[0]
+                mlflow.log_metrics({_key(name): each for name, each in values.items()}, step=step)
+                del self._metrics[0]
+            if self._parameters:
+                had = mlflow.get_run(run.info.run_id).data.params
+                mlflow.log_params({k: v for k, v in self._parameters.items() if k not in had})
+                self._parameters = {}
+
+    def close(self, succeeded: bool) -> None:
+        """Try once more, say what is missing, and end the run if it is this call's own."""
+        self._send()
+        if lacking := ["the parameters"] * bool(self._parameters) + [
+            f"{len(self._metrics)} epoch(s)"
+        ] * bool(self._metrics):
+            logger.warning("The MLflow run lacks %s. The result is whole.", " and ".join(lacking))
+        if self._own_run:
+            with self._forgiving():
+                self._mlflow.end_run("FINISHED" if succeeded else "FAILED")

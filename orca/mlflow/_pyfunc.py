@@ -1,0 +1,119 @@
+"""What MLflow is told of a model's columns, and the model as MLflow calls it."""
+
+import sys
+from typing import Any
+
+import pandas as pd
+import pyarrow as pa
+from mlflow.models import ModelSignature
+from mlflow.types.schema import AnyType, Array, ColSpec, DataType, Object, Property, Schema
+
+from orca._columnar import arrays, predictions, vectors
+from orca._encoding import values
+from orca._trained import TrainedModel, frozen_of, outputs_of, request_of
+from orca.errors import DataError
+
+
+def signature_of(model: TrainedModel) -> ModelSignature:
+    """Return the columns that a model takes and gives."""
+    stored = frozen_of(model).open()
+    if (kind := stored.output_type) is None:
+        raise ValueError(
+            "The type of this model's output is not known, so it has no signature. Log the "
+            "estimator with input_example: a few rows."
+        )
+    names = predictions.names_for(predictions.KEY, stored.recipe.classifies)
+    kinds = [field.type for field in kind] if len(names) > 1 else [kind]
+    inputs = [ColSpec(_input(c.type), c.name) for c in request_of(model).columns.values()]
+    outputs = [ColSpec(_output(each), name) for name, each in zip(names, kinds, strict=True)]
+    return ModelSignature(Schema(inputs), Schema(outputs))
+
+
+def _input(kind: pa.DataType | None) -> Any:
+    """MLflow's own numbers and times refuse a null, a decimal or a zone. orca checks those."""
+    if kind is not None and (arrays.is_list(kind) or vectors.is_ml(kind)):
+        return Array(AnyType())
+    if kind is not None and (pa.types.is_binary(kind) or pa.types.is_large_binary(kind)):
+        return DataType.binary
+    return DataType.string if kind is not None and values.family(kind) == "text" else AnyType()
+
+
+def _output(kind: pa.DataType) -> Any:
+    if arrays.is_list(kind):
+        return Array(_output(kind.value_type))
+    if pa.types.is_struct(kind):
+        return Object([Property(field.name, _output(field.type)) for field in kind])
+    if pa.types.is_floating(kind):
+        return DataType.double if kind == pa.float64() else DataType.float
+    if pa.types.is_integer(kind):
+        return DataType.long
+    if pa.types.is_binary(kind):
+        return DataType.binary
+    return DataType.boolean if pa.types.is_boolean(kind) else DataType.string
+
+
+def _cells(column: pa.Array) -> Any:
+    if _output(column.type) == DataType.string:  # Also classes that JSON has no type for.
+        return arrays.object_array(column.cast(pa.string()).to_pylist())
+    plain = pa.types.is_floating(column.type) or not column.null_count
+    if plain and not pa.types.is_nested(column.type):
+        return column.to_numpy(zero_copy_only=False)
+    return arrays.object_array(column.to_pylist())
+
+
+class Pyfunc:
+    """Takes the frame that MLflow has made of a request."""
+
+    def __init__(self, model: TrainedModel) -> None:
+        self._model = model
+
+    def get_raw_model(self) -> TrainedModel:
+        """Return the TrainedModel, for MLflow's method of this name."""
+        return self._model
+
+    def predict(self, model_input: Any, params: dict[str, Any] | None = None) -> Any:
+        """Return a frame of the outputs."""
+        context = getattr(sys.modules.get("pyspark"), "TaskContext", None)
+        if context is not None and (task := context.get()) is not None:
+            return self._in_udf(model_input, task.getLocalProperty("spark.sql.session.timeZone"))
+        return _frame(outputs_of(self._model, model_input), getattr(model_input, "index", None))
+
+    def _in_udf(self, rows: pd.DataFrame, zone: str | None) -> Any:
+        """Undo what ``spark_udf`` does to times, and answer in the form that it can take."""
+        for each in request_of(self._model).columns.values():
+            zoned = each.type is not None and getattr(each.type, "tz", None)
+            if zoned and each.name in rows and rows[each.name].dtype.kind == "M":
+                rows = rows.assign(**{each.name: _in_zone(rows[each.name], zone)})
+        outputs = outputs_of(self._model, rows)
+        frame, last = _frame(outputs), list(outputs.values())[-1]
+        if last.null_count and _output(last.type) not in (DataType.float, DataType.double):
+            raise DataError(
+                "handle_invalid skips a row, and MLflow's spark_udf cannot give it a null of "
+                "this type. Leave such rows out, or use the model's transform."
+            )
+        if len(outputs) > 1 or not pa.types.is_nested(last.type):
+            return frame
+        # Of a lone output, it looks for the fields or the items among the frame's columns.
+        if pa.types.is_struct(last.type):
+            fields = dict(zip((field.name for field in last.type), last.flatten(), strict=True))
+            return _frame(outputs | fields)
+        if arrays.is_list(last.type.value_type):
+            return last.to_pylist()
+        if len(shapes := arrays.shapes(last)) != 1:
+            return frame
+        return pd.concat([frame, pd.DataFrame(arrays.to_dense(last, shapes.pop()))], axis=1)
+
+
+def _in_zone(times: pd.Series, zone: str | None) -> pd.Series:
+    """Spark shows a UDF its times by the session's clock, without saying which that is."""
+    if times.dt.tz is not None:
+        return times
+    import dateutil.tz
+
+    local = zone or dateutil.tz.tzlocal()
+    return times.dt.tz_localize(local, ambiguous=True, nonexistent="shift_forward")
+
+
+def _frame(columns: dict[str, pa.Array], index: Any = None) -> pd.DataFrame:
+    index = index if isinstance(index, pd.Index) else None
+    return pd.DataFrame({name: _cells(each) for name, each in columns.items()}, index)

@@ -1,0 +1,71 @@
+"""An export runs in a new environment that has only what predicting needs."""
+
+import importlib.metadata
+import json
+import shutil
+import sysconfig
+import venv
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from packaging.requirements import Requirement
+
+from tests.serving import models
+from tests.support import ROOT, run
+from tests.table.tables import as_frame
+
+PROGRAM = """
+import importlib.util, json, shutil, socket, sys
+assert not any(map(importlib.util.find_spec, ["pyspark", "ray", "torchmetrics", "tests"]))
+assert shutil.which("java") is None
+def offline(event, arguments):
+    assert event not in ("socket.connect", "socket.getaddrinfo"), arguments
+sys.addaudithook(offline)
+import orca
+print(json.dumps({
+    name: list(map(orca.load_model(name).predict, json.load(open(f"{name}.json"))))
+    for name in sys.argv[1:]
+}))
+"""
+
+
+def new_environment(folder, names):
+    """Make a virtual environment with these packages of this one, and what they require."""
+    venv.create(folder, symlinks=True)
+    site, seen = Path(sysconfig.get_path("purelib", "venv", {"base": folder})), set()
+    while names:
+        found = importlib.metadata.distribution(names.pop())
+        if found.name not in seen:
+            seen.add(found.name)
+            needs = map(Requirement, found.requires or ())
+            names += [r.name for r in needs if not r.marker or r.marker.evaluate({"extra": ""})]
+            for top in {file.parts[0] for file in found.files} - {"..", "__pycache__"}:
+                if not (site / top).exists():
+                    (site / top).symlink_to(found.locate_file(top))
+    shutil.copytree(ROOT / "orca", site / "orca")
+    return folder / "bin/python"
+
+
+@pytest.mark.parametrize(
+    ("makers", "more"),
+    [
+        ([models.ready_made, models.own_table_model, models.custom_predict_batch], []),
+        pytest.param(
+            [models.tokenized, models.dict_outputs], ["transformers"], marks=pytest.mark.long
+        ),
+    ],
+)
+def test_without_spark_ray_java_a_network_or_the_sources(makers, more, tmp_path):
+    needed = ["torch", "numpy", "pandas", "pyarrow", "cloudpickle", "fsspec", *more]
+    python, wanted = new_environment(tmp_path / "environment", needed), {}
+    for make in makers:
+        est, rows = make()
+        est.export(tmp_path / make.__name__)
+        records = rows[:5].to_dict("records")
+        (tmp_path / f"{make.__name__}.json").write_text(json.dumps(records, default=str))
+        wanted[make.__name__] = as_frame(est.predict(rows[:5]))
+    bare = {"PATH": str(python.parent), "PYTHONPATH": "", "HOME": str(tmp_path), "HF_HOME": "empty"}
+    found = json.loads(run([python, "-c", PROGRAM, *wanted], tmp_path, **bare).stdout)
+    for name in wanted:
+        models.assert_same(pd.DataFrame(found[name]), wanted[name])

@@ -1,0 +1,220 @@
+"""An exported model gives the estimator's numbers, takes rows as they come, and lasts."""
+
+import datetime
+import decimal
+import json
+import os
+import pickle
+import shutil
+import sys
+import threading
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+import torch
+from torch import nn
+
+import orca
+from orca import _files
+from orca.errors import CheckpointError, DataError
+from tests.serving import models
+from tests.serving.models import assert_same
+from tests.support import ROOT, estimator, regression
+from tests.table.tables import as_frame, table_estimator
+
+FORMATS = ROOT / "tests/formats"
+KINDS = [
+    models.ready_made,
+    models.own_table_model,
+    models.dict_outputs,
+    models.custom_predict_batch,
+    pytest.param(models.tokenized, marks=pytest.mark.long),
+]
+
+
+@pytest.mark.parametrize("make", KINDS)
+def test_every_form_of_rows_gives_the_estimators_numbers(make, tmp_path):
+    est, rows = make()
+    wanted, model = as_frame(est.predict(rows)), orca.load_model(est.export(tmp_path))
+    records = rows[rows.columns[::-1]].assign(extra=1).to_dict("records")
+    for given in rows, pa.Table.from_pandas(rows), records:
+        assert_same(model.predict(given), wanted)
+    with ThreadPoolExecutor(4) as pool:
+        assert_same(pd.DataFrame(pool.map(model.predict, records)), wanted)
+    assert_same(pickle.loads(pickle.dumps(model)).predict(rows), wanted)
+    assert list(model.predict(rows[:0]).columns) == list(model.predict(rows).columns)
+    assert list(model.predict(rows[::-1]).index) == list(rows.index[::-1])
+    assert not model.module.training and model.classes == est.classes
+    torch.testing.assert_close(model.module.state_dict(), est.get_model().state_dict())
+    for name in tmp_path.glob("*.pt"):
+        with zipfile.ZipFile(name) as archive:
+            content = archive.read(next(n for n in archive.namelist() if n.endswith("data.pkl")))
+        assert b"orca._" not in content and b"._operator" not in content
+        assert b"orca.table._" not in content and b"torch.optim" not in content
+
+
+@pytest.mark.parametrize("make", KINDS)
+def test_transform_gives_the_same(make, spark, tmp_path):
+    est, rows = make()
+    df = spark.createDataFrame(rows.replace({np.nan: None}).to_dict("records"))
+    model, wanted = orca.load_model(est.export(tmp_path)), as_frame(est.predict(rows))
+    found = pd.DataFrame(row.asDict(True) for row in model.transform(df).collect())
+    assert_same(found.drop(columns=list(rows)), wanted)
+
+
+def test_a_stream_needs_no_output_type(spark, tmp_path):
+    est, rows = models.custom_predict_batch()
+    (tmp_path / "in").mkdir()
+    rows.to_parquet(tmp_path / "in/rows.parquet")
+    stream = spark.readStream.schema("a float, b float, c float, d float").parquet(f"{tmp_path}/in")
+    scored = orca.load_model(est.export(tmp_path / "model")).transform(stream)
+    sink = scored.writeStream.format("memory").queryName("served").trigger(availableNow=True)
+    sink.start().awaitTermination()
+    found = pd.DataFrame(row.asDict(True) for row in spark.table("served").collect())
+    assert_same(found[["prediction"]], as_frame(est.predict(rows)))
+
+
+@pytest.fixture(scope="module")
+def orders(tmp_path_factory):
+    start = datetime.datetime(2026, 1, 1, tzinfo=datetime.UTC)
+    table = pa.table(
+        {
+            "count": [None, 1, 2, 3] * 10,
+            "price": [decimal.Decimal(n) / 4 for n in range(40)],
+            "at": [start + datetime.timedelta(hours=7 * n) for n in range(40)],
+            "shop": ["a", "b"] * 20,
+            "y": np.arange(40.0),
+        }
+    )
+    est = table_estimator(task="regression")
+    est.fit(table, label_cols="y")
+    model = orca.load_model(est.export(tmp_path_factory.mktemp("orders")))
+    return model, est.predict(table).first()["prediction"]
+
+
+ORDER = {"shop": "b", "at": "2026-01-01T16:00:00+09:00", "price": "0.25", "count": 1.0}
+
+
+def test_rows_as_a_web_service_gets_them(orders):
+    model, wanted = orders
+    assert model.predict(ORDER) == {"prediction": pytest.approx(wanted[1], rel=1e-5)}
+    first = {"shop": "a", "at": "2026-01-01", "price": 0, "count": None}
+    assert json.loads(json.dumps(model.predict(first)))["prediction"] == pytest.approx(
+        wanted[0], 1e-5
+    )
+
+
+@pytest.mark.parametrize(
+    "change", [{"count": "one"}, {"count": True}, {"at": "soon"}, {"at": 5}, {"shop": 3}]
+)
+def test_a_wrong_type_or_a_missing_column_is_named(orders, change):
+    (name,) = change
+    for row in ORDER | change, {key: each for key, each in ORDER.items() if key != name}:
+        with pytest.raises(DataError, match=repr(name)):
+            orders[0].predict(row)
+
+
+def test_a_model_of_arrays_and_one_that_was_never_fitted(tmp_path):
+    est, data = estimator(), regression(16)
+    with pytest.raises(ValueError, match="example"):
+        est.export(tmp_path)
+    row = {"x": data["x"][0].tolist()}
+    for example in row, None:
+        model = orca.load_model(est.export(tmp_path, example=example))
+        wanted = est.get_model()(torch.tensor(row["x"])).item()
+        assert model.predict(row) == {"prediction": pytest.approx(wanted, abs=1e-6)}
+        est.fit(data)
+    assert len(os.listdir(tmp_path)) == 3
+
+
+def test_a_torn_folder_is_a_checkpoint_error(tmp_path):
+    whole = models.dict_outputs()[0].export(tmp_path / "whole")
+    for name in os.listdir(whole):
+        for harm in os.remove, lambda path: os.truncate(path, os.path.getsize(path) // 2):
+            torn = shutil.copytree(whole, tmp_path / "torn", dirs_exist_ok=True)
+            harm(torn / name)
+            with pytest.raises(CheckpointError, match=name):
+                orca.load_model(torn)
+    (whole / "orca-model.json").write_text('{"format_version": 99}')
+    with pytest.raises(CheckpointError, match="Upgrade orca"):
+        orca.load_model(whole)
+
+
+@pytest.mark.parametrize("failing", range(3))
+def test_a_failed_export_leaves_the_earlier_one_whole(failing, tmp_path, monkeypatch):
+    est, rows = models.dict_outputs()
+    wanted, before = as_frame(est.predict(rows)), sorted(os.listdir(est.export(tmp_path)))
+    est.fit(models.numbers())
+    calls, write = iter(range(3)), _files.write_whole
+
+    def fill_up(*arguments):
+        if next(calls) == failing:
+            raise OSError("No space left on device")
+        write(*arguments)
+
+    monkeypatch.setattr(_files, "write_whole", fill_up)
+    with pytest.raises(CheckpointError, match="No space"):
+        est.export(tmp_path)
+    assert sorted(os.listdir(tmp_path)) == before
+    assert_same(orca.load_model(tmp_path).predict(rows), wanted)
+
+
+def test_code_that_could_not_run_elsewhere_is_refused(tmp_path):
+    class Lazy(nn.Linear):
+        def forward(self, x):
+            from tests.serving.models import SCALE
+
+            return super().forward(x) * SCALE
+
+    class Locked(nn.Linear):
+        def __init__(self, config):
+            super().__init__(4, 1)
+            self.lock = threading.Lock()
+
+    for model, message in (Lazy(4, 1), "top of the file"), (Locked, "lock"):
+        with pytest.raises(TypeError, match=message):
+            estimator(model=model).export(tmp_path, example={"x": [0.0] * 4})
+    assert not os.listdir(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["model-v1", "model-v1-own-code"])
+def test_the_first_format_still_opens(name):
+    python = json.loads((FORMATS / name / "orca-model.json").read_text())["python"]
+    if python not in (None, "{}.{}".format(*sys.version_info)):
+        with pytest.raises(CheckpointError, match=f"Python {python}"):
+            orca.load_model(FORMATS / name)
+        return
+    recorded = json.loads((FORMATS / name / "recorded.json").read_text())
+    found = orca.load_model(FORMATS / name).predict(recorded["rows"])
+    assert_same(found, pd.DataFrame(recorded["outputs"]))
+
+
+@pytest.mark.parametrize("make", [KINDS[0], KINDS[2], KINDS[4]])
+def test_onnxruntime_gives_the_same_from_encode(make, tmp_path):
+    import onnxruntime
+
+    est, rows = make()
+    model = orca.load_model(est.export(tmp_path / "model"))
+    session = onnxruntime.InferenceSession(est.export(tmp_path / "model.onnx", "onnx"))
+    names = [each.name for each in session.get_outputs()]
+    for some in rows, rows[:1]:
+        found = dict(zip(names, session.run(None, model.encode(some)), strict=True))
+        for row, wanted in enumerate(est.predict(some).first()["prediction"]):
+            for name, each in (wanted if isinstance(wanted, dict) else {names[0]: wanted}).items():
+                np.testing.assert_allclose(found[name][row], each, atol=1e-5)
+
+
+def test_onnx_that_would_differ_is_not_kept(tmp_path):
+    class Counts(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) * (2 if len(x) == 1 else 1)
+
+    est = estimator(model=Counts(4, 1))
+    est.fit(regression(16))
+    with pytest.raises(CheckpointError, match="no faithful ONNX form"):
+        est.export(tmp_path / "model.onnx", "onnx")
+    assert not os.listdir(tmp_path)

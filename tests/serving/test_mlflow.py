@@ -1,0 +1,211 @@
+"""Real MLflow: a tracking server, the registry, pyfunc, spark_udf and the scoring server."""
+
+import contextlib
+import datetime
+import decimal
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+import requests
+
+import orca
+from orca.learn.pytorch.callbacks import MLflowCallback
+from tests.serving import models
+from tests.serving.models import assert_same
+from tests.support import classifier, clean_environment, estimator, regression, wait_until
+from tests.table.tables import as_frame, table_estimator
+
+pytestmark = pytest.mark.cluster
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+@contextlib.contextmanager
+def serving(arguments, folder, python=sys.executable, **variables):
+    url = f"http://127.0.0.1:{(port := free_port())}"
+    command = [python, "-m", "mlflow", *arguments, "--host", "127.0.0.1", "--port", str(port)]
+    options = {"cwd": folder, "env": clean_environment(**variables), "start_new_session": True}
+
+    def answers():
+        assert server.poll() is None
+        with contextlib.suppress(requests.ConnectionError):
+            return requests.get(f"{url}/health", timeout=30).ok
+
+    with subprocess.Popen(command, **options) as server:
+        try:
+            wait_until(answers, 120)
+            yield url
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(server.pid, signal.SIGKILL)
+
+
+@pytest.fixture(scope="module")
+def mlflow(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+        patch.setenv("MLFLOW_SERVER_ENABLE_JOB_EXECUTION", "false")
+        patch.setattr(sys, "path", list(sys.path))  # Loading a model puts its code first.
+        import mlflow
+
+        import orca.mlflow  # noqa: F401
+
+        store = ["server", "--workers", "1", "--backend-store-uri", "sqlite:///mlflow.db"]
+        with serving(store, tmp_path_factory.mktemp("mlflow")) as url:
+            patch.setenv("MLFLOW_TRACKING_URI", url)
+            yield mlflow
+            mlflow.set_tracking_uri(None)
+
+
+@pytest.fixture(scope="module")
+def orders(spark):
+    start = datetime.datetime(2026, 1, 1, tzinfo=datetime.UTC)
+    rows = [
+        (
+            n % 4 or None,
+            decimal.Decimal(n) / 4,
+            start + datetime.timedelta(hours=7 * n),
+            [None, True, False][n % 3],
+            ["a", "b", None][n % 3],
+            ["x", "y"][: n % 3] or None,
+            "no" if n % 2 else "yes",
+        )
+        for n in range(60)
+    ]
+    kinds = "n long, price decimal(8,2), at timestamp, new boolean, shop string"
+    df, est = (
+        spark.createDataFrame(rows, f"{kinds}, tags array<string>, y string"),
+        table_estimator(),
+    )
+    est.fit(df, label_cols="y")
+    return est, df, pd.DataFrame(row.asDict() for row in est.transform(df).collect())
+
+
+def test_the_registry_pyfunc_spark_udf_and_http(mlflow, spark, orders, tmp_path):
+    est, df, wanted = orders
+    with mlflow.start_run():
+        info = orca.mlflow.log_model(est, registered_model_name="orders")
+    assert info.signature.inputs.input_names() == df.columns[:-1]
+    assert info.signature.outputs.input_names() == ["prediction", "probability", "predicted_label"]
+    uri = "models:/orders/1"
+    listed = open(mlflow.pyfunc.get_model_dependencies(uri)).read()  # noqa: SIM115
+    assert "torch==" in listed and not any(n in listed for n in ("orca", "ray", "spark", "+cpu"))
+
+    rows = df.drop("y").toPandas()
+    assert rows["n"].dtype == float and rows["price"].dtype == object
+    assert_same(mlflow.pyfunc.load_model(uri).predict(rows), wanted)
+
+    spark.conf.set("spark.sql.session.timeZone", "Asia/Tokyo")
+    try:
+        scored = df.select(mlflow.pyfunc.spark_udf(spark, uri)().alias("s")).select("s.*")
+        assert_same(pd.DataFrame(row.asDict() for row in scored.collect()), wanted)
+    finally:
+        spark.conf.set("spark.sql.session.timeZone", "UTC")
+
+    texts = rows.assign(at=rows["at"].map(str), price=rows["price"].map(str))
+    records = json.loads(texts.to_json(orient="records"))
+    with serving(["models", "serve", "-m", uri, "--env-manager", "local"], tmp_path) as url:
+        for some in records, records[:1], records[2:3]:
+            answer = requests.post(
+                f"{url}/invocations", json={"dataframe_records": some}, timeout=60
+            )
+            first = records.index(some[0])
+            assert_same(pd.DataFrame(answer.json()["predictions"]), wanted[first:][: len(some)])
+        wrong = {"dataframe_records": [records[0] | {"at": "soon"}]}
+        refusal = requests.post(f"{url}/invocations", json=wrong, timeout=60)
+        assert refusal.status_code == 400 and "'at'" in refusal.text
+
+
+def scores():
+    est = estimator(model=classifier, loss=lambda out, y: out.mean())
+    return models.fitted(est, models.numbers(), feature_cols=[list("abcd")], label_cols="y")
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        scores,
+        models.custom_predict_batch,
+        pytest.param(models.dict_outputs, marks=pytest.mark.long),
+        pytest.param(models.tokenized, marks=pytest.mark.long),
+    ],
+)
+def test_a_saved_model_of_any_output(make, mlflow, spark, tmp_path):
+    est, rows = make()
+    wanted, path = as_frame(est.predict(rows)), str(tmp_path / "saved")
+    orca.mlflow.save_model(orca.load_model(est.export(tmp_path / "model")), path)
+    assert_same(mlflow.pyfunc.load_model(path).predict(rows), wanted)
+    scored = spark.createDataFrame(rows).select(
+        mlflow.pyfunc.spark_udf(spark, path)().alias("prediction")
+    )
+    scored = scored.select("prediction.*") if est.classes else scored
+    assert_same(pd.DataFrame(row.asDict(True) for row in scored.collect()), wanted)
+
+
+def test_a_model_loads_where_orca_is_not_installed(mlflow, tmp_path):
+    import shutil
+
+    from tests.serving.test_alone import new_environment
+    from tests.support import run
+
+    est, rows = models.own_table_model()
+    orca.mlflow.save_model(est, tmp_path / "saved")
+    listed = (tmp_path / "saved/requirements.txt").read_text().split()
+    names = [each.partition("==")[0].replace("mlflow", "mlflow-skinny") for each in listed]
+    python = new_environment(tmp_path / "environment", names)
+    shutil.rmtree(next(tmp_path.glob("environment/lib/*/site-packages/orca")))
+    rows.to_pickle(tmp_path / "rows")
+    program = """import mlflow.pyfunc, pandas
+mlflow.pyfunc.load_model("saved").predict(pandas.read_pickle("rows")).to_json("found")"""
+    run([python, "-c", program], tmp_path, PYTHONPATH="")
+    assert_same(pd.read_json(tmp_path / "found"), as_frame(est.predict(rows)))
+
+
+def test_the_callback_logs_parameters_and_skips_those_that_the_run_has(mlflow):
+    config = {"lr": 0.1, "net": {"widths": [8, 4]}, "rows": np.ones(9), "a:b": 1, "epochs": "own"}
+    config |= {"hf_token": "abc", "db": "postgres://me:abc@host/db", "max_tokens": 5}
+    est = estimator(config=config)
+    with mlflow.start_run() as run:
+        mlflow.log_param("lr", "mine")
+        est.fit(regression(16), 2, 8, callbacks=MLflowCallback())
+        est.fit(regression(16), 1, 4, callbacks=MLflowCallback())
+    data = mlflow.get_run(run.info.run_id).data
+    wanted = {"lr": "mine", "net.widths": "[8, 4]", "rows": "<ndarray>", "a_b": "1", "seed": "0"}
+    wanted |= {"epochs": "own", "fit.epochs": "2", "batch_size": "8", "max_tokens": "5"}
+    assert data.params.items() >= (wanted | {"model": "mlp"}).items()
+    assert "abc" not in str(data.params)
+    assert len(mlflow.MlflowClient().get_metric_history(run.info.run_id, "train_loss")) == 3
+
+
+def test_an_outage_fails_no_fit_and_loses_no_epoch(mlflow, monkeypatch, caplog):
+    from orca.learn.pytorch.callbacks import Callback
+
+    url, dead = os.environ["MLFLOW_TRACKING_URI"], f"http://127.0.0.1:{free_port()}"
+
+    class Outage(Callback):
+        def after_train_epoch(self, runner):
+            mlflow.set_tracking_uri(dead if runner.epochs < 3 else url)
+
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+    history = estimator().fit(regression(16), 3, callbacks=[Outage(), MLflowCallback()])
+    logged = mlflow.MlflowClient().get_metric_history(
+        mlflow.last_active_run().info.run_id, "train_loss"
+    )
+    assert [each.value for each in logged] == [each["train_loss"] for each in history]
+    assert "MLflow failed" in caplog.text and "lacks" not in caplog.text
+    mlflow.set_tracking_uri(dead)
+    try:
+        assert len(estimator().fit(regression(16), 2, callbacks=MLflowCallback())) == 2
+    finally:
+        mlflow.set_tracking_uri(url)
+    assert "lacks the parameters and 2 epoch(s)" in caplog.text
