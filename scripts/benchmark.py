@@ -27,20 +27,22 @@ GROUPS = {
     "infer": [("tabular", "infer"), ("columns", "infer")],
     "resources": [("tabular", "resources")],
     "encoder": [("raw", each) for each in ("encode", "encoded_epoch", "distinct")],
+    "serving": [("raw", "one_row"), ("tabular", "files")],
 }
 
 
 def run_here(workload, contender):
-    from benchmarks import encoder, peers, subject
+    from benchmarks import encoder, peers, serving, subject
     from benchmarks.workloads import WORKLOADS
 
     WORKLOADS[workload].folder()
     if contender in ("stock", "tuned", "limit", "ray"):
         measure = peers.ray_train if contender == "ray" else peers.distributor
-    elif workload == "raw":
-        measure = getattr(encoder, contender)
+    elif contender.startswith("orca"):
+        measure = subject.train
     else:
-        measure = subject.train if contender.startswith("orca") else getattr(subject, contender)
+        homes = subject, encoder, serving
+        measure = next(getattr(home, contender) for home in homes if hasattr(home, contender))
     print("RESULT", json.dumps(measure(workload, contender)), flush=True)
 
 

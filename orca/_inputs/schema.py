@@ -42,7 +42,8 @@ class Column:
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "Column":
         """Take back what ``to_state`` returned."""
-        return cls(**state | {"type": state.get("type") and values.from_state(state["type"]).type})
+        kind = values.from_state(state["type"]).type if "type" in state else None
+        return cls(**{key: each for key, each in state.items() if key != "type"}, type=kind)
 
 
 @dataclass(frozen=True)

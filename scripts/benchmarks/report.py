@@ -36,6 +36,10 @@ TARGETS = [
     ("encoding, 10x the rows / 1x", "raw encode 10x_s", "raw encode in_fit_s", -12),
     ("epoch, raw rows / encoded before", "raw encoded_epoch raw_s", "raw encoded_epoch before_s", -1.1),
     ("worker memory, all values distinct / budget", "raw distinct worker_mb", "raw distinct budget_mb", -1),
+    ("one row, scikit-learn / orca", "raw one_row scikit_ms", "raw one_row orca_ms", 3),
+    ("one row, a larger vocabulary / the usual", "raw one_row larger_ms", "raw one_row orca_ms", -1.05),
+    ("Parquet to Parquet, UDF / orca", "tabular files udf_s", "tabular files orca_s", 2.5),
+    ("the same with all columns", "tabular files udf_all_s", "tabular files orca_all_s", 2.5),
 ]  # fmt: skip
 
 

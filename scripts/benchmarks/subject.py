@@ -97,21 +97,26 @@ def move(name, contender):
     )
 
 
-def infer(name, contender):
+def batch_udf(model):
     from pyspark.ml.functions import predict_batch_udf
-    from pyspark.sql import functions as sf
     from pyspark.sql.types import FloatType
 
-    workload = WORKLOADS[name]
-    df, est = spark_session().read.parquet(str(workload.folder())), estimator(workload)
-    model = est.get_model().eval()
+    model.eval()
 
     def load():
         return torch.no_grad()(lambda x: model(torch.from_numpy(x)).numpy()[:, 0])
 
-    udf = predict_batch_udf(
+    return predict_batch_udf(
         load, return_type=FloatType(), batch_size=1024, input_tensor_shapes=[[64]]
     )
+
+
+def infer(name, contender):
+    from pyspark.sql import functions as sf
+
+    workload = WORKLOADS[name]
+    df, est = spark_session().read.parquet(str(workload.folder())), estimator(workload)
+    udf = batch_udf(est.get_model())
     features = sf.col("x") if name == "tabular" else sf.array(*workload.features)
 
     def theirs():
