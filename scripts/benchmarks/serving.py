@@ -62,19 +62,18 @@ def one_row(name, contender):
     theirs = scikit(table.to_pandas())
     frames = [pd.DataFrame([row]).astype(dict.fromkeys(RAW_NUMBERS, float)) for row in rows]
 
-    def each(predict, given):
-        return 1e3 * statistics.median(timed(functools.partial(predict, row)) for row in given)
-
     with tempfile.TemporaryDirectory() as folder:
         ours = orca.load_model(exported(table, f"{folder}/a"))
         larger = orca.load_model(exported(wider, f"{folder}/b"))
         command = [sys.executable, "-c", FIRST, f"{folder}/a", repr(rows[0])]
         first = float(subprocess.run(command, capture_output=True, check=True).stdout)
-    return {"first_s": first} | medians(
-        scikit_ms=lambda: each(theirs.predict, frames),
-        orca_ms=lambda: each(ours.predict, rows),
-        larger_ms=lambda: each(larger.predict, rows),
-    )
+    calls = {"scikit_ms": theirs.predict, "orca_ms": ours.predict, "larger_ms": larger.predict}
+    times = {key: [] for key in calls}
+    for start in range(0, len(rows), 10):  # In short turns, as the machine's speed drifts.
+        for key, predict in calls.items():
+            given = (frames if key == "scikit_ms" else rows)[start : start + 10]
+            times[key] += [1e3 * timed(functools.partial(predict, row)) for row in given]
+    return {"first_s": first} | {key: statistics.median(each) for key, each in times.items()}
 
 
 def files(name, contender):
