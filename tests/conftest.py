@@ -76,6 +76,7 @@ def backend(request):
 @pytest.fixture(scope="session")
 def s3():
     """The URL of a bucket on an S3 server on loopback."""
+    pytest.importorskip("s3fs")
     import fsspec
     from moto.server import ThreadedMotoServer
 

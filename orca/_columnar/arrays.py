@@ -1,5 +1,6 @@
 """One Arrow column as a NumPy array or a list, and a NumPy array as a column."""
 
+import datetime
 import functools
 import math
 from typing import Any
@@ -189,6 +190,10 @@ def _flat(values: np.ndarray) -> pa.Array:
 
 def _from_cells(cells: np.ndarray) -> pa.Array:
     first = next((cell for cell in cells if cell is not None), None)
+    if type(first) is datetime.date and any(isinstance(c, datetime.datetime) for c in cells):
+        midnight = functools.partial(datetime.datetime.combine, time=datetime.time())
+        # Arrow would go by the first, and drop the others' times.
+        cells = object_array([midnight(c) if type(c) is datetime.date else c for c in cells])
     if hasattr(first, "toArray") and not hasattr(first, "numRows"):
         return vectors.from_objects(cells)
     if hasattr(first, "toArray"):

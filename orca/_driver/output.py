@@ -89,7 +89,7 @@ class Folder:
         if not drafts:
             bare = pa.schema(dict.fromkeys(self.output.added, pa.float32()))
             drafts = [self.output.draft(empty or bare, [], "table")]
-        schema = self._common(list(dict.fromkeys(part.schema for part in drafts)))
+        schema = self._common(list(dict.fromkeys((part.schema, part.blank) for part in drafts)))
         drafts = [part if part.schema == schema else self._cast(part, schema) for part in drafts]
         digits = max(5, len(str(len(drafts))))  # So that the names sort in the rows' order.
         self._published = names = [f"part-{n:0{digits}}.parquet" for n in range(len(drafts))]
@@ -105,20 +105,19 @@ class Folder:
         move = self._filesystem.cp_file if self._filesystem.async_impl else self._filesystem.mv
         move(f"{self._path}/{part.name}", f"{self._path}/{name}")
 
-    def _common(self, schemas: list[pa.Schema]) -> pa.Schema:
-        first = schemas[0]
-        for schema in schemas:
+    def _common(self, schemas: list[tuple[pa.Schema, frozenset[str]]]) -> pa.Schema:
+        first = schemas[0][0]
+        for schema, _ in schemas:
             if different := set(schema.names) ^ set(first.names):
                 raise DataError(
                     f"Only some shards have the columns {sorted(different)}. Add them to all, or "
                     "pass keep_cols without them."
                 )
-        kinds = {
-            name: functools.reduce(
-                functools.partial(_wider, name), (schema.field(name).type for schema in schemas)
-            )
-            for name in first.names
-        }
+        kinds = {}
+        for name in first.names:
+            found = [schema.field(name).type for schema, blank in schemas if name not in blank]
+            wider = functools.partial(_wider, name)
+            kinds[name] = functools.reduce(wider, found or [first.field(name).type])
         if pa.types.is_null(kinds[predictions.KEY]):  # Every row was skipped.
             kinds[predictions.KEY] = pa.float32()
         return pa.schema(kinds, first.metadata)
@@ -126,8 +125,13 @@ class Folder:
     def _cast(self, part: Part, schema: pa.Schema) -> Part:
         table, columns = parts.read(_files.join(self.output.folder, part.name)), []
         for field in schema:
+            column = (
+                pa.nulls(len(table))
+                if field.name in part.blank
+                else table[field.name].combine_chunks()
+            )
             try:
-                columns.append(predictions.cast(table[field.name].combine_chunks(), field.type))
+                columns.append(predictions.cast(column, field.type))
             except pa.ArrowException as error:
                 raise _differing(field.name, table[field.name].type, field.type) from error
         whole = self.output.draft(schema, [pa.table(columns, schema=schema)], part.form)

@@ -52,6 +52,8 @@ class Expected:
                 _require_numbers(cells)
         except _WRONG as error:
             raise self._error(str(error)) from None
+        # NumPy calls an empty array one of floats, whatever the other rows hold.
+        cells = [[] if getattr(cell, "shape", None) == (0,) else cell for cell in cells]
         return self.conformed(shards.to_column(self.name, cells))
 
     def of_series(self, series: Any) -> pa.Array:
@@ -95,6 +97,16 @@ class Expected:
         if wanted == "times of day" and found == "text":
             texts = array.to_pylist()
             return pa.array([each and datetime.time.fromisoformat(each) for each in texts], kind)
+        if pa.types.is_duration(kind) and found == "text":
+            import pandas
+
+            if bare := [
+                each
+                for each in array.to_pylist()
+                if each and each[-1].isdigit() and ":" not in each
+            ]:
+                raise ValueError(f"{bare[0]!r} has no unit")
+            return pa.array(pandas.to_timedelta(array.to_pandas())).cast(kind)
         if pa.types.is_decimal(kind) and found in ("text", "numbers"):  # JSON has no decimals.
             text = values.plain(array).cast(pa.string())
             return text.cast(pa.float64() if self.as_float else kind)

@@ -35,8 +35,7 @@ class _Trial:
 
     @classmethod
     def of(cls, bundle: Bundle, features: Columns | None, example: Any) -> "_Trial":
-        plain = dataclasses.replace(bundle.settings, precision="32", compile=False)
-        replica = dataclasses.replace(bundle, settings=plain).build()
+        replica = _built(bundle)
         side, encoding = replica.schema.features, replica.recipe.encoding
         if example is not None:
             example = _first_rows(example)
@@ -63,6 +62,11 @@ class _Trial:
     def predicted(self, replica: Replica, rows: pa.RecordBatch) -> pa.Array:
         with randomness.TURNS.take(), randomness.seeded(0):
             return Predictor(replica, self.request.selection, _ROWS).predict(rows)
+
+
+def _built(bundle: Bundle) -> Replica:
+    plain = dataclasses.replace(bundle.settings, precision="32", compile=False)
+    return dataclasses.replace(bundle, settings=plain).build()
 
 
 def _first_rows(example: Any) -> Any:
@@ -92,14 +96,16 @@ def freeze(bundle: Bundle, features: Columns | None, example: Any = None) -> Fro
             "The model does not take made-up rows, so its export was not tried. Pass example: a "
             "few rows."
         )
-    frozen = Frozen.of(replica, bundle.settings, selection.features, kind)
-    if trial.rows is not None:
+    untried = _built(bundle)  # Predicting may leave rows in a model, or move its observers.
+    untried.schema = replica.schema
+    frozen = Frozen.of(untried, bundle.settings, selection.features, kind)
+    if trial.rows is not None and trial.answer is not None:
         copy = dataclasses.replace(frozen.open(), settings=replica.settings).build()
         try:
             with warnings_to(lambda _: None):
-                pair = [trial.predicted(each, trial.rows) for each in (copy, replica)]
+                answer = trial.predicted(copy, trial.rows)
             # As text, so that NaN equals NaN.
-            if repr(pair[0].to_pylist()) != repr(pair[1].to_pylist()):
+            if repr(answer.to_pylist()) != repr(trial.answer.to_pylist()):
                 raise ValueError("its predictions differ")
         except Exception as error:
             raise CheckpointError(

@@ -15,13 +15,15 @@ import sys
 import threading
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
-from types import CodeType, FunctionType, ModuleType, SimpleNamespace
+from types import CellType, CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import cloudpickle
+import pyarrow as pa
 import torch
 
 from orca._cluster import culprits, shipping, torch_pickles
+from orca._columnar import shards
 from orca._log import warn
 
 _PUBLIC = ("orca.table", "orca.learn.pytorch", "orca.learn.metrics", "orca.errors")
@@ -53,6 +55,8 @@ class Needs:
     packages: set[str] = field(default_factory=set)
     # Whether they hold bytecode, which only one minor version of Python runs.
     bytecode: bool = False
+    # The tables in them, in words.
+    tables: dict[int, str] = field(default_factory=dict)
 
 
 def _codes(code: CodeType) -> Iterator[CodeType]:
@@ -76,10 +80,18 @@ def _imports(function: FunctionType) -> Iterator[str]:
 
 
 def _is_data(value: object) -> bool:
+    if isinstance(value, dict | list | tuple):
+        return any(map(_is_data, value.values() if isinstance(value, dict) else value))
     homes = (str(kind.__module__) for kind in type(value).__mro__)
     return not callable(value) and (
         torch.is_tensor(value) or any(home.startswith(_DATA) for home in homes)
     )
+
+
+def _without_data(cell: CellType) -> CellType:
+    with contextlib.suppress(ValueError):  # It is empty.
+        return CellType(None) if _is_data(cell.cell_contents) else cell
+    return cell
 
 
 def _lasting_name(value: Any) -> str:
@@ -95,6 +107,10 @@ def _lasting_name(value: Any) -> str:
     )
 
 
+def _names(table: Any) -> list[Any]:
+    return list(table.columns if shards.is_frame(table) else table.column_names)
+
+
 def _cached(function: FunctionType, options: dict[str, Any]) -> tuple[Any, ...]:
     return functools.partial(functools.lru_cache(**options)), (function,)
 
@@ -106,12 +122,19 @@ class Freezer:
         """Classes lose their ``unused`` members. Objects in ``bare`` have that state alone."""
         self.needs, self._unused, self._bare = Needs(), unused, bare
         self._own = shipping.users_modules()
+        # By the name of each of the user's modules: what is used of it, and what stands for it.
+        self._wanted: dict[str, set[str]] = {}
+        self._parts: dict[str, ModuleType] = {}
 
     def dumps(self, named: dict[str, Any]) -> bytes:
         """Return one pickle of all these values, or raise a TypeError that names the culprit."""
         with self._by_value():
             try:
-                return self._dumps(named)
+                while True:  # Until no function has turned up that uses more of a module.
+                    known, self._parts = sum(map(len, self._wanted.values())), {}
+                    content = self._dumps(named)
+                    if known == sum(map(len, self._wanted.values())):
+                        return content
             except _RefusedError as error:
                 raise TypeError(str(error)) from None
             except Exception:
@@ -148,6 +171,10 @@ class Freezer:
                 raise _RefusedError(f"An exported model cannot use the module {value.__name__}.")
         if kind is _CACHED and self._is_own(value.__module__):
             return _cached(value.__wrapped__, value.cache_parameters())
+        if kind is functools.cached_property:  # It may hold a lock.
+            return kind, (value.func,), {"attrname": value.attrname}
+        if shards.is_frame(value) or issubclass(kind, pa.Table):
+            self.needs.tables[id(value)] = f"{len(value):,} rows of {_names(value)!r:.80}"
         if not issubclass(kind, type | FunctionType):
             return NotImplemented
         if str(value.__module__).startswith("orca."):
@@ -178,6 +205,8 @@ class Freezer:
         self.needs.bytecode, names, scope = True, names_used(function), slots["__globals__"]
         if function.__name__ == "__init__":
             scope = {name: each for name, each in scope.items() if not _is_data(each)}
+            if cells := slots["__closure__"]:
+                slots = slots | {"__closure__": tuple(map(_without_data, cells))}
         else:
             self._check(function, names)
         scope = {name: self._pruned(each, names) for name, each in scope.items()}
@@ -202,20 +231,31 @@ class Freezer:
             )
 
     def _pruned(self, value: Any, names: set[str]) -> Any:
-        """Return one of the user's modules with only what a function names of it."""
+        """Return one of the user's modules with only what the stored functions name of it."""
         if not (inspect.ismodule(value) and self._is_own(value.__name__)):
             return value
-        if names & {"getattr", "vars", "__dict__"} or not (used := names & set(vars(value))):
+        whole = names & {"getattr", "vars", "__dict__"} or not names & set(vars(value))
+        wanted = self._wanted.setdefault(value.__name__, set())
+        wanted |= names | ({"*"} if whole else set())
+        if "*" in wanted:
             return value
-        part = ModuleType(f"<{value.__name__}>")
-        vars(part).update({name: self._pruned(vars(value)[name], names - {name}) for name in used})
-        return part
+        if value.__name__ not in self._parts:
+            part = self._parts[value.__name__] = ModuleType(f"<{value.__name__}>")
+            for name in wanted & set(vars(value)):
+                setattr(part, name, self._pruned(vars(value)[name], wanted))
+        return self._parts[value.__name__]
 
     def check(self, content: bytes) -> Any:
         """Open a pickle as a process without the user's files would, and return its values."""
         if self.needs.packages & set(_CLUSTERS):
             found = " and ".join(sorted(self.needs.packages & set(_CLUSTERS)))
             warn(f"The model's code uses {found}, so that must be installed where it is loaded.")
+        while self.needs.tables:
+            warn(
+                f"The export holds a table with {self.needs.tables.popitem()[1]}, which the config "
+                "or the model's code refers to. If predicting does not need it, refer only to the "
+                "values that you take from it."
+            )
         return loads(content, self._own | {"__main__"})
 
 

@@ -22,6 +22,7 @@ from orca.errors import CheckpointError
 
 # The rows that the model is traced with, and those that the file is checked with.
 TRACED, CHECKED = 3, (1, 7)
+_LENGTHS = (2, 40, 600)
 _PACKAGES = ("onnx", "onnxscript", "onnxruntime")
 
 
@@ -74,8 +75,7 @@ def write(location: _files.Location, replica: Replica, traced: Any, checked: lis
     try:
         with _quietly():
             content = _exported(replica, flat := _Flat(replica, traced), traced)
-            for features in checked:
-                _check(content, flat, named.inputs(replica, features))
+            _check_all(content, flat, [named.inputs(replica, each) for each in checked])
     except Exception as error:
         reason = str(error.__cause__ or error).strip().partition("\n")[0]
         raise CheckpointError(
@@ -114,16 +114,39 @@ def _exported(replica: Replica, flat: _Flat, features: Any) -> bytes:
     return bytes(program.model_proto.SerializeToString())
 
 
-def _check(content: bytes, flat: _Flat, given: dict[str, torch.Tensor]) -> None:
+def _check_all(content: bytes, flat: _Flat, batches: list[dict[str, torch.Tensor]]) -> None:
     import onnxruntime
 
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    for given in batches:
+        _check(session, flat, given)
+    # Tracing follows one side of a branch on a length, and the file does not say so.
+    free = {
+        each.name: [axis for axis, size in enumerate(each.shape) if axis and isinstance(size, str)]
+        for each in session.get_inputs()
+    }
+    for length in _LENGTHS if any(free.values()) else ():
+        given = dict(batches[0])
+        for name, axes in free.items():
+            for axis in axes:
+                places = torch.arange(length) % given[name].shape[axis]
+                given[name] = given[name].index_select(axis, places)
+        try:
+            flat.named(*(each.clone() for each in given.values()))
+        except Exception:
+            continue  # The module does not take that length either.
+        _check(session, flat, given)
+
+
+def _check(session: Any, flat: _Flat, given: dict[str, torch.Tensor]) -> None:
     found = session.run(None, {name: each.numpy() for name, each in given.items()})
     wanted = flat.named(*(each.clone() for each in given.values()))
     for (name, expected), actual in zip(wanted.items(), found, strict=True):
-        right, rows = expected.numpy(), len(next(iter(given.values())))
+        right, shape = expected.numpy(), tuple(next(iter(given.values())).shape)
         scale = float(np.abs(right[np.isfinite(right)].astype(float)).max(initial=0))
         if right.shape != actual.shape or not np.allclose(
             actual, right, 1e-3, 1e-4 * scale + 1e-7, True
         ):
-            raise ValueError(f"for {rows} row(s), its {name!r} differs from the module's.")
+            raise ValueError(
+                f"for an input of shape {shape}, its {name!r} differs from the module's."
+            )

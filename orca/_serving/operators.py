@@ -6,9 +6,13 @@ from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
 
+import numpy as np
 from torch import nn
 
 from orca._cluster import shipping
+from orca._columnar import nested
+from orca._model.drift import checksum
+from orca._model.parts import has_values
 from orca._serving.freezing import names_used
 from orca.learn.pytorch._operator import TrainingOperator
 
@@ -61,6 +65,25 @@ class Reach:
             for name, value in vars(self.operator).items()
             if name not in _GIVEN and (name in self.names or isinstance(value, _SMALL))
         }
+
+
+def unsaved_state(operator: TrainingOperator, saved: set[int]) -> dict[str, object]:
+    """Return a mark of each value that ``predict_batch`` uses and that no snapshot would hold."""
+    own = type(operator).state_dict is not TrainingOperator.state_dict
+    if own or (reach := Reach.of(operator)) is None:
+        return {}
+
+    def mark(leaf: Any) -> object:
+        if isinstance(leaf, nn.Module):
+            return [mark(each) for each in (*leaf.parameters(), *leaf.buffers())]
+        if has_values(leaf):
+            return None if id(leaf) in saved else checksum(leaf)
+        if isinstance(leaf, np.ndarray | np.generic):
+            return hash(leaf.tobytes())
+        return repr(leaf) if isinstance(leaf, _SMALL) else None
+
+    used = {name: each for name, each in reach.attributes().items() if name in reach.names}
+    return {name: list(map(mark, nested.leaves(each))) for name, each in used.items()}
 
 
 def _own_classes(operator: TrainingOperator) -> list[type]:

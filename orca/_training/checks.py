@@ -8,6 +8,7 @@ from torch import nn
 
 from orca._log import warn
 from orca._model.replica import Replica
+from orca._serving import operators
 
 # Below this share of its first value, a learning rate is as good as 0.
 _DEAD_RATE = 2e-5
@@ -21,6 +22,7 @@ class Checks:
         self._kinds = self._component_kinds()
         # The steps so far, and how many of the latest were taken without a learning rate.
         self._steps = self._dead_steps = 0
+        self._unsaved = self._unsaved_state()
         self._check_schedulers()
         if replica.world_size > 1:
             self._check_embeddings()
@@ -31,6 +33,14 @@ class Checks:
         return {
             k: list(map(type, v)) for k, v in {**parts, "loss": [replica.objective.loss]}.items()
         }
+
+    def _unsaved_state(self) -> dict[str, object]:
+        replica = self._replica
+        if replica.rank or not replica.overrides.output:
+            return {}
+        parts = replica.parts()
+        saved = set(map(id, [*parts.parameters.values(), *parts.buffers.values()]))
+        return operators.unsaved_state(replica.operator, saved)
 
     def _check_schedulers(self) -> None:
         replica = self._replica
@@ -107,6 +117,13 @@ class Checks:
                 "The scheduler has brought the learning rate to about 0, so the model has stopped "
                 f"learning. Make its schedule as long as all calls of fit together.{hint}"
             )
+        for name, mark in self._unsaved_state().items():
+            if mark != self._unsaved.get(name):
+                warn(
+                    f"Training changes the operator's {name!r}, which predict_batch uses. "
+                    "transform, exports, checkpoints and new workers would have it as setup makes "
+                    "it. Give the operator a state_dict and a load_state_dict that keep it."
+                )
         for name, kinds in self._component_kinds().items():
             if kinds != self._kinds[name]:
                 warn(

@@ -35,6 +35,8 @@ class Part:
     schema: pa.Schema
     # What its rows came as: "frame", "dict" or "table".
     form: str
+    # The columns of nothing but nulls, whose types say little.
+    blank: frozenset[str]
 
 
 @dataclass(frozen=True)
@@ -98,6 +100,7 @@ class Output:
                 "or URL that they and the driver all reach, and as the same user."
             )
         name, rows = f"{DRAFTS}/{uuid.uuid4().hex}.parquet", 0
+        blank = frozenset(schema.names)
         # Floats seldom repeat, and trying a dictionary takes most of the time of writing them.
         repeating = [each.name for each in schema if _may_repeat(each.type)]
         with (
@@ -107,7 +110,8 @@ class Output:
             for group in groups:
                 writer.write_table(group)
                 rows += group.num_rows
-        return Part(name, rows, schema, form)
+                blank = frozenset(n for n in blank if group[n].null_count == group.num_rows)
+        return Part(name, rows, schema, form, blank)
 
 
 def read(location: str) -> pa.Table:

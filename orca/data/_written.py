@@ -31,20 +31,25 @@ def write(output: Output, scored: Iterable[tuple[Any, pa.Array]]) -> list[Part]:
 
 def _kept(output: Output, shard: Any, rows: int) -> pa.RecordBatch:
     """Convert only what is kept, as the rest may have no Arrow type."""
-    if shards.is_frame(shard) and any(shard.index.names):
-        shard = shard.reset_index()
+    if shards.is_frame(shard):
+        levels = [name for name in shard.index.names if name is not None and name not in shard]
+        shard = shard.reset_index(levels) if levels else shard
     items = [(str(key), values) for key, values in shard.items()]
     tops = {path[0] for path in output.kept(Finder(items, shards.keys_of)).values()}
-    columns = {items[top][0]: _frames.to_column(*items[top]) for top in sorted(tops)}
+    columns = {items[top][0]: _column(*items[top]) for top in sorted(tops)}
     for name, column in columns.items():
         if len(column) != rows:
             raise DataError(
                 f"A shard has {rows} rows, but its {name!r} has {len(column)}. Pass keep_cols "
                 "without it."
             )
-        if column.null_count == rows:  # That says nothing of its type.
-            columns[name] = pa.nulls(rows)
     return pa.RecordBatch.from_pydict(columns)
+
+
+def _column(name: str, values: Any) -> pa.Array:
+    if str(getattr(values, "dtype", "")).startswith("period"):  # Arrow would give its number.
+        values = values.astype(str).where(values.notna(), None)
+    return _frames.to_column(name, values)
 
 
 @dataclass(frozen=True)

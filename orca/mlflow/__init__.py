@@ -6,6 +6,7 @@ import importlib.util
 import inspect
 import tempfile
 from collections.abc import Iterator
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from mlflow import pyfunc
 
 from orca import _files
 from orca._cluster import shipping
+from orca._columnar import nested, shards
 from orca._serving import folder
 from orca._trained import TrainedModel, frozen_of, load_model
 from orca.mlflow._pyfunc import Pyfunc, signature_of
@@ -65,6 +67,8 @@ def _prepared(model: Any, keywords: dict[str, Any]) -> Iterator[dict[str, Any]]:
             (code / name).write_bytes(text)
         given = {key: each for key, each in keywords.items() if each is not None}
         given["code_paths"] = [*given.get("code_paths", ()), str(code)]
+        if "input_example" in given:
+            given["input_example"] = _for_json(given["input_example"])
         if "signature" not in given:
             given["signature"] = signature_of(model)
         if not {"pip_requirements", "conda_env"} & set(given):
@@ -72,6 +76,13 @@ def _prepared(model: Any, keywords: dict[str, Any]) -> Iterator[dict[str, Any]]:
             extra = [f"-r {extra}"] if isinstance(extra, str) else extra
             given["pip_requirements"] = [*_requirements(frozen_of(model).packages), *extra]
         yield {"loader_module": __name__, "data_path": str(data), **given}
+
+
+def _for_json(example: Any) -> Any:
+    """MLflow stores an example as JSON, which has no decimals."""
+    if shards.is_frame(example):
+        return example.apply(lambda each: each.map(_for_json) if each.dtype == object else each)
+    return nested.apply(lambda leaf: str(leaf) if isinstance(leaf, Decimal) else leaf, example)
 
 
 def _requirements(packages: list[str]) -> list[str]:

@@ -195,7 +195,7 @@ def test_the_first_format_still_opens(name):
 
 @pytest.mark.parametrize("make", [KINDS[0], KINDS[2], KINDS[4]])
 def test_onnxruntime_gives_the_same_from_encode(make, tmp_path):
-    import onnxruntime
+    onnxruntime = pytest.importorskip("onnxruntime")
 
     est, rows = make()
     model = orca.load_model(est.export(tmp_path / "model"))
@@ -209,6 +209,8 @@ def test_onnxruntime_gives_the_same_from_encode(make, tmp_path):
 
 
 def test_onnx_that_would_differ_is_not_kept(tmp_path):
+    pytest.importorskip("onnxscript")
+
     class Counts(nn.Linear):
         def forward(self, x):
             return super().forward(x) * (2 if len(x) == 1 else 1)

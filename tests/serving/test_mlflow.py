@@ -94,7 +94,9 @@ def orders(spark):
 def test_the_registry_pyfunc_spark_udf_and_http(mlflow, spark, orders, tmp_path):
     est, df, wanted = orders
     with mlflow.start_run():
-        info = orca.mlflow.log_model(est, registered_model_name="orders")
+        info = orca.mlflow.log_model(
+            est, input_example=df.drop("y").toPandas()[:3], registered_model_name="orders"
+        )
     assert info.signature.inputs.input_names() == df.columns[:-1]
     assert info.signature.outputs.input_names() == ["prediction", "probability", "predicted_label"]
     uri = "models:/orders/1"
@@ -173,7 +175,7 @@ mlflow.pyfunc.load_model("saved").predict(pandas.read_pickle("rows")).to_json("f
 
 def test_the_callback_logs_parameters_and_skips_those_that_the_run_has(mlflow):
     config = {"lr": 0.1, "net": {"widths": [8, 4]}, "rows": np.ones(9), "a:b": 1, "epochs": "own"}
-    config |= {"hf_token": "abc", "db": "postgres://me:abc@host/db", "max_tokens": 5}
+    config |= {"wandb_token": "abc", "db": "x://me:abc@host/db?password=abc", "max_tokens": 5}
     est = estimator(config=config)
     with mlflow.start_run() as run:
         mlflow.log_param("lr", "mine")

@@ -138,6 +138,24 @@ def test_partitions_types_and_skipped_rows_are_kept(tmp_path):
     np.testing.assert_allclose(found["prediction"][3:], plainly(est)[:3], atol=1e-6)
 
 
+def test_the_columns_of_frames_lose_nothing(tmp_path):
+    from orca.data._local import LocalXShards
+
+    days = [datetime.date(2020, 1, 1), datetime.datetime(2020, 1, 1, 5)]
+    frame = pd.DataFrame({"k": [7, 8], "x": list(DATA["x"][:2]), "day": days, "none": np.nan})
+    frame = frame.assign(month=pd.period_range("2020-01", periods=2, freq="M"))
+    shards = [frame.set_index("k", drop=False).assign(note=each) for each in (np.nan, "a")]
+    estimator().predict(LocalXShards(shards), feature_cols="x", output_dir=tmp_path)
+    found = written(tmp_path)
+    assert found["none"].type == pa.float64() and found["note"].to_pylist() == [
+        None,
+        None,
+        "a",
+        "a",
+    ]
+    assert found["month"][1].as_py() == "2020-02" and found["day"][1].as_py() == days[1]
+
+
 def test_no_rows_still_show_the_columns(tmp_path):
     pq.write_table(TABLE[:0], tmp_path / "in.parquet")
     data = ds.dataset(tmp_path / "in.parquet")

@@ -1,6 +1,10 @@
 """The driver's half of MLflowCallback. Whatever the server does, training goes on."""
 
 import contextlib
+import dataclasses
+import datetime
+import enum
+import numbers
 import os
 import re
 import time
@@ -15,10 +19,10 @@ from orca.learn.pytorch.callbacks._base import Desk, Save
 # By itself, MLflow's client tries a dead server for minutes.
 _IMPATIENT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "MLFLOW_HTTP_REQUEST_TIMEOUT": "10"}
 _PAUSE_SECONDS = 30.0
-_SECRET = re.compile(
-    r"(?i)passw(or)?d|secret|credential|(api|access|private|account).?key"
-    r"|(^|[/.]|(auth|access|api|hf|hub|session|bearer|github|databricks).?)token$"
-)
+_SECRET_WORDS = r"passw(?:or)?d|pwd|secret|credential|(?:api|access|private|account).?key"
+_SECRET = re.compile(rf"(?i){_SECRET_WORDS}|(?<!(?:eos|bos|pad|unk|sep|cls|ask)_)token$")
+_IN_TEXT = re.compile(rf"(?i)(?<=://)[^/@\s]+(?=@)|((?:{_SECRET_WORDS}|token|sig\w*)=)[^&;\s]+")
+_SHOWN = str | numbers.Number | os.PathLike | enum.Enum | datetime.date | datetime.timedelta
 _KEY_LENGTH, _VALUE_LENGTH = 250, 500
 
 
@@ -31,6 +35,8 @@ def _key(name: str) -> str:
 def _flat(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
     for key, value in values.items():
         name = f"{prefix}{key}"
+        if dataclasses.is_dataclass(value) and not isinstance(value, type):
+            value = {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
         if _SECRET.search(name):
             yield _key(name), "(hidden)"
         elif isinstance(value, Mapping) and 0 < len(value) <= 50 and name.count(".") < 4:
@@ -43,8 +49,8 @@ def _text(value: Any) -> str:
     """Show plain values. Any other may be data, or hold a secret, so only its type is shown."""
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(_text, value[:_VALUE_LENGTH]))}]"
-    if value is None or isinstance(value, str | int | float | os.PathLike):
-        return re.sub(r"(?<=://)[^/@\s]+@", "(hidden)@", str(value))
+    if value is None or isinstance(value, _SHOWN):
+        return _IN_TEXT.sub(r"\1(hidden)", str(value))
     if getattr(value, "shape", None) == () or type(value).__name__ in ("dtype", "device"):
         return str(value)
     return getattr(value, "__name__", f"<{type(value).__name__}>")
