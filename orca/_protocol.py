@@ -94,6 +94,13 @@ class Notice(Event):
 
 
 @dataclass(frozen=True)
+class Waiting(Event):
+    """What a call cannot go on without, such as "2 more workers", if that takes a while."""
+
+    awaited: str
+
+
+@dataclass(frozen=True)
 class Printed(Event):
     """A line that a worker wrote."""
 

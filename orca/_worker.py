@@ -7,10 +7,10 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-import psutil
 import pyarrow as pa
 import torch
 
+from orca._cluster import memory
 from orca._distributed.collective import Collective
 from orca._distributed.replica import TrainingReplica
 from orca._feeds.dataset import Dataset
@@ -51,6 +51,8 @@ class Worker:
         self._port: DataPort | None = None
         self._opened = 0.0
         self._initialised = False
+        # This rank's share of the memory of its machine or its container.
+        self.memory = 0
 
     def join(self, place: Placement, recipe: Recipe, settings: Settings) -> None:
         """Take a device, and meet the other ranks."""
@@ -64,6 +66,8 @@ class Worker:
         self.collective = Collective(place)
         backend = "cpu:gloo,cuda:nccl" if self.device != CPU and settings.nccl else "gloo"
         self.collective.join(backend, settings.timeout, self.listener)
+        limits = memory.limits() | dict([place.container] if place.container else ())
+        self.memory = self.collective.combine(limits, memory.shares)[place.rank]
 
     def _choose_device(self, place: Placement, settings: Settings) -> torch.device:
         if place.gpu is not None and torch.cuda.is_available():
@@ -78,10 +82,10 @@ class Worker:
             warn("The workers were given GPUs that torch cannot use. The CPU trains.")
         return CPU
 
-    def new_store(self, memory: int | None, share: float) -> RowStore:
+    def new_store(self, budget: int | None, share: float) -> RowStore:
         """Return a store for rows that are about to arrive, with a share of a worker's memory."""
         self._opened = time.perf_counter()
-        return RowStore(int((memory or _memory() // 2 // self.collective.place.local_size) * share))
+        return RowStore(int((budget or self.memory // 2) * share))
 
     def keep(self, number: int, store: RowStore, origins: list[Origin]) -> int:
         """Make a dataset of what came from these origins, and return how many rows that is."""
@@ -155,12 +159,3 @@ class Worker:
             closing.start()
             closing.join(1)
             self._port = None
-
-
-def _memory() -> int:
-    """Return the memory of this machine, or of its container if that is less."""
-    total = int(psutil.virtual_memory().total)
-    for path in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
-        with contextlib.suppress(OSError, ValueError), open(path) as file:
-            total = min(total, int(file.read()))
-    return total

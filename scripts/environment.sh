@@ -51,3 +51,38 @@ prepare() {
     fi
     export PATH=$PWD/$folder/bin:$PATH
 }
+
+# prepare_runtime NAME: builds a platform's packages, adds orca as the manual says, and enters that.
+prepare_runtime() {
+    local list=scripts/runtimes/$1.txt folder=$PWD/.venv-$1 stamp scratch
+    [ -e "$list" ] || fail "There is no runtime $1. There are: $(basename -s .txt scripts/runtimes/* | xargs)."
+    require_java
+    command -v micromamba >/dev/null || fail "--runtime needs micromamba, for other Pythons and torches."
+    local pip=("$folder/bin/python" -m pip -qq --disable-pip-version-check)
+    stamp=$folder/installed-$(cksum <"$list" | cut -d ' ' -f 1)
+    if [ ! -e "$stamp" ]; then
+        echo "Installing into $folder. This takes several minutes, once." >&2
+        rm -rf "$folder"
+        local conda
+        read -ra conda < <(sed -n 's/^# conda: //p' "$list")
+        micromamba create -qy -p "$folder" -c conda-forge --override-channels pip "${conda[@]}"
+        if grep -q '^pandas==1' "$list"; then
+            "${pip[@]}" install -c <(grep ^setuptools "$list") setuptools 'cython<3'
+            CFLAGS='-O0 -g0' "${pip[@]}" install --no-build-isolation --no-deps "$(grep ^pandas "$list")"
+        fi
+        "${pip[@]}" install -r "$list" pytest pytest-timeout hypothesis matplotlib pillow tensorboard \
+            alembic sqlalchemy flask
+        touch "$stamp"
+    fi
+    export PATH=$folder/bin:$PATH
+    "${pip[@]}" uninstall --yes orca-estimator
+    scratch=$(mktemp -d)
+    cp -r orca pyproject.toml README.md LICENSE "$scratch"
+    "${pip[@]}" wheel --no-deps --wheel-dir "$scratch" "$scratch"
+    python -m pip list --format freeze >"$scratch/before"
+    "${pip[@]}" install --no-deps "$scratch"/orca_estimator-*.whl torchmetrics lightning-utilities
+    ! python -m pip list --format freeze | grep -vxFf - "$scratch/before" ||
+        fail "Installing orca changed these packages."
+    ! { python -m pip check || true; } | grep -i '^orca' || fail "The runtime is outside orca's bounds."
+    rm -rf "$scratch"
+}

@@ -3,19 +3,27 @@
 #
 #   --all      also the long tests: Jupyter, torch.compile, a Hugging Face model
 #   --oldest   only the tests, on Spark 3.5 and the oldest Ray, pyarrow, NumPy and pandas
+#   --runtime NAME   only the tests, on the packages of a file in scripts/runtimes
 #
 # Other arguments go to pytest. -m "not cluster" leaves out all that needs Spark or Ray.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source scripts/environment.sh
 
-oldest=false arguments=() packages=('.[dev]')
-for argument; do
-    if [ "$argument" = --all ]; then packages+=(transformers); fi
-    if [ "$argument" = --oldest ]; then oldest=true; else arguments+=("$argument"); fi
+oldest=false runtime='' types='' arguments=() packages=('.[dev]')
+while [ $# -gt 0 ]; do
+    case $1 in
+        --oldest) oldest=true ;;
+        --runtime) runtime=${2:?--runtime needs a name} && shift ;;
+        --all) packages+=(transformers) arguments+=("$1") ;;
+        *) arguments+=("$1") ;;
+    esac
+    shift
 done
 
-if $oldest; then
+if [ -n "$runtime" ]; then
+    prepare_runtime "$runtime"
+elif $oldest; then
     prepare .venv-oldest constraints-oldest.txt "${packages[@]}"
 else
     prepare .venv constraints.txt "${packages[@]}"
@@ -32,7 +40,7 @@ fi
 python -m compileall -qq orca tests
 status=0
 pytest ${arguments[@]+"${arguments[@]}"} || status=$?
-if ! $oldest; then
+if [ -n "$types" ]; then
     wait "$types" || status=$?
     echo "mypy: $(cat "$report")"
 fi

@@ -5,13 +5,15 @@ import contextlib
 import threading
 import uuid
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from orca._cluster import culprits
 from orca._jobs.base import Hand, Job, Result
+from orca._log import warn
 from orca._model.placement import Placement
 from orca._model.settings import Recipe, Settings
 from orca._protocol import Emit, Report
+from orca.errors import ClusterError
 
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
@@ -25,6 +27,13 @@ class WorkerLost(Exception):  # noqa: N818
         self.rank = rank
 
 
+class Seats(NamedTuple):
+    """The size of a group, and whether its workers have GPUs."""
+
+    workers: int
+    gpu: bool
+
+
 class Backend(abc.ABC):
     """The workers of one group. Making it starts nothing. Watching them is the Group's job."""
 
@@ -32,6 +41,11 @@ class Backend(abc.ABC):
     folder: str | None = None
     # Whether they listen on this machine's loopback only.
     on_loopback = True
+    # Whether they take slots that Spark's tasks would have.
+    holds_slots = False
+    # The group that this one is to replace; and, once launched, that which it stands for.
+    earlier: Seats | None = None
+    full: Seats | None = None
 
     def __init__(self, recipe: Recipe, settings: Settings) -> None:
         self.recipe, self.settings = recipe, settings
@@ -42,6 +56,34 @@ class Backend(abc.ABC):
     def count(self) -> int:
         """Return how many workers it would launch."""
         return self.settings.num_workers or self.settings.workers_per_node
+
+    def is_lost(self) -> bool:
+        """Whether a call would not find the workers, as they or their cluster were ended."""
+        return self.ended
+
+    def settles_for(self, workers: int, lack: str) -> bool:
+        """Return whether to go on with fewer workers than ``full``, and warn if so."""
+        assert self.full is not None
+        settings, wanted = self.settings, self.full.workers
+        if settings.min_workers and settings.min_workers <= workers < wanted:
+            warn(f"{lack} Going on with {workers}. Each step keeps the rows of all {wanted}.")
+            return True
+        if self.earlier and 0 < workers < wanted:
+            if not (settings.min_workers or settings.num_workers):
+                self.full = self.full._replace(workers=workers)
+                warn(
+                    f"{lack} Going on with {workers} of {wanted} workers, so each step has fewer "
+                    "rows. Pass min_workers to keep them."
+                )
+                return True
+        return False
+
+    def give_up_gpus(self, lack: str) -> None:
+        """Warn that the CPUs will train, or raise if GPUs were asked for."""
+        if self.settings.device == "cuda":
+            raise ClusterError(f'{lack} Use fewer workers, or pass device="cpu".')
+        warn(f'{lack} The CPUs train instead. Use fewer workers, or pass device="cpu".')
+        self.full = self.full and self.full._replace(gpu=False)
 
     def new_meeting(self) -> str | None:
         """Return a file that ranks can meet at once, if they have a folder."""

@@ -3,6 +3,8 @@
 import contextlib
 import dataclasses
 import itertools
+import math
+import secrets
 import time
 from collections.abc import Collection, Sequence
 from concurrent.futures import Future, wait
@@ -10,7 +12,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from orca._backends.base import Backend, WorkerLost
 from orca._backends.failures import as_error, wants_all
-from orca._jobs.base import Hand, Job, Join, Listen, Result
+from orca._jobs.base import Hand, Job, Join, Listen, Reach, Result
 from orca._model.placement import Meeting
 from orca._protocol import Done, Emit, Failed, Received, Report
 
@@ -24,11 +26,15 @@ _CAUSE_SECONDS = 5.0
 class Group:
     """Workers that run each job together, and the datasets that lie on them."""
 
-    def __init__(self, backend: Backend, session: "SparkSession | None" = None) -> None:
+    def __init__(
+        self, backend: Backend, session: "SparkSession | None" = None, on_event: Emit | None = None
+    ) -> None:
         self.backend = backend
-        self.on_event: Emit = lambda event: None
+        self.on_event: Emit = on_event or (lambda event: None)
         self.places = backend.launch(session, lambda event: self.on_event(event))
         self.size = len(self.places)
+        # How many workers it stands for, which with min_workers may be more than it has.
+        self.full_size = backend.full.workers if backend.full else self.size
         # The numbers that datasets are given, and those that outlast the call that brought them.
         self.numbers = itertools.count()
         self.kept: set[int] = set()
@@ -48,9 +54,20 @@ class Group:
         backend, first = self.backend, self.places[0]
         meeting: Meeting | None = backend.new_meeting()
         if not backend.on_loopback:
+            self._require_reach()
             meeting = first.address, self.run(Listen(), self.for_first(first.address))[0]
-        places = [dataclasses.replace(place, meeting=meeting) for place in self.places]
+        secret = secrets.token_bytes(32)
+        places = [
+            dataclasses.replace(place, meeting=meeting, secret=secret) for place in self.places
+        ]
         self.run(Join(backend.recipe.only_hook(), backend.settings), places)
+
+    def _require_reach(self) -> None:
+        firsts = [place.local_rank == 0 for place in self.places]
+        if sum(firsts) > 1:
+            addresses = [place.address if place.local_rank == 0 else None for place in self.places]
+            ports = zip(addresses, self.run(Listen(), addresses), strict=True)
+            self.run(Reach([(address, port) for address, port in ports if address]), firsts)
 
     def for_first(self, hand: Hand) -> list[Hand | None]:
         """Return hands that give rank 0 something, and the others nothing."""
@@ -118,10 +135,13 @@ class Group:
                 if time.monotonic() > deadline:
                     break
 
-    def watch(self, future: Future[Any]) -> None:
-        """Wait for a future, and raise WorkerLost if a worker goes meanwhile."""
+    def watch(self, future: Future[Any], seconds: float = math.inf) -> None:
+        """Wait for a future, at most so long, and raise WorkerLost if a worker goes meanwhile."""
+        deadline = time.monotonic() + seconds
         while wait([future], max(0.2, self._brief)).not_done:
             self._heartbeat()
+            if time.monotonic() > deadline:
+                return
         if future.exception() is not None:  # A lost worker may be the reason.
             time.sleep(0.2)
             self._heartbeat()

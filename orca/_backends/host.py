@@ -14,6 +14,7 @@ import queue
 import socket
 import sys
 import threading
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TextIO
 
 import cloudpickle
@@ -76,12 +77,13 @@ class Host:
                 self._room.acquire()
             self._events.put(event)
 
-    def run(self, packed: bytes, hand: Any) -> None:
-        """Do a pickled job."""
+    def run(self, packed: bytes, hand: Any, unpack: Callable[[Any], Any] | None = None) -> None:
+        """Do a pickled job. Its hand may be packed too."""
         try:
             try:
                 worker = self.worker = self.worker or import_worker()(self.emit)
                 job = pickle.loads(packed)
+                hand = unpack(hand) if unpack else hand
             except ModuleNotFoundError as error:
                 raise ClusterError(
                     f"The worker on {socket.gethostname()} lacks the module {error.name!r}. "

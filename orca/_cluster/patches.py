@@ -73,14 +73,24 @@ def _not_in_forks(shut: Callable[[object], object]) -> Callable[[object], object
 
 
 @contextlib.contextmanager
-def ray_on_spark(session: SparkSession, executor_bytes: int) -> Iterator[None]:
-    """Have ``setup_ray_cluster`` use this session, and start no thread that holds up the exit."""
+def ray_on_spark(session: SparkSession, executor_bytes: int, plain: bool) -> Iterator[None]:
+    """Have ``setup_ray_cluster`` use this session, and start no thread that holds up the exit.
+
+    If ``plain``, each node is a task like any other, which needs no executor of its own.
+    """
+
+    def as_plain_tasks(start: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda **given: start(**{**given, "using_stage_scheduling": False})
+
     jvm: Any = session._jvm
     jvm.SparkSession.setActiveSession(session._jsparkSession)  # It is set by thread.
     parser = "get_configured_spark_executor_memory_bytes"  # It fails on sizes such as "4gb".
     hang = "the program cannot exit before stop_orca_context()"
     with (
         _patched("ray.util.spark.cluster_init", parser, lambda _: lambda _: executor_bytes),
+        _patched("ray.util.spark.cluster_init", "_setup_ray_cluster", as_plain_tasks)
+        if plain
+        else contextlib.nullcontext(),
         # A thread of Ray's relays the head's output for as long as the head lives, and Python
         # joins threads before atexit could stop the head. Threads inherit this from their maker.
         _patched(threading.current_thread(), "_daemonic", lambda _: True, hang),
@@ -93,6 +103,13 @@ def executor_cores(session: SparkSession) -> list[int]:
     executors = session.sparkContext._jsc.sc().statusStore().executorList(True)
     summaries = (executors.apply(index) for index in range(executors.size()))
     return [each.totalCores() for each in summaries if each.id() != "driver"]
+
+
+def local_cores(session: SparkSession) -> int:
+    """Return the threads of local mode, whatever ``spark.default.parallelism`` says."""
+    threads = str(session.sparkContext.master).removeprefix("local").strip("[]").partition(",")[0]
+    jvm: Any = session._jvm
+    return int(jvm.Runtime.getRuntime().availableProcessors() if threads == "*" else threads or 1)
 
 
 def collect_garbage(session: SparkSession) -> None:

@@ -1,6 +1,7 @@
 """Ray on the driver's machine: on loopback, with a token, and contacting nothing outside."""
 
 import contextlib
+import importlib.metadata
 import logging
 import os
 import secrets
@@ -15,7 +16,8 @@ from pathlib import Path
 
 import psutil
 
-from orca._cluster import environment, janitor, patches
+from orca._cluster import environment, janitor, patches, spark_session
+from orca._log import logger
 
 NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "nowhere"}
 _SETTINGS = {
@@ -32,6 +34,12 @@ _TOKEN = secrets.token_hex(32)
 
 def secure(stack: contextlib.ExitStack) -> dict[str, str]:
     """Turn Ray's token on, without a file in the user's home, and return the variables for it."""
+    if spark_session.release(version := importlib.metadata.version("ray")) < (2, 52):
+        logger.warning(
+            f"Ray {version} has no token, so anyone who can reach its ports can run code. Ray 2.52 "
+            'has one, and backend="spark" and "local" need no Ray.'
+        )
+        return {}
     named = os.environ.get("RAY_AUTH_TOKEN_PATH")
     file = Path(named or "~/.ray/auth_token").expanduser()
     if "RAY_AUTH_TOKEN" not in os.environ:

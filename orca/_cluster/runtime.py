@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import logging
+import functools
 import os
-import socket
 import sys
 import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from orca._cluster import environment, ray_embedded, ray_on_spark, spark_session
+from orca._cluster import environment, ray_embedded, ray_on_spark, ray_remote, spark_session
 from orca._cluster.spark_session import Options
 from orca._log import logger
-from orca.errors import ClusterError
 
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
@@ -24,10 +22,23 @@ if TYPE_CHECKING:
 class RayCluster:
     """The Ray cluster in use, as orca's own code sees it."""
 
-    def __init__(self, folder: str | None, stack: contextlib.ExitStack) -> None:
-        # The private folder of a Ray that orca embedded; None for any other.
-        self.folder = folder
-        self._stack = stack
+    def __init__(
+        self, folder: str | None, stack: contextlib.ExitStack, size: ray_on_spark.Size | None
+    ) -> None:
+        # The private folder of a Ray that orca embedded, or the size of one that it put on Spark.
+        self.folder, self.size = folder, size
+        self._stack, self._identity = stack, _ray_identity()
+
+    def is_running(self) -> bool:
+        """Whether it has not been shut down: by the user, or as Databricks does when idle."""
+        return self._identity == _ray_identity()
+
+    @functools.cached_property
+    def possible(self) -> list[dict[str, float]] | None:
+        """The resources of each node that an autoscaler may have; None if that is unknown."""
+        if self.size is not None:
+            return [{"CPU": self.size.cpus, "GPU": self.size.gpus}] * self.size.most
+        return [] if self.folder else ray_remote.possible_nodes()
 
     @staticmethod
     def nodes() -> list[dict[str, Any]]:
@@ -37,8 +48,8 @@ class RayCluster:
         return [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
 
     def on_stop(self, callback: Callable[[], object]) -> None:
-        """Have the context's stop call this, unless the user has shut this Ray down by then."""
-        self._stack.callback(lambda: _ray_identity() and callback())
+        """Have the context's stop call this, unless this Ray has been shut down by then."""
+        self._stack.callback(lambda: self.is_running() and callback())
 
 
 class Runtime:
@@ -51,7 +62,6 @@ class Runtime:
         self._session: SparkSession | None = None
         self._own_session: SparkSession | None = None  # The same, if orca started it.
         self._ray: RayCluster | None = None
-        self._ray_identity: tuple[str, str] | None = None
         self._ray_stack = contextlib.ExitStack()
         self._callbacks = contextlib.ExitStack()
 
@@ -74,13 +84,15 @@ class Runtime:
         with self._lock:
             if self._session is None or not spark_session.is_alive(self._session):
                 self._session, self._own_session = spark_session.live_session(), None
+                if self._session is not None and not spark_session.is_connect(self._session):
+                    spark_session.warn_of_mismatch(self._session.version)
             if self._session is None:
                 self._session = self._own_session = spark_session.start(self.options)
                 self._stop_at_exit()
             return self._session
 
     def _current_ray(self) -> RayCluster | None:
-        if self._ray is not None and self._ray_identity != _ray_identity():
+        if self._ray is not None and not self._ray.is_running():
             self._ray = None  # The user shut it down, and may have started another.
             if _ray_identity() is not None:
                 self._ray_stack.pop_all()
@@ -94,20 +106,20 @@ class Runtime:
                 return current
             try:
                 with environment.whole_streams():
-                    folder = self._start_ray(session or spark_session.live_session(), timeout)
+                    self._ray = self._start_ray(session or spark_session.live_session(), timeout)
             except BaseException:
                 self._ray_stack.close()
                 raise
-            self._ray, self._ray_identity = RayCluster(folder, self._ray_stack), _ray_identity()
             self._stop_at_exit()
             return self._ray
 
-    def _start_ray(self, session: SparkSession | None, timeout: float) -> str | None:
+    def _start_ray(self, session: SparkSession | None, timeout: float) -> RayCluster:
+        folder = size = None
         address = self.options.ray_address or os.environ.get("RAY_ADDRESS")
         if _ray_identity() is not None:
             logger.info("Using the Ray that is already initialised.")
         elif address and address != "local":
-            _join(address, self._ray_stack)
+            ray_remote.join(address, timeout, self._ray_stack)
             logger.info("Using the Ray cluster at %s.", address)
         elif session is not None and ray_on_spark.is_possible(session):
             size = ray_on_spark.start(session, timeout, self._ray_stack)
@@ -116,8 +128,7 @@ class Runtime:
             cores = self.options.cores or environment.usable_cpus()
             folder = ray_embedded.start(cores, self._ray_stack)
             logger.info("Started Ray on this machine, with %d core(s).", cores)
-            return folder
-        return None
+        return RayCluster(folder, self._ray_stack, size)
 
     def on_stop(self, callback: Callable[[], object]) -> None:
         """Have the next stop, or else the program's exit, call this before Ray and Spark end."""
@@ -147,22 +158,6 @@ def _ray_identity() -> tuple[str, str] | None:
         return None
     context = ray.get_runtime_context()
     return context.get_node_id(), context.get_job_id()
-
-
-def _join(address: str, stack: contextlib.ExitStack) -> None:
-    import ray
-
-    try:
-        host, _, port = address.split("://")[-1].rpartition(":")
-        if port.isdigit():  # Ray itself would retry for minutes.
-            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
-        ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
-    except Exception as error:
-        raise ClusterError(
-            f"Cannot join the Ray cluster at {address}: {error}\nCheck the address, that the "
-            "cluster has the same Ray and Python, and that RAY_AUTH_TOKEN holds its token."
-        ) from error
-    stack.callback(ray.shutdown)
 
 
 RUNTIME = Runtime()

@@ -33,6 +33,13 @@ from orca._cluster import torch_pickles
 Sources = dict[str, tuple[str, bytes]]
 _Files = Iterator[tuple[tuple[str, ...], str, bytes]]
 _MAX_PACKAGE_BYTES = 4 << 20
+# Defines, in a program's text, the function that opens what ``pack_bare`` gives.
+BARE = """
+import marshal, types
+def unpack(content):
+    code, arguments = marshal.loads(content)
+    return types.FunctionType(code, globals())(*arguments)
+"""
 _NEVER_SHIPPED = {"__main__", "__mp_main__", "pyspark", "py4j", "ray", "orca", "cloudpickle"}
 
 
@@ -42,7 +49,7 @@ class Parcel:
     def __init__(self, value: object) -> None:
         self._value = value
 
-    def __reduce__(self) -> tuple[object, ...]:
+    def __reduce__(self) -> tuple[Any, ...]:
         folders, sources = _user_sources()
         packed = _compress(marshal.dumps(sources, 2))
         home = (socket.gethostname(), folders)
@@ -76,6 +83,12 @@ def dumps(value: object) -> bytes:
 def pack(value: object) -> bytes:
     """Return a pickle of ``value`` that opens where the sources are missing."""
     return cloudpickle.dumps(Parcel(value))
+
+
+def pack_bare(value: object) -> bytes:
+    """Return what ``BARE`` opens in a new Python of this version, with no package at all."""
+    unpack, arguments = Parcel(value).__reduce__()
+    return marshal.dumps((unpack.__code__, arguments))
 
 
 def _make_unpacker() -> Callable[..., object]:

@@ -98,6 +98,26 @@ def sparing_other_jobs() -> Iterator[None]:
         signal.signal(signal.SIGINT, handler)
 
 
+def within(session: SparkSession, action: Callable[[], T], seconds: float) -> T:
+    """Return what a small job gives, or raise if Spark finds no slot for it in time."""
+    job = BackgroundJob(session, action)
+    try:
+        if wait([job.future], seconds).not_done:
+            raise no_slot(seconds)
+        return job.future.result()
+    finally:
+        job.cancel()
+
+
+def no_slot(seconds: float) -> ClusterError:
+    """Return the error for a job that Spark does not start."""
+    return ClusterError(
+        f"After {seconds:g} s Spark has no free slot for a task: the workers or other jobs hold "
+        "all executors, or none has started. Let the application have one more executor, use "
+        "fewer workers, or raise timeout."
+    )
+
+
 class BackgroundJob(Generic[T]):
     """Spark actions on a thread of their own, which can be cancelled without touching others."""
 

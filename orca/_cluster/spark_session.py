@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import glob
 import itertools
 import os
+import re
 import sys
 import threading
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from orca._cluster import environment, janitor, patches
+from orca._log import logger
 from orca.errors import ClusterError
 
 if TYPE_CHECKING:
@@ -20,6 +24,7 @@ if TYPE_CHECKING:
 
 MODES = ("local", "spark-submit", "standalone", "yarn", "k8s")
 _TASK_PATH = os.path.join(os.path.dirname(os.path.abspath(__file__)), "task_path")
+_caching: weakref.WeakSet[SparkSession] = weakref.WeakSet()
 
 
 @dataclass(frozen=True)
@@ -75,6 +80,55 @@ def live_session() -> SparkSession | None:
     return None if context is None else sql.SparkSession(context)
 
 
+def setting(session: SparkSession, key: str, default: str) -> str:
+    """Return a session's setting, or Spark's default where it may not be read, as on serverless."""
+    from pyspark.errors import AnalysisException
+
+    try:
+        return str(session.conf.get(key, default))
+    except AnalysisException:
+        return default
+
+
+def can_cache(session: SparkSession) -> bool:
+    """Whether a session caches. Serverless compute refuses each such call."""
+    from pyspark.errors import PySparkException
+
+    if is_connect(session) and session not in _caching:
+        try:
+            session.range(0).cache().unpersist()
+        except PySparkException as error:
+            if "support" not in str(error).lower():
+                raise
+            return False
+        _caching.add(session)
+    return True
+
+
+def release(version: str) -> tuple[int, ...]:
+    """Return the first two numbers of a version."""
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
+
+
+def warn_of_mismatch(jvm: str | None = None) -> None:
+    """Name a pyspark that is not of this Spark's release, or else of the one in SPARK_HOME."""
+    import pyspark
+
+    home = glob.escape(os.environ.get("SPARK_HOME", os.devnull))
+    jars = [] if jvm else glob.glob(f"{home}/jars/spark-core_*-[0-9]*.jar")
+    jvm = jvm or next(
+        (os.path.basename(each).split("-")[2].removesuffix(".jar") for each in jars), None
+    )
+    if jvm and release(jvm) != release(pyspark.__version__):
+        logger.warning(
+            "Spark is %s, but pyspark is %s, from %s. They must be of one release: pip uninstall "
+            "pyspark, and install orca with --no-deps to use the platform's own.",
+            jvm,
+            pyspark.__version__,
+            os.path.dirname(pyspark.__file__),
+        )
+
+
 def time_zone(session: SparkSession | None) -> str | None:
     """Return a session's time zone, or else that of the one that runs, if any does."""
     session = session or live_session()
@@ -106,6 +160,9 @@ def settings_for(options: Options) -> dict[str, str]:
     }
     if mode == "standalone":
         settings["spark.cores.max"] = str(cores * options.num_nodes)
+    elif not any(key.endswith("emoryOverheadFactor") for key in options.conf):
+        # The workers live in the container, outside the JVM.
+        settings["spark.executor.memoryOverhead"] = f"{max(options.memory >> 20, 1024 * cores)}m"
     return {**settings, **options.conf}
 
 
@@ -119,6 +176,7 @@ def start(options: Options) -> SparkSession:
     if remote or os.environ.get("SPARK_REMOTE"):
         builder = builder.remote(remote) if remote else builder
         return builder.config(map=dict(options.conf)).getOrCreate()
+    warn_of_mismatch()
     settings = settings_for(options)
     local = options.cluster_mode == "local" and not is_submitted()
     wanted = {"SPARK_LOCAL_IP": "127.0.0.1", "SPARK_LOCAL_HOSTNAME": "localhost"} if local else {}

@@ -2,12 +2,14 @@
 
 import contextlib
 import datetime
+import hmac
 import itertools
 import os
+import pickle
 import socket
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import psutil
 import torch
@@ -130,19 +132,45 @@ class Collective:
         if self.size == 1:
             return [value]
         self._meet()
-        values = [value] * self.size if self.rank == 0 else []
+        content = self._signed(value)
+        sizes = [torch.zeros(1, dtype=torch.int64) for _ in range(0 if self.rank else self.size)]
         with self.waiting():
-            dist.gather_object(value, values or None)
-        return values
+            dist.gather(torch.tensor([len(content)]), sizes or None)
+            if self.rank:
+                dist.send(content, 0)
+                return []
+            contents = [content, *(torch.empty(int(n), dtype=torch.uint8) for n in sizes[1:])]
+            for each in [dist.irecv(contents[rank], rank) for rank in range(1, self.size)]:
+                assert each is not None
+                each.wait()
+        return list(map(self._opened, contents))
 
     def broadcast(self, value: T, source: int = 0) -> T:
         """Return one rank's value on all."""
-        box = [value]
-        if self.size > 1:
-            self._meet()
-            with self.waiting():
-                dist.broadcast_object_list(box, source)
-        return box[0]
+        if self.size == 1:
+            return value
+        self._meet()
+        content = self._signed(value if self.rank == source else None)
+        size = torch.tensor([len(content)])
+        with self.waiting():
+            dist.broadcast(size, source)
+            dist.broadcast(content := content.resize_(int(size)), source)
+        return value if self.rank == source else self._opened(content)
+
+    def _signed(self, value: object) -> torch.Tensor:
+        content = pickle.dumps(value)
+        signed = bytearray(hmac.digest(self.place.secret, content, "sha256") + content)
+        return torch.frombuffer(signed, dtype=torch.uint8).clone()
+
+    def _opened(self, signed: torch.Tensor) -> Any:
+        """gloo lets anyone in who can reach it, so check before unpickling."""
+        view = signed.numpy().data
+        if not hmac.compare_digest(view[:32], hmac.digest(self.place.secret, view[32:], "sha256")):
+            raise RuntimeError(
+                "A message between the workers does not carry the group's signature. Either they "
+                "are out of step, as when only some call a collective, or a stranger sent it."
+            )
+        return pickle.loads(view[32:])
 
     def combine(self, value: V, merge: Callable[[list[V]], T]) -> T:
         """Return, on all ranks, what ``merge`` makes of their values on rank 0."""

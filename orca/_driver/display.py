@@ -6,7 +6,7 @@ import warnings
 from typing import TYPE_CHECKING
 
 from orca._log import logger, warn_here
-from orca._protocol import Event, Notice, Printed, Progress, Received, Stats
+from orca._protocol import Event, Notice, Printed, Progress, Received, Stats, Waiting
 
 if TYPE_CHECKING:
     from tqdm import tqdm
@@ -86,6 +86,10 @@ class Display:
             self._clear()
             stream = sys.stderr if event.stderr else sys.stdout
             print(f"[rank {event.rank}] {event.text}", file=stream, flush=True)
+        elif isinstance(event, Waiting) and event.awaited not in self._said:
+            self._said.add(event.awaited)
+            self._clear()
+            logger.info("Waiting for %s.", event.awaited)
         elif isinstance(event, Notice) and event.text not in self._said:
             self._said.add(event.text)
             self._clear()

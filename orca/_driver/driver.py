@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -29,12 +30,14 @@ from orca._sources.sources import Source
 from orca._training import statistics
 from orca._transport.parts import Output
 from orca.data._xshards import XShards
+from orca.errors import CheckpointError
 from orca.learn.pytorch._history import History
 from orca.learn.pytorch._operator import TrainingOperator
 from orca.learn.pytorch.callbacks._base import Desk, open_desk
 
 # How often a long epoch is snapshotted.
 SNAPSHOT_SECONDS = 60.0
+_RETRY_SECONDS = (1, 5, 20)
 _LOADER_KEYS = ("drop_last", "collate_fn", "sampler", "batch_sampler", "num_workers", "pin_memory")
 
 
@@ -104,7 +107,9 @@ class Driver:
                             )
                             self.supervisor.build(group)
                         display.begin_training()
-                        group.run(Fit(plan, rows, intake, held_out, run.resume))
+                        steps = intake.shared_by(group.size, group.full_size)
+                        group.run(Fit(plan, rows, steps, held_out, run.resume))
+                        run.finish()
                         return History(run.history)
 
     def evaluate(self, data: Source, plan: RunPlan, batch_size: int) -> Stats | list[Stats]:
@@ -118,6 +123,7 @@ class Driver:
         self, data: Source, plan: RunPlan, batch_size: int, output: Output | None = None
     ) -> XShards:
         """Return the data with its predictions, which are written to an ``output`` if given."""
+        output = output or prediction.instead_of_a_cache(data)
         folder = output and Folder(output)
         with (
             folder.opened() if folder else contextlib.nullcontext(),
@@ -189,6 +195,7 @@ class _Fit:
         self.history, self._packed = History(), checkpoint_file.PackedHistory()
         # The snapshot of this fit that new workers go on from.
         self.resume: Snapshot | None = None
+        self._unwritten: Snapshot | None = None
         if folder is not None:
             folder.look()
         if resume_to and folder and (found := folder.newest()):
@@ -204,7 +211,29 @@ class _Fit:
         self.resume = saved.snapshot if saved.exact else self.resume
         self._state.record(saved, self._selection, self.history)
         if self._folder is not None:
-            self._folder.add(self._state.contents(saved.snapshot, self._packed))
+            try:
+                self._folder.add(self._state.contents(saved.snapshot, self._packed))
+                self._unwritten = None
+            except CheckpointError as error:
+                if self._unwritten is None:
+                    logger.warning(
+                        "%s\nTraining goes on, and the next is tried in its turn.", error
+                    )
+                self._unwritten = saved.snapshot
+
+    def finish(self) -> None:
+        """Write the last checkpoint, if the folder's store was out at the time."""
+        for pause in _RETRY_SECONDS:
+            if self._unwritten is None or self._folder is None:
+                return
+            time.sleep(min(pause, self._state.settings.timeout / 4))
+            try:
+                return self._folder.add(self._state.contents(self._unwritten, self._packed))
+            except CheckpointError as error:
+                failure = error
+        raise CheckpointError(
+            f"{failure}\nTraining is complete and the estimator holds the weights: save them."
+        ) from failure
 
     def write(self, snapshot: Snapshot, location: str, weights_only: bool) -> None:
         saved = self._state.contents(snapshot, self._packed)

@@ -2,24 +2,30 @@
 
 import contextlib
 import itertools
+import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import pyarrow as pa
 
+from orca import _files
 from orca._backends.group import Group
-from orca._cluster import culprits, shipping
+from orca._cluster import culprits, shipping, spark_session
+from orca._cluster.runtime import RUNTIME
 from orca._columnar import batches, predictions
 from orca._columnar.selection import Selection
-from orca._driver.output import Folder
+from orca._driver.output import Folder, output_for
 from orca._driver.state import State
 from orca._jobs.calls import PredictBatches, PredictCreated, PredictPieces, Probe, Serve, Timings
+from orca._log import warn
 from orca._protocol import RunPlan, Written
 from orca._sources.sources import CreatorSource, FileSource, HeldSource, Pieces, Source, TableSource
+from orca._transport.parts import Output
 from orca.data import _written
 from orca.data._local import LocalXShards, of_files
 from orca.data._xshards import XShards
+from orca.errors import ClusterError
 
 if TYPE_CHECKING:
     from orca._sources.spark.delivery import SparkSource
@@ -49,6 +55,21 @@ def predict(
         except BaseException:
             result.uncache()
             raise
+
+
+def instead_of_a_cache(data: Source) -> Output | None:
+    """Return where the predictions are kept until the context stops, if Spark refuses to cache."""
+    if data.session is None or spark_session.can_cache(data.session):
+        return None
+    if (staging := RUNTIME.options.staging_dir) is None:
+        raise ClusterError(
+            "This Spark refuses to cache, as serverless compute does, so predict has nowhere to "
+            "keep its result. Pass output_dir, give init_orca_context a staging_dir, or use "
+            "transform."
+        )
+    folder = _files.join(staging, f"orca-predictions-{uuid.uuid4().hex}")
+    RUNTIME.on_stop(lambda: _files.remove_folder(folder))
+    return output_for(folder, None, data.recipe.classifies)
 
 
 def write(
@@ -155,8 +176,14 @@ class _Tasks:
 
         model = scoring.ship(data.session, state.bundle())
         with data.route(group) as route:
-            scorer = tasks.Scorer(data.selection, size, model, route, _for_tasks(plan))
+            alone = None if spark_session.is_connect(data.session) else tasks.counter(data.session)
+            scorer = tasks.Scorer(data.selection, size, model, route, _for_tasks(plan), alone)
             yield cls(data, group, plan, scorer)
+            if alone is not None and alone.value:
+                warn(
+                    f"{alone.value} of Spark's tasks lost their worker, and predicted alone "
+                    "on the executor. orca.check_cluster() shows who can reach whom."
+                )
 
     def probe(self, sample: pa.RecordBatch | None) -> pa.DataType | None:
         return self.group.run(Probe(self.data.selection), self.group.for_first(sample))[0]

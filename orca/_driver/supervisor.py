@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from orca._backends.base import Backend, WorkerLost
+from orca._backends.base import Backend, Seats, WorkerLost
 from orca._backends.choice import backend_for
 from orca._backends.group import Group
 from orca._distributed.replica import TrainingReplica
@@ -41,11 +41,13 @@ class Supervisor:
         self._joined = False
         self._built: Snapshot | None = None
         self._by = state.recipe
+        # The group that was lost or taken, which the next one is to be like.
+        self._earlier: Seats | None = None
 
     @property
     def group(self) -> Group | None:
         """The workers, if a call would find them running."""
-        return None if self._group is None or self._group.backend.ended else self._group
+        return None if self._group is None or self._group.backend.is_lost() else self._group
 
     def new_backend(self) -> Backend:
         """Return the back end that new workers would come from."""
@@ -76,7 +78,9 @@ class Supervisor:
         try:
             yield
         except WorkerLost as lost:
+            earlier = self._earlier
             self.release(force=True)
+            self._earlier = earlier
             if call.restarts >= call.retries:
                 raise WorkerError(
                     f"{lost}. Gave up after {call.restarts} restart(s); see max_retries and "
@@ -98,10 +102,12 @@ class Supervisor:
             stack.enter_context(self._group.backend.in_use)
         if (group := self.group) is None:
             backend = self.new_backend()
+            backend.earlier = self._earlier
             backend.require_sendable(vars(self._state.recipe))
             stack.enter_context(backend.in_use)
             self._joined, self._built = False, None
-            group = self._group = Group(backend, call.session)
+            group = self._group = Group(backend, call.session, call.on_event)
+            self._earlier = backend.full
         return group
 
     def _join(self, group: Group) -> None:
@@ -122,6 +128,6 @@ class Supervisor:
 
     def release(self, force: bool = False) -> None:
         """Let the workers go. The next call that needs some starts them from the snapshot."""
-        group, self._group, self._built = self._group, None, None
+        group, self._group, self._built, self._earlier = self._group, None, None, None
         if group is not None:
             group.backend.end(force)

@@ -28,12 +28,20 @@ class Intake:
     loader_options: dict[str, Any] = field(default_factory=dict)
     # Whether the caller passed the batch size.
     size_given: bool = False
+    # The rows of all ranks in a step, where fewer workers stand for more.
+    step_rows: int | None = None
 
     @classmethod
     def of(cls, role: str, batch_size: int, *others: Any) -> "Intake":
         """Return the intake for a ``batch_size`` argument, which may be its default."""
         made = cls(role, int(batch_size), *others)
         return replace(made, size_given=not isinstance(batch_size, DefaultInt))
+
+    def shared_by(self, workers: int, full: int) -> "Intake":
+        """Return the intake with which some workers take the steps of a full group."""
+        rows = self.batch_size * full
+        fewer = replace(self, batch_size=-(-rows // workers), step_rows=rows)
+        return self if workers == full else fewer
 
 
 @dataclass(frozen=True)

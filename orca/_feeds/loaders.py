@@ -77,7 +77,7 @@ class Made:
     def checked(self, intake: Intake, whose: str) -> "Made":
         """Warn if a loader that was not told the caller's ``batch_size`` has another."""
         own = self.batches.batch_size if isinstance(self.batches, data.DataLoader) else None
-        if own not in (None, intake.batch_size) and intake.size_given:
+        if own not in (None, intake.batch_size) and (intake.size_given or intake.step_rows):
             warn(
                 f"{whose} DataLoader takes {own} rows at a time, so batch_size={intake.batch_size} "
                 "has no effect. Give a Dataset, or a function f(config, batch_size)."
@@ -157,6 +157,7 @@ class SplitDataset(Feed):
     def __init__(self, loader: Any, rank: Rank, intake: Intake) -> None:
         self._rank, self._given = rank, loader
         self._may_shuffle = intake.shuffle
+        self._step_rows = intake.step_rows if loader.batch_size == intake.batch_size else None
         self._count = len(loader.dataset)
         counts = rank.collective.combine(self._count, lambda each: sorted(set(each)))
         if len(counts) > 1:
@@ -185,7 +186,9 @@ class SplitDataset(Feed):
     def _schedule(self, rows: int) -> tuple[list[int], list[int], list[int]]:
         rank, batching = self._rank, self._given.batch_sampler
         shares = sharding.shares(rows, rank.collective.size, batching.batch_size)
-        plan = sharding.schedule(shares, rank.number, batching.batch_size, batching.drop_last)
+        plan = sharding.schedule(
+            shares, rank.number, batching.batch_size, batching.drop_last, self._step_rows
+        )
         return shares, *plan
 
     def _draw(self, sampler: Any, round_: int, shuffle: bool) -> Any:

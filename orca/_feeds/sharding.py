@@ -1,5 +1,6 @@
 """The arithmetic of sharing rows out among ranks and steps."""
 
+import itertools
 from collections import Counter
 
 
@@ -24,22 +25,41 @@ def transfers(held: list[int], wanted: list[int]) -> list[tuple[int, int, int]]:
     return moves
 
 
-def batch_sizes(rows: int, steps: int, batch_size: int) -> list[int]:
-    """Return one rank's rows for each step."""
-    sizes = [max(0, min(batch_size, rows - step * batch_size)) for step in range(steps)]
+def batch_sizes(rows: int, usual: list[int]) -> list[int]:
+    """Return one rank's rows for each step, given what it would take if it had enough."""
+    starts = itertools.accumulate(usual, initial=0)
+    sizes = [max(0, min(size, rows - start)) for size, start in zip(usual, starts, strict=False)]
     # BatchNorm refuses a single row, and an empty step would have to borrow a batch.
-    if steps > 1 and sizes[-1] < 2 and sizes[-2] + sizes[-1] >= 4:
+    if len(sizes) > 1 and sizes[-1] < 2 and sizes[-2] + sizes[-1] >= 4:
         sizes[-2:] = [sizes[-2] + sizes[-1] - 2, 2]
     return sizes
 
 
 def schedule(
-    held: list[int], rank: int, batch_size: int, drop_last: bool = False
+    held: list[int],
+    rank: int,
+    batch_size: int,
+    drop_last: bool = False,
+    step_rows: int | None = None,
 ) -> tuple[list[int], list[int]]:
-    """Return a rank's rows for each step of an epoch, and all ranks' rows together."""
+    """Return a rank's rows for each step of an epoch, and all ranks' rows together.
+
+    ``step_rows`` need not be a multiple of the ranks, which then take the odd rows in turn.
+    """
+    if step_rows is not None:
+        return _dealt(held, rank, step_rows, drop_last)
     steps = min(held) // batch_size if drop_last else -(-max(held) // batch_size)
-    totals = [0] * steps
+    totals, usual = [0] * steps, [batch_size] * steps
     for rows, ranks in Counter(held).items():
-        sizes = batch_sizes(rows, steps, batch_size)
+        sizes = batch_sizes(rows, usual)
         totals = [total + ranks * size for total, size in zip(totals, sizes, strict=True)]
-    return batch_sizes(held[rank], steps, batch_size), totals
+    return batch_sizes(held[rank], usual), totals
+
+
+def _dealt(held: list[int], rank: int, rows: int, drop_last: bool) -> tuple[list[int], list[int]]:
+    steps, ranks = sum(held) // rows if drop_last else -(-sum(held) // rows), sum(map(bool, held))
+    sizes = []
+    for number, own in enumerate(held):
+        ends = [(rows * step + ranks - 1 - number) // ranks for step in range(steps + 1)]
+        sizes.append(batch_sizes(own, [end - start for start, end in itertools.pairwise(ends)]))
+    return sizes[rank], list(map(sum, zip(*sizes, strict=True)))

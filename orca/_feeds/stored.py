@@ -94,7 +94,7 @@ class StoredFeed(Feed):
             self._spare = batches.from_bytes(rank.collective.broadcast(lent))
         drop_last = bool(intake.loader_options.get("drop_last"))
         self._sizes, self._totals = sharding.schedule(
-            shares, rank.number, intake.batch_size, drop_last
+            shares, rank.number, intake.batch_size, drop_last, intake.step_rows
         )
         if not self._sizes:
             raise no_rows(f"drop_last leaves none of {sum(shares)}; lower batch_size.")

@@ -12,8 +12,10 @@ from orca._model.placement import Placement
 from orca._model.settings import Recipe, Settings
 from orca._model.snapshot import Snapshot
 from orca._worker import Worker
+from orca.errors import ClusterError
 from orca.learn.pytorch._operator import TrainingOperator
 
+_CONNECT_SECONDS = 10
 Hand = TypeVar("Hand")
 Result = TypeVar("Result")
 
@@ -38,11 +40,33 @@ class Listen(Job[str | None, int]):
 
     def run(self, worker: Worker, hand: str | None) -> int:
         """Return the port."""
+        listener, worker.listener = worker.listener, None
+        if listener is not None:
+            listener.close()
         if hand is None:
             return 0
         family = socket.AF_INET6 if ":" in hand else socket.AF_INET
         worker.listener = socket.create_server((hand, 0), family=family, backlog=4096)
         return int(worker.listener.getsockname()[1])
+
+
+@dataclass(frozen=True)
+class Reach(Job[bool, None]):
+    """Has the ranks that are dealt True try these ports. gloo itself would wait, or name none."""
+
+    ports: list[tuple[str, int]]
+
+    def run(self, worker: Worker, hand: bool) -> None:
+        """Raise for one that cannot be reached."""
+        for address, port in self.ports if hand else ():
+            try:
+                socket.create_connection((address, port), _CONNECT_SECONDS).close()
+            except OSError as error:
+                raise ClusterError(
+                    f"The worker on {socket.gethostname()} cannot reach another at "
+                    f"{address}:{port} ({error}). Let the workers' machines reach each other on "
+                    "any TCP port from 1024 up."
+                ) from None
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Where one rank stands in its group."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 # Where ranks meet: a file, or an address and a port.
 Meeting = str | tuple[str, int]
@@ -25,6 +25,10 @@ class Placement:
     # Seconds that a rank waits for the others. A slow peer is no failure, so where a driver
     # watches heartbeats this is in effect unlimited.
     patience: float = 14 * 24 * 3600
+    # A name for its Spark container and the bytes that Python has there, if it is in one.
+    container: tuple[str, int] | None = None
+    # Signs the pickles that the ranks send each other.
+    secret: bytes = field(default=b"", repr=False)
 
     @property
     def local_rank(self) -> int:

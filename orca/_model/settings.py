@@ -110,10 +110,11 @@ class Settings:
     timeout: float = 300
     max_retries: int = 3
     worker_memory: int | None = None
-    # Where the workers run: "ray" or "local".
+    # Where the workers run: "ray", "spark" or "local".
     backend: str = "ray"
     workers_per_node: int = 1
     num_workers: int | None = None
+    min_workers: int | None = None
     cpus_per_worker: float = 1
     # Whether GPUs exchange their gradients through NCCL, rather than gloo.
     nccl: bool = True
@@ -127,6 +128,10 @@ class Settings:
         check_count("max_retries", self.max_retries, 0)
         check_count("workers_per_node", self.workers_per_node)
         check_count("num_workers", self.num_workers, optional=True)
+        check_count("min_workers", self.min_workers, optional=True)
+        asked = self.num_workers or (self.backend == "local" and self.workers_per_node)
+        if self.min_workers and asked and self.min_workers > asked:
+            raise ValueError(f"min_workers is {self.min_workers}, but only {asked} are asked for.")
         check_positive("max_grad_norm", self.max_grad_norm, optional=True)
         check_positive("timeout", self.timeout)
         if not isinstance(self.log_level, int):

@@ -8,8 +8,10 @@ import sysconfig
 import pytest
 
 from orca import _files, init_orca_context
-from orca._backends.ray.pool import Demand
+from orca._backends.base import Seats
+from orca._backends.ray.demand import Demand, suited
 from orca._cluster import environment, ray_on_spark, shipping, spark_session
+from orca._cluster.executors import Executors
 from orca._cluster.spark_session import Options
 from orca._cluster.task_path.orca_spark_daemon import without_archives
 from orca._model.settings import Settings
@@ -28,7 +30,7 @@ def test_cluster_modes_size_the_executors_and_conf_wins(mode, master):
     expected = {"master": master or "yarn", "app.name": "mine", "executor.memory": "3072m"}
     expected |= {"executor.cores": "4", "executor.instances": "5"}
     assert {key: settings[f"spark.{key}"] for key in expected} == expected
-    assert ray_on_spark.expected_executors(settings) == 5
+    assert Executors(settings).expected == 5
 
 
 @pytest.mark.parametrize(
@@ -82,30 +84,35 @@ def test_tasks_in_local_mode_run_the_drivers_pyspark(spark):
 
 
 def test_ray_on_spark_leaves_task_slots_free():
-    assert ray_on_spark.plan(STANDALONE, [8, 8]) == ray_on_spark.Size(2, 6, 0)
+    assert ray_on_spark.plan(Executors(STANDALONE), [8, 8]) == ray_on_spark.Size(2, 6, 0, 2)
     gpus = {**STANDALONE, "spark.task.cpus": "4", "spark.executor.resource.gpu.amount": "2"}
-    assert ray_on_spark.plan(gpus, [8, 8]) == ray_on_spark.Size(2, 4, 2)
+    assert ray_on_spark.plan(Executors(gpus), [8, 8]) == ray_on_spark.Size(2, 4, 2, 2)
+    dynamic = {"spark.master": "yarn", "spark.dynamicAllocation.enabled": "true"}
+    dynamic |= {"spark.executor.instances": "3", "spark.dynamicAllocation.maxExecutors": "9"}
+    assert ray_on_spark.plan(Executors(dynamic), [8]) == ray_on_spark.Size(3, 6, 0, 9)
     for conf, cores, message in [
         (STANDALONE, [8], "asked for 2 executors and has 1"),
         (STANDALONE, [1, 1], "spark.executor.cores to 2"),
         ({**gpus, "spark.task.resource.gpu.amount": "0.5"}, [8, 8], "gpu.amount to 0"),
     ]:
         with pytest.raises(ClusterError, match=message):
-            ray_on_spark.plan(conf, cores)
+            ray_on_spark.plan(Executors(conf), cores)
 
 
 def test_workers_are_spread_over_the_nodes_that_suit_them():
     nodes = [{"Resources": {"CPU": 4, "GPU": gpus}} for gpus in (0, 2, 2)]
 
-    def demand(**settings):
-        found = Demand.of(Settings(**settings), nodes, embedded=False)
-        return found.need, found.bundles, found.spread
+    def demand(workers, gpu, **settings):
+        own = suited(nodes, gpu)
+        found = Demand.of(Settings(**settings), Seats(workers, gpu), len(own))
+        return found.need, found.bundles, found.spread, found.lacking(own)
 
-    assert demand(workers_per_node=2) == ({"CPU": 1, "GPU": 1}, [2, 2], True)
-    assert demand(workers_per_node=3, device="cpu") == ({"CPU": 1}, [3, 3, 3], True)
-    assert demand(num_workers=3) == ({"CPU": 1, "GPU": 1}, [1, 1, 1], False)
-    with pytest.raises(ClusterError, match=r"6 workers need 6 GPUs.*has 4 on 2 node"):
-        demand(workers_per_node=3)
+    assert demand(4, True, workers_per_node=2) == ({"CPU": 1, "GPU": 1}, [2, 2], True, None)
+    assert demand(9, False, workers_per_node=3) == ({"CPU": 1}, [3, 3, 3], True, None)
+    assert demand(3, True, num_workers=3) == ({"CPU": 1, "GPU": 1}, [1, 1, 1], False, None)
+    lack = "6 workers need 6 GPUs, but the Ray cluster has 4 on 2 node(s)."
+    assert demand(6, True, workers_per_node=3)[3] == ("GPU", lack)
+    assert "need 3 with room for 1" in demand(3, True)[3][1]
 
 
 def test_databricks_paths():

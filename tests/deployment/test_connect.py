@@ -44,6 +44,39 @@ stop_orca_context()
 assert spark.range(3).count() == 3
 """
 
+SERVERLESS = """
+from pyspark.errors import AnalysisException
+from pyspark.sql.connect import catalog, conf, dataframe
+from orca.data.pandas import read_csv
+from tests.support import ROOT, estimator
+
+def refuse(*arguments, **keywords):
+    raise AnalysisException("[NOT_SUPPORTED_WITH_SERVERLESS] It is not supported.")
+
+for name in "cache", "persist", "unpersist", "checkpoint", "localCheckpoint":
+    setattr(dataframe.DataFrame, name, refuse)
+catalog.Catalog.cacheTable = catalog.Catalog.clearCache = refuse
+allowed = conf.RuntimeConf.get
+conf.RuntimeConf.get = lambda self, key, *rest: (
+    refuse if "caseSensitive" in key or "files." in key else allowed)(self, key, *rest)
+# And its server is older than its client.
+type(spark).version, sys.modules["pyspark.sql.functions"].arrow_udf = "4.0.0", refuse
+init_orca_context(cores=2)
+df, est = spark.range(9).selectExpr("array(id, 1, 2, 3) x", "id / 9 y"), estimator()
+est.fit(df, feature_cols="x", label_cols="y")
+wanted = est.transform(df).collect()
+with pytest.raises(ClusterError, match="refuses to cache.*output_dir"):
+    est.predict(df)
+assert est.predict(df, 1024, output_dir="scores").to_spark_df().collect() == wanted
+init_orca_context(cores=2, staging_dir="kept")
+assert est.predict(df, 1024).to_spark_df().collect() == wanted
+assert len(read_csv(ROOT / "data" / "digits.csv")) == 1797
+with pytest.raises(ClusterError, match="Spark Connect has none"):
+    estimator(backend="spark").fit(df, feature_cols="x", label_cols="y")
+stop_orca_context()
+assert os.listdir("kept") == []
+"""
+
 SHARDS_AND_A_LARGE_MODEL = """
 from orca.data import XShards
 from orca.data.pandas import read_csv
@@ -65,8 +98,8 @@ for result in (large.transform(ids, "id"), large.predict(ids, feature_cols="id")
 
 @pytest.mark.parametrize(
     "program",
-    [BOTH_WAYS, pytest.param(SHARDS_AND_A_LARGE_MODEL, marks=pytest.mark.long)],
-    ids=["streaming and staging", "shards and a large model"],
+    [BOTH_WAYS + SERVERLESS, pytest.param(SHARDS_AND_A_LARGE_MODEL, marks=pytest.mark.long)],
+    ids=["streaming, staging and serverless", "shards and a large model"],
 )
 def test_on_spark_connect(tmp_path, isolated, program):
     (tmp_path / "networks.py").write_text(MODULE)

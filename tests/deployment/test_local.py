@@ -99,7 +99,7 @@ if not torch.cuda.is_available():
         est.fit(as_spark(spark, regression(9), [9]), **COLUMNS)
 assert sorted(on_workers(est, lambda _: os.environ["CUDA_VISIBLE_DEVICES"])) == ["0", "1"]
 with pytest.raises(ClusterError, match="3 workers need 3 GPUs.*has 2"):
-    on_ray(3, device="auto").fit(regression(9))
+    on_ray(3, device="cuda").fit(regression(9))
 stop_orca_context()
 assert spark.range(3).count() == 3
 wait_until(lambda: ray.available_resources().get("GPU") == 2)

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import selectors
 import shutil
 import socket
 import subprocess
@@ -10,21 +9,18 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Collection, Iterator, Sequence
 
 import psutil
 import torch
 
-from orca._backends.base import Backend, WorkerLost, later
-from orca._backends.local.link import Link
-from orca._cluster import shipping
+from orca._backends.base import Seats, WorkerLost, later
+from orca._backends.link import Link
+from orca._backends.linked import Linked
 from orca._cluster.environment import usable_cpus
 from orca._cluster.runtime import RUNTIME
-from orca._jobs.base import Hand, Job, Result
 from orca._model.placement import Placement
 from orca._model.settings import Recipe, Settings
-from orca._protocol import Emit, Report
-from orca.errors import ClusterError
+from orca._protocol import Emit
 
 # The nursery stays this long without ranks, as importing torch is most of what starting costs.
 _WARM_SECONDS = 30.0
@@ -104,7 +100,7 @@ class _Nursery:
 _NURSERY = _Nursery()
 
 
-class LocalProcesses(Backend):
+class LocalProcesses(Linked):
     """The ranks are forked from one process that has imported torch."""
 
     # Whether their output goes through the driver, which marks each line with its rank.
@@ -112,20 +108,20 @@ class LocalProcesses(Backend):
 
     def __init__(self, recipe: Recipe, settings: Settings) -> None:
         super().__init__(recipe, settings)
-        self._links: list[Link] = []
         self._processes: list[psutil.Process] = []
-        # The ranks whose polls have not been answered.
-        self._asked: set[int] = set()
 
     def launch(self, session: object, emit: Emit) -> list[Placement]:
         """Start the processes, each with a GPU if there are any."""
         count, settings = self.count(), self.settings
         gpus = 0 if settings.device == "cpu" else torch.cuda.device_count()
+        self.full = Seats(count, bool(gpus))
         if gpus < count and (gpus or settings.device == "cuda"):
-            raise ClusterError(
-                f"{count} workers need {count} GPUs, but this machine has {gpus}. "
-                'Use fewer workers, or pass device="cpu".'
-            )
+            lack = f"{count} workers need {count} GPUs, but this machine has {gpus}."
+            if self.settles_for(gpus, lack):
+                count = gpus
+            else:
+                self.give_up_gpus(lack)
+                gpus = 0
         try:
             self._start(count)
         except BaseException:
@@ -150,55 +146,23 @@ class LocalProcesses(Backend):
         for rank, link in enumerate(self._links):
             with self._reaching(rank):
                 link.end.settimeout(max(settings.timeout, 60))
-                self._processes.append(psutil.Process(*link.receive()))
+                try:
+                    self._processes.append(psutil.Process(*link.receive()))
+                except psutil.Error:
+                    raise WorkerLost(rank, self._fate(rank)) from None
                 link.send(dict(os.environ), sys.path, os.getcwd(), sys.argv)
                 link.receive()
                 link.end.settimeout(settings.timeout)
                 if self.relays_output:
                     link.send("enlist", rank, settings.log_level, settings.log_to_driver)
 
-    @contextlib.contextmanager
-    def _reaching(self, rank: int) -> Iterator[None]:
-        try:
-            yield
-        except TimeoutError:
-            raise WorkerLost(rank, f"has been silent for {self.settings.timeout:g} s") from None
-        except (ConnectionError, psutil.Error):
-            started = rank < len(self._processes)
-            fate = f"(pid {self._processes[rank].pid}) died" if started else "could not start"
-            raise WorkerLost(rank, fate) from None
+    def _fate(self, rank: int) -> str:
+        started = rank < len(self._processes)
+        return f"(pid {self._processes[rank].pid}) died" if started else "could not start"
 
-    def send(self, job: Job[Hand, Result], hands: Sequence[Hand]) -> None:
-        """Start a job."""
-        packed = shipping.pack(job)
-        for rank, (link, hand) in enumerate(zip(self._links, hands, strict=True)):
-            with self._reaching(rank):
-                link.send("run", packed, hand)
-
-    def poll(self, ranks: Collection[int], seconds: float) -> dict[int, Report]:
-        """Return the reports that come within a moment."""
-        reports = {}
-        with selectors.PollSelector() as waiting:
-            for rank in ranks:
-                with self._reaching(rank):
-                    # A DataLoader's processes hold a dead rank's link open.
-                    if self.ended or not self._processes[rank].is_running():
-                        raise ConnectionResetError
-                    if rank not in self._asked:
-                        self._links[rank].send("poll", seconds)
-                        self._asked.add(rank)
-                waiting.register(self._links[rank], selectors.EVENT_READ, rank)
-            for key, _ in waiting.select(0.2):
-                with self._reaching(key.data):
-                    (reports[key.data],) = self._links[key.data].receive()
-                self._asked.discard(key.data)
-        return reports
-
-    def finish(self) -> None:
-        """Tell the workers that Spark's tasks are done. The next poll shows any that has gone."""
-        for link in self._links:
-            with contextlib.suppress(OSError, ValueError):
-                link.send("finish")
+    def _is_running(self, rank: int) -> bool:
+        """A DataLoader's processes hold a dead rank's link open."""
+        return bool(self._processes[rank].is_running())
 
     def end(self, force: bool = False) -> None:
         """Hang up, at which the processes exit."""

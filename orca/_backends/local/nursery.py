@@ -1,4 +1,4 @@
-"""The process that imports torch once and forks the ranks, and the life of each rank.
+"""The process that imports torch once and forks the ranks.
 
 It is no fork of the driver, and never imports the user's script. So it inherits no thread of
 Spark's or CUDA's, and a script needs no ``__main__`` guard. It ends all that it started once the
@@ -7,22 +7,17 @@ driver has gone, however that went.
 
 import contextlib
 import os
-import queue
 import select
 import shutil
 import signal
 import socket
 import sys
-import threading
-import time
 import traceback
 from typing import NoReturn
 
-from orca._backends.host import Host, import_worker
-from orca._backends.local.link import Link
-
-# A rank that has been released gets this long to close the user's files.
-_GRACE_SECONDS = 5.0
+from orca._backends.host import import_worker
+from orca._backends.link import Link
+from orca._backends.rank import serve
 
 
 def main(descriptor: int, driver: int, folder: str) -> None:
@@ -75,7 +70,7 @@ def _live(descriptor: int, stdout: int, stderr: int) -> NoReturn:
             os.dup2(given, standard)
             os.close(given)
         os.set_inheritable(descriptor, False)
-        link, host = Link(socket.socket(fileno=descriptor)), Host()
+        link = Link(socket.socket(fileno=descriptor))
         link.send(os.getpid())
         environment, sys.path[:], folder, sys.argv[:] = link.receive()
         os.environ.clear()
@@ -84,35 +79,9 @@ def _live(descriptor: int, stdout: int, stderr: int) -> NoReturn:
         torch.seed()  # Or all forks would draw the same numbers.
         np.random.seed()
         link.send()
-        jobs: queue.SimpleQueue[tuple[bytes, object] | None] = queue.SimpleQueue()
-        threading.Thread(target=_answer, args=(link, host, jobs), daemon=True).start()
-        while job := jobs.get():
-            host.run(*job)
-            del job
-        host.clear()
+        serve(link)
     except ConnectionError:
         pass  # The driver gave up on this rank before it began.
-    except BaseException:
-        traceback.print_exc()
-    finally:
-        os._exit(0)
-
-
-def _answer(link: Link, host: Host, jobs: "queue.SimpleQueue[tuple[bytes, object] | None]") -> None:
-    try:
-        with contextlib.suppress(OSError):
-            while True:
-                match link.receive():
-                    case ("run", packed, hand):
-                        jobs.put((packed, hand))
-                        del packed, hand
-                    case ("poll", seconds):
-                        link.send(host.poll(seconds))
-                    case (method, *arguments):
-                        getattr(host, method)(*arguments)
-        host.interrupt()
-        jobs.put(None)
-        time.sleep(_GRACE_SECONDS)
     except BaseException:
         traceback.print_exc()
     finally:

@@ -1,6 +1,7 @@
 """What runs in a Ray actor, which may serve one group after another."""
 
 import os
+import pickle
 import signal
 import sys
 import threading
@@ -9,8 +10,10 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
 from typing import Any
 
+import cloudpickle
+
 from orca._backends.host import Host
-from orca._protocol import Event, Report
+from orca._protocol import Event
 
 # A job that is told to stop gets this long before its process exits instead.
 _GRACE_SECONDS = 1.0
@@ -28,8 +31,10 @@ class _Errand(Event):
 class ActorHost(Host):
     """Ray calls it on the main thread, so its jobs run on another."""
 
-    def __init__(self) -> None:
+    def __init__(self, sealed: bool) -> None:
+        """If ``sealed``, hands come and reports go as pickles."""
         super().__init__()
+        self._sealed = sealed
         self._thread = ThreadPoolExecutor(1, "orca-job")
         self._job: Future[None] | None = None
         self._environment = dict(os.environ)
@@ -43,7 +48,7 @@ class ActorHost(Host):
         self.emit(errand := _Errand(lambda: self._signal(*arguments), Future()))
         return errand.outcome.result(_POLL_SECONDS)
 
-    def poll(self, seconds: float) -> Report:
+    def poll(self, seconds: float) -> Any:
         """Run the job's errands, and return its other events."""
         report = super().poll(seconds)
         for errand in (each for each in report.events if isinstance(each, _Errand)):
@@ -51,15 +56,19 @@ class ActorHost(Host):
                 errand.outcome.set_result(errand.action())
             except Exception as error:
                 errand.outcome.set_exception(error)
-        return replace(report, events=[e for e in report.events if not isinstance(e, _Errand)])
+        report = replace(report, events=[e for e in report.events if not isinstance(e, _Errand)])
+        return cloudpickle.dumps(report) if self._sealed else report
 
     def enter(self, folder: str) -> None:
         """Work in the driver's folder."""
         os.chdir(folder)
 
-    def submit(self, packed: bytes, hand: list[object]) -> Report:
+    def submit(self, packed: bytes, hand: Any) -> Any:
         """Start a job, and poll."""
-        self._job = self._thread.submit(self.run, packed, *hand)
+        if self._sealed:
+            self._job = self._thread.submit(self.run, packed, hand, pickle.loads)
+        else:
+            self._job = self._thread.submit(self.run, packed, *hand)
         return self.poll(0.1)
 
     def reset(self) -> None:

@@ -1,14 +1,17 @@
 """One Ray actor a rank."""
 
 import contextlib
+import math
 import os
+import pickle
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING
 
 import ray
 
-from orca._backends.base import Backend, WorkerLost
-from orca._backends.ray.pool import Actor, Demand, Pool
+from orca._backends.base import Backend, Seats, WorkerLost
+from orca._backends.ray.demand import Demand, Node, suited
+from orca._backends.ray.pool import Actor, Pool
 from orca._cluster import ray_on_spark, shipping
 from orca._cluster.runtime import RUNTIME
 from orca._jobs.base import Hand, Job, Result
@@ -28,7 +31,63 @@ class RayActors(Backend):
         if self.settings.num_workers:
             return self.settings.num_workers
         nodes = RUNTIME.ray(timeout=self.settings.timeout).nodes()
-        return self.settings.workers_per_node * max(len(Demand.suited(self.settings, nodes)), 1)
+        with_gpus = suited(nodes, self.settings.device != "cpu")
+        return self.settings.workers_per_node * max(len(with_gpus or nodes), 1)
+
+    def is_lost(self) -> bool:
+        """Whether the workers were released, or their Ray was shut down."""
+        return self.ended or not self._cluster.is_running()
+
+    def _wants_gpus(self) -> bool:
+        if self.earlier or self.settings.device != "auto":
+            return self.earlier.gpu if self.earlier else self.settings.device == "cuda"
+        live = suited(self._cluster.nodes(), gpu=True)
+        return bool(live) or any(node.get("GPU") for node in self._cluster.possible or ())
+
+    def _may_come(self, demand: Demand, live: list[Node]) -> bool:
+        """Whether an autoscaler could meet a demand, or a node that was lost may be replaced."""
+        lost = any(not node["Alive"] and node["Resources"].get("CPU") for node in ray.nodes())
+        if self.earlier or lost or (possible := self._cluster.possible) is None:
+            return not self._pool.embedded
+        return demand.lacking(possible if self._cluster.size else live + possible) is None
+
+    def _reserve(self, gpu: bool, emit: Emit) -> Demand:
+        """Reserve what the group needs, or else what the settings let it go on with."""
+        settings, cluster, pool = self.settings, self._cluster, self._pool
+        live = suited(cluster.nodes(), gpu)
+        nodes = max(len(live), cluster.size.nodes if cluster.size else 1)
+        usual = self.earlier.workers if self.earlier else settings.workers_per_node * nodes
+        self.full = Seats(settings.num_workers or usual, gpu)
+        demand, waited = Demand.of(settings, self.full, nodes), ""
+        if demand.lacking(live) is None or self._may_come(demand, live):
+            if (reservation := pool.reserve(demand, settings.timeout, emit)) is not None:
+                self._reservation = reservation
+                return demand
+            live, waited = suited(cluster.nodes(), gpu), f"After {settings.timeout:g} s: "
+        free = ray.available_resources()
+        key, lack = demand.lacking(live) or ("", _not_free(demand, free))
+        room = min(sum(map(demand.room, live)), demand.room(free) if waited else math.inf)
+        room = int(
+            room if settings.num_workers else min(room, settings.workers_per_node * len(live))
+        )
+        if self.settles_for(room, waited + lack):
+            demand = Demand(demand.need, [1] * room, False)
+            if not settings.num_workers and room == settings.workers_per_node * len(live):
+                spread = Demand.of(settings, Seats(room, gpu), len(live))
+                demand = demand if spread.lacking(live) else spread
+            if (reservation := pool.reserve(demand, settings.timeout, emit)) is not None:
+                self._reservation = reservation
+                return demand
+        elif key == "GPU":
+            self.give_up_gpus(waited + lack)
+            return self._reserve(False, emit)
+        remedy = (
+            "add nodes, or pass min_workers" if key else "stop other Ray jobs, or raise timeout"
+        )
+        if pool.embedded and key:
+            cores = self.full.workers * settings.cpus_per_worker
+            remedy = f"or call init_orca_context(cores={cores:g}) before Ray starts"
+        raise ClusterError(f"{waited}{lack} Use fewer workers, {remedy}.")
 
     def require_room_for(self, session: "SparkSession") -> None:
         """Raise if Ray on Spark has taken all of Spark's slots."""
@@ -41,12 +100,12 @@ class RayActors(Backend):
         self._actors: list[Actor] = []
         # The polls that have not been answered, by rank.
         self._polls: dict[int, ray.ObjectRef] = {}
-        self.folder, self.on_loopback, nodes = pool.folder, pool.embedded, cluster.nodes()
-        demand = Demand.of(settings, nodes, pool.embedded)
+        self.folder, self.on_loopback, self._cluster = pool.folder, pool.embedded, cluster
+        self.holds_slots = cluster.size is not None
+        demand = self._reserve(self._wants_gpus(), emit)
         # A hook may change its process for good, and must find it unused.
         fresh = self.recipe.initialization_hook is not None or "GPU" in demand.need
         self._reuse = pool.embedded and not fresh
-        self._reservation = pool.reserve(demand, settings.timeout)
         pool.backends.add(self)
         try:
             actors = pool.start(self._reservation, demand, self._reuse, settings.timeout)
@@ -65,14 +124,16 @@ class RayActors(Backend):
             if pool.embedded:
                 actor.call("enter", os.getcwd())
         hosts = tuple(actor.node for actor in self._actors)
-        cores = {node["NodeID"]: int(node["Resources"]["CPU"]) for node in nodes}
+        cores = {node["NodeID"]: int(node["Resources"]["CPU"]) for node in cluster.nodes()}
+        allowance = cluster.size and cluster.size.allowance
         return [
             Placement(
                 rank,
                 hosts,
                 actor.address,
                 cores=min(cores.get(actor.node, actor.cpus), actor.cpus),
-                gpu=0 if "GPU" in demand.need else None,  # Ray shows each actor only its own.
+                gpu=actor.gpu,
+                container=(actor.node, allowance) if allowance else None,
                 spin=hosts.count(actor.node) <= actor.cpus,
             )
             for rank, actor in enumerate(self._actors)
@@ -83,7 +144,8 @@ class RayActors(Backend):
         packed = shipping.pack(job)
         shared = ray.put(packed) if len(packed) * len(hands) > 1 << 20 else packed
         for rank, (actor, hand) in enumerate(zip(self._actors, hands, strict=True)):
-            self._polls[rank] = actor.call("submit", shared, [hand])
+            given = shipping.dumps(hand) if self._pool.sealed else [hand]
+            self._polls[rank] = actor.call("submit", shared, given)
 
     def poll(self, ranks: Collection[int], seconds: float) -> dict[int, Report]:
         """Return the reports that come within a moment."""
@@ -97,7 +159,8 @@ class RayActors(Backend):
 
     def _report(self, rank: int) -> Report:
         try:
-            return ray.get(self._polls.pop(rank))
+            report = ray.get(self._polls.pop(rank))
+            return pickle.loads(report) if self._pool.sealed else report
         except ray.exceptions.RayTaskError:
             raise
         except ray.exceptions.RayError as error:
@@ -116,7 +179,7 @@ class RayActors(Backend):
             return
         self.ended = True
         self._pool.backends.discard(self)
-        if self._pool.closed or not ray.is_initialized():
+        if self._pool.closed or not self._cluster.is_running():
             return
         if self._reuse and not force:
             self._pool.keep_warm(self._actors)
@@ -125,3 +188,9 @@ class RayActors(Backend):
                 actor.kill()
         with contextlib.suppress(Exception):
             ray.util.remove_placement_group(self._reservation)
+
+
+def _not_free(demand: Demand, free: Node) -> str:
+    total = sum(demand.bundles)
+    parts = (f"{total * n:g} {key}s ({free.get(key, 0):g} free)" for key, n in demand.need.items())
+    return f"the workers' resources are not free: they need {' and '.join(parts)}."

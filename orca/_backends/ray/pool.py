@@ -6,7 +6,7 @@ import os
 import time
 import weakref
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import psutil
 import ray
@@ -15,15 +15,16 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from orca._backends.base import Backend, later
 from orca._backends.ray.actor import ActorHost
+from orca._backends.ray.demand import Demand
 from orca._cluster import shipping
 from orca._cluster.runtime import RayCluster
-from orca._model.settings import Settings
-from orca.errors import ClusterError
+from orca._protocol import Emit, Waiting
 
 # On orca's own Ray, a released process stays this long, holding no resources, for the next
 # estimator: importing torch is most of what starting a worker costs.
 _WARM_SECONDS = 30.0
 _KILL_SECONDS = 2.0
+_QUIET_SECONDS = 3.0
 
 
 @dataclass
@@ -35,6 +36,7 @@ class Actor:
     address: str = ""
     pid: int = 0
     cpus: int = 1
+    gpu: int | None = None
     # Known only for orca's own Ray, which runs on this machine.
     process: psutil.Process | None = None
 
@@ -59,14 +61,20 @@ class Actor:
 def _actor_class() -> ray.actor.ActorClass:
     # Nested, so that Ray pickles it whole: orca itself arrives only with the first argument.
     class OrcaWorker:
-        def __init__(self, host_class: type) -> None:
-            self._host = host_class()
+        def __init__(self, host_class: bytes, sealed: bool) -> None:
+            import pickle
 
-        def where(self) -> tuple[str, str, int, int]:
+            self._host = pickle.loads(host_class)(sealed)
+
+        def where(self) -> tuple[str, str, int, int, int | None]:
             from orca._cluster.environment import usable_cpus
 
             node = ray.get_runtime_context().get_node_id()
-            return node, ray.util.get_node_ip_address(), os.getpid(), usable_cpus()
+            # Ray usually shows an actor its own GPU alone, but can be told not to.
+            own = str(next(iter(ray.get_gpu_ids()), ""))
+            shown = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+            gpu = None if not own else shown.index(own) if own in shown else int(own)
+            return node, ray.util.get_node_ip_address(), os.getpid(), usable_cpus(), gpu
 
         def run(self, method: str, *arguments: object) -> object:
             return getattr(self._host, method)(*arguments)
@@ -91,6 +99,8 @@ class Pool:
         self.embedded = self.folder is not None
         self.backends: weakref.WeakSet[Backend] = weakref.WeakSet()
         self.closed = False
+        # Ray Client's server unpickles all that passes it, and may lack orca. So it gets bytes.
+        self.sealed = ray.util.client.ray.is_connected()
         self._class = _actor_class()
         self._warm: collections.deque[tuple[Actor, float]] = collections.deque()
         cluster.on_stop(self.close)
@@ -104,38 +114,32 @@ class Pool:
                 finally:
                     backend.in_use.release()
 
-    def reserve(self, demand: "Demand", timeout: float) -> PlacementGroup:
-        """Return a placement group once its resources are free."""
+    def reserve(self, demand: Demand, timeout: float, emit: Emit) -> PlacementGroup | None:
+        """Return a placement group, which an autoscaler can see, if it is met in time."""
         bundles = [{key: n * count for key, n in demand.need.items()} for count in demand.bundles]
         reservation = ray.util.placement_group(
             bundles, "STRICT_SPREAD" if demand.spread else "PACK"
         )
-        deadline = time.monotonic() + timeout
+        start, met = time.monotonic(), False
         try:
-            while not reservation.wait(0.2):
+            while not (met := reservation.wait(0.2)) and time.monotonic() < start + timeout:
                 self.release_idle()
-                if time.monotonic() > deadline:
-                    free = ray.available_resources()
-                    asked = {key: sum(each[key] for each in bundles) for key in bundles[0]}
-                    raise ClusterError(
-                        f"After {timeout:g} s the workers' resources are not free: they need "
-                        + " and ".join(
-                            f"{n:g} {k}s ({free.get(k, 0):g} free)" for k, n in asked.items()
-                        )
-                        + ". Stop other Ray jobs, use fewer workers, or raise timeout."
-                    )
-        except BaseException:
-            ray.util.remove_placement_group(reservation)
-            raise
-        return reservation
+                if time.monotonic() > start + _QUIET_SECONDS:
+                    each = " and ".join(f"{n:g} {key}" for key, n in demand.need.items())
+                    wanted = f"{sum(demand.bundles)} worker(s) with {each} each"
+                    emit(Waiting(f"Ray to find room for {wanted}, for up to {timeout:g} s"))
+        finally:
+            if not met:
+                ray.util.remove_placement_group(reservation)
+        return reservation if met else None
 
     def start(
-        self, reservation: PlacementGroup, demand: "Demand", reuse: bool, timeout: float
+        self, reservation: PlacementGroup, demand: Demand, reuse: bool, timeout: float
     ) -> list[Actor]:
         """Return an actor for each seat in the bundles."""
         need = demand.need
         seats = [index for index, count in enumerate(demand.bundles) for _ in range(count)]
-        host_class = shipping.Parcel(ActorHost)
+        host_class = shipping.pack(ActorHost)
 
         def create(seat: int) -> Actor:
             # A process that may outlast its group stands outside the reservation made for it.
@@ -144,7 +148,7 @@ class Pool:
                 strategy = PlacementGroupSchedulingStrategy(reservation, seat)
                 options = {"num_cpus": need["CPU"], "num_gpus": need.get("GPU", 0)}
                 options["scheduling_strategy"] = strategy
-            return Actor(self._class.options(**options).remote(host_class))
+            return Actor(self._class.options(**options).remote(host_class, self.sealed))
 
         actors = [(reuse and self._take_warm()) or create(seat) for seat in seats]
         try:
@@ -158,7 +162,7 @@ class Pool:
                     actor.kill()  # It did not survive its last group.
                     actor = actors[index] = create(seats[index])
                     found = ray.get(actor.handle.where.remote(), timeout=max(timeout, 60))
-                actor.node, actor.address, actor.pid, actor.cpus = found
+                actor.node, actor.address, actor.pid, actor.cpus, actor.gpu = found
                 with contextlib.suppress(psutil.Error):
                     actor.process = psutil.Process(actor.pid) if self.embedded else None
         except BaseException:
@@ -192,50 +196,3 @@ class Pool:
             backend.end(force=True)
         self.closed = True
         self._expire()
-
-
-@dataclass(frozen=True)
-class Demand:
-    """What a group needs of a cluster."""
-
-    # The resources of one worker, and how many workers each bundle has.
-    need: dict[str, float]
-    bundles: list[int]
-    spread: bool
-
-    @staticmethod
-    def suited(settings: Settings, nodes: list[dict[str, Any]]) -> list[dict[str, float]]:
-        """Return the resources of the nodes that can run workers: those with GPUs, if wanted."""
-        sizes = [node["Resources"] for node in nodes]
-        return [each for each in sizes if each.get("GPU") and settings.device != "cpu"] or sizes
-
-    @classmethod
-    def of(cls, settings: Settings, nodes: list[dict[str, Any]], embedded: bool) -> "Demand":
-        """Work out the workers for a cluster's nodes, or raise if it can never hold them."""
-        sizes = cls.suited(settings, nodes)
-        need = {"CPU": settings.cpus_per_worker}
-        gpus = any(each.get("GPU") for each in sizes)
-        if settings.device == "cuda" or (settings.device == "auto" and gpus):
-            need["GPU"] = 1
-        per_node = settings.workers_per_node
-        total = settings.num_workers or per_node * max(len(sizes), 1)
-        spread = settings.num_workers is None or per_node > 1
-        bundles = [min(per_node, total - start) for start in range(0, total, per_node)]
-        if not spread or len(bundles) > len(sizes):
-            bundles, spread = [1] * total, False
-        for key, amount in need.items():
-            room = sorted((int(each.get(key, 0) // amount) for each in sizes), reverse=True)
-            fits = all(b <= r for b, r in zip(bundles, room, strict=False)) or not spread
-            if sum(room) < total or not fits:
-                have = sum(each.get(key, 0) for each in sizes)
-                detail = f", and {bundles[0]} workers do not fit on each node" * (
-                    sum(room) >= total
-                )
-                remedy = 'pass device="cpu"' if key == "GPU" else "add nodes"
-                if embedded and key == "CPU":
-                    remedy = f"call init_orca_cluster(cores={total * amount:g}) before Ray starts"
-                raise ClusterError(
-                    f"{total} workers need {total * amount:g} {key}s, but the Ray cluster has "
-                    f"{have:g} on {len(sizes)} node(s){detail}. Use fewer workers, or {remedy}."
-                )
-        return cls(need, bundles, spread)

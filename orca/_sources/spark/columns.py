@@ -10,6 +10,7 @@ from pyspark.sql import Column, DataFrame, functions, types
 from pyspark.sql.pandas.types import to_arrow_type
 
 from orca._cluster.spark_jobs import by_position
+from orca._cluster.spark_session import setting
 from orca._columnar.selection import Finder, Selection, names_in
 from orca._encoding.task import require_scalar
 from orca._inputs.binding import needs_preprocess
@@ -104,7 +105,7 @@ def _follow(
 def project(df: DataFrame, selection: Selection, recipe: Recipe, settings: Settings) -> Projection:
     """Find the selected columns, and pack the scalar features."""
     frame, fields = by_position(df), _children(df.schema)
-    exact = str(df.sparkSession.conf.get("spark.sql.caseSensitive", "false")).lower() == "true"
+    exact = setting(df.sparkSession, "spark.sql.caseSensitive", "false").lower() == "true"
     paths, packable, find = {}, defaultdict(list), Finder(fields, _children, exact)
     selection = selection.completed(find)
     features, labels = set(names_in(selection.features)), set(names_in(selection.labels))

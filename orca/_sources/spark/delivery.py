@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import secrets
 import weakref
 from collections.abc import Callable, Iterator
@@ -12,11 +13,12 @@ import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession, types
 
 from orca._backends.group import Group
-from orca._cluster import spark_jobs, spark_session
+from orca._cluster import executors, spark_jobs, spark_session
 from orca._cluster.runtime import RUNTIME
 from orca._cluster.spark_jobs import BackgroundJob
 from orca._columnar import predictions
 from orca._jobs.rows import Collect, OpenInbox, Rows
+from orca._protocol import Waiting
 from orca._sources.sources import Source
 from orca._sources.spark import scoring, tasks, writing
 from orca._sources.spark.columns import project
@@ -32,6 +34,7 @@ T = TypeVar("T")
 Convert = Callable[[tasks.Batches], tasks.Batches]
 # Gives the type of the predictions for a few rows, or for none.
 TypeFor = Callable[[pa.RecordBatch | None], pa.DataType | None]
+_PATIENCE_SECONDS = 10
 _warmed: weakref.WeakSet[SparkSession] = weakref.WeakSet()
 
 
@@ -103,11 +106,24 @@ class SparkSource(Source):
                 route = FlightRoute(
                     [a.replace(host, public) if host else a for a in addresses], token
                 )
-            if not local:  # Fail now, not after the table has been computed.
-                self._run(
-                    group, lambda: self._tiny_job(functools.partial(tasks.check_route, route))
-                )
+            if not local or group.backend.holds_slots:  # Fail now, not after the table is computed.
+                self._check_route(group, route)
             yield route
+
+    def _check_route(self, group: Group, route: Route) -> None:
+        """It also shows whether the workers have left a slot for Spark's tasks."""
+        classic = not spark_session.is_connect(self.session)
+        count = max(len(executors.live_cores(self.session)), 1) if classic else 1
+        check = functools.partial(tasks.check_route, route)
+        seconds = self.settings.timeout if group.backend.holds_slots else math.inf
+        with self.job(lambda: self._tiny_job(check, count)) as future:
+            group.watch(future, min(seconds, _PATIENCE_SECONDS))
+            if not future.done():
+                group.on_event(Waiting("Spark to find a slot for the tasks that feed the workers"))
+                group.watch(future, seconds - _PATIENCE_SECONDS)
+            if not future.done():
+                raise spark_jobs.no_slot(seconds)
+            future.result()
 
     def deliver(self, group: Group, share: float = 1.0) -> Rows:
         """Run the job that feeds the workers, and tell them which of its attempts count."""

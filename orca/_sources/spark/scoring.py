@@ -122,7 +122,8 @@ def with_predictions(
     """
     score = tasks.ColumnScorer(scorer, projection.names, arrow_type(kind))
     frame = projection.frame
-    if hasattr(functions, "arrow_udf"):  # From Spark 4.1: the other columns stay in the JVM.
+    # Then the other columns stay in the JVM. A Connect client may be newer than its server.
+    if hasattr(functions, "arrow_udf") and spark_session.release(df.sparkSession.version) >= (4, 1):
         shipped = spark_jobs.shipped(score)
         predict = functions.arrow_udf(lambda *columns: shipped(columns), kind)  # type: ignore[call-overload]
         result = frame.select("*", predict(*projection.columns))

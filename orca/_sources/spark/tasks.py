@@ -12,13 +12,15 @@ from orca._cluster.spark_jobs import task_origin
 from orca._columnar import batches, predictions, shards
 from orca._columnar.selection import Selection
 from orca._columnar.survey import Survey
+from orca._log import logger
 from orca._model.placement import Placement
 from orca._transport import routes
 from orca._transport.routes import Route, UnreachableError
 from orca.errors import DataError
 
 if TYPE_CHECKING:
-    from pyspark import Broadcast
+    from pyspark import Accumulator, Broadcast
+    from pyspark.sql import SparkSession
 
     from orca._model.replica import Replica
     from orca._serving.predictor import Predictor
@@ -61,10 +63,16 @@ def warm_up(rows: Batches) -> Batches:
 
 
 def check_route(route: Route, rows: Batches) -> Batches:
-    """Raise unless the first and the last worker can be reached."""
-    for rank in {0, route.workers - 1}:
+    """Raise unless the workers can be reached: all by the first task, and some by each other."""
+    partition = task_origin()[0]
+    for rank in routes.ranks_for(partition, route.workers) if partition else range(route.workers):
         route.check(rank)
     return rows
+
+
+def counter(session: "SparkSession") -> "Accumulator[int]":
+    """Return a number that tasks can add to."""
+    return session.sparkContext.accumulator(0)
 
 
 def first_usable(
@@ -128,6 +136,8 @@ class Scorer:
     route: Route | None = None
     # The call's plan, if it has callbacks: pickled, or else the reason why that failed.
     plan: bytes | str | None = None
+    # Counts the tasks that could not reach their worker.
+    alone: "Accumulator[int] | None" = None
     _predictor: "Predictor | None" = None
 
     def __call__(self, batch: pa.RecordBatch) -> pa.Array:
@@ -138,8 +148,11 @@ class Scorer:
         if self.route is not None:
             try:
                 return self.route.ask(task_origin()[0] % self.route.workers, batch).column(0)
-            except UnreachableError:  # Spark is recomputing a partition after the call.
+            except UnreachableError as error:  # As when Spark recomputes a partition later.
+                logger.warning("This task predicts by itself. %s", error)
                 self.route = None
+                if self.alone is not None:
+                    self.alone.add(1)
         self._predictor = self._predictor or self._own_predictor()
         return self._predictor.predict(batch)
 

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from orca import _files
 from orca._arguments import parse_bytes, suggest
+from orca._cluster import spark_session
 from orca._cluster.runtime import RUNTIME
 from orca.data import _rows
 from orca.data._partitions import Plan, default_partitions
@@ -115,7 +116,7 @@ def _piece_bytes() -> int | None:
     if RUNTIME.pandas_read_backend != "spark":
         return None
     setting = "spark.sql.files.maxPartitionBytes"
-    return parse_bytes(setting, RUNTIME.session().conf.get(setting))
+    return parse_bytes(setting, spark_session.setting(RUNTIME.session(), setting, "128m"))
 
 
 def _spans(file: _listing.File, reading: _Reading) -> list[tuple[int, int] | None]:

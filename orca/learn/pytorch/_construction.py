@@ -21,7 +21,6 @@ from orca.table._encoder import TableEncoder, as_encoder, encoding_of
 _REPLACED = {
     "horovod": "the default backend, which trains with PyTorch's own DistributedDataParallel",
     "bigdl": "the default backend, or backend='local' for workers on this machine, without Ray",
-    "spark": "the default backend, which also takes Spark DataFrames",
 }
 
 
@@ -29,10 +28,10 @@ def backend_of(backend: str) -> str:
     """Check ``backend``, and return which back end it names."""
     if backend in _REPLACED:
         raise ValueError(f"There is no backend={backend!r}. Use {_REPLACED[backend]}.")
-    check_choice("backend", backend, ("torch_distributed", "pytorch", "ray", "local"))
+    check_choice("backend", backend, ("torch_distributed", "pytorch", "ray", "spark", "local"))
     if backend == "ray":
         _warn_of_batch_size()
-    return "local" if backend == "local" else "ray"
+    return backend if backend in ("local", "spark") else "ray"
 
 
 @functools.cache

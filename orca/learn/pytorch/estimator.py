@@ -92,6 +92,7 @@ class Estimator:
         worker_memory: str | int | None = None,
         task: str | None = None,
         encoder: TableEncoder | None = None,
+        min_workers: int | None = None,
     ) -> "PyTorchRayEstimator":
         """Return an estimator for a PyTorch model. Nothing is started.
 
@@ -109,8 +110,8 @@ class Estimator:
             config: Passed to the creators.
             workers_per_node: Workers on each node, which share its cores as torch threads.
             num_workers: Workers in all, instead of ``workers_per_node`` for every node.
-            backend: The default runs on Ray. ``"local"`` runs on this machine without it: one
-                worker in this process, or several in processes of their own.
+            backend: The default runs on Ray. ``"spark"`` runs in Spark's own tasks, and
+                ``"local"`` on this machine: one worker in this process, or several beside it.
             use_tqdm: Show a progress bar. None means in a terminal or notebook.
             seed: Fixes the weights, the shuffling and each rank's random numbers.
             device: ``"auto"`` takes one GPU a worker where there are GPUs; ``"cpu"``; ``"cuda"``.
@@ -135,6 +136,8 @@ class Estimator:
             task: ``"classification"`` or ``"regression"``. It brings a loss and an optimizer,
                 and with classes takes labels of any type and predicts them.
             encoder: A TableEncoder, which turns raw columns into the model's inputs.
+            min_workers: If the cluster cannot give all workers within ``timeout``, go on with as
+                few as this. Each step keeps the rows of the full count.
         """
         given = dict(locals())
         creators = {f"{name}_creator": given.pop(name) for name in ("model", "optimizer", "loss")}
@@ -188,6 +191,7 @@ class PyTorchRayEstimator(Estimator):
         worker_memory: str | int | None = None,
         task: str | None = None,
         encoder: TableEncoder | None = None,
+        min_workers: int | None = None,
     ) -> None:
         """Takes the arguments of ``Estimator.from_torch``, whose first three end in _creator."""
         recipe = _construction.make_recipe(
@@ -232,6 +236,7 @@ class PyTorchRayEstimator(Estimator):
             worker_memory=memory,
             workers_per_node=workers_per_node,
             num_workers=num_workers,
+            min_workers=min_workers,
             backend=_construction.backend_of(backend),
         )
         folder = None if model_dir is None else _files.normalise(model_dir)

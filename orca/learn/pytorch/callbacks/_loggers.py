@@ -1,5 +1,6 @@
 """The callbacks that report to TensorBoard and MLflow, from the driver."""
 
+import contextlib
 import importlib
 import os
 import tempfile
@@ -81,7 +82,8 @@ class _TensorBoardDesk(Desk):
         for key, value in values.items():
             self._writer.add_scalar(key, value, step)
         if time.monotonic() - self._published > 10:
-            self._publish()
+            with contextlib.suppress(OSError):  # The next time, all is written again.
+                self._publish()
 
     def _publish(self) -> None:
         self._writer.flush()

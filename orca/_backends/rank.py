@@ -1,0 +1,46 @@
+"""The life of a rank whose process is its own, and that hears from the driver over a link."""
+
+import contextlib
+import os
+import queue
+import threading
+import time
+import traceback
+
+from orca._backends.host import Host
+from orca._backends.link import Link
+
+# A rank that has been released gets this long to close the user's files.
+_GRACE_SECONDS = 5.0
+Jobs = queue.SimpleQueue[tuple[bytes, object] | None]
+
+
+def serve(link: Link) -> None:
+    """Run jobs on this thread until the driver hangs up. The process is to exit then."""
+    host, jobs = Host(), Jobs()
+    threading.Thread(target=_answer, args=(link, host, jobs), daemon=True).start()
+    while job := jobs.get():
+        host.run(*job)
+        del job
+    host.clear()
+
+
+def _answer(link: Link, host: Host, jobs: Jobs) -> None:
+    try:
+        with contextlib.suppress(OSError):
+            while True:
+                match link.receive():
+                    case ("run", packed, hand):
+                        jobs.put((packed, hand))
+                        del packed, hand
+                    case ("poll", seconds):
+                        link.send(host.poll(seconds))
+                    case (method, *arguments):
+                        getattr(host, method)(*arguments)
+        host.interrupt()
+        jobs.put(None)
+        time.sleep(_GRACE_SECONDS)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(0)

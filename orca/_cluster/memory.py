@@ -1,0 +1,39 @@
+"""How much memory this process may take: of its machine, and of each control group around it."""
+
+import contextlib
+import socket
+from collections import Counter
+from pathlib import Path
+
+import psutil
+
+
+def machine() -> str:
+    """Return a name that all containers on this machine share."""
+    with contextlib.suppress(OSError):
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return socket.gethostname()
+
+
+def limits(root: Path = Path("/")) -> dict[str, int]:
+    """Return each limit, under a name that is the same for all processes that it holds."""
+    name = machine()
+    found = {name: int(psutil.virtual_memory().total)}
+    with contextlib.suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if controllers and "memory" not in controllers.split(","):
+                continue
+            mount = root / "sys/fs/cgroup" / ("memory" if controllers else "")
+            # In a container the path may be the host's, and the mount its own group.
+            for group in (own := Path(path.lstrip("/")), *own.parents):
+                file = mount / group / ("memory.limit_in_bytes" if controllers else "memory.max")
+                with contextlib.suppress(OSError, ValueError):
+                    found[f"{name}/{file.stat().st_ino}"] = int(file.read_text())
+    return found
+
+
+def shares(workers: list[dict[str, int]]) -> list[int]:
+    """Return what each worker may take, if all that are under one limit share it evenly."""
+    sharing = Counter(name for each in workers for name in each)
+    return [min(size // sharing[name] for name, size in each.items()) for each in workers]

@@ -1,0 +1,104 @@
+"""A Ray cluster of the user's: joining it from anywhere, and what its autoscaler could add."""
+
+import contextlib
+import logging
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from typing import Any
+
+import psutil
+
+from orca._cluster import janitor, ray_embedded
+from orca.errors import ClusterError
+
+# A node that ends when its input does, and so with the driver.
+_NODE = """
+import os, signal, sys, threading
+from ray.scripts.scripts import main
+watch = lambda: (os.read(0, 1), os.kill(os.getpid(), signal.SIGTERM))
+threading.Thread(target=watch, daemon=True).start()
+main()
+"""
+
+
+def join(address: str, timeout: float, stack: contextlib.ExitStack) -> None:
+    """Connect to a cluster, and leave on ``stack`` what disconnects."""
+    import ray
+
+    try:
+        host, _, port = address.split("://")[-1].rpartition(":")
+        if port.isdigit():  # Ray itself would retry for minutes.
+            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+            if "://" not in address and not _has_node(port):
+                _start_node(address, timeout, stack)
+        ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
+    except Exception as error:
+        raise ClusterError(
+            f"Cannot join the Ray cluster at {address}: {error}\nCheck the address, that the "
+            "cluster has the same Ray and Python, and that RAY_AUTH_TOKEN holds its token."
+        ) from error
+    stack.callback(ray.shutdown)
+
+
+def _has_node(port: str) -> bool:
+    lines = (each.info["cmdline"] or [""] for each in psutil.process_iter(["cmdline"]))
+    arguments = (each for line in lines if line[0].endswith("/raylet") for each in line)
+    return any(each.startswith("--gcs-address") and each.endswith(f":{port}") for each in arguments)
+
+
+def _start_node(address: str, timeout: float, stack: contextlib.ExitStack) -> None:
+    """A driver needs a node beside it. This one offers nothing, so no worker comes to it."""
+    options = ["--num-cpus=0", "--num-gpus=0", f"--object-store-memory={1 << 30}", "--block"]
+    log = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+    node = subprocess.Popen(
+        [sys.executable, "-u", "-c", _NODE, "start", f"--address={address}", *options],
+        stdin=subprocess.PIPE,
+        stdout=log,
+        stderr=log,
+        env={**os.environ, **ray_embedded.NO_REPORTS},
+        start_new_session=True,
+    )
+    assert node.stdin is not None
+    deadline = time.monotonic() + max(timeout, 60)
+    try:
+        while b"runtime started" not in (said := os.pread(log.fileno(), 1 << 20, 0)):
+            if node.poll() is not None or time.monotonic() > deadline:
+                raise RuntimeError(f"no node starts here. {said[-600:].decode(errors='replace')}")
+            time.sleep(0.1)
+    finally:
+        stack.enter_context(janitor.ending(node))
+        stack.callback(node.stdin.close)
+
+
+def possible_nodes() -> list[dict[str, float]] | None:
+    """Return the resources of each node that the autoscaler may have, or None if it hides them."""
+    import ray
+
+    def look() -> list[dict[str, Any]] | None:  # Nested, as the head may lack orca.
+        import psutil
+        import yaml
+
+        lines = (each.info["cmdline"] or () for each in psutil.process_iter(["cmdline"]))
+        for line in lines:
+            if any("autoscaler" in each and each.endswith("monitor.py") for each in line):
+                files = [e.partition("=")[2] for e in line if e.startswith("--autoscaling-config=")]
+                if not files:
+                    return []
+                with open(os.path.expanduser(files[0])) as file:
+                    config = yaml.safe_load(file)
+                most = min(config.get("max_workers", 2), 1000)
+                return [
+                    kind.get("resources") or {}
+                    for kind in config["available_node_types"].values()
+                    for _ in range(min(kind.get("max_workers", most), most))
+                ]
+        return None  # As with KubeRay, whose autoscaler has a container of its own.
+
+    on_head = ray.remote(num_cpus=0, resources={"node:__internal_head__": 0.001})(look)
+    with contextlib.suppress(Exception):
+        return ray.get(on_head.remote(), timeout=30)
+    return None

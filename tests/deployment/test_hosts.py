@@ -1,0 +1,174 @@
+"""Both back ends on separate hosts: with dynamic allocation, a lost host and a blocked port."""
+
+import shutil
+
+import pytest
+
+from tests.support import run_program
+
+pytestmark = [
+    pytest.mark.cluster,
+    pytest.mark.timeout(900),
+    pytest.mark.skipif(not shutil.which("nsenter"), reason="needs nsenter"),
+]
+LONG = pytest.mark.long
+BOTH = ["spark", "torch_distributed"]
+
+START = """
+import os, socket, sys, threading, time, pytest
+from orca import *
+from orca.errors import *
+from orca.learn.pytorch.callbacks import Callback
+from tests.deployment.hosts import DRIVER, MASTER, Hosts
+from tests import support
+from tests.support import COLUMNS, assert_same_weights, on_workers, wait_until
+import torch
+from torch import nn
+
+hosts, backend = Hosts(), sys.argv[1]
+x = torch.arange(203.0)[:, None].mul(torch.tensor([1.0, 2, 3, 4])).sin()
+
+def table():
+    features = "array(sin(id), sin(2 * id), sin(3 * id), sin(4 * id)) x"
+    return OrcaContext.get_spark_session().range(0, 203, 1, 3).selectExpr(features, "sin(id) * 2 y")
+
+def estimator(**options):
+    return support.estimator(backend=backend, **options)
+
+def trained(est, epochs=3, batch_size=102, **options):
+    expected, _ = support.train_plainly(est.get_model(), [(x, x[:, 0] * 2)] * epochs)
+    history = est.fit(table(), epochs, batch_size, **COLUMNS, **options)
+    assert [each["batch_count"] for each in history] == [1] * epochs
+    assert_same_weights(est.get_model(), expected)
+    return est
+
+def places(est):
+    return sorted(on_workers(est, lambda _: socket.gethostname()))
+
+class Stalls(Callback):
+    def before_train_epoch(self, runner):
+        if runner.epochs == 1 and socket.gethostname() == "host3" and not os.path.exists("/tmp/back"):
+            time.sleep(600)
+
+def losing_host3(est, returns):
+    def disturb():
+        wait_until(lambda: est._driver.state.progress[0] == 1, 400)
+        hosts.lose(3)
+        if returns:
+            hosts.start(3, "touch /tmp/back; " + hosts._commands[3])
+
+    threading.Thread(target=disturb, daemon=True).start()
+    return trained(est, callbacks=Stalls())
+
+def standalone(count=2, cores=2, nodes=2, **more):
+    conf = hosts.spark(count, cores) | {f"spark.{k.replace('_', '.')}": v for k, v in more.items()}
+    init_orca_context("standalone", cores, "512m", nodes, master=MASTER, conf=conf)
+"""
+
+
+@pytest.fixture
+def on_hosts(tmp_path, isolated):
+    def run(program, backend="torch_distributed"):
+        return run_program(tmp_path, START + program, backend, prefix=isolated, timeout=850)
+
+    return run
+
+
+LOST_AND_BACK = """
+standalone()
+est = losing_host3(estimator(), returns=True)
+assert est.num_workers == 2 and set(places(est)) <= {"host2", "host3"}
+found = [row.prediction for row in est.predict(table()).to_spark_df().collect()]
+torch.testing.assert_close(torch.tensor(found), est.get_model()(x)[:, 0].detach())
+assert ("ray" in sys.modules) == (backend != "spark")
+"""
+
+
+@pytest.mark.parametrize("backend", ["spark", pytest.param("torch_distributed", marks=LONG)])
+def test_a_lost_host_is_waited_for_and_the_weights_are_those_of_one_process(on_hosts, backend):
+    assert "Restarting the workers (1 of 3)" in on_hosts(LOST_AND_BACK, backend).stderr
+
+
+BLOCKED = """
+standalone()
+report = check_cluster(backend=backend)
+assert report["ok"] and len(report["reach"]) == 3
+assert sorted(each["host"] for each in report["workers"]) == ["host2", "host3"]
+assert sorted(each["host"] for each in report["executors"]) == ["host2", "host3"]
+for target, message in (3, r"another at 10.88.0.3:\\d+"), (1, r"the driver at 10.88.0.1:\\d+"):
+    if backend == "spark" or target != 1:
+        hosts.block(2, target)
+        with pytest.raises(ClusterError, match=f"host2 cannot reach {message}"):
+            trained(estimator(num_workers=3 if target == 1 else None, max_retries=0))
+        hosts.block(2, target, "del")
+with trained(estimator()) as est:
+    hosts.block(2, 3)
+    with pytest.raises(ClusterError, match=r"cannot reach the worker at grpc://10.88.0.3:\\d+"):
+        est.predict(table())
+"""
+
+
+@LONG
+def test_a_blocked_port_is_named(on_hosts):
+    assert "All is well." in on_hosts(BLOCKED, "spark").stdout
+
+
+FOR_GOOD = """
+standalone()
+with pytest.warns(UserWarning, match="Going on with 1. Each step keeps the rows of all 2"):
+    est = losing_host3(estimator(min_workers=1, timeout=30), returns=False)
+assert places(est) == ["host2"]
+"""
+
+
+@LONG
+@pytest.mark.parametrize("backend", BOTH)
+def test_min_workers_keeps_the_steps_without_a_host(on_hosts, backend):
+    assert "Waiting for" in on_hosts(FOR_GOOD, backend).stderr
+
+
+DYNAMIC = """
+from orca._cluster import executors
+standalone(**SIZE, dynamicAllocation_enabled=True, dynamicAllocation_executorIdleTimeout="5s",
+           dynamicAllocation_shuffleTracking_enabled=True)
+wait_until(lambda: not executors.live_cores(OrcaContext.get_spark_session()))
+assert trained(estimator(num_workers=2)).num_workers == 2
+"""
+
+
+@LONG
+@pytest.mark.parametrize("backend", BOTH)
+@pytest.mark.parametrize(
+    "size",
+    [
+        {"count": 1, "cores": 3, "nodes": 1},
+        {"count": 3, "cores": 2, "nodes": 3, "executor_instances": 1},
+    ],
+    ids=["one executor at most", "growing"],
+)
+def test_dynamic_allocation_from_no_executors(on_hosts, backend, size):
+    assert "Epoch 3/3" in on_hosts(f"SIZE = {size}{DYNAMIC}", backend).stderr
+
+
+ELSEWHERE = """
+os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=os.urandom(16).hex())
+node = "/tmp/python-of-$NAME/bin/ray start --num-cpus 1 --object-store-memory 100000000 --block"
+hosts.start(2, f"{node} --head --port 6379 --include-dashboard false --ray-client-server-port 10001")
+wait_until(lambda: socket.socket().connect_ex(("10.88.0.2", 10001)) == 0, 120)
+hosts.start(3, f"{node} --address 10.88.0.2:6379")
+wait_until(lambda: "runtime started" in open("host3.log").read(), 120)
+os.environ["PYSPARK_PYTHON"] = sys.executable
+init_orca_context(cores=2, ray_address=ADDRESS)
+assert places(trained(estimator())) == ["host2", "host3"]
+stop_orca_context()
+import psutil
+wait_until(lambda: sum(each.name() == "raylet" and each.status() != "zombie" for each in psutil.process_iter()) == 2)
+"""
+
+
+@pytest.mark.parametrize(
+    "address", ["ray://10.88.0.2:10001", pytest.param("10.88.0.2:6379", marks=LONG)]
+)
+def test_a_driver_that_is_on_no_ray_node(on_hosts, address):
+    done = on_hosts(f"ADDRESS = {address!r}{ELSEWHERE}")
+    assert f"Using the Ray cluster at {address}" in done.stderr

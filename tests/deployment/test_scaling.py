@@ -1,0 +1,91 @@
+"""Clusters that come and go: Ray's autoscaler, an idle shutdown, and Spark's GPUs."""
+
+import sys
+
+import pytest
+
+from tests.deployment.test_clusters import SPARK
+from tests.support import run_program
+
+pytestmark = [pytest.mark.cluster, pytest.mark.long, pytest.mark.timeout(600)]
+
+FROM_ZERO = """
+import pytest, ray
+from ray.cluster_utils import AutoscalingCluster
+from orca.errors import ClusterError
+from tests.support import *
+
+def kind(**resources):
+    sizes = {"resources": {**resources, "object_store_memory": 10**8}, "node_config": {}}
+    return {**sizes, "min_workers": 0, "max_workers": 2}
+
+kinds = {"gpu": kind(CPU=1, GPU=1)}
+# It stops any Ray that it can see, and in this PID namespace there is none.
+AutoscalingCluster({"CPU": 1, "object_store_memory": 10**8}, kinds, autoscaler_v2=sys.argv[1] == "2").start()
+ray.init("auto")
+data = regression(20)
+with pytest.raises(ClusterError, match="^9 workers need 9 CPUs"):
+    on_ray(num_workers=9).fit(data)
+with on_ray(device="auto", num_workers=2) as est:
+    expected, _ = train_plainly(est.get_model(), in_batches(data, 20))
+    est.fit(data)
+    assert on_workers(est, lambda _: len(ray.get_gpu_ids())) == [1, 1]
+    assert_same_weights(est.get_model(), expected)
+with pytest.warns(UserWarning, match="3 workers need 3 GPUs.*CPUs train instead"):
+    assert on_ray(device="auto", num_workers=3).fit(data)[0]["num_samples"] == 20
+"""
+
+
+@pytest.mark.parametrize("version", ["1", "2"])
+def test_rays_autoscaler_brings_workers_and_gpus_from_zero(tmp_path, isolated, version):
+    assert "Epoch 1/1" in run_program(tmp_path, FROM_ZERO, version, prefix=isolated).stderr
+
+
+IDLE = """
+from pyspark.sql import SparkSession
+from ray.util.spark import shutdown_ray_cluster
+from tests.support import *
+
+spark = SparkSession.builder.master("local-cluster[1,2,1024]").getOrCreate()
+est, data = on_ray(), regression(9)
+expected, _ = train_plainly(est.get_model(), in_batches(data, 9) * 2)
+est.fit(as_spark(spark, data, [9]), **COLUMNS)
+shutdown_ray_cluster()  # As Databricks does after half an hour.
+est.fit(data)
+assert_same_weights(est.get_model(), expected)
+"""
+
+
+def test_ray_on_spark_starts_again_after_an_idle_shutdown(tmp_path, isolated):
+    done = run_program(tmp_path, IDLE, prefix=isolated, PYSPARK_PYTHON=sys.executable, **SPARK)
+    assert done.stderr.count("Started Ray on 1 executors") == 2
+    assert "on this machine" not in done.stderr
+
+
+WITH_GPUS = """
+import json, pytest
+from pyspark.sql import SparkSession
+from orca.errors import ClusterError
+from tests.support import *
+
+Path("gpus").write_text(f"#!/bin/sh\\necho '{json.dumps(dict(name='gpu', addresses=['4', '5']))}'")
+Path("gpus").chmod(0o755)
+conf = {f"spark.{who}.resource.gpu.amount": "2" for who in ("worker", "executor")}
+conf["spark.worker.resource.gpu.discoveryScript"] = os.path.abspath("gpus")
+spark = SparkSession.builder.master("local-cluster[1,4,1024]").config(map=conf).getOrCreate()
+data = regression(20)
+df, local = as_spark(spark, data, [20]), estimator(2)
+est = estimator(2, backend="spark", device="auto")
+for each in est, local:
+    each.fit(df, 2, 4, **COLUMNS)
+assert sorted(on_workers(est, lambda _: os.environ["CUDA_VISIBLE_DEVICES"])) == ["4", "5"]
+if not torch.cuda.is_available():
+    assert_same_weights(est.get_model(), local.get_model(), tolerance=0)
+with pytest.raises(ClusterError, match="a GPU each.*room for 2"):
+    estimator(3, backend="spark", device="cuda").fit(data)
+"""
+
+
+def test_workers_in_spark_take_its_gpus_and_give_the_same_bits(tmp_path, isolated):
+    done = run_program(tmp_path, WITH_GPUS, prefix=isolated, PYSPARK_PYTHON=sys.executable, **SPARK)
+    assert "Epoch 2/2" in done.stderr
