@@ -23,7 +23,9 @@ read -r _
 hostname "$NAME"
 ip link set lo up && ip address add "$ADDRESS/24" dev eth0 && ip link set eth0 up
 mount -t tmpfs none /mnt && mount -t tmpfs none /dev/shm
-for folder in $KEPT; do mkdir -p "/mnt/${folder#/tmp/}" && mount --rbind "$folder" "/mnt/${folder#/tmp/}"; done
+for folder in $KEPT; do
+    mkdir -p "/mnt/${folder#/tmp/}" && mount --rbind "$folder" "/mnt/${folder#/tmp/}"
+done
 cd / && mount --rbind /mnt /tmp && cd /tmp
 for folder in $HIDDEN; do mount -t tmpfs none "$folder"; done
 mkdir "$HOME" && echo '{}' >"$HOME/ray_bootstrap_config.yaml"

@@ -47,7 +47,8 @@ def places(est):
 
 class Stalls(Callback):
     def before_train_epoch(self, runner):
-        if runner.epochs == 1 and socket.gethostname() == "host3" and not os.path.exists("/tmp/back"):
+        doomed = socket.gethostname() == "host3" and not os.path.exists("/tmp/back")
+        if runner.epochs == 1 and doomed:
             time.sleep(600)
 
 def losing_host3(est, returns):
@@ -153,7 +154,8 @@ def test_dynamic_allocation_from_no_executors(on_hosts, backend, size):
 ELSEWHERE = """
 os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=os.urandom(16).hex())
 node = "/tmp/python-of-$NAME/bin/ray start --num-cpus 1 --object-store-memory 100000000 --block"
-hosts.start(2, f"{node} --head --port 6379 --include-dashboard false --ray-client-server-port 10001")
+head = "--head --port 6379 --include-dashboard false --ray-client-server-port 10001"
+hosts.start(2, f"{node} {head}")
 wait_until(lambda: socket.socket().connect_ex(("10.88.0.2", 10001)) == 0, 120)
 hosts.start(3, f"{node} --address 10.88.0.2:6379")
 wait_until(lambda: "runtime started" in open("host3.log").read(), 120)
@@ -162,7 +164,8 @@ init_orca_context(cores=2, ray_address=ADDRESS)
 assert places(trained(estimator())) == ["host2", "host3"]
 stop_orca_context()
 import psutil
-wait_until(lambda: sum(each.name() == "raylet" and each.status() != "zombie" for each in psutil.process_iter()) == 2)
+lines = lambda: [each.info["cmdline"] or [""] for each in psutil.process_iter(["cmdline"])]
+wait_until(lambda: sum(line[0].endswith("/raylet") for line in lines()) == 2)
 """
 
 

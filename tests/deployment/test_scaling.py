@@ -21,7 +21,8 @@ def kind(**resources):
 
 kinds = {"gpu": kind(CPU=1, GPU=1)}
 # It stops any Ray that it can see, and in this PID namespace there is none.
-AutoscalingCluster({"CPU": 1, "object_store_memory": 10**8}, kinds, autoscaler_v2=sys.argv[1] == "2").start()
+head = {"CPU": 1, "object_store_memory": 10**8}
+AutoscalingCluster(head, kinds, autoscaler_v2=sys.argv[1] == "2").start()
 ray.init("auto")
 data = regression(20)
 with pytest.raises(ClusterError, match="^9 workers need 9 CPUs"):

@@ -77,7 +77,7 @@ def steps_of(rows, workers, size, accumulate):
     holders = sum(map(bool, sharding.shares(rows, workers, size)))
     hands = [np.arange(rank, rows, holders) for rank in range(holders)]
     count = -(-len(hands[0]) // size)
-    cut = [np.split(h, np.cumsum(sharding.batch_sizes(len(h), count, size))) for h in hands]
+    cut = [np.split(h, np.cumsum(sharding.batch_sizes(len(h), [size] * count))) for h in hands]
     steps = [np.concatenate([each[step] for each in cut]) for step in range(count)]
     return [np.concatenate(steps[at : at + accumulate]) for at in range(0, count, accumulate)]
 

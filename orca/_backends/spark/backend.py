@@ -183,7 +183,7 @@ class SparkTasks(Linked):
             room = min(
                 room, self.settings.workers_per_node * len(executors.live_cores(self._spark))
             )
-        lack = f"After {timeout:g} s Spark has room for {room} of {count} workers, and a slot to feed them."
+        lack = f"After {timeout:g} s Spark has room to run and feed {room} of {count} workers."
         if room == count or self.settles_for(room, lack):
             return room
         raise ClusterError(f"{lack} Add executors, use fewer workers, or pass min_workers.")
