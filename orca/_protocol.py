@@ -46,6 +46,9 @@ class FitPlan(RunPlan):
 
     ends: Ends = Ends(1)  # noqa: RUF009
     snapshot_seconds: float = 60.0
+    # Whether the driver answers each epoch's snapshot with whether to stop; and if it has said so.
+    asks_driver: bool = False
+    stopped: bool = False
 
 
 class Event:

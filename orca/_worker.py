@@ -1,6 +1,7 @@
 """One rank, as a plain object: its place in a group, its rows, and the replica built on them."""
 
 import contextlib
+import queue
 import socket
 import threading
 import time
@@ -15,10 +16,12 @@ from orca._distributed.collective import Collective
 from orca._distributed.replica import TrainingReplica
 from orca._feeds.dataset import Dataset
 from orca._feeds.feed import Feed, Intake
+from orca._feeds.ready import Ready
 from orca._log import warn, warnings_to
 from orca._model.placement import Placement
 from orca._model.replica import CPU
 from orca._model.settings import Recipe, Settings
+from orca._model.switches import Switches
 from orca._protocol import Emit, Notice
 from orca._transport.routes import Inbox
 from orca._transport.store import Origin, RowStore, trim_memory
@@ -48,6 +51,11 @@ class Worker:
         self.inbox: Inbox | None = None
         # Set once Spark's tasks have no more to ask.
         self.finished = threading.Event()
+        # The driver's word on whether to stop, or None if it has given up on the job.
+        self.answers: queue.SimpleQueue[bool | None] = queue.SimpleQueue()
+        self.switches: Switches | None = None
+        # Rows that are ready for one fit after another, by their keys.
+        self.ready: dict[str, Ready] = {}
         self._port: DataPort | None = None
         self._opened = 0.0
         self._initialised = False
@@ -58,7 +66,7 @@ class Worker:
         """Take a device, and meet the other ranks."""
         self.leave()
         if place.cores is not None:
-            torch.set_num_threads(max(place.cores // place.local_size, 1))
+            torch.set_num_threads(settings.threads or max(place.cores // place.local_size, 1))
         self.device = self._choose_device(place, settings)
         if not self._initialised:
             recipe.initialise(place)
@@ -130,9 +138,16 @@ class Worker:
                 self.feeds.pop().close()
                 trim_memory()
 
+    def is_told_to_stop(self) -> bool:
+        """Wait for the driver's answer to an epoch."""
+        if (answer := self.answers.get()) is None:
+            raise InterruptedError("The driver has given up on this call.")
+        return answer
+
     def interrupt(self) -> None:
         """Stop waiting for anyone. It may be called from any thread."""
         self.finished.set()
+        self.answers.put(None)
         self.collective.interrupt()
 
     def drop_replica(self) -> None:
@@ -144,7 +159,7 @@ class Worker:
 
     def leave(self) -> None:
         """Give up the replica and the group, and keep the rows."""
-        self.arriving = None
+        self.arriving, self.answers = None, queue.SimpleQueue()
         self.close_inbox()
         self.drop_replica()
         self.collective.close()
@@ -152,6 +167,8 @@ class Worker:
     def close(self) -> None:
         """Give up everything."""
         self.leave()
+        while self.ready:
+            self.ready.popitem()[1].close()
         while self.datasets:
             self.datasets.popitem()[1].store.close()
         if self._port is not None:  # It waits for callers that are still there, so not here.

@@ -37,7 +37,7 @@ def test_local_backend_works_with_ray_and_spark_absent():
 
 def test_the_public_names_are_those_of_the_reference_and_have_docstrings():
     rows = re.findall(r"^\| `(orca[\w.]*)` \| (.*) \|$", (ROOT / "docs/api.md").read_text(), re.M)
-    assert len(rows) == 13
+    assert len(rows) == 14
     for name, listed in rows:
         module = importlib.import_module(name)
         assert sorted(module.__all__) == sorted(re.findall(r"`(\w+)`", listed))

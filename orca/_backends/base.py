@@ -7,7 +7,11 @@ import uuid
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+import torch
+
 from orca._cluster import culprits
+from orca._cluster.environment import usable_cpus
+from orca._cluster.runtime import RUNTIME
 from orca._jobs.base import Hand, Job, Result
 from orca._log import warn
 from orca._model.placement import Placement
@@ -43,6 +47,8 @@ class Backend(abc.ABC):
     on_loopback = True
     # Whether they take slots that Spark's tasks would have.
     holds_slots = False
+    # Whether they stay between calls, however short others are of resources.
+    pinned = False
     # The group that this one is to replace; and, once launched, that which it stands for.
     earlier: Seats | None = None
     full: Seats | None = None
@@ -85,6 +91,15 @@ class Backend(abc.ABC):
         warn(f'{lack} The CPUs train instead. Use fewer workers, or pass device="cpu".')
         self.full = self.full and self.full._replace(gpu=False)
 
+    def capacity(self, cpus: int) -> Seats:
+        """Return how many workers it could hold: one a GPU, or else one for so many cores."""
+        gpus = 0 if self.settings.device == "cpu" else torch.cuda.device_count()
+        return Seats(gpus or (RUNTIME.options.cores or usable_cpus()) // cpus, bool(gpus))
+
+    def keepers(self, session: "SparkSession") -> int:
+        """Return how many processes would hold a WorkerCache, or 0 for the driver's own."""
+        return 0
+
     def new_meeting(self) -> str | None:
         """Return a file that ranks can meet at once, if they have a folder."""
         return self.folder and f"{self.folder}/ranks-{uuid.uuid4().hex}"
@@ -114,6 +129,10 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def finish(self) -> None:
         """Tell the workers that Spark's tasks are done. Any thread may call this."""
+
+    @abc.abstractmethod
+    def answer(self, stop: bool) -> None:
+        """Tell rank 0, which waits for that after an epoch, whether to stop."""
 
     @abc.abstractmethod
     def end(self, force: bool = False) -> None:

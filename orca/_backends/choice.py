@@ -25,4 +25,4 @@ def backend_for(recipe: Recipe, settings: Settings) -> Backend:
 
         return SparkTasks(recipe, settings)
     processes = LocalProcesses(recipe, settings)
-    return processes if processes.count() > 1 else InProcess(recipe, settings)
+    return processes if processes.count() > 1 or settings.threads else InProcess(recipe, settings)

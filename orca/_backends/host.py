@@ -113,6 +113,11 @@ class Host:
         if self.worker is not None:
             self.worker.finished.set()
 
+    def answer(self, stop: bool) -> None:
+        """Tell a job that has asked whether to stop."""
+        if self.worker is not None:
+            self.worker.answers.put(stop)
+
     def interrupt(self) -> None:
         """Have the job stop waiting for the other ranks, and for the driver."""
         if self.worker is not None:

@@ -50,6 +50,10 @@ class InProcess(Backend):
         """Tell the worker that Spark's tasks are done."""
         self._worker.finished.set()
 
+    def answer(self, stop: bool) -> None:
+        """Tell the worker whether to stop."""
+        self._worker.answers.put(stop)
+
     def end(self, force: bool = False) -> None:
         """Drop the worker."""
         self.ended = True

@@ -67,3 +67,8 @@ class Linked(Backend):
         for link in self._links:
             with contextlib.suppress(OSError, ValueError):
                 link.send("finish")
+
+    def answer(self, stop: bool) -> None:
+        """Tell rank 0 whether to stop."""
+        with self._reaching(0):
+            self._links[0].send("answer", stop)

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from orca._columnar import arrays, nested
-from orca._columnar.selection import Finder, Selection, select
+from orca._columnar.selection import Finder, Selection, finder_for, select
 from orca._columnar.survey import STRUCTURE_KEY
 from orca.errors import DataError
 
@@ -68,10 +68,7 @@ def _used(shard: Any, selection: Selection, labelled: bool) -> pa.RecordBatch:
             f"{type(shard).__name__}. Convert it with transform_shard."
         )
     if selection.features is None and not selection.rest:
-        raise DataError(
-            "This data has named columns and no 'x', so say which the model takes: "
-            "pass feature_cols=[...], and label_cols=[...] for the labels."
-        )
+        raise _no_features()
     if isinstance(shard, pa.RecordBatch):
         return select(shard, selection)
     items = [(str(key), values) for key, values in shard.items()]
@@ -122,3 +119,39 @@ def _equal_rows(columns: dict[str, pa.Array]) -> pa.RecordBatch:
             "Give them equal first axes."
         )
     return pa.RecordBatch.from_arrays(list(columns.values()), list(columns))
+
+
+def to_whole_batch(shard: Any, columns: list[str] | None) -> pa.RecordBatch:
+    """Return these columns of a shard, or all, in a form that ``part`` takes a call's from."""
+    if not (isinstance(shard, Mapping) and "x" in shard and (columns is None or "x" in columns)):
+        return _used(shard, Selection(columns and list(columns), rest=True), labelled=True)
+    batch = _from_x_and_y(shard, None, columns is None or "y" in columns)
+    others = [str(key) for key in columns or shard if key not in ("x", "y")]
+    more = _used(shard, Selection(list(others), rest=True), labelled=True) if others else None
+    named = {n: each[n] for each in (batch, more) if each is not None for n in each.schema.names}
+    return _equal_rows(named).replace_schema_metadata(batch.schema.metadata)
+
+
+def part(whole: pa.RecordBatch, selection: Selection) -> pa.RecordBatch:
+    """Return what ``to_batch`` would have made of the shard or the table behind a whole batch."""
+    notes, names = whole.schema.metadata or {}, whole.schema.names
+    named = selection.features is not None and all(name in names for name in selection.names)
+    if STRUCTURE_KEY in notes and not selection.rest:
+        if selection.features is None or (selection.inherited and not named):
+            own = list(nested.leaves(json.loads(notes[STRUCTURE_KEY])))
+            return select(whole, Selection(own, weight=selection.weight)).replace_schema_metadata(
+                notes
+            )
+    if selection.features is None and not selection.rest:
+        raise _no_features()
+    batch, find = select(whole, selection), finder_for(whole.schema)
+    categories = json.loads(notes.get(CATEGORIES_KEY, "[]"))
+    marked = [name for name in batch.schema.names if names[find(name)[0]] in categories]
+    return batch.replace_schema_metadata({CATEGORIES_KEY: json.dumps(marked)}) if marked else batch
+
+
+def _no_features() -> DataError:
+    return DataError(
+        "This data has named columns and no 'x', so say which the model takes: "
+        "pass feature_cols=[...], and label_cols=[...] for the labels."
+    )

@@ -40,6 +40,9 @@ class Display:
         self._validation = ""
         self._said: set[str] = set()
         self._since = time.monotonic()
+        self._unit = " rows"
+        # How the bar looks with and without a known end.
+        self._formats: tuple[str | None, str | None] = _FORMAT, _OPEN_FORMAT
         self._wanted = _is_watched() if use_tqdm is None else use_tqdm
 
     def _show(self, description: str, done: int, total: int | None, note: str = "") -> None:
@@ -52,15 +55,15 @@ class Display:
             self._bar = auto.tqdm(
                 desc=description,
                 total=total,
-                unit=" rows",
-                unit_scale=True,
+                unit=self._unit,
+                unit_scale=self._unit == " rows",
                 dynamic_ncols=True,
                 miniters=0,
-                bar_format=_FORMAT if total else _OPEN_FORMAT,
+                bar_format=self._formats[not total],
             )
         bar = self._bar
         if bar.total != total:
-            bar.bar_format = _FORMAT if total else _OPEN_FORMAT
+            bar.bar_format = self._formats[not total]
             bar.reset(total)
             bar.total = total
         bar.set_description_str(description, refresh=False)

@@ -1,6 +1,8 @@
 """Carries out ``fit``, ``evaluate`` and ``predict``. The estimator and the front ends use it."""
 
 import contextlib
+import copy
+import dataclasses
 import functools
 import threading
 import time
@@ -9,8 +11,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from orca import _files
-from orca._arguments import concerning
 from orca._cluster import spark_jobs
+from orca._columnar import nested
 from orca._columnar.selection import Selection
 from orca._distributed.replica import TrainingReplica
 from orca._driver import checkpoints, description, prediction, study
@@ -33,7 +35,8 @@ from orca.data._xshards import XShards
 from orca.errors import CheckpointError
 from orca.learn.pytorch._history import History
 from orca.learn.pytorch._operator import TrainingOperator
-from orca.learn.pytorch.callbacks._base import Desk, open_desk
+from orca.learn.pytorch.callbacks._base import Callback, Desk, open_desk
+from orca.learn.pytorch.callbacks._on_driver import DriverCallback
 
 # How often a long epoch is snapshotted.
 SNAPSHOT_SECONDS = 60.0
@@ -54,6 +57,8 @@ class Driver:
         self.state = State(recipe, settings)
         self.supervisor = Supervisor(self.state, replica)
         self.model_dir = None if model_dir is None else checkpoints.ModelDir(model_dir)
+        # What shows its fits in the place of their own progress bars.
+        self.display: Display | None = None
         self._calls = threading.RLock()
         weakref.finalize(self, self.supervisor.release).atexit = False
 
@@ -74,7 +79,7 @@ class Driver:
 
         ``validation`` is data of its own, or the share of ``data`` to hold out.
         """
-        share, apart = (validation, None) if isinstance(validation, float) else (None, validation)
+        apart = None if isinstance(validation, float) else validation
         config = self.state.recipe.config if data.is_shards else {}
         options = {key: config[key] for key in _LOADER_KEYS if config.get(key) not in (None, 0)}
         intake = Intake.of("train", batch_size, shuffle and config.get("shuffle", True), options)
@@ -82,9 +87,13 @@ class Driver:
             epoch, step = (0, 0) if resume else self.state.progress
             ends = Ends(int(epochs + epoch), max_steps and int(max_steps + step))
             run = _Fit(self.state, self.model_dir, data.selection, ends if resume else None)
-            plan = FitPlan(**vars(plan), ends=ends, snapshot_seconds=SNAPSHOT_SECONDS)
-            display = Display(self.state.settings.use_tqdm, self.state.progress[0], ends.epoch)
-            events = _Events(display, run)
+            judges = _Judges(plan.callbacks, self.supervisor)
+            plan = FitPlan(**vars(_for_workers(plan)), ends=ends, snapshot_seconds=SNAPSHOT_SECONDS)
+            plan = dataclasses.replace(plan, asks_driver=bool(judges.functions))
+            display = self.display or Display(
+                self.state.settings.use_tqdm, self.state.progress[0], ends.epoch
+            )
+            events = _Events(display, run, judges)
             with self._call(plan, [data, apart], events, retries) as call:
                 folders = [desk.folder for desk in events.desks]
                 folders += [self.model_dir.folder] if self.model_dir else []
@@ -95,25 +104,23 @@ class Driver:
                 for desk in events.desks:
                     desk.begin(self.state.recipe.config, given)
                 while True:
-                    brief = study.brief_for(self.state, data)
-                    unfitted = brief is not None or not self.state.recipe.is_fitted
-                    with self.supervisor.attempt(call, built=not unfitted) as group:
-                        rows = data.deliver(group, 0.75 if apart else 1.0)
-                        with concerning("validation_data"):
-                            held_out = apart.deliver(group, 0.25) if apart else None
-                        if unfitted or share:
-                            held_out = (
-                                study.study(self.state, group, rows, brief, share) or held_out
-                            )
-                            self.supervisor.build(group)
+                    built = not study.is_due(self.state, data)
+                    with self.supervisor.attempt(call, built) as group:
+                        rows, held_out = study.supplies(self.state, group, data, validation)
+                        self.supervisor.build(group)
                         display.begin_training()
                         steps = intake.shared_by(group.size, group.full_size)
+                        plan = dataclasses.replace(plan, stopped=judges.stopped)
                         group.run(Fit(plan, rows, steps, held_out, run.resume))
                         run.finish()
-                        return History(run.history)
+                        break
+            if judges.error is not None:
+                raise judges.error
+            return History(run.history)
 
     def evaluate(self, data: Source, plan: RunPlan, batch_size: int) -> Stats | list[Stats]:
         """Return the loss and the metrics."""
+        plan = _for_workers(plan)
         with self._call(plan, [data]) as call:
             while True:
                 with self.supervisor.attempt(call) as group:
@@ -123,6 +130,7 @@ class Driver:
         self, data: Source, plan: RunPlan, batch_size: int, output: Output | None = None
     ) -> XShards:
         """Return the data with its predictions, which are written to an ``output`` if given."""
+        plan = _for_workers(plan)
         output = output or prediction.instead_of_a_cache(data)
         folder = output and Folder(output)
         with (
@@ -179,6 +187,30 @@ class Driver:
             events.display.close()
             for desk in events.desks:
                 desk.close(succeeded)
+
+
+def _for_workers(plan: RunPlan) -> RunPlan:
+    kept = [Callback() if isinstance(each, DriverCallback) else each for each in plan.callbacks]
+    return dataclasses.replace(plan, callbacks=kept)
+
+
+class _Judges:
+    """The functions of a fit's DriverCallbacks, and what they have said."""
+
+    def __init__(self, callbacks: list[Callback], supervisor: Supervisor) -> None:
+        self.functions = [each.function for each in callbacks if isinstance(each, DriverCallback)]
+        self._supervisor, self.stopped = supervisor, False
+        self.error: Exception | None = None
+
+    def hear(self, stats: Stats) -> None:
+        try:
+            for function in self.functions:
+                verdict = function(copy.deepcopy(stats))
+                self.stopped |= nested.plain(verdict) is True
+        except Exception as error:  # Such as Optuna's TrialPruned. The workers end in good order.
+            self.error, self.stopped = error, True
+        if self.functions and (group := self._supervisor.group):
+            group.backend.answer(self.stopped)
 
 
 class _Fit:
@@ -243,8 +275,10 @@ class _Fit:
 class _Events:
     """Sends each of the workers' events where it belongs."""
 
-    def __init__(self, display: Display, run: _Fit | None = None) -> None:
-        self.display, self._run = display, run
+    def __init__(
+        self, display: Display, run: _Fit | None = None, judges: _Judges | None = None
+    ) -> None:
+        self.display, self._run, self._judges = display, run, judges
         self.desks: list[Desk] = []
 
     def __call__(self, event: Event) -> None:
@@ -255,6 +289,8 @@ class _Events:
                 self.desks[post.callback].receive(post.message, save)
             if event.stats is not None:
                 self.display.end_epoch(event.snapshot.epoch, event.stats)
+                if self._judges is not None:
+                    self._judges.hear(event.stats)
         elif isinstance(event, Post):
             self.desks[event.callback].receive(event.message, lambda *_: None)
         else:

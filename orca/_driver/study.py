@@ -1,5 +1,6 @@
 """Has the workers fit the classes and the encoder, and hold rows out, at the start of a ``fit``."""
 
+from orca._arguments import concerning
 from orca._backends.group import Group
 from orca._cluster import spark_session
 from orca._columnar.selection import names_in
@@ -15,7 +16,7 @@ from orca._sources.sources import Source
 def brief_for(state: State, data: Source) -> Brief | None:
     """Return what the encoder has still to learn: all, or only the scale of these labels."""
     recipe, selection = state.recipe, data.selection
-    if (encoding := recipe.encoding) is None:
+    if (encoding := recipe.encoding) is None or data.is_studied:
         return None
     labels = [] if recipe.classifies else names_in(selection.labels)
     if encoding.codes is not None:
@@ -28,7 +29,25 @@ def brief_for(state: State, data: Source) -> Brief | None:
     return Brief(encoding, labels, zone, recipe.preprocess_labels is None)
 
 
-def study(
+def is_due(state: State, data: Source) -> bool:
+    """Whether the rows must be studied before a model can be built."""
+    return brief_for(state, data) is not None or not state.recipe.is_fitted
+
+
+def supplies(
+    state: State, group: Group, data: Source, validation: Source | float | None
+) -> tuple[Supply, Supply | None]:
+    """Give the workers a fit's rows, and settle what the state lacks. Return both parts."""
+    share, apart = (validation, None) if isinstance(validation, float) else (None, validation)
+    rows = data.deliver(group, 0.75 if apart else 1.0)
+    with concerning("validation_data"):
+        held_out = apart.deliver(group, 0.25) if apart else None
+    if share or is_due(state, data):
+        held_out = _study(state, group, rows, brief_for(state, data), share) or held_out
+    return rows, held_out
+
+
+def _study(
     state: State, group: Group, rows: Supply, brief: Brief | None, share: float | None
 ) -> Rows | None:
     """Settle what the state lacks. Return the rows that are held out, if a share is to be."""

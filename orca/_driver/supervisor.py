@@ -126,6 +126,11 @@ class Supervisor:
             state.take(group.run(build)[0])
             self._built, self._by = state.snapshot, state.recipe
 
+    def take_over(self, other: "Supervisor") -> None:
+        """Have another's workers, which will build this one's replicas."""
+        self._group, self._joined, self._earlier = other._group, other._joined, other._earlier  # noqa: SLF001
+        self._built = other._group = None  # noqa: SLF001
+
     def release(self, force: bool = False) -> None:
         """Let the workers go. The next call that needs some starts them from the snapshot."""
         group, self._group, self._built, self._earlier = self._group, None, None, None

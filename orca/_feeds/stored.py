@@ -1,6 +1,7 @@
 """Batches cut by index from a Dataset: from memory, or window by window from disk."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -12,64 +13,37 @@ from torch.utils import data
 
 from orca._columnar import batches, nested
 from orca._columnar.selection import Selection
-from orca._columnar.survey import Survey
-from orca._distributed.collective import Collective
-from orca._encoding.encoding import Unseen
-from orca._encoding.preparation import Preparation
 from orca._feeds import sharding
 from orca._feeds.dataset import Dataset
 from orca._feeds.feed import Counted, Feed, Intake, Rank, Step, counted, in_step, no_rows
+from orca._feeds.ready import Prepared, Ready
 from orca._inputs.binding import Binding, Rules
 from orca._inputs.converter import Aside, Converter, Held
 from orca._inputs.schema import Schema
-from orca._log import warn
 from orca._model import randomness
 
 # So many blocks, from all over the data, are shuffled together in one window.
 _BLOCKS_A_WINDOW = 512
 
 
-def admit(dataset: Dataset, own: Survey, collective: Collective) -> tuple[Survey, list[int]]:
-    """Drop the rows to be skipped, and raise for bad ones. Return all ranks' survey and counts."""
-    survey, held = dataset.admit(own, collective)
-    survey.check()
-    if not survey.rows:
-        skipped = f"All {survey.skipped:,} hold a null or NaN and were skipped."
-        raise no_rows(skipped) if survey.skipped else no_rows()
-    if survey.skipped and collective.rank == 0:
-        total = survey.skipped + survey.rows
-        warn(f"Skipped {survey.skipped:,} of {total:,} rows that hold a null or NaN.")
-    return survey, held
-
-
 def feed_of(
     dataset: Dataset,
-    selection: Selection,
+    prepared: Prepared,
     rules: Rules,
     known: Schema,
     rank: Rank,
     intake: Intake,
+    ready: Ready | None = None,
 ) -> Feed:
-    """Check the rows, settle their schema and even them out. All ranks raise alike for bad data."""
-    collective = rank.collective
-    preparation = Preparation(rules.encoding, rules.task, selection, rules.handle_invalid)
-    survey, held = admit(dataset, preparation.survey(), collective)
-    if preparation.acts:
-        dataset.change(preparation.apply)
-        preparation.warn(Unseen.merged(collective.gather(preparation.unseen)))
-        selection = preparation.selection
-        rules = dataclasses.replace(rules, handle_invalid=preparation.handle_invalid)
-        survey, held = admit(dataset, Survey(selection, rules.handle_invalid), collective)
-    binding = Binding(rules, selection, survey)
-    schema = binding.settle(known, dataset.read, lambda fit: collective.combine(fit, all))
+    """Settle the rows' schema. If they are ``ready`` ones, so may their tensors be."""
+    rules = dataclasses.replace(rules, handle_invalid=prepared.handle_invalid)
+    binding = Binding(rules, prepared.selection, prepared.survey)
+    schema = binding.settle(known, dataset.read, lambda fit: rank.collective.combine(fit, all))
     converter = Converter(schema, binding, intake.batch_size, intake.role)
-    fingerprint = dataset.fingerprint(collective) if intake.role == "train" else 0
-    shares = sharding.shares(survey.rows, collective.size, intake.batch_size)
-    dataset.exchange(collective, sharding.transfers(held, shares))
-    feed = StoredFeed(dataset, converter, shares, rank, intake, fingerprint)
+    feed = StoredFeed(dataset, converter, prepared, rank, intake, ready)
     feed.schema = schema
     return (
-        LoadedShards(feed, rank, intake, selection)
+        LoadedShards(feed, rank, intake, prepared.selection)
         if set(intake.loader_options) - {"drop_last"}
         else feed
     )
@@ -82,11 +56,12 @@ class StoredFeed(Feed):
         self,
         dataset: Dataset,
         converter: Converter,
-        shares: list[int],
+        prepared: Prepared,
         rank: Rank,
         intake: Intake,
-        fingerprint: int,
+        ready: Ready | None,
     ) -> None:
+        shares, fingerprint = prepared.shares, prepared.fingerprint
         self._dataset, self._converter, self._rank, self._intake = dataset, converter, rank, intake
         self.count, self.moving_seconds = shares[rank.number], dataset.moving_seconds
         if not min(shares):  # A rank without rows needs some to borrow.
@@ -104,7 +79,14 @@ class StoredFeed(Feed):
         self.held: Held | None = None
         self._window_steps = len(self._sizes)
         if size <= store.capacity:
-            self.held = self._hold(dataset.consume(), self.count)
+            if ready is None or not self.count:
+                self.held = self._hold(dataset.consume(), self.count)
+            else:
+                head = next(dataset.read())[:4096]
+                converter.hold([head], head.num_rows)  # It learns from the first rows.
+                convert = functools.partial(converter.hold, dataset.consume(), self.count)
+                self.held = ready.converted(converter.way, convert)
+                self.label_range = converter.label_range(self.held or [])
             store.close()
         else:
             store.spill()

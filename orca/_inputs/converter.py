@@ -79,6 +79,11 @@ class Converter:
                 f"{MAX_BATCH_BYTES:,} bytes. Lower batch_size, or reduce the width."
             )
 
+    @property
+    def way(self) -> str:
+        """Text that is equal for converters whose ``hold`` gives the same."""
+        return repr((self._fields, sorted(self._rules.dtypes.items())))
+
     def _is_narrowed(self, field: Field) -> bool:
         doubles = any(column.dtype == "float64" for column in field.columns)
         return doubles and field.dtype == "float32" and not self._binding.is_asked(field)

@@ -57,7 +57,9 @@ class Fit(Job[None, None]):
             with concerning("validation_data"):
                 validation = _open(worker, self.validation, intake, feed.schema or replica.schema)
         resumed = self.resume.open() if self.resume else None
-        return Loop(replica, feed, validation, self.plan, worker.emit, resumed).run
+        return Loop(
+            replica, feed, validation, self.plan, worker.emit, resumed, worker.is_told_to_stop
+        ).run
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,10 @@ import pyarrow as pa
 
 from orca._columnar import batches
 from orca._columnar.selection import Selection
+from orca._encoding.preparation import Preparation
 from orca._feeds import loaders, stored
 from orca._feeds.feed import Feed, Intake, NoData, Rank
+from orca._feeds.ready import Prepared
 from orca._inputs.schema import Schema
 from orca._jobs.base import Hand, Job, Result
 from orca._transport.store import Origin
@@ -118,9 +120,24 @@ class Rows(Supply):
         """Return a feed that applies the schema, where the rows fit it."""
         datasets, rules = worker.datasets, worker.replica.rules
         dataset = datasets[self.number].lend() if self.kept else datasets.pop(self.number)
-        feed = stored.feed_of(dataset, self.selection, rules, schema, _rank(worker), intake)
-        worker.feeds.append(feed)
+        preparation = Preparation(rules.encoding, rules.task, self.selection, rules.handle_invalid)
+        prepared = Prepared.of(dataset, preparation, intake, worker.collective)
+        worker.feeds.append(stored.feed_of(dataset, prepared, rules, schema, _rank(worker), intake))
         return worker.feeds[-1]
+
+
+@dataclass(frozen=True)
+class ReadyRows(Supply):
+    """Rows that the workers have made ready under a key."""
+
+    key: str
+
+    def open(self, worker: Worker, intake: Intake, schema: Schema) -> Feed:
+        """Return a feed that leaves them as they are."""
+        ready, rules = worker.ready[self.key], worker.replica.rules
+        feed = stored.feed_of(*ready.lend(), rules, schema, _rank(worker), intake, ready)
+        worker.feeds.append(feed)
+        return feed
 
 
 @dataclass(frozen=True)

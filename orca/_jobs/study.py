@@ -8,7 +8,7 @@ from orca._encoding.encoding import Encoding
 from orca._encoding.preparation import Preparation
 from orca._encoding.summary import Brief
 from orca._encoding.task import Task
-from orca._feeds import stored, study
+from orca._feeds import ready, study
 from orca._feeds.holdout import Holdout
 from orca._inputs.binding import needs_preprocess
 from orca._jobs.base import Job
@@ -36,7 +36,7 @@ class Study(Job[None, tuple[Task | None, Encoding | None]]):
         selection, number, group = self.rows.selection, self.rows.number, worker.collective
         preparation = Preparation(self.encoding, self.task, selection, self.handle_invalid)
         dataset, task, encoding = worker.datasets[number], None, None
-        survey, _ = stored.admit(dataset, preparation.survey(), group)
+        survey, _ = ready.admit(dataset, preparation.survey(), group)
         if self.task is not None and self.task.lacks_classes:
             if not (label := preparation.label_in(next(iter(survey.structures)))):
                 raise DataError("A task needs labels. Pass label_cols, or give the shards a 'y'.")

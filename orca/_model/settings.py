@@ -116,6 +116,9 @@ class Settings:
     num_workers: int | None = None
     min_workers: int | None = None
     cpus_per_worker: float = 1
+    # For a group that has others beside it: each worker's torch threads, and its first local GPU.
+    threads: int | None = None
+    first_gpu: int = 0
     # Whether GPUs exchange their gradients through NCCL, rather than gloo.
     nccl: bool = True
 

@@ -8,16 +8,18 @@ import pyarrow as pa
 
 from orca._cluster import spark_jobs
 from orca._columnar import shards
-from orca._columnar.selection import Selection
+from orca._columnar.selection import Finder, Selection
 from orca._model.settings import Recipe, Settings
 from orca._sources.sources import CreatorSource, FileSource, HeldSource, RaySource, Source
+from orca.data._cache import WorkerCache
 from orca.data._local import LocalXShards
 from orca.data._xshards import XShards
 from orca.errors import DataError
 
 
 def as_dataframe(data: Any) -> Any:
-    """Return the Spark DataFrame under a ``pyspark.pandas`` frame, and all else as it is."""
+    """Return what is under a WorkerCache or a ``pyspark.pandas`` frame, and all else as it is."""
+    data = data.data if isinstance(data, WorkerCache) else data
     return data.spark.frame() if shards.is_on_spark(data) and data.ndim == 2 else data
 
 
@@ -36,6 +38,10 @@ def source_for(
     data: Any, selection: Selection, recipe: Recipe, settings: Settings, labelled: bool
 ) -> Source:
     """Return the source for a ``data`` argument. It imports only what the user has imported."""
+    if isinstance(data, Source):
+        return data
+    if isinstance(data, WorkerCache) and labelled:
+        return _cached(data, selection, recipe, settings)
     data, given = as_dataframe(data), (selection, recipe, settings)
     if isinstance(data, LocalXShards):
         return HeldSource(data.collect(), *given).converted(labelled)
@@ -67,3 +73,21 @@ def source_for(
             "and label_cols=[...] for the labels."
         )
     return kind(data, *given)
+
+
+def _cached(cache: WorkerCache, selection: Selection, recipe: Recipe, settings: Settings) -> Source:
+    if cache.columns is not None:
+        kept = Finder([(name, None) for name in cache.columns])
+        for name in () if selection.inherited else selection.names:
+            steps = (name, name.partition(".")[0], name.strip("`"))
+            if not any(kept.follow([step], name) for step in steps):
+                raise DataError(
+                    f"The WorkerCache keeps only {cache.columns}. Add {name!r} to its columns."
+                )
+        selection = selection.completed(kept) if selection.rest else selection
+    source = source_for(cache.data, selection, recipe, settings, labelled=True)
+    if source.session is None:
+        return source
+    from orca._sources.spark.cached import CachedSource
+
+    return CachedSource(cache, source)  # type: ignore[arg-type]

@@ -34,6 +34,8 @@ class Source:
     # The SparkSession that it lives in, and whether the config's DataLoader keys apply.
     session: "SparkSession | None" = None
     is_shards = False
+    # Whether the classes and the encoding were fitted on it already.
+    is_studied = False
 
     def __init__(self, data: Any, selection: Selection, recipe: Recipe, settings: Settings) -> None:
         self.data, self.selection, self.recipe, self.settings = data, selection, recipe, settings

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
@@ -42,7 +42,9 @@ class Loop:
         plan: FitPlan,
         emit: Emit,
         resumed: dict[str, Any] | None = None,
+        is_told_to_stop: Callable[[], bool] = bool,
     ) -> None:
+        self._is_told_to_stop = is_told_to_stop
         self._replica, self._feed, self._validation = replica, feed, validation
         self._plan, self._emit, self._resumed = plan, emit, resumed
         self._hooks = Hooks(replica, plan.callbacks, emit, plan.ends.epoch)
@@ -102,6 +104,8 @@ class Loop:
         replica.objective.untried = batches_a_step > 1 and replica.rank == 0
         if self._resumed is not None:
             self._runner.stop = self._stopped = self._resumed["resume"]["stopped"]
+        if self._plan.stopped:
+            self._runner.stop = self._stopped = True
 
     def _plan_schedule(self) -> None:
         replica, batches = self._replica, self._feed.length
@@ -161,6 +165,9 @@ class Loop:
         self._agree_to_stop()
         stats = plain(stats)
         self._snapshots.take(entry=stats if plan.reduce_results else by_rank, stats=stats)
+        if plan.asks_driver:
+            self._runner.stop |= replica.rank == 0 and self._is_told_to_stop()
+            self._agree_to_stop()
 
     def _settle_schema(self, current: TrainingPass) -> None:
         """Make the feed's schema the replica's, with what the first step has shown."""

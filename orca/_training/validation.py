@@ -29,7 +29,7 @@ class Validation(BasePass[Counted]):
         self._hooks = hooks
         loss = replica.objective.loss
         loss = scores.loss_for_metrics(loss) if replica.recipe.classifies else loss
-        self._tally = Tally(replica.recipe.metrics, loss, replica.device)
+        self._tally = Tally(replica.recipe.metrics, loss, replica.device, replica.recipe.classifies)
         self._takes_metrics = Signature.of(replica.operator.validate).accepts(3)
         self._updates = 0
         self._started = False

@@ -13,12 +13,17 @@ from dataclasses import dataclass, field
 import pyarrow as pa
 from pyarrow import flight
 
+from orca._columnar import batches
 from orca._transport.routes import Request, UnreachableError
 from orca._transport.store import Origin, RowStore
+from orca.errors import DataError
 
 _HEADER = "x-orca-token"
 _ORIGIN = struct.Struct("<qq")
 _CONNECT_SECONDS = 10
+_CELLS = pa.schema({"place": pa.int64(), "rows": pa.large_binary()})
+# It stands on both sides of a DataError's text, in the error that crosses the wire.
+_OF_DATA = "<DataError>"
 _CLIENT_OPTIONS = [
     ("grpc.enable_http_proxy", 0),  # Rows go to the worker, whatever http_proxy says.
     ("grpc.min_reconnect_backoff_ms", _CONNECT_SECONDS * 1000),  # In effect a connect timeout.
@@ -30,6 +35,8 @@ class FlightInbox:
 
     def __init__(self, store: RowStore) -> None:
         self.store = store
+        # Gives the numbered batches that a ticket asks for, if rows are kept here for others.
+        self.offer: Callable[[bytes], Iterator[tuple[int, pa.RecordBatch]]] = lambda _: iter(())
         self.failure: Exception | None = None
         self.closed = threading.Event()
         self.requests: queue.SimpleQueue[Request] = queue.SimpleQueue()
@@ -108,6 +115,24 @@ class DataPort(flight.FlightServerBase):
             except Exception as error:
                 inbox.failure = error
                 raise flight.FlightServerError(str(error)) from None
+
+    def do_get(self, context: flight.ServerCallContext, ticket: flight.Ticket) -> object:
+        """Hand out kept rows. Each batch is one cell, as those of shards may differ in type."""
+
+        def cells() -> Iterator[pa.RecordBatch]:
+            try:
+                for number, batch in offered:
+                    content = batches.to_bytes(batch)
+                    ends = pa.py_buffer(struct.pack("<qq", 0, content.size))
+                    rows = pa.Array.from_buffers(pa.large_binary(), 1, [None, ends, content])
+                    numbers = pa.py_buffer(struct.pack("<q", number))
+                    place = pa.Array.from_buffers(pa.int64(), 1, [None, numbers])
+                    yield pa.record_batch([place, rows], schema=_CELLS)
+            except DataError as error:
+                raise flight.FlightServerError(f"{_OF_DATA}{error}{_OF_DATA}") from None
+
+        offered = context.get_middleware("gate").inbox.offer(ticket.ticket)
+        return flight.GeneratorStream(_CELLS, cells())
 
     def do_exchange(
         self,
@@ -196,6 +221,21 @@ class FlightRoute:
         with _reaching(address):
             writer, _ = self._client(address).do_put(descriptor, schema, self._options())
         return _FlightStream(address, writer)
+
+    def fetch(self, rank: int, ticket: bytes) -> Iterator[tuple[int, pa.RecordBatch]]:
+        """Yield the numbered batches that a keeper has for a ticket."""
+        address = self.addresses[rank]
+        try:
+            for chunk in self._client(address).do_get(flight.Ticket(ticket), self._options()):
+                yield chunk.data[0][0].as_py(), batches.from_bytes(chunk.data[1][0].as_buffer())
+        except (flight.FlightError, OSError, pa.ArrowException) as error:
+            if _OF_DATA in str(error):
+                raise DataError(str(error).split(_OF_DATA)[1]) from None
+            _clients.cache_clear()
+            raise UnreachableError(
+                f"A worker cannot reach a WorkerCache's rows at {address} ({str(error)[:200]}). "
+                "Let the workers' machines reach each other."
+            ) from None
 
     def ask(self, rank: int, batch: pa.RecordBatch) -> pa.RecordBatch:
         """Send a batch and wait for the worker's answer."""

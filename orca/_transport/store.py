@@ -32,10 +32,14 @@ class Chunk:
 
     def read(self) -> pa.RecordBatch:
         """Return the batch, without copying it."""
+        return batches.from_bytes(self.buffer())
+
+    def buffer(self) -> pa.Buffer:
+        """Return its bytes, without copying them."""
         content = self.content
-        if content is None:
-            return batches.from_bytes(self._store.mapped(self.offset, self.size))
-        return batches.from_bytes(pa.py_buffer(content))
+        return (
+            self._store.mapped(self.offset, self.size) if content is None else pa.py_buffer(content)
+        )
 
     def free(self) -> None:
         """Give up the batch. Its memory goes when the last view of it does."""
@@ -77,6 +81,11 @@ class RowStore:
             if self._file is not None or self._held > self.capacity:
                 self.spill()
         return chunk
+
+    def of(self, origin: Origin) -> list[Chunk]:
+        """Return the chunks that have come from an origin, before they are sealed."""
+        with self._lock:
+            return list(self._streams.get(origin, ()))
 
     def seal(self, winners: Iterable[Origin]) -> list[Chunk]:
         """Return the chunks of the attempts that Spark accepted, and drop all others."""

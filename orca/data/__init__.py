@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING
 from orca import _lazy
 
 if TYPE_CHECKING:
+    from orca.data._cache import WorkerCache
     from orca.data._spark import SharedValue, SparkXShards
     from orca.data._xshards import XShards
 
-__all__ = ["SharedValue", "SparkXShards", "XShards"]
-__getattr__, __dir__ = _lazy.exports(
-    __name__, {"SharedValue": "._spark", "SparkXShards": "._spark", "XShards": "._xshards"}
-)
+__all__ = ["SharedValue", "SparkXShards", "WorkerCache", "XShards"]
+_HOMES = {"SharedValue": "._spark", "SparkXShards": "._spark", "XShards": "._xshards"}
+__getattr__, __dir__ = _lazy.exports(__name__, _HOMES | {"WorkerCache": "._cache"})

@@ -47,6 +47,8 @@ class Metric:
     _batch = _Batch()
     # Whether it works in float64. A user's own code gets that only where float32 would show.
     _takes_doubles = False
+    # Whether the estimator's task is a classification.
+    _classifies = False
 
     def __init__(self) -> None:
         self.reset()
@@ -123,8 +125,12 @@ def _doubled(leaf: Any) -> Any:
 class Tally:
     """The engine's side of the metrics: fresh ones for one pass on one rank."""
 
-    def __init__(self, metrics: dict[str, Metric], loss: Any, device: torch.device) -> None:
+    def __init__(
+        self, metrics: dict[str, Metric], loss: Any, device: torch.device, classifies: bool = False
+    ) -> None:
         self.metrics = {name: each._fresh(loss, device) for name, each in metrics.items()}
+        for metric in self.metrics.values():
+            metric._classifies = classifies
         self.needs_every_batch = any(each._needs_every_batch() for each in metrics.values())
 
     def begin(self, rows: int, aside: Aside | None) -> None:
@@ -167,6 +173,12 @@ def mean_of(values: torch.Tensor) -> dict[str, Any]:
     return {"sum": values.sum(dtype=torch.float64), "count": values.numel()}
 
 
+def name_of(function: Callable[..., Any]) -> str:
+    """Return the name of a user's function, or of the one inside a partial."""
+    function = getattr(function, "func", function)
+    return str(getattr(function, "__name__", type(function).__name__))
+
+
 class FunctionMetric(Metric):
     """``f(output, target)``, averaged over batches by their rows."""
 
@@ -176,8 +188,7 @@ class FunctionMetric(Metric):
 
     @property
     def _name(self) -> str:
-        function = getattr(self._function, "func", self._function)
-        return str(getattr(function, "__name__", type(function).__name__))
+        return name_of(self._function)
 
     def _measure(self, output: Any, target: Any) -> dict[str, Any]:
         rows = count_rows([target], self._batch.rows or None)

@@ -1,19 +1,26 @@
 """Metrics that are exact over all workers' rows. Labels count from 0."""
 
+import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from orca.learn import _classifier
+from orca._columnar.nested import plain as _plain
+from orca.learn import _classifier, _losses
 from orca.learn._classifier import Classifier as _Classifier
 from orca.learn._classifier import OnTensors as _OnTensors
 from orca.learn._classifier import Totals as _Totals
+from orca.learn._metric_base import Metric as _Metric
 from orca.learn._metric_base import mean_of as _mean_of
+from orca.learn._metric_base import name_of as _name_of
 
 __all__ = [
     "AUC",
     "MAE",
     "MSE",
+    "R2",
+    "RMSE",
     "Accuracy",
     "BinaryAccuracy",
     "BinaryCrossEntropy",
@@ -21,6 +28,7 @@ __all__ = [
     "CategoricalCrossEntropy",
     "F1Score",
     "KLDivergence",
+    "OnAllRows",
     "Poisson",
     "Precision",
     "Recall",
@@ -48,6 +56,99 @@ class MSE(_OnTensors):
     def _measure(self, output: Any, target: Any) -> dict[str, Any]:
         output, target = self._alike(output, target)
         return _mean_of((output - target).square())
+
+
+class RMSE(MSE):
+    """The root of the mean squared error. Of several outputs, it is the mean of each one's."""
+
+    def _measure(self, output: Any, target: Any) -> dict[str, Any]:
+        output, target = self._alike(output, target)
+        errors = _by_output(output - target)
+        return {"sum": errors.square().sum(0), "count": len(errors)}
+
+    def compute(self) -> float:
+        """Return the metric of the batches so far."""
+        count = self._totals.get("count")
+        return float((self._totals["sum"] / count).sqrt().mean()) if count else math.nan
+
+
+class R2(_OnTensors):
+    """The share of the labels' variance that is explained, averaged over the outputs."""
+
+    higher_is_better = True
+
+    def _measure(self, output: Any, target: Any) -> dict[str, Any]:
+        output, target = map(_by_output, self._alike(output, target))
+        # Moments about each batch's own mean, as large labels would cancel in a sum of squares.
+        mean = target[0] + (target - target[0]).mean(0)
+        moments = torch.stack(
+            [torch.full_like(mean, len(target)), mean, (target - mean).square().sum(0)]
+        )
+        return {"errors": (output - target).square().sum(0), "moments": [moments.cpu()]}
+
+    def compute(self) -> float:
+        """Return the metric of the batches so far. As in scikit-learn, equal labels give 0 or 1."""
+        if not self._totals:
+            return math.nan
+        rows, means, squares = torch.stack(self._totals["moments"]).unbind(1)
+        mean = means[0] + (rows * (means - means[0])).sum(0) / rows.sum(0)
+        spread = (squares + rows * (means - mean).square()).sum(0)
+        errors = self._totals["errors"].cpu()
+        scores = torch.where(spread > 0, 1 - errors / spread, (errors == 0) + 0 * errors)
+        return float(scores.mean()) if rows[:, 0].sum() > 1 else math.nan
+
+
+def _by_output(values: torch.Tensor) -> torch.Tensor:
+    """Return ``(rows, outputs)``. Further axes, which may vary in length, count as more rows."""
+    return values if values.ndim == 2 else values.reshape(-1, 1)
+
+
+class OnAllRows(_Metric):
+    """``function(y_true, y_pred)`` on NumPy arrays of all rows, as scikit-learn's are called.
+
+    With ``task="classification"`` it gets class indices and probabilities: of two classes, only
+    the second's. One worker gathers all labels and outputs, in no particular order.
+    """
+
+    _takes_doubles = True
+
+    def __init__(self, function: Callable[[Any, Any], Any]) -> None:
+        super().__init__()
+        if not callable(function):
+            raise TypeError(f"OnAllRows takes a function f(y_true, y_pred), not {function!r}.")
+        self.function = function
+
+    @property
+    def _name(self) -> str:
+        return _name_of(self.function)
+
+    def _follow(self, loss: Any) -> None:
+        self._logits = _losses.takes_logits(loss)
+
+    def _measure(self, output: Any, target: Any) -> dict[str, Any]:
+        target = _losses.side_by_side(target)
+        if not (torch.is_tensor(output) and torch.is_tensor(target)):
+            raise TypeError(
+                f"OnAllRows needs one output and one label, as {self._name} takes arrays."
+            )
+        output = _losses.with_batch_axis(output, target).detach()
+        if self._classifies:
+            scores, target = output.double().reshape(len(output), -1), target.long()
+            if self._logits:
+                scores = scores.sigmoid() if scores.shape[1] == 1 else scores.softmax(1)
+            output = scores[:, -1] if scores.shape[1] <= 2 else scores
+        pair = (
+            each[:, 0] if each.shape[1:] == (1,) else each for each in (target.detach(), output)
+        )
+        labels, outputs = (each.float() if each.dtype == torch.bfloat16 else each for each in pair)
+        return {"labels": [labels.cpu().clone()], "outputs": [outputs.cpu().clone()]}
+
+    def compute(self) -> Any:
+        """Return the function's value for the batches so far."""
+        if not self._totals:
+            return math.nan
+        arrays = (torch.cat(self._totals[key]).numpy() for key in ("labels", "outputs"))
+        return _plain(self.function(*arrays), arrays=True)
 
 
 class Poisson(_OnTensors):

@@ -28,6 +28,7 @@ def fit(encoding: Encoding, data: Any, selection: Selection) -> Encoding:
     if data is None or callable(data):
         raise TypeError("An encoder is fitted on named columns, which a data creator lacks.")
     source: Any = source_for(data, selection, _recipe(encoding), Settings(), labelled=True)
+    source = getattr(source, "inner", source)  # There are no workers here to keep rows.
     brief = Brief(encoding, names_in(selection.labels), spark_session.time_zone(source.session))
     if isinstance(source, TableSource):
         source.warm_up(cold=False)

@@ -34,6 +34,7 @@ route = delivery.FlightRoute
 delivery.FlightRoute = lambda addresses, token: route(["grpc://127.0.0.1:1"] * 2, token)
 with pytest.raises(ClusterError, match="cannot reach the worker.*staging_dir"):
     streamed.predict(spark.range(1).selectExpr("array_repeat(0f, 64) x"))
+delivery.FlightRoute = route
 init_orca_context(cores=2, staging_dir="staging")
 staged = digits_job(spark, workers_per_node=2)
 assert_same_weights(staged.get_model(), streamed.get_model(), tolerance=0)

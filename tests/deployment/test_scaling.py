@@ -10,19 +10,32 @@ from tests.support import run_program
 pytestmark = [pytest.mark.cluster, pytest.mark.long, pytest.mark.timeout(600)]
 
 FROM_ZERO = """
-import pytest, ray
-from ray.cluster_utils import AutoscalingCluster
+import json, pytest, ray
 from orca.errors import ClusterError
 from tests.support import *
 
-def kind(**resources):
+def kind(most, **resources):
     sizes = {"resources": {**resources, "object_store_memory": 10**8}, "node_config": {}}
-    return {**sizes, "min_workers": 0, "max_workers": 2}
+    return {**sizes, "min_workers": 0, "max_workers": most}
 
-kinds = {"gpu": kind(CPU=1, GPU=1)}
-# It stops any Ray that it can see, and in this PID namespace there is none.
-head = {"CPU": 1, "object_store_memory": 10**8}
-AutoscalingCluster(head, kinds, autoscaler_v2=sys.argv[1] == "2").start()
+head = "fffffffffffffffffffffffffffffffffffffffffffffffffff00000"
+config = {"cluster_name": "fake", "max_workers": 2, "auth": {}}
+config["head_node_type"] = "ray.head.default"
+config["provider"] = {"type": "fake_multinode", "use_node_id_as_ip": True, "head_node_id": head}
+config["provider"] |= {"disable_node_updaters": True, "disable_launch_config_check": True}
+config["provider"]["launch_multiple"] = sys.argv[1] == "1"
+config["available_node_types"] = {"ray.head.default": kind(0, CPU=1), "gpu": kind(2, CPU=1, GPU=1)}
+config |= {"file_mounts": {}, "cluster_synced_files": [], "idle_timeout_minutes": 5}
+for name in "initialization", "setup", "head_setup", "worker_setup", "head_start_ray":
+    config[f"{name}_commands"] = []
+config |= {"worker_start_ray_commands": [], "upscaling_speed": 1.0}
+Path("cluster.yaml").write_text(json.dumps(config))
+os.environ.update(RAY_FAKE_CLUSTER="1", AUTOSCALER_UPDATE_INTERVAL_S="1")
+os.environ.update(RAY_enable_autoscaler_v2=sys.argv[1], RAY_AUTH_MODE="disabled")
+start = "ray start --head --num-cpus 1 --include-dashboard false --object-store-memory 100000000"
+own = {"RAY_CLOUD_INSTANCE_ID": head, "RAY_OVERRIDE_NODE_ID_FOR_TESTING": head}
+start += f" --autoscaling-config {os.path.abspath('cluster.yaml')}"
+subprocess.run(start.split(), check=True, env=os.environ | (own if sys.argv[1] == "1" else {}))
 ray.init("auto")
 data = regression(20)
 with pytest.raises(ClusterError, match="^9 workers need 9 CPUs"):
@@ -37,7 +50,7 @@ with pytest.warns(UserWarning, match="3 workers need 3 GPUs.*CPUs train instead"
 """
 
 
-@pytest.mark.parametrize("version", ["1", "2"])
+@pytest.mark.parametrize("version", ["0", "1"], ids=["autoscaler v1", "autoscaler v2"])
 def test_rays_autoscaler_brings_workers_and_gpus_from_zero(tmp_path, isolated, version):
     assert "Epoch 1/1" in run_program(tmp_path, FROM_ZERO, version, prefix=isolated).stderr
 

@@ -139,3 +139,27 @@ def test_ignored_labels_do_not_count():
 def test_wrong_metrics_are_refused_at_once(given):
     with pytest.raises((TypeError, ValueError), match="metrics"):
         estimator(metrics=given)
+
+
+@pytest.mark.parametrize("outputs", [1, 3])
+def test_rmse_r2_and_a_function_of_all_rows_equal_scikit_learn(workers, outputs):
+    random = np.random.default_rng(0)
+    y = 1e9 + random.normal(size=(41, outputs)) * np.arange(1, outputs + 1)
+    x = y + random.normal(size=y.shape) / 2
+    own = [m.RMSE(), m.R2(), m.OnAllRows(sk.median_absolute_error)]
+    est = estimator(workers, model=Echo().double(), loss=None, optimizer=None, metrics=own)
+    found = est.evaluate({"x": x, "y": y}, 7)
+    assert found["RMSE"] == pytest.approx(sk.root_mean_squared_error(y, x))
+    assert found["R2"] == pytest.approx(sk.r2_score(y, x))
+    assert found["median_absolute_error"] == sk.median_absolute_error(y, x)
+
+
+def test_a_function_of_all_rows_gets_indices_and_probabilities():
+    from tests.table.tables import as_frame, customers, stacked, table_estimator
+
+    raw, est = customers(), table_estimator(metrics=m.OnAllRows(sk.brier_score_loss))
+    est.fit(raw, label_cols="churned")
+    wanted = sk.brier_score_loss(
+        raw.churned == "yes", stacked(as_frame(est.predict(raw)).probability)[:, 1]
+    )
+    assert est.evaluate(raw)["brier_score_loss"] == pytest.approx(wanted, rel=1e-5)

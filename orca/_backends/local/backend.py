@@ -131,7 +131,11 @@ class LocalProcesses(Linked):
         cores = min(RUNTIME.options.cores or cpus, cpus)
         return [
             Placement(
-                r, ("here",) * count, cores=cores, gpu=r if gpus else None, spin=count <= cpus
+                r,
+                ("here",) * count,
+                cores=cores,
+                gpu=settings.first_gpu + r if gpus else None,
+                spin=count <= cpus,
             )
             for r in range(count)
         ]

@@ -34,6 +34,18 @@ class RayActors(Backend):
         with_gpus = suited(nodes, self.settings.device != "cpu")
         return self.settings.workers_per_node * max(len(with_gpus or nodes), 1)
 
+    def capacity(self, cpus: int) -> Seats:
+        """Return how many workers of so many cores the nodes that are there could hold."""
+        self._cluster = RUNTIME.ray(timeout=self.settings.timeout)
+        nodes = suited(self._cluster.nodes(), gpu := self._wants_gpus())
+        demand = Demand({"CPU": cpus} | ({"GPU": 1} if gpu else {}), [], False)
+        return Seats(sum(map(demand.room, nodes)), gpu)
+
+    def keepers(self, session: "SparkSession") -> int:
+        """Return the number of nodes, unless Ray is on this machine alone."""
+        cluster = RUNTIME.ray(session, self.settings.timeout)
+        return 0 if cluster.folder else max(len(cluster.nodes()), 1)
+
     def is_lost(self) -> bool:
         """Whether the workers were released, or their Ray was shut down."""
         return self.ended or not self._cluster.is_running()
@@ -172,6 +184,10 @@ class RayActors(Backend):
         """Tell the workers that Spark's tasks are done."""
         for actor in self._actors:
             actor.call("finish")
+
+    def answer(self, stop: bool) -> None:
+        """Tell rank 0 whether to stop."""
+        self._actors[0].call("answer", stop)
 
     def end(self, force: bool = False) -> None:
         """Give the resources back."""

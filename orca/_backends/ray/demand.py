@@ -26,6 +26,8 @@ class Demand:
     def of(cls, settings: Settings, seats: Seats, nodes: int) -> "Demand":
         """Lay a group out over so many nodes."""
         need = {"CPU": settings.cpus_per_worker} | ({"GPU": 1} if seats.gpu else {})
+        if not settings.cpus_per_worker:  # Ray refuses a bundle of nothing.
+            return cls({"memory": 1}, [1] * seats.workers, nodes >= seats.workers)
         per_node, total = settings.workers_per_node, seats.workers
         bundles = [min(per_node, total - start) for start in range(0, total, per_node)]
         if settings.num_workers and (per_node == 1 or len(bundles) > nodes):

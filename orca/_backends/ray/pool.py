@@ -108,7 +108,7 @@ class Pool:
     def release_idle(self) -> None:
         """Take the workers of estimators that are between calls. They restart from snapshots."""
         for backend in list(self.backends):
-            if backend.in_use.acquire(blocking=False):
+            if not backend.pinned and backend.in_use.acquire(blocking=False):
                 try:
                     backend.end()
                 finally:
@@ -146,7 +146,7 @@ class Pool:
             options: dict[str, object] = {"num_cpus": 0}
             if not reuse:
                 strategy = PlacementGroupSchedulingStrategy(reservation, seat)
-                options = {"num_cpus": need["CPU"], "num_gpus": need.get("GPU", 0)}
+                options = {"num_cpus": need.get("CPU", 0), "num_gpus": need.get("GPU", 0)}
                 options["scheduling_strategy"] = strategy
             return Actor(self._class.options(**options).remote(host_class, self.sealed))
 

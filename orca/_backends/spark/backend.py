@@ -66,6 +66,21 @@ class SparkTasks(Linked):
         nodes = len(live) if spark_session.is_local(session) else spec.expected
         return self.settings.workers_per_node * (nodes if spec.dynamic else max(nodes, len(live)))
 
+    def capacity(self, cpus: int) -> Seats:
+        """Return how many workers of so many cores the executors could hold."""
+        spec = Executors.of(session := _session(None))
+        cores = executors.await_expected(session, self.settings.timeout)
+        cores += [int(spec.conf.get("spark.executor.cores", 1))] * (spec.expected - len(cores))
+        gpu = bool(spec.gpus) and self.settings.device != "cpu"
+        return Seats(min(slots_of(spec, cores, gpu), sum(each // cpus for each in cores)), gpu)
+
+    def keepers(self, session: "SparkSession") -> int:
+        """Return one for each executor, as far as that takes at most a quarter of the slots."""
+        if spark_session.is_local(_session(session)):
+            return 0
+        cores = executors.live_cores(session)
+        return max(min(len(cores), sum(cores) // Executors.of(session).task_cpus // 4), 1)
+
     def is_lost(self) -> bool:
         """Whether the workers were released, or their Spark was stopped."""
         return self.ended or not spark_session.is_alive(self._spark)
@@ -134,7 +149,8 @@ class SparkTasks(Linked):
     def _make_room(self, count: int) -> None:
         """Take the workers of estimators that are between calls. They restart from snapshots."""
         for other in list(_running):
-            if other is not self and self._room() < count and other.in_use.acquire(blocking=False):
+            short = other is not self and not other.pinned and self._room() < count
+            if short and other.in_use.acquire(blocking=False):
                 try:
                     other.end()
                 finally:

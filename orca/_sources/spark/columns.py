@@ -92,6 +92,15 @@ def kept_columns(df: DataFrame, output: Output) -> dict[str, Column]:
     return kept
 
 
+def cached_columns(df: DataFrame, columns: list[str] | None) -> dict[int, str]:
+    """Return the names of the columns that a WorkerCache keeps, by their places."""
+    find = Finder(fields := _children(df.schema), _children)
+    places = sorted({find(name)[0] for name in columns} if columns else range(len(fields)))
+    for place in places:
+        _arrow_type(*fields[place], "the WorkerCache's columns")
+    return {place: fields[place][0] for place in places}
+
+
 def _follow(
     fields: list[tuple[str, types.DataType]], place: list[int]
 ) -> tuple[list[str], types.DataType]:

@@ -21,11 +21,12 @@ from orca._jobs.rows import Collect, OpenInbox, Rows
 from orca._protocol import Waiting
 from orca._sources.sources import Source
 from orca._sources.spark import scoring, tasks, writing
-from orca._sources.spark.columns import project
+from orca._sources.spark.columns import cached_columns, project
 from orca._transport.flight import FlightRoute
 from orca._transport.parts import Output
 from orca._transport.routes import Route
 from orca._transport.staging import StagedRoute, staging_folder
+from orca._transport.store import Origin
 from orca.data._spark import of_predictions, plan_of
 from orca.data._xshards import SparkXShards
 from orca.errors import DataError
@@ -129,17 +130,28 @@ class SparkSource(Source):
         """Run the job that feeds the workers, and tell them which of its attempts count."""
         (frame, convert), number = self.rows(), next(group.numbers)
         with self.route(group, share) as route:
-            feed = functools.partial(tasks.feed, route, convert)
-            receipts = self._run(group, spark_jobs.map_batches(frame, feed, tasks.RECEIPT).collect)
-            winners = [(each.partition, each.attempt) for each in receipts if each.rows]
-            sent = sum(each.rows for each in receipts)
-            arrived = sum(group.run(Collect(number, winners)))
+            winners, sent = self.send(group, frame, functools.partial(tasks.feed, route, convert))
+            self.require_all(sent, sum(group.run(Collect(number, winners))))
+        return Rows(number, self.selection)
+
+    def send(self, group: Group, frame: DataFrame, feed: Convert) -> tuple[list[Origin], int]:
+        """Run a job that feeds. Return the attempts that count, and how many rows they sent."""
+        receipts = self._run(group, spark_jobs.map_batches(frame, feed, tasks.RECEIPT).collect)
+        winners = [(each.partition, each.attempt) for each in receipts if each.rows]
+        return winners, sum(each.rows for each in receipts)
+
+    @staticmethod
+    def require_all(sent: int, arrived: int) -> None:
+        """Raise if rows were lost on the way."""
         if arrived != sent:
             raise DataError(
                 f"Spark sent {sent:,} rows, but {arrived:,} reached the workers. "
                 "If staging_dir is set, it must show each file to all machines at once."
             )
-        return Rows(number, self.selection)
+
+    def whole_rows(self, columns: list[str] | None) -> tuple[DataFrame, Convert]:
+        """Return the same as ``rows``, but with these columns, or all, as the user has them."""
+        raise NotImplementedError
 
 
 class FrameSource(SparkSource):
@@ -155,6 +167,12 @@ class FrameSource(SparkSource):
     def rows(self) -> tuple[DataFrame, Convert]:
         """Return the selected columns."""
         return self._projection.select(), functools.partial(tasks.renamed, self._projection.names)
+
+    def whole_rows(self, columns: list[str] | None) -> tuple[DataFrame, Convert]:
+        """Return these columns, or all."""
+        kept = cached_columns(self.data, columns)
+        frame = self._projection.frame.select(*(f"c{place}" for place in kept))
+        return frame, functools.partial(tasks.renamed, list(kept.values()))
 
     def scored(self, group: Group, scorer: tasks.Scorer, type_for: TypeFor) -> SparkXShards:
         """Return shards of the DataFrame with the predictions."""
@@ -188,6 +206,11 @@ class ShardSource(SparkSource):
         """Return the DataFrame under the shards."""
         frame, decode = plan_of(self.data)
         return frame, functools.partial(tasks.shards_to_batches, decode, self.selection)
+
+    def whole_rows(self, columns: list[str] | None) -> tuple[DataFrame, Convert]:
+        """Return the DataFrame under the shards."""
+        frame, decode = plan_of(self.data)
+        return frame, functools.partial(tasks.shards_to_whole_batches, decode, columns)
 
     def scored(self, group: Group, scorer: tasks.Scorer, type_for: TypeFor) -> SparkXShards:
         """Return each shard with its predictions."""

@@ -45,12 +45,27 @@ def shards_to_batches(
     return (shards.to_batch(shard, selection, labelled=True) for shard in decode(rows))
 
 
-def feed(
-    route: Route, convert: Callable[[Batches], Batches], rows: Batches
-) -> Iterator[pa.RecordBatch]:
+def shards_to_whole_batches(
+    decode: Callable[[Batches], Iterable[Any]], columns: list[str] | None, rows: Batches
+) -> Batches:
+    """Turn a partition of shards into what a keeper gets."""
+    return (shards.to_whole_batch(shard, columns) for shard in decode(rows))
+
+
+def feed(route: Route, convert: Callable[[Batches], Batches], rows: Batches) -> Batches:
     """Deal a partition to the workers. The receipt shows the driver which attempt won."""
+    return _send(route, routes.ranks_for(task_origin()[0], route.workers), convert, rows)
+
+
+def feed_one(route: Route, convert: Callable[[Batches], Batches], rows: Batches) -> Batches:
+    """Send a partition whole to one keeper."""
+    return _send(route, [task_origin()[0] % route.workers], convert, rows)
+
+
+def _send(
+    route: Route, ranks: list[int], convert: Callable[[Batches], Batches], rows: Batches
+) -> Batches:
     origin = task_origin()
-    ranks = routes.ranks_for(origin[0], route.workers)
     sent = routes.send(route, ranks, origin, convert(rows))
     yield pa.RecordBatch.from_pylist([{"partition": origin[0], "attempt": origin[1], "rows": sent}])
 

@@ -313,18 +313,9 @@ class PyTorchRayEstimator(Estimator):
         if resume and self._driver.model_dir is None:
             raise ValueError("resume=True needs the estimator's model_dir.")
         plan = RunPlan(check_callbacks(callbacks), dict(info or {}), profile, reduce_results)
-        state, new = self._driver.state, feature_cols is not None
-        selection = columns.select(state, feature_cols, label_cols, weight_col, new)
-        source = self._source(data, selection)
-        if selection.rest:
-            selection = dataclasses.replace(selection, features=source.selection.features)
-        columns.check_for_fit(state, selection)
-        held_out: Source | float | None = None
-        if isinstance(validation_data, numbers.Real):
-            held_out = _share(validation_data, source)
-        elif validation_data is not None:
-            with concerning("validation_data", TypeError):
-                held_out = self._source(validation_data, selection)
+        source, held_out = self._sources(
+            data, validation_data, feature_cols, label_cols, weight_col
+        )
         with self._brief_errors():
             return self._driver.fit(
                 source,
@@ -419,6 +410,20 @@ class PyTorchRayEstimator(Estimator):
 
         columns.warn_of_unused_settings(state, df, selection)
         return scoring.transform(df, state.bundle(), selection, batch_size, output_col, output_type)
+
+    def _sources(
+        self, data: Any, validation: Any, features: Any, labels: Any, weight: Any
+    ) -> tuple[Source, Source | float | None]:
+        state = self._driver.state
+        selection = columns.select(state, features, labels, weight, new=features is not None)
+        source = self._source(data, selection)
+        if selection.rest:
+            selection = dataclasses.replace(selection, features=source.selection.features)
+        columns.check_for_fit(state, selection)
+        if isinstance(validation, numbers.Real):
+            return source, _share(validation, source)
+        with concerning("validation_data", TypeError):
+            return source, None if validation is None else self._source(validation, selection)
 
     def _source(self, data: Any, selection: Selection, labelled: bool = True) -> Source:
         state = self._driver.state

@@ -107,7 +107,9 @@ class MLflowCallback(_Logger):
 
 
 open_desk.register(TensorBoardCallback, lambda each: _TensorBoardDesk(each.log_dir))
-open_desk.register(MLflowCallback, lambda _: MLflowDesk(_need("mlflow", "mlflow")))
+open_desk.register(
+    MLflowCallback, lambda each: MLflowDesk(_need("mlflow", "mlflow"), vars(each).get("_new_run"))
+)
 is_idle.register(
     TensorBoardCallback, lambda c: type(c) is TensorBoardCallback and c.freq == "epoch"
 )

@@ -7,6 +7,7 @@ import enum
 import numbers
 import os
 import re
+import threading
 import time
 from collections.abc import Iterator, Mapping
 from types import ModuleType
@@ -18,6 +19,8 @@ from orca.learn.pytorch.callbacks._base import Desk, Save
 
 # By itself, MLflow's client tries a dead server for minutes.
 _IMPATIENT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "MLFLOW_HTTP_REQUEST_TIMEOUT": "10"}
+# Those are the whole process's, and a search's trials log from several threads.
+_variables = threading.RLock()
 _PAUSE_SECONDS = 30.0
 _SECRET_WORDS = r"passw(?:or)?d|pwd|secret|credential|(?:api|access|private|account).?key"
 _SECRET = re.compile(rf"(?i){_SECRET_WORDS}|(?<!(?:eos|bos|pad|unk|sep|cls|ask)_)token$")
@@ -59,8 +62,10 @@ def _text(value: Any) -> str:
 class MLflowDesk(Desk):
     """Keeps what it could not send, and sends it with a later epoch or at the end."""
 
-    def __init__(self, mlflow: ModuleType) -> None:
+    def __init__(self, mlflow: ModuleType, new_run: dict[str, Any] | None = None) -> None:
+        """``new_run`` has the keywords for a run of its own."""
         self._mlflow, self._own_run = mlflow, mlflow.active_run() is None
+        self._new_run = new_run or {}
         self._parameters: dict[str, str] = {}
         self._metrics: list[tuple[int, dict[str, float]]] = []
         self._next_try, self._warned = 0.0, False
@@ -81,8 +86,9 @@ class MLflowDesk(Desk):
     @contextlib.contextmanager
     def _forgiving(self) -> Iterator[None]:
         try:
-            with environment.variables(
-                {k: v for k, v in _IMPATIENT.items() if k not in os.environ}
+            with (
+                _variables,
+                environment.variables({k: v for k, v in _IMPATIENT.items() if k not in os.environ}),
             ):
                 yield
         except Exception as error:
@@ -94,7 +100,7 @@ class MLflowDesk(Desk):
     def _send(self) -> None:
         mlflow = self._mlflow
         with self._forgiving():
-            run = mlflow.active_run() or mlflow.start_run()
+            run = mlflow.active_run() or mlflow.start_run(**self._new_run)
             while self._metrics:
                 step, values = self._metrics[0]
                 mlflow.log_metrics({_key(name): each for name, each in values.items()}, step=step)

@@ -1,0 +1,126 @@
+"""Groups that run one fit after another, side by side, on rows that were prepared once."""
+
+import collections
+import contextlib
+import dataclasses
+import secrets
+import threading
+from collections.abc import Callable
+
+from orca._arguments import concerning
+from orca._backends.group import Group
+from orca._distributed.replica import TrainingReplica
+from orca._driver import study
+from orca._driver.driver import Driver
+from orca._driver.state import State
+from orca._driver.supervisor import Call, Supervisor
+from orca._feeds.feed import Intake
+from orca._jobs.rows import ReadyRows, Rows, Supply
+from orca._jobs.staying import FindReady, MakeReady, Refresh
+from orca._model.settings import Settings
+from orca._protocol import Emit
+from orca._sources.sources import CreatorSource, Source
+
+# Only batches of under three rows are shared out otherwise, and then only if the rows are as few.
+_USUAL_BATCH = 32
+_PLACEMENT = ("threads", "first_gpu", "cpus_per_worker", "device", "workers_per_node")
+
+
+class Provisions:
+    """The data of many fits. Its state has the classes and the encoding, once a lane is ready."""
+
+    def __init__(self, state: State, data: Source, validation: Source | float) -> None:
+        self.state, self._data, self._validation = state, data, validation
+        self._key, self._studied = secrets.token_hex(16), False
+        self._first = threading.Lock()
+        self._hosts: dict[str, threading.Lock] = collections.defaultdict(threading.Lock)
+        given = {"train": data, "validation": validation}
+        self._roles = [role for role, each in given.items() if not isinstance(each, CreatorSource)]
+        self.train, self.held_out = (
+            _ReadySource(self, role, data) if role in self._roles else each
+            for role, each in given.items()
+        )
+
+    def warm_up(self) -> None:
+        """Do what is best done before any worker starts."""
+        for each in (self._data, self._validation):
+            if isinstance(each, Source):
+                each.warm_up(cold=True)
+
+    def supply(self, group: Group, role: str) -> ReadyRows:
+        """Have a group hold the rows ready, if it does not yet."""
+        if not group.kept:
+            with self._first:  # One group fits the encoder, and one on each host does the rest.
+                if not self._studied:
+                    self._prepare(group)
+                lock = self._hosts[group.places[0].hosts[0]]
+            with lock:
+                if not all(group.run(FindReady([f"{self._key} {each}" for each in self._roles]))):
+                    self._prepare(group)
+            group.kept.add(next(group.numbers))  # So a trial's error does not end these workers.
+        return ReadyRows(f"{self._key} {role}")
+
+    def _prepare(self, group: Group) -> None:
+        data, state = self._data, self.state
+        supplies = study.supplies(state, group, data, self._validation)
+        self._studied = data.is_studied = True
+        for role, rows in zip(("train", "validation"), supplies, strict=True):
+            if isinstance(rows, Rows):
+                preparation = state.recipe.preparation(rows.selection, state.settings)
+                job = MakeReady(
+                    f"{self._key} {role}", rows.number, preparation, Intake(role, _USUAL_BATCH)
+                )
+                with concerning("validation_data") if role != "train" else contextlib.nullcontext():
+                    group.run(job)
+
+
+class _ReadySource(Source):
+    is_studied = True
+
+    def __init__(self, provisions: Provisions, role: str, data: Source) -> None:
+        super().__init__(None, data.selection, data.recipe, data.settings)
+        self._provisions, self._role = provisions, role
+        self.session, self.is_shards = data.session, data.is_shards
+
+    def deliver(self, group: Group, share: float = 1.0) -> Supply:
+        return self._provisions.supply(group, self._role)
+
+
+class Lane:
+    """One group, which each fit borrows in its turn."""
+
+    def __init__(self, provisions: Provisions, settings: Settings) -> None:
+        self._provisions, self.settings = provisions, settings
+        self._own = self._current = Supervisor(
+            State(provisions.state.recipe, settings), TrainingReplica
+        )
+
+    def get_ready(self, on_event: Emit) -> None:
+        """Have workers that hold the rows, and that show nothing of an earlier fit."""
+        train = self._provisions.train
+        call = Call(on_event, getattr(train, "session", None), self.settings.max_retries)
+        while True:
+            with self._own.attempt(call, built=False) as group:
+                group.backend.pinned = True
+                self._provisions.supply(group, "train")
+                group.run(Refresh())
+                return
+
+    def run(self, driver: Driver, fit: Callable[[], object]) -> None:
+        """Lend the workers to a new estimator's driver, with the classes and the encoding."""
+        fitted, state = self._provisions.state, driver.state
+        state.settle(fitted.recipe.task, fitted.recipe.encoding)
+        state.split_seed = fitted.split_seed
+        placed = {name: getattr(self.settings, name) for name in _PLACEMENT}
+        state.settings = dataclasses.replace(state.settings, **placed)
+        driver.supervisor.take_over(self._own)
+        self._current = driver.supervisor
+        try:
+            fit()
+        finally:
+            self._own.take_over(driver.supervisor)
+            self._current = self._own
+
+    def close(self, force: bool = False) -> None:
+        """Let the workers go. Any thread may call this."""
+        self._current.release(force)

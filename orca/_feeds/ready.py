@@ -1,0 +1,104 @@
+"""Rows that have had all done to them that no model has a say in."""
+
+import copy
+import dataclasses
+import pickle
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from orca._columnar.selection import Selection
+from orca._columnar.survey import HandleInvalid, Survey
+from orca._distributed.collective import Collective
+from orca._encoding.encoding import Unseen
+from orca._encoding.preparation import Preparation
+from orca._feeds import sharding
+from orca._feeds.dataset import Dataset
+from orca._feeds.feed import Intake, no_rows
+from orca._log import warn
+from orca._transport import sharing
+from orca._transport.sharing import Shared
+from orca._transport.store import Chunk, RowStore
+
+# How many ways of converting its rows a search holds at a time.
+_CONVERSIONS = 2
+
+
+def admit(dataset: Dataset, own: Survey, collective: Collective) -> tuple[Survey, list[int]]:
+    """Drop the rows to be skipped, and raise for bad ones. Return all ranks' survey and counts."""
+    survey, held = dataset.admit(own, collective)
+    survey.check()
+    if not survey.rows:
+        skipped = f"All {survey.skipped:,} hold a null or NaN and were skipped."
+        raise no_rows(skipped) if survey.skipped else no_rows()
+    if survey.skipped and collective.rank == 0:
+        total = survey.skipped + survey.rows
+        warn(f"Skipped {survey.skipped:,} of {total:,} rows that hold a null or NaN.")
+    return survey, held
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """What is known of all ranks' rows, once they are checked, encoded and evened out."""
+
+    selection: Selection
+    handle_invalid: HandleInvalid
+    survey: Survey
+    shares: list[int]
+    fingerprint: int
+
+    @classmethod
+    def of(
+        cls, dataset: Dataset, preparation: Preparation, intake: Intake, collective: Collective
+    ) -> "Prepared":
+        """Prepare a dataset in place. All ranks raise alike for bad data."""
+        survey, held = admit(dataset, preparation.survey(), collective)
+        selection, policy = preparation.selection, preparation.handle_invalid
+        if preparation.acts:
+            dataset.change(preparation.apply)
+            preparation.warn(Unseen.merged(collective.gather(preparation.unseen)))
+            survey, held = admit(dataset, Survey(selection, policy), collective)
+        fingerprint = dataset.fingerprint(collective) if intake.role == "train" else 0
+        shares = sharding.shares(survey.rows, collective.size, intake.batch_size)
+        dataset.exchange(collective, sharding.transfers(held, shares))
+        return cls(selection, policy, survey, shares, fingerprint)
+
+
+class Ready:
+    """One rank's prepared rows, for one fit after another. A host has them once."""
+
+    def __init__(self, key: str, shared: Shared) -> None:
+        self._key, self._shared = key, shared
+        self._converted: dict[str, Shared] = {}
+
+    @classmethod
+    def of(cls, key: str, dataset: Dataset, prepared: Prepared) -> "Ready":
+        """Use a dataset up. It goes to a file, which the system caches as far as there is room."""
+
+        def contents() -> Any:
+            chunks = [(pickle.PickleBuffer(each.buffer()), each.rows) for each in dataset.chunks]
+            return prepared, dataset.store.budget, chunks
+
+        shared = sharing.share(key, contents, on_disk=True)
+        dataset.store.close()
+        return cls(key, shared)
+
+    def lend(self) -> tuple[Dataset, Prepared]:
+        """Return the same rows, uncopied, for a feed to use up."""
+        prepared, budget, chunks = self._shared.value
+        store = RowStore(budget)
+        dataset = Dataset(store, [Chunk(store, *each) for each in chunks], 0.0)
+        return dataset, dataclasses.replace(prepared, survey=copy.deepcopy(prepared.survey))
+
+    def converted(self, way: str, convert: Callable[[], Any]) -> Any:
+        """Return the rows as tensors, which are made only if no process here has them that way."""
+        known = self._converted.pop(way, None)
+        self._converted[way] = known or sharing.share(f"{self._key} {way}", convert, on_disk=False)
+        if len(self._converted) > _CONVERSIONS:
+            self._converted.pop(next(iter(self._converted))).close()
+        return self._converted[way].value
+
+    def close(self) -> None:
+        """Free the rows."""
+        for each in (self._shared, *self._converted.values()):
+            each.close()

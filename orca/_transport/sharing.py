@@ -1,0 +1,110 @@
+"""One copy of a large value for all of a user's processes on a host.
+
+Its arrays lie in a nameless file that each maps. Whoever made it hands the file out, at a socket
+that is no file either, so nothing outlasts the processes. Off Linux, each has its own copy.
+"""
+
+import contextlib
+import hashlib
+import mmap
+import os
+import pickle
+import socket
+import struct
+import sys
+import tempfile
+import threading
+from collections.abc import Callable
+from typing import IO, Any
+
+from orca.errors import ClusterError
+
+_LENGTH = struct.Struct("<Q")
+
+
+class Shared:
+    """A value. Until it is closed, other processes get the same memory by its key."""
+
+    def __init__(self, value: Any, cleanup: contextlib.ExitStack | None = None) -> None:
+        self.value, self._cleanup = value, cleanup or contextlib.ExitStack()
+
+    def close(self) -> None:
+        """Stop handing it out. The memory goes with the last view of it."""
+        self.value = None
+        self._cleanup.close()
+
+
+def _address(key: str) -> str:
+    return f"\0orca-{os.getuid()}-{hashlib.sha256(key.encode()).hexdigest()}"
+
+
+def _is_own(peer: socket.socket) -> bool:
+    credentials = peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    return bool(struct.unpack("3i", credentials)[1] == os.getuid())
+
+
+def find(key: str) -> Shared | None:
+    """Return the value that a process on this host has made, or is making just now."""
+    with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as maker:
+        maker.connect(_address(key))
+        for descriptor in socket.recv_fds(maker, 1, 1)[1] if _is_own(maker) else ():
+            with open(descriptor, "rb") as file:
+                return Shared(_mapped(file))
+    return None
+
+
+def share(key: str, make: Callable[[], Any], on_disk: bool) -> Shared:
+    """Return a value, which is made only if no other process on this host has it."""
+    for _ in range(
+        3 * (sys.platform == "linux")
+    ):  # Its maker may fail, or be just about to listen.
+        if found := find(key):
+            return found
+        with contextlib.ExitStack() as stack:
+            listener = stack.enter_context(socket.socket(socket.AF_UNIX))
+            try:
+                listener.bind(_address(key))
+                listener.listen(4096)
+            except OSError:
+                continue
+            file = stack.enter_context(_written(make(), on_disk))
+            stack.callback(listener.shutdown, socket.SHUT_RDWR)
+            threading.Thread(target=_hand_out, args=(listener, file), daemon=True).start()
+            return Shared(_mapped(file), stack.pop_all())
+    return Shared(make())
+
+
+def _hand_out(listener: socket.socket, file: IO[bytes]) -> None:
+    with contextlib.suppress(OSError):
+        while True:
+            with listener.accept()[0] as peer, contextlib.suppress(OSError, ValueError):
+                if _is_own(peer):
+                    socket.send_fds(peer, [b"f"], [file.fileno()])
+
+
+def _written(value: Any, on_disk: bool) -> IO[bytes]:
+    buffers: list[pickle.PickleBuffer] = []
+    outline, spans = pickle.dumps(value, 5, buffer_callback=buffers.append), []
+    in_memory = not on_disk and hasattr(os, "memfd_create")
+    file = open(os.memfd_create("orca-rows"), "w+b") if in_memory else tempfile.TemporaryFile()  # noqa: SIM115
+    try:
+        for buffer in buffers:
+            spans.append((file.tell(), file.write(buffer.raw())))
+            file.write(bytes(-file.tell() % 64))
+        file.write(_LENGTH.pack(file.write(pickle.dumps((outline, spans)))))
+        file.flush()
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            file.close()
+        raise ClusterError(
+            f"The rows cannot be written to {tempfile.gettempdir()}: {error.strerror}. Free space "
+            "there, or set TMPDIR on the workers to a larger disk."
+        ) from None
+    return file
+
+
+def _mapped(file: IO[bytes]) -> Any:
+    view = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    (size,) = _LENGTH.unpack(view[-_LENGTH.size :])
+    outline, spans = pickle.loads(view[-_LENGTH.size - size : -_LENGTH.size])
+    return pickle.loads(outline, buffers=[view[start : start + length] for start, length in spans])

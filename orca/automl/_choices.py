@@ -1,0 +1,145 @@
+"""What a search's arguments name: its metric, sampler and pruner, optimizer and loss."""
+
+import functools
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import optuna
+import torch
+
+from orca._arguments import check_choice, suggest
+from orca.learn import _metric_base, metrics
+from orca.learn._metric_base import Metric
+
+_LOSSES = ("val_loss", "train_loss")
+_ALIASES = {"loss": "val_loss", "f1": "f1score", "acc": "accuracy"}
+# BigDL passes Ray Tune's names for what Optuna calls otherwise.
+_OF_TUNE = {"grace_period": "min_resource", "max_t": "max_resource"}
+
+
+@dataclass(frozen=True)
+class Goal:
+    """The statistic that a search improves, and the metrics that each trial needs for it."""
+
+    key: str
+    higher: bool
+    metrics: dict[str, Metric]
+
+    def sign(self, score: float) -> float:
+        """Return a score so that higher is better."""
+        return score if self.higher else -score
+
+    @classmethod
+    def of(cls, metric: Any, mode: str | None, given: Any, open_ended: bool) -> "Goal":
+        """If ``open_ended``, the user's own code may report statistics under other names."""
+        check_choice("metric_mode", mode, (None, "min", "max"))
+        named = _metric_base.by_name(given)
+        if metric is None or isinstance(metric, str):
+            key, metric = _by_name(metric or "val_loss", named, open_ended and mode is not None)
+        else:
+            bare = (
+                callable(metric) and not hasattr(metric, "update") and not isinstance(metric, type)
+            )
+            ((name, metric),) = _metric_base.by_name(
+                metrics.OnAllRows(metric) if bare else metric
+            ).items()
+            named = {n: each for n, each in named.items() if n.lower() != name.lower()}
+            named[name], key = metric, name if name.startswith("val_") else f"val_{name.lower()}"
+        higher = False if key in _LOSSES else metric and metric.higher_is_better
+        if higher is None and mode is None:
+            raise ValueError(f"Pass metric_mode='min' or 'max', to say which way {key!r} improves.")
+        return cls(key, mode == "max" if mode else bool(higher), named)
+
+
+def _by_name(name: str, named: dict[str, Metric], any_name: bool) -> tuple[str, Metric | None]:
+    """Return the key and the metric for a name. One of orca's own is added to ``named``."""
+    if (folded := _ALIASES.get(name.lower(), name.lower())) in _LOSSES:
+        return folded, None
+    short = folded.removeprefix("val_").replace("_", "")
+    for own, metric in named.items():
+        if own.lower().removeprefix("val_").replace("_", "") == short:
+            return own if own.startswith("val_") else f"val_{own.lower()}", metric
+    built_in = {each.lower(): each for each in metrics.__all__ if each != "OnAllRows"}
+    if short in built_in:
+        named[built_in[short]] = getattr(metrics, built_in[short])()
+        return f"val_{short}", named[built_in[short]]
+    if any_name:
+        return name, None
+    known = [*_LOSSES, *map(str.lower, named), *built_in]
+    raise ValueError(
+        f"There is no metric {name!r}. {suggest(name, known)} A metric, or a function "
+        "f(y_true, y_pred), may be given too."
+    )
+
+
+def _made(argument: str, kind: Any, usual: dict[str, Any], given: Mapping[str, Any] | None) -> Any:
+    try:
+        with warnings.catch_warnings(action="ignore"):  # It calls some of them experimental.
+            return kind(**{**usual, **(given or {})})
+    except TypeError as error:
+        raise TypeError(f"{argument} goes to Optuna's {kind.__name__}: {error}") from None
+
+
+def sampler_for(name: Any, given: Mapping[str, Any] | None, seed: int) -> Any:
+    """Return Optuna's sampler."""
+    if isinstance(name, optuna.samplers.BaseSampler):
+        if given:
+            raise ValueError("search_alg is a sampler already, so search_alg_params has no effect.")
+        return name
+    check_choice("search_alg, unless it is an Optuna sampler,", name or "tpe", ("tpe", "random"))
+    if name == "random":
+        return _made("search_alg_params", optuna.samplers.RandomSampler, {"seed": seed}, given)
+    usual = {"seed": seed, "constant_liar": True}  # So that trials side by side differ.
+    return _made("search_alg_params", optuna.samplers.TPESampler, usual, given)
+
+
+def pruner_for(name: Any, given: Mapping[str, Any] | None, epochs: int) -> Any:
+    """Return Optuna's pruner."""
+    pruners = optuna.pruners
+    if name is None or isinstance(name, pruners.BasePruner):
+        if given:
+            raise ValueError("scheduler_params has an effect only with a scheduler's name.")
+        return name or pruners.NopPruner()
+    halving: tuple[Any, dict[str, int]] = (
+        pruners.SuccessiveHalvingPruner,
+        {"min_resource": 1, "reduction_factor": 3},
+    )
+    kinds = {
+        "asha": halving,
+        "async_hyperband": halving,
+        "hyperband": (pruners.HyperbandPruner, {"max_resource": epochs}),
+        "median": (pruners.MedianPruner, {}),
+    }
+    check_choice("scheduler, unless it is an Optuna pruner,", name, kinds)
+    own = {_OF_TUNE.get(key, key): each for key, each in (given or {}).items()}
+    if name == "median" and "min_resource" in own:
+        own["n_warmup_steps"] = own.pop("min_resource")
+    if name != "hyperband" and own.pop("max_resource", epochs) < epochs:
+        raise ValueError("max_t would end each trial before its epochs do. Lower epochs instead.")
+    return _made("scheduler_params", *kinds[name], own)
+
+
+def _of_torch(argument: str, name: str, module: Any, base: type) -> type:
+    kinds = {n: k for n, k in vars(module).items() if isinstance(k, type) and issubclass(k, base)}
+    kinds = {
+        n: k for n, k in kinds.items() if k is not base and (argument != "loss" or "Loss" in n)
+    }
+    if name not in kinds:
+        raise ValueError(f"torch has no {argument} {name!r}. {suggest(name, kinds)}")
+    return kinds[name]
+
+
+def _optimizer(kind: type, model: Any, config: dict[str, Any]) -> Any:
+    return kind(model.parameters(), lr=config.get("lr", 1e-3))
+
+
+def with_classes(optimizer: Any, loss: Any) -> dict[str, Any]:
+    """Return the estimator's two arguments, either of which may be the name of torch's class."""
+    if isinstance(optimizer, str):
+        kind = _of_torch("optimizer", optimizer, torch.optim, torch.optim.Optimizer)
+        optimizer = functools.partial(_optimizer, kind)
+    if isinstance(loss, str):
+        loss = _of_torch("loss", loss, torch.nn, torch.nn.Module)()
+    return {"optimizer": optimizer, "loss": loss}

@@ -1,0 +1,121 @@
+"""What people see of a search: one bar or a line a trial, and a figure."""
+
+import contextlib
+import queue
+import warnings
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import optuna
+
+from orca._driver.display import Display
+from orca._log import logger
+from orca._protocol import Event, Notice, Printed, Stats, Waiting
+from orca.automl._ledger import Ledger, Trial
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_COLOURS = {"complete": "C0", "pruned": "0.7"}
+
+
+class Progress(Display):
+    """The lanes' threads leave things here, and the caller's thread shows them."""
+
+    def __init__(self, ledger: Ledger, use_tqdm: bool | None) -> None:
+        super().__init__(use_tqdm)
+        self._ledger, self._training = ledger, True
+        self.news: queue.SimpleQueue[Event | Trial] = queue.SimpleQueue()
+        self._unit, self._formats = " trials", (None, None)
+
+    def note(self, trial: Trial) -> None:
+        """Hear that a trial has ended."""
+        self.news.put(trial)
+
+    def flush(self) -> None:
+        """Show what has happened."""
+        ledger = self._ledger
+        best = f"best {ledger.goal.key} {ledger.best.score:.4g}" if ledger.best else ""
+        while not self.news.empty():
+            if isinstance(news := self.news.get(), Event):
+                self(news)
+            elif news.error or not self._wanted:
+                self._clear()
+                score = (
+                    news.error
+                    or f"{ledger.goal.key} {news.score:.4g} after {len(news.curve)} epoch(s)"
+                )
+                logger.info(
+                    "Trial %d %s: %s%s", news.number, news.state, score, best and f" ({best})"
+                )
+        self._show("search", len(ledger.finished), ledger.total, best)
+
+    def close(self) -> None:
+        """Show the rest, and leave the bar."""
+        self.flush()
+        super().close()
+
+
+class TrialDisplay(Display):
+    """Stands in for each fit's own. It also is where a lane hears that the search is over."""
+
+    def __init__(self, progress: Progress, check: Callable[[], None]) -> None:
+        super().__init__()
+        self._progress, self._check = progress, check
+
+    def __call__(self, event: Event) -> None:
+        """Pass on what is for the user to read."""
+        self._check()
+        if isinstance(event, Notice | Printed | Waiting):
+            self._progress.news.put(event)
+
+    def end_epoch(self, epoch: int, stats: Stats) -> None:
+        """Show nothing."""
+
+
+def plot(ledger: Ledger) -> "Figure":
+    """Draw the trials' curves, their scores in turn, and how much each key mattered."""
+    try:
+        from matplotlib import pyplot, ticker
+    except ImportError:
+        raise ImportError("plot() needs the extra plot: pip install matplotlib") from None
+    figure, (curves, turns, keys) = pyplot.subplots(1, 3, figsize=(12.6, 3.4), layout="constrained")
+    scored = [each for each in ledger.finished if each.score is not None and each.state in _COLOURS]
+    for trial in sorted(scored, key=lambda each: (each is ledger.best, each.state == "complete")):
+        look = {"color": "C1" if trial is ledger.best else _COLOURS[trial.state], "marker": "."}
+        curves.plot(range(1, len(trial.curve) + 1), trial.curve, linewidth=1, **look)
+        turns.plot(
+            trial.number,
+            trial.score,
+            label="best" if trial is ledger.best else trial.state,
+            linestyle="",
+            **look,
+        )
+    scores = [abs(value) for trial in scored for value in trial.curve if value == value]
+    for axes, title, label in (
+        (curves, "each trial's curve", "epoch"),
+        (turns, "each trial's score", "trial"),
+    ):
+        axes.set(title=title, xlabel=label, ylabel=ledger.goal.key)
+        axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
+        if not ledger.goal.higher and 0 < 30 * min(scores, default=0) < max(scores, default=0):
+            axes.set_yscale("log")
+    named = dict(zip(*reversed(turns.get_legend_handles_labels()), strict=True))
+    turns.legend(named.values(), named)
+    if shares := _importances(ledger):
+        keys.barh(list(shares)[:12][::-1], list(shares.values())[:12][::-1])
+    else:
+        keys.text(0.5, 0.5, "too few trials to tell", ha="center", transform=keys.transAxes)
+    keys.set(title="what mattered", xlabel="share")
+    if "inline" in pyplot.get_backend():  # A notebook would show it twice.
+        pyplot.close(figure)
+    return figure
+
+
+def _importances(ledger: Ledger) -> dict[str, Any]:
+    # This one needs no scikit-learn.
+    with contextlib.suppress(ValueError, RuntimeError), warnings.catch_warnings(action="ignore"):
+        evaluator = optuna.importance.PedAnovaImportanceEvaluator()
+        shares = optuna.importance.get_param_importances(ledger.study, evaluator=evaluator)
+        return shares if sum(each.state == "complete" for each in ledger.trials) > 3 else {}
+    return {}

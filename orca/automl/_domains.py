@@ -1,0 +1,171 @@
+"""What ``hp``'s functions return. Each checks itself, and asks an Optuna trial for its value."""
+
+import copy
+import inspect
+import math
+import numbers
+import statistics
+from collections.abc import Callable, Iterable, Mapping
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+
+from orca._arguments import check_count, check_positive
+from orca._columnar import nested
+
+_PLAIN = (type(None), bool, int, float, str)
+# A normal distribution is drawn through its quantiles, which must stay short of 0 and 1.
+_TAIL = 1e-9
+
+
+class Domain:
+    """The values that one key may take."""
+
+    def draw(self, trial: Any, name: str) -> Any:
+        """Return a trial's value."""
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        shown = (f"{k}={v!r}" for k, v in vars(self).items() if k[0] != "_" and v is not None)
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+
+def require_whole(**named: object) -> None:
+    """Raise unless each value is a whole number."""
+    for name, value in named.items():
+        check_count(name, value, -(2**63))
+
+
+def _require_finite(**named: Any) -> None:
+    for name, value in named.items():
+        if isinstance(value, bool) or not isinstance(value, numbers.Real):
+            raise TypeError(f"{name} must be a number, not {value!r}.")
+        if not math.isfinite(value):
+            raise ValueError(f"{name} must be finite, not {value}.")
+
+
+def _multiple(count: int, q: Any) -> Any:
+    """Three times 0.1 is to be 0.3."""
+    return count * int(q) if isinstance(q, numbers.Integral) else float(count * Decimal(str(q)))
+
+
+class Range(Domain):
+    """Numbers between two bounds."""
+
+    def __init__(self, lower: Any, upper: Any, q: Any = None, base: float | None = None) -> None:
+        _require_finite(lower=lower, upper=upper)
+        check_positive("q", q, optional=True)
+        check_positive("base", base, optional=True)
+        if lower > upper:
+            raise ValueError(f"lower must not be above upper, but {lower} is above {upper}.")
+        if base and lower <= 0:
+            raise ValueError(f"The bounds are values, not exponents, so {lower} must be above 0.")
+        self.lower, self.upper, self.q, self.log = nested.plain(
+            [lower, upper, q, bool(base) or None]
+        )
+        if q is not None:
+            low, high = (Decimal(str(each)) / Decimal(str(q)) for each in (lower, upper))
+            self._counts = math.ceil(low), math.floor(high)
+            if self._counts[0] > self._counts[1]:
+                raise ValueError(f"No multiple of {q} lies between {lower} and {upper}.")
+
+    def draw(self, trial: Any, name: str) -> Any:
+        """Return a trial's value."""
+        if self.q is None or self.log:
+            value = trial.suggest_float(name, self.lower, self.upper, log=bool(self.log))
+            if self.q is None:
+                return value
+        else:
+            low, high = (_multiple(count, self.q) for count in self._counts)
+            suggest = trial.suggest_int if isinstance(self.q, int) else trial.suggest_float
+            value = suggest(name, low, high, step=self.q)
+            if isinstance(self.q, int):
+                return value
+        return _multiple(min(max(round(value / self.q), self._counts[0]), self._counts[1]), self.q)
+
+
+class Normal(Domain):
+    """A normal distribution."""
+
+    def __init__(self, mean: float, std: float, q: Any = None) -> None:
+        _require_finite(mean=mean, std=std)
+        check_positive("std", std)
+        check_positive("q", q, optional=True)
+        self.mean, self.std, self.q = nested.plain([mean, std, q])
+
+    def draw(self, trial: Any, name: str) -> Any:
+        """Return a trial's value."""
+        share = trial.suggest_float(name, _TAIL, 1 - _TAIL)
+        value = statistics.NormalDist(self.mean, self.std).inv_cdf(share)
+        return value if self.q is None else _multiple(round(value / self.q), self.q)
+
+
+class Choice(Domain):
+    """One of some values. Optuna knows each by a plain label."""
+
+    def __init__(self, values: Iterable[Any]) -> None:
+        if isinstance(values, str | Mapping | set) or not isinstance(values, Iterable):
+            raise TypeError(f"The values to choose from must be a list, not {values!r}.")
+        self._values = [each.item() if isinstance(each, np.generic) else each for each in values]
+        if not self._values:
+            raise ValueError("There are no values to choose from.")
+        if any(isinstance(leaf, Domain) for leaf in nested.leaves(self._values)):
+            raise TypeError(
+                "The values to choose from cannot hold hp's. Give each a key of its own."
+            )
+        plain = all(type(each) in _PLAIN and each == each for each in self._values)
+        distinct = plain and len(set(self._values)) == len(self._values)
+        self.labels = self._values if distinct else list(map(_label, self._values, range(10**9)))
+
+    def draw(self, trial: Any, name: str) -> Any:
+        """Return a trial's value: its own copy, if that is a list or a dict."""
+        value = self._values[self.labels.index(trial.suggest_categorical(name, self.labels))]
+        return copy.deepcopy(value) if isinstance(value, list | dict) else value
+
+
+def _label(value: Any, place: int) -> str:
+    """No address is in it, so that a later process gives the same."""
+    plain = all(type(leaf) in _PLAIN for leaf in nested.leaves(value))
+    name = repr(value) if plain else getattr(value, "__name__", type(value).__name__)
+    return f"{place}: {name:.60}"
+
+
+class Grid(Choice):
+    """Each of some values in turn."""
+
+
+class Subset(Choice):
+    """Some of some values."""
+
+    def __init__(self, values: Iterable[Any], least: int, most: int) -> None:
+        super().__init__(values)
+        check_count("min_items", least, 0)
+        check_count("max_items", most, least)
+        if most > len(self._values):
+            raise ValueError(f"max_items is {most}, but there are {len(self._values)} values.")
+        self.least, self.most = least, most
+
+    def draw(self, trial: Any, name: str) -> list[Any]:
+        """Return the values with the highest of a trial's weights."""
+        count = trial.suggest_int(name, self.least, self.most)
+        weights = [trial.suggest_float(f"{name}[{label}]", 0, 1) for label in self.labels]
+        places = sorted(range(len(weights)), key=weights.__getitem__, reverse=True)[:count]
+        return [self._values[place] for place in sorted(places)]
+
+
+class Computed(Domain):
+    """What a function gives, once the other values are drawn."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        if not callable(function):
+            raise TypeError(f"sample_from takes a function, not {function!r}.")
+        self._function = function
+
+    def compute(self, spec: Any) -> Any:
+        """Call the function, with the trial's values if it takes them."""
+        try:
+            inspect.signature(self._function).bind(spec)
+        except TypeError:
+            return self._function()
+        return self._function(spec)

@@ -1,0 +1,328 @@
+"""The AutoEstimator: checks a search's arguments, and gives its results."""
+
+import contextlib
+import copy
+import dataclasses
+import importlib.util
+import inspect
+import numbers
+import secrets
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Self
+
+if importlib.util.find_spec("optuna") is None:
+    raise ImportError("orca.automl needs the extra automl: pip install optuna", name="optuna")
+
+import optuna
+
+from orca import _files
+from orca._arguments import check_choice, check_count, check_positive, suggest
+from orca._backends.choice import backend_for
+from orca._backends.failures import BriefErrors
+from orca._cluster import spark_jobs
+from orca._driver.driver import Driver
+from orca._driver.lanes import Lane, Provisions
+from orca._model import randomness
+from orca._sources.sources import Source
+from orca.automl import _choices, _display
+from orca.automl._choices import Goal
+from orca.automl._ledger import Folder, Ledger
+from orca.automl._search import Plan, Search
+from orca.automl._space import BATCH_SIZE, Space
+from orca.data._cache import WorkerCache
+from orca.learn.pytorch import callbacks
+from orca.learn.pytorch.callbacks._base import check_callbacks
+from orca.learn.pytorch.estimator import Estimator, PyTorchRayEstimator
+
+if TYPE_CHECKING:
+    import pandas
+    from matplotlib.figure import Figure
+
+__all__ = ["AutoEstimator"]
+_COLUMNS = ("feature_cols", "label_cols", "weight_col")
+
+
+class AutoEstimator:
+    """Tries configs side by side, on rows that move once. ``from_torch`` makes one."""
+
+    def __init__(
+        self, keywords: dict[str, Any], folder: str | None, name: str, cpus: int, workers: int
+    ) -> None:
+        """Called by ``from_torch``."""
+        self._keywords, self._folder, self._name = keywords, folder, name
+        self._cpus, self._workers = cpus, workers
+        self._ledger: Ledger | None = None
+        self._fixed: dict[str, Any] = {}
+        self._best: PyTorchRayEstimator | None = None
+
+    @classmethod
+    def from_torch(
+        cls,
+        *,
+        model_creator: Any = None,
+        model: Any = None,
+        optimizer: Any = None,
+        loss: Any = None,
+        logs_dir: _files.Location | None = None,
+        name: str | None = None,
+        resources_per_trial: Mapping[str, float] | None = None,
+        workers_per_trial: int = 1,
+        **estimator_keywords: Any,
+    ) -> Self:
+        """Return a search for a PyTorch model. Nothing is started.
+
+        Args:
+            model_creator: ``f(config)`` that gives the module. BigDL's name for ``model``.
+            model: The same, or a module. Give exactly one of the two.
+            optimizer: As for an estimator, or the name of one of torch's, which reads
+                ``config["lr"]``.
+            loss: As for an estimator, or the name of one of torch's.
+            logs_dir: A folder or URL that keeps the finished trials, for ``resume``.
+            name: The name of the study, and of its folder in ``logs_dir``.
+            resources_per_trial: ``{"cpu": n}`` gives each trial so many cores.
+            workers_per_trial: How many workers train each trial together.
+            **estimator_keywords: Those of ``Estimator.from_torch``. ``num_workers`` counts the
+                workers of all trials together, and by default is as many as there is room for.
+        """
+        if (model is None) == (model_creator is None):
+            raise TypeError("Give exactly one of model and model_creator.")
+        check_count("workers_per_trial", workers_per_trial)
+        for key in {"model_dir", "min_workers"} & {k for k, v in estimator_keywords.items() if v}:
+            raise ValueError(f"A search takes no {key}. See logs_dir and workers_per_trial.")
+        resources = dict(resources_per_trial or {})
+        for key in resources:
+            check_choice("A key of resources_per_trial", key, ("cpu", "gpu"))
+        check_count(
+            'resources_per_trial["cpu"]', resources.get("cpu"), workers_per_trial, optional=True
+        )
+        check_choice(
+            'resources_per_trial["gpu"]', resources.get("gpu"), (None, 0, workers_per_trial)
+        )
+        keywords = {"device": "cuda" if resources["gpu"] else "cpu"} if "gpu" in resources else {}
+        keywords |= {**estimator_keywords, **_choices.with_classes(optimizer, loss)}
+        keywords["model"] = model_creator if model is None else model
+        Estimator.from_torch(**keywords)  # It checks them.
+        name = name or "search"
+        folder = logs_dir and _files.join(_files.normalise(logs_dir), name)
+        cpus = int(resources.get("cpu", workers_per_trial)) // workers_per_trial
+        return cls(keywords, folder or None, name, cpus, workers_per_trial)
+
+    def fit(
+        self,
+        data: Any,
+        epochs: int = 1,
+        validation_data: Any = None,
+        metric: Any = None,
+        metric_mode: str | None = None,
+        metric_threshold: float | None = None,
+        n_sampling: int = 1,
+        search_space: Mapping[str, Any] | None = None,
+        search_alg: Any = None,
+        search_alg_params: Mapping[str, Any] | None = None,
+        scheduler: Any = None,
+        scheduler_params: Mapping[str, Any] | None = None,
+        feature_cols: Any = None,
+        label_cols: Any = None,
+        *,
+        time_limit: float | None = None,
+        resume: bool = False,
+        **fit_keywords: Any,
+    ) -> None:
+        """Search. A trial's score is that of its best epoch.
+
+        Args:
+            data: As for an estimator, or a pair of arrays ``(x, y)``.
+            epochs: The most that a trial trains.
+            validation_data: What scores the trials: data, or the share of ``data`` to hold out.
+            metric: A name such as ``"auc"``, a metric, or ``f(y_true, y_pred)``. By default
+                ``"val_loss"``.
+            metric_mode: ``"min"`` or ``"max"``. None follows the metric.
+            metric_threshold: End the search once a trial reaches this score.
+            n_sampling: How many trials to run, for each point of the space's grid.
+            search_space: Values or ``hp``'s by key. They go to ``config``, and ``batch_size`` to
+                ``fit``.
+            search_alg: ``"tpe"``, which is the default, ``"random"`` or an Optuna sampler.
+            search_alg_params: Keywords for that sampler.
+            scheduler: What prunes: ``"asha"``, ``"hyperband"``, ``"median"`` or an Optuna pruner.
+            scheduler_params: Keywords for that pruner.
+            feature_cols: As for an estimator.
+            label_cols: Likewise.
+            time_limit: After so many seconds no trial begins, and each ends with its epoch.
+            resume: Go on with the latest search in ``logs_dir``, if there is one.
+            **fit_keywords: Others of the estimator's ``fit``, such as ``callbacks``.
+        """
+        check_count("epochs", epochs)
+        check_count("n_sampling", n_sampling)
+        check_positive("time_limit", time_limit, optional=True)
+        if not isinstance(metric_threshold, numbers.Real | None):
+            raise TypeError(f"metric_threshold must be a number, not {metric_threshold!r}.")
+        if validation_data is None:
+            raise ValueError("A search needs validation_data: data, or a share such as 0.2.")
+        if resume and self._folder is None:
+            raise ValueError("resume=True needs logs_dir.")
+        space, fit = Space(search_space), _for_fit(fit_keywords, search_space)
+        fit |= {"epochs": epochs, "feature_cols": feature_cols, "label_cols": label_cols}
+        own_code = "training_operator_cls" in self._keywords or bool(fit["callbacks"])
+        goal = Goal.of(metric, metric_mode, self._keywords.get("metrics"), own_code)
+        pruner = _choices.pruner_for(scheduler, scheduler_params, epochs)
+        folder = Folder(self._folder, resume) if self._folder else None
+        earlier = folder and folder.earlier
+        if (seed := self._keywords.get("seed")) is None:
+            seed = earlier["facts"]["seed"] if earlier else secrets.randbits(31)
+        # A resumed sampler must not draw its first values again.
+        stream = randomness.derive(seed, len(earlier["trials"]) if earlier else 0) % 2**32
+        sampler = _choices.sampler_for(search_alg, search_alg_params, stream)
+        facts = {
+            "seed": int(seed),
+            "metric": goal.key,
+            "metric_mode": "max" if goal.higher else "min",
+        }
+        facts |= {
+            "epochs": int(epochs),
+            "search_space": {n: repr(d) for n, d in space.domains.items()},
+        }
+        study = {"study_name": self._name, "sampler": sampler, "pruner": pruner}
+        ledger = Ledger(study, space, goal, n_sampling * space.points, facts, folder)
+        self._fixed = {"seed": seed, "metrics": goal.metrics}
+        example = ledger.example()
+        example.pop(BATCH_SIZE, None)
+        template = self._estimator(example)
+        with contextlib.ExitStack() as stack:
+            given = *map(_as_data, (data, validation_data)), *map(fit.get, _COLUMNS)
+            sources = [_cached(each, stack) for each in template._sources(*given)]  # noqa: SLF001
+            driver = _driver_of(template)
+            provisions = Provisions(driver.state, *sources)
+            lanes = self._lanes(driver, provisions, sources[0], ledger.total - len(ledger.finished))
+            self._ledger, self._best = ledger, None
+            plan = Plan(self._estimator, fit, metric_threshold, time_limit)
+            progress = _display.Progress(ledger, driver.state.settings.use_tqdm)
+            with BriefErrors(driver.state.settings.log_level), spark_jobs.sparing_other_jobs():
+                Search(plan, ledger, provisions, lanes, progress).run()
+
+    def _estimator(self, config: dict[str, Any]) -> PyTorchRayEstimator:
+        keywords = {**self._keywords, **self._fixed, "num_workers": self._workers}
+        keywords["config"] = {**(keywords.get("config") or {}), **config}
+        return Estimator.from_torch(**{**keywords, "workers_per_node": 1})
+
+    def _lanes(
+        self, driver: Driver, provisions: Provisions, data: Source, trials: int
+    ) -> list[Lane]:
+        """Return as many as the workers allow, and as there are trials."""
+        if trials <= 0:
+            return []
+        counts = {
+            key: self._keywords[key]
+            for key in ("num_workers", "workers_per_node")
+            if self._keywords.get(key)
+        }
+        asked = dataclasses.replace(driver.state.settings, **{"num_workers": None, **counts})
+        (backend := backend_for(driver.state.recipe, asked)).require_sendable(
+            vars(driver.state.recipe)
+        )
+        room = backend.capacity(self._cpus)
+        if asked.backend == "spark" and data.session is not None and not room.gpu:
+            room = room._replace(workers=room.workers - backend.keepers(data.session))
+        workers = backend.count() if counts else max(room.workers, self._workers)
+        if workers < self._workers:
+            raise ValueError(
+                f"workers_per_trial is {self._workers}, but there are {workers} in all."
+            )
+        gpu = room.gpu and (workers <= room.workers or asked.backend != "local")
+        settings = dataclasses.replace(
+            driver.state.settings, threads=self._cpus, cpus_per_worker=self._cpus
+        )
+        if not gpu and asked.device == "auto":
+            settings = dataclasses.replace(settings, device="cpu")
+        firsts = range(0, min(workers // self._workers, trials) * self._workers, self._workers)
+        return [Lane(provisions, dataclasses.replace(settings, first_gpu=each)) for each in firsts]
+
+    def _searched(self) -> Ledger:
+        if self._ledger is None:
+            raise ValueError("There has been no search yet. Call fit.")
+        return self._ledger
+
+    @property
+    def study(self) -> optuna.Study:
+        """Optuna's study of the last search."""
+        return self._searched().study
+
+    def get_best_config(self) -> dict[str, Any]:
+        """Return the best trial's value for every key of the space."""
+        if (best := self._searched().best) is None:
+            raise ValueError("No trial has finished. get_trials() shows what became of each.")
+        return dict(best.config)
+
+    def get_best_estimator(self) -> PyTorchRayEstimator:
+        """Return an estimator with the best trial's config, and the weights of its best epoch."""
+        config = self.get_best_config()
+        if self._best is None:
+            config.pop(BATCH_SIZE, None)
+            estimator = self._estimator(config)
+            _driver_of(estimator).load(
+                copy.deepcopy(self._searched().checkpoint or {}), "The best trial"
+            )
+            self._best = estimator
+        return self._best
+
+    def get_best_model(self) -> Any:
+        """Return a copy of that estimator's module, in evaluation mode."""
+        model = self.get_best_estimator().get_model()
+        for module in model if isinstance(model, list | tuple) else [model]:
+            module.eval()
+        return model
+
+    def get_trials(self) -> "pandas.DataFrame":
+        """Return a row a trial: its state, score, epochs, seconds and error, and its config."""
+        import pandas
+
+        trials = self._searched().trials
+        own = ["state", "score", "epochs", "seconds", "error"]
+        rows = [
+            dict(zip(own, (t.state, t.score, len(t.curve), t.seconds, t.error), strict=True))
+            | {f"config.{key}" if key in own else key: each for key, each in t.config.items()}
+            for t in trials
+        ]
+        return pandas.DataFrame(rows, pandas.Index([t.number for t in trials], name="trial"))
+
+    def plot(self) -> "Figure":
+        """Draw the trials' curves and scores, and how much each key mattered."""
+        return _display.plot(self._searched())
+
+
+def _driver_of(estimator: PyTorchRayEstimator) -> Driver:
+    return estimator._driver  # noqa: SLF001
+
+
+def _for_fit(keywords: dict[str, Any], space: Mapping[str, Any] | None) -> dict[str, Any]:
+    taken = set(inspect.signature(PyTorchRayEstimator.fit).parameters) - {"self", "data"}
+    for key in keywords:
+        if key not in taken:
+            raise TypeError(f"fit takes no {key!r}. {suggest(key, taken)}")
+    if BATCH_SIZE in keywords and BATCH_SIZE in (space or {}):
+        raise ValueError("batch_size is in search_space, so do not pass it to fit too.")
+    check_count(BATCH_SIZE, keywords.get(BATCH_SIZE), optional=True)
+    listed = check_callbacks(keywords.get("callbacks"))
+    if any(isinstance(each, callbacks.ModelCheckpoint) for each in listed):
+        raise ValueError(
+            "Trials would overwrite each other's ModelCheckpoint. logs_dir keeps the best."
+        )
+    return {**keywords, "callbacks": listed}
+
+
+def _as_data(data: Any) -> Any:
+    """Return BigDL's pair of arrays as a shard."""
+    pair = isinstance(data, tuple | list) and len(data) == 2
+    return {"x": data[0], "y": data[1]} if pair else data
+
+
+def _cached(source: Any, stack: contextlib.ExitStack) -> Any:
+    """Have Spark compute a source's columns once, however many workers come to need them."""
+    if getattr(source, "session", None) is None or isinstance(source.data, WorkerCache):
+        return source
+    from orca._sources.spark.cached import CachedSource
+
+    selection = source.selection
+    named = selection.features is not None and not selection.inherited
+    return CachedSource(
+        stack.enter_context(WorkerCache(source.data, selection.names if named else None)), source
+    )
