@@ -28,11 +28,16 @@ GROUPS = {
     "resources": [("tabular", "resources")],
     "encoder": [("raw", each) for each in ("encode", "encoded_epoch", "distinct")],
     "serving": [("raw", "one_row"), ("tabular", "files")],
+    "cluster": [("tabular", "on_spark"), ("tabular", "on_ray")],
+    "search": [
+        ("tabular", f"search_{each}")
+        for each in ("orca", "tune", "stock", "pruned", "memory", "flights")
+    ],
 }
 
 
 def run_here(workload, contender):
-    from benchmarks import encoder, peers, serving, subject
+    from benchmarks import cluster, encoder, peers, search, serving, subject
     from benchmarks.workloads import WORKLOADS
 
     WORKLOADS[workload].folder()
@@ -41,7 +46,7 @@ def run_here(workload, contender):
     elif contender.startswith("orca"):
         measure = subject.train
     else:
-        homes = subject, encoder, serving
+        homes = subject, encoder, serving, cluster, search
         measure = next(getattr(home, contender) for home in homes if hasattr(home, contender))
     print("RESULT", json.dumps(measure(workload, contender)), flush=True)
 
@@ -62,11 +67,12 @@ def has_bf16():
 
 def check_losses(results):
     """Times compare only if the contenders learn the same. The limit exchanges nothing."""
-    for workload in {key[0] for key in results}:
+    for workload, searching in {(key[0], key[1].startswith("search")) for key in results}:
         losses = {
             contender: statistics.median(values)
             for (name, contender, what), values in results.items()
             if (name, what) == (workload, "loss") and contender not in ("limit", "orca-4")
+            if contender.startswith("search") == searching
         }
         if losses and max(losses.values()) > 1.05 * min(losses.values()):
             sys.exit(f"The final losses of {workload} differ by over 5%: {losses}")

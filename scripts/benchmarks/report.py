@@ -40,6 +40,10 @@ TARGETS = [
     ("one row, a larger vocabulary / the usual", "raw one_row larger_ms", "raw one_row orca_ms", -1.05),
     ("Parquet to Parquet, UDF / orca", "tabular files udf_s", "tabular files orca_s", 2.5),
     ("the same with all columns", "tabular files udf_all_s", "tabular files orca_all_s", 2.5),
+    ("first step, Ray on Spark / Spark's tasks", "tabular on_ray first_step_s", "tabular on_spark first_step_s", 2),
+    ("epoch, Spark's tasks / Ray on Spark", "tabular on_spark epoch_s", "tabular on_ray epoch_s", -1.1),
+    ("search, stock / orca", "tabular search_stock total_s", "tabular search_orca total_s", 7),
+    ("search, Ray Tune / orca", "tabular search_tune total_s", "tabular search_orca total_s", 1),
 ]  # fmt: skip
 
 
@@ -68,7 +72,7 @@ def chart(results, path):
 
     panels = {}
     for (workload, contender, what), values in results.items():
-        if what == "epoch_s" and contender != "orca-4":
+        if what == "epoch_s" and contender not in ("orca-4", "on_spark", "on_ray"):
             panels.setdefault(workload, {})[contender] = median(values)
     size = (3 * len(panels), 2.6)
     figure, row = pyplot.subplots(1, len(panels), figsize=size, squeeze=False, layout="constrained")

@@ -31,7 +31,7 @@ for name in "initialization", "setup", "head_setup", "worker_setup", "head_start
 config |= {"worker_start_ray_commands": [], "upscaling_speed": 1.0}
 Path("cluster.yaml").write_text(json.dumps(config))
 os.environ.update(RAY_FAKE_CLUSTER="1", AUTOSCALER_UPDATE_INTERVAL_S="1")
-os.environ.update(RAY_enable_autoscaler_v2=sys.argv[1], RAY_AUTH_MODE="disabled")
+os.environ.update(RAY_enable_autoscaler_v2=sys.argv[1])
 start = "ray start --head --num-cpus 1 --include-dashboard false --object-store-memory 100000000"
 own = {"RAY_CLOUD_INSTANCE_ID": head, "RAY_OVERRIDE_NODE_ID_FOR_TESTING": head}
 start += f" --autoscaling-config {os.path.abspath('cluster.yaml')}"
@@ -52,7 +52,12 @@ with pytest.warns(UserWarning, match="3 workers need 3 GPUs.*CPUs train instead"
 
 @pytest.mark.parametrize("version", ["0", "1"], ids=["autoscaler v1", "autoscaler v2"])
 def test_rays_autoscaler_brings_workers_and_gpus_from_zero(tmp_path, isolated, version):
-    assert "Epoch 1/1" in run_program(tmp_path, FROM_ZERO, version, prefix=isolated).stderr
+    assert (
+        "Epoch 1/1"
+        in run_program(
+            tmp_path, FROM_ZERO, version, prefix=isolated, RAY_AUTH_MODE="disabled"
+        ).stderr
+    )
 
 
 IDLE = """

@@ -75,7 +75,7 @@ def test_shards_and_chosen_columns(spark):
         with pytest.raises(DataError, match="Add 'b' to its columns"):
             estimator().fit(cache, **WIDE)
         (est := table_estimator(task="regression")).fit(cache, label_cols="y")
-        assert list(est.encoder.describe().index) == ["a"]
+        assert list(est.encoder.describe()["column"]) == ["a"]
 
 
 def test_it_spills_is_freed_and_warns_if_lost_rows_come_back_changed(spark):

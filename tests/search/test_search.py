@@ -27,6 +27,15 @@ DATA, HELD = regression(64), regression(32, 1)
 RATES = {"lr": hp.loguniform(0.01, 0.1)}
 
 
+@pytest.fixture(autouse=True)
+def one_thread():
+    """As a trial's worker has. With more, torch adds up in another order."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
 def sgd(model, config):
     return torch.optim.SGD(model.parameters(), config["lr"])
 
