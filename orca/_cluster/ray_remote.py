@@ -45,9 +45,13 @@ def join(address: str, timeout: float, stack: contextlib.ExitStack) -> None:
 
 
 def _has_node(port: str) -> bool:
-    lines = (each.info["cmdline"] or [""] for each in psutil.process_iter(["cmdline"]))
-    arguments = (each for line in lines if line[0].endswith("/raylet") for each in line)
-    return any(each.startswith("--gcs-address") and each.endswith(f":{port}") for each in arguments)
+    """Whether a node of the cluster runs here, and not only in a container that shows from here."""
+    for process in psutil.process_iter(["cmdline"]):
+        options = dict(each.partition("=")[::2] for each in process.info["cmdline"] or ())
+        if options.get("--gcs-address", "").endswith(f":{port}"):
+            if os.path.exists(options.get("--raylet_socket_name", "")):
+                return True
+    return False
 
 
 def _start_node(address: str, timeout: float, stack: contextlib.ExitStack) -> None:

@@ -21,7 +21,10 @@ def kind(most, **resources):
 head = "fffffffffffffffffffffffffffffffffffffffffffffffffff00000"
 config = {"cluster_name": "fake", "max_workers": 2, "auth": {}}
 config["head_node_type"] = "ray.head.default"
-config["provider"] = {"type": "fake_multinode", "use_node_id_as_ip": True, "head_node_id": head}
+# Named as an external one, because Ray's wheel lacks the file with the fake provider's defaults.
+fake = "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider"
+config["provider"] = {"type": "external", "module": fake, "use_node_id_as_ip": True}
+config["provider"]["head_node_id"] = head
 config["provider"] |= {"disable_node_updaters": True, "disable_launch_config_check": True}
 config["provider"]["launch_multiple"] = sys.argv[1] == "1"
 config["available_node_types"] = {"ray.head.default": kind(0, CPU=1), "gpu": kind(2, CPU=1, GPU=1)}
@@ -40,7 +43,7 @@ ray.init("auto")
 data = regression(20)
 with pytest.raises(ClusterError, match="^9 workers need 9 CPUs"):
     on_ray(num_workers=9).fit(data)
-with on_ray(device="auto", num_workers=2) as est:
+with on_ray(device="auto", num_workers=2, timeout=60) as est:
     expected, _ = train_plainly(est.get_model(), in_batches(data, 20))
     est.fit(data)
     assert on_workers(est, lambda _: len(ray.get_gpu_ids())) == [1, 1]

@@ -102,8 +102,9 @@ class RayActors(Backend):
         raise ClusterError(f"{waited}{lack} Use fewer workers, {remedy}.")
 
     def require_room_for(self, session: "SparkSession") -> None:
-        """Raise if Ray on Spark has taken all of Spark's slots."""
-        ray_on_spark.require_free_slot(session, RUNTIME.ray().nodes())
+        """Raise if the user's Ray on Spark has all slots. With orca's, an executor may return."""
+        if not self.holds_slots:
+            ray_on_spark.require_free_slot(session, RUNTIME.ray().nodes())
 
     def launch(self, session: "SparkSession | None", emit: Emit) -> list[Placement]:
         """Reserve the resources, and start or reuse the actors."""
