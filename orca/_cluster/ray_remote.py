@@ -94,11 +94,11 @@ def possible_nodes() -> list[dict[str, float]] | None:
                     return []
                 with open(os.path.expanduser(files[0])) as file:
                     config = yaml.safe_load(file)
-                most = min(config.get("max_workers", 2), 1000)
+                most, head = min(config.get("max_workers", 2), 1000), config.get("head_node_type")
                 return [
-                    kind.get("resources") or {}
-                    for kind in config["available_node_types"].values()
-                    for _ in range(min(kind.get("max_workers", most), most))
+                    {"CPU": 1000, **(kind.get("resources") or {})}  # Unless given, they are found.
+                    for name, kind in config["available_node_types"].items()
+                    for _ in range(min(kind.get("max_workers", most), most) + (name == head))
                 ]
         return None  # As with KubeRay, whose autoscaler has a container of its own.
 

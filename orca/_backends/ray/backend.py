@@ -61,7 +61,7 @@ class RayActors(Backend):
         lost = any(not node["Alive"] and node["Resources"].get("CPU") for node in ray.nodes())
         if self.earlier or lost or (possible := self._cluster.possible) is None:
             return not self._pool.embedded
-        return demand.lacking(possible if self._cluster.size else live + possible) is None
+        return demand.lacking(possible or live) is None
 
     def _reserve(self, gpu: bool, emit: Emit) -> Demand:
         """Reserve what the group needs, or else what the settings let it go on with."""
