@@ -74,7 +74,8 @@ prepare_runtime() {
             alembic sqlalchemy flask
         touch "$stamp"
     fi
-    export PATH=$folder/bin:$PATH
+    # conda's packages need its C++ library, also where one of pip's would load the system's first.
+    export PATH=$folder/bin:$PATH LD_PRELOAD=$folder/lib/libstdc++.so.6
     "${pip[@]}" uninstall --yes orca-estimator
     scratch=$(mktemp -d)
     cp -r orca pyproject.toml README.md LICENSE "$scratch"

@@ -175,7 +175,7 @@ class XShards:
             for shard in shards:
                 keys = _columns(shard, cols, "partition_by")
                 # Hashed by value, as one shard may hold as integers what another holds as floats.
-                texts = keys.astype(object).map(_key_text)
+                texts = keys.astype(object).apply(lambda column: column.map(_key_text))
                 hashes = pd.util.hash_pandas_object(texts, index=False).to_numpy()
                 for target in np.unique(hashes % np.uint64(partitions)):
                     yield int(target), shard[hashes % np.uint64(partitions) == target]

@@ -6,9 +6,11 @@ import io
 import itertools
 import re
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from orca._log import logger
@@ -46,11 +48,7 @@ class CsvForm:
             text = _without_blank_rows(text, options)
         try:
             frame = pd.read_csv(io.StringIO(self.header + text), **options)
-            if large := _numbers.maybe_rounded(frame):
-                nullable = {"dtype_backend": "numpy_nullable", **options}
-                again = pd.read_csv(io.StringIO(self.header + text), **nullable)
-                for key in (each for each in large if again[each].dtype.kind in "iu"):
-                    frame[key] = again[key].array
+            _restore_whole(frame, self.header + text, options)
         except (ValueError, TypeError, OverflowError) as error:
             moved = self.preamble - bool(self.header)
             where = (
@@ -61,6 +59,26 @@ class CsvForm:
                 "is written with keywords such as sep, decimal, skiprows and dtype."
             ) from None
         return frame.drop(columns=[c for c in self.padding if c in frame and frame[c].isna().all()])
+
+
+def _restore_whole(frame: pd.DataFrame, text: str, options: dict[str, Any]) -> None:
+    """Read again the large integers that pandas rounded, to make room for a gap."""
+    typed = options.get("dtype", {}) or {}
+    if not isinstance(typed, Mapping):
+        return
+    settled = {*typed, *(options.get("converters") or ())}
+    if not (large := [key for key in _numbers.maybe_rounded(frame) if key not in settled]):
+        return
+    as_text = {**options, "dtype": {**typed, **dict.fromkeys(large, str)}}
+    again = pd.read_csv(io.StringIO(text), **as_text)
+    for key in large:
+        cells = again[key].str.replace(options.get("thousands") or " ", "", regex=False)
+        if cells.dropna().str.fullmatch(r"[+-]?\d+").all():
+            whole = [None if pd.isna(cell) else int(cell) for cell in cells]
+            known, gaps = [each or 0 for each in whole], cells.isna().to_numpy()
+            kind = np.int64 if max(known) < 2**63 else np.uint64
+            if np.iinfo(kind).min <= min(known) and max(known) <= np.iinfo(kind).max:
+                frame[key] = pd.arrays.IntegerArray(np.array(known, kind), gaps)
 
 
 def _without_blank_rows(text: str, options: dict[str, Any]) -> str:
