@@ -9,7 +9,7 @@ import pytest
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-LONG = ("ml_pipeline", "text_classifier")
+LONG = ("ml_pipeline", "search", "text_classifier")
 OUTCOMES = {
     "csv_shards": lambda found: found["result"]["Accuracy"] > 0.9,
     "flights": lambda found: found["history"][-1]["val_auc"] > 0.74,
@@ -19,6 +19,7 @@ OUTCOMES = {
     "ml_pipeline": lambda found: found["accuracy"] > 0.9,
     "quickstart": lambda found: found["estimator"].evaluate(found["test"])["Accuracy"] >= 0.95,
     "raysgd_throughput": lambda found: min(found["rates"]) > 0,
+    "search": lambda found: found["result"]["AUC"] > 0.72,
     "text_classifier": lambda found: (
         found["result"]["Accuracy"] == 1 and len(found["embedded"].first().embedding) == 384
     ),

@@ -176,3 +176,42 @@ wait_until(lambda: sum(line[0].endswith("/raylet") for line in lines()) == 2)
 def test_a_driver_that_is_on_no_ray_node(on_hosts, address):
     done = on_hosts(f"ADDRESS = {address!r}{ELSEWHERE}")
     assert f"Using the Ray cluster at {address}" in done.stderr
+
+
+SEARCH = """
+from orca.automl import AutoEstimator, hp
+from orca.data import WorkerCache
+from orca.learn.pytorch import Estimator
+standalone(cores=3)
+computed = OrcaContext.get_spark_context().accumulator(0)
+
+def counting(batches):
+    for batch in batches:
+        computed.add(len(batch))
+        yield batch
+
+df = table().mapInArrow(counting, table().schema)
+with WorkerCache(df) as rows:
+    for count in 2, 1:
+        with estimator(num_workers=count) as est:
+            expected, _ = support.train_plainly(est.get_model(), [(x, x[:, 0] * 2)])
+            est.fit(rows, 1, 203, **COLUMNS)
+            assert_same_weights(est.get_model(), expected)
+assert computed.value == 203
+parts = dict(model=lambda config: nn.Linear(4, 1), loss=nn.MSELoss(), seed=0)
+parts["optimizer"] = lambda model, config: torch.optim.SGD(model.parameters(), config["lr"])
+search = AutoEstimator.from_torch(**parts, backend=backend, num_workers=2)
+space = {"lr": hp.grid_search([0.01, 0.03, 0.1, 0.3])}
+search.fit(df, 2, 0.25, search_space=space, **COLUMNS)
+assert computed.value == 2 * 203
+for trial in search.get_trials().itertuples():
+    plain = Estimator.from_torch(**parts, backend="local", config={"lr": trial.lr})
+    history = plain.fit(df, 2, validation_data=0.25, **COLUMNS)
+    assert trial.score == pytest.approx(min(each["val_loss"] for each in history), rel=1e-5)
+"""
+
+
+@LONG
+@pytest.mark.parametrize("backend", BOTH)
+def test_a_cache_and_a_search_have_spark_compute_the_rows_once(on_hosts, backend):
+    assert "Epoch 1/1" in on_hosts(SEARCH, backend).stderr
