@@ -124,7 +124,7 @@ def _equal_rows(columns: dict[str, pa.Array]) -> pa.RecordBatch:
 def to_whole_batch(shard: Any, columns: list[str] | None) -> pa.RecordBatch:
     """Return these columns of a shard, or all, in a form that ``part`` takes a call's from."""
     if not (isinstance(shard, Mapping) and "x" in shard and (columns is None or "x" in columns)):
-        return _used(shard, Selection(columns and list(columns), rest=True), labelled=True)
+        return _used(shard, Selection([*columns] if columns else None, rest=True), labelled=True)
     batch = _from_x_and_y(shard, None, columns is None or "y" in columns)
     others = [str(key) for key in columns or shard if key not in ("x", "y")]
     more = _used(shard, Selection(list(others), rest=True), labelled=True) if others else None

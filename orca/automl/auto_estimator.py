@@ -98,7 +98,9 @@ class AutoEstimator:
         check_choice(
             'resources_per_trial["gpu"]', resources.get("gpu"), (None, 0, workers_per_trial)
         )
-        keywords = {"device": "cuda" if resources["gpu"] else "cpu"} if "gpu" in resources else {}
+        keywords: dict[str, Any] = {}
+        if "gpu" in resources:
+            keywords["device"] = "cuda" if resources["gpu"] else "cpu"
         keywords |= {**estimator_keywords, **_choices.with_classes(optimizer, loss)}
         keywords["model"] = model_creator if model is None else model
         Estimator.from_torch(**keywords)  # It checks them.
@@ -215,7 +217,11 @@ class AutoEstimator:
             for key in ("num_workers", "workers_per_node")
             if self._keywords.get(key)
         }
-        asked = dataclasses.replace(driver.state.settings, **{"num_workers": None, **counts})
+        asked = dataclasses.replace(
+            driver.state.settings,
+            num_workers=counts.get("num_workers"),
+            workers_per_node=counts.get("workers_per_node", 1),
+        )
         (backend := backend_for(driver.state.recipe, asked)).require_sendable(
             vars(driver.state.recipe)
         )
