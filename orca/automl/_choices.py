@@ -10,6 +10,9 @@ import optuna
 import torch
 
 from orca._arguments import check_choice, suggest
+from orca._log import warn
+from orca._model.instances import is_instance
+from orca.automl._space import Space
 from orca.learn import _metric_base, metrics
 from orca.learn._metric_base import Metric
 
@@ -133,6 +136,19 @@ def _of_torch(argument: str, name: str, module: Any, base: type) -> type:
 
 def _optimizer(kind: type, model: Any, config: dict[str, Any]) -> Any:
     return kind(model.parameters(), lr=config.get("lr", 1e-3))
+
+
+def check_rate(space: Space, optimizer: Any) -> None:
+    """Refuse a search over the learning rate in which every trial would have the same."""
+    if "lr" in space.domains and is_instance(optimizer, torch.optim.Optimizer):
+        raise ValueError(
+            "search_space has 'lr', but optimizer is an instance, which keeps its own rate. Pass "
+            "its name, or a function f(model, config)."
+        )
+    own = optimizer is None or getattr(optimizer, "func", None) is _optimizer
+    for key in space.domains if own and "lr" not in space else ():
+        if key.lower().replace("_", "").replace("-", "") in ("lr", "learningrate"):
+            warn(f"The optimizer reads config['lr'], and not {key!r}. Rename that key.")
 
 
 def with_classes(optimizer: Any, loss: Any) -> dict[str, Any]:

@@ -210,7 +210,7 @@ class Ledger:
                 trial.score if state == "complete" else None,
                 _STATES.get(state, TrialState.FAIL),
             )
-            if state == "complete" and checkpoint is not None and trial.score is not None:
+            if state in _STATES and checkpoint is not None and trial.score is not None:
                 if self.best is None or sign(trial.score) > sign(self.best.score or 0.0):
                     self.best, self._checkpoint = trial, checkpoint()
             try:

@@ -2,9 +2,13 @@
 
 import itertools
 import math
+import numbers
+import re
 from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any
+
+from torch import nn
 
 from orca._arguments import check_count
 from orca._columnar import nested
@@ -12,6 +16,18 @@ from orca._model import randomness
 from orca.automl._domains import Computed, Domain, Grid
 
 BATCH_SIZE = "batch_size"
+
+
+def outline(value: Any) -> str:
+    """Return a text for a value that a later process would give too: it holds no address."""
+
+    def text(leaf: Any) -> str:
+        if isinstance(leaf, Domain | nn.Module | str | numbers.Number | None):
+            return re.sub(r" at 0x\w+", "", repr(leaf))
+        return str(getattr(leaf, "__name__", type(leaf).__name__))
+
+    named = ((".".join(map(str, path)), text(leaf)) for path, leaf in nested.paths(value))
+    return ", ".join(f"{name}={each}" if name else each for name, each in sorted(named))
 
 
 class _Known(dict[Any, Any]):
@@ -76,6 +92,10 @@ class Space:
 
     def __contains__(self, key: str) -> bool:
         return key in self._tree
+
+    def outline(self) -> str:
+        """Return what tells this space from another."""
+        return outline(self._tree)
 
     def fixed(self, slot: int) -> dict[str, Any]:
         """Return the labels of the grid's values for the trial with this place in the search."""

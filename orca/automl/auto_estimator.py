@@ -6,6 +6,7 @@ import dataclasses
 import importlib.util
 import inspect
 import numbers
+import pickle
 import secrets
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Self
@@ -19,7 +20,7 @@ from orca import _files
 from orca._arguments import check_choice, check_count, check_positive, suggest
 from orca._backends.choice import backend_for
 from orca._backends.failures import BriefErrors
-from orca._cluster import spark_jobs
+from orca._cluster import shipping, spark_jobs
 from orca._driver.driver import Driver
 from orca._driver.lanes import Lane, Provisions
 from orca._model import randomness
@@ -28,7 +29,7 @@ from orca.automl import _choices, _display
 from orca.automl._choices import Goal
 from orca.automl._ledger import Folder, Ledger
 from orca.automl._search import Plan, Search
-from orca.automl._space import BATCH_SIZE, Space
+from orca.automl._space import BATCH_SIZE, Space, outline
 from orca.data._cache import WorkerCache
 from orca.learn.pytorch import callbacks
 from orca.learn.pytorch.callbacks._base import check_callbacks
@@ -171,18 +172,19 @@ class AutoEstimator:
         earlier = folder and folder.earlier
         if (seed := self._keywords.get("seed")) is None:
             seed = earlier["facts"]["seed"] if earlier else secrets.randbits(31)
-        # A resumed sampler must not draw its first values again.
-        stream = randomness.derive(seed, len(earlier["trials"]) if earlier else 0) % 2**32
+        stream = randomness.derive(seed, 0) % 2**32
         sampler = _choices.sampler_for(search_alg, search_alg_params, stream)
+        if earlier and earlier["trials"]:
+            sampler.reseed_rng()  # Or it would draw its first values again.
         facts = {
             "seed": int(seed),
             "metric": goal.key,
             "metric_mode": "max" if goal.higher else "min",
         }
-        facts |= {
-            "epochs": int(epochs),
-            "search_space": {n: repr(d) for n, d in space.domains.items()},
-        }
+        facts |= {"epochs": int(epochs), "search_space": space.outline()}
+        facts |= {key: outline(fit.get(key)) for key in (*_COLUMNS, BATCH_SIZE)}
+        facts |= {key: outline(self._keywords.get(key)) for key in ("config", "loss", "task")}
+        _choices.check_rate(space, self._keywords["optimizer"])
         study = {"study_name": self._name, "sampler": sampler, "pruner": pruner}
         ledger = Ledger(study, space, goal, n_sampling * space.points, facts, folder)
         self._fixed = {"seed": seed, "metrics": goal.metrics}
@@ -201,9 +203,11 @@ class AutoEstimator:
             with BriefErrors(driver.state.settings.log_level), spark_jobs.sparing_other_jobs():
                 Search(plan, ledger, provisions, lanes, progress).run()
 
-    def _estimator(self, config: dict[str, Any]) -> PyTorchRayEstimator:
+    def _estimator(self, config: dict[str, Any], apart: bool = False) -> PyTorchRayEstimator:
         keywords = {**self._keywords, **self._fixed, "num_workers": self._workers}
         keywords["config"] = {**(keywords.get("config") or {}), **config}
+        if apart:  # As on a worker, so that no weights go into a module that a creator refers to.
+            keywords = pickle.loads(shipping.dumps(keywords))
         return Estimator.from_torch(**{**keywords, "workers_per_node": 1})
 
     def _lanes(
@@ -263,7 +267,7 @@ class AutoEstimator:
         config = self.get_best_config()
         if self._best is None:
             config.pop(BATCH_SIZE, None)
-            estimator = self._estimator(config)
+            estimator = self._estimator(config, apart=True)
             _driver_of(estimator).load(
                 copy.deepcopy(self._searched().checkpoint or {}), "The best trial"
             )

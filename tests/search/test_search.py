@@ -289,3 +289,36 @@ def test_a_driver_callback_is_not_copied_and_lets_optuna_prune(backend, workers)
     (study := optuna.create_study()).optimize(objective, 1)
     assert study.trials[0].state.name == "PRUNED" and est.get_state_dict()["epoch"] == 3
     est.shutdown()
+
+
+def test_the_best_model_leaves_a_pretrained_part_as_it_was():
+    part = nn.Linear(4, 4)
+    before = part.weight.detach().clone()
+    found = search(model=lambda config: nn.Sequential(part, nn.Linear(4, 1)), num_workers=1)
+    found.fit(DATA, 1, HELD, search_space=RATES)
+    assert not found.get_best_model()[0].weight.equal(before) and part.weight.equal(before)
+
+
+def test_resume_refuses_other_constants_and_draws_anew_despite_a_seed(tmp_path):
+    def run(trials, slope=0.1, **more):
+        found, space = search(logs_dir=tmp_path, num_workers=1), {"act": nn.LeakyReLU(slope)}
+        given = {"search_alg": "random", "search_alg_params": {"seed": 7}, "resume": True}
+        found.fit(DATA, 1, HELD, n_sampling=trials, search_space=RATES | space, **given, **more)
+        return found.get_trials()
+
+    run(2)
+    with pytest.raises(
+        ValueError, match=r"another search_space: act=LeakyReLU\(negative_slope=0.1"
+    ):
+        run(4, 0.2)
+    with pytest.raises(ValueError, match="another batch_size"):
+        run(4, batch_size=8)
+    assert run(4).lr.nunique() == 4
+
+
+def test_a_rate_that_no_optimizer_would_read_is_pointed_out():
+    model = nn.Linear(4, 1)
+    with pytest.raises(ValueError, match="keeps its own rate"):
+        search(model=model, optimizer=sgd(model, {"lr": 1})).fit(DATA, 1, HELD, search_space=RATES)
+    with pytest.warns(UserWarning, match="not 'learning_rate'"):
+        search(num_workers=1).fit(DATA, 1, HELD, search_space={"learning_rate": RATES["lr"]})
