@@ -104,6 +104,13 @@ class Waiting(Event):
 
 
 @dataclass(frozen=True)
+class Stage(Event):
+    """What a call is busy with before its first batch, such as "starting the workers"."""
+
+    doing: str
+
+
+@dataclass(frozen=True)
 class Printed(Event):
     """A line that a worker wrote."""
 

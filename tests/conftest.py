@@ -1,6 +1,7 @@
 """One SparkSession and one Ray cluster serve all the tests that need them."""
 
 import gc
+import importlib.util
 from unittest import mock
 
 import pytest
@@ -50,6 +51,7 @@ def ray_cluster(spark):
 def warm_nursery():
     """Local workers come from one nursery, which has imported what the test files import."""
     others = "hypothesis, pandas, pytest, scipy.stats, sklearn.metrics, torchmetrics"
+    others += ", lightning" * bool(importlib.util.find_spec("lightning"))
     imports = f"import {others}, orca.learn.pytorch.estimator, orca.learn.metrics\nmain("
     with mock.patch.multiple(
         local, _WARM_SECONDS=3600, _PROGRAM=local._PROGRAM.replace("main(", imports)

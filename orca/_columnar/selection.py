@@ -19,7 +19,7 @@ Columns = list[Group] | dict[str, Group]
 
 @dataclass(frozen=True)
 class Selection:
-    """The feature, label and weight columns, named as the user named them."""
+    """The feature, label, weight and group columns, named as the user named them."""
 
     features: Columns | None = None
     labels: Columns | None = None
@@ -33,11 +33,17 @@ class Selection:
     encoded: tuple[str, ...] = ()
     # Whether it is a mistake for a label to be a feature too.
     apart: bool = False
+    group: str | None = None
+
+    @property
+    def asides(self) -> list[str]:
+        """The columns that go with the rows, and not to the model."""
+        return names_in([self.weight, self.group])
 
     @property
     def names(self) -> list[str]:
         """Each column once, in order."""
-        return names_in([self.features, self.labels, self.weight])
+        return names_in([self.features, self.labels, self.asides])
 
     def completed(self, find: "Finder[Any]") -> "Selection":
         """Return it checked against a table, with the features by name if they are the rest."""

@@ -61,7 +61,7 @@ def _used(shard: Any, selection: Selection, labelled: bool) -> pa.RecordBatch:
     if isinstance(shard, Mapping) and "x" in shard and not selection.rest:
         named = selection.features is not None and all(n in shard for n in selection.names)
         if selection.features is None or (selection.inherited and not named):
-            return _from_x_and_y(shard, selection.weight, labelled)
+            return _from_x_and_y(shard, selection.asides, labelled)
     if not (isinstance(shard, Mapping | pa.RecordBatch) or is_frame(shard)):
         raise DataError(
             f"A shard must be a pandas frame or a dict with 'x' and 'y', but one is a "
@@ -88,7 +88,7 @@ def keys_of(values: Any) -> list[tuple[str, Any]]:
     return [(str(key), [first[key]]) for key in first] if isinstance(first, Mapping) else []
 
 
-def _from_x_and_y(shard: Mapping[str, Any], weight: str | None, labelled: bool) -> pa.RecordBatch:
+def _from_x_and_y(shard: Mapping[str, Any], asides: list[str], labelled: bool) -> pa.RecordBatch:
     columns: dict[str, pa.Array] = {}
 
     def add(name: str, part: Any) -> Any:
@@ -104,10 +104,9 @@ def _from_x_and_y(shard: Mapping[str, Any], weight: str | None, labelled: bool) 
     structure = {"x": add("x", shard["x"])}
     if labelled and shard.get("y") is not None:
         structure["y"] = add("y", shard["y"])
-    if weight is not None:
-        keys = list(shard)
-        found = Finder([(str(key), None) for key in keys])(weight)
-        add(weight, shard[keys[found[0]]])
+    keys = list(shard)
+    for name in asides:
+        add(name, shard[keys[Finder([(str(key), None) for key in keys])(name)[0]]])
     return _equal_rows(columns).replace_schema_metadata({STRUCTURE_KEY: json.dumps(structure)})
 
 
@@ -125,7 +124,7 @@ def to_whole_batch(shard: Any, columns: list[str] | None) -> pa.RecordBatch:
     """Return these columns of a shard, or all, in a form that ``part`` takes a call's from."""
     if not (isinstance(shard, Mapping) and "x" in shard and (columns is None or "x" in columns)):
         return _used(shard, Selection([*columns] if columns else None, rest=True), labelled=True)
-    batch = _from_x_and_y(shard, None, columns is None or "y" in columns)
+    batch = _from_x_and_y(shard, [], columns is None or "y" in columns)
     others = [str(key) for key in columns or shard if key not in ("x", "y")]
     more = _used(shard, Selection(list(others), rest=True), labelled=True) if others else None
     named = {n: each[n] for each in (batch, more) if each is not None for n in each.schema.names}
@@ -138,10 +137,8 @@ def part(whole: pa.RecordBatch, selection: Selection) -> pa.RecordBatch:
     named = selection.features is not None and all(name in names for name in selection.names)
     if STRUCTURE_KEY in notes and not selection.rest:
         if selection.features is None or (selection.inherited and not named):
-            own = list(nested.leaves(json.loads(notes[STRUCTURE_KEY])))
-            return select(whole, Selection(own, weight=selection.weight)).replace_schema_metadata(
-                notes
-            )
+            own = [*nested.leaves(json.loads(notes[STRUCTURE_KEY])), *selection.asides]
+            return select(whole, Selection(own)).replace_schema_metadata(notes)
     if selection.features is None and not selection.rest:
         raise _no_features()
     batch, find = select(whole, selection), finder_for(whole.schema)

@@ -15,6 +15,8 @@ from orca.errors import DataError
 
 POLICIES = ("error", "skip", "keep")
 STRUCTURE_KEY = b"orca.structure"
+# The column in which the workers number the values of group_col.
+GROUP_IDS = "<group ids>"
 # One of the POLICIES, or a value to fill in; and the argument, which may give one by column.
 Policy = str | bytes | float
 HandleInvalid = str | Mapping[str, Policy]

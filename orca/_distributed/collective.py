@@ -157,6 +157,19 @@ class Collective:
             dist.broadcast(content := content.resize_(int(size)), source)
         return value if self.rank == source else self._opened(content)
 
+    def exchange(self, values: list[T]) -> list[T]:
+        """Send each rank its own value, and return what each rank has sent this one."""
+        if self.size == 1:
+            return values
+        self._meet()
+        contents = list(map(self._signed, values))
+        sent = torch.tensor(list(map(len, contents)))
+        with self.waiting():
+            dist.all_to_all_single(sizes := torch.empty_like(sent), sent)
+            received = torch.empty(int(sizes.sum()), dtype=torch.uint8)
+            dist.all_to_all_single(received, torch.cat(contents), sizes.tolist(), sent.tolist())
+        return list(map(self._opened, received.split(sizes.tolist())))
+
     def _signed(self, value: object) -> torch.Tensor:
         content = pickle.dumps(value)
         signed = bytearray(hmac.digest(self.place.secret, content, "sha256") + content)

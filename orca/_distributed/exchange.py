@@ -34,8 +34,8 @@ class Exchange:
         # The parameters that DDP or a direct sum sees to, and those that DDP lets go unused.
         self._covered: dict[int, torch.Tensor] = {}
         self._optional: set[int] = set()
-        # Whether the others were summed for the update that comes next.
-        self._others_summed = False
+        # The optimizers whose others were summed for the update that comes next.
+        self._others_summed: set[int] = set()
 
     def wrap(self, model: nn.Module, options: dict[str, Any]) -> DistributedDataParallel:
         """Return a model inside DDP."""
@@ -91,7 +91,7 @@ class Exchange:
         self._covered |= {id(each): each for each in parameters}
         return True
 
-    def backward(self, loss: torch.Tensor, optimizer: torch.optim.Optimizer) -> None:
+    def backward(self, loss: torch.Tensor, optimizers: list[torch.optim.Optimizer]) -> None:
         """Run the backward pass that an update follows, and leave the summed gradients."""
         self._summed = False
         loss.backward()
@@ -101,14 +101,15 @@ class Exchange:
         for each in self._direct:
             each.run(self.weight)
         if self._in_step:
-            self._sum_others(optimizer)
-            self._others_summed = True
+            for optimizer in optimizers:
+                self._sum_others(optimizer)
+            self._others_summed = set(map(id, optimizers))
 
     def before_step(self, optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> None:
         """Finish the exchange, for a step that ran its backward pass itself."""
-        if not self._others_summed:
+        if id(optimizer) not in self._others_summed:
             self._sum_others(optimizer)
-        self._others_summed = False
+        self._others_summed.discard(id(optimizer))
 
     def _sum_others(self, optimizer: torch.optim.Optimizer) -> None:
         """Sum the gradients that DDP cannot know: a loss's, a lazy layer's, a thawed one's."""

@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from orca._distributed.collective import Collective
 from orca._distributed.exchange import Exchange
 from orca._model import randomness, tuning
+from orca._model.escort import Doorway
 from orca._model.instances import as_list
 from orca._model.parts import has_values
 from orca._model.replica import Replica
@@ -55,13 +56,15 @@ class TrainingReplica(Replica):
             self.collective.broadcast_(list(filter(has_values, model.state_dict().values())))
             return model
         # Only an operator or ddp_options could tell that DDP is missing.
-        unseen = not (self.overrides.anything or self.settings.ddp_options)
+        unseen = not ((self.overrides.anything and not self.escort) or self.settings.ddp_options)
         if unseen and self.exchange.take_directly(model):
             return model
         if not any(parameter.requires_grad for parameter in model.parameters()):
             self.collective.broadcast_([*model.parameters(), *model.buffers()])
             return model
-        return self.exchange.wrap(model, self.settings.ddp_options)
+        return self.exchange.wrap(
+            Doorway(model) if self.escort else model, self.settings.ddp_options
+        )
 
     def _seed_when_called(self, layer: Any, index: int) -> None:
         """Have a lazy layer draw the same weights on every rank."""
@@ -86,8 +89,13 @@ class TrainingReplica(Replica):
 
     def clip(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         """Apply ``max_grad_norm``, if there is one."""
+        self.clip_together([optimizer])
+
+    def clip_together(self, optimizers: list[torch.optim.Optimizer]) -> None:
+        """Apply it to the norm of all these optimizers' gradients."""
         if (limit := self.settings.max_grad_norm) is not None:
-            tuning.clip([p for group in optimizer.param_groups for p in group["params"]], limit)
+            groups = (group for each in optimizers for group in each.param_groups)
+            tuning.clip([each for group in groups for each in group["params"]], limit)
 
     def from_first(self, value: T) -> T:
         """Return rank 0's value on every rank."""

@@ -10,7 +10,7 @@ from orca import _files
 from orca._encoding.encoding import Encoding
 from orca._encoding.task import Task
 from orca._log import warn
-from orca._model import checkpoint_file
+from orca._model import checkpoint_file, tuning
 from orca._model.replica import Replica
 from orca._model.settings import Recipe
 from orca._model.snapshot import Snapshot
@@ -96,6 +96,8 @@ def to_snapshot(state: dict[str, Any], replica: Replica, name: str) -> Snapshot:
         saved, own = len(state[kind]), len(getattr(replica, kind))
         if saved != own and (kind == "models" or (saved and own)):
             raise CheckpointError(f"{name} holds {saved} {kind}, and this estimator has {own}.")
+    if replica.escort and state.get("foreign"):
+        state = {**state, "models": [replica.escort.adapted(state["foreign"])]}
     models = [
         _without_wrapper(*pair) for pair in zip(state["models"], replica.modules, strict=True)
     ]
@@ -103,7 +105,7 @@ def to_snapshot(state: dict[str, Any], replica: Replica, name: str) -> Snapshot:
         # The shapes of lazy layers, and groups that were added, come before the optimizers' turn.
         replica.load_state({**weights_only(state), "models": models, "operator": None})
         for optimizer, saved in zip(replica.optimizers, state["optimizers"], strict=False):
-            _check_optimizer(optimizer, saved)
+            tuning.check_optimizer(optimizer, saved)
         replica.load_state({**state, "models": models})
     except Exception as error:
         raise CheckpointError(
@@ -111,7 +113,7 @@ def to_snapshot(state: dict[str, Any], replica: Replica, name: str) -> Snapshot:
             "Build the estimator with the model and the optimizer that it was saved from."
         ) from error
     kept = {key: state[key] for key in ("scaler", "cursor", "resume") if state.get(key)}
-    return Snapshot.of({**replica.state(), **kept})
+    return replica.shelf.snapshot({**replica.state(), **kept})
 
 
 def _without_wrapper(saved: Any, module: torch.nn.Module) -> Any:
@@ -123,18 +125,6 @@ def _without_wrapper(saved: Any, module: torch.nn.Module) -> Any:
         if wrapped and set(saved) != set(module.state_dict()):
             saved = {key.removeprefix(prefix): value for key, value in saved.items()}
     return saved
-
-
-def _check_optimizer(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
-    """torch loads another optimizer's state without complaint, and fails at the next step."""
-    for own, group in zip(optimizer.param_groups, saved["param_groups"], strict=True):
-        if {"betas", "dampening", "alpha", "lr_decay", "rho"} & (set(own) ^ set(group)):
-            raise ValueError(f"its optimizer is not a {type(optimizer).__name__}")
-        for parameter, index in zip(own["params"], group["params"], strict=True):
-            for key in ("exp_avg", "momentum_buffer", "square_avg", "sum"):
-                value = saved["state"].get(index, {}).get(key)
-                if torch.is_tensor(value) and value.shape != parameter.shape:
-                    raise ValueError(f"its optimizer's {key} has shape {tuple(value.shape)}")
 
 
 class ModelDir:

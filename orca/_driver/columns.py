@@ -13,19 +13,24 @@ from orca._encoding import fitting
 from orca._encoding.kinds import Passthrough
 from orca._log import warn
 from orca.errors import DataError
+from orca.learn import _metric_base
 
 
-def select(state: State, features: Any, labels: Any, weight: Any, new: bool = False) -> Selection:
+def select(
+    state: State, features: Any, labels: Any, weight: Any, group: Any = None, new: bool = False
+) -> Selection:
     """Return the selection for a call's arguments. If ``new``, the last fit's are no defaults."""
     last = Selection() if new else state.selection
-    if weight is not None and not is_name(weight):
-        raise TypeError(f"weight_col must be a column's name, not {weight!r}.")
+    for argument, name in (("weight_col", weight), ("group_col", group)):
+        if name is not None and not is_name(name):
+            raise TypeError(f"{argument} must be a column's name, not {name!r}.")
     named = parse_columns("feature_cols", features)
     selection = Selection(
         named or last.features,
         parse_columns("label_cols", labels) or last.labels,
         None if weight is None else str(weight),
         inherited=features is None and labels is None,
+        group=None if group is None else str(group),
     )
     if state.recipe.encoding is not None:
         selection = dataclasses.replace(selection, features=named, inherited=False)
@@ -34,6 +39,33 @@ def select(state: State, features: Any, labels: Any, weight: Any, new: bool = Fa
         _check_label(selection.labels)
         selection = dataclasses.replace(selection, apart=True)
     return selection
+
+
+def with_labels(state: State, data: Any, selection: Selection, holds_out: bool) -> Selection:
+    """Add the labels that a loss by heads names, and the last fit's group if that is of use."""
+    recipe, has_columns = state.recipe, not (data is None or callable(data))
+    if isinstance(recipe.loss, Mapping) and (selection.features or selection.rest):
+        selection = dataclasses.replace(selection, labels=selection.labels or list(recipe.loss))
+        names = [each for each in selection.labels or () if isinstance(each, str)]
+        for head in () if recipe.preprocess_labels else recipe.loss:
+            if head not in names:
+                raise DataError(
+                    f"The loss has the head {head!r}, and label_cols no such column. "
+                    f"{suggest(head, names)}"
+                )
+    wanted = holds_out or _metric_base.grouped(recipe.metrics)
+    if selection.group is None and wanted and has_columns:
+        return dataclasses.replace(selection, group=state.selection.group)
+    if selection.group is not None and has_columns and not (wanted or selection.rest):
+        warn("group_col has no effect without a ranking metric, or a share to hold out.")
+    return selection
+
+
+def require_groups(state: State, selection: Selection) -> None:
+    """Raise if a metric that is about to run cannot do without groups."""
+    for name in _metric_base.grouped(state.recipe.metrics, needed=True):
+        if selection.group is None:
+            raise DataError(f"The metric {name} ranks the rows of each group. Pass group_col.")
 
 
 def select_features(state: State, features: Any) -> Selection:
@@ -58,6 +90,11 @@ def check_for_fit(state: State, selection: Selection) -> None:
         raise DataError("A task needs labels. Pass label_cols.")
     if selection.rest and selection.features is None:  # Only the tasks will see the columns.
         return
+    if (name := state.settings.group_by_length) and selection.features:
+        if name not in (features := names_in(selection.features)):
+            raise DataError(
+                f"group_by_length names {name!r}, which is no feature. {suggest(name, features)}"
+            )
     for mistake in _unused_settings(state, selection.names, selection):
         raise DataError(mistake)
     if (encoding := recipe.encoding) is None:

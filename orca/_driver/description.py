@@ -53,5 +53,9 @@ def parameters(state: State, selection: Selection) -> dict[str, Any]:
     counts = ("num_workers",) if settings["num_workers"] else ("workers_per_node",)
     found |= {name: settings[name] for name in steering + counts}
     found |= {"feature_cols": selection.features, "label_cols": selection.labels}
-    found |= {"weight_col": selection.weight, "task": recipe.task and recipe.task.kind}
+    found |= {
+        "weight_col": selection.weight,
+        "group_col": selection.group,
+        "task": recipe.task and recipe.task.kind,
+    }
     return {name: each for name, each in found.items() if each is not None}

@@ -5,26 +5,28 @@ import time
 import warnings
 from typing import TYPE_CHECKING
 
+from orca._driver.curves import Curves, in_notebook
 from orca._log import logger, warn_here
-from orca._protocol import Event, Notice, Printed, Progress, Received, Stats, Waiting
+from orca._protocol import Event, Notice, Printed, Progress, Received, Stage, Stats, Waiting
 
 if TYPE_CHECKING:
     from tqdm import tqdm
 
 _FORMAT = "{desc}: {percentage:3.0f}%|{bar}| [{elapsed}<{remaining}, {rate_noinv_fmt}{postfix}]"
 _OPEN_FORMAT = "{desc}: {n:,} rows [{elapsed}, {rate_noinv_fmt}{postfix}]"
+_STAGE_FORMAT = "{desc} [{elapsed}]"
 
 
 def _is_watched() -> bool:
-    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
-    return hasattr(shell, "kernel") or bool(getattr(sys.stderr, "isatty", bool)())
+    return in_notebook() or bool(getattr(sys.stderr, "isatty", bool)())
 
 
-def _headline(stats: Stats) -> str:
+def _headline(stats: Stats, *others: str) -> str:
+    """Return an epoch's statistics in a line, but for the ``others``."""
     shown = {
         key: value
         for key, value in stats.items()
-        if isinstance(value, float) and not key.startswith("last_")
+        if isinstance(value, float) and not key.startswith("last_") and key not in others
     }
     return ", ".join(f"{key} {value:.4g}" for key, value in shown.items())
 
@@ -44,10 +46,15 @@ class Display:
         # How the bar looks with and without a known end.
         self._formats: tuple[str | None, str | None] = _FORMAT, _OPEN_FORMAT
         self._wanted = _is_watched() if use_tqdm is None else use_tqdm
+        self._curves = Curves() if self._wanted and last_epoch > first_epoch + 1 else None
+        self._stage = ""
 
     def _show(self, description: str, done: int, total: int | None, note: str = "") -> None:
         if not self._wanted:
             return
+        layout = (
+            _STAGE_FORMAT if description == self._stage and not done else self._formats[not total]
+        )
         if self._bar is None:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # Without ipywidgets it falls back on text.
@@ -59,16 +66,22 @@ class Display:
                 unit_scale=self._unit == " rows",
                 dynamic_ncols=True,
                 miniters=0,
-                bar_format=self._formats[not total],
+                bar_format=layout,
             )
         bar = self._bar
+        bar.bar_format = layout
         if bar.total != total:
-            bar.bar_format = self._formats[not total]
             bar.reset(total)
             bar.total = total
         bar.set_description_str(description, refresh=False)
         bar.set_postfix_str(note, refresh=False)
         bar.update(done - bar.n)
+
+    def _show_stage(self, doing: str) -> None:
+        self._stage = doing
+        self._show(doing, 0, None)
+        if self._bar is not None:
+            self._bar.refresh()
 
     def begin_training(self) -> None:
         """Start the clock of the first epoch."""
@@ -76,11 +89,14 @@ class Display:
         if self._bar is not None and not self._training:
             self._bar.reset()
         self._training = True
+        self._show_stage("preparing the first batch")
 
     def __call__(self, event: Event) -> None:
         """Show an event."""
         if isinstance(event, Received) and not self._training:
             self._show("moving data", event.rows, None)
+        elif isinstance(event, Stage):
+            self._show_stage(event.doing)
         elif isinstance(event, Progress):
             self._epoch_rows = event.epoch_rows or self._epoch_rows
             loss = "" if event.loss is None else f"loss {event.loss:.4g}"
@@ -93,6 +109,8 @@ class Display:
             self._said.add(event.awaited)
             self._clear()
             logger.info("Waiting for %s.", event.awaited)
+            if self._stage:
+                self._show_stage(f"waiting for {event.awaited}")
         elif isinstance(event, Notice) and event.text not in self._said:
             self._said.add(event.text)
             self._clear()
@@ -118,13 +136,17 @@ class Display:
             logger.info("Epoch %d/%d: %s (%s)", epoch, self._last, _headline(stats), rate)
             return
         self._epoch_rows = self._epoch_rows or rows
-        if isinstance(stats.get("val_loss"), float):
-            self._validation = f", val_loss {stats['val_loss']:.4g}"
+        ordered = dict(sorted(stats.items(), key=lambda item: not item[0].startswith("val")))
+        self._validation = (line := _headline(ordered, "train_loss", "lr")) and f", {line}"
+        if self._curves is not None:
+            self._curves.add(stats)
         loss = f"loss {stats['train_loss']:.4g}" if "train_loss" in stats else ""
         self._show_epoch(epoch, rows, loss + self._validation)
 
     def close(self) -> None:
         """Leave the bar as it stands, if it shows training."""
+        if self._curves is not None:
+            self._curves.draw()
         if self._bar is not None:
             self._bar.leave = self._training
             self._bar.close()

@@ -16,6 +16,7 @@ from orca._columnar import nested
 from orca._columnar.selection import Selection
 from orca._distributed.replica import TrainingReplica
 from orca._driver import checkpoints, description, prediction, study
+from orca._driver.chronicle import Yardstick
 from orca._driver.display import Display
 from orca._driver.output import Folder
 from orca._driver.state import State
@@ -86,7 +87,9 @@ class Driver:
         with self._calls, self.state.first_fit():
             epoch, step = (0, 0) if resume else self.state.progress
             ends = Ends(int(epochs + epoch), max_steps and int(max_steps + step))
-            run = _Fit(self.state, self.model_dir, data.selection, ends if resume else None)
+            yardstick = Yardstick.of(plan.callbacks, self.state.recipe.metrics)
+            resume_to = ends if resume else None
+            run = _Fit(self.state, self.model_dir, data.selection, yardstick, resume_to)
             judges = _Judges(plan.callbacks, self.supervisor)
             plan = FitPlan(**vars(_for_workers(plan)), ends=ends, snapshot_seconds=SNAPSHOT_SECONDS)
             plan = dataclasses.replace(plan, asks_driver=bool(judges.functions))
@@ -116,7 +119,7 @@ class Driver:
                         break
             if judges.error is not None:
                 raise judges.error
-            return History(run.history)
+            return run.chronicle.of_last_fit()
 
     def evaluate(self, data: Source, plan: RunPlan, batch_size: int) -> Stats | list[Stats]:
         """Return the loss and the metrics."""
@@ -221,10 +224,12 @@ class _Fit:
         state: State,
         folder: checkpoints.ModelDir | None,
         selection: Selection,
+        yardstick: Yardstick,
         resume_to: Ends | None,
     ) -> None:
         self._state, self._selection, self._folder = state, selection, folder
-        self.history, self._packed = History(), checkpoint_file.PackedHistory()
+        self.chronicle, self._yardstick = state.chronicle.following(), yardstick
+        self._packed = checkpoint_file.PackedHistory()
         # The snapshot of this fit that new workers go on from.
         self.resume: Snapshot | None = None
         self._unwritten: Snapshot | None = None
@@ -233,15 +238,19 @@ class _Fit:
         if resume_to and folder and (found := folder.newest()):
             location, saved = found[0], checkpoints.continued(found[1], resume_to)
             state.load(saved, location, resume=True)
-            self.history = History(saved["history"])
+            self.chronicle = state.chronicle
             self.resume = state.snapshot if saved["resume"] else None
             logger.info("Resuming from %s.", location)
 
+    def whole(self, saved: Saved) -> Saved:
+        return dataclasses.replace(saved, snapshot=self._state.receive(saved.snapshot))
+
     def take(self, saved: Saved) -> None:
-        if saved.entry is not None:
-            self.history.append(saved.entry)
+        if saved.stats is not None:
+            self.chronicle.entries.append(saved.entry)
+            self.chronicle.best = self._yardstick.better(self.chronicle.best, saved.stats)
         self.resume = saved.snapshot if saved.exact else self.resume
-        self._state.record(saved, self._selection, self.history)
+        self._state.record(saved, self._selection, self.chronicle)
         if self._folder is not None:
             try:
                 self._folder.add(self._state.contents(saved.snapshot, self._packed))
@@ -283,7 +292,7 @@ class _Events:
 
     def __call__(self, event: Event) -> None:
         if isinstance(event, Saved) and self._run is not None:
-            self._run.take(event)
+            self._run.take(event := self._run.whole(event))
             for post in event.posts:
                 save = functools.partial(self._run.write, event.snapshot)
                 self.desks[post.callback].receive(post.message, save)

@@ -11,6 +11,7 @@ import torch
 from orca._arguments import DefaultStr
 from orca._columnar.selection import Selection
 from orca._driver import checkpoints
+from orca._driver.chronicle import Chronicle
 from orca._encoding.encoding import Encoding, NotFittedError
 from orca._encoding.task import Task
 from orca._inputs.schema import Schema
@@ -18,10 +19,9 @@ from orca._log import warn
 from orca._model import checkpoint_file
 from orca._model.replica import CPU, Replica, build_alone
 from orca._model.settings import Recipe, Settings
-from orca._model.snapshot import Snapshot
+from orca._model.snapshot import Pieces, Snapshot
 from orca._protocol import Saved
 from orca._serving.bundle import Bundle
-from orca.learn.pytorch._history import History
 
 
 @dataclass
@@ -32,9 +32,9 @@ class State:
     settings: Settings
     # None until the creators have run, anywhere.
     snapshot: Snapshot | None = None
-    # The columns and the statistics of the last fit.
+    # The columns of the last fit, and the statistics of all.
     selection: Selection = field(default_factory=Selection)
-    history: History = field(default_factory=History)
+    chronicle: Chronicle = field(default_factory=Chronicle)
     # The seed of the hash that holds rows out, once there is one.
     split_seed: int | None = None
     # Bare weights and their file's name, which wait for the classes or the encoder.
@@ -43,22 +43,29 @@ class State:
     def __post_init__(self) -> None:
         # The settings as the user gave them, without those that a checkpoint has brought.
         self.given = self.settings
+        self._pieces: Pieces = {}
 
     @property
     def progress(self) -> tuple[int, int]:
         """How many epochs and steps are done."""
         return (self.snapshot.epoch, self.snapshot.global_step) if self.snapshot else (0, 0)
 
+    def receive(self, snapshot: Snapshot) -> Snapshot:
+        """Return a worker's snapshot with the frozen weights that it did not send again."""
+        whole = snapshot.completed((self.snapshot.pieces if self.snapshot else {}) | self._pieces)
+        self._pieces = whole.pieces
+        return whole
+
     def take(self, snapshot: Snapshot | None) -> None:
         """Take the workers' state, if they gave it."""
-        self.snapshot = snapshot or self.snapshot
+        self.snapshot = self.receive(snapshot) if snapshot else self.snapshot
 
-    def record(self, saved: Saved, selection: Selection, history: History) -> None:
+    def record(self, saved: Saved, selection: Selection, chronicle: Chronicle) -> None:
         """Take what a ``fit`` has achieved so far."""
-        if self.recipe.encoding is not None:
-            selection = Selection(list(self.recipe.encoding.names), selection.labels)
-        self.selection, self.history = selection, history
-        self.take(saved.snapshot if saved.exact else None)
+        if (encoding := self.recipe.encoding) is not None:
+            selection = Selection(list(encoding.names), selection.labels, group=selection.group)
+        self.selection, self.chronicle = selection, chronicle
+        self.snapshot = saved.snapshot if saved.exact else self.snapshot
 
     def seed_for_split(self) -> int:
         """Return the seed that holds rows out. It is drawn once."""
@@ -119,9 +126,11 @@ class State:
         self.snapshot = checkpoints.to_snapshot({**saved, "seed": seed}, spare, name)
         self.recipe, self.waiting = recipe, None
         self.split_seed = self.split_seed if saved["split_seed"] is None else saved["split_seed"]
-        self.history = History(saved["history"])
+        self.chronicle, self._pieces = Chronicle.from_checkpoint(saved), {}
         if columns:
-            self.selection = Selection(columns["feature_cols"], columns["label_cols"])
+            self.selection = Selection(
+                columns["feature_cols"], columns["label_cols"], group=columns.get("group_col")
+            )
             unsaid = isinstance(own.handle_invalid, DefaultStr)
             policy = columns["handle_invalid"] if unsaid else own.handle_invalid
             dtypes = {**columns["dtypes"], **own.dtypes}
@@ -165,15 +174,16 @@ class State:
         columns = {
             "feature_cols": self.selection.features,
             "label_cols": self.selection.labels,
+            "group_col": self.selection.group,
             "dtypes": self.settings.dtypes,
             "handle_invalid": str(policy) if isinstance(policy, str) else policy,
             "preprocess": self.recipe.preprocess is not None,
             "preprocess_labels": self.recipe.preprocess_labels is not None,
         }
         if packed is None:
-            history = {"history": list(map(storable, self.history))}
+            history = {"history": list(map(storable, self.chronicle.entries))}
         else:
-            history = packed.entries(self.history, storable)
+            history = packed.entries(self.chronicle.entries, storable)
         return {
             **(snapshot or self._current()).open(),
             "columns": columns,
@@ -181,5 +191,6 @@ class State:
             "encoder": self.recipe.encoding and self.recipe.encoding.to_state(),
             "split_seed": self.split_seed,
             **history,
+            "chronicle": self.chronicle.to_state(storable),
             "format_version": checkpoint_file.FORMAT_VERSION,
         }

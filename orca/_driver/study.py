@@ -10,6 +10,7 @@ from orca._encoding.summary import Brief
 from orca._feeds.holdout import Holdout
 from orca._jobs.rows import Rows, Supply
 from orca._jobs.study import Study
+from orca._protocol import Stage
 from orca._sources.sources import Source
 
 
@@ -39,6 +40,7 @@ def supplies(
 ) -> tuple[Supply, Supply | None]:
     """Give the workers a fit's rows, and settle what the state lacks. Return both parts."""
     share, apart = (validation, None) if isinstance(validation, float) else (None, validation)
+    group.on_event(Stage("moving data"))
     rows = data.deliver(group, 0.75 if apart else 1.0)
     with concerning("validation_data"):
         held_out = apart.deliver(group, 0.25) if apart else None
@@ -55,5 +57,6 @@ def _study(
     number, recipe = next(group.numbers), state.recipe
     holdout = None if share is None else (Holdout(share, state.seed_for_split()), number)
     job = Study(rows, recipe.task, recipe.encoding, state.settings.handle_invalid, brief, holdout)
+    group.on_event(Stage("fitting the encoder" if brief else "looking through the rows"))
     state.settle(*group.run(job)[0])
     return None if share is None else Rows(number, rows.selection)

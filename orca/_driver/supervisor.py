@@ -14,7 +14,7 @@ from orca._jobs.base import Build
 from orca._jobs.rows import Drop
 from orca._log import logger
 from orca._model.snapshot import Snapshot
-from orca._protocol import Emit
+from orca._protocol import Emit, Stage
 from orca.errors import WorkerError
 
 if TYPE_CHECKING:
@@ -106,6 +106,7 @@ class Supervisor:
             backend.require_sendable(vars(self._state.recipe))
             stack.enter_context(backend.in_use)
             self._joined, self._built = False, None
+            call.on_event(Stage("starting the workers"))
             group = self._group = Group(backend, call.session, call.on_event)
             self._earlier = backend.full
         return group
@@ -123,6 +124,7 @@ class Supervisor:
         if self._built is None or self._built is not state.snapshot or self._by is not state.recipe:
             recipe = state.recipe.hollow() if state.snapshot else state.recipe
             build = Build(recipe, state.settings, state.snapshot, self._replica)
+            group.on_event(Stage("building the model"))
             state.take(group.run(build)[0])
             self._built, self._by = state.snapshot, state.recipe
 

@@ -62,6 +62,8 @@ class Preparation:
         encoding = self._encoding
         if encoding is None or name in self._labels or name == self._selection.weight:
             return False
+        if name == self._selection.group and name not in names_in(self._selection.features):
+            return False
         if encoding.codes is None:
             return not isinstance(kinds.kind_for(name, held, encoding.given.get(name)), Passthrough)
         return name not in encoding.by_name or encoding.by_name[name].kind != Passthrough()

@@ -38,28 +38,31 @@ class Holdout:
                 side.add(batch.filter(pa.array(mask)))
         dataset.store.close()
         training, held_out = map(int, group.sum_numbers([side.rows for side in sides]))
-        self._check(held_out, training + held_out, group.rank)
+        alike = "equal rows" if selection.group is None else "the rows of a group"
+        self._check(held_out, training + held_out, group.rank, alike)
         return sides[0], sides[1]
 
-    def _check(self, held: int, rows: int, rank: int) -> None:
+    def _check(self, held: int, rows: int, rank: int, alike: str) -> None:
         found = f"validation_data={self.share} holds out {held:,} of {rows:,} rows"
         if held in (0, rows):
             raise DataError(
-                f"{found}: there are too few distinct ones, and equal rows stay together. "
+                f"{found}: there are too few distinct ones, and {alike} stay together. "
                 "Pass validation_data as data of its own, or leave it out."
             )
         chance = 4 * math.sqrt(self.share * (1 - self.share) / rows)
         margin = max(chance, min(self.share, 1 - self.share) / 10)
         if rank == 0 and abs(held / rows - self.share) > margin:
             warn(
-                f"{found} ({held / rows:.0%}), because equal rows stay together and many are "
-                "equal. For an exact share, split the data yourself and pass both parts."
+                f"{found} ({held / rows:.0%}), because {alike} stay together and there are few "
+                "distinct ones. For an exact share, split the data yourself and pass both parts."
             )
 
 
 def _compared(batch: pa.RecordBatch, selection: Selection) -> dict[str, pa.Array]:
-    """Return the features and the labels, each by its own name."""
+    """Return the group, or else the features and the labels, each by its own name."""
     columns = dict(zip(batch.schema.names, batch.columns, strict=True))
+    if selection.group is not None:
+        return {"group": columns[selection.group]}
     weight = selection.weight
     if weight is not None and weight not in names_in([selection.features, selection.labels]):
         del columns[weight]

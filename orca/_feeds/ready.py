@@ -12,7 +12,7 @@ from orca._columnar.survey import HandleInvalid, Survey
 from orca._distributed.collective import Collective
 from orca._encoding.encoding import Unseen
 from orca._encoding.preparation import Preparation
-from orca._feeds import sharding
+from orca._feeds import groups, sharding
 from orca._feeds.dataset import Dataset
 from orca._feeds.feed import Intake, no_rows
 from orca._log import warn
@@ -58,6 +58,8 @@ class Prepared:
             dataset.change(preparation.apply)
             preparation.warn(Unseen.merged(collective.gather(preparation.unseen)))
             survey, held = admit(dataset, Survey(selection, policy), collective)
+        if selection.group is not None and intake.role != "train":
+            groups.number(dataset, selection.group, survey, collective)
         fingerprint = dataset.fingerprint(collective) if intake.role == "train" else 0
         shares = sharding.shares(survey.rows, collective.size, intake.batch_size)
         dataset.exchange(collective, sharding.transfers(held, shares))

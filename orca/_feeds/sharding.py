@@ -3,6 +3,11 @@
 import itertools
 from collections import Counter
 
+import numpy as np
+
+# So many batches at least and at most are sorted by length together.
+_SORTED_STEPS = 8, 50
+
 
 def shares(rows: int, ranks: int, batch_size: int) -> list[int]:
     """Return how many rows each rank holds: evenly, but none alone with a single row."""
@@ -63,3 +68,24 @@ def _dealt(held: list[int], rank: int, rows: int, drop_last: bool) -> tuple[list
         ends = [(rows * step + ranks - 1 - number) // ranks for step in range(steps + 1)]
         sizes.append(batch_sizes(own, [end - start for start, end in itertools.pairwise(ends)]))
     return sizes[rank], list(map(sum, zip(*sizes, strict=True)))
+
+
+def by_length(
+    order: np.ndarray, lengths: np.ndarray, sizes: list[int], steps: int, seed: int | None
+) -> np.ndarray:
+    """Return an order in which each batch has rows of like length. An epoch has so many ``steps``.
+
+    The seed says which step gets the shortest, and so on. Where all ranks have the same, none
+    waits for another's long rows.
+    """
+    span = min(max(steps // 4, _SORTED_STEPS[0]), _SORTED_STEPS[1])
+    starts, result = [0, *itertools.accumulate(sizes)], np.empty_like(order)
+    random = np.random.default_rng(seed)
+    for first in range(0, len(sizes), span):
+        count = min(span, len(sizes) - first)
+        rows = order[starts[first] : starts[first + count]]
+        rows = rows[np.argsort(lengths[rows], kind="stable")]
+        turns = np.arange(count) if seed is None else random.random(span)[:count].argsort()
+        for step in first + turns:
+            result[starts[step] : starts[step + 1]], rows = rows[: sizes[step]], rows[sizes[step] :]
+    return result

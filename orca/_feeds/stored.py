@@ -94,7 +94,8 @@ class StoredFeed(Feed):
             self._window_steps = max(window_rows // intake.batch_size, 1)
         windows = rank.collective.sum_numbers([self._window_steps])
         order = (intake.batch_size, intake.shuffle, drop_last, int(windows[0]))
-        self.fingerprint = randomness.derive(fingerprint, *order)
+        self.is_sorted = converter.by_length is not None
+        self.fingerprint = randomness.derive(fingerprint, *order, *[1] * self.is_sorted)
 
     def _hold(self, pieces: Iterator[pa.RecordBatch], rows: int) -> Held:
         held = self._converter.hold(pieces, rows)
@@ -140,7 +141,7 @@ class StoredFeed(Feed):
         """Yield batches from number ``start`` on, shuffled by ``key`` if there is one."""
         starts = [0, *itertools.accumulate(sizes)]
         if self.held is not None:
-            order = _order(self.count, key, 0)[starts[min(start, len(sizes))] :]
+            order = self._order(self.held, sizes, key, 0)[starts[min(start, len(sizes))] :]
             yield from self._converter.cut(self.held, order, sizes[start:])
             return
         blocks, span = self._blocks(key), self._window_steps
@@ -148,9 +149,21 @@ class StoredFeed(Feed):
             last, begin = min(first + span, len(sizes)), max(first, start)
             rows = starts[last] - starts[first]
             held = self._hold(self._read(blocks, starts[first], starts[last]), rows)
-            order = _order(rows, key, first + 1)[starts[begin] - starts[first] :]
-            yield from self._converter.cut(held, order, sizes[begin:last])
+            order = self._order(held, sizes[first:last], key, first + 1)
+            skipped = starts[begin] - starts[first]
+            yield from self._converter.cut(held, order[skipped:], sizes[begin:last])
             del held  # Before the next window is read.
+
+    def _order(
+        self, held: Held, sizes: list[int], key: tuple[int, ...] | None, window: int
+    ) -> np.ndarray:
+        order = _order(sum(sizes) if window else self.count, key, window)
+        if (lengths := self._converter.lengths(held)) is None:
+            return order
+        # Evaluation mixes the lengths too, as num_steps would else see only the shortest rows.
+        unshuffled = None if self._intake.role == "train" else 0
+        seed = unshuffled if key is None else randomness.derive(*key[:-1], window)
+        return sharding.by_length(order[: sum(sizes)], lengths, sizes, len(self._sizes), seed)
 
     def _blocks(self, key: tuple[int, ...] | None) -> np.ndarray:
         """Return the chunk, first row and length of each block, in this pass's order."""
@@ -191,10 +204,10 @@ class LoadedShards(Feed, data.Dataset[Any]):
     """Stored rows behind a DataLoader, for a config that sets any of its keywords."""
 
     def __init__(self, feed: StoredFeed, rank: Rank, intake: Intake, selection: Selection) -> None:
-        if feed.held is None or selection.weight:
+        if feed.held is None or selection.weight or feed.is_sorted:
             raise ValueError(
                 f"The config keys {sorted(intake.loader_options)} need a DataLoader, which "
-                "works neither with weight_col nor on rows that exceed worker_memory."
+                "does not work with weight_col, group_by_length or rows beyond worker_memory."
             )
         self._feed, self._rank, self._intake = feed, rank, intake
         self.rows, self.label_range, self.schema = feed.rows, feed.label_range, feed.schema

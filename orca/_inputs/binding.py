@@ -14,7 +14,15 @@ from orca._columnar import arrays, nested
 from orca._columnar.arrays import Shape
 from orca._columnar.nested import Tree
 from orca._columnar.selection import Group, Selection, names_in
-from orca._columnar.survey import POLICIES, Facts, HandleInvalid, Survey, policy_for, setting_for
+from orca._columnar.survey import (
+    GROUP_IDS,
+    POLICIES,
+    Facts,
+    HandleInvalid,
+    Survey,
+    policy_for,
+    setting_for,
+)
 from orca._encoding import values
 from orca._encoding.encoding import Encoding
 from orca._encoding.task import Task
@@ -41,6 +49,8 @@ class Rules:
     has_metrics: bool
     encoding: Encoding | None
     task: Task | None
+    # The column whose length puts rows together.
+    by_length: str | None = None
 
 
 def needs_preprocess(kinds: Mapping[str, str], label: bool) -> DataError:
@@ -124,6 +134,12 @@ class Binding:
     def weight(self) -> Field | None:
         """The rows' weights. They belong to one call, and so to no schema."""
         return self._field(self._weight, "weight") if self._weight else None
+
+    @property
+    def groups(self) -> Field | None:
+        """The ids of the rows' groups, if they were numbered."""
+        known = GROUP_IDS in self.survey.columns
+        return Field((Column(GROUP_IDS, "int64", (), "error"),), "int64", ()) if known else None
 
     def parts(self, field: Field) -> list[Part]:
         """Return where a field's columns lie in these rows."""

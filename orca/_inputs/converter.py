@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
+from orca._arguments import suggest
 from orca._columnar import nested
 from orca._encoding.encoding import CATEGORIES, NUMBERS
 from orca._inputs.binding import Binding
@@ -35,6 +36,7 @@ class Aside(NamedTuple):
     # The float64 labels that the batch holds in a narrower dtype, and whether that shows.
     given: tuple[torch.Tensor, ...]
     rounded: bool
+    groups: torch.Tensor | None = None
 
 
 class Converter:
@@ -50,13 +52,15 @@ class Converter:
         self._keywords = (
             schema.labels.basis.keywords if schema.labels and schema.labels.basis else []
         )
-        self._weight = binding.weight
+        self._weight, self._groups = binding.weight, binding.groups
         self._narrowed = list(filter(self._is_narrowed, nested.leaves(self._labels or ())))
         self._rounded: bool | None = None
+        self.by_length = self._rules.by_length
         measured = self._narrowed if role == "validation" and self._rules.has_metrics else []
         self._given = tuple(dataclasses.replace(field, dtype="float64") for field in measured)
-        leaves = nested.leaves([self._features, self._labels, self._weight, self._given])
-        self._fields: list[Field] = [field for field in leaves if field is not None]
+        self._has_aside = bool(self._weight or self._given or self._groups)
+        self._tree = [self._features, self._labels, self._weight, self._given, self._groups]
+        self._fields: list[Field] = list(filter(None, nested.leaves(self._tree)))
         self._plans = [
             TensorPlan(binding.parts(field), getattr(torch, field.dtype), field.shape or ())
             for field in self._fields
@@ -69,7 +73,7 @@ class Converter:
             and isinstance(self._features, tuple)
             and all(isinstance(each, Field) for each in self._features)
             and (isinstance(self._labels, Field) or not self._labelled)
-            and not (self._weight or self._given or self._rules.preprocess or self._keywords)
+            and not (self._has_aside or self._rules.preprocess or self._keywords)
         )
         if self._row_bytes * min(batch_size, binding.survey.rows) > MAX_BATCH_BYTES:
             widest = max(self._plans, key=lambda plan: plan.width)
@@ -142,6 +146,18 @@ class Converter:
             (field.columns[0].name, int(labels.min()), int(labels.max())) if labels.size else None
         )
 
+    def lengths(self, held: Held) -> np.ndarray | None:
+        """Return each row's length in the column of ``group_by_length``, if there is one."""
+        if (name := self.by_length) is None:
+            return None
+        raw = [each for each in held if isinstance(each, HeldColumns)]
+        for each in (each for each in raw if name in each.names):
+            return each.lengths(name)
+        raise DataError(
+            f"group_by_length names {name!r}, which is not among the columns that preprocess "
+            f"gets. {suggest(name, [own for each in raw for own in each.names])}"
+        )
+
     def cut(
         self, held: Held, order: np.ndarray, sizes: Sequence[int]
     ) -> Iterator[tuple[Any, Aside | None]]:
@@ -168,10 +184,8 @@ class Converter:
                 return self._preprocess(value, labels=field is self._labels)
             return value
 
-        features, target, weights, given = nested.apply(
-            fill, [self._features, self._labels, self._weight, self._given]
-        )
-        aside = Aside(weights, given, bool(self._rounded)) if self._weight or given else None
+        features, target, weights, given, groups = nested.apply(fill, self._tree)
+        aside = Aside(weights, given, bool(self._rounded), groups) if self._has_aside else None
         features = self._from_encoder(*features) if self._encoded else features
         features = (Keywords(features),) if isinstance(features, Mapping) else features
         features = tuple(features) if nested.is_sequence(features) else (features,)

@@ -7,6 +7,7 @@ import pyarrow as pa
 
 from orca._columnar import arrays
 from orca._columnar.survey import POLICIES, Policy
+from orca._encoding import values
 from orca._inputs.tensors import Part
 from orca.errors import DataError
 
@@ -15,15 +16,19 @@ class HeldColumns:
     """Columns that stay Arrow until a batch of them goes to ``preprocess``."""
 
     def __init__(self, parts: list[Part]) -> None:
-        self._parts = parts
+        self._parts, self.names = parts, [part.column for part in parts]
         self._batches: list[pa.RecordBatch] = []
         self._starts = [0]
         self._bounds = np.zeros(0)
 
     def append(self, batch: pa.RecordBatch) -> None:
         """Keep the next rows."""
-        self._batches.append(batch.select([part.column for part in self._parts]))
+        self._batches.append(batch.select(self.names))
         self._starts.append(self._starts[-1] + batch.num_rows)
+
+    def lengths(self, name: str) -> np.ndarray:
+        """Return how many characters, bytes or items each row has in a column."""
+        return np.concatenate([[], *(_lengths(name, each.column(name)) for each in self._batches)])
 
     def take(self, rows: np.ndarray) -> dict[str, Any]:
         """Return some rows by column: an array for numeric scalars, and a list for all else."""
@@ -39,6 +44,19 @@ class HeldColumns:
             part.column: _present(part, [piece.column(index) for piece in pieces], back)
             for index, part in enumerate(self._parts)
         }
+
+
+def _lengths(name: str, array: pa.Array) -> np.ndarray:
+    import pyarrow.compute as pc
+
+    if pa.types.is_null(array.type):
+        return np.zeros(len(array))
+    if arrays.is_list(array.type):
+        return arrays.lengths(array)
+    if (family := values.family(array.type)) not in ("text", "bytes"):
+        raise DataError(f"group_by_length takes text, bytes or arrays, and {name!r} has {family}.")
+    measure = pc.utf8_length if family == "text" else pc.binary_length
+    return np.asarray(measure(values.plain(array)).fill_null(0))
 
 
 def _present(part: Part, pieces: list[pa.Array], order: np.ndarray) -> Any:
@@ -75,18 +93,18 @@ def _filled_dtype(part: Part) -> np.dtype:
 
 
 def _numbers(part: Part, piece: pa.Array, dtype: np.dtype) -> np.ndarray:
-    values = arrays.to_dense(piece, ())
+    dense = arrays.to_dense(piece, ())
     if dtype.kind != "f" and pa.types.is_integer(piece.type):
         whole = arrays.to_whole(piece, ())
         result = whole.astype(dtype)
         changed = (result < 0) != (whole < 0)
         if piece.null_count:
-            result[np.isnan(values)] = part.fill
+            result[np.isnan(dense)] = part.fill
     else:
-        result = part.filled(values).astype(dtype)
+        result = part.filled(dense).astype(dtype)
         changed = np.zeros(len(piece), bool)
         if dtype.kind == "f" and arrays.holds_whole(piece.type):
-            for row in np.flatnonzero(np.abs(values.astype(dtype)) >= 2.0**53):
+            for row in np.flatnonzero(np.abs(dense.astype(dtype)) >= 2.0**53):
                 changed[row] = int(result[row]) != int(piece[row].as_py())
     if changed.any():
         raise DataError(

@@ -140,6 +140,14 @@ class Schema:
     # Whether the loss took the scores of the classes for probabilities, rather than logits.
     probabilities: bool = False
 
+    @property
+    def label_names(self) -> tuple[str, ...]:
+        """What the parts of the target are called, if each is a column or has a keyword."""
+        basis = self.labels and self.labels.basis
+        if not basis or basis.from_shards or basis.preprocessed:
+            return ()
+        return tuple(each if isinstance(each, str) else "" for each in basis.columns)
+
     def to_state(self) -> dict[str, Any] | None:
         """Return it as a checkpoint holds it."""
         known = {name: each for name, each in vars(self).items() if each}

@@ -104,6 +104,7 @@ class Build(Job[None, Snapshot | None]):
         if state is None:
             return TakeSnapshot().run(worker, None)
         worker.replica.load_state(state)
+        worker.replica.shelf.sent = set(self.snapshot.pieces if self.snapshot else ())
         return None
 
 
@@ -112,7 +113,9 @@ class TakeSnapshot(Job[None, Snapshot | None]):
 
     def run(self, worker: Worker, hand: None) -> Snapshot | None:
         """Return it on rank 0."""
-        return None if worker.replica.rank else Snapshot.of(worker.replica.state())
+        return (
+            None if worker.replica.rank else worker.replica.shelf.snapshot(worker.replica.state())
+        )
 
 
 @dataclass(frozen=True)

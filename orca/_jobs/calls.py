@@ -75,6 +75,8 @@ class Evaluate(Job[None, Stats | list[Stats]]):
         replica, plan = worker.replica, self.plan
         feed = _open(worker, self.data, Intake.of("validation", self.batch_size), replica.schema)
         hooks = Hooks(replica, plan.callbacks, worker.emit)
+        if replica.escort:
+            replica.escort.expect(plan.info, True)
         replica.timers.drain()
         hooks.fire("before_run")
         stats, by_rank = Validation(replica, feed, hooks, plan).run()

@@ -57,5 +57,5 @@ class Study(Job[None, tuple[Task | None, Encoding | None]]):
         selection = self.rows.selection
         if self.encoding is None or self.encoding.codes is not None:
             return []
-        others = names_in([selection.labels, selection.weight])
+        others = names_in([selection.labels, selection.asides])
         return names_in(selection.features) or [n for n in survey.columns if n not in others]

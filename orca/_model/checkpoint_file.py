@@ -18,6 +18,7 @@ from orca.errors import CheckpointError
 FORMAT_VERSION = 2
 NUMBERED = re.compile(r"(?:^|/)checkpoint-(\d+)\.ckpt$")
 _ARRAY = "orca.ndarray"
+_LIGHTNING = "pytorch-lightning_version"
 _BLOCK_EPOCHS = 100
 _SCALARS = (
     type(None),
@@ -135,8 +136,47 @@ class PackedHistory:
 
 
 def read(location: _files.Location) -> dict[str, Any]:
-    """Read a checkpoint of orca's, one of BigDL Orca's, or a bare state dict."""
+    """Read a checkpoint of orca's, one of BigDL Orca's or Lightning's, or a bare state dict."""
     return normalise(read_as_saved(location), str(location))
+
+
+class _Unopened:
+    """Stands for an object in one of Lightning's files, such as a hyperparameter."""
+
+    def __init__(self, *arguments: object) -> None:
+        pass
+
+    def __setstate__(self, state: object) -> None:
+        pass
+
+
+def _stand_ins(content: bytes) -> list[Any]:
+    if _LIGHTNING.encode() not in content[: 1 << 16]:
+        return []
+    names = torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(content))
+    # torch fills no other kind of mapping than its own.
+    return [
+        (
+            collections.OrderedDict
+            if name.endswith("AttributeDict")
+            else type(name, (_Unopened,), {}),
+            name,
+        )
+        for name in names
+    ]
+
+
+def _of_lightning(saved: dict[str, Any]) -> dict[str, Any]:
+    """Its ``epoch`` is one behind in the files that it writes at an epoch's end."""
+    progress = saved.get("loops", {}).get("fit_loop", {}).get("epoch_progress", {})
+    return {
+        "models": [saved["state_dict"]],
+        "optimizers": saved.get("optimizer_states"),
+        "schedulers": saved.get("lr_schedulers"),
+        "epoch": progress.get("total", {}).get("processed", saved.get("epoch")),
+        "global_step": saved.get("global_step"),
+        "foreign": saved,
+    }
 
 
 def read_as_saved(location: _files.Location) -> Any:
@@ -154,7 +194,8 @@ def read_as_saved(location: _files.Location) -> Any:
         # torch.load does not check the archive's checksums.
         if content.startswith(b"PK") and zipfile.ZipFile(io.BytesIO(content)).testzip():
             raise zipfile.BadZipFile("a checksum is wrong")
-        saved = torch.load(io.BytesIO(content), "cpu", weights_only=True)
+        with torch.serialization.safe_globals(_stand_ins(content)):
+            saved = torch.load(io.BytesIO(content), "cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         raise _NotWholeError(
             f"{location} is not a checkpoint, or holds pickled code, which orca does not run. "
@@ -177,6 +218,8 @@ def normalise(saved: Any, name: str) -> dict[str, Any]:
     """Return any of the accepted layouts as today's."""
     if isinstance(saved, dict) and saved and all(map(torch.is_tensor, saved.values())):
         saved = {"models": [saved]}
+    if isinstance(saved, dict) and _LIGHTNING in saved:
+        saved = _of_lightning(saved)
     if not isinstance(saved, dict) or not isinstance(saved.get("models"), list | tuple):
         raise CheckpointError(
             f"{name} is neither a checkpoint (a dict with 'models') nor a model's state dict."

@@ -19,7 +19,7 @@ from orca._model.parts import Parts, as_bytes, has_values
 _PLAIN = (type(None), bool, int, float, str)
 _TORCHS_OWN = frozenset(vars(nn.Module()))
 # What orca and lazy layers set for a while.
-_PASSING = ("forward", "_initialize_hook", "_load_hook")
+_PASSING = ("forward", "log", "_trainer", "_initialize_hook", "_load_hook")
 
 
 def checksum(tensor: torch.Tensor) -> int:

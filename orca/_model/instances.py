@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from orca._cluster import culprits, torch_pickles
+from orca._log import warn
 
 # The arguments that may be instances. A model comes first, as the others may refer to it.
 _KINDS = {"model": nn.Module, "loss": nn.Module, "optimizer": torch.optim.Optimizer}
@@ -67,3 +68,14 @@ def _prepare(module: nn.Module, memo: dict[int, Any]) -> None:
             memo[id(each)] = each.detach().clone()
     for child in module.children():
         _prepare(child, memo)
+
+
+def warn_of_training_step(model: Any) -> None:
+    """Warn if a module, or its class, has a step of its own that orca's would replace."""
+    kinds = (model if isinstance(model, type) else type(model)).__mro__
+    home = next((kind for kind in kinds if "training_step" in vars(kind)), None)
+    if home is not None and home.__name__ != "LightningModule":
+        warn(
+            f"from_torch calls forward and the loss, and ignores {home.__name__}.training_step. "
+            "For a LightningModule use Estimator.from_lightning."
+        )

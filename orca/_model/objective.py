@@ -1,6 +1,7 @@
 """Calls the loss: fits the labels to it, and notes what its mean divides by."""
 
 import copy
+import functools
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -12,7 +13,8 @@ from orca._columnar import nested
 from orca._log import warn
 from orca._model import loss_inputs, trial
 from orca._model.loss_inputs import LabelRange
-from orca.learn import _broadcasts, _losses
+from orca.learn import _broadcasts, _heads, _losses
+from orca.learn._heads import Heads
 
 # What a loss's mean divides by. A GPU's stays a tensor, and a sum has None.
 Mass = float | torch.Tensor | None
@@ -49,6 +51,9 @@ class Objective:
         self.rows = 0
         self.row_weights: torch.Tensor | None = None
         self.label_range: LabelRange | None = None
+        self.label_names: tuple[str, ...] = ()
+        # What the last loss is reported in: each part's value, and what that is a mean over.
+        self.parts: dict[str, tuple[torch.Tensor, Mass]] = {}
         # Whether rows may differ in their number of labels, so that a mean is one over those.
         self.ragged = False
         # Evaluation by metrics alone needs no loss.
@@ -59,23 +64,71 @@ class Objective:
         self._is_torch = _losses.is_torch_loss(self.loss)
         self._names = loss_inputs.names_of(self.loss) if self._is_torch else ()
         self.criterion: Any = _View.of(self.loss, self._for_user) if self._is_torch else loss
+        self.heads: dict[str, Objective] = {}
+        if isinstance(self.loss, Heads):
+            for name, each in self.loss.losses.items():
+                self.heads[name] = Objective(each, functools.partial(self._note_head, name))
+            self.criterion = _View.of(self.loss, self._of_heads)
 
     def __call__(self, output: Any, target: Any, own: bool = False) -> torch.Tensor | None:
         """Return the scalar loss of a batch: with ``own``, the one that the model gave."""
         if self.criterion is None or own:
             if (loss := _own_loss(output, self.optional)) is None:
                 return None
+        elif self.heads:
+            return self._of_heads(output, target)
         elif self._is_torch:
             scores = _losses.scores_of(output)
             arguments = loss_inputs.in_order(self.loss, self._names, scores, target)
             loss = self.criterion(*arguments, by_labels=self.ragged)
         else:
-            loss = self._custom(_custom_arguments(output, target))
+            loss = self._without_parts(self._custom(_custom_arguments(output, target)))
         if not isinstance(loss, torch.Tensor):
             raise TypeError(f"The loss must be a tensor, not a {type(loss).__name__}.")
         if self.row_weights is not None and (own or not self._is_torch):
             return self._weighted(loss, None)
         return loss.mean() if loss.ndim else loss
+
+    def _note_head(self, name: str, loss: torch.Tensor, mass: Mass) -> None:
+        self.parts[f"{name}_loss"] = loss, mass
+
+    def _of_heads(self, output: Any, target: Any) -> torch.Tensor:
+        """Each head is weighted by its own denominator."""
+        self.parts, untried, total = {}, self.untried, []
+        self.untried = False
+        for name, head in self.heads.items():
+            head.rows, head.row_weights, head.ragged = self.rows, self.row_weights, self.ragged
+            head.untried |= untried
+            named = len(self.heads) > 1 or bool(self.label_names)
+            picked = _heads.pick("The loss", name, output, target, self.label_names, named)
+            if len(self.heads) > 1 and torch.is_tensor(target):
+                raise ValueError("A loss for each head needs the labels as a dict by their names.")
+            loss = head(*picked)
+            assert loss is not None
+            total.append(loss)
+            self._weigh(*self.parts.setdefault(f"{name}_loss", (loss, self.rows)))
+            self.parts |= {f"{name}_{key}": each for key, each in head.parts.items()}
+        return functools.reduce(torch.add, total)
+
+    def _without_parts(self, loss: Any) -> Any:
+        if not isinstance(loss, Mapping):
+            return loss
+        if "loss" not in loss:
+            raise TypeError(
+                f"The loss returned a dict of {list(loss)}. Add what is to be trained as 'loss'."
+            )
+        self.parts, weights = {}, self.row_weights
+        for key, each in loss.items():
+            value = torch.as_tensor(each).detach().double()
+            if key != "loss" and weights is not None and value.shape[:1] == weights.shape:
+                mass = weights.sum()
+                mean = (value.reshape(len(weights), -1).mean(1) * weights).sum() / (
+                    mass + (mass == 0)
+                )
+                self.parts[str(key)] = mean, mass
+            elif key != "loss":
+                self.parts[str(key)] = value.mean(), self.rows
+        return loss["loss"]
 
     def _custom(self, arguments: tuple[Any, ...]) -> Any:
         if self.untried and self.rows:

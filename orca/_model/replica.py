@@ -1,8 +1,9 @@
 """One copy of the user's components, built from the recipe. The engine adds training to it."""
 
 import contextlib
+import copy
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self, TypeVar
 
 import torch
@@ -18,11 +19,14 @@ from orca._model import randomness, scores, tuning
 from orca._model.alone import as_only_rank
 from orca._model.defaults import DefaultLoss
 from orca._model.drift import Drift
+from orca._model.escort import Doorway, Escort
 from orca._model.instances import as_list, copy_together, is_instance
 from orca._model.objective import Mass, Objective
 from orca._model.parts import Parts
 from orca._model.settings import Recipe, Settings
+from orca._model.shelf import Shelf
 from orca.learn import _losses
+from orca.learn._heads import Heads
 from orca.learn.pytorch._meters import Timers
 from orca.learn.pytorch._operator import Overrides, Pass
 
@@ -34,7 +38,7 @@ _TARGET_NAMES = ("target", "targets", "y", "y_true", "label", "labels")
 
 def unwrap(model: nn.Module) -> nn.Module:
     """Return a model without DDP around it."""
-    return model.module if isinstance(model, DistributedDataParallel) else model
+    return unwrap(model.module) if isinstance(model, DistributedDataParallel | Doorway) else model
 
 
 class Replica:
@@ -56,6 +60,10 @@ class Replica:
         self.models: list[nn.Module] = []
         self.optimizers: list[torch.optim.Optimizer] = []
         self.schedulers: list[Any] = []
+        # The states of those two kinds, while they wait for a fit to be built.
+        self._unbuilt: dict[str, list[Any]] = {"optimizers": [], "schedulers": []}
+        self.escort: Escort | None = None
+        self.shelf = Shelf(self.parts)
         self.loaders: dict[str, Any] = {}
         self.criterion: Any = None
         self.objective = Objective(None, self._weigh)
@@ -82,16 +90,17 @@ class Replica:
             if model is not None and not is_instance(model, nn.Module):
                 model = model(config)
                 _require(model, nn.Module, "model creator")
+            if takes_over := getattr(recipe.operator, "_escort_for", None):
+                self.escort = takes_over(model, self)
             self.adopt("models", model)
             if optimizer is not None:
                 if not is_instance(optimizer, torch.optim.Optimizer):
                     optimizer = optimizer(model, config)
                     _require(optimizer, object, "optimizer creator", "param_groups")
                 self.adopt("optimizers", optimizer)
-                if recipe.scheduler is not None:
-                    schedulers = recipe.scheduler(optimizer, config)
-                    _require(schedulers, object, "scheduler creator", "step")
-                    self.adopt("schedulers", schedulers)
+                self._scheduled = optimizer, config
+                if recipe.scheduler is not None and not recipe.schedules_by_steps:
+                    self.schedule()
             if trainable:
                 own = isinstance(loss, nn.Module)
                 self.adopt("criterion", loss if own else make_loss(loss, config))
@@ -106,7 +115,20 @@ class Replica:
                 "There is no model. Pass model=, or call self.register in the operator's setup."
             )
         self.drift = Drift(self.parts)
+        if recipe.schedules_by_steps:
+            self.first_groups = [list(map(_rates, each.param_groups)) for each in self.optimizers]
         return self
+
+    def schedule(self, *total: int, **named: int) -> None:
+        """Have the creator make new schedulers."""
+        schedulers = self.recipe.scheduler(*self._scheduled, *total, **named)
+        _require(schedulers, object, "scheduler creator", "step")
+        self.adopt("schedulers", schedulers)
+
+    def rate(self) -> Any:
+        """Return the learning rate of the first optimizer's first group, if there is one."""
+        rate = self.optimizers[0].param_groups[0].get("lr") if self.optimizers else None
+        return rate.clone() if isinstance(rate, torch.Tensor) else rate
 
     def parts(self) -> Parts:
         """Return the layers and the tensors as they are now."""
@@ -121,6 +143,8 @@ class Replica:
         """Take over models, optimizers, schedulers or a criterion, and return them prepared."""
         if kind == "criterion":
             criterion = _losses.as_module(parts)
+            if isinstance(parts, Mapping | nn.ModuleDict):
+                criterion = Heads({key: _losses.as_module(each) for key, each in parts.items()})
             if isinstance(criterion, nn.Module):
                 criterion.to(self.device)
             self.objective = Objective(criterion, self._weigh)
@@ -135,6 +159,8 @@ class Replica:
             for optimizer in items:
                 tuning.fuse(optimizer)
         setattr(self, kind, items)
+        if kind in self._unbuilt:
+            self._unbuilt[kind] = []
         return several(items) if several else next(iter(items), None)
 
     def _prepare(self, model: nn.Module) -> nn.Module:
@@ -179,6 +205,7 @@ class Replica:
             has_metrics=bool(recipe.metrics),
             encoding=recipe.encoding,
             task=recipe.task,
+            by_length=settings.group_by_length,
         )
 
     @contextlib.contextmanager
@@ -191,11 +218,15 @@ class Replica:
             )
         forward = calling.bound(self.models[0], self.traits.signature, features)
         try:
-            yield self._mixed.around(forward) if self._mixed else forward
+            yield self.in_precision(forward)
         except Exception as error:
             with contextlib.suppress(Exception):  # The model's own error is the one to report.
                 mistakes.explain(error, self.modules[0], features, self.applied)
             raise
+
+    def in_precision(self, forward: Callable[[], Any]) -> Callable[[], Any]:
+        """Return a call that runs in the estimator's precision."""
+        return self._mixed.around(forward) if self._mixed else forward
 
     def widened(self, output: Any) -> Any:
         """Return a model's output with what mixed precision made of it as float32."""
@@ -258,11 +289,17 @@ class Replica:
             "drift": self.drift.state(),
             "schema": self.schema.to_state(),
             "models": [module.state_dict() for module in self.modules],
-            "optimizers": [optimizer.state_dict() for optimizer in self.optimizers],
-            "schedulers": [scheduler.state_dict() for scheduler in self.schedulers],
+            **self.steering(),
             "operator": self.operator.state_dict(),
         }
         return state if self.device == CPU else on_cpu(state)
+
+    def steering(self) -> dict[str, list[Any]]:
+        """Return the states of the optimizers and the schedulers, also of those not yet built."""
+        return {
+            kind: [each.state_dict() for each in getattr(self, kind)] or waiting
+            for kind, waiting in self._unbuilt.items()
+        }
 
     def load_state(self, state: dict[str, Any]) -> None:
         """Take over what ``state`` returned. Parts that either side lacks are left as they are."""
@@ -277,6 +314,9 @@ class Replica:
             tuning.load_optimizer(optimizer, saved)
         for scheduler, saved in zip(self.schedulers, state["schedulers"], strict=False):
             scheduler.load_state_dict(saved)
+        for kind in self._unbuilt:
+            later = self.escort or (kind == "schedulers" and self.recipe.schedules_by_steps)
+            self._unbuilt[kind] = state[kind] if later and not getattr(self, kind) else []
         if state["operator"]:
             self.operator.load_state_dict(state["operator"])
 
@@ -302,6 +342,11 @@ def on_cpu(state: dict[str, Any]) -> dict[str, Any]:
     return moved
 
 
+def _rates(group: dict[str, Any]) -> dict[str, Any]:
+    """Return what schedulers change of a group."""
+    return {key: copy.copy(group[key]) for key in ("lr", "momentum", "betas") if key in group}
+
+
 def _require(made: Any, kind: type, source: str, attribute: str = "forward") -> None:
     parts = as_list(made)
     if not parts or not all(isinstance(p, kind) and hasattr(p, attribute) for p in parts):
@@ -314,6 +359,8 @@ def make_loss(loss: Any, config: dict[str, Any]) -> Any:
     """Return the criterion for an instance, a class, ``f(config)`` or ``f(output, target)``."""
     if isinstance(loss, nn.Module):
         return copy_together({"loss": loss})["loss"]
+    if isinstance(loss, Mapping):
+        return {head: make_loss(each, config) for head, each in loss.items()}
     if loss is None or _losses.as_module(loss) is not loss:
         return loss
     signature = Signature.of(loss)

@@ -17,6 +17,7 @@ from orca._columnar.survey import POLICIES, HandleInvalid
 from orca._encoding.encoding import Encoding
 from orca._encoding.preparation import Preparation
 from orca._encoding.task import Task, UnknownClasses
+from orca._inputs.calling import Signature
 from orca._model.instances import copy_together, is_instance
 from orca._model.placement import Placement
 from orca.learn._metric_base import Metric
@@ -48,6 +49,11 @@ class Recipe:
     def classifies(self) -> bool:
         """Whether the task is a classification."""
         return self.task is not None and self.task.classifies
+
+    @property
+    def schedules_by_steps(self) -> bool:
+        """Whether the scheduler's creator wants the length of each ``fit``."""
+        return self.scheduler is not None and len(Signature.of(self.scheduler).required) == 3
 
     @property
     def is_fitted(self) -> bool:
@@ -104,6 +110,7 @@ class Settings:
     fuse_optimizer: bool = True
     dtypes: dict[str, torch.dtype] = field(default_factory=dict)
     handle_invalid: HandleInvalid = DefaultStr("error")  # noqa: RUF009
+    group_by_length: str | None = None
     use_tqdm: bool | None = None
     log_level: int | str = logging.WARNING
     log_to_driver: bool = True

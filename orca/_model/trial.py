@@ -6,7 +6,7 @@ import os
 import select
 import signal
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -60,7 +60,8 @@ def _differs(loss: Callable[..., Any], arguments: Any, rows: int) -> bool:
 
     def of(start: int, stop: int) -> float:
         part = nested.apply(lambda t: t[start:stop].clone() if by_row(t) else t, arguments)
-        return float(loss(*part).mean())
+        value = loss(*part)
+        return float((value["loss"] if isinstance(value, Mapping) else value).mean())
 
     tensors = list(filter(by_row, nested.leaves(arguments)))
     whole = of(0, rows)

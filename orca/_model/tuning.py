@@ -60,6 +60,18 @@ def fuse(optimizer: optim.Optimizer) -> None:
     optimizer.register_step_pre_hook(check_gradients)
 
 
+def check_optimizer(optimizer: optim.Optimizer, saved: dict[str, Any]) -> None:
+    """torch loads another optimizer's state without complaint, and fails at the next step."""
+    for own, group in zip(optimizer.param_groups, saved["param_groups"], strict=True):
+        if {"betas", "dampening", "alpha", "lr_decay", "rho"} & (set(own) ^ set(group)):
+            raise ValueError(f"its optimizer is not a {type(optimizer).__name__}")
+        for parameter, index in zip(own["params"], group["params"], strict=True):
+            for key in ("exp_avg", "momentum_buffer", "square_avg", "sum"):
+                value = saved["state"].get(index, {}).get(key)
+                if torch.is_tensor(value) and value.shape != parameter.shape:
+                    raise ValueError(f"its optimizer's {key} has shape {tuple(value.shape)}")
+
+
 def load_optimizer(optimizer: optim.Optimizer, state: dict[str, Any]) -> None:
     """Load a saved state, with this optimizer's kernel, which suits its device, left in force."""
     groups = optimizer.param_groups

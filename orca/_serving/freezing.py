@@ -32,6 +32,7 @@ _ALIASES = {
     "orca:table-numbers": "orca.table._input:_Numbers",
     "orca:table-ids": "orca.table._input:_Ids",
     "orca:table-units": "orca.table._net:_Units",
+    "orca:lightning": "orca._lightning.operator:LightningOperator",
     "orca:script": "orca._cluster.torch_pickles:loaded_script",
     "orca:script-parameter": "orca._cluster.torch_pickles:_parameter",
     "orca:cross-entropy": "orca._model.defaults:DefaultCrossEntropyLoss",

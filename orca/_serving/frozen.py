@@ -55,6 +55,7 @@ class Frozen:
             "handle_invalid": str(policy) if isinstance(policy, str) else policy,
             "precision": settings.precision,
             "device": settings.device,
+            "group_by_length": settings.group_by_length,
             "preprocess": recipe.preprocess is not None,
             "custom_operator": recipe.overrides.anything,
             "global_step": replica.global_step,
@@ -89,10 +90,10 @@ class Frozen:
             task=about["task"] and Task.from_state(about["task"]),
             encoding=about["encoder"] and Encoding.from_state(about["encoder"]),
         )
-        kept = ("dtypes", "handle_invalid", "precision", "device")
+        kept = ("dtypes", "handle_invalid", "precision", "device", "group_by_length")
         return Thawed(
             recipe,
-            Settings(**{key: about[key] for key in kept}),
+            Settings(**{key: about[key] for key in kept if key in about}),
             Schema.from_state(about["schema"]),
             about["feature_cols"],
             about["output_type"] and values.from_state(about["output_type"]).type,

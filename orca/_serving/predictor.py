@@ -42,20 +42,24 @@ class Predictor:
 
     def predict(self, batch: pa.RecordBatch) -> pa.Array:
         """Return one prediction a row: null where ``handle_invalid`` skips the row."""
-        batches, sizes, mask = self._batches(batch)
+        batches, sizes, mask, order = self._batches(batch, sort=True)
         if not sizes:
             return pa.nulls(batch.num_rows, self.type_for(None) if self._task else None)
         column = self._column([self.run(*each) for each in zip(batches, sizes, strict=True)])
+        column = column if order is None else column.take(np.argsort(order))
         if mask is None:
             return column
         return column.take(pa.array(np.cumsum(mask) - 1, mask=~mask))
 
     def inputs(self, batch: pa.RecordBatch) -> tuple[list[Any], np.ndarray | None]:
         """Return what the model would get, and a mask of the rows if any are skipped."""
-        batches, _, mask = self._batches(batch)
+        batches, _, mask, _ = self._batches(batch, sort=False)
         return list(batches), mask
 
-    def _batches(self, batch: pa.RecordBatch) -> tuple[Iterable[Any], list[int], np.ndarray | None]:
+    def _batches(
+        self, batch: pa.RecordBatch, sort: bool
+    ) -> tuple[Iterable[Any], list[int], np.ndarray | None, np.ndarray | None]:
+        """Return the batches, their sizes, which rows they have, and in what order if another."""
         preparation = self._preparation
         survey = preparation.survey()
         kept, mask = survey.screen(batch) if preparation.acts else survey.admit(batch)
@@ -66,7 +70,7 @@ class Predictor:
                 f"The data has a {name!r} already, which the result replaces. Rename it to keep it."
             )
         if not kept.num_rows:
-            return [], [], mask
+            return [], [], mask, None
         if preparation.acts:
             survey = Survey(self._selection, self._rules.handle_invalid)
             kept, _ = survey.admit(preparation.apply(kept))
@@ -82,8 +86,10 @@ class Predictor:
         converter = Converter(self._schema, binding, size, "predict")
         self._replica.applied = self._schema
         sizes = [min(size, rows - start) for start in range(0, rows, size)]
-        batches = converter.cut(converter.hold([kept], rows), np.arange(rows), sizes)
-        return (features for features, _ in batches), sizes, mask
+        lengths = converter.lengths(held := converter.hold([kept], rows))
+        order = np.argsort(lengths, kind="stable") if sort and lengths is not None else None
+        batches = converter.cut(held, np.arange(rows) if order is None else order, sizes)
+        return (features for features, _ in batches), sizes, mask, order
 
     def _column(self, outputs: list[Any]) -> pa.Array:
         """Return the outputs of some batches, with the probabilities and the classes if any."""

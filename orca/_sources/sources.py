@@ -242,6 +242,8 @@ class CreatorSource(Source):
             and (selection.features or selection.labels)
             and not selection.rest,
             "weight_col": selection.weight,
+            "group_col": selection.group,
+            "group_by_length": self.settings.group_by_length,
             "preprocess": self.recipe.preprocess or self.recipe.preprocess_labels,
             "dtypes": self.settings.dtypes,
             "encoder": self.recipe.encoding,

@@ -1,11 +1,13 @@
 """Notices a ``fit`` that runs, but cannot learn what its user thinks it does."""
 
+import collections
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
+from orca._inputs.calling import Signature
 from orca._log import warn
 from orca._model.replica import Replica
 from orca._serving import operators
@@ -62,6 +64,27 @@ class Checks:
                         f"{name} has {option}, which each worker applies to its own rows alone, so "
                         "the result is not that of one process. Use one worker, or do without."
                     )
+
+    def check_optimizers(self) -> None:
+        """Make sure that the default step can take them all, one after the other."""
+        replica = self._replica
+        if len(replica.models) > 1 or not replica.optimizers:
+            raise ValueError(
+                "The default TrainingOperator handles one optimizer, or several for one model, "
+                f"and there are {len(replica.optimizers)} for {len(replica.models)}. Subclass it, "
+                "override train_batch, and pass training_operator_cls."
+            )
+        for each in filter(takes_closure, replica.optimizers):
+            raise ValueError(
+                f"{type(each).__name__} searches by itself, so it must be the only one."
+            )
+        parts = replica.parts()
+        counts = collections.Counter(map(parts.name_of, parts.stepped()))
+        for name in (name for name, count in counts.items() if count > 1):
+            raise ValueError(
+                f"{name} is in several optimizers, so each step would change it twice. Give each "
+                "optimizer its own parameters."
+            )
 
     def check_graph(self, loss: torch.Tensor) -> None:
         """Make sure that the default step's optimizer and the loss are about the same weights."""
@@ -131,6 +154,11 @@ class Checks:
                     "an estimator that loads this run, would have the first kind again. Change it "
                     "in place, or go on with a second estimator."
                 )
+
+
+def takes_closure(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether it computes the loss again within a step, as LBFGS does."""
+    return "closure" in Signature.of(type(optimizer).step).required
 
 
 def _parameters_of(loss: torch.Tensor) -> Iterator[nn.Parameter]:

@@ -1,13 +1,13 @@
 """Calls the callbacks' hooks."""
 
-import copy
 from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
-from orca._model.replica import Replica, on_cpu
+from orca._model.replica import Replica
 from orca._protocol import Emit, Post
+from orca.learn._metric_base import higher_is_better
 from orca.learn.pytorch.callbacks._base import Callback, listens_to
 from orca.learn.pytorch.callbacks._runner import Runner
 
@@ -19,13 +19,15 @@ class Hooks:
         self, replica: Replica, callbacks: list[Callback], emit: Emit, num_epochs: int = 0
     ) -> None:
         self._replica, self._callbacks, self._emit = replica, callbacks, emit
+        # All whose hooks are called. Only the user's have desks and saved attributes.
+        self.listeners: list[Callback] = [*filter(None, [replica.escort]), *callbacks]
         self.runner = Runner(replica.operator, self, num_epochs)
         # The messages that wait for the next snapshot.
         self.held_posts: list[Post] = []
 
     def each_batch(self, name: str) -> Callable[[], None] | None:
         """Return what calls a hook that runs each batch, or None if no callback has it."""
-        methods = [getattr(each, name) for each in self._callbacks if listens_to(each, name)]
+        methods = [getattr(each, name) for each in self.listeners if listens_to(each, name)]
 
         def call() -> None:
             for method in methods:
@@ -35,7 +37,7 @@ class Hooks:
 
     def fire(self, name: str) -> None:
         """Call a hook of every callback."""
-        for callback in self._callbacks:
+        for callback in self.listeners:
             getattr(callback, name)(self.runner)
 
     @property
@@ -58,24 +60,24 @@ class Hooks:
 
     def higher_is_better(self, key: str) -> bool | None:
         """Return which way a statistic improves, if that is known."""
-        metrics = self._replica.recipe.metrics
-        known = {f"val_{name.lower()}": each.higher_is_better for name, each in metrics.items()}
-        if known.get(key) is not None and key != "val_loss":
-            return bool(known[key])
-        return False if key.endswith("loss") else None
+        return higher_is_better(self._replica.recipe.metrics, key)
 
     def copy_weights(self) -> dict[str, Any] | None:
         """Return the weights of the models and the loss, on rank 0."""
         if self._replica.rank:
             return None
         weights = {"models": [each.state_dict() for each in self.modules]}
-        return copy.deepcopy(on_cpu({**weights, "others": self._replica.drift.state()["tensors"]}))
+        return self._replica.shelf.copy(
+            {**weights, "others": self._replica.drift.state()["tensors"]}
+        )
 
     def restore_weights(self, weights: dict[str, Any] | None) -> None:
         """Give all ranks the weights that rank 0 copied."""
         replica = self._replica
-        shared = replica.from_first(weights or {})
+        shared = replica.from_first(replica.shelf.changed(weights) if weights else {})
         for module, saved in zip(self.modules, shared["models"], strict=True):
-            module.load_state_dict(saved)
+            whole = module.state_dict()
+            whole.update(saved)
+            module.load_state_dict(whole)
         others = {"tensors": shared.get("others", {}), "values": {}, "sizes": {}}
         replica.drift.load(others, replica.device)

@@ -17,15 +17,18 @@ from orca._inputs.schema import Schema, Side
 from orca._log import warn
 from orca._model import randomness, scores, tuning
 from orca._model.defaults import Schedule
+from orca._model.instances import warn_of_training_step
 from orca._protocol import Emit, FitPlan, Progress, Stats
 from orca._serving.predictor import tidy
-from orca._training import statistics
+from orca._training import planning, statistics
 from orca._training.checks import Checks
 from orca._training.hooks import Hooks
 from orca._training.snapshots import Snapshots
 from orca._training.training import TrainingPass
 from orca._training.validation import Validation
+from orca.learn._metric_base import are_particular
 from orca.learn.pytorch._meters import BATCH_COUNT, discarding
+from orca.learn.pytorch._operator import TrainingOperator
 
 # About this often the ranks report progress and agree on whether a snapshot is due.
 _CHECK_SECONDS = 0.5
@@ -47,9 +50,12 @@ class Loop:
         self._is_told_to_stop = is_told_to_stop
         self._replica, self._feed, self._validation = replica, feed, validation
         self._plan, self._emit, self._resumed = plan, emit, resumed
+        if replica.escort:
+            replica.escort.expect(plan.info, validation is not None)
+        span = planning.plan(replica, feed.length, plan.ends, resumed)
         self._hooks = Hooks(replica, plan.callbacks, emit, plan.ends.epoch)
         self._runner = self._hooks.runner
-        self._snapshots = Snapshots(replica, feed, self._hooks, plan, emit)
+        self._snapshots = Snapshots(replica, feed, self._hooks, plan, emit, span)
         self._stopped = self._has_stepped = False
         self._steps_to_check = self._steps_between_checks = 1
         self._checked = time.monotonic()
@@ -57,7 +63,10 @@ class Loop:
 
     def _check_setup(self) -> None:
         replica, custom = self._replica, self._replica.overrides.step
-        if not replica.optimizers and not custom:
+        if not replica.overrides.anything:
+            for module in replica.modules:
+                warn_of_training_step(module)
+        if not (replica.optimizers or custom or replica.escort):
             raise ValueError("fit needs an optimizer. Pass optimizer= to the estimator.")
         if self._plateau_schedulers() and self._validation is None:
             raise ValueError(
@@ -84,7 +93,7 @@ class Loop:
                 with self._epoch() as current:
                     result = replica.operator.train_epoch(current, dict(plan.info))
                 self._end_epoch(current, result)
-            if plan.callbacks:
+            if self._hooks.listeners:
                 self._snapshots.note_onward(None)
                 self._hooks.fire("after_run")
                 self._snapshots.take()
@@ -106,6 +115,18 @@ class Loop:
             self._runner.stop = self._stopped = self._resumed["resume"]["stopped"]
         if self._plan.stopped:
             self._runner.stop = self._stopped = True
+        self._rehearse()
+
+    def _rehearse(self) -> None:
+        replica, feed = self._replica, self._validation
+        own = (
+            type(replica.operator).validate is not TrainingOperator.validate and not replica.escort
+        )
+        if feed is not None and are_particular(replica.recipe.metrics) and not own:
+            hooks = Hooks(replica, [], self._emit)
+            hooks.listeners.clear()
+            with concerning("validation_data"):
+                Validation(replica, feed, hooks, self._plan).rehearse()
 
     def _plan_schedule(self) -> None:
         replica, batches = self._replica, self._feed.length
@@ -126,7 +147,7 @@ class Loop:
         )
         replica.set_training(True)
         replica.timers.drain()
-        if self._plan.callbacks:
+        if self._hooks.listeners:
             self._snapshots.before_hooks("epoch", resumed)
             self._hooks.fire("before_train_epoch")
             replica.drift.note()
@@ -136,6 +157,8 @@ class Loop:
         if resumed is not None:
             self._snapshots.resume(resumed, current)
         replica.current = current
+        if current.counts.rate is None:  # An operator may run an epoch without taking a batch.
+            current.counts.rate = replica.rate()
         eager_on_cpu = [] if replica.on_gpu or replica.settings.compile else replica.modules
         try:
             with replica.timers.record("train_epoch"), tuning.channels_last(eager_on_cpu):
@@ -154,9 +177,14 @@ class Loop:
         own = current.rank_stats(result, "train_epoch")
         stats, by_rank = replica.collective.combine(own, self._merge)
         counts = {"epoch": replica.epoch + 1, "num_samples": 0, BATCH_COUNT: current.counts.batches}
-        stats, by_rank = counts | stats, [counts | each for each in by_rank]
+        rate = {} if current.counts.rate is None else {"lr": float(current.counts.rate)}
+        stats, *by_rank = ({**counts, **each, **rate, **each} for each in (stats, *by_rank))
+        stats, *by_rank = map(current.with_total, (stats, *by_rank))
         if self._validation is not None:
             self._validate(self._validation, stats, by_rank)
+        if replica.escort:
+            added = replica.escort.close_epoch(stats)
+            stats, *by_rank = (each | added for each in (stats, *by_rank))
         if plan.profile:
             add_profile(replica, self._feed.moving_seconds, stats, by_rank)
         replica.epoch += 1
@@ -194,7 +222,7 @@ class Loop:
             scheduler.step(stats["val_loss"])
 
     def _agree_to_stop(self) -> None:
-        if self._plan.callbacks:
+        if self._hooks.listeners:
             (votes,) = self._replica.collective.sum_numbers([bool(self._runner.stop)])
             self._runner.stop = self._stopped = votes > 0
 

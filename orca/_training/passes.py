@@ -31,6 +31,8 @@ class Counts:
     all_rows: int = 0
     # What the last loss was a mean over.
     last_mass: Mass = 0
+    # The learning rate of the last batch.
+    rate: Any = None
 
 
 class BasePass(Generic[Item]):
@@ -51,6 +53,9 @@ class BasePass(Generic[Item]):
         # The rows of the current batch, and the denominators of the losses computed for it.
         self._rows = 0
         self._masses: list[Mass] = []
+        self._label_names = feed.schema.label_names if feed.schema else ()
+        # The keys of the loss's parts, each with its denominator in the current batch.
+        self._parts: dict[str, Mass] = {}
         labels = feed.schema and feed.schema.labels
         unsettled = feed.schema is None or bool(
             labels and labels.basis and labels.basis.preprocessed
@@ -110,6 +115,7 @@ class BasePass(Generic[Item]):
             batch, weights = replica.upload((batch, weights))
         objective.rows, objective.row_weights, objective.ragged = rows, weights, self._ragged
         objective.label_range, replica.applied = self._feed.label_range, self._feed.schema
+        objective.label_names, objective.parts = self._label_names, {}
         self._rows, self._masses = rows, []
         runner.batch, runner.batch_idx = batch, self.counts.batches
         runner.output = runner.target = runner.loss = None
@@ -152,9 +158,23 @@ class BasePass(Generic[Item]):
         runner.output, runner.target, runner.loss = output, target, loss
         if loss is None:
             return {NUM_SAMPLES: self._rows}
-        # A GPU's loss stays a tensor, so that no step waits for it.
-        value = loss.item() if loss.is_cpu else loss.detach()
-        return {self.loss_key: value, NUM_SAMPLES: self._rows}
+        stats = {self.loss_key: _reported(loss), NUM_SAMPLES: self._rows}
+        for name, (value, mass) in self._replica.objective.parts.items():
+            key = self.loss_key.removesuffix("loss") + name
+            stats[key] = _reported(value) / (max(self._rows, 1) if mass is None else 1)
+            self._parts[key] = self._rows if mass is None else mass
+        return stats
+
+    def with_total(self, stats: dict[str, Any]) -> dict[str, Any]:
+        """Return statistics in which the loss is the sum of its heads', each an exact mean."""
+        replica, prefix = self._replica, self.loss_key.removesuffix("loss")
+        keys = [f"{prefix}{name}_loss" for name in replica.objective.heads]
+        if replica.overrides.output or not keys or not stats.keys() >= set(keys):
+            return stats
+        counted = (stats[key] for key in keys if not math.isnan(stats[key]))
+        return (
+            stats | {self.loss_key: sum(counted)} if math.isfinite(stats[self.loss_key]) else stats
+        )
 
     def record(self, stats: Mapping[str, Any]) -> None:
         """Count the statistics of the current batch, the loss by its own denominator."""
@@ -174,7 +194,7 @@ class BasePass(Generic[Item]):
             self._runner.loss = torch.as_tensor(stats[key])
         self.counts.last_mass = mass if self._rows else 0
         assert self.meters is not None
-        self.meters.weigh_in(stats, rows, {key: mass})
+        self.meters.weigh_in(stats, rows, {key: mass, **self._parts})
 
     def rank_stats(self, result: Any, method: str) -> RankStats:
         """Return what the operator's method returned, with the weights to combine it by."""
@@ -184,6 +204,13 @@ class BasePass(Generic[Item]):
         if self.loss_key in masses:
             masses[f"last_{self.loss_key}"] = plain(self.counts.last_mass)
         values = plain(result or {})
+        for key in self._parts:
+            values.pop(f"last_{key}", None)
         # A mean over nothing, as when every label is ignored.
         values |= {key: math.nan for key in values if masses.get(key) == 0 == values[key]}
         return RankStats(values, self.counts.rows, masses)
+
+
+def _reported(loss: torch.Tensor) -> Any:
+    """A GPU's loss stays a tensor, so that no step waits for it."""
+    return loss.item() if loss.is_cpu else loss.detach()

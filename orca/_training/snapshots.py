@@ -13,6 +13,7 @@ from orca._feeds.feed import Feed
 from orca._log import warn
 from orca._model import randomness
 from orca._model.drift import checksum
+from orca._model.escort import Span
 from orca._model.parts import has_values
 from orca._model.replica import on_cpu
 from orca._model.snapshot import Snapshot
@@ -29,8 +30,15 @@ class Snapshots:
     """Between epochs the random streams follow from the seed; within one they are saved."""
 
     def __init__(
-        self, replica: TrainingReplica, feed: Feed, hooks: Hooks, plan: FitPlan, emit: Emit
+        self,
+        replica: TrainingReplica,
+        feed: Feed,
+        hooks: Hooks,
+        plan: FitPlan,
+        emit: Emit,
+        span: Span | None,
     ) -> None:
+        self._span = span and tuple(span)
         self._replica, self._hooks, self._plan, self._emit = replica, hooks, plan, emit
         self._callbacks = CallbackState(replica, plan.callbacks)
         self._data = feed.fingerprint
@@ -102,6 +110,7 @@ class Snapshots:
             "can_seek": self._can_seek,
             "stopped": bool(self._hooks.runner.stop),
             "gradients": gradients,
+            "span": self._span,
             "ends": list(self._plan.ends),
             "groups": {k: v for k, v in self._groups.items() if k == "run" or within is not None},
         }
@@ -118,9 +127,8 @@ class Snapshots:
         posts, self._hooks.held_posts = self._hooks.held_posts, []
         if state is not None:
             state["resume"]["onward"] = self._onward_from(state)
-            self._emit(
-                Saved(Snapshot.of(state), within is None or self._can_seek, posts, entry, stats)
-            )
+            snapshot = self._replica.shelf.snapshot(state)
+            self._emit(Saved(snapshot, within is None or self._can_seek, posts, entry, stats))
         now = time.monotonic()
         self._due = now + max(seconds, _WORK_PER_SNAPSHOT * (now - start) * bool(seconds))
 
@@ -128,8 +136,10 @@ class Snapshots:
         """Keep what ending the run changes: an epoch cut short is closed, and hooks may act."""
         if self._onward is None and (state := self._state(within)) is not None:
             groups = [each["param_groups"] for each in state.pop("optimizers")]
-            state["models"] = state["models"] if self._plan.callbacks else None
-            self._onward = Snapshot.of({**state, "groups": groups}).open()
+            kept = {"models": state["models"], "resume": state["resume"]}
+            rest = Snapshot.of({**state, "groups": groups, **dict.fromkeys(kept)}).open()
+            shelf = self._replica.shelf
+            self._onward = rest | shelf.copy(kept, models=bool(self._hooks.listeners))
         self._onward = self._onward or {}
 
     def _onward_from(self, state: dict[str, Any]) -> dict[str, Any] | None:

@@ -13,10 +13,11 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from orca._columnar.nested import plain
 from orca._distributed.replica import TrainingReplica
 from orca._feeds.feed import Feed, Step
-from orca._inputs.calling import Signature, count_rows
+from orca._inputs.calling import count_rows
+from orca._log import warn
 from orca._model.objective import Mass
 from orca._protocol import FitPlan
-from orca._training.checks import Checks
+from orca._training.checks import Checks, takes_closure
 from orca._training.hooks import Hooks
 from orca._training.passes import BasePass, Counts
 from orca._training.statistics import PassMeters, RankStats
@@ -48,6 +49,8 @@ class TrainingPass(BasePass[Step]):
         # The default step's arguments, and what its loss is multiplied by to be exact.
         self._given: tuple[Any, ...] = ()
         self._factor: float | torch.Tensor = 1.0
+        # The denominators, over all ranks, of the parts of its loss.
+        self._wholes: list[Mass] = []
         self._takes_closure: dict[type, bool] = {}
         self.has_hooks = bool(self._before or self._after)
         self.step = Step(None, None, 0, 0, False)
@@ -89,7 +92,9 @@ class TrainingPass(BasePass[Step]):
         self._borrowed = None if item.rows else Borrowed(replica)
         if self._borrowed:
             self._borrowed_rows += count_rows(item.batch)
-        return self._present(item.batch, item.aside, item.rows)
+        batch = self._present(item.batch, item.aside, item.rows)
+        self.counts.rate = replica.rate()
+        return batch
 
     def _end(self) -> bool:
         replica, step, window = self._replica, self.step, self._window
@@ -127,6 +132,7 @@ class TrainingPass(BasePass[Step]):
         if mass is not None:
             whole = self._replica.collective.sum_value(mass if rows else mass * 0)
             self._window.batch_mass, share = whole, mass / (whole + (whole == 0))
+        self._wholes.append(self._window.batch_mass)
         self._factor = factor = share * total / rows if rows else 1.0
         if torch.is_tensor(factor) or abs(factor - 1) > 1e-12:
             loss.register_hook(lambda gradient: gradient * factor)
@@ -134,14 +140,11 @@ class TrainingPass(BasePass[Step]):
     def computing(self, *given: Any) -> contextlib.AbstractContextManager[object]:
         """Begin the default step. Within a window, no gradients are exchanged."""
         replica, self._given, self._factor = self._replica, given, 1.0
-        if len(replica.optimizers) != 1:
-            raise ValueError(
-                f"The default TrainingOperator handles one optimizer, and there are "
-                f"{len(replica.optimizers)}. Subclass it, override train_batch, and pass "
-                "training_operator_cls."
-            )
+        if len(replica.optimizers) != 1 and self._checks:
+            self._checks.check_optimizers()
         if not self._window.batches:
-            _clear_gradients(replica.optimizers[0])
+            _clear_gradients(replica.optimizers)
+        self._wholes = []
         self._began = self._clock()
         if self._window.closes:
             return _NOTHING
@@ -156,17 +159,23 @@ class TrainingPass(BasePass[Step]):
         replica, window = self._replica, self._window
         if self._checks and window.closes:
             self._checks.check_graph(loss)
-        start = self._clock("fwd", self._began or 0.0)
+        start, escort = self._clock("fwd", self._began or 0.0), replica.escort
+        if window.length > 1 and replica.objective.heads:
+            self._require_one_denominator()
         scaled = loss if window.length == 1 else loss * window.share(self.step)
         scaled = scaled if replica.scaler is None else replica.scaler.scale(scaled)
+        if escort:
+            escort.before_backward(loss, not window.batches)
         if window.closes:
-            replica.exchange.backward(scaled, replica.optimizers[0])
-            start = self._clock("grad", start)
-            self._update(replica.optimizers[0], loss)
-            self._clock("apply", start)
+            replica.exchange.backward(scaled, replica.optimizers)
         else:
             scaled.backward()
-            self._clock("grad", start)
+        if escort:
+            escort.after_backward()
+        start = self._clock("grad", start)
+        if window.closes:
+            self._update(replica.optimizers, loss)
+            self._clock("apply", start)
         return self._batch_stats(output, target, loss)
 
     def _clock(self, name: str = "", start: float = 0.0) -> float:
@@ -179,22 +188,36 @@ class TrainingPass(BasePass[Step]):
             self._replica.timers.add(name, now - start)
         return now
 
-    def _update(self, optimizer: torch.optim.Optimizer, loss: torch.Tensor) -> None:
-        replica, kind = self._replica, type(optimizer)
+    def _require_one_denominator(self) -> None:
+        if len({None if each is None else float(each) for each in self._wholes}) > 1:
+            self._window.batch_mass = self.step.total
+            warn(
+                "The heads' losses are means over different things, such as weighted classes. With "
+                "accumulate_steps each is then a mean within its batch, and the batches count by "
+                "their rows, which is not quite what one large batch would give."
+            )
+
+    def _update(self, optimizers: list[torch.optim.Optimizer], loss: torch.Tensor) -> None:
+        replica, scaler, kind = self._replica, self._replica.scaler, type(optimizers[0])
         if kind not in self._takes_closure:
-            self._takes_closure[kind] = "closure" in Signature.of(kind.step).required
+            self._takes_closure[kind] = takes_closure(optimizers[0])
         if self._takes_closure[kind]:
-            self._search(optimizer, loss)
+            self._search(optimizers[0], loss)
             return
-        if self._window.length > 1:
-            self._window.rescale(optimizer)
-        if replica.scaler is None:
-            optimizer.step()
-            return
-        if replica.settings.max_grad_norm is not None:
-            replica.scaler.unscale_(optimizer)
-        replica.scaler.step(optimizer)
-        replica.scaler.update()
+        seen = replica.settings.max_grad_norm is not None or replica.escort is not None
+        for optimizer in optimizers:
+            if self._window.length > 1:
+                self._window.rescale(optimizer)
+            if scaler is not None and seen:
+                scaler.unscale_(optimizer)
+            if replica.escort:
+                replica.escort.before_update(optimizer)
+        if len(optimizers) > 1:  # By their common norm. Each one's own is then within the limit.
+            replica.clip_together(optimizers)
+        for optimizer in optimizers:
+            optimizer.step() if scaler is None else scaler.step(optimizer)
+        if scaler is not None:
+            scaler.update()
 
     def _search(self, optimizer: torch.optim.Optimizer, loss: torch.Tensor) -> None:
         """Step an optimizer such as LBFGS, which asks for the loss of all ranks again and again."""
@@ -205,12 +228,17 @@ class TrainingPass(BasePass[Step]):
                 'works neither with accumulate_steps nor with precision="16".'
             )
 
+        if len(self._wholes) > 1 and replica.world_size > 1:
+            raise ValueError(
+                f"{type(optimizer).__name__} on several workers needs one loss, not one a head."
+            )
+
         def closure() -> Any:
             if not known:
-                _clear_gradients(optimizer)
+                _clear_gradients([optimizer])
                 self._masses = []
                 known.append(replica.operator.forward_batch(*self._given)[2])
-                replica.exchange.backward(known[0], optimizer)
+                replica.exchange.backward(known[0], [optimizer])
                 replica.clip(optimizer)
             own = float(known.pop().detach() * self._factor) * step.rows / step.total
             (whole,) = replica.collective.sum_numbers([own if step.rows else 0.0])
@@ -220,6 +248,8 @@ class TrainingPass(BasePass[Step]):
 
     def step_schedulers(self, frequency: str) -> None:
         """Step the schedulers if this is their frequency, and an update was made."""
+        if self._replica.escort and (self._window.closes or frequency == "epoch"):
+            self._replica.escort.step_schedulers(frequency, self.step.last)
         wanted = frequency == self._replica.settings.scheduler_step_freq
         if wanted and (self._window.closes or frequency == "epoch"):
             for scheduler in self._replica.schedulers:
@@ -261,10 +291,11 @@ class TrainingPass(BasePass[Step]):
         return stats
 
 
-def _clear_gradients(optimizer: torch.optim.Optimizer) -> None:
-    if type(optimizer).zero_grad is not torch.optim.Optimizer.zero_grad:
-        optimizer.zero_grad()
-        return
-    for group in optimizer.param_groups:  # What zero_grad does, without its profiler scope.
-        for parameter in group["params"]:
-            parameter.grad = None
+def _clear_gradients(optimizers: list[torch.optim.Optimizer]) -> None:
+    for optimizer in optimizers:
+        if type(optimizer).zero_grad is not torch.optim.Optimizer.zero_grad:
+            optimizer.zero_grad()
+            continue
+        for group in optimizer.param_groups:  # What zero_grad does, without its profiler scope.
+            for parameter in group["params"]:
+                parameter.grad = None

@@ -36,26 +36,40 @@ class Validation(BasePass[Counted]):
 
     def run(self) -> tuple[Stats, list[Stats]]:
         """Return the statistics over all ranks, and those of each if the plan asks for them."""
-        replica, metrics = self._replica, self._tally.metrics
-        replica.share_buffers()
-        replica.set_training(False)
-        replica.current, replica.objective.optional = self, bool(metrics)
-        seed = randomness.derive(replica.seed, randomness.EVALUATION, replica.rank)
-        try:
-            with randomness.seeded(seed), torch.no_grad():
-                self._hooks.fire("before_val_epoch")
-                with replica.timers.record("validation"):
-                    given = [metrics] if self._takes_metrics else []
-                    result = replica.operator.validate(self, dict(self._plan.info), *given)
-                    self.finish()
-        finally:
-            del replica.current
-            replica.objective.optional = False
+        replica = self._replica
+        with self._evaluating():
+            self._hooks.fire("before_val_epoch")
+            with replica.timers.record("validation"):
+                given = [self._tally.metrics] if self._takes_metrics else []
+                result = replica.operator.validate(self, dict(self._plan.info), *given)
+                self.finish()
+        self._tally.deal(replica.collective.exchange, replica.world_size)
         own = (self.rank_stats(result, "validate"), self._tally.states(), self._started)
         combined, by_rank = replica.collective.combine(own, self._merge)
         self._runner.epoch_stats = dict(combined)
         self._hooks.fire("after_val_epoch")
         return combined, by_rank
+
+    @contextlib.contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        replica = self._replica
+        replica.share_buffers()
+        replica.set_training(False)
+        replica.current, replica.objective.optional = self, bool(self._tally.metrics)
+        seed = randomness.derive(replica.seed, randomness.EVALUATION, replica.rank)
+        try:
+            with randomness.seeded(seed), torch.no_grad():
+                yield
+        finally:
+            del replica.current
+            replica.objective.optional = False
+
+    def rehearse(self) -> None:
+        """Give the metrics one batch, so that a mistake in them shows before any training."""
+        with self._evaluating():
+            for item in itertools.islice(self._feed.batches(), 1):
+                batch, info = self._begin(item), self.batch_info(self._plan.info)
+                self.follow_up(*self._replica.operator.forward_batch(batch, info))
 
     def _merge(
         self, ranks: list[tuple[statistics.RankStats, Stats, bool]]
@@ -69,7 +83,7 @@ class Validation(BasePass[Counted]):
         return combined, [self._with_metrics(each.own(), [own]) for each, own, _ in ranks]
 
     def _with_metrics(self, stats: Stats, states: list[Stats]) -> Stats:
-        kept = {self.loss_key, NUM_SAMPLES} & set(stats)
+        kept, stats = {self.loss_key, NUM_SAMPLES} & set(stats), self.with_total(stats)
         return stats | {free_key(k, kept): v for k, v in self._tally.values(states).items()}
 
     def _source(self) -> Iterator[Counted]:
@@ -82,7 +96,7 @@ class Validation(BasePass[Counted]):
 
     def _begin(self, item: Counted) -> Any:
         self._updates = self._tally.updates
-        self._tally.begin(item[2], item[1])
+        self._tally.begin(item[2], item[1], self._label_names)
         return self._present(*item)
 
     def computing(self, *given: Any) -> contextlib.AbstractContextManager[object]:

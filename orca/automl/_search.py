@@ -1,6 +1,7 @@
 """Runs a search: one thread a lane, which asks for a trial, fits it and tells how it went."""
 
 import copy
+import dataclasses
 import math
 import threading
 import time
@@ -10,6 +11,7 @@ from typing import Any
 
 from orca import _files
 from orca._arguments import suggest
+from orca._driver.chronicle import Chronicle
 from orca._driver.lanes import Lane, Provisions
 from orca._log import logger
 from orca._model.snapshot import Snapshot
@@ -17,7 +19,6 @@ from orca.automl._display import Progress, TrialDisplay
 from orca.automl._ledger import Ledger, Trial
 from orca.automl._space import BATCH_SIZE
 from orca.errors import ClusterError
-from orca.learn.pytorch._history import History
 from orca.learn.pytorch.callbacks import DriverCallback, MLflowCallback, TensorBoardCallback
 from orca.learn.pytorch.callbacks._base import open_desk
 
@@ -162,21 +163,26 @@ class Search:
 
     def _try(self, trial: Trial, lane: Lane, display: TrialDisplay) -> None:
         plan, ledger, start = self._plan, self._ledger, time.monotonic()
-        best: list[tuple[Snapshot, History]] = []
+        best: list[tuple[Snapshot, Chronicle]] = []
         pruned = False
 
         def judge(stats: dict[str, Any]) -> bool:
             nonlocal pruned
             self._check_halted()
             if ledger.report(trial, _score(stats, ledger.goal.key)):
-                best[:] = [(state.snapshot, History(state.history))]
+                best[:] = [
+                    (
+                        state.snapshot,
+                        dataclasses.replace(state.chronicle, entries=[*state.chronicle.entries]),
+                    )
+                ]
             self._enough |= self._reaches(trial.score) or time.monotonic() > self._deadline
             if not self._enough and len(trial.curve) < plan.fit["epochs"]:
                 pruned = ledger.should_prune(trial)
             return self._enough or pruned
 
         def checkpoint() -> dict[str, Any]:
-            snapshot, state.history = best[0]
+            snapshot, state.chronicle = best[0]
             return {**state.contents(snapshot), "resume": None}
 
         try:

@@ -40,7 +40,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 __all__ = ["AutoEstimator"]
-_COLUMNS = ("feature_cols", "label_cols", "weight_col")
+_COLUMNS = ("feature_cols", "label_cols", "weight_col", "group_col")
 
 
 class AutoEstimator:

@@ -9,6 +9,7 @@ from torch import nn
 from orca._log import warn
 from orca.errors import DataError
 from orca.learn import _losses
+from orca.learn._heads import Head
 from orca.learn._metric_base import Metric
 
 Pair = tuple[torch.Tensor, torch.Tensor]
@@ -27,7 +28,8 @@ class OnTensors(Metric):
         if not (torch.is_tensor(output) and torch.is_tensor(target)):
             raise TypeError(
                 f"{self._name} needs one output and one label, and got a {type(output).__name__} "
-                f"and a {type(target).__name__}. Use a function f(output, target) as the metric."
+                f"and a {type(target).__name__}. Pick a head, as in {self._name}(output=name), "
+                "or use a function f(output, target) as the metric."
             )
         return _losses.with_batch_axis(output, target).detach().double(), target.detach()
 
@@ -53,9 +55,14 @@ class Classifier(OnTensors):
     _independent = _classes_second = False
     _own_classes: int | None = None
 
-    def __init__(self, from_logits: bool | None = None, threshold: float = 0.5) -> None:
-        """Say whether the model gives logits (None follows the loss), and where 1 begins."""
-        super().__init__()
+    def __init__(
+        self, from_logits: bool | None = None, threshold: float = 0.5, *, output: Head | None = None
+    ) -> None:
+        """Say whether the model gives logits (None follows the loss), and where 1 begins.
+
+        ``output`` picks one of a model's outputs, and the label of that name or place.
+        """
+        super().__init__(output=output)
         if not 0 <= threshold <= 1:
             raise ValueError(f"threshold is a probability from 0 to 1, not {threshold}.")
         self.from_logits = from_logits

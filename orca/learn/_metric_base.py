@@ -2,7 +2,6 @@
 
 import copy
 import math
-import sys
 from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import Any
@@ -10,11 +9,15 @@ from typing import Any
 import torch
 
 from orca._columnar import nested
-from orca._inputs.calling import count_rows
+from orca._inputs.calling import Signature, count_rows
 from orca._inputs.converter import Aside
 from orca._log import warn
 from orca.errors import DataError
-from orca.learn import _broadcasts, _losses
+from orca.learn import _broadcasts, _heads, _losses, _torchmetrics
+from orca.learn._heads import Head
+
+# Sends each rank its own value, and returns what they have sent.
+Exchange = Callable[[list[Any]], list[Any]]
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,8 @@ class _Batch:
 
     rows: int = 0
     aside: Aside | None = None
+    # What the labels are called, if they come from columns.
+    labels: tuple[str, ...] = ()
 
     def as_given(self, target: Any) -> Any:
         """Return labels that are the batch's own as they were before they became float32."""
@@ -50,7 +55,15 @@ class Metric:
     # Whether the estimator's task is a classification.
     _classifies = False
 
-    def __init__(self) -> None:
+    # Whether it takes the groups of group_col, and whether it is nothing without them.
+    _takes_groups = _needs_groups = False
+    _head: Head | None = None
+
+    def __init__(self, *, output: Head | None = None) -> None:
+        """``output`` picks one of a model's outputs, and the label of that name or place."""
+        if not isinstance(output, str | int | None):
+            raise TypeError(f"output takes a key of the model's output, not {output!r}.")
+        self._head = output
         self.reset()
 
     def reset(self) -> None:
@@ -66,6 +79,8 @@ class Metric:
                 "Pass label_cols, or leave the metric out."
             )
         self._batches += 1
+        if self._head is not None:
+            output, target = _heads.pick(self._name, self._head, output, target, self._batch.labels)
         output, aside = _losses.scores_of(output), self._batch.aside
         if aside and aside.given and (self._takes_doubles or aside.rounded):
             output, target = nested.apply(_doubled, output), self._batch.as_given(target)
@@ -81,6 +96,18 @@ class Metric:
     @property
     def _name(self) -> str:
         return type(self).__name__
+
+    @property
+    def _key(self) -> str:
+        """What it is reported as, unless the user names it."""
+        return self._name if self._head is None else f"{self._head}_{self._name}"
+
+    def _deal(self, exchange: Exchange, ranks: int) -> None:
+        """Move rows among the ranks after the last batch. All ranks call this together."""
+
+    def _groups(self, device: torch.device) -> torch.Tensor | None:
+        groups = self._batch.aside.groups if self._batch.aside else None
+        return None if groups is None else groups.to(device)
 
     def _measure(self, output: Any, target: Any) -> dict[str, Any]:
         """Return what a batch adds to the totals: numbers, tensors, or lists of tensors."""
@@ -114,7 +141,7 @@ class Metric:
     def _fresh(self, loss: Any, device: torch.device) -> "Metric":
         metric = copy.copy(self)
         metric.reset()
-        metric._follow(loss)
+        metric._follow(loss.of(self._head) if isinstance(loss, _heads.Heads) else loss)
         return metric
 
 
@@ -133,10 +160,15 @@ class Tally:
             metric._classifies = classifies
         self.needs_every_batch = any(each._needs_every_batch() for each in metrics.values())
 
-    def begin(self, rows: int, aside: Aside | None) -> None:
+    def begin(self, rows: int, aside: Aside | None, labels: tuple[str, ...]) -> None:
         """Tell the metrics of the next batch."""
         for metric in self.metrics.values():
-            metric._batch = _Batch(rows, aside)
+            metric._batch = _Batch(rows, aside, labels)
+
+    def deal(self, exchange: Exchange, ranks: int) -> None:
+        """Bring the rows of each group together. All ranks call this after their last batch."""
+        for metric in self.metrics.values():
+            metric._deal(exchange, ranks)
 
     @property
     def updates(self) -> int:
@@ -156,6 +188,24 @@ class Tally:
                 for key, each in (value if isinstance(value, dict) else {name: value}).items():
                     values[free_key(key, values)] = each
         return values
+
+
+def grouped(metrics: dict[str, Metric], needed: bool = False) -> list[str]:
+    """Return the names of the metrics that take groups, or of those that cannot do without."""
+    return [n for n, m in metrics.items() if (m._needs_groups if needed else m._takes_groups)]
+
+
+def are_particular(metrics: dict[str, Metric]) -> bool:
+    """Whether any asks for a head or a ranking, which only a batch can show to be there."""
+    return any(each._head is not None or each._takes_groups for each in metrics.values())
+
+
+def higher_is_better(metrics: dict[str, Metric], key: str) -> bool | None:
+    """Return which way a statistic of ``fit`` improves, if that is known."""
+    known = {f"val_{name.lower()}": each.higher_is_better for name, each in metrics.items()}
+    if known.get(key) is not None and key != "val_loss":
+        return bool(known[key])
+    return False if key.endswith("loss") else None
 
 
 def free_key(key: str, taken: Container[str]) -> str:
@@ -212,12 +262,14 @@ class TorchMetric(Metric):
         self._metric = copy.deepcopy(metric)
         self._logits: bool | None = None
         self.higher_is_better = metric.higher_is_better
-        for part in self._parts():
-            part.sync_on_compute = part._to_sync = part.dist_sync_on_step = False
+        _torchmetrics.keep_apart(self._parts())
+        self._takes_groups = self._needs_groups = any(
+            "indexes" in Signature.of(part.update).required for part in self._parts()
+        )
         super().__init__()
 
     def _parts(self) -> list[Any]:
-        return [each for each in self._metric.modules() if _is_torchmetric(each)]
+        return list(_torchmetrics.within(self._metric).values())
 
     @property
     def _name(self) -> str:
@@ -244,7 +296,13 @@ class TorchMetric(Metric):
                     self._totals["nan"] = True
                     output = output.nan_to_num(0.0)
                 output, target = self._probabilities(output, names), self._classes(target)
-        self._metric.update(output, target)
+        if not self._takes_groups:
+            self._metric.update(output, target)
+        elif (groups := self._groups(output.device)) is not None:
+            whole = getattr(self._metric, "allow_non_binary_target", False)
+            self._metric.update(output, target if whole else self._classes(target), indexes=groups)
+        else:
+            raise DataError(f"{self._name} ranks the rows of each group. Pass group_col.")
         return {}
 
     def _classes(self, target: torch.Tensor) -> torch.Tensor:
@@ -274,23 +332,12 @@ class TorchMetric(Metric):
         if not self._batches:
             return None
         self._metric.cpu()
-        return self._totals, [part.metric_state for part in self._parts()]
+        return self._totals, list(map(_torchmetrics.state_of, self._parts()))
 
     def _merged(self, states: list[Any]) -> Any:
         self._totals = {key: each for totals, _ in states for key, each in totals.items()}
         for part, *by_rank in zip(self._parts(), *(own for _, own in states), strict=True):
-            for name, reduce in part._reductions.items():
-                values: Any = [state[name] for state in by_rank]
-                if isinstance(values[0], list):
-                    setattr(part, name, [item for items in values for item in items])
-                elif len(values) == 1:
-                    setattr(part, name, values[0])
-                elif getattr(reduce, "__name__", "") == "dim_zero_cat":
-                    setattr(part, name, reduce(values))
-                else:
-                    values = torch.stack(values)
-                    setattr(part, name, values if reduce is None else reduce(values))
-            part._computed, part._update_count = None, max(part._update_count, 1)
+            _torchmetrics.merge(part, by_rank)
         return self.compute()
 
     def _fresh(self, loss: Any, device: torch.device) -> Metric:
@@ -298,11 +345,6 @@ class TorchMetric(Metric):
         metric._metric.to(device)
         metric._logits = _losses.takes_logits(loss)
         return metric
-
-
-def _is_torchmetric(value: Any) -> bool:
-    library = sys.modules.get("torchmetrics")  # Slow to import, and loaded if the user has one.
-    return library is not None and isinstance(value, library.Metric)
 
 
 def by_name(metrics: Any) -> dict[str, Metric]:
@@ -313,18 +355,18 @@ def by_name(metrics: Any) -> dict[str, Metric]:
         return {str(name): _adapt(each) for name, each in metrics.items()}
     named: dict[str, Metric] = {}
     for each in map(_adapt, metrics if isinstance(metrics, list | tuple) else [metrics]):
-        if each._name in named:
+        if each._key in named:
             raise ValueError(
-                f"Two metrics are called {each._name!r}. Pass metrics as a dict by name."
+                f"Two metrics are called {each._key!r}. Pass metrics as a dict by name."
             )
-        named[each._name] = each
+        named[each._key] = each
     return named
 
 
 def _adapt(metric: Any) -> Metric:
     if isinstance(metric, Metric):
         return metric
-    if _is_torchmetric(metric):
+    if _torchmetrics.is_metric(metric):
         return TorchMetric(metric)
     if isinstance(metric, type):
         raise TypeError(f"metrics takes instances: write {metric.__name__}(), with parentheses.")

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
 from orca._columnar.nested import plain as _plain
@@ -11,22 +12,29 @@ from orca.learn import _classifier, _losses
 from orca.learn._classifier import Classifier as _Classifier
 from orca.learn._classifier import OnTensors as _OnTensors
 from orca.learn._classifier import Totals as _Totals
+from orca.learn._heads import Head as _Head
 from orca.learn._metric_base import Metric as _Metric
 from orca.learn._metric_base import mean_of as _mean_of
 from orca.learn._metric_base import name_of as _name_of
+from orca.learn._ranking import Ranked as _Ranked
+from orca.learn._ranking import Ranking as _Ranking
 
 __all__ = [
     "AUC",
     "MAE",
+    "MRR",
     "MSE",
+    "NDCG",
     "R2",
     "RMSE",
     "Accuracy",
+    "AveragePrecision",
     "BinaryAccuracy",
     "BinaryCrossEntropy",
     "CategoricalAccuracy",
     "CategoricalCrossEntropy",
     "F1Score",
+    "HitRate",
     "KLDivergence",
     "OnAllRows",
     "Poisson",
@@ -112,8 +120,8 @@ class OnAllRows(_Metric):
 
     _takes_doubles = True
 
-    def __init__(self, function: Callable[[Any, Any], Any]) -> None:
-        super().__init__()
+    def __init__(self, function: Callable[[Any, Any], Any], *, output: _Head | None = None) -> None:
+        super().__init__(output=output)
         if not callable(function):
             raise TypeError(f"OnAllRows takes a function f(y_true, y_pred), not {function!r}.")
         self.function = function
@@ -290,13 +298,49 @@ class AUC(_Classifier):
         """Return the area, leaving out classes that no row or every row has."""
         scores, labels = torch.cat(totals["scores"]), torch.cat(totals["labels"])
         classes = [1] if scores.shape[1] == 1 else range(scores.shape[1])
-        areas = [_area(column, labels == k) for k, column in zip(classes, scores.T, strict=True)]
-        return float(torch.stack(areas).nanmean())
+        columns = zip(classes, scores.T, strict=True)
+        return float(torch.stack([self._area(each, labels == k) for k, each in columns]).nanmean())
+
+    def _area(self, scores: torch.Tensor, positive: torch.Tensor) -> torch.Tensor:
+        """The chance that a positive row outranks a negative one, with ties counting half."""
+        _, group, sizes = scores.unique(return_inverse=True, return_counts=True)
+        ranks = (sizes.cumsum(0).double() - (sizes - 1).double() / 2)[group]
+        count = positive.sum().double()
+        return (ranks[positive].sum() - count * (count + 1) / 2) / (count * (len(scores) - count))
 
 
-def _area(scores: torch.Tensor, positive: torch.Tensor) -> torch.Tensor:
-    """The chance that a positive row outranks a negative one, with ties counting half."""
-    _, group, sizes = scores.unique(return_inverse=True, return_counts=True)
-    ranks = (sizes.cumsum(0).double() - (sizes - 1).double() / 2)[group]
-    count = positive.sum().double()
-    return (ranks[positive].sum() - count * (count + 1) / 2) / (count * (len(scores) - count))
+class AveragePrecision(AUC):
+    """The mean precision at each positive row's score: binary, or the mean over the classes."""
+
+    def _area(self, scores: torch.Tensor, positive: torch.Tensor) -> torch.Tensor:
+        _, group, sizes = (-scores).unique(return_inverse=True, return_counts=True)
+        hits = torch.bincount(group[positive], minlength=len(sizes)).double()
+        return (hits * hits.cumsum(0) / sizes.cumsum(0)).sum() / hits.sum()
+
+
+class NDCG(_Ranking):
+    """Each group's relevance, discounted by place, as a share of the best order's."""
+
+    def _worth(self, places: np.ndarray) -> np.ndarray:
+        return 1 / np.log2(places + 2)
+
+    def _total(self, ranked: _Ranked) -> float:
+        group, worth = ranked.group, self._cut(ranked.place)
+        shared = (np.bincount(ranked.run, ranked.gain) / np.bincount(ranked.run))[ranked.run]
+        best = ranked.gain[np.lexsort((-ranked.gain, group))]
+        found, ideal = np.bincount(group, shared * worth), np.bincount(group, best * worth)
+        return float((found[ideal > 0] / ideal[ideal > 0]).sum())
+
+
+class MRR(_Ranking):
+    """The mean over groups of 1 / the place of the first relevant row, or 0 beyond ``k``."""
+
+    def _worth(self, places: np.ndarray) -> np.ndarray:
+        return 1 / (places + 1)
+
+
+class HitRate(_Ranking):
+    """The share of groups with a relevant row among their ``k`` highest scores."""
+
+    def _worth(self, places: np.ndarray) -> np.ndarray:
+        return np.ones(len(places))

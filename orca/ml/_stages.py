@@ -7,13 +7,21 @@ import torch
 from pyspark import ml
 from pyspark.ml.functions import array_to_vector
 from pyspark.ml.param import Param, Params, TypeConverters
-from pyspark.ml.param.shared import HasFeaturesCol, HasLabelCol, HasPredictionCol
-from pyspark.sql import DataFrame, functions
+from pyspark.ml.param.shared import (
+    HasFeaturesCol,
+    HasLabelCol,
+    HasPredictionCol,
+    HasValidationIndicatorCol,
+    HasWeightCol,
+)
+from pyspark.sql import Column, DataFrame, functions
 from torch import nn
 
 from orca._arguments import check_choice
+from orca._columnar.selection import Finder
 from orca._model.replica import make_loss
 from orca._sources.spark.scoring import require_new_column
+from orca.errors import DataError
 from orca.learn import _losses
 from orca.learn.pytorch import Estimator
 from orca.ml._persistence import Persistent
@@ -25,6 +33,10 @@ def _param(name: str, meaning: str, converter: Callable | None = None) -> Param:
     owner = Params()
     owner.uid = "undefined"  # Spark's mark for a param that each stage copies for itself.
     return Param(owner, name, meaning, converter)
+
+
+def _named(name: str) -> Column:
+    return functions.col("`{}`".format(name.replace("`", "``")))
 
 
 def _task(value: str) -> str:
@@ -40,7 +52,7 @@ class _Columns(HasFeaturesCol, HasLabelCol, HasPredictionCol):
         return self._set(**params)
 
 
-class TorchEstimator(ml.Estimator, _Columns, Persistent):
+class TorchEstimator(ml.Estimator, _Columns, HasWeightCol, HasValidationIndicatorCol, Persistent):
     """Fits a TorchModel on Ray workers, which are released after each fit."""
 
     model = _param("model", "a module, or f(config) that gives one")
@@ -51,7 +63,9 @@ class TorchEstimator(ml.Estimator, _Columns, Persistent):
     batchSize = _param("batchSize", "rows a worker and step", TypeConverters.toInt)
     numWorkers = _param("numWorkers", "how many workers train", TypeConverters.toInt)
     seed = _param("seed", "fixes the weights and the shuffling")
-    _code_params = ("model", "optimizer", "loss", "config")
+    callbacks = _param("callbacks", "as for fit, such as EarlyStopping")
+    metrics = _param("metrics", "as for Estimator.from_torch, on the validation rows")
+    _code_params = ("model", "optimizer", "loss", "config", "callbacks", "metrics")
 
     def __init__(
         self,
@@ -68,26 +82,52 @@ class TorchEstimator(ml.Estimator, _Columns, Persistent):
         batchSize: int = 32,
         numWorkers: int = 1,
         seed: int | None = None,
+        weightCol: str | None = None,
+        validationIndicatorCol: str | None = None,
+        callbacks: Any = None,
+        metrics: Any = None,
     ) -> None:
         super().__init__()
         self._set(model=model, optimizer=optimizer, loss=loss, config=config, seed=seed)
         self._set(featuresCol=featuresCol, labelCol=labelCol, predictionCol=predictionCol)
         self._set(task=task, epochs=epochs, batchSize=batchSize, numWorkers=numWorkers)
+        self._set(callbacks=callbacks, metrics=metrics)
+        self._set(weightCol=weightCol, validationIndicatorCol=validationIndicatorCol)
+
+    def _split(self, dataset: DataFrame) -> tuple[DataFrame, DataFrame | None]:
+        """Return the rows for training, and those for validation."""
+        if not (name := self.getValidationIndicatorCol()):
+            if self.getOrDefault("metrics") is not None:
+                raise ValueError("metrics have no effect without a validationIndicatorCol.")
+            return dataset, None
+        field = dataset.schema[Finder([(each, None) for each in dataset.columns])(name)[0]]
+        if field.dataType.typeName() != "boolean":
+            raise DataError(
+                f"validationIndicatorCol {name!r} is of type {field.dataType.simpleString()}. "
+                "Make it a boolean that is true in the rows for validation."
+            )
+        marked = _named(field.name).eqNullSafe(True)
+        return dataset.where(~marked), dataset.where(marked)
 
     def _fit(self, dataset: DataFrame) -> "TorchModel":
         get = self.getOrDefault
         usual = nn.CrossEntropyLoss if get("task") == "classification" else nn.MSELoss
         loss, config = get("loss") or usual, get("config") or {}
+        train, validation = self._split(dataset)
         with Estimator.from_torch(
             model=get("model"),
             optimizer=get("optimizer") or (lambda model, _: torch.optim.Adam(model.parameters())),
             loss=loss,
             config=config,
+            metrics=get("metrics"),
             num_workers=get("numWorkers"),
             seed=get("seed"),
         ) as estimator:
             columns = {"feature_cols": get("featuresCol"), "label_cols": get("labelCol")}
-            estimator.fit(dataset, get("epochs"), get("batchSize"), **columns)
+            columns |= {"weight_col": get("weightCol") or None, "validation_data": validation}
+            estimator.fit(
+                train, get("epochs"), get("batchSize"), callbacks=get("callbacks"), **columns
+            )
         criterion = _losses.as_module(make_loss(loss, config))
         fitted = TorchModel(estimator.get_model(), _losses.takes_logits(criterion) is not False)
         return self._copyValues(fitted)
@@ -136,7 +176,7 @@ class TorchModel(ml.Model, _Columns, Persistent):
             output_col=name,
             output_type=_SCORES if classifies else None,
         )
-        column = functions.col("`{}`".format(name.replace("`", "``")))
+        column = _named(name)
         if not classifies:
             scalar = scored.schema[name].dataType.typeName() == "float"
             return scored.withColumn(name, column.cast("double")) if scalar else scored

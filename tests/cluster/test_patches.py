@@ -37,6 +37,6 @@ def test_a_name_that_is_gone_is_not_created(monkeypatch, caplog, owner, name, lo
 
 
 def test_only_the_threads_of_ray_on_spark_become_daemons(spark):
-    with patches.ray_on_spark(spark, 1 << 30):
+    with patches.ray_on_spark(spark, 1 << 30, plain=False):
         assert threading.Thread().daemon
     assert not threading.Thread().daemon

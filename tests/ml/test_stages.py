@@ -11,9 +11,11 @@ from sklearn.metrics import roc_auc_score
 from torch import nn
 
 from orca._backends.ray.pool import Pool
-from orca.errors import CheckpointError
+from orca.errors import CheckpointError, DataError
+from orca.learn.metrics import MAE
+from orca.learn.pytorch.callbacks import DriverCallback, EarlyStopping
 from orca.ml import TorchEstimator, TorchModel
-from tests.support import ROOT, run_program, wait_until
+from tests.support import ROOT, assert_same_weights, estimator, run_program, sgd, wait_until
 
 
 @pytest.fixture
@@ -111,3 +113,28 @@ def test_a_pipeline_of_format_version_1_opens(table, tmp_path):
 def test_an_unknown_task():
     with pytest.raises(ValueError, match="task must be one of"):
         TorchEstimator(task="ranking")
+
+
+def test_weights_validation_and_early_stopping_are_those_of_the_estimator(spark, tmp_path):
+    columns = (
+        "array(sin(id), cos(id)) features",
+        "id % 3 label",
+        "id % 5 w",
+        "id % 4 = 0 `held.out`",
+    )
+    df, epochs = spark.range(0, 80, 1, 1).selectExpr(*columns), []
+    given = {"model": nn.Linear(2, 1), "optimizer": sgd, "metrics": MAE(), "seed": 0}
+    stopper = EarlyStopping("val_mae", patience=1, min_delta=0.05)
+    stage = TorchEstimator(
+        **given, epochs=30, weightCol="w", validationIndicatorCol="held.out", callbacks=[stopper]
+    )
+    stage.save(str(tmp_path / "stage"))
+    stage = TorchEstimator.load(str(tmp_path / "stage"))
+    fitted = stage.setParams(callbacks=[stopper, DriverCallback(epochs.append)]).fit(df)
+    est, train, held_out = estimator(**given), df.where("not `held.out`"), df.where("`held.out`")
+    columns = {"feature_cols": "features", "label_cols": "label", "weight_col": "w"}
+    history = est.fit(train, 30, validation_data=held_out, callbacks=stopper, **columns)
+    assert len(epochs) == len(history) < 30 and epochs[0]["val_num_samples"] == 20
+    assert_same_weights(fitted.module, est.get_model())
+    with pytest.raises(DataError, match="'w' is of type bigint"):
+        stage.setParams(validationIndicatorCol="w").fit(df)

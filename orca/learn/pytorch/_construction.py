@@ -10,9 +10,10 @@ from typing import Any
 import torch
 
 from orca._arguments import check_choice, check_positive
+from orca._columnar.selection import is_name
 from orca._encoding.task import TASKS, Task
 from orca._model import defaults
-from orca._model.instances import as_list, copy_together, is_instance
+from orca._model.instances import as_list, copy_together, is_instance, warn_of_training_step
 from orca._model.settings import Recipe
 from orca.learn import _metric_base
 from orca.learn.pytorch._operator import Overrides, TrainingOperator
@@ -58,7 +59,18 @@ def make_recipe(
     if model is None and not Overrides.of(operator).setup:
         raise TypeError("Pass a model: a module, or a function f(config) that returns one.")
     given = {"model": torch.nn.Module, "optimizer": torch.optim.Optimizer}
+    heads = parts["loss"] if isinstance(parts.get("loss"), Mapping) else None
+    if heads is not None and not (
+        heads and all(isinstance(key, str) and callable(each) for key, each in heads.items())
+    ):
+        raise TypeError(f"As a dict, loss takes a loss for each name of an output, not {heads!r}.")
+    if heads and task == "classification":
+        raise ValueError('task="classification" has one label, so leave it out for several heads.')
+    for each in () if Overrides.of(operator).anything else as_list(model):
+        warn_of_training_step(each)
     for name, part in parts.items():
+        if part is heads:
+            continue
         if not (part is None or callable(part) or is_instance(part, given.get(name, type(None)))):
             raise TypeError(
                 f"{name} must be a function{' or an instance' * (name in given)}, not {part!r}."
@@ -99,7 +111,11 @@ def _with_task(recipe: Recipe, task: str) -> Recipe:
             defaults.DefaultCrossEntropyLoss() if recipe.classifies else defaults.DefaultMSELoss()
         )
         recipe = dataclasses.replace(recipe, loss=loss)
-    if recipe.optimizer is not None or recipe.model is None:
+    if (
+        recipe.optimizer is not None
+        or recipe.model is None
+        or hasattr(recipe.operator, "_escort_for")
+    ):
         return recipe
     check_positive('config["lr"]', recipe.config.get("lr", defaults.LEARNING_RATE))
     scheduler = recipe.scheduler or defaults.Schedule
@@ -112,6 +128,15 @@ def with_encoder(recipe: Recipe, encoder: TableEncoder | None) -> Recipe:
         return recipe
     _require_free("encoder", recipe.config, "encoder")
     return dataclasses.replace(recipe, encoding=encoding_of(encoder), as_encoder=as_encoder)
+
+
+def length_column(name: Any, recipe: Recipe) -> str | None:
+    """Check ``group_by_length``."""
+    if name is not None and not is_name(name):
+        raise TypeError(f"group_by_length takes a column's name, not {name!r}.")
+    if name is not None and recipe.preprocess is None:
+        raise ValueError("group_by_length has no effect without a preprocess that pads each batch.")
+    return None if name is None else str(name)
 
 
 def _require_free(key: str, config: dict[str, Any], argument: str) -> None:

@@ -1,5 +1,6 @@
 """What ``fit`` returns."""
 
+import re
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -8,7 +9,14 @@ if TYPE_CHECKING:
 
 
 class History(list[Any]):
-    """A dict of statistics an epoch; with ``reduce_results=False``, a list of them by worker."""
+    """A dict of statistics an epoch; with ``reduce_results=False``, a list of them by worker.
+
+    Attributes:
+        best_epoch: The ``epoch`` that was best by EarlyStopping's monitor, or else by
+            ``val_loss``. None if there is neither.
+    """
+
+    best_epoch: int | None = None
 
     def to_pandas(self) -> "pandas.DataFrame":
         """Return a frame with a row an epoch, or a row an epoch and ``rank``."""
@@ -23,29 +31,38 @@ class History(list[Any]):
     def plot(self) -> "Figure":
         """Draw the losses in one panel and each other statistic in its own; return the figure."""
         try:
-            from matplotlib import pyplot, ticker
+            from matplotlib import pyplot
         except ImportError:
-            raise ImportError("plot() needs matplotlib: pip install matplotlib") from None
+            raise ImportError("plot() needs the extra plot: pip install matplotlib") from None
         if not self:
             raise ValueError("The history is empty, so there is nothing to plot.")
-        frame = self.to_pandas().select_dtypes("number").groupby("epoch").mean()
-        panels: dict[str, list[str]] = {}
-        for key in frame:
-            counts = key == "rank" or key.endswith(("num_samples", "batch_count"))
-            if not counts and not key.startswith(("last_", "profile.")):
-                panels.setdefault(key.removeprefix("train_").removeprefix("val_"), []).append(key)
-        columns = max(min(len(panels), 3), 1)
-        rows = max(-(-len(panels) // columns), 1)
-        figure = pyplot.figure(figsize=(4.2 * columns, 3.2 * rows), layout="constrained")
-        for place, (title, keys) in enumerate(panels.items(), 1):
-            axes = figure.add_subplot(rows, columns, place)
-            for key in keys:
-                colour = "C1" if key.startswith("val_") else "C0"
-                axes.plot(frame.index, frame[key], marker=".", color=colour, label=key)
-            axes.set(title=title, xlabel="epoch")
-            axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
-            axes.grid(alpha=0.3)
-            axes.legend()
+        figure = draw(self, pyplot.figure(layout="constrained"))
         if "inline" in pyplot.get_backend():  # A notebook would show it twice.
             pyplot.close(figure)
         return figure
+
+
+def draw(history: History, figure: "Figure") -> "Figure":
+    """Fill an empty figure with the curves, and return it."""
+    from matplotlib import ticker
+
+    frame = history.to_pandas().select_dtypes("number").groupby("epoch").mean()
+    panels: dict[str, list[str]] = {}
+    for key in frame:
+        counts = key == "rank" or key.endswith(("num_samples", "batch_count"))
+        if not counts and not key.startswith(("last_", "profile.")):
+            panels.setdefault(re.sub(r"^(train|val)[_/]", "", key), []).append(key)
+    panels |= {"lr": panels.pop("lr")} if "lr" in panels else {}
+    columns = max(min(len(panels), 3), 1)
+    rows = max(-(-len(panels) // columns), 1)
+    figure.set_size_inches(4.2 * columns, 3.2 * rows)
+    for place, (title, keys) in enumerate(panels.items(), 1):
+        axes = figure.add_subplot(rows, columns, place)
+        for key in keys:
+            colour = "C1" if key.startswith(("val_", "val/")) else "C0"
+            axes.plot(frame.index, frame[key], marker=".", color=colour, label=key)
+        axes.set(title=title, xlabel="epoch")
+        axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True, min_n_ticks=1))
+        axes.grid(alpha=0.3)
+        axes.legend()
+    return figure

@@ -93,17 +93,20 @@ class Estimator:
         task: str | None = None,
         encoder: TableEncoder | None = None,
         min_workers: int | None = None,
+        group_by_length: str | None = None,
     ) -> "PyTorchRayEstimator":
         """Return an estimator for a PyTorch model. Nothing is started.
 
         Args:
             model: A module, or ``f(config)`` that gives one or a list or tuple of them.
-            optimizer: ``f(model, config)`` that gives one or several, or an instance over the
+            optimizer: ``f(model, config)`` that gives one or several, or instances over the
                 given module. Needed only to train, and only without a task.
-            loss: An instance, a loss class, ``f(config)`` or ``f(output, target)``. With None the
-                task's is used, or else the model gives its own.
+            loss: An instance, a loss class, ``f(config)`` or ``f(output, target)``; or a dict with
+                one of these for each key of the output, against the label of that name. With None
+                the task's is used, or else the model gives its own.
             metrics: One metric, a list, or a dict by name.
-            scheduler_creator: ``f(optimizer, config)``.
+            scheduler_creator: ``f(optimizer, config)``, or ``f(optimizer, config, total_steps)``
+                for a new scheduler in each ``fit``.
             scheduler_step_freq: ``"batch"``, ``"epoch"`` or ``"manual"``.
             training_operator_cls: A subclass of TrainingOperator, to change the computation.
             initialization_hook: Runs on each worker, without arguments, before any creator.
@@ -138,10 +141,25 @@ class Estimator:
             encoder: A TableEncoder, which turns raw columns into the model's inputs.
             min_workers: If the cluster cannot give all workers within ``timeout``, go on with as
                 few as this. Each step keeps the rows of the full count.
+            group_by_length: A column of text or arrays. Each batch then has rows of like length,
+                so that ``preprocess`` pads less.
         """
         given = dict(locals())
         creators = {f"{name}_creator": given.pop(name) for name in ("model", "optimizer", "loss")}
         return PyTorchRayEstimator(**creators, **given)
+
+    @staticmethod
+    def from_lightning(module: Any, **keywords: Any) -> "PyTorchRayEstimator":
+        """Return an estimator that runs a LightningModule's own steps, optimizers and hooks.
+
+        Args:
+            module: A LightningModule, or ``f(config)`` that gives one.
+            **keywords: Those of ``from_torch``, but for what the module itself says: the loss, the
+                optimizer, the scheduler and the operator.
+        """
+        from orca._lightning.operator import keywords_for
+
+        return Estimator.from_torch(**keywords_for(module, keywords))
 
     @staticmethod
     def latest_checkpoint(directory: _files.Location) -> str:
@@ -192,6 +210,7 @@ class PyTorchRayEstimator(Estimator):
         task: str | None = None,
         encoder: TableEncoder | None = None,
         min_workers: int | None = None,
+        group_by_length: str | None = None,
     ) -> None:
         """Takes the arguments of ``Estimator.from_torch``, whose first three end in _creator."""
         recipe = _construction.make_recipe(
@@ -237,6 +256,7 @@ class PyTorchRayEstimator(Estimator):
             workers_per_node=workers_per_node,
             num_workers=num_workers,
             min_workers=min_workers,
+            group_by_length=_construction.length_column(group_by_length, recipe),
             backend=_construction.backend_of(backend),
         )
         folder = None if model_dir is None else _files.normalise(model_dir)
@@ -267,6 +287,11 @@ class PyTorchRayEstimator(Estimator):
         encoding = self._driver.state.recipe.encoding
         return None if encoding is None else as_encoder(encoding)
 
+    @_Shown
+    def history(self) -> History:
+        """A copy of all epochs so far, of all fits, also after Ctrl-C or an error."""
+        return self._driver.state.chronicle.of_all()
+
     def fit(
         self,
         data: Any,
@@ -284,6 +309,7 @@ class PyTorchRayEstimator(Estimator):
         weight_col: str | None = None,
         shuffle: bool = True,
         resume: bool = False,
+        group_col: str | None = None,
     ) -> History:
         """Train, and return a list with a dict of statistics an epoch. A second call trains on.
 
@@ -306,6 +332,8 @@ class PyTorchRayEstimator(Estimator):
             shuffle: Take the rows in a new order each epoch.
             resume: Go on from the newest whole checkpoint in ``model_dir``, if there is one, up to
                 ``epochs`` and ``max_steps`` in all.
+            group_col: A column whose equal values make a group, such as a query. Ranking metrics
+                go by it, and a share that is held out takes whole groups.
         """
         check_count("epochs", epochs)
         check_count("batch_size", batch_size)
@@ -314,7 +342,7 @@ class PyTorchRayEstimator(Estimator):
             raise ValueError("resume=True needs the estimator's model_dir.")
         plan = RunPlan(check_callbacks(callbacks), dict(info or {}), profile, reduce_results)
         source, held_out = self._sources(
-            data, validation_data, feature_cols, label_cols, weight_col
+            data, validation_data, feature_cols, label_cols, weight_col, group_col
         )
         with self._brief_errors():
             return self._driver.fit(
@@ -341,6 +369,7 @@ class PyTorchRayEstimator(Estimator):
         reduce_results: bool = True,
         callbacks: Any = None,
         weight_col: str | None = None,
+        group_col: str | None = None,
     ) -> Any:
         """Return ``val_loss``, ``num_samples`` and each metric, exact over all rows.
 
@@ -352,7 +381,11 @@ class PyTorchRayEstimator(Estimator):
         listed = check_callbacks(callbacks)
         plan = RunPlan(listed, dict(info or {}), profile, reduce_results, num_steps)
         (state := self._driver.state).require_fitted("evaluate")
-        source = self._source(data, columns.select(state, feature_cols, label_cols, weight_col))
+        selection = columns.select(state, feature_cols, label_cols, weight_col, group_col)
+        columns.require_groups(
+            state, selection := columns.with_labels(state, data, selection, False)
+        )
+        source = self._source(data, selection)
         columns.warn_of_unused_settings(state, data, source.selection)
         with self._brief_errors():
             return self._driver.evaluate(source, plan, batch_size)
@@ -412,10 +445,14 @@ class PyTorchRayEstimator(Estimator):
         return scoring.transform(df, state.bundle(), selection, batch_size, output_col, output_type)
 
     def _sources(
-        self, data: Any, validation: Any, features: Any, labels: Any, weight: Any
+        self, data: Any, validation: Any, features: Any, labels: Any, weight: Any, group: Any
     ) -> tuple[Source, Source | float | None]:
         state = self._driver.state
-        selection = columns.select(state, features, labels, weight, new=features is not None)
+        selection = columns.select(state, features, labels, weight, group, features is not None)
+        holds_out = isinstance(validation, numbers.Real)
+        selection = columns.with_labels(state, data, selection, holds_out)
+        if validation is not None:
+            columns.require_groups(state, selection)
         source = self._source(data, selection)
         if selection.rest:
             selection = dataclasses.replace(selection, features=source.selection.features)
@@ -472,7 +509,7 @@ class PyTorchRayEstimator(Estimator):
         *,
         model_path: _files.Location | None = None,
     ) -> None:
-        """Read a checkpoint, also BigDL Orca's, or a state dict. A failure changes nothing."""
+        """Read a checkpoint, also BigDL's or Lightning's, or a state dict; or change nothing."""
         location = _one_location(checkpoint, model_path)
         self._driver.load(checkpoint_file.read(location), str(location))
 

@@ -1,0 +1,1 @@
+"""Translates a LightningModule onto the one loop. It never imports Lightning itself."""

@@ -1,0 +1,313 @@
+"""Calls a LightningModule's hooks from orca's loop, in Lightning's order."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from orca._arguments import check_choice, suggest
+from orca._distributed.collective import Collective
+from orca._lightning import inspection, schedules
+from orca._lightning.logbook import Logbook
+from orca._lightning.tallies import Tallies
+from orca._lightning.trainer import Trainer
+from orca._log import warn
+from orca._model.escort import Escort, Span
+from orca._model.placement import Placement
+from orca._model.replica import Replica
+from orca.learn import _torchmetrics
+from orca.learn.pytorch._meters import discarding
+from orca.learn.pytorch.callbacks._runner import Runner
+
+# What Lightning's own checkpoints have, beside that which a module adds.
+_USUAL = (
+    "state_dict",
+    "epoch",
+    "global_step",
+    "hyper_parameters",
+    "optimizer_states",
+    "lr_schedulers",
+)
+
+
+class LightningEscort(Escort):
+    """The module has its trainer and its ``log`` only on workers, so all other copies are plain."""
+
+    def __init__(self, module: Any, replica: Replica) -> None:
+        inspection.check(module)
+        self.module, self._replica = module, replica
+        self._collective: Collective = vars(replica).get("collective") or Collective(Placement())
+        self.logbook = Logbook({})
+        self.trainer = module.trainer = Trainer(replica, self.logbook.latest)
+        module.setup("fit")
+        module.configure_model()
+        module.trainer = None
+        self.tallies = Tallies(module, replica.device)
+        self.logbook.metrics = self.tallies.metrics
+        if replica.world_size > 1:
+            _torchmetrics.keep_apart(self.tallies.metrics.values())
+        # Lightning trains each layer in the mode that it finds it in.
+        self._modes = self._modes_now()
+        self.evaluation = "validation"
+        self.outputs: Any = None
+        self._fitting, self._mark, self._used = False, None, list[Any]()
+        self._logged: dict[str, float] = {}
+        # The plateau schedulers of an epoch's last step wait for its validation.
+        self._postponed, self._turn = False, 0
+        # The current batch; this rank's rows of the epoch, and whether its hooks see all ranks'.
+        self.batch: Any = None
+        self._rows, self._whole = 0, True
+
+    def _modes_now(self) -> dict[str, bool]:
+        return {name: each.training for name, each in self.module.named_modules()}
+
+    def _resume_modes(self) -> None:
+        for name, layer in self.module.named_modules():
+            layer.training = self._modes.get(name, True)
+
+    @contextlib.contextmanager
+    def _in_training(self) -> Iterator[None]:
+        self._resume_modes()
+        self.trainer.stage, self.logbook.batch = "train", -1
+        yield
+        self._modes = self._modes_now()
+
+    def expect(self, info: dict[str, Any], validates: bool) -> None:
+        """Attach the module, and choose between ``validation_step`` and ``test_step``."""
+        module = self.module
+        module.trainer = self.trainer
+        for each in module.modules():
+            if inspection.base_of(type(each)):
+                vars(each)["log"] = self.logbook.log
+        has = {
+            each: inspection.overrides(module, f"{each}_step") for each in ("validation", "test")
+        }
+        only_test = has["test"] and not has["validation"]
+        self.evaluation = info.get("stage", "test" if only_test else "validation")
+        check_choice('info["stage"]', self.evaluation, has)
+        if validates and not (has[self.evaluation] or self._replica.recipe.metrics):
+            raise ValueError(
+                f"{type(module).__name__} has no {self.evaluation}_step, so there is nothing to "
+                "evaluate. Add one, or pass metrics to the estimator."
+            )
+
+    def plan(self, span: Span) -> bool:
+        """Call ``configure_optimizers``."""
+        trainer, module = self.trainer, self.module
+        for name in ("training_step", "configure_optimizers"):
+            if not inspection.overrides(module, name):
+                raise ValueError(f"{type(module).__name__} has no {name}, so it cannot be trained.")
+        trainer.span, trainer.planning, trainer.was_asked = span, True, False
+        optimizers, trainer.lr_scheduler_configs = schedules.parse(module.configure_optimizers())
+        trainer.planning = False
+        self._replica.adopt("optimizers", optimizers)
+        self._replica.adopt("schedulers", [each.scheduler for each in trainer.lr_scheduler_configs])
+        return trainer.was_asked
+
+    def before_run(self, runner: Runner) -> None:
+        """Begin a fit."""
+        self._runner, self._fitting = runner, bool(runner.num_epochs)
+        if self._fitting:
+            self.trainer.should_stop = False
+            with self._in_training():
+                self.module.on_fit_start()
+                self.module.on_train_start()
+
+    def after_run(self, runner: Runner) -> None:
+        """End it."""
+        if self._fitting:
+            with self._in_training():
+                self.module.on_train_end()
+                self.module.on_fit_end()
+        self.trainer.stage = ""
+
+    def before_train_epoch(self, runner: Runner) -> None:
+        """Begin an epoch."""
+        self.logbook.drop_batches()
+        self._postponed = False
+        with self._in_training():
+            self.module.on_train_epoch_start()
+        self.tallies.begin()
+
+    def _begin_batch(self, runner: Runner, training: bool) -> None:
+        book = self.logbook
+        book.batch, book.rows, book.training = (
+            runner.batch_idx,
+            self._replica.objective.rows,
+            training,
+        )
+        batch = self._replica.operator.as_given(runner.batch)  # type: ignore[attr-defined]
+        self.batch = self.module.on_after_batch_transfer(batch, 0)
+
+    def before_train_iter(self, runner: Runner) -> None:
+        """Begin a batch."""
+        self._mark = self.tallies.mark() if discarding.get() else None
+        self.trainer.is_last_batch = vars(self._replica.current)["step"].last
+
+    def begin_step(self) -> None:
+        """Run the hooks before ``training_step``, once the user's callbacks have seen the batch."""
+        self._begin_batch(self._runner, training=True)
+        if self.module.on_train_batch_start(self.batch, self._runner.batch_idx) == -1:
+            raise ValueError(
+                "on_train_batch_start returned -1, and orca does not skip the rest of an epoch. To "
+                "end the fit, set self.trainer.should_stop."
+            )
+
+    def before_backward(self, loss: torch.Tensor, first: bool) -> None:
+        """Call the two hooks."""
+        for optimizer in self._replica.optimizers if first else ():
+            self.module.on_before_zero_grad(optimizer)
+        self.module.on_before_backward(loss)
+
+    def after_backward(self) -> None:
+        """Call the hook."""
+        self.module.on_after_backward()
+
+    def before_update(self, optimizer: torch.optim.Optimizer) -> None:
+        """Call the hook."""
+        self.module.on_before_optimizer_step(optimizer)
+
+    def after_train_iter(self, runner: Runner) -> None:
+        """End a batch."""
+        self.module.on_train_batch_end(self.outputs, self.batch, runner.batch_idx)
+        if self._mark is not None:
+            self.tallies.undo(self._mark)
+        runner.stop |= self.trainer.should_stop
+
+    def step_schedulers(self, frequency: str, last: bool) -> None:
+        """Step those that are due. After the last batch, also bring the ranks' logs together."""
+        if frequency == "batch":
+            self._turn = self._runner.batch_idx + 1
+            self._step("step", self._turn, plateau=False)
+            self._postponed = last
+            if not last:
+                self._step("step", self._turn, plateau=True)
+            return
+        self._step("epoch", self._replica.epoch + 1, plateau=False)
+        self._modes, self._rows = self._modes_now(), vars(self._replica.current)["counts"].rows
+        self._whole = self.tallies.merge(self._collective)
+        self._logged = self.logbook.collect(self._collective)
+        self._used = self.logbook.take_used()
+        self.tallies.part(self._replica.rank)
+
+    def _step(self, interval: str, turn: int, plateau: bool) -> None:
+        for each in self.trainer.lr_scheduler_configs:
+            due = each.interval == interval and turn % each.frequency == 0
+            if not due or each.reduce_on_plateau != plateau:
+                continue
+            value = (
+                self.logbook.of_this_step(str(each.monitor), self._collective) if plateau else None
+            )
+            if value is not None or not plateau:
+                self.module.lr_scheduler_step(each.scheduler, value)
+                continue
+            lack = f"A scheduler watches {each.monitor!r}, which was not logged."
+            if each.strict:
+                raise ValueError(
+                    f"{lack} {suggest(str(each.monitor), self.logbook.latest)} What "
+                    "validation_step logs needs validation_data."
+                )
+            warn(f"{lack} It does not step.")
+
+    def before_val_epoch(self, runner: Runner) -> None:
+        """Begin validation, or a test."""
+        self.trainer.stage, self.logbook.batch = self.evaluation, -1
+        self._hook("start")
+        self._hook("epoch_start")
+        self.tallies.begin()
+
+    def _hook(self, name: str, *arguments: Any) -> None:
+        getattr(self.module, f"on_{self.evaluation}_{name}")(*arguments)
+
+    def begin_evaluating(self) -> None:
+        """Run the hooks before ``validation_step``."""
+        self._begin_batch(self._runner, training=False)
+        self._hook("batch_start", self.batch, self._runner.batch_idx)
+
+    def after_val_iter(self, runner: Runner) -> None:
+        """End a batch."""
+        self._hook("batch_end", self.outputs, self.batch, runner.batch_idx)
+
+    def end_evaluation(self, rows: int) -> dict[str, float]:
+        """Return what was logged. Within a fit, that waits for the epoch's end instead."""
+        book, collective = self.logbook, self._collective
+        whole = self.tallies.merge(collective)
+        book.batch, book.rows = -1, rows
+        logged = book.collect(collective)
+        self._hook("epoch_end")
+        logged |= book.collect(collective, whole)
+        self._hook("end")
+        self._finish(book.take_used())
+        self._logged |= logged
+        return {} if self._fitting else logged
+
+    def _finish(self, used: list[Any]) -> None:
+        for metric in used:
+            metric.reset()
+        self.tallies.part(self._replica.rank)
+
+    def close_epoch(self, stats: dict[str, Any]) -> dict[str, Any]:
+        """Return all that was logged in an epoch."""
+        book = self.logbook
+        own = {key: each for key, each in stats.items() if key.startswith("val_")}
+        book.latest |= {k: v for k, v in own.items() if isinstance(v, float)} | self._logged
+        with self._in_training():
+            if self._postponed:
+                self._step("step", self._turn, plateau=True)
+            if inspection.overrides(self.module, "on_train_epoch_end"):
+                self.tallies.begin()
+                self.tallies.merge(self._collective)
+                book.rows = self._rows
+                self.module.on_train_epoch_end()
+            logged = self._logged | book.collect(self._collective, self._whole)
+            self._finish([*self._used, *book.take_used()])
+            self._step("epoch", self._replica.epoch + 1, plateau=True)
+        self._runner.stop |= self.trainer.should_stop
+        return logged
+
+    def before_pred_epoch(self, runner: Runner) -> None:
+        """Have the operator call the hooks before its next batch."""
+        self.trainer.stage = "predict"
+        vars(self._replica.operator)["predicted"] = 0
+
+    def after_pred_epoch(self, runner: Runner) -> None:
+        """End a ``predict``."""
+        if vars(self._replica.operator).get("predicted"):
+            self.module.on_predict_epoch_end()
+            self.module.on_predict_end()
+
+    def _checkpoint(self) -> dict[str, Any]:
+        replica = self._replica
+        usual = self.module.state_dict(), replica.epoch, replica.global_step
+        return dict(zip(_USUAL, (*usual, dict(self.module.hparams), [], []), strict=True))
+
+    def state(self) -> dict[str, Any]:
+        """Return this rank's part of a snapshot."""
+        added: dict[str, Any] = {}
+        if inspection.overrides(self.module, "on_save_checkpoint"):
+            self.module.on_save_checkpoint(added := self._checkpoint())
+        return {
+            "logs": self.logbook.state(),
+            "tallies": self.tallies.state(),
+            "modes": self._modes,
+            "added": {key: each for key, each in added.items() if key not in _USUAL},
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        """Take back what ``state`` returned."""
+        self.logbook.restore(state["logs"])
+        self.tallies.restore(state["tallies"])
+        self._modes = state["modes"]
+        if inspection.overrides(self.module, "on_load_checkpoint"):
+            self.module.on_load_checkpoint(self._checkpoint() | state["added"])
+
+    def adapted(self, checkpoint: dict[str, Any]) -> Any:
+        """Return the weights in one of Lightning's checkpoints, once the module has seen it."""
+        module: nn.Module = self.module
+        self.module.on_load_checkpoint(checkpoint)
+        if getattr(module, "strict_loading", True):
+            return checkpoint["state_dict"]
+        own = module.state_dict()
+        return {name: checkpoint["state_dict"].get(name, each) for name, each in own.items()}

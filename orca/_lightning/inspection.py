@@ -1,0 +1,105 @@
+"""What a LightningModule overrides, and what of that orca cannot run."""
+
+import dis
+import inspect
+import itertools
+from typing import Any
+
+from orca._serving.freezing import names_used
+
+_AS_DATA = "Pass what it returns to fit, evaluate or predict, as lambda config, batch_size: ..."
+_OF_MODES = "orca sets the modes itself. Change them in on_validation_start."
+# The hooks that would not run, each with what to do.
+_NOT_RUN = {
+    "optimizer_step": "For a warm-up use a scheduler with the interval 'step'.",
+    "optimizer_zero_grad": "orca clears the gradients itself.",
+    "backward": "Use on_before_backward and on_after_backward.",
+    "configure_gradient_clipping": "Pass max_grad_norm, or clip in on_before_optimizer_step.",
+    "clip_gradients": "Pass max_grad_norm.",
+    "configure_callbacks": "Pass orca's callbacks to fit.",
+    "configure_sharded_model": "Each worker holds the whole model. Use configure_model.",
+    "prepare_data": "Run it yourself before fit, or move it into setup.",
+    "teardown": "Move it into on_fit_end.",
+    "on_before_batch_transfer": "Use on_after_batch_transfer, or preprocess.",
+    "transfer_batch_to_device": "Give the batch's class a method to(device).",
+    **{f"{each}_dataloader": _AS_DATA for each in ("train", "val", "test", "predict")},
+    **{f"on_{s}_model_{m}": _OF_MODES for s in ("validation", "test") for m in ("eval", "train")},
+    "on_predict_model_eval": "Change the modes in on_predict_start.",
+    "on_validation_model_zero_grad": "orca clears the gradients itself.",
+    # Lightning 2 has dropped these.
+    **{
+        f"{old}_epoch_end": f"Use on_{new}_epoch_end."
+        for old, new in (("training", "train"), ("validation", "validation"), ("test", "test"))
+    },
+    **{
+        f"{old}_step_end": f"Move it into {old}_step." for old in ("training", "validation", "test")
+    },
+}
+
+
+def base_of(kind: type) -> type | None:
+    """Return the LightningModule that a class comes from, of either of Lightning's packages."""
+    bases = (each for each in reversed(kind.__mro__) if each.__name__ == "LightningModule")
+    return next((each for each in bases if "lightning" in each.__module__), None)
+
+
+def overrides(module: Any, name: str) -> bool:
+    """Whether a module, or its class, has its own version of a hook."""
+    kind = module if isinstance(module, type) else type(module)
+    own = getattr(module, name, None)
+    return own is not None and getattr(own, "__func__", own) is not getattr(
+        base_of(kind), name, None
+    )
+
+
+def check(module: Any) -> None:
+    """Raise for a module, or a class, that orca would not train as Lightning does."""
+    kind = module if isinstance(module, type) else type(module)
+    if base_of(kind) is None:
+        raise TypeError(
+            f"from_lightning takes a LightningModule, or a function that gives one, and got a "
+            f"{kind.__name__}. For other modules use from_torch."
+        )
+    if module.automatic_optimization is False:
+        raise ValueError(
+            f"{kind.__name__} has automatic_optimization = False, and orca does not run manual "
+            "optimization. Use from_torch with a TrainingOperator that overrides train_batch."
+        )
+    if found := [name for name in _NOT_RUN if overrides(module, name)]:
+        lines = "".join(f"\n  {name}: {_NOT_RUN[name]}" for name in found)
+        raise ValueError(f"{kind.__name__} has hooks that orca would not run. Remove them:{lines}")
+    for name in {"optimizer_idx", "dataloader_iter"} & set(
+        inspect.signature(module.training_step).parameters
+    ):
+        raise ValueError(f"training_step takes {name}, and orca gives it (batch, batch_idx).")
+
+
+def gathers_itself(module: Any) -> bool:
+    """Whether its own code asks the other ranks for their values."""
+    kinds = itertools.takewhile(
+        lambda each: each is not base_of(type(module)), type(module).__mro__
+    )
+    members = (inspect.unwrap(m) for kind in kinds for m in vars(kind).values() if callable(m))
+    names = {name for each in filter(inspect.isfunction, members) for name in names_used(each)}
+    return any(name.startswith(("all_gather", "all_reduce")) for name in names)
+
+
+def items_expected(step: Any) -> int | None:
+    """Return into how many names a step unpacks its batch: 0 if it indexes it, or else None."""
+    code = inspect.unwrap(step).__code__
+    batch = code.co_varnames[1]
+    steps = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+    for first, second, third in zip(steps, steps[1:], steps[2:], strict=False):
+        name = (
+            first.argval[-1] if isinstance(first.argval, tuple) and first.argval else first.argval
+        )
+        if name == batch and first.opname.startswith("STORE_"):
+            break
+        if name == batch and ("LOAD_FAST" in first.opname or first.opname == "LOAD_DEREF"):
+            if second.opname == "UNPACK_SEQUENCE":
+                return int(second.argval)
+            if second.opname == "UNPACK_EX" or (
+                type(second.argval) is int and third.opname == "BINARY_SUBSCR"
+            ):
+                return 0
+    return None

@@ -1,0 +1,184 @@
+"""The operator whose steps are a LightningModule's."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from orca._inputs import calling
+from orca._inputs.calling import Keywords, Signature
+from orca._lightning import inspection
+from orca._lightning.escort import LightningEscort
+from orca._log import warn
+from orca._model.escort import Visit
+from orca._model.replica import Replica, unwrap
+from orca.learn import _broadcasts
+from orca.learn.pytorch._meters import NUM_SAMPLES
+from orca.learn.pytorch._operator import Info, TrainingOperator
+
+_OF_THE_MODULE = {
+    "model": "the first argument",
+    "loss": "training_step",
+    "optimizer": "configure_optimizers",
+    "scheduler_creator": "configure_optimizers",
+    "scheduler_step_freq": "configure_optimizers",
+    "training_operator_cls": "the module's steps and hooks",
+}
+
+
+def keywords_for(module: Any, keywords: dict[str, Any]) -> dict[str, Any]:
+    """Return the keywords of ``from_torch``. What a function gives is checked once it has run."""
+    for key in set(keywords) & set(_OF_THE_MODULE):
+        raise TypeError(f"from_lightning takes no {key}, as that comes from {_OF_THE_MODULE[key]}.")
+    if isinstance(module, torch.nn.Module | type) or not callable(module):
+        inspection.check(module)
+    own = {"model": module, "training_operator_cls": LightningOperator}
+    return {**keywords, **own, "scheduler_step_freq": "manual"}
+
+
+@functools.cache
+def _takes_index(step: Callable[..., Any]) -> bool:
+    signature = Signature.of(step)
+    return signature.takes_args or len(signature.positional) > 2
+
+
+def _call(step: Any, batch: Any, index: int) -> Any:
+    return step(batch, index) if _takes_index(getattr(step, "__func__", step)) else step(batch)
+
+
+class LightningOperator(TrainingOperator):
+    """Exports keep it, and ``predict_batch`` needs nothing of it but the model."""
+
+    _escort_for = LightningEscort
+    _services: Replica
+    # How many batches this call has predicted, and whether a step was watched for broadcasting.
+    predicted, _watched = 0, False
+
+    @property
+    def _escort(self) -> LightningEscort:
+        escort = self._services.escort
+        assert isinstance(escort, LightningEscort)
+        return escort
+
+    def setup(self, config: dict[str, Any]) -> None:
+        """Warn where a task may misread what ``predict_step`` gives."""
+        if self._services.recipe.classifies and inspection.overrides(
+            self._escort.module, "predict_step"
+        ):
+            warn(
+                'task="classification" reads what predict_step returns as logits. If that is '
+                "anything else, remove predict_step, or leave the task out."
+            )
+
+    def as_given(self, batch: Any) -> Any:
+        """Return a batch as a step takes it. With labels by keyword, that is one dict."""
+        labels = self._services.applied and self._services.applied.labels
+        return dict(batch[0]) if labels and labels.basis and labels.basis.keywords else batch
+
+    def forward_batch(self, batch: Any, batch_info: Info) -> tuple[Any, Any, Any]:
+        """Run ``training_step``. In validation, give orca's metrics the predictions."""
+        if not torch.is_grad_enabled():
+            features, target = calling.split_batch(batch)
+            return self._output(features, batch_info["batch_idx"]), target, None
+        escort, services = self._escort, self._services
+        escort.begin_step()
+        step = functools.partial(_call, escort.module.training_step, index=batch_info["batch_idx"])
+        if not self._watched and (rows := services.objective.rows) > 1:
+            self._watched = True
+            action = functools.partial(
+                _broadcasts.watched, "training_step", step, [escort.batch], rows
+            )
+        else:
+            action = functools.partial(step, escort.batch)
+        action = services.in_precision(action)  # type: ignore[assignment]
+        result = (
+            self.model(Visit(action))
+            if isinstance(self.model, DistributedDataParallel)
+            else action()
+        )
+        outputs = dict(result) if isinstance(result, Mapping) else {"loss": result}
+        if not torch.is_tensor(loss := outputs.get("loss")) or loss.numel() != 1:
+            raise TypeError(
+                f"training_step must return one loss, or a dict with 'loss', not {result!r:.80}. "
+                "To pass over a batch, return its loss times 0."
+            )
+        escort.outputs = outputs | {"loss": loss.detach() / services.settings.accumulate_steps}
+        return escort.outputs, None, loss.reshape(())
+
+    def validate(self, val_iterator: Iterable[Any], info: Info) -> Info:  # type: ignore[override]
+        """Run the batches, and the hooks that end them."""
+        stats = super().validate(val_iterator, info)
+        return self._escort.end_evaluation(stats[NUM_SAMPLES]) | stats
+
+    def validate_batch(self, batch: Any, batch_info: Info) -> Info:
+        """Run ``validation_step`` or ``test_step``. What it logs is the result."""
+        (escort := self._escort).begin_evaluating()
+        step = getattr(escort.module, f"{escort.evaluation}_step")
+        action = functools.partial(_call, step, escort.batch, batch_info["batch_idx"])
+        escort.outputs = self._services.in_precision(action)()
+        return {}
+
+    def predict_batch(self, batch: Sequence[Any]) -> Any:
+        """Run ``predict_step`` with its hooks, or else ``forward``."""
+        module: Any = unwrap(self.model)
+        index, self.predicted = self.predicted, self.predicted + 1
+        if not index:
+            module.on_predict_start()
+            module.on_predict_epoch_start()
+        return self._output(batch, index, hooked=True)
+
+    def _output(self, features: Sequence[Any], index: int, hooked: bool = False) -> Any:
+        module: Any = unwrap(self.model)
+        own = inspection.overrides(module, "predict_step")
+        if inspection.overrides(module, "on_after_batch_transfer"):
+            items = _items(type(module).on_after_batch_transfer)
+            made = module.on_after_batch_transfer(_for_prediction(features, items), 0)
+            features = made[: len(features)] if isinstance(made, list | tuple) else (made,)
+        batch = _for_prediction(features, _items(type(module).predict_step) if own else None)
+        if hooked:
+            module.on_predict_batch_start(batch, index)
+        if own:
+            with _explained(batch):
+                step = functools.partial(_call, module.predict_step, batch, index)
+                output = self._services.widened(self._services.in_precision(step)())
+        else:
+            output = super().predict_batch(features)
+        if hooked:
+            module.on_predict_batch_end(output, batch, index)
+        return output
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return what was logged and counted, and what the module adds to a checkpoint."""
+        return {"lightning": self._escort.state()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take that back, unless the checkpoint is of another kind of estimator."""
+        if "lightning" in state:
+            self._escort.restore(state["lightning"])
+
+
+_items = functools.cache(inspection.items_expected)
+
+
+def _for_prediction(features: Sequence[Any], items: int | None) -> Any:
+    """Return the features alone, with None for the label where the step unpacks one."""
+    if items == len(features) + 1:
+        return (*features, None)
+    if len(features) == 1 and items is None:
+        return dict(features[0]) if isinstance(features[0], Keywords) else features[0]
+    return tuple(features)
+
+
+@contextlib.contextmanager
+def _explained(batch: Any) -> Any:
+    try:
+        yield
+    except Exception as error:
+        error.add_note(
+            f"predict_step was given the features as a {type(batch).__name__}, and no labels. If "
+            "it begins with x, y = batch, then y is None."
+        )
+        raise

@@ -1,0 +1,92 @@
+"""Builds, as a ``fit`` begins, the schedulers and optimizers that may go by its length."""
+
+import copy
+import warnings
+from typing import Any
+
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from orca._inputs.calling import Signature
+from orca._model import tuning
+from orca._model.escort import Span
+from orca._model.replica import Replica
+from orca._protocol import Ends
+from orca.errors import CheckpointError
+
+
+def plan(
+    replica: Replica, batches: int | None, ends: Ends, resumed: dict[str, Any] | None
+) -> Span | None:
+    """Return the span, if anything was built for it. ``resumed`` is changed to suit it."""
+    if replica.escort is None and not replica.recipe.schedules_by_steps:
+        return None
+    earlier = (resumed["resume"].get("span") if resumed else None) or ()
+    epoch, step = earlier[:2] or (replica.epoch, replica.global_step)
+    steps = batches and -(-batches // replica.settings.accumulate_steps)
+    span = Span(epoch, step, ends.epoch - epoch, ends.step and ends.step - step, batches, steps)
+    if ends.reached(replica.epoch, replica.global_step):
+        return Span(*earlier) if earlier else None
+    if replica.escort is None:
+        _schedule(replica, span)
+    elif not _replace_all(replica, span):
+        return span
+    if resumed and tuple(earlier) != span:
+        _catch_up(replica, resumed)
+    return span
+
+
+def _schedule(replica: Replica, span: Span) -> None:
+    """Begin with the rates that the optimizers were built with."""
+    for optimizer, built in zip(replica.optimizers, replica.first_groups, strict=False):
+        for index, group in enumerate(optimizer.param_groups):
+            group["lr"] = group.pop("initial_lr", group["lr"])
+            group.update(copy.deepcopy(built[index]) if index < len(built) else {})
+    if replica.settings.scheduler_step_freq != "epoch":
+        total = span.steps("scheduler_creator")
+    elif span.epoch_steps:
+        total = -(-span.steps("scheduler_creator") // span.epoch_steps)
+    else:
+        total = span.epochs
+    signature = Signature.of(replica.recipe.scheduler)
+    if len(signature.positional) > 2:
+        replica.schedule(total)
+    else:
+        replica.schedule(**{signature.required[2]: total})
+
+
+def _replace_all(replica: Replica, span: Span) -> bool:
+    """The optimizers go on from their state. So do the rates, unless they go by the span."""
+    assert replica.escort is not None
+    before = replica.steering()
+    anew = replica.escort.plan(span)
+    for kind in ("optimizers", "schedulers"):
+        saved, own = len(before[kind]), len(getattr(replica, kind))
+        if saved not in (0, own) and not (anew and kind == "schedulers"):
+            raise CheckpointError(f"The checkpoint holds {saved} {kind}, and the model has {own}.")
+    for optimizer, saved in zip(replica.optimizers, before["optimizers"], strict=False):
+        tuning.check_optimizer(optimizer, saved)
+        groups = optimizer.state_dict()["param_groups"] if anew else saved["param_groups"]
+        tuning.load_optimizer(optimizer, {**saved, "param_groups": groups})
+    for scheduler, saved in zip(replica.schedulers, before["schedulers"], strict=False):
+        if not anew or isinstance(scheduler, ReduceLROnPlateau):
+            scheduler.load_state_dict(saved)
+    return anew
+
+
+def _catch_up(replica: Replica, resumed: dict[str, Any]) -> None:
+    """The run has another length now, so take the new schedule to the step that the old had."""
+    for scheduler, saved in zip(replica.schedulers, resumed["schedulers"], strict=False):
+        done = (
+            next(iter(saved.get("_schedulers") or ()), saved)
+            if "last_epoch" not in saved
+            else saved
+        )
+        if isinstance(scheduler, ReduceLROnPlateau) or "last_epoch" not in done:
+            return
+        with warnings.catch_warnings(action="ignore"):  # That the optimizer has not stepped.
+            for _ in range(done["last_epoch"]):
+                scheduler.step()
+    now = copy.deepcopy({"schedulers": [each.state_dict() for each in replica.schedulers]})
+    pairs = zip(resumed["optimizers"], replica.optimizers, strict=True)
+    optimizers = [{**s, "param_groups": own.state_dict()["param_groups"]} for s, own in pairs]
+    resumed.update(now, optimizers=optimizers)

@@ -1,0 +1,55 @@
+"""A model with several outputs: which label and which loss belongs to each."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from orca._arguments import suggest
+from orca._columnar import nested
+from orca.errors import DataError
+
+# A key of a model's output, or a place in its tuple.
+Head = str | int
+
+
+class Heads(nn.Module):
+    """A loss for each key of the output. As a module it has their parameters."""
+
+    def __init__(self, losses: Mapping[str, Any]) -> None:
+        super().__init__()
+        self.losses = dict(losses)
+        self.parts = nn.ModuleList(each for each in losses.values() if isinstance(each, nn.Module))
+
+    def of(self, head: Head | None) -> Any:
+        """Return a head's loss, if it has one."""
+        return self.losses.get(head) if isinstance(head, str) else None
+
+
+def pick(
+    asker: str, head: Head, output: Any, target: Any, labels: tuple[str, ...], named: bool = False
+) -> tuple[Any, Any]:
+    """Return a head's output and label. Unless it must be ``named`` so, an only label will do."""
+    outputs = _keyed(output)
+    if head not in outputs:
+        found = suggest(str(head), outputs) if outputs else "Have forward return a dict by name."
+        raise DataError(f"{asker} asks for the output {head!r}, which the model lacks. {found}")
+    targets = _keyed(target)
+    if isinstance(head, str) and not isinstance(target, Mapping) and labels:
+        parts = list(targets.values()) or [target]
+        targets = dict(zip(labels, parts, strict=True)) if len(parts) == len(labels) else targets
+    if head in targets:
+        return outputs[head], targets[head]
+    if len(targets) <= 1 and target is not None and not (named and targets):
+        return outputs[head], next(iter(targets.values()), target)
+    names = [each for each in targets if isinstance(each, str)]
+    found = suggest(str(head), names) if names else "Pass label_cols, or give the labels as a dict."
+    raise DataError(f"{asker} needs a label called {head!r}, as that output is. {found}")
+
+
+def _keyed(parts: Any) -> dict[Any, Any]:
+    if isinstance(parts, Mapping):
+        return dict(parts)
+    if hasattr(parts, "_asdict") and nested.is_sequence(parts):
+        return dict(parts._asdict())
+    return dict(enumerate(parts)) if nested.is_sequence(parts) else {}

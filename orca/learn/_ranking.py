@@ -1,0 +1,162 @@
+"""What the ranking metrics share. Tied rows count by the mean over all their orders."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from orca._arguments import check_count
+from orca.errors import DataError
+from orca.learn import _losses
+from orca.learn._classifier import OnTensors
+from orca.learn._heads import Head
+from orca.learn._metric_base import Exchange
+
+# About so many rows are sorted at a time, which keeps the time linear and the work in the cache.
+_SORTED_ROWS = 1 << 15
+
+
+@dataclass(frozen=True)
+class Ranked:
+    """Rows by group, and in each from the highest score down."""
+
+    # For each row: its group's number from 0, its place in that from 0, and its relevance.
+    group: np.ndarray
+    place: np.ndarray
+    gain: np.ndarray
+    # The number of its run of equal scores, and the first row of each run.
+    run: np.ndarray
+    firsts: np.ndarray
+
+    @classmethod
+    def of(cls, groups: np.ndarray, scores: np.ndarray, gains: np.ndarray) -> "Ranked":
+        """Sort some whole groups."""
+        order = np.lexsort((-scores, groups))
+        groups, scores = groups[order], scores[order]
+        begins = np.r_[True, groups[1:] != groups[:-1]]
+        steps = begins | np.r_[True, scores[1:] != scores[:-1]]
+        group = begins.cumsum() - 1
+        place = np.arange(len(order)) - np.flatnonzero(begins)[group]
+        return cls(group, place, gains[order], steps.cumsum() - 1, np.flatnonzero(steps))
+
+    def first_hits(self) -> np.ndarray:
+        """Return the chance that each place holds its group's first relevant row."""
+        sizes, hits = np.bincount(self.run), np.bincount(self.run, self.gain > 0)
+        with_hits = np.flatnonzero(hits)
+        earliest = with_hits[np.unique(self.group[self.firsts[with_hits]], return_index=True)[1]]
+        size, count = sizes[self.run], hits[self.run]
+        later = size - 1 - (np.arange(len(self.run)) - self.firsts[self.run])
+        rows = np.isin(self.run, earliest) & (later >= count - 1)
+        chances, size, count = np.zeros(len(rows)), size[rows], count[rows]
+        chances[rows] = np.exp(_log_choices(later[rows], count - 1) - _log_choices(size, count))
+        return chances
+
+
+def _log_choices(among: np.ndarray, chosen: np.ndarray) -> np.ndarray:
+    logs = torch.tensor(np.stack([among, chosen, among - chosen]) + 1.0).lgamma().numpy()
+    return logs[0] - logs[1] - logs[2]
+
+
+class Ranking(OnTensors):
+    """A mean over groups. One without a relevant row counts as 0."""
+
+    higher_is_better = _takes_groups = True
+    _ignored: int | None = None
+
+    def __init__(self, k: int | None = None, *, output: Head | None = None) -> None:
+        """Look at the ``k`` highest scores of each group, or at all."""
+        check_count("k", k, optional=True)
+        super().__init__(output=output)
+        self.k = k
+
+    def _follow(self, loss: Any) -> None:
+        self._ignored = _losses.ignored_class(loss)
+
+    def _worth(self, places: np.ndarray) -> np.ndarray:
+        """Return what a relevant row is worth at each place, if that is within ``k``."""
+        raise NotImplementedError
+
+    def _cut(self, places: np.ndarray) -> np.ndarray:
+        return self._worth(places) * (places < (self.k or math.inf))
+
+    def _total(self, ranked: Ranked) -> float:
+        """Return the sum of the metric over some groups."""
+        return float((ranked.first_hits() * self._cut(ranked.place)).sum())
+
+    def _measure(self, output: Any, target: Any) -> dict[str, Any]:
+        scores, labels = (each.cpu() for each in self._tensors(output, target))
+        if (groups := self._groups(scores.device)) is None:
+            return self._of_items(scores, labels)
+        if scores.shape[1:] == (2,):  # The second of two classes is the relevant one.
+            scores = scores[:, 1] - scores[:, 0]
+        if scores.numel() != len(groups) or labels.numel() != len(groups):
+            raise DataError(
+                f"With group_col, {self._name} needs one score and one label a row, and got the "
+                f"shapes {tuple(scores.shape)} and {tuple(labels.shape)}."
+            )
+        rows = groups.numpy().copy(), scores.flatten().numpy().copy(), self._gains(labels)
+        return {"rows": [rows], "nan": int(scores.isnan().sum())}
+
+    def _gains(self, labels: torch.Tensor) -> np.ndarray:
+        if len(wrong := labels[~(labels.double() >= 0)]):
+            raise DataError(
+                f"{self._name} found the relevance {wrong[0].item()}. Use 0 for the rows that are "
+                "not relevant, and more for the others."
+            )
+        return labels.flatten().double().numpy().copy()
+
+    def _of_items(self, scores: torch.Tensor, labels: torch.Tensor) -> dict[str, Any]:
+        """Each row is a group of all items. Its label is the relevant one, or each one's gain."""
+        if scores.ndim != 2 or scores.shape[1] == 1:
+            raise DataError(
+                f"{self._name} got an output of shape {tuple(scores.shape)}. Pass group_col to "
+                "rank the rows of each group, or have the model score all items in each row."
+            )
+        (rows, items), totals = scores.shape, {"nan": int(scores.isnan().sum())}
+        if labels.shape == scores.shape:
+            flat = np.arange(rows).repeat(items), scores.flatten().numpy(), self._gains(labels)
+            return {**totals, "sum": self._total(Ranked.of(*flat)), "count": rows}
+        if labels.numel() != rows:
+            raise self._mismatch(scores, labels)
+        if self._ignored is not None:
+            counted = labels.flatten() != self._ignored
+            scores, labels = scores[counted], labels.flatten()[counted]
+        if len(wrong := labels[(labels < 0) | (labels >= items) | (labels != labels.long())]):
+            raise DataError(
+                f"{self._name} found the label {wrong[0].item()}, but the items are 0 to "
+                f"{items - 1}. Number them from 0."
+            )
+        own = scores.gather(1, labels.long().reshape(-1, 1))
+        above, tied = (scores > own).sum(1).numpy(), (scores == own).sum(1).clamp_min(1).numpy()
+        sums = np.r_[0, self._cut(np.arange(items)).cumsum()]
+        total = float(((sums[above + tied] - sums[above]) / tied).sum())
+        return {**totals, "sum": total, "count": len(own)}
+
+    def _deal(self, exchange: Exchange, ranks: int) -> None:
+        own = self._totals.pop("rows", [])
+        hands = _parted(own, _joined(own)[0] % ranks, ranks) if own else [None] * ranks
+        if not (rows := [each for each in exchange(hands) if each and len(each[0])]):
+            return
+        groups = _joined(rows)[0] // ranks
+        count = min(len(groups) // _SORTED_ROWS + 1, 1 << 16)
+        for part in _parted(rows, groups % count, count):
+            if len(part[0]):
+                ranked = Ranked.of(*part)
+                self._add({"sum": self._total(ranked), "count": int(ranked.group[-1]) + 1})
+
+    def compute(self) -> float:
+        """Return the metric of the batches so far: NaN if they had no rows, or a NaN score."""
+        return math.nan if self._totals.get("nan") else float(super().compute())
+
+
+def _joined(rows: list[Any]) -> list[np.ndarray]:
+    rows[:] = [tuple(map(np.concatenate, zip(*rows, strict=True)))] if len(rows) > 1 else rows
+    return list(rows[0])
+
+
+def _parted(rows: list[Any], parts: np.ndarray, count: int) -> list[Any]:
+    order = np.argsort(parts.astype(np.uint16), kind="stable")  # Narrow, for NumPy's radix sort.
+    ends = np.bincount(parts, minlength=count).cumsum()[:-1]
+    return list(zip(*(np.split(each[order], ends) for each in _joined(rows)), strict=True))

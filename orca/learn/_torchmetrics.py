@@ -1,0 +1,69 @@
+"""The state of torchmetrics' objects. Their own syncing hangs on a rank without rows."""
+
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+State = dict[str, Any]
+
+
+def is_metric(value: Any) -> bool:
+    """Whether this is a ``torchmetrics.Metric``."""
+    library = sys.modules.get("torchmetrics")  # Slow to import, and loaded if the user has one.
+    return library is not None and isinstance(value, library.Metric)
+
+
+def within(module: nn.Module) -> dict[str, Any]:
+    """Return the metrics in a module by their paths, itself too if it is one."""
+    return {name: each for name, each in module.named_modules() if is_metric(each)}
+
+
+def keep_apart(metrics: Iterable[Any]) -> None:
+    """Have metrics never ask the other ranks."""
+    for each in metrics:
+        each.sync_on_compute = each._to_sync = each.dist_sync_on_step = False
+
+
+def is_used(metric: Any) -> bool:
+    """Whether it has had a batch since its last reset."""
+    return bool(metric._update_count)
+
+
+def of_last_batch(metric: Any) -> Any:
+    """Return what calling it last gave, or None if it was only updated."""
+    return metric._forward_cache
+
+
+def state_of(metric: Any) -> State:
+    """Return a state that later batches leave as it is."""
+    return {
+        name: each.detach().clone() if torch.is_tensor(each) else list(each)
+        for name, each in metric.metric_state.items()
+    }
+
+
+def merge(metric: Any, states: list[State]) -> None:
+    """Give a metric the state of all batches that some states have seen."""
+    for name, reduce in metric._reductions.items():
+        values: Any = [state[name] for state in states]
+        if isinstance(values[0], list):
+            setattr(metric, name, [item for items in values for item in items])
+        elif len(values) == 1:
+            setattr(metric, name, values[0].clone())
+        elif getattr(reduce, "__name__", "") == "dim_zero_cat":
+            setattr(metric, name, reduce(values))
+        else:
+            values = torch.stack(values)
+            setattr(metric, name, values if reduce is None else reduce(values))
+    metric._computed, metric._update_count = None, max(metric._update_count, 1)
+
+
+def clear(metric: Any) -> None:
+    """Reset a metric, and not those inside it."""
+    for name, default in metric._defaults.items():
+        fresh: Any = default.detach().clone().to(metric.device) if torch.is_tensor(default) else []
+        setattr(metric, name, fresh)
+    metric._computed, metric._update_count = None, 0
