@@ -36,6 +36,7 @@ with Estimator.from_torch(
     config={"lr": 2e-4},  # The default rate is for new weights, and would wreck pretrained ones.
     metrics=[Accuracy()],
     preprocess=tokenize,
+    group_by_length="text",  # Less padding, where texts differ in length.
     workers_per_node=2,
     seed=0,
 ) as estimator:

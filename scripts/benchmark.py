@@ -28,6 +28,7 @@ GROUPS = {
     "resources": [("tabular", "resources")],
     "encoder": [("raw", each) for each in ("encode", "encoded_epoch", "distinct")],
     "serving": [("raw", "one_row"), ("tabular", "files")],
+    "recipes": [("large", each) for each in ("lengths", "ranking", "frozen")],
     "cluster": [("tabular", "on_spark"), ("tabular", "on_ray")],
     "search": [
         ("tabular", f"search_{each}")
@@ -37,7 +38,7 @@ GROUPS = {
 
 
 def run_here(workload, contender):
-    from benchmarks import cluster, encoder, peers, search, serving, subject
+    from benchmarks import cluster, encoder, peers, recipes, search, serving, subject
     from benchmarks.workloads import WORKLOADS
 
     WORKLOADS[workload].folder()
@@ -46,7 +47,7 @@ def run_here(workload, contender):
     elif contender.startswith("orca"):
         measure = subject.train
     else:
-        homes = subject, encoder, serving, cluster, search
+        homes = subject, encoder, serving, cluster, search, recipes
         measure = next(getattr(home, contender) for home in homes if hasattr(home, contender))
     print("RESULT", json.dumps(measure(workload, contender)), flush=True)
 

@@ -14,8 +14,11 @@ OUTCOMES = {
     "csv_shards": lambda found: found["result"]["Accuracy"] > 0.9,
     "flights": lambda found: found["history"][-1]["val_auc"] > 0.74,
     "gan": lambda found: np.allclose(found["samples"].mean(0), [2, -1], atol=0.4),
-    "recommender": lambda found: len(h := found["history"]) < 50 and h[-3]["val_mae"] < 0.3,
+    "recommender": lambda found: (
+        len(h := found["history"]) < 50 and h[-3]["val_mae"] < 0.3 and h[-3]["val_ndcg"] > 0.95
+    ),
     "images": lambda found: found["result"]["Accuracy"] > 0.85,
+    "lightning_module": lambda found: found["history"][-1]["val_auc"] > 0.72,
     "ml_pipeline": lambda found: found["accuracy"] > 0.9,
     "quickstart": lambda found: found["estimator"].evaluate(found["test"])["Accuracy"] >= 0.95,
     "raysgd_throughput": lambda found: min(found["rates"]) > 0,

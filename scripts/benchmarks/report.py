@@ -44,6 +44,8 @@ TARGETS = [
     ("epoch, Spark's tasks / Ray on Spark", "tabular on_spark epoch_s", "tabular on_ray epoch_s", -1.1),
     ("search, stock / orca", "tabular search_stock total_s", "tabular search_orca total_s", 7),
     ("search, Ray Tune / orca", "tabular search_tune total_s", "tabular search_orca total_s", 1),
+    ("an epoch on texts, plain / by length", "large lengths plain_s", "large lengths grouped_s", 2),
+    ("ranking, 10x the rows / 1x", "large ranking 10x_s", "large ranking 1x_s", -12),
 ]  # fmt: skip
 
 

@@ -1,5 +1,7 @@
 """What a user sees of a fit: the history, and the bar."""
 
+import nbclient
+import nbformat
 import pytest
 import torch
 
@@ -7,7 +9,7 @@ from orca.errors import WorkerError
 from orca.learn.metrics import MAE
 from orca.learn.pytorch import TrainingOperator
 from orca.learn.pytorch.callbacks import Callback, EarlyStopping
-from tests.support import estimator, regression
+from tests.support import ROOT, estimator, regression
 
 DATA = regression(20)
 
@@ -62,3 +64,27 @@ def test_the_bar_says_what_it_waits_for_and_then_shows_the_metrics(capsys):
     stages = "starting the workers", "building the model", "moving data", "the first batch", "epoch"
     places = [shown.index(each) for each in stages]
     assert places == sorted(places) and "val_mae" in shown.split("\r")[-1]
+
+
+CELL = """
+from orca.learn.metrics import MAE
+from tests.support import estimator, regression
+import orca._driver.curves
+orca._driver.curves._WORK_PER_DRAWING = 0
+history = estimator(metrics=MAE()).fit(regression(99), 3, validation_data=0.3)
+"""
+
+
+def test_a_notebook_shows_one_picture_of_the_curves_that_grows(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    notebook, pictures = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(CELL)]), []
+
+    class Watching(nbclient.NotebookClient):
+        def process_message(self, message, *arguments):
+            pictures.append(message["content"].get("data", {}).get("image/png"))
+            return super().process_message(message, *arguments)
+
+    Watching(notebook).execute()
+    shown = [each.get("data", {}).get("image/png") for each in notebook.cells[0].outputs]
+    drawn = list(filter(None, pictures))
+    assert len(set(drawn)) == 3 and list(filter(None, shown)) == drawn[-1:]
