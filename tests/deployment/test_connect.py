@@ -61,6 +61,7 @@ allowed = conf.RuntimeConf.get
 conf.RuntimeConf.get = lambda self, key, *rest: (
     refuse if "caseSensitive" in key or "files." in key else allowed)(self, key, *rest)
 # And its server is older than its client.
+vars(spark).pop("version", None)
 type(spark).version, sys.modules["pyspark.sql.functions"].arrow_udf = "4.0.0", refuse
 init_orca_context(cores=2)
 df, est = spark.range(9).selectExpr("array(id, 1, 2, 3) x", "id / 9 y"), estimator()

@@ -118,7 +118,7 @@ def test_the_quickstart_is_accurate_and_quiet():
     assert float(done.stdout.split("Test accuracy: ")[1].split("%")[0]) >= 95
     assert "predicted" in done.stdout and "epoch 30/30: 100%" in done.stderr
     shown = {line.split(" ")[0] for line in done.stderr.splitlines() if line.strip()}
-    assert shown <= {"orca:", "moving", "epoch"}, done.stderr
+    assert shown <= {"orca:", "starting", "building", "moving", "preparing", "epoch"}, done.stderr
 
 
 @pytest.mark.long
@@ -128,7 +128,8 @@ def test_the_notebook_under_a_real_kernel_with_its_cell_run_again(tmp_path):
     notebook.cells.insert(4, again)
     nbclient.NotebookClient(notebook, timeout=200).execute(env=clean_environment(), cwd=tmp_path)
     training, plot, scores = (cell.outputs for cell in notebook.cells[4:])
-    assert ["application/vnd.jupyter.widget-view+json" in each.data for each in training] == [True]
+    bar, curves = training
+    assert "application/vnd.jupyter.widget-view+json" in bar.data and "image/png" in curves.data
     assert ["image/png" in each.data for each in plot] == [True]
     assert "prediction" in scores[0].text
 

@@ -48,11 +48,11 @@ def by_counts(score):
     return reference
 
 
-def area(rows):
+def area(rows, score=sk.roc_auc_score, most=1):
     pairs = zip(rows.all_classes, rows.chances.T, strict=True)
     pairs = [(1, rows.chances[:, -1])] if rows.chances.shape[1] <= 2 else pairs
-    both = [(rows.classes == k, s) for k, s in pairs if 0 < np.mean(rows.classes == k) < 1]
-    return np.mean([sk.roc_auc_score(*each) for each in both]) if both else math.nan
+    both = [(rows.classes == k, s) for k, s in pairs if 0 < np.mean(rows.classes == k) < most]
+    return np.mean([score(*each) for each in both]) if both else math.nan
 
 
 def top_five(rows):
@@ -82,6 +82,10 @@ CLASSIFIERS = {
     "Recall": (by_counts(sk.recall_score), {*SINGLE, "binary"}),
     "F1Score": (by_counts(sk.f1_score), {*SINGLE, "binary"}),
     "AUC": (area, {*SINGLE, "binary"}),
+    "AveragePrecision": (
+        lambda rows: area(rows, sk.average_precision_score, most=2),
+        {*SINGLE, "binary"},
+    ),
     "SparseCategoricalCrossEntropy": (
         lambda rows: sk.log_loss(rows.classes, rows.chances, labels=rows.all_classes),
         SINGLE,
@@ -128,7 +132,8 @@ def measure(draw, metric, output, labels, squeezes=False):
 
 
 def test_every_metric_has_a_reference():
-    assert {*CLASSIFIERS, *REGRESSORS} == set(metrics.__all__)
+    elsewhere = {"RMSE", "R2", "OnAllRows", "NDCG", "MRR", "HitRate"}  # In learn/ and recipes/.
+    assert {*CLASSIFIERS, *REGRESSORS, *elsewhere} == set(metrics.__all__)
 
 
 def draw_rows(draw, kind, count, random):
