@@ -7,6 +7,7 @@ a trusted network or a network namespace.
 import argparse
 import json
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -19,10 +20,15 @@ from benchmarks import report
 HERE = Path(__file__).resolve().parent
 # The runs of each group: a workload and a contender.
 GROUPS = {
-    "tabular": [("tabular", each) for each in ("orca", "stock", "tuned", "limit", "ray", "orca-4")],
+    "tabular": [
+        ("tabular", each)
+        for each in ("orca", "orca-local", "stock", "tuned", "limit", "ray", "orca-4")
+    ],
     "recommender": [("recommender", each) for each in ("orca", "stock", "limit")],
-    "images": [("images", each) for each in ("orca", "stock", "orca-bf16")],
-    "large": [("large", "orca"), ("large", "tuned")],
+    "images": [("images", each) for each in ("orca", "orca-local", "stock", "tuned", "orca-bf16")],
+    "large": [("large", each) for each in ("orca", "orca-local", "tuned")],
+    "steps": [("tabular", each) for each in ("sparse", "partitions", "preprocess")],
+    "gpu": [("tabular", "gpu")],
     "move": [("tabular", "move"), ("columns", "move")],
     "infer": [("tabular", "infer"), ("columns", "infer")],
     "resources": [("tabular", "resources")],
@@ -38,7 +44,7 @@ GROUPS = {
 
 
 def run_here(workload, contender):
-    from benchmarks import cluster, encoder, peers, recipes, search, serving, subject
+    from benchmarks import cluster, encoder, peers, recipes, search, serving, steps, subject
     from benchmarks.workloads import WORKLOADS
 
     WORKLOADS[workload].folder()
@@ -47,7 +53,7 @@ def run_here(workload, contender):
     elif contender.startswith("orca"):
         measure = subject.train
     else:
-        homes = subject, encoder, serving, cluster, search, recipes
+        homes = subject, encoder, serving, cluster, search, recipes, steps
         measure = next(getattr(home, contender) for home in homes if hasattr(home, contender))
     print("RESULT", json.dumps(measure(workload, contender)), flush=True)
 
@@ -94,6 +100,8 @@ def main():
         parser.error(f"there is no group {unknown.pop()}")
     runs = [each for group in arguments.groups or GROUPS for each in GROUPS[group]]
     runs = [each for each in runs if each[1] != "orca-bf16" or has_bf16()]
+    if "gpu" not in arguments.groups and not shutil.which("nvidia-smi"):
+        runs = [each for each in runs if each[1] != "gpu"]
     results = defaultdict(list)
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["BENCHMARK_DATA"] = os.path.abspath(arguments.data or scratch)

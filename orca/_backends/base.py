@@ -2,13 +2,15 @@
 
 import abc
 import contextlib
+import dataclasses
 import threading
 import uuid
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
+from orca._arguments import DefaultInt
 from orca._cluster import culprits
 from orca._cluster.environment import usable_cpus
 from orca._cluster.runtime import RUNTIME
@@ -62,6 +64,23 @@ class Backend(abc.ABC):
     def count(self) -> int:
         """Return how many workers it would launch."""
         return self.settings.num_workers or self.settings.workers_per_node
+
+    def fit_to(self, gpus: list[int]) -> None:
+        """Settle ``workers_per_node="auto"``, given how many GPUs each node has that has any."""
+        if (settings := self.settings).per_gpu and gpus and settings.device != "cpu":
+            alike = len(set(gpus)) == 1
+            counts: Any = {"workers_per_node": gpus[0]} if alike else {"num_workers": sum(gpus)}
+            self.settings = dataclasses.replace(settings, per_gpu=False, **counts)
+
+    def warn_of_idle(self, gpus: int, workers: int) -> None:
+        """Warn if the default count of workers leaves GPUs unused."""
+        settings = self.settings
+        unsaid = isinstance(settings.workers_per_node, DefaultInt) and not settings.num_workers
+        if unsaid and gpus > workers and not (self.earlier or settings.threads):
+            warn(
+                f"There are {gpus} GPUs, and {gpus - workers} of them stay idle. Pass "
+                'workers_per_node="auto" to use them all, or a number to silence this.'
+            )
 
     def is_lost(self) -> bool:
         """Whether a call would not find the workers, as they or their cluster were ended."""

@@ -27,6 +27,7 @@ class InProcess(Backend):
         self._worker = Worker(emit)
         self._events: list[Event] = []
         gpu = torch.cuda.is_available() and self.settings.device != "cpu"
+        self.warn_of_idle(torch.cuda.device_count() if gpu else 0, 1)
         return [Placement(gpu=torch.cuda.current_device() if gpu else None)]
 
     def send(self, job: Job[Hand, Result], hands: Sequence[Hand]) -> None:

@@ -20,7 +20,7 @@ from orca._log import logger
 if TYPE_CHECKING:
     from py4j.java_gateway import JavaGateway
     from pyspark import SparkConf, SparkContext
-    from pyspark.sql import SparkSession
+    from pyspark.sql import DataFrame, SparkSession
 
 _NODE, _CONSTANTS = "ray._private.node:Node", "ray._private.ray_constants"
 
@@ -155,3 +155,23 @@ def submitted_conf() -> SparkConf:
 
     SparkContext._ensure_initialized()
     return SparkConf()
+
+
+def partitions_and_bytes(frame: DataFrame) -> tuple[int, int] | None:
+    """Return a DataFrame's partitions and Spark's estimate of its size, if its plan tells both."""
+    with contextlib.suppress(Exception):  # Spark Connect has no plan here.
+        query = frame._jdf.queryExecution()  # type: ignore[operator]
+        size, node = int(str(query.optimizedPlan().stats().sizeInBytes())), query.sparkPlan()
+        while (name := node.nodeName()) in ("Project", "Filter"):
+            node = node.child()
+        if name == "Exchange" and str(node.shuffleOrigin().toString()) == "REPARTITION_BY_NUM":
+            return node.outputPartitioning().numPartitions(), size
+        if name == "InMemoryTableScan":
+            cache = node.relation().cacheBuilder()
+            loaded = cache.isCachedColumnBuffersLoaded()
+            return (cache.cachedColumnBuffers().getNumPartitions(), size) if loaded else None
+        if name == "Range":
+            return node.numSlices(), size
+        if name.startswith("Scan "):
+            return node.inputRDD().getNumPartitions(), size
+    return None

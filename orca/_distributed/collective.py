@@ -41,9 +41,22 @@ class Collective:
         self.place = place
         self._hosts = _Hosts()
         self._joined = False
-        # While this rank waits for others: a number that differs from wait to wait.
-        self.waiting_on: int | None = None
+        self._waiting: int | None = None
         self._waits = itertools.count()
+        # Sums that were begun, by their numbers. A GPU's is only enqueued when its future is done.
+        self._begun: list[tuple[int, dist.Work]] = []
+
+    @property
+    def waiting_on(self) -> int | None:
+        """While this rank waits for others: a number that differs from wait to wait."""
+        unfinished = (number for number, work in self._begun if not work.is_completed())
+        return next(unfinished, None) if self._waiting is None else self._waiting
+
+    def _begin_sum(self, tensor: torch.Tensor) -> dist.Work:
+        work: dist.Work = dist.all_reduce(tensor, async_op=True)
+        left = itertools.dropwhile(lambda each: each[1].is_completed(), self._begun)
+        self._begun = [*left, (next(self._waits), work)]
+        return work
 
     def join(self, backend: str, timeout: float, listener: socket.socket | None) -> None:
         """Meet the other ranks. Rank 0 may bring the socket that they meet at."""
@@ -117,11 +130,11 @@ class Collective:
     @contextlib.contextmanager
     def waiting(self) -> Iterator[None]:
         """Mark a wait for other ranks. If all wait for too long, the driver steps in."""
-        self.waiting_on = next(self._waits)
+        self._waiting = next(self._waits)
         try:
             yield
         finally:
-            self.waiting_on = None
+            self._waiting = None
 
     def _meet(self) -> None:
         if self._hosts.local is not None:
@@ -216,7 +229,7 @@ class Collective:
             return self.sum_numbers([value])[0]
         total = value.float().clone()
         if self.size > 1:
-            dist.all_reduce(total)
+            self._begin_sum(total).wait()
         return total
 
     @property
@@ -231,6 +244,11 @@ class Collective:
         assert self._hosts.local is not None
         self._hosts.local.sum_(tensor, weight, out)
 
+    def gather_on_host(self, tensor: torch.Tensor, sizes: list[int]) -> list[torch.Tensor]:
+        """Return the flat tensors of all ranks, which share one host, and have these sizes."""
+        assert self._hosts.local is not None
+        return self._hosts.local.gather(tensor, sizes)
+
     def start_sum(
         self, tensor: torch.Tensor, weight: float
     ) -> "torch.futures.Future[torch.Tensor]":
@@ -243,10 +261,13 @@ class Collective:
             (tensor._values() if tensor.is_sparse else tensor).zero_()  # noqa: SLF001
         elif weight != 1:
             tensor.mul_(weight)
-        if not through_memory:
-            self.waiting_on = next(self._waits)
-            return dist.all_reduce(tensor, async_op=True).get_future().then(self._finish)
-        if hosts.several:
+        if tensor.is_sparse and not tensor.is_cpu:  # NCCL has no sum of these, and gloo has.
+            with self.waiting():
+                dist.all_reduce(total := tensor.cpu())
+            tensor = total.to(tensor.device)
+        elif not through_memory:
+            return self._begin_sum(tensor).get_future().then(lambda done: done.value()[0])
+        elif hosts.several:
             if self.place.local_rank == 0:
                 with self.waiting():
                     dist.all_reduce(tensor, group=hosts.leaders)
@@ -255,10 +276,6 @@ class Collective:
         done: torch.futures.Future[torch.Tensor] = torch.futures.Future()
         done.set_result(tensor)
         return done
-
-    def _finish(self, future: "torch.futures.Future[list[torch.Tensor]]") -> torch.Tensor:
-        self.waiting_on = None
-        return future.value()[0]
 
     def send(self, content: memoryview, rank: int) -> None:
         """Send bytes to one rank."""
@@ -284,7 +301,7 @@ class Collective:
         """Leave the group."""
         if self._hosts.local is not None:
             self._hosts.local.close()
-        self._hosts = _Hosts()
+        self._hosts, self._begun = _Hosts(), []
         if self._joined and dist.is_initialized():
             dist.destroy_process_group()
         self._joined = False

@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from orca._distributed.collective import Collective
+from orca._distributed.lookups import Lookups
 
 _UNUSED_PARAMETERS = (
     "Some parameters got no gradient in this step, so the workers cannot exchange theirs. If the "
@@ -87,13 +88,15 @@ class Exchange:
         if not collective.combine(form, lambda forms: None not in forms and len(set(forms)) == 1):
             return False
         collective.broadcast_(tensors)
-        self._direct.append(_DirectSum(collective, parameters))
+        self._direct.append(_DirectSum(collective, model))
         self._covered |= {id(each): each for each in parameters}
         return True
 
     def backward(self, loss: torch.Tensor, optimizers: list[torch.optim.Optimizer]) -> None:
         """Run the backward pass that an update follows, and leave the summed gradients."""
         self._summed = False
+        for each in self._direct:
+            each.look(loss)
         loss.backward()
         if self._hooked and not self._summed:
             raise RuntimeError(_UNUSED_PARAMETERS if self._called else _BYPASSED)
@@ -136,19 +139,27 @@ class Exchange:
 class _DirectSum:
     """Sums one model's gradients. A callback may freeze, thaw or convert parameters meanwhile."""
 
-    def __init__(self, collective: Collective, parameters: list[nn.Parameter]) -> None:
-        self._collective, self._parameters = collective, parameters
+    def __init__(self, collective: Collective, model: nn.Module) -> None:
+        self._collective, self._parameters = collective, list(model.parameters())
+        tables = {each.weight: 0 for each in model.modules() if type(each) is nn.Embedding}
+        large = [t for t in tables if isinstance(t, nn.Parameter) and _is_large(t)]
+        self._lookups = Lookups(collective, large) if large else None
         self._forms: list[tuple[bool, torch.dtype, tuple[int, ...]]] = []
         # Where each parameter's sum goes, and the buffers that the small ones share.
         self._large: list[tuple[nn.Parameter, torch.Tensor]] = []
         self._small: list[tuple[nn.Parameter, torch.Tensor]] = []
         self._buffers: list[torch.Tensor] = []
 
+    def look(self, loss: torch.Tensor) -> None:
+        """See what the backward pass is about to do."""
+        if self._lookups:
+            self._lookups.look(loss)
+
     def _lay_out(self) -> None:
         self._large, self._small, self._buffers = [], [], []
         by_dtype = defaultdict(list)
         for parameter in filter(lambda each: each.requires_grad, self._parameters):
-            if parameter.nbytes >= _ALONE_BYTES and parameter.is_contiguous():
+            if _is_large(parameter):
                 self._large.append((parameter, torch.empty_like(parameter)))
             else:
                 by_dtype[parameter.dtype].append(parameter)
@@ -167,13 +178,19 @@ class _DirectSum:
             self._forms = forms
             self._lay_out()
         sum_ = self._collective.sum_on_host
+        done = self._lookups.run(weight) if self._lookups else ()
         for parameter, place in self._small:
             parameter.grad = place.copy_(_gradient(parameter))
         for buffer in self._buffers:
             sum_(buffer, weight)
         for parameter, place in self._large:
-            sum_(_gradient(parameter).reshape(-1), weight, place.view(-1))
-            parameter.grad = place
+            if id(parameter) not in done:
+                sum_(_gradient(parameter).reshape(-1), weight, place.view(-1))
+                parameter.grad = place
+
+
+def _is_large(parameter: nn.Parameter) -> bool:
+    return parameter.nbytes >= _ALONE_BYTES and parameter.is_contiguous()
 
 
 def _gradient(parameter: nn.Parameter) -> torch.Tensor:

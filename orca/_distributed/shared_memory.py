@@ -150,6 +150,21 @@ class HostGroup:
                 for slot in slots[2:]:
                     total.add_(slot)
 
+    def gather(self, tensor: torch.Tensor, sizes: list[int]) -> list[torch.Tensor]:
+        """Return each rank's flat tensor."""
+        span = _SLOT_BYTES // tensor.itemsize
+        parts = [tensor if r == self.index else tensor.new_empty(n) for r, n in enumerate(sizes)]
+        for start in range(0, max(sizes), span):
+            self._turn ^= 1
+            slots = self._bytes[self._turn].view(tensor.dtype)
+            pieces = [each[start : start + span] for each in parts]
+            slots[self.index, : len(pieces[self.index])] = pieces[self.index]
+            self.barrier(GRADIENTS, start)
+            for rank, piece in enumerate(pieces):
+                if rank != self.index:
+                    piece.copy_(slots[rank, : len(piece)])
+        return parts
+
     def share_first_(self, tensor: torch.Tensor) -> None:
         """Replace a flat tensor by that of the host's first rank."""
         for piece in self._pieces(tensor):

@@ -52,6 +52,7 @@ def parameters(state: State, selection: Selection) -> dict[str, Any]:
     steering = ("seed", "precision", "accumulate_steps", "max_grad_norm", "backend")
     counts = ("num_workers",) if settings["num_workers"] else ("workers_per_node",)
     found |= {name: settings[name] for name in steering + counts}
+    found |= {"workers_per_node": "auto"} if settings["per_gpu"] else {}
     found |= {"feature_cols": selection.features, "label_cols": selection.labels}
     found |= {
         "weight_col": selection.weight,

@@ -49,7 +49,7 @@ class Folder:
         filesystem, path = self._filesystem, self._path
         existed = filesystem.exists(path)
         # An object store may list the folder's own marker.
-        listed = filesystem.ls(path, detail=False) if existed else []
+        listed = filesystem.ls(path, detail=False) if filesystem.isdir(path) else []
         if any(name != f"{path}/" for name in listed) or filesystem.isfile(path):
             raise FileExistsError(
                 f"output_dir {self.output.folder} exists and is not empty. Remove it, or choose "

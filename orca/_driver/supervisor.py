@@ -43,6 +43,7 @@ class Supervisor:
         self._by = state.recipe
         # The group that was lost or taken, which the next one is to be like.
         self._earlier: Seats | None = None
+        self.had_gpus = False
 
     @property
     def group(self) -> Group | None:
@@ -108,7 +109,7 @@ class Supervisor:
             self._joined, self._built = False, None
             call.on_event(Stage("starting the workers"))
             group = self._group = Group(backend, call.session, call.on_event)
-            self._earlier = backend.full
+            self._earlier, self.had_gpus = backend.full, group.places[0].gpu is not None
         return group
 
     def _join(self, group: Group) -> None:

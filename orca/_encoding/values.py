@@ -155,7 +155,8 @@ def numbers(name: str, array: pa.Array) -> np.ndarray:
 def zone_name(zone: str) -> str:
     """Return Arrow's name for a time zone, which may be spelled as Spark takes it."""
     if offset := re.fullmatch(r"(?:GMT|UTC|UT)?([+-])(\d\d?):?(\d\d)?", zone):
-        zone = f"{offset[1]}{int(offset[2]):02}:{offset[3] or '00'}"
+        if int(offset[2]) <= 18 and int(offset[3] or 0) < 60:
+            return f"{offset[1]}{int(offset[2]):02}:{offset[3] or '00'}"
     zone = "UTC" if zone in ("Z", "UT") else zone
     try:
         pc.local_timestamp(pa.scalar(0, pa.timestamp("s", zone)))
@@ -175,10 +176,13 @@ def seconds(name: str, array: pa.Array, zone: str) -> np.ndarray:
         kinds = [pa.timestamp(unit, each) for each in ("UTC", None) for unit in ("ns", "us")]
         form = "a time such as 2026-03-01 or 2026-03-01 14:30:00, with offsets in all rows or none"
         array = _parsed(name, array, kinds, form)
-    if arrays.zone_of(array.type):
+    shift = 0
+    if arrays.zone_of(array.type) and zone[0] in "+-":  # Older versions of Arrow know only names.
+        shift = int(f"{zone[0]}1") * (int(zone[1:3]) * 3600 + int(zone[4:]) * 60)
+    elif arrays.zone_of(array.type):
         array = pc.local_timestamp(array.cast(pa.timestamp("us", zone), safe=False))
     micros = arrays.microseconds(array)
-    whole = arrays.to_whole(micros, ()) // 10**6
+    whole = arrays.to_whole(micros, ()) // 10**6 + shift
     return np.where(micros.is_null().to_numpy(zero_copy_only=False), np.nan, whole)
 
 

@@ -10,6 +10,7 @@ from orca._distributed.collective import Collective
 from orca._inputs.calling import count_rows
 from orca._inputs.converter import Aside
 from orca._inputs.schema import Schema
+from orca._model.device import Uploads
 from orca.errors import DataError
 
 # A batch, what goes with it, and its number of rows.
@@ -52,6 +53,9 @@ class Rank:
     seed: int
     # Whether the last step must be known as such when it begins, which may take reading ahead.
     needs_last: bool
+    # What puts batches on its GPU, if it has one, and how many processes run preprocess.
+    upload: Uploads | None = None
+    preprocess_workers: int = 0
 
     @property
     def number(self) -> int:

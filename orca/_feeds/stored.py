@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -20,7 +21,8 @@ from orca._feeds.ready import Prepared, Ready
 from orca._inputs.binding import Binding, Rules
 from orca._inputs.converter import Aside, Converter, Held
 from orca._inputs.schema import Schema
-from orca._model import randomness
+from orca._model import ahead, randomness
+from orca._model.device import room_on
 
 # So many blocks, from all over the data, are shuffled together in one window.
 _BLOCKS_A_WINDOW = 512
@@ -92,6 +94,17 @@ class StoredFeed(Feed):
             store.spill()
             window_rows = store.budget // 3 * self.count // size
             self._window_steps = max(window_rows // intake.batch_size, 1)
+        # Those that are left unfinished may have processes or a thread at work.
+        self._passes: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._resident = None
+        if (
+            rank.upload
+            and self.held
+            and self.count
+            and not set(intake.loader_options) - {"drop_last"}
+        ):
+            device = rank.upload.device
+            self._resident = converter.on(device, self.held, room_on(device))
         windows = rank.collective.sum_numbers([self._window_steps])
         order = (intake.batch_size, intake.shuffle, drop_last, int(windows[0]))
         self.is_sorted = converter.by_length is not None
@@ -107,7 +120,8 @@ class StoredFeed(Feed):
         rank, sizes = self._rank, self._sizes
         key = (rank.seed, randomness.ORDER, round_, rank.number)
         real = [size for size in sizes if size]  # Only the last steps can be empty.
-        cut = self._cut(key if self._intake.shuffle else None, real, start)
+        cut = self._cut(key if self._intake.shuffle else None, real, start, round_)
+        self._passes.add(cut)
         for index in range(start, len(sizes)):
             batch, aside = next(cut) if sizes[index] else self._borrow()
             yield Step(batch, aside, sizes[index], self._totals[index], index == len(sizes) - 1)
@@ -116,7 +130,8 @@ class StoredFeed(Feed):
         """Yield this rank's rows in order."""
         size = self._intake.batch_size
         sizes = [min(size, self.count - start) for start in range(0, self.count, size)]
-        for (batch, aside), rows in zip(self._cut(None, sizes, 0), sizes, strict=True):
+        self._passes.add(cut := self._cut(None, sizes, 0, 0))
+        for (batch, aside), rows in zip(cut, sizes, strict=True):
             yield batch, aside, rows
 
     def count_batches(self) -> int:
@@ -136,13 +151,13 @@ class StoredFeed(Feed):
         return next(self._converter.cut(held, np.arange(rows), [rows]))
 
     def _cut(
-        self, key: tuple[int, ...] | None, sizes: list[int], start: int
+        self, key: tuple[int, ...] | None, sizes: list[int], start: int, round_: int
     ) -> Iterator[tuple[Any, Aside | None]]:
         """Yield batches from number ``start`` on, shuffled by ``key`` if there is one."""
         starts = [0, *itertools.accumulate(sizes)]
         if self.held is not None:
             order = self._order(self.held, sizes, key, 0)[starts[min(start, len(sizes))] :]
-            yield from self._converter.cut(self.held, order, sizes[start:])
+            yield from self._made(self.held, order, sizes[start:], round_, start)
             return
         blocks, span = self._blocks(key), self._window_steps
         for first in range(start - start % span, len(sizes), span):
@@ -151,8 +166,25 @@ class StoredFeed(Feed):
             held = self._hold(self._read(blocks, starts[first], starts[last]), rows)
             order = self._order(held, sizes[first:last], key, first + 1)
             skipped = starts[begin] - starts[first]
-            yield from self._converter.cut(held, order[skipped:], sizes[begin:last])
+            yield from self._made(held, order[skipped:], sizes[begin:last], round_, begin)
             del held  # Before the next window is read.
+
+    def _made(
+        self, held: Held, order: np.ndarray, sizes: list[int], round_: int, first: int
+    ) -> Iterator[tuple[Any, Aside | None]]:
+        """Return the batches of some rows, made wherever that keeps a step from waiting."""
+        rank, converter, upload = self._rank, self._converter, self._rank.upload
+        if upload and self._resident:
+            return converter.cut(self._resident, upload(torch.from_numpy(order)), sizes)
+        if rank.preprocess_workers and converter.runs_users_code:
+            training = self._intake.role == "train"
+            key = rank.seed, randomness.PREPROCESS, training, round_, rank.number
+            made = ahead.cut(converter, held, order, sizes, rank.preprocess_workers, key, first)
+        else:
+            made = converter.cut(held, order, sizes)
+            if converter.runs_users_code:  # It shares the step's random numbers, so it stays here.
+                return made
+        return upload.ahead(made) if upload else made
 
     def _order(
         self, held: Held, sizes: list[int], key: tuple[int, ...] | None, window: int
@@ -189,7 +221,9 @@ class StoredFeed(Feed):
 
     def close(self) -> None:
         """Free the rows."""
-        self.held = None
+        for each in list(self._passes):
+            each.close()
+        self.held = self._resident = None
         self._dataset.store.close()
 
 
@@ -204,10 +238,11 @@ class LoadedShards(Feed, data.Dataset[Any]):
     """Stored rows behind a DataLoader, for a config that sets any of its keywords."""
 
     def __init__(self, feed: StoredFeed, rank: Rank, intake: Intake, selection: Selection) -> None:
-        if feed.held is None or selection.weight or feed.is_sorted:
+        if feed.held is None or selection.weight or feed.is_sorted or rank.preprocess_workers:
             raise ValueError(
                 f"The config keys {sorted(intake.loader_options)} need a DataLoader, which "
-                "does not work with weight_col, group_by_length or rows beyond worker_memory."
+                "does not work with weight_col, group_by_length, preprocess_workers, or rows "
+                "beyond worker_memory."
             )
         self._feed, self._rank, self._intake = feed, rank, intake
         self.rows, self.label_range, self.schema = feed.rows, feed.label_range, feed.schema

@@ -146,6 +146,17 @@ class Converter:
             (field.columns[0].name, int(labels.min()), int(labels.max())) if labels.size else None
         )
 
+    @property
+    def runs_users_code(self) -> bool:
+        """Whether cutting a batch calls ``preprocess`` or ``preprocess_labels``."""
+        return bool(self._rules.preprocess) or len(self._plans) < len(self._fields)
+
+    def on(self, device: torch.device, held: Held, room: int) -> Held | None:
+        """Return the rows on a device, if they are plain tensors within ``room`` bytes."""
+        dense = [each for each in held if isinstance(each, HeldTensor) and each.is_dense]
+        fits = len(dense) == len(held) and sum(each.dense.nbytes for each in dense) <= room
+        return [each.on(device) for each in dense] if fits and not self.runs_users_code else None
+
     def lengths(self, held: Held) -> np.ndarray | None:
         """Return each row's length in the column of ``group_by_length``, if there is one."""
         if (name := self.by_length) is None:
@@ -159,7 +170,7 @@ class Converter:
         )
 
     def cut(
-        self, held: Held, order: np.ndarray, sizes: Sequence[int]
+        self, held: Held, order: np.ndarray | torch.Tensor, sizes: Sequence[int]
     ) -> Iterator[tuple[Any, Aside | None]]:
         """Yield a batch and what goes with it for each of ``sizes``, taking rows in ``order``."""
         batch_bytes = max(self._row_bytes * max(sizes, default=1), 1)
@@ -167,7 +178,7 @@ class Converter:
         at = 0
         for first in range(0, len(sizes), count):
             group = list(sizes[first : first + count])
-            rows = order[at : at + sum(group)]
+            rows: Any = order[at : at + sum(group)]
             at += len(rows)
             slabs = (each.take(rows) for each in held)
             pieces = [[s] if isinstance(s, dict) or count == 1 else s.split(group) for s in slabs]

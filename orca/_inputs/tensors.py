@@ -1,9 +1,12 @@
 """One tensor of a batch: the columns that make it up, and their conversion."""
 
 import contextlib
+import copy
 import math
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -200,6 +203,7 @@ class HeldTensor:
         pairs = zip(plan.parts, self._compressed, strict=True)
         self.dense = np.empty((rows, sum(p.width for p, c in pairs if not c)), self._storage)
         self._filled = 0
+        self._resident: torch.Tensor | None = None
 
     def append(self, batch: pa.RecordBatch) -> None:
         """Convert the next rows."""
@@ -215,8 +219,23 @@ class HeldTensor:
                     rows[:, at : at + part.width] = part.read(batch, self.plan.dtype)
                     at += part.width
 
-    def take(self, rows: np.ndarray) -> torch.Tensor:
+    @property
+    def is_dense(self) -> bool:
+        """Whether ``dense`` has all its values."""
+        return not self._pieces
+
+    def on(self, device: torch.device) -> "HeldTensor":
+        """Return the same rows on a device. Their ``take`` wants its indices there too."""
+        twin = copy.copy(self)
+        with warnings.catch_warnings(action="ignore"):  # Of rows that a search maps read-only.
+            vars(twin)["_resident"] = torch.from_numpy(self.dense).to(device)
+        return twin
+
+    def take(self, rows: Any) -> torch.Tensor:
         """Return a copy of some rows, which a model may therefore edit in place."""
+        if self._resident is not None:
+            taken = self._resident.index_select(0, rows)
+            return taken.reshape(len(rows), *self.plan.shape).to(self.plan.dtype)
         values = self.dense.take(rows, axis=0)
         if self._pieces:
             values = self._with_sparse(values, rows)

@@ -181,4 +181,6 @@ class Created(Supply):
 
 def _rank(worker: Worker) -> Rank:
     replica = worker.replica
-    return Rank(worker.collective, replica.seed, replica.settings.accumulate_steps > 1)
+    settings, upload = replica.settings, replica.upload if replica.on_gpu else None
+    needs_last = settings.accumulate_steps > 1
+    return Rank(worker.collective, replica.seed, needs_last, upload, settings.preprocess_workers)

@@ -12,7 +12,7 @@ import torch
 from orca._log import warn
 
 # Keep the streams that come from one seed apart.
-STEPS, ORDER, CREATOR, EVALUATION, LOADER, LAZY = range(6)
+STEPS, ORDER, CREATOR, EVALUATION, LOADER, LAZY, PREPROCESS = range(7)
 # What fixes the streams: a seed, or what ``capture`` returned.
 Start = int | dict[str, Any]
 _PATIENCE_SECONDS = 60

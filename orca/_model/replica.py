@@ -18,6 +18,7 @@ from orca._inputs.schema import Schema
 from orca._model import randomness, scores, tuning
 from orca._model.alone import as_only_rank
 from orca._model.defaults import DefaultLoss
+from orca._model.device import Uploads
 from orca._model.drift import Drift
 from orca._model.escort import Doorway, Escort
 from orca._model.instances import as_list, copy_together, is_instance
@@ -55,7 +56,7 @@ class Replica:
         self._mixed = None
         if self.precision != "32":
             self._mixed = tuning.MixedPrecision(device, self.precision)
-        self._copies = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self.upload = Uploads(device)
         self.timers = Timers()
         self.models: list[nn.Module] = []
         self.optimizers: list[torch.optim.Optimizer] = []
@@ -155,9 +156,12 @@ class Replica:
         if kind == "models":
             items = [each if each in self.models else self._prepare(each) for each in items]
             self.container, self.traits = several, Traits.of(list(map(unwrap, items)))
-        elif kind == "optimizers" and self.settings.fuse_optimizer:
+        elif kind == "optimizers":
             for optimizer in items:
-                tuning.fuse(optimizer)
+                if self.settings.fuse_optimizer:
+                    tuning.fuse(optimizer)
+                if self.on_gpu and optimizer.state:  # An instance's was made on the CPU.
+                    tuning.load_optimizer(optimizer, optimizer.state_dict())
         setattr(self, kind, items)
         if kind in self._unbuilt:
             self._unbuilt[kind] = []
@@ -255,29 +259,6 @@ class Replica:
     def on_gpu(self) -> bool:
         """Whether reading a value means waiting for a device."""
         return self.device != CPU
-
-    def upload(self, batch: Any) -> Any:
-        """Return a batch on this device. The copy runs beside the GPU's work on the last one."""
-        if self._copies is None:
-            return batch
-        working = torch.cuda.current_stream(self.device)
-
-        def copy(leaf: Any) -> Any:
-            if isinstance(leaf, nn.utils.rnn.PackedSequence):
-                return leaf.to(self.device)  # type: ignore[arg-type]
-            if not torch.is_tensor(leaf) or not leaf.is_cpu:
-                return leaf
-            moved = (leaf if leaf.is_sparse else leaf.pin_memory()).to(
-                self.device, non_blocking=True
-            )
-            if not moved.is_sparse:
-                moved.record_stream(working)
-            return moved
-
-        with torch.cuda.stream(self._copies):
-            batch = nested.apply(copy, batch)
-        working.wait_stream(self._copies)
-        return batch
 
     def state(self) -> dict[str, Any]:
         """Return what all ranks have in common, on the CPU. It shares memory with the models."""

@@ -111,6 +111,7 @@ class Settings:
     dtypes: dict[str, torch.dtype] = field(default_factory=dict)
     handle_invalid: HandleInvalid = DefaultStr("error")  # noqa: RUF009
     group_by_length: str | None = None
+    preprocess_workers: int = 0
     use_tqdm: bool | None = None
     log_level: int | str = logging.WARNING
     log_to_driver: bool = True
@@ -120,6 +121,8 @@ class Settings:
     # Where the workers run: "ray", "spark" or "local".
     backend: str = "ray"
     workers_per_node: int = 1
+    # Whether that is to become the number of a node's GPUs, once a back end knows it.
+    per_gpu: bool = False
     num_workers: int | None = None
     min_workers: int | None = None
     cpus_per_worker: float = 1
@@ -135,11 +138,14 @@ class Settings:
         check_choice("precision", self.precision, ("32", "bf16", "16"))
         check_count("seed", self.seed, 0, optional=True)
         check_count("accumulate_steps", self.accumulate_steps)
+        check_count("preprocess_workers", self.preprocess_workers, 0)
         check_count("max_retries", self.max_retries, 0)
         check_count("workers_per_node", self.workers_per_node)
         check_count("num_workers", self.num_workers, optional=True)
         check_count("min_workers", self.min_workers, optional=True)
-        asked = self.num_workers or (self.backend == "local" and self.workers_per_node)
+        asked = self.num_workers or (
+            self.backend == "local" and not self.per_gpu and self.workers_per_node
+        )
         if self.min_workers and asked and self.min_workers > asked:
             raise ValueError(f"min_workers is {self.min_workers}, but only {asked} are asked for.")
         check_positive("max_grad_norm", self.max_grad_norm, optional=True)

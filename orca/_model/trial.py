@@ -4,7 +4,6 @@ import contextlib
 import math
 import os
 import select
-import signal
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -12,6 +11,7 @@ from typing import Any
 import torch
 
 from orca._columnar import nested
+from orca._inputs.forks import end_child
 
 # A loss that asks the other ranks gets no answer in the trial, which then ends without a verdict.
 _SECONDS = 2.0
@@ -39,14 +39,8 @@ def is_no_mean(loss: Callable[..., Any], arguments: Any, rows: int) -> bool:
             return False
         finally:
             os.close(writer)
-        stack.callback(_end, child)
+        stack.callback(end_child, child)
         return bool(select.select([reader], [], [], _SECONDS)[0]) and os.read(reader, 1) == b"\1"
-
-
-def _end(child: int) -> None:
-    with contextlib.suppress(OSError):
-        os.kill(child, signal.SIGKILL)
-        os.waitpid(child, 0)
 
 
 @torch.no_grad()

@@ -56,6 +56,9 @@ def fuse(optimizer: optim.Optimizer) -> None:
         if sparse or (late and isinstance(optimizer, optim.SGD)):
             for group in optimizer.param_groups:
                 group["fused"] = None
+        elif not parameters[0].is_cpu and all(group["fused"] for group in optimizer.param_groups):
+            # The kernel itself skips a step that overflowed, so the scaler need not wait to see.
+            vars(optimizer)["_step_supports_amp_scaling"] = True
 
     optimizer.register_step_pre_hook(check_gradients)
 
@@ -118,6 +121,13 @@ def _has_hooks(layer: nn.Module) -> bool:
     return any(hooks for name, hooks in vars(layer).items() if name.endswith(kinds))
 
 
+def has_tensor_hooks(tensor: torch.Tensor) -> bool:
+    """Whether a hook may change a tensor's gradient."""
+    return any(
+        getattr(tensor, f"_{each}_hooks", True) for each in ("backward", "post_accumulate_grad")
+    )
+
+
 def _run_channels_last(stack: nn.Sequential, input: torch.Tensor) -> Any:
     if not input.is_contiguous():  # The user has chosen a layout.
         return nn.Sequential.forward(stack, input)
@@ -153,7 +163,8 @@ class MixedPrecision:
         model.register_forward_hook(self._leave, always_call=True)
 
     def _enter(self, module: nn.Module, args: object) -> None:
-        self._active.append(torch.autocast(self._device, self._dtype).__enter__())
+        self._active.append(torch.autocast(self._device, self._dtype))
+        self._active[-1].__enter__()
 
     def _leave(self, module: nn.Module, args: object, output: Any) -> Any:
         self._active.pop().__exit__(None, None, None)

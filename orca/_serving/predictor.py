@@ -16,6 +16,7 @@ from orca._columnar.survey import Facts, Survey
 from orca._inputs.binding import Binding
 from orca._inputs.converter import Converter
 from orca._log import warn
+from orca._model import ahead, randomness
 from orca._model.replica import Replica
 from orca.learn import _losses
 
@@ -29,7 +30,9 @@ class Predictor:
         selection: Selection,
         batch_size: int,
         step: Callable[[Any], Any] | None = None,
+        preprocess_workers: int = 0,
     ) -> None:
+        self._processes, self._cut = preprocess_workers, 0
         self._replica, self._schema = replica, replica.schema
         self._preparation = preparation = replica.recipe.preparation(selection, replica.settings)
         self._rules = dataclasses.replace(replica.rules, handle_invalid=preparation.handle_invalid)
@@ -88,7 +91,12 @@ class Predictor:
         sizes = [min(size, rows - start) for start in range(0, rows, size)]
         lengths = converter.lengths(held := converter.hold([kept], rows))
         order = np.argsort(lengths, kind="stable") if sort and lengths is not None else None
-        batches = converter.cut(held, np.arange(rows) if order is None else order, sizes)
+        taken = np.arange(rows) if order is None else order
+        batches = converter.cut(held, taken, sizes)
+        if self._processes and converter.runs_users_code:
+            key = self._replica.seed, randomness.PREPROCESS, self._replica.rank
+            batches = ahead.cut(converter, held, taken, sizes, self._processes, key, self._cut)
+            self._cut += len(sizes)
         return (features for features, _ in batches), sizes, mask, order
 
     def _column(self, outputs: list[Any]) -> pa.Array:

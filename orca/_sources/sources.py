@@ -243,6 +243,7 @@ class CreatorSource(Source):
             and not selection.rest,
             "weight_col": selection.weight,
             "group_col": selection.group,
+            "preprocess_workers": self.settings.preprocess_workers,
             "group_by_length": self.settings.group_by_length,
             "preprocess": self.recipe.preprocess or self.recipe.preprocess_labels,
             "dtypes": self.settings.dtypes,

@@ -13,6 +13,7 @@ from orca._distributed.replica import TrainingReplica
 from orca._feeds.feed import Feed
 from orca._inputs.converter import Aside
 from orca._model.objective import Mass
+from orca._model.replica import on_cpu
 from orca._protocol import RunPlan
 from orca._training.hooks import Hooks
 from orca._training.statistics import PassMeters, RankStats
@@ -185,6 +186,8 @@ class BasePass(Generic[Item]):
             )
         rows, key = stats.get(NUM_SAMPLES, self._rows), self.loss_key
         mass = rows
+        if getattr(stats.get(key), "shape", ()) == (1,):
+            stats = {**stats, key: stats[key].reshape(())}
         if len(self._masses) == 1 and key in stats:
             if self._masses[0] is None:
                 stats = {**stats, key: stats[key] / max(rows, 1)}
@@ -204,6 +207,7 @@ class BasePass(Generic[Item]):
         if self.loss_key in masses:
             masses[f"last_{self.loss_key}"] = plain(self.counts.last_mass)
         values = plain(result or {})
+        values = on_cpu({"values": values})["values"] if self._replica.on_gpu else values
         for key in self._parts:
             values.pop(f"last_{key}", None)
         # A mean over nothing, as when every label is ignored.

@@ -28,7 +28,8 @@ class Prediction:
         self._before = self._hooks.each_batch("before_pred_iter")
         self._after = self._hooks.each_batch("after_pred_iter")
         watched = self._before or self._after or plan.profile
-        self._predictor = Predictor(replica, selection, size, self._step if watched else None)
+        step, processes = self._step if watched else None, replica.settings.preprocess_workers
+        self._predictor = Predictor(replica, selection, size, step, processes)
 
     def begin(self) -> Predictor:
         """Call the hooks that come before the batches."""

@@ -262,7 +262,7 @@ class TrainingPass(BasePass[Step]):
         loss = stats.get(self.loss_key)
         if self._rows and loss is not None:
             if isinstance(loss, torch.Tensor) and not loss.is_cpu:
-                self._unchecked.append((self._replica.global_step, loss.detach()))
+                self._unchecked.append((self._replica.global_step, loss.detach().reshape(())))
             else:
                 value = loss if type(loss) is float else float(torch.as_tensor(loss).detach())
                 if not math.isfinite(value):

@@ -183,6 +183,7 @@ class AutoEstimator:
         }
         facts |= {"epochs": int(epochs), "search_space": space.outline()}
         facts |= {key: outline(fit.get(key)) for key in (*_COLUMNS, BATCH_SIZE)}
+        facts["group_col"] = fit.get("group_col")  # The first files of version 1 lack it.
         facts |= {key: outline(self._keywords.get(key)) for key in ("config", "loss", "task")}
         _choices.check_rate(space, self._keywords["optimizer"])
         study = {"study_name": self._name, "sampler": sampler, "pruner": pruner}
@@ -219,7 +220,7 @@ class AutoEstimator:
         counts = {
             key: self._keywords[key]
             for key in ("num_workers", "workers_per_node")
-            if self._keywords.get(key)
+            if self._keywords.get(key) not in (None, "auto")
         }
         asked = dataclasses.replace(
             driver.state.settings,

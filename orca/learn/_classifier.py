@@ -16,6 +16,7 @@ Pair = tuple[torch.Tensor, torch.Tensor]
 Totals = dict[str, Any]
 # Torch's losses have the classes second, and models of sequences have them last.
 _AXES = (1, -1)
+_HELD_BYTES = 16 << 20
 
 
 class OnTensors(Metric):
@@ -54,6 +55,8 @@ class Classifier(OnTensors):
     # there are if it makes the scores itself.
     _independent = _classes_second = False
     _own_classes: int | None = None
+    # The shapes of the batches that wait to be counted.
+    _form: object = None
 
     def __init__(
         self, from_logits: bool | None = None, threshold: float = 0.5, *, output: Head | None = None
@@ -87,6 +90,31 @@ class Classifier(OnTensors):
 
     def _measure(self, output: Any, target: Any) -> dict[Any, Any]:
         scores, labels = self._tensors(output, target)
+        if scores.is_cpu or not labels.ndim:
+            return self._totals_of(scores, labels)
+        # Counting waits for a GPU, so it is done for many batches at once.
+        form = scores.shape[1:], labels.shape[1:], labels.dtype
+        if form != self._form or len(self._held) * scores.nbytes > _HELD_BYTES:
+            self._count_held()
+        self._form = form
+        self._held.append((scores.clone(), labels.clone()))
+        return {}
+
+    def _count_held(self) -> None:
+        held, self._held = vars(self).get("_held"), []
+        if held:
+            self._add(self._totals_of(*map(torch.cat, zip(*held, strict=True))))
+
+    def reset(self) -> None:
+        """Forget all batches."""
+        super().reset()
+        self._held: list[Pair] = []
+
+    def _export(self) -> Any:
+        self._count_held()
+        return super()._export()
+
+    def _totals_of(self, scores: torch.Tensor, labels: torch.Tensor) -> dict[Any, Any]:
         scores = scores.reshape(-1, 1) if scores.ndim < 2 else scores
         if self._own_classes not in (None, scores.shape[1]):
             raise DataError(
@@ -113,6 +141,7 @@ class Classifier(OnTensors):
 
     def compute(self) -> float:
         """Return the metric of the batches so far: NaN if they had no rows, or a NaN score."""
+        self._count_held()
         axes = [axis for axis in _AXES if axis not in self._totals]
         if not axes:
             raise DataError(self._totals[_AXES[0]][0])

@@ -129,7 +129,9 @@ class Metric:
 
     def _export(self) -> Any:
         """Return this worker's state, on the CPU, or nothing if it saw no rows."""
-        return {k: v.cpu() if torch.is_tensor(v) else v for k, v in self._totals.items()}
+        return nested.apply(
+            lambda each: each.cpu() if torch.is_tensor(each) else each, self._totals
+        )
 
     def _merged(self, states: list[Any]) -> Any:
         """Return the metric over the exported states of all workers that saw rows."""

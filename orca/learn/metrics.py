@@ -92,13 +92,13 @@ class R2(_OnTensors):
         moments = torch.stack(
             [torch.full_like(mean, len(target)), mean, (target - mean).square().sum(0)]
         )
-        return {"errors": (output - target).square().sum(0), "moments": [moments.cpu()]}
+        return {"errors": (output - target).square().sum(0), "moments": [moments]}
 
     def compute(self) -> float:
         """Return the metric of the batches so far. As in scikit-learn, equal labels give 0 or 1."""
         if not self._totals:
             return math.nan
-        rows, means, squares = torch.stack(self._totals["moments"]).unbind(1)
+        rows, means, squares = torch.stack(self._totals["moments"]).cpu().unbind(1)
         mean = means[0] + (rows * (means - means[0])).sum(0) / rows.sum(0)
         spread = (squares + rows * (means - mean).square()).sum(0)
         errors = self._totals["errors"].cpu()

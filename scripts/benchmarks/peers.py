@@ -32,7 +32,7 @@ def read_tensors(workload, rank):
 
 
 def sliced(tensors, size):
-    order = torch.randperm(len(tensors[0]))
+    order = torch.randperm(len(tensors[0]), device=tensors[0].device)
     return zip(*(tensor[order].split(size) for tensor in tensors), strict=True)
 
 

@@ -46,6 +46,13 @@ TARGETS = [
     ("search, Ray Tune / orca", "tabular search_tune total_s", "tabular search_orca total_s", 1),
     ("an epoch on texts, plain / by length", "large lengths plain_s", "large lengths grouped_s", 2),
     ("ranking, 10x the rows / 1x", "large ranking 10x_s", "large ranking 1x_s", -12),
+    ("tabular, whole fit, stock / local", "tabular stock total_s", "tabular orca-local total_s", 3),
+    ("images, whole fit, tuned / local", "images tuned total_s", "images orca-local total_s", 1),
+    ("100 MB model, whole fit, tuned / local", "large tuned total_s", "large orca-local total_s", 1),
+    ("a step, a sparse table of 10M rows / 1M", "tabular sparse 10m_ms", "tabular sparse 1m_ms", -1.3),
+    ("16,000 rows, 100 partitions / 4", "tabular partitions 100_s", "tabular partitions 4_s", -3),
+    ("a step, with preprocess ahead / alone", "tabular preprocess ahead_ms", "tabular preprocess alone_ms", -1.15),
+    ("GPU epoch, a plain loop / orca", "tabular gpu plain_s", "tabular gpu orca_s", 0.9),
 ]  # fmt: skip
 
 

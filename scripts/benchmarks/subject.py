@@ -71,11 +71,13 @@ def train(name, contender):
     workers = 4 if contender == "orca-4" else WORKERS
     df = spark_session(workers).read.parquet(str(workload.folder()))
     start = time.time()
-    est = estimator(workload, workers, precision="bf16" if contender == "orca-bf16" else "32")
+    options = {"orca-bf16": {"precision": "bf16"}, "orca-local": {"backend": "local"}}
+    est = estimator(workload, workers, **options.get(contender, {}))
     history = fit(est, workload, df, epochs=EPOCHS, callbacks=[Clock()])
     result = summary([each["end"] for each in history], history[-1]["train_loss"], start)
     # An epoch without the snapshot before it.
-    return result | {"steps_s": statistics.mean(e["end"] - e["begin"] for e in history[1:])}
+    steps = statistics.mean(each["end"] - each["begin"] for each in history[1:])
+    return result | {"steps_s": steps, "first_step_s": history[0]["begin"] - start}
 
 
 def nothing(batches):

@@ -100,9 +100,12 @@ class Workload:
     batch_size: int
     rate: float = 1e-3
 
+    def count(self):
+        return int(self.rows * float(os.environ["BENCHMARK_SCALE"]))
+
     def folder(self):
         """Return the Parquet files' folder, writing them if need be."""
-        rows = int(self.rows * float(os.environ["BENCHMARK_SCALE"])) // FILES
+        rows = self.count() // FILES
         folder = Path(os.environ["BENCHMARK_DATA"], f"{self.name}-{rows}")
         if not folder.exists():
             draft = folder.with_suffix(".draft")

@@ -11,10 +11,20 @@ import torch
 from pyspark.sql import types
 from torch import nn
 
+from orca._cluster import patches
+from orca._sources.spark import delivery
 from orca.data import XShards
 from orca.errors import DataError
 from orca.learn.pytorch.callbacks import Callback
-from tests.support import Echo, as_spark, estimator, on_ray, predictions, regression
+from tests.support import (
+    Echo,
+    as_spark,
+    assert_same_weights,
+    estimator,
+    on_ray,
+    predictions,
+    regression,
+)
 
 DATA = regression(8)
 
@@ -115,3 +125,37 @@ def test_the_parts_of_a_random_split_never_overlap(spark):
     pairs.uncache()
     with pytest.raises(DataError, match="no longer belong together"):
         train.collect()
+
+
+def test_tiny_partitions_are_merged_with_the_same_weights_and_as_wide_a_stage(spark, monkeypatch):
+    tasks = spark.sparkContext.accumulator(0)
+    columns = "array(sin(id), cos(id), spark_partition_id() / 12, 0) x", "sin(2 * id) y"
+    df, models = (
+        spark.range(0, 150, 1, 12).where("id not between 20 and 50").selectExpr(*columns),
+        [],
+    )
+    feed = delivery.tasks.feed_merged
+
+    def counted(route, convert, rows):
+        tasks.add(1)
+        return feed(route, convert, rows)
+
+    monkeypatch.setattr(delivery.tasks, "feed_merged", counted)
+    for tiny in (1 << 20, 0):
+        monkeypatch.setattr(delivery, "_TINY_BYTES", tiny)
+        with on_ray(3) as est:
+            assert est.fit(df, 1, 4, feature_cols="x", label_cols="y")[0]["num_samples"] == 119
+            models.append(est.get_model())
+    assert tasks.value == 2
+    assert_same_weights(*models, tolerance=0)
+
+
+def test_the_plan_tells_the_partitions_without_a_job(spark, tmp_path):
+    spark.range(0, 9, 1, 1).write.parquet(str(tmp_path / "table"))
+    cached, plain = spark.range(0, 9, 1, 7).selectExpr("id + 1 id").cache(), spark.range(0, 9, 1, 5)
+    cached.count()
+    frames = plain, plain.repartition(30), cached, spark.read.parquet(str(tmp_path / "table"))
+    found = [patches.partitions_and_bytes(each.selectExpr("id * 2")) for each in frames]
+    assert [each[0] for each in found] == [5, 30, 7, 1] and max(each[1] for each in found) < 1000
+    assert patches.partitions_and_bytes(plain.groupBy("id").count()) is None
+    cached.unpersist()

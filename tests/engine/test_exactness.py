@@ -54,6 +54,7 @@ def test_minibatches_equal_plain_pytorch(workers):
         "batch_count": 5,
         "train_loss": pytest.approx(np.average(losses[:5], weights=[16, 16, 16, 16, 6]), 1e-5),
         "last_train_loss": pytest.approx(losses[4], 1e-5),
+        "lr": 0.05,
     }
     assert {type(value) for value in history[1].values()} == {int, float}
 
@@ -222,7 +223,7 @@ def test_without_shared_memory_gloo_gives_the_same():
         def refuse(*arguments):
             raise OSError(28, "No space left on device")
 
-        os.posix_fallocate = refuse
+        setattr(os, "posix_fallocate" if hasattr(os, "memfd_create") else "write", refuse)
 
     data, loss = classes(37), LOSSES["class weights"]
     est = estimator(2, model=classifier, loss=loss, initialization_hook=refuse_shared_memory)

@@ -155,7 +155,8 @@ def test_tensorboard_reads_back_what_was_written(workers, tmp_path, remote):
         DATA, 2, 8 // workers, validation_data=DATA, callbacks=callback
     )
     if remote:
-        fsspec.filesystem("memory").get(f"{folder}/*", f"{tmp_path}/")
+        for name, content in fsspec.filesystem("memory").cat(f"{folder}/*").items():
+            (tmp_path / name.rpartition("/")[2]).write_bytes(content)
     events = EventAccumulator(str(tmp_path)).Reload()
     found = [(each.step, each.value) for each in events.Scalars("val_loss")]
     assert found == [(each["epoch"], pytest.approx(each["val_loss"])) for each in history]

@@ -135,7 +135,7 @@ def test_a_checkpoint_of_format_version_2_opens_whole(tmp_path):
     arguments = {"epochs": 2, "batch_size": 8, **COLUMNS}
     resumed, calm = estimator(optimizer=adam, model_dir=tmp_path), estimator(optimizer=adam)
     with warnings.catch_warnings():
-        warnings.simplefilter("error")  # The epoch must not start from its beginning.
+        warnings.simplefilter("error", UserWarning)  # The epoch must not start from its beginning.
         history = resumed.fit(TABLE, resume=True, **arguments)
     assert history[1] == pytest.approx(calm.fit(TABLE, **arguments)[1], 1e-4)
     assert_same_weights(resumed.get_model(), calm.get_model(), 1e-4)

@@ -249,5 +249,5 @@ def test_the_plot_draws_each_statistic():
     matplotlib.use("agg")
     history = estimator(metrics=MAE()).fit(DATA, epochs=3, validation_data=DATA)
     lines = {line.get_label(): line for axes in history.plot().axes for line in axes.lines}
-    assert list(lines) == ["train_loss", "val_loss", "val_mae"]
+    assert list(lines) == ["train_loss", "val_loss", "val_mae", "lr"]
     assert list(lines["val_mae"].get_ydata()) == list(history.to_pandas()["val_mae"])

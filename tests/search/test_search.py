@@ -95,7 +95,9 @@ class Meets(Callback):
 
     def before_run(self, runner):
         with open("/proc/self/maps") as maps:
-            files = {line.split()[4] for line in maps if "memfd:orca-rows" in line}
+            # conda's Python has no memfd, and maps a deleted file instead.
+            name = "memfd:orca-rows" if hasattr(os, "memfd_create") else "(deleted)"
+            files = {each.split()[4] for each in maps if name in each and " r--s " in each}
         (self.folder / f"{os.getpid()}.pid").write_text(" ".join(sorted(files)))
         wait_until(lambda: len(list(self.folder.glob("*.pid"))) > 1, 100)
 

@@ -109,6 +109,8 @@ class LocalProcesses(Linked):
     def __init__(self, recipe: Recipe, settings: Settings) -> None:
         super().__init__(recipe, settings)
         self._processes: list[psutil.Process] = []
+        if settings.per_gpu and (gpus := torch.cuda.device_count()):
+            self.fit_to([gpus])
 
     def launch(self, session: object, emit: Emit) -> list[Placement]:
         """Start the processes, each with a GPU if there are any."""

@@ -30,9 +30,17 @@ class RayActors(Backend):
         """Return how many workers the cluster as it is now would get."""
         if self.settings.num_workers:
             return self.settings.num_workers
-        nodes = RUNTIME.ray(timeout=self.settings.timeout).nodes()
-        with_gpus = suited(nodes, self.settings.device != "cpu")
-        return self.settings.workers_per_node * max(len(with_gpus or nodes), 1)
+        self._cluster = RUNTIME.ray(timeout=self.settings.timeout)
+        self.fit_to(self._gpus())
+        with_gpus = suited(nodes := self._cluster.nodes(), self.settings.device != "cpu")
+        each = self.settings.workers_per_node
+        return self.settings.num_workers or each * max(len(with_gpus or nodes), 1)
+
+    def _gpus(self) -> list[int]:
+        """Return the GPUs of each node that has some, or else of the largest that may come."""
+        coming = sorted(int(node.get("GPU", 0)) for node in self._cluster.possible or ())
+        live = [int(node["GPU"]) for node in suited(self._cluster.nodes(), gpu=True)]
+        return list(filter(None, live or coming[-1:]))
 
     def capacity(self, cpus: int) -> Seats:
         """Return how many workers of so many cores the nodes that are there could hold."""
@@ -115,7 +123,9 @@ class RayActors(Backend):
         self._polls: dict[int, ray.ObjectRef] = {}
         self.folder, self.on_loopback, self._cluster = pool.folder, pool.embedded, cluster
         self.holds_slots = cluster.size is not None
+        self.fit_to(gpus := self._gpus())
         demand = self._reserve(self._wants_gpus(), emit)
+        self.warn_of_idle(sum(gpus) * ("GPU" in demand.need), sum(demand.bundles))
         # A hook may change its process for good, and must find it unused.
         fresh = self.recipe.initialization_hook is not None or "GPU" in demand.need
         self._reuse = pool.embedded and not fresh

@@ -63,6 +63,7 @@ class SparkTasks(Linked):
 
     def _for_each_executor(self, session: "SparkSession") -> int:
         spec, live = Executors.of(session), executors.await_expected(session, self.settings.timeout)
+        self.fit_to([spec.gpus] * bool(spec.gpus))
         nodes = len(live) if spark_session.is_local(session) else spec.expected
         return self.settings.workers_per_node * (nodes if spec.dynamic else max(nodes, len(live)))
 
@@ -98,6 +99,7 @@ class SparkTasks(Linked):
         usual = settings.num_workers or self._for_each_executor(session)
         self.full = self.earlier or Seats(usual, gpu)
         count = self.full.workers if self.earlier else self._possible(self.full)
+        self.warn_of_idle(self._spec.gpus * count * self.full.gpu, count)
         self._arrivals: list[Arrival] = []
         self._make_room(count)
         self._start(count, self.full.gpu)

@@ -10,10 +10,10 @@ from concurrent.futures import Future
 from typing import TypeVar
 
 import pyarrow as pa
-from pyspark.sql import DataFrame, SparkSession, types
+from pyspark.sql import DataFrame, SparkSession, functions, types
 
 from orca._backends.group import Group
-from orca._cluster import executors, spark_jobs, spark_session
+from orca._cluster import executors, patches, spark_jobs, spark_session
 from orca._cluster.runtime import RUNTIME
 from orca._cluster.spark_jobs import BackgroundJob
 from orca._columnar import predictions
@@ -36,6 +36,8 @@ Convert = Callable[[tasks.Batches], tasks.Batches]
 # Gives the type of the predictions for a few rows, or for none.
 TypeFor = Callable[[pa.RecordBatch | None], pa.DataType | None]
 _PATIENCE_SECONDS = 10
+# Partitions are merged if there are more than so many for each slot, of fewer bytes than this.
+_TASKS_A_SLOT, _TINY_BYTES = 4, 1 << 20
 _warmed: weakref.WeakSet[SparkSession] = weakref.WeakSet()
 
 
@@ -129,8 +131,10 @@ class SparkSource(Source):
     def deliver(self, group: Group, share: float = 1.0) -> Rows:
         """Run the job that feeds the workers, and tell them which of its attempts count."""
         (frame, convert), number = self.rows(), next(group.numbers)
+        merged = None if self.is_shards else _merged(frame)
+        frame, feed = (frame, tasks.feed) if merged is None else (merged, tasks.feed_merged)
         with self.route(group, share) as route:
-            winners, sent = self.send(group, frame, functools.partial(tasks.feed, route, convert))
+            winners, sent = self.send(group, frame, functools.partial(feed, route, convert))
             self.require_all(sent, sum(group.run(Collect(number, winners))))
         return Rows(number, self.selection)
 
@@ -152,6 +156,21 @@ class SparkSource(Source):
     def whole_rows(self, columns: list[str] | None) -> tuple[DataFrame, Convert]:
         """Return the same as ``rows``, but with these columns, or all, as the user has them."""
         raise NotImplementedError
+
+
+def _merged(frame: DataFrame) -> DataFrame | None:
+    """Return many tiny partitions as few, with each row's place, as a task in Python is costly.
+
+    A shuffle, unlike ``coalesce``, leaves the stages before it as wide as they were.
+    """
+    if (found := patches.partitions_and_bytes(frame)) is None:
+        return None
+    (count, size), slots = found, frame.sparkSession.sparkContext.defaultParallelism
+    if count <= _TASKS_A_SLOT * slots or size > count * _TINY_BYTES:
+        return None
+    placed = frame.withColumn("place", functions.monotonically_increasing_id())
+    partition = functions.shiftright("place", tasks.ROW_BITS)
+    return placed.repartition(slots, partition).sortWithinPartitions("place")
 
 
 class FrameSource(SparkSource):

@@ -138,6 +138,16 @@ def with_predictions(
     return result.toDF(*df.columns, *names)
 
 
+def warn_without_gpus(session: SparkSession, settings: Settings) -> None:
+    """Warn, for a model that runs on GPUs, if Spark gives its tasks none."""
+    if not float(spark_session.setting(session, "spark.task.resource.gpu.amount", "0")):
+        half = ', in precision="16", which is slow there' * (settings.precision == "16")
+        warn(
+            f"Spark's tasks have no GPU, so transform runs on the executors' CPUs{half}. To use "
+            "the workers' GPUs, call predict."
+        )
+
+
 def transform(
     df: DataFrame,
     model: Servable,

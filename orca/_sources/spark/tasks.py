@@ -1,11 +1,13 @@
 """What runs in Spark's tasks. It imports neither torch nor Ray, unless it predicts by itself."""
 
 import collections
+import itertools
 import pickle
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pyarrow as pa
 
 from orca._cluster.spark_jobs import task_origin
@@ -28,6 +30,8 @@ if TYPE_CHECKING:
 
 Batches = Iterable[pa.RecordBatch]
 RECEIPT = "partition long, attempt long, rows long"
+# Spark's id of a row has its partition above so many bits.
+ROW_BITS = 33
 _MODELS_KEPT = 2
 # The models that this Python worker has loaded, by their keys.
 _models: collections.OrderedDict[str, "Replica"] = collections.OrderedDict()
@@ -57,15 +61,35 @@ def feed(route: Route, convert: Callable[[Batches], Batches], rows: Batches) -> 
     return _send(route, routes.ranks_for(task_origin()[0], route.workers), convert, rows)
 
 
+def feed_merged(route: Route, convert: Callable[[Batches], Batches], rows: Batches) -> Batches:
+    """Deal several partitions as their own tasks would have. The last column tells them apart."""
+    for partition, pieces in itertools.groupby(_by_partition(rows), lambda each: each[0]):
+        ranks = routes.ranks_for(partition, route.workers)
+        yield from _send(route, ranks, convert, (each for _, each in pieces), partition)
+
+
+def _by_partition(rows: Batches) -> Iterator[tuple[int, pa.RecordBatch]]:
+    for batch in rows:
+        *own, places = batch.columns
+        numbers, starts = np.unique(places.to_numpy() >> ROW_BITS, return_index=True)
+        whole = pa.RecordBatch.from_arrays(own, batch.schema.names[:-1])
+        for number, start, end in zip(numbers, starts, [*starts[1:], len(batch)], strict=False):
+            yield int(number), whole[start:end]
+
+
 def feed_one(route: Route, convert: Callable[[Batches], Batches], rows: Batches) -> Batches:
     """Send a partition whole to one keeper."""
     return _send(route, [task_origin()[0] % route.workers], convert, rows)
 
 
 def _send(
-    route: Route, ranks: list[int], convert: Callable[[Batches], Batches], rows: Batches
+    route: Route,
+    ranks: list[int],
+    convert: Callable[[Batches], Batches],
+    rows: Batches,
+    partition: int | None = None,
 ) -> Batches:
-    origin = task_origin()
+    origin = task_origin() if partition is None else (partition, task_origin()[1])
     sent = routes.send(route, ranks, origin, convert(rows))
     yield pa.RecordBatch.from_pylist([{"partition": origin[0], "attempt": origin[1], "rows": sent}])
 

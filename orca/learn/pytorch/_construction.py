@@ -130,6 +130,14 @@ def with_encoder(recipe: Recipe, encoder: TableEncoder | None) -> Recipe:
     return dataclasses.replace(recipe, encoding=encoding_of(encoder), as_encoder=as_encoder)
 
 
+def counts(per_node: Any, in_all: Any) -> dict[str, Any]:
+    """Return the settings for ``workers_per_node`` and ``num_workers``."""
+    if not isinstance(per_node, str):
+        return {"workers_per_node": per_node, "num_workers": in_all}
+    check_choice("workers_per_node, unless it is a number,", per_node, ["auto"])
+    return {"per_gpu": in_all is None, "num_workers": in_all}
+
+
 def length_column(name: Any, recipe: Recipe) -> str | None:
     """Check ``group_by_length``."""
     if name is not None and not is_name(name):

@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     import pandas
 
 __all__ = ["Estimator", "PyTorchRayEstimator"]
-_ROWS, _RAISE = DefaultInt(32), DefaultStr("error")
+_ONE, _ROWS, _RAISE = DefaultInt(1), DefaultInt(32), DefaultStr("error")
 T = TypeVar("T")
 
 
@@ -67,7 +67,7 @@ class Estimator:
         training_operator_cls: type[TrainingOperator] = TrainingOperator,
         initialization_hook: Callable[[], Any] | None = None,
         config: Mapping[str, Any] | None = None,
-        workers_per_node: int = 1,
+        workers_per_node: int | str = _ONE,
         num_workers: int | None = None,
         backend: str = "torch_distributed",
         use_tqdm: bool | None = None,
@@ -94,6 +94,7 @@ class Estimator:
         encoder: TableEncoder | None = None,
         min_workers: int | None = None,
         group_by_length: str | None = None,
+        preprocess_workers: int = 0,
     ) -> "PyTorchRayEstimator":
         """Return an estimator for a PyTorch model. Nothing is started.
 
@@ -112,6 +113,7 @@ class Estimator:
             initialization_hook: Runs on each worker, without arguments, before any creator.
             config: Passed to the creators.
             workers_per_node: Workers on each node, which share its cores as torch threads.
+                ``"auto"`` is one for each GPU, and one where there is none.
             num_workers: Workers in all, instead of ``workers_per_node`` for every node.
             backend: The default runs on Ray. ``"spark"`` runs in Spark's own tasks, and
                 ``"local"`` on this machine: one worker in this process, or several beside it.
@@ -143,6 +145,8 @@ class Estimator:
                 few as this. Each step keeps the rows of the full count.
             group_by_length: A column of text or arrays. Each batch then has rows of like length,
                 so that ``preprocess`` pads less.
+            preprocess_workers: Processes beside each worker that run ``preprocess`` ahead of the
+                step. Each batch then has random numbers of its own.
         """
         given = dict(locals())
         creators = {f"{name}_creator": given.pop(name) for name in ("model", "optimizer", "loss")}
@@ -184,7 +188,7 @@ class PyTorchRayEstimator(Estimator):
         training_operator_cls: type[TrainingOperator] = TrainingOperator,
         initialization_hook: Callable[[], Any] | None = None,
         config: Mapping[str, Any] | None = None,
-        workers_per_node: int = 1,
+        workers_per_node: int | str = _ONE,
         num_workers: int | None = None,
         backend: str = "torch_distributed",
         use_tqdm: bool | None = None,
@@ -211,6 +215,7 @@ class PyTorchRayEstimator(Estimator):
         encoder: TableEncoder | None = None,
         min_workers: int | None = None,
         group_by_length: str | None = None,
+        preprocess_workers: int = 0,
     ) -> None:
         """Takes the arguments of ``Estimator.from_torch``, whose first three end in _creator."""
         recipe = _construction.make_recipe(
@@ -253,12 +258,14 @@ class PyTorchRayEstimator(Estimator):
             timeout=timeout,
             max_retries=max_retries,
             worker_memory=memory,
-            workers_per_node=workers_per_node,
-            num_workers=num_workers,
+            **_construction.counts(workers_per_node, num_workers),
+            preprocess_workers=preprocess_workers,
             min_workers=min_workers,
             group_by_length=_construction.length_column(group_by_length, recipe),
             backend=_construction.backend_of(backend),
         )
+        if preprocess_workers and not (preprocess or preprocess_labels):
+            raise ValueError("preprocess_workers has no effect without a preprocess.")
         folder = None if model_dir is None else _files.normalise(model_dir)
         self._driver = Driver(recipe, settings, folder)
 
@@ -442,6 +449,8 @@ class PyTorchRayEstimator(Estimator):
         from orca._sources.spark import scoring
 
         columns.warn_of_unused_settings(state, df, selection)
+        if state.settings.device == "cuda" or self._driver.supervisor.had_gpus:
+            scoring.warn_without_gpus(df.sparkSession, state.settings)
         return scoring.transform(df, state.bundle(), selection, batch_size, output_col, output_type)
 
     def _sources(
