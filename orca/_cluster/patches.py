@@ -160,7 +160,7 @@ def submitted_conf() -> SparkConf:
 def partitions_and_bytes(frame: DataFrame) -> tuple[int, int] | None:
     """Return a DataFrame's partitions and Spark's estimate of its size, if its plan tells both."""
     with contextlib.suppress(Exception):  # Spark Connect has no plan here.
-        query = frame._jdf.queryExecution()  # type: ignore[operator]
+        query = frame._jdf.queryExecution()
         size, node = int(str(query.optimizedPlan().stats().sizeInBytes())), query.sparkPlan()
         while (name := node.nodeName()) in ("Project", "Filter"):
             node = node.child()

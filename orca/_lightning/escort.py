@@ -18,7 +18,8 @@ from orca._model.escort import Escort, Span
 from orca._model.placement import Placement
 from orca._model.replica import Replica
 from orca.learn import _torchmetrics
-from orca.learn.pytorch._meters import discarding
+from orca.learn._metric_base import free_key
+from orca.learn.pytorch._meters import BATCH_COUNT, NUM_SAMPLES, discarding
 from orca.learn.pytorch.callbacks._runner import Runner
 
 # What Lightning's own checkpoints have, beside that which a module adds.
@@ -32,6 +33,12 @@ _USUAL = (
 )
 
 
+def _apart(logged: dict[str, float]) -> dict[str, float]:
+    return {
+        free_key(key, ("epoch", NUM_SAMPLES, BATCH_COUNT)): each for key, each in logged.items()
+    }
+
+
 class LightningEscort(Escort):
     """The module has its trainer and its ``log`` only on workers, so all other copies are plain."""
 
@@ -40,7 +47,7 @@ class LightningEscort(Escort):
         self.module, self._replica = module, replica
         self._collective: Collective = vars(replica).get("collective") or Collective(Placement())
         self.logbook = Logbook({})
-        self.trainer = module.trainer = Trainer(replica, self.logbook.latest)
+        self.trainer = module.trainer = Trainer(replica, module, self.logbook.latest)
         module.setup("fit")
         module.configure_model()
         module.trainer = None
@@ -56,9 +63,9 @@ class LightningEscort(Escort):
         self._logged: dict[str, float] = {}
         # The plateau schedulers of an epoch's last step wait for its validation.
         self._postponed, self._turn = False, 0
-        # The current batch; this rank's rows of the epoch, and whether its hooks see all ranks'.
+        # The current batch; this rank's rows of the epoch, and what they changed in the module.
         self.batch: Any = None
-        self._rows, self._whole = 0, True
+        self._rows, self._changed = 0, set[Any]()
 
     def _modes_now(self) -> dict[str, bool]:
         return {name: each.training for name, each in self.module.named_modules()}
@@ -87,6 +94,8 @@ class LightningEscort(Escort):
         only_test = has["test"] and not has["validation"]
         self.evaluation = info.get("stage", "test" if only_test else "validation")
         check_choice('info["stage"]', self.evaluation, has)
+        if {"validate", "test", "predict"} & inspection.names_reached(module, "setup"):
+            warn('setup is called once for each copy of the module, and only with the stage "fit".')
         if validates and not (has[self.evaluation] or self._replica.recipe.metrics):
             raise ValueError(
                 f"{type(module).__name__} has no {self.evaluation}_step, so there is nothing to "
@@ -187,10 +196,10 @@ class LightningEscort(Escort):
             return
         self._step("epoch", self._replica.epoch + 1, plateau=False)
         self._modes, self._rows = self._modes_now(), vars(self._replica.current)["counts"].rows
-        self._whole = self.tallies.merge(self._collective)
-        self._logged = self.logbook.collect(self._collective)
+        self._changed = self.tallies.changed()
+        with self.tallies.metrics_of_all(self._collective):
+            self._logged = self.logbook.collect(self._collective)
         self._used = self.logbook.take_used()
-        self.tallies.part(self._replica.rank)
 
     def _step(self, interval: str, turn: int, plateau: bool) -> None:
         for each in self.trainer.lr_scheduler_configs:
@@ -233,20 +242,22 @@ class LightningEscort(Escort):
     def end_evaluation(self, rows: int) -> dict[str, float]:
         """Return what was logged. Within a fit, that waits for the epoch's end instead."""
         book, collective = self.logbook, self._collective
-        whole = self.tallies.merge(collective)
         book.batch, book.rows = -1, rows
-        logged = book.collect(collective)
-        self._hook("epoch_end")
-        logged |= book.collect(collective, whole)
-        self._hook("end")
-        self._finish(book.take_used())
+        with self.tallies.metrics_of_all(collective):
+            logged = book.collect(collective)
+            logged |= self._end(f"on_{self.evaluation}_epoch_end", self.tallies.changed(), [])
+            self._hook("end")
         self._logged |= logged
-        return {} if self._fitting else logged
+        return {} if self._fitting else _apart(logged)
 
-    def _finish(self, used: list[Any]) -> None:
-        for metric in used:
+    def _end(self, hook: str, changed: set[Any], used: list[Any]) -> dict[str, float]:
+        """Call a hook that ends a pass, and return what it logs."""
+        with self.tallies.lists_of_all(self._collective, hook, changed) as whole:
+            getattr(self.module, hook)()
+        logged = self.logbook.collect(self._collective, whole)
+        for metric in (*used, *self.logbook.take_used()):
             metric.reset()
-        self.tallies.part(self._replica.rank)
+        return logged
 
     def close_epoch(self, stats: dict[str, Any]) -> dict[str, Any]:
         """Return all that was logged in an epoch."""
@@ -256,20 +267,15 @@ class LightningEscort(Escort):
         with self._in_training():
             if self._postponed:
                 self._step("step", self._turn, plateau=True)
-            if inspection.overrides(self.module, "on_train_epoch_end"):
-                self.tallies.begin()
-                self.tallies.merge(self._collective)
-                book.rows = self._rows
-                self.module.on_train_epoch_end()
-            logged = self._logged | book.collect(self._collective, self._whole)
-            self._finish([*self._used, *book.take_used()])
+            book.rows = self._rows
+            with self.tallies.metrics_of_all(self._collective):
+                logged = self._logged | self._end("on_train_epoch_end", self._changed, self._used)
             self._step("epoch", self._replica.epoch + 1, plateau=True)
         self._runner.stop |= self.trainer.should_stop
-        return logged
+        return _apart(logged)
 
     def before_pred_epoch(self, runner: Runner) -> None:
         """Have the operator call the hooks before its next batch."""
-        self.trainer.stage = "predict"
         vars(self._replica.operator)["predicted"] = 0
 
     def after_pred_epoch(self, runner: Runner) -> None:

@@ -2,11 +2,14 @@
 
 import dis
 import inspect
-import itertools
+from types import FunctionType
 from typing import Any
+
+from torch import nn
 
 from orca._serving.freezing import names_used
 
+_LIBRARIES = ("torch.", "torchmetrics.", "lightning.", "lightning_fabric.", "pytorch_lightning.")
 _AS_DATA = "Pass what it returns to fit, evaluate or predict, as lambda config, batch_size: ..."
 _OF_MODES = "orca sets the modes itself. Change them in on_validation_start."
 # The hooks that would not run, each with what to do.
@@ -74,32 +77,44 @@ def check(module: Any) -> None:
         raise ValueError(f"training_step takes {name}, and orca gives it (batch, batch_idx).")
 
 
-def gathers_itself(module: Any) -> bool:
-    """Whether its own code asks the other ranks for their values."""
-    kinds = itertools.takewhile(
-        lambda each: each is not base_of(type(module)), type(module).__mro__
-    )
-    members = (inspect.unwrap(m) for kind in kinds for m in vars(kind).values() if callable(m))
-    names = {name for each in filter(inspect.isfunction, members) for name in names_used(each)}
-    return any(name.startswith(("all_gather", "all_reduce")) for name in names)
+def _own_members(module: nn.Module) -> list[tuple[str, FunctionType]]:
+    """Return the functions and properties of a module's classes and its layers', but libraries'."""
+    kinds = {kind for layer in module.modules() for kind in type(layer).__mro__}
+    own = (each for each in kinds if not each.__module__.startswith(_LIBRARIES))
+    members = ((n, getattr(m, "fget", m)) for kind in own for n, m in vars(kind).items())
+    unwrapped = ((name, inspect.unwrap(each)) for name, each in members if callable(each))
+    return [(name, each) for name, each in unwrapped if inspect.isfunction(each)]
 
 
-def items_expected(step: Any) -> int | None:
+def names_reached(module: nn.Module, hook: str) -> set[str]:
+    """Return every name that a hook uses, itself or through the methods that it names."""
+    members, names = _own_members(module), {hook}
+    while new := {each for n, f in members if n in names for each in names_used(f)} - names:
+        names |= new
+    return names
+
+
+def items_expected(kind: type, method: str, place: int = 1, depth: int = 3) -> int | None:
     """Return into how many names a step unpacks its batch: 0 if it indexes it, or else None."""
-    code = inspect.unwrap(step).__code__
-    batch = code.co_varnames[1]
+    if (code := getattr(inspect.unwrap(getattr(kind, method)), "__code__", None)) is None:
+        return None
+    batch, called = code.co_varnames[place : place + 1], None
     steps = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
     for first, second, third in zip(steps, steps[1:], steps[2:], strict=False):
-        name = (
-            first.argval[-1] if isinstance(first.argval, tuple) and first.argval else first.argval
-        )
-        if name == batch and first.opname.startswith("STORE_"):
+        named = first.argval[-1:] if isinstance(first.argval, tuple) else (first.argval,)
+        if named == batch and first.opname.startswith("STORE_") and "LOAD" not in first.opname:
             break
-        if name == batch and ("LOAD_FAST" in first.opname or first.opname == "LOAD_DEREF"):
+        if named == batch and ("LOAD_FAST" in first.opname or first.opname == "LOAD_DEREF"):
+            indexes = type(second.argval) is int and third.opname == "BINARY_SUBSCR"
             if second.opname == "UNPACK_SEQUENCE":
                 return int(second.argval)
-            if second.opname == "UNPACK_EX" or (
-                type(second.argval) is int and third.opname == "BINARY_SUBSCR"
-            ):
+            if indexes or second.opname == "UNPACK_EX":
                 return 0
+            if called and depth:  # It hands the batch on, as to a shared step.
+                static = isinstance(inspect.getattr_static(kind, called), staticmethod)
+                if (found := items_expected(kind, called, int(not static), depth - 1)) is not None:
+                    return found
+        attribute = first.opname in ("LOAD_METHOD", "LOAD_ATTR") and first.argval != "forward"
+        is_method = attribute and inspect.isfunction(getattr(kind, first.argval, None))
+        called = first.argval if is_method else None
     return None

@@ -12,6 +12,7 @@ from orca._inputs import calling
 from orca._inputs.calling import Keywords, Signature
 from orca._lightning import inspection
 from orca._lightning.escort import LightningEscort
+from orca._lightning.trainer import Trainer
 from orca._log import warn
 from orca._model.escort import Visit
 from orca._model.replica import Replica, unwrap
@@ -56,6 +57,8 @@ class LightningOperator(TrainingOperator):
     _services: Replica
     # How many batches this call has predicted, and whether a step was watched for broadcasting.
     predicted, _watched = 0, False
+    # The epochs that the weights were trained for, which an export has nowhere else.
+    epochs = 0
 
     @property
     def _escort(self) -> LightningEscort:
@@ -126,6 +129,11 @@ class LightningOperator(TrainingOperator):
         module: Any = unwrap(self.model)
         index, self.predicted = self.predicted, self.predicted + 1
         if not index:
+            if self._services.escort is None:
+                self._services.epoch = self.epochs
+            own = self._services.escort and self._escort.trainer
+            module.trainer = own or Trainer(self._services, module, {})
+            module.trainer.stage = "predict"
             module.on_predict_start()
             module.on_predict_epoch_start()
         return self._output(batch, index, hooked=True)
@@ -134,10 +142,10 @@ class LightningOperator(TrainingOperator):
         module: Any = unwrap(self.model)
         own = inspection.overrides(module, "predict_step")
         if inspection.overrides(module, "on_after_batch_transfer"):
-            items = _items(type(module).on_after_batch_transfer)
+            items = _items(type(module), "on_after_batch_transfer")
             made = module.on_after_batch_transfer(_for_prediction(features, items), 0)
             features = made[: len(features)] if isinstance(made, list | tuple) else (made,)
-        batch = _for_prediction(features, _items(type(module).predict_step) if own else None)
+        batch = _for_prediction(features, _items(type(module), "predict_step") if own else None)
         if hooked:
             module.on_predict_batch_start(batch, index)
         if own:
@@ -156,6 +164,7 @@ class LightningOperator(TrainingOperator):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take that back, unless the checkpoint is of another kind of estimator."""
+        self.epochs = self._services.epoch
         if "lightning" in state:
             self._escort.restore(state["lightning"])
 

@@ -6,19 +6,22 @@ from typing import Any
 import torch
 
 from orca._lightning.schedules import Schedule
+from orca._model import tuning
 from orca._model.escort import Span
 from orca._model.replica import Replica
 
 
 class Trainer:
-    """The values that modules ask Lightning's Trainer for. It is its own ``strategy`` too."""
+    """The values that modules ask Lightning's Trainer for. It stands for its parts too."""
 
     sanity_checking = fast_dev_run = barebones = False
-    logger = progress_bar_callback = None
+    logger = progress_bar_callback = gradient_clip_algorithm = None
     loggers = callbacks = ()
 
-    def __init__(self, replica: Replica, latest: dict[str, float]) -> None:
+    def __init__(self, replica: Replica, module: Any, latest: dict[str, float]) -> None:
         self._replica, self._latest, self.strategy = replica, latest, self
+        self.model = self.lightning_module = module
+        self.precision_plugin = self
         self.global_rank, self.local_rank = replica.rank, replica.local_rank
         self.world_size = self.num_devices = replica.world_size
         self.num_nodes, self.is_global_zero = 1, not replica.rank
@@ -38,7 +41,7 @@ class Trainer:
             return self.stage == stage
         raise AttributeError(
             f"The module uses self.trainer.{name}, which orca's stand-in for Lightning's Trainer "
-            "lacks. Give the module that value as an argument."
+            "lacks. Do without it, or give the module what it needs as an argument."
         )
 
     def __deepcopy__(self, memo: object) -> "Trainer":
@@ -59,7 +62,18 @@ class Trainer:
         """The optimizers, which are not wrapped."""
         return self._replica.optimizers
 
+    @optimizers.setter
+    def optimizers(self, value: object) -> None:
+        raise ValueError("The optimizers cannot be replaced. Change their param_groups in place.")
+
     _lightning_optimizers = optimizers
+
+    def clip_gradients(self, optimizer: Any, limit: float, algorithm: str) -> None:
+        """Serve the module's own ``clip_gradients``."""
+        parameters = [each for group in optimizer.param_groups for each in group["params"]]
+        if limit > 0:
+            clip = torch.nn.utils.clip_grad_value_ if algorithm == "value" else tuning.clip
+            clip(parameters, limit)
 
     @property
     def callback_metrics(self) -> dict[str, torch.Tensor]:

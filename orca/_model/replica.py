@@ -277,10 +277,15 @@ class Replica:
 
     def steering(self) -> dict[str, list[Any]]:
         """Return the states of the optimizers and the schedulers, also of those not yet built."""
-        return {
-            kind: [each.state_dict() for each in getattr(self, kind)] or waiting
-            for kind, waiting in self._unbuilt.items()
+        states = {
+            kind: [each.state_dict() for each in getattr(self, kind)] for kind in self._unbuilt
         }
+        if self.escort and self.optimizers:  # The next fit's may be built with other groups.
+            pairs = zip(
+                states["optimizers"], map(self.parts().layout, self.optimizers), strict=True
+            )
+            states["optimizers"] = [{**state, "layout": layout} for state, layout in pairs]
+        return {kind: states[kind] or waiting for kind, waiting in self._unbuilt.items()}
 
     def load_state(self, state: dict[str, Any]) -> None:
         """Take over what ``state`` returned. Parts that either side lacks are left as they are."""

@@ -126,6 +126,11 @@ class BasePass(Generic[Item]):
 
     def _require_weights_used(self) -> None:
         if self._replica.objective.row_weights is not None and not self._masses:
+            if self._replica.escort:
+                raise ValueError(
+                    "weight_col has no effect on a module's own steps. Make the weights a second "
+                    "label column, and apply them there."
+                )
             raise ValueError(
                 "weight_col had no effect, because this operator computes its loss itself. Use "
                 "one of torch's losses as self.criterion, or the default forward_batch."

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from orca._columnar import nested
 from orca._inputs.calling import Signature
 from orca._model import tuning
 from orca._model.escort import Span
@@ -64,9 +65,20 @@ def _replace_all(replica: Replica, span: Span) -> bool:
         if saved not in (0, own) and not (anew and kind == "schedulers"):
             raise CheckpointError(f"The checkpoint holds {saved} {kind}, and the model has {own}.")
     for optimizer, saved in zip(replica.optimizers, before["optimizers"], strict=False):
-        tuning.check_optimizer(optimizer, saved)
-        groups = optimizer.state_dict()["param_groups"] if anew else saved["param_groups"]
-        tuning.load_optimizer(optimizer, {**saved, "param_groups": groups})
+        parts, layout = replica.parts(), saved.get("layout", [])
+        built = len(optimizer.param_groups)
+        if set(nested.leaves(parts.layout(optimizer))) <= set(nested.leaves(layout)):
+            parts.regroup(optimizer, layout)
+        groups = optimizer.state_dict()["param_groups"][: built * anew]
+        try:
+            tuning.check_optimizer(optimizer, saved)
+            groups += saved["param_groups"][len(groups) :]
+            tuning.load_optimizer(optimizer, {**saved, "param_groups": groups})
+        except ValueError as error:
+            raise CheckpointError(
+                f"The saved optimizer does not suit the one that the model makes: {error}. To "
+                "start from the weights alone, save get_model().state_dict() and load that."
+            ) from None
     for scheduler, saved in zip(replica.schedulers, before["schedulers"], strict=False):
         if not anew or isinstance(scheduler, ReduceLROnPlateau):
             scheduler.load_state_dict(saved)

@@ -57,6 +57,7 @@ class Classifier(OnTensors):
     _own_classes: int | None = None
     # The shapes of the batches that wait to be counted.
     _form: object = None
+    _held: list[Pair]
 
     def __init__(
         self, from_logits: bool | None = None, threshold: float = 0.5, *, output: Head | None = None
@@ -108,7 +109,7 @@ class Classifier(OnTensors):
     def reset(self) -> None:
         """Forget all batches."""
         super().reset()
-        self._held: list[Pair] = []
+        self._held = []
 
     def _export(self) -> Any:
         self._count_held()

@@ -356,12 +356,13 @@ def by_name(metrics: Any) -> dict[str, Metric]:
     if hasattr(metrics, "items"):
         return {str(name): _adapt(each) for name, each in metrics.items()}
     named: dict[str, Metric] = {}
-    for each in map(_adapt, metrics if isinstance(metrics, list | tuple) else [metrics]):
-        if each._key in named:
-            raise ValueError(
-                f"Two metrics are called {each._key!r}. Pass metrics as a dict by name."
-            )
-        named[each._key] = each
+    listed = list(map(_adapt, metrics if isinstance(metrics, list | tuple) else [metrics]))
+    for each in listed:
+        several = sum(other._key == each._key for other in listed) > 1
+        key = f"{each._key}_{k}" if several and (k := getattr(each, "k", None)) else each._key
+        if key in named:
+            raise ValueError(f"Two metrics are called {key!r}. Pass metrics as a dict by name.")
+        named[key] = each
     return named
 
 

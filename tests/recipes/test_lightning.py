@@ -34,7 +34,9 @@ from tests.support import (
     sgd,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore:::lightning", "error:.*log different values")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:::lightning", "error:.*(different values|own rows alone)"
+)
 
 
 def estimator(module, workers=1, **options):
@@ -268,6 +270,66 @@ class Counts(Classifier):
 def test_a_value_that_each_worker_has_counted_alone_earns_a_warning():
     with (
         estimator(Counts(), 2) as est,
-        pytest.warns(UserWarning, match="different values as 'sum'"),
+        pytest.warns(UserWarning, match="different values as 'sum'|reads ones, which each worker"),
     ):
         est.evaluate(HELD_OUT)
+
+
+class Gathers(Classifier):
+    """Lists by batch and by row, a list that is no output, and an optimizer that gains a group."""
+
+    def __init__(self):
+        super().__init__()
+        self.kept, self.losses, self.net.labels = {"val": []}, [], []
+
+    def forward(self, x):
+        return self.net(x) * (1 + self.current_epoch)
+
+    def training_step(self, batch, batch_idx):
+        self.losses.append(loss := nn.functional.cross_entropy(self(batch[0]), batch[1]))
+        return loss * min(len(self.losses) / 12, 1)
+
+    def on_train_batch_end(self, *arguments):
+        self.losses[-1] = self.losses[-1].item()
+
+    def on_train_epoch_start(self):
+        if self.current_epoch == 1:
+            self.optimizers().add_param_group({"params": self.net[0].parameters(), "lr": 0.01})
+
+    def on_before_optimizer_step(self, optimizer):
+        self.clip_gradients(optimizer, 0.1, "value")
+
+    def on_train_epoch_end(self):
+        self.log("lowest_step", float(len(self.losses) > 0))
+
+    def shared(self, batch):
+        return self(batch[0])
+
+    def validation_step(self, batch):
+        self.kept["val"].append(self.shared(batch))
+        self.net.labels.extend(batch[1].tolist())
+
+    def on_validation_epoch_end(self):
+        right = torch.cat(self.kept["val"]).argmax(1) == torch.tensor(self.net.labels)
+        self.log_dict({"right": right.float().mean(), "seen": float(len(right))})
+
+    def predict_step(self, batch):
+        assert self.trainer.predicting
+        return self.shared(batch)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.trainer.model.net[3].parameters(), 0.1, momentum=0.9)
+
+
+def test_lists_groups_and_counts_last_over_workers_fits_and_exports(tmp_path):
+    module, train = seeded(Gathers), classes(60)
+    wanted, logged, _ = by_lightning(module, 3, train)
+    with estimator(module, 2) as est:
+        fit(est, 2, train), est.shutdown(), fit(est, 1, train)
+    assert_logged(est.history, logged)
+    assert_same_weights(est.get_model(), wanted)
+    rows = as_pandas(HELD_OUT)[["x"]]
+    served = orca.load_model(est.export(tmp_path / "model", example=rows)).predict(rows)
+    for found in predictions(est.predict(HELD_OUT, 3)), np.stack(served["prediction"]):
+        np.testing.assert_allclose(found, wanted(torch.tensor(HELD_OUT["x"])).detach(), atol=1e-4)
+    est.shutdown()

@@ -119,6 +119,13 @@ def test_each_worker_gets_only_its_share_of_the_rows(capsys):
     assert sum(shares) == len(frame) and max(shares) < 0.4 * len(frame)
 
 
+def test_several_of_a_kind_are_told_apart_by_their_k():
+    found = scorer(metrics=[NDCG(1), NDCG(3)]).evaluate(
+        frame := table(), group_col="query", **COLUMNS
+    )
+    assert_has(found, {f"NDCG_{k}": wanted(groups_of(frame), k)["NDCG"] for k in (1, 3)})
+
+
 def test_many_rows_are_sorted_in_parts(monkeypatch):
     monkeypatch.setattr("orca.learn._ranking._SORTED_ROWS", 3)
     found = scorer().evaluate(frame := table(), group_col="query", **COLUMNS)
