@@ -17,6 +17,7 @@ import torch.distributed as dist
 
 from orca._distributed import shared_memory
 from orca._distributed.shared_memory import HostGroup, Invitation
+from orca._model.alone import without_greeting
 from orca._model.parts import as_bytes
 from orca._model.placement import Placement
 
@@ -67,7 +68,7 @@ class Collective:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
             os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
         patience = datetime.timedelta(seconds=place.patience)
-        with self.waiting():
+        with self.waiting(), without_greeting():
             store: dist.Store
             if isinstance(place.meeting, str):  # It opens no port and asks no name server.
                 store = dist.FileStore(place.meeting, self.size)
@@ -123,7 +124,7 @@ class Collective:
             if size > 1:
                 hosts.local = HostGroup(index, size, links, memory, place.spin, self.waiting)
         if hosts.several:
-            with self.waiting():
+            with self.waiting(), without_greeting():
                 hosts.leaders = dist.new_group(list(firsts.values()), patience, backend="gloo")
         self._hosts = hosts
 
