@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 import cloudpickle
 
+from orca._backends import late_dynamo
 from orca._backends.failures import describe
 from orca._protocol import Done, Event, Printed, Report, Saved
 from orca.errors import ClusterError
@@ -149,10 +150,10 @@ def import_worker() -> type["Worker"]:
     """Import the engine, and tune a process that does nothing but train."""
     gc.disable()  # Imports make objects that last, and visiting them is a quarter of the time.
     try:
-        import torch._dynamo  # noqa: F401  # Every optimizer imports it.
-
         import orca._jobs.calls  # noqa: F401
         from orca._worker import Worker
+
+        late_dynamo.put_off()
     finally:
         gc.freeze()
         gc.enable()

@@ -14,6 +14,8 @@ import cloudpickle
 
 _LENGTH = struct.Struct("<Q")
 _DIGEST = 32
+# A buffer this large is sent as it is, and read into NumPy's memory, which has huge pages.
+_APART_BYTES = 1 << 20
 
 
 class Link:
@@ -30,16 +32,33 @@ class Link:
 
     def send(self, *message: object) -> None:
         """Send some values. Any thread may call this."""
+        apart: list[memoryview] = []
+
+        def is_small(buffer: pickle.PickleBuffer) -> bool:
+            if large := buffer.raw().nbytes >= _APART_BYTES and not buffer.raw().readonly:
+                apart.append(buffer.raw())
+            return not large
+
+        content = cloudpickle.dumps(message, pickle.HIGHEST_PROTOCOL, is_small)
         with self._sending:
-            cloudpickle.dump(message, self._writer, pickle.HIGHEST_PROTOCOL)
+            pickle.dump((content, [each.nbytes for each in apart]), self._writer)
+            self._writer.writelines(apart)
             self._writer.flush()
 
     def receive(self) -> tuple[Any, ...]:
         """Return the values of the next message, or raise OSError."""
         try:
-            return pickle.load(self._reader)
+            content, sizes = pickle.load(self._reader)
+            return pickle.loads(content, buffers=list(map(self._read_large, sizes)))
         except (EOFError, pickle.UnpicklingError) as error:
             raise ConnectionResetError from error
+
+    def _read_large(self, size: int) -> Any:
+        import numpy as np
+
+        if self._reader.readinto((room := np.empty(size, np.uint8)).data) < size:
+            raise EOFError
+        return room
 
     def close(self) -> None:
         """Hang up. The peer sees that even if a forked process has inherited this end."""

@@ -172,6 +172,7 @@ def partitions_and_bytes(frame: DataFrame) -> tuple[int, int] | None:
             return (cache.cachedColumnBuffers().getNumPartitions(), size) if loaded else None
         if name == "Range":
             return node.numSlices(), size
-        if name.startswith("Scan "):
+        # Spark packs small files itself, so it takes many to make many partitions.
+        if name.startswith("Scan ") and len(node.relation().location().inputFiles()) > 200:
             return node.inputRDD().getNumPartitions(), size
     return None

@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import functools
 import hmac
 import itertools
 import os
@@ -262,7 +263,9 @@ class Collective:
             (tensor._values() if tensor.is_sparse else tensor).zero_()  # noqa: SLF001
         elif weight != 1:
             tensor.mul_(weight)
-        if tensor.is_sparse and not tensor.is_cpu:  # NCCL has no sum of these, and gloo has.
+        if tensor.is_sparse and tensor.is_cpu and self.on_one_host:
+            tensor = self._sum_sparse(tensor.coalesce())
+        elif tensor.is_sparse and not tensor.is_cpu:  # NCCL has no sum of these, and gloo has.
             with self.waiting():
                 dist.all_reduce(total := tensor.cpu())
             tensor = total.to(tensor.device)
@@ -277,6 +280,21 @@ class Collective:
         done: torch.futures.Future[torch.Tensor] = torch.futures.Future()
         done.set_result(tensor)
         return done
+
+    def _sum_sparse(self, own: torch.Tensor) -> torch.Tensor:
+        """Add in rank order, as gloo does, which takes several times as long."""
+        indices, values = own.indices(), own.values()
+        marks = [len(values) * (rank == self.rank) for rank in range(self.size)]
+        counts = list(map(int, self.sum_numbers(list(map(float, marks)))))
+        row, axes = values.shape[1:], len(indices)
+        all_indices = self.gather_on_host(indices.flatten(), [n * axes for n in counts])
+        all_values = self.gather_on_host(values.flatten(), [n * row.numel() for n in counts])
+        options: dict[str, Any] = {"is_coalesced": True, "check_invariants": False}
+        parts = (
+            torch.sparse_coo_tensor(i.view(axes, n), v.view(n, *row), own.shape, **options)
+            for i, v, n in zip(all_indices, all_values, counts, strict=True)
+        )
+        return functools.reduce(torch.add, parts).coalesce()
 
     def send(self, content: memoryview, rank: int) -> None:
         """Send bytes to one rank."""

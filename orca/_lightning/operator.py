@@ -169,7 +169,7 @@ class LightningOperator(TrainingOperator):
             self._escort.restore(state["lightning"])
 
 
-_items = functools.cache(inspection.items_expected)
+_items: Callable[..., int | None] = functools.cache(inspection.items_expected)
 
 
 def _for_prediction(features: Sequence[Any], items: int | None) -> Any:

@@ -13,24 +13,19 @@ from typing import Any
 import torch
 
 from orca._columnar import nested
-from orca._model.parts import Parts, as_bytes, has_values
-from orca._model.snapshot import Snapshot
+from orca._model.parts import Parts, has_values
+from orca._model.snapshot import Snapshot, content_of, is_plain
 
 # A smaller tensor is not worth a piece of its own.
 _LEAST_BYTES = 8 << 10
 
 
-def _content(tensor: torch.Tensor) -> memoryview:
-    return as_bytes(tensor.detach().cpu()).numpy().data
-
-
 def _digest(tensor: torch.Tensor) -> str:
-    return hashlib.sha256(_content(tensor)).hexdigest()
+    return hashlib.sha256(content_of(tensor).data).hexdigest()
 
 
 def _is_large(value: Any) -> bool:
-    plain = type(value) is torch.Tensor and has_values(value) and not value.is_conj()
-    return plain and value.nbytes >= _LEAST_BYTES and value.is_contiguous()
+    return is_plain(value) and value.nbytes >= _LEAST_BYTES
 
 
 class Shelf:
@@ -62,7 +57,7 @@ class Shelf:
                 frozen.append(leaf)
         by_digest = {digests[id(each)]: each for each in frozen}
         pieces = {
-            digest: None if digest in self.sent else bytes(_content(each))
+            digest: None if digest in self.sent else content_of(each).copy()
             for digest, each in by_digest.items()
         }
         self.sent = set(pieces)
@@ -108,7 +103,7 @@ def _filed(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     with tempfile.TemporaryFile(prefix="orca-weights-") as file:
         for digest, each in tensors.items():
             places[digest] = slice(file.tell(), file.tell() + each.nbytes)
-            file.write(_content(each))
+            file.write(content_of(each).data)
             file.write(bytes(-each.nbytes % 64))
         file.flush()
         mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)

@@ -3,16 +3,33 @@
 import dataclasses
 import io
 import pickle
+import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any, SupportsIndex
 
 import cloudpickle
+import numpy as np
 import torch
 
-# The bytes of frozen weights by their digests. None stands for a piece that was sent before.
-Pieces = dict[str, bytes | None]
+from orca._model.parts import as_bytes, has_values
+
+# The bytes of large tensors: of frozen ones by their digests, and None if they were sent before.
+Pieces = dict[str, np.ndarray | None]
+# NumPy copies a tensor this large several times as fast as torch.save, as it asks for huge pages.
+_APART_BYTES = 1 << 20
+
+
+def is_plain(value: Any) -> bool:
+    """Whether a value is a tensor that its bytes, its dtype and its shape tell whole."""
+    dense = type(value) is torch.Tensor and has_values(value) and value.is_contiguous()
+    return dense and not (value.is_conj() or value.is_neg() or value.requires_grad or vars(value))
+
+
+def content_of(tensor: torch.Tensor) -> np.ndarray:
+    """Return the bytes of a plain tensor, uncopied if it is on the CPU."""
+    return as_bytes(tensor.cpu()).numpy()
 
 
 @dataclass(frozen=True)
@@ -32,26 +49,43 @@ class Snapshot:
         pieces: Pieces | None = None,
     ) -> "Snapshot":
         """Freeze a replica's state. The tensors with these ids are among the pieces."""
+        own, prefix = dict(pieces or {}), uuid.uuid4().hex
+
+        def piece_of(value: Any) -> str | None:
+            if digests and id(value) in digests:
+                return digests[id(value)]
+            if not is_plain(value) or not value.is_cpu or value.nbytes < _APART_BYTES:
+                return None
+            if (name := f"{prefix} {value.data_ptr()} {value.nbytes}") not in own:
+                own[name] = content_of(value).copy()
+                seen.append(value)  # So that no other tensor comes to have its address.
+            return name
 
         class Pickler(cloudpickle.Pickler):
             def reducer_override(self, value: Any) -> Any:
-                if digests and id(value) in digests:
-                    return _piece, (digests[id(value)], value.data_ptr(), value.dtype, value.shape)
-                return super().reducer_override(value)
+                if (name := piece_of(value)) is None:
+                    return super().reducer_override(value)
+                return _piece, (name, value.data_ptr(), value.dtype, value.shape)
 
         module: Any = SimpleNamespace(__name__="pickle", Pickler=Pickler)
+        seen: list[torch.Tensor] = []
         torch.save(state, buffer := io.BytesIO(), module)
-        return cls(state["epoch"], state["global_step"], buffer.getvalue(), pieces or {})
+        made = cls(state["epoch"], state["global_step"], buffer.getvalue(), dict(own))
+        own.clear()  # The class is in a cycle, which must not keep the weights.
+        seen.clear()
+        return made
 
     def completed(self, earlier: Pieces) -> "Snapshot":
         """Return it with the pieces that were sent before."""
-        pieces = {digest: each or earlier[digest] for digest, each in self.pieces.items()}
+        pieces = {
+            name: earlier[name] if each is None else each for name, each in self.pieces.items()
+        }
         return dataclasses.replace(self, pieces=pieces)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
         # Ray sends a buffer as it is, where it would first copy bytes while holding the GIL.
-        wrap = pickle.PickleBuffer if int(protocol) >= 5 else bytes
-        pieces = {digest: each and wrap(each) for digest, each in self.pieces.items()}
+        wrap: Any = pickle.PickleBuffer if int(protocol) >= 5 else bytes
+        pieces = {name: each if each is None else wrap(each) for name, each in self.pieces.items()}
         return _received, (self.epoch, self.global_step, wrap(self.content), pieces)
 
     def open(self) -> dict[str, Any]:
@@ -60,8 +94,7 @@ class Snapshot:
 
         def piece(digest: str, home: int, dtype: torch.dtype, shape: torch.Size) -> torch.Tensor:
             if (digest, home) not in opened:  # Tied weights stay tied, and equal ones apart.
-                content = bytearray(pieces[digest] or b"")
-                opened[digest, home] = torch.frombuffer(content, dtype=dtype)
+                opened[digest, home] = torch.from_numpy(np.array(pieces[digest])).view(dtype)
             return opened[digest, home].view(shape)
 
         class Unpickler(pickle.Unpickler):
@@ -76,8 +109,10 @@ class Snapshot:
             pieces, opened = {}, {}
 
     def for_inference(self) -> "Snapshot":
-        """Return only what prediction needs."""
-        return Snapshot.of({**self.open(), "optimizers": [], "schedulers": [], "resume": None})
+        """Return only what prediction needs, in one piece."""
+        state: dict[str, Any] = {**self.open(), "optimizers": [], "schedulers": [], "resume": None}
+        torch.save(state, buffer := io.BytesIO(), cloudpickle)  # Equal states give equal bytes.
+        return Snapshot(self.epoch, self.global_step, buffer.getvalue())
 
 
 def _piece(*place: object) -> None:
@@ -86,6 +121,9 @@ def _piece(*place: object) -> None:
 
 
 def _received(epoch: int, step: int, content: memoryview, pieces: dict[str, Any]) -> Snapshot:
-    # Copies, as Ray's own memory goes when Ray does.
-    own = {digest: each if each is None else bytes(each) for digest, each in pieces.items()}
-    return Snapshot(epoch, step, bytes(content), own)
+    def own(piece: Any) -> Any:
+        """Ray's own memory goes when Ray does."""
+        kept = piece is None or isinstance(piece, np.ndarray)
+        return piece if kept else np.frombuffer(piece, np.uint8).copy()
+
+    return Snapshot(epoch, step, bytes(content), {name: own(each) for name, each in pieces.items()})

@@ -1,7 +1,9 @@
 """What leaves a model's structure alone: fused optimizers, clipping, memory layout, precision."""
 
 import contextlib
+import ctypes
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TypeGuard
 
@@ -12,6 +14,7 @@ from orca._columnar import nested
 from orca._model.parts import has_values
 
 _FUSABLE = (optim.Adam, optim.AdamW, optim.SGD, optim.Adagrad)
+_HUGE_PAGE, _MADV_COLLAPSE = 2 << 20, 25
 _CHOICES = ("fused", "foreach", "differentiable", "capturable")
 # Layers that give the same values in either memory layout.
 _ANY_LAYOUT = {
@@ -169,6 +172,17 @@ class MixedPrecision:
     def _leave(self, module: nn.Module, args: object, output: Any) -> Any:
         self._active.pop().__exit__(None, None, None)
         return self.widened(output)
+
+
+def on_huge_pages(optimizer: optim.Optimizer) -> None:
+    """Have Linux remap the sparse tables and their state, whose rows a step reads far apart."""
+    tables = (p for group in optimizer.param_groups for p in group["params"] if p.grad is not None)
+    for table in (each for each in tables if each.grad.is_sparse and each.is_cpu):
+        for each in filter(has_values, [table, *optimizer.state.get(table, {}).values()]):
+            if each.nbytes > 32 * _HUGE_PAGE and each.is_contiguous() and sys.platform == "linux":
+                start, size = each.data_ptr() + -each.data_ptr() % _HUGE_PAGE, each.nbytes
+                span = ctypes.c_void_p(start), ctypes.c_size_t(size - _HUGE_PAGE)
+                ctypes.CDLL(None).madvise(*span, _MADV_COLLAPSE)  # Before 6.1 it is refused.
 
 
 def clip(parameters: list[torch.Tensor], limit: float) -> None:

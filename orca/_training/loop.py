@@ -56,7 +56,7 @@ class Loop:
         self._hooks = Hooks(replica, plan.callbacks, emit, plan.ends.epoch)
         self._runner = self._hooks.runner
         self._snapshots = Snapshots(replica, feed, self._hooks, plan, emit, span)
-        self._stopped = self._has_stepped = False
+        self._stopped = self._has_stepped = self._has_updated = False
         self._steps_to_check = self._steps_between_checks = 1
         self._checked = time.monotonic()
         self._check_setup()
@@ -232,6 +232,10 @@ class Loop:
             self._settle_schema(current)
         if not updated:
             return False
+        if not self._has_updated:
+            self._has_updated = True
+            for optimizer in self._replica.optimizers:
+                tuning.on_huge_pages(optimizer)
         if self._replica.schedulers:
             self._checks.note_rate()
         for schedule in self._schedules:

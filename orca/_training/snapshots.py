@@ -156,7 +156,7 @@ class Snapshots:
         parts, total, infinite = self._replica.parts(), 0.0, set()
         named = {**parts.parameters, **parts.buffers}
         named = {n: t.detach() for n, t in named.items() if has_values(t) and t.is_floating_point()}
-        sums = [each.abs().sum(dtype=torch.float32).cpu() for each in named.values()]
+        sums = [_size(each).cpu() for each in named.values()]
         for (name, tensor), value in zip(named.items(), map(float, sums), strict=True):
             if math.isfinite(value):
                 total += value * (name in parts.parameters)
@@ -221,3 +221,9 @@ class Snapshots:
 
 def _checksums(state: Any) -> list[int]:
     return [checksum(leaf) for leaf in nested.leaves(state) if has_values(leaf)]
+
+
+def _size(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the sum of the absolute values, in pieces that stay in the processor's cache."""
+    pieces = tensor.reshape(-1).split(1 << 16) if tensor.is_cpu else [tensor]
+    return torch.stack([each.abs().sum(dtype=torch.float32) for each in pieces]).sum()

@@ -76,6 +76,8 @@ def frozen(name, contender):
 
     def model(config):
         made = Reader(config, 384, 12).requires_grad_(False)
+        for each in made.parameters():  # The layers begin as copies of one.
+            nn.init.normal_(each, std=0.02)
         made.head.requires_grad_(True)
         return made
 

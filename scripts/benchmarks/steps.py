@@ -11,13 +11,25 @@ from benchmarks.peers import sliced
 from benchmarks.subject import Clock, estimator, fit, medians, spark_session, timed
 from benchmarks.workloads import EPOCHS, SEED, WORKERS, WORKLOADS, tabular_rows
 from orca.learn.pytorch import Estimator
+from orca.learn.pytorch.callbacks import Callback
 
 HERE = {"backend": "local", "loss": nn.MSELoss(), "seed": SEED, "use_tqdm": False}
 
 
+class Steps(Callback):
+    def before_train_epoch(self, runner):
+        self.ends = [time.perf_counter()]
+
+    def after_train_iter(self, runner):
+        self.ends.append(time.perf_counter())
+
+    def after_train_epoch(self, runner):
+        runner.epoch_stats["step_ms"] = 1e3 * float(np.median(np.diff(self.ends)))
+
+
 def step_ms(est, data, **options):
-    last = est.fit(data, 2, callbacks=Clock(), **options)[-1]
-    return 1e3 * (last["end"] - last["begin"]) / last["batch_count"]
+    """The median step, which leaves out what an epoch costs once, such as its snapshot."""
+    return est.fit(data, callbacks=Steps(), **options)[0]["step_ms"]
 
 
 def sparse(name, contender):
@@ -28,7 +40,10 @@ def sparse(name, contender):
 
     def measure(size):
         random = np.random.default_rng(SEED)
-        data = {"x": random.integers(size, size=500_000), "y": random.random(500_000, np.float32)}
+        data = {
+            "x": random.integers(size, size=2_000_000),
+            "y": random.random(2_000_000, np.float32),
+        }
         parts = {
             "model": lambda config: nn.Sequential(
                 nn.Embedding(size, 16, sparse=True), nn.Linear(16, 1)

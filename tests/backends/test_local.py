@@ -153,3 +153,24 @@ def test_released_workers_close_the_users_files_and_end(tmp_path):
 def test_more_gpus_than_the_machine_has():
     with pytest.raises(ClusterError, match="2 workers need 2 GPUs, but this machine has 0"):
         estimator(2, device="cuda").fit(DATA)
+
+
+def test_a_plain_fit_never_imports_the_compiler_and_gives_the_same_once_it_is_there(tmp_path):
+    program = """
+        import sys
+        from tests.support import *
+
+        def has_it(operator):
+            return "torch._dynamo" in sys.modules
+
+        def importing(config):
+            import torch._dynamo
+            return mlp()
+
+        plain, other = (estimator(2, model=each, optimizer=adam) for each in (mlp, importing))
+        for est in plain, other:
+            est.fit(regression(20), 2, 4)
+            print(on_workers(est, has_it))
+        assert_same_weights(plain.get_model(), other.get_model(), tolerance=0)
+    """
+    assert run_program(tmp_path, program).stdout == "[False, False]\n[True, True]\n"

@@ -151,11 +151,12 @@ def test_tiny_partitions_are_merged_with_the_same_weights_and_as_wide_a_stage(sp
 
 
 def test_the_plan_tells_the_partitions_without_a_job(spark, tmp_path):
-    spark.range(0, 9, 1, 1).write.parquet(str(tmp_path / "table"))
+    for number in range(201):
+        pd.DataFrame({"id": [number]}).to_parquet(tmp_path / f"{number}.parquet")
     cached, plain = spark.range(0, 9, 1, 7).selectExpr("id + 1 id").cache(), spark.range(0, 9, 1, 5)
     cached.count()
-    frames = plain, plain.repartition(30), cached, spark.read.parquet(str(tmp_path / "table"))
+    frames = plain, plain.repartition(30), cached, spark.read.parquet(str(tmp_path))
     found = [patches.partitions_and_bytes(each.selectExpr("id * 2")) for each in frames]
-    assert [each[0] for each in found] == [5, 30, 7, 1] and max(each[1] for each in found) < 1000
+    assert [each[0] for each in found] == [5, 30, 7, 7] and found[0][1] < 1000
     assert patches.partitions_and_bytes(plain.groupBy("id").count()) is None
     cached.unpersist()

@@ -11,6 +11,7 @@ from torch import nn
 
 import orca
 from orca._driver.state import State
+from orca._model.snapshot import Snapshot
 from orca.errors import DataError
 from orca.learn.pytorch.callbacks import Callback, EarlyStopping, ModelCheckpoint
 from tests.support import assert_same_weights, estimator, regression
@@ -61,6 +62,15 @@ def test_a_change_to_a_frozen_weight_is_kept_and_undone_like_any_other(changes_f
         shorter.fit(DATA, 2, callbacks=Worsens(changes_from))
     assert_same_weights(est.get_model(), shorter.get_model(), tolerance=0)
     assert torch.equal(est.get_model()[0][1].weight, first / (4 if changes_from == 1 else 1))
+
+
+def test_large_and_tied_tensors_come_back_as_they_were():
+    large = torch.randn(600, 600)
+    state = {"epoch": 0, "global_step": 0, "all": [large, large.view(-1), large.clone(), large.T]}
+    snapshot = pickle.loads(pickle.dumps(Snapshot.of(state), 5))
+    found = snapshot.open()["all"]
+    torch.testing.assert_close(found, state["all"], atol=0, rtol=0)
+    assert len(snapshot.pieces) == 2 and found[0].data_ptr() == found[1].data_ptr()
 
 
 def texts(rows=640):

@@ -13,9 +13,11 @@ import time
 import psutil
 import torch
 
+from orca._backends import late_dynamo
 from orca._backends.base import Seats, WorkerLost, later
 from orca._backends.link import Link
 from orca._backends.linked import Linked
+from orca._backends.local import nursery
 from orca._cluster.environment import usable_cpus
 from orca._cluster.runtime import RUNTIME
 from orca._model.placement import Placement
@@ -51,8 +53,9 @@ class _Nursery:
                 self._start()
             self._users.add(user)
             near, far = socket.socketpair()
+            message = nursery.WITH_COMPILER if user.needs_compiler else nursery.PLAIN
             with far, contextlib.suppress(OSError):  # The link then shows that no rank came.
-                socket.send_fds(self._control, [b"r"], [far.fileno(), *output])
+                socket.send_fds(self._control, [message], [far.fileno(), *output])
             return near
 
     def _start(self) -> None:
@@ -111,6 +114,12 @@ class LocalProcesses(Linked):
         self._processes: list[psutil.Process] = []
         if settings.per_gpu and (gpus := torch.cuda.device_count()):
             self.fit_to([gpus])
+
+    @property
+    def needs_compiler(self) -> bool:
+        """Whether the ranks are likely to import torch's compiler, as DDP and most libraries do."""
+        own = self.recipe.overrides.anything or self.settings.compile or self.settings.ddp_options
+        return bool(own) or late_dynamo.NAME in sys.modules
 
     def launch(self, session: object, emit: Emit) -> list[Placement]:
         """Start the processes, each with a GPU if there are any."""

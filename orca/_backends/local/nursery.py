@@ -6,6 +6,7 @@ driver has gone, however that went.
 """
 
 import contextlib
+import importlib
 import os
 import select
 import shutil
@@ -15,9 +16,12 @@ import sys
 import traceback
 from typing import NoReturn
 
+from orca._backends import late_dynamo
 from orca._backends.host import import_worker
 from orca._backends.link import Link
 from orca._backends.rank import serve
+
+PLAIN, WITH_COMPILER = b"r", b"c"
 
 
 def main(descriptor: int, driver: int, folder: str) -> None:
@@ -30,8 +34,12 @@ def main(descriptor: int, driver: int, folder: str) -> None:
         while os.getppid() == driver:
             _reap(ranks)
             if select.select([control], [], [], 0.2)[0]:
-                if not (descriptors := socket.recv_fds(control, 1, 3)[1]):
+                message, descriptors, *_ = socket.recv_fds(control, 1, 3)
+                if not descriptors:
                     break
+                if message == WITH_COMPILER:  # Once, and not in each rank.
+                    with contextlib.suppress(Exception):
+                        importlib.import_module(late_dynamo.NAME)
                 if (pid := os.fork()) == 0:
                     control.close()
                     _live(*descriptors)
