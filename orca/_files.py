@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import importlib.util
 import os
 import re
 import shutil
@@ -33,8 +34,11 @@ def locate(location: Location) -> tuple[AbstractFileSystem, str]:
     """Return the fsspec file system of a path or URL, and the path within it."""
     import fsspec
 
+    url = normalise(location)
+    if url.startswith(("s3://", "s3a://")) and not importlib.util.find_spec("s3fs"):
+        raise ImportError(f"{url} needs the extra s3: pip install s3fs", name="s3fs")
+    filesystem, path = fsspec.core.url_to_fs(url)
     # Listings are not cached, because other processes write to the same folders.
-    filesystem, path = fsspec.core.url_to_fs(normalise(location))
     filesystem.invalidate_cache()
     return filesystem, path
 

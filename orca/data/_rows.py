@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from orca._arguments import suggest
 from orca._columnar import nested, shards
+from orca._columnar.selection import is_name
 from orca.errors import DataError
 
 
@@ -76,3 +78,12 @@ def as_frame(shard: Any, method: str) -> Any:
             "Convert them with transform_shard."
         )
     return shard
+
+
+def columns(shard: Any, cols: Any, method: str) -> Any:
+    """Return one column or several of a pandas shard, as a frame."""
+    frame, names = as_frame(shard, method), [cols] if is_name(cols) else list(cols)
+    for name in names:
+        if name not in frame:
+            raise DataError(f"There is no column {name!r}. {suggest(str(name), frame.columns)}")
+    return frame[names]

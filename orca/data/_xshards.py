@@ -13,14 +13,14 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from orca._arguments import check_count, suggest
+from orca._arguments import check_choice, check_count, suggest
 from orca._cluster import spark_jobs, spark_session
 from orca._columnar import nested
-from orca._columnar.selection import is_name
 from orca._columnar.shards import is_on_spark
 from orca._files import Location
-from orca.data import _frames, _rows, _saved
-from orca.data._partitions import Decoder, Held, PartitionFunction, Plan, default_partitions
+from orca.data import _frames, _matrices, _rows, _saved
+from orca.data._pandas_methods import TableMethods
+from orca.data._partitions import Decoder, PartitionFunction, Plan, default_partitions
 from orca.errors import DataError
 
 if TYPE_CHECKING:
@@ -29,12 +29,11 @@ if TYPE_CHECKING:
     from pyspark.sql import DataFrame
 
 
-class XShards:
+class XShards(TableMethods):
     """A collection of shards. A shard is any Python object: for training, a pandas frame or a
     dict ``{"x": ..., "y": ...}`` of arrays with equal first axes.
     """
 
-    _partitions: Held | Plan
     profile: dict[str, float] | None = None
     """The timings of the ``predict(profile=True)`` that made these shards."""
 
@@ -62,12 +61,6 @@ class XShards:
         """Read what ``save_pickle`` wrote. Only for trusted files: a pickle can run any code."""
         return SparkXShards(_saved.load(path))
 
-    @classmethod
-    def _on(cls, partitions: Held | Plan) -> Self:
-        made = super().__new__(cls)
-        made._partitions = partitions
-        return made
-
     def collect(self) -> list[Any]:
         """Return all shards, on the driver."""
         return self._partitions.take()
@@ -79,10 +72,6 @@ class XShards:
     def num_partitions(self) -> int:
         """Return how many partitions there are. Spark Connect shows no empty ones at the end."""
         return self._partitions.size()
-
-    def to_spark_df(self) -> DataFrame:
-        """Return pandas or dict shards as a Spark DataFrame."""
-        return self._partitions.to_spark_df()
 
     def cache(self) -> Self:
         """Keep the shards once they are computed."""
@@ -173,7 +162,7 @@ class XShards:
             import pandas as pd
 
             for shard in shards:
-                keys = _columns(shard, cols, "partition_by")
+                keys = _rows.columns(shard, cols, "partition_by")
                 # Hashed by value, as one shard may hold as integers what another holds as floats.
                 texts = keys.astype(object).apply(lambda column: column.map(_key_text))
                 hashes = pd.util.hash_pandas_object(texts, index=False).to_numpy()
@@ -243,7 +232,7 @@ class XShards:
 
     def select(self, cols: str | list[str]) -> Self:
         """Return pandas shards with only these columns."""
-        return self.transform_shard(_columns, cols, "select")
+        return self.transform_shard(_rows.columns, cols, "select")
 
     def sample(
         self,
@@ -266,6 +255,21 @@ class XShards:
 
         return self._on(self._partitions.map(draw))
 
+    def sample_to_pdf(
+        self,
+        frac: float,
+        replace: bool = False,
+        weights: Any = None,
+        random_state: int | None = None,
+        axis: int = 0,
+    ) -> pd.DataFrame:
+        """Return what ``sample`` draws as one frame on the driver."""
+        return self.sample(frac, replace, weights, random_state).concat_to_pdf(axis)
+
+    def stack_feature_labels(self) -> Self:
+        """Turn shards that are ``(feature, label)`` into one float32 ``{"x", "y"}`` a partition."""
+        return self._on(self._partitions.map(_matrices.stacked))
+
     def head(self, n: int = 5) -> pd.DataFrame:
         """Return the first ``n`` rows of pandas shards as one frame."""
         check_count("n", n, 0)
@@ -278,11 +282,17 @@ class XShards:
         found = found if found and len(found[0]) == n else filled.take(n)
         return _rows.join(found or [self._on(self._partitions.map(heads)).first()]).head(n)
 
-    def concat_to_pdf(self) -> pd.DataFrame:
-        """Return pandas shards as one frame on the driver, renumbered unless its index is named."""
+    def concat_to_pdf(self, axis: int = 0) -> pd.DataFrame:
+        """Return pandas shards as one frame on the driver, renumbered unless its index is named.
+
+        With ``axis=1`` they stand side by side, matched by their index.
+        """
         import pandas as pd
 
+        check_choice("axis", axis, (0, 1))
         frames = [_rows.as_frame(shard, "concat_to_pdf") for shard in self.collect()]
+        if axis and frames:
+            return pd.concat(frames, axis=1)
         whole = _rows.join(frames) if frames else pd.DataFrame()
         return whole if any(whole.index.names) else whole.reset_index(drop=True)
 
@@ -359,14 +369,6 @@ class SparkXShards(XShards):
 def _joined(_: int, pieces: Iterator[Any]) -> list[Any]:
     found = list(pieces)
     return [_rows.join(found)] if found and all(map(_rows.has_rows, found)) else found
-
-
-def _columns(shard: Any, cols: str | list[str], method: str) -> pd.DataFrame:
-    frame, names = _rows.as_frame(shard, method), [cols] if is_name(cols) else list(cols)
-    for name in names:
-        if name not in frame:
-            raise DataError(f"There is no column {name!r}. {suggest(str(name), frame.columns)}")
-    return frame[names]
 
 
 def _key_text(value: Any) -> str:

@@ -12,7 +12,7 @@ def find_services(server: str, path: str) -> dict[str, bytes]:
         from kazoo.exceptions import KazooException, NoNodeError
         from kazoo.handlers.threading import KazooTimeoutError
     except ImportError:
-        raise ImportError("zk_server needs kazoo: pip install kazoo") from None
+        raise ImportError("zk_server needs the extra zookeeper: pip install kazoo") from None
     client = KazooClient(server, timeout=_PATIENCE_SECONDS)
     try:
         client.start(_PATIENCE_SECONDS)

@@ -31,7 +31,9 @@ def _need(module: str, package: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError:
-        raise ImportError(f"This callback needs {package}: pip install {package}") from None
+        raise ImportError(
+            f"This callback needs the extra {package}: pip install {package}"
+        ) from None
 
 
 class _Logger(Callback):

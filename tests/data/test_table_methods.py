@@ -1,0 +1,174 @@
+"""The methods that treat pandas shards as one table, and the transformers."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from pandas.testing import assert_frame_equal
+from pyspark.ml import feature
+
+from orca.data import SparkXShards
+from orca.data._local import LocalXShards
+from orca.data._partitions import Plan
+from orca.data.transformer import MinMaxScaler, StandardScaler, StringIndexer
+from orca.data.utils import spark_df_to_pd_sparkxshards
+from orca.errors import DataError
+
+# Names that Spark would parse, fold, or take for those that orca gives it.
+FRAME = pd.DataFrame(
+    {
+        "a.b": [None, None, "x", "y", "x", None, "z", "x", "y"],
+        "c0": [1.5, np.nan, 3.0, -4.0, 5.5, 6.0, np.nan, 3.0, 9.0],
+        "n`": np.array([5, 3, 2**60 + 1, 1, 2, 8, 7, 2**60 + 1, 4]),
+        "C0": [0.1] * 9,
+    }
+)
+PIECES = [FRAME[:0], FRAME[:2], FRAME[2:7], FRAME[:0], FRAME[7:]]
+
+
+def in_spark(pieces):
+    return SparkXShards(Plan.of([pieces[:2], [], pieces[2:]]))
+
+
+@pytest.fixture(params=["driver", pytest.param("spark", marks=pytest.mark.cluster)])
+def make(request):
+    if request.param == "driver":
+        return LocalXShards
+    request.getfixturevalue("spark")
+    return in_spark
+
+
+@pytest.fixture(scope="module")
+def table(spark):
+    return spark_df_to_pd_sparkxshards(in_spark(PIECES).to_spark_df().localCheckpoint())
+
+
+def assert_same_rows(shards, expected):
+    def rows(frame):
+        plain = frame.astype(object).where(frame.notna(), None)
+        return sorted(map(tuple, plain.to_numpy()), key=lambda row: [(v is None, v) for v in row])
+
+    found = shards.concat_to_pdf()
+    assert list(found.columns) == list(expected.columns)
+    assert rows(found) == rows(expected)
+
+
+@pytest.mark.parametrize("how", ["inner", "left", "right", "outer"])
+def test_merge_equals_pandas_but_null_keys_match_nothing(table, how):
+    right = pd.DataFrame({"r0": [1.0, 2.0, 3.0, 4.0], "a.b": ["x", "x", "w", None]})
+    exact = FRAME.astype({"n`": "Int64"})
+    expected = exact.merge(right.fillna("none"), how, "a.b").replace({"a.b": {"none": None}})
+    assert_same_rows(table.merge(in_spark([right[:1], right[:0], right[1:]]), how, "a.b"), expected)
+
+
+def test_merges_with_two_readings_are_refused(table):
+    with pytest.raises(DataError, match="Name the keys with on="):
+        table.merge(table)
+    with pytest.raises(DataError, match=r"\['C0', 'c0', 'n`'\] twice"):
+        table.merge(table, on="a.b")
+    with pytest.raises(DataError, match="string on the left and bigint on the right"):
+        table.merge(in_spark([pd.DataFrame({"a.b": [1]})]), on=["a.b"])
+    with pytest.raises(DataError, match=r"Did you mean 'a\.b'"):
+        table.sort_values("a.bb")
+    with pytest.raises(ValueError, match="Did you mean 'stddev'"):
+        table.group_by("a.b", "stddevv")
+
+
+def test_group_by_equals_pandas(table):
+    groups = FRAME.groupby("a.b", dropna=False)
+    results = {"avg(c0)": groups.c0.mean(), "max(c0)": groups.c0.max(), "count(1)": groups.size()}
+    expected = pd.DataFrame(results).reset_index()
+    agg = {"c0": ["mean", "max"], "*": "count"}
+    assert_same_rows(table.group_by("a.b", agg), expected)
+    beside = FRAME.fillna({"a.b": "-"}).merge(expected.fillna({"a.b": "-"}))
+    assert_same_rows(table.group_by(["a.b"], agg, join=True), beside.replace({"a.b": {"-": None}}))
+    counts = FRAME.count().add_prefix("count(").add_suffix(")").to_frame().T
+    assert_same_rows(table.group_by(), counts)
+    total = FRAME.assign(**{"sum(c0)": 24.0})
+    assert_same_rows(table.group_by(agg={"c0": "sum"}, join=True), total)
+
+
+def test_sorting_distinct_rows_and_the_summary(table):
+    expected = FRAME.sort_values(["a.b", "n`"], ascending=[True, False], na_position="first")
+    found = table.sort_values(["a.b", "n`"], [True, False]).concat_to_pdf()
+    assert_frame_equal(found, expected.reset_index(drop=True))
+    assert_same_rows(in_spark(PIECES).deduplicates(), FRAME.drop_duplicates())
+    summary = table.describe("c0").set_index("summary").c0.astype(float)
+    assert summary.tolist() == pytest.approx(FRAME.c0.agg(["count", "mean", "std", "min", "max"]))
+    assert list(table.describe().columns) == ["summary", *FRAME.columns]
+
+
+def test_maxima_nulls_and_samples(make):
+    shards = make(PIECES)
+    assert [shards.max_values(name) for name in FRAME][:3] == ["z", 9.0, 2**60 + 1]
+    assert np.isnan(make(PIECES[:2]).max_values("a.b"))
+    assert dict(shards.get_null_sum()[["col", "total"]].to_numpy()) == dict(FRAME.isna().sum())
+    assert_frame_equal(shards.drop_missing_value().concat_to_pdf(), FRAME.dropna(axis=1))
+    assert sorted(shards.sample_to_pdf(1.0, random_state=1)["n`"]) == sorted(FRAME["n`"])
+
+
+def test_columns_are_assembled_side_by_side(make):
+    frame = FRAME.assign(pair=[np.array([row, -row]) for row in range(9)])
+    shards = make([frame[:0], frame[:4], frame[4:]])
+    found = shards.assembleFeatureLabelCols(["c0", "pair"], ["n`"]).collect()
+    x, y = (np.concatenate([shard[key] for shard in found]) for key in "xy")
+    np.testing.assert_array_equal(x, np.column_stack([frame.c0, np.stack(frame.pair)]))
+    assert y.tolist() == frame[["n`"]].to_numpy().tolist()
+    with pytest.raises(DataError, match="'n`' has integers that would be rounded"):
+        shards.assembleFeatureLabelCols(["c0", "n`"], ["C0"]).collect()
+    with pytest.raises(DataError, match="holds string, not numbers"):
+        shards.assembleFeatureLabelCols(["a.b"], ["C0"]).collect()
+
+
+def test_pairs_are_stacked(make):
+    found = make([(np.full((2, 2), row), row) for row in range(5)]).stack_feature_labels().collect()
+    x, y = (np.concatenate([shard[key] for shard in found]) for key in "xy")
+    assert (x.shape, x.dtype, y.dtype) == ((5, 2, 2), np.float32, np.float32)
+    assert x[:, 1, 1].tolist() == y.tolist() == [0, 1, 2, 3, 4]
+    with pytest.raises(DataError, match="float32 would round"):
+        make([([0.0], 2**24 + 1)]).stack_feature_labels().collect()
+
+
+def test_strings_become_ids_from_one(make):
+    indexer = StringIndexer(["a.b", "n`"])
+    found = indexer.fit_transform(make(PIECES)).concat_to_pdf()
+    assert found["a.b"].tolist() == [0, 0, 1, 2, 1, 0, 3, 1, 2]
+    assert sorted(found["n`"]) == [1, *range(1, 9)]
+    assert_frame_equal(found[["c0", "C0"]], FRAME[["c0", "C0"]])
+    new = pd.DataFrame({"a.b": pd.Categorical(["y", "new"]), "n`": [2**60, 2**60 + 1]})
+    assert indexer.transform(make([new])).first().to_numpy().tolist() == [[2, 0], [0, 1]]
+    with pytest.raises(DataError, match="none would be known"):
+        indexer.transform(make([new.astype(str)])).collect()
+
+
+SCALERS = [
+    (MinMaxScaler, {"min": -1.0, "max": 2.0}),
+    (StandardScaler, {}),
+    (StandardScaler, {"withMean": True}),
+    (StandardScaler, {"withMean": True, "withStd": False}),
+]
+
+
+@pytest.mark.parametrize(("scaler", "options"), SCALERS)
+def test_scalers_give_spark_mls_numbers(spark, scaler, options):
+    draw = np.random.default_rng(0)
+    frame = pd.DataFrame({"far": draw.normal(1e9, 2, 40), "n": draw.integers(0, 9, 40), "one": 0.1})
+    vectors = feature.VectorAssembler(inputCols=list(frame), outputCol="v")
+    fit, new = (vectors.transform(spark.createDataFrame(each)) for each in (frame[:30], frame))
+    model = getattr(feature, scaler.__name__)(inputCol="v", outputCol="s", **options).fit(fit)
+    ours = scaler(inputCol=list(frame), outputCol="s", **options)
+    ours.fit_transform(in_spark([frame[:0], frame[:1], frame[1:30]]))
+    found = ours.transform(in_spark([frame[:0], frame])).to_spark_df().collect()
+    expected = [row.s.toArray() for row in model.transform(new).collect()]
+    np.testing.assert_allclose([row.s for row in found], expected, rtol=1e-6, atol=1e-6)
+
+
+def test_scalers_leave_nulls_out_and_do_not_change_their_input():
+    pieces = [FRAME[:0], FRAME[1:2], FRAME[:1], FRAME[2:]]
+    shards, column = LocalXShards(pieces), pd.concat(pieces).c0
+    standard = StandardScaler(True, inputCol="c0", outputCol="s").fit_transform(shards)
+    both = MinMaxScaler(inputCol="s", outputCol="m").fit_transform(standard).concat_to_pdf()
+    np.testing.assert_allclose(np.stack(both.s)[:, 0], (column - column.mean()) / column.std())
+    np.testing.assert_allclose(np.stack(both.m)[:, 0], (column + 4) / 13, atol=1e-12)
+    assert list(shards.first()) == list(FRAME)
+    with pytest.raises(RuntimeError, match="fit_transform before"):
+        MinMaxScaler(inputCol="c0", outputCol="s").transform(shards)
