@@ -8,6 +8,7 @@ import itertools
 import os
 import pickle
 import socket
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -21,6 +22,7 @@ from orca._distributed.shared_memory import HostGroup, Invitation
 from orca._model.alone import without_greeting
 from orca._model.parts import as_bytes
 from orca._model.placement import Placement
+from orca.errors import ClusterError
 
 T = TypeVar("T")
 V = TypeVar("V")
@@ -73,15 +75,8 @@ class Collective:
             store: dist.Store
             if isinstance(place.meeting, str):  # It opens no port and asks no name server.
                 store = dist.FileStore(place.meeting, self.size)
-            else:  # Without a socket of ours, this one would listen on every interface.
-                store = dist.TCPStore(
-                    *place.meeting,
-                    world_size=self.size,
-                    is_master=self.rank == 0,
-                    timeout=datetime.timedelta(seconds=max(timeout, 60)),
-                    wait_for_workers=False,
-                    master_listen_fd=listener.detach() if listener else None,
-                )
+            else:
+                store = self._open_store(place.meeting, max(timeout, 60), listener)
             store.set_timeout(patience)
             dist.init_process_group(
                 backend, store=store, rank=self.rank, world_size=self.size, timeout=patience
@@ -89,6 +84,33 @@ class Collective:
         self._joined = True
         if len(set(place.hosts)) < self.size:
             self._share_memory(patience)
+
+    def _open_store(
+        self, meeting: tuple[str, int], timeout: float, listener: socket.socket | None
+    ) -> dist.Store:
+        deadline = time.monotonic() + timeout
+        while True:
+            try:
+                # Without a socket of ours, it would listen on every interface.
+                store = dist.TCPStore(
+                    *meeting,
+                    world_size=self.size,
+                    is_master=self.rank == 0,
+                    timeout=datetime.timedelta(seconds=timeout),
+                    wait_for_workers=False,
+                    master_listen_fd=listener.detach() if listener else None,
+                )
+                # On a port that the user fixed, the store of the last meeting may still be open.
+                if self.rank == 0 or store.add("orca/guests", 1) < self.size:
+                    return store
+            except dist.DistError:
+                if self.rank == 0 or time.monotonic() > deadline:
+                    raise
+            if time.monotonic() > deadline:
+                raise ClusterError(
+                    f"Another group of {self.size} meets at {meeting[0]}:{meeting[1]}. Use another port."
+                )
+            time.sleep(0.05)
 
     def _share_memory(self, patience: datetime.timedelta) -> None:
         place = self.place
