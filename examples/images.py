@@ -36,7 +36,7 @@ with Estimator.from_torch(
     loss=nn.CrossEntropyLoss(),
     metrics=[Accuracy()],
     preprocess=decode,
-    workers_per_node=2,
+    workers_per_node="auto",
 ) as estimator:
     estimator.fit(train, epochs=8, batch_size=16, feature_cols="content", label_cols="digit")
     result = estimator.evaluate(test)

@@ -1,38 +1,31 @@
-"""Train a digit classifier on a Spark DataFrame with two workers."""
+"""From a raw table to an exported model: will a flight from New York arrive late?"""
 
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
-import torch
-from pyspark.sql import functions as sf
-from torch import nn
-
-from orca import OrcaContext, init_orca_context, stop_orca_context
-from orca.learn.metrics import Accuracy
+import orca
+from orca.learn.metrics import AUC
 from orca.learn.pytorch import Estimator
+from orca.table import Calendar, TableEncoder, TableNet
 
-init_orca_context(cores=2)
-spark = OrcaContext.get_spark_session()
-
-path = Path(__file__).resolve().parent.parent / "data" / "digits.csv"
-table = spark.read.csv(str(path), header=True, inferSchema=True)
-pixels = sf.array(*(sf.col(f"p{index}") / 16 for index in range(64)))
-digits = table.select("id", pixels.alias("pixels"), "digit")
-train, test = digits.where("id % 5 != 0"), digits.where("id % 5 = 0")
+path = Path(__file__).resolve().parent.parent / "data" / "flights.parquet"
+flights = orca.OrcaContext.get_spark_session().read.parquet(str(path))
+train, test = flights.randomSplit([0.8, 0.2], seed=0)
 
 estimator = Estimator.from_torch(
-    model=lambda config: nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10)),
-    optimizer=lambda model, config: torch.optim.Adam(model.parameters(), lr=0.01),
-    loss=nn.CrossEntropyLoss(),
-    metrics=[Accuracy()],
-    workers_per_node=2,
+    model=TableNet,
+    encoder=TableEncoder({"departure": Calendar("America/New_York")}),
+    task="classification",
+    metrics=[AUC()],
+    workers_per_node="auto",
     seed=0,
     use_tqdm=True,
 )
-estimator.fit(train, epochs=30, batch_size=32, feature_cols=["pixels"], label_cols=["digit"])
-print(f"Test accuracy: {estimator.evaluate(test)['Accuracy']:.1%}")
+estimator.fit(train, epochs=3, batch_size=256, label_cols="late")
+print(f"Test AUC: {estimator.evaluate(test, batch_size=1024)['AUC']:.3f}")
+estimator.transform(test).drop("prediction").show(5)
 
-scores = estimator.predict(test).to_spark_df()
-best = sf.expr("array_position(prediction, array_max(prediction)) - 1")
-scores.select("id", "digit", best.alias("predicted")).show(5)
-
-stop_orca_context()
+with TemporaryDirectory() as folder:
+    model = orca.load_model(estimator.export(f"{folder}/late-flights"))
+flight = {"carrier": "EV", "tailnum": None, "origin": "EWR", "dest": "ATL", "distance": 746}
+print("A new flight:", model.predict({**flight, "departure": "2013-07-01 19:00"}))

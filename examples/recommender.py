@@ -47,7 +47,7 @@ estimator = Estimator.from_torch(
     task="regression",
     metrics=[MAE(), NDCG(5)],
     config=config,
-    workers_per_node=2,
+    workers_per_node="auto",
     seed=0,
 )
 with mlflow.start_run(), estimator:

@@ -1,4 +1,4 @@
-"""Tune the model of the flights example, and judge the best one on flights that it never saw."""
+"""Tune the model of the quickstart, and judge the best one on flights that it never saw."""
 
 from pathlib import Path
 

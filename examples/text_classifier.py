@@ -37,7 +37,7 @@ with Estimator.from_torch(
     metrics=[Accuracy()],
     preprocess=tokenize,
     group_by_length="text",  # Less padding, where texts differ in length.
-    workers_per_node=2,
+    workers_per_node="auto",
     seed=0,
 ) as estimator:
     estimator.fit(train, epochs=3, batch_size=8, feature_cols="text", label_cols="label")

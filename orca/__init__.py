@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from orca._trained import TrainedModel, load_model
     from orca.context import OrcaContext, init_orca_context, stop_orca_context
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "OrcaContext",
     "TrainedModel",

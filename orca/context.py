@@ -94,7 +94,10 @@ def _check_master(mode: str, master: str | None, num_nodes: int) -> None:
 
 
 def stop_orca_context() -> None:
-    """Release all workers, and stop the Spark and the Ray that orca started. May be repeated."""
+    """Release all workers, and stop the Spark and the Ray that orca started.
+
+    It may be repeated, and runs by itself when the program ends.
+    """
     RUNTIME.stop()
 
 

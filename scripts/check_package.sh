@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Builds the sdist and the wheel, installs the wheel and then this repository's git URL into a
-# clean environment outside the checkout, and runs the main job from each.
+# clean environment outside the checkout, and runs the quickstart from each. Then it tries each
+# extra: its absence must be named, and by itself it must be enough.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source scripts/environment.sh
@@ -19,8 +20,20 @@ unset PYTHONPATH
 for package in dist/*.whl "git+file://$root"; do
     clean/bin/pip install -qq --constraint "$root/constraints.txt" "$package"
     clean/bin/python -c 'import importlib.resources as r; assert (r.files("orca") / "py.typed").is_file()'
-    clean/bin/python examples/quickstart.py 2>job.log | grep -E 'Test accuracy: (9[5-9]|100)' ||
+    clean/bin/python examples/quickstart.py 2>job.log | grep -E 'Test AUC: 0.7[4-9]' ||
         fail "$(cat job.log)"
     clean/bin/pip uninstall -qq --yes orca-estimator
 done
-echo "The wheel and the git URL both work."
+
+wheel=$(echo dist/*.whl)
+clean/bin/pip install -qq --no-deps "$wheel"
+clean/bin/pip freeze >bare
+for extra in automl connect lightning mlflow onnx plot s3 tensorboard zookeeper; do
+    ! clean/bin/python "$root/scripts/use_extra.py" $extra 2>job.log &&
+        tail -n 1 job.log | grep -E "needs the extra $extra|No module named '$extra'" ||
+        fail "Without $extra: $(cat job.log)"
+    clean/bin/pip install -qq --constraint "$root/constraints.txt" "${wheel}[$extra]"
+    clean/bin/python "$root/scripts/use_extra.py" $extra 2>job.log || fail "$extra: $(cat job.log)"
+    clean/bin/pip freeze | grep -vxFf bare | xargs clean/bin/pip uninstall -qq --yes
+done
+echo "The wheel, the git URL and each extra work."

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Sets everything up, trains on the digits with 2 workers, and prints the test accuracy.
+# Sets everything up, trains on the flights, prints the test AUC and scores a new flight.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source scripts/environment.sh

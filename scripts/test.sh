@@ -30,6 +30,7 @@ else
     ruff check .
     ruff format --check .
     lint-imports
+    mkdocs build
     # mypy's first run is long, so it takes the time in which the tests wait.
     report=$(mktemp)
     trap 'rm -f "$report"' EXIT

@@ -3,16 +3,16 @@
 import re
 import runpy
 
+import nbformat
 import numpy as np
 import pytest
 
-from tests.support import ROOT
+from tests import manual
+from tests.manual import PAGES, ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 LONG = ("ml_pipeline", "search", "text_classifier")
 OUTCOMES = {
     "csv_shards": lambda found: found["result"]["Accuracy"] > 0.9,
-    "flights": lambda found: found["history"][-1]["val_auc"] > 0.74,
     "gan": lambda found: np.allclose(found["samples"].mean(0), [2, -1], atol=0.4),
     "recommender": lambda found: (
         len(h := found["history"]) < 50 and h[-3]["val_mae"] < 0.3 and h[-3]["val_ndcg"] > 0.95
@@ -20,7 +20,6 @@ OUTCOMES = {
     "images": lambda found: found["result"]["Accuracy"] > 0.85,
     "lightning_module": lambda found: found["history"][-1]["val_auc"] > 0.72,
     "ml_pipeline": lambda found: found["accuracy"] > 0.9,
-    "quickstart": lambda found: found["estimator"].evaluate(found["test"])["Accuracy"] >= 0.95,
     "raysgd_throughput": lambda found: min(found["rates"]) > 0,
     "search": lambda found: found["result"]["AUC"] > 0.72,
     "text_classifier": lambda found: (
@@ -47,15 +46,20 @@ def test_an_example_reaches_its_result(as_a_user, name):
     )
 
 
-def code_of(page):
-    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S))
+@pytest.mark.parametrize("page", list(filter(manual.blocks, PAGES)), ids=lambda page: page.name)
+def test_the_code_of_a_page_prints_what_the_page_shows(as_a_user, page):
+    shown = [output for _, output in manual.blocks(page)]
+    assert any(shown)
+    for printed, expected in zip(manual.run(page), shown, strict=True):
+        manual.assert_alike(printed, expected)
 
 
-@pytest.mark.parametrize("page", [each for each in PAGES if code_of(each)], ids=lambda p: p.name)
-def test_the_code_of_a_page_runs_and_prints(as_a_user, tmp_path, page, capsys):
-    (tmp_path / "page.py").write_text(code_of(page))
-    runpy.run_path("page.py", run_name="__main__")
-    assert capsys.readouterr().out
+def test_the_tutorials_notebook_is_the_page_with_its_output():
+    cells = nbformat.read(ROOT / "examples/tutorial.ipynb", 4).cells
+    assert [(cell.cell_type, cell.source) for cell in cells] == manual.tutorial_cells()
+    codes = [cell for cell in cells if cell.cell_type == "code"]
+    for cell, (_, shown) in zip(codes, manual.blocks(ROOT / "docs/tutorial.md"), strict=True):
+        manual.assert_alike("".join(each.get("text", "") for each in cell.outputs), shown)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -35,10 +35,12 @@ def test_local_backend_works_with_ray_and_spark_absent():
     assert run([sys.executable, "-c", program]).stdout == "20 20\n" * 3
 
 
-def test_the_public_names_are_those_of_the_reference_and_have_docstrings():
-    rows = re.findall(r"^\| `(orca[\w.]*)` \| (.*) \|$", (ROOT / "docs/api.md").read_text(), re.M)
-    assert len(rows) == 14
-    for name, listed in rows:
-        module = importlib.import_module(name)
-        assert sorted(module.__all__) == sorted(re.findall(r"`(\w+)`", listed))
-        assert all(getattr(module, each).__doc__ for each in module.__all__)
+def test_the_reference_has_every_public_name_and_each_has_a_docstring():
+    listed = re.findall(r"^::: (.*)$", (ROOT / "docs/api.md").read_text(), re.M)
+    shown = [getattr(m, n) for m in map(importlib.import_module, listed) for n in m.__all__]
+    assert all(each.__doc__ for each in shown)
+    for path in (ROOT / "orca").rglob("*.py"):
+        name = ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+        if "._" not in name:
+            module = importlib.import_module(name)
+            assert all(getattr(module, each) in shown for each in vars(module).get("__all__", ()))

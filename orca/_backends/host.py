@@ -36,9 +36,12 @@ class _Lines:
 
     def __init__(self, host: "Host", stream: TextIO, stderr: bool) -> None:
         self._host, self._stream, self._stderr = host, stream, stderr
-        self._partial = ""
+        self._partial, self._pid = "", os.getpid()
 
     def write(self, text: str) -> int:
+        if os.getpid() != self._pid:  # A fork has no way to the driver, and ends without flushing.
+            print(text, end="", file=self._stream, flush=True)
+            return len(text)
         *lines, partial = (self._partial + text).split("\n")
         self._partial = partial.rpartition("\r")[2]
         for line in lines if self._host.forwarding else ():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import glob
+import importlib.util
 import itertools
 import os
 import re
@@ -105,6 +106,12 @@ def can_cache(session: SparkSession) -> bool:
     return True
 
 
+def require_connect() -> None:
+    """Raise unless Spark Connect's client can run."""
+    if not importlib.util.find_spec("grpc_status"):
+        raise ImportError('Spark Connect needs the extra connect: pip install "pyspark[connect]"')
+
+
 def release(version: str) -> tuple[int, ...]:
     """Return the first two numbers of a version."""
     return tuple(map(int, re.findall(r"\d+", version)[:2]))
@@ -174,6 +181,7 @@ def start(options: Options) -> SparkSession:
     builder = SparkSession.builder
     remote = options.master if (options.master or "").startswith("sc://") else None
     if remote or os.environ.get("SPARK_REMOTE"):
+        require_connect()
         builder = builder.remote(remote) if remote else builder
         return builder.config(map=dict(options.conf)).getOrCreate()
     warn_of_mismatch()

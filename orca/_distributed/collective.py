@@ -108,7 +108,7 @@ class Collective:
                     raise
             if time.monotonic() > deadline:
                 raise ClusterError(
-                    f"Another group of {self.size} meets at {meeting[0]}:{meeting[1]}. Use another port."
+                    f"Another group meets at {meeting[0]}:{meeting[1]}. Use another port."
                 )
             time.sleep(0.05)
 

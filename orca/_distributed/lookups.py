@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.autograd.function import BackwardCFunction
 
 from orca._distributed.collective import Collective
 from orca._model.tuning import has_tensor_hooks
@@ -39,11 +40,13 @@ class Lookups:
                     nodes.append(earlier)
                     if (key := id(getattr(earlier, "variable", None))) not in self._rows:
                         continue
-                    if node.name() == "EmbeddingBackward0":
+                    if node.name() == "EmbeddingBackward0" and _are_at_hand(node):
                         self._rows[key].append(node._saved_indices.flatten().long())  # noqa: SLF001
                     else:
                         del self._rows[key]
-            if len(seen) > _MOST_NODES:  # Beside so large a model, the tables matter little.
+            # Beside so large a model, the tables matter little. And a function in Python, such as
+            # a reentrant checkpoint, may run a backward pass that this graph does not show.
+            if len(seen) > _MOST_NODES or isinstance(node, BackwardCFunction):
                 self._rows = {}
 
     def run(self, weight: float) -> set[int]:
@@ -75,3 +78,8 @@ class Lookups:
         for index, part in zip(all_rows, all_values, strict=True):
             # A row that was looked up twice is given the same sum twice.
             whole.index_copy_(0, index, whole.index_select(0, index).add_(part.view(-1, width)))
+
+
+def _are_at_hand(lookup: Any) -> bool:
+    """Under a checkpoint, reading a lookup's indices would run its block again."""
+    return getattr(lookup._raw_saved_indices, "unpack_hook", True) is None  # noqa: SLF001

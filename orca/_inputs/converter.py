@@ -233,6 +233,11 @@ class Converter:
         named = dict(zip(free[: len(features)], features, strict=True))
         return (Keywords({**named, **labels}),), target
 
+    @property
+    def functions(self) -> list[Any]:
+        """The user's ``preprocess`` and ``preprocess_labels``."""
+        return [self._rules.preprocess, self._rules.preprocess_labels]
+
     def _preprocess(self, columns: dict[str, Any], labels: bool) -> Any:
         rows = len(next(iter(columns.values())))
         name = "preprocess_labels" if labels else "preprocess"

@@ -76,7 +76,7 @@ def _live(
                 try:
                     with warnings_to(said.append):
                         message = _dumps((make(index), said, None))
-                except Exception as error:
+                except (Exception, SystemExit) as error:
                     message = _failure(error)
                 writer.write(message)
                 writer.flush()
@@ -89,7 +89,7 @@ def _dumps(value: object) -> bytes:
     return buffer.getvalue()
 
 
-def _failure(error: Exception) -> bytes:
+def _failure(error: BaseException) -> bytes:
     frames = "".join(traceback.format_tb(error.__traceback__, -3)).rstrip()
     error.add_note(f"In one of the preprocess_workers:\n{frames}")
     try:

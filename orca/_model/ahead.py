@@ -1,14 +1,52 @@
 """Cuts batches in ``preprocess_workers``, with random numbers that follow from each batch."""
 
+import contextlib
 import itertools
+import os
+import random
 from collections.abc import Iterator
+from types import FunctionType
 from typing import Any
 
+import cloudpickle
 import numpy as np
+import torch
 
 from orca._inputs import forks
 from orca._inputs.converter import Converter, Held
 from orca._model import randomness
+
+_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
+
+
+def _generators_of(functions: list[Any]) -> list[Any]:
+    """Return the generators that the functions hold, or name among their module's globals."""
+    found: dict[int, Any] = {}
+
+    class Finder(cloudpickle.Pickler):
+        def reducer_override(self, value: Any) -> Any:
+            if isinstance(value, _GENERATORS):
+                found[id(value)] = value
+            if isinstance(value, (*_GENERATORS, np.ndarray, torch.Tensor)):
+                return tuple, ()
+            if isinstance(value, FunctionType):
+                named = map(value.__globals__.get, value.__code__.co_names)
+                found.update((id(each), each) for each in named if isinstance(each, _GENERATORS))
+            return super().reducer_override(value)
+
+    # A function that runs in the caller's own process need not be one that can be pickled.
+    with open(os.devnull, "wb") as nowhere, contextlib.suppress(Exception):
+        Finder(nowhere).dump(functions)
+    return list(found.values())
+
+
+def _seed(generator: Any, seed: int) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    elif isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)
+    else:
+        generator.seed(seed % 2**32)
 
 
 def cut(
@@ -22,9 +60,12 @@ def cut(
 ) -> Iterator[Any]:
     """Yield what the converter would, for the batches from number ``first`` of a pass."""
     starts = [0, *itertools.accumulate(sizes)]
+    own = _generators_of(converter.functions)
 
     def make(index: int) -> Any:
         randomness.seed_all(randomness.derive(*key, first + index))
+        for number, generator in enumerate(own):  # Or each fork would draw the same from them.
+            _seed(generator, randomness.derive(*key, first + index, number))
         return next(converter.cut(held, order[starts[index] : starts[index + 1]], [sizes[index]]))
 
     return forks.in_forks(make, len(sizes), processes)

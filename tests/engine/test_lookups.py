@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from orca._distributed.lookups import Lookups
 from orca.learn.pytorch.callbacks import Callback
@@ -23,6 +24,12 @@ class Tables(nn.Module):
             self.other.weight.register_hook(lambda gradient: gradient + 1e-3)
 
     def forward(self, x):
+        if self.use in ("reentrant", "recomputed"):
+            return checkpoint(
+                lambda first: (first * self.twice(x[:, 1]) * self.other(x[:, 2])).sum(1),
+                self.twice(x[:, 0]),
+                use_reentrant=self.use == "reentrant",
+            )
         score = (self.twice(x[:, 0]) * self.twice(x[:, 1:]).sum(1) * self.other(x[:, 2])).sum(1)
         return score + self.other.weight.mean() if self.use == "tied" else score
 
@@ -46,8 +53,21 @@ def test_the_bits_are_those_of_ddp(use, workers, accumulated, summed):
         given = {"config": {"use": use}, "ddp_options": options, "accumulate_steps": accumulated}
         with estimator(workers, model=Tables, optimizer=adam, **given) as est:
             results += [est.fit(DATA, 2, 2, callbacks=Counts())[-1]["summed"], est.get_model()]
-    assert results[::2] == [summed, 0]
+    # An older torch cannot say whether a checkpoint holds the indices, so whole tables are summed.
+    assert results[::2] == [summed * hasattr(torch._C._autograd.SavedTensor, "unpack_hook"), 0]
     assert_same_weights(*results[1::2], tolerance=0)
     assert not torch.equal(
         *(each.other.weight for each in (results[1], estimator(model=Tables, **given).get_model()))
     )
+
+
+@pytest.mark.parametrize("use", ["reentrant", "recomputed"])
+def test_lookups_under_a_checkpoint_give_the_weights_of_one_process(use):
+    models = []
+    for workers in 1, 2:
+        with estimator(workers, model=Tables, config={"use": use}) as est:
+            counts = [Counts()] * (workers - 1)
+            history = est.fit(DATA, 2, 97, callbacks=counts)
+            models.append(est.get_model())
+    assert history[-1]["summed"] == 0
+    assert_same_weights(*models)

@@ -83,3 +83,21 @@ def test_a_failure_is_reported_and_no_process_is_left(function, message):
 def test_without_a_preprocess_they_are_refused():
     with pytest.raises(ValueError, match="preprocess_workers has no effect"):
         estimator(preprocess_workers=1)
+
+
+def test_generators_that_the_function_owns_do_not_repeat_in_each_fork():
+    numpy, own, seen = np.random.default_rng(0), torch.Generator(), []
+
+    def draws(columns):
+        row = torch.tensor([numpy.random(), torch.rand((), generator=own), 0, 0])
+        return row.float().expand(len(columns["x"]), 4)
+
+    class Sees(Callback):
+        def before_train_iter(self, runner):
+            seen.append(runner.batch[0][0, :2].tolist())
+
+        def after_train_epoch(self, runner):
+            runner.epoch_stats["distinct"] = len(set(np.ravel(seen)))
+
+    est = estimator(preprocess=draws, preprocess_workers=2)
+    assert est.fit(FRAME, 2, 10, callbacks=Sees(), **COLUMNS)[-1]["distinct"] == 20

@@ -111,12 +111,13 @@ class Estimator:
             scheduler_step_freq: ``"batch"``, ``"epoch"`` or ``"manual"``.
             training_operator_cls: A subclass of TrainingOperator, to change the computation.
             initialization_hook: Runs on each worker, without arguments, before any creator.
-            config: Passed to the creators.
+            config: Passed to the creators. It must not have ``"batch_size"``.
             workers_per_node: Workers on each node, which share its cores as torch threads.
                 ``"auto"`` is one for each GPU, and one where there is none.
             num_workers: Workers in all, instead of ``workers_per_node`` for every node.
             backend: The default runs on Ray. ``"spark"`` runs in Spark's own tasks, and
                 ``"local"`` on this machine: one worker in this process, or several beside it.
+                ``"ray"`` and ``"pytorch"`` are other names of the default.
             use_tqdm: Show a progress bar. None means in a terminal or notebook.
             seed: Fixes the weights, the shuffling and each rank's random numbers.
             device: ``"auto"`` takes one GPU a worker where there are GPUs; ``"cpu"``; ``"cuda"``.
@@ -174,7 +175,11 @@ class Estimator:
 
 
 class PyTorchRayEstimator(Estimator):
-    """Trains, evaluates and predicts data-parallel. Its workers start when a call needs them."""
+    """Trains, evaluates and predicts data-parallel. Its workers start when a call needs them.
+
+    It takes the keywords of ``Estimator.from_torch``, and spells the first three
+    ``model_creator``, ``optimizer_creator`` and ``loss_creator``.
+    """
 
     def __init__(
         self,

@@ -80,6 +80,7 @@ class ModelCheckpoint(Callback):
 
     Args:
         filepath: ``d/m-{epoch}`` gives ``d/m-epoch=3.ckpt``, and ``{iter}`` the step likewise.
+            ``last.ckpt`` goes into the folder above any placeholder.
         save_weights_only: Leave out the optimizers, schedulers and all else that resuming needs.
         by_epoch: Count ``interval`` in epochs rather than steps.
         interval: Write at every so many. -1 means each.
