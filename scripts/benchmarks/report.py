@@ -7,7 +7,7 @@ TARGETS = [
     ("tabular epoch, stock / orca", "tabular stock epoch_s", "tabular orca epoch_s", 4.5),
     ("tabular epoch, tuned / orca", "tabular tuned epoch_s", "tabular orca epoch_s", 2.5),
     ("tabular epoch, Ray / orca", "tabular ray epoch_s", "tabular orca epoch_s", 6),
-    ("tabular epoch, limit / orca", "tabular limit epoch_s", "tabular orca epoch_s", 0.8),
+    ("tabular epoch, limit / orca", "tabular limit epoch_s", "tabular orca epoch_s", 0.85),
     ("tabular, whole fit, stock / orca", "tabular stock total_s", "tabular orca total_s", 2.5),
     ("tabular epoch, 4 workers / 2", "tabular orca-4 epoch_s", "tabular orca epoch_s", -1.5),
     ("recommender epoch, stock / orca", "recommender stock epoch_s", "recommender orca epoch_s", 3.5),
