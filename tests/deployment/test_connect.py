@@ -60,6 +60,7 @@ catalog.Catalog.cacheTable = catalog.Catalog.clearCache = refuse
 allowed = conf.RuntimeConf.get
 conf.RuntimeConf.get = lambda self, key, *rest: (
     refuse if "caseSensitive" in key or "files." in key else allowed)(self, key, *rest)
+sys.modules["orca._cluster.spark_session"]._caching.clear()  # It did cache a moment ago.
 # And its server is older than its client.
 vars(spark).pop("version", None)
 type(spark).version, sys.modules["pyspark.sql.functions"].arrow_udf = "4.0.0", refuse
