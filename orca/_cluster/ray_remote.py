@@ -29,13 +29,17 @@ def join(address: str, timeout: float, stack: contextlib.ExitStack) -> None:
     """Connect to a cluster, and leave on ``stack`` what disconnects."""
     import ray
 
+    options: dict[str, Any] = {}
     try:
         host, _, port = address.split("://")[-1].rpartition(":")
         if port.isdigit():  # Ray itself would retry for minutes.
-            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+            with socket.create_connection((host.strip("[]"), int(port)), timeout=10) as probe:
+                own = probe.getsockname()[0]
             if "://" not in address and not _has_node(port):
-                _start_node(address, timeout, stack)
-        ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
+                _start_node(address, own, timeout, stack)
+                # Or the driver may give the head's address as its own, and no answer reaches it.
+                options["_node_ip_address"] = own
+        ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR, **options)
     except Exception as error:
         raise ClusterError(
             f"Cannot join the Ray cluster at {address}: {error}\nCheck the address, that the "
@@ -54,9 +58,10 @@ def _has_node(port: str) -> bool:
     return False
 
 
-def _start_node(address: str, timeout: float, stack: contextlib.ExitStack) -> None:
+def _start_node(address: str, own: str, timeout: float, stack: contextlib.ExitStack) -> None:
     """A driver needs a node beside it. This one offers nothing, so no worker comes to it."""
     options = ["--num-cpus=0", "--num-gpus=0", f"--object-store-memory={1 << 30}", "--block"]
+    options.append(f"--node-ip-address={own}")
     log = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
     node = subprocess.Popen(
         [sys.executable, "-u", "-c", _NODE, "start", f"--address={address}", *options],
