@@ -15,10 +15,12 @@ import psutil
 from orca._cluster import janitor, ray_embedded
 from orca.errors import ClusterError
 
-# A node that ends when its input does, and so with the driver.
+# A node that ends when its input does, and so with the driver. It leaves no note of the cluster's
+# address, which a later ray.init() on this machine would follow.
 _NODE = """
 import os, signal, sys, threading
 from ray.scripts.scripts import main
+sys.modules["ray"]._private.utils.write_ray_address = lambda *given, **more: None
 watch = lambda: (os.read(0, 1), os.kill(os.getpid(), signal.SIGTERM))
 threading.Thread(target=watch, daemon=True).start()
 main()

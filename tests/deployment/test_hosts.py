@@ -164,6 +164,8 @@ os.environ["PYSPARK_PYTHON"] = sys.executable
 init_orca_context(cores=2, ray_address=ADDRESS)
 assert places(trained(estimator())) == ["host2", "host3"]
 stop_orca_context()
+note = "/tmp/ray/ray_current_cluster"
+assert not os.path.exists(note) or "10.88.0.2" not in open(note).read()
 import psutil
 lines = lambda: [each.info["cmdline"] or [""] for each in psutil.process_iter(["cmdline"])]
 wait_until(lambda: sum(line[0].endswith("/raylet") for line in lines()) == 2)
