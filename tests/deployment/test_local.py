@@ -91,7 +91,7 @@ from orca.errors import ClusterError
 from tests.support import *
 
 spark = SparkSession.builder.master("local[1]").config("spark.ui.enabled", "false").getOrCreate()
-ray.init(num_cpus=3, num_gpus=2, include_dashboard=False)
+ray.init(address="local", num_cpus=3, num_gpus=2, include_dashboard=False)
 assert init_orca_context() is spark.sparkContext
 est = on_ray(2, device="auto")
 if not torch.cuda.is_available():
