@@ -14,13 +14,6 @@ if TYPE_CHECKING:
     from pyspark.sql import DataFrame
 
     from orca.data._partitions import Held, Plan
-    from orca.data._xshards import SparkXShards, XShards
-
-
-def _in_spark(df: DataFrame) -> SparkXShards:
-    from orca.data._xshards import SparkXShards
-
-    return SparkXShards.from_spark_df(df)
 
 
 class TableMethods:
@@ -34,6 +27,11 @@ class TableMethods:
         made._partitions = partitions
         return made
 
+    @staticmethod
+    def _in_spark(df: DataFrame) -> Any:
+        """Return a DataFrame as SparkXShards, which stand above this file."""
+        raise NotImplementedError
+
     def to_spark_df(self) -> DataFrame:
         """Return pandas or dict shards as a Spark DataFrame."""
         return self._partitions.to_spark_df()
@@ -41,18 +39,16 @@ class TableMethods:
     def _of_each(self, function: Callable[[Any], Any]) -> Held | Plan:
         return self._partitions.map(lambda _, shards: map(function, shards))
 
-    def merge(self, right: XShards, how: str = "inner", on: Names | None = None) -> SparkXShards:
+    def merge(self, right: TableMethods, how: str = "inner", on: Names | None = None) -> Any:
         """Join with other pandas shards, as Spark's ``join`` does: null keys match nothing."""
         if not isinstance(right, TableMethods):
             raise TypeError(
                 f"merge takes XShards, not a {type(right).__name__}. See XShards.partition and "
                 "SparkXShards.from_spark_df."
             )
-        return _in_spark(_relational.join(self.to_spark_df(), right.to_spark_df(), how, on))
+        return self._in_spark(_relational.join(self.to_spark_df(), right.to_spark_df(), how, on))
 
-    def group_by(
-        self, columns: Names = (), agg: Aggregates = "count", join: bool = False
-    ) -> SparkXShards:
+    def group_by(self, columns: Names = (), agg: Aggregates = "count", join: bool = False) -> Any:
         """Aggregate by group, as Spark's ``groupBy().agg()`` does, with its names: ``sum(price)``.
 
         Args:
@@ -61,17 +57,17 @@ class TableMethods:
                 of either by column, where ``{"*": "count"}`` counts rows.
             join: Add the results to the original rows, which then come in no set order.
         """
-        return _in_spark(_relational.group(self.to_spark_df(), columns, agg, join))
+        return self._in_spark(_relational.group(self.to_spark_df(), columns, agg, join))
 
     def sort_values(
         self, col_names: Names | None = None, ascending: bool | Sequence[bool] = True
-    ) -> SparkXShards:
+    ) -> Any:
         """Sort all rows by these columns, or by all. As in Spark, null is the smallest value."""
-        return _in_spark(_relational.sort(self.to_spark_df(), col_names, ascending))
+        return self._in_spark(_relational.sort(self.to_spark_df(), col_names, ascending))
 
-    def deduplicates(self) -> SparkXShards:
+    def deduplicates(self) -> Any:
         """Keep one of each set of equal rows, in no set order."""
-        return _in_spark(_relational.distinct(self.to_spark_df()))
+        return self._in_spark(_relational.distinct(self.to_spark_df()))
 
     def describe(self, cols: Names | None = None) -> pd.DataFrame:
         """Return Spark's count, mean, stddev, min and max of columns, as a frame of text."""

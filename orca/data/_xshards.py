@@ -61,6 +61,10 @@ class XShards(TableMethods):
         """Read what ``save_pickle`` wrote. Only for trusted files: a pickle can run any code."""
         return SparkXShards(_saved.load(path))
 
+    @staticmethod
+    def _in_spark(df: DataFrame) -> SparkXShards:
+        return SparkXShards.from_spark_df(df)
+
     def collect(self) -> list[Any]:
         """Return all shards, on the driver."""
         return self._partitions.take()

@@ -46,6 +46,8 @@ class Persistent(Params, MLReadable, MLWritable):
     def _save(self, writer: MLWriter, path: str) -> None:
         params = {param.name: value for param, value in self.extractParamMap().items()}
         code = {name: params.pop(name) for name in self._code_params}
+        # Spark's reader refuses None for a column's name, and a new stage has None there anyway.
+        params = {name: value for name, value in params.items() if value is not None}
         attributes = {name: getattr(self, name) for name in self._code_attributes}
         content = cloudpickle.dumps({"params": code, "attributes": attributes}, protocol=5)
         starts = range(0, len(content), _PIECE_BYTES)

@@ -1,5 +1,6 @@
 """The main job: a Spark DataFrame or shards in, Ray workers, predictions out."""
 
+import ctypes
 import gc
 import os
 import time
@@ -238,11 +239,15 @@ def test_memory_and_open_files_stay_flat_over_twenty_fits(spark):
     df = spark.range(0, 20_000, 1, 2).selectExpr("array_repeat(float(id % 7), 128) x", "1.0 y")
     est = beside_spark(2, model=nn.Linear(128, 1), optimizer=adam)
 
+    def trimmed(_):
+        ctypes.CDLL(None).malloc_trim(0)  # Workers keep freed memory, up to a bound, for speed.
+        return os.getpid()
+
     def usage_after(fits):
         for _ in range(fits):
             est.fit(df, batch_size=5000, **COLUMNS)
         gc.collect()
-        processes = map(psutil.Process, [os.getpid(), *on_workers(est, lambda _: os.getpid())])
+        processes = map(psutil.Process, [os.getpid(), *on_workers(est, trimmed)])
         return np.array([(each.memory_info().rss, each.num_fds()) for each in processes])
 
     before = usage_after(4)

@@ -16,6 +16,7 @@ from orca.learn.pytorch import Estimator, TrainingOperator
 from orca.learn.pytorch.callbacks import Callback, ModelCheckpoint
 from tests.support import (
     COLUMNS,
+    adam,
     as_pandas,
     assert_same_weights,
     estimator,
@@ -163,7 +164,7 @@ def test_overlapping_calls_of_one_estimator_both_train():
 
 def test_seeded_estimators_on_two_threads_each_give_the_seeds_weights():
     def fit(_=None):
-        est = estimator(model=noisy_mlp)
+        est = estimator(model=noisy_mlp, optimizer=adam)
         est.fit(DATA, 10, 8)
         return est.get_model()
 

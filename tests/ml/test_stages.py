@@ -138,3 +138,11 @@ def test_weights_validation_and_early_stopping_are_those_of_the_estimator(spark,
     assert_same_weights(fitted.module, est.get_model())
     with pytest.raises(DataError, match="'w' is of type bigint"):
         stage.setParams(validationIndicatorCol="w").fit(df)
+
+
+def test_an_unfitted_stage_is_saved_with_and_without_its_optional_columns(spark, tmp_path):
+    stage = TorchEstimator(model=nn.Linear(2, 1), weightCol="w")
+    stage.save(str(tmp_path / "stage"))
+    loaded = TorchEstimator.load(str(tmp_path / "stage"))
+    names = ("weightCol", "validationIndicatorCol", "seed")
+    assert [loaded.getOrDefault(name) for name in names] == ["w", None, None]

@@ -80,6 +80,8 @@ def _describe(owner, name):
     if inspect.ismodule(owner):
         if isinstance(value, type):
             return "class"
+        if inspect.ismodule(value):
+            return "module"
         return f"function {_signature(value)}" if callable(value) else f"constant {value!r}"
     if not (inspect.isfunction(value) or inspect.ismethod(value)):
         return "attribute"
