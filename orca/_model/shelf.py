@@ -102,10 +102,10 @@ def _filed(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     places = {}
     with tempfile.TemporaryFile(prefix="orca-weights-") as file:
         for digest, each in tensors.items():
-            places[digest] = slice(file.tell(), file.tell() + each.nbytes)
+            places[digest] = {"offset": file.tell(), "count": each.nbytes}
             file.write(content_of(each).data)
             file.write(bytes(-each.nbytes % 64))
         file.flush()
         mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-    content = torch.frombuffer(mapped, dtype=torch.uint8)
-    return {digest: content[place] for digest, place in places.items()}
+    # A storage each, as the pickle of a view holds all of its storage.
+    return {key: torch.frombuffer(mapped, dtype=torch.uint8, **at) for key, at in places.items()}

@@ -100,12 +100,14 @@ class Snapshots:
             own["buffers"] = list(parts.buffers.values()) if replica.rank else []
             own["modes"] = {name: layer.training for name, layer in parts.layers.items()}
         total, infinite = self._inspect()
-        ranks = replica.collective.gather((on_cpu(own), total, infinite - self._infinite))
+        # Rank 0 does not send to itself: its callbacks may hold a copy of the whole model.
+        sent = on_cpu(own) if replica.rank else None
+        ranks = replica.collective.gather((sent, total, infinite - self._infinite))
         if not ranks:
             return None
         self._check([total for _, total, _ in ranks], [n for *_, names in ranks for n in names])
         resume = {
-            "ranks": [state for state, *_ in ranks],
+            "ranks": [on_cpu(own), *(state for state, *_ in ranks[1:])],
             "data": self._data,
             "can_seek": self._can_seek,
             "stopped": bool(self._hooks.runner.stop),

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 import orca
+from orca._distributed.collective import Collective
 from orca._driver.state import State
 from orca._model.snapshot import Snapshot
 from orca.errors import DataError
@@ -51,6 +52,22 @@ def test_frozen_weights_are_sent_once_and_files_stay_whole(workers, monkeypatch,
         assert sum(map(len, est._driver.state.snapshot.pieces.values())) < 1_100_000
     best = torch.load(tmp_path / "epoch=2.ckpt", weights_only=True)["models"][0]
     torch.testing.assert_close(est.get_model().state_dict(), best, atol=0, rtol=0)
+
+
+def test_the_best_weights_are_not_pickled_for_the_other_ranks():
+    class Watches(Worsens):
+        def before_run(self, runner):
+            sizes, sign = [0], Collective._signed
+            Collective._signed = lambda *given: sizes.append(len(made := sign(*given))) or made
+            self.largest = lambda: max(sizes)
+
+        def after_train_epoch(self, runner):
+            super().after_train_epoch(runner)
+            runner.epoch_stats["largest"] = self.largest()
+
+    with estimator(2, model=adapted) as est:
+        history = est.fit(DATA, 3, callbacks=[Watches(), EarlyStopping()])
+    assert 0 < history[-1]["largest"] < 100_000
 
 
 @pytest.mark.parametrize("changes_from", [1, 3])
