@@ -102,10 +102,15 @@ def _filed(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     places = {}
     with tempfile.TemporaryFile(prefix="orca-weights-") as file:
         for digest, each in tensors.items():
-            places[digest] = {"offset": file.tell(), "count": each.nbytes}
+            places[digest] = file.tell()
             file.write(content_of(each).data)
             file.write(bytes(-each.nbytes % 64))
         file.flush()
         mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
     # A storage each, as the pickle of a view holds all of its storage.
-    return {key: torch.frombuffer(mapped, dtype=torch.uint8, **at) for key, at in places.items()}
+    return {
+        digest: torch.frombuffer(
+            mapped, dtype=torch.uint8, count=each.nbytes, offset=places[digest]
+        )
+        for digest, each in tensors.items()
+    }
