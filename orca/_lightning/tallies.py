@@ -13,11 +13,10 @@ from orca._distributed.collective import Collective
 from orca._lightning import inspection
 from orca._log import warn
 from orca._model.checkpoint_file import can_hold
-from orca._model.drift import checksum
+from orca._model.drift import TORCHS_OWN, checksum
 from orca._model.parts import has_values
 from orca.learn import _torchmetrics
 
-_TORCHS_OWN = frozenset(vars(nn.Module()))
 # A layer's path, the name of its attribute, and the keys of the dicts within that.
 Place = tuple[Any, ...]
 
@@ -59,7 +58,7 @@ class Tallies:
         """Yield the place of each of the layers' own values, with its dict and its key in that."""
         for path, layer in self._module.named_modules():
             if path not in self.metrics:
-                for name in [name for name in vars(layer) if name not in _TORCHS_OWN]:
+                for name in [name for name in vars(layer) if name not in TORCHS_OWN]:
                     yield from _within((path, name), vars(layer), name)
 
     def _lists(self) -> dict[Place, list[Any]]:

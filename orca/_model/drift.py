@@ -17,7 +17,7 @@ from orca._log import warn
 from orca._model.parts import Parts, as_bytes, has_values
 
 _PLAIN = (type(None), bool, int, float, str)
-_TORCHS_OWN = frozenset(vars(nn.Module()))
+TORCHS_OWN = frozenset(vars(nn.Module()))
 # What orca and lazy layers set for a while.
 _PASSING = ("forward", "log", "_trainer", "_initialize_hook", "_load_hook")
 
@@ -157,7 +157,7 @@ def _is_statistic(value: Any) -> bool:
 
 
 def _attributes(layer: nn.Module) -> Iterator[tuple[str, Any]]:
-    return ((name, value) for name, value in vars(layer).items() if name not in _TORCHS_OWN)
+    return ((name, value) for name, value in vars(layer).items() if name not in TORCHS_OWN)
 
 
 def _marks(layer: nn.Module) -> dict[str, object]:
