@@ -25,6 +25,7 @@ watch = lambda: (os.read(0, 1), os.kill(os.getpid(), signal.SIGTERM))
 threading.Thread(target=watch, daemon=True).start()
 main()
 """
+_CLIENT_ATTEMPTS = 8
 
 
 def join(address: str, timeout: float, stack: contextlib.ExitStack) -> None:
@@ -41,13 +42,30 @@ def join(address: str, timeout: float, stack: contextlib.ExitStack) -> None:
                 _start_node(address, own, timeout, stack)
                 # Or the driver may give the head's address as its own, and no answer reaches it.
                 options["_node_ip_address"] = own
-        ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR, **options)
+        _connect(address, options)
     except Exception as error:
         raise ClusterError(
             f"Cannot join the Ray cluster at {address}: {error}\nCheck the address, that the "
             "cluster has the same Ray and Python, and that RAY_AUTH_TOKEN holds its token."
         ) from error
     stack.callback(ray.shutdown)
+
+
+def _connect(address: str, options: dict[str, Any]) -> None:
+    """Ask again when the process that a head forks for a ``ray://`` driver dies as it starts.
+
+    The head forks while gRPC's threads run, which aborts about one child in ten.
+    """
+    import ray
+
+    for left in reversed(range(_CLIENT_ATTEMPTS)):
+        try:
+            ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR, **options)
+        except ConnectionAbortedError as error:
+            if not left or "Starting Ray client server failed" not in str(error):
+                raise
+        else:
+            return
 
 
 def _has_node(port: str) -> bool:

@@ -152,17 +152,30 @@ def test_dynamic_allocation_from_no_executors(on_hosts, backend, size):
     assert "Epoch 3/3" in on_hosts(f"SIZE = {size}{DYNAMIC}", backend).stderr
 
 
+# The head's first fork for a client aborts, as gRPC makes about one in ten do.
+ABORTS = """
+import os, sys
+def abort_once():
+    if not os.path.exists("/tmp/aborted"):
+        os.mkdir("/tmp/aborted")
+        os.abort()
+if "--mode=proxy" in sys.orig_argv:
+    os.register_at_fork(after_in_child=abort_once)
+"""
 ELSEWHERE = """
+import shlex
 os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=os.urandom(16).hex())
 node = "/tmp/python-of-$NAME/bin/ray start --num-cpus 1 --object-store-memory 100000000 --block"
 head = "--head --port 6379 --include-dashboard false --ray-client-server-port 10001"
-hosts.start(2, f"{node} {head}")
+site = f"mkdir site; echo {shlex.quote(ABORTS)} >site/sitecustomize.py; PYTHONPATH=/tmp/site"
+hosts.start(2, f"{site} {node} {head}")
 wait_until(lambda: socket.socket().connect_ex(("10.88.0.2", 10001)) == 0, 120)
 hosts.start(3, f"{node} --address 10.88.0.2:6379")
 wait_until(lambda: "runtime started" in open("host3.log").read(), 120)
 os.environ["PYSPARK_PYTHON"] = sys.executable
 init_orca_context(cores=2, ray_address=ADDRESS)
-assert places(trained(estimator())) == ["host2", "host3"]
+assert places(est := trained(estimator())) == ["host2", "host3"]
+assert any(on_workers(est, lambda _: os.path.exists("/tmp/aborted"))) == ("://" in ADDRESS)
 stop_orca_context()
 note = "/tmp/ray/ray_current_cluster"
 assert not os.path.exists(note) or "10.88.0.2" not in open(note).read()
@@ -176,7 +189,7 @@ wait_until(lambda: sum(line[0].endswith("/raylet") for line in lines()) == 2)
     "address", ["ray://10.88.0.2:10001", pytest.param("10.88.0.2:6379", marks=LONG)]
 )
 def test_a_driver_that_is_on_no_ray_node(on_hosts, address):
-    done = on_hosts(f"ADDRESS = {address!r}{ELSEWHERE}")
+    done = on_hosts(f"ADDRESS, ABORTS = {address!r}, {ABORTS!r}{ELSEWHERE}")
     assert f"Using the Ray cluster at {address}" in done.stderr
 
 
