@@ -1,9 +1,12 @@
 """Has the workers fit the classes and the encoder, and hold rows out, at the start of a ``fit``."""
 
+import dataclasses
+
 from orca._arguments import concerning
 from orca._backends.group import Group
 from orca._cluster import spark_session
 from orca._columnar.selection import names_in
+from orca._driver import columns
 from orca._driver.state import State
 from orca._encoding import fitting
 from orca._encoding.summary import Brief
@@ -59,4 +62,8 @@ def _study(
     job = Study(rows, recipe.task, recipe.encoding, state.settings.handle_invalid, brief, holdout)
     group.on_event(Stage("fitting the encoder" if brief else "looking through the rows"))
     state.settle(*group.run(job)[0])
+    if rows.selection.features is None and (encoding := state.recipe.encoding) is not None:
+        # Only now are the columns of shards known.
+        features = list(encoding.names)
+        columns.check_for_fit(state, dataclasses.replace(rows.selection, features=features))
     return None if share is None else Rows(number, rows.selection)

@@ -211,3 +211,13 @@ def test_tableinput_begins_a_sequential_and_takes_every_kind():
         assert table_estimator().fit(frame, feature_cols=columns, max_steps=1, **LABEL)
     with pytest.raises(ValueError, match="TableNet needs an encoder"):
         Estimator.from_torch(model=TableNet, config=SMALL).get_model()
+
+
+@pytest.mark.parametrize(
+    "setting", [{"handle_invalid": {"agee": "skip"}}, {"dtypes": {"agee": torch.float64}}]
+)
+def test_a_misspelt_key_is_refused_where_only_the_workers_see_the_columns(setting):
+    est = table_estimator(**setting)
+    with pytest.raises(DataError, match=r"names 'agee', which is not among .* 'age'"):
+        est.fit(LocalXShards([RAW]), **LABEL)
+    assert est.history == []
