@@ -196,4 +196,10 @@ def _is_large(parameter: nn.Parameter) -> bool:
 def _gradient(parameter: nn.Parameter) -> torch.Tensor:
     if (gradient := parameter.grad) is None:
         raise RuntimeError(_UNUSED_PARAMETERS)
+    if gradient.is_sparse:
+        raise RuntimeError(
+            f"A parameter of shape {tuple(parameter.shape)} has a sparse gradient, which several "
+            "workers can sum only for a layer that declares it. Use nn.Embedding(..., sparse=True) "
+            "or nn.EmbeddingBag(..., sparse=True), or leave sparse=True out of the call."
+        )
     return gradient

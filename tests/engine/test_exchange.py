@@ -139,3 +139,13 @@ def test_sparse_embeddings_and_frozen_layers(workers):
     expected, _ = train_plainly(est.get_model(), in_batches(data, 21) * 2, optimizer=plain_sgd)
     est.fit(data, epochs=2)
     assert_same_weights(est.get_model(), expected)
+
+
+def test_a_sparse_gradient_that_no_layer_declares_is_named():
+    class LooksUp(nn.Embedding):
+        def forward(self, x):
+            return nn.functional.embedding(x, self.weight, sparse=True)
+
+    data = {"x": np.arange(20) % 9, "y": np.ones(20, dtype=np.float32)}
+    with pytest.raises(WorkerError, match=r"shape \(9, 1\) has a sparse gradient"):
+        estimator(2, model=lambda config: LooksUp(9, 1)).fit(data)
