@@ -19,8 +19,8 @@ from orca._model import randomness
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
 
 
-def _generators_of(functions: list[Any]) -> list[Any]:
-    """Return the generators that the functions hold, or name among their module's globals."""
+def generators_of(converter: Converter) -> list[Any]:
+    """Return the generators that the user's functions hold, or name among their globals."""
     found: dict[int, Any] = {}
 
     class Finder(cloudpickle.Pickler):
@@ -36,7 +36,7 @@ def _generators_of(functions: list[Any]) -> list[Any]:
 
     # A function that runs in the caller's own process need not be one that can be pickled.
     with open(os.devnull, "wb") as nowhere, contextlib.suppress(Exception):
-        Finder(nowhere).dump(functions)
+        Finder(nowhere).dump(converter.functions)
     return list(found.values())
 
 
@@ -57,14 +57,18 @@ def cut(
     processes: int,
     key: tuple[int, ...],
     first: int,
+    own: list[Any] | None = None,
 ) -> Iterator[Any]:
-    """Yield what the converter would, for the batches from number ``first`` of a pass."""
+    """Yield what the converter would, for the batches from number ``first`` of a pass.
+
+    A caller with many short passes gives ``generators_of``, as finding them pickles the functions.
+    """
     starts = [0, *itertools.accumulate(sizes)]
-    own = _generators_of(converter.functions)
+    generators = generators_of(converter) if own is None else own
 
     def make(index: int) -> Any:
         randomness.seed_all(randomness.derive(*key, first + index))
-        for number, generator in enumerate(own):  # Or each fork would draw the same from them.
+        for number, generator in enumerate(generators):  # Or each fork would draw the same.
             _seed(generator, randomness.derive(*key, first + index, number))
         return next(converter.cut(held, order[starts[index] : starts[index + 1]], [sizes[index]]))
 

@@ -33,6 +33,7 @@ class Predictor:
         preprocess_workers: int = 0,
     ) -> None:
         self._processes, self._cut = preprocess_workers, 0
+        self._generators: list[Any] | None = None
         self._replica, self._schema = replica, replica.schema
         self._preparation = preparation = replica.recipe.preparation(selection, replica.settings)
         self._rules = dataclasses.replace(replica.rules, handle_invalid=preparation.handle_invalid)
@@ -95,7 +96,11 @@ class Predictor:
         batches = converter.cut(held, taken, sizes)
         if self._processes and converter.runs_users_code:
             key = self._replica.seed, randomness.PREPROCESS, self._replica.rank
-            batches = ahead.cut(converter, held, taken, sizes, self._processes, key, self._cut)
+            if self._generators is None:
+                self._generators = ahead.generators_of(converter)
+            batches = ahead.cut(
+                converter, held, taken, sizes, self._processes, key, self._cut, self._generators
+            )
             self._cut += len(sizes)
         return (features for features, _ in batches), sizes, mask, order
 

@@ -180,10 +180,11 @@ class AutoEstimator:
             "seed": int(seed),
             "metric": goal.key,
             "metric_mode": "max" if goal.higher else "min",
+            "epochs": int(epochs),
+            "search_space": space.outline(),
+            "group_col": fit.get("group_col"),  # As it is, since a file may lack it for None.
         }
-        facts |= {"epochs": int(epochs), "search_space": space.outline()}
-        facts |= {key: outline(fit.get(key)) for key in (*_COLUMNS, BATCH_SIZE)}
-        facts["group_col"] = fit.get("group_col")  # The first files of version 1 lack it.
+        facts |= {key: outline(fit.get(key)) for key in (*_COLUMNS, BATCH_SIZE) if key not in facts}
         facts |= {key: outline(self._keywords.get(key)) for key in ("config", "loss", "task")}
         _choices.check_rate(space, self._keywords["optimizer"])
         study = {"study_name": self._name, "sampler": sampler, "pruner": pruner}
