@@ -61,8 +61,8 @@ def _connect(address: str, options: dict[str, Any]) -> None:
     for left in reversed(range(_CLIENT_ATTEMPTS)):
         try:
             ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR, **options)
-        except ConnectionAbortedError as error:
-            if not left or "Starting Ray client server failed" not in str(error):
+        except ConnectionAbortedError:  # Its text depends on when the head notices.
+            if not left:
                 raise
         else:
             return
