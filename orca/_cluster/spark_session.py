@@ -106,6 +106,18 @@ def can_cache(session: SparkSession) -> bool:
     return True
 
 
+@contextlib.contextmanager
+def coalescing_caches(session: SparkSession) -> Iterator[None]:
+    """Have what is cached meanwhile merge small partitions, as it would if it were not cached."""
+    key = "spark.sql.optimizer.canChangeCachedPlanOutputPartitioning"
+    before = str(session.conf.get(key))
+    session.conf.set(key, "true")
+    try:
+        yield
+    finally:
+        session.conf.set(key, before)
+
+
 def require_connect() -> None:
     """Raise unless Spark Connect's client can run."""
     if not importlib.util.find_spec("grpc_status"):

@@ -64,6 +64,7 @@ def _study(
     state.settle(*group.run(job)[0])
     if rows.selection.features is None and (encoding := state.recipe.encoding) is not None:
         # Only now are the columns of shards known.
-        features = list(encoding.names)
-        columns.check_for_fit(state, dataclasses.replace(rows.selection, features=features))
+        columns.check_for_fit(
+            state, dataclasses.replace(rows.selection, features=[*encoding.names])
+        )
     return None if share is None else Rows(number, rows.selection)

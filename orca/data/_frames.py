@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -59,24 +59,27 @@ def _series(column: pa.ChunkedArray) -> pd.Series:
             items = items.flatten()
         if items.null_count and np.nanmax(np.abs(arrays.to_dense(items, ())), initial=0) >= 2**53:
             return pd.Series(arrays.object_array(column.to_pylist()))
-    return column.to_pandas()
+    return column.to_pandas(integer_object_nulls=pa.types.is_struct(arrays.leaf_type(column.type)))
 
 
 def _to_columns(shard: Any) -> dict[str, pa.Array]:
     if shards.is_frame(shard):
-        shard = shard.reset_index() if any(shard.index.names) else shard
-        if not shard.columns.is_unique:
-            raise DataError(f"A shard repeats a column name: {list(shard.columns)}. Rename one.")
+        if any(shard.index.names):
+            shard = shard.reset_index(allow_duplicates=True)
     elif not isinstance(shard, Mapping):
         raise DataError(
             f"to_spark_df needs pandas or dict shards, but one is a {type(shard).__name__}. "
             "Convert them with transform_shard."
         )
+    if len(set(names := list(map(str, shard)))) < len(names):
+        raise DataError(f"A shard repeats a name in its columns or index: {names}. Rename one.")
     return {str(name): to_column(str(name), values) for name, values in shard.items()}
 
 
 def to_column(name: str, values: Any) -> pa.Array:
     """Return an entry of a shard as one column: a struct, if it holds several arrays."""
+    if _is_spans(getattr(values, "dtype", None)):
+        values = values.astype(str).where(values.notna(), None)
     first = next(iter(values), None) if getattr(values, "dtype", None) == "object" else None
     if isinstance(first, list | Mapping) and any(hasattr(x, "dtype") for x in nested.leaves(first)):
         # A row of a model's several outputs in each cell.
@@ -88,14 +91,29 @@ def to_column(name: str, values: Any) -> pa.Array:
     return shards.to_column(name, values)
 
 
-def schemas_of(partition: Iterator[Any]) -> list[pa.Schema]:
-    """Return the distinct schemas of a partition's shards."""
-    found: list[pa.Schema] = []
+def _is_spans(dtype: Any) -> bool:
+    """Whether these are periods, which Arrow would give as numbers, or ``pd.cut``'s bins."""
+    if (categories := getattr(dtype, "categories", None)) is not None:
+        return str(categories.dtype).startswith(("period", "interval"))
+    return str(dtype).startswith("period")
+
+
+class Form(NamedTuple):
+    """A shard's columns, and the names of those that hold a value."""
+
+    schema: pa.Schema
+    filled: frozenset[str]
+    has_rows: bool
+
+
+def forms_of(partition: Iterator[Any]) -> list[Form]:
+    """Return the distinct forms of a partition's shards."""
+    found: list[Form] = []
     for columns in map(_to_columns, partition):
-        # A column of nothing but nulls says nothing of its type.
-        kinds = {n: pa.null() if c.null_count == len(c) > 0 else c.type for n, c in columns.items()}
-        if (schema := pa.schema({n: _for_spark(k) for n, k in kinds.items()})) not in found:
-            found.append(schema)
+        schema = pa.schema({name: _for_spark(each.type) for name, each in columns.items()})
+        filled = frozenset(name for name, each in columns.items() if each.null_count < len(each))
+        if (form := Form(schema, filled, any(map(len, columns.values())))) not in found:
+            found.append(form)
     return found
 
 
@@ -119,22 +137,38 @@ def _for_spark(kind: pa.DataType) -> pa.DataType:
     return same.get(kind, kind)
 
 
-def common_schema(schemas: list[pa.Schema]) -> tuple[pa.Schema, StructType, list[str]]:
+def _unified(forms: list[Form]) -> pa.Schema:
+    """A column without values has whatever type pandas gave it, so that is only a last resort."""
+    deciding = [form for form in forms if form.has_rows] or forms
+    names = deciding[0].schema.names if deciding else []
+    for form in deciding:
+        if different := set(form.schema.names) ^ set(names):
+            raise DataError(
+                f"Only some shards have the columns {sorted(different)}. Add them to all."
+            )
+    kinds = {}
+    for name in names:
+        fields = [form.schema.field(name) for form in deciding if name in form.filled]
+        blank = [form.schema.field(name) for form in deciding]
+        fields = fields or [each for each in blank if each.type != pa.null()][:1] or blank
+        try:
+            common = pa.unify_schemas(
+                [pa.schema([f]) for f in fields], promote_options="permissive"
+            )
+        except pa.ArrowException as error:
+            raise DataError(
+                f"The shards' types differ: {error}. Cast them in transform_shard."
+            ) from None
+        kinds[name] = common.field(0).type
+    return pa.schema(kinds)
+
+
+def common_schema(forms: list[Form]) -> tuple[pa.Schema, StructType, list[str]]:
     """Return the Arrow and Spark schemas that hold all shards, by position, and the names."""
     from pyspark.sql.pandas.types import from_arrow_type
     from pyspark.sql.types import StructField, StructType
 
-    for schema in schemas:
-        if different := set(schema.names) ^ set(schemas[0].names):
-            raise DataError(
-                f"Only some shards have the columns {sorted(different)}. Add them to all."
-            )
-    try:
-        common = pa.unify_schemas(schemas or [pa.schema([])], promote_options="permissive")
-    except pa.ArrowException as error:
-        raise DataError(
-            f"The shards' types differ: {error}. Cast them in transform_shard."
-        ) from None
+    common = _unified(forms)
 
     def spark_type(kind: pa.DataType) -> DataType:
         if not vectors.is_ml(kind):
@@ -148,15 +182,25 @@ def common_schema(schemas: list[pa.Schema]) -> tuple[pa.Schema, StructType, list
     return pa.schema(fields), StructType(spark_fields), list(common.names)
 
 
-def conform(shard: Any, names: list[str], schema: pa.Schema) -> pa.RecordBatch:
-    """Return a shard as a batch of the common schema."""
-    found = _to_columns(shard)
-    columns = []
-    for name, field in zip(names, schema, strict=True):
-        column = found[name]
-        empty = column.null_count == len(column)
-        exact = not pa.types.is_temporal(field.type)  # Spark has no nanoseconds.
-        columns.append(
-            pa.nulls(len(column), field.type) if empty else column.cast(field.type, exact)
-        )
-    return pa.RecordBatch.from_arrays(columns, schema=schema)
+def conform(
+    partition: Iterator[Any], names: list[str], schema: pa.Schema
+) -> Iterator[pa.RecordBatch]:
+    """Yield each shard that has rows as a batch of the common schema."""
+    for found in map(_to_columns, partition):
+        if any(map(len, found.values())):
+            columns = [
+                _cast(n, found[n], kind) for n, kind in zip(names, schema.types, strict=True)
+            ]
+            yield pa.RecordBatch.from_arrays(columns, schema=schema)
+
+
+def _cast(name: str, column: pa.Array, kind: pa.DataType) -> pa.Array:
+    if column.null_count == len(column):
+        return pa.nulls(len(column), kind)
+    try:
+        return column.cast(kind, not pa.types.is_temporal(kind))  # Spark has no nanoseconds.
+    except pa.ArrowInvalid as error:
+        raise DataError(
+            f"Column {name!r} is {column.type} in a shard, and does not fit the {kind} that it has "
+            f"in Spark: {error}. Cast it in transform_shard, as to text."
+        ) from None

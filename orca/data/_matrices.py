@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pyarrow as pa
 
-from orca._columnar import arrays, shards
+from orca._columnar import arrays, nested, shards
 from orca.errors import DataError
 
 if TYPE_CHECKING:
     import pandas as pd
 
 
-def _block(name: str, values: pd.Series) -> np.ndarray:
-    column = shards.to_column(name, values)
+def _numbers(name: Any, values: pd.Series) -> tuple[pa.Array, arrays.Shape | None]:
+    """Return a column and the shape of its rows, which is None if all are null."""
+    column = shards.to_column(str(name), values)
     if column.null_count == len(column):
-        return np.full((len(column), 1), np.nan)
+        return column, None
     if arrays.number_dtype(column.type) is None:
         raise DataError(
             f"Column {name!r} holds {column.type}, not numbers. Convert it first; StringIndexer "
@@ -26,23 +29,50 @@ def _block(name: str, values: pd.Series) -> np.ndarray:
     shapes = arrays.shapes(column)
     if len(shapes) > 1:
         raise DataError(f"The arrays of column {name!r} differ in shape: {sorted(shapes)[:3]}.")
-    return arrays.to_dense(column, shapes.pop()).reshape(len(column), -1)
+    return column, shapes.pop()
 
 
-def blocks(frame: pd.DataFrame) -> list[np.ndarray]:
+def widths(frame: pd.DataFrame) -> dict[Any, int]:
+    """Return how many numbers a row has in each column that is not all null."""
+    shapes = {name: _numbers(name, values)[1] for name, values in frame.items()}
+    return {name: math.prod(shape) for name, shape in shapes.items() if shape is not None}
+
+
+def agreed(found: Iterable[dict[Any, int]]) -> dict[Any, int]:
+    """Return the widths of several shards as one, or raise."""
+    known: dict[Any, int] = {}
+    for name, width in (item for each in found for item in each.items()):
+        if known.setdefault(name, width) != width:
+            raise DataError(
+                f"Column {name!r} holds {known[name]} numbers a row in some shards and {width} in "
+                "others. Give its arrays one length."
+            )
+    return known
+
+
+def _block(name: Any, values: pd.Series, width: int) -> tuple[np.ndarray, bool]:
+    """Return a column as a matrix, and whether its type is one of whole numbers."""
+    column, shape = _numbers(name, values)
+    if shape is None:
+        return np.full((len(column), width), np.nan), False
+    agreed([{name: width}, {name: math.prod(shape)}])
+    return arrays.to_dense(column, shape).reshape(len(column), -1), arrays.holds_whole(column.type)
+
+
+def blocks(frame: pd.DataFrame, widths: dict[Any, int]) -> list[np.ndarray]:
     """Return a matrix for each column of a frame that has rows. Null becomes NaN."""
-    return [_block(str(name), values) for name, values in frame.items()]
+    return [_block(name, values, widths.get(name, 1))[0] for name, values in frame.items()]
 
 
-def side_by_side(frame: pd.DataFrame) -> np.ndarray:
+def side_by_side(frame: pd.DataFrame, widths: dict[Any, int]) -> np.ndarray:
     """Return a frame's columns as one matrix, of a dtype that rounds none of its integers."""
-    found = blocks(frame)
-    matrix = np.hstack(found)
-    for (name, values), block in zip(frame.items(), found, strict=True):
-        if matrix.dtype.kind == "f" and values.dtype.kind in "iu":
+    found = [_block(name, values, widths.get(name, 1)) for name, values in frame.items()]
+    matrix = np.hstack([block for block, _ in found])
+    for name, (block, whole) in zip(frame, found, strict=True):
+        if matrix.dtype.kind == "f" and whole:
             if np.nanmax(np.abs(block.astype(float)), initial=0) >= 2**53:
                 raise DataError(
-                    f"Column {name!r} has integers that would be rounded beside floats or nulls. "
+                    f"Column {name!r} has integers that would be rounded as floats. "
                     "Pass the pandas shards to fit with feature_cols, which keeps each dtype."
                 )
     return matrix
@@ -62,13 +92,20 @@ def stacked(_: int, partition: Iterator[Any]) -> Iterator[dict[str, np.ndarray]]
 
 def _float32(key: str, cells: list[Any]) -> np.ndarray:
     try:
-        exact = np.asarray(cells)
-        result = exact.astype(np.float32)
-    except (TypeError, ValueError) as error:
+        if (exact := np.asarray(cells)).dtype.kind not in "biufO":
+            raise TypeError(f"they are {exact.dtype}")
+        with np.errstate(over="ignore"):
+            result = exact.astype(np.float32)
+    except (TypeError, ValueError, OverflowError) as error:
         raise DataError(f"The pairs' {key} must be numbers of one shape: {error}") from None
-    if exact.dtype.kind in "iu" and (result.astype(exact.dtype) != exact).any():
-        raise DataError(
-            f"The pairs' {key} has integers that float32 would round. Build the "
-            '{"x", "y"} shards with transform_shard.'
-        )
+    # Leaf by leaf, as an integer beside a float has become one.
+    for given in map(np.asarray, nested.leaves(cells)) if (np.abs(result) >= 2**24).any() else ():
+        with np.errstate(over="ignore", invalid="ignore"):
+            narrow = given.astype(np.float32)
+            rounded = given.dtype.kind in "iu" and (narrow.astype(given.dtype) != given).any()
+        if rounded or (np.isinf(narrow) != np.isinf(given.astype(float))).any():
+            raise DataError(
+                f"The pairs' {key} has numbers that float32 would round or make infinite. Build "
+                'the {"x", "y"} shards with transform_shard.'
+            )
     return result

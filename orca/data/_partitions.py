@@ -79,7 +79,7 @@ class Plan:
     frame: DataFrame
     decode: Decoder = _unpickled
     known_size: int | None = None
-    # The DataFrame that the shards are a view of, and whether a cache keeps that in their place.
+    # The DataFrame that the shards are a view of, and whether it is orca's own to cache.
     df: DataFrame | None = None
     caches_df: bool = False
 
@@ -151,11 +151,11 @@ class Plan:
         """Return the rows of the shards."""
         if self.df is not None:
             return self.df
-        found = self.map(lambda _, shards: _frames.schemas_of(shards)).take()
+        found = self.map(lambda _, shards: _frames.forms_of(shards)).take()
         schema, spark_schema, names = _frames.common_schema(found)
         if not names:
             return self.frame.sparkSession.range(0).select()
-        batches = self.map(lambda _, shards: (_frames.conform(s, names, schema) for s in shards))
+        batches = self.map(lambda _, shards: _frames.conform(shards, names, schema))
         return map_batches(self.frame, batches.decode, spark_schema).toDF(*names)
 
     def pinned(self) -> Plan:
@@ -180,9 +180,13 @@ class Plan:
 
     def cache(self) -> DataFrame:
         """Have Spark keep the shards, and return the DataFrame that it keeps."""
-        if self.df is not None and self.caches_df:
+        if self.df is None:
+            self.frame, self.decode = self.pickled().cache(), _unpickled
+        elif self.caches_df:
             return self.df.cache()
-        self.frame, self.decode = self.pickled().cache(), _unpickled
+        else:  # A copy, or uncache would free the user's own cache of that DataFrame.
+            self.frame = map_batches(self.frame, lambda batches: batches, self.frame.schema).cache()
+            self.df = self.frame.toDF(*self.df.columns)
         return self.frame
 
 

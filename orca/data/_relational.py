@@ -5,11 +5,14 @@ Spark sees columns only by their position, so that it never parses a user's name
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from orca._arguments import suggest
 from orca._cluster.spark_jobs import by_position, readable_errors
@@ -23,10 +26,14 @@ if TYPE_CHECKING:
 Names = str | Sequence[str]
 Aggregates = Names | Mapping[str, Names]
 _SPELLINGS = {"average": "avg", "sumDistinct": "sum_distinct"}
+_SPELLINGS |= {"var": "var_samp", "nunique": "count_distinct"}  # As pandas has them.
+_INTEGERS = ("tinyint", "smallint", "int", "bigint")
 
 
 def listed(names: Any) -> list[Any]:
     """Return one name, several or None as a list."""
+    if isinstance(names, set | frozenset):
+        raise TypeError(f"A set has no order, so pass a list in place of {names}.")
     return [] if names is None else [names] if is_name(names) else list(names)
 
 
@@ -37,6 +44,35 @@ def _places(df: DataFrame, names: Names | None) -> list[str]:
         if name not in known:
             raise DataError(f"There is no column {name!r}. {suggest(name, known)}")
     return [f"c{known.index(name)}" for name in wanted]
+
+
+def _table(df: DataFrame) -> DataFrame:
+    """Return the columns by position. NaN becomes null, as pandas shards have one for both."""
+    from pyspark.sql import functions as sf
+
+    frame = by_position(df)
+    floats = [place for place, kind in frame.dtypes if kind in ("float", "double")]
+    without = {place: sf.when(~sf.isnan(place), sf.col(place)) for place in floats}
+    return frame.withColumns(without) if without else frame
+
+
+def _with_names(text: str, names: list[str]) -> str:
+    return re.sub(r"\bc(\d+)\b", lambda found: names[int(found[1])], text)
+
+
+@contextlib.contextmanager
+def explained(df: DataFrame, method: str) -> Iterator[None]:
+    """Say what Spark refuses in the user's names, and without its plan."""
+    from pyspark.errors import AnalysisException
+
+    try:
+        with readable_errors():
+            yield
+    except AnalysisException as error:
+        reason = _with_names(re.split(r";?\n| SQLSTATE", str(error))[0], df.columns)
+        raise DataError(
+            f"Spark refuses this {method}: {reason} Cast or drop the column in transform_shard."
+        ) from None
 
 
 def _named(df: DataFrame, names: list[str], method: str) -> DataFrame:
@@ -56,48 +92,63 @@ def join(left: DataFrame, right: DataFrame, how: str, on: Names | None) -> DataF
             "Name the keys with on=."
         )
     for name, mine, other in zip(listed(on), keys, theirs, strict=True):
-        kinds = left.dtypes[int(mine[1:])][1], right.dtypes[int(other[1:])][1]
-        if kinds.count("string") == 1 and "void" not in kinds:
-            raise DataError(
-                f"The key {name!r} is {kinds[0]} on the left and {kinds[1]} on the right. "
-                "Cast one side in transform_shard."
-            )
+        _check_key(name, [by_position(left).select(mine), by_position(right).select(other)])
     paired = dict(zip(theirs, keys, strict=True))
     places = [paired.get(f"c{index}", f"r{index}") for index in range(len(right.columns))]
-    ours = by_position(left)
+    ours = _table(left)
     names = dict(zip([*places, *ours.columns], [*right.columns, *left.columns], strict=True))
-    joined = ours.join(right.toDF(*places), keys or None, how)
+    joined = ours.join(_table(right).toDF(*places), keys or None, how)
     return _named(joined, [names[place] for place in joined.columns], "merge")
+
+
+def _check_key(name: str, sides: list[DataFrame]) -> None:
+    """Raise where Spark would convert one side's keys, and so match or change the wrong ones."""
+    kinds = [side.dtypes[0][1] for side in sides]
+    exact = [kind in _INTEGERS or kind.startswith("decimal") for kind in kinds]
+    if kinds[0] == kinds[1] or "void" in kinds or all(exact):
+        return
+    if "double" in kinds and set(kinds) & set(_INTEGERS):  # Integers with a null, in pandas.
+        whole = sides[exact.index(True)]
+        if whole.where(~whole[0].between(1 - 2**53, 2**53 - 1)).isEmpty():
+            return
+    raise DataError(
+        f"The key {name!r} is {kinds[0]} on the left and {kinds[1]} on the right. Cast one side in "
+        'transform_shard; "Int64" holds large integers beside nulls.'
+    )
+
+
+def _functions(given: Any) -> list[Any]:
+    return [given] if callable(given) else listed(given)
 
 
 def _aggregate(function: str, place: str) -> Column:
     from pyspark.sql import functions as sf
 
+    if not isinstance(function, str):
+        raise TypeError(f'agg takes the names of functions, such as "sum", not {function!r:.60}.')
     name = _SPELLINGS.get(function, function)
     if not callable(getattr(sf, name, None)):
-        raise ValueError(f"Spark has no function {function!r}. {suggest(function, dir(sf))}")
+        known = filter(str.islower, dir(sf))
+        raise ValueError(f"Spark has no function {function!r}. {suggest(function, known)}")
     return getattr(sf, name)(sf.lit(1) if place == "*" else place)
 
 
 def group(df: DataFrame, columns: Names | None, agg: Aggregates, join: bool) -> DataFrame:
     """Return aggregates by group under Spark's names, alone or beside the rows of each group."""
-    frame, keys, names = by_position(df), _places(df, columns), df.columns
+    frame, keys, names = _table(df), _places(df, columns), df.columns
     if isinstance(agg, Mapping):
         asked = [
             (function, "*" if name == "*" and name not in names else _places(df, name)[0])
             for name, functions in agg.items()
-            for function in listed(functions)
+            for function in _functions(functions)
         ]
     else:
         others = [place for place in frame.columns if place not in keys] or ["*"]
-        asked = [(function, place) for function in listed(agg) for place in others]
+        asked = [(function, place) for function in _functions(agg) for place in others]
     if not asked:
         raise ValueError('agg is empty. Name a function, such as "count".')
     grouped = frame.groupBy(*keys).agg(*(_aggregate(*each) for each in asked))
-    titles = [
-        re.sub(r"\bc(\d+)\b", lambda found: names[int(found[1])], title)
-        for title in grouped.columns
-    ]
+    titles = [_with_names(title, names) for title in grouped.columns]
     if not join:
         return _named(grouped, titles, "group_by")
     grouped = grouped.toDF(*(f"g{index}" for index in range(len(titles))))
@@ -110,9 +161,11 @@ def group(df: DataFrame, columns: Names | None, agg: Aggregates, join: bool) -> 
 
 def sort(df: DataFrame, columns: Names | None, ascending: bool | Sequence[bool]) -> DataFrame:
     """Return the rows sorted by the columns named, or by all."""
-    frame = by_position(df)
+    frame = _table(df)
     keys = _places(df, columns) or frame.columns
-    ways = list(ascending) if isinstance(ascending, Sequence) else [ascending] * len(keys)
+    if (given := np.asarray(ascending)).dtype.kind not in "bi":
+        raise TypeError(f"ascending is True, False or a list of those, not {ascending!r}.")
+    ways = list(map(bool, given)) if given.ndim else [bool(given)] * len(keys)
     if len(ways) != len(keys):
         raise ValueError(f"ascending has {len(ways)} entries for {len(keys)} columns.")
     return frame.sort(keys, ascending=ways).toDF(*df.columns)
@@ -120,15 +173,18 @@ def sort(df: DataFrame, columns: Names | None, ascending: bool | Sequence[bool])
 
 def distinct(df: DataFrame) -> DataFrame:
     """Return each row once."""
-    return by_position(df).distinct().toDF(*df.columns)
+    return _table(df).distinct().toDF(*df.columns)
 
 
 def describe(df: DataFrame, columns: Names | None) -> pd.DataFrame:
     """Return Spark's summary of the columns named, or of all that hold numbers or text."""
     import pandas as pd
 
-    with readable_errors():
-        summary = by_position(df).describe(*_places(df, columns))
-        rows = summary.collect()
+    summary = _table(df).describe(*_places(df, columns))
     names = [df.columns[int(place[1:])] for place in summary.columns[1:]]
+    if others := [name for name in map(str, listed(columns)) if name not in names]:
+        raise DataError(
+            f"describe takes numbers and text, which {others} are not. Cast them first."
+        )
+    rows = summary.collect()
     return pd.DataFrame(map(tuple, rows), columns=["summary", *names])

@@ -1,7 +1,7 @@
 """Counting, cutting and joining the rows of shards."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -53,10 +53,25 @@ def _join_leaves(*leaves: Any) -> Any:
 
     joined = pd.concat(leaves)
     if joined.ndim == 1:
+        joined = _unrounded(joined, leaves)
         return joined.astype("category") if leaves[0].dtype == "category" else joined
+    for name in joined.select_dtypes("floating") if joined.columns.is_unique else ():
+        blank = lambda leaf: pd.Series(np.nan, leaf.index)  # noqa: E731
+        parts = [leaf[name] if name in leaf else blank(leaf) for leaf in leaves]
+        joined[name] = _unrounded(joined[name], parts).array
     # Categories that differ between the pieces would otherwise become objects.
     kinds = leaves[0].dtypes.items()
     return joined.astype({name: "category" for name, kind in kinds if kind == "category"})
+
+
+def _unrounded(joined: Any, parts: Sequence[Any]) -> Any:
+    """Join again as objects where pandas has made floats of integers that are too large for it."""
+    import pandas as pd
+
+    whole = (each for each in parts if each.dtype.kind in "iu")
+    if joined.dtype.kind == "f" and any((each.abs() >= 2**53).any() for each in whole):
+        return pd.concat([each.astype(object) for each in parts])
+    return joined
 
 
 def bounds(rows: int, parts: int) -> list[int]:

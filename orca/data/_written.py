@@ -36,7 +36,7 @@ def _kept(output: Output, shard: Any, rows: int) -> pa.RecordBatch:
         shard = shard.reset_index(levels) if levels else shard
     items = [(str(key), values) for key, values in shard.items()]
     tops = {path[0] for path in output.kept(Finder(items, shards.keys_of)).values()}
-    columns = {items[top][0]: _column(*items[top]) for top in sorted(tops)}
+    columns = {items[top][0]: _frames.to_column(*items[top]) for top in sorted(tops)}
     for name, column in columns.items():
         if len(column) != rows:
             raise DataError(
@@ -44,12 +44,6 @@ def _kept(output: Output, shard: Any, rows: int) -> pa.RecordBatch:
                 "without it."
             )
     return pa.RecordBatch.from_pydict(columns)
-
-
-def _column(name: str, values: Any) -> pa.Array:
-    if str(getattr(values, "dtype", "")).startswith("period"):  # Arrow would give its number.
-        values = values.astype(str).where(values.notna(), None)
-    return _frames.to_column(name, values)
 
 
 @dataclass(frozen=True)

@@ -245,7 +245,10 @@ class XShards(TableMethods):
         weights: Any = None,
         random_state: int | None = None,
     ) -> Self:
-        """Return a fraction of the rows of pandas shards. Every use of it sees the same rows."""
+        """Return a fraction of the rows of each pandas shard. Weights count within a shard.
+
+        Every use of it sees the same rows, as long as these shards come out the same.
+        """
         if frac < 0 or (frac > 1 and not replace):
             raise ValueError(f"frac must be from 0 to 1, or above with replace=True, not {frac}.")
         seed = secrets.randbits(64) if random_state is None else random_state
@@ -349,6 +352,11 @@ class SparkXShards(XShards):
         if self._cached is None:
             self._cached = self._partitions.cache()
         return self
+
+    def _steadied(self) -> None:
+        if spark_session.can_cache(session := self._partitions.frame.sparkSession):
+            with spark_session.coalescing_caches(session):
+                self.cache()
 
     def uncache(self) -> Self:
         """Free what ``cache`` keeps. The shards are computed again when they are next used."""

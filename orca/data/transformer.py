@@ -6,8 +6,11 @@ For new programs ``orca.table.TableEncoder`` does more, and is saved with the mo
 from __future__ import annotations
 
 import collections
+import datetime
 import functools
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any, TypeVar
 
 import numpy as np
@@ -21,6 +24,7 @@ from orca.errors import DataError
 
 __all__ = ["MinMaxScaler", "StandardScaler", "StringIndexer"]
 Shards = TypeVar("Shards", bound=XShards)
+_KINDS = (str, "text"), (Real | np.bool_, "numeric"), (datetime.datetime, "timestamp")
 
 
 class _Transformer:
@@ -58,12 +62,20 @@ class StringIndexer(_Transformer):
 
         def counted(frame: Any) -> list[dict[Any, int]]:
             columns = _rows.columns(frame, names, "StringIndexer").astype(object)
-            return [values.value_counts().to_dict() for _, values in columns.items()]
+            for name, values in columns.items():
+                _kinds(name, values)  # It refuses what cannot be counted.
+            return [collections.Counter(values.dropna()) for _, values in columns.items()]
 
         totals = [collections.Counter[Any]() for _ in names]
         for found in shard.transform_shard(counted).collect():
             for total, counts in zip(totals, found, strict=True):
                 total.update(counts)
+        for name, total in zip(names, totals, strict=True):
+            if len(kinds := _kinds(name, total)) > 1:
+                raise DataError(
+                    f"Column {name!r} holds {' and '.join(kinds)} values, so one value could get "
+                    "two ids. Cast it in transform_shard, or read it with dtype=str."
+                )
         self._fitted = {
             name: pd.Index(sorted(total, key=lambda v: (-total[v], str(v))), object)
             for name, total in zip(names, totals, strict=True)
@@ -75,14 +87,25 @@ class StringIndexer(_Transformer):
         return shard.transform_shard(_indexed, self._require_fit())
 
 
+def _kinds(name: Any, values: Iterable[Any]) -> list[str]:
+    """Return the kinds of some values. No value is equal to one of another kind."""
+    found = set()
+    for kind, zoned in {(type(v), getattr(v, "tzinfo", None) is not None) for v in values}:
+        if not issubclass(kind, Hashable):
+            raise DataError(f"Column {name!r} holds a {kind.__name__} in a row, not one value.")
+        known = next((word for base, word in _KINDS if issubclass(kind, base)), kind.__name__)
+        found.add("zoned " * zoned + known)
+    return sorted(found)
+
+
 def _indexed(frame: Any, vocabularies: dict[Any, pd.Index]) -> pd.DataFrame:
     columns = _rows.columns(frame, list(vocabularies), "StringIndexer").astype(object)
     result = frame.copy(deep=False)
     for name, known in vocabularies.items():
-        kinds = [pd.api.types.infer_dtype(each) for each in (known, columns[name].dropna())]
-        if kinds.count("string") == 1 and not {"empty", "mixed", "mixed-integer"} & set(kinds):
+        held, holds = _kinds(name, known[:1]), _kinds(name, columns[name].dropna())
+        if held and (others := [kind for kind in holds if kind not in held]):
             raise DataError(
-                f"Column {name!r} held {kinds[0]} values in the fit and holds {kinds[1]} ones "
+                f"Column {name!r} held {held[0]} values in the fit and holds {others[0]} ones "
                 "here, so none would be known. Cast it in transform_shard."
             )
         result[name] = known.get_indexer(pd.Index(columns[name], object)).astype(np.int64) + 1
@@ -107,7 +130,6 @@ class _Moments:
         return cls(count, mean, squares, np.fmin.reduce(numbers), np.fmax.reduce(numbers))
 
     def merged(self, other: _Moments) -> _Moments:
-        _check_width(len(self.count), len(other.count))
         count, gap = self.count + other.count, other.mean - self.mean
         share = other.count / np.maximum(count, 1)
         return _Moments(
@@ -119,19 +141,11 @@ class _Moments:
         )
 
 
-def _check_width(expected: int, found: int) -> None:
-    if expected != found:
-        raise DataError(
-            f"The input columns hold {expected} numbers a row in some shards and {found} in "
-            "others. Give their arrays one length."
-        )
-
-
-def _numbers(frame: Any, names: list[Any]) -> np.ndarray | None:
+def _numbers(frame: Any, names: list[Any], widths: dict[Any, int]) -> np.ndarray | None:
     columns = _rows.columns(frame, names, "A scaler")
     if not len(columns):
         return None
-    blocks = _matrices.blocks(columns)
+    blocks = _matrices.blocks(columns, widths)
     for name, block in zip(names, blocks, strict=True):
         if np.isinf(block).any():
             raise DataError(f"Column {name!r} has infinite values. Replace them first.")
@@ -157,26 +171,27 @@ class _Scaler(_Transformer):
         names = self._names()
         if self.outputCol is None:
             raise ValueError(f"{type(self).__name__} needs outputCol: the name of the new column.")
+        widths = shard._widths(names, "A scaler")  # noqa: SLF001
 
         def moments(frame: Any) -> _Moments | None:
-            return None if (numbers := _numbers(frame, names)) is None else _Moments.of(numbers)
+            numbers = _numbers(frame, names, widths)
+            return None if numbers is None else _Moments.of(numbers)
 
         found = list(filter(None, shard.transform_shard(moments).collect()))
         if not found:
             raise DataError("The shards have no rows to fit the scaler to.")
-        self._fitted = functools.reduce(_Moments.merged, found)
+        self._fitted = functools.reduce(_Moments.merged, found), widths
         return self.transform(shard)
 
     def transform(self, shard: Shards) -> Shards:
         """Return the shards with the scaled numbers as one column of arrays. Null gives NaN."""
-        fitted = self._require_fit()
+        fitted, widths = self._require_fit()
         names, output, width = self._names(), self.outputCol, len(fitted.count)
         origin, factor, offset = self._line(fitted)
 
         def scale(frame: Any) -> pd.DataFrame:
-            numbers = _numbers(frame, names)
+            numbers = _numbers(frame, names, widths)
             numbers = np.empty((0, width)) if numbers is None else numbers
-            _check_width(width, numbers.shape[1])
             if output in frame:
                 raise DataError(f"The shards have a column {output!r}. Name another outputCol.")
             result = frame.copy(deep=False)

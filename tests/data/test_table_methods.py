@@ -1,5 +1,7 @@
 """The methods that treat pandas shards as one table, and the transformers."""
 
+from decimal import Decimal
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -172,3 +174,148 @@ def test_scalers_leave_nulls_out_and_do_not_change_their_input():
     assert list(shards.first()) == list(FRAME)
     with pytest.raises(RuntimeError, match="fit_transform before"):
         MinMaxScaler(inputCol="c0", outputCol="s").transform(shards)
+
+
+B = 2**53
+
+
+def of_columns(*pieces):
+    return SparkXShards(Plan.of([[pd.DataFrame(each)] for each in pieces]))
+
+
+def test_every_use_of_sorted_shards_sees_the_same_shards(spark):
+    rows = spark.range(0, 30000, 1, 2).selectExpr("id", "xxhash64(id) v")
+    spark.conf.set(key := "spark.sql.adaptive.coalescePartitions.minPartitionSize", "1k")
+    try:
+        ordered = SparkXShards.from_spark_df(rows).sort_values("v")
+        first, second = (ordered.sample_to_pdf(0.01, random_state=0) for _ in range(2))
+        assert ordered.num_partitions() == 2
+        assert_frame_equal(first, second)
+        assert ordered.concat_to_pdf().v.is_monotonic_increasing
+        ordered.uncache()
+    finally:
+        spark.conf.unset(key)
+
+
+def test_a_few_sorted_rows_are_not_spread_over_every_shuffle_partition(spark, table):
+    before = spark.conf.get(key := "spark.sql.shuffle.partitions")
+    spark.conf.set(key, 200)
+    try:
+        assert table.sort_values("n`").compute().num_partitions() == 1
+    finally:
+        spark.conf.set(key, before)
+
+
+def test_random_shards_are_drawn_once_for_a_cache_and_for_a_group_beside_its_rows(spark):
+    drawn = of_columns({"k": np.arange(100)}).transform_shard(lambda frame: frame.sample(50))
+    kept = drawn.deduplicates().compute()
+    assert sorted(kept.concat_to_pdf().k) == [
+        row.k for row in kept.to_spark_df().sort("k").collect()
+    ]
+    assert len(drawn.group_by("k", "count", join=True)) == 50
+    own = spark.range(3).cache()
+    SparkXShards.from_spark_df(own).compute().uncache()
+    assert own.storageLevel.useMemory
+    own.unpersist()
+
+
+def test_nan_is_missing_however_the_shards_were_made(spark):
+    rows = spark.createDataFrame([(1.0,), (np.nan,), (None,), (3.0,)], "v double")
+    shards = SparkXShards.from_spark_df(rows)
+    assert shards.group_by(agg=["avg", "count"]).head().to_numpy().tolist() == [[2, 2]]
+    assert len(shards.deduplicates()) == 3
+    assert len(shards.merge(shards, on="v")) == 2
+
+
+def test_keys_that_spark_would_convert_are_refused(spark):
+    gaps = of_columns({"id": [7.0, B, np.nan], "r": [1, 2, 3]})
+    assert of_columns({"id": [7, 8]}).merge(gaps, on="id").head().r.tolist() == [1]
+    with pytest.raises(DataError, match="bigint on the left and double on the right"):
+        of_columns({"id": [B + 1]}).merge(gaps, on="id")
+    days = pd.date_range("2024-01-01", periods=2)
+    with pytest.raises(DataError, match="timestamp_ntz on the left and timestamp on the right"):
+        of_columns({"t": days}).merge(of_columns({"t": days.tz_localize("UTC")}), on="t")
+
+
+def test_values_keep_their_meaning_on_the_way_through_spark(spark):
+    full = {
+        "id": [B + 1, 2],
+        "month": pd.period_range("2024-01", periods=2, freq="M"),
+        "bin": pd.cut([1, 7], [0, 5, 9]),
+        "gaps": [np.nan, np.nan],
+        "pair": [{"n": B + 1}, {"n": None}],
+    }
+    found = of_columns({"id": []}, full, {}).sort_values("id", np.False_).concat_to_pdf()
+    expected = pd.DataFrame(full | {"month": ["2024-01", "2024-02"], "bin": ["(0, 5]", "(5, 9]"]})
+    assert_frame_equal(found, expected)
+    assert found.pair[0]["n"] == B + 1
+
+
+@pytest.mark.parametrize(
+    ("columns", "call", "message"),
+    [
+        ({"ok": [True]}, lambda s: s.group_by(agg={"ok": "sum"}), r'resolve "sum\(ok\)"[^\n]*$'),
+        ({"ok": [True]}, lambda s: s.describe("ok"), r"which \['ok'\] are not"),
+        ({"h": np.array([2**63], "u8")}, lambda s: s.describe(), "Column 'h' is uint64"),
+        ({1: [0], "1": [0]}, lambda s: s.deduplicates(), "repeats a name"),
+        ({"c": pd.cut([1], [0, 5])}, lambda s: s.sort_values("c"), "order of the categories"),
+    ],
+)
+def test_what_spark_cannot_do_names_the_users_column(spark, columns, call, message):
+    with pytest.raises(DataError, match=message):
+        call(of_columns(columns))
+
+
+def local(*pieces):
+    return LocalXShards(list(map(pd.DataFrame, pieces)))
+
+
+def test_maxima_and_rows_are_exact_across_shards():
+    levels = pd.CategoricalDtype(["low", "medium", "high"], ordered=True)
+    assert (
+        local(*({"c": pd.Series([v], dtype=levels)} for v in levels.categories)).max_values("c")
+        == "high"
+    )
+    assert local({"c": pd.Categorical(["b", "a"])}).max_values("c") == "b"
+    assert int(local({"n": [float(B)]}, {"n": [B + 1]}).max_values("n")) == B + 1
+    assert int(local({"n": [np.nan]}, {"n": [B + 1]}).concat_to_pdf().n[1]) == B + 1
+    with pytest.raises(DataError, match="'n' has no largest value"):
+        local({"n": ["a"]}, {"n": [1]}).max_values("n")
+
+
+def test_a_column_of_null_arrays_is_as_wide_as_in_the_other_shards():
+    shards = local({"a": [[1, 2]], "b": [None], "y": [0]}, {"a": [None], "b": [[3, 4]], "y": [1]})
+    expected = [[1, 2, np.nan, np.nan], [np.nan, np.nan, 3, 4]]
+    found = shards.assembleFeatureLabelCols(["a", "b"], "y").collect()
+    np.testing.assert_array_equal([shard["x"][0] for shard in found], expected)
+    scaled = StandardScaler(withStd=False, inputCol=["a", "b"], outputCol="s").fit_transform(shards)
+    np.testing.assert_array_equal(np.stack(scaled.concat_to_pdf().s), expected)
+    with pytest.raises(DataError, match="'a' holds 2 numbers a row in some shards and 1"):
+        local({"a": [[1, 2]]}, {"a": [[1]]}).assembleFeatureLabelCols("a", "a")
+    with pytest.raises(TypeError, match="A set has no order"):
+        shards.assembleFeatureLabelCols({"a", "b"}, "y")
+
+
+@pytest.mark.parametrize(
+    "ids", [pd.Series([B + 1], dtype=object), [Decimal(B + 1)], pd.Categorical([B + 1]), [[B + 1]]]
+)
+def test_no_form_of_a_large_id_is_rounded_beside_a_float(ids):
+    with pytest.raises(DataError, match="'id' has integers that would be rounded"):
+        local({"id": ids, "f": [0.5]}).assembleFeatureLabelCols(["id", "f"], "f")
+
+
+@pytest.mark.parametrize("pair", [([2**24 + 1, 0.5], 1), ([1e300], 1), ([0.5], "007")])
+def test_pairs_that_float32_would_change_are_refused(pair):
+    with pytest.raises(DataError, match="The pairs'"):
+        LocalXShards([pair]).stack_feature_labels()
+
+
+def test_the_indexer_refuses_one_value_in_two_types():
+    with pytest.raises(DataError, match="'zip' holds numeric and text values"):
+        StringIndexer("zip").fit_transform(local({"zip": [10, 20]}, {"zip": ["10", "A1"]}))
+    days = pd.date_range("2024-01-01", periods=2)
+    (indexer := StringIndexer("day")).fit_transform(local({"day": days}))
+    assert indexer.transform(local({"day": days[::-1]})).first().day.tolist() == [2, 1]
+    for other in days.date, days.tz_localize("UTC"):
+        with pytest.raises(DataError, match="none would be known"):
+            indexer.transform(local({"day": other}))
