@@ -73,7 +73,8 @@ with pytest.raises(ClusterError, match="refuses to cache.*output_dir"):
 assert est.predict(df, 1024, output_dir="scores").to_spark_df().collect() == wanted
 init_orca_context(cores=2, staging_dir="kept")
 assert est.predict(df, 1024).to_spark_df().collect() == wanted
-assert len(read_csv(ROOT / "data" / "digits.csv")) == 1797
+assert len(digits := read_csv(ROOT / "data" / "digits.csv")) == 1797
+assert not digits.sort_values().is_cached()
 with pytest.raises(ClusterError, match="Spark Connect has none"):
     estimator(backend="spark").fit(df, feature_cols="x", label_cols="y")
 stop_orca_context()
@@ -88,6 +89,15 @@ from tests.support import ROOT, on_ray, predictions, regression
 
 check_operations(XShards.partition(FRAME, 3))
 assert len(read_csv(ROOT / "data" / "digits.csv")) == 1797
+import pandas as pd
+table = XShards.partition(pd.DataFrame({"k": [3, 1, 3, 2], "v": [1, None, 4, 2], "ok": True}), 2)
+keys = table.select("k").deduplicates()
+joined = table.group_by("k", {"v": "sum"}, join=True).merge(keys, on="k")
+assert (ordered := joined.sort_values(["k", "v"], False)).is_cached()
+assert ordered.concat_to_pdf()["sum(v)"].fillna(0).tolist() == [5, 5, 2, 0]
+assert ordered.describe("v").v[0] == "3"
+with pytest.raises(DataError, match=r'resolve "sum.ok."'):
+    table.group_by("k", {"ok": "sum"})
 XShards.partition(regression(30), 4).save_pickle("saved")
 shards, est = XShards.load_pickle("saved"), on_ray(2)
 assert est.fit(shards)[0]["num_samples"] == len(predictions(est.predict(shards))) == 30
