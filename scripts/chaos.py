@@ -150,7 +150,9 @@ def main():
         wait_for(lambda: not driver.is_running(), "the last run")
         driver.check_nothing_is_left()
         results = [path.read_text() for path in sorted(folder.glob("result-*"))]
-        left = [*folder.glob("orca-*"), *set(os.listdir("/dev/shm")) - shared_memory]
+        new = set(os.listdir("/dev/shm")) - shared_memory
+        # LLVM's OpenMP, which conda's torch uses, leaves such a file for any killed process.
+        left = [*folder.glob("orca-*"), *(n for n in new if not n.startswith("__KMP_REGISTERED"))]
         if driver.process.returncode or len(results) < 2 or len(set(results)) > 1 or left:
             sys.exit(
                 f"Left: {left}\nResults: {set(results)}\n{(folder / 'log').read_text()[-3000:]}"

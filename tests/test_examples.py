@@ -11,6 +11,8 @@ from tests import manual
 from tests.manual import PAGES, ROOT
 
 LONG = ("ml_pipeline", "search", "text_classifier")
+# The extras that a platform's runtime lacks.
+NEEDS = {"lightning_module": "lightning", "lightning.md": "lightning", "serving.md": "onnxruntime"}
 OUTCOMES = {
     "csv_shards": lambda found: found["result"]["Accuracy"] > 0.9,
     "gan": lambda found: np.allclose(found["samples"].mean(0), [2, -1], atol=0.4),
@@ -41,6 +43,7 @@ def as_a_user(ray_cluster, tmp_path, monkeypatch):
     "name", [pytest.param(n, marks=[pytest.mark.long] * (n in LONG)) for n in OUTCOMES]
 )
 def test_an_example_reaches_its_result(as_a_user, name):
+    pytest.importorskip(NEEDS.get(name, "orca"))
     assert OUTCOMES[name](
         runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
     )
@@ -48,6 +51,7 @@ def test_an_example_reaches_its_result(as_a_user, name):
 
 @pytest.mark.parametrize("page", list(filter(manual.blocks, PAGES)), ids=lambda page: page.name)
 def test_the_code_of_a_page_prints_what_the_page_shows(as_a_user, page):
+    pytest.importorskip(NEEDS.get(page.name, "orca"))
     shown = [output for _, output in manual.blocks(page)]
     assert any(shown)
     for printed, expected in zip(manual.run(page), shown, strict=True):

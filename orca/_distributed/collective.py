@@ -99,6 +99,7 @@ class Collective:
                     timeout=datetime.timedelta(seconds=timeout),
                     wait_for_workers=False,
                     master_listen_fd=listener.detach() if listener else None,
+                    use_libuv=torch.__version__ >= "2.8",  # Before that, it takes no socket.
                 )
                 # On a port that the user fixed, the store of the last meeting may still be open.
                 if self.rank == 0 or store.add("orca/guests", 1) < self.size:

@@ -89,7 +89,9 @@ class Folder:
         if not drafts:
             bare = pa.schema(dict.fromkeys(self.output.added, pa.float32()))
             drafts = [self.output.draft(empty or bare, [], "table")]
-        schema = self._common(list(dict.fromkeys((part.schema, part.blank) for part in drafts)))
+        # By their bytes, as an older pyarrow cannot hash a schema that has metadata.
+        forms = {(part.schema.serialize().to_pybytes(), part.blank): part for part in drafts}
+        schema = self._common([(part.schema, part.blank) for part in forms.values()])
         drafts = [part if part.schema == schema else self._cast(part, schema) for part in drafts]
         digits = max(5, len(str(len(drafts))))  # So that the names sort in the rows' order.
         self._published = names = [f"part-{n:0{digits}}.parquet" for n in range(len(drafts))]

@@ -287,8 +287,7 @@ def test_wrong_arguments():
 @pytest.mark.cluster
 @pytest.mark.skipif(not os.path.exists(ZOOKEEPER), reason="needs Debian's zookeeper package")
 def test_discovery_in_a_real_zookeeper(tmp_path):
-    from kazoo.client import KazooClient
-
+    KazooClient = pytest.importorskip("kazoo.client").KazooClient
     port, found = free_port(), []
     settings = {"dataDir": tmp_path, "clientPort": port, "clientPortAddress": "127.0.0.1"}
     settings["admin.enableServer"] = "false"

@@ -3,6 +3,7 @@ import subprocess
 import sys
 import sysconfig
 import venv
+from pathlib import Path
 
 import pytest
 
@@ -30,7 +31,11 @@ def without_orca(tmp_path):
     folder = tmp_path / "executor-python"
     venv.create(folder, symlinks=True)
     packages = folder / "lib" / f"python3.{sys.version_info.minor}" / "site-packages"
-    (packages / "dependencies.pth").write_text(sysconfig.get_paths()["purelib"])
+    (others := folder / "others").mkdir()  # Without orca, which a runtime's environment holds.
+    for each in Path(sysconfig.get_paths()["purelib"]).iterdir():
+        if each.name != "orca":
+            (others / each.name).symlink_to(each)
+    (packages / "dependencies.pth").write_text(str(others))
     script = f"#!{folder}/bin/python\nfrom ray.scripts.scripts import main\nmain()\n"
     (folder / "bin" / "ray").write_text(script)
     (folder / "bin" / "ray").chmod(0o755)
