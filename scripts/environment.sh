@@ -71,7 +71,7 @@ prepare_runtime() {
             CFLAGS='-O0 -g0' "${pip[@]}" install --no-build-isolation --no-deps "$(grep ^pandas "$list")"
         fi
         "${pip[@]}" install -r "$list" pytest pytest-timeout hypothesis matplotlib pillow tensorboard \
-            alembic 'sqlalchemy<2.1' flask gunicorn nbclient ipykernel grimp
+            alembic 'sqlalchemy<2.1' flask gunicorn 'starlette<1' nbclient ipykernel grimp
         touch "$stamp"
     fi
     # conda's packages need its C++ library, also where one of pip's would load the system's first.

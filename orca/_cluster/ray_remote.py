@@ -54,7 +54,7 @@ def join(address: str, timeout: float, stack: contextlib.ExitStack) -> None:
 def _connect(address: str, options: dict[str, Any]) -> None:
     """Ask again when the process that a head forks for a ``ray://`` driver dies as it starts.
 
-    The head forks while gRPC's threads run, which aborts about one child in ten.
+    The head forks while gRPC's threads run, which now and then aborts the child.
     """
     import ray
 

@@ -287,7 +287,9 @@ def test_wrong_arguments():
 @pytest.mark.cluster
 @pytest.mark.skipif(not os.path.exists(ZOOKEEPER), reason="needs Debian's zookeeper package")
 def test_discovery_in_a_real_zookeeper(tmp_path):
-    KazooClient = pytest.importorskip("kazoo.client").KazooClient
+    pytest.importorskip("kazoo")
+    from kazoo.client import KazooClient
+
     port, found = free_port(), []
     settings = {"dataDir": tmp_path, "clientPort": port, "clientPortAddress": "127.0.0.1"}
     settings["admin.enableServer"] = "false"

@@ -4,6 +4,7 @@ from decimal import Decimal
 
 import numpy as np
 import pandas as pd
+import pyspark
 import pytest
 from pandas.testing import assert_frame_equal
 from pyspark.ml import feature
@@ -197,6 +198,7 @@ def test_every_use_of_sorted_shards_sees_the_same_shards(spark):
         spark.conf.unset(key)
 
 
+@pytest.mark.skipif(pyspark.__version__ < "4", reason="Spark 3.5 merges no partitions of a cache")
 def test_a_few_sorted_rows_are_not_spread_over_every_shuffle_partition(spark, table):
     before = spark.conf.get(key := "spark.sql.shuffle.partitions")
     spark.conf.set(key, 200)

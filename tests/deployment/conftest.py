@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -36,6 +37,8 @@ def without_orca(tmp_path):
         if each.name != "orca":
             (others / each.name).symlink_to(each)
     (packages / "dependencies.pth").write_text(str(others))
+    for each in others.glob("distutils*.pth"):  # pyspark 3.5 needs it on Python 3.12.
+        shutil.copy(each, packages)
     script = f"#!{folder}/bin/python\nfrom ray.scripts.scripts import main\nmain()\n"
     (folder / "bin" / "ray").write_text(script)
     (folder / "bin" / "ray").chmod(0o755)

@@ -31,7 +31,9 @@ for folder in $HIDDEN; do mount -t tmpfs none "$folder"; done
 mkdir "$HOME" && echo '{}' >"$HOME/ray_bootstrap_config.yaml"
 own=/tmp/python-of-$NAME
 "$BASE" -m venv --without-pip "$own"
-echo "$SITE" >"$(echo "$own"/lib/python3.*[0-9]/site-packages | cut -d ' ' -f 1)/dependencies.pth"
+site=$(echo "$own"/lib/python3.*[0-9]/site-packages | cut -d ' ' -f 1)
+echo "$SITE" >"$site/dependencies.pth"
+find "$SITE" -maxdepth 1 -name 'distutils*.pth' -exec cp {} "$site" ';' # For pyspark 3.5.
 printf '#!/bin/sh\nexec %s "$@"\n' "$own/bin/python" >/tmp/python
 printf '#!%s\nfrom ray.scripts.scripts import main\nmain()\n' "$own/bin/python" >"$own/bin/ray"
 chmod +x /tmp/python "$own/bin/ray"
@@ -69,6 +71,7 @@ class Hosts:
         kept = [each for each in {str(ROOT), sys.prefix} if each.startswith("/tmp/")]
         hidden = [ROOT / "orca", ROOT / "tests", *Path(_SITE).glob("orca")]
         passed = ("SPARK_HOME", "SPARK_SCALA_VERSION", "JAVA_HOME", "RAY_USAGE", "RAY_AUTH_")
+        passed += ("LD_PRELOAD",)
         variables = {key: each for key, each in os.environ.items() if key.startswith(passed)}
         variables |= {"NAME": f"host{number}", "ADDRESS": (address := f"10.88.0.{number}")}
         variables |= {"PATH": "/usr/sbin:/usr/bin:/sbin:/bin", "HOME": "/tmp/home"}

@@ -152,7 +152,7 @@ def test_dynamic_allocation_from_no_executors(on_hosts, backend, size):
     assert "Epoch 3/3" in on_hosts(f"SIZE = {size}{DYNAMIC}", backend).stderr
 
 
-# The head's first fork for a client aborts, as gRPC makes about one in ten do.
+# gRPC's fork handlers abort some of a head's forks by chance. Here only the first one aborts.
 ABORTS = """
 import os, sys
 def abort_once():
@@ -168,7 +168,7 @@ os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=os.urandom(16).hex())
 node = "/tmp/python-of-$NAME/bin/ray start --num-cpus 1 --object-store-memory 100000000 --block"
 head = "--head --port 6379 --include-dashboard false --ray-client-server-port 10001"
 site = f"mkdir site; echo {shlex.quote(ABORTS)} >site/sitecustomize.py; PYTHONPATH=/tmp/site"
-hosts.start(2, f"{site} {node} {head}")
+hosts.start(2, f"{site} GRPC_ENABLE_FORK_SUPPORT=0 {node} {head}")
 wait_until(lambda: socket.socket().connect_ex(("10.88.0.2", 10001)) == 0, 120)
 hosts.start(3, f"{node} --address 10.88.0.2:6379")
 wait_until(lambda: "runtime started" in open("host3.log").read(), 120)

@@ -43,7 +43,8 @@ def files(folder, count=5):
 def written(folder):
     *names, last = sorted(os.listdir(folder), key=lambda name: (name[0] == "_", name))
     assert last == "_SUCCESS" and names == [f"part-{n:05}.parquet" for n in range(len(names))]
-    assert len({pq.read_schema(folder / name) for name in names}) == 1
+    first, *others = (pq.read_schema(folder / name) for name in names)
+    assert all(each == first for each in others)
     return pq.read_table(folder)
 
 
