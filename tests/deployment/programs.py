@@ -20,6 +20,10 @@ from orca.learn.metrics import Accuracy
 from orca.learn.pytorch import Estimator
 from networks import Digits
 
+def ray_token():
+    has_one = tuple(map(int, sys.modules["ray"].__version__.split(".")[:2])) >= (2, 52)
+    return os.environ["RAY_AUTH_TOKEN"] if has_one else "an-older-Ray-has-no-token"
+
 def digits_job(spark, **options):
     table = spark.read.csv({str(ROOT / "data" / "digits.csv")!r}, header=True, inferSchema=True)
     pixels = "array(" + ", ".join(f"p{{i}} / 16" for i in range(64)) + ") x"

@@ -61,7 +61,7 @@ spark = OrcaContext.get_spark_session()
 est = digits_job(spark)
 ray = OrcaContext.get_ray_context()
 assert (ray.num_ray_nodes, ray.ray_node_cpu_cores) == (2, 1)
-token = os.environ["RAY_AUTH_TOKEN"]
+token = ray_token()
 assert not any(token in " ".join(p.info["cmdline"] or ()) for p in psutil.process_iter(["cmdline"]))
 greedy = [{"Resources": {**node["Resources"], "CPU": 2}} for node in RUNTIME.ray().nodes()]
 with pytest.raises(ClusterError, match="Ray holds 4 of the executors' 4 cores"):

@@ -40,9 +40,7 @@ assert (ray.num_ray_nodes, ray.ray_node_cpu_cores) == (1, 2)
 est = job(OrcaContext.get_spark_session(), workers_per_node=2)
 assert est._driver.apply(lambda _: os.environ["HOME"]) == [os.environ["HOME"]] * 2
 
-from orca._cluster.spark_session import release
-has_token = release(sys.modules["ray"].__version__) >= (2, 52)
-processes, token = family(), os.environ["RAY_AUTH_TOKEN"] if has_token else "an older Ray has none"
+processes, token = family(), ray_token()
 pids = {os.getpid(), *(p.pid for p in processes)}
 sockets = [each for each in psutil.net_connections("inet") if each.pid in pids]
 assert sum(each.status == "LISTEN" for each in sockets) > 8
