@@ -19,7 +19,7 @@ import torch.distributed as dist
 
 from orca._distributed import shared_memory
 from orca._distributed.shared_memory import HostGroup, Invitation
-from orca._model.alone import without_greeting
+from orca._model.alone import end_groups, without_greeting
 from orca._model.parts import as_bytes
 from orca._model.placement import Placement
 from orca.errors import ClusterError
@@ -345,7 +345,7 @@ class Collective:
             self._hosts.local.close()
         self._hosts, self._begun = _Hosts(), []
         if self._joined and dist.is_initialized():
-            dist.destroy_process_group()
+            end_groups()
         self._joined = False
 
 

@@ -33,7 +33,7 @@ def as_only_rank() -> Iterator[None]:
             with _counting:
                 del _users[:ours]
                 if ours and not _users and dist.is_initialized():
-                    dist.destroy_process_group()
+                    end_groups()
 
 
 @contextlib.contextmanager
@@ -46,6 +46,18 @@ def without_greeting() -> Iterator[None]:
             with open(os.devnull, "wb") as nowhere:
                 os.dup2(nowhere.fileno(), 1)
         yield
+
+
+def end_groups() -> None:
+    """Destroy the default process group, and any that was made beside it."""
+    backends = []
+    if torch.__version__ < "2.8":
+        # There a group holds the GIL while it waits for gloo's threads, which may need the GIL.
+        # A backend that outlives its group does the waiting itself, and lets go of the GIL.
+        groups, cpu = dist.distributed_c10d._world.pg_map, torch.device("cpu")  # noqa: SLF001
+        backends = [g._get_backend(cpu) for g in groups if cpu in g._device_types]  # noqa: SLF001
+    dist.destroy_process_group()
+    backends.clear()
 
 
 def _start_group() -> None:

@@ -6,6 +6,7 @@ import threading
 import numpy as np
 import pandas as pd
 import pyarrow.dataset
+import pyspark
 import pytest
 import torch
 from pyspark.sql import types
@@ -29,7 +30,10 @@ from tests.support import (
 DATA = regression(8)
 
 
-def test_a_pandas_on_spark_frame_is_read_by_spark(spark):
+def test_a_pandas_on_spark_frame_is_read_by_spark(spark, request):
+    if pyspark.__version__.startswith("4.0."):  # It refuses pandas-on-Spark under ANSI mode.
+        spark.conf.set("spark.sql.ansi.enabled", False)
+        request.addfinalizer(lambda: spark.conf.unset("spark.sql.ansi.enabled"))
     df = spark.range(500).selectExpr("sin(id) a", "cos(id) b", "sin(2 * id) y")
     est, columns = estimator(model=nn.Linear(2, 1)), {"feature_cols": ["a", "b"], "label_cols": "y"}
     assert est.evaluate(df.pandas_api(), **columns) == est.evaluate(df, **columns)
