@@ -55,9 +55,9 @@ def _join_leaves(*leaves: Any) -> Any:
     if joined.ndim == 1:
         joined = _unrounded(joined, leaves)
         return joined.astype("category") if leaves[0].dtype == "category" else joined
-    for name in joined.select_dtypes("floating") if joined.columns.is_unique else ():
-        blank = lambda leaf: pd.Series(np.nan, leaf.index)  # noqa: E731
-        parts = [leaf[name] if name in leaf else blank(leaf) for leaf in leaves]
+    whole = {name for leaf in leaves for name, kind in leaf.dtypes.items() if kind.kind in "iu"}
+    for name in whole & set(joined.select_dtypes("floating")) if joined.columns.is_unique else ():
+        parts = [leaf[name] if name in leaf else pd.Series(np.nan, leaf.index) for leaf in leaves]
         joined[name] = _unrounded(joined[name], parts).array
     # Categories that differ between the pieces would otherwise become objects.
     kinds = leaves[0].dtypes.items()
