@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import itertools
 import pickle
+import secrets
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -182,12 +183,14 @@ class Plan:
         """Have Spark keep the shards, and return the DataFrame that it keeps."""
         if self.df is None:
             self.frame, self.decode = self.pickled().cache(), _unpickled
-        elif self.caches_df:
+            return self.frame
+        if self.caches_df:
             return self.df.cache()
-        else:  # A copy, or uncache would free the user's own cache of that DataFrame.
-            self.frame = map_batches(self.frame, lambda batches: batches, self.frame.schema).cache()
-            self.df = self.frame.toDF(*self.df.columns)
-        return self.frame
+        # Marked as a plan of its own, or uncache would free the user's cache of that DataFrame.
+        kept = self.frame.selectExpr("*", f"{secrets.randbits(62)} mark").cache()
+        self.frame = kept.drop("mark")
+        self.df = self.frame.toDF(*self.df.columns)
+        return kept
 
 
 def default_partitions() -> int:

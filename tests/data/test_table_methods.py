@@ -215,7 +215,7 @@ def test_random_shards_are_drawn_once_for_a_cache_and_for_a_group_beside_its_row
         row.k for row in kept.to_spark_df().sort("k").collect()
     ]
     assert len(drawn.group_by("k", "count", join=True)) == 50
-    own = spark.range(3).cache()
+    own = spark.range(3).selectExpr("id", "array() nothing").cache()
     SparkXShards.from_spark_df(own).compute().uncache()
     assert own.storageLevel.useMemory
     own.unpersist()

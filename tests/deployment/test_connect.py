@@ -96,6 +96,9 @@ joined = table.group_by("k", {"v": "sum"}, join=True).merge(keys, on="k")
 assert (ordered := joined.sort_values(["k", "v"], False)).is_cached()
 assert ordered.concat_to_pdf()["sum(v)"].fillna(0).tolist() == [5, 5, 2, 0]
 assert ordered.describe("v").v[0] == "3"
+drawn = XShards.partition(pd.DataFrame({"k": range(99)}), 2).transform_shard(lambda f: f.sample(9))
+kept = drawn.deduplicates().compute()
+assert set(kept.concat_to_pdf().k) == {row.k for row in kept.to_spark_df().collect()}
 with pytest.raises(DataError, match=r'resolve "sum.ok."'):
     table.group_by("k", {"ok": "sum"})
 XShards.partition(regression(30), 4).save_pickle("saved")
