@@ -3,6 +3,7 @@
 import datetime
 import functools
 import math
+import os
 from typing import Any
 
 import numpy as np
@@ -164,6 +165,28 @@ def object_array(cells: list[Any]) -> np.ndarray:
     return np.fromiter(cells, dtype=object, count=len(cells))
 
 
+def from_objects(
+    cells: Any, kind: pa.DataType | None = None, from_pandas: bool = False
+) -> pa.Array:
+    """Return ``pa.array`` of Python's objects, in which a zoned time stays the same instant.
+
+    Under PYARROW_IGNORE_TIMEZONE, which pandas-on-Spark sets, Arrow takes its clock for UTC's.
+    """
+    array = pa.array(cells, kind, from_pandas=from_pandas)
+    if os.environ.get("PYARROW_IGNORE_TIMEZONE") and "timestamp" in str(array.type):
+        return pa.array(list(map(_in_utc, cells)), array.type, from_pandas=from_pandas)
+    return array
+
+
+def _in_utc(cell: Any) -> Any:
+    if isinstance(cell, dict):
+        return {key: _in_utc(each) for key, each in cell.items()}
+    if isinstance(cell, list | tuple) or (isinstance(cell, np.ndarray) and cell.dtype == object):
+        return (tuple if isinstance(cell, tuple) else list)(map(_in_utc, cell))
+    zoned = isinstance(cell, datetime.datetime) and cell.tzinfo is not None
+    return cell.astimezone(datetime.UTC) if zoned else cell
+
+
 def from_numpy(values: np.ndarray) -> pa.Array:
     """Return an array as a column of (nested) lists."""
     if values.dtype == object and values.ndim == 1:
@@ -182,7 +205,7 @@ def from_numpy(values: np.ndarray) -> pa.Array:
 
 def _flat(values: np.ndarray) -> pa.Array:
     if values.dtype.kind not in "iuf":
-        return pa.array(values)
+        return from_objects(values) if values.dtype == object else pa.array(values)
     # pa.array would import pandas, which costs each worker half a second.
     kind = pa.from_numpy_dtype(values.dtype)
     return pa.Array.from_buffers(kind, len(values), [None, pa.py_buffer(values)])
@@ -199,10 +222,10 @@ def _from_cells(cells: np.ndarray) -> pa.Array:
     if hasattr(first, "toArray"):
         cells = object_array([cell if cell is None else cell.toArray() for cell in cells])
     elif getattr(first, "ndim", 0) < (2 if isinstance(first, np.ndarray) else 1):
-        return whole(pa.array(cells, from_pandas=True))
+        return whole(from_objects(cells, from_pandas=True))
     if all(cell is not None for cell in cells) and len({np.shape(cell) for cell in cells}) == 1:
         return from_numpy(np.stack(list(cells)))
-    return pa.array([cell if cell is None else cell.tolist() for cell in cells])
+    return from_objects([cell if cell is None else cell.tolist() for cell in cells])
 
 
 def whole(column: pa.Array | pa.ChunkedArray) -> pa.Array:

@@ -47,7 +47,7 @@ class Expected:
             if kind is not None and values.family(kind) == "times":
                 return self._times(cells, kind)
             if kind is not None and pa.types.is_map(kind):
-                return pa.array(cells, kind, from_pandas=True)
+                return arrays.from_objects(cells, kind, from_pandas=True)
             if kind is not None and values.family(kind) == "numbers":
                 _require_numbers(cells)
         except _WRONG as error:
@@ -115,7 +115,7 @@ class Expected:
         if self.parsed and wanted == "text" and found == ("times" if self.zone else "numbers"):
             return array.cast(pa.string())
         if found == wanted or (pa.types.is_nested(kind) and pa.types.is_struct(array.type)):
-            return array if found == wanted else pa.array(array.to_pylist(), kind)
+            return array if found == wanted else arrays.from_objects(array.to_pylist(), kind)
         raise TypeError(f"it holds {found}, such as {array.drop_null()[0].as_py()!r:.60}")
 
     def _lists(self, array: pa.Array, kind: pa.DataType) -> pa.Array:
@@ -148,7 +148,7 @@ class Expected:
         if any(aware):
             if zone is None:
                 raise ValueError(f"{next(filter(None, aware))} has a zone, and those had none")
-            given = pa.array(aware, pa.timestamp("us", zone))
+            given = arrays.from_objects(aware, pa.timestamp("us", zone))
             local = pc.coalesce(local, given if kind.tz else pc.local_timestamp(given))
         return local.cast(pa.timestamp("us", kind.tz))
 

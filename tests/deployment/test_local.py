@@ -118,7 +118,8 @@ def test_the_quickstart_is_accurate_and_quiet():
     assert float(done.stdout.split("Test AUC: ")[1].split()[0]) > 0.74
     assert "'predicted_label': 'yes'" in done.stdout and "epoch 3/3: 100%" in done.stderr
     shown = {line.split(" ")[0] for line in done.stderr.splitlines() if line.strip()}
-    assert shown <= {"orca:", "starting", "building", "moving", "preparing", "epoch"}, done.stderr
+    stages = {"starting", "moving", "fitting", "building", "preparing"}  # A brief one may not show.
+    assert shown <= {"orca:", "epoch", *stages}, done.stderr
 
 
 @pytest.mark.long

@@ -20,6 +20,7 @@ from torch import nn
 
 import orca
 from orca import _files
+from orca._columnar import shards
 from orca.errors import CheckpointError, DataError
 from tests.serving import models
 from tests.serving.models import assert_same
@@ -106,6 +107,17 @@ def test_rows_as_a_web_service_gets_them(orders):
     assert json.loads(json.dumps(model.predict(first)))["prediction"] == pytest.approx(
         wanted[0], 1e-5
     )
+
+
+def test_a_zone_counts_where_pandas_on_spark_has_told_arrow_to_ignore_it(orders, monkeypatch):
+    model, wanted = orders
+    monkeypatch.setenv("PYARROW_IGNORE_TIMEZONE", "1")
+    time = datetime.datetime.fromisoformat(ORDER["at"])
+    for at in ORDER["at"], time, pd.Timestamp(time):
+        assert model.predict(ORDER | {"at": at})["prediction"] == pytest.approx(wanted[1], 1e-5)
+    for cell in time, [time, None], {"at": time}, np.array([[time]]):
+        found = shards.to_column("at", [cell, None])[0].as_py()
+        assert found == (cell.tolist() if isinstance(cell, np.ndarray) else cell)
 
 
 @pytest.mark.parametrize(
