@@ -1,5 +1,6 @@
 """What people see of a call: one progress bar, or one line an epoch, and the workers' prints."""
 
+import logging
 import sys
 import time
 import warnings
@@ -68,6 +69,7 @@ class Display:
                 miniters=0,
                 bar_format=layout,
             )
+            logger.addFilter(self._before_record)
         bar = self._bar
         bar.bar_format = layout
         if bar.total != total:
@@ -107,7 +109,6 @@ class Display:
             print(f"[rank {event.rank}] {event.text}", file=stream, flush=True)
         elif isinstance(event, Waiting) and event.awaited not in self._said:
             self._said.add(event.awaited)
-            self._clear()
             logger.info("Waiting for %s.", event.awaited)
             if self._stage:
                 self._show_stage(f"waiting for {event.awaited}")
@@ -119,6 +120,11 @@ class Display:
     def _clear(self) -> None:
         if self._bar is not None:
             self._bar.clear()
+
+    def _before_record(self, _: logging.LogRecord) -> bool:
+        """Give a log record a line of its own, whichever handler prints it."""
+        self._clear()
+        return True
 
     def _show_epoch(self, epoch: int, rows: int, note: str) -> None:
         each = self._epoch_rows or 0
@@ -148,5 +154,6 @@ class Display:
         if self._curves is not None:
             self._curves.draw()
         if self._bar is not None:
+            logger.removeFilter(self._before_record)
             self._bar.leave = self._training
             self._bar.close()

@@ -40,7 +40,6 @@ class Progress(Display):
             if isinstance(news := self.news.get(), Event):
                 self(news)
             elif news.error or not self._wanted:
-                self._clear()
                 score = (
                     news.error
                     or f"{ledger.goal.key} {news.score:.4g} after {len(news.curve)} epoch(s)"

@@ -79,8 +79,11 @@ class TableMethods:
         """
         names = listed(col_names)
         from_pandas = getattr(self._partitions, "df", None) is None
-        first = self._of_each(lambda shard: _ranked(shard, names)).take(1) if from_pandas else []
-        for ranked in filter(None, first):
+        # A shard without rows may have lost its dtypes.
+        found = self._partitions.map(
+            lambda _, shards: (_ranked(shard, names) for shard in shards if _rows.count(shard))
+        )
+        for ranked in filter(None, found.take(1) if from_pandas else []):
             raise DataError(
                 f"Spark would sort {ranked} by value, not in the order of the categories. Sort by "
                 "a column of their .cat.codes."

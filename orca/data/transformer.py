@@ -8,7 +8,7 @@ from __future__ import annotations
 import collections
 import datetime
 import functools
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any, TypeVar
@@ -58,27 +58,29 @@ class StringIndexer(_Transformer):
 
     def fit_transform(self, shard: Shards) -> Shards:
         """Learn the columns' values from the shards, and return them transformed."""
-        names = self._names()
+        names = list(dict.fromkeys(self._names()))
 
-        def counted(frame: Any) -> list[dict[Any, int]]:
-            columns = _rows.columns(frame, names, "StringIndexer").astype(object)
-            for name, values in columns.items():
-                _kinds(name, values)  # It refuses what cannot be counted.
-            return [collections.Counter(values.dropna()) for _, values in columns.items()]
+        def counted(frame: Any) -> list[tuple[Any, _Types, dict[Any, int]]]:
+            return [
+                (name, _Types.of(name, values), collections.Counter(values.dropna().astype(object)))
+                for name, values in _rows.columns(frame, names, "StringIndexer").items()
+            ]
 
-        totals = [collections.Counter[Any]() for _ in names]
+        types = dict.fromkeys(names, _Types())
+        totals = {name: collections.Counter[Any]() for name in names}
         for found in shard.transform_shard(counted).collect():
-            for total, counts in zip(totals, found, strict=True):
-                total.update(counts)
-        for name, total in zip(names, totals, strict=True):
-            if len(kinds := _kinds(name, total)) > 1:
+            for name, held, counts in found:
+                types[name] = types[name].merged(held)
+                totals[name].update(counts)
+        for name, held in types.items():
+            if mixed := held.mixed():
                 raise DataError(
-                    f"Column {name!r} holds {' and '.join(kinds)} values, so one value could get "
-                    "two ids. Cast it in transform_shard, or read it with dtype=str."
+                    f"Column {name!r} holds {mixed} values, so one value could get two ids. Cast "
+                    "it in transform_shard, or read it with dtype=str."
                 )
         self._fitted = {
-            name: pd.Index(sorted(total, key=lambda v: (-total[v], str(v))), object)
-            for name, total in zip(names, totals, strict=True)
+            name: (types[name], pd.Index(sorted(total, key=lambda v: (-total[v], str(v))), object))
+            for name, total in totals.items()
         }
         return self.transform(shard)
 
@@ -87,28 +89,47 @@ class StringIndexer(_Transformer):
         return shard.transform_shard(_indexed, self._require_fit())
 
 
-def _kinds(name: Any, values: Iterable[Any]) -> list[str]:
-    """Return the kinds of some values. No value is equal to one of another kind."""
-    found = set()
-    for kind, zoned in {(type(v), getattr(v, "tzinfo", None) is not None) for v in values}:
-        if not issubclass(kind, Hashable):
-            raise DataError(f"Column {name!r} holds a {kind.__name__} in a row, not one value.")
-        known = next((word for base, word in _KINDS if issubclass(kind, base)), kind.__name__)
-        found.add("zoned " * zoned + known)
-    return sorted(found)
+@dataclass(frozen=True)
+class _Types:
+    """The types in a column, as far as they keep equal values from comparing equal."""
+
+    kinds: frozenset[str] = frozenset()
+    # The dtypes of its fractions: 0.1 is another number in float32 than in float64.
+    precisions: frozenset[str] = frozenset()
+
+    @classmethod
+    def of(cls, name: Any, column: pd.Series) -> _Types:
+        values, kinds = column.dropna(), set()
+        cells = values if values.dtype.name in ("object", "category") else values.iloc[:1]
+        for kind, zoned in {(type(v), getattr(v, "tzinfo", None) is not None) for v in cells}:
+            if not issubclass(kind, Hashable):
+                raise DataError(f"Column {name!r} holds a {kind.__name__} in a row, not one value.")
+            known = next((word for base, word in _KINDS if issubclass(kind, base)), kind.__name__)
+            kinds.add("zoned " * zoned + known)
+        numbers = np.asarray(values.infer_objects())
+        fractions = numbers.dtype.kind == "f" and (numbers != np.floor(numbers)).any()
+        return cls(frozenset(kinds), frozenset([numbers.dtype.name] if fractions else []))
+
+    def merged(self, other: _Types) -> _Types:
+        return _Types(self.kinds | other.kinds, self.precisions | other.precisions)
+
+    def mixed(self) -> str:
+        """Name the types that cannot be compared, if there are any."""
+        clashing = (each for each in (self.kinds, self.precisions) if len(each) > 1)
+        return " and ".join(sorted(next(clashing, ())))
 
 
-def _indexed(frame: Any, vocabularies: dict[Any, pd.Index]) -> pd.DataFrame:
-    columns = _rows.columns(frame, list(vocabularies), "StringIndexer").astype(object)
+def _indexed(frame: Any, fitted: dict[Any, tuple[_Types, pd.Index]]) -> pd.DataFrame:
+    columns = _rows.columns(frame, list(fitted), "StringIndexer")
     result = frame.copy(deep=False)
-    for name, known in vocabularies.items():
-        held, holds = _kinds(name, known[:1]), _kinds(name, columns[name].dropna())
-        if held and (others := [kind for kind in holds if kind not in held]):
+    for name, (held, known) in fitted.items():
+        if len(known) and (mixed := held.merged(_Types.of(name, columns[name])).mixed()):
             raise DataError(
-                f"Column {name!r} held {held[0]} values in the fit and holds {others[0]} ones "
-                "here, so none would be known. Cast it in transform_shard."
+                f"Column {name!r} has another type here than in the fit. Between {mixed} values, "
+                "none would be known. Cast it in transform_shard."
             )
-        result[name] = known.get_indexer(pd.Index(columns[name], object)).astype(np.int64) + 1
+        cells = pd.Index(columns[name].astype(object), object)
+        result[name] = known.get_indexer(cells).astype(np.int64) + 1
     return result
 
 

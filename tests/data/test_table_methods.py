@@ -321,3 +321,28 @@ def test_the_indexer_refuses_one_value_in_two_types():
     for other in days.date, days.tz_localize("UTC"):
         with pytest.raises(DataError, match="none would be known"):
             indexer.transform(local({"day": other}))
+
+
+@pytest.mark.parametrize("narrow", ["float32", "Float32", "category"])
+@pytest.mark.parametrize("wide", ["float64", object])
+def test_the_indexer_refuses_fractions_in_two_precisions(narrow, wide):
+    def shards(*values):
+        given = pd.Series([*values, None])
+        return {"v": given.astype("float32").astype(narrow)}, {"v": given.astype(wide)}
+
+    single, double = shards(0.1, 0.3)
+    with pytest.raises(DataError, match="'v' holds float32 and float64 values"):
+        StringIndexer("v").fit_transform(local(single, double))
+    for fitted, other in (single, double), (double, single):
+        indexer = StringIndexer("v")
+        assert indexer.fit_transform(local(fitted)).first().v.tolist() == [1, 2, 0]
+        with pytest.raises(DataError, match="Between float32 and float64 values"):
+            indexer.transform(local(other))
+    whole = StringIndexer("v").fit_transform(local(*shards(7.0, 8.0), {"v": [8]}))
+    assert [each.v.tolist() for each in whole.collect()] == [[2, 1, 0], [2, 1, 0], [1]]
+
+
+def test_an_empty_first_shard_does_not_hide_the_order_of_categories():
+    sizes = pd.Categorical(["small", "large"], ["small", "large"], ordered=True)
+    with pytest.raises(DataError, match="order of the categories"):
+        local({"size": []}, {"size": sizes}).sort_values("size")

@@ -1,5 +1,7 @@
 """What a user sees of a fit: the history, and the bar."""
 
+import logging
+
 import nbclient
 import nbformat
 import pytest
@@ -64,6 +66,13 @@ def test_the_bar_says_what_it_waits_for_and_then_shows_the_metrics(capsys):
     stages = "starting the workers", "building the model", "moving data", "the first batch", "epoch"
     places = [shown.index(each) for each in stages]
     assert places == sorted(places) and "val_mae" in shown.split("\r")[-1]
+
+
+def test_a_log_record_does_not_share_the_line_of_the_bar(capsys, monkeypatch):
+    monkeypatch.setattr(logging.root, "handlers", [])
+    log = logging.getLogger("orca")
+    estimator(use_tqdm=True, initialization_hook=lambda: log.info("Ready.")).fit(DATA)
+    assert "orca: Ready." in capsys.readouterr().err.splitlines() and not log.filters
 
 
 CELL = """
