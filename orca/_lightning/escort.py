@@ -115,6 +115,11 @@ class LightningEscort(Escort):
         self._replica.adopt("schedulers", [each.scheduler for each in trainer.lr_scheduler_configs])
         return trainer.was_asked
 
+    def steps_a_turn(self, scheduler: Any) -> int | None:
+        """Read that from the scheduler's dict."""
+        own = next(c for c in self.trainer.lr_scheduler_configs if c.scheduler is scheduler)
+        return own.frequency if own.interval == "step" else None
+
     def before_run(self, runner: Runner) -> None:
         """Begin a fit."""
         self._runner, self._fitting = runner, bool(runner.num_epochs)
@@ -289,16 +294,26 @@ class LightningEscort(Escort):
         usual = self.module.state_dict(), replica.epoch, replica.global_step
         return dict(zip(_USUAL, (*usual, dict(self.module.hparams), [], []), strict=True))
 
-    def state(self) -> dict[str, Any]:
-        """Return this rank's part of a snapshot."""
+    def extras(self) -> dict[str, Any]:
+        """Return what ``on_save_checkpoint`` adds."""
         added: dict[str, Any] = {}
         if inspection.overrides(self.module, "on_save_checkpoint"):
             self.module.on_save_checkpoint(added := self._checkpoint())
+        return {key: each for key, each in added.items() if key not in _USUAL}
+
+    def restore_extras(self, extras: dict[str, Any]) -> None:
+        """Call ``on_load_checkpoint``."""
+        if inspection.overrides(self.module, "on_load_checkpoint"):
+            self.module.on_load_checkpoint(self._checkpoint() | extras)
+
+    def state(self) -> dict[str, Any]:
+        """Return this rank's part of a snapshot."""
+        added = self.extras()
         return {
             "logs": self.logbook.state(),
             "tallies": self.tallies.state(),
             "modes": self._modes,
-            "added": {key: each for key, each in added.items() if key not in _USUAL},
+            "added": added,
         }
 
     def restore(self, state: dict[str, Any]) -> None:
@@ -306,8 +321,7 @@ class LightningEscort(Escort):
         self.logbook.restore(state["logs"])
         self.tallies.restore(state["tallies"])
         self._modes = state["modes"]
-        if inspection.overrides(self.module, "on_load_checkpoint"):
-            self.module.on_load_checkpoint(self._checkpoint() | state["added"])
+        self.restore_extras(state["added"])
 
     def adapted(self, checkpoint: dict[str, Any]) -> Any:
         """Return the weights in one of Lightning's checkpoints, once the module has seen it."""

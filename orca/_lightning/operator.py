@@ -124,6 +124,13 @@ class LightningOperator(TrainingOperator):
         escort.outputs = self._services.in_precision(action)()
         return {}
 
+    @property
+    def predicts_by_forward(self) -> bool:
+        """Whether the module has no code of its own that runs for a prediction."""
+        moments = "start", "epoch_start", "batch_start", "batch_end"
+        hooks = ["predict_step", "on_after_batch_transfer"] + [f"on_predict_{m}" for m in moments]
+        return not any(inspection.overrides(unwrap(self.model), each) for each in hooks)
+
     def predict_batch(self, batch: Sequence[Any]) -> Any:
         """Run ``predict_step`` with its hooks, or else ``forward``."""
         module: Any = unwrap(self.model)

@@ -55,6 +55,12 @@ class Schedule:
         by_epochs = (epoch - self._state["first_epoch"]) * steps_an_epoch
         self._total = min(by_epochs, (step or math.inf) - self._state["first_step"])
 
+    @staticmethod
+    def skip(state: dict[str, Any], steps: int) -> None:
+        """Move a saved place on by so many steps. The state may be another scheduler's."""
+        if state.keys() == _START.keys():
+            state["first_step"] -= steps
+
     def move_to(self, step: int) -> None:
         """Set the rate for the step that follows so many."""
         done, total = step - self._state["first_step"], self._total

@@ -20,6 +20,8 @@ _PLAIN = (type(None), bool, int, float, str)
 TORCHS_OWN = frozenset(vars(nn.Module()))
 # What orca and lazy layers set for a while.
 _PASSING = ("forward", "log", "_trainer", "_initialize_hook", "_load_hook")
+# A larger constant, such as an attention mask, is not worth a copy.
+_SPARE_BYTES = 8 << 10
 
 
 def checksum(tensor: torch.Tensor) -> int:
@@ -124,6 +126,38 @@ class Drift:
                     "dict holds it. If it is random, draw it from torch's own generator, or make "
                     "it a persistent buffer."
                 )
+
+    def attributes(self) -> dict[str, Any]:
+        """Return the layers' plain attributes that have changed."""
+        layers, changed = self._look().layers, self.note()
+        places = {key: key.rsplit(":", 1) for key in changed}
+        return {k: changed[k][1] for k, (at, n) in places.items() if at in layers and n != "held"}
+
+    def set_attributes(self, earlier: dict[str, Any]) -> None:
+        """Go back to what ``attributes`` returned. What changed only later becomes as built."""
+        parts, wanted = self._look(), self._built | earlier
+        for key in self.attributes().keys() & wanted.keys():
+            self._set(parts, key, wanted[key])
+
+    def spares(self) -> dict[str, torch.Tensor]:
+        """Return the small tensors that ``state`` leaves out, in case they change later."""
+        unchanged = (
+            (k, t) for k, t in self._tensors(self._look()).items() if k not in self._touched
+        )
+        return {key: tensor.detach() for key, tensor in unchanged if tensor.nbytes <= _SPARE_BYTES}
+
+    def put_back(
+        self, tensors: dict[str, Any], spares: dict[str, Any], device: torch.device
+    ) -> None:
+        """Go back to the tensors that ``state`` and ``spares`` returned."""
+        later = (self.state()["tensors"].keys() & self._checksums.keys()) - tensors.keys()
+        for key in sorted(later - spares.keys()):
+            warn(
+                f"{key.replace(':', '.')} first changed after the best epoch, and no state dict "
+                "holds it, so it keeps its last value. Make it a persistent buffer."
+            )
+        tensors = tensors | {key: spares[key] for key in later & spares.keys()}
+        self.load({"tensors": tensors, "values": {}, "sizes": {}}, device)
 
     def _set(self, parts: Parts, key: str, value: Any) -> None:
         owner, name = key.rsplit(":", 1)

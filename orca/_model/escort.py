@@ -13,7 +13,7 @@ from orca.learn.pytorch.callbacks._base import Callback
 class Span(NamedTuple):
     """The extent of one ``fit``."""
 
-    # How many epochs and optimizer steps came before it.
+    # How many epochs and optimizer steps came before it. Resuming may shift the steps.
     first_epoch: int
     first_step: int
     # What it was asked for.
@@ -39,6 +39,18 @@ class Escort(Callback):
 
     def plan(self, span: Span) -> bool:
         """Give the replica new optimizers and schedulers. Return whether they go by the span."""
+        raise NotImplementedError
+
+    def steps_a_turn(self, scheduler: Any) -> int | None:
+        """Return after how many optimizer steps a scheduler steps, or None if it goes by epochs."""
+        raise NotImplementedError
+
+    def extras(self) -> dict[str, Any]:
+        """Return what the model itself keeps beside its weights."""
+        raise NotImplementedError
+
+    def restore_extras(self, extras: dict[str, Any]) -> None:
+        """Give that back to it."""
         raise NotImplementedError
 
     def expect(self, info: dict[str, Any], validates: bool) -> None:

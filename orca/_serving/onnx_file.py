@@ -70,7 +70,8 @@ def write(location: _files.Location, replica: Replica, traced: Any, checked: lis
     """Trace the model with one batch of features, check it with others, and write it."""
     if len(replica.models) != 1:
         raise ValueError(f"ONNX holds one network, and there are {len(replica.models)} models.")
-    if Reach.of(replica.operator) is not None:
+    only_forward = getattr(replica.operator, "predicts_by_forward", False)
+    if Reach.of(replica.operator) is not None and not only_forward:
         warn("The ONNX file holds the network alone, and not what your predict_batch does.")
     try:
         with _quietly():

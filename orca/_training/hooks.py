@@ -1,10 +1,12 @@
 """Calls the callbacks' hooks."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
+from orca._model.checkpoint_file import can_hold
 from orca._model.replica import Replica
 from orca._protocol import Emit, Post
 from orca.learn._metric_base import higher_is_better
@@ -62,22 +64,31 @@ class Hooks:
         """Return which way a statistic improves, if that is known."""
         return higher_is_better(self._replica.recipe.metrics, key)
 
-    def copy_weights(self) -> dict[str, Any] | None:
-        """Return the weights of the models and the loss, on rank 0."""
-        if self._replica.rank:
-            return None
-        weights = {"models": [each.state_dict() for each in self.modules]}
-        return self._replica.shelf.copy(
-            {**weights, "others": self._replica.drift.state()["tensors"]}
-        )
+    def copy_weights(self) -> dict[str, Any]:
+        """Return the weights of the models and the loss on rank 0, and each rank's attributes."""
+        replica = self._replica
+        own: dict[str, Any] = {"attributes": replica.drift.attributes()}
+        if replica.escort and can_hold(extras := replica.escort.extras()):
+            own["extras"] = copy.deepcopy(extras)
+        if replica.rank:
+            return own
+        weights = {
+            "models": [each.state_dict() for each in self.modules],
+            "others": replica.drift.state()["tensors"],
+            "spares": replica.drift.spares(),
+        }
+        return own | replica.shelf.copy(weights)
 
     def restore_weights(self, weights: dict[str, Any] | None) -> None:
-        """Give all ranks the weights that rank 0 copied."""
-        replica = self._replica
-        shared = replica.from_first(replica.shelf.changed(weights) if weights else {})
+        """Give all ranks the weights that rank 0 copied, and each its own attributes."""
+        replica, own = self._replica, weights or {}
+        shared = replica.from_first(replica.shelf.changed(own) if "models" in own else {})
         for module, saved in zip(self.modules, shared["models"], strict=True):
             whole = module.state_dict()
             whole.update(saved)
             module.load_state_dict(whole)
-        others = {"tensors": shared.get("others", {}), "values": {}, "sizes": {}}
-        replica.drift.load(others, replica.device)
+        replica.drift.put_back(shared.get("others", {}), shared.get("spares", {}), replica.device)
+        if "attributes" in own:  # Older checkpoints lack them.
+            replica.drift.set_attributes(own["attributes"])
+        if replica.escort and "extras" in own:
+            replica.escort.restore_extras(copy.deepcopy(own["extras"]))

@@ -52,7 +52,7 @@ class Loop:
         self._plan, self._emit, self._resumed = plan, emit, resumed
         if replica.escort:
             replica.escort.expect(plan.info, validation is not None)
-        span = planning.plan(replica, feed.length, plan.ends, resumed)
+        span = planning.plan(replica, feed, plan.ends, resumed)
         self._hooks = Hooks(replica, plan.callbacks, emit, plan.ends.epoch)
         self._runner = self._hooks.runner
         self._snapshots = Snapshots(replica, feed, self._hooks, plan, emit, span)

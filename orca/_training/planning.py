@@ -7,33 +7,63 @@ from typing import Any
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from orca._columnar import nested
+from orca._feeds.feed import Feed
 from orca._inputs.calling import Signature
 from orca._model import tuning
+from orca._model.defaults import Schedule
 from orca._model.escort import Span
 from orca._model.replica import Replica
 from orca._protocol import Ends
+from orca._training.snapshots import why_epoch_restarts
 from orca.errors import CheckpointError
 
 
-def plan(
-    replica: Replica, batches: int | None, ends: Ends, resumed: dict[str, Any] | None
-) -> Span | None:
-    """Return the span, if anything was built for it. ``resumed`` is changed to suit it."""
-    if replica.escort is None and not replica.recipe.schedules_by_steps:
+def plan(replica: Replica, feed: Feed, ends: Ends, resumed: dict[str, Any] | None) -> Span | None:
+    """Return the span, if anything goes by it. ``resumed`` is changed to suit it."""
+    by_default = any(isinstance(each, Schedule) for each in replica.schedulers)
+    if not (replica.escort or replica.recipe.schedules_by_steps or by_default):
         return None
     earlier = (resumed["resume"].get("span") if resumed else None) or ()
     epoch, step = earlier[:2] or (replica.epoch, replica.global_step)
+    batches = feed.length
     steps = batches and -(-batches // replica.settings.accumulate_steps)
     span = Span(epoch, step, ends.epoch - epoch, ends.step and ends.step - step, batches, steps)
     if ends.reached(replica.epoch, replica.global_step):
         return Span(*earlier) if earlier else None
+    lead = _lead(replica, feed, span, resumed["resume"]) if resumed and earlier else 0
+    span = span._replace(first_step=step - lead, max_steps=span.max_steps and span.max_steps + lead)
+    if by_default:
+        for saved in resumed["schedulers"] if resumed and lead else ():
+            Schedule.skip(saved, lead)
+        return span
     if replica.escort is None:
         _schedule(replica, span)
     elif not _replace_all(replica, span):
         return span
     if resumed and tuple(earlier) != span:
-        _catch_up(replica, resumed)
+        _catch_up(replica, resumed, lead)
     return span
+
+
+def _lead(replica: Replica, feed: Feed, span: Span, resume: dict[str, Any]) -> int:
+    """Return how many steps a resumed schedule skips, or below 0 repeats, to end with the fit.
+
+    The steps so far mislead it if an epoch has another number now, or if one starts again.
+    """
+    place = resume["ranks"][0].get("place")
+    again = place is not None and why_epoch_restarts(replica, feed, resume)
+    if not span.epoch_steps or (
+        Span(*resume["span"]).epoch_steps == span.epoch_steps and not again
+    ):
+        return 0
+    batches = 0 if again or place is None else place["counts"]["batches"]
+    reached = (replica.epoch - span.first_epoch) * span.epoch_steps
+    reached += batches // replica.settings.accumulate_steps
+    done = replica.global_step - span.first_step
+    left = span.epochs * span.epoch_steps - reached
+    if span.max_steps and span.max_steps <= min(done + left, reached + left):
+        return 0  # That ends the fit, and counts as it did.
+    return reached - done
 
 
 def _schedule(replica: Replica, span: Span) -> None:
@@ -85,7 +115,7 @@ def _replace_all(replica: Replica, span: Span) -> bool:
     return anew
 
 
-def _catch_up(replica: Replica, resumed: dict[str, Any]) -> None:
+def _catch_up(replica: Replica, resumed: dict[str, Any], lead: int) -> None:
     """The run has another length now, so take the new schedule to the step that the old had."""
     for scheduler, saved in zip(replica.schedulers, resumed["schedulers"], strict=False):
         done = (
@@ -95,8 +125,12 @@ def _catch_up(replica: Replica, resumed: dict[str, Any]) -> None:
         )
         if isinstance(scheduler, ReduceLROnPlateau) or "last_epoch" not in done:
             return
+        if replica.escort:
+            pace = replica.escort.steps_a_turn(scheduler)
+        else:
+            pace = None if replica.settings.scheduler_step_freq == "epoch" else 1
         with warnings.catch_warnings(action="ignore"):  # That the optimizer has not stepped.
-            for _ in range(done["last_epoch"]):
+            for _ in range(done["last_epoch"] + (lead // pace if pace else 0)):
                 scheduler.step()
     now = copy.deepcopy({"schedulers": [each.state_dict() for each in replica.schedulers]})
     pairs = zip(resumed["optimizers"], replica.optimizers, strict=True)

@@ -15,7 +15,7 @@ from orca._model import randomness
 from orca._model.drift import checksum
 from orca._model.escort import Span
 from orca._model.parts import has_values
-from orca._model.replica import on_cpu
+from orca._model.replica import Replica, on_cpu
 from orca._model.snapshot import Snapshot
 from orca._protocol import Emit, FitPlan, Saved, Stats
 from orca._training.callback_state import CallbackState
@@ -41,9 +41,7 @@ class Snapshots:
         self._span = span and tuple(span)
         self._replica, self._hooks, self._plan, self._emit = replica, hooks, plan, emit
         self._callbacks = CallbackState(replica, plan.callbacks)
-        self._data = feed.fingerprint
-        # A custom train_epoch keeps its place in local variables, which no snapshot holds.
-        self._can_seek = self._data is not None and not replica.overrides.epoch
+        self._feed, self._data, self._can_seek = feed, feed.fingerprint, _can_seek(replica, feed)
         self._due = time.monotonic() + plan.snapshot_seconds
         # Masks and constraints may be infinite on purpose.
         self._infinite = self._inspect()[1]
@@ -192,15 +190,7 @@ class Snapshots:
         replica, resume, self._onward = self._replica, state["resume"], None
         alike = len(resume["ranks"]) == replica.world_size
         own = resume["ranks"][replica.rank] if alike else {}
-        if not alike:
-            why = "The number of workers has changed"
-        elif self._data is not None and resume["data"] != self._data:
-            why = "The data, the batch size or worker_memory has changed"
-        elif not (self._can_seek and resume["can_seek"]):
-            why = "This data or operator cannot seek"
-        else:
-            why = ""
-        if why:
+        if why := why_epoch_restarts(replica, self._feed, resume):
             warn(f"{why}, so epoch {replica.epoch + 1} starts from its beginning.")
         elif "place" in own:
             replica.load_state(state)  # Again, as the hooks before the epoch have run once more.
@@ -219,6 +209,22 @@ class Snapshots:
             layer.training = own.get("modes", {}).get(name, layer.training)
         within.resume(own["place"])
         randomness.restore(own["random"])
+
+
+def _can_seek(replica: Replica, feed: Feed) -> bool:
+    """A custom train_epoch keeps its place in local variables, which no snapshot holds."""
+    return feed.fingerprint is not None and not replica.overrides.epoch
+
+
+def why_epoch_restarts(replica: Replica, feed: Feed, resume: dict[str, Any]) -> str:
+    """Return what keeps a resumed epoch from going on where it was, if anything does."""
+    if len(resume["ranks"]) != replica.world_size:
+        return "The number of workers has changed"
+    if feed.fingerprint is not None and resume["data"] != feed.fingerprint:
+        return "The data, the batch size or worker_memory has changed"
+    if not (_can_seek(replica, feed) and resume["can_seek"]):
+        return "This data or operator cannot seek"
+    return ""
 
 
 def _checksums(state: Any) -> list[int]:

@@ -102,6 +102,41 @@ def test_early_stopping_ends_all_ranks_and_restores_the_best_weights(workers, mo
         est.shutdown()
 
 
+class Shifted(torch.nn.Linear):
+    def __init__(self, size):
+        super().__init__(4, 1)
+        self.early, self.late, self.rank = 0.0, 0.0, None
+        self.register_buffer("table", torch.zeros(size), persistent=False)
+
+    def forward(self, x):
+        return super().forward(x) + self.early + self.late + self.table[0]
+
+
+class Shifts(Callback):
+    """Only ``early`` has changed by the first epoch, which is the best."""
+
+    def before_train_epoch(self, runner):
+        model = getattr(runner.model, "module", runner.model)
+        model.early, model.rank = model.early + 0.1, runner.rank
+        if model.early > 0.1:
+            model.late += 30
+            model.table += 30
+
+
+def test_early_stopping_also_restores_what_no_state_dict_holds(workers):
+    callbacks = [Shifts(), EarlyStopping(patience=2)]
+    with estimator(workers, model=Shifted(1)) as est:
+        history = est.fit(DATA, 9, validation_data=DATA, callbacks=callbacks)
+        assert len(history) == 3
+        ranks = on_workers(est, lambda op: getattr(op.model, "module", op.model).rank)
+        assert ranks == list(range(workers))
+        for _ in range(2):  # On the workers, and in the driver's snapshot.
+            assert est.evaluate(DATA)["val_loss"] == pytest.approx(history[0]["val_loss"])
+            est.shutdown()
+    with pytest.warns(UserWarning, match="table first changed after the best epoch"):
+        estimator(model=Shifted(9000)).fit(DATA, 9, validation_data=DATA, callbacks=callbacks)
+
+
 def test_early_stopping_options():
     def run(**options):
         est = estimator()

@@ -12,7 +12,7 @@ import orca
 from orca.errors import WorkerError
 from orca.learn.metrics import Accuracy
 from orca.learn.pytorch import Estimator
-from orca.learn.pytorch.callbacks import Callback, EarlyStopping
+from orca.learn.pytorch.callbacks import Callback, EarlyStopping, ModelCheckpoint
 from tests.recipes.modules import (
     FORMS,
     HELD_OUT,
@@ -133,6 +133,37 @@ def test_two_fits_go_on_but_a_schedule_by_the_fits_length_begins_anew():
     assert rates[:2] == rates[2:] and rates[0] == pytest.approx(0.3 / 25)
 
 
+@pytest.mark.filterwarnings("ignore:.*starts from its beginning")
+def test_a_schedule_that_resumes_with_other_steps_ends_with_the_fit(tmp_path):
+    module = seeded(Classifier, one_cycle)
+    estimator(module).fit(TRAIN, 4, 12, callbacks=ModelCheckpoint(tmp_path / "all" / "{epoch}"))
+    (tmp_path / "all" / "epoch=2.ckpt").rename(tmp_path / "checkpoint-000001.ckpt")
+    found = estimator(module, model_dir=tmp_path).fit(TRAIN, 4, 20, resume=True)
+    wanted = estimator(module).fit(TRAIN, 4, 20)
+    assert [each["lr"] for each in found[2:]] == pytest.approx([e["lr"] for e in wanted[2:]])
+
+
+class Anneals(Classifier):
+    def __init__(self):
+        super().__init__()
+        self.knobs = {"heat": 0}
+
+    def on_train_epoch_start(self):
+        self.knobs["heat"] = self.current_epoch + 1
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["knobs"] = self.knobs
+
+    def on_load_checkpoint(self, checkpoint):
+        self.knobs = checkpoint["knobs"]
+
+
+def test_early_stopping_restores_what_the_module_adds_to_a_checkpoint():
+    est = estimator(seeded(Anneals))
+    assert len(fit(est, 9, callbacks=EarlyStopping("epoch", 2, "min"))) == 3
+    assert est.get_model().knobs == {"heat": 1}
+
+
 class Dies(Callback):
     def __init__(self, mark):
         self.mark = str(mark)
@@ -217,6 +248,14 @@ def test_predict_and_an_export_run_predict_step(kind, tmp_path):
     served = orca.load_model(est.export(tmp_path / "model")).predict(rows)["prediction"]
     for found in (predictions(est.predict({"x": HELD_OUT["x"]}, 2)), np.stack(served)):
         np.testing.assert_allclose(found, wanted, atol=1e-6)
+
+
+@pytest.mark.parametrize("kind", [Classifier, Bare])
+def test_onnx_warns_only_of_a_module_that_predicts_in_its_own_way(kind, tmp_path, recwarn):
+    pytest.importorskip("onnxruntime")
+    (est := estimator(seeded(kind))).fit(as_pandas(TRAIN), **COLUMNS)
+    est.export(tmp_path / "m.onnx", format="onnx")
+    assert any("the network alone" in str(each.message) for each in recwarn) == (kind is Bare)
 
 
 def test_it_trains_on_ray_and_transforms_in_spark(spark):

@@ -1,6 +1,7 @@
 """Several optimizers for one model, and schedulers that go by the length of a fit."""
 
 import copy
+import functools
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 from orca.errors import WorkerError
-from orca.learn.pytorch.callbacks import Callback, DriverCallback
+from orca.learn.pytorch.callbacks import Callback, DriverCallback, ModelCheckpoint
 from tests.support import assert_same_weights, estimator, in_batches, mse, regression, sgd
 
 DATA = regression(40)
@@ -116,6 +117,47 @@ def test_resume_continues_it_also_to_a_later_end(creator, epochs, tmp_path):
     assert rates_of(est, epochs, 8, resume=True) == pytest.approx(
         plain_rates(creator, 5 * epochs)[10:]
     )
+
+
+def resumed_rates(make, folder, step, batch_size, accumulated, **ends):
+    """Return the rate of each step, when a fit of 8 rows a step goes on from that step."""
+    saving = ModelCheckpoint(folder / "all" / "{iter}", by_epoch=False)
+    make().fit(DATA, batch_size=8, callbacks=saving, **ends)
+    (folder / "all" / f"iter={step}.ckpt").rename(folder / "checkpoint-000001.ckpt")
+    est = make(model_dir=folder, accumulate_steps=accumulated)
+    return rates_of(est, batch_size=batch_size, resume=True, **ends)[::accumulated]
+
+
+@pytest.mark.filterwarnings("ignore:.*starts from its beginning")
+@pytest.mark.parametrize("creator", [one_cycle, cosine, None])
+@pytest.mark.parametrize(
+    ("step", "batch_size", "accumulated", "left"),
+    [(10, 20, 1, 6), (11, 2, 1, 40), (12, 9, 1, 10), (12, 4, 1, 20), (12, 4, 2, 10)],
+)
+def test_a_resumed_fit_with_other_steps_goes_on_from_the_same_share(
+    creator, step, batch_size, accumulated, left, tmp_path
+):
+    own = {"scheduler_creator": creator} if creator else {"task": "regression", "optimizer": None}
+    make = functools.partial(estimator, **own)
+    wanted = rates_of(make(accumulate_steps=accumulated), 4, batch_size)[::accumulated]
+    found = resumed_rates(make, tmp_path, step, batch_size, accumulated, epochs=4)
+    assert len(found) == left and found == pytest.approx(wanted[-left:])
+
+
+@pytest.mark.filterwarnings("ignore:.*starts from its beginning")
+def test_schedules_in_epochs_or_up_to_max_steps_count_on_as_they_did(tmp_path):
+    make = functools.partial(estimator, scheduler_creator=cosine)
+    found = resumed_rates(make, tmp_path / "steps", 10, 4, 1, epochs=9, max_steps=17)
+    assert found == pytest.approx(plain_rates(cosine, 17)[10:])
+    by_epoch = functools.partial(make, scheduler_step_freq="epoch")
+    found = resumed_rates(by_epoch, tmp_path / "epochs", 12, 20, 1, epochs=4)
+    assert found[::2] == pytest.approx(plain_rates(cosine, 4)[2:])
+
+
+def test_another_accumulation_within_an_epoch_still_ends_with_the_fit(tmp_path):
+    make = functools.partial(estimator, scheduler_creator=one_cycle)
+    resumed_rates(make, tmp_path, 12, 8, 2, epochs=4)
+    assert list(dict.fromkeys(Rates.seen)) == pytest.approx(plain_rates(one_cycle, 12)[7:])
 
 
 def test_data_of_unknown_length_needs_max_steps():

@@ -35,7 +35,7 @@ class Link(Protocol):
     def higher_is_better(self, key: str) -> bool | None:
         """Return which way a statistic improves, if that is known."""
 
-    def copy_weights(self) -> dict[str, Any] | None:
+    def copy_weights(self) -> dict[str, Any]:
         """Return the models' weights on rank 0."""
 
     def restore_weights(self, weights: dict[str, Any] | None) -> None:
