@@ -205,6 +205,8 @@ class Encoding:
             array = code.checked(batch.column(places[name]))
             if isinstance(kind, Calendar):
                 times = values.seconds(name, array, str(kind.zone))
+                if pa.types.is_date(code.type) and arrays.zone_of(array.type):
+                    values.require_one_day(name, array, times)
                 parts = values.calendar(times)
                 numbers.append(times)
                 ids += [np.where(np.isnan(times), counts.NULL, parts[p] + 1) for p in code.parts]

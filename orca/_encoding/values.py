@@ -186,6 +186,18 @@ def seconds(name: str, array: pa.Array, zone: str) -> np.ndarray:
     return np.where(micros.is_null().to_numpy(zero_copy_only=False), np.nan, whole)
 
 
+def require_one_day(name: str, array: pa.Array, times: np.ndarray) -> None:
+    """Raise if zoned times, which ``seconds`` has read, may stand for other dates than those."""
+    own = seconds(name, array, zone_name(str(arrays.zone_of(array.type))))
+    present = ~np.isnan(times)
+    own, times = own[present], times[present]
+    if ((own // _DAY != times // _DAY) & (times % _DAY != 0)).any():
+        raise DataError(
+            f"Column {name!r} held dates when the encoder was fitted, and now holds times whose "
+            f"day depends on the zone ({array.type}). Cast it to dates."
+        )
+
+
 # The parts of a time, and how many values each has.
 CALENDAR = {"month": 12, "day": 31, "weekday": 7, "day of the year": 366, "hour": 24}
 

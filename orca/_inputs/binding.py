@@ -1,6 +1,7 @@
 """Settles a Schema: which tensors a model gets from which columns, and in which dtypes."""
 
 import dataclasses
+import functools
 import json
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -26,6 +27,7 @@ from orca._columnar.survey import (
 from orca._encoding import values
 from orca._encoding.encoding import Encoding
 from orca._encoding.task import Task
+from orca._inputs import raw_columns
 from orca._inputs.calling import Traits
 from orca._inputs.schema import Basis, Column, Field, Schema, Side
 from orca._inputs.tensors import Part, torch_dtype
@@ -69,6 +71,11 @@ def needs_preprocess(kinds: Mapping[str, str], label: bool) -> DataError:
     )
 
 
+def _columns(side: Side | None) -> dict[str, Column]:
+    fields = nested.leaves(side.tree) if side else ()
+    return {column.name: column for field in fields for column in field.columns}
+
+
 class Binding:
     """Some surveyed rows, as they meet one model."""
 
@@ -103,10 +110,13 @@ class Binding:
         """
 
         def settled(side: Side | None, basis: Basis, bind: Callable[[Tree], Tree]) -> Side:
-            if basis.preprocessed and basis.encoded:
-                return Side(self._bind_encoded(basis.columns, side), basis)
             if basis.preprocessed:
-                return Side(self._raw_field(names_in(basis.columns), side), basis)
+                if basis.encoded:
+                    tree = self._bind_encoded(basis.columns, side)
+                else:
+                    tree = self._raw_field(names_in(basis.columns), side)
+                trained = functools.partial(raw_columns.as_trained, _columns(side), rows, agree)
+                return Side(nested.apply(trained, tree), basis)
             if side and side.basis == basis and all(map(self._fits, nested.leaves(side.tree))):
                 changed = list(filter(self._has_other_dtypes, nested.leaves(side.tree)))
                 if not changed or agree(self._values_fit(changed, rows())):
@@ -149,6 +159,8 @@ class Binding:
             facts, asked = self._facts(column.name), self._asked(column.name)
             if not facts.shapes and column.shape:  # Nulls alone show no shape.
                 facts = dataclasses.replace(facts, shapes={column.shape})
+            if field.dtype is None and facts.dtype is not None and raw_columns.is_number(column):
+                facts = dataclasses.replace(facts, dtype=np.dtype(column.dtype))
             last = parts[-1] if parts and parts[-1].column == source else None
             if last and last.start is not None and last.asked == asked:
                 if start == last.start + len(last.names):
@@ -166,9 +178,7 @@ class Binding:
 
     def _raw_field(self, names: list[str], known: Side | None) -> Field:
         """Return the columns for one of the user's functions, in the form that it knows them."""
-        fields = nested.leaves(known.tree) if known else ()
-        earlier = {column.name: column for field in fields for column in field.columns}
-        columns = []
+        earlier, columns = _columns(known), []
         for name in names:
             column, facts = self._column(name), self._facts(name)
             before = earlier.get(name, column)

@@ -1,5 +1,7 @@
-"""Columns as ``preprocess`` gets them: uncast, and of one type from batch to batch."""
+"""Columns as ``preprocess`` gets them: of one type from batch to batch, and from call to call."""
 
+import dataclasses
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -8,8 +10,61 @@ import pyarrow as pa
 from orca._columnar import arrays
 from orca._columnar.survey import POLICIES, Policy
 from orca._encoding import values
+from orca._inputs.schema import Column, Field
 from orca._inputs.tensors import Part
+from orca._log import warn
 from orca.errors import DataError
+
+_NUMBERS = frozenset(np.dtype(code).name for code in "?bhiqBHIQefd")
+
+
+def is_number(column: Column) -> bool:
+    """Whether a column comes as an array with one number a row."""
+    return column.shape == () and column.dtype in _NUMBERS
+
+
+def as_trained(
+    earlier: dict[str, Column],
+    rows: Callable[[], Iterable[pa.RecordBatch]],
+    agree: Callable[[bool], bool],
+    field: Field,
+) -> Field:
+    """Give raw numbers the dtypes that they had in training, where all ranks' values fit those."""
+
+    def settled(column: Column) -> Column:
+        before = earlier.get(column.name, column)
+        if before.dtype == column.dtype or not (is_number(before) and is_number(column)):
+            return column
+        pieces = (batch.column(column.name) for batch in rows())
+        if agree(all(_fits(each, np.dtype(before.dtype), column.nulls) for each in pieces)):
+            return dataclasses.replace(column, dtype=before.dtype, type=before.type)
+        warn(
+            f"Column {column.name!r} was {before.dtype} in training, and its values do not fit "
+            f"that now, so your function gets it as {column.dtype}. Check that it handles both."
+        )
+        return column
+
+    if field.dtype is not None:
+        return field
+    return dataclasses.replace(field, columns=tuple(map(settled, field.columns)))
+
+
+def _fits(piece: pa.Array, dtype: np.dtype, nulls: Policy) -> bool:
+    """Whether a dtype holds these numbers. A narrower float may round floats."""
+    given = arrays.to_dense(piece, ())
+    if pa.types.is_integer(piece.type):
+        given = arrays.to_whole(piece.drop_null(), ())
+    if dtype.kind != "f" and arrays.invalid_rows(piece) is not None:
+        if isinstance(nulls, str | bytes) or not _fits(pa.array([float(nulls)]), dtype, "keep"):
+            return False
+        given = given[~np.isnan(given)]
+    with np.errstate(all="ignore"):
+        cast = given.astype(dtype)
+        if given.dtype.kind == "f" == dtype.kind:
+            return bool((np.isinf(cast) == np.isinf(given)).all())
+        if given.dtype.kind == "f" and (np.spacing(np.abs(given)) > 1).any():
+            return False  # It may have lost digits already.
+        return bool(((cast.astype(given.dtype) == given) & ((cast < 0) == (given < 0))).all())
 
 
 class HeldColumns:

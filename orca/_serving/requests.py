@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from orca._columnar import nested, shards
+from orca._columnar import arrays, nested, shards
 from orca._columnar.selection import Columns, Finder, Selection, names_in, select
 from orca._columnar.survey import STRUCTURE_KEY
 from orca._encoding.encoding import Code, Encoding
-from orca._encoding.kinds import Calendar, Numeric
+from orca._encoding.kinds import Calendar, Numeric, Passthrough
 from orca._inputs.schema import Column, Field, Side
 from orca._serving.conforming import Expected
 from orca.errors import DataError
@@ -106,11 +106,14 @@ def _known(encoding: Encoding, code: Code) -> list[Any]:
 
 
 def _of_code(code: Code) -> Expected:
+    # The encoder has its own way from a float32 to the float64 that it has an id for.
+    floats = pa.types.is_floating(arrays.leaf_type(code.type))
     return Expected(
         code.name,
         None if code.nulls == code.rows else code.type,
         code.shape,
-        as_float=isinstance(code.kind, Numeric),
+        as_float=isinstance(code.kind, Numeric)
+        or (floats and not isinstance(code.kind, Passthrough)),
         zone=code.kind.zone if isinstance(code.kind, Calendar) else None,
         parsed=isinstance(code.kind, Calendar | Numeric),
     )

@@ -35,11 +35,15 @@ class Goal:
         return score if self.higher else -score
 
     @classmethod
-    def of(cls, metric: Any, mode: str | None, given: Any, open_ended: bool) -> "Goal":
+    def of(cls, metric: Any, mode: str | None, given: Any, loss: Any, open_ended: bool) -> "Goal":
         """If ``open_ended``, the user's own code may report statistics under other names."""
         check_choice("metric_mode", mode, (None, "min", "max"))
         named = _metric_base.by_name(given)
-        if metric is None or isinstance(metric, str):
+        heads = loss if isinstance(loss, Mapping) else ()
+        losses = [*_LOSSES, *(f"{side}_{head}_loss" for side in ("val", "train") for head in heads)]
+        if isinstance(metric, str) and (own := {metric, f"val_{metric}"} & set(losses)):
+            key, metric = own.pop(), None
+        elif metric is None or isinstance(metric, str):
             key, metric = _by_name(metric or "val_loss", named, open_ended and mode is not None)
         else:
             bare = (
@@ -50,7 +54,7 @@ class Goal:
             ).items()
             named = {n: each for n, each in named.items() if n.lower() != name.lower()}
             named[name], key = metric, name if name.startswith("val_") else f"val_{name.lower()}"
-        higher = False if key in _LOSSES else metric and metric.higher_is_better
+        higher = False if key in losses else metric and metric.higher_is_better
         if higher is None and mode is None:
             raise ValueError(f"Pass metric_mode='min' or 'max', to say which way {key!r} improves.")
         return cls(key, mode == "max" if mode else bool(higher), named)

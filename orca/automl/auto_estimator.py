@@ -166,7 +166,8 @@ class AutoEstimator:
         space, fit = Space(search_space), _for_fit(fit_keywords, search_space)
         fit |= {"epochs": epochs, "feature_cols": feature_cols, "label_cols": label_cols}
         own_code = "training_operator_cls" in self._keywords or bool(fit["callbacks"])
-        goal = Goal.of(metric, metric_mode, self._keywords.get("metrics"), own_code)
+        metrics, loss = self._keywords.get("metrics"), self._keywords.get("loss")
+        goal = Goal.of(metric, metric_mode, metrics, loss, own_code)
         pruner = _choices.pruner_for(scheduler, scheduler_params, epochs)
         folder = Folder(self._folder, resume) if self._folder else None
         earlier = folder and folder.earlier

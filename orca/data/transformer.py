@@ -79,7 +79,7 @@ class StringIndexer(_Transformer):
                     "it in transform_shard, or read it with dtype=str."
                 )
         self._fitted = {
-            name: (types[name], pd.Index(sorted(total, key=lambda v: (-total[v], str(v))), object))
+            name: (types[name], _index(sorted(total, key=lambda v: (-total[v], str(v)))))
             for name, total in totals.items()
         }
         return self.transform(shard)
@@ -119,6 +119,10 @@ class _Types:
         return " and ".join(sorted(next(clashing, ())))
 
 
+def _index(cells: list[Any]) -> pd.Index:
+    return pd.Index(arrays.object_array(cells), object, tupleize_cols=False)
+
+
 def _indexed(frame: Any, fitted: dict[Any, tuple[_Types, pd.Index]]) -> pd.DataFrame:
     columns = _rows.columns(frame, list(fitted), "StringIndexer")
     result = frame.copy(deep=False)
@@ -128,7 +132,7 @@ def _indexed(frame: Any, fitted: dict[Any, tuple[_Types, pd.Index]]) -> pd.DataF
                 f"Column {name!r} has another type here than in the fit. Between {mixed} values, "
                 "none would be known. Cast it in transform_shard."
             )
-        cells = pd.Index(columns[name].astype(object), object)
+        cells = _index(list(columns[name].astype(object)))
         result[name] = known.get_indexer(cells).astype(np.int64) + 1
     return result
 

@@ -346,3 +346,8 @@ def test_an_empty_first_shard_does_not_hide_the_order_of_categories():
     sizes = pd.Categorical(["small", "large"], ["small", "large"], ordered=True)
     with pytest.raises(DataError, match="order of the categories"):
         local({"size": []}, {"size": sizes}).sort_values("size")
+
+
+def test_the_indexer_takes_tuples_as_values():
+    shards = local({"pair": [(1, 2), (3,), (1, 2), None]})
+    assert StringIndexer("pair").fit_transform(shards).first().pair.tolist() == [1, 2, 1, 0]

@@ -149,3 +149,45 @@ def test_transform_applies_it_and_knows_the_type_without_rows(spark):
     got = [row.prediction.logits for row in full.union(empty).collect()]
     np.testing.assert_allclose(got, [each["logits"] for each in expected], atol=1e-6)
     assert est.predict(df.where("a < 0")).to_spark_df().schema == full.schema
+
+
+def hashed_ids(columns):
+    hashed_ids.got = columns["id"]
+    return torch.tensor(np.nan_to_num(columns["id"] % 50).astype(int))
+
+
+def of_ids(ids, **options):
+    est = estimator(model=nn.Embedding(50, 1), preprocess=hashed_ids, **options)
+    est.fit(pd.DataFrame({"id": ids, "y": 1.0}), feature_cols="id", label_cols="y")
+    return est
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("kind", ["int32", "uint32", "Int32", "float32", "float64"])
+@pytest.mark.parametrize("policy", ["skip", 7])
+def test_preprocess_gets_numbers_in_the_dtype_of_training(kind, policy):
+    est = of_ids([1, 2], handle_invalid={"id": policy})
+    ids = [199_999, 5] + [None] * (kind not in ("int32", "uint32"))
+    est.predict(pd.DataFrame({"id": pd.Series(ids, dtype=kind)}))
+    assert hashed_ids.got.dtype == np.int64
+    assert hashed_ids.got.tolist() == [199_999, 5] + [7] * (policy == 7 and None in ids)
+
+
+@pytest.mark.parametrize(
+    ("trained", "given"),
+    [
+        ("int64", np.array([0.5])),
+        ("int64", np.array([2**25], "float32")),
+        ("int64", np.array([np.nan, 1])),
+        ("int64", np.array([2**63], "uint64")),
+        ("int32", np.array([2**31])),
+        ("uint8", np.array([-1], "int8")),
+        ("float32", np.array([2**24 + 1])),
+        ("float32", np.array([1e290])),
+    ],
+)
+def test_numbers_that_do_not_fit_it_reach_preprocess_as_they_are_with_a_warning(trained, given):
+    est = of_ids(np.array([1, 2], trained), handle_invalid="keep")
+    with pytest.warns(UserWarning, match=f"'id' was {trained} in training"):
+        est.predict(pd.DataFrame({"id": given}))
+    np.testing.assert_array_equal(hashed_ids.got, given, strict=True)

@@ -7,6 +7,7 @@ import signal
 
 import numpy as np
 import optuna
+import pandas as pd
 import psutil
 import pytest
 import torch
@@ -324,3 +325,20 @@ def test_a_rate_that_no_optimizer_would_read_is_pointed_out():
         search(model=model, optimizer=sgd(model, {"lr": 1})).fit(DATA, 1, HELD, search_space=RATES)
     with pytest.warns(UserWarning, match="not 'learning_rate'"):
         search(num_workers=1).fit(DATA, 1, HELD, search_space={"learning_rate": RATES["lr"]})
+
+
+class TwoHeads(nn.Linear):
+    def forward(self, x):
+        return dict(zip(("y", "z"), super().forward(x).unbind(1), strict=True))
+
+
+def test_the_loss_of_one_head_can_be_the_goal():
+    data = {"x": DATA["x"], "y": DATA["x"][:, 0], "z": DATA["x"][:, 1] * 9}
+    auto = search(model=TwoHeads(4, 2), loss={"y": nn.MSELoss(), "z": nn.MSELoss()}, num_workers=1)
+    columns = {"feature_cols": "x", "label_cols": ["y", "z"]}
+    rows = pd.DataFrame({**data, "x": list(data["x"])})
+    auto.fit(
+        rows, validation_data=rows, metric="val_y_loss", n_sampling=2, search_space=RATES, **columns
+    )
+    best = auto.get_best_estimator().evaluate(rows)["val_y_loss"]
+    assert best == pytest.approx(auto.get_trials().score.min())

@@ -22,6 +22,7 @@ import orca
 from orca import _files
 from orca._columnar import shards
 from orca.errors import CheckpointError, DataError
+from orca.table import Categorical, Hashed, TableEncoder
 from tests.serving import models
 from tests.serving.models import assert_same
 from tests.support import ROOT, estimator, regression
@@ -232,3 +233,12 @@ def test_onnx_that_would_differ_is_not_kept(tmp_path):
     with pytest.raises(CheckpointError, match="no faithful ONNX form"):
         est.export(tmp_path / "model.onnx", "onnx")
     assert not os.listdir(tmp_path)
+
+
+@pytest.mark.parametrize("kind", [Categorical(min_count=1), Hashed(50)])
+def test_float32_finds_the_categories_that_were_float64(kind, tmp_path):
+    rows = pd.DataFrame({"c": [0.1, 0.3, 0.5, 2.0] * 5, "y": [0, 1] * 10})
+    est = table_estimator(encoder=TableEncoder({"c": kind}))
+    est.fit(rows, label_cols="y")
+    model = orca.load_model(est.export(tmp_path))
+    assert_same(model.predict(rows.astype({"c": "float32"})), as_frame(est.predict(rows)))

@@ -245,3 +245,15 @@ def test_a_column_of_nulls_has_no_type_and_a_missing_one_is_named():
     mixed = LocalXShards([pd.DataFrame({"c": [1]}), pd.DataFrame({"c": ["a"]})])
     with pytest.raises(DataError, match="'c' is of type int64 in some rows and string"):
         TableEncoder().fit(mixed)
+
+
+def test_zoned_times_stand_for_dates_only_where_their_day_is_beyond_doubt():
+    days = pd.Series(pd.date_range("2024-01-01", periods=9))
+    dates, tokyo = pd.DataFrame({"t": days.dt.date}), days.dt.tz_localize("Asia/Tokyo")
+    with pytest.raises(DataError, match=r"'t' held dates.*depends on the zone"):
+        TableEncoder().fit(dates).transform(pd.DataFrame({"t": tokyo}))
+    encoder = TableEncoder({"t": Calendar("Asia/Tokyo")}).fit(dates)
+    wanted = stacked(encoder.transform(dates).categories)
+    for times in tokyo, tokyo.dt.tz_convert("UTC"), tokyo + pd.Timedelta("5h"):
+        found = stacked(encoder.transform(pd.DataFrame({"t": times})).categories)
+        np.testing.assert_array_equal(found, wanted)
