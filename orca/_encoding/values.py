@@ -187,11 +187,11 @@ def seconds(name: str, array: pa.Array, zone: str) -> np.ndarray:
 
 
 def require_one_day(name: str, array: pa.Array, times: np.ndarray) -> None:
-    """Raise if zoned times, which ``seconds`` has read, may stand for other dates than those."""
+    """Raise if a column's own midnights are on another day in the ``times`` read from it."""
     own = seconds(name, array, zone_name(str(arrays.zone_of(array.type))))
     present = ~np.isnan(times)
     own, times = own[present], times[present]
-    if ((own // _DAY != times // _DAY) & (times % _DAY != 0)).any():
+    if ((own // _DAY != times // _DAY) & (own % _DAY == 0)).any():
         raise DataError(
             f"Column {name!r} held dates when the encoder was fitted, and now holds times whose "
             f"day depends on the zone ({array.type}). Cast it to dates."

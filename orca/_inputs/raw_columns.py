@@ -51,9 +51,10 @@ def as_trained(
 
 def _fits(piece: pa.Array, dtype: np.dtype, nulls: Policy) -> bool:
     """Whether a dtype holds these numbers. A narrower float may round floats."""
-    given = arrays.to_dense(piece, ())
-    if pa.types.is_integer(piece.type):
-        given = arrays.to_whole(piece.drop_null(), ())
+    if pa.types.is_null(piece.type):  # It shows no dtype, so the known one stays.
+        return True
+    whole = pa.types.is_integer(piece.type)
+    given = arrays.to_whole(piece.drop_null(), ()) if whole else arrays.to_dense(piece, ())
     if dtype.kind != "f" and arrays.invalid_rows(piece) is not None:
         if isinstance(nulls, str | bytes) or not _fits(pa.array([float(nulls)]), dtype, "keep"):
             return False

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+from orca.data._local import LocalXShards
 from orca.learn.pytorch import TrainingOperator
 from tests.support import adam, estimator, predictions, regression
 
@@ -153,7 +154,7 @@ def test_transform_applies_it_and_knows_the_type_without_rows(spark):
 
 def hashed_ids(columns):
     hashed_ids.got = columns["id"]
-    return torch.tensor(np.nan_to_num(columns["id"] % 50).astype(int))
+    return torch.tensor(np.nan_to_num(np.asarray(columns["id"]) % 50).astype(int))
 
 
 def of_ids(ids, **options):
@@ -191,3 +192,10 @@ def test_numbers_that_do_not_fit_it_reach_preprocess_as_they_are_with_a_warning(
     with pytest.warns(UserWarning, match=f"'id' was {trained} in training"):
         est.predict(pd.DataFrame({"id": given}))
     np.testing.assert_array_equal(hashed_ids.got, given, strict=True)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_shard_of_nulls_leaves_the_dtype_for_preprocess_as_it_was():
+    pieces = [pd.DataFrame({"id": ids}) for ids in ([None], [5])]
+    of_ids([1, 2], handle_invalid={"id": 7}).predict(LocalXShards(pieces))
+    np.testing.assert_array_equal(hashed_ids.got, np.array([5]), strict=True)

@@ -254,6 +254,10 @@ def test_zoned_times_stand_for_dates_only_where_their_day_is_beyond_doubt():
         TableEncoder().fit(dates).transform(pd.DataFrame({"t": tokyo}))
     encoder = TableEncoder({"t": Calendar("Asia/Tokyo")}).fit(dates)
     wanted = stacked(encoder.transform(dates).categories)
-    for times in tokyo, tokyo.dt.tz_convert("UTC"), tokyo + pd.Timedelta("5h"):
+    for times in (
+        tokyo,
+        tokyo.dt.tz_convert("UTC"),
+        (tokyo + pd.Timedelta("5h")).dt.tz_convert("UTC"),
+    ):
         found = stacked(encoder.transform(pd.DataFrame({"t": times})).categories)
         np.testing.assert_array_equal(found, wanted)
