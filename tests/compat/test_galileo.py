@@ -5,6 +5,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -267,6 +268,19 @@ def test_spawned_processes_share_the_batches_and_report_a_failure():
     with pytest.raises(WorkerError, match="on rank 1") as caught:
         trainer.train(inputs_fn=own_share, fail=True)
     assert caught.value.rank == 1
+
+
+class SlowToExit(Trainer):
+    def do_train(self):
+        leave = os._exit  # The group keeps the meeting's port open, as it does under DDP.
+        os._exit = lambda code, group=torch.distributed.group.WORLD: (time.sleep(1), leave(code))
+        return super().do_train()
+
+
+def test_the_next_call_finds_a_fixed_port_free():
+    url = f"tcp://127.0.0.1:{free_port()}"
+    trainer = SlowToExit(Line(), Inputs({}), None, True, 2, dist_url=url, dist_backend="gloo")
+    assert trainer.train()["loss"] > trainer.train()["loss"]
 
 
 def test_wrong_arguments():

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
 
+import psutil
 import torch
 
 from orca._backends.base import WorkerLost
@@ -21,6 +22,7 @@ from orca.learn.pytorch._operator import TrainingOperator
 
 # No driver watches all machines, so their processes give up on each other by themselves.
 _PATIENCE_SECONDS = 1800
+_EXIT_SECONDS = 30
 
 
 @dataclass
@@ -73,6 +75,11 @@ def find_meeting(dist_url: str | None, machines: int) -> Meeting | None:
 
 class _Processes(LocalProcesses):
     relays_output = False
+
+    def end(self, force: bool = False) -> None:
+        """Also wait for them, as the first may still hold the port that the next call needs."""
+        super().end(force)
+        psutil.wait_procs(self._processes, _EXIT_SECONDS)
 
 
 @dataclass(frozen=True)
