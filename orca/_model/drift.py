@@ -111,9 +111,7 @@ class Drift:
     def load(self, state: dict[str, Any], device: torch.device) -> None:
         """Make the same changes, wherever this replica was built as that one was."""
         parts = self._look()
-        for key, saved in state["tensors"].items():
-            if _put(parts, key, saved.to(device)):
-                self._touched.add(key)
+        self._put_all(parts, state["tensors"], device)
         for key, (built, value) in state["values"].items():
             if not _differ(built, self._built.get(key)):
                 self._set(parts, key, value)
@@ -157,7 +155,12 @@ class Drift:
                 "holds it, so it keeps its last value. Make it a persistent buffer."
             )
         tensors = tensors | {key: spares[key] for key in later & spares.keys()}
-        self.load({"tensors": tensors, "values": {}, "sizes": {}}, device)
+        self._put_all(self._look(), tensors, device)
+
+    def _put_all(self, parts: Parts, tensors: dict[str, Any], device: torch.device) -> None:
+        for key, saved in tensors.items():
+            if _put(parts, key, saved.to(device)):
+                self._touched.add(key)
 
     def _set(self, parts: Parts, key: str, value: Any) -> None:
         owner, name = key.rsplit(":", 1)

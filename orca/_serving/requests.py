@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from orca._columnar import arrays, nested, shards
+from orca._columnar import nested, shards
+from orca._columnar.arrays import leaf_type
 from orca._columnar.selection import Columns, Finder, Selection, names_in, select
 from orca._columnar.survey import STRUCTURE_KEY
 from orca._encoding.encoding import Code, Encoding
@@ -107,7 +108,7 @@ def _known(encoding: Encoding, code: Code) -> list[Any]:
 
 def _of_code(code: Code) -> Expected:
     # The encoder has its own way from a float32 to the float64 that it has an id for.
-    floats = pa.types.is_floating(arrays.leaf_type(code.type))
+    floats = pa.types.is_floating(leaf_type(code.type))
     return Expected(
         code.name,
         None if code.nulls == code.rows else code.type,

@@ -41,7 +41,7 @@ class Snapshots:
         self._span = span and tuple(span)
         self._replica, self._hooks, self._plan, self._emit = replica, hooks, plan, emit
         self._callbacks = CallbackState(replica, plan.callbacks)
-        self._feed, self._data, self._can_seek = feed, feed.fingerprint, _can_seek(replica, feed)
+        self._feed, self._can_seek = feed, _can_seek(replica, feed)
         self._due = time.monotonic() + plan.snapshot_seconds
         # Masks and constraints may be infinite on purpose.
         self._infinite = self._inspect()[1]
@@ -106,7 +106,7 @@ class Snapshots:
         self._check([total for _, total, _ in ranks], [n for *_, names in ranks for n in names])
         resume = {
             "ranks": [on_cpu(own), *(state for state, *_ in ranks[1:])],
-            "data": self._data,
+            "data": self._feed.fingerprint,
             "can_seek": self._can_seek,
             "stopped": bool(self._hooks.runner.stop),
             "gradients": gradients,

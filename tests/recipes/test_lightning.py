@@ -13,6 +13,7 @@ from orca.errors import WorkerError
 from orca.learn.metrics import Accuracy
 from orca.learn.pytorch import Estimator
 from orca.learn.pytorch.callbacks import Callback, EarlyStopping, ModelCheckpoint
+from tests.engine.test_resumption import resume_from
 from tests.recipes.modules import (
     FORMS,
     HELD_OUT,
@@ -137,8 +138,8 @@ def test_two_fits_go_on_but_a_schedule_by_the_fits_length_begins_anew():
 def test_a_schedule_that_resumes_with_other_steps_ends_with_the_fit(tmp_path):
     module = seeded(Classifier, one_cycle)
     estimator(module).fit(TRAIN, 4, 12, callbacks=ModelCheckpoint(tmp_path / "all" / "{epoch}"))
-    (tmp_path / "all" / "epoch=2.ckpt").rename(tmp_path / "checkpoint-000001.ckpt")
-    found = estimator(module, model_dir=tmp_path).fit(TRAIN, 4, 20, resume=True)
+    folder = resume_from(tmp_path / "all" / "epoch=2.ckpt", tmp_path / "resumed")
+    found = estimator(module, model_dir=folder).fit(TRAIN, 4, 20, resume=True)
     wanted = estimator(module).fit(TRAIN, 4, 20)
     assert [each["lr"] for each in found[2:]] == pytest.approx([e["lr"] for e in wanted[2:]])
 

@@ -11,6 +11,7 @@ from torch.optim import lr_scheduler
 
 from orca.errors import WorkerError
 from orca.learn.pytorch.callbacks import Callback, DriverCallback, ModelCheckpoint
+from tests.engine.test_resumption import resume_from
 from tests.support import assert_same_weights, estimator, in_batches, mse, regression, sgd
 
 DATA = regression(40)
@@ -123,8 +124,8 @@ def resumed_rates(make, folder, step, batch_size, accumulated, **ends):
     """Return the rate of each step, when a fit of 8 rows a step goes on from that step."""
     saving = ModelCheckpoint(folder / "all" / "{iter}", by_epoch=False)
     make().fit(DATA, batch_size=8, callbacks=saving, **ends)
-    (folder / "all" / f"iter={step}.ckpt").rename(folder / "checkpoint-000001.ckpt")
-    est = make(model_dir=folder, accumulate_steps=accumulated)
+    resumed = resume_from(folder / "all" / f"iter={step}.ckpt", folder / "resumed")
+    est = make(model_dir=resumed, accumulate_steps=accumulated)
     return rates_of(est, batch_size=batch_size, resume=True, **ends)[::accumulated]
 
 

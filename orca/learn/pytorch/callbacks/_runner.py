@@ -36,7 +36,7 @@ class Link(Protocol):
         """Return which way a statistic improves, if that is known."""
 
     def copy_weights(self) -> dict[str, Any]:
-        """Return the models' weights on rank 0."""
+        """Return the models' weights on rank 0, and each rank's attributes."""
 
     def restore_weights(self, weights: dict[str, Any] | None) -> None:
         """Give all ranks the weights that rank 0 copied."""
