@@ -6,7 +6,7 @@ import dataclasses
 import threading
 import uuid
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import torch
 
@@ -43,6 +43,8 @@ class Seats(NamedTuple):
 class Backend(abc.ABC):
     """The workers of one group. Making it starts nothing. Watching them is the Group's job."""
 
+    # What its workers are. The default back end may be any of the three.
+    kind: Literal["ray", "spark", "local"] = "local"
     # A private folder for the ranks to meet in, if they all run on this machine.
     folder: str | None = None
     # Whether they listen on this machine's loopback only.

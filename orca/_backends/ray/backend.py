@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 class RayActors(Backend):
     """It starts or joins Ray when it first needs to know the cluster."""
 
+    kind = "ray"
+
     def count(self) -> int:
         """Return how many workers the cluster as it is now would get."""
         if self.settings.num_workers:

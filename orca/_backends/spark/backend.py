@@ -55,6 +55,7 @@ def slots_of(spec: Executors, cores: list[int], gpu: bool) -> int:
 class SparkTasks(Linked):
     """The ranks call the driver, as executors can always reach that."""
 
+    kind = "spark"
     holds_slots = True
 
     def count(self) -> int:
