@@ -25,6 +25,7 @@ import torch
 from orca._cluster import culprits, shipping, torch_pickles
 from orca._columnar import shards
 from orca._log import warn
+from orca._secrets import Secrets
 
 _PUBLIC = ("orca.table", "orca.learn.pytorch", "orca.learn.metrics", "orca.errors")
 # What a model can hold of orca's that has no public name. Files keep the keys: never change one.
@@ -37,6 +38,7 @@ _ALIASES = {
     "orca:script-parameter": "orca._cluster.torch_pickles:_parameter",
     "orca:cross-entropy": "orca._model.defaults:DefaultCrossEntropyLoss",
     "orca:squared-error": "orca._model.defaults:DefaultMSELoss",
+    "orca:hidden": "orca._secrets:Hidden",
 }
 _CLUSTERS = ("pyspark", "py4j", "ray")
 _DATA = (*_CLUSTERS, "pandas", "pyarrow", "numpy", "scipy", "torch.utils.data", "orca.data")
@@ -119,9 +121,20 @@ def _cached(function: FunctionType, options: dict[str, Any]) -> tuple[Any, ...]:
 class Freezer:
     """Makes the pickles of one model, and notes what they need."""
 
-    def __init__(self, unused: Mapping[type, Collection[str]], bare: Mapping[int, Any]) -> None:
-        """Classes lose their ``unused`` members. Objects in ``bare`` have that state alone."""
-        self.needs, self._unused, self._bare = Needs(), unused, bare
+    def __init__(
+        self,
+        config: Mapping[str, Any],
+        unused: Mapping[type, Collection[str]],
+        bare: Mapping[int, Any],
+    ) -> None:
+        """Hide the config's secrets, wherever they are.
+
+        Classes lose their ``unused`` members. Objects in ``bare`` have that state alone.
+        """
+        self.needs = Needs()
+        self._config = config
+        self._unused = unused
+        self._bare = bare
         self._own = shipping.users_modules()
         # By the name of each of the user's modules: what is used of it, and what stands for it.
         self._wanted: dict[str, set[str]] = {}
@@ -152,14 +165,17 @@ class Freezer:
             yield
 
     def _dumps(self, value: Any) -> bytes:
-        reduce, of_torch = self._reduce, torch_pickles.Reducer()
+        reduce = self._reduce
+        of_torch = torch_pickles.Reducer()
+        secrets = Secrets(self._config)
 
         class Pickler(cloudpickle.Pickler):
             def reducer_override(self, value: Any) -> Any:
-                return of_torch(value) or reduce(value, super().reducer_override)
+                reduction = of_torch(value) or reduce(value, super().reducer_override)
+                return secrets.reduced(value, reduction)
 
         module: Any = SimpleNamespace(__name__="pickle", Pickler=Pickler)
-        torch.save(value, buffer := io.BytesIO(), module, pickle_protocol=5)
+        torch.save(secrets.stored(value), buffer := io.BytesIO(), module, pickle_protocol=5)
         return buffer.getvalue()
 
     def _reduce(self, value: Any, usual: Any) -> Any:

@@ -68,9 +68,10 @@ class Frozen:
             "config": recipe.config,
         }
         if reach is None:
-            freezer = freezing.Freezer({}, {})
+            freezer = freezing.Freezer(recipe.config, {}, {})
         else:
-            freezer = freezing.Freezer(reach.unused(), {id(operator): reach.attributes()})
+            bare = {id(operator): reach.attributes()}
+            freezer = freezing.Freezer(recipe.config, reach.unused(), bare)
             parts["operator"] = operator
             parts["operator_config"] = operator.config if "config" in reach.names else {}
             parts["loss"] = replica.objective.loss if "criterion" in reach.names else None

@@ -13,6 +13,7 @@ from collections.abc import Iterator, Mapping
 from types import ModuleType
 from typing import Any
 
+from orca import _secrets
 from orca._cluster import environment
 from orca._log import logger
 from orca.learn.pytorch.callbacks._base import Desk, Save
@@ -22,9 +23,6 @@ _IMPATIENT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "MLFLOW_HTTP_REQUEST_TIMEO
 # Those are the whole process's, and a search's trials log from several threads.
 _variables = threading.RLock()
 _PAUSE_SECONDS = 30.0
-_SECRET_WORDS = r"passw(?:or)?d|pwd|secret|credential|(?:api|access|private|account).?key"
-_SECRET = re.compile(rf"(?i){_SECRET_WORDS}|(?<!(?:eos|bos|pad|unk|sep|cls|ask)_)token$")
-_IN_TEXT = re.compile(rf"(?i)(?<=://)[^/@\s]+(?=@)|((?:{_SECRET_WORDS}|token|sig\w*)=)[^&;\s]+")
 _SHOWN = str | numbers.Number | os.PathLike | enum.Enum | datetime.date | datetime.timedelta
 _KEY_LENGTH, _VALUE_LENGTH = 250, 500
 
@@ -40,9 +38,7 @@ def _flat(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, st
         name = f"{prefix}{key}"
         if dataclasses.is_dataclass(value) and not isinstance(value, type):
             value = {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
-        if _SECRET.search(name):
-            yield _key(name), "(hidden)"
-        elif isinstance(value, Mapping) and 0 < len(value) <= 50 and name.count(".") < 4:
+        if isinstance(value, Mapping) and 0 < len(value) <= 50 and name.count(".") < 4:
             yield from _flat(value, f"{name}.")
         else:
             yield _key(name), _text(value)[:_VALUE_LENGTH]
@@ -53,7 +49,7 @@ def _text(value: Any) -> str:
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(_text, value[:_VALUE_LENGTH]))}]"
     if value is None or isinstance(value, _SHOWN):
-        return _IN_TEXT.sub(r"\1(hidden)", str(value))
+        return _secrets.Secrets().in_text(str(value))
     if getattr(value, "shape", None) == () or type(value).__name__ in ("dtype", "device"):
         return str(value)
     return getattr(value, "__name__", f"<{type(value).__name__}>")
@@ -74,7 +70,7 @@ class MLflowDesk(Desk):
         """Log the parameters. An argument goes by another name if the config has its own."""
         named = {f"fit.{k}" if k in config else k: v for k, v in arguments.items() if v is not None}
         with self._forgiving():
-            self._parameters = dict(_flat(named | config))
+            self._parameters = dict(_flat(_secrets.hide(named | config)))
         self._send()
 
     def receive(self, message: tuple[int, dict[str, float]], save: Save) -> None:

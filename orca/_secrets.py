@@ -1,0 +1,284 @@
+"""The one rule for what a secret is, and the ways to keep it out of what orca writes.
+
+A secret is text under a name such as ``db_password``, or the credential inside a URL or a
+connection string. Once it is known from the config, it is hidden wherever it was copied to.
+"""
+
+import functools
+import inspect
+import io
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, NoReturn
+
+import cloudpickle
+
+HIDDEN = "(hidden)"
+# A larger mapping is data, such as a vocabulary, in which "password" is only a word.
+_MOST_SETTINGS = 50
+_SMALLEST_PIN = 1000
+
+_PASSWORD = r"pass(?:word|wd|phrase)|pwd|(?<![a-z])(?:pass|pw)$"
+_KEY = r"(?:api|access|private|account|secret|encryption|signing|license|subscription)[ _.-]?key"
+_SECRET_NAME = re.compile(
+    rf"(?:{_PASSWORD}|{_KEY}|secret|credential|creds|authorization|token$|(?<![a-z])auth$)"
+    r"s?(?![a-z])"
+)
+# Names that only say where a secret is, and the names of a tokenizer's special tokens.
+_HARMLESS_NAME = re.compile(
+    r"[ _.-](?:col|column|field|feature|name|path|file|dir|env|var|scope|len|length|size|dim|"
+    r"count|type)s?$|(?<![a-z])(?:first|second|last|forward|backward|single|multi)_pass$|"
+    r"(?<![a-z])(?:[bes]os|eo[tw]|pad|padding|unk|unknown|oov|sep|separator|cls|mask|start|end|"
+    r"stop|blank|special|prefix|suffix|delimiter|image|n|num|max|min)_token$"
+)
+_SPECIAL_TOKEN = re.compile(r"<.*>|\[.*\]")
+_RANDOM = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w+/=-]{20,}")
+# Each has one group, which is the secret.
+_IN_TEXT = [
+    re.compile(r"://[^/:@\s]*:(?!\d+[/;?])([^\s?]+)@(?=[\w\[])"),
+    re.compile(r"(?i)\bhttps?://([^/:@\s]+)@"),
+    re.compile(r"(?i)\bjdbc:oracle:\w+:[^/@\s]+/([^@\s]+)@"),
+    re.compile(
+        rf"(?i)(?:password|passwd|pwd|secret|credential|{_KEY}|[?&;]\w*token|\bsig|signature)"
+        r"""["']?(?:=|(?<=["']): ?)(\{[^}]*\}|"[^"]*"|'[^']*'|[^&;\s]+)"""
+    ),
+    re.compile(r"\bBearer ([\w.~+/=-]{12,})"),
+    re.compile(r"\b((?:hf_|gh[pousr]_|sk-|dapi|xox[abp]-)(?=[\w-]*[\dA-Z])[\w-]{30,})"),
+    re.compile(r"(?s)-----BEGIN [A-Z ]*PRIVATE KEY-----(.+?)-----END"),
+]
+
+
+class HiddenSecretError(ValueError):
+    """Code has used a secret that was left out when it was stored."""
+
+
+class Hidden(str):
+    """Stands for a secret in a pickle. It can be shown, but code that computes with it fails."""
+
+    name: str
+
+    def __new__(cls, text: str, name: str = "") -> "Hidden":
+        hidden = super().__new__(cls, text)
+        hidden.name = name
+        return hidden
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Hidden, (str.__str__(self), self.name)
+
+    def __str__(self) -> str:
+        return self
+
+    def __bool__(self) -> bool:
+        return True
+
+    def _refuse(self, *arguments: object, **keywords: object) -> NoReturn:
+        raise HiddenSecretError(
+            f"The code uses {self.name or 'a value'!r}, which looks like a secret, and orca stores "
+            "no secrets. Have the code read it from the environment, or rename it if it is none."
+        )
+
+    __format__ = __add__ = __radd__ = __len__ = __iter__ = __getitem__ = __int__ = _refuse
+    encode = split = _refuse
+
+
+@functools.lru_cache(maxsize=1024)
+def _in_lower_case(name: str) -> str:
+    """Return ``dbPassword`` as ``db_password``."""
+    return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
+
+
+def _names_secret(name: object, value: object) -> bool:
+    """Whether a key or an attribute's name says that its value is a secret."""
+    if not isinstance(name, str):
+        return False
+    name = _in_lower_case(name)
+    if isinstance(value, str):
+        if name.endswith("token") and _SPECIAL_TOKEN.fullmatch(value):
+            return False
+        if name.endswith("key") and _RANDOM.fullmatch(value):
+            return True
+    elif isinstance(value, int):
+        is_pin = value >= _SMALLEST_PIN and re.search(_PASSWORD, name)
+        if not is_pin:
+            return False
+    return bool(_SECRET_NAME.search(name)) and not _HARMLESS_NAME.search(name)
+
+
+def _is_distinctive(secret: object) -> bool:
+    """Whether a secret could not be a plain word or number that means something else elsewhere."""
+    if isinstance(secret, bytes):
+        return len(secret) >= 6
+    if not isinstance(secret, str) or len(secret) < 6:
+        return False
+    is_word = secret.isalpha() and (secret.islower() or secret.istitle() or secret.isupper())
+    return len(secret) >= 16 or not (is_word or secret.isdigit())
+
+
+def _is_named_tuple(value: object) -> bool:
+    return isinstance(value, tuple) and hasattr(value, "_fields")
+
+
+def _entries(value: Any) -> list[tuple[object, object]]:
+    """Return what a container or an object holds, with the names where there are any."""
+    if isinstance(value, Mapping):
+        return list(value.items())
+    if _is_named_tuple(value):
+        return list(zip(value._fields, value, strict=True))
+    if isinstance(value, list | tuple | set | frozenset):
+        return [(None, each) for each in value]
+    if callable(value) or inspect.ismodule(value):
+        return []
+    entries: list[tuple[object, object]] = []
+    state = object.__getstate__(value)  # The attributes, or those and the slots.
+    for attributes in state if isinstance(state, tuple) else [state]:
+        if isinstance(attributes, dict):
+            entries += attributes.items()
+    return entries
+
+
+def _find(value: object, is_secret: bool, seen: dict[int, object]) -> Iterator[str | bytes | int]:
+    """Yield the secrets in a config. ``is_secret`` says whether it lies under a secret's name."""
+    if isinstance(value, Hidden):
+        return
+    if isinstance(value, str | bytes | int):
+        if is_secret and value and not isinstance(value, bool):
+            yield value
+        if isinstance(value, str):
+            for pattern in _IN_TEXT:
+                yield from pattern.findall(value)
+        return
+    if value is None or isinstance(value, float) or id(value) in seen:
+        return
+    is_top = not seen
+    seen[id(value)] = value
+    entries = _entries(value)
+    is_data = len(entries) > _MOST_SETTINGS and not is_top
+    for name, each in entries:
+        inherits = is_secret and not isinstance(each, int)
+        for secret in _find(each, inherits or _names_secret(name, each), seen):
+            if not is_data or _is_distinctive(secret):
+                yield secret
+
+
+class Secrets:
+    """Hides a config's secrets, and any others that their names give away."""
+
+    def __init__(self, config: Mapping[str, Any] | None = None) -> None:
+        self._known = set(_find(config, False, {}))
+        texts = [each for each in self._known if isinstance(each, str) and _is_distinctive(each)]
+        self._distinctive = sorted(texts, key=len, reverse=True)
+        # The containers that a pickle has had, so that those that were shared stay shared.
+        self._copies: dict[int, tuple[object, object]] = {}
+
+    def in_text(self, text: str) -> str:
+        """Return text, such as an error's message, without the secrets in it."""
+        return self._in_text(text, guess=True)
+
+    def _in_text(self, text: str, guess: bool) -> str:
+        def replace(match: re.Match[str]) -> str:
+            if not guess and match[1] not in self._known:
+                return match[0]
+            return text[match.start() : match.start(1)] + HIDDEN + text[match.end(1) : match.end()]
+
+        if guess or self._known:
+            for pattern in _IN_TEXT:
+                text = pattern.sub(replace, text)
+        for secret in self._distinctive:
+            text = text.replace(secret, HIDDEN)
+        return text
+
+    def _leaf(self, value: str | bytes | int, is_secret: bool, guess: bool) -> str | None:
+        """Return what replaces a value, or None if it holds no secret."""
+        if is_secret and (value in self._known or _is_distinctive(value)):
+            return HIDDEN
+        if isinstance(value, bytes) and _is_distinctive(value) and value in self._known:
+            return HIDDEN
+        if isinstance(value, str) and (shown := self._in_text(value, guess)) != value:
+            return shown
+        return None
+
+    def shown(self, value: Any, is_secret: bool = False, above: tuple[int, ...] = ()) -> Any:
+        """Return a value for a log. An object that holds a secret becomes a dict or a list."""
+        if isinstance(value, Hidden):
+            return str.__str__(value)
+        if isinstance(value, str | bytes | int):
+            return self._leaf(value, is_secret, guess=True) or value
+        if id(value) in above:
+            return "..."
+        entries = _entries(value)
+        if is_secret and entries:
+            return HIDDEN
+        above = (*above, id(value))
+        shown = [self.shown(each, _names_secret(name, each), above) for name, each in entries]
+        if all(new is old for new, (_, old) in zip(shown, entries, strict=True)):
+            return value
+        if entries[0][0] is None and not isinstance(value, Mapping):
+            return shown
+        return {name: new for new, (name, _) in zip(shown, entries, strict=True)}
+
+    def stored(self, value: Any, name: object = None, is_secret: bool = False) -> Any:
+        """Return plain containers for a pickle. The objects in them are left to ``reduced``."""
+        kind = type(value)
+        if kind in (str, bytes, int):
+            text = self._leaf(value, is_secret, guess=name is not None)
+            return value if text is None else Hidden(text, str(name or ""))
+        if kind not in (dict, list, tuple, set, frozenset):
+            return value
+        if id(value) not in self._copies:
+            self._copies[id(value)] = value, value  # It may hold itself.
+            self._copies[id(value)] = value, self._stored_container(value, is_secret)
+        return self._copies[id(value)][1]
+
+    def _stored_container(self, container: Any, is_secret: bool) -> Any:
+        entries = _entries(container)
+        values = []
+        for name, each in entries:
+            named = is_secret or _names_secret(name, each)
+            if len(entries) > _MOST_SETTINGS and not named:
+                values.append(self.stored(each))
+            else:
+                values.append(self.stored(each, name, named))
+        if all(new is old for new, (_, old) in zip(values, entries, strict=True)):
+            return container
+        if isinstance(container, dict):
+            return dict(zip(container, values, strict=True))
+        return type(container)(values)
+
+    def reduced(self, value: Any, reduction: Any) -> Any:
+        """Finish a pickler's ``reducer_override``, whose answer so far is ``reduction``."""
+        if reduction is NotImplemented:
+            if isinstance(value, type | Hidden) or inspect.isfunction(value):
+                return NotImplemented
+            if reducer := cloudpickle.Pickler.dispatch_table.get(type(value)):
+                reduction = reducer(value)
+            else:
+                reduction = value.__reduce_ex__(5)
+        if isinstance(reduction, str):
+            return reduction
+        rebuild, arguments, state, items, pairs, setter = (*reduction, None, None, None, None)[:6]
+        if _is_named_tuple(value) and len(arguments) == 1 + len(value):  # Its class comes first.
+            fields = self.stored(dict(zip(value._fields, arguments[1:], strict=True)))
+            arguments = (arguments[0], *fields.values())
+        if items is not None:
+            items = iter(self.stored(list(items)))
+        if pairs is not None:
+            pairs = iter(self.stored(dict(pairs)).items())
+        return rebuild, self.stored(arguments), self.stored(state), items, pairs, setter
+
+
+def hide(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a config for a log, with ``"(hidden)"`` in the place of each secret."""
+    return dict(Secrets(config).shown(config))
+
+
+def dumps(value: object, config: Mapping[str, Any] | None = None) -> bytes:
+    """Return what ``cloudpickle.dumps`` would, with a ``Hidden`` in the place of each secret."""
+    secrets = Secrets(config)
+
+    class Pickler(cloudpickle.Pickler):
+        def reducer_override(self, value: Any) -> Any:
+            return secrets.reduced(value, super().reducer_override(value))
+
+    buffer = io.BytesIO()
+    Pickler(buffer, protocol=5).dump(secrets.stored(value))
+    return buffer.getvalue()
