@@ -6,6 +6,7 @@ Files that exist are left alone, as a recording must not follow the code that it
 
 import contextlib
 import json
+import shutil
 import sys
 import tempfile
 from pathlib import Path
@@ -19,7 +20,7 @@ from orca.learn.pytorch.callbacks import Callback
 
 sys.path.append(str(Path(__file__).resolve().parent.parent))  # Last, so that PYTHONPATH wins.
 
-from tests.released import parts, recordings, runs, stored, surface
+from tests.released import parts, products, recordings, runs, stored, surface
 
 
 def require_same_orca_on_workers():
@@ -60,10 +61,16 @@ def checkpoints():
     trainer.shutdown()
 
 
+def as_main_program(name):
+    """Run a file as a user's script, and return what it defines."""
+    program = {"__name__": "__main__"}
+    exec(compile((recordings.HERE / name).read_text(), "program.py", "exec"), program)
+    return program
+
+
 def pickles():
     """Yield a name, the bytes of a pickle, and what using the original gave."""
-    program = {"__name__": "__main__"}
-    exec(compile((recordings.HERE / "user_program.py").read_text(), "program.py", "exec"), program)
+    program = as_main_program("user_program.py")
     classes = {"operator": program["Drifts"], "stopper": program["Impatient"]}
     classes["callback"] = program["Scores"](stored.SCORES)
     yield "subclasses", cloudpickle.dumps(classes), stored.use_classes(classes)
@@ -108,6 +115,36 @@ def record_stored_files(path):
     torch.save(outcomes, path)
 
 
+def record_products(path):
+    folder = recordings.formats_of(orca.__version__)
+    rows = products.requests()
+    outcomes = {}
+
+    def export(estimator, name):
+        estimator.export(folder / name)
+        outcomes[name] = products.outputs(orca.load_model(folder / name).predict(rows))
+
+    for task in products.LABELS:
+        estimator = products.table_estimator(task, model_dir=task)
+        history = products.fit_table(estimator, task)
+        shutil.copy(estimator.latest_checkpoint(task), folder / f"{task}.ckpt")
+        outputs = products.outputs(estimator.predict(rows).concat_to_pdf())
+        outcomes[task] = {"history": list(history), "outputs": outputs}
+        export(estimator, f"export-{task}")
+
+    (folder / "encoder.pickle").write_bytes(cloudpickle.dumps(estimator.encoder))
+    encoded = estimator.encoder.transform(rows)
+    outcomes["encoder"] = {name: [each.tolist() for each in encoded[name]] for name in encoded}
+
+    own = products.table_estimator("classification", as_main_program("user_model.py")["Shallow"])
+    products.fit_table(own, "classification")
+    export(own, "export-own-class")
+
+    trials = products.searched(folder, trials=2).get_trials()
+    outcomes["search"] = trials[["lr", "score"]].to_dict("list")
+    path.write_text(json.dumps(outcomes) + "\n")
+
+
 def main():
     print(f"Recording orca {orca.__version__} from {Path(orca.__file__).resolve().parent}")
     folder = recordings.HERE / orca.__version__
@@ -116,6 +153,7 @@ def main():
         folder / "runs.pt": record_runs,
         folder / "surface.json": record_surface,
         folder / "outcomes.pt": record_stored_files,
+        folder / "products.json": record_products,
     }
     torch.set_num_threads(1)
     # Ray's workers import from the working directory, which may hold another orca.
