@@ -9,6 +9,7 @@ from torch import nn
 
 from orca._cluster import culprits, torch_pickles
 from orca._log import warn
+from orca._model.weights import saved_tensors
 
 # The arguments that may be instances. A model comes first, as the others may refer to it.
 _KINDS = {"model": nn.Module, "loss": nn.Module, "optimizer": torch.optim.Optimizer}
@@ -45,7 +46,7 @@ def _copy(modules: list[nn.Module], hollow: list[nn.Module], value: Any) -> Any:
     memo: dict[int, Any] = {}
     for module in modules:
         _prepare(module, memo)
-    for weight in (each for model in hollow for each in model.state_dict(keep_vars=True).values()):
+    for weight in (each for model in hollow for each in saved_tensors(model)):
         plain = type(weight) is nn.Parameter and not weight.is_sparse and weight.is_contiguous()
         if plain and weight.numel() > 1:
             zeros = weight.new_zeros(()).expand(weight.shape)  # Its own copy is whole again.

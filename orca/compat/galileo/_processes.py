@@ -16,6 +16,7 @@ from orca._cluster.environment import usable_cpus
 from orca._jobs.base import Job
 from orca._model.placement import Meeting, Placement
 from orca._model.settings import Recipe, Settings
+from orca._model.weights import load_weights
 from orca._worker import Worker
 from orca.errors import WorkerError
 from orca.learn.pytorch._operator import TrainingOperator
@@ -110,5 +111,5 @@ def spawn(trainer: Any, machines: Machines) -> Any:
     finally:
         backend.end(force=failed)
     assert first is not None
-    trainer.model.load_state_dict(first[1])
+    load_weights(trainer.model, first[1])
     return first[0]
