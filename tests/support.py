@@ -98,7 +98,7 @@ def mse(output, target):
 
 def train_plainly(model, batches, loss=mse, optimizer=sgd, clip=None):
     """Return a copy of the model after a step on each ``(x, y, ...)``, and the losses."""
-    model = copy.deepcopy(model)
+    model = copy.deepcopy(model).train()
     stepper, losses = optimizer(model), []
     for batch in batches:
         x, *rest = map(torch.as_tensor, batch)

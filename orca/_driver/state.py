@@ -164,6 +164,8 @@ class State:
         replica = self._build(False, saved := self._current().open())
         replica.load_state(saved)
         modules = replica.modules
+        for module in modules:
+            module.eval()
         return modules[0] if replica.container is None else replica.container(modules)
 
     def contents(

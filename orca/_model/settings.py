@@ -120,6 +120,8 @@ class Settings:
     worker_memory: int | None = None
     # Where the workers run: "ray", "spark" or "local".
     backend: str = "ray"
+    # Whether the user wrote backend="ray". The default starts no Ray that lacks a token.
+    ray_by_name: bool = False
     workers_per_node: int = 1
     # Whether that is to become the number of a node's GPUs, once a back end knows it.
     per_gpu: bool = False

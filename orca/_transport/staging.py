@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, BinaryIO
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from orca import _files
+from orca import _files, _leftovers
 from orca._columnar import batches
 from orca._transport.routes import Request, UnreachableError
 from orca._transport.store import Origin, RowStore
@@ -30,8 +30,9 @@ _OPEN = "open"
 
 @contextlib.contextmanager
 def staging_folder(parent: str, workers: int) -> Iterator[str]:
-    """Make the folder of one call, and remove it afterwards."""
-    folder = _files.join(parent, f"orca-{uuid.uuid4().hex}")
+    """Make the folder of one call, and remove it afterwards. Those of killed drivers go too."""
+    _files.remove_leftovers(*_files.locate(parent))
+    folder = _files.join(parent, _leftovers.new_name())
     filesystem, path = _files.locate(folder)
     try:
         try:

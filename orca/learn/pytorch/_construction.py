@@ -39,7 +39,7 @@ def backend_of(backend: str) -> str:
 def _warn_of_batch_size() -> None:
     warnings.warn(
         'backend="ray" is BigDL\'s spelling. There batch_size was a total over all workers; '
-        "here it is per worker. Leave backend out to silence this.",
+        "here it is per worker.",
         stacklevel=5,
     )
 

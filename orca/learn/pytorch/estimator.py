@@ -117,7 +117,7 @@ class Estimator:
             num_workers: Workers in all, instead of ``workers_per_node`` for every node.
             backend: The default runs on Ray. ``"spark"`` runs in Spark's own tasks, and
                 ``"local"`` on this machine: one worker in this process, or several beside it.
-                ``"ray"`` and ``"pytorch"`` are other names of the default.
+                The default starts no Ray before 2.52, which has no token, and ``"ray"`` does.
             use_tqdm: Show a progress bar. None means in a terminal or notebook.
             seed: Fixes the weights, the shuffling and each rank's random numbers.
             device: ``"auto"`` takes one GPU a worker where there are GPUs; ``"cpu"``; ``"cuda"``.
@@ -268,6 +268,7 @@ class PyTorchRayEstimator(Estimator):
             min_workers=min_workers,
             group_by_length=_construction.length_column(group_by_length, recipe),
             backend=_construction.backend_of(backend),
+            ray_by_name=backend == "ray",
         )
         if preprocess_workers and not (preprocess or preprocess_labels):
             raise ValueError("preprocess_workers has no effect without a preprocess.")
@@ -499,7 +500,7 @@ class PyTorchRayEstimator(Estimator):
         return pandas.DataFrame(rows)
 
     def get_model(self) -> Any:
-        """Return a copy of the module, or of all the modules, unwrapped and on the CPU."""
+        """Return a copy of the module, or of all the modules, on the CPU and in evaluation mode."""
         return self._driver.state.get_model()
 
     def get_state_dict(self) -> dict[str, Any]:
@@ -511,8 +512,18 @@ class PyTorchRayEstimator(Estimator):
         checkpoint: _files.Location | None = None,
         *,
         model_path: _files.Location | None = None,
+        entire: bool = False,
     ) -> Any:
-        """Write a checkpoint to a path or an fsspec URL, and return that."""
+        """Write a checkpoint to a path or an fsspec URL, and return that.
+
+        BigDL's ``entire=True`` is refused: ``export`` writes a model together with its code.
+        """
+        if entire:
+            raise ValueError(
+                "A checkpoint holds no code, so save cannot take entire=True. Call export(path) "
+                "for a model that orca.load_model opens without its creator, or "
+                "torch.save(estimator.get_model(), path) for the pickled module."
+            )
         location = _one_location(checkpoint, model_path)
         checkpoint_file.write(location, self._driver.state.contents())
         return location
