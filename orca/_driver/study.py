@@ -26,8 +26,8 @@ def brief_for(state: State, data: Source) -> Brief | None:
     if encoding.codes is not None:
         if not selection.rest:  # A checkpoint may have brought it since the call was checked.
             fitting.check_columns(encoding, names_in(selection.features))
-        known = labels == [each.name for each in encoding.labels] and not recipe.preprocess_labels
-        if known or not labels or state.progress != (0, 0):
+        # A model that has not trained is built for these labels, whichever the encoder saw.
+        if not labels or state.progress != (0, 0):
             return None
     zone = spark_session.time_zone(data.session)
     return Brief(encoding, labels, zone, recipe.preprocess_labels is None)
@@ -47,19 +47,26 @@ def supplies(
     rows = data.deliver(group, 0.75 if apart else 1.0)
     with concerning("validation_data"):
         held_out = apart.deliver(group, 0.25) if apart else None
-    if share or is_due(state, data):
-        held_out = _study(state, group, rows, brief_for(state, data), share) or held_out
-    return rows, held_out
+    holdout = None if share is None else Holdout(share, state.seed_for_split())
+    return rows, settle(state, group, data, rows, holdout) or held_out
+
+
+def settle(
+    state: State, group: Group, data: Source, rows: Supply, holdout: Holdout | None
+) -> Rows | None:
+    """Have the workers find what the state lacks. Return the rows that are held out, if any."""
+    if holdout is None and not is_due(state, data):
+        return None
+    return _study(state, group, rows, brief_for(state, data), holdout)
 
 
 def _study(
-    state: State, group: Group, rows: Supply, brief: Brief | None, share: float | None
+    state: State, group: Group, rows: Supply, brief: Brief | None, holdout: Holdout | None
 ) -> Rows | None:
-    """Settle what the state lacks. Return the rows that are held out, if a share is to be."""
     assert isinstance(rows, Rows)
     number, recipe = next(group.numbers), state.recipe
-    holdout = None if share is None else (Holdout(share, state.seed_for_split()), number)
-    job = Study(rows, recipe.task, recipe.encoding, state.settings.handle_invalid, brief, holdout)
+    split = None if holdout is None else (holdout, number)
+    job = Study(rows, recipe.task, recipe.encoding, state.settings.handle_invalid, brief, split)
     group.on_event(Stage("fitting the encoder" if brief else "looking through the rows"))
     state.settle(*group.run(job)[0])
     if rows.selection.features is None and (encoding := state.recipe.encoding) is not None:
@@ -67,4 +74,4 @@ def _study(
         columns.check_for_fit(
             state, dataclasses.replace(rows.selection, features=[*encoding.names])
         )
-    return None if share is None else Rows(number, rows.selection)
+    return None if holdout is None else Rows(number, rows.selection)
