@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import pyarrow as pa
 import torch
+from lightning_utilities.core.rank_zero import rank_zero_only
 
 from orca._cluster import memory
 from orca._distributed.collective import Collective
@@ -68,6 +69,8 @@ class Worker:
         if place.cores is not None:
             torch.set_num_threads(settings.threads or max(place.cores // place.local_size, 1))
         self.device = self._choose_device(place, settings)
+        # Lightning's @rank_zero_only reads this, in creators and callbacks too.
+        vars(rank_zero_only)["rank"] = place.rank
         if not self._initialised:
             recipe.initialise(place)
             self._initialised = True
@@ -124,19 +127,26 @@ class Worker:
 
     @contextlib.contextmanager
     def at_work(self) -> Iterator[None]:
-        """Surround one job. If it fails, no other rank is left waiting for this one."""
-        try:
-            with warnings_to(lambda text: self.emit(Notice(text))):
-                yield
-        except BaseException:
-            self.interrupt()
-            with contextlib.suppress(Exception):  # The job's own error is the one to report.
-                self.leave()
-            raise
-        finally:
-            while self.feeds:
-                self.feeds.pop().close()
-                trim_memory()
+        """Surround one job. If it fails, report the error, and only then call ``give_up``."""
+        with warnings_to(lambda text: self.emit(Notice(text))):
+            yield
+        self._close_feeds()
+
+    def give_up(self) -> None:
+        """Leave the group after a failed job, so that no other rank goes on waiting for this one.
+
+        It may never return: to destroy a group, NCCL waits for the other ranks.
+        """
+        self.interrupt()
+        with contextlib.suppress(Exception):  # The job's own error is the one that counts.
+            self.leave()
+        with contextlib.suppress(Exception):
+            self._close_feeds()
+
+    def _close_feeds(self) -> None:
+        while self.feeds:
+            self.feeds.pop().close()
+            trim_memory()
 
     def is_told_to_stop(self) -> bool:
         """Wait for the driver's answer to an epoch."""

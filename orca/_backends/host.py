@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 import cloudpickle
 
-from orca._backends import late_dynamo
+from orca._backends import late_dynamo, spawning
 from orca._backends.failures import describe
 from orca._protocol import Done, Event, Printed, Report, Saved
 from orca.errors import ClusterError
@@ -98,6 +98,8 @@ class Host:
             self.emit(Done(result))
         except BaseException as error:
             self.emit(describe(error))
+            if self.worker is not None:
+                self.worker.give_up()
 
     def poll(self, seconds: float) -> Report:
         """Return the events so far, waiting this long for the first."""
@@ -157,6 +159,7 @@ def import_worker() -> type["Worker"]:
         from orca._worker import Worker
 
         late_dynamo.put_off()
+        spawning.send_code_along()
     finally:
         gc.freeze()
         gc.enable()

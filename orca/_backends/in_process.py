@@ -36,9 +36,10 @@ class InProcess(Backend):
             alone = as_only_rank() if job.runs_users_code else contextlib.nullcontext()
             with self._worker.at_work(), alone:
                 self._events.append(Done(job.start(self._worker, hands[0])()))
-        except (OrcaError, bdb.BdbQuit):
-            raise
-        except Exception as error:
+        except BaseException as error:
+            self._worker.give_up()  # There is no other rank to wait for.
+            if isinstance(error, OrcaError | bdb.BdbQuit) or not isinstance(error, Exception):
+                raise
             whole = wants_all(self.settings.log_level)
             raise as_error(0, describe(error), whole, error) from error
 

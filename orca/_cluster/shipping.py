@@ -7,6 +7,7 @@ uses its installed orca only if that has the driver's very text, and else the sh
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import importlib.util
@@ -20,7 +21,7 @@ import sys
 import sysconfig
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -32,6 +33,8 @@ from orca._cluster import torch_pickles
 # A module's name to its file name and its text.
 Sources = dict[str, tuple[str, bytes]]
 _Files = Iterator[tuple[tuple[str, ...], str, bytes]]
+# How to pickle the instances of some types, as in a pickler's dispatch table.
+Reducers = Mapping[type, Callable[[Any], Any]]
 _MAX_PACKAGE_BYTES = 4 << 20
 # Defines, in a program's text, the function that opens what ``pack_bare`` gives.
 BARE = """
@@ -53,7 +56,7 @@ class Parcel:
         folders, sources = _user_sources()
         packed = _compress(marshal.dumps(sources, 2))
         home = (socket.gethostname(), folders)
-        return _make_unpacker(), (_own_sources(), packed, home, dumps(self._value))
+        return _make_unpacker(), (_own_sources(), packed, home, _payload(self._value, {}))
 
 
 @functools.lru_cache(1)  # The sources seldom change between calls.
@@ -62,11 +65,17 @@ def _compress(content: bytes) -> bytes:
 
 
 class _Pickler(cloudpickle.Pickler):
-    def __init__(self, file: io.BytesIO) -> None:
+    def __init__(self, file: io.BytesIO, reducers: Reducers) -> None:
+        self.dispatch_table = collections.ChainMap(cloudpickle.Pickler.dispatch_table, {**reducers})
         super().__init__(file)
         self._of_torch = torch_pickles.Reducer()
+        # The top-level classes of the user's script that were pickled so far.
+        self.script_classes: list[type] = []
 
     def reducer_override(self, value: Any) -> Any:
+        is_class = issubclass(type(value), type)
+        if is_class and value.__module__ == "__main__" and value.__qualname__ == value.__name__:
+            self.script_classes.append(value)
         if not inspect.iscode(value):
             return self._of_torch(value) or super().reducer_override(value)
         # cloudpickle blanks the file's name, and with it the user's lines in a traceback.
@@ -76,7 +85,16 @@ class _Pickler(cloudpickle.Pickler):
 
 def dumps(value: object) -> bytes:
     """Return a pickle without the sources."""
-    _Pickler(buffer := io.BytesIO()).dump(value)
+    buffer = io.BytesIO()
+    _Pickler(buffer, {}).dump(value)
+    return buffer.getvalue()
+
+
+def _payload(value: object, reducers: Reducers) -> bytes:
+    """Return a pickle of a value, and of the script's classes that it uses."""
+    buffer = io.BytesIO()
+    pickler = _Pickler(buffer, reducers)
+    pickler.dump((value, pickler.script_classes))  # The list is full by the time of its turn.
     return buffer.getvalue()
 
 
@@ -89,6 +107,14 @@ def pack_bare(value: object) -> bytes:
     """Return what ``BARE`` opens in a new Python of this version, with no package at all."""
     unpack, arguments = Parcel(value).__reduce__()
     return marshal.dumps((unpack.__code__, arguments))
+
+
+def pack_onward(value: object, reducers: Reducers) -> bytes:
+    """Return what ``pack_bare`` would, on a worker: with the sources that this was last sent."""
+    finders: Any = (each for each in sys.meta_path if type(each).__name__ == "ParcelFinder")
+    finder = next(each for each in finders if "orca" not in each.sources)
+    arguments = (finder.own, finder.user, finder.home, _payload(value, reducers))
+    return marshal.dumps((_make_unpacker().__code__, arguments))
 
 
 def _make_unpacker() -> Callable[..., object]:
@@ -106,7 +132,12 @@ def _make_unpacker() -> Callable[..., object]:
 
         class ParcelFinder:
             def __init__(self, sources: Sources) -> None:
-                self.sources, self.own, self.user = sources, b"", b""
+                self.sources = sources
+                self.own = b""
+                self.user = b""
+                self.home = home
+                # The names that were added to __main__.
+                self.named: set[str] = set()
 
             def find_spec(self, name: str, path: object, target: object = None) -> Any:
                 if name in self.sources:
@@ -166,7 +197,15 @@ def _make_unpacker() -> Callable[..., object]:
             finder.sources.update(new)
             finder.user = user
             importlib.invalidate_caches()
-        return pickle.loads(payload)
+        finder.home = home
+        value, script_classes = pickle.loads(payload)
+        # Plain pickle finds a class by its name, as when a DataLoader's process sends a batch.
+        main = sys.modules["__main__"]
+        for kind in script_classes:
+            if kind.__name__ in finder.named or not hasattr(main, kind.__name__):
+                setattr(main, kind.__name__, kind)
+                finder.named.add(kind.__name__)
+        return value
 
     return unpack
 

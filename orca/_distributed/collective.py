@@ -13,7 +13,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import psutil
 import torch
 import torch.distributed as dist
 
@@ -345,13 +344,18 @@ class Collective:
             self._hosts.local.close()
         self._hosts, self._begun = _Hosts(), []
         if self._joined and dist.is_initialized():
-            end_groups()
+            with self.waiting():  # NCCL waits here for the other ranks.
+                end_groups()
         self._joined = False
 
 
 def _interface_of(address: str) -> str | None:
     """Left alone, gloo binds whatever the host's name resolves to."""
+    import psutil  # An exported LightningModule imports this file, and need not have psutil.
+
     for name, addresses in psutil.net_if_addrs().items():
         if any(each.address == address for each in addresses):
             return name
-    return "lo" if address.startswith("127.") else None
+    if address.startswith("127."):
+        return socket.if_indextoname(1)  # Loopback is "lo" on Linux, and "lo0" on macOS.
+    return None

@@ -34,21 +34,25 @@ class NothingCreatedError(TypeError):
 
 
 def _takes_size(creator: Any) -> bool:
-    """Whether a creator's second parameter is for the batch size, which a default may deny."""
+    """Whether a creator's second parameter is for the batch size: it is required, or so named."""
     signature = Signature.of(creator)
     if len(signature.required) >= 2 or len(signature.positional) < 2:
         return signature.accepts(2)
-    name = signature.positional[1]
-    default = inspect.signature(creator).parameters[name].default
-    if re.search("batch|^bs|^b$|^size$|^_$", name.lower()):
-        return True
-    if default is not None and type(default) is not int:
-        return False
-    warn(
-        f"The data creator's parameter {name!r} is given the batch size, in the place of its "
-        "default. If it is that, call it batch_size. If not, make it keyword-only."
-    )
-    return True
+    return bool(re.search("batch|^bs|^b$|^size$|^_$", signature.positional[1].lower()))
+
+
+def _require_known_size(creator: Any, made: Any) -> None:
+    """Raise if a parameter that kept its default may be the batch size, and nothing shows it."""
+    names = Signature.of(creator).positional
+    if len(names) < 2:
+        return
+    default = inspect.signature(creator).parameters[names[1]].default
+    is_batched_loader = isinstance(made, data.DataLoader) and made.batch_size is not None
+    if (default is None or type(default) is int) and not is_batched_loader:
+        raise TypeError(
+            f"The data creator's parameter {names[1]!r} may or may not be the batch size. If it "
+            "is, call it batch_size. If not, make it keyword-only."
+        )
 
 
 class Made:
@@ -75,14 +79,21 @@ class Made:
         self.batches, self.again = made, again
 
     def checked(self, intake: Intake, whose: str) -> "Made":
-        """Warn if a loader that was not told the caller's ``batch_size`` has another."""
-        own = self.batches.batch_size if isinstance(self.batches, data.DataLoader) else None
-        if own not in (None, intake.batch_size) and (intake.size_given or intake.step_rows):
-            warn(
-                f"{whose} DataLoader takes {own} rows at a time, so batch_size={intake.batch_size} "
-                "has no effect. Give a Dataset, or a function f(config, batch_size)."
-            )
-        return self
+        """Raise if a loader would train with another ``batch_size`` than the caller passed."""
+        if not isinstance(self.batches, data.DataLoader):
+            return self
+        own = self.batches.batch_size
+        if own in (None, intake.batch_size) or not (intake.size_given or intake.step_rows):
+            return self
+        conflict = (
+            f"{whose} DataLoader takes {own} rows at a time, so batch_size={intake.batch_size} "
+            "has no effect. Give a Dataset, or a function f(config, batch_size)"
+        )
+        # Scores do not depend on the size, and a group that has lost a worker must train on.
+        if intake.role != "train" or intake.step_rows:
+            warn(f"{conflict}.")
+            return self
+        raise DataError(f"{conflict}, or leave batch_size out.")
 
     @classmethod
     def by(cls, creator: Any, config: dict[str, Any], rank: Rank, intake: Intake) -> "Made":
@@ -96,12 +107,18 @@ class Made:
                     return creator(config, intake.batch_size)
                 if not intake.size_given:
                     return creator(config)
-                made = creator(own := {**config, "batch_size": intake.batch_size})
-                config.update({key: each for key, each in own.items() if key != "batch_size"})
+                own = config | {"batch_size": intake.batch_size}
+                made = creator(own)
+                written = own.copy()
+                written.pop("batch_size", None)
+                config.update(written)
                 return made
 
         made = cls(create(0), intake, create)
-        return made if sized else made.checked(intake, "The data creator's")
+        if sized:
+            return made
+        _require_known_size(creator, made.batches)
+        return made.checked(intake, "The data creator's")
 
 
 class OwnBatches(Feed):

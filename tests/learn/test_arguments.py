@@ -11,7 +11,7 @@ import torch
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, TensorDataset
 
-from orca.errors import DataError
+from orca.errors import DataError, WorkerError
 from orca.learn.pytorch import Estimator, TrainingOperator
 from orca.learn.pytorch.callbacks import Callback, ModelCheckpoint
 from tests.support import (
@@ -44,13 +44,17 @@ def test_a_creator_finds_the_batch_size_in_its_config_only_if_it_was_passed(work
     assert counts == [2, 8]
     with pytest.warns(UserWarning, match="takes 8 rows at a time, so batch_size=16 has no effect"):
         est.evaluate(lambda config: DataLoader(ROWS, 8), 16)
+    with pytest.raises(DataError, match="takes 8 rows at a time, so batch_size=16 has no effect"):
+        est.fit(lambda config: DataLoader(ROWS, 8), batch_size=16)
 
 
 def test_a_creators_default_is_not_silently_taken_for_the_batch_size():
     assert batches(estimator(), lambda config, rows=ROWS: rows, batch_size=16) == 4
     assert batches(estimator(), lambda config, batch=2: DataLoader(ROWS, batch)) == 2
-    with pytest.warns(UserWarning, match="'fold' is given the batch size"):
-        estimator().fit(lambda config, fold=0: ROWS)
+    assert batches(estimator(), lambda config, fold=0: [ROWS][fold], batch_size=16) == 4
+    assert batches(estimator(), lambda config, n=16: DataLoader(ROWS, n)) == 4
+    with pytest.raises(WorkerError, match="'n' may or may not be the batch size"):
+        estimator().fit(lambda config, n=16: iter(DataLoader(ROWS, n)), batch_size=8)
 
 
 def test_registered_data_follows_each_calls_batch_size():

@@ -50,22 +50,24 @@ def main(descriptor: int, driver: int, folder: str) -> None:
                     os.close(each)
     finally:
         for pid in ranks:
-            _end(pid)
+            _kill_group(pid)
+            os.waitpid(pid, 0)
         shutil.rmtree(folder, ignore_errors=True)
     os._exit(0)
 
 
 def _reap(ranks: set[int]) -> None:
-    while ranks and (ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)):
-        ranks.discard(ended.si_pid)
-        _end(ended.si_pid)
+    for pid in list(ranks):
+        reaped, _ = os.waitpid(pid, os.WNOHANG)
+        if reaped:
+            ranks.remove(pid)
+            _kill_group(pid)
 
 
-def _end(pid: int) -> None:
-    """End a rank with its DataLoaders' processes. Until it is reaped, no other can have its id."""
+def _kill_group(pid: int) -> None:
+    """End a rank's DataLoader processes too. While they live, its id is not given out again."""
     with contextlib.suppress(OSError):
         os.killpg(pid, signal.SIGKILL)
-    os.waitpid(pid, 0)
 
 
 def _live(descriptor: int, stdout: int, stderr: int) -> NoReturn:

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import threading
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
@@ -24,6 +25,7 @@ from orca.learn.pytorch._operator import TrainingOperator
 # No driver watches all machines, so their processes give up on each other by themselves.
 _PATIENCE_SECONDS = 1800
 _EXIT_SECONDS = 30
+_CLOSE_SECONDS = 3
 
 
 @dataclass
@@ -72,6 +74,13 @@ def find_meeting(dist_url: str | None, machines: int) -> Meeting | None:
     if url.scheme != "file" and machines > 1:
         raise ValueError("Several machines need dist_url, or MASTER_ADDR and MASTER_PORT.")
     return url.path if url.scheme == "file" else None
+
+
+def close_after_failure(worker: Worker) -> None:
+    """Close a worker without holding up its error, as NCCL would until the other ranks close."""
+    closing = threading.Thread(target=worker.close, daemon=True)
+    closing.start()
+    closing.join(_CLOSE_SECONDS)
 
 
 class _Processes(LocalProcesses):

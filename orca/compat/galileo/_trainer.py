@@ -112,9 +112,12 @@ class Trainer:
         try:
             self._worker.join(place, recipe, self._settings)
             Build(recipe, self._settings, None).run(self._worker, None)
-            return getattr(self, f"do_{self.run_config['mode']}")()
-        finally:
-            vars(self).pop("_worker").close()
+            result = getattr(self, f"do_{self.run_config['mode']}")()
+        except BaseException:
+            _processes.close_after_failure(vars(self).pop("_worker"))
+            raise
+        vars(self).pop("_worker").close()
+        return result
 
     def create_client(self) -> None:
         """With ``zk_server``, find the data servers that the inputs get as ``services``."""
