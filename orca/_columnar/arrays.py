@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from orca._columnar import vectors
+from orca._columnar import spans, vectors
 
 Shape = tuple[int, ...]
 _LISTS = pa.ListType, pa.LargeListType, pa.FixedSizeListType
@@ -138,10 +138,28 @@ def to_objects(array: pa.Array) -> list[Any]:
     if vectors.is_ml(array.type):
         rows = (array.slice(index, 1) for index in range(len(array)))
         return [None if r.null_count else to_dense(r, shapes(r).pop())[0].copy() for r in rows]
-    values = array.to_pylist()
+    try:
+        values = array.to_pylist()
+    except OverflowError:
+        if not (pa.types.is_timestamp(array.type) and array.type.tz):
+            raise
+        return _by_local_clock(array)
     if pa.types.is_map(array.type):
         return [None if pairs is None else dict(pairs) for pairs in values]
     return list(values)
+
+
+def _by_local_clock(array: pa.Array) -> list[datetime.datetime | None]:
+    """Return zoned times with fixed offsets.
+
+    Arrow's way to Python leads through UTC, where New York's 9999-12-31 23:59 is in the year 10000.
+    """
+    import pyarrow.compute as pc
+
+    clocks = pc.local_timestamp(array)
+    offsets = pc.subtract(clocks, array.view(clocks.type))
+    pairs = zip(clocks.to_pylist(), offsets.to_pylist(), strict=True)
+    return [clock and clock.replace(tzinfo=datetime.timezone(offset)) for clock, offset in pairs]
 
 
 def to_numpy(array: pa.Array) -> np.ndarray:
@@ -155,7 +173,7 @@ def to_numpy(array: pa.Array) -> np.ndarray:
                 return np.array(dense)
         elif not len(array):
             return np.empty(0, dtype)
-    elif pa.types.is_timestamp(array.type):
+    elif pa.types.is_timestamp(array.type) and not array.type.tz:  # NumPy would drop the zone.
         return np.array(array.to_numpy(zero_copy_only=False))
     return object_array(to_objects(array))
 
@@ -173,9 +191,28 @@ def from_objects(
     Under PYARROW_IGNORE_TIMEZONE, which pandas-on-Spark sets, Arrow takes its clock for UTC's.
     """
     array = pa.array(cells, kind, from_pandas=from_pandas)
+    if kind is None and pa.types.is_timestamp(leaf_type(array.type)) and len(_zones(cells)) > 1:
+        array = array.cast(in_zone(array.type, "UTC"))  # Arrow takes the first row's zone.
     if os.environ.get("PYARROW_IGNORE_TIMEZONE") and "timestamp" in str(array.type):
         return pa.array(list(map(_in_utc, cells)), array.type, from_pandas=from_pandas)
     return array
+
+
+def _zones(cells: Any) -> set[str | None]:
+    """Return the zones of a column of times, or raise if Arrow would have to guess at a value."""
+    zones: set[str | None] = set()
+    for cell in cells:
+        if isinstance(cell, list | tuple | np.ndarray):
+            zones |= _zones(cell)
+        elif isinstance(cell, datetime.datetime | np.datetime64):
+            if cell == cell:
+                zone = getattr(cell, "tzinfo", None)
+                zones.add(None if zone is None else str(zone))
+        elif isinstance(cell, int | float) and cell == cell:
+            raise ValueError(f"it holds both times and numbers, such as {cell}")
+    if None in zones and len(zones) > 1:
+        raise ValueError("some of its times have a zone, and others have none")
+    return zones
 
 
 def _in_utc(cell: Any) -> Any:
@@ -213,7 +250,10 @@ def _flat(values: np.ndarray) -> pa.Array:
 
 def _from_cells(cells: np.ndarray) -> pa.Array:
     first = next((cell for cell in cells if cell is not None), None)
-    if type(first) is datetime.date and any(isinstance(c, datetime.datetime) for c in cells):
+    kinds = set(map(type, cells))
+    if any(map(spans.is_span, kinds)):
+        cells = object_array([spans.plain(cell) for cell in cells])
+    if datetime.date in kinds and any(isinstance(c, datetime.datetime) and c == c for c in cells):
         midnight = functools.partial(datetime.datetime.combine, time=datetime.time())
         # Arrow would go by the first, and drop the others' times.
         cells = object_array([midnight(c) if type(c) is datetime.date else c for c in cells])
@@ -232,6 +272,10 @@ def whole(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     """Return a column in one piece, with dictionary and extension encodings undone."""
     if isinstance(column, pa.ChunkedArray):
         column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+    if pa.types.is_dictionary(column.type):
+        return whole(column.dictionary).take(column.indices)
+    if isinstance(column, pa.ExtensionArray) and column.type.extension_name in spans.EXTENSIONS:
+        return spans.from_extension(column)
     if isinstance(column, pa.FixedShapeTensorArray) and len(column):
         if column.type.value_type != pa.bool_():  # Arrow has no view of those, so they go below.
             return from_numpy(column.to_numpy_ndarray())
@@ -244,7 +288,7 @@ def whole(column: pa.Array | pa.ChunkedArray) -> pa.Array:
         column = _from_shaped(column.storage) if varying else column.storage
     if is_list(column.type) and (plain := _plain_lists(column.type)) != column.type:
         return column.cast(plain)
-    return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
+    return column
 
 
 def _from_shaped(storage: pa.StructArray) -> pa.Array:

@@ -38,8 +38,6 @@ def to_column(output: Any) -> pa.Array:
 
 def from_column(column: pa.Array) -> Any:
     """Return a column of predictions as an array, or a list or dict of arrays."""
-    if pa.types.is_timestamp(column.type) and column.type.tz:  # NumPy would drop the zone.
-        return arrays.object_array(column.to_pylist())
     if not pa.types.is_struct(column.type) or vectors.is_ml(column.type):
         return arrays.to_numpy(column)
     names = [field.name for field in column.type]

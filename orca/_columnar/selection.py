@@ -1,5 +1,6 @@
 """Which columns a call uses, and how their names are found in a table."""
 
+import json
 import numbers
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -9,12 +10,14 @@ from typing import Any, Generic, TypeVar
 import pyarrow as pa
 
 from orca._arguments import suggest
-from orca._columnar import arrays, nested
+from orca._columnar import arrays, nested, stored_index
 from orca.errors import DataError
 
 Kind = TypeVar("Kind")
 Group = str | list[str]
 Columns = list[Group] | dict[str, Group]
+# Lists the columns that were categories in pandas or Arrow, and now are plain values.
+CATEGORIES_KEY = b"orca.categories"
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,10 @@ class Selection:
     # Whether it is a mistake for a label to be a feature too.
     apart: bool = False
     group: str | None = None
+    # The columns that the encoder was told of. They count among the rest even if they are an index.
+    described: tuple[str, ...] = ()
+    # The columns that the model knows as integers. A pandas period there stays its ordinal.
+    ordinals: tuple[str, ...] = ()
 
     @property
     def asides(self) -> list[str]:
@@ -47,18 +54,40 @@ class Selection:
 
     def completed(self, find: "Finder[Any]") -> "Selection":
         """Return it checked against a table, with the features by name if they are the rest."""
-        labels = list(map(find, names_in(self.labels))) if self.apart else []
-        for name in names_in(self.features) if labels else ():
-            if find(name) in labels:
-                raise DataError(
-                    f"Column {name!r} is both a feature and a label, so the model would be told "
-                    "the answer. Leave it out of the features."
-                )
+        self._check_labels(find)
         if not self.rest or self.features is not None:
             return self
-        taken = {find(name)[0] for name in self.names}
-        rest: list[Group] = [name for top, (name, _) in enumerate(find.fields) if top not in taken]
-        return replace(self, features=rest)
+        names = [name for name, _ in find.fields]
+        taken = {names[find(name)[0]] for name in self.names}
+        # Row numbers often follow the label, as when the positives were appended to the negatives.
+        index = stored_index.by_name(names)
+        if find.schema is not None:
+            index |= stored_index.by_metadata(find.schema)
+        taken |= index.difference(self.described)
+        return replace(self, features=[name for name in names if name not in taken])
+
+    def _check_labels(self, find: "Finder[Any]") -> None:
+        """Raise for a label among the features, as far as the names show that it is a mistake.
+
+        Where both are spelled alike it may be an autoencoder, which only the Binding can tell.
+        """
+        spellings = set(names_in(self.labels))
+        if not spellings:
+            return
+        labels = {tuple(find(name)) for name in spellings}
+        features = names_in(self.features)
+        shared = [name for name in features if tuple(find(name)) in labels]
+        for name in shared:
+            if self.apart or (name not in spellings and shared != features):
+                raise DataError(told_the_answer(name))
+
+
+def told_the_answer(name: str) -> str:
+    """Return the message for a label that is a feature too."""
+    return (
+        f"Column {name!r} is both a feature and a label, so the model would be told the answer. "
+        "Leave it out of the features."
+    )
 
 
 def names_in(columns: nested.Tree) -> list[str]:
@@ -106,7 +135,9 @@ class Finder(Generic[Kind]):
         fields: Sequence[tuple[str, Kind]],
         children: Callable[[Kind], Sequence[tuple[str, Kind]]] = lambda kind: [],
         case_sensitive: bool = False,
+        schema: pa.Schema | None = None,
     ) -> None:
+        self.schema = schema
         self.fields, self._children, self._case_sensitive = fields, children, case_sensitive
         self._exact: dict[str, list[int]] = {}
         self._folded: dict[str, list[int]] = {}
@@ -156,17 +187,31 @@ def arrow_fields(kind: pa.Schema | pa.DataType) -> list[tuple[str, pa.DataType]]
 
 def finder_for(schema: pa.Schema) -> Finder[pa.DataType]:
     """Return what finds the columns of an Arrow table."""
-    return Finder(arrow_fields(schema), arrow_fields)
+    return Finder(arrow_fields(schema), arrow_fields, schema=schema)
 
 
 def select(batch: pa.RecordBatch, selection: Selection) -> pa.RecordBatch:
     """Return the selected columns of a batch, under the names that the user gave them."""
     find = finder_for(batch.schema)
-    names, columns = selection.completed(find).names, []
+    names = selection.completed(find).names
+    columns = []
+    categories = []
     for name in names:
         top, *steps = find(name)
         column = batch.column(top)
         for step in steps:
             column = column.flatten()[step]
+        if pa.types.is_dictionary(column.type):
+            categories.append(name)
+        if name in selection.ordinals and isinstance(column, pa.ExtensionArray):
+            if column.type.extension_name == "pandas.period":
+                column = column.storage
         columns.append(arrays.whole(column))
-    return pa.RecordBatch.from_arrays(columns, names)
+    return with_categories(pa.RecordBatch.from_arrays(columns, names), categories)
+
+
+def with_categories(batch: pa.RecordBatch, names: list[str]) -> pa.RecordBatch:
+    """Return a batch with the note that these columns are categories."""
+    if not names:
+        return batch
+    return batch.replace_schema_metadata({CATEGORIES_KEY: json.dumps(names)})

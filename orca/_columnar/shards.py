@@ -7,8 +7,15 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from orca._columnar import arrays, nested
-from orca._columnar.selection import Finder, Selection, finder_for, select
+from orca._columnar import arrays, nested, spans
+from orca._columnar.selection import (
+    CATEGORIES_KEY,
+    Finder,
+    Selection,
+    finder_for,
+    select,
+    with_categories,
+)
 from orca._columnar.survey import STRUCTURE_KEY
 from orca.errors import DataError
 
@@ -17,8 +24,6 @@ PREDICTION = "prediction"
 ADDED = PREDICTION, "probability", "predicted_label"
 # Marks the rows of a shard that has some of those already, and says which.
 REPLACES_KEY = b"orca.replaces"
-# Lists the columns that were of pandas' category dtype, which Arrow has as plain values.
-CATEGORIES_KEY = b"orca.categories"
 
 
 def is_frame(shard: Any) -> bool:
@@ -31,11 +36,16 @@ def is_on_spark(data: object) -> bool:
     return type(data).__module__.startswith("pyspark.pandas")
 
 
-def to_column(name: str, values: Any) -> pa.Array:
-    """Return a Series, an array, a tensor or a list as an Arrow column."""
+def to_column(name: str, values: Any, ordinals: bool = False) -> pa.Array:
+    """Return a Series, an array, a tensor or a list as an Arrow column.
+
+    With ``ordinals``, pandas' periods are counted from 1970 and do not become times.
+    """
     try:
         if hasattr(values, "iloc") and values.ndim == 1 and values.dtype != object:
-            return arrays.whole(pa.array(values, from_pandas=True))
+            return _from_series(values, ordinals)
+        if isinstance(values, np.ma.MaskedArray):
+            values = values.tolist()  # With None for what is masked, which asarray would uncover.
         if hasattr(values, "toarray"):
             raise TypeError("it is a SciPy sparse matrix; call toarray(), or use Spark ML vectors")
         array = arrays.object_array(values) if isinstance(values, list) else np.asarray(values)
@@ -46,6 +56,21 @@ def to_column(name: str, values: Any) -> pa.Array:
         raise DataError(
             f"Column {name!r} cannot be converted: {error}. Give all its rows one type."
         ) from None
+
+
+def _from_series(series: Any, ordinals: bool) -> pa.Array:
+    dtype = series.dtype
+    if str(dtype).startswith("Sparse"):
+        return arrays.from_numpy(np.asarray(series))
+    if hasattr(dtype, "categories") and spans.holds_spans(dtype.categories.dtype):
+        codes = series.cat.codes.to_numpy()
+        categories = _from_series(dtype.categories.to_series(), ordinals)
+        return categories.take(pa.array(codes, mask=codes < 0))
+    if ordinals and str(dtype).startswith("period"):
+        return pa.array(series.array.asi8, mask=series.isna().to_numpy())
+    if spans.holds_spans(dtype):
+        return spans.to_column(series.array)
+    return arrays.whole(pa.array(series, from_pandas=True))
 
 
 def to_batch(shard: Any, selection: Selection, *, labelled: bool) -> pa.RecordBatch:
@@ -75,11 +100,12 @@ def _used(shard: Any, selection: Selection, labelled: bool) -> pa.RecordBatch:
     find = Finder(items, keys_of)
     selection = selection.completed(find)
     tops = {find(name)[0] for name in selection.names}
-    used = {items[top][0]: to_column(*items[top]) for top in sorted(tops)}
+    counted = {find(name)[0] for name in selection.names if name in selection.ordinals}
+    used = {items[top][0]: to_column(*items[top], top in counted) for top in sorted(tops)}
     batch = select(_equal_rows(used), selection)
     chosen = {name: items[find(name)[0]][1] for name in selection.names}
     marked = [name for name, each in chosen.items() if hasattr(each, "cat")]
-    return batch.replace_schema_metadata({CATEGORIES_KEY: json.dumps(marked)}) if marked else batch
+    return with_categories(batch, marked)
 
 
 def keys_of(values: Any) -> list[tuple[str, Any]]:
@@ -123,7 +149,9 @@ def _equal_rows(columns: dict[str, pa.Array]) -> pa.RecordBatch:
 def to_whole_batch(shard: Any, columns: list[str] | None) -> pa.RecordBatch:
     """Return these columns of a shard, or all, in a form that ``part`` takes a call's from."""
     if not (isinstance(shard, Mapping) and "x" in shard and (columns is None or "x" in columns)):
-        return _used(shard, Selection([*columns] if columns else None, rest=True), labelled=True)
+        every = tuple(map(str, shard)) if isinstance(shard, Mapping) or is_frame(shard) else ()
+        selection = Selection([*columns] if columns else None, rest=True, described=every)
+        return _used(shard, selection, labelled=True)
     batch = _from_x_and_y(shard, [], columns is None or "y" in columns)
     others = [str(key) for key in columns or shard if key not in ("x", "y")]
     more = _used(shard, Selection(list(others), rest=True), labelled=True) if others else None
@@ -144,7 +172,7 @@ def part(whole: pa.RecordBatch, selection: Selection) -> pa.RecordBatch:
     batch, find = select(whole, selection), finder_for(whole.schema)
     categories = json.loads(notes.get(CATEGORIES_KEY, "[]"))
     marked = [name for name in batch.schema.names if names[find(name)[0]] in categories]
-    return batch.replace_schema_metadata({CATEGORIES_KEY: json.dumps(marked)}) if marked else batch
+    return with_categories(batch, marked)
 
 
 def _no_features() -> DataError:

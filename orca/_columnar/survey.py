@@ -62,7 +62,7 @@ class Facts:
             return cls(dtype, arrays.shapes(array), stored=stored, has_null=nulls, type=array.type)
         if pa.types.is_null(arrays.leaf_type(array.type)):
             return cls(shapes=arrays.shapes(array), has_null=True)
-        example = f", such as {array[0].as_py()!r:.60}" if len(array) else ""
+        example = f", such as {arrays.to_objects(array[:1])[0]!r:.60}" if len(array) else ""
         return cls(
             foreign=f"{array.type}{example}", zone=arrays.zone_of(array.type), type=array.type
         )
@@ -74,7 +74,9 @@ class Facts:
             self.dtype = np.promote_types(known, other.dtype)
         ordered = sorted(self.shapes | other.shapes)
         self.shapes = set(ordered[:1] + ordered[-1:])
-        self.foreign, self.zone = self.foreign or other.foreign, self.zone or other.zone
+        self.foreign = self.foreign or other.foreign
+        if other.zone is not None:  # Of several zones none is taken, as their order would decide.
+            self.zone = other.zone if self.zone in (None, other.zone) else "UTC"
         self.has_null |= other.has_null
         self.type = self.type if other.type is None else other.type
         if other.stored is not None:

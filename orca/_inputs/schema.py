@@ -148,6 +148,13 @@ class Schema:
             return ()
         return tuple(each if isinstance(each, str) else "" for each in basis.columns)
 
+    @property
+    def integer_features(self) -> tuple[str, ...]:
+        """The feature columns that arrived as 64-bit integers."""
+        fields = nested.leaves(self.features.tree) if self.features else ()
+        columns = (column for field in fields for column in field.columns)
+        return tuple(column.name for column in columns if column.dtype == "int64")
+
     def to_state(self) -> dict[str, Any] | None:
         """Return it as a checkpoint holds it."""
         known = {name: each for name, each in vars(self).items() if each}

@@ -1,5 +1,6 @@
 """Which source a ``data`` argument is."""
 
+import dataclasses
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -9,7 +10,9 @@ import pyarrow as pa
 from orca._cluster import spark_jobs
 from orca._columnar import shards
 from orca._columnar.selection import Finder, Selection
+from orca._encoding.encoding import Encoding
 from orca._model.settings import Recipe, Settings
+from orca._sources import restoring
 from orca._sources.sources import CreatorSource, FileSource, HeldSource, RaySource, Source
 from orca.data._cache import WorkerCache
 from orca.data._local import LocalXShards
@@ -34,12 +37,20 @@ def require_dataframe(data: Any) -> Any:
     return df
 
 
+def for_encoding(selection: Selection, encoding: Encoding) -> Selection:
+    """Return a selection with what an encoder knows of the columns."""
+    integers = (code.name for code in encoding.codes or () if code.type == pa.int64())
+    return dataclasses.replace(selection, described=tuple(encoding.given), ordinals=tuple(integers))
+
+
 def source_for(
     data: Any, selection: Selection, recipe: Recipe, settings: Settings, labelled: bool
 ) -> Source:
     """Return the source for a ``data`` argument. It imports only what the user has imported."""
     if isinstance(data, Source):
         return data
+    if recipe.encoding is not None:
+        selection = for_encoding(selection, recipe.encoding)
     if isinstance(data, WorkerCache) and labelled:
         return _cached(data, selection, recipe, settings)
     data, given = as_dataframe(data), (selection, recipe, settings)
@@ -48,7 +59,7 @@ def source_for(
     if isinstance(data, Mapping) or shards.is_frame(data):
         return HeldSource([data], *given).converted(labelled)
     if isinstance(data, pa.Table):
-        return HeldSource(data.to_batches(), *given).converted(labelled)
+        return HeldSource(restoring.batches_of(data), *given).converted(labelled)
     kind: type[Source]
     if spark_jobs.is_dataframe(data) or isinstance(data, XShards):
         from orca._sources.spark.delivery import FrameSource, ShardSource

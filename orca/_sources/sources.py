@@ -3,18 +3,19 @@
 import dataclasses
 import functools
 import itertools
-import json
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
 from orca._backends.group import Group
-from orca._columnar import arrays, batches, shards
+from orca._backends.in_process import InProcess
+from orca._columnar import batches, shards
 from orca._columnar.selection import Selection, finder_for, select
 from orca._jobs.base import Hand
 from orca._jobs.rows import Created, Read, Rows, Supply
 from orca._model.settings import Recipe, Settings
+from orca._sources import restoring
 
 if TYPE_CHECKING:
     import pyarrow.dataset
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
 
 # The driver sends its own rows in rounds of this size, so as not to hold a second copy of all.
 _ROUND_BYTES = 32 << 20
-SPARK_SCHEMA = b"org.apache.spark.sql.parquet.row.metadata"
 Reader = Callable[[Any], Iterable[pa.RecordBatch]]
 Pieces = tuple[list[Any], Reader]
 
@@ -127,28 +127,20 @@ def _read_selected(read: Reader, selection: Selection, hand: list[Any]) -> Itera
 
 
 def _read_fragment(
-    schema: pa.Schema, tops: list[int], fragment: "pyarrow.dataset.Fragment"
+    schema: pa.Schema,
+    tops: list[int],
+    condition: "pyarrow.dataset.Expression | None",
+    fragment: "pyarrow.dataset.Fragment",
 ) -> Iterator[pa.RecordBatch]:
     import pyarrow.dataset
 
+    if restoring.has_timestamps(schema):
+        fragment = restoring.in_microseconds(fragment)
     columns = {schema[top].name: pyarrow.dataset.field(schema[top].name) for top in tops}
     options = {"batch_size": 16_384, "batch_readahead": 1, "use_threads": False}
-    for batch in fragment.to_batches(schema=schema, columns=columns, **options):
-        yield _with_zones(batch, schema)
-
-
-def _with_zones(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
-    """Spark writes its timestamps in UTC, but by default says so only in a note of its own."""
-    if SPARK_SCHEMA not in (schema.metadata or {}) or "timestamp" not in str(batch.schema.types):
-        return batch
-    columns = dict(enumerate(batch.columns))
-    for field in json.loads(schema.metadata[SPARK_SCHEMA])["fields"]:
-        kind, place = field["type"], batch.schema.get_field_index(field["name"])
-        while isinstance(kind, dict):
-            kind = kind.get("elementType")
-        if kind == "timestamp" and place >= 0:
-            columns[place] = columns[place].cast(arrays.in_zone(columns[place].type, "UTC"))
-    return pa.RecordBatch.from_arrays(list(columns.values()), batch.schema.names)
+    for batch in fragment.to_batches(schema=schema, columns=columns, filter=condition, **options):
+        if batch.num_rows:
+            yield restoring.as_written(batch, schema)
 
 
 class FileSource(TableSource):
@@ -158,26 +150,33 @@ class FileSource(TableSource):
         self.selection = self.selection.completed(find := finder_for(self.data.schema))
         for name in self.selection.names:
             find(name)
+        # Arrow has no public way to the filter of a Dataset, nor to the pieces of a filtered one.
+        self._filter = self.data._scan_options.get("filter")  # noqa: SLF001
+        self._fragments = list(self.data._get_fragments(self._filter))  # noqa: SLF001
+        self._schema = restoring.schema_of(self.data, self._fragments)
 
     def _batches(self) -> Iterator[pa.RecordBatch]:
-        schema = self.data.schema
-        return (_with_zones(batch, schema) for batch in self.data.to_batches() if batch.num_rows)
+        if not restoring.has_timestamps(self._schema):  # Then Arrow may read many files at once.
+            rows = filter(len, self.data.to_batches())
+            return (restoring.as_written(batch, self._schema) for batch in rows)
+        read = self._reader(range(len(self._schema)))
+        return (batch for fragment in self._fragments for batch in read(fragment))
+
+    def _reader(self, tops: Iterable[int]) -> Reader:
+        return functools.partial(_read_fragment, self._schema, list(tops), self._filter)
 
     def pieces(self, group: Group, others: list[str] | None) -> Pieces | None:
         """Return the files, or their row groups if the files are few."""
-        if not hasattr(self.data, "files"):
+        if not hasattr(self.data, "files") or self._filter is not None:
             return None
-        try:
-            fragments = list(self.data.get_fragments())
-        except ValueError:  # It is filtered, and its files alone would lose the filter.
-            return None
+        fragments = self._fragments
         if len(fragments) < 4 * group.size:
             split = (getattr(f, "split_by_row_group", lambda f=f: [f])() for f in fragments)
             fragments = list(itertools.chain(*split))
-        schema = self.data.schema
+        schema = self._schema
         tops = {path[0] for path in map(finder_for(schema), self.selection.names + (others or []))}
         wanted = range(len(schema)) if others is None else sorted(tops)
-        return fragments, functools.partial(_read_fragment, schema, list(wanted))
+        return fragments, self._reader(wanted)
 
     def deliver(self, group: Group, share: float = 1.0) -> Rows:
         """Share out the pieces."""
@@ -191,7 +190,7 @@ class FileSource(TableSource):
 def _read_block(block: "ray.ObjectRef") -> Iterator[pa.RecordBatch]:
     import ray
 
-    return filter(len, ray.get(block).to_batches())
+    return filter(len, restoring.batches_of(ray.get(block)))
 
 
 class RaySource(TableSource):
@@ -212,14 +211,12 @@ class RaySource(TableSource):
     def _batches(self) -> Iterator[pa.RecordBatch]:
         import ray
 
-        return (b for block in self._blocks for b in ray.get(block).combine_chunks().to_batches())
+        for block in self._blocks:
+            yield from restoring.batches_of(ray.get(block).combine_chunks())
 
     def pieces(self, group: Group, others: list[str] | None) -> Pieces | None:
         """Return the blocks, unless the workers are processes that are not Ray's."""
-        in_ray = self.settings.backend == "ray" or (self.settings.backend, group.size) == (
-            "local",
-            1,
-        )
+        in_ray = group.backend.kind == "ray" or isinstance(group.backend, InProcess)
         return (self._blocks, _read_block) if in_ray else None
 
     def deliver(self, group: Group, share: float = 1.0) -> Rows:

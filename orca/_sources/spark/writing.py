@@ -10,7 +10,7 @@ import pyarrow as pa
 from pyspark.sql import DataFrame, types
 
 from orca._cluster import spark_jobs
-from orca._sources.sources import SPARK_SCHEMA
+from orca._sources.restoring import SPARK_SCHEMA
 from orca._sources.spark import tasks
 from orca._sources.spark.columns import Projection, arrow_type, kept_columns
 from orca._transport.parts import Output, Part
