@@ -8,6 +8,7 @@ from orca._arguments import suggest
 from orca._cluster.spark_jobs import is_dataframe
 from orca._columnar.selection import Columns, Selection, is_name, names_in, parse_columns
 from orca._columnar.shards import is_frame
+from orca._driver import column_order
 from orca._driver.state import State
 from orca._encoding import fitting
 from orca._encoding.kinds import Passthrough
@@ -24,13 +25,21 @@ def select(
     for argument, name in (("weight_col", weight), ("group_col", group)):
         if name is not None and not is_name(name):
             raise TypeError(f"{argument} must be a column's name, not {name!r}.")
+    recipe = state.recipe
     named = parse_columns("feature_cols", features)
+    if recipe.encoding is None:  # An encoder keeps its own order.
+        by_name = recipe.preprocess is not None
+        named = column_order.as_trained("feature_cols", named, state.selection.features, by_name)
+    targets = parse_columns("label_cols", labels)
+    by_name = recipe.preprocess_labels is not None or isinstance(recipe.loss, Mapping)
+    targets = column_order.as_trained("label_cols", targets, state.selection.labels, by_name)
     selection = Selection(
         named or last.features,
-        parse_columns("label_cols", labels) or last.labels,
+        targets or last.labels,
         None if weight is None else str(weight),
         inherited=features is None and labels is None,
         group=None if group is None else str(group),
+        ordinals=state.selection.ordinals,
     )
     if state.recipe.encoding is not None:
         selection = dataclasses.replace(selection, features=named, inherited=False)
@@ -71,7 +80,7 @@ def require_groups(state: State, selection: Selection) -> None:
 def select_features(state: State, features: Any) -> Selection:
     """Return the selection of a call that needs no labels."""
     chosen = select(state, features, None, None)
-    return Selection(chosen.features, inherited=chosen.inherited)
+    return Selection(chosen.features, inherited=chosen.inherited, ordinals=chosen.ordinals)
 
 
 def _check_label(labels: Columns | None) -> None:

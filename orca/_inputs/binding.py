@@ -14,7 +14,7 @@ import torch
 from orca._columnar import arrays, nested
 from orca._columnar.arrays import Shape
 from orca._columnar.nested import Tree
-from orca._columnar.selection import Group, Selection, names_in
+from orca._columnar.selection import Group, Selection, names_in, told_the_answer
 from orca._columnar.survey import (
     GROUP_IDS,
     POLICIES,
@@ -53,6 +53,8 @@ class Rules:
     task: Task | None
     # The column whose length puts rows together.
     by_length: str | None = None
+    # Whether the loss is a dict with one for each label.
+    by_heads: bool = False
 
 
 def needs_preprocess(kinds: Mapping[str, str], label: bool) -> DataError:
@@ -74,6 +76,13 @@ def needs_preprocess(kinds: Mapping[str, str], label: bool) -> DataError:
 def _columns(side: Side | None) -> dict[str, Column]:
     fields = nested.leaves(side.tree) if side else ()
     return {column.name: column for field in fields for column in field.columns}
+
+
+def _is_reconstructed(column: Column, field: Field, targets: set[str]) -> bool:
+    """Whether a label is a whole input of several values, as a language model's tokens are."""
+    if field.dtype is None:  # It goes to preprocess, which makes the inputs.
+        return column.shape != ()
+    return field.shape not in ((), (1,)) and all(each.name in targets for each in field.columns)
 
 
 class Binding:
@@ -138,7 +147,27 @@ class Binding:
         if self._labels.columns is not None:
             labels = settled(known.labels, self._labels, self._bind_labels)
             labels = Side(nested.apply(unrounded, labels.tree), labels.basis)
+            self._check_leak(features, labels)
         return dataclasses.replace(known, features=features, labels=labels)
+
+    def _check_leak(self, features: Side, labels: Side) -> None:
+        """Raise for a label among the features, unless the model is to reconstruct its input."""
+        inputs = set(_columns(features))
+        targets = set(_columns(labels))
+        if inputs <= targets:
+            return
+        # The user's own code may take some labels as context only, such as an exposure.
+        rules = self.rules
+        own_loss = not (rules.label_kind or rules.by_heads)
+        if (own_loss or rules.preprocess_labels) and not targets <= inputs:
+            return
+        for field in nested.leaves(features.tree):
+            for column in field.columns:
+                if column.name in targets and not _is_reconstructed(column, field, targets):
+                    raise DataError(
+                        f"{told_the_answer(column.name)} If the model is meant to see it, give "
+                        "the features a copy of it under another name."
+                    )
 
     @property
     def weight(self) -> Field | None:

@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from orca._columnar import nested
 from orca._log import warn
+from orca.errors import DataError
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
@@ -137,9 +138,9 @@ def features_of(batch: Any, signature: Signature, trained_with: int | None) -> S
     most = count if signature.takes_args else len(signature.positional)
     passed = max(least, min(count - 1, most))
     if passed < count == trained_with:
-        warn(
-            f"The model was trained with {count} inputs, but predict takes the last of a batch's "
-            f"{count} items for the label. If it is an input, give batches as ([inputs], None)."
+        raise DataError(
+            f"The model was trained with {count} inputs and can do with fewer, so the last of a "
+            f"batch's {count} items may be an input or the label. Give batches as ([inputs], None)."
         )
     return tuple(batch[:passed])
 

@@ -229,7 +229,7 @@ def test_predict_passes_a_creators_optional_inputs_but_never_its_last_item():
     assert predictions(est.predict(lambda config: [(x, x * 2, x * 7)])).tolist() == [3] * 3
     assert predictions(est.predict(lambda config: [(x, x * 7)])).tolist() == [1] * 3
     est.fit(lambda config: [(x, x * 2, x * 3)])
-    with pytest.warns(UserWarning, match="trained with 2 inputs"):
+    with pytest.raises(DataError, match="trained with 2 inputs"):
         est.predict(lambda config: [(x, x * 2)])
     assert predictions(est.predict(lambda config: [([x, x * 2], None)])).tolist() == [3] * 3
 

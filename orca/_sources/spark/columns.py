@@ -111,12 +111,37 @@ def _follow(
     return path, kind
 
 
+def slot_names(field: types.StructField) -> list[str] | None:
+    """Return the name of each value of an ML vector, if Spark's metadata has them all."""
+    notes = field.metadata.get("ml_attr", {})
+    slots = [slot for group in notes.get("attrs", {}).values() for slot in group]
+    names = {slot["idx"]: slot["name"] for slot in slots if "name" in slot}
+    if not names or len(names) != notes.get("num_attrs"):
+        return None
+    return [names[index] for index in range(len(names))]
+
+
+def _check_assembled(df: DataFrame, selection: Selection, find: Finder[types.DataType]) -> None:
+    """Raise if a VectorAssembler has put the labels among the features."""
+    fields = df.schema.fields
+    paths = map(find, names_in(selection.labels))
+    labels = [fields[path[0]].name for path in paths if len(path) == 1]
+    for name in names_in(selection.features) if labels else ():
+        slots = set(slot_names(fields[find(name)[0]]) or ())
+        if slots > set(labels):
+            raise DataError(
+                f"The label {labels[0]!r} is among the values of the vector {name!r}, so the model "
+                "would be told the answer. Leave it out of the VectorAssembler's inputCols."
+            )
+
+
 def project(df: DataFrame, selection: Selection, recipe: Recipe, settings: Settings) -> Projection:
     """Find the selected columns, and pack the scalar features."""
     frame, fields = by_position(df), _children(df.schema)
     exact = setting(df.sparkSession, "spark.sql.caseSensitive", "false").lower() == "true"
     paths, packable, find = {}, defaultdict(list), Finder(fields, _children, exact)
     selection = selection.completed(find)
+    _check_assembled(df, selection, find)
     features, labels = set(names_in(selection.features)), set(names_in(selection.labels))
     dense = (set() if recipe.preprocess or recipe.encoding else features) | (
         set() if recipe.preprocess_labels or recipe.classifies else labels
