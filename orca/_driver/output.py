@@ -13,7 +13,7 @@ from orca import _files
 from orca._columnar import arrays, predictions
 from orca._columnar.selection import is_name
 from orca._transport import parts
-from orca._transport.parts import DRAFTS, OPEN, Output, Part
+from orca._transport.parts import DRAFTS, INDEXES, OPEN, Output, Part
 from orca.errors import DataError
 
 
@@ -67,6 +67,7 @@ class Folder:
             yield
         except BaseException:
             self._drop_drafts()
+            _files.remove_folder(_files.join(self.output.folder, INDEXES))
             for name in self._published:
                 with contextlib.suppress(OSError):
                     filesystem.rm_file(f"{path}/{name}")
@@ -80,8 +81,8 @@ class Folder:
             self._filesystem.rm_file(f"{self._path}/{OPEN}")
         _files.remove_folder(_files.join(self.output.folder, DRAFTS))
 
-    def publish(self, empty: pa.Schema | None = None) -> list[tuple[str, str]]:
-        """Give the drafts one schema and their names. Return each one's location and form.
+    def publish(self, empty: pa.Schema | None = None) -> list[tuple[str, Part]]:
+        """Give the drafts one schema and their names. Return each with its new location.
 
         Without rows, one file shows the columns: those of ``empty``, or only the added ones.
         """
@@ -100,7 +101,7 @@ class Folder:
         self._drop_drafts()
         self._filesystem.pipe_file(f"{self._path}/_SUCCESS", b"")
         located = (_files.join(self.output.folder, name) for name in names)
-        return list(zip(located, (part.form for part in drafts), strict=True))
+        return list(zip(located, drafts, strict=True))
 
     def _move(self, part: Part, name: str) -> None:
         # Not mv, which on an object store takes brackets in a path for a pattern.

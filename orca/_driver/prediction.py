@@ -96,7 +96,10 @@ def write(
         kind = group.run(Probe(data.selection))[0] or pa.float32()
         empty = pa.RecordBatch.from_pylist([], data.data.schema)
         schema = output.beside(empty, pa.nulls(0, kind)).schema
-    files = [_written.File(*each, len(output.added)) for each in folder.publish(schema)]
+    files = [
+        _written.File(location, part.form, len(output.added), part.index)
+        for location, part in folder.publish(schema)
+    ]
     return read(files), timings
 
 

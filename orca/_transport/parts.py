@@ -21,6 +21,7 @@ from orca.errors import ClusterError, DataError
 # Readers of Parquet folders skip names that begin with an underscore.
 DRAFTS = "_pending"
 OPEN = f"{DRAFTS}/open"
+INDEXES = "_index"
 _GROUP_BYTES = 16 << 20
 # A file is read back as one shard.
 _FILE_BYTES = 256 << 20
@@ -37,6 +38,8 @@ class Part:
     form: str
     # The columns of nothing but nulls, whose types say little.
     blank: frozenset[str]
+    # What gives a frame its index back.
+    index: Any = None
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,7 @@ from orca._columnar.selection import Finder
 from orca._transport import parts
 from orca._transport.parts import Output, Part
 from orca.data import _frames
+from orca.data._index import KeptIndex
 from orca.errors import DataError
 
 
@@ -25,14 +27,31 @@ def write(output: Output, scored: Iterable[tuple[Any, pa.Array]]) -> list[Part]:
             run.append(output.beside(shard, column))
         elif len(column):
             rows = output.beside(_kept(output, shard, len(column)), column)
-            written += output.write([rows], "frame" if shards.is_frame(shard) else "dict")
+            if shards.is_frame(shard):
+                written += _with_index(output, output.write([rows], "frame"), shard)
+            else:
+                written += output.write([rows], "dict")
     return written + output.write(run)
+
+
+def _with_index(output: Output, written: list[Part], frame: Any) -> Iterator[Part]:
+    """Yield the drafts of a frame, each with its part of the index."""
+    levels = tuple(map(str, _named_levels(frame))) if output.keep is None else ()
+    start = 0
+    for part in written:
+        index = frame.index[start : start + part.rows]
+        yield dataclasses.replace(part, index=KeptIndex.of(index, levels, output.folder))
+        start += part.rows
+
+
+def _named_levels(frame: Any) -> list[Any]:
+    return [name for name in frame.index.names if name is not None and name not in frame]
 
 
 def _kept(output: Output, shard: Any, rows: int) -> pa.RecordBatch:
     """Convert only what is kept, as the rest may have no Arrow type."""
     if shards.is_frame(shard):
-        levels = [name for name in shard.index.names if name is not None and name not in shard]
+        levels = _named_levels(shard)
         shard = shard.reset_index(levels) if levels else shard
     items = [(str(key), values) for key, values in shard.items()]
     tops = {path[0] for path in output.kept(Finder(items, shards.keys_of)).values()}
@@ -53,6 +72,7 @@ class File:
     location: str
     form: str
     added: int
+    index: KeptIndex | None = None
 
     def __iter__(self) -> Iterator[Any]:
         table = parts.read(self.location)
@@ -65,6 +85,8 @@ class File:
 
             bare = pandas.DataFrame(index=range(table.num_rows))
             shard = next(_frames.to_pandas(kept.column_names, kept.to_batches())) if first else bare
+            if self.index is not None:
+                shard = self.index.restore(shard)
         else:
             shard = predictions.batch_to_dict(kept)
         for field in kept.schema if self.form == "dict" else ():

@@ -1,0 +1,56 @@
+"""Keeps the index of a pandas shard while its rows lie in the files of ``output_dir``."""
+
+import hashlib
+import pickle
+from dataclasses import dataclass
+from typing import Any
+
+from orca import _files
+from orca._transport.parts import INDEXES
+from orca.errors import DataError
+
+# A larger index goes into a file, so that the driver does not hold one entry for each row.
+_INLINE_BYTES = 16 << 10
+
+
+@dataclass(frozen=True)
+class KeptIndex:
+    """A pickled index, or the file that has it."""
+
+    # The levels that the files have as columns only because they were in the index.
+    levels: tuple[str, ...]
+    digest: str
+    content: bytes | None = None
+    location: str | None = None
+
+    @classmethod
+    def of(cls, index: Any, levels: tuple[str, ...], folder: str) -> "KeptIndex":
+        """Keep an index, if need be in a file under the folder."""
+        content = pickle.dumps(index)
+        digest = hashlib.sha256(content).hexdigest()
+        if len(content) <= _INLINE_BYTES:
+            return cls(levels, digest, content=content)
+        filesystem, path = _files.locate(_files.join(folder, INDEXES))
+        if not filesystem.async_impl:  # An object store has no folders.
+            filesystem.makedirs(path, exist_ok=True)
+        filesystem.pipe_file(f"{path}/{digest}", content)
+        return cls(levels, digest, location=_files.join(_files.join(folder, INDEXES), digest))
+
+    def restore(self, frame: Any) -> Any:
+        """Return the rows of a file under this index."""
+        frame = frame.drop(columns=list(self.levels))
+        index = pickle.loads(self.content or self._read())
+        # pandas refuses to sort or group by a name that is both a level and a column.
+        names = [None if name in frame.columns else name for name in index.names]
+        return frame.set_axis(index.set_names(names))
+
+    def _read(self) -> bytes:
+        assert self.location is not None
+        filesystem, path = _files.locate(self.location)
+        content: bytes = filesystem.cat_file(path) if filesystem.exists(path) else b""
+        if hashlib.sha256(content).hexdigest() != self.digest:
+            raise DataError(
+                f"{self.location} is gone or has changed. These shards need the files that "
+                "predict wrote."
+            )
+        return content
