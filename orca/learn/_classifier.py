@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from orca._log import warn
 from orca.errors import DataError
 from orca.learn import _losses
 from orca.learn._heads import Head
@@ -58,17 +57,34 @@ class Classifier(OnTensors):
     # The shapes of the batches that wait to be counted.
     _form: object = None
     _held: list[Pair]
+    # A metric that an earlier release pickled has no value of its own.
+    class_axis: int | None = None
 
     def __init__(
-        self, from_logits: bool | None = None, threshold: float = 0.5, *, output: Head | None = None
+        self,
+        from_logits: bool | None = None,
+        threshold: float = 0.5,
+        *,
+        output: Head | None = None,
+        class_axis: int | None = None,
     ) -> None:
         """Say whether the model gives logits (None follows the loss), and where 1 begins.
 
         ``output`` picks one of a model's outputs, and the label of that name or place.
+        ``class_axis`` names the output's axis that has the classes, such as 1 or -1. It is needed
+        only for tokens or pixels, and only where the shapes fit both.
         """
         super().__init__(output=output)
         if not 0 <= threshold <= 1:
             raise ValueError(f"threshold is a probability from 0 to 1, not {threshold}.")
+        if class_axis is not None and (type(class_axis) is not int or class_axis == 0):
+            raise ValueError(
+                f"class_axis is an axis of the output other than that of its rows, such as 1 or "
+                f"-1, not {class_axis!r}."
+            )
+        if class_axis is not None and isinstance(self, OnElements):
+            raise ValueError(f"{self._name} takes each score by itself, so it has no class_axis.")
+        self.class_axis = class_axis
         self.from_logits = from_logits
         self.threshold = threshold
         self._ignored: int | None = None
@@ -122,6 +138,13 @@ class Classifier(OnTensors):
                 f"{self._name} needs a score for each class, but the model gives features, from "
                 "which the loss makes the scores. Have forward_batch return those as the output."
             )
+        if self.class_axis is not None:
+            if not -scores.ndim < self.class_axis < scores.ndim:
+                raise DataError(
+                    f"{self._name} has class_axis={self.class_axis}, but the output has shape "
+                    f"{tuple(scores.shape)}, with the rows first."
+                )
+            return self._counted(scores, labels, self.class_axis)
         if scores.ndim == 2:
             return self._counted(scores, labels, 1)
         totals: dict[Any, Any] = {"deep": 1}
@@ -147,13 +170,14 @@ class Classifier(OnTensors):
         if not axes:
             raise DataError(self._totals[_AXES[0]][0])
         first, *others = map(self._along, axes if "deep" in self._totals else axes[:1])
-        if others and first != others[0] and not (math.isnan(first) or self._classes_second):
-            warn(
-                f"{self._name} cannot tell whether the classes are on the output's second axis or "
-                "its last, and takes the second. If they are last, have forward_batch return the "
-                "output as (rows, classes), with the labels to match."
-            )
-        return first
+        if not others or (self._classes_second and self._loss_gets_output):
+            return first
+        if first == others[0] or (math.isnan(first) and math.isnan(others[0])):
+            return first
+        raise DataError(
+            f"{self._name} cannot tell whether the classes are on the output's second axis or its "
+            f"last, as both fit the labels. Write {self._name}(class_axis=1) or class_axis=-1."
+        )
 
     def _along(self, axis: int) -> float:
         totals: Totals = {}

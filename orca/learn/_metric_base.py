@@ -54,6 +54,8 @@ class Metric:
     _takes_doubles = False
     # Whether the estimator's task is a classification.
     _classifies = False
+    # Whether the loss is given the output as the metric is. A custom step may rearrange it.
+    _loss_gets_output = True
 
     # Whether it takes the groups of group_col, and whether it is nothing without them.
     _takes_groups = _needs_groups = False
@@ -155,11 +157,17 @@ class Tally:
     """The engine's side of the metrics: fresh ones for one pass on one rank."""
 
     def __init__(
-        self, metrics: dict[str, Metric], loss: Any, device: torch.device, classifies: bool = False
+        self,
+        metrics: dict[str, Metric],
+        loss: Any,
+        device: torch.device,
+        classifies: bool = False,
+        loss_gets_output: bool = True,
     ) -> None:
         self.metrics = {name: each._fresh(loss, device) for name, each in metrics.items()}
         for metric in self.metrics.values():
             metric._classifies = classifies
+            metric._loss_gets_output = loss_gets_output
         self.needs_every_batch = any(each._needs_every_batch() for each in metrics.values())
 
     def begin(self, rows: int, aside: Aside | None, labels: tuple[str, ...]) -> None:
@@ -246,19 +254,34 @@ class FunctionMetric(Metric):
         rows = count_rows([target], self._batch.rows or None)
         if torch.is_tensor(output):
             target = _losses.aligned(output, _losses.side_by_side(target))
-            if output.is_cpu and output.isnan().any():
-                warn(f"The model's output holds NaN, which the metric {self._name} may hide.")
         if self._batches == 1:
             name = f"The metric {self._name}"
             value = _broadcasts.watched(name, self._function, (output, target), max(rows, 2))
         else:
             value = self._function(output, target)
-        value = torch.as_tensor(value, dtype=torch.float64)
-        return {"sum": value.detach().mean() * rows, "count": rows}
+        mean = torch.as_tensor(value, dtype=torch.float64).detach().mean()
+        if torch.is_tensor(output):  # An argmax or a comparison would hide a NaN.
+            mean = torch.where(output.isnan().any().to(mean.device), math.nan, mean)
+        return {"sum": mean * rows, "count": rows}
+
+
+@dataclass(frozen=True)
+class _TorchState:
+    """What one rank's TorchMetric has counted."""
+
+    totals: dict[str, Any]
+    # The state of each metric within it.
+    parts: list[_torchmetrics.State]
+    are_logits: bool
+    # The parts in case its scores, all from 0 to 1, are logits.
+    if_logits: list[_torchmetrics.State] | None
 
 
 class TorchMetric(Metric):
     """A ``torchmetrics.Metric``. Its own syncing hangs on a rank without rows, so orca merges."""
+
+    # While nothing has told logits from probabilities, this one reads the same batches as logits.
+    _if_logits: "TorchMetric | None" = None
 
     def __init__(self, metric: Any) -> None:
         self._metric = copy.deepcopy(metric)
@@ -281,6 +304,7 @@ class TorchMetric(Metric):
         """Forget all batches."""
         super().reset()
         self._metric.reset()
+        self._if_logits = None
 
     def compute(self) -> Any:
         """Return the metric of the batches so far, as plain numbers."""
@@ -297,7 +321,8 @@ class TorchMetric(Metric):
                 if output.isnan().any():  # It would count as a class, or as a no.
                     self._totals["nan"] = True
                     output = output.nan_to_num(0.0)
-                output, target = self._probabilities(output, names), self._classes(target)
+                target = self._classes(target)
+                output = self._probabilities(output, target, names)
         if not self._takes_groups:
             self._metric.update(output, target)
         elif (groups := self._groups(output.device)) is not None:
@@ -315,30 +340,46 @@ class TorchMetric(Metric):
             )
         return target.long() if target.is_floating_point() else target
 
-    def _probabilities(self, output: torch.Tensor, names: str) -> torch.Tensor:
+    def _probabilities(
+        self, output: torch.Tensor, target: torch.Tensor, names: str
+    ) -> torch.Tensor:
         """torchmetrics would guess anew from each batch whether it holds logits."""
         if "Hinge" in names or not output.is_floating_point():
             return output
         if "Multiclass" in names:
             return output.softmax(1) if self._logits else output
-        if self._logits is None and ((output < 0) | (output > 1)).any():
-            self._logits = True
-            if self._batches > 1:
-                warn(
-                    f"{self._name} took the first batches' scores for probabilities, and later "
-                    "ones turned out to be logits. Have forward_batch return probabilities."
-                )
+        if self._logits is None:
+            self._count_both_readings(output, target)
         return output.sigmoid() if self._logits else output
+
+    def _count_both_readings(self, output: torch.Tensor, target: torch.Tensor) -> None:
+        """Scores from 0 to 1 may be logits too, which only a later batch or another rank shows."""
+        if ((output < 0) | (output > 1)).any():
+            self._logits = True
+            if self._if_logits is not None:
+                self._metric = self._if_logits._metric
+                self._if_logits = None
+            return
+        if self._if_logits is None:
+            self._if_logits = TorchMetric(self._metric)
+            self._if_logits._logits = True
+        self._if_logits(output, target)
 
     def _export(self) -> Any:
         if not self._batches:
             return None
         self._metric.cpu()
-        return self._totals, list(map(_torchmetrics.state_of, self._parts()))
+        parts = list(map(_torchmetrics.state_of, self._parts()))
+        if_logits = None if self._if_logits is None else self._if_logits._export().parts
+        return _TorchState(self._totals, parts, bool(self._logits), if_logits)
 
     def _merged(self, states: list[Any]) -> Any:
-        self._totals = {key: each for totals, _ in states for key, each in totals.items()}
-        for part, *by_rank in zip(self._parts(), *(own for _, own in states), strict=True):
+        self._totals = {key: each for state in states for key, each in state.totals.items()}
+        if any(state.are_logits for state in states):
+            readings = [state.if_logits or state.parts for state in states]
+        else:
+            readings = [state.parts for state in states]
+        for part, *by_rank in zip(self._parts(), *readings, strict=True):
             _torchmetrics.merge(part, by_rank)
         return self.compute()
 

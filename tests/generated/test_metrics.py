@@ -193,16 +193,17 @@ def test_a_classifiers_metric_is_scikit_learns(name):
         if poisoned := draw(st.integers(0, 7), "a NaN score") == 7:
             output.flat[random.integers(output.size)] = math.nan
         squeezes = not axis and flag(draw, "squeezes")
-        metric = getattr(metrics, name)(from_logits=as_logits)
+        named = axis and kind in taken and "Binary" not in name and flag(draw, "class_axis")
+        metric = getattr(metrics, name)(from_logits=as_logits, class_axis=axis if named else None)
         try:
             found, said = measure(draw, metric, output, labels, squeezes)
         except DataError as error:
+            if "cannot tell" in str(error):
+                assert axis and not named and (length == classes or kind == "binary")
+                return "refused: either axis could hold the classes"
             assert kind not in taken, error
             return f"refused: {kind} labels"
-        if said:
-            assert axis and (length == classes or kind == "binary") and "second axis" in said[0]
-            return "warned: either axis could hold the classes"
-        assert kind in taken
+        assert kind in taken and not said
         with warnings.catch_warnings(action="ignore"):
             expected = math.nan if poisoned else reference(rows)
         assert found == pytest.approx(expected, abs=1e-9, nan_ok=True)
