@@ -15,6 +15,7 @@ from torch import nn
 
 from orca._log import warn
 from orca._model.parts import Parts, as_bytes, has_values
+from orca._model.weights import saved_tensors
 
 _PLAIN = (type(None), bool, int, float, str)
 TORCHS_OWN = frozenset(vars(nn.Module()))
@@ -36,7 +37,7 @@ class Drift:
         self._look, parts = look, look()
         # The frozen normalisation layers that stay in evaluation mode while their model trains.
         self._held: set[nn.Module] = set()
-        stored = (t for model in parts.models for t in model.state_dict(keep_vars=True).values())
+        stored = (t for model in parts.models for t in saved_tensors(model))
         ids = set(map(id, stored))
         self._stored = {key for key, tensor in _registered(parts) if id(tensor) in ids}
         self._others = {path: _marks(layer) for path, layer in parts.layers.items()}

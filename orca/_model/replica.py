@@ -1,5 +1,6 @@
 """One copy of the user's components, built from the recipe. The engine adds training to it."""
 
+import collections
 import contextlib
 import copy
 import functools
@@ -15,9 +16,9 @@ from orca._inputs import calling, mistakes
 from orca._inputs.binding import Rules
 from orca._inputs.calling import Signature, Traits
 from orca._inputs.schema import Schema
-from orca._model import randomness, scores, tuning
+from orca._model import optimizer_settings, pretrained, randomness, scores, structure, tuning
 from orca._model.alone import as_only_rank
-from orca._model.defaults import DefaultLoss
+from orca._model.defaults import DefaultCrossEntropyLoss, DefaultLoss
 from orca._model.device import Uploads
 from orca._model.drift import Drift
 from orca._model.escort import Doorway, Escort
@@ -26,6 +27,7 @@ from orca._model.objective import Mass, Objective
 from orca._model.parts import Parts
 from orca._model.settings import Recipe, Settings
 from orca._model.shelf import Shelf
+from orca._model.weights import load_weights
 from orca.learn import _losses
 from orca.learn._heads import Heads
 from orca.learn.pytorch._meters import Timers
@@ -63,6 +65,12 @@ class Replica:
         self.schedulers: list[Any] = []
         # The states of those two kinds, while they wait for a fit to be built.
         self._unbuilt: dict[str, list[Any]] = {"optimizers": [], "schedulers": []}
+        # The settings that the run's optimizers and schedulers had before their first step.
+        self.built_with: dict[str, Any] | None = None
+        # The names of the weights that were pretrained when the run began.
+        self.pretrained: set[str] = set()
+        # Whether a classifier gives probabilities, once a training batch has shown that.
+        self._probabilities: bool | None = None
         self.escort: Escort | None = None
         self.shelf = Shelf(self.parts)
         self.loaders: dict[str, Any] = {}
@@ -116,8 +124,16 @@ class Replica:
                 "There is no model. Pass model=, or call self.register in the operator's setup."
             )
         self.drift = Drift(self.parts)
+        if trainable:
+            self.pretrained = pretrained.find(self.parts())
+        if self.optimizers:
+            self.built_with = optimizer_settings.record(self.optimizers, self.schedulers)
         if recipe.schedules_by_steps:
             self.first_groups = [list(map(_rates, each.param_groups)) for each in self.optimizers]
+        # What the creators made, before any checkpoint or training changes it.
+        self.structure = structure.describe(
+            self.modules, self.optimizers, self.schedulers, self.objective.loss
+        )
         return self
 
     def schedule(self, *total: int, **named: int) -> None:
@@ -130,6 +146,10 @@ class Replica:
         """Return the learning rate of the first optimizer's first group, if there is one."""
         rate = self.optimizers[0].param_groups[0].get("lr") if self.optimizers else None
         return rate.clone() if isinstance(rate, torch.Tensor) else rate
+
+    def pretrained_weights(self) -> list[torch.Tensor]:
+        """Return the weights that were pretrained when the run began, frozen or not."""
+        return [each for name, each in self.parts().parameters.items() if name in self.pretrained]
 
     def parts(self) -> Parts:
         """Return the layers and the tensors as they are now."""
@@ -221,6 +241,8 @@ class Replica:
                 f". Subclass it, override train_batch and {method}, and pass training_operator_cls."
             )
         forward = calling.bound(self.models[0], self.traits.signature, features)
+        if self.settings.compile and self._awaits_scores():  # Compiling hides the last operation.
+            forward = torch.compiler.set_stance("force_eager")(forward)
         try:
             yield self.in_precision(forward)
         except Exception as error:
@@ -242,10 +264,33 @@ class Replica:
         if task is None:
             return objective(output, target)
         if task.classifies and not self.overrides.output:
-            scores.check(task, output, target, objective.loss, self.schema.probabilities)
+            scores.check(task, output, target, objective.loss)
+        if self._awaits_scores():
+            before = self.schema.probabilities
+            self._probabilities = scores.gives_probabilities(output, target, objective.loss, before)
         labels = self.applied.labels if self.applied else None
         to_model = bool(labels and labels.basis and labels.basis.keywords)
-        return objective(output, target, to_model and isinstance(objective.loss, DefaultLoss))
+        if to_model and isinstance(objective.loss, DefaultLoss):
+            return objective(output, target, own=True)
+        if isinstance(objective.loss, DefaultCrossEntropyLoss) and self.gives_probabilities:
+            output = scores.as_logits(output, target)
+        return objective(output, target)
+
+    def _awaits_scores(self) -> bool:
+        """Whether this is a classifier's first training batch."""
+        return self._probabilities is None and self.recipe.classifies and torch.is_grad_enabled()
+
+    @property
+    def gives_probabilities(self) -> bool:
+        """Whether a classifier's scores are probabilities, and not logits."""
+        if not self.recipe.classifies:
+            return False
+        if self._probabilities is not None:
+            return self._probabilities
+        if isinstance(self.objective.loss, DefaultCrossEntropyLoss):
+            return self.schema.probabilities
+        takes_logits = _losses.takes_logits(self.objective.loss)
+        return self.schema.probabilities if takes_logits is None else not takes_logits
 
     def _weigh(self, loss: torch.Tensor, mass: Mass) -> None:
         if hasattr(self, "current"):
@@ -271,6 +316,8 @@ class Replica:
             "schema": self.schema.to_state(),
             "models": [module.state_dict() for module in self.modules],
             **self.steering(),
+            "built_with": self.built_with,
+            "pretrained": sorted(self.pretrained),
             "operator": self.operator.state_dict(),
         }
         return state if self.device == CPU else on_cpu(state)
@@ -289,11 +336,19 @@ class Replica:
 
     def load_state(self, state: dict[str, Any]) -> None:
         """Take over what ``state`` returned. Parts that either side lacks are left as they are."""
+        if state.get("adapt"):  # It is another run's, and this replica is new.
+            state = optimizer_settings.adapt(state, self.optimizers, self.schedulers)
         self.epoch, self.global_step = state["epoch"], state["global_step"]
         self.seed = self.seed if state["seed"] is None else state["seed"]
         self.schema = Schema.from_state(state["schema"])
         for module, saved in zip(self.modules, state["models"], strict=True):
-            module.load_state_dict(saved)
+            load_weights(module, saved)
+        if "pretrained" in state:
+            self.pretrained |= set(state["pretrained"])
+        elif "format_version" not in state:  # These weights were trained elsewhere.
+            self.pretrained |= pretrained.find(self.parts())
+        if state["optimizers"] and state.get("built_with"):
+            self.built_with = state["built_with"]
         if state["drift"]:
             self.drift.load(state["drift"], self.device)
         for optimizer, saved in zip(self.optimizers, state["optimizers"], strict=False):
@@ -324,7 +379,8 @@ def on_cpu(state: dict[str, Any]) -> dict[str, Any]:
     """Return nested state with its tensors on the CPU."""
     moved = nested.apply(lambda leaf: leaf.cpu() if torch.is_tensor(leaf) else leaf, state)
     for new, old in zip(moved.get("models", ()), state.get("models", ()), strict=True):
-        vars(new).update(vars(old))  # The versions of the layers.
+        if isinstance(old, collections.OrderedDict):
+            vars(new).update(vars(old))  # The versions of the layers.
     return moved
 
 

@@ -16,6 +16,8 @@ from orca._model.parts import has_values
 _FUSABLE = (optim.Adam, optim.AdamW, optim.SGD, optim.Adagrad)
 _HUGE_PAGE, _MADV_COLLAPSE = 2 << 20, 25
 _CHOICES = ("fused", "foreach", "differentiable", "capturable")
+# The settings by which torch's optimizers can be told apart.
+_TELLING_SETTINGS = {"betas", "amsgrad", "momentum_decay", "dampening", "alpha", "lr_decay", "rho"}
 # Layers that give the same values in either memory layout.
 _ANY_LAYOUT = {
     *(nn.Conv2d, nn.MaxPool2d, nn.AvgPool2d, nn.AdaptiveAvgPool2d, nn.BatchNorm2d, nn.Linear),
@@ -69,7 +71,7 @@ def fuse(optimizer: optim.Optimizer) -> None:
 def check_optimizer(optimizer: optim.Optimizer, saved: dict[str, Any]) -> None:
     """torch loads another optimizer's state without complaint, and fails at the next step."""
     for own, group in zip(optimizer.param_groups, saved["param_groups"], strict=True):
-        if {"betas", "dampening", "alpha", "lr_decay", "rho"} & (set(own) ^ set(group)):
+        if _TELLING_SETTINGS & (set(own) ^ set(group)):
             raise ValueError(f"its optimizer is not a {type(optimizer).__name__}")
         for parameter, index in zip(own["params"], group["params"], strict=True):
             for key in ("exp_avg", "momentum_buffer", "square_avg", "sum"):

@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
+from orca._distributed.replica import TrainingReplica
 from orca._inputs.calling import Signature
 from orca._log import warn
-from orca._model.replica import Replica
+from orca._model import defaults
 from orca._serving import operators
 
 # Below this share of its first value, a learning rate is as good as 0.
@@ -19,22 +21,24 @@ _DEAD_RATE = 2e-5
 class Checks:
     """The checks of one ``fit`` on one rank."""
 
-    def __init__(self, replica: Replica) -> None:
+    def __init__(self, replica: TrainingReplica, optimizers: list[torch.optim.Optimizer]) -> None:
+        """``optimizers`` are those that the replica had before any hook ran."""
         self._replica = replica
-        self._kinds = self._component_kinds()
+        self._optimizer_kinds = _kinds(optimizers or replica.optimizers)
+        self._scheduler_kinds = _kinds(self._users_schedulers())
+        self._loss_kind = type(replica.objective.loss)
         # The steps so far, and how many of the latest were taken without a learning rate.
         self._steps = self._dead_steps = 0
         self._unsaved = self._unsaved_state()
-        self._check_schedulers()
+        # The optimizers that only a custom step is seen to take, and the hooks that see it.
+        self._stepped_others: set[torch.optim.Optimizer] = set()
+        self._watches: list[RemovableHandle] = []
         if replica.world_size > 1:
             self._check_embeddings()
 
-    def _component_kinds(self) -> dict[str, list[type]]:
-        replica = self._replica
-        parts = {"optimizer": replica.optimizers, "scheduler": replica.schedulers}
-        return {
-            k: list(map(type, v)) for k, v in {**parts, "loss": [replica.objective.loss]}.items()
-        }
+    def _users_schedulers(self) -> list[Any]:
+        schedulers = self._replica.schedulers
+        return [each for each in schedulers if not isinstance(each, defaults.Schedule)]
 
     def _unsaved_state(self) -> dict[str, object]:
         replica = self._replica
@@ -44,26 +48,87 @@ class Checks:
         saved = set(map(id, [*parts.parameters.values(), *parts.buffers.values()]))
         return operators.unsaved_state(replica.operator, saved)
 
-    def _check_schedulers(self) -> None:
+    def begin_epoch(self) -> None:
+        """Raise if the hooks before an epoch have left it unable to train as asked."""
+        self.check_components()
+        self._check_default_rate()
+        if self._replica.overrides.step:
+            self._watch_other_optimizers()
+        else:
+            self._check_schedulers()
+
+    def _watch_other_optimizers(self) -> None:
+        """A custom step may take an optimizer that it has not registered."""
+        for scheduler in self._users_schedulers():
+            optimizer = getattr(scheduler, "optimizer", None)
+            if isinstance(optimizer, torch.optim.Optimizer) and not self._is_stepped(optimizer):
+                self._watches.append(optimizer.register_step_post_hook(self._note_step))
+
+    def _note_step(self, optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> None:
+        self._stepped_others.add(optimizer)
+
+    def _is_stepped(self, optimizer: Any) -> bool:
+        if optimizer in self._stepped_others:
+            return True
+        return any(_share_rates(optimizer, each) for each in self._replica.optimizers)
+
+    def check_components(self) -> None:
+        """Raise if a replica that is built anew could not load a snapshot of this one."""
+        if _kinds(self._replica.optimizers) != self._optimizer_kinds:
+            raise ValueError(
+                "The optimizer was replaced by one of another kind during fit. New workers and "
+                "checkpoints could not go on with its state. Change the optimizer in place, or "
+                "give get_model() to a second estimator that has the other one."
+            )
+        if self._scheduler_kinds and _kinds(self._users_schedulers()) != self._scheduler_kinds:
+            raise ValueError(
+                "The scheduler was replaced by one of another kind during fit. New workers and "
+                "checkpoints could not go on with its state. Join both in a SequentialLR."
+            )
+
+    def _check_default_rate(self) -> None:
+        """The task's own schedule follows a thaw or a load, and a user's scheduler cannot."""
         replica = self._replica
-        stepped = set(map(id, replica.parts().stepped()))
-        for scheduler in replica.schedulers:
-            groups = getattr(getattr(scheduler, "optimizer", None), "param_groups", ())
-            if groups and not any(id(p) in stepped for group in groups for p in group["params"]):
-                warn(
-                    f"The {type(scheduler).__name__} belongs to another optimizer than the one "
-                    "that orca steps, and so has no effect. Build it on the optimizer that "
-                    "scheduler_creator is given."
-                )
+        recipe = replica.recipe
+        if recipe.optimizer is not defaults.adamw or "lr" in recipe.config:
+            return
+        if not self._users_schedulers():
+            return
+        group = replica.optimizers[0].param_groups[0]
+        wanted = defaults.default_rate(replica.pretrained_weights())
+        if group.get("initial_lr", group["lr"]) == defaults.LEARNING_RATE != wanted:
+            raise ValueError(
+                "Pretrained weights were loaded or thawed after the scheduler was built on the "
+                f"default rate of {defaults.LEARNING_RATE}, which would destroy them. Choose a "
+                f'rate, as with config={{"lr": {wanted}}}.'
+            )
+
+    def _check_schedulers(self) -> None:
+        for scheduler in self._users_schedulers():
+            optimizer = getattr(scheduler, "optimizer", None)
+            if not hasattr(optimizer, "param_groups") or self._is_stepped(optimizer):
+                continue
+            raise ValueError(
+                f"The scheduler {type(scheduler).__name__} belongs to another optimizer than the "
+                "one that is stepped, and so has no effect. Build it on the optimizer that "
+                "scheduler_creator is given, and anew if you replace that optimizer."
+            )
 
     def _check_embeddings(self) -> None:
         for name, layer in self._replica.parts().layers.items():
-            if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
-                for option in filter(vars(layer).get, ("max_norm", "scale_grad_by_freq")):
-                    warn(
-                        f"{name} has {option}, which each worker applies to its own rows alone, so "
-                        "the result is not that of one process. Use one worker, or do without."
-                    )
+            if not isinstance(layer, nn.Embedding | nn.EmbeddingBag):
+                continue
+            if layer.max_norm and layer.weight.requires_grad and self._replica.kept_equal:
+                raise ValueError(
+                    f"{name} has max_norm, with which each worker rescales only the rows that it "
+                    "looks up, so the workers' weights would drift apart. Use one worker, or "
+                    "leave max_norm out and normalise the layer's output."
+                )
+            if layer.scale_grad_by_freq:
+                warn(
+                    f"{name} has scale_grad_by_freq, which counts the ids in each worker's own "
+                    "batch, so the result depends on the number of workers."
+                )
 
     def check_optimizers(self) -> None:
         """Make sure that the default step can take them all, one after the other."""
@@ -130,7 +195,10 @@ class Checks:
         self._dead_steps = self._dead_steps + 1 if self._has_no_rate() else 0
 
     def end_epoch(self) -> None:
-        """Warn of a schedule that has run out, and of components that no snapshot can restore."""
+        """Raise if a scheduler has had no effect, and warn of what no snapshot can restore."""
+        while self._watches:
+            self._watches.pop().remove()
+        self._check_schedulers()
         if self._dead_steps >= max(2, self._steps / 10) and self._has_no_rate():
             frequency = self._replica.settings.scheduler_step_freq
             hint = ' If it counts epochs, pass scheduler_step_freq="epoch".' * (
@@ -147,13 +215,23 @@ class Checks:
                     "transform, exports, checkpoints and new workers would have it as setup makes "
                     "it. Give the operator a state_dict and a load_state_dict that keep it."
                 )
-        for name, kinds in self._component_kinds().items():
-            if kinds != self._kinds[name]:
-                warn(
-                    f"The {name} was replaced by one of another kind during fit. New workers, and "
-                    "an estimator that loads this run, would have the first kind again. Change it "
-                    "in place, or go on with a second estimator."
-                )
+        if type(self._replica.objective.loss) is not self._loss_kind:
+            warn(
+                "The loss was replaced by one of another kind during fit. New workers, and an "
+                "estimator that loads this run, would have the first kind again. Change it in "
+                "place, or go on with a second estimator."
+            )
+
+
+def _kinds(components: list[Any]) -> list[type]:
+    return [type(each) for each in components]
+
+
+def _share_rates(first: Any, second: Any) -> bool:
+    """Whether two optimizers are one, or one wraps the other, as Lookahead and SAM do."""
+    if {id(group) for group in first.param_groups} & {id(group) for group in second.param_groups}:
+        return True
+    return any(each is first for each in vars(second).values())
 
 
 def takes_closure(optimizer: torch.optim.Optimizer) -> bool:

@@ -8,6 +8,7 @@ from torch import nn
 
 from orca._model.checkpoint_file import can_hold
 from orca._model.replica import Replica
+from orca._model.weights import load_weights
 from orca._protocol import Emit, Post
 from orca.learn._metric_base import higher_is_better
 from orca.learn.pytorch.callbacks._base import Callback, listens_to
@@ -86,9 +87,11 @@ class Hooks:
         for module, saved in zip(self.modules, shared["models"], strict=True):
             whole = module.state_dict()
             whole.update(saved)
-            module.load_state_dict(whole)
+            load_weights(module, whole)
         replica.drift.put_back(shared.get("others", {}), shared.get("spares", {}), replica.device)
         if "attributes" in own:  # Older checkpoints lack them.
             replica.drift.set_attributes(own["attributes"])
-        if replica.escort and "extras" in own:
-            replica.escort.restore_extras(copy.deepcopy(own["extras"]))
+        if replica.escort:
+            first = replica.from_first(own.get("extras"))
+            if first is not None:  # A hook that saves them may run on rank 0 alone.
+                replica.escort.restore_extras(copy.deepcopy(first | own.get("extras", {})))

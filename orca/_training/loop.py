@@ -15,7 +15,7 @@ from orca._feeds.feed import Feed
 from orca._inputs.calling import split_batch
 from orca._inputs.schema import Schema, Side
 from orca._log import warn
-from orca._model import randomness, scores, tuning
+from orca._model import randomness, tuning
 from orca._model.defaults import Schedule
 from orca._model.instances import warn_of_training_step
 from orca._protocol import Emit, FitPlan, Progress, Stats
@@ -96,6 +96,7 @@ class Loop:
             if self._hooks.listeners:
                 self._snapshots.note_onward(None)
                 self._hooks.fire("after_run")
+                self._checks.check_components()
                 self._snapshots.take()
 
     def _begin(self) -> None:
@@ -103,12 +104,13 @@ class Loop:
         replica.set_training(True)
         self._schedules = [each for each in replica.schedulers if isinstance(each, Schedule)]
         for schedule in self._schedules:  # A snapshot of this fit puts it back in its place.
-            schedule.begin(replica.epoch, replica.global_step)
+            schedule.begin(replica.epoch, replica.global_step, replica.pretrained_weights())
+        optimizers = list(replica.optimizers)
         self._snapshots.before_hooks("run", self._resumed)
         self._hooks.fire("before_run")
         self._snapshots.begin(self._resumed)
         self._plan_schedule()
-        self._checks = Checks(replica)
+        self._checks = Checks(replica, optimizers)
         batches_a_step = replica.world_size * replica.settings.accumulate_steps
         replica.objective.untried = batches_a_step > 1 and replica.rank == 0
         if self._resumed is not None:
@@ -156,6 +158,9 @@ class Loop:
         )
         if resumed is not None:
             self._snapshots.resume(resumed, current)
+        self._checks.begin_epoch()
+        for schedule in self._schedules:  # A hook may have thawed pretrained weights.
+            schedule.move_to(replica.global_step)
         replica.current = current
         if current.counts.rate is None:  # An operator may run an epoch without taking a batch.
             current.counts.rate = replica.rate()
@@ -190,6 +195,7 @@ class Loop:
         replica.epoch += 1
         self._runner.epoch_stats = stats
         self._hooks.fire("after_train_epoch")
+        self._checks.check_components()
         self._agree_to_stop()
         stats = plain(stats)
         self._snapshots.take(entry=stats if plan.reduce_results else by_rank, stats=stats)
@@ -206,8 +212,8 @@ class Loop:
         if not replica.overrides.output:
             with contextlib.suppress(TypeError, ValueError):  # Then it makes no prediction.
                 outputs = Side.seen(tidy(self._runner.output, current.step.rows))
-        direct = replica.recipe.classifies and scores.are_probabilities(replica.objective.loss)
-        replica.schema = Schema(schema.features, schema.labels, outputs, direct)
+        probabilities = replica.gives_probabilities
+        replica.schema = Schema(schema.features, schema.labels, outputs, probabilities)
 
     def _merge(self, ranks: list[statistics.RankStats]) -> tuple[Stats, list[Stats]]:
         by_rank = [] if self._plan.reduce_results else [each.own() for each in ranks]
@@ -248,6 +254,7 @@ class Loop:
         due = self._steps_to_check <= 0 and self._check(current)
         if self._hooks.held_posts or (due and not (over or current.step.last)):
             current.check_losses()
+            self._checks.check_components()
             self._snapshots.take(current)
         if over and not (current.step.last or current.counts.batches == self._feed.length):
             self._snapshots.note_onward(current)

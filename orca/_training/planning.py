@@ -1,7 +1,9 @@
 """Builds, as a ``fit`` begins, the schedulers and optimizers that may go by its length."""
 
+import contextlib
 import copy
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
@@ -9,7 +11,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from orca._columnar import nested
 from orca._feeds.feed import Feed
 from orca._inputs.calling import Signature
-from orca._model import tuning
+from orca._model import optimizer_settings, tuning
 from orca._model.defaults import Schedule
 from orca._model.escort import Span
 from orca._model.replica import Replica
@@ -38,7 +40,7 @@ def plan(replica: Replica, feed: Feed, ends: Ends, resumed: dict[str, Any] | Non
         return span
     if replica.escort is None:
         _schedule(replica, span)
-    elif not _replace_all(replica, span):
+    elif not _replace_all(replica, span, resumed is not None):
         return span
     if resumed and tuple(earlier) != span:
         _catch_up(replica, resumed, lead)
@@ -85,34 +87,47 @@ def _schedule(replica: Replica, span: Span) -> None:
         replica.schedule(**{signature.required[2]: total})
 
 
-def _replace_all(replica: Replica, span: Span) -> bool:
+def _replace_all(replica: Replica, span: Span, resuming: bool) -> bool:
     """The optimizers go on from their state. So do the rates, unless they go by the span."""
     assert replica.escort is not None
-    before = replica.steering()
+    before: dict[str, Any] = replica.steering()
     anew = replica.escort.plan(span)
     for kind in ("optimizers", "schedulers"):
         saved, own = len(before[kind]), len(getattr(replica, kind))
         if saved not in (0, own) and not (anew and kind == "schedulers"):
             raise CheckpointError(f"The checkpoint holds {saved} {kind}, and the model has {own}.")
+    before["built_with"] = replica.built_with
+    with _suiting():
+        optimizer_settings.require_same_kinds(replica.built_with, replica.optimizers)
+        if not (anew or resuming):
+            before = optimizer_settings.adapt(before, replica.optimizers, replica.schedulers)
+    if not (resuming and replica.built_with):
+        replica.built_with = optimizer_settings.record(replica.optimizers, replica.schedulers)
     for optimizer, saved in zip(replica.optimizers, before["optimizers"], strict=False):
         parts, layout = replica.parts(), saved.get("layout", [])
         built = len(optimizer.param_groups)
         if set(nested.leaves(parts.layout(optimizer))) <= set(nested.leaves(layout)):
             parts.regroup(optimizer, layout)
         groups = optimizer.state_dict()["param_groups"][: built * anew]
-        try:
+        with _suiting():
             tuning.check_optimizer(optimizer, saved)
             groups += saved["param_groups"][len(groups) :]
             tuning.load_optimizer(optimizer, {**saved, "param_groups": groups})
-        except ValueError as error:
-            raise CheckpointError(
-                f"The saved optimizer does not suit the one that the model makes: {error}. To "
-                "start from the weights alone, save get_model().state_dict() and load that."
-            ) from None
     for scheduler, saved in zip(replica.schedulers, before["schedulers"], strict=False):
         if not anew or isinstance(scheduler, ReduceLROnPlateau):
             scheduler.load_state_dict(saved)
     return anew
+
+
+@contextlib.contextmanager
+def _suiting() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise CheckpointError(
+            f"The saved optimizer does not suit the one that the model makes: {error}. To "
+            "start from the weights alone, save get_model().state_dict() and load that."
+        ) from None
 
 
 def _catch_up(replica: Replica, resumed: dict[str, Any], lead: int) -> None:

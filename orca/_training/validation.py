@@ -28,8 +28,15 @@ class Validation(BasePass[Counted]):
         super().__init__(replica, feed, hooks, plan, "val")
         self._hooks = hooks
         loss = replica.objective.loss
-        loss = scores.loss_for_metrics(loss) if replica.recipe.classifies else loss
-        self._tally = Tally(replica.recipe.metrics, loss, replica.device, replica.recipe.classifies)
+        if replica.recipe.classifies:
+            loss = scores.loss_for_metrics(loss, replica.gives_probabilities)
+        self._tally = Tally(
+            replica.recipe.metrics,
+            loss,
+            replica.device,
+            classifies=replica.recipe.classifies,
+            loss_gets_output=not replica.overrides.output,
+        )
         self._takes_metrics = Signature.of(replica.operator.validate).accepts(3)
         self._updates = 0
         self._started = False

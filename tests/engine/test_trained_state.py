@@ -61,10 +61,6 @@ def test_what_is_not_tied_to_the_trained_model_is_warned_of():
         "in no optimizer.*model.0.weight": {"optimizer": lambda model, config: sgd(model[2])},
         "in no optimizer.*loss.log_scale": {"loss": Learned()},
         r"parameter of shape \(1,\)": {"loss": lambda o, t: (o - t).abs().mean() + net[2].bias[0]},
-        "StepLR belongs to another": {
-            "scheduler_creator": lambda o, config: torch.optim.lr_scheduler.StepLR(sgd(net), 1),
-            "scheduler_step_freq": "manual",
-        },
     }
     for message, options in cases.items():
         with pytest.warns(UserWarning, match=message):
@@ -206,13 +202,12 @@ def test_frozen_normalisation_stays_in_eval_mode_only_under_a_root_that_trains()
         assert est.get_model()[0].num_batches_tracked == updates
 
 
-def test_an_embedding_that_changes_in_forward_is_warned_of_on_several_workers():
+def test_an_embedding_that_changes_in_forward_is_refused_on_several_workers():
     model = nn.Sequential(nn.Embedding(9, 2, max_norm=1.0), nn.Linear(2, 1))
     data = {"x": np.arange(9), "y": np.ones(9)}
     estimator(model=model).fit(data)
-    with pytest.warns(UserWarning, match=r"model.0 has max_norm|weights differ") as caught:
+    with pytest.raises(WorkerError, match=r"model.0 has max_norm"):
         estimator(2, model=model).fit(data)
-    assert "max_norm" in str(caught[0].message)
 
 
 def test_a_change_to_the_criterion_takes_effect_and_outlasts_the_workers():
@@ -222,12 +217,6 @@ def test_a_change_to_the_criterion_takes_effect_and_outlasts_the_workers():
     assert changed.fit(classes(24), callbacks=[smooth]) == given.fit(classes(24))
     changed.shutdown()
     assert changed.fit(classes(24)) == given.fit(classes(24))
-
-
-def test_an_optimizer_of_another_kind_is_warned_of():
-    swap = hook("before_train_epoch", lambda r: setattr(r, "optimizer", adam(r.model)))
-    with pytest.warns(UserWarning, match="optimizer was replaced by one of another kind"):
-        estimator().fit(DATA, callbacks=[swap])
 
 
 @pytest.mark.parametrize("value", [math.nan, math.inf])

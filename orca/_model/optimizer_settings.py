@@ -1,0 +1,228 @@
+"""Gives a loaded checkpoint the optimizer settings of the estimator that goes on with it.
+
+A saved learning rate may be the one that the run was built with, or one that a scheduler or a
+callback made of it. So a checkpoint also records what its run was built with. Whatever the new
+estimator is built with alike goes on as it was saved, and whatever differs is the new estimator's.
+"""
+
+import copy
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from orca._columnar import nested
+
+State = dict[str, Any]
+# Setting names and their values, as plain data that compares with ==.
+Values = dict[str, Any]
+
+_NOT_SETTINGS = ("params", "param_names", "fused", "foreach", "capturable", "differentiable")
+# What torch's schedulers add to a parameter group, and what they move in it.
+_SCHEDULE_BOUNDS = ("initial_lr", "max_lr", "min_lr", "swa_lr", "base_momentum", "max_momentum")
+_SCHEDULED = ("lr", "momentum", "betas")
+# Turning one of these on or off changes which tensors an optimizer keeps.
+_SWITCHES = ("amsgrad", "centered", "momentum")
+# The arguments of torch's schedulers that stepping leaves alone.
+_SCHEDULER_ARGUMENTS = (
+    "T_0",
+    "T_max",
+    "T_mult",
+    "end_factor",
+    "eta_min",
+    "factor",
+    "gamma",
+    "milestones",
+    "patience",
+    "power",
+    "start_factor",
+    "step_size",
+    "total_iters",
+    "total_steps",
+)
+
+
+def record(optimizers: list[Optimizer], schedulers: list[Any]) -> State:
+    """Return the kinds and settings of optimizers and schedulers that have not yet stepped."""
+    return {
+        "optimizers": [
+            {"kind": _kind(each), "groups": [_values(group) for group in each.param_groups]}
+            for each in optimizers
+        ],
+        "schedulers": [_scheduler_values(each) for each in schedulers],
+    }
+
+
+def require_same_kinds(built: State | None, optimizers: list[Optimizer]) -> None:
+    """Raise ValueError if a run was built with optimizers of other kinds than these."""
+    if built is None:
+        return
+    for saved, optimizer in zip(built["optimizers"], optimizers, strict=False):
+        if saved["kind"] != _kind(optimizer):
+            raise ValueError(f"its optimizer is not a {_kind(optimizer)}, but a {saved['kind']}")
+
+
+def left_to_workers(state: State, optimizers: list[Optimizer]) -> State:
+    """Return the entries that have a snapshot of this checkpoint adapted wherever it is loaded.
+
+    The driver cannot do so for good, as a creator's rate may depend on the number of workers.
+    """
+    entries: State = {"adapt": state["adapt"]}
+    if state["adapt"] and state["optimizers"] and optimizers:
+        entries["optimizers"] = state["optimizers"]
+        entries["schedulers"] = state["schedulers"]
+        entries["built_with"] = state.get("built_with")
+    return entries
+
+
+def adapt(state: State, optimizers: list[Optimizer], schedulers: list[Any]) -> State:
+    """Return a saved state with the settings in which these new components differ from its run's.
+
+    Another learning rate or another scheduler also starts the schedule anew. The optimizers keep
+    their moments.
+    """
+    if not optimizers or not state["optimizers"]:
+        return state
+    own = record(optimizers, schedulers)
+    require_same_kinds(state.get("built_with"), optimizers)
+    built = state.get("built_with") or _inferred_record(state, own)
+    restart = not _same_schedule(built, own)
+    adapted = []
+    for index, optimizer in enumerate(optimizers):
+        built_groups = built["optimizers"][index]["groups"]
+        adapted.append(_adapt_one(state["optimizers"][index], built_groups, optimizer, restart))
+    state = {**state, "optimizers": adapted, "built_with": own}
+    if restart:
+        state["schedulers"] = [copy.deepcopy(each.state_dict()) for each in schedulers]
+    return state
+
+
+def _adapt_one(saved: State, built: list[Values], optimizer: Optimizer, restart: bool) -> State:
+    groups = [dict(group) for group in saved["param_groups"]]
+    moments = saved["state"]
+    for group, built_group, own in zip(groups, built, optimizer.param_groups, strict=False):
+        for name in _differences(built_group, _values(own)):
+            if name in _SWITCHES and own[name] and not group.get(name):
+                moments = {}
+            group[name] = copy.deepcopy(own[name])
+        if restart:
+            _restart(group, own)
+    for group in groups[len(built) :]:
+        _follow_first_group(group, built[0], optimizer.param_groups[0], restart)
+    return {**saved, "state": moments, "param_groups": groups}
+
+
+def _restart(group: State, own: State) -> None:
+    for name in _SCHEDULED:
+        if name in group and name in own:
+            group[name] = copy.deepcopy(own[name])
+    for name in _SCHEDULE_BOUNDS:
+        group.pop(name, None)
+        if name in own:
+            group[name] = copy.deepcopy(own[name])
+
+
+def _follow_first_group(added: State, built: Values, own: State, restart: bool) -> None:
+    """Change a group that was added during training as the first group has changed."""
+    for name in _differences(built, _values(own)) - {"lr", *_SCHEDULE_BOUNDS}:
+        if _values(added).get(name) == built[name]:
+            added[name] = copy.deepcopy(own[name])
+    if restart and _first_rate(built):
+        share = _first_rate(added) / _first_rate(built)
+        added["lr"] = share * own["lr"]
+        added.pop("initial_lr", None)
+
+
+def _same_schedule(built: State, own: State) -> bool:
+    if len(built["schedulers"]) != len(own["schedulers"]):
+        return False
+    if any(map(_differences, built["schedulers"], own["schedulers"])):
+        return False
+    for saved, new in zip(built["optimizers"], own["optimizers"], strict=True):
+        for changed in map(_differences, saved["groups"], new["groups"]):
+            if changed & {"lr", *_SCHEDULE_BOUNDS}:
+                return False
+    return True
+
+
+def _differences(first: Values, second: Values) -> set[str]:
+    """A setting that only one side has came or went with a version of torch."""
+    return {name for name in first.keys() & second.keys() if first[name] != second[name]}
+
+
+def _first_rate(group: Values) -> float:
+    return float(group.get("initial_lr", group.get("lr")) or 0)
+
+
+def _kind(optimizer: Optimizer) -> str:
+    """Return the name of its class, or of the optimizer of torch's that it extends."""
+    for kind in type(optimizer).__mro__:
+        if kind is not Optimizer and kind.__module__.startswith("torch.optim"):
+            return kind.__name__
+    return type(optimizer).__name__
+
+
+def _values(settings: Mapping[str, Any]) -> Values:
+    return {name: _plain(each) for name, each in settings.items() if name not in _NOT_SETTINGS}
+
+
+def _plain(value: object) -> object:
+    """Return a value in lists, dicts and scalars. Any other object counts as None."""
+    if isinstance(value, Mapping):
+        return {str(key): _plain(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(each) for each in value]
+    if isinstance(value, torch.Tensor) and value.numel() == 1:
+        return value.item()
+    value = nested.plain(value)
+    return value if type(value) in (bool, int, float, str) else None
+
+
+def _scheduler_values(scheduler: Any) -> Values:
+    values: Values = {"kind": type(scheduler).__name__}
+    if hasattr(scheduler, "state_dict"):
+        values |= _values(scheduler.state_dict())
+    return values
+
+
+def _inferred_record(state: State, own: State) -> State:
+    """Return the record for a checkpoint that has none: one of 0.1, 0.2, BigDL or Lightning."""
+    # Format 2 has the groups as its last fit found them, before any callback changed them.
+    at_start = (state.get("resume") or {}).get("groups", {}).get("run")
+    optimizers = []
+    for index, saved in enumerate(state["optimizers"]):
+        groups = at_start[index] if at_start else saved["param_groups"]
+        pairs = zip(groups, own["optimizers"][index]["groups"], strict=False)
+        inferred = [_inferred_group(group, new, state["schedulers"]) for group, new in pairs]
+        optimizers.append({"groups": inferred})
+    schedulers = []
+    for index, saved in enumerate(state["schedulers"]):
+        values = _values(saved)
+        arguments = {name: values[name] for name in _SCHEDULER_ARGUMENTS if name in values}
+        for new in own["schedulers"][index : index + 1]:
+            if arguments.keys() != new.keys() & set(_SCHEDULER_ARGUMENTS):
+                arguments["kind"] = "another"
+        schedulers.append(arguments)
+    return {"optimizers": optimizers, "schedulers": schedulers}
+
+
+def _inferred_group(group: State, own: Values, schedulers: list[State]) -> Values:
+    """Return a saved group's settings, without those that its schedulers may have moved."""
+    values = _values(group)
+    if "max_momentum" in values:
+        values.pop("momentum", None)
+        values.pop("betas", None)
+    reduced = any(_may_have_reduced(each, own, values) for each in schedulers)
+    if reduced or (schedulers and "initial_lr" in values):
+        del values["lr"]
+    return values
+
+
+def _may_have_reduced(scheduler: State, built: Values, saved: Values) -> bool:
+    """Whether this is a ReduceLROnPlateau that can lead from one group's rate to the other's."""
+    if "min_lrs" not in scheduler or not 0 < saved["lr"] < built["lr"]:
+        return False
+    reductions = math.log(saved["lr"] / built["lr"], scheduler["factor"])
+    return saved["lr"] in scheduler["min_lrs"] or math.isclose(reductions, round(reductions))
