@@ -230,6 +230,7 @@ class Replica:
             encoding=recipe.encoding,
             task=recipe.task,
             by_length=settings.group_by_length,
+            by_heads=bool(self.objective.heads),
         )
 
     @contextlib.contextmanager
