@@ -33,7 +33,7 @@ with Estimator.from_torch(
         NAME, num_labels=len(config["classes"])
     ),
     task="classification",
-    config={"lr": 2e-4},  # The default rate is for new weights, and would wreck pretrained ones.
+    config={"lr": 2e-4},  # Above the default of 5e-5, as there are so few steps.
     metrics=[Accuracy()],
     preprocess=tokenize,
     group_by_length="text",  # Less padding, where texts differ in length.

@@ -5,6 +5,7 @@ callback made of it. So a checkpoint also records what its run was built with. W
 estimator is built with alike goes on as it was saved, and whatever differs is the new estimator's.
 """
 
+import collections
 import copy
 import math
 from collections.abc import Mapping
@@ -16,7 +17,7 @@ from torch.optim import Optimizer
 from orca._columnar import nested
 
 State = dict[str, Any]
-# Setting names and their values, as plain data that compares with ==.
+# Setting names and their values, as plain data.
 Values = dict[str, Any]
 
 _NOT_SETTINGS = ("params", "param_names", "fused", "foreach", "capturable", "differentiable")
@@ -149,7 +150,15 @@ def _same_schedule(built: State, own: State) -> bool:
 
 def _differences(first: Values, second: Values) -> set[str]:
     """A setting that only one side has came or went with a version of torch."""
-    return {name for name in first.keys() & second.keys() if first[name] != second[name]}
+    return {name for name in first.keys() & second.keys() if _differ(first[name], second[name])}
+
+
+def _differ(first: object, second: object) -> bool:
+    if isinstance(first, dict) and isinstance(second, dict):
+        return bool(_differences(first, second))
+    if isinstance(first, list) and isinstance(second, list):
+        return len(first) != len(second) or any(map(_differ, first, second))
+    return first != second
 
 
 def _first_rate(group: Values) -> float:
@@ -170,6 +179,8 @@ def _values(settings: Mapping[str, Any]) -> Values:
 
 def _plain(value: object) -> object:
     """Return a value in lists, dicts and scalars. Any other object counts as None."""
+    if isinstance(value, collections.Counter):  # MultiStepLR's milestones.
+        return _plain(sorted(value.elements()))
     if isinstance(value, Mapping):
         return {str(key): _plain(each) for key, each in value.items()}
     if isinstance(value, list | tuple):

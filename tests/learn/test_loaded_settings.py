@@ -108,6 +108,17 @@ def test_another_scheduler_or_none_starts_from_the_built_rate(scheduler, recorde
 
 
 @pytest.mark.parametrize("recorded", [True, False])
+def test_other_milestones_make_another_schedule(recorded, tmp_path):
+    def falling_at(step):
+        return lambda optimizer, config: lr_scheduler.MultiStepLR(optimizer, [step])
+
+    path = saved(built(falling_at(1), lr=0.1), tmp_path, recorded)
+    assert_same_weights(
+        go_on(built(falling_at(2), lr=0.1), path), plainly(path, falling_at(2), lr=0.1)
+    )
+
+
+@pytest.mark.parametrize("recorded", [True, False])
 @pytest.mark.parametrize(("rate", "expected"), [(0.1, 0.1 / 16), (0.003, 0.003), (0.3, 0.3)])
 def test_a_rate_reduced_on_plateaus_is_not_taken_for_a_setting(rate, expected, recorded, tmp_path):
     def plateau(optimizer, config):
