@@ -1,0 +1,5 @@
+"""BigDL's import path for ``ModelCheckpoint``."""
+
+from orca.learn.pytorch.callbacks import ModelCheckpoint
+
+__all__ = ["ModelCheckpoint"]

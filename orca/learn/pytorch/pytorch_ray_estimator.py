@@ -1,0 +1,5 @@
+"""BigDL's import path for ``PyTorchRayEstimator``."""
+
+from orca.learn.pytorch import PyTorchRayEstimator
+
+__all__ = ["PyTorchRayEstimator"]
