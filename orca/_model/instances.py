@@ -48,7 +48,8 @@ def _copy(modules: list[nn.Module], hollow: list[nn.Module], value: Any) -> Any:
         _prepare(module, memo)
     for weight in (each for model in hollow for each in saved_tensors(model)):
         plain = type(weight) is nn.Parameter and not weight.is_sparse and weight.is_contiguous()
-        if plain and weight.numel() > 1:
+        # Biases and scales stay, as they show what is pretrained.
+        if plain and weight.ndim > 1 and weight.numel() > 1:
             zeros = weight.new_zeros(()).expand(weight.shape)  # Its own copy is whole again.
             memo.setdefault(id(weight), nn.Parameter(zeros, weight.requires_grad))
     return copy.deepcopy(value, memo)

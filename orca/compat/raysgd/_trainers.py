@@ -8,11 +8,11 @@ from typing import Any
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from orca._arguments import DefaultInt, check_choice, check_count, check_positive
-from orca._cluster.runtime import RUNTIME
+from orca._backends.choice import backend_for
 from orca._columnar.selection import Selection
 from orca._driver.driver import Driver
 from orca._model import checkpoint_file
-from orca._model.settings import Settings
+from orca._model.settings import Recipe, Settings
 from orca._protocol import RunPlan
 from orca.compat._accuracy import AccuracyIfClasses
 from orca.compat.raysgd import _engine, _functions
@@ -129,7 +129,7 @@ class TorchTrainer(BaseTrainer):
         )
         config = dict(config or {})
         if BATCH_SIZE in config:
-            workers = num_workers or len(RUNTIME.ray().nodes())
+            workers = num_workers or backend_for(Recipe(TrainingOperator), settings).count()
             config[BATCH_SIZE] = _share("config[BATCH_SIZE]", config[BATCH_SIZE], workers)
         self._batch_size = config.get(BATCH_SIZE, config.get("batch_size", 16))
         parts = {
