@@ -5,19 +5,17 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import nn
 
 from orca._arguments import check_choice, suggest
 from orca._distributed.collective import Collective
-from orca._lightning import inspection, schedules
+from orca._lightning import hooks, inspection, schedules
 from orca._lightning.logbook import Logbook
-from orca._lightning.tallies import Tallies
-from orca._lightning.trainer import Trainer
+from orca._lightning.tallies import Changes, Tallies
+from orca._lightning.trainer import STAGE_NAMES, Trainer
 from orca._log import warn
 from orca._model.escort import Escort, Span
 from orca._model.placement import Placement
 from orca._model.replica import Replica
-from orca.learn import _torchmetrics
 from orca.learn._metric_base import free_key
 from orca.learn.pytorch._meters import BATCH_COUNT, NUM_SAMPLES, discarding
 from orca.learn.pytorch.callbacks._runner import Runner
@@ -48,13 +46,13 @@ class LightningEscort(Escort):
         self._collective: Collective = vars(replica).get("collective") or Collective(Placement())
         self.logbook = Logbook({})
         self.trainer = module.trainer = Trainer(replica, module, self.logbook.latest)
-        module.setup("fit")
-        module.configure_model()
+        hooks.call(module, "setup", "fit")
+        hooks.call(module, "configure_model")
         module.trainer = None
-        self.tallies = Tallies(module, replica.device)
+        self.tallies = Tallies(module, replica.device, replica.world_size)
         self.logbook.metrics = self.tallies.metrics
-        if replica.world_size > 1:
-            _torchmetrics.keep_apart(self.tallies.metrics.values())
+        self._stages = inspection.stages_named(module)
+        self._set_up_for = "fit"
         # Lightning trains each layer in the mode that it finds it in.
         self._modes = self._modes_now()
         self.evaluation = "validation"
@@ -65,7 +63,8 @@ class LightningEscort(Escort):
         self._postponed, self._turn = False, 0
         # The current batch; this rank's rows of the epoch, and what they changed in the module.
         self.batch: Any = None
-        self._rows, self._changed = 0, set[Any]()
+        self._rows = 0
+        self._changed: Changes = {}
 
     def _modes_now(self) -> dict[str, bool]:
         return {name: each.training for name, each in self.module.named_modules()}
@@ -81,6 +80,14 @@ class LightningEscort(Escort):
         yield
         self._modes = self._modes_now()
 
+    def set_up(self, stage: str) -> None:
+        """Call ``setup`` for a stage that it has code for, and for the next fit after that."""
+        if stage in self._stages or (stage == "fit" and self._set_up_for != "fit"):
+            hooks.set_up_again(self.module, stage)
+            self.module.to(self._replica.device)
+            self.tallies.find_metrics()
+            self._set_up_for = stage
+
     def expect(self, info: dict[str, Any], validates: bool) -> None:
         """Attach the module, and choose between ``validation_step`` and ``test_step``."""
         module = self.module
@@ -94,8 +101,6 @@ class LightningEscort(Escort):
         only_test = has["test"] and not has["validation"]
         self.evaluation = info.get("stage", "test" if only_test else "validation")
         check_choice('info["stage"]', self.evaluation, has)
-        if {"validate", "test", "predict"} & inspection.names_reached(module, "setup"):
-            warn('setup is called once for each copy of the module, and only with the stage "fit".')
         if validates and not (has[self.evaluation] or self._replica.recipe.metrics):
             raise ValueError(
                 f"{type(module).__name__} has no {self.evaluation}_step, so there is nothing to "
@@ -109,7 +114,10 @@ class LightningEscort(Escort):
             if not inspection.overrides(module, name):
                 raise ValueError(f"{type(module).__name__} has no {name}, so it cannot be trained.")
         trainer.span, trainer.planning, trainer.was_asked = span, True, False
-        optimizers, trainer.lr_scheduler_configs = schedules.parse(module.configure_optimizers())
+        trainer.fitting = True
+        self.set_up("fit")
+        made = hooks.call(module, "configure_optimizers")
+        optimizers, trainer.lr_scheduler_configs = schedules.parse(made)
         trainer.planning = False
         self._replica.adopt("optimizers", optimizers)
         self._replica.adopt("schedulers", [each.scheduler for each in trainer.lr_scheduler_configs])
@@ -123,18 +131,19 @@ class LightningEscort(Escort):
     def before_run(self, runner: Runner) -> None:
         """Begin a fit."""
         self._runner, self._fitting = runner, bool(runner.num_epochs)
+        self.trainer.fitting = self._fitting
         if self._fitting:
             self.trainer.should_stop = False
             with self._in_training():
-                self.module.on_fit_start()
-                self.module.on_train_start()
+                hooks.call(self.module, "on_fit_start")
+                hooks.call(self.module, "on_train_start")
 
     def after_run(self, runner: Runner) -> None:
         """End it."""
         if self._fitting:
             with self._in_training():
-                self.module.on_train_end()
-                self.module.on_fit_end()
+                hooks.call(self.module, "on_train_end")
+                hooks.call(self.module, "on_fit_end")
         self.trainer.stage = ""
 
     def before_train_epoch(self, runner: Runner) -> None:
@@ -142,7 +151,7 @@ class LightningEscort(Escort):
         self.logbook.drop_batches()
         self._postponed = False
         with self._in_training():
-            self.module.on_train_epoch_start()
+            hooks.call(self.module, "on_train_epoch_start")
         self.tallies.begin()
 
     def _begin_batch(self, runner: Runner, training: bool) -> None:
@@ -153,7 +162,7 @@ class LightningEscort(Escort):
             training,
         )
         batch = self._replica.operator.as_given(runner.batch)  # type: ignore[attr-defined]
-        self.batch = self.module.on_after_batch_transfer(batch, 0)
+        self.batch = hooks.call(self.module, "on_after_batch_transfer", batch, 0)
 
     def before_train_iter(self, runner: Runner) -> None:
         """Begin a batch."""
@@ -163,7 +172,8 @@ class LightningEscort(Escort):
     def begin_step(self) -> None:
         """Run the hooks before ``training_step``, once the user's callbacks have seen the batch."""
         self._begin_batch(self._runner, training=True)
-        if self.module.on_train_batch_start(self.batch, self._runner.batch_idx) == -1:
+        answer = hooks.call(self.module, "on_train_batch_start", self.batch, self._runner.batch_idx)
+        if answer == -1:
             raise ValueError(
                 "on_train_batch_start returned -1, and orca does not skip the rest of an epoch. To "
                 "end the fit, set self.trainer.should_stop."
@@ -172,20 +182,20 @@ class LightningEscort(Escort):
     def before_backward(self, loss: torch.Tensor, first: bool) -> None:
         """Call the two hooks."""
         for optimizer in self._replica.optimizers if first else ():
-            self.module.on_before_zero_grad(optimizer)
-        self.module.on_before_backward(loss)
+            hooks.call(self.module, "on_before_zero_grad", optimizer)
+        hooks.call(self.module, "on_before_backward", loss)
 
     def after_backward(self) -> None:
         """Call the hook."""
-        self.module.on_after_backward()
+        hooks.call(self.module, "on_after_backward")
 
     def before_update(self, optimizer: torch.optim.Optimizer) -> None:
         """Call the hook."""
-        self.module.on_before_optimizer_step(optimizer)
+        hooks.call(self.module, "on_before_optimizer_step", optimizer)
 
     def after_train_iter(self, runner: Runner) -> None:
         """End a batch."""
-        self.module.on_train_batch_end(self.outputs, self.batch, runner.batch_idx)
+        hooks.call(self.module, "on_train_batch_end", self.outputs, self.batch, runner.batch_idx)
         if self._mark is not None:
             self.tallies.undo(self._mark)
         runner.stop |= self.trainer.should_stop
@@ -201,7 +211,7 @@ class LightningEscort(Escort):
             return
         self._step("epoch", self._replica.epoch + 1, plateau=False)
         self._modes, self._rows = self._modes_now(), vars(self._replica.current)["counts"].rows
-        self._changed = self.tallies.changed()
+        self._changed = self.tallies.changed(self._rows)
         with self.tallies.metrics_of_all(self._collective):
             self._logged = self.logbook.collect(self._collective)
         self._used = self.logbook.take_used()
@@ -215,7 +225,7 @@ class LightningEscort(Escort):
                 self.logbook.of_this_step(str(each.monitor), self._collective) if plateau else None
             )
             if value is not None or not plateau:
-                self.module.lr_scheduler_step(each.scheduler, value)
+                hooks.call(self.module, "lr_scheduler_step", each.scheduler, value)
                 continue
             lack = f"A scheduler watches {each.monitor!r}, which was not logged."
             if each.strict:
@@ -228,12 +238,14 @@ class LightningEscort(Escort):
     def before_val_epoch(self, runner: Runner) -> None:
         """Begin validation, or a test."""
         self.trainer.stage, self.logbook.batch = self.evaluation, -1
+        if not self._fitting:
+            self.set_up(STAGE_NAMES[self.evaluation])
         self._hook("start")
         self._hook("epoch_start")
         self.tallies.begin()
 
     def _hook(self, name: str, *arguments: Any) -> None:
-        getattr(self.module, f"on_{self.evaluation}_{name}")(*arguments)
+        hooks.call(self.module, f"on_{self.evaluation}_{name}", *arguments)
 
     def begin_evaluating(self) -> None:
         """Run the hooks before ``validation_step``."""
@@ -250,16 +262,21 @@ class LightningEscort(Escort):
         book.batch, book.rows = -1, rows
         with self.tallies.metrics_of_all(collective):
             logged = book.collect(collective)
-            logged |= self._end(f"on_{self.evaluation}_epoch_end", self.tallies.changed(), [])
+            logged |= self._end(f"on_{self.evaluation}_epoch_end", self.tallies.changed(rows), [])
             self._hook("end")
         self._logged |= logged
         return {} if self._fitting else _apart(logged)
 
-    def _end(self, hook: str, changed: set[Any], used: list[Any]) -> dict[str, float]:
+    def _end(self, hook: str, changed: Changes, used: list[Any]) -> dict[str, float]:
         """Call a hook that ends a pass, and return what it logs."""
-        with self.tallies.lists_of_all(self._collective, hook, changed) as whole:
-            getattr(self.module, hook)()
-        logged = self.logbook.collect(self._collective, whole)
+        with self.tallies.rows_of_all(self._collective, hook, changed) as view:
+            hooks.call(self.module, hook)
+        logged = self.logbook.collect(self._collective, view.whole, view.partial)
+        for name in view.partial:
+            warn(
+                f"{hook} reads {name}, which each worker has from its own rows alone. If it is to "
+                "cover all rows, use a torchmetrics object, or keep the steps' outputs in a list."
+            )
         for metric in (*used, *self.logbook.take_used()):
             metric.reset()
         return logged
@@ -286,8 +303,8 @@ class LightningEscort(Escort):
     def after_pred_epoch(self, runner: Runner) -> None:
         """End a ``predict``."""
         if vars(self._replica.operator).get("predicted"):
-            self.module.on_predict_epoch_end()
-            self.module.on_predict_end()
+            hooks.call(self.module, "on_predict_epoch_end")
+            hooks.call(self.module, "on_predict_end")
 
     def _checkpoint(self) -> dict[str, Any]:
         replica = self._replica
@@ -298,13 +315,13 @@ class LightningEscort(Escort):
         """Return what ``on_save_checkpoint`` adds."""
         added: dict[str, Any] = {}
         if inspection.overrides(self.module, "on_save_checkpoint"):
-            self.module.on_save_checkpoint(added := self._checkpoint())
+            hooks.call(self.module, "on_save_checkpoint", added := self._checkpoint())
         return {key: each for key, each in added.items() if key not in _USUAL}
 
     def restore_extras(self, extras: dict[str, Any]) -> None:
         """Call ``on_load_checkpoint``."""
         if inspection.overrides(self.module, "on_load_checkpoint"):
-            self.module.on_load_checkpoint(self._checkpoint() | extras)
+            hooks.call(self.module, "on_load_checkpoint", self._checkpoint() | extras)
 
     def state(self) -> dict[str, Any]:
         """Return this rank's part of a snapshot."""
@@ -321,13 +338,10 @@ class LightningEscort(Escort):
         self.logbook.restore(state["logs"])
         self.tallies.restore(state["tallies"])
         self._modes = state["modes"]
-        self.restore_extras(state["added"])
+        # A hook that adds them may run on rank 0 alone.
+        self.restore_extras(self._replica.from_first(state["added"]) | state["added"])
 
     def adapted(self, checkpoint: dict[str, Any]) -> Any:
         """Return the weights in one of Lightning's checkpoints, once the module has seen it."""
-        module: nn.Module = self.module
-        self.module.on_load_checkpoint(checkpoint)
-        if getattr(module, "strict_loading", True):
-            return checkpoint["state_dict"]
-        own = module.state_dict()
-        return {name: checkpoint["state_dict"].get(name, each) for name, each in own.items()}
+        hooks.call(self.module, "on_load_checkpoint", checkpoint)
+        return checkpoint["state_dict"]

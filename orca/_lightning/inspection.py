@@ -1,8 +1,9 @@
 """What a LightningModule overrides, and what of that orca cannot run."""
 
 import dis
+import importlib
 import inspect
-from types import FunctionType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from torch import nn
@@ -10,6 +11,8 @@ from torch import nn
 from orca._serving.freezing import names_used
 
 _LIBRARIES = ("torch.", "torchmetrics.", "lightning.", "lightning_fabric.", "pytorch_lightning.")
+# The stages of setup after "fit", with their names in Lightning's TrainerFn.
+_STAGES = {"validate": "VALIDATING", "test": "TESTING", "predict": "PREDICTING"}
 _AS_DATA = "Pass what it returns to fit, evaluate or predict, as lambda config, batch_size: ..."
 _OF_MODES = "orca sets the modes itself. Change them in on_validation_start."
 # The hooks that would not run, each with what to do.
@@ -44,6 +47,14 @@ def base_of(kind: type) -> type | None:
     """Return the LightningModule that a class comes from, of either of Lightning's packages."""
     bases = (each for each in reversed(kind.__mro__) if each.__name__ == "LightningModule")
     return next((each for each in bases if "lightning" in each.__module__), None)
+
+
+def library_of(module: nn.Module, path: str) -> ModuleType:
+    """Import a path, such as "core.optimizer", from the Lightning that a module comes from."""
+    base = base_of(type(module))
+    assert base is not None
+    package = base.__module__.removesuffix(".core.module")
+    return importlib.import_module(f"{package}.{path}")
 
 
 def overrides(module: Any, name: str) -> bool:
@@ -94,6 +105,46 @@ def names_reached(module: nn.Module, hook: str) -> set[str]:
     return names
 
 
+def stages_named(module: nn.Module) -> set[str]:
+    """Return the stages, besides "fit", that a module's ``setup`` has code for."""
+    words = names_reached(module, "setup")
+    for name, function in _own_members(module):
+        if name == "setup":  # Such as: stage in ("validate", "test")
+            for constant in function.__code__.co_consts:
+                if isinstance(constant, tuple | frozenset):
+                    words.update(constant)
+    return {stage for stage, member in _STAGES.items() if {stage, member} & words}
+
+
+def attributes_read(code: CodeType) -> set[str]:
+    """Return the names of the attributes that some code reads, of any object."""
+    return {step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_ATTR"}
+
+
+def only_added_to(module: nn.Module, hooks: list[str]) -> set[str]:
+    """Return the attributes that some hooks set, and only ever with ``+=``."""
+    reached = set().union(*(names_reached(module, hook) for hook in hooks))
+    added: set[str] = set()
+    assigned: set[str] = set()
+    for name, function in _own_members(module):
+        if name not in reached:
+            continue
+        operation = ""
+        for step in dis.get_instructions(function):
+            if step.opname == "STORE_ATTR" and operation == "+=":
+                added.add(step.argval)
+            elif step.opname == "STORE_ATTR":
+                assigned.add(step.argval)
+            if step.opname not in ("SWAP", "EXTENDED_ARG"):
+                operation = step.argrepr
+    return added - assigned
+
+
+def _is_subscript(step: dis.Instruction) -> bool:
+    """Python 3.14 has no opcode of its own for it."""
+    return step.opname == "BINARY_SUBSCR" or (step.opname == "BINARY_OP" and step.argrepr == "[]")
+
+
 def items_expected(kind: type, method: str, place: int = 1, depth: int = 3) -> int | None:
     """Return into how many names a step unpacks its batch: 0 if it indexes it, or else None."""
     if (code := getattr(inspect.unwrap(getattr(kind, method)), "__code__", None)) is None:
@@ -105,7 +156,7 @@ def items_expected(kind: type, method: str, place: int = 1, depth: int = 3) -> i
         if named == batch and first.opname.startswith("STORE_") and "LOAD" not in first.opname:
             break
         if named == batch and ("LOAD_FAST" in first.opname or first.opname == "LOAD_DEREF"):
-            indexes = type(second.argval) is int and third.opname == "BINARY_SUBSCR"
+            indexes = type(second.argval) is int and _is_subscript(third)
             if second.opname == "UNPACK_SEQUENCE":
                 return int(second.argval)
             if indexes or second.opname == "UNPACK_EX":

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -122,10 +123,13 @@ class Logbook:
             return total / weight
         return collective.broadcast(plain(self.latest.get(name)))
 
-    def collect(self, collective: Collective, whole: bool = False) -> dict[str, float]:
+    def collect(
+        self, collective: Collective, whole: bool = False, partial: Sequence[str] = ()
+    ) -> dict[str, float]:
         """Return all ranks' values, and start afresh. The torchmetrics objects are merged already.
 
-        With ``whole``, hooks outside the batches have seen the outputs of all ranks.
+        With ``whole``, hooks outside the batches have seen the outputs of all ranks. ``partial``
+        names what they have read that covers one rank's rows alone.
         """
         own, self._entries = self._plain(), {}
         values: dict[str, float] = {}
@@ -138,7 +142,7 @@ class Logbook:
                 values[f"{name}_step" if first.on_epoch else name] = _reduced(first.how, steps)
             if first.on_epoch:
                 if first.metric is None:
-                    value = _of_epoch(name, found, whole)
+                    value = _of_epoch(name, found, whole, partial)
                 else:
                     self._used.add(first.metric)
                     value = float(_number(name, self.metrics[first.metric].compute()))
@@ -195,7 +199,9 @@ def _reduced(how: str, pairs: list[tuple[float, float]]) -> float:
     return sum(value * own for value, own in pairs if own) / weight if weight else math.nan
 
 
-def _of_epoch(name: str, found: list[tuple[_Entry, int]], whole: bool) -> float:
+def _of_epoch(
+    name: str, found: list[tuple[_Entry, int]], whole: bool, partial: Sequence[str]
+) -> float:
     first = found[0][0]
     means = [e.total / e.weight if first.how == "mean" and e.weight else e.total for e, _ in found]
     if not first.alone:
@@ -203,10 +209,18 @@ def _of_epoch(name: str, found: list[tuple[_Entry, int]], whole: bool) -> float:
     alike = all(math.isclose(each, means[0], rel_tol=1e-9) for each in means)
     if alike and (whole or not first.synced):
         return float(means[0])
-    if not (alike or first.synced or all(map(math.isnan, means))):
+    # With sync_dist or a reduce_fx, the user has said how the ranks' values are to be joined.
+    unexpected = not (alike or first.synced or first.how != "mean" or all(map(math.isnan, means)))
+    if unexpected and partial:
+        raise ValueError(
+            f"The workers log different values as {name!r} at the end of an epoch, as each has "
+            f"{partial[0]} from its own rows alone. Use a torchmetrics object, or keep the steps' "
+            "outputs in a list on the module. For the workers' mean, log it with sync_dist=True."
+        )
+    if unexpected:  # It may be a time, or an amount of memory.
         warn(
             f"The workers log different values as {name!r} at the end of an epoch, so the result "
-            f"is their {first.how}, and may not be that of one process. Log it in the step, use a "
+            "is their mean. If that is what you want, log it with sync_dist=True. If not, use a "
             "torchmetrics object, or keep the steps' outputs in a list on the module."
         )
     return _reduced(

@@ -10,10 +10,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from orca._inputs import calling
 from orca._inputs.calling import Keywords, Signature
-from orca._lightning import inspection
+from orca._lightning import hooks, inspection, probabilities
 from orca._lightning.escort import LightningEscort
 from orca._lightning.trainer import Trainer
-from orca._log import warn
 from orca._model.escort import Visit
 from orca._model.replica import Replica, unwrap
 from orca.learn import _broadcasts
@@ -46,8 +45,11 @@ def _takes_index(step: Callable[..., Any]) -> bool:
     return signature.takes_args or len(signature.positional) > 2
 
 
-def _call(step: Any, batch: Any, index: int) -> Any:
-    return step(batch, index) if _takes_index(getattr(step, "__func__", step)) else step(batch)
+def _call(module: Any, name: str, batch: Any, index: int) -> Any:
+    step = getattr(module, name)
+    if _takes_index(getattr(step, "__func__", step)):
+        return hooks.call(module, name, batch, index)
+    return hooks.call(module, name, batch)
 
 
 class LightningOperator(TrainingOperator):
@@ -59,6 +61,10 @@ class LightningOperator(TrainingOperator):
     predicted, _watched = 0, False
     # The epochs that the weights were trained for, which an export has nowhere else.
     epochs = 0
+    # Whether the module's setup has code for predicting.
+    _sets_up_prediction = False
+    # Whether a classifier predicts probabilities, or None until its first prediction shows it.
+    _gives_probabilities: bool | None = False
 
     @property
     def _escort(self) -> LightningEscort:
@@ -67,14 +73,10 @@ class LightningOperator(TrainingOperator):
         return escort
 
     def setup(self, config: dict[str, Any]) -> None:
-        """Warn where a task may misread what ``predict_step`` gives."""
-        if self._services.recipe.classifies and inspection.overrides(
-            self._escort.module, "predict_step"
-        ):
-            warn(
-                'task="classification" reads what predict_step returns as logits. If that is '
-                "anything else, remove predict_step, or leave the task out."
-            )
+        """Note what predicting with this module takes."""
+        self._sets_up_prediction = "predict" in inspection.stages_named(self._escort.module)
+        if self._services.recipe.classifies:
+            self._gives_probabilities = None
 
     def as_given(self, batch: Any) -> Any:
         """Return a batch as a step takes it. With labels by keyword, that is one dict."""
@@ -88,7 +90,9 @@ class LightningOperator(TrainingOperator):
             return self._output(features, batch_info["batch_idx"]), target, None
         escort, services = self._escort, self._services
         escort.begin_step()
-        step = functools.partial(_call, escort.module.training_step, index=batch_info["batch_idx"])
+        step = functools.partial(
+            _call, escort.module, "training_step", index=batch_info["batch_idx"]
+        )
         if not self._watched and (rows := services.objective.rows) > 1:
             self._watched = True
             action = functools.partial(
@@ -119,8 +123,10 @@ class LightningOperator(TrainingOperator):
     def validate_batch(self, batch: Any, batch_info: Info) -> Info:
         """Run ``validation_step`` or ``test_step``. What it logs is the result."""
         (escort := self._escort).begin_evaluating()
-        step = getattr(escort.module, f"{escort.evaluation}_step")
-        action = functools.partial(_call, step, escort.batch, batch_info["batch_idx"])
+        step = f"{escort.evaluation}_step"
+        action = functools.partial(
+            _call, escort.module, step, escort.batch, batch_info["batch_idx"]
+        )
         escort.outputs = self._services.in_precision(action)()
         return {}
 
@@ -128,8 +134,9 @@ class LightningOperator(TrainingOperator):
     def predicts_by_forward(self) -> bool:
         """Whether the module has no code of its own that runs for a prediction."""
         moments = "start", "epoch_start", "batch_start", "batch_end"
-        hooks = ["predict_step", "on_after_batch_transfer"] + [f"on_predict_{m}" for m in moments]
-        return not any(inspection.overrides(unwrap(self.model), each) for each in hooks)
+        names = ["predict_step", "on_after_batch_transfer"] + [f"on_predict_{m}" for m in moments]
+        has_hooks = any(inspection.overrides(unwrap(self.model), each) for each in names)
+        return not (has_hooks or self._sets_up_prediction)
 
     def predict_batch(self, batch: Sequence[Any]) -> Any:
         """Run ``predict_step`` with its hooks, or else ``forward``."""
@@ -141,8 +148,13 @@ class LightningOperator(TrainingOperator):
             own = self._services.escort and self._escort.trainer
             module.trainer = own or Trainer(self._services, module, {})
             module.trainer.stage = "predict"
-            module.on_predict_start()
-            module.on_predict_epoch_start()
+            module.trainer.fitting = False
+            if own:
+                self._escort.set_up("predict")
+            elif self._sets_up_prediction:
+                hooks.set_up_again(module, "predict")
+            hooks.call(module, "on_predict_start")
+            hooks.call(module, "on_predict_epoch_start")
         return self._output(batch, index, hooked=True)
 
     def _output(self, features: Sequence[Any], index: int, hooked: bool = False) -> Any:
@@ -150,20 +162,37 @@ class LightningOperator(TrainingOperator):
         own = inspection.overrides(module, "predict_step")
         if inspection.overrides(module, "on_after_batch_transfer"):
             items = _items(type(module), "on_after_batch_transfer")
-            made = module.on_after_batch_transfer(_for_prediction(features, items), 0)
+            made = hooks.call(
+                module, "on_after_batch_transfer", _for_prediction(features, items), 0
+            )
             features = made[: len(features)] if isinstance(made, list | tuple) else (made,)
         batch = _for_prediction(features, _items(type(module), "predict_step") if own else None)
         if hooked:
-            module.on_predict_batch_start(batch, index)
-        if own:
-            with _explained(batch):
-                step = functools.partial(_call, module.predict_step, batch, index)
-                output = self._services.widened(self._services.in_precision(step)())
+            hooks.call(module, "on_predict_batch_start", batch, index)
+        if self._gives_probabilities is None:
+            with self._uncompiled(), probabilities.Tracer() as tracer:
+                output = self._predict(features, batch, index)
+            self._gives_probabilities = tracer.gave_probabilities(output)
         else:
-            output = super().predict_batch(features)
+            output = self._predict(features, batch, index)
         if hooked:
-            module.on_predict_batch_end(output, batch, index)
+            hooks.call(module, "on_predict_batch_end", output, batch, index)
+        if self._gives_probabilities:
+            return probabilities.as_logits(output)
         return output
+
+    def _uncompiled(self) -> contextlib.AbstractContextManager[object]:
+        if self._services.settings.compile:
+            return torch.compiler.set_stance("force_eager")
+        return contextlib.nullcontext()
+
+    def _predict(self, features: Sequence[Any], batch: Any, index: int) -> Any:
+        module = unwrap(self.model)
+        if not inspection.overrides(module, "predict_step"):
+            return super().predict_batch(features)
+        with _explained(batch):
+            step = functools.partial(_call, module, "predict_step", batch, index)
+            return self._services.widened(self._services.in_precision(step)())
 
     def state_dict(self) -> dict[str, Any]:
         """Return what was logged and counted, and what the module adds to a checkpoint."""

@@ -1,27 +1,65 @@
 """What a LightningModule sees as ``self.trainer``."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from orca._arguments import check_choice
+from orca._lightning import hooks, inspection
 from orca._lightning.schedules import Schedule
 from orca._model import tuning
 from orca._model.escort import Span
 from orca._model.replica import Replica
 
+_PRECISIONS = {"32": "32-true", "bf16": "bf16-mixed", "16": "16-mixed"}
+# Lightning's names for the stages.
+STAGE_NAMES = {"train": "train", "validation": "validate", "test": "test", "predict": "predict"}
+# The stages in which each of the Trainer's flags is set.
+_FLAGS = {
+    "training": ("train",),
+    "validating": ("validation",),
+    "testing": ("test",),
+    "evaluating": ("validation", "test"),
+    "predicting": ("predict",),
+}
+_REDUCTIONS: dict[str, Callable[..., torch.Tensor]] = {
+    "mean": torch.mean,
+    "avg": torch.mean,
+    "sum": torch.sum,
+    "max": torch.amax,
+    "min": torch.amin,
+}
+
+
+class _NoLoggers(list[Any]):
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return []
+        raise IndexError(hooks.NO_LOGGER)
+
 
 class Trainer:
     """The values that modules ask Lightning's Trainer for. It stands for its parts too."""
 
-    sanity_checking = fast_dev_run = barebones = False
-    logger = progress_bar_callback = gradient_clip_algorithm = None
-    loggers = callbacks = ()
+    sanity_checking = fast_dev_run = barebones = interrupted = False
+    logger = datamodule = progress_bar_callback = gradient_clip_algorithm = None
+    min_epochs = min_steps = None
+    loggers = _NoLoggers()
+    callbacks = ()
+    num_sanity_val_steps = node_rank = 0
+    check_val_every_n_epoch = 1
+    val_check_interval = limit_train_batches = limit_val_batches = 1.0
+    # Lightning's default, by which modules pace what they log.
+    log_every_n_steps = 50
 
     def __init__(self, replica: Replica, module: Any, latest: dict[str, float]) -> None:
         self._replica, self._latest, self.strategy = replica, latest, self
         self.model = self.lightning_module = module
         self.precision_plugin = self
+        self.precision = _PRECISIONS[replica.settings.precision]
+        self.root_device = replica.device
         self.global_rank, self.local_rank = replica.rank, replica.local_rank
         self.world_size = self.num_devices = replica.world_size
         self.num_nodes, self.is_global_zero = 1, not replica.rank
@@ -31,14 +69,14 @@ class Trainer:
         self.should_stop = self.is_last_batch = False
         # "train", "validation", "test" or "predict", while one of those runs.
         self.stage = ""
+        self.fitting = True
         self.span: Span | None = None
         # While the optimizers are made, the lengths are this fit's alone; and whether one was read.
         self.planning = self.was_asked = False
 
     def __getattr__(self, name: str) -> Any:
-        stages = {"training": "train", "validating": "validation"}
-        if stage := {**stages, "testing": "test", "predicting": "predict"}.get(name):
-            return self.stage == stage
+        if name in _FLAGS:
+            return self.stage in _FLAGS[name]
         raise AttributeError(
             f"The module uses self.trainer.{name}, which orca's stand-in for Lightning's Trainer "
             "lacks. Do without it, or give the module what it needs as an argument."
@@ -46,6 +84,18 @@ class Trainer:
 
     def __deepcopy__(self, memo: object) -> "Trainer":
         return self
+
+    @property
+    def state(self) -> Any:
+        """Lightning's own TrainerState, for the call and the stage that run."""
+        states = inspection.library_of(self.lightning_module, "trainer.states")
+        stage = STAGE_NAMES.get(self.stage)
+        state = states.TrainerState(states.TrainerStatus.RUNNING, states.TrainerFn.FITTING)
+        if stage is not None:
+            state.stage = states.RunningStage(stage)
+        if stage is not None and not self.fitting:
+            state.fn = states.TrainerFn(stage)
+        return state
 
     @property
     def current_epoch(self) -> int:
@@ -66,7 +116,15 @@ class Trainer:
     def optimizers(self, value: object) -> None:
         raise ValueError("The optimizers cannot be replaced. Change their param_groups in place.")
 
-    _lightning_optimizers = optimizers
+    @property
+    def _lightning_optimizers(self) -> list[Any]:
+        """What the module's ``optimizers()`` gives: each one in Lightning's own wrapper."""
+        wrapper = inspection.library_of(self.lightning_module, "core.optimizer").LightningOptimizer
+        return [wrapper._to_lightning_optimizer(each, self) for each in self.optimizers]  # noqa: SLF001
+
+    def optimizer_step(self, optimizer: Any, closure: Callable[[], Any], **options: Any) -> Any:
+        """Serve that wrapper's ``step``."""
+        return optimizer.step(closure, **options)
 
     def clip_gradients(self, optimizer: Any, limit: float, algorithm: str) -> None:
         """Serve the module's own ``clip_gradients``."""
@@ -81,6 +139,16 @@ class Trainer:
         return {name: torch.as_tensor(each) for name, each in self._latest.items()}
 
     logged_metrics = callback_metrics
+
+    @property
+    def progress_bar_metrics(self) -> dict[str, float]:
+        """The same as numbers."""
+        return {name: float(each) for name, each in self._latest.items()}
+
+    def print(self, *values: Any, **options: Any) -> None:
+        """Print on the first rank of each host, as Lightning does."""
+        if self.local_rank == 0:
+            print(*values, **options)
 
     def _asked(self, name: str) -> Span:
         if self.span is None:
@@ -124,3 +192,22 @@ class Trainer:
             return torch.stack(all_gather(tensor))
         collective = vars(self._replica)["collective"]
         return torch.stack(collective.combine(tensor.detach().cpu(), list)).to(tensor.device)
+
+    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        """Return the mean, sum, maximum or minimum of all ranks' tensors."""
+        if self.world_size == 1 or not torch.is_tensor(tensor):
+            return tensor
+        name = str(getattr(reduce_op, "name", reduce_op or "sum")).lower()
+        check_choice("reduce_op", name, _REDUCTIONS)
+        return _REDUCTIONS[name](self.all_gather(tensor).double(), 0).to(tensor.dtype)
+
+    def broadcast(self, obj: Any, src: int = 0) -> Any:
+        """Return one rank's value on all."""
+        if self.world_size == 1:
+            return obj
+        return vars(self._replica)["collective"].broadcast(obj, src)
+
+    def barrier(self, name: str | None = None) -> None:
+        """Wait for all ranks."""
+        if self.world_size > 1:
+            vars(self._replica)["collective"].combine(None, len)

@@ -297,24 +297,6 @@ def test_other_mistakes_are_named():
         estimator(Classifier(FORMS["a monitor"])).fit(TRAIN)
 
 
-class Counts(Classifier):
-    ones = 0
-
-    def validation_step(self, batch, batch_idx):
-        self.ones += float(batch[0].sum())
-
-    def on_validation_epoch_end(self):
-        self.log("sum", self.ones)
-
-
-def test_a_value_that_each_worker_has_counted_alone_earns_a_warning():
-    with (
-        estimator(Counts(), 2) as est,
-        pytest.warns(UserWarning, match="different values as 'sum'|reads ones, which each worker"),
-    ):
-        est.evaluate(HELD_OUT)
-
-
 class Gathers(Classifier):
     """Lists by batch and by row, a list that is no output, and an optimizer that gains a group."""
 
