@@ -16,6 +16,7 @@ from orca._encoding import fitting
 from orca._model.placement import Placement
 from orca._serving import folder, named
 from orca._serving.frozen import Frozen
+from orca._serving.per_row import RowParts
 from orca._serving.predictor import Predictor
 from orca._serving.requests import Request
 from orca.errors import DataError
@@ -44,6 +45,7 @@ class TrainedModel:
             self._model.schema.features, recipe.encoding, self._model.features
         )
         self._names = predictions.names_for(predictions.KEY, recipe.classifies)
+        self._row_parts = RowParts()
         # Tokenizers, and models that keep a state, are not safe from several threads.
         self._lock = threading.RLock()
 
@@ -100,7 +102,9 @@ class TrainedModel:
     def _predict(self, rows: Any, batch_size: int) -> pa.Array:
         batch = self._request.batch(rows)
         with self._lock:
-            column = Predictor(self._replica, self._request.selection, batch_size).predict(batch)
+            selection = self._request.selection
+            predictor = Predictor(self._replica, selection, batch_size, row_parts=self._row_parts)
+            column = predictor.predict(batch)
         kind = self._model.output_type
         return pa.nulls(len(column), kind) if pa.types.is_null(column.type) else column
 

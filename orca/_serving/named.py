@@ -9,6 +9,7 @@ from orca._columnar import nested
 from orca._columnar.predictions import KEY
 from orca._encoding.encoding import CATEGORIES, NUMBERS
 from orca._model.replica import Replica
+from orca._serving import per_row
 from orca.errors import DataError
 
 
@@ -43,4 +44,4 @@ def inputs(replica: Replica, features: Sequence[Any]) -> dict[str, torch.Tensor]
 
 def outputs(output: Any) -> dict[str, torch.Tensor]:
     """Name a model's output: ``"prediction"``, or by its keys."""
-    return {name: each for name, each in _flat(output, (), KEY).items() if name != "loss"}
+    return _flat(per_row.arrays_of(output), (), KEY)

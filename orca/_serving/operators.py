@@ -31,8 +31,7 @@ class Reach:
     @classmethod
     def of(cls, operator: TrainingOperator) -> "Reach | None":
         """Follow ``predict_batch`` through the methods and functions it names, if it is custom."""
-        method = operator.predict_batch
-        if getattr(method, "__func__", method) is TrainingOperator.predict_batch:
+        if _has_default_step(operator):
             return None
         scopes = [vars(operator), *map(vars, _own_classes(operator))]
         names, seen = {"predict_batch"}, set[FunctionType]()
@@ -65,6 +64,16 @@ class Reach:
             for name, value in vars(self.operator).items()
             if name not in _GIVEN and (name in self.names or isinstance(value, _SMALL))
         }
+
+
+def predicts_by_forward(operator: TrainingOperator) -> bool:
+    """Whether an operator's prediction is the output of its model's ``forward``."""
+    return _has_default_step(operator) or getattr(operator, "predicts_by_forward", False)
+
+
+def _has_default_step(operator: TrainingOperator) -> bool:
+    method = operator.predict_batch
+    return getattr(method, "__func__", method) is TrainingOperator.predict_batch
 
 
 def unsaved_state(operator: TrainingOperator, saved: set[int]) -> dict[str, object]:

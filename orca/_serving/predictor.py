@@ -18,6 +18,8 @@ from orca._inputs.converter import Converter
 from orca._log import warn
 from orca._model import ahead, randomness
 from orca._model.replica import Replica
+from orca._serving import per_row
+from orca._serving.operators import predicts_by_forward
 from orca.learn import _losses
 
 
@@ -31,7 +33,10 @@ class Predictor:
         batch_size: int,
         step: Callable[[Any], Any] | None = None,
         preprocess_workers: int = 0,
+        row_parts: per_row.RowParts | None = None,
     ) -> None:
+        """Predictors of one replica may share their ``row_parts``, which then learn only once."""
+        self._row_parts = row_parts or per_row.RowParts()
         self._processes, self._cut = preprocess_workers, 0
         self._generators: list[Any] | None = None
         self._replica, self._schema = replica, replica.schema
@@ -40,6 +45,7 @@ class Predictor:
         self._selection = preparation.selection
         self._task = replica.recipe.task if replica.recipe.classifies else None
         self._batch_size = batch_size
+        self._by_forward = predicts_by_forward(replica.operator)
         self._step = step or replica.operator.predict_batch
         # Shapes so far, so that rows of another length are noticed whichever batch they are in.
         self._seen: dict[str, Facts] = {}
@@ -115,8 +121,13 @@ class Predictor:
 
     def run(self, features: Any, rows: int) -> Any:
         """Return the output for one batch as NumPy arrays."""
+        operator = self._replica.operator
         with torch.no_grad():
-            return tidy(self._step(self._replica.upload(features)), rows)
+            features = self._replica.upload(features)
+            output = self._step(features)
+            if self._by_forward:  # Other code returns just what it means to.
+                output = self._row_parts.select(output, features, rows, operator.predict_batch)
+            return tidy(output, rows)
 
     def type_for(self, sample: pa.RecordBatch | None) -> pa.DataType | None:
         """Return the type of the predictions: as a sample shows it, or else as ``fit`` saw it.
@@ -153,23 +164,30 @@ def _made_up(kind: pa.DataType, width: int) -> Any:
 
 def tidy(output: Any, rows: int) -> Any:
     """Return a model's output as NumPy arrays with one entry a row, or raise."""
+    found = per_row.arrays_of(output)
+    if found is None:
+        if isinstance(output, Mapping):
+            what = f"has only {list(output)}"
+        else:
+            what = f"is a {type(output).__name__}"
+        raise TypeError(
+            f"The model's output {what}, which cannot be a prediction. "
+            "Override predict_batch in a TrainingOperator to return tensors."
+        )
+    return _as_numpy(found, rows)
+
+
+def _as_numpy(output: Any, rows: int) -> Any:
     if isinstance(output, torch.Tensor):
         narrow = output.dtype in (torch.bfloat16, torch.float16)
         # A copy, as the model may hand out the same memory again.
         output = (output.float() if narrow else output).numpy(force=True).copy()
     elif isinstance(output, Mapping):
-        kept = {key: each for key, each in output.items() if key != "loss" and each is not None}
-        return {key: tidy(each, rows) for key, each in kept.items()}
+        return {key: _as_numpy(each, rows) for key, each in output.items()}
+    elif per_row.is_column(output):
+        output = arrays.object_array(list(output))
     elif nested.is_sequence(output):
-        if all(isinstance(each, str | bytes | int | float) for each in output):
-            output = arrays.object_array(list(output))
-        else:
-            return [tidy(each, rows) for each in output if each is not None]
-    if not isinstance(output, np.ndarray):
-        raise TypeError(
-            f"The model's output holds a {type(output).__name__}, which cannot be a prediction. "
-            "Override predict_batch in a TrainingOperator to return tensors."
-        )
+        return [_as_numpy(each, rows) for each in output]
     if rows == 1 and output.shape[:1] != (1,):  # A squeeze() has taken the batch axis too.
         output = output[None]
     if output.shape[:1] != (rows,):
