@@ -1,6 +1,5 @@
 """``export``: builds the model, tries it on some rows, and writes what gives the same answers."""
 
-import contextlib
 import dataclasses
 from collections.abc import Mapping
 from typing import Any
@@ -11,9 +10,10 @@ import pyarrow as pa
 from orca import _files
 from orca._columnar import shards
 from orca._columnar.selection import Columns
-from orca._log import warn, warnings_to
+from orca._log import warnings_to
 from orca._model import randomness
 from orca._model.replica import Replica
+from orca._secrets import HiddenSecretError
 from orca._serving import onnx_file
 from orca._serving.bundle import Bundle
 from orca._serving.frozen import Frozen
@@ -26,17 +26,20 @@ _ROWS = onnx_file.TRACED + max(onnx_file.CHECKED)
 
 @dataclasses.dataclass
 class _Trial:
-    """A replica in full precision, and rows that it has predicted."""
+    """A replica in full precision, and what it has made of some rows."""
 
     replica: Replica
     request: Request
-    rows: pa.RecordBatch | None = None
+    rows: pa.RecordBatch | None
     answer: pa.Array | None = None
+    # Why there is no answer. Only made-up rows may fail.
+    failure: Exception | None = None
 
     @classmethod
     def of(cls, bundle: Bundle, features: Columns | None, example: Any) -> "_Trial":
         replica = _built(bundle)
-        side, encoding = replica.schema.features, replica.recipe.encoding
+        side = replica.schema.features
+        encoding = replica.recipe.encoding
         if example is not None:
             example = _first_rows(example)
             features = features or _columns_of(example)
@@ -46,22 +49,36 @@ class _Trial:
                 "Nothing says which columns this model takes. Call fit first, or pass example: "
                 "a few rows with those columns alone."
             )
-        trial = cls(replica, request)
-        if example is not None:
-            trial._try(request.batch(example), settle=side is None)
-        else:
-            with contextlib.suppress(Exception), warnings_to(lambda _: None):
-                trial._try(request.made_up(_ROWS, encoding))  # The model need not take them.
+        if example is None:
+            return cls(replica, request, request.made_up(_ROWS, encoding)).repeated_with(replica)
+        rows = request.batch(example)
+        answer = _predicted(replica, request, rows)
+        if side is None and replica.applied is not None:
+            replica.schema = replica.applied
+        return cls(replica, request, rows, answer)
+
+    def repeated_with(self, replica: Replica) -> "_Trial":
+        """Return what another replica makes of the same rows."""
+        trial = _Trial(replica, self.request, self.rows)
+        if self.rows is not None:
+            try:
+                with warnings_to(lambda _: None):
+                    trial.answer = _predicted(replica, self.request, self.rows)
+            except Exception as error:
+                trial.failure = error
         return trial
 
-    def _try(self, rows: pa.RecordBatch, settle: bool = False) -> None:
-        self.answer, self.rows = self.predicted(self.replica, rows), rows
-        if settle and self.replica.applied is not None:
-            self.replica.schema = self.replica.applied
+    @property
+    def outcome(self) -> str:
+        """The predictions or the kind of failure. As text, so that NaN equals NaN."""
+        if self.answer is None:
+            return type(self.failure).__name__
+        return repr(self.answer.to_pylist())
 
-    def predicted(self, replica: Replica, rows: pa.RecordBatch) -> pa.Array:
-        with randomness.TURNS.take(), randomness.seeded(0):
-            return Predictor(replica, self.request.selection, _ROWS).predict(rows)
+
+def _predicted(replica: Replica, request: Request, rows: pa.RecordBatch) -> pa.Array:
+    with randomness.TURNS.take(), randomness.seeded(0):
+        return Predictor(replica, request.selection, _ROWS).predict(rows)
 
 
 def _built(bundle: Bundle) -> Replica:
@@ -87,32 +104,52 @@ def _columns_of(example: Any) -> Columns:
 def freeze(bundle: Bundle, features: Columns | None, example: Any = None) -> Frozen:
     """Return the model as ``export`` stores it, checked against the one that was built."""
     trial = _Trial.of(bundle, features, example)
-    replica, selection = trial.replica, trial.request.selection
+    if trial.answer is None and not _rows_are_to_blame(trial, bundle):
+        reason = "No rows can be made up for it."
+        if trial.failure is not None:
+            reason = f"On made-up rows it fails: {type(trial.failure).__name__}: {trial.failure}"
+        raise CheckpointError(
+            f"Nothing shows that the model can predict, so it was not exported. {reason}\n"
+            "If it needs real rows, pass a few as example."
+        ) from trial.failure
+    replica = trial.replica
+    selection = trial.request.selection
     kind = None if trial.answer is None else trial.answer.type
     if kind is None or pa.types.is_null(kind):
         kind = Predictor(replica, selection, 1).type_for(None)
-    if trial.rows is None and replica.overrides.output:
-        warn(
-            "The model does not take made-up rows, so its export was not tried. Pass example: a "
-            "few rows."
-        )
     untried = _built(bundle)  # Predicting may leave rows in a model, or move its observers.
     untried.schema = replica.schema
     frozen = Frozen.of(untried, bundle.settings, selection.features, kind)
-    if trial.rows is not None and trial.answer is not None:
-        copy = dataclasses.replace(frozen.open(), settings=replica.settings).build()
-        try:
-            with warnings_to(lambda _: None):
-                answer = trial.predicted(copy, trial.rows)
-            # As text, so that NaN equals NaN.
-            if repr(answer.to_pylist()) != repr(trial.answer.to_pylist()):
-                raise ValueError("its predictions differ")
-        except Exception as error:
-            raise CheckpointError(
-                f"The model does not work once it is stored, so it was not exported: {error!r}. "
-                "Keep all that it needs to predict in attributes that can be pickled."
-            ) from error
+    _check_stored(frozen, trial)
     return frozen
+
+
+def _rows_are_to_blame(trial: _Trial, bundle: Bundle) -> bool:
+    """Whether ``fit`` saw the model predict real rows, in a way that fails on made-up ones too."""
+    schema = trial.replica.schema
+    took_labels = schema.labels and schema.labels.basis and schema.labels.basis.keywords
+    if schema.outputs is None or took_labels:
+        return False
+    training = _built(bundle)
+    training.set_training(True)
+    return trial.repeated_with(training).outcome == trial.outcome
+
+
+def _check_stored(frozen: Frozen, trial: _Trial) -> None:
+    """Raise unless the stored model does with the trial's rows what the one that was built did."""
+    try:
+        copy = dataclasses.replace(frozen.open(), settings=trial.replica.settings).build()
+        repeated = trial.repeated_with(copy)
+        if repeated.outcome != trial.outcome:
+            raise repeated.failure or ValueError("its predictions differ")
+    except HiddenSecretError as error:
+        raise CheckpointError(f"The model was not exported. {error}") from error
+    except Exception as error:
+        raise CheckpointError(
+            f"The model does not work once it is stored, so it was not exported: {error!r}. Keep "
+            "all that it needs to predict in attributes that can be pickled. Secrets are not "
+            "stored, so have it read those from the environment."
+        ) from error
 
 
 def to_onnx(
@@ -125,7 +162,7 @@ def to_onnx(
         raise ValueError(
             "ONNX is traced with rows, and this model does not take made-up ones. Pass example: a "
             "few rows."
-        )
+        ) from trial.failure
     usable, batches, start = trial.rows.filter(trial.answer.is_valid()), [], 0
     for size in (onnx_file.TRACED, *onnx_file.CHECKED):
         rows = usable.take(np.arange(start, start + size) % usable.num_rows)

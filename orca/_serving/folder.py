@@ -1,4 +1,4 @@
-"""An exported model's folder: two files named by their content, and a manifest that comes last."""
+"""An exported model's folder: two files named by their checksums, and a manifest."""
 
 import contextlib
 import hashlib
@@ -7,54 +7,39 @@ import json
 import re
 from collections.abc import Iterator
 
-from orca import _files
+from orca import _files, _leftovers
+from orca._serving import publishing
 from orca._serving.frozen import PYTHON, Frozen
 from orca.errors import CheckpointError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "orca-model.json"
 _PARTS = ("about", "module")
-_NAME = re.compile(r"(about|module)-[0-9a-f]{32}\.pt")
+# In format 1 a name ends with its checksum.
+_NAME = re.compile(rf"(about|module)-[0-9a-f]{{32}}(-{_leftovers.NAME.pattern})?\.pt")
 
 
-def _name(part: str, content: bytes) -> str:
-    return f"{part}-{hashlib.sha256(content).hexdigest()[:32]}.pt"
+def _stem(part: str, content: bytes) -> str:
+    return f"{part}-{hashlib.sha256(content).hexdigest()[:32]}"
 
 
 def write(location: _files.Location, model: Frozen) -> None:
     """Write a model in the place of any other. If that fails, the other is still whole."""
-    folder, contents = _files.normalise(location), {part: getattr(model, part) for part in _PARTS}
-    files = {part: _name(part, content) for part, content in contents.items()}
-    manifest = {"format_version": FORMAT_VERSION, "python": model.python}
-    text = json.dumps({**manifest, "packages": model.packages, "files": files}, indent=1)
-    earlier = _listed(folder)
+    folder = _files.normalise(location)
+    unique = _leftovers.new_name()
+    names = {part: f"{_stem(part, getattr(model, part))}-{unique}.pt" for part in _PARTS}
+    manifest = {
+        "format_version": FORMAT_VERSION,
+        "python": model.python,
+        "packages": model.packages,
+        "files": names,
+    }
+    content = json.dumps(manifest, indent=1).encode()
+    files = {name: getattr(model, part) for part, name in names.items()}
     try:
-        for part, name in files.items():
-            _files.write_whole(_files.join(folder, name), contents[part])
-        _files.write_whole(_files.join(folder, MANIFEST), text.encode())
+        publishing.publish(_files.join(folder, MANIFEST), content, files, _NAME)
     except Exception as error:
         raise CheckpointError(f"Cannot export to {location}: {error}") from error
-    finally:
-        with contextlib.suppress(Exception):  # Unless the manifest can be read, all files stay.
-            filesystem, path = _files.locate(folder)
-            kept = set(_manifest(folder)["files"].values()) if _has_manifest(folder) else set()
-            for name in (earlier | set(files.values())) - kept:
-                with contextlib.suppress(OSError):
-                    filesystem.rm_file(f"{path}/{name}")
-
-
-def _has_manifest(folder: str) -> bool:
-    filesystem, path = _files.locate(folder)
-    try:
-        return bool(filesystem.info(f"{path}/{MANIFEST}"))
-    except FileNotFoundError:
-        return False
-
-
-def _listed(folder: str) -> set[str]:
-    with contextlib.suppress(CheckpointError):
-        return set(_manifest(folder)["files"].values())
-    return set()
 
 
 def _read(folder: str, name: str) -> bytes:
@@ -96,20 +81,31 @@ def _manifest(folder: str) -> dict:
 
 def read(location: _files.Location) -> Frozen:
     """Return a model, once it is known to be whole and able to run here."""
-    manifest = _manifest(folder := _files.normalise(location))
+    folder = _files.normalise(location)
+    manifest = _manifest(folder)
+    while True:
+        try:
+            return _read_parts(folder, manifest)
+        except CheckpointError:
+            latest = _manifest(folder)
+            if latest == manifest:
+                raise
+            manifest = latest  # An export has replaced the model, and removed those parts.
+
+
+def _read_parts(folder: str, manifest: dict) -> Frozen:
     if manifest["python"] not in (None, PYTHON):
         raise CheckpointError(
-            f"{location} holds your code as Python {manifest['python']} compiled it, and this is "
+            f"{folder} holds your code as Python {manifest['python']} compiled it, and this is "
             f"Python {PYTHON}. Load it with that one, or export a checkpoint again with this one."
         )
-    contents = [_read(folder, manifest["files"][part]) for part in _PARTS]
-    for part, content in zip(_PARTS, contents, strict=True):
-        if _name(part, content) != manifest["files"][part]:
+    contents = {part: _read(folder, name) for part, name in manifest["files"].items()}
+    for part, name in manifest["files"].items():
+        if not name.startswith(_stem(part, contents[part])):
             raise CheckpointError(
-                f"{manifest['files'][part]} in {location} is truncated or damaged. Export or copy "
-                "the model again."
+                f"{name} in {folder} is truncated or damaged. Export or copy the model again."
             )
-    return Frozen(contents[0], contents[1], manifest["packages"], manifest["python"])
+    return Frozen(contents["about"], contents["module"], manifest["packages"], manifest["python"])
 
 
 @contextlib.contextmanager

@@ -15,10 +15,11 @@ import sys
 import threading
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
-from types import CellType, CodeType, FunctionType, ModuleType, SimpleNamespace
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import cloudpickle
+import numpy as np
 import pyarrow as pa
 import torch
 
@@ -58,6 +59,8 @@ class Needs:
     packages: set[str] = field(default_factory=set)
     # Whether they hold bytecode, which only one minor version of Python runs.
     bytecode: bool = False
+    # The names and keys by which the functions in them, constructors aside, could reach a value.
+    names: set[str] = field(default_factory=set)
     # The tables in them, in words.
     tables: dict[int, str] = field(default_factory=dict)
 
@@ -192,6 +195,8 @@ class Freezer:
             return kind, (value.func,), {"attrname": value.attrname}
         if shards.is_frame(value) or issubclass(kind, pa.Table):
             self.needs.tables[id(value)] = f"{len(value):,} rows of {_names(value)!r:.80}"
+        if kind is BuiltinFunctionType or kind is np.ufunc:
+            self._need(pickle.whichmodule(value, value.__name__))
         if not issubclass(kind, type | FunctionType):
             return NotImplemented
         if str(value.__module__).startswith("orca."):
@@ -226,6 +231,7 @@ class Freezer:
                 slots = slots | {"__closure__": tuple(map(_without_data, cells))}
         else:
             self._check(function, names)
+            self.needs.names |= names
         scope = {name: self._pruned(each, names) for name, each in scope.items()}
         imported = slots["_cloudpickle_submodules"]
         imported = [each for each in imported if not self._is_own(each.__name__)]
@@ -269,8 +275,8 @@ class Freezer:
             warn(f"The model's code uses {found}, so that must be installed where it is loaded.")
         while self.needs.tables:
             warn(
-                f"The export holds a table with {self.needs.tables.popitem()[1]}, which the config "
-                "or the model's code refers to. If predicting does not need it, refer only to the "
+                f"The export holds a table with {self.needs.tables.popitem()[1]}, which the "
+                "model or its code refers to. If predicting does not need it, refer only to the "
                 "values that you take from it."
             )
         return loads(content, self._own | {"__main__"})

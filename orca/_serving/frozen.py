@@ -1,13 +1,17 @@
 """An exported model: the built modules with their code, and all that says what rows mean."""
 
 import dataclasses
+import math
 import sys
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
+import torch
+from torch.utils.data import DataLoader, Dataset
 
-from orca._columnar import nested
+from orca._columnar import nested, shards
 from orca._columnar.selection import Columns
 from orca._encoding import values
 from orca._encoding.encoding import Encoding
@@ -21,6 +25,8 @@ from orca._serving.operators import Reach
 from orca.learn.pytorch._operator import TrainingOperator
 
 PYTHON = "{}.{}".format(*sys.version_info)
+# An array of the config with more values than this counts as data.
+_LARGEST_SETTING = 1024
 
 
 class _Custom(TrainingOperator):
@@ -43,7 +49,8 @@ class Frozen:
         cls, replica: Replica, settings: Settings, features: Columns | None, output: pa.DataType
     ) -> "Frozen":
         """Freeze a replica that was built on the CPU in full precision. ``output`` may be None."""
-        recipe, operator, reach = replica.recipe, replica.operator, Reach.of(replica.operator)
+        recipe = replica.recipe
+        operator = replica.operator
         policy = nested.plain(settings.handle_invalid)
         about = {
             "schema": replica.schema.to_state(),
@@ -61,21 +68,17 @@ class Frozen:
             "global_step": replica.global_step,
             "initialization_hook": recipe.initialization_hook,
         }
-        modules = replica.modules
-        parts = {
-            "model": modules[0] if replica.container is None else replica.container(modules),
-            "preprocess": recipe.preprocess,
-            "config": recipe.config,
+        config = recipe.config
+        freezer, pickles = _pickled(replica, about, config)
+        unread = {
+            key: nested.apply(_unless_rows, value)
+            for key, value in config.items()
+            if key not in freezer.needs.names and any(map(_is_rows, nested.leaves(value)))
         }
-        if reach is None:
-            freezer = freezing.Freezer(recipe.config, {}, {})
-        else:
-            bare = {id(operator): reach.attributes()}
-            freezer = freezing.Freezer(recipe.config, reach.unused(), bare)
-            parts["operator"] = operator
-            parts["operator_config"] = operator.config if "config" in reach.names else {}
-            parts["loss"] = replica.objective.loss if "criterion" in reach.names else None
-        pickles = freezer.dumps(about), freezer.dumps(parts)
+        if unread:  # Such as the training rows, for a data creator.
+            # The creators were given this very dict, and a module may have kept it.
+            operator.config.update({key: unread[key] for key in unread if key in operator.config})
+            freezer, pickles = _pickled(replica, about, config | unread)
         for each in pickles:
             freezer.check(each)
         packages = sorted(freezer.needs.packages - sys.stdlib_module_names - {"orca"})
@@ -101,6 +104,39 @@ class Frozen:
             about["global_step"],
             self.module,
         )
+
+
+def _pickled(
+    replica: Replica, about: dict[str, Any], config: dict[str, Any]
+) -> tuple[freezing.Freezer, tuple[bytes, bytes]]:
+    """Return a Frozen's two pickles, and the Freezer that knows what they need."""
+    operator = replica.operator
+    modules = replica.modules
+    parts = {
+        "model": modules[0] if replica.container is None else replica.container(modules),
+        "preprocess": replica.recipe.preprocess,
+        "config": config,
+    }
+    reach = Reach.of(operator)
+    if reach is None:
+        freezer = freezing.Freezer(config, {}, {})
+    else:
+        freezer = freezing.Freezer(config, reach.unused(), {id(operator): reach.attributes()})
+        parts["operator"] = operator
+        parts["operator_config"] = operator.config if "config" in reach.names else {}
+        parts["loss"] = replica.objective.loss if "criterion" in reach.names else None
+    return freezer, (freezer.dumps(about), freezer.dumps(parts))
+
+
+def _is_rows(value: object) -> bool:
+    """Whether a value of the config is data, and not a setting such as the classes' weights."""
+    if isinstance(value, np.ndarray | torch.Tensor):
+        return math.prod(value.shape) > _LARGEST_SETTING
+    return shards.is_frame(value) or isinstance(value, pa.Table | Dataset | DataLoader)
+
+
+def _unless_rows(value: object) -> object:
+    return None if _is_rows(value) else value
 
 
 @dataclass(frozen=True)

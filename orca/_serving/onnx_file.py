@@ -3,26 +3,31 @@
 import contextlib
 import importlib.util
 import logging
+import re
+import tempfile
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
-from orca import _files
+from orca import _files, _leftovers
 from orca._columnar import nested
 from orca._inputs import calling
 from orca._log import warn
 from orca._model.replica import Replica
-from orca._serving import named
-from orca._serving.operators import Reach
+from orca._serving import named, publishing
+from orca._serving.operators import predicts_by_forward
 from orca.errors import CheckpointError
 
 # The rows that the model is traced with, and those that the file is checked with.
 TRACED, CHECKED = 3, (1, 7)
 _LENGTHS = (2, 40, 600)
+# Protobuf holds 2 GB at most. Above this size, the weights go into a file of their own.
+_INLINE_BYTES = 1536 << 20
 _PACKAGES = ("onnx", "onnxscript", "onnxruntime")
 
 
@@ -70,28 +75,52 @@ def write(location: _files.Location, replica: Replica, traced: Any, checked: lis
     """Trace the model with one batch of features, check it with others, and write it."""
     if len(replica.models) != 1:
         raise ValueError(f"ONNX holds one network, and there are {len(replica.models)} models.")
-    only_forward = getattr(replica.operator, "predicts_by_forward", False)
-    if Reach.of(replica.operator) is not None and not only_forward:
+    if not predicts_by_forward(replica.operator):
         warn("The ONNX file holds the network alone, and not what your predict_batch does.")
+    target = _files.normalise(location)
+    filesystem, path = _files.locate(target)
+    if filesystem.isdir(path):
+        target = _files.join(target, "model.onnx")
+    name = target.rpartition("/")[2]
+    with tempfile.TemporaryDirectory(prefix="orca-") as folder:
+        draft = Path(folder, f"{name}.{_leftovers.new_name()}")
+        _write_checked(draft, replica, traced, checked)
+        content = draft.read_bytes()
+        weights = {each.name: each.read_bytes() for each in Path(folder).glob("*.data")}
+    kind = re.compile(rf"{re.escape(name)}\.{_leftovers.NAME.pattern}\.data")
+    try:
+        publishing.publish(target, content, weights, kind)
+    except Exception as error:
+        raise CheckpointError(f"Cannot export to {location}: {error}") from error
+
+
+def _write_checked(path: Path, replica: Replica, traced: Any, checked: list[Any]) -> None:
+    flat = _Flat(replica, traced)
     try:
         with _quietly():
-            content = _exported(replica, flat := _Flat(replica, traced), traced)
-            _check_all(content, flat, [named.inputs(replica, each) for each in checked])
+            _save(_exported(replica, flat, traced), path)
+            _check_all(path, flat, [named.inputs(replica, each) for each in checked])
     except Exception as error:
         reason = str(error.__cause__ or error).strip().partition("\n")[0]
         raise CheckpointError(
             f"This model has no faithful ONNX form, so none was written: {reason} "
             'Use format="orca", or keep branches on the data out of forward.'
         ) from error
-    filesystem, path = _files.locate(location)
-    try:
-        inside = filesystem.isdir(path)
-        _files.write_whole(_files.join(location, "model.onnx") if inside else location, content)
-    except Exception as error:
-        raise CheckpointError(f"Cannot export to {location}: {error}") from error
 
 
-def _exported(replica: Replica, flat: _Flat, features: Any) -> bytes:
+def _save(model: Any, path: Path) -> None:
+    """Write a model of ONNX's IR, with the weights in ``<path>.data`` if they are large."""
+    from onnxscript import ir
+
+    for graph in (model.graph, *model.functions.values()):
+        for node in ir.traversal.RecursiveGraphIterator(graph):
+            node.metadata_props.clear()  # Lines of the user's source, which may hold a secret.
+    size = sum(each.const_value.nbytes for each in model.graph.initializers.values())
+    external = f"{path.name}.data" if size > _INLINE_BYTES else None
+    ir.save(model, path, format="protobuf", external_data=external)
+
+
+def _exported(replica: Replica, flat: _Flat, features: Any) -> Any:
     given = named.inputs(replica, features)
     tensors = tuple(each.clone() for each in given.values())
     outputs = [f"{name}_out" if name in given else name for name in flat.named(*tensors)]
@@ -112,13 +141,13 @@ def _exported(replica: Replica, flat: _Flat, features: Any) -> bytes:
         verbose=False,
     )
     assert program is not None
-    return bytes(program.model_proto.SerializeToString())
+    return program.model
 
 
-def _check_all(content: bytes, flat: _Flat, batches: list[dict[str, torch.Tensor]]) -> None:
+def _check_all(path: Path, flat: _Flat, batches: list[dict[str, torch.Tensor]]) -> None:
     import onnxruntime
 
-    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
     for given in batches:
         _check(session, flat, given)
     # Tracing follows one side of a branch on a length, and the file does not say so.

@@ -92,10 +92,20 @@ class Request:
         """Return some rows to try the model on, always the same, if all types are known."""
         random, arrays = np.random.default_rng(0), []
         for name, expected in self.columns.items():
+            if expected.type is None and encoding is not None:  # It had only nulls in training.
+                arrays.append(pa.nulls(rows))
+                continue
             if expected.type is None:
                 return None
             known = _known(encoding, encoding.by_name[name]) if encoding else []
-            arrays.append(expected.made_up(rows, known, random))
+            try:
+                arrays.append(expected.made_up(rows, known, random))
+            except (
+                pa.ArrowException,
+                TypeError,
+                ValueError,
+            ):  # No number can be cast to that type.
+                return None
         return pa.RecordBatch.from_arrays(arrays, list(self.columns), metadata=self.metadata)
 
 

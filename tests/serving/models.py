@@ -4,13 +4,15 @@ import functools
 
 import numpy as np
 import pandas as pd
+import pytest
 import torch
 from torch import nn
 
-from orca.learn.pytorch import TrainingOperator
+from orca.learn.pytorch import Estimator, TrainingOperator
 from tests.support import estimator, regression
 from tests.table.tables import Plain, customers, table_estimator
 
+PASSWORD = "made-up-passw0rd"
 SCALE = 3.0
 WORDS = ["good", "bad", "day", "film", "very"]
 
@@ -74,6 +76,29 @@ def dict_outputs():
 
 def custom_predict_batch():
     est = estimator(training_operator_cls=Ranking)
+    return fitted(est, numbers(), feature_cols=[list("abcd")], label_cols="y")
+
+
+def of_lightning():
+    lightning = pytest.importorskip("lightning")
+
+    class Line(lightning.LightningModule):
+        def __init__(self, config):
+            super().__init__()
+            self.save_hyperparameters(config)
+            self.layer = nn.Linear(4, 1)
+
+        def forward(self, x):
+            return self.layer(x)
+
+        def training_step(self, batch, batch_idx):
+            return self(batch[0]).square().mean()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.1)
+
+    config = {"db_password": PASSWORD}
+    est = Estimator.from_lightning(Line, config=config, backend="local", device="cpu", seed=0)
     return fitted(est, numbers(), feature_cols=[list("abcd")], label_cols="y")
 
 

@@ -21,7 +21,9 @@ from torch import nn
 import orca
 from orca import _files
 from orca._columnar import shards
+from orca._serving import onnx_file
 from orca.errors import CheckpointError, DataError
+from orca.learn.pytorch import TrainingOperator
 from orca.table import Categorical, Hashed, TableEncoder
 from tests.serving import models
 from tests.serving.models import assert_same
@@ -176,6 +178,48 @@ def test_a_failed_export_leaves_the_earlier_one_whole(failing, tmp_path, monkeyp
     assert_same(orca.load_model(tmp_path).predict(rows), wanted)
 
 
+def test_a_model_that_cannot_predict_is_not_exported(tmp_path):
+    class Pools(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) if self.training else super().forward(x).mean()
+
+    class Mistyped(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) if self.training else self.hed(x)
+
+    class Broken(TrainingOperator):
+        def predict_batch(self, batch):
+            return self.model(*batch)[:, 5]
+
+    rows = [{"x": [1.0] * 4}]
+    good = estimator()
+    good.fit(regression(16))
+    wanted = orca.load_model(good.export(tmp_path)).predict(rows)
+    cases = {
+        "one entry a row": {"model": Pools(4, 1)},
+        "'hed'": {"model": Mistyped(4, 1)},
+        "IndexError": {"training_operator_cls": Broken},
+    }
+    for message, options in cases.items():
+        est = estimator(**options)
+        est.fit(regression(16))
+        with pytest.raises(CheckpointError, match=message):
+            est.export(tmp_path)
+    assert_same(orca.load_model(tmp_path).predict(rows), wanted)
+
+
+def test_a_model_that_takes_only_real_rows_needs_no_example(tmp_path):
+    def parsed(batch):
+        return torch.tensor([json.loads(each)["x"] for each in batch["text"]])
+
+    data = regression(16)
+    texts = [json.dumps({"x": each}) for each in data["x"].tolist()]
+    rows = pd.DataFrame({"text": texts, "y": data["y"]})
+    est = estimator(preprocess=parsed)
+    est.fit(rows, feature_cols="text", label_cols="y")
+    assert_same(orca.load_model(est.export(tmp_path)).predict(rows), as_frame(est.predict(rows)))
+
+
 def test_code_that_could_not_run_elsewhere_is_refused(tmp_path):
     class Lazy(nn.Linear):
         def forward(self, x):
@@ -194,8 +238,8 @@ def test_code_that_could_not_run_elsewhere_is_refused(tmp_path):
     assert not os.listdir(tmp_path)
 
 
-@pytest.mark.parametrize("name", ["model-v1", "model-v1-own-code"])
-def test_the_first_format_still_opens(name):
+@pytest.mark.parametrize("name", ["model-v1", "model-v1-own-code", "model-v2"])
+def test_every_format_still_opens(name):
     python = json.loads((FORMATS / name / "orca-model.json").read_text())["python"]
     if python not in (None, "{}.{}".format(*sys.version_info)):
         with pytest.raises(CheckpointError, match=f"Python {python}"):
@@ -219,6 +263,27 @@ def test_onnxruntime_gives_the_same_from_encode(make, tmp_path):
         for row, wanted in enumerate(est.predict(some).first()["prediction"]):
             for name, each in (wanted if isinstance(wanted, dict) else {names[0]: wanted}).items():
                 np.testing.assert_allclose(found[name][row], each, atol=1e-5)
+
+
+def test_large_onnx_has_its_weights_beside_it_and_no_source(tmp_path, monkeypatch):
+    onnxruntime = pytest.importorskip("onnxruntime")
+
+    class Wide(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).sum(1)  # A remark of the author's.
+
+    est = estimator(model=Wide(4, 500), loss=lambda output, y: output.mean())
+    data = regression(16)
+    path = tmp_path / "model.onnx"
+    (tmp_path / "other.onnx.data").write_text("someone else's")
+    for limit, files in (0, 3), (0, 3), (2**20, 2):
+        monkeypatch.setattr(onnx_file, "_INLINE_BYTES", limit)
+        est.fit(data, epochs=1)
+        session = onnxruntime.InferenceSession(est.export(path, "onnx"))
+        wanted = est.get_model()(torch.tensor(data["x"])).detach()
+        np.testing.assert_allclose(session.run(None, {"x": data["x"]})[0], wanted, 1e-3)
+        assert len(os.listdir(tmp_path)) == files
+        assert b"remark" not in path.read_bytes() and b"test_export.py" not in path.read_bytes()
 
 
 def test_onnx_that_would_differ_is_not_kept(tmp_path):

@@ -17,6 +17,7 @@ import orca
 from orca import _secrets
 from orca.errors import CheckpointError
 from orca.learn.pytorch import TrainingOperator
+from tests.serving import models
 from tests.support import estimator, predictions, regression
 
 SECRET = "made-up-" + "s3cr3t"
@@ -142,6 +143,14 @@ def test_no_copy_of_a_secret_gets_into_an_export_or_a_checkpoint(tmp_path):
     found = model.predict([{"x": row} for row in DATA["x"]])["prediction"]
     np.testing.assert_allclose(found, predictions(est.predict(DATA)), 1e-5)
     assert est.get_model().config["db"]["password"] == config["db"]["password"] == SECRET
+
+
+def test_nor_do_a_lightning_modules_hyperparameters(tmp_path):
+    est, _ = models.of_lightning()
+    est.save(tmp_path / "model.ckpt")
+    model = orca.load_model(est.export(tmp_path / "model"))
+    assert model.module.hparams.db_password == "(hidden)"
+    assert models.PASSWORD.encode() not in content_of(tmp_path)
 
 
 def test_a_model_that_predicts_with_a_secret_is_refused(tmp_path):

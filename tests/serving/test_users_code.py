@@ -72,8 +72,28 @@ def test_neither_training_rows_nor_the_example_get_in_unsaid(tmp_path):
     found = served(est, tmp_path, example={"x": DATA["x"][0]})
     np.testing.assert_allclose(found, predictions(est.predict(DATA)), 1e-5)
     assert b"private" not in content(tmp_path) and DATA["x"][0].tobytes() not in content(tmp_path)
-    with pytest.warns(UserWarning, match=r"holds a table with 4 rows of \['name'\]"):
-        estimator(config=splits).export(tmp_path, example={"x": DATA["x"][0]})
+
+
+def test_the_configs_rows_are_stored_only_if_predicting_reads_them(tmp_path):
+    class Shifts(nn.Linear):
+        def __init__(self, config):
+            super().__init__(4, 1)
+            self.config = config
+
+        def forward(self, x):
+            return super().forward(x) + self.config["shifts"]["by"].sum()
+
+    splits = {"train": pd.DataFrame({"name": ["private"] * 4}), "x": np.ones((999, 4)), "n": 4}
+    config = {"splits": splits, "shifts": pd.DataFrame({"by": [1.0, 2.0]}), "weights": np.ones(2)}
+    est = estimator(model=Shifts, config=config)
+    est.fit(DATA)
+    with pytest.warns(UserWarning, match=r"holds a table with 2 rows of \['by'\]"):
+        found = served(est, tmp_path)
+    np.testing.assert_allclose(found, predictions(est.predict(DATA)), 1e-5)
+    assert b"private" not in content(tmp_path) and len(splits["train"]) == 4
+    stored = orca.load_model(tmp_path).config
+    assert stored["splits"] == {"train": None, "x": None, "n": 4}
+    assert stored["weights"].tolist() == [1, 1]
 
 
 def test_an_operators_state_that_no_snapshot_holds_is_warned_of():

@@ -1,0 +1,70 @@
+"""Replaces an export of several files at one stroke, whoever else reads or writes the folder.
+
+The parts come first, under names that no other export has. Then the one file that names them, the
+index, is replaced. So a part that the index has stopped naming is never needed again.
+"""
+
+import contextlib
+import re
+import threading
+from collections.abc import Mapping
+
+from orca import _files, _leftovers
+
+# A process's threads take turns, as only its end shows others that its parts are not being written.
+_turn = threading.Lock()
+
+
+def publish(index: str, content: bytes, parts: Mapping[str, bytes], kind: re.Pattern[str]) -> None:
+    """Write an index and the parts beside it, and remove the parts that are no longer in use.
+
+    Args:
+        index: The location of the file that readers open first.
+        content: Its content, which has the name of each part.
+        parts: The other files by name. Each name has a ``_leftovers.new_name()`` in it.
+        kind: Matches the names of such parts. No other file is removed.
+    """
+    folder = index.rpartition("/")[0]
+    with _turn:
+        finished = set(parts)
+        try:
+            for name, part in parts.items():
+                _files.write_whole(_files.join(folder, name), part)
+            with contextlib.suppress(OSError):
+                finished |= _named_by(index, _names(folder, kind))
+            _files.write_whole(index, content)
+        finally:
+            with contextlib.suppress(Exception):  # Unless the index can be read, all files stay.
+                finished |= {name for name in _names(folder, kind) if _is_left(folder, name)}
+                for name in finished - _named_by(index, finished):
+                    _files.remove_file(_files.join(folder, name))
+
+
+def _names(folder: str, kind: re.Pattern[str]) -> set[str]:
+    filesystem, path = _files.locate(folder or "/")
+    names = (each.rpartition("/")[2] for each in filesystem.ls(path, detail=False))
+    return set(filter(kind.fullmatch, names))
+
+
+def _named_by(index: str, names: set[str]) -> set[str]:
+    """Return those of the names that the index has now."""
+    if not names:
+        return set()
+    filesystem, path = _files.locate(index)
+    try:
+        content = filesystem.cat_file(path)
+    except FileNotFoundError:
+        return set()
+    return {name for name in names if name.encode() in content}
+
+
+def _is_left(folder: str, name: str) -> bool:
+    """Whether the export that wrote a part cannot still be about to publish it."""
+    maker = _leftovers.NAME.search(name)
+    if maker is not None and _leftovers.has_ended(maker):
+        return True
+    filesystem, path = _files.locate(_files.join(folder, name))
+    try:
+        return _leftovers.is_stale(filesystem.modified(path).timestamp())
+    except (OSError, NotImplementedError):  # Another export may just have removed it.
+        return False
