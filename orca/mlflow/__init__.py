@@ -1,7 +1,6 @@
 """A trained model as an MLflow pyfunc, with its signatures and with orca's code inside."""
 
 import contextlib
-import importlib.metadata
 import importlib.util
 import inspect
 import tempfile
@@ -21,10 +20,9 @@ from orca._columnar import nested, shards
 from orca._serving import folder
 from orca._trained import TrainedModel, frozen_of, load_model
 from orca.mlflow._pyfunc import Pyfunc, signature_of
+from orca.mlflow._requirements import requirements
 
 __all__ = ["log_model", "save_model"]
-# What predicting imports. On PyPI, "orca" is someone else's package.
-_NEEDED = ("torch", "numpy", "pandas", "pyarrow", "cloudpickle", "fsspec")
 
 
 def log_model(model: Any, name: str = "model", **keywords: Any) -> Any:
@@ -74,7 +72,7 @@ def _prepared(model: Any, keywords: dict[str, Any]) -> Iterator[dict[str, Any]]:
         if not {"pip_requirements", "conda_env"} & set(given):
             extra = given.pop("extra_pip_requirements", ())
             extra = [f"-r {extra}"] if isinstance(extra, str) else extra
-            given["pip_requirements"] = [*_requirements(frozen_of(model).packages), *extra]
+            given["pip_requirements"] = requirements(frozen_of(model).packages, extra)
         yield {"loader_module": __name__, "data_path": str(data), **given}
 
 
@@ -83,10 +81,3 @@ def _for_json(example: Any) -> Any:
     if shards.is_frame(example):
         return example.apply(lambda each: each.map(_for_json) if each.dtype == object else each)
     return nested.apply(lambda leaf: str(leaf) if isinstance(leaf, Decimal) else leaf, example)
-
-
-def _requirements(packages: list[str]) -> list[str]:
-    """Pin what is installed, without a build's own suffix such as +cpu, which pip cannot find."""
-    homes = importlib.metadata.packages_distributions()
-    names = dict.fromkeys([*_NEEDED, *(name for each in packages for name in homes.get(each, ()))])
-    return [f"{name}=={importlib.metadata.version(name).partition('+')[0]}" for name in names]

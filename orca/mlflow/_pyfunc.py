@@ -1,15 +1,18 @@
 """What MLflow is told of a model's columns, and the model as MLflow calls it."""
 
+import base64
 import sys
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 from mlflow.models import ModelSignature
 from mlflow.types.schema import AnyType, Array, ColSpec, DataType, Object, Property, Schema
 
-from orca._columnar import arrays, predictions, vectors
+from orca._columnar import arrays, predictions
 from orca._encoding import values
+from orca._serving.frozen import Thawed
 from orca._trained import TrainedModel, frozen_of, outputs_of, request_of
 from orca.errors import DataError
 
@@ -24,18 +27,40 @@ def signature_of(model: TrainedModel) -> ModelSignature:
         )
     names = predictions.names_for(predictions.KEY, stored.recipe.classifies)
     kinds = [field.type for field in kind] if len(names) > 1 else [kind]
-    inputs = [ColSpec(_input(c.type), c.name) for c in request_of(model).columns.values()]
     outputs = [ColSpec(_output(each), name) for name, each in zip(names, kinds, strict=True)]
-    return ModelSignature(Schema(inputs), Schema(outputs))
+    return ModelSignature(Schema(_inputs(model, stored)), Schema(outputs))
 
 
-def _input(kind: pa.DataType | None) -> Any:
-    """MLflow's own numbers and times refuse a null, a decimal or a zone. orca checks those."""
-    if kind is not None and (arrays.is_list(kind) or vectors.is_ml(kind)):
-        return Array(AnyType())
-    if kind is not None and (pa.types.is_binary(kind) or pa.types.is_large_binary(kind)):
-        return DataType.binary
-    return DataType.string if kind is not None and values.family(kind) == "text" else AnyType()
+def _inputs(model: TrainedModel, stored: Thawed) -> list[ColSpec]:
+    """Name the columns, and leave their types to orca.
+
+    MLflow's own types refuse much that is right: a null, a decimal, a zone, a pandas category, and
+    an empty column of text, which pandas reads as floats.
+    """
+    specs = {}
+    for name, column in request_of(model).columns.items():
+        # Only where a column is an Array does MLflow take a dict with a list in it for one row.
+        is_array = _is_tensor(column.type) and not _takes_nulls(stored, name)
+        struct, dot, _ = column.name.partition(".")
+        specs[column.name] = ColSpec(
+            Array(AnyType()) if is_array else AnyType(), column.name, required=not dot
+        )
+        if dot and struct:  # A field may come by its dotted name, or inside its struct.
+            specs.setdefault(struct, ColSpec(AnyType(), struct, required=False))
+    return list(specs.values())
+
+
+def _is_tensor(kind: pa.DataType | None) -> bool:
+    if kind is None or not arrays.is_list(kind):
+        return False
+    return values.family(arrays.leaf_type(kind)) != "text"
+
+
+def _takes_nulls(stored: Thawed, name: str) -> bool:
+    """Whether a column's values may be missing. MLflow's Array refuses pandas' NaN for that."""
+    if stored.recipe.encoding is None:
+        return stored.settings.handle_invalid != "error"
+    return bool(stored.recipe.encoding.by_name[name].nulls)
 
 
 def _output(kind: pa.DataType) -> Any:
@@ -66,6 +91,7 @@ class Pyfunc:
 
     def __init__(self, model: TrainedModel) -> None:
         self._model = model
+        self._float_categories = _float_categories(frozen_of(model).open())
 
     def get_raw_model(self) -> TrainedModel:
         """Return the TrainedModel, for MLflow's method of this name."""
@@ -73,10 +99,25 @@ class Pyfunc:
 
     def predict(self, model_input: Any, params: dict[str, Any] | None = None) -> Any:
         """Return a frame of the outputs."""
+        if isinstance(model_input, pd.DataFrame):
+            model_input = self._restored(model_input)
         context = getattr(sys.modules.get("pyspark"), "TaskContext", None)
         if context is not None and (task := context.get()) is not None:
             return self._in_udf(model_input, task.getLocalProperty("spark.sql.session.timeZone"))
         return _frame(outputs_of(self._model, model_input), getattr(model_input, "index", None))
+
+    def _restored(self, rows: pd.DataFrame) -> pd.DataFrame:
+        """Undo what JSON and MLflow's check of the signature do to values."""
+        rows = rows.copy(deep=False)
+        for each in request_of(self._model).columns.values():
+            if each.type is None or each.name not in rows:
+                continue
+            if pa.types.is_binary(each.type) or pa.types.is_large_binary(each.type):
+                rows[each.name] = rows[each.name].map(_as_bytes)
+        for name, categories in self._float_categories.items():
+            if name in rows and _was_float32(rows[name], categories):
+                rows[name] = rows[name].astype(np.float32)
+        return rows
 
     def _in_udf(self, rows: pd.DataFrame, zone: str | None) -> Any:
         """Undo what ``spark_udf`` does to times, and answer in the form that it can take."""
@@ -102,6 +143,32 @@ class Pyfunc:
         if len(shapes := arrays.shapes(last)) != 1:
             return frame
         return pd.concat([frame, pd.DataFrame(arrays.to_dense(last, shapes.pop()))], axis=1)
+
+
+def _as_bytes(cell: object) -> object:
+    """In a request to MLflow's server, bytes are Base64."""
+    return base64.b64decode(cell) if isinstance(cell, str) else cell
+
+
+def _float_categories(stored: Thawed) -> dict[str, np.ndarray]:
+    """Return the known values of each categorical column of float64."""
+    encoding = stored.recipe.encoding
+    if encoding is None:
+        return {}
+    return {
+        code.name: np.array(encoding.vocabularies[code.owner].values.to_pylist())
+        for code in encoding.fitted
+        if code.owner is not None and code.type == pa.float64()
+    }
+
+
+def _was_float32(column: pd.Series, categories: np.ndarray) -> bool:
+    """Whether MLflow has widened a column, after which its 0.1 is no longer the category 0.1."""
+    if column.dtype != np.float64:
+        return False
+    wide = column.dropna().to_numpy()
+    with np.errstate(over="ignore"):
+        return bool((wide.astype(np.float32) == wide).all() and not np.isin(wide, categories).all())
 
 
 def _in_zone(times: pd.Series, zone: str | None) -> pd.Series:

@@ -5,21 +5,35 @@ import datetime
 import decimal
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
 import sys
+import venv
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import requests
+import torch
+from packaging.requirements import Requirement
 
 import orca
 from orca.learn.pytorch.callbacks import MLflowCallback
 from tests.serving import models
 from tests.serving.models import assert_same
-from tests.support import classifier, clean_environment, estimator, regression, wait_until
+from tests.serving.test_alone import new_environment
+from tests.support import (
+    ROOT,
+    classifier,
+    clean_environment,
+    estimator,
+    regression,
+    run,
+    wait_until,
+)
 from tests.table.tables import as_frame, table_estimator
 
 pytestmark = pytest.mark.cluster
@@ -154,39 +168,96 @@ def test_a_saved_model_of_any_output(make, mlflow, spark, tmp_path):
     assert_same(pd.DataFrame(row.asDict(True) for row in scored.collect()), wanted)
 
 
-def test_a_model_loads_where_orca_is_not_installed(mlflow, tmp_path):
-    import shutil
-
-    from tests.serving.test_alone import new_environment
-    from tests.support import run
-
-    est, rows = models.own_table_model()
+@pytest.mark.parametrize("make", [models.own_table_model, models.of_lightning])
+def test_a_model_loads_with_its_requirements_alone(make, mlflow, tmp_path):
+    est, rows = make()
     orca.mlflow.save_model(est, tmp_path / "saved")
     listed = (tmp_path / "saved/requirements.txt").read_text().split()
-    names = [each.partition("==")[0].replace("mlflow", "mlflow-skinny") for each in listed]
-    python = new_environment(tmp_path / "environment", names)
+    python = new_environment(tmp_path / "environment", [Requirement(each).name for each in listed])
     shutil.rmtree(next(tmp_path.glob("environment/lib/*/site-packages/orca")))
     rows.to_pickle(tmp_path / "rows")
-    program = """import mlflow.pyfunc, pandas
-mlflow.pyfunc.load_model("saved").predict(pandas.read_pickle("rows")).to_json("found")"""
-    run([python, "-c", program], tmp_path, PYTHONPATH="")
+    run(
+        [python, "-P", ROOT / "tests/serving/score.py", "saved", "rows", "found"],
+        tmp_path,
+        PYTHONPATH="",
+    )
     assert_same(pd.read_json(tmp_path / "found"), as_frame(est.predict(rows)))
+
+
+@pytest.mark.long
+def test_pip_builds_an_environment_that_serves_the_models(mlflow, tmp_path):
+    """It needs a package index, which ``ORCA_TEST_PIP=1`` promises."""
+    if not os.environ.get("ORCA_TEST_PIP"):
+        pytest.skip("Set ORCA_TEST_PIP=1 where pip reaches an index.")
+    venv.create(tmp_path / "environment", with_pip=True)
+    python = tmp_path / "environment/bin/python"
+    path = os.pathsep.join([str(python.parent), os.defpath])
+    for make in models.ready_made, models.of_lightning, models.tokenized:
+        est, rows = make()
+        saved = tmp_path / make.__name__
+        orca.mlflow.save_model(est, saved)
+        install = [python, "-m", "pip", "install", "--no-compile", "-r", saved / "requirements.txt"]
+        run(install, tmp_path, timeout=900, PYTHONPATH="")
+        run([python, "-m", "pip", "check"], tmp_path, PYTHONPATH="")
+        records = json.loads(rows.to_json(orient="records", date_format="iso"))
+        serve = ["models", "serve", "-m", str(saved), "--env-manager", "local"]
+        with serving(serve, tmp_path, python, PATH=path, PYTHONPATH="") as url:
+            request = {"dataframe_records": records}
+            answer = requests.post(f"{url}/invocations", json=request, timeout=60)
+        assert answer.ok, answer.text
+        assert_same(pd.DataFrame(answer.json()["predictions"]), as_frame(est.predict(rows)))
+
+
+def test_requirements_have_each_package_once_and_those_of_compiled_functions(mlflow, tmp_path):
+    expit = pytest.importorskip("scipy.special").expit
+
+    def squashed(batch):
+        return torch.tensor(expit(np.stack([batch[name] for name in "abcd"], 1)))
+
+    est = estimator(preprocess=squashed)
+    est.fit(models.numbers(), feature_cols=list("abcd"), label_cols="y")
+    orca.mlflow.save_model(est, tmp_path / "saved", extra_pip_requirements=["NumPy<3"])
+    listed = (tmp_path / "saved/requirements.txt").read_text().lower().split()
+    names = [Requirement(each).name for each in listed]
+    assert "scipy" in names and "numpy<3" in listed and len(set(names)) == len(names)
+    assert "mlflow-skinny" in names and "mlflow" not in names
+
+
+def test_structs_bytes_and_one_row_of_lists(mlflow, tmp_path):
+    def measured(batch):
+        columns = zip(batch["user.age"], batch["photo"], batch["pair"], strict=True)
+        return torch.tensor([[age, len(photo), *pair] for age, photo, pair in columns]).float()
+
+    records = [
+        {"user": {"age": n}, "photo": b"x" * n, "pair": [n, 1.5], "y": 1.0} for n in range(4)
+    ]
+    est = estimator(preprocess=measured)
+    features = ["user.age", "photo", "pair"]
+    est.fit(pa.Table.from_pylist(records), feature_cols=features, label_cols="y")
+    example = pd.DataFrame(records)
+    orca.mlflow.save_model(est, tmp_path / "saved", input_example=example)
+    served = mlflow.pyfunc.load_model(str(tmp_path / "saved"))
+    inputs = torch.tensor([[n, n, n, 1.5] for n in range(4)])
+    wanted = pd.DataFrame({"prediction": est.get_model()(inputs).detach()[:, 0]})
+    assert_same(served.predict(example), wanted)
+    assert_same(served.predict(pd.json_normalize(records)), wanted)
+    assert_same(served.predict(records[3] | {"photo": "eHh4"}), wanted[3:])
 
 
 def test_the_callback_logs_parameters_and_skips_those_that_the_run_has(mlflow):
     config = {"lr": 0.1, "net": {"widths": [8, 4]}, "rows": np.ones(9), "a:b": 1, "epochs": "own"}
     config |= {"wandb_token": "abc", "db": "x://me:abc@host/db?password=abc", "max_tokens": 5}
     est = estimator(config=config)
-    with mlflow.start_run() as run:
+    with mlflow.start_run() as active:
         mlflow.log_param("lr", "mine")
         est.fit(regression(16), 2, 8, callbacks=MLflowCallback())
         est.fit(regression(16), 1, 4, callbacks=MLflowCallback())
-    data = mlflow.get_run(run.info.run_id).data
+    data = mlflow.get_run(active.info.run_id).data
     wanted = {"lr": "mine", "net.widths": "[8, 4]", "rows": "<ndarray>", "a_b": "1", "seed": "0"}
     wanted |= {"epochs": "own", "fit.epochs": "2", "batch_size": "8", "max_tokens": "5"}
     assert data.params.items() >= (wanted | {"model": "mlp"}).items()
     assert "abc" not in str(data.params)
-    assert len(mlflow.MlflowClient().get_metric_history(run.info.run_id, "train_loss")) == 3
+    assert len(mlflow.MlflowClient().get_metric_history(active.info.run_id, "train_loss")) == 3
 
 
 def test_an_outage_fails_no_fit_and_loses_no_epoch(mlflow, monkeypatch, caplog):

@@ -1,0 +1,52 @@
+"""The packages that a logged model needs: enough to serve it, and installable together."""
+
+import importlib.metadata
+from collections.abc import Iterable
+
+import mlflow
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
+
+# What predicting imports. orca's own code goes along as files.
+_NEEDED = ("torch", "numpy", "pandas", "pyarrow", "cloudpickle", "fsspec", "psutil")
+
+
+def requirements(packages: Iterable[str], extra: Iterable[str]) -> list[str]:
+    """Pin what is installed here, which is known to work together, and add the user's own lines.
+
+    Args:
+        packages: The top-level modules that the model imports.
+        extra: Lines of a requirements file. One for the same package takes the place of the pin.
+    """
+    distributions = importlib.metadata.packages_distributions()
+    names = list(_NEEDED)
+    for package in packages:
+        if package != "mlflow":
+            names += distributions.get(package, ())
+    pins = {canonicalize_name(name): _pinned(name) for name in names}
+    own = {_name_in(line): line for line in extra}
+    lines = [line for name, line in pins.items() if name not in own]
+    if not own.keys() & {"mlflow", "mlflow-skinny"}:
+        lines = [*_server(), *lines]
+    return [*lines, *own.values()]
+
+
+def _server() -> list[str]:
+    """MLflow would add its full package, whose bounds on pyarrow and others the pins may break."""
+    lines = [f"mlflow-skinny=={mlflow.__version__}"]
+    if "uvicorn" not in map(_name_in, importlib.metadata.requires("mlflow-skinny") or ()):
+        lines += ["flask<4", "gunicorn"]  # The scoring server of MLflow before 2.21.
+    return lines
+
+
+def _pinned(name: str) -> str:
+    """Leave out a build's own suffix, such as +cpu, which pip cannot find."""
+    return f"{name}=={importlib.metadata.version(name).partition('+')[0]}"
+
+
+def _name_in(line: str) -> str:
+    """Return the package that a line asks for, or the line itself if it is an option or a path."""
+    try:
+        return canonicalize_name(Requirement(line).name)
+    except InvalidRequirement:
+        return line
