@@ -37,7 +37,7 @@ COLUMNS = {
     "tags": (pa.list_(pa.string()), lambda n: ["a", "b", "c"][: n % 4]),
     "items": (pa.list_(pa.int64()), lambda n: [5, 6, 7][: n % 4]),
 }
-KINDS = {"grade": Categorical(min_count=1), "items": CategoryList()}
+KINDS = {"grade": Categorical(min_count=1), "items": CategoryList(3)}
 
 
 class WithExtras(nn.Module):
