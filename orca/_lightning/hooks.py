@@ -39,7 +39,7 @@ def set_up_again(module: nn.Module, stage: str) -> None:
     """Call ``setup`` on a module that is built already. Its layers and weights stay."""
     held = []
     for layer in module.modules():
-        parts = dict(layer.named_children())
+        parts: dict[str, object] = dict(layer.named_children())
         parts |= layer.named_parameters(recurse=False)
         parts |= layer.named_buffers(recurse=False)
         held.append((layer, parts))
