@@ -128,19 +128,20 @@ def test_saved_shards_round_trip_and_are_never_overwritten(spark, shards, tmp_pa
     assert_frame_equal(loaded.concat_to_pdf(), FRAME)
     with pytest.raises(FileExistsError):
         shards.save_pickle(tmp_path / "saved")
-    (tmp_path / "saved" / "part-00001.pickle").write_bytes(b"")
-    with pytest.raises(DataError, match=r"part-00001\.pickle"):
+    next((tmp_path / "saved").glob("part-00001*")).write_bytes(b"")
+    with pytest.raises(DataError, match=r"part-00001.*\.pickle"):
         loaded.collect()
     with pytest.raises(DataError, match="did not write it"):
         XShards.load_pickle(tmp_path)
 
 
-def test_shards_of_format_version_1_open(spark, tmp_path):
-    folder = shutil.copytree(ROOT / "tests" / "formats" / "shards-v1", tmp_path / "shards")
+@pytest.mark.parametrize("name", ["shards-v1", "shards-v2"])
+def test_shards_of_each_format_version_open(spark, tmp_path, name):
+    folder = shutil.copytree(ROOT / "tests" / "formats" / name, tmp_path / "shards")
     found = XShards.load_pickle(folder).collect()
     np.testing.assert_equal(
         found, [{"x": [[0, 1], [2, 3]], "y": [0, 1]}, {"x": [[4, 5]], "y": [2]}]
     )
-    (folder / "_shards.json").write_text(json.dumps({"format_version": 2}))
+    (folder / "_shards.json").write_text(json.dumps({"format_version": 3}))
     with pytest.raises(DataError, match="Upgrade orca"):
         XShards.load_pickle(folder)
