@@ -36,11 +36,12 @@ def to_pandas(names: list[str], batches: Iterable[pa.RecordBatch]) -> Iterator[p
     import pandas as pd
 
     for table in _partition(names, batches):
-        columns = {index: _series(column) for index, column in enumerate(table.columns)}
+        columns = {index: to_series(column) for index, column in enumerate(table.columns)}
         yield pd.DataFrame(columns).set_axis(names, axis=1)
 
 
-def _series(column: pa.ChunkedArray) -> pd.Series:
+def to_series(column: pa.ChunkedArray) -> pd.Series:
+    """Return a column as a Series that loses nothing, with Spark's vectors and maps as such."""
     import pandas as pd
 
     if vectors.is_ml(column.type):
@@ -53,6 +54,8 @@ def _series(column: pa.ChunkedArray) -> pd.Series:
         return column.to_pandas(types_mapper=lambda _: pd.Int64Dtype())
     if pa.types.is_map(column.type):
         return pd.Series(arrays.object_array(arrays.to_objects(arrays.whole(column))))
+    if arrays.is_list(column.type) and getattr(arrays.leaf_type(column.type), "tz", None):
+        return pd.Series(arrays.object_array(column.to_pylist()))  # NumPy has no zones.
     if arrays.is_list(column.type) and pa.types.is_integer(arrays.leaf_type(column.type)):
         items = arrays.whole(column)
         while arrays.is_list(items.type):

@@ -46,11 +46,13 @@ def join(pieces: list[Any]) -> Any:
     return filled[0] if len(filled) == 1 else nested.apply(_join_leaves, *filled)
 
 
-def _join_leaves(*leaves: Any) -> Any:
+def _join_leaves(*given: Any) -> Any:
+    leaves: Sequence[Any] = given
     if not hasattr(leaves[0], "iloc"):
-        return np.concatenate(leaves)
+        return np.concatenate(_in_one_unit(leaves))
     import pandas as pd
 
+    leaves = _in_one_unit(leaves) if leaves[0].ndim == 1 else _times_in_one_unit(leaves)
     joined = pd.concat(leaves)
     if joined.ndim == 1:
         joined = _unrounded(joined, leaves)
@@ -62,6 +64,45 @@ def _join_leaves(*leaves: Any) -> Any:
     # Categories that differ between the pieces would otherwise become objects.
     kinds = leaves[0].dtypes.items()
     return joined.astype({name: "category" for name, kind in kinds if kind == "category"})
+
+
+def _in_one_unit(parts: Sequence[Any]) -> Sequence[Any]:
+    """Return arrays or Series of times in microseconds, if some are out of nanoseconds' range.
+
+    Joined as they are, NumPy would wrap 9999-12-31 round to 1816, and pandas would raise.
+    """
+    if not all(getattr(part.dtype, "kind", None) == "M" for part in parts):
+        return parts
+    times = [np.asarray(getattr(part, "values", part)) for part in parts]
+    if len({each.dtype for each in times}) == 1 or not any(map(_is_far, times)):
+        return parts
+    for each in times:
+        if ((each.astype("datetime64[us]") != each) & ~np.isnat(each)).any():
+            raise DataError(
+                "Some shards have times with nanoseconds, and others times outside the years 1678 "
+                "to 2261, which no one dtype holds. Round them in transform_shard."
+            )
+    if hasattr(parts[0], "iloc"):
+        return [part.dt.as_unit("us") for part in parts]
+    return [part.astype("datetime64[us]") for part in parts]
+
+
+def _is_far(times: np.ndarray) -> bool:
+    years = times.astype("datetime64[Y]")
+    return bool(((years < np.datetime64("1678")) | (years > np.datetime64("2261"))).any())
+
+
+def _times_in_one_unit(frames: Sequence[Any]) -> Sequence[Any]:
+    names = {name for frame in frames for name, kind in frame.dtypes.items() if kind.kind == "M"}
+    if not names or not all(frame.columns.is_unique for frame in frames):
+        return frames
+    frames = [frame.copy(deep=False) for frame in frames]
+    for name in names:
+        holders = [frame for frame in frames if name in frame]
+        columns = _in_one_unit([frame[name] for frame in holders])
+        for frame, column in zip(holders, columns, strict=True):
+            frame[name] = column.array
+    return frames
 
 
 def _unrounded(joined: Any, parts: Sequence[Any]) -> Any:

@@ -37,6 +37,9 @@ class XShards(TableMethods):
     profile: dict[str, float] | None = None
     """The timings of the ``predict(profile=True)`` that made these shards."""
 
+    # Whether the shards are pieces of one frame, whose index may repeat a label.
+    _of_one_frame = False
+
     @staticmethod
     def partition(data: Any, num_shards: int | None = None) -> XShards:
         """Split a frame, or nested arrays, by rows into so many shards and Spark partitions."""
@@ -52,9 +55,15 @@ class XShards(TableMethods):
             )
         rows = _rows.count(data)
         ends = _rows.bounds(rows, num_shards or max(min(default_partitions(), rows), 1))
-        return SparkXShards(
-            Plan.of([[_rows.cut(data, *span)] for span in itertools.pairwise(ends)])
-        )
+        pieces = [[_rows.cut(data, *span)] for span in itertools.pairwise(ends)]
+        shards = SparkXShards(Plan.of(pieces))
+        shards._of_one_frame = True  # noqa: SLF001
+        return shards
+
+    def _with_index_of(self, source: XShards) -> Self:
+        """Note that these shards have the rows of the source, under its index."""
+        self._of_one_frame = source._of_one_frame
+        return self
 
     @staticmethod
     def load_pickle(path: Location) -> XShards:
@@ -290,9 +299,10 @@ class XShards(TableMethods):
         return _rows.join(found or [self._on(self._partitions.map(heads)).first()]).head(n)
 
     def concat_to_pdf(self, axis: int = 0) -> pd.DataFrame:
-        """Return pandas shards as one frame on the driver, renumbered unless its index is named.
+        """Return pandas shards as one frame on the driver.
 
-        With ``axis=1`` they stand side by side, matched by their index.
+        The index is kept. Only shards that each number their own rows, as those of several files
+        do, are renumbered. With ``axis=1`` they stand side by side, matched by their index.
         """
         import pandas as pd
 
@@ -301,7 +311,11 @@ class XShards(TableMethods):
         if axis and frames:
             return pd.concat(frames, axis=1)
         whole = _rows.join(frames) if frames else pd.DataFrame()
-        return whole if any(whole.index.names) else whole.reset_index(drop=True)
+        if self._of_one_frame or any(whole.index.names) or sum(len(f) > 0 for f in frames) < 2:
+            return whole
+        if pd.api.types.is_integer_dtype(whole.index) and not whole.index.is_unique:
+            return whole.reset_index(drop=True)
+        return whole
 
     def get_schema(self) -> dict[str, Any]:
         """Return the ``"columns"`` and ``"dtypes"`` of pandas shards."""

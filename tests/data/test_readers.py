@@ -13,9 +13,9 @@ import pytest
 from pandas.testing import assert_frame_equal
 
 from orca import OrcaContext
-from orca.data._local import LocalXShards
-from orca.data.pandas import _readers, read_csv, read_json, read_parquet
+from orca.data.pandas import read_csv, read_json, read_parquet
 from orca.errors import DataError
+from tests.data.files import write
 
 CLEAN = """id,name,price,day
 1,Zoë,1.5,01.02.2024
@@ -58,6 +58,12 @@ CSV_FORMS = {
     **{f"bzip2 -{level}": bz2.compress(CLEAN.encode(), level) for level in (1, 5, 9)},
     "xz": lzma.compress(CLEAN.encode()),
     "zip": zipped("__MACOSX/._f.csv", "f.csv"),
+    "a code fence": f"```csv\n{CLEAN}```\n",
+    "a code fence below a sentence": f"Here is the table\n\n~~~\n{EUROPEAN}~~~\n\n",
+    "a row of totals": CLEAN + "Total,,1235.75,\n",
+    "spaces after separators, but not before quotes": EUROPEAN.replace(";", "; ")
+    .replace("b; c", "b;c")
+    .replace('; "', ';"'),
     "old mac line ends": CLEAN.replace("\n", "\r"),
 }
 JSON_FORMS = {
@@ -68,27 +74,6 @@ JSON_FORMS = {
     "crlf, a mark and blank lines": LINES.replace("\n", "\r\n\r\n").encode("utf-8-sig"),
     "gzip": gzip.compress(LINES.encode("cp1252")),
 }
-
-
-def write(path, content):
-    path.parent.mkdir(exist_ok=True)
-    path.write_bytes(content.encode() if isinstance(content, str) else content)
-    return path
-
-
-@pytest.fixture(autouse=True)
-def default_backend_afterwards():
-    yield
-    OrcaContext.pandas_read_backend = "spark"
-
-
-@pytest.fixture
-def without_spark(monkeypatch):
-    """Parse on the driver, for the many cases that are about a file's form alone."""
-    OrcaContext.pandas_read_backend = "pandas"
-    monkeypatch.setattr(
-        _readers, "_spread", lambda pieces, read: LocalXShards(list(map(read, pieces)))
-    )
 
 
 @pytest.fixture(params=["spark", "pandas"])
@@ -129,6 +114,9 @@ def test_a_folder_of_all_forms_on_either_backend(backend, tmp_path):
         (zipped("a.csv", "b.csv"), "several files"),
         ("\n\n", "no data"),
         (LINES, "read_json"),
+        ("miasto,kraj\nWrocław,PL\n".encode("cp1250"), "encoding="),
+        ("```\na,b\n1,2\n3,4\n```\nIs there anything else\n", "fence in line 5"),
+        ("a,b\nx,2\ny,4\nTotal,9\n", "labelled 'Total'.*skipfooter=1"),
     ],
 )
 def test_what_is_ambiguous_or_broken_names_the_file(without_spark, tmp_path, content, message):

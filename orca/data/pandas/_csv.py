@@ -5,7 +5,7 @@ import csv
 import io
 import itertools
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,13 +14,16 @@ import numpy as np
 import pandas as pd
 
 from orca._log import logger
-from orca.data.pandas import _numbers
+from orca.data.pandas import _csv_quotes, _csv_rows, _listing, _numbers
+from orca.data.pandas._csv_rows import Row
 from orca.errors import DataError
 
 # In order of preference where two fit equally: a comma is the likeliest to be part of a value.
 _SEPARATORS = "\t;|,"
 _SAMPLE_ROWS = 2000
 _TITLE_ROWS = 30
+# Digits with a leading zero that are no part of a word, a fraction, a date or a time.
+_MAYBE_CODE = re.compile(r"0(?<![\w.:/-]0)\d\d+(?![\w.:/-])")
 # With any of these, rows have places in the file, which therefore stays in one piece.
 _BY_POSITION = {"header", "names", "skiprows", "skipfooter", "nrows", "comment", "lineterminator"}
 
@@ -38,17 +41,100 @@ class CsvForm:
     # Columns without a name or values, as a separator at the end of each line makes.
     padding: list[str] = field(default_factory=list)
     splittable: bool = False
+    # Whether quotes are escaped as Spark escapes them.
+    backslashes: bool = False
+    # The columns of digits that stay text, such as 007.
+    codes: set[Any] = field(default_factory=set)
 
     def parse(self, name: str, text: str, first: bool) -> pd.DataFrame:
         """Parse a file, or with ``first`` False a later run of its lines."""
-        if first and self.preamble:
-            text = "".join(text.split("\n", self.preamble)[self.preamble :])
+        text = self._table(text, first)
+        label = self._total_label(text)
+        frame = self._frame(name, text)
+        if label is None:
+            return frame
+        above = self._frame(name, text[: _csv_rows.last_line_start(text)])
+        if len(above) and _csv_rows.is_total(name, above, frame.iloc[-1], label):
+            logger.info("%s: passing over the row of totals at its end.", name)
+            return above
+        return frame
+
+    def unescaped(self, text: str) -> str:
+        """Return text whose quotes are doubled, as pandas expects."""
+        return _csv_quotes.doubled(text, self.options["sep"]) if self.backslashes else text
+
+    def may_end_in_total(self, tail: str) -> bool:
+        """Whether the last line of a file is labelled like a row of totals."""
+        return self._total_label("\n" + self._table(tail, False)) is not None
+
+    def learn_codes(self, sample: str) -> None:
+        """Find the columns of codes in a file's start."""
+        # The sample may end inside a quoted value. If the file is at fault, parsing says why.
+        with contextlib.suppress(ValueError, TypeError):
+            self.codes = self._codes_in(self._table(sample, True))
+
+    def _table(self, text: str, first: bool) -> str:
+        """Return the header and the rows, without what stands around or between them."""
         options = self.options
+        if first:
+            text = _without_opening_fence(text, options)
+            text = "".join(text.split("\n", self.preamble)[self.preamble :])
+        if not options.get("skipfooter"):
+            text = _csv_rows.without_closing_fence(text)
+        text = self.unescaped(text)
         if options.get("skip_blank_lines", True) and not {"skiprows", "skipfooter"} & set(options):
             text = _without_blank_rows(text, options)
+        return self.header + text
+
+    def _total_label(self, table: str) -> str | None:
+        start = _csv_rows.last_line_start(table)
+        if not start or len(self.options["sep"]) > 1 or {"skipfooter", "nrows"} & set(self.options):
+            return None
+        line = table[start:]
+        if line.count(self.options.get("quotechar", '"')) % 2:  # It ends a value of many lines.
+            return None
+        rows = _split(line, self.options["sep"], self.options)
+        return _csv_rows.total_label(rows[0][0]) if rows else None
+
+    def _is_typed(self, key: Any) -> bool:
+        """Whether a keyword decides a column's type, by its name or by its place."""
+        dtype = self.options.get("dtype", {})
+        if not isinstance(dtype, Mapping) or isinstance(dtype, defaultdict):
+            return True
+        typed = {*dtype, *self.options.get("converters", ())}
+        by_place = [name for place, name in enumerate(self.columns or ()) if place in typed]
+        return key in typed or key in by_place
+
+    def _codes_in(self, table: str, explained: int = 0) -> set[Any]:
+        """Return the columns of codes, unless the table has no more codes than ``explained``."""
+        separator = re.escape(self.options["sep"])
+        if len(self.options["sep"]) == 1:  # In quotes, even 07 is a code.
+            table = re.sub(rf'"(?<![^\n{separator}]")0\d"(?![^\n{separator}])', "000", table)
+        if len(_MAYBE_CODE.findall(table)) <= explained:
+            return set()
+        typing = ("dtype", "converters", "index_col", "parse_dates")
+        options = {key: value for key, value in self.options.items() if key not in typing}
+        cells = pd.read_csv(io.StringIO(table), dtype=str, **options)
+        found = {key for key, column in cells.items() if _numbers.are_codes(column)}
+        return {key for key in found if not self._is_typed(key)}
+
+    def _codes_read_as_numbers(self, table: str, frame: pd.DataFrame) -> set[Any]:
+        explained = 0  # Counting the codes that are text already mostly saves a second parse.
+        for key in self.codes & set(frame.select_dtypes(object)):
+            explained += sum(1 for cell in frame[key] if _numbers.CODE.fullmatch(str(cell)))
+        return self._codes_in(table, explained) & set(frame.select_dtypes("number"))
+
+    def _frame(self, name: str, table: str) -> pd.DataFrame:
+        options = self.options
+        if codes := [key for key in self.codes if not self._is_typed(key)]:
+            options = {
+                **options,
+                "dtype": {**dict.fromkeys(codes, str), **options.get("dtype", {})},
+            }
         try:
-            frame = pd.read_csv(io.StringIO(self.header + text), **options)
-            _restore_whole(frame, self.header + text, options)
+            frame = pd.read_csv(io.StringIO(table), **options)
+            _restore_whole(frame, table, options)
+            late = self._codes_read_as_numbers(table, frame)
         except (ValueError, TypeError, OverflowError) as error:
             moved = self.preamble - bool(self.header)
             where = (
@@ -58,7 +144,18 @@ class CsvForm:
                 f"Cannot read {name}: {str(error).strip()}{where}. Correct the file, or say how it "
                 "is written with keywords such as sep, decimal, skiprows and dtype."
             ) from None
+        for key in late:
+            raise DataError(
+                f"In {name}, column {key!r} begins with numbers, but has codes with leading zeros "
+                f"further down. Pass dtype={{{key!r}: str}} to keep them, or float for numbers."
+            )
         return frame.drop(columns=[c for c in self.padding if c in frame and frame[c].isna().all()])
+
+
+def _without_opening_fence(text: str, options: dict[str, Any]) -> str:
+    if options.get("header") not in (None, 0, "infer"):  # The user has counted the fence.
+        return text
+    return _csv_rows.without_opening_fence(text)
 
 
 def _restore_whole(frame: pd.DataFrame, text: str, options: dict[str, Any]) -> None:
@@ -92,9 +189,6 @@ def _without_blank_rows(text: str, options: dict[str, Any]) -> str:
         return text
     quoted = rf"((?<![^\n{each}]){quote}[^{quote}]*(?:{quote * 2}[^{quote}]*)*{quote})"
     return re.sub(f"{blank}|{quoted}", lambda match: match[1] or "", text, flags=re.M)
-
-
-Row = tuple[list[str], int]
 
 
 def _dialect(options: dict[str, Any]) -> dict[str, Any]:
@@ -163,6 +257,9 @@ def sniff(name: str, text: str, whole: bool, given: dict[str, Any]) -> CsvForm:
     on_top = given.get("header", 0) in (0, "infer") and not {"names", "skiprows"} & set(given)
     pinned = not on_top or given.pop("header", None) == 0
     form = CsvForm({})
+    text = _without_opening_fence(text, given)
+    if whole and not given.get("skipfooter"):
+        text = _csv_rows.without_closing_fence(text)
     if hint := re.match(r'"?sep=(.)"?\n', text):  # Excel's own way to say it.
         text, form.preamble = text[hint.end() :], 1
         given.setdefault("sep", hint[1])
@@ -170,27 +267,59 @@ def sniff(name: str, text: str, whole: bool, given: dict[str, Any]) -> CsvForm:
     body = "".join(text.split("\n", skipped)[skipped:]) if isinstance(skipped, int) else text
     separator = given.get("sep") or _find_separator(body, given)
     form.options = {"sep": separator, **{k: v for k, v in given.items() if k != "sep"}}
+    by_spark = _listing.is_spark_part(name)
+    _set_value_options(form, body, by_spark)
+    body = form.unescaped(body)
     rows = _split(body, separator, given) if len(separator) == 1 else []
     rows = rows if whole or len(rows) < 3 else rows[:-1]
     if not rows:
         return form
     names = None
     if not {"header", "names", "skiprows"} & set(given):
-        start = 0 if pinned else _find_header(rows)
+        if by_spark and not pinned:
+            _csv_rows.refuse_missing_header(name, rows)
+        start = 0 if pinned or by_spark else _find_header(rows)
         if start:
             logger.info("%s: passing over a title; the header is %s.", name, rows[start][0][:4])
-        form.preamble += rows[start][1]
-        names, rows = _set_header(name, form, rows[start][0], rows[start + 1 :]), rows[start + 1 :]
-    lines = re.sub(r'"[^"]*"', "", body).split("\n", rows[0][1] - 1 if rows else 0)[-1]
-    if 0 < lines.count(separator) == lines.count(separator + " "):
+        header, header_line = rows[start]
+        form.preamble += header_line
+        rows = rows[start + 1 :]
+        names = _set_header(name, form, header, rows)
+        if not {"skipfooter", "nrows"} & set(given):
+            _csv_rows.refuse_inner_fence(name, rows)
+        if not pinned and not by_spark and not {"dtype", "na_values"} & set(given):
+            _csv_rows.refuse_units(name, header_line, rows)
+    if _has_space_after_separators(body, separator, rows):
         form.options.setdefault("skipinitialspace", True)
-    if whole and rows and rows[-1][0][0].strip(" :").lower() in ("total", "sum", "grand total"):
-        logger.warning("%s ends in a row of totals, read as data. Drop it with skipfooter=1.", name)
     if not {"decimal", "thousands", "converters"} & set(given):
         form.options |= _numbers.find_style(name, [c for c, _ in rows], names, given.get("dtype"))
     one_line_rows = not any("\n" in cell for cells, _ in rows for cell in cells)
     form.splittable = one_line_rows and not _BY_POSITION & set(given)
     return form
+
+
+def _set_value_options(form: CsvForm, body: str, by_spark: bool) -> None:
+    """Have pandas read floats, quotes and nulls as they were written."""
+    options = form.options
+    separator = options["sep"]
+    is_simple = len(separator) == 1 and separator.isascii()
+    # Only pandas' C parser takes this. Its default is off in the last digits.
+    if is_simple and options.get("engine", "c") == "c" and not options.get("skipfooter"):
+        options.setdefault("float_precision", "round_trip")
+    if is_simple and not {"quotechar", "escapechar", "quoting", "doublequote"} & set(options):
+        form.backslashes = by_spark or _csv_quotes.uses_backslashes(body, separator)
+    # Spark writes null as an empty cell, so "NA" and "None" are text.
+    if by_spark and not {"na_values", "keep_default_na"} & set(options):
+        options.update(keep_default_na=False, na_values=["", "NaN"])
+
+
+def _has_space_after_separators(body: str, separator: str, rows: list[Row]) -> bool:
+    """Whether every separator in the rows is followed by a space, or else by a quoted value."""
+    above = rows[0][1] - 1 if rows else 0
+    lines = body.split("\n", above)[-1]
+    lines = re.sub(r'"[^"]*"', '"', lines)
+    spaced = lines.count(separator + " ")
+    return spaced > 0 and spaced + lines.count(separator + '"') == lines.count(separator)
 
 
 def _set_header(name: str, form: CsvForm, cells: list[str], rows: list[Row]) -> list[str]:

@@ -1,21 +1,17 @@
 """Finding the files behind a path, folder, glob, URL or list, and fetching their bytes."""
 
 import glob
-import io
 import os
-from collections.abc import Callable, Iterable, Iterator
+import posixpath
+import re
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import IO
-
-import fsspec
-import pyarrow as pa
+from dataclasses import dataclass, field
 
 from orca import _files
-from orca._cluster import spark_jobs
-from orca._cluster.runtime import RUNTIME
-from orca.data._partitions import Plan
-from orca.data.pandas import _text
+from orca.data import _delta, _table_formats
+from orca.data._table_formats import Format, Table, TableFinder
+from orca.data.pandas import _folders, _text
 from orca.errors import DataError
 
 Paths = _files.Location | Iterable[_files.Location]
@@ -23,12 +19,15 @@ Paths = _files.Location | Iterable[_files.Location]
 
 @dataclass(frozen=True)
 class File:
-    """A file, its path in its file system, and the folder that the user named, if any."""
+    """A file to read."""
 
     location: str
-    path: str
     size: int
-    root: str | None = None
+    # The key=value folders between it and the folder that the user named.
+    folders: _folders.Texts = field(default_factory=dict)
+    # For a file of a Delta table: the table, and what its log says of the file.
+    table: _delta.Version | None = None
+    entry: _delta.LiveFile | None = None
 
 
 def locations(path: Paths) -> list[str]:
@@ -39,45 +38,146 @@ def locations(path: Paths) -> list[str]:
     return [_files.normalise(each) for each in given]
 
 
-def needs_spark(paths: list[str]) -> bool:
-    """Whether only Spark's own file systems can open these URLs, and may."""
-    if RUNTIME.pandas_read_backend != "spark":
-        return False
-    for scheme in {fsspec.core.split_protocol(path)[0] for path in paths} - {None}:
-        try:
-            if scheme in ("hdfs", "s3a", "abfss"):  # Their credentials are the cluster's.
-                return True
-            fsspec.get_filesystem_class(scheme)
-        except (ImportError, ValueError):
-            return True
-    return False
+def is_spark_part(location: str) -> bool:
+    """Whether a file has the name that Spark gives to a part of its output."""
+    return (
+        re.match(r"part-\d{5,}-(tid-\d+-)?[0-9a-f-]{36}", posixpath.basename(location)) is not None
+    )
 
 
-def find(paths: list[str]) -> list[File]:
-    """Return the files, each folder's in order of name, without hidden and empty ones."""
+def find(paths: list[str], formats: Iterable[Format]) -> list[File]:
+    """Return the files, each folder's in order of name, without hidden and empty ones.
+
+    Inside a table of one of the ``formats``, only the files that its log names count.
+    """
+    logs = _Logs(list(formats))
     files = []
     for location in paths:
-        filesystem, path = _files.locate(location)
-        exists = filesystem.exists(path)
-        matches = [path] if exists else sorted(filesystem.glob(path)) * glob.has_magic(path)
-        found = [file for match in matches for file in _inside(filesystem, match, exists)]
-        if not found:
-            what = "holds no data" if exists else "matches no file"
-            raise DataError(f"{location} {what}. Check the path.")
-        files += found
+        files += _Search(location, logs).files()
     return files
 
 
-def _inside(filesystem: fsspec.AbstractFileSystem, match: str, named: bool) -> Iterator[File]:
-    """A file that the user named is read even if its name marks it as hidden."""
-    entries = filesystem.find(match, detail=True) if filesystem.isdir(match) else {match: {}}
-    for name, info in sorted(entries.items()):
-        parts = name[len(match if named else os.path.dirname(match)) :].split("/")
-        if not any(part.startswith((".", "_", "~$")) and "=" not in part for part in parts):
-            size = info["size"] if info and not info.get("islink") else filesystem.size(name)
-            url = name if _files.is_local(filesystem) else filesystem.unstrip_protocol(name)
-            if size != 0:
-                yield File(url, name, size or 0, match if name != match else None)
+@dataclass
+class _Logs:
+    """What one call has learnt of tables, so that all its paths see one version of each."""
+
+    formats: list[Format]
+    finders: dict[object, TableFinder] = field(default_factory=dict)
+    # These two are by the table's location.
+    delta: dict[str, dict[str, File]] = field(default_factory=dict)
+    streams: dict[str, set[str]] = field(default_factory=dict)
+
+
+class _Search:
+    """The search for the files of one path, folder, glob or URL."""
+
+    def __init__(self, location: str, logs: _Logs) -> None:
+        self._location = location
+        self._logs = logs
+        self._filesystem, path = _files.locate(location)
+        self._path = path.rstrip("/") or path
+        self._is_glob = not self._filesystem.exists(path)
+        finder = TableFinder(self._filesystem, logs.formats)
+        self._finder = logs.finders.setdefault(self._filesystem, finder)
+
+    def files(self) -> list[File]:
+        matches = [self._path]
+        if self._is_glob:
+            matches = (
+                sorted(self._filesystem.glob(self._path)) if glob.has_magic(self._path) else []
+            )
+        found: dict[str, File] = {}  # With **, a glob matches a folder and also its files.
+        for match in matches:
+            if self._is_hidden(match):
+                continue
+            is_folder = self._filesystem.isdir(match)
+            for file in self._in_folder(match) if is_folder else self._single(match):
+                found.setdefault(file.location, file)
+        if not found:
+            what = "holds no data" if matches else "matches no file"
+            raise DataError(f"{self._location} {what}. Check the path.")
+        return list(found.values())
+
+    def _is_hidden(self, path: str) -> bool:
+        """Whether a part of a path is marked as hidden. One that the user spelt out is not."""
+        parts = set(path.split("/")) - set(self._path.split("/"))
+        for part in parts:
+            if part.startswith((".", "~$")) or (part.startswith("_") and "=" not in part):
+                return True
+        return False
+
+    def _single(self, path: str) -> Iterator[File]:
+        table = self._finder.around(path)
+        if table is None or self._is_live(table, path):
+            if table is not None and table.format is Format.DELTA:
+                yield self._delta_files(table)[path]
+            elif (size := self._filesystem.size(path)) != 0:
+                yield File(self._url(path), size or 0)
+        elif not self._is_glob:
+            raise table.refusal(f"Its log does not name {path}. Pass the folder instead. Or:")
+
+    def _in_folder(self, folder: str) -> Iterator[File]:
+        entries = self._filesystem.find(folder, withdirs=True, detail=True)
+        self._finder.learn(folder, entries)
+        tables = {self._finder.around(f"{folder}/"): None}
+        for path, info in sorted(entries.items()):
+            table = self._finder.around(path)
+            if table is not None and not self._is_hidden(table.root):
+                tables[table] = None
+            if info["type"] == "directory" or self._is_hidden(path):
+                continue
+            if table is None or (table.format is Format.STREAM and self._is_live(table, path)):
+                size = self._filesystem.size(path) if info.get("islink") else info["size"]
+                if size != 0:
+                    yield File(self._url(path), size or 0, _folders.texts_of(path[len(folder) :]))
+        # These come from the log, so that a file which is missing is an error.
+        for table in tables:
+            if table is not None and table.format is not Format.STREAM:
+                is_whole = len(table.root) >= len(folder)
+                for path, file in self._delta_files(table).items():
+                    if is_whole or path.startswith(f"{folder}/"):
+                        yield file
+
+    def _is_live(self, table: Table, path: str) -> bool:
+        if table.format is not Format.STREAM:
+            return path in self._delta_files(table)
+        location = self._url(table.root)
+        if location not in self._logs.streams:
+            self._logs.streams[location] = _table_formats.committed_names(self._filesystem, table)
+        return posixpath.basename(path) in self._logs.streams[location]
+
+    def _delta_files(self, table: Table) -> dict[str, File]:
+        """Return a table's live files by their paths. Only Delta's log can be read."""
+        if table.format is not Format.DELTA:
+            raise table.refusal("orca cannot read its log.")
+        location = self._url(table.root)
+        if location not in self._logs.delta:
+            version = _delta.latest(location)
+            files = {}
+            for entry in version.files:
+                if re.match(r"/|[A-Za-z][\w+.-]*:/", entry.path):  # It is another table's file.
+                    path = entry.path
+                    url = entry.path
+                else:
+                    path = f"{table.root}/{entry.path}"
+                    url = _files.join(location, entry.path)
+                files[path] = File(url, entry.size, table=version, entry=entry)
+            self._logs.delta[location] = files
+        return self._logs.delta[location]
+
+    def _url(self, path: str) -> str:
+        """Return the location of a path nearby, with the host and the port that the user gave."""
+        if _files.is_local(self._filesystem):
+            return path
+        if "://" in path:  # A web server's paths are whole URLs.
+            return path
+        given = self._path.rstrip("/").split("/")
+        wanted = path.split("/")
+        shared = 0
+        while shared < min(len(given), len(wanted)) and given[shared] == wanted[shared]:
+            shared += 1
+        start = self._location.rstrip("/").rsplit("/", len(given) - shared)[0]
+        return "/".join([start, *wanted[shared:]])
 
 
 def samples(files: list[File]) -> list[_text.Sample]:
@@ -100,22 +200,3 @@ def fetch(location: str, span: tuple[int, int] | None, size: int = -1) -> _text.
         if content and not content.endswith(b"\n"):
             content += stream.readline()
         return _text.Sample(content, True, False)
-
-
-def through_spark(paths: list[str], use: Callable[[str, IO[bytes]], object]) -> Plan:
-    """Return ``use(location, stream)`` of each file, as Spark's binaryFile source fetches it."""
-
-    def decode(batches: Iterable[pa.RecordBatch]) -> Iterator[object]:
-        for batch in batches:
-            for name, content in zip(*batch.columns, strict=True):
-                yield use(name.as_py(), io.BytesIO(content.as_py()))
-
-    from pyspark.errors import AnalysisException
-
-    reader = RUNTIME.session().read.format("binaryFile").option("recursiveFileLookup", "true")
-    try:
-        with spark_jobs.readable_errors():
-            frame = reader.load(paths).where("length > 0").select("path", "content")
-    except AnalysisException as error:
-        raise DataError(f"Cannot read {paths}: {error}") from None
-    return Plan(frame, decode)

@@ -1,4 +1,4 @@
-"""Works out how a CSV file writes its numbers: decimal commas, and grouped thousands."""
+"""Works out how a file writes its numbers: decimal commas, grouped thousands, and codes."""
 
 import functools
 import re
@@ -9,7 +9,9 @@ import pandas as pd
 
 from orca.errors import DataError
 
-_MISSING = {"", "NA", "N/A", "n/a", "NaN", "nan", "null", "NULL", "None", "#N/A"}
+MISSING = {"", "NA", "N/A", "n/a", "NaN", "nan", "null", "NULL", "None", "#N/A"}
+# Digits such as 007 or 02139 are a code. Two of them are more often a month, a day or an hour.
+CODE = re.compile(r"0\d{2,}")
 _MINUS = "\u2212"
 _SPACES = " \u00a0\u202f'\u2019"
 
@@ -41,7 +43,7 @@ def find_style(
         if wanted is not None and pd.api.types.pandas_dtype(wanted).kind not in "fiu":
             continue
         body = rows if names else rows[1:] or rows  # Without names, the first may be a header.
-        cells = {row[place].strip() for row in body if place < len(row)} - _MISSING
+        cells = {row[place].strip() for row in body if place < len(row)} - MISSING
         marks = {mark for mark, style in _STYLES.items() if all(map(style.fullmatch, cells))}
         if marks and cells:
             columns[key] = (marks, "".join(cells), max(cells, key=len))
@@ -63,12 +65,19 @@ def find_style(
 
 def _convert(mark: str, cell: str) -> float:
     cell = cell.strip().replace(_MINUS, "-")
-    if cell in _MISSING:
+    if cell in MISSING:
         return float("nan")
     if not _STYLES[mark].fullmatch(cell):
         raise ValueError(f"{cell!r} is not a number like the others in its column")
     digits = re.sub(rf"[^\deE+\-{mark}]", "", cell).replace(mark, ".")
     return int(digits) if digits.lstrip("+-").isdigit() else float(digits)
+
+
+def are_codes(cells: pd.Series) -> bool:
+    """Whether a column of text would lose leading zeros that matter, if it became numbers."""
+    values = [cell.strip() for cell in cells.dropna().unique()]
+    has_fractions = any("." in value or "," in value for value in values)
+    return any(map(CODE.fullmatch, values)) and not has_fractions
 
 
 def maybe_rounded(frame: pd.DataFrame) -> list[Any]:

@@ -1,21 +1,22 @@
 """The readers. Each file's form is worked out once, on the driver, and parsed in Spark's tasks."""
 
 import inspect
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import IO, Any
+import itertools
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from typing import IO, Any, TypeGuard
 
 import pandas as pd
 import pyarrow as pa
 
-from orca import _files
 from orca._arguments import parse_bytes, suggest
 from orca._cluster import spark_session
 from orca._cluster.runtime import RUNTIME
 from orca.data import _rows
 from orca.data._partitions import Plan, default_partitions
+from orca.data._table_formats import Format
 from orca.data._xshards import SparkXShards
-from orca.data.pandas import _csv, _json, _listing, _numbers, _text
+from orca.data.pandas import _csv, _folders, _hadoop, _json, _listing, _numbers, _parquet, _text
 from orca.data.pandas._listing import Paths
 from orca.errors import DataError
 
@@ -32,7 +33,10 @@ def read_csv(file_path: Paths, **kwargs: Any) -> SparkXShards:
 
 
 def read_json(file_path: Paths, **kwargs: Any) -> SparkXShards:
-    """Read JSON, as lines or one array, into pandas shards. It takes pandas' keywords."""
+    """Read JSON, as lines or one array, into pandas shards. It takes pandas' keywords.
+
+    Quoted values stay text, and no column becomes dates unless ``convert_dates`` asks for it.
+    """
     return _read_text(file_path, _json.sniff, _checked(pd.read_json, kwargs))
 
 
@@ -55,47 +59,84 @@ class _Reading:
     errors: str
     form: _csv.CsvForm | _json.JsonForm
     compressed: bool
+    # The columns that its key=value folders stand for.
+    constants: dict[str, pa.Scalar] = field(default_factory=dict)
+    # The columns that only other files have.
+    absent: list[Any] = field(default_factory=list)
 
     def parse(self, content: _text.Sample, span: tuple[int, int] | None = None) -> pd.DataFrame:
         text = _text.decode(self.name, content, self.encoding, self.errors)
         if span is not None and isinstance(self.form, _csv.CsvForm):
-            if text.count(self.form.options.get("quotechar", '"')) % 2:
+            if self.form.unescaped(text).count(self.form.options.get("quotechar", '"')) % 2:
                 raise DataError(
                     f"{self.name} cannot be cut into parts, as a quoted value may span the cut. "
                     'Set OrcaContext.pandas_read_backend = "pandas" to read it whole.'
                 )
-        return self.form.parse(self.name, text, span is None or span[0] == 0)
+        frame = self.form.parse(self.name, text, span is None or span[0] == 0)
+        for name in self.absent:
+            if name not in frame:
+                frame[name] = float("nan")
+        for name, value in self.constants.items():
+            if name not in frame:
+                frame[name] = _repeated(value, len(frame))
+        return frame
+
+
+def _repeated(value: pa.Scalar, rows: int) -> Any:
+    return pa.repeat(value, rows).to_pandas().array
 
 
 def _read_text(path: Paths, sniff: Callable, keywords: dict[str, Any]) -> SparkXShards:
     given = dict(keywords)
     encoding, errors = given.pop("encoding", None), given.pop("encoding_errors", "strict")
 
-    def examine(name: str, sample: _text.Sample) -> _Reading | None:
+    def examine(name: str, sample: _text.Sample, in_folders: set[str]) -> _Reading | None:
         used = encoding or _text.find_encoding(name, sample)
         text = _text.decode(name, sample, used, errors)
         if sample.whole and not text.strip():
             return None
         form = sniff(name, text, sample.whole, given)
-        if sample.whole and sniff is _csv.sniff:  # A small file's faults then show at once.
-            form.parse(name, text, True)
+        if isinstance(form, _csv.CsvForm):
+            if _are_names(wanted := given.get("usecols")):
+                only_in_folders = in_folders - set(form.columns or ())
+                form.options["usecols"] = [key for key in wanted if key not in only_in_folders]
+                if wanted and not form.options["usecols"]:  # pandas would then find no rows.
+                    raise DataError(f"usecols names only folders' keys. Add a column of {name}.")
+            form.learn_codes(text)
+            if sample.whole:  # A small file's faults then show at once.
+                form.parse(name, text, True)
         return _Reading(name, used, errors, form, sample.compressed)
 
+    def examine_all(
+        names: list[str], samples: list[_text.Sample], folders: list[_folders.Texts]
+    ) -> list[_Reading | None]:
+        readings = list(map(examine, names, samples, map(set, folders)))
+        if not any(readings):
+            raise DataError(f"{path} holds no data. Check the path.")
+        _add_folder_columns(readings, folders, given)
+        _agree([reading for reading in readings if reading])
+        return readings
+
     paths = _listing.locations(path)
-    if _listing.needs_spark(paths):
+    if _hadoop.is_needed(paths):
+        _hadoop.refuse_tables(paths, [Format.STREAM])
         start = lambda name, stream: (name, _text.read(name, stream, _text.SAMPLE_BYTES))  # noqa: E731
-        found = sorted(_listing.through_spark(paths, start).take(), key=lambda each: each[0])
-        readings = {name: examine(name, sample) for name, sample in found}
-        order = _column_order(path, list(readings.values()), given)
+        samples = dict(_hadoop.each_file(paths, start).take())
+        names = sorted(samples)
+        folders = [_hadoop.folder_texts(paths, name) for name in names]
+        examined = examine_all(names, [samples[name] for name in names], folders)
+        readings = dict(zip(names, examined, strict=True))
+        order = _column_order(path, examined, given)
 
         def parse(name: str, stream: IO[bytes]) -> pd.DataFrame | None:
             reading = readings[name]
             return reading and _in_order(reading.parse(_text.read(name, stream)), order)
 
-        frames = _listing.through_spark(paths, parse)
+        frames = _hadoop.each_file(paths, parse)
         return SparkXShards(frames.map(lambda _, shards: (s for s in shards if s is not None)))
-    files = _listing.find(paths)
-    examined = list(map(examine, (file.location for file in files), _listing.samples(files)))
+    files = _listing.find(paths, [Format.STREAM])
+    names = [file.location for file in files]
+    examined = examine_all(names, _listing.samples(files), [file.folders for file in files])
     order = _column_order(path, examined, given)
     pieces = [
         (reading, span)
@@ -109,6 +150,46 @@ def _read_text(path: Paths, sniff: Callable, keywords: dict[str, Any]) -> SparkX
         return _in_order(reading.parse(_listing.fetch(reading.name, span), span), order)
 
     return _spread(pieces, read)
+
+
+def _are_names(usecols: Any) -> TypeGuard[Collection[str]]:
+    return isinstance(usecols, list | tuple | set) and all(isinstance(key, str) for key in usecols)
+
+
+def _add_folder_columns(
+    readings: list[_Reading | None], folders: list[_folders.Texts], given: dict[str, Any]
+) -> None:
+    """Give each file the columns of its key=value folders, as far as ``usecols`` asks for them."""
+    dtype = given.get("dtype")
+    wanted = given.get("usecols")
+    types = {}
+    for key in set().union(*folders):
+        asked = dtype.get(key) if isinstance(dtype, Mapping) else dtype
+        if asked is not None and not isinstance(asked, bool):
+            is_number = pd.api.types.is_numeric_dtype(asked)
+            types[key] = pa.array(pd.Series([], dtype=asked)).type if is_number else pa.string()
+    for key, values in _folders.columns(folders, types).items():
+        if wanted is None or (wanted(key) if callable(wanted) else key in wanted):
+            for reading, value in zip(readings, values, strict=True):
+                if reading is not None:
+                    reading.constants[key] = value
+
+
+def _agree(readings: list[_Reading]) -> None:
+    """Tell each file what the others show about the columns."""
+    codes = set()
+    keys: dict[Any, None] = {}
+    for reading in readings:
+        if isinstance(reading.form, _csv.CsvForm):
+            codes |= reading.form.codes
+        elif reading.form.omits_nulls:
+            keys.update(dict.fromkeys(reading.form.columns or ()))
+    for reading in readings:
+        if isinstance(reading.form, _csv.CsvForm):
+            reading.form.codes = codes
+        elif reading.form.omits_nulls:
+            reading.form.columns = list(keys)
+            reading.absent = list(keys)
 
 
 def _piece_bytes() -> int | None:
@@ -125,6 +206,13 @@ def _spans(file: _listing.File, reading: _Reading) -> list[tuple[int, int] | Non
     whole = wide or reading.compressed or not reading.form.splittable
     if whole or size is None or file.size <= size:
         return [None]
+    if isinstance(reading.form, _csv.CsvForm):
+        tail = _listing.fetch(file.location, (max(file.size - 4096, 0), file.size))
+        # Only all rows together show whether the last one holds their sums.
+        if reading.form.may_end_in_total(
+            _text.decode(file.location, tail, reading.encoding, "replace")
+        ):
+            return [None]
     size = max(size, _text.SAMPLE_BYTES)  # The first piece then holds the title and the header.
     return [(start, start + size) for start in range(0, file.size, size)]
 
@@ -135,11 +223,13 @@ def _spread(pieces: list, read: Callable[..., pd.DataFrame]) -> SparkXShards:
 
 
 def _column_order(path: Paths, readings: list[_Reading | None], given: dict[str, Any]) -> list[Any]:
-    if not any(readings):
-        raise DataError(f"{path} holds no data. Check the path.")
     wanted = given.get("usecols")
-    named = isinstance(wanted, list | tuple | set) and all(isinstance(each, str) for each in wanted)
-    by_file = {each.name: each.form.columns for each in readings if each and each.form.columns}
+    named = _are_names(wanted)
+    by_file = {
+        each.name: list(dict.fromkeys([*each.form.columns, *each.constants]))
+        for each in readings
+        if each and each.form.columns
+    }
     by_place = wanted is not None and not named and not callable(wanted)
     if by_place or type(given.get("index_col")) is int:
         if len({tuple(columns) for columns in by_file.values()}) > 1:
@@ -175,52 +265,52 @@ def _in_order(frame: pd.DataFrame, order: list[Any]) -> pd.DataFrame:
 def read_parquet(
     file_path: Paths, columns: list[str] | None = None, filters: Any = None
 ) -> SparkXShards:
-    """Read Parquet files into pandas shards. Folders named ``key=value`` become columns."""
-    import pyarrow.dataset
-    import pyarrow.parquet
+    """Read Parquet files or a Delta table into pandas shards.
 
+    Args:
+        file_path: A file, a folder, a glob, a URL or a list of them. Folders named ``key=value``
+            become columns. Of a Delta table, only the rows of its latest version are read.
+        columns: The columns to read. By default all.
+        filters: The rows to keep, as pyarrow takes them: ``[("year", ">=", 2020)]``.
+    """
     paths = _listing.locations(file_path)
-    if _listing.needs_spark(paths):
+    if _hadoop.is_needed(paths):
         if filters is not None:
             raise ValueError(
                 "filters cannot be applied to this URL. Filter a Spark DataFrame instead."
             )
-        df = RUNTIME.session().read.option("mergeSchema", "true").parquet(*paths)
-        shards = SparkXShards.from_spark_df(df)
-        return shards if columns is None else shards.select(columns)
-    files = _listing.find(paths)
-    filesystem = _files.locate(files[0].location)[0]
-    try:
-        dataset = pyarrow.dataset.dataset(
-            [file.path for file in files],
-            filesystem=None if _files.is_local(filesystem) else filesystem,
-            format="parquet",
-            partitioning="hive" if files[0].root else None,
-            partition_base_dir=files[0].root,
-        )
-        schemas = {each.path: each.physical_schema for each in dataset.get_fragments()}
-    except (pa.ArrowException, OSError) as error:
-        raise DataError(f"{file_path} holds a file that is not whole Parquet: {error}") from None
-    inside = next(iter(schemas.values())).names
-    from_folders = [name for name in dataset.schema.names if name not in inside]
-    _common_columns({name: each.names + from_folders for name, each in schemas.items()}, columns)
-    used = [pa.schema(f for f in s if not columns or f.name in columns) for s in schemas.values()]
-    try:
-        schema = pa.unify_schemas([dataset.schema, *used], promote_options="permissive")
-    except pa.ArrowException as error:
-        raise DataError(f"The files of {file_path} differ in a column's type: {error}") from None
-    condition = pyarrow.parquet.filters_to_expression(filters) if filters is not None else None
+        return _read_parquet_in_spark(paths, columns)
+    files = _listing.find(paths, Format)
+    whole = _parquet.whole_files(files)
+    if columns is None:
+        _common_columns({piece.location: piece.columns for piece in whole}, None)
+    else:
+        by_file = {piece.location: [*piece.schema.names, *piece.constants] for piece in whole}
+        _common_columns(by_file, columns)
+    scan = _parquet.Scan(whole, columns, filters)
     limit = _piece_bytes()
-    pieces: list[pyarrow.dataset.Fragment] = []
-    for file, fragment in zip(files, dataset.get_fragments(), strict=True):
-        pieces += fragment.split_by_row_group() if limit and file.size > limit else [fragment]
+    pieces = []
+    for file, piece in itertools.compress(zip(files, whole, strict=True), scan.possible(whole)):
+        pieces += _parquet.row_groups(piece) if limit and file.size > limit else [piece]
+    return _spread(pieces or whole[:1], scan.read)
 
-    def read(fragment: pyarrow.dataset.Fragment) -> pd.DataFrame:
-        table = fragment.to_table(schema=schema, columns=columns, filter=condition)
-        frame = table.to_pandas()
-        for name in _numbers.maybe_rounded(frame):
-            if pa.types.is_integer(table.schema.field(str(name)).type):
-                frame[name] = pd.array(table[str(name)].to_pylist())
-        return frame
 
-    return _spread(pieces, read)
+def _read_parquet_in_spark(paths: list[str], columns: list[str] | None) -> SparkXShards:
+    _hadoop.refuse_tables(paths, Format)
+    reader = RUNTIME.session().read.option("mergeSchema", "true")
+    df = reader.parquet(*paths)
+    codes = set()
+    for url in df.inputFiles():
+        texts = _hadoop.folder_texts(paths, url)
+        codes.update(key for key, text in texts.items() if _numbers.CODE.fullmatch(text or ""))
+    if codes:  # Spark would drop their leading zeros.
+        from pyspark.sql.types import StringType, StructField, StructType
+
+        fields = [StructField(f.name, StringType()) if f.name in codes else f for f in df.schema]
+        df = reader.schema(StructType(fields)).parquet(*paths)
+    shards = SparkXShards.from_spark_df(df)
+    if columns is not None:
+        return shards.select(columns)
+    if any(map(_parquet.STORED_INDEX.fullmatch, df.columns)):
+        return shards.transform_shard(_parquet.with_stored_index)
+    return shards

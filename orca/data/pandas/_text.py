@@ -72,23 +72,29 @@ def find_encoding(name: str, sample: Sample) -> str:
         if content.startswith(mark):
             return encoding
     if content.count(0) * 8 > len(content):
-        guess = "utf-16-le" if content[1::2].count(0) > content[::2].count(0) else "utf-16-be"
-    else:
-        try:
-            codecs.getincrementaldecoder("utf-8")().decode(content, sample.whole)
-        except UnicodeDecodeError as error:
-            # Western text has accents here and there. Other scripts have whole words of them.
-            in_runs = sum(map(len, re.findall(rb"[\x80-\xff]{3,}", content)))
-            mixed = re.search(rb"[\xc2-\xc5][\x80-\xbf]", content)
-            if mixed or in_runs * 2 > len(re.findall(rb"[\x80-\xff]", content)):
-                raise _undecodable(name, "utf-8", error) from None
-            guess = "cp1252"
-        else:
-            return "utf-8"
-    logger.warning(
-        "%s is not UTF-8; reading it as %s. Pass encoding= if that is wrong.", name, guess
-    )
-    return guess
+        return "utf-16-le" if content[1::2].count(0) > content[::2].count(0) else "utf-16-be"
+    try:
+        codecs.getincrementaldecoder("utf-8")().decode(content, sample.whole)
+    except UnicodeDecodeError as error:
+        if not _is_western(content):
+            raise _undecodable(name, "utf-8", error) from None
+        logger.warning(
+            "%s is not UTF-8; reading it as cp1252. Pass encoding= if that is wrong.", name
+        )
+        return "cp1252"
+    return "utf-8"
+
+
+def _is_western(content: bytes) -> bool:
+    """Whether text reads well in cp1252, which Excel saves in western Europe and the Americas."""
+    # Western text has accents here and there. Other scripts have whole words of them.
+    in_runs = sum(map(len, re.findall(rb"[\x80-\xff]{3,}", content)))
+    if in_runs * 2 > len(re.findall(rb"[\x80-\xff]", content)):
+        return False
+    partly_utf8 = re.search(rb"[\xc2-\xc5][\x80-\xbf]", content)
+    # The letters of Polish, DOS and Mac code pages come out as signs in the middle of words.
+    signs = re.search(rb"[a-z][\x82-\x84\x86-\x88\x8a\x8e\x9f\xb3\xb9\xbe\xbf][a-z]", content)
+    return not partly_utf8 and not signs
 
 
 def decode(name: str, sample: Sample, encoding: str, errors: str = "strict") -> str:
@@ -106,5 +112,6 @@ def _undecodable(name: str, encoding: str, error: UnicodeDecodeError) -> DataErr
     near = bytes(error.object[max(error.start - 10, 0) : error.end + 10])
     return DataError(
         f"{name} is not {encoding} text, as {near!r} shows. Pass its encoding, such as "
-        'encoding="cp1252" (Western), "cp1251" (Cyrillic), "gbk" or "shift_jis".'
+        'encoding="cp1252" (Western), "cp1250" (Central European), "cp1251" (Cyrillic), "gbk" or '
+        '"shift_jis".'
     )

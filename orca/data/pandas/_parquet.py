@@ -1,0 +1,276 @@
+"""Plans the reading of Parquet files on the driver, and reads one piece of them in a task."""
+
+import dataclasses
+import datetime
+import re
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.dataset as ds
+import pyarrow.fs
+import pyarrow.parquet as pq
+
+from orca import _files
+from orca._arguments import suggest
+from orca.data import _frames, _spark_parquet
+from orca.data._spark_parquet import Conversion, JulianDates
+from orca.data.pandas import _folders, _numbers
+from orca.data.pandas._listing import File
+from orca.errors import DataError
+
+# pandas stores an index without a name as a column like this.
+STORED_INDEX = re.compile(r"__index_level_\d+__")
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A file, or one of its row groups."""
+
+    location: str
+    schema: pa.Schema
+    # The columns that its folders or its table's log give, with one value for all its rows.
+    constants: dict[str, pa.Scalar]
+    maps_columns: bool = False
+    # The numbers of the rows that are deleted, counted from the piece's first.
+    deleted: np.ndarray | None = None
+    row_group: int | None = None
+
+    @property
+    def columns(self) -> list[str]:
+        """The names of its columns, without an index that has no name."""
+        names = dict.fromkeys([*self.schema.names, *self.constants])
+        return [name for name in names if not STORED_INDEX.fullmatch(name)]
+
+
+def _open(location: str) -> ds.ParquetFileFragment:
+    filesystem, path = _files.locate(location)
+    if _files.is_local(filesystem):
+        filesystem = pyarrow.fs.LocalFileSystem()
+    else:
+        filesystem = pyarrow.fs.PyFileSystem(pyarrow.fs.FSSpecHandler(filesystem))
+    # In Arrow's default of nanoseconds, Spark's INT96 wraps round outside the years 1677 to 2262.
+    parquet = ds.ParquetFileFormat(coerce_int96_timestamp_unit="us")
+    try:
+        fragment = parquet.make_fragment(path, filesystem)
+        fragment.ensure_complete_metadata()
+    except (pa.ArrowException, OSError) as error:
+        raise DataError(f"{location} is missing, or is not whole Parquet: {error}") from None
+    return fragment
+
+
+def whole_files(files: list[File]) -> list[Piece]:
+    """Return a piece for each file."""
+
+    def schema_of(file: File) -> pa.Schema:
+        if file.table is not None:
+            return file.table.schema
+        return _spark_parquet.written_schema(_open(file.location).physical_schema)
+
+    with ThreadPoolExecutor(16) as threads:
+        schemas = list(threads.map(schema_of, files))
+    stored_types = {field.name: field.type for field in schemas[0]}
+    from_folders = _folders.columns([file.folders for file in files], stored_types)
+    pieces = []
+    for place, (file, schema) in enumerate(zip(files, schemas, strict=True)):
+        constants = {name: values[place] for name, values in from_folders.items()}
+        if file.table is None or file.entry is None:
+            for name in set(schema.names) - set(file.folders):
+                constants.pop(name, None)
+            pieces.append(Piece(file.location, schema, constants))
+            continue
+        for name, value in file.entry.partition.items():
+            constants[name] = pa.scalar(value, schema.field(name).type)
+        maps_columns = file.table.maps_columns
+        pieces.append(Piece(file.location, schema, constants, maps_columns, file.entry.deleted))
+    return pieces
+
+
+def row_groups(piece: Piece) -> list[Piece]:
+    """Return a piece for each row group of a file."""
+    for index in (piece.schema.pandas_metadata or {}).get("index_columns", ()):
+        if isinstance(index, dict) and index["name"] is not None:
+            return [piece]  # Only its start and step are stored, and those are the whole file's.
+    pieces = []
+    start = 0
+    for group in _open(piece.location).row_groups:
+        stop = start + group.num_rows
+        deleted = piece.deleted
+        if deleted is not None:
+            deleted = deleted[(deleted >= start) & (deleted < stop)] - start
+        pieces.append(dataclasses.replace(piece, row_group=group.id, deleted=deleted))
+        start = stop
+    return pieces or [piece]
+
+
+class Scan:
+    """The columns and rows that one call of ``read_parquet`` asks for."""
+
+    def __init__(self, pieces: list[Piece], columns: list[str] | None, filters: Any) -> None:
+        self._columns = None if columns is None else list(columns)
+        # Which columns must be read. An expression does not tell which it uses.
+        needed = None
+        if columns is not None and not isinstance(filters, ds.Expression):
+            needed = {*columns, *(name for group in _alternatives(filters) for name, _, _ in group)}
+        self._schema = _common_schema(pieces, needed)
+        self._condition = filters
+        if filters is not None and not isinstance(filters, ds.Expression):
+            typed = [[self._typed(*test) for test in group] for group in _alternatives(filters)]
+            self._condition = pq.filters_to_expression(typed)
+
+    def _typed(self, name: Any, operator: str, value: Any) -> tuple[Any, str, Any]:
+        """Let text stand for a date or a number, and a time without a zone for one in UTC."""
+        if not isinstance(name, str):  # The path of a nested field.
+            return name, operator, value
+        if name not in self._schema.names:
+            raise DataError(
+                f"filters names no column {name!r}. {suggest(name, self._schema.names)}"
+            )
+        kind = self._schema.field(name).type
+
+        def convert(each: Any) -> Any:
+            if isinstance(each, str) and (pa.types.is_date(kind) or pa.types.is_floating(kind)):
+                return pa.scalar(each).cast(kind).as_py()
+            if isinstance(each, str) and pa.types.is_timestamp(kind):
+                each = pd.Timestamp(each)
+            if isinstance(each, datetime.datetime) and getattr(kind, "tz", None):
+                return each.replace(tzinfo=each.tzinfo or datetime.UTC)
+            return each
+
+        try:
+            if operator in ("in", "not in"):
+                return name, operator, [convert(each) for each in value]
+            return name, operator, convert(value)
+        except ValueError as error:
+            raise DataError(
+                f"filters compares {name!r}, a {kind}, with {value!r}: {error}"
+            ) from None
+
+    def possible(self, pieces: list[Piece]) -> list[bool]:
+        """Tell for each piece whether its constants let any of its rows pass the filters."""
+        if self._condition is None:
+            return [True] * len(pieces)
+        parquet = ds.ParquetFileFormat()
+        local = pyarrow.fs.LocalFileSystem()
+        fragments = []
+        for piece in pieces:  # These are never opened.
+            known = ds.scalar(True)
+            for name, value in piece.constants.items():
+                if name in self._schema.names:
+                    known &= ds.field(name) == value if value.is_valid else ds.field(name).is_null()
+            fragments.append(parquet.make_fragment(f"/{len(fragments)}", local, known))
+        dataset = ds.FileSystemDataset(fragments, self._schema, parquet, local)
+        try:
+            kept = {fragment.path for fragment in dataset.get_fragments(self._condition)}
+        except pa.ArrowException as error:
+            raise DataError(f"filters do not fit the columns' types: {error}") from None
+        return [fragment.path in kept for fragment in fragments]
+
+    def read(self, piece: Piece) -> pd.DataFrame:
+        """Return a piece's rows."""
+        try:
+            table = self._table(piece)
+        except (pa.ArrowException, OSError) as error:
+            raise DataError(f"Cannot read {piece.location}: {error}") from None
+        if self._condition is not None:
+            table = table.filter(self._condition)
+        if self._columns is not None:
+            table = table.select(self._columns)
+        # Each file has its own index and categories.
+        frame = _to_pandas(table.replace_schema_metadata(piece.schema.metadata))
+        return frame if self._columns is not None else with_stored_index(frame)
+
+    def _table(self, piece: Piece) -> pa.Table:
+        fragment = _open(piece.location)
+        physical = fragment.physical_schema
+        julian = JulianDates.of(piece.location, fragment.metadata.metadata or {})
+        conversion = Conversion(piece.maps_columns, julian)
+        if piece.row_group is not None:
+            fragment = fragment.subset(row_group_ids=[piece.row_group])
+        if self._condition is not None and conversion.is_plain and piece.deleted is None:
+            fragment = fragment.subset(self._condition, self._schema)
+        wanted = set(self._schema.names) - set(piece.constants)
+        fields = [field for field in piece.schema if field.name in wanted]
+        names = {conversion.stored_name(field) for field in fields}
+        stored = fragment.to_table(physical, [name for name in physical.names if name in names])
+        own = pa.table({field.name: conversion.column(stored, field) for field in fields})
+        columns = {}
+        for field in self._schema:
+            if field.name in piece.constants:
+                value = piece.constants[field.name].cast(field.type)
+                columns[field.name] = pa.repeat(value, stored.num_rows)
+            elif field.name in own.column_names:
+                columns[field.name] = Conversion().column(own, field)
+            elif not STORED_INDEX.fullmatch(field.name):
+                columns[field.name] = pa.nulls(stored.num_rows, field.type)
+        table = pa.table(columns)
+        if piece.deleted is None:
+            return table
+        kept = np.ones(table.num_rows, bool)
+        kept[piece.deleted] = False
+        return table.filter(kept)
+
+
+def _alternatives(filters: Any) -> list[list[Any]]:
+    """Return pyarrow's filters as lists of tests, of which one list must hold."""
+    if filters is None:
+        return []
+    if not filters or not all(filters):
+        raise ValueError("filters is empty. Pass None to read all rows.")
+    is_flat = isinstance(filters[0][0], str)
+    return [filters] if is_flat else filters
+
+
+def _common_schema(pieces: list[Piece], needed: set[str] | None) -> pa.Schema:
+    schemas = []
+    for piece in pieces:
+        types = {field.name: field.type for field in piece.schema}
+        types.update({name: value.type for name, value in piece.constants.items()})
+        schemas.append(
+            pa.schema([each for each in types.items() if not needed or each[0] in needed])
+        )
+    # Spark's instants have a zone, and the same column from another writer may have none.
+    zones = {field.name: field.type.tz for each in schemas for field in each if _has_zone(field)}
+    schemas = [pa.schema([_in_zone(field, zones) for field in each]) for each in schemas]
+    try:
+        return pa.unify_schemas(schemas, promote_options="permissive")
+    except pa.ArrowException as error:
+        raise DataError(
+            f"{pieces[0].location} and the files read with it differ in a column's type: {error}"
+        ) from None
+
+
+def _has_zone(field: pa.Field) -> bool:
+    return getattr(field.type, "tz", None) is not None
+
+
+def _in_zone(field: pa.Field, zones: dict[str, str]) -> pa.Field:
+    if pa.types.is_timestamp(field.type) and zones.get(field.name) == "UTC":
+        return field.with_type(pa.timestamp(field.type.unit, "UTC"))
+    return field
+
+
+def _to_pandas(table: pa.Table) -> pd.DataFrame:
+    """Return a table as pandas reads it, but with nested columns as a DataFrame's shards have."""
+    frame = table.to_pandas()
+    for name in _numbers.maybe_rounded(frame):
+        if str(name) in table.column_names and pa.types.is_integer(table[str(name)].type):
+            frame[name] = pd.array(table[str(name)].to_pylist())
+    for field in table.schema:
+        if pa.types.is_nested(field.type) and field.name in frame:
+            if frame[field.name].dtype == object:
+                frame[field.name] = _frames.to_series(table[field.name]).to_numpy()
+    return frame
+
+
+def with_stored_index(frame: pd.DataFrame) -> pd.DataFrame:
+    """Make an index again of one that lost pandas' metadata, as when Spark copied the file."""
+    levels = [name for name in frame if isinstance(name, str) and STORED_INDEX.fullmatch(name)]
+    if not levels:
+        return frame
+    if any(frame.index.names):
+        return frame.drop(columns=levels)
+    return frame.set_index(levels).rename_axis([None] * len(levels))
