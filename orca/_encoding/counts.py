@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from orca._columnar import hashing
-from orca._encoding import values
+from orca._encoding import spelling, values
 from orca.errors import DataError
 
 # Distinct values, and how often each occurs.
@@ -161,12 +161,35 @@ class Vocabulary:
         return {None: NULL, **dict(zip(known, itertools.count(FIRST), strict=False))}
 
     def ids(self, name: str, array: pa.Array) -> np.ndarray:
-        """Return each row's id."""
+        """Return each row's id. Only the very same value has that of a known one."""
         if len(array) <= _FEW_ROWS and array.type == self._listed_type:
             return np.array(
                 [self._listed.get(each, UNSEEN) for each in array.to_pylist()], np.int64
             )
         return values.by_distinct(array, functools.partial(self._of_distinct, name))
+
+    def lenient_ids(self, name: str, array: pa.Array) -> np.ndarray:
+        """Return each row's id, which unknown text takes from a known value spelled nearly so."""
+        ids = self.ids(name, array)
+        if not pa.types.is_string(self.values.type):
+            return ids
+        unseen = np.flatnonzero(ids == UNSEEN)
+        if len(unseen):
+            ids[unseen] = values.by_distinct(
+                array.take(unseen), functools.partial(self._of_respelled, name)
+            )
+        return ids
+
+    @functools.cached_property
+    def _folds(self) -> list[spelling.Fold]:
+        return spelling.harmless_folds(self.values)
+
+    @functools.cached_property
+    def _folded(self) -> "Vocabulary":
+        return replace(self, values=spelling.folded(self.values, self._folds))
+
+    def _of_respelled(self, name: str, distinct: pa.Array) -> np.ndarray:
+        return self._folded.ids(name, spelling.folded(distinct, self._folds))
 
     def _of_distinct(self, name: str, distinct: pa.Array) -> np.ndarray:
         if not len(self.values):

@@ -1,8 +1,8 @@
 """An encoder's settings and what it has learnt, and the one transform of raw rows."""
 
-import collections
 import dataclasses
 import functools
+import itertools
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,15 +13,27 @@ from orca._columnar import arrays, hashing
 from orca._encoding import counts, histogram, kinds, values
 from orca._encoding.counts import Limits, Vocabulary
 from orca._encoding.histogram import Spread
-from orca._encoding.kinds import Calendar, Categorical, CategoryList, Hashed, Kind, Passthrough
-from orca._log import warn
+from orca._encoding.kinds import (
+    Calendar,
+    Categorical,
+    CategoryList,
+    Hashed,
+    Kind,
+    Numeric,
+    Passthrough,
+)
+from orca._encoding.labels import Label
+from orca._encoding.sizes import require_memory
+from orca._encoding.unseen import Unseen
 from orca.errors import CheckpointError, DataError
 
-VERSION = 1
+VERSION = 2
 NUMBERS, CATEGORIES = "numbers", "categories"
-# From so many values on, a column can be called mostly unseen.
-_ENOUGH_VALUES = 10
 _CACHED_VALUES = 1 << 14
+# A column that was fitted as text may come converted later.
+_TEXT_READ_AS = {Numeric: "numbers", Calendar: "times"}
+# Making a list's ids takes a few arrays of int64 at once.
+_BYTES_AN_ID = 32
 
 
 class NotFittedError(ValueError):
@@ -40,6 +52,8 @@ class Code:
     spread: Spread | None = None
     # Of an array that is passed through, if all its rows have the same.
     shape: arrays.Shape | None = None
+    # Whether it is text that was found to hold dates without a time of day.
+    only_dates: bool = False
 
     @property
     def owner(self) -> str | None:
@@ -51,11 +65,15 @@ class Code:
         """The parts of the calendar that it has ids for."""
         if not isinstance(self.kind, Calendar):
             return []
-        return [p for p in values.CALENDAR if p != "hour" or not pa.types.is_date(self.type)]
+        if self.only_dates or pa.types.is_date(self.type):
+            return [part for part in values.CALENDAR if part != "hour"]
+        return list(values.CALENDAR)
 
     def check_type(self, now: pa.DataType) -> None:
         """Raise unless values of this type can stand for those that ``fit`` saw."""
         families = values.family(self.type), values.family(now)
+        if families == ("text", _TEXT_READ_AS.get(type(self.kind))):
+            return
         if families[0] != families[1] and self.nulls < self.rows and "null" not in families[1]:
             raise DataError(
                 f"Column {self.name!r} held {families[0]} ({self.type}) when the encoder was "
@@ -79,50 +97,6 @@ class Code:
         return array
 
 
-@dataclass(frozen=True)
-class Label:
-    """A label column of numbers, with how many a row has."""
-
-    name: str
-    width: int
-    mean: float
-    deviation: float
-
-
-class Unseen:
-    """Counts the values that have no id, to warn of a column that is mostly so."""
-
-    def __init__(self) -> None:
-        self.unseen = collections.Counter[str]()
-        self.present = collections.Counter[str]()
-
-    def add(self, name: str, ids: np.ndarray) -> None:
-        """Count some ids of a column."""
-        self.unseen[name] += int(np.count_nonzero(ids == counts.UNSEEN))
-        self.present[name] += int(np.count_nonzero(ids))
-
-    @staticmethod
-    def merged(parts: list["Unseen"]) -> "Unseen":
-        """Return the counts of several together."""
-        whole = Unseen()
-        for part in parts:
-            whole.unseen.update(part.unseen)
-            whole.present.update(part.present)
-        return whole
-
-    def warn(self, encoding: "Encoding") -> None:
-        """Warn of each column in which that is much more common than it was in training."""
-        for code in encoding.fitted:
-            if (present := self.present.get(code.name, 0)) >= _ENOUGH_VALUES and code.owner:
-                usual = encoding.vocabularies[code.owner].rare_share
-                if self.unseen[code.name] / present > max(0.5, usual + 0.25):
-                    warn(
-                        f"Most values of column {code.name!r} are unseen: the encoder has no id "
-                        "for them, so they all score alike. Spell them as at fit (see "
-                        "encoder.vocabulary), or fit a new estimator on newer rows."
-                    )
-
-
 @dataclass(frozen=True, eq=False)
 class Encoding:
     """It never changes: fitting gives a new one."""
@@ -132,6 +106,8 @@ class Encoding:
     codes: tuple[Code, ...] | None = None
     vocabularies: dict[str, Vocabulary] = field(default_factory=dict)
     labels: tuple[Label, ...] = ()
+    # Whether training batches have some known ids replaced by those for unseen and null.
+    train_unseen: bool = True
 
     @property
     def fitted(self) -> tuple[Code, ...]:
@@ -152,12 +128,12 @@ class Encoding:
         """The feature columns, by name."""
         return {code.name: code for code in self.fitted}
 
-    @property
+    @functools.cached_property
     def numeric(self) -> list[Code]:
         """The columns in ``numbers``, which has first their values and then their flags."""
         return [code for code in self.fitted if code.spread is not None]
 
-    @property
+    @functools.cached_property
     def categories(self) -> list[tuple[Code, int]]:
         """The column behind each place in ``categories``, and how many ids that place has."""
         places: list[tuple[Code, int]] = []
@@ -197,6 +173,7 @@ class Encoding:
         numbers: list[np.ndarray] = []
         ids: list[np.ndarray] = []
         lists: dict[str, np.ndarray] = {}
+        with_values: list[str] = []
         places = {name: place for place, name in enumerate(batch.schema.names)}
         for code in self.fitted:
             name, kind = code.name, code.kind
@@ -205,7 +182,7 @@ class Encoding:
             array = code.checked(batch.column(places[name]))
             if isinstance(kind, Calendar):
                 times = values.seconds(name, array, str(kind.zone))
-                if pa.types.is_date(code.type) and arrays.zone_of(array.type):
+                if "hour" not in code.parts and arrays.zone_of(array.type):
                     values.require_one_day(name, array, times)
                 parts = values.calendar(times)
                 numbers.append(times)
@@ -215,14 +192,45 @@ class Encoding:
             elif isinstance(kind, Hashed):
                 ids.append(_hashed(code, kind.buckets, array))
             elif isinstance(kind, Categorical):
-                ids.append(self.vocabularies[kind.share or name].ids(name, array))
+                ids.append(self.vocabularies[kind.share or name].lenient_ids(name, array))
                 unseen.add(name, ids[-1])
             elif isinstance(kind, CategoryList):
                 lists[name] = _last(name, array, kind.length, self.vocabularies[kind.share or name])
                 unseen.add(name, lists[name])
+                if batch.column(places[name]).null_count < batch.num_rows:
+                    with_values.append(name)
         rows = batch.num_rows
         joined = np.ascontiguousarray(np.array(ids, np.int64).reshape(len(ids), rows).T)
-        return {NUMBERS: self._scaled(numbers, rows), CATEGORIES: joined, **lists}
+        scaled = self._scaled(numbers, rows)
+        unseen.add_rows(rows, [*with_values, *self._with_values(scaled, joined)])
+        return {NUMBERS: scaled, CATEGORIES: joined, **lists}
+
+    def _with_values(self, numbers: np.ndarray, categories: np.ndarray) -> list[str]:
+        """Return the columns behind ``numbers`` and ``categories`` that are not wholly null."""
+        flags = numbers[:, len(self.numeric) :]
+        numeric = itertools.compress(self.numeric, ~flags.all(0))
+        places = itertools.compress(self.categories, categories.any(0))
+        return [code.name for code in numeric] + [code.name for code, _ in places]
+
+    def warn(self, unseen: Unseen) -> None:
+        """Warn of each column that was mostly unseen, or wholly null, unlike in training."""
+        for code in self.fitted:
+            if code.owner is not None:
+                unseen.warn_if_unseen(code.name, self.vocabularies[code.owner].rare_share)
+            if not isinstance(code.kind, Passthrough):
+                unseen.warn_if_null(code.name, code.nulls / code.rows)
+
+    def rows_by_id(self, code: Code, size: int) -> np.ndarray:
+        """Return how many training rows had each id of a column that has ``size`` of them.
+
+        Without a vocabulary that is an estimate. Rows of values that have no id are not counted.
+        """
+        if code.owner is None:
+            rows = np.full(size, (code.rows - code.nulls) / (size - 1))
+            rows[counts.NULL] = code.nulls
+            return rows
+        nulls = sum(each.nulls for each, _ in self.categories if each.owner == code.owner)
+        return np.concatenate([[nulls, 0.0], self.vocabularies[code.owner].counts])
 
     @functools.cached_property
     def _scales(self) -> np.ndarray:
@@ -252,6 +260,7 @@ class Encoding:
             "columns": None if self.codes is None else list(map(_code_to_state, self.codes)),
             "vocabularies": {name: each.to_state() for name, each in self.vocabularies.items()},
             "labels": list(map(dataclasses.asdict, self.labels)),
+            "train_unseen": self.train_unseen,
         }
 
     @classmethod
@@ -268,6 +277,7 @@ class Encoding:
             None if state["columns"] is None else tuple(map(_code_from_state, state["columns"])),
             {name: Vocabulary.from_state(each) for name, each in state["vocabularies"].items()},
             tuple(Label(**each) for each in state["labels"]),
+            state.get("train_unseen", True),  # Version 1 lacks it.
         )
 
 
@@ -280,9 +290,14 @@ def _hashed(code: Code, buckets: int, array: pa.Array) -> np.ndarray:
 
 
 def _last(name: str, array: pa.Array, length: int, vocabulary: Vocabulary) -> np.ndarray:
+    require_memory(
+        len(array) * length * _BYTES_AN_ID,
+        f"{len(array):,} rows of column {name!r} as CategoryList({length})",
+        "Give it a smaller length.",
+    )
     if not arrays.is_list(array.type):
         return np.zeros((len(array), length), np.int64)
-    ids, sizes = vocabulary.ids(name, array.flatten()), arrays.lengths(array)
+    ids, sizes = vocabulary.lenient_ids(name, array.flatten()), arrays.lengths(array)
     kept, places = np.minimum(sizes, length)[:, None], np.arange(length)
     sources = np.where(places < kept, np.cumsum(sizes)[:, None] - kept + places, -1)
     return np.append(ids, counts.NULL)[sources]

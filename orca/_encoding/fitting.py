@@ -1,6 +1,7 @@
 """From the summaries of all rows to a fitted encoding, with warnings of columns that look wrong."""
 
 import dataclasses
+import itertools
 import math
 import re
 
@@ -9,22 +10,19 @@ import pyarrow as pa
 from orca._arguments import suggest
 from orca._columnar import arrays
 from orca._columnar.selection import Selection, names_in
-from orca._encoding import kinds, values
+from orca._encoding import kinds, text_survey, values
 from orca._encoding.counts import Census, Vocabulary
-from orca._encoding.encoding import CATEGORIES, NUMBERS, Code, Encoding, Label
+from orca._encoding.encoding import CATEGORIES, NUMBERS, Code, Encoding
 from orca._encoding.kinds import Calendar, Categorical, CategoryList, Numeric, Passthrough
+from orca._encoding.labels import Label, LabelSample
 from orca._encoding.summary import Brief, Findings, Summary
+from orca._encoding.text_survey import TextSurvey
 from orca._log import warn
 from orca.errors import DataError
 
-_DIGITS = r"(?:\d[\d.,'\s]*|[.,]\d+)(?:[eE][-+]?\d+)?"
-_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
-_DAYS = rf"\d{{1,4}}[-/.]\d\d?[-/.]\d{{1,4}}|\d\d?[- ]{_MONTH}[- ]\d+|{_MONTH} \d\d?,? \d{{4}}"
-# What text may really be: its pattern, and the kind that it would then have.
-_LOOKS = {
-    "dates": (re.compile(rf"(?i)(?:{_DAYS})(?:[T ].*)?"), "Calendar"),
-    "numbers": (re.compile(rf"[-+(−$€£\s]*{_DIGITS}[-)%$€£\s]*"), "Numeric"),  # noqa: RUF001
-}
+_SAMPLED_LABELS = 256
+# What pandas calls an index without a name when it becomes a column.
+_OLD_INDEX = re.compile(r"index|level_\d+")
 
 
 def features_for(encoding: Encoding, selection: Selection) -> Selection:
@@ -66,7 +64,7 @@ def fitted(findings: Findings) -> Encoding:
     brief, summaries, censuses = findings.brief, findings.summaries, findings.censuses
     if not any(each.rows for each in summaries.values()):
         raise DataError("The data has no rows to fit the encoder on. Check its source and filters.")
-    labels = _labels(brief, summaries)
+    labels = _labels(findings)
     if brief.encoding.codes is not None:
         return dataclasses.replace(brief.encoding, labels=labels)
     names = sorted(set(summaries) - set(brief.labels), key=lambda n: (summaries[n].place, n))
@@ -85,21 +83,44 @@ def fitted(findings: Findings) -> Encoding:
             )
         if doubt := _doubt(brief, code, summaries[code.name], censuses.get(code.name)):
             warn(f"Column {code.name!r} {doubt}")
-    given, limits = brief.encoding.given, brief.encoding.limits
-    return Encoding(given, limits, tuple(codes.values()), vocabularies, labels)
+    return dataclasses.replace(
+        brief.encoding, codes=tuple(codes.values()), vocabularies=vocabularies, labels=labels
+    )
 
 
-def _labels(brief: Brief, summaries: dict[str, Summary]) -> tuple[Label, ...]:
-    """Return the scale of each label, or nothing if any is not made of numbers."""
-    labels = []
-    for name in brief.labels:
-        summary = summaries[name]
-        if len(summary.shapes) != 1 or not len(summary.histogram.counts):
+def label_samples(findings: Findings) -> tuple[LabelSample, ...]:
+    """Return the scale and some values of each label, or nothing if any is not made of numbers."""
+    samples = []
+    for name in findings.brief.labels:
+        summary = findings.summaries[name]
+        if len(summary.shapes) != 1 or not summary.histogram.total:
             return ()
         spread = summary.histogram.spread()
-        scale = (spread.mean, spread.deviation) if brief.raw_labels else (0.0, 1.0)
-        labels.append(Label(name, math.prod(*summary.shapes), *scale))
-    return tuple(labels)
+        label = Label(name, math.prod(*summary.shapes), spread.mean, spread.deviation)
+        some = summary.histogram.sample(_SAMPLED_LABELS)
+        samples.append(LabelSample(label, summary.histogram.total, some))
+    return tuple(samples)
+
+
+def _labels(findings: Findings) -> tuple[Label, ...]:
+    """Return the labels as the encoding stores them."""
+    labels = [each.label for each in label_samples(findings)]
+    if findings.brief.raw_labels:
+        return tuple(labels)
+    return tuple(dataclasses.replace(each, mean=0.0, deviation=1.0) for each in labels)
+
+
+def _read_text(brief: Brief, name: str, text: TextSurvey, rows: int) -> Code | None:
+    """Return a column of text as one of numbers or times, if all its values are such."""
+    held = pa.string()
+    if text.numbers is not None and text.numbers.total:
+        nulls = rows - text.numbers.total
+        return Code(name, Numeric(), held, rows, nulls, text.numbers.spread())
+    if text.times is not None and text.times.total:
+        kind = Calendar(brief.zone_for(held))
+        nulls = rows - text.times.total
+        return Code(name, kind, held, rows, nulls, text.times.spread(), only_dates=text.only_dates)
+    return None
 
 
 def _code(brief: Brief, name: str, summary: Summary, rows: int) -> Code:
@@ -109,6 +130,8 @@ def _code(brief: Brief, name: str, summary: Summary, rows: int) -> Code:
     kind, *others = {brief.kind(name, held, marked) for marked in summary.marked}
     if others:
         raise DataError(f"Column {name!r} is a category in some shards only. Give it one dtype.")
+    if summary.text is not None and (code := _read_text(brief, name, summary.text, rows)):
+        return code
     shapes = sorted(summary.shapes)
     if isinstance(kind, CategoryList | Passthrough) and name in (NUMBERS, CATEGORIES, "self"):
         raise DataError(
@@ -123,37 +146,43 @@ def _code(brief: Brief, name: str, summary: Summary, rows: int) -> Code:
 
 
 def _doubt(brief: Brief, code: Code, summary: Summary, census: Census | None) -> str | None:
-    """Return what seems wrong with a column. A kind that the user chose is not doubted."""
+    """Return what seems wrong with a column, or raise. A kind that the user chose is trusted."""
     name, present = code.name, code.rows - code.nulls
     if not present:
         return "has no value in any training row, so the model ignores it. Fill it, or drop it."
     if name in brief.encoding.given:
         return None
     if isinstance(code.kind, Numeric):
-        if present >= 100 and summary.distinct_integers > 0.95 * present:
+        if summary.text is not None and summary.text.may_be_codes:
+            return (
+                "is text of whole numbers that all have the same length, and is read as a "
+                f"quantity. If they are codes, pass columns={{{name!r}: Categorical()}}. If not, "
+                "Numeric() says so."
+            )
+        is_unique = summary.distinct_integers > 0.95 * present
+        if is_unique and _OLD_INDEX.fullmatch(name):
+            raise DataError(
+                f"Column {name!r} numbers the rows, as reset_index leaves it, and their order may "
+                "give the labels away. Drop it, or to use it pass "
+                f"columns={{{name!r}: Numeric()}} to the encoder."
+            )
+        if is_unique and present >= 100:
             return (
                 "has a different whole number in nearly every row. If it is an id, leave it out "
                 f"of feature_cols. If it is a quantity, pass columns={{{name!r}: Numeric()}}."
             )
     if not (isinstance(code.kind, Categorical) and census and pa.types.is_string(code.type)):
         return None
-    sample = dict(zip(*census.sample.to_pydict().values(), strict=True))
-    sample = {text: count for text, count in sample.items() if text.strip()}
-    for what, (pattern, kind) in _LOOKS.items():
-        alike = {text: count for text, count in sample.items() if pattern.fullmatch(text.strip())}
-        if len(alike) > 0.8 * len(sample) or sum(alike.values()) > 0.8 * sum(sample.values()):
-            other = next((f", beside {text!r}" for text in sample if text not in alike), "")
-            return (
-                f"is text that reads as {what}, such as {next(iter(alike))!r}{other}, and is "
-                f"encoded as categories. Convert it, or say what is meant with "
-                f"columns={{{name!r}: {kind}()}} or Categorical()."
-            )
+    if summary.text is not None and (doubt := text_survey.doubt(name, summary.text, census)):
+        return doubt
+    sample = [each for each in census.sample.column(0).to_pylist() if each.strip()]
     if present >= 20 and census.distinct > 0.9 * census.total:
         return (
             "has a different value in nearly every row, so a model can learn little from it. "
             "Leave it out of feature_cols, or hand it to preprocess as a Passthrough()."
         )
-    if pair := values.twins([*census.vocabulary.values[:1000].to_pylist(), *sample]):
+    known = census.vocabulary.values[:1000].to_pylist()
+    if pair := values.twins([*known, *_without_respelled(name, sample, census.vocabulary)]):
         return (
             f"has the values {pair[0]!r} and {pair[1]!r}, which differ only in how they are typed, "
             f"and are encoded apart. Spell them alike, or pass columns={{{name!r}: Categorical()}}."
@@ -164,3 +193,10 @@ def _doubt(brief: Brief, code: Code, summary: Summary, census: Census | None) ->
             "id. Lower the encoder's min_count."
         )
     return None
+
+
+def _without_respelled(name: str, texts: list[str], vocabulary: Vocabulary) -> list[str]:
+    """Leave out the texts that take the id of a known value which is spelled otherwise."""
+    column = pa.array(texts, pa.string())
+    as_spelled = vocabulary.ids(name, column) == vocabulary.lenient_ids(name, column)
+    return list(itertools.compress(texts, as_spelled))

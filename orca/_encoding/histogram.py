@@ -39,6 +39,21 @@ class Histogram:
         ends = np.append(starts, len(ordered))[1:]
         return cls(shift, ordered[starts], ordered[ends - 1], ends - starts)
 
+    @classmethod
+    def of_present(cls, values: np.ndarray) -> "Histogram":
+        """Count float64 values that are finite, or NaN where they are missing."""
+        return cls.of(values[~np.isnan(values)])
+
+    @property
+    def total(self) -> int:
+        """How many values it has counted."""
+        return int(self.counts.sum())
+
+    def sample(self, size: int) -> np.ndarray:
+        """Return counted values at evenly spaced ranks, from the least on."""
+        ranks = np.linspace(0, self.total - 1, size).round()
+        return self.low[np.searchsorted(np.cumsum(self.counts), ranks, side="right")]
+
     def merged(self, other: "Histogram") -> "Histogram":
         """Return the histogram of the values of both."""
         pairs = (self.low, other.low), (self.high, other.high), (self.counts, other.counts)

@@ -8,8 +8,9 @@ import pyarrow as pa
 
 from orca._columnar import arrays
 from orca._encoding import counts
-from orca._encoding.encoding import Encoding, Unseen
+from orca._encoding.encoding import Encoding
 from orca._encoding.summary import Brief, Findings, Summary, summarise
+from orca._encoding.unseen import Unseen
 
 Batches = Iterable[pa.RecordBatch]
 PIECES = "key long, piece binary"

@@ -13,6 +13,9 @@ from orca.errors import DataError
 
 # Without a length of the user's, an array of strings keeps at most so many.
 LONGEST_LIST = 32
+# Beyond these, one embedding table or one batch of lists takes tens of gigabytes.
+_MOST_BUCKETS = 1 << 30
+_MOST_IDS_A_ROW = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -55,8 +58,11 @@ class Hashed:
 
     def __post_init__(self) -> None:
         check_count("buckets", self.buckets)
-        if self.buckets >= 2**31 - 1:
-            raise ValueError(f"buckets must be below 2**31 - 1, not {self.buckets}.")
+        if self.buckets > _MOST_BUCKETS:
+            raise ValueError(
+                f"Hashed takes at most {_MOST_BUCKETS:,} buckets, not {self.buckets:,}, as a "
+                "model holds an embedding for each in memory. Pass fewer buckets."
+            )
 
 
 @dataclass(frozen=True)
@@ -88,6 +94,11 @@ class CategoryList:
 
     def __post_init__(self) -> None:
         check_count("length", self.length)
+        if self.length > _MOST_IDS_A_ROW:
+            raise ValueError(
+                f"CategoryList takes a length of at most {_MOST_IDS_A_ROW:,}, not {self.length:,}, "
+                "as every row is filled up to it in memory. Pass the length of the longest row."
+            )
 
 
 @dataclass(frozen=True)
@@ -146,4 +157,7 @@ def to_state(kind: Kind) -> dict[str, Any]:
 
 def from_state(state: dict[str, Any]) -> Kind:
     """Take back what ``to_state`` returned."""
-    return _BY_NAME[state["kind"]](**{key: each for key, each in state.items() if key != "kind"})
+    # Not by the constructor, whose limits were wider in the release that may have stored it.
+    kind: Kind = object.__new__(_BY_NAME[state["kind"]])
+    vars(kind).update({key: each for key, each in state.items() if key != "kind"})
+    return kind

@@ -11,9 +11,10 @@ from orca._columnar import arrays
 from orca._columnar.selection import Selection, names_in
 from orca._columnar.survey import POLICIES, STRUCTURE_KEY, HandleInvalid, Policy, Survey, policy_for
 from orca._encoding import kinds, values
-from orca._encoding.encoding import CATEGORIES, NUMBERS, Encoding, Unseen
+from orca._encoding.encoding import CATEGORIES, NUMBERS, Encoding
 from orca._encoding.kinds import Passthrough
 from orca._encoding.task import Task
+from orca._encoding.unseen import Unseen
 from orca.errors import DataError
 
 
@@ -123,10 +124,17 @@ class Preparation:
             columns[label] = self._task.indices(label, columns[label])
         return _like(raw, columns)
 
+    @property
+    def scaled_labels(self) -> list[str]:
+        """The label columns whose scale a model on encoded rows may want to know."""
+        if self._encoding is None or self._task is not None:
+            return []
+        return self._labels
+
     def warn(self, unseen: Unseen) -> None:
-        """Warn of the columns that are mostly unseen."""
+        """Warn of the columns that are mostly unseen or wholly null."""
         if self._encoding is not None:
-            unseen.warn(self._encoding)
+            self._encoding.warn(unseen)
 
 
 def _nesting(batch: pa.RecordBatch) -> bytes:

@@ -16,6 +16,7 @@ from orca._encoding.encoding import Encoding
 from orca._encoding.histogram import Histogram
 from orca._encoding.kinds import Calendar, Categorical, CategoryList, Kind, Numeric
 from orca._encoding.task import CLASS_LIMITS
+from orca._encoding.text_survey import TextSurvey
 
 # So many of the least hashes tell the number of distinct values to within a few percent.
 _HASHES = 4096
@@ -50,8 +51,17 @@ class Brief:
             name, held, self.encoding.given.get(name, Categorical() if marked else None)
         )
         if isinstance(kind, Calendar) and kind.zone is None:
-            return Calendar(self.zone or arrays.zone_of(held) or "UTC")
+            return Calendar(self.zone_for(held))
         return kind
+
+    def zone_for(self, held: pa.DataType) -> str:
+        """Return the zone of a column of times for which the user has named none."""
+        return self.zone or arrays.zone_of(held) or "UTC"
+
+    def is_named(self, name: str) -> bool:
+        """Whether the user gave a column a kind, or made another share its vocabulary."""
+        given = self.encoding.given
+        return name in given or any(kinds.owner(*each) == name for each in given.items())
 
 
 @dataclass
@@ -69,6 +79,8 @@ class Summary:
     shapes: set[arrays.Shape] = field(default_factory=set)
     histogram: Histogram = _NO_NUMBERS
     hashes: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint64))
+    # Only of text whose kind is still open.
+    text: TextSurvey | None = None
 
     def merge(self, other: "Summary") -> "Summary":
         """Take in the summary of other rows."""
@@ -79,6 +91,10 @@ class Summary:
         self.shapes = set(shapes[:1] + shapes[-1:])
         self.histogram = self.histogram.merged(other.histogram)
         self.hashes = np.union1d(self.hashes, other.hashes)[:_HASHES]
+        if self.text is not None and other.text is not None:
+            self.text = self.text.merged(other.text)
+        else:
+            self.text = self.text or other.text
         return self
 
     @property
@@ -89,8 +105,8 @@ class Summary:
 
     def add_numbers(self, numbers: np.ndarray) -> None:
         """Take the numbers of a piece, of which NaN are the missing."""
-        present = numbers[~np.isnan(numbers)]
-        self.histogram, self.nulls = Histogram.of(present), len(numbers) - len(present)
+        self.histogram = Histogram.of_present(numbers)
+        self.nulls = len(numbers) - self.histogram.total
 
 
 def _look(brief: Brief, name: str, array: pa.Array, summary: Summary) -> Kind | None:
@@ -111,6 +127,8 @@ def _look(brief: Brief, name: str, array: pa.Array, summary: Summary) -> Kind | 
         summary.add_numbers(values.seconds(name, array, str(kind.zone)))
     elif not isinstance(kind, Numeric):
         summary.nulls = values.plain(array).null_count
+        if pa.types.is_string(held) and True not in summary.marked and not brief.is_named(name):
+            summary.text = TextSurvey.of(name, values.plain(array), brief.zone_for(held))
     else:
         summary.add_numbers(values.numbers(name, array))
         if arrays.holds_whole(held):

@@ -27,6 +27,13 @@ def require_scalar(name: str, kind: pa.DataType) -> None:
         )
 
 
+def _has_fractions(classes: pa.Array) -> bool:
+    if values.family(classes.type) != "numbers":
+        return False
+    numbers = arrays.to_dense(classes, ())
+    return bool((numbers != numbers // 1).any())
+
+
 def _unknown(*given: object) -> NoReturn:
     raise NotFittedError("The classes are not known yet. Call fit, or load a checkpoint with them.")
 
@@ -43,6 +50,8 @@ class Task:
 
     kind: str
     found: pa.Array | None = None
+    # A model that 0.2.0 trained may end in a softmax unnoticed, and must go on predicting.
+    allows_softmax: bool = False
 
     @classmethod
     def counted(cls, name: str, census: Census) -> "Task":
@@ -60,6 +69,8 @@ class Task:
             )
             if census.distinct > len(classes):
                 raise DataError(f"{text} There can be at most {len(classes):,} classes.")
+            if _has_fractions(classes):
+                raise DataError(f"{text} If they are classes, cast them to text.")
             warn(text)
         if pa.types.is_string(classes.type) and (pair := values.twins(classes.to_pylist())):
             warn(
@@ -125,10 +136,13 @@ class Task:
         scores = (scores[:, None] if scores.ndim == 1 else scores).astype(np.float64)
         if not are_probabilities and scores.shape[1] > 1 and len(scores) > 1:
             if scores.min() >= 0 and np.abs(scores.sum(1) - 1).max() < 1e-5:
-                warn(
+                text = (
                     "The model's scores are probabilities already, but the task reads them as "
                     "logits, so 'probability' is wrong. Leave the softmax out."
                 )
+                if not self.allows_softmax:
+                    raise DataError(text)
+                warn(text)
         if scores.shape[1] == 1:
             scores = np.hstack([1 - scores if are_probabilities else np.zeros_like(scores), scores])
         if are_probabilities:
@@ -143,9 +157,10 @@ class Task:
     def to_state(self) -> dict[str, Any]:
         """Return it as plain data."""
         classes = None if self.found is None else values.to_state(self.found)
-        return {"kind": self.kind, "classes": classes}
+        return {"kind": self.kind, "classes": classes, "allows_softmax": self.allows_softmax}
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "Task":
         """Take back what ``to_state`` returned."""
-        return cls(state["kind"], state["classes"] and values.from_state(state["classes"]))
+        classes = state["classes"] and values.from_state(state["classes"])
+        return cls(state["kind"], classes, state.get("allows_softmax", True))

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from orca._columnar import arrays, batches, vectors
+from orca._encoding import text
 from orca.errors import DataError
 
 SCALARS = ("numbers", "booleans", "text", "bytes", "times", "durations", "times of day")
@@ -101,10 +102,10 @@ def filled(name: str, array: pa.Array, value: object) -> pa.Array:
 def twins(texts: Iterable[str]) -> tuple[str, str] | None:
     """Return two texts that a person would take for the same, if there are any."""
     seen: dict[str, str] = {}
-    for text in texts:
-        folded = unicodedata.normalize("NFKC", text).casefold().translate(_STRAIGHT)
-        if (twin := seen.setdefault(" ".join(folded.split()).rstrip("."), text)) != text:
-            return twin, text
+    for each in texts:
+        folded = unicodedata.normalize("NFKC", each).casefold().translate(_STRAIGHT)
+        if (twin := seen.setdefault(" ".join(folded.split()).rstrip("."), each)) != each:
+            return twin, each
     return None
 
 
@@ -117,24 +118,10 @@ def by_distinct(array: pa.Array, ids: Callable[[pa.Array], np.ndarray]) -> np.nd
     return found.take(coded.indices.to_numpy())
 
 
-def _parsed(name: str, text: pa.Array, kinds: list[pa.DataType], form: str) -> pa.Array:
-    text = pc.utf8_trim_whitespace(plain(text))
-    text = pc.if_else(pc.equal(text, ""), None, text)
-    for kind in kinds:
-        try:
-            return text.cast(kind)
-        except pa.ArrowInvalid as error:
-            reason = str(error).partition(" as a scalar")[0]
-    raise DataError(
-        f"Column {name!r} holds text that is not {form} ({reason}). Convert the column first, "
-        "with null for what is missing."
-    )
-
-
 def floats(name: str, array: pa.Array) -> np.ndarray:
     """Return a column's numbers, with NaN for null. Durations are in seconds."""
     if (held := family(array.type)) == "text":
-        array = _parsed(name, array, [pa.float64()], "a number such as 1234.5")
+        array = text.to_numbers(name, array)
     elif held in ("durations", "times of day"):
         array = pc.divide(arrays.microseconds(array).cast(pa.float64(), safe=False), 1e6)
     return arrays.to_dense(array, ())
@@ -173,9 +160,8 @@ def seconds(name: str, array: pa.Array, zone: str) -> np.ndarray:
     if is_empty(array):
         return np.full(len(array), np.nan)
     if family(array.type) == "text":
-        kinds = [pa.timestamp(unit, each) for each in ("UTC", None) for unit in ("ns", "us")]
-        form = "a time such as 2026-03-01 or 2026-03-01 14:30:00, with offsets in all rows or none"
-        array = _parsed(name, array, kinds, form)
+        local, instants = text.to_times(name, array)
+        return np.fmax(seconds(name, local, zone), seconds(name, instants, zone))
     shift = 0
     if arrays.zone_of(array.type) and zone[0] in "+-":  # Older versions of Arrow know only names.
         shift = int(f"{zone[0]}1") * (int(zone[1:3]) * 3600 + int(zone[4:]) * 60)

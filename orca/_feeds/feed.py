@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from orca._arguments import DefaultInt
 from orca._distributed.collective import Collective
+from orca._encoding.labels import LabelSample
 from orca._inputs.calling import count_rows
 from orca._inputs.converter import Aside
 from orca._inputs.schema import Schema
@@ -83,6 +84,8 @@ class Feed:
     length: int | None = None
     rows: int | None = None
     label_range: tuple[str, int, int] | None = None
+    # What is known of the labels of encoded training rows.
+    labels: tuple[LabelSample, ...] = ()
     # What its batches follow, if they come from columns.
     schema: Schema | None = None
     moving_seconds = 0.0

@@ -10,9 +10,10 @@ from typing import Any
 from orca._columnar.selection import Selection
 from orca._columnar.survey import HandleInvalid, Survey
 from orca._distributed.collective import Collective
-from orca._encoding.encoding import Unseen
+from orca._encoding.labels import LabelSample
 from orca._encoding.preparation import Preparation
-from orca._feeds import groups, sharding
+from orca._encoding.unseen import Unseen
+from orca._feeds import groups, sharding, study
 from orca._feeds.dataset import Dataset
 from orca._feeds.feed import Intake, no_rows
 from orca._log import warn
@@ -46,6 +47,8 @@ class Prepared:
     survey: Survey
     shares: list[int]
     fingerprint: int
+    # Only of encoded training rows whose labels are numbers.
+    labels: tuple[LabelSample, ...]
 
     @classmethod
     def of(
@@ -61,9 +64,12 @@ class Prepared:
         if selection.group is not None and intake.role != "train":
             groups.number(dataset, selection.group, survey, collective)
         fingerprint = dataset.fingerprint(collective) if intake.role == "train" else 0
+        labels: tuple[LabelSample, ...] = ()
+        if intake.role == "train" and preparation.scaled_labels:
+            labels = study.labels(dataset, preparation.scaled_labels, collective)
         shares = sharding.shares(survey.rows, collective.size, intake.batch_size)
         dataset.exchange(collective, sharding.transfers(held, shares))
-        return cls(selection, policy, survey, shares, fingerprint)
+        return cls(selection, policy, survey, shares, fingerprint, labels)
 
 
 class Ready:

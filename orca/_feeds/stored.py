@@ -14,12 +14,15 @@ from torch.utils import data
 
 from orca._columnar import batches, nested
 from orca._columnar.selection import Selection
+from orca._distributed.collective import Collective
+from orca._encoding.histogram import Histogram
 from orca._feeds import sharding
 from orca._feeds.dataset import Dataset
 from orca._feeds.feed import Counted, Feed, Intake, Rank, Step, counted, in_step, no_rows
 from orca._feeds.ready import Prepared, Ready
 from orca._inputs.binding import Binding, Rules
-from orca._inputs.converter import Aside, Converter, Held
+from orca._inputs.converter import Aside, Converter, Held, require_digits
+from orca._inputs.masking import Draw
 from orca._inputs.schema import Schema
 from orca._model import ahead, randomness
 from orca._model.device import room_on
@@ -42,6 +45,8 @@ def feed_of(
     binding = Binding(rules, prepared.selection, prepared.survey)
     schema = binding.settle(known, dataset.read, lambda fit: rank.collective.combine(fit, all))
     converter = Converter(schema, binding, intake.batch_size, intake.role)
+    if intake.role == "train":
+        _require_label_digits(converter, dataset, rank.collective)
     feed = StoredFeed(dataset, converter, prepared, rank, intake, ready)
     feed.schema = schema
     return (
@@ -49,6 +54,17 @@ def feed_of(
         if set(intake.loader_options) - {"drop_last"}
         else feed
     )
+
+
+def _require_label_digits(converter: Converter, dataset: Dataset, group: Collective) -> None:
+    """Raise if the loss would get labels that float32 has rounded by much of their spread."""
+    first = list(itertools.islice(dataset.read(), 1))
+    suspects = converter.coarse_labels(first[0]) if first else []
+    # The first rows may lie close together, so all rows have the last word.
+    for name in group.combine(suspects, lambda ranks: sorted(set().union(*ranks))):
+        own = converter.label_histogram(name, dataset.read())
+        whole = group.combine(own, lambda ranks: functools.reduce(Histogram.merged, ranks))
+        require_digits(name, whole)
 
 
 class StoredFeed(Feed):
@@ -66,6 +82,7 @@ class StoredFeed(Feed):
         shares, fingerprint = prepared.shares, prepared.fingerprint
         self._dataset, self._converter, self._rank, self._intake = dataset, converter, rank, intake
         self.count, self.moving_seconds = shares[rank.number], dataset.moving_seconds
+        self.labels = prepared.labels
         if not min(shares):  # A rank without rows needs some to borrow.
             lent = b"" if rank.number else batches.to_bytes(next(dataset.read())[:2]).to_pybytes()
             self._spare = batches.from_bytes(rank.collective.broadcast(lent))
@@ -130,7 +147,7 @@ class StoredFeed(Feed):
         """Yield this rank's rows in order."""
         size = self._intake.batch_size
         sizes = [min(size, self.count - start) for start in range(0, self.count, size)]
-        self._passes.add(cut := self._cut(None, sizes, 0, 0))
+        self._passes.add(cut := self._cut(None, sizes, 0, None))
         for (batch, aside), rows in zip(cut, sizes, strict=True):
             yield batch, aside, rows
 
@@ -138,9 +155,20 @@ class StoredFeed(Feed):
         """Return how many ``batches`` yields."""
         return -(-self.count // self._intake.batch_size)
 
-    def row(self, index: int) -> Any:
-        """Return a batch of one of the rows that are in memory."""
-        return next(self._converter.cut(self.held or [], np.array([index]), [1]))[0]
+    def row(self, index: int, round_: int) -> Any:
+        """Return a batch of one of the rows that are in memory, as a pass has it."""
+        held = self._masked(self.held or [], round_, 0)
+        return next(self._converter.cut(held, np.array([index]), [1]))[0]
+
+    def _masked(self, held: Held, round_: int | None, first_row: int) -> Held:
+        """Return rows as a pass of training takes them, with some ids as unseen or null."""
+        if round_ is None:
+            return held
+        rank = self._rank
+        ranks = rank.collective.size
+        # Rows are dealt in turn, so these are their numbers among those of all ranks.
+        draw = Draw(_masking_seed(rank.seed, round_), first_row * ranks + rank.number, ranks)
+        return self._converter.masked(held, draw)
 
     def _borrow(self) -> tuple[Any, Aside | None]:
         if self.held is not None and self.count:
@@ -151,13 +179,16 @@ class StoredFeed(Feed):
         return next(self._converter.cut(held, np.arange(rows), [rows]))
 
     def _cut(
-        self, key: tuple[int, ...] | None, sizes: list[int], start: int, round_: int
+        self, key: tuple[int, ...] | None, sizes: list[int], start: int, round_: int | None
     ) -> Iterator[tuple[Any, Aside | None]]:
-        """Yield batches from number ``start`` on, shuffled by ``key`` if there is one."""
+        """Yield batches from number ``start`` on, shuffled by ``key`` if there is one.
+
+        ``round_`` is the number of the pass of steps, if it is one.
+        """
         starts = [0, *itertools.accumulate(sizes)]
         if self.held is not None:
             order = self._order(self.held, sizes, key, 0)[starts[min(start, len(sizes))] :]
-            yield from self._made(self.held, order, sizes[start:], round_, start)
+            yield from self._made(self.held, order, sizes[start:], round_, start, 0)
             return
         blocks, span = self._blocks(key), self._window_steps
         for first in range(start - start % span, len(sizes), span):
@@ -166,19 +197,29 @@ class StoredFeed(Feed):
             held = self._hold(self._read(blocks, starts[first], starts[last]), rows)
             order = self._order(held, sizes[first:last], key, first + 1)
             skipped = starts[begin] - starts[first]
-            yield from self._made(held, order[skipped:], sizes[begin:last], round_, begin)
+            yield from self._made(
+                held, order[skipped:], sizes[begin:last], round_, begin, starts[first]
+            )
             del held  # Before the next window is read.
 
     def _made(
-        self, held: Held, order: np.ndarray, sizes: list[int], round_: int, first: int
+        self,
+        held: Held,
+        order: np.ndarray,
+        sizes: list[int],
+        round_: int | None,
+        first: int,
+        first_row: int,
     ) -> Iterator[tuple[Any, Aside | None]]:
         """Return the batches of some rows, made wherever that keeps a step from waiting."""
         rank, converter, upload = self._rank, self._converter, self._rank.upload
         if upload and self._resident:
-            return converter.cut(self._resident, upload(torch.from_numpy(order)), sizes)
+            resident = self._masked(self._resident, round_, first_row)
+            return converter.cut(resident, upload(torch.from_numpy(order)), sizes)
+        held = self._masked(held, round_, first_row)
         if rank.preprocess_workers and converter.runs_users_code:
             training = self._intake.role == "train"
-            key = rank.seed, randomness.PREPROCESS, training, round_, rank.number
+            key = rank.seed, randomness.PREPROCESS, training, round_ or 0, rank.number
             made = ahead.cut(converter, held, order, sizes, rank.preprocess_workers, key, first)
         else:
             made = converter.cut(held, order, sizes)
@@ -227,6 +268,11 @@ class StoredFeed(Feed):
         self._dataset.store.close()
 
 
+@functools.lru_cache(1)  # A DataLoader asks for each row.
+def _masking_seed(seed: int, round_: int) -> int:
+    return randomness.derive(seed, randomness.ORDER, round_)
+
+
 def _order(count: int, key: tuple[int, ...] | None, window: int) -> np.ndarray:
     order = np.arange(count, dtype=np.int32 if count < 2**31 else np.int64)
     if key is not None:
@@ -247,6 +293,8 @@ class LoadedShards(Feed, data.Dataset[Any]):
         self._feed, self._rank, self._intake = feed, rank, intake
         self.rows, self.label_range, self.schema = feed.rows, feed.label_range, feed.schema
         self.moving_seconds = feed.moving_seconds
+        self.labels = feed.labels
+        self._round = 0
 
     def __len__(self) -> int:
         return self._feed.count
@@ -254,15 +302,19 @@ class LoadedShards(Feed, data.Dataset[Any]):
     def __getitem__(self, index: int) -> Any:
         if not 0 <= index < len(self):
             raise IndexError(f"A sampler gave {index}, but this worker has {len(self)} rows.")
-        return nested.apply(lambda leaf: leaf if leaf is None else leaf[0], self._feed.row(index))
+        batch = self._feed.row(index, self._round)
+        return nested.apply(lambda leaf: leaf if leaf is None else leaf[0], batch)
 
     def steps(self, round_: int, start: int = 0) -> Iterator[Step]:
         """Yield the loader's batches. Its samplers index this worker's own rows."""
+        self._round = round_
         rank, options = self._rank, dict(self._intake.loader_options)
         if options.get("batch_sampler") is None:
             options["batch_size"] = self._intake.batch_size
             options["shuffle"] = self._intake.shuffle and options.get("sampler") is None
         options["collate_fn"] = options.get("collate_fn") or _collate
+        if options.get("num_workers"):  # The rows are in this process, and only a fork has them.
+            options["multiprocessing_context"] = "fork"
         seed = randomness.derive(rank.seed, randomness.LOADER, round_, rank.number)
         generator = torch.Generator().manual_seed(seed)
         loader = data.DataLoader(self, generator=generator, **options) if len(self) else ()

@@ -1,6 +1,6 @@
 """What a ``fit`` learns from its rows before there is a model: the classes and the encoding.
 
-All ranks call these functions together, and rank 0 gets the result.
+All ranks call these functions together, and rank 0 gets the result unless they say otherwise.
 """
 
 import collections
@@ -14,6 +14,7 @@ from orca._distributed.collective import Collective
 from orca._encoding import counts, fitting
 from orca._encoding.counts import Counts, Limits
 from orca._encoding.encoding import Encoding
+from orca._encoding.labels import LabelSample
 from orca._encoding.preparation import Preparation
 from orca._encoding.summary import Brief, Counter, Findings, Summary, summarise
 from orca._encoding.task import Task, require_scalar
@@ -50,6 +51,15 @@ def encoding(
 
     findings = _combined(brief, summarise(brief, rows(), memory), memory, group)
     return None if group.rank else fitting.fitted(findings)
+
+
+def labels(dataset: Dataset, names: list[str], group: Collective) -> tuple[LabelSample, ...]:
+    """Return, on all ranks, the scale and some values of these label columns."""
+    brief = Brief(Encoding({}, Limits(1, 1)), names)
+    memory = dataset.working_memory
+    rows = (batch.select(list(dict.fromkeys(names))) for batch in dataset.read())
+    findings = _combined(brief, summarise(brief, rows, memory), memory, group)
+    return group.broadcast(() if group.rank else fitting.label_samples(findings))
 
 
 def _combined(

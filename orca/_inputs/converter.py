@@ -12,11 +12,14 @@ import torch
 from orca._arguments import suggest
 from orca._columnar import nested
 from orca._encoding.encoding import CATEGORIES, NUMBERS
+from orca._encoding.histogram import Histogram
+from orca._inputs import masking
 from orca._inputs.binding import Binding
 from orca._inputs.calling import Keywords
+from orca._inputs.masking import Draw, IdMask, MaskedIds
 from orca._inputs.raw_columns import HeldColumns
 from orca._inputs.schema import Field, Schema
-from orca._inputs.tensors import HeldTensor, TensorPlan
+from orca._inputs.tensors import HeldTensor, Part, TensorPlan
 from orca._log import warn
 from orca.errors import DataError
 
@@ -24,7 +27,7 @@ MAX_BATCH_BYTES = 8 << 30
 # Rows for many batches are gathered at once, up to what the processor's cache holds.
 _SLAB_BYTES = 1 << 19
 # Converted rows, field by field.
-Held = list[HeldTensor | HeldColumns]
+Held = list[HeldTensor | HeldColumns | MaskedIds]
 # Of the labels' spread: rounding by this share shows in a metric, and by that in training.
 _NOTICEABLE, _HARMFUL = 1e-5, 1e-2
 
@@ -37,6 +40,21 @@ class Aside(NamedTuple):
     given: tuple[torch.Tensor, ...]
     rounded: bool
     groups: torch.Tensor | None = None
+
+
+def require_digits(name: str, labels: Histogram) -> None:
+    """Raise if float32 rounds a column's labels by much of their spread."""
+    values = torch.from_numpy(labels.low)
+    change = float((values.float() - values).abs().max())
+    if math.inf > change > _HARMFUL * labels.spread().deviation > 0:
+        raise DataError(_rounded(name))
+
+
+def _rounded(name: str) -> str:
+    return (
+        f"The loss gets the labels of {name!r} as float32, which rounds them by much of their "
+        "spread. Subtract their mean, or pass dtypes with torch.float64 or torch.int64 for them."
+    )
 
 
 class Converter:
@@ -54,6 +72,10 @@ class Converter:
         )
         self._weight, self._groups = binding.weight, binding.groups
         self._narrowed = list(filter(self._is_narrowed, nested.leaves(self._labels or ())))
+        self._trains = role == "train"
+        self._masks: dict[str, IdMask] = {}
+        if self._trains and self._encoded and self._rules.encoding is not None:
+            self._masks = masking.masks_for(self._rules.encoding)
         self._rounded: bool | None = None
         self.by_length = self._rules.by_length
         measured = self._narrowed if role == "validation" and self._rules.has_metrics else []
@@ -92,20 +114,42 @@ class Converter:
         doubles = any(column.dtype == "float64" for column in field.columns)
         return doubles and field.dtype == "float32" and not self._binding.is_asked(field)
 
+    @property
+    def _narrowed_parts(self) -> list[Part]:
+        return [part for field in self._narrowed for part in self._binding.parts(field)]
+
+    def _roundings(self, batch: pa.RecordBatch) -> Iterator[tuple[str, float, float]]:
+        """Yield each narrowed label, with how much its first rows change and their spread."""
+        for part in self._narrowed_parts:
+            first = batch[: max(4096 // max(part.width, 1), 2)]
+            yield part.column, *part.rounding(first, torch.float32)
+
     def _shows_rounding(self, batch: pa.RecordBatch) -> bool:
-        shows = False
-        for part in (part for field in self._narrowed for part in self._binding.parts(field)):
-            change, spread = part.rounding(
-                batch[: max(4096 // max(part.width, 1), 2)], torch.float32
-            )
-            shows |= change >= 0.5 or change > _NOTICEABLE * spread > 0
-            if math.inf > change > _HARMFUL * spread > 0:
-                warn(
-                    f"The loss gets the labels of {part.column!r} as float32, which rounds them by "
-                    "much of their spread. Subtract their mean, or pass dtypes with torch.float64 "
-                    "or torch.int64 for them."
-                )
-        return shows
+        if not self._trains:  # Training refuses such labels, by all its rows.
+            for name in self.coarse_labels(batch):
+                warn(_rounded(name))
+        return any(
+            change >= 0.5 or change > _NOTICEABLE * spread > 0
+            for _, change, spread in self._roundings(batch)
+        )
+
+    def coarse_labels(self, batch: pa.RecordBatch) -> list[str]:
+        """Return the label columns whose first rows float32 rounds by much of their spread."""
+        return [
+            name
+            for name, change, spread in self._roundings(batch)
+            if math.inf > change > _HARMFUL * spread > 0
+        ]
+
+    def label_histogram(self, name: str, batches: Iterable[pa.RecordBatch]) -> Histogram:
+        """Count the values of one of ``coarse_labels``, as they are before they are rounded."""
+        parts = [part for part in self._narrowed_parts if part.column == name]
+        histogram = Histogram.of(np.zeros(0))
+        for batch in batches:
+            for part in parts:
+                values = part.read(batch, torch.float64).astype(np.float64)
+                histogram = histogram.merged(Histogram.of(values[np.isfinite(values)]))
+        return histogram
 
     def hold(self, batches: Iterable[pa.RecordBatch], rows: int) -> Held:
         """Convert ``rows`` rows, one Arrow batch at a time, into what ``cut`` takes."""
@@ -156,6 +200,15 @@ class Converter:
         dense = [each for each in held if isinstance(each, HeldTensor) and each.is_dense]
         fits = len(dense) == len(held) and sum(each.dense.nbytes for each in dense) <= room
         return [each.on(device) for each in dense] if fits and not self.runs_users_code else None
+
+    def masked(self, held: Held, draw: Draw) -> Held:
+        """Return rows for ``cut`` to take with some ids as unseen or null, if they are to train."""
+        masked = list(held)
+        for place, each in enumerate(held):
+            name = self._fields[place].columns[0].name
+            if name in self._masks and isinstance(each, HeldTensor):
+                masked[place] = MaskedIds(each, self._masks[name], draw)
+        return masked
 
     def lengths(self, held: Held) -> np.ndarray | None:
         """Return each row's length in the column of ``group_by_length``, if there is one."""

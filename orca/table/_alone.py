@@ -9,10 +9,11 @@ from orca._cluster import spark_jobs, spark_session
 from orca._columnar import arrays, shards
 from orca._columnar.selection import Finder, Selection, names_in
 from orca._encoding import fitting, in_tasks
-from orca._encoding.encoding import Encoding, Unseen
+from orca._encoding.encoding import Encoding
 from orca._encoding.summary import Brief, Findings, summarise
+from orca._encoding.unseen import Unseen
 from orca._model.settings import Recipe, Settings
-from orca._sources.choice import as_dataframe, source_for
+from orca._sources.choice import as_dataframe, for_encoding, source_for
 from orca._sources.sources import HeldSource, TableSource
 from orca.errors import DataError
 from orca.learn.pytorch._operator import TrainingOperator
@@ -46,7 +47,8 @@ def fit(encoding: Encoding, data: Any, selection: Selection) -> Encoding:
 
 def transform(encoding: Encoding, data: Any) -> Any:
     """Return a table of the same kind, with the encoded columns in the place of the raw."""
-    selection, data = Selection(list(encoding.names)), as_dataframe(data)
+    selection = for_encoding(Selection(list(encoding.names)), encoding)
+    data = as_dataframe(data)
     if spark_jobs.is_dataframe(data):
         return _transform_lazily(encoding, data, selection)
     if not (shards.is_frame(data) or isinstance(data, pa.Table)):
@@ -60,7 +62,7 @@ def transform(encoding: Encoding, data: Any) -> Any:
     pieces = (data.to_batches() or [_no_rows(data.schema)]) if table else [data]
     rows = (shards.to_batch(each, selection, labelled=True) for each in pieces)
     made = pa.chunked_array([in_tasks.encoded(encoding, each, unseen) for each in rows])
-    unseen.warn(encoding)
+    encoding.warn(unseen)
     added = dict(zip((each.name for each in made.type), made.flatten(), strict=True))
     if table:
         columns = [*(data.column(place) for place in kept), *added.values()]
@@ -91,6 +93,10 @@ def _transform_lazily(encoding: Encoding, df: Any, selection: Selection) -> Any:
 
     projection = project(df, selection, _recipe(encoding), Settings())
     kept, count = _kept(encoding, df.columns), len(df.columns)
+    if not df.isStreaming:  # The tasks' warnings would stay in the executors' logs.
+        unseen = Unseen()
+        encoding.apply(scoring.sample(projection, _recipe(encoding), Settings()), unseen)
+        encoding.warn(unseen)
     blank = pa.record_batch([pa.nulls(0)] * len(encoding.names), encoding.names)
     kind = scoring.spark_type(in_tasks.encoded(encoding, blank).type)
     encode = functools.partial(in_tasks.encoded, encoding)

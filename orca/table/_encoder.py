@@ -1,5 +1,6 @@
 """The encoder as users know it. The work is that of ``orca._encoding``."""
 
+import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
@@ -21,6 +22,8 @@ class TableEncoder:
         columns: The kind of a column by name, instead of the one that its type gives it.
         min_count: Values that are rarer in the training rows get no id of their own.
         max_categories: How many values of a column get one at most.
+        train_unseen: Whether an estimator gives a few training rows the ids for unseen and null
+            in the place of their own, so that any embedding learns what to do with those.
     """
 
     def __init__(
@@ -29,6 +32,7 @@ class TableEncoder:
         *,
         min_count: int = 5,
         max_categories: int = 100_000,
+        train_unseen: bool = True,
     ) -> None:
         check_count("min_count", min_count)
         check_count("max_categories", max_categories)
@@ -39,7 +43,8 @@ class TableEncoder:
                 "To choose the columns, pass feature_cols to fit."
             )
         named = {str(name): kind for name, kind in given.items()}
-        self._encoding = Encoding(named, Limits(int(min_count), int(max_categories)))
+        limits = Limits(int(min_count), int(max_categories))
+        self._encoding = Encoding(named, limits, train_unseen=bool(train_unseen))
 
     def fit(self, data: Any, feature_cols: Any = None, label_cols: Any = None) -> Self:
         """Learn from all rows, in the place of what it has learnt before, and return itself.
@@ -47,11 +52,11 @@ class TableEncoder:
         Args:
             data: A Spark DataFrame, XShards, a pandas frame, or an Arrow table or dataset.
             feature_cols: The columns to encode. By default they are all but the labels.
-            label_cols: The labels. ``TableNet`` needs their scale for a regression.
+            label_cols: The labels. A ``TableNet`` that you build yourself starts from their scale.
         """
         from orca.table import _alone  # A served model needs none of the sources.
 
-        fresh = Encoding(self._encoding.given, self._encoding.limits)
+        fresh = dataclasses.replace(self._encoding, codes=None, vocabularies={}, labels=())
         named = parse_columns("feature_cols", feature_cols), parse_columns("label_cols", label_cols)
         self._encoding = _alone.fit(fresh, data, fitting.features_for(fresh, Selection(*named)))
         return self

@@ -10,6 +10,7 @@ from torch import nn
 from orca._encoding import counts
 from orca._encoding.encoding import Code, Encoding
 from orca._encoding.kinds import CategoryList
+from orca._encoding.sizes import require_memory
 from orca.errors import DataError
 from orca.table._encoder import TableEncoder, encoding_of
 
@@ -17,8 +18,8 @@ from orca.table._encoder import TableEncoder, encoding_of
 _SIZE = 8
 # A value with far more rows than this starts apart from the others. A rarer one starts at 0.
 _MANY_ROWS = 3000
-# About so many of each value's rows, and at least this share, train the id for the unknown.
-_UNKNOWN_ROWS, _UNKNOWN_SHARE = 20, 0.005
+# Building the table takes its float32 weights twice, and a few numbers more for each id.
+_BYTES_AN_ID = 3 * _SIZE * 4
 # Adam moves all weights alike, so these factors set how fast each kind learns beside the layers.
 _ID_GAIN, _SLOPE_GAIN, _KNOT_GAIN = 2.0, 8.0, 0.5
 
@@ -26,8 +27,7 @@ _ID_GAIN, _SLOPE_GAIN, _KNOT_GAIN = 2.0, 8.0, 0.5
 class TableInput(nn.Module):
     """Turns ``(numbers, categories, **others)`` into one tensor of ``out_features`` a row.
 
-    It can also be the first layer of an ``nn.Sequential``. While it trains it takes some known
-    values for unseen ones, so that a value that is really new scores like an average rare one.
+    It can also be the first layer of an ``nn.Sequential``.
     """
 
     def __init__(self, encoder: TableEncoder) -> None:
@@ -113,39 +113,32 @@ class _Ids(nn.Module):
 
     offsets: torch.Tensor
     homes: torch.Tensor
-    unknown: torch.Tensor
-    chances: torch.Tensor
 
     def __init__(self, encoding: Encoding, lists: list[str]) -> None:
         super().__init__()
         places = [*encoding.categories, *((encoding.by_name[name], 0) for name in lists)]
+        _require_room(places)
         # By vocabulary or by place: where the part begins, and how many rows each of its ids has.
         starts: dict[object, int] = {}
         rows: list[np.ndarray] = []
-        homes, unknown, offsets = [], [], []
+        homes = []
+        offsets = []
         for place, (code, size) in enumerate(places):
             if (key := code.owner or place) not in starts:
                 start = starts[key] = sum(map(len, rows))
-                rows.append(_rows_by_id(encoding, code, size))
+                rows.append(encoding.rows_by_id(code, size))
                 homes.append(np.arange(len(rows[-1])) + start)
-                unknown.append(np.full(len(rows[-1]), start + counts.UNSEEN * bool(code.owner)))
-                if not rows[-1][counts.NULL]:  # Then null is as new as any other value.
-                    homes[-1][counts.NULL] = unknown[-1][0]
+                if code.owner and not rows[-1][counts.NULL]:  # Then null is as new as any value.
+                    homes[-1][counts.NULL] = start + counts.UNSEEN
             offsets.append(starts[key])
         seen = np.concatenate(rows)
-        chances = np.maximum(_UNKNOWN_ROWS / (_UNKNOWN_ROWS + seen), _UNKNOWN_SHARE)
-        add_buffers(self, offsets=np.array(offsets), chances=chances)
-        add_buffers(self, homes=np.concatenate(homes), unknown=np.concatenate(unknown))
+        add_buffers(self, offsets=np.array(offsets), homes=np.concatenate(homes))
         apart = torch.tensor(seen / (seen + _MANY_ROWS), dtype=torch.get_default_dtype())
         first = torch.randn(len(seen), _SIZE) * apart[:, None]
         self.table = nn.Embedding.from_pretrained(first, freeze=False)
 
     def _embedded(self, ids: torch.Tensor) -> torch.Tensor:
-        ids = self.homes[ids]
-        if self.training:
-            forgotten = torch.rand(ids.shape, device=ids.device) < self.chances[ids]
-            ids = torch.where(forgotten, self.unknown[ids], ids)
-        return _ID_GAIN * self.table(ids)
+        return _ID_GAIN * self.table(self.homes[ids])
 
     def forward(self, categories: torch.Tensor, lists: list[torch.Tensor]) -> list[torch.Tensor]:
         scalars = len(self.offsets) - len(lists)
@@ -157,9 +150,11 @@ class _Ids(nn.Module):
         return parts
 
 
-def _rows_by_id(encoding: Encoding, code: Code, size: int) -> np.ndarray:
-    """Return how many training rows had each id. Without a vocabulary that is an estimate."""
-    if code.owner is None:
-        return np.array([code.nulls, *[(code.rows - code.nulls) / (size - 1)] * (size - 1)])
-    nulls = sum(each.nulls for each, _ in encoding.categories if each.owner == code.owner)
-    return np.concatenate([[nulls, 0.0], encoding.vocabularies[code.owner].counts])
+def _require_room(places: list[tuple[Code, int]]) -> None:
+    sizes = {code.owner or place: size for place, (code, size) in enumerate(places) if size}
+    largest, size = max(places, key=lambda place: place[1])
+    require_memory(
+        sum(sizes.values()) * _BYTES_AN_ID,
+        f"The embeddings, of which column {largest.name!r} has {size:,} as {largest.kind},",
+        "Give it fewer buckets, or lower max_categories.",
+    )

@@ -9,15 +9,22 @@ from torch import nn
 from torch.nn import functional
 
 from orca._arguments import check_count
-from orca._encoding.encoding import Label, NotFittedError
+from orca._encoding.encoding import NotFittedError
+from orca._encoding.labels import Label
+from orca._model.label_scale import Scale, ScaledOutput, UnboundedOutput
 from orca.table._encoder import encoding_of
-from orca.table._input import TableInput, add_buffers
+from orca.table._input import TableInput
+
+# In the place of a scale's key: no fit has set one, or the weights are older than such keys.
+_UNTRAINED = -1
+_UNRECORDED = -2
 
 
-class TableNet(nn.Module):
+class TableNet(nn.Module, UnboundedOutput):
     """A gated, residual network on ``TableInput``. The class is its own model creator.
 
-    With classes it gives a logit for each. Otherwise it gives each label, in the label's units.
+    With classes it gives a logit for each. Otherwise it gives each label as the loss reads it:
+    in the label's units for most losses, and as its logarithm for ``nn.PoissonNLLLoss``.
     """
 
     def __init__(self, config: Mapping[str, Any]) -> None:
@@ -48,11 +55,16 @@ class TableNet(nn.Module):
         return output if self.units is None else self.units(output)
 
 
-class _Units(nn.Module):
-    """Turns standard scores into the labels' own units."""
+class _Units(nn.Module, ScaledOutput):
+    """Turns standard scores into what the loss reads. Its scale is in the model's state dict."""
 
     mean: torch.Tensor
     deviation: torch.Tensor
+    positive: torch.Tensor
+    # The key of the scale that a fit gave it, or one of the two stand-ins.
+    scale_key: torch.Tensor
+    # Mirrors ``positive``, as a traced forward cannot branch on a tensor.
+    _is_positive = False
 
     def __init__(self, labels: tuple[Label, ...]) -> None:
         super().__init__()
@@ -61,18 +73,67 @@ class _Units(nn.Module):
                 'TableNet needs classes, or labels that are numbers. Pass task="classification", '
                 "or call fit with label_cols that hold numbers."
             )
-        each = [label for label in labels for _ in range(label.width)]
-        means, deviations = np.array([(one.mean, one.deviation or 1.0) for one in each]).T
-        add_buffers(self, mean=means, deviation=deviations)
-        if (np.abs(means) > 1e5 * deviations).any():  # float32 would have few values left for them.
-            self.mean = torch.tensor(means.tolist(), dtype=torch.float64)
+        scale = Scale.of_labels(labels)
+        self.register_buffer("mean", torch.zeros(len(scale.means)))
+        self.register_buffer("deviation", torch.ones(len(scale.means)))
+        self.register_buffer("positive", torch.tensor(0))
+        self.register_buffer("scale_key", torch.tensor(_UNTRAINED))
+        self._set(scale.means, scale.deviations)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "scale_key" not in self._buffers:  # Pickled by 0.2.0.
+            self.register_buffer("positive", self.mean.new_tensor(0, dtype=torch.int64))
+            self.register_buffer("scale_key", self.mean.new_tensor(_UNRECORDED, dtype=torch.int64))
+            self.register_buffer("mean", self.mean)
+            self.register_buffer("deviation", self.deviation)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        if f"{prefix}scale_key" not in state_dict:
+            # In 0.2.0 only the encoder had the scale, and this module was built from that.
+            state_dict.update(self.state_dict(prefix=prefix))
+            state_dict[f"{prefix}scale_key"] = torch.tensor(_UNRECORDED)
+        if state_dict[f"{prefix}mean"].dtype == torch.float64:
+            self.mean = self.mean.double()
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+        self._set(self.mean.tolist(), self.deviation.tolist())
+        self._is_positive = bool(self.positive)
+
+    def _set(self, means: list[float], deviations: list[float]) -> None:
+        self.deviation = self.deviation.new_tensor(deviations)
+        dtype = self.deviation.dtype
+        if (np.abs(means) > 1e5 * np.array(deviations)).any():
+            dtype = torch.float64  # float32 would have few values left for such labels.
+        self.mean = self.deviation.new_tensor(means, dtype=dtype)
+
+    @property
+    def width(self) -> int:
+        """How many numbers it gives a row."""
+        return len(self.mean)
+
+    def fit_scale(self, scale: Scale) -> bool:
+        """Take a fit's scale, unless the weights were trained on one that suits its labels too."""
+        key = int(self.scale_key)
+        same_labels = key in (scale.key, _UNRECORDED)
+        if same_labels and scale.is_near(self.mean.tolist(), self.deviation.tolist()):
+            return False
+        self._set(scale.means, scale.deviations)
+        self.scale_key.fill_(scale.key)
+        self.positive.fill_(scale.positive)
+        self._is_positive = scale.positive
+        return key != _UNTRAINED
 
     def forward(self, scores: torch.Tensor) -> torch.Tensor:
         scores = scores.to(self.mean.dtype)
         values = self.mean + self.deviation * scores
-        if not self.training:
-            return values
-        # The gradient of a squared error goes with the square of the unit. Adam would take a small
-        # one for 0, a large one would overflow, and one label would drown another. So it is evened.
-        weights = self.deviation.max().clamp_min(1) / self.deviation
-        return values.detach() + (scores - scores.detach()) * weights
+        if self.training:
+            # The gradient of a squared error goes with the square of the unit. Adam would take a
+            # small one for 0, a large one would overflow, and one label would drown another. So it
+            # is evened.
+            weights = self.deviation.max().clamp_min(1) / self.deviation
+            values = values.detach() + (scores - scores.detach()) * weights
+        if self._is_positive:
+            bend = torch.minimum(self.mean, self.deviation) / 2
+            # Far below 0 a softplus rounds to 0, whose logarithm the loss may take.
+            values = bend * (functional.softplus(values / bend) + 1e-6)
+        return values

@@ -22,6 +22,7 @@ from orca.table import (
     Numeric,
     Passthrough,
     TableEncoder,
+    TableInput,
 )
 from tests.table.tables import customers, learnt, stacked
 
@@ -99,7 +100,7 @@ def test_ids_go_by_falling_count_and_then_by_value():
         ),
         (
             pa.array(["x", "y", "y"]).dictionary_encode(),
-            pa.array(["y", "x", "X"], pa.large_string()),
+            pa.array(["y", "x", "z"], pa.large_string()),
         ),
     ],
 )
@@ -200,8 +201,8 @@ def test_transform_gives_the_same_for_pandas_and_arrow_and_keeps_the_other_colum
     [
         ([None] * 30, "has no value"),
         ([np.nan] * 30, "has no value"),
-        (["1,234.50", "12", "7.5", "8", "-3"] * 9 + ["n/a"], "reads as numbers.*beside 'n/a'"),
-        (["2026-03-01", "2026-03-02 14:00"] * 9, r"reads as dates.*Calendar\(\)"),
+        (["1,234.50", "12", "7.5", "8", "-3"] * 9 + ["many"], "reads as numbers.*beside 'many'"),
+        (["10001", "94103"] * 9, r"all have the same length.*Categorical\(\)"),
         (["1/2/2026", "3 Mar 2026"] * 9, "reads as dates"),
         ([f"user-{n}" for n in range(30)], "a different value in nearly every row"),
         (list(range(9000)), "a different whole number in nearly every row"),
@@ -216,7 +217,7 @@ def test_a_column_that_looks_wrong_is_warned_of(values, message):
 
 def test_a_column_that_is_mostly_unseen_is_warned_of():
     with pytest.warns(UserWarning, match="Most values of column 'c' are unseen"):
-        encoded(["pro", "free"] * 9, new=["Pro", "Free", "pro"] * 9)
+        encoded(["pro", "free"] * 9, new=["team", "trial", "pro"] * 9)
 
 
 @pytest.mark.parametrize(
@@ -261,3 +262,44 @@ def test_zoned_times_stand_for_dates_only_where_their_day_is_beyond_doubt():
     ):
         found = stacked(encoder.transform(pd.DataFrame({"t": times})).categories)
         np.testing.assert_array_equal(found, wanted)
+
+
+def test_the_column_that_reset_index_leaves_is_refused_unless_it_is_named():
+    frame = pd.DataFrame({"x": np.linspace(0, 1, 50)}).reset_index()
+    with pytest.raises(DataError, match="'index' numbers the rows"):
+        TableEncoder().fit(frame)
+    assert TableEncoder({"index": Numeric()}).fit(frame).num_numbers == 4
+    assert TableEncoder().fit(frame.assign(index=frame["index"] % 7)).num_numbers == 4
+
+
+def test_sizes_that_no_memory_holds_are_refused_by_name():
+    with pytest.raises(ValueError, match=r"Hashed takes at most.*2,000,000,000"):
+        Hashed(2_000_000_000)
+    with pytest.raises(ValueError, match=r"CategoryList takes a length of at most.*100,000,000"):
+        CategoryList(100_000_000)
+    with pytest.raises(DataError, match=r"column 'c' as CategoryList\(1000000\) would take"):
+        encoded(pa.array([["a"]] * 500_000), CategoryList(1_000_000))
+    names = [f"c{number}" for number in range(200)]
+    encoder = TableEncoder(dict.fromkeys(names, Hashed(10**9)))
+    encoder.fit(pa.table(dict.fromkeys(names, ("a",))))
+    with pytest.raises(DataError, match=r"column 'c0' has 1,000,000,001 as Hashed"):
+        TableInput(encoder)
+
+
+@pytest.mark.parametrize(
+    ("values", "kind"),
+    [
+        ([1.5, 2.5], None),
+        (["a", "b"], None),
+        (["a", "b"], Hashed(5)),
+        ([["a"], ["b"]], None),
+        ([datetime.date(2026, 1, 1), datetime.date(2026, 1, 2)], None),
+    ],
+)
+def test_a_column_that_turns_wholly_null_is_warned_of(values, kind):
+    with pytest.warns(UserWarning, match="'c' is null in every row"):
+        encoded(values, kind, new=[None] * 3)
+    # Any warning would fail these: one row, some nulls, and a column that is usually null.
+    encoded(values, kind, new=[None])
+    encoded(values, kind, new=[None] * 30 + values)
+    encoded(values + [None] * 98, kind, new=[None] * 30)

@@ -37,11 +37,11 @@ RAW, LABEL = customers(), {"label_cols": "churned"}
 
 
 def test_a_raw_table_trains_as_its_encoded_rows_do_in_plain_pytorch(workers):
-    mine = TableEncoder()
+    mine = TableEncoder(train_unseen=False)
     with table_estimator(workers, model=Plain, optimizer=sgd, encoder=mine) as est:
         est.fit(RAW, 1, 60 // workers, shuffle=False, **LABEL)
         found = as_frame(est.predict(RAW.drop(columns="churned").iloc[:, ::-1]))
-    encoder = TableEncoder().fit(RAW, ["age", "plan", "joined", "tags"])
+    encoder = TableEncoder(train_unseen=False).fit(RAW, ["age", "plan", "joined", "tags"])
     assert learnt(est.encoder) == learnt(encoder) and "not fitted" in repr(mine)
     rows = encoder.transform(RAW)
     numbers, ids = torch.tensor(stacked(rows.numbers)), torch.tensor(stacked(rows.categories))
@@ -135,7 +135,7 @@ def test_a_checkpoint_holds_the_encoder_and_resumes_to_the_same_bits(workers, tm
     with table_estimator(workers, seed=None) as whole:
         history = whole.fit(RAW, callbacks=each_step, **arguments)
     (tmp_path / "run").mkdir()
-    assert torch.load(tmp_path / "iter=2.ckpt", weights_only=True)["encoder"]["version"] == 1
+    assert torch.load(tmp_path / "iter=2.ckpt", weights_only=True)["encoder"]["version"] == 2
     (tmp_path / "iter=2.ckpt").rename(tmp_path / "run" / "checkpoint-000001.ckpt")
     with table_estimator(workers, seed=None, model_dir=tmp_path / "run") as resumed:
         assert resumed.fit(RAW, resume=True, **arguments) == history

@@ -47,7 +47,13 @@ def test_one_run_of_the_job_fits_all_and_every_way_of_scoring_agrees(spark, df, 
     with pytest.raises(DataError, match="has a column 'probability' already"):
         est.transform(df.withColumn("probability", functions.lit(1)))
     with pytest.warns(UserWarning, match="Most values of column 'plan' are unseen"):
-        est.transform(df.withColumn("plan", functions.upper("plan")))
+        est.transform(df.withColumn("plan", functions.reverse("plan")))
+    for transform in est.transform, est.encoder.transform:
+        with pytest.warns(UserWarning, match="'joined' is null in every row"):
+            transform(df.withColumn("joined", functions.lit(None).cast("date")))
+    shouted = est.transform(df.withColumn("plan", functions.upper("plan"))).select("probability")
+    chances = [row.probability for row in shouted.collect()]
+    np.testing.assert_allclose(chances, stacked(expected.probability), atol=1e-5)
 
 
 def test_the_encoder_by_itself_gives_on_spark_what_it_gives_on_pandas(df):

@@ -136,17 +136,15 @@ def test_bad_labels_are_refused_and_a_failed_first_fit_settles_nothing():
         classifier().fit(frame, feature_cols=["x", "y"], label_cols="Y")
     with pytest.raises(WorkerError, match="takes labels of -1 and 1"):
         classifier(model=mlp, loss=nn.SoftMarginLoss()).fit(BINARY)
-    with pytest.warns(UserWarning, match="ends in a sigmoid or a softmax"):
-        classifier(model=nn.Sequential(mlp(outputs=3), nn.Softmax(1))).fit(NAMED)
 
 
-def test_a_softmax_that_only_prediction_applies_is_warned_of():
+def test_a_softmax_that_only_prediction_applies_is_refused():
     class Softens(TrainingOperator):
         def predict_batch(self, batch):
             return super().predict_batch(batch).softmax(1)
 
     (est := classifier(training_operator_cls=Softens)).fit(NAMED)
-    with pytest.warns(UserWarning, match="probabilities already"):
+    with pytest.raises(DataError, match="probabilities already"):
         est.predict(NAMED)
 
 
@@ -274,3 +272,9 @@ def test_a_share_that_cannot_be_held_out_is_refused_or_warned_of():
             estimator().fit(regression(9), validation_data=share)
     with pytest.raises(ValueError, match="a data creator gives batches"):
         estimator().fit(lambda config: [], validation_data=0.2)
+
+
+def test_a_label_of_fractions_that_hardly_repeat_is_refused_as_classes():
+    frame = pd.DataFrame({"x": np.arange(50.0), "y": np.arange(50) + 0.25})
+    with pytest.raises(DataError, match=r"50 distinct values.*regression"):
+        classifier().fit(frame, feature_cols="x", label_cols="y")

@@ -1,0 +1,121 @@
+"""Finds out whether a column of text that was given no kind holds numbers or times."""
+
+import re
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from orca._encoding import text, values
+from orca._encoding.counts import Census
+from orca._encoding.histogram import Histogram
+from orca.errors import DataError
+
+# So few values lose little as categories, whatever they mean.
+_FEW_VALUES = 20
+_MOST = 0.8
+
+_DIGITS = r"(?:(?:\d{1,3}(?:[,.'\s]\d{2,3})*[,.'\s]\d{3}|\d+)(?:[.,]\d*)?|[.,]\d+)(?:[eE][-+]?\d+)?"
+_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_DAYS = "|".join(
+    [
+        r"\d{4}[-/.]\d\d?[-/.]\d\d?",
+        r"\d\d?[-/.]\d\d?[-/.]\d{4}",
+        r"\d\d?/\d\d?/\d\d",
+        rf"\d\d?[- ]{_MONTH}[- ]\d+",
+        rf"{_MONTH} \d\d?,? \d{{4}}",
+    ]
+)
+# What a person would take for a date or a number, however it is written.
+_LOOKS = {
+    "dates": re.compile(rf"(?i)(?:{_DAYS})(?:,?[T ].*)?"),
+    "numbers": re.compile(rf"[-+(\N{{MINUS SIGN}}$€£\s]*{_DIGITS}[-)%$€£\s]*"),
+}
+
+
+@dataclass(frozen=True)
+class TextSurvey:
+    """How all the texts of some rows can be read. Surveys merge alike in any order."""
+
+    # The values as numbers, and as seconds. Each is None if any text cannot be read so.
+    numbers: Histogram | None
+    times: Histogram | None
+    only_dates: bool
+    # Whether any text is digits that are no number, such as 007.
+    has_codes: bool
+
+    @classmethod
+    def of(cls, name: str, texts: pa.Array, zone: str) -> "TextSurvey":
+        """Survey a piece of a column, whose times are on the clocks of ``zone``."""
+        clean = text.cleaned(texts.unique())
+        has_codes = text.has_codes(clean)
+        numbers = None
+        if not has_codes and text.are_numbers(clean):
+            numbers = Histogram.of_present(values.numbers(name, texts))
+        times = None
+        if text.are_times(clean):
+            times = _times(name, texts, zone)
+        return cls(numbers, times, text.are_dates(clean), has_codes)
+
+    @property
+    def may_be_codes(self) -> bool:
+        """Whether its numbers are whole, long and all of one length, as postcodes are."""
+        if self.numbers is None or not self.numbers.total:
+            return False
+        least = self.numbers.low[0]
+        greatest = self.numbers.high[-1]
+        are_whole = (self.numbers.low == np.trunc(self.numbers.low)).all()
+        return bool(are_whole and least >= 10_000 and len(f"{least:.0f}") == len(f"{greatest:.0f}"))
+
+    def merged(self, other: "TextSurvey") -> "TextSurvey":
+        """Return the survey of the rows of both."""
+        return TextSurvey(
+            _merged(self.numbers, other.numbers),
+            _merged(self.times, other.times),
+            self.only_dates and other.only_dates,
+            self.has_codes or other.has_codes,
+        )
+
+
+def _times(name: str, texts: pa.Array, zone: str) -> Histogram | None:
+    try:
+        return Histogram.of_present(values.seconds(name, texts, zone))
+    except DataError:  # It has only the form of a date, as 0000-00-00 does.
+        return None
+
+
+def _merged(first: Histogram | None, second: Histogram | None) -> Histogram | None:
+    if first is None or second is None:
+        return None
+    return first.merged(second)
+
+
+def doubt(name: str, survey: TextSurvey, census: Census) -> str | None:
+    """Raise if text that could not be read is mostly numbers or dates all the same.
+
+    With few values it may well be meant as categories, and the result is what to warn of.
+    """
+    clean = text.cleaned(census.sample.column(0))
+    present = clean.is_valid()
+    texts = clean.filter(present).to_pylist()
+    counts = census.sample.column(1).filter(present).to_numpy()
+    for what, pattern in _LOOKS.items():
+        alike = np.array([pattern.fullmatch(each) is not None for each in texts], bool)
+        if alike.sum() <= _MOST * len(alike) and counts[alike].sum() <= _MOST * counts.sum():
+            continue
+        if what == "numbers" and survey.has_codes:
+            return None
+        found = f"is text that reads as {what}, such as {texts[alike.argmax()]!r}"
+        if not alike.all():
+            found += f", beside {texts[alike.argmin()]!r}"
+        remedy = (
+            f"Convert it to {what}, with null for what is missing, or pass "
+            f"columns={{{name!r}: Categorical()}} to the encoder."
+        )
+        if census.distinct > _FEW_VALUES and alike.sum() > _FEW_VALUES / 2:
+            raise DataError(
+                f"Column {name!r} {found}, but not every row is written as plainly as 1234.5 or "
+                f"2026-03-01 14:30:00, so its meaning is in doubt. {remedy}"
+            )
+        return f"{found}, and is encoded as categories. {remedy}"
+    return None
