@@ -220,6 +220,12 @@ class Encoding:
             if not isinstance(code.kind, Passthrough):
                 unseen.warn_if_null(code.name, code.nulls / code.rows)
 
+    def inspect(self, sample: pa.RecordBatch) -> None:
+        """Warn as ``warn`` does, by some raw rows. Spark's tasks warn only in their own logs."""
+        unseen = Unseen()
+        self.apply(sample, unseen)
+        self.warn(unseen)
+
     def rows_by_id(self, code: Code, size: int) -> np.ndarray:
         """Return how many training rows had each id of a column that has ``size`` of them.
 
