@@ -50,14 +50,13 @@ class Table:
         """Return the error for a table that cannot be read in the way that was asked for."""
         if self.format is Format.STREAM:
             what = "the output of a Spark stream (see its _spark_metadata)"
-            remedy = "Read that whole folder with spark.read, and use that DataFrame."
+            reader = "spark.read"
         else:
-            name = self.format.name.title()
-            what = f"a table of {name}"
-            remedy = f'Read it with spark.read.format("{name.lower()}"), and use that DataFrame.'
+            what = f"a table in {self.format.name.title()} format"
+            reader = f'spark.read.format("{self.format.name.lower()}")'
         return DataError(
             f"{self.root} is {what}, whose folder also keeps rows that are no part of it. "
-            f"{why} {remedy}"
+            f"{why} You can read the whole folder with {reader}, and use that DataFrame."
         )
 
 
@@ -176,7 +175,7 @@ def check_files(filesystem: "AbstractFileSystem", paths: Iterable[str]) -> None:
         if not _are_plain_and_live(filesystem, table, listed):
             why = "A Dataset of its files ignores its log."
             if table.format is Format.DELTA:
-                why += " Pass deltalake's DeltaTable(path).to_pyarrow_dataset(). Or:"
+                why += " Pass deltalake's DeltaTable(path).to_pyarrow_dataset()."
             raise table.refusal(why)
 
 

@@ -141,6 +141,7 @@ def test_broken_json_names_the_file_and_the_line(without_spark, tmp_path):
         (",a\n0,5\n1,6\n", {}),
         ("a,,c\nx,y,z\nu,v,w\n", {}),
         ("text\nhello there\nbye\n", {}),
+        ("a,b\n01022024,1\n", {"parse_dates": ["a"], "date_format": "%d%m%Y"}),
         ("BZh9,b\n1,2\n", {}),
         (CLEAN, {"usecols": ["id", "price"], "dtype": {"price": "float32"}, "index_col": "id"}),
         (CLEAN, {"dtype": str, "nrows": 2}),
@@ -149,6 +150,11 @@ def test_broken_json_names_the_file_and_the_line(without_spark, tmp_path):
 def test_keywords_win_and_mean_what_they_do_in_pandas(without_spark, tmp_path, text, keywords):
     found = read_csv(write(tmp_path / "f.csv", text), **keywords).first()
     assert_frame_equal(found, pd.read_csv(io.StringIO(text), **keywords))
+
+
+def test_files_that_were_put_end_to_end(without_spark, tmp_path):
+    found = read_csv(write(tmp_path / "f.csv", '"a",b\n1,x\n"a",b\n"a",b\n3,y\n')).first()
+    assert found.to_dict("list") == {"a": [1, 3], "b": ["x", "y"]}
 
 
 def test_one_column_of_decimal_commas(without_spark, tmp_path):

@@ -52,7 +52,7 @@ def test_json_text_beside_numbers(tmp_path):
 @pytest.mark.parametrize("orient", ["columns", "index", "split", "records"])
 def test_large_json_integers_beside_nulls_in_each_layout(tmp_path, orient):
     frame = pd.DataFrame({"id": pd.array([2**60 + 1, None, 3]), "text": ["1" * 20, "b", "c"]})
-    path = write(tmp_path / "f", frame.to_json(orient=orient))
+    path = write(tmp_path / "f", frame.astype(object).to_json(orient=orient))
     assert_frame_equal(read_json(path, orient=orient).first(), frame)
 
 

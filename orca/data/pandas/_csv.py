@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from orca._columnar import nested
 from orca._log import logger
 from orca.data.pandas import _csv_quotes, _csv_rows, _listing, _numbers
 from orca.data.pandas._csv_rows import Row
@@ -41,6 +42,8 @@ class CsvForm:
     # Columns without a name or values, as a separator at the end of each line makes.
     padding: list[str] = field(default_factory=list)
     splittable: bool = False
+    # The header as the file has it. Files that were put end to end have it again further down.
+    repeated_header: str = ""
     # Whether quotes are escaped as Spark escapes them.
     backslashes: bool = False
     # The columns of digits that stay text, such as 007.
@@ -81,6 +84,8 @@ class CsvForm:
             text = "".join(text.split("\n", self.preamble)[self.preamble :])
         if not options.get("skipfooter"):
             text = _csv_rows.without_closing_fence(text)
+        if self.repeated_header:
+            text = re.sub(f"\n{re.escape(self.repeated_header)}(?=\n)", "", f"\n{text}")[1:]
         text = self.unescaped(text)
         if options.get("skip_blank_lines", True) and not {"skiprows", "skipfooter"} & set(options):
             text = _without_blank_rows(text, options)
@@ -102,6 +107,8 @@ class CsvForm:
         if not isinstance(dtype, Mapping) or isinstance(dtype, defaultdict):
             return True
         typed = {*dtype, *self.options.get("converters", ())}
+        if isinstance(dates := self.options.get("parse_dates"), list):
+            typed.update(nested.leaves(dates))
         by_place = [name for place, name in enumerate(self.columns or ()) if place in typed]
         return key in typed or key in by_place
 
@@ -295,6 +302,9 @@ def sniff(name: str, text: str, whole: bool, given: dict[str, Any]) -> CsvForm:
         form.options |= _numbers.find_style(name, [c for c, _ in rows], names, given.get("dtype"))
     one_line_rows = not any("\n" in cell for cells, _ in rows for cell in cells)
     form.splittable = one_line_rows and not _BY_POSITION & set(given)
+    # Among words alone, a row may equal the header by chance.
+    if form.splittable and any(_numbers.is_number(cell) for cells, _ in rows[:9] for cell in cells):
+        form.repeated_header = text.split("\n", header_line)[header_line - 1]
     return form
 
 

@@ -114,7 +114,7 @@ class _Search:
             elif (size := self._filesystem.size(path)) != 0:
                 yield File(self._url(path), size or 0)
         elif not self._is_glob:
-            raise table.refusal(f"Its log does not name {path}. Pass the folder instead. Or:")
+            raise table.refusal(f"Its log does not name {path}. Pass the folder instead.")
 
     def _in_folder(self, folder: str) -> Iterator[File]:
         entries = self._filesystem.find(folder, withdirs=True, detail=True)

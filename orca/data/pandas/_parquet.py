@@ -2,6 +2,7 @@
 
 import dataclasses
 import datetime
+import itertools
 import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -114,7 +115,9 @@ class Scan:
         # Which columns must be read. An expression does not tell which it uses.
         needed = None
         if columns is not None and not isinstance(filters, ds.Expression):
-            needed = {*columns, *(name for group in _alternatives(filters) for name, _, _ in group)}
+            needed = set(columns)
+            for name, _, _ in itertools.chain.from_iterable(_alternatives(filters)):
+                needed.add(name if isinstance(name, str) else name[0])
         self._schema = _common_schema(pieces, needed)
         self._condition = filters
         if filters is not None and not isinstance(filters, ds.Expression):
