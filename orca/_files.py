@@ -122,6 +122,18 @@ def remove_file(location: Location) -> None:
         filesystem.rm_file(path)
 
 
+def move_file(source: Location, target: Location) -> None:
+    """Move a file within one file system."""
+    filesystem, source_path = locate(source)
+    target_path = locate(target)[1]
+    filesystem.makedirs(target_path.rpartition("/")[0], exist_ok=True)
+    if is_local(filesystem):
+        shutil.move(source_path, target_path)
+    else:  # Their mv would take brackets for a pattern.
+        filesystem.cp_file(source_path, target_path)
+        filesystem.rm_file(source_path)
+
+
 def remove_leftovers(filesystem: AbstractFileSystem, folder: str) -> None:
     """Remove the drafts and the staged rows that killed processes have left in a folder."""
     for name in _names_in(filesystem, folder):

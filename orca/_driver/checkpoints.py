@@ -1,24 +1,18 @@
-"""Between the driver's snapshots and checkpoint files: saving, checked loading, and model_dir."""
+"""Between the driver's snapshots and checkpoint files: saving, and checked loading."""
 
-import contextlib
 import dataclasses
 from typing import Any
 
 import torch
 
-from orca import _files
 from orca._encoding.encoding import Encoding
 from orca._encoding.task import Task
-from orca._log import warn
-from orca._model import checkpoint_file, tuning
+from orca._model import checkpoint_file, optimizer_settings, tuning
 from orca._model.replica import Replica
 from orca._model.settings import Recipe
 from orca._model.snapshot import Snapshot
 from orca._protocol import Ends
 from orca.errors import CheckpointError
-
-# More than one, so that a torn last file leaves another to resume from.
-_KEPT = 3
 
 
 def storable_entry(entry: Any) -> Any:
@@ -45,11 +39,6 @@ def continued(state: dict[str, Any], ends: Ends) -> dict[str, Any]:
     if ends.reached(onward["epoch"], onward["global_step"]):
         return state
     if resume["stopped"] and not ends.exceed(Ends(*resume.get("ends", ends))):
-        warn(
-            f"A callback stopped this run in epoch {state['epoch']}, so resume=True trains no "
-            "further. To go on, ask for more epochs than it had, or load the checkpoint and call "
-            "fit without resume."
-        )
         return state
     if onward is not state:
         pairs = zip(state["optimizers"], onward["groups"], strict=True)
@@ -58,6 +47,12 @@ def continued(state: dict[str, Any], ends: Ends) -> dict[str, Any]:
         models = onward["models"] or state["models"]
         state = {**state, **onward, "models": models, "optimizers": optimizers, "history": history}
     return {**state, "resume": {**state["resume"], "stopped": False, "onward": None}}
+
+
+def is_finished(state: dict[str, Any], ends: Ends) -> bool:
+    """Whether a run with these ends would train nothing, given what ``continued`` returned."""
+    stopped = bool(state["resume"] and state["resume"]["stopped"])
+    return stopped or ends.reached(state["epoch"], state["global_step"])
 
 
 def require_functions(state: dict[str, Any], recipe: Recipe, name: str) -> None:
@@ -110,9 +105,11 @@ def to_snapshot(state: dict[str, Any], replica: Replica, name: str) -> Snapshot:
     except Exception as error:
         raise CheckpointError(
             f"{name} does not suit this estimator: {error}\n"
-            "Build the estimator with the model and the optimizer that it was saved from."
+            "Build the estimator with the model and the kind of optimizer that it was saved from. "
+            "To start from the weights alone, save get_model().state_dict() and load that."
         ) from error
     kept = {key: state[key] for key in ("scaler", "cursor", "resume") if state.get(key)}
+    kept |= optimizer_settings.left_to_workers(state, replica.optimizers)
     return replica.shelf.snapshot({**replica.state(), **kept})
 
 
@@ -125,39 +122,3 @@ def _without_wrapper(saved: Any, module: torch.nn.Module) -> Any:
         if wrapped and set(saved) != set(module.state_dict()):
             saved = {key.removeprefix(prefix): value for key, value in saved.items()}
     return saved
-
-
-class ModelDir:
-    """The numbered checkpoints that ``fit`` keeps in a folder."""
-
-    def __init__(self, folder: str) -> None:
-        self.folder = folder
-        self._numbers: list[int] = []
-        # Those that this estimator wrote, in any of its calls, or that it resumed.
-        self._own: list[int] = []
-
-    def look(self) -> None:
-        """Find the files that are there now."""
-        matches = map(checkpoint_file.NUMBERED.search, checkpoint_file.in_folder(self.folder))
-        self._numbers = [int(match[1]) for match in matches if match][::-1]
-        self._own = [number for number in self._own if number in self._numbers]
-
-    def _location(self, number: int) -> str:
-        return _files.join(self.folder, f"checkpoint-{number:06}.ckpt")
-
-    def newest(self) -> tuple[str, dict[str, Any]] | None:
-        """Return the location and content of the newest whole checkpoint, and carry on its run."""
-        self._own = list(self._numbers)
-        return next(
-            checkpoint_file.whole_ones([self._location(n) for n in self._numbers[::-1]]), None
-        )
-
-    def add(self, state: dict[str, Any]) -> None:
-        """Write the next checkpoint, and remove this run's older ones."""
-        number = max(self._numbers, default=0) + 1
-        checkpoint_file.write(self._location(number), state)
-        self._numbers, self._own = [number], [*self._own, number]
-        while len(self._own) > _KEPT:
-            filesystem, path = _files.locate(self._location(self._own.pop(0)))
-            with contextlib.suppress(OSError):
-                filesystem.rm_file(path)

@@ -85,6 +85,10 @@ class Display:
         if self._bar is not None:
             self._bar.refresh()
 
+    def resume_at(self, epoch: int) -> None:
+        """Count the epochs that are left from a checkpoint's."""
+        self._first = epoch
+
     def begin_training(self) -> None:
         """Start the clock of the first epoch."""
         self._since = time.monotonic()

@@ -11,21 +11,34 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from orca import _files
+from orca._backends.group import Group
 from orca._cluster import spark_jobs
 from orca._columnar import nested
 from orca._columnar.selection import Selection
 from orca._distributed.replica import TrainingReplica
-from orca._driver import checkpoints, description, prediction, study
+from orca._driver import (
+    checkpoints,
+    description,
+    identity,
+    prediction,
+    resumption,
+    run_files,
+    study,
+)
 from orca._driver.chronicle import Yardstick
 from orca._driver.display import Display
+from orca._driver.fit_data import FitData
+from orca._driver.identity import Parts, Run
 from orca._driver.output import Folder
 from orca._driver.state import State
 from orca._driver.supervisor import Call, Supervisor
 from orca._feeds.feed import Intake
+from orca._feeds.identity import RowSample
 from orca._jobs.base import Apply, TakeSnapshot
 from orca._jobs.calls import Evaluate, Fit
+from orca._jobs.identity import DescribeReplica
 from orca._log import logger
-from orca._model import checkpoint_file
+from orca._model import checkpoint_file, structure
 from orca._model.settings import Recipe, Settings
 from orca._model.snapshot import Snapshot
 from orca._protocol import Ends, Event, FitPlan, Post, RunPlan, Saved, Stats
@@ -36,13 +49,13 @@ from orca.data._xshards import XShards
 from orca.errors import CheckpointError
 from orca.learn.pytorch._history import History
 from orca.learn.pytorch._operator import TrainingOperator
-from orca.learn.pytorch.callbacks._base import Callback, Desk, open_desk
+from orca.learn.pytorch.callbacks._base import Callback, Desk, SaveRequest, open_desk
 from orca.learn.pytorch.callbacks._on_driver import DriverCallback
 
 # How often a long epoch is snapshotted.
 SNAPSHOT_SECONDS = 60.0
 _RETRY_SECONDS = (1, 5, 20)
-_LOADER_KEYS = ("drop_last", "collate_fn", "sampler", "batch_sampler", "num_workers", "pin_memory")
+LOADER_KEYS = ("drop_last", "collate_fn", "sampler", "batch_sampler", "num_workers", "pin_memory")
 
 
 class Driver:
@@ -57,7 +70,7 @@ class Driver:
     ) -> None:
         self.state = State(recipe, settings)
         self.supervisor = Supervisor(self.state, replica)
-        self.model_dir = None if model_dir is None else checkpoints.ModelDir(model_dir)
+        self.model_dir = None if model_dir is None else run_files.ModelDir(model_dir)
         # What shows its fits in the place of their own progress bars.
         self.display: Display | None = None
         self._calls = threading.RLock()
@@ -82,14 +95,14 @@ class Driver:
         """
         apart = None if isinstance(validation, float) else validation
         config = self.state.recipe.config if data.is_shards else {}
-        options = {key: config[key] for key in _LOADER_KEYS if config.get(key) not in (None, 0)}
+        options = {key: config[key] for key in LOADER_KEYS if config.get(key) not in (None, 0)}
         intake = Intake.of("train", batch_size, shuffle and config.get("shuffle", True), options)
         with self._calls, self.state.first_fit():
             epoch, step = (0, 0) if resume else self.state.progress
             ends = Ends(int(epochs + epoch), max_steps and int(max_steps + step))
             yardstick = Yardstick.of(plan.callbacks, self.state.recipe.metrics)
-            resume_to = ends if resume else None
-            run = _Fit(self.state, self.model_dir, data.selection, yardstick, resume_to)
+            run = _Fit(self.state, self.model_dir, data.selection, yardstick)
+            pace = identity.of_pace(self.state.settings, batch_size, intake.shuffle)
             judges = _Judges(plan.callbacks, self.supervisor)
             plan = FitPlan(**vars(_for_workers(plan)), ends=ends, snapshot_seconds=SNAPSHOT_SECONDS)
             plan = dataclasses.replace(plan, asks_driver=bool(judges.functions))
@@ -98,19 +111,33 @@ class Driver:
             )
             events = _Events(display, run, judges)
             with self._call(plan, [data, apart], events, retries) as call:
-                folders = [desk.folder for desk in events.desks]
-                folders += [self.model_dir.folder] if self.model_dir else []
-                for folder in () if ends.reached(*self.state.progress) else filter(None, folders):
-                    _files.require_writable(folder)
+                folders = [desk.folder for desk in events.desks if desk.folder]
+                if self.model_dir is not None:
+                    folders.append(self.model_dir.folder)
+                if not resume:
+                    _require_writable(folders)
                 given = {"epochs": epochs, "batch_size": batch_size, "max_steps": max_steps}
                 given |= description.parameters(self.state, data.selection)
                 for desk in events.desks:
                     desk.begin(self.state.recipe.config, given)
                 while True:
-                    built = not study.is_due(self.state, data)
+                    built = not (resume or study.is_due(self.state, data))
                     with self.supervisor.attempt(call, built) as group:
-                        rows, held_out = study.supplies(self.state, group, data, validation)
+                        delivered = FitData.deliver(group, data, validation)
+                        if not run.has_begun:
+                            self._identify(group, delivered, pace, bool(folders))
+                        if resume:
+                            self._resume(group, run, ends)
+                            resume = False
+                            display.resume_at(self.state.progress[0])
+                            if not ends.reached(*self.state.progress):
+                                _require_writable(folders)
+                        run.has_begun = True
+                        rows, held_out, run.sample = delivered.prepare(group, self.state)
                         self.supervisor.build(group)
+                        if folders and not self.state.run.structure:
+                            made = self._structure(group)
+                            self.state.run = dataclasses.replace(self.state.run, structure=made)
                         display.begin_training()
                         steps = intake.shared_by(group.size, group.full_size)
                         plan = dataclasses.replace(plan, stopped=judges.stopped)
@@ -120,6 +147,27 @@ class Driver:
             if judges.error is not None:
                 raise judges.error
             return run.chronicle.of_last_fit()
+
+    def _identify(self, group: Group, data: FitData, pace: Parts, writes_files: bool) -> None:
+        """Note which job this fit is. That reads all rows, so only checkpoints are worth it."""
+        state = self.state
+        job: Parts = {}
+        if writes_files:
+            job = identity.of_arguments(state.recipe, state.given, data.source.selection)
+            job |= data.fingerprints(group)
+        state.run = dataclasses.replace(state.run, job=job, structure={}, pace=pace)
+
+    def _resume(self, group: Group, run: "_Fit", ends: Ends) -> None:
+        assert self.model_dir is not None
+        structure_of_state = functools.partial(self._structure, group)
+        saved = resumption.resume(self.state, self.model_dir, ends, structure_of_state)
+        if saved is not None:
+            run.chronicle = self.state.chronicle
+            run.resume = self.state.snapshot if saved["resume"] else None
+
+    def _structure(self, group: Group) -> Parts:
+        self.supervisor.build(group)
+        return group.run(DescribeReplica())[0]
 
     def evaluate(self, data: Source, plan: RunPlan, batch_size: int) -> Stats | list[Stats]:
         """Return the loss and the metrics."""
@@ -164,6 +212,9 @@ class Driver:
         """Take over a checkpoint's content, between calls."""
         with self._calls:
             self.state.load(saved, name)
+            source = run_files.run_in(saved)
+            weights = structure.digest(saved["models"]) if self.model_dir else None
+            self.state.run = Run(parent=source.id if source else None, loaded=weights)
 
     @contextlib.contextmanager
     def _call(
@@ -190,6 +241,11 @@ class Driver:
             events.display.close()
             for desk in events.desks:
                 desk.close(succeeded)
+
+
+def _require_writable(folders: list[str]) -> None:
+    for folder in folders:
+        _files.require_writable(folder)
 
 
 def _for_workers(plan: RunPlan) -> RunPlan:
@@ -222,10 +278,9 @@ class _Fit:
     def __init__(
         self,
         state: State,
-        folder: checkpoints.ModelDir | None,
+        folder: run_files.ModelDir | None,
         selection: Selection,
         yardstick: Yardstick,
-        resume_to: Ends | None,
     ) -> None:
         self._state, self._selection, self._folder = state, selection, folder
         self.chronicle, self._yardstick = state.chronicle.following(), yardstick
@@ -233,14 +288,9 @@ class _Fit:
         # The snapshot of this fit that new workers go on from.
         self.resume: Snapshot | None = None
         self._unwritten: Snapshot | None = None
-        if folder is not None:
-            folder.look()
-        if resume_to and folder and (found := folder.newest()):
-            location, saved = found[0], checkpoints.continued(found[1], resume_to)
-            state.load(saved, location, resume=True)
-            self.chronicle = state.chronicle
-            self.resume = state.snapshot if saved["resume"] else None
-            logger.info("Resuming from %s.", location)
+        # Whether its identity is settled, so that new workers need not find it out again.
+        self.has_begun = False
+        self.sample = RowSample()
 
     def whole(self, saved: Saved) -> Saved:
         return dataclasses.replace(saved, snapshot=self._state.receive(saved.snapshot))
@@ -251,6 +301,7 @@ class _Fit:
             self.chronicle.best = self._yardstick.better(self.chronicle.best, saved.stats)
         self.resume = saved.snapshot if saved.exact else self.resume
         self._state.record(saved, self._selection, self.chronicle)
+        self._note_trained_rows(saved)
         if self._folder is not None:
             try:
                 self._folder.add(self._state.contents(saved.snapshot, self._packed))
@@ -261,6 +312,16 @@ class _Fit:
                         "%s\nTraining goes on, and the next is tried in its turn.", error
                     )
                 self._unwritten = saved.snapshot
+
+    def _note_trained_rows(self, saved: Saved) -> None:
+        """An epoch that ``max_steps`` cut short has trained on only a share of the rows."""
+        rows = sum(self.sample.rows_by_hash.values())
+        seen = (saved.stats or {}).get("num_samples") or rows
+        if rows:
+            trained = self.sample.scaled(min(seen / rows, 1.0))
+            self._state.split = self._state.split.having_trained(trained)
+        if saved.stats is not None:
+            self.sample = RowSample()
 
     def finish(self) -> None:
         """Write the last checkpoint, if the folder's store was out at the time."""
@@ -276,9 +337,11 @@ class _Fit:
             f"{failure}\nTraining is complete and the estimator holds the weights: save them."
         ) from failure
 
-    def write(self, snapshot: Snapshot, location: str, weights_only: bool) -> None:
+    def write(self, snapshot: Snapshot, request: SaveRequest) -> None:
         saved = self._state.contents(snapshot, self._packed)
-        checkpoint_file.write(location, checkpoints.weights_only(saved) if weights_only else saved)
+        if request.weights_only:
+            saved = checkpoints.weights_only(saved)
+        run_files.save_for_callback(request, saved)
 
 
 class _Events:

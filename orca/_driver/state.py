@@ -1,6 +1,7 @@
 """All that an estimator knows on the driver. Workers hold nothing that this lacks."""
 
 import contextlib
+import copy
 import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -12,8 +13,10 @@ from orca._arguments import DefaultStr
 from orca._columnar.selection import Selection
 from orca._driver import checkpoints
 from orca._driver.chronicle import Chronicle
+from orca._driver.identity import Run
 from orca._encoding.encoding import Encoding, NotFittedError
 from orca._encoding.task import Task
+from orca._feeds.holdout import Split
 from orca._inputs.schema import Schema
 from orca._log import warn
 from orca._model import checkpoint_file
@@ -35,8 +38,8 @@ class State:
     # The columns of the last fit, and the statistics of all.
     selection: Selection = field(default_factory=Selection)
     chronicle: Chronicle = field(default_factory=Chronicle)
-    # The seed of the hash that holds rows out, once there is one.
-    split_seed: int | None = None
+    split: Split = field(default_factory=Split)
+    run: Run = field(default_factory=Run)
     # Bare weights and their file's name, which wait for the classes or the encoder.
     waiting: tuple[dict[str, Any], str] | None = None
 
@@ -67,13 +70,32 @@ class State:
         self.selection, self.chronicle = selection, chronicle
         self.snapshot = saved.snapshot if saved.exact else self.snapshot
 
-    def seed_for_split(self) -> int:
-        """Return the seed that holds rows out. It is drawn once."""
-        if self.split_seed is None:
-            seed = self.settings.seed
+    def draw_split_seed(self) -> None:
+        """Give the split a seed, unless it has one."""
+        if self.split.seed is not None:
+            return
+        seed = self.settings.seed
+        if seed is None:
             with torch.random.fork_rng([]):
-                self.split_seed = int(torch.randint(2**62, ())) if seed is None else int(seed)
-        return self.split_seed
+                seed = int(torch.randint(2**62, ()))
+        self.split = dataclasses.replace(self.split, seed=int(seed))
+
+    def seed_for_split(self) -> Split:  # INTERIM
+        """Interim."""
+        self.draw_split_seed()
+        return self.split
+
+    split_seed = property(
+        lambda self: self.split, lambda self, v: setattr(self, "split", v)
+    )  # INTERIM
+
+    def copy(self) -> "State":
+        """Return what ``restore`` goes back to."""
+        return copy.copy(self)
+
+    def restore(self, earlier: "State") -> None:
+        """Undo all changes since a copy was made."""
+        vars(self).update(vars(earlier))
 
     def settle(self, task: Task | None, encoding: Encoding | None) -> None:
         """Take the classes and the encoding that the workers have found, if any."""
@@ -88,12 +110,12 @@ class State:
     @contextlib.contextmanager
     def first_fit(self) -> Iterator[None]:
         """Forget the classes and the encoding of a fit that fails before it has trained."""
-        before = dict(vars(self))
+        before = self.copy()
         try:
             yield
         except BaseException:
-            if self.recipe is not before["recipe"] and self.progress == (0, 0):
-                vars(self).update(before)
+            if self.recipe is not before.recipe and self.progress == (0, 0):
+                self.restore(before)
             raise
 
     def require_fitted(self, call: str) -> None:
@@ -123,18 +145,29 @@ class State:
         except NotFittedError:
             self.waiting = saved, name
             return
-        self.snapshot = checkpoints.to_snapshot({**saved, "seed": seed}, spare, name)
+        # Unless the run is resumed, this estimator's own optimizer settings take effect.
+        saved = {**saved, "seed": seed, "adapt": not resume}
+        self.snapshot = checkpoints.to_snapshot(saved, spare, name)
         self.recipe, self.waiting = recipe, None
-        self.split_seed = self.split_seed if saved["split_seed"] is None else saved["split_seed"]
+        self.split = self._split_after_loading(saved)
         self.chronicle, self._pieces = Chronicle.from_checkpoint(saved), {}
         if columns:
             self.selection = Selection(
-                columns["feature_cols"], columns["label_cols"], group=columns.get("group_col")
+                columns["feature_cols"],
+                columns["label_cols"],
+                group=columns.get("group_col"),
+                ordinals=Schema.from_state(saved["schema"]).integer_features,
             )
             unsaid = isinstance(own.handle_invalid, DefaultStr)
             policy = columns["handle_invalid"] if unsaid else own.handle_invalid
             dtypes = {**columns["dtypes"], **own.dtypes}
             self.settings = dataclasses.replace(own, dtypes=dtypes, handle_invalid=policy)
+
+    def _split_after_loading(self, saved: dict[str, Any]) -> Split:
+        split = Split.from_state(saved["split"] or {})
+        if split.seed is None:
+            return dataclasses.replace(split, seed=self.split.seed, hash=self.split.hash)
+        return split
 
     def _build(
         self,
@@ -191,7 +224,8 @@ class State:
             "columns": columns,
             "task": self.recipe.task and self.recipe.task.to_state(),
             "encoder": self.recipe.encoding and self.recipe.encoding.to_state(),
-            "split_seed": self.split_seed,
+            "split": self.split.to_state(),
+            "run": dataclasses.asdict(self.run),
             **history,
             "chronicle": self.chronicle.to_state(storable),
             "format_version": checkpoint_file.FORMAT_VERSION,

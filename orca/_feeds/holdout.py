@@ -1,18 +1,58 @@
 """Holds a share of the rows out, by a hash of what they hold."""
 
+import collections
+import dataclasses
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
-from orca._columnar import arrays, batches, hashing
-from orca._columnar.selection import Selection, names_in
+from orca._columnar import arrays, batches, hashing, row_hashes
+from orca._columnar.selection import Selection
 from orca._distributed.collective import Collective
+from orca._feeds import identity
 from orca._feeds.dataset import Dataset
+from orca._feeds.identity import RowSample
 from orca._log import warn
 from orca._transport.store import RowStore
 from orca.errors import DataError
+
+# Some rows of a new table equal rows of an old one by chance. A greater share is a leak.
+_TOLERATED_LEAK = 0.02
+# Distinct rows are counted among those with the smallest hashes.
+_COUNTED_HASHES = 1024
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Split:
+    """How an estimator holds rows out, and which rows it has trained on. Checkpoints keep it."""
+
+    # None until a fit first holds rows out.
+    seed: int | None = None
+    # Which hash decides: "coarse" or "detailed" of ``row_hashes``, or the "exact" one of orca 0.2.
+    hash: str | None = None
+    # The zone in which times are read, so that a session in another zone changes nothing.
+    zone: str | None = None
+    trained: RowSample = field(default_factory=RowSample)
+
+    def having_trained(self, rows: RowSample) -> "Split":
+        """Return it with more rows that were trained on."""
+        return dataclasses.replace(self, trained=self.trained.merged(rows))
+
+    def to_state(self) -> dict[str, Any]:
+        """Return it for a checkpoint."""
+        return {**vars(self), "trained": self.trained.to_state()}
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> "Split":
+        """Read what ``to_state`` returned."""
+        trained = state.get("trained")
+        return cls(
+            **{**state, "trained": RowSample.from_state(trained) if trained else RowSample()}
+        )
 
 
 @dataclass(frozen=True)
@@ -20,29 +60,40 @@ class Holdout:
     """Neither partitions nor order change which rows it takes, and equal rows stay together."""
 
     share: float
-    seed: int
+    rule: Split
+
+    def takes(self, batch: pa.RecordBatch, selection: Selection) -> np.ndarray:
+        """Return for each row whether it is held out."""
+        rule = self.rule
+        assert rule.seed is not None
+        columns = _deciding_columns(batch, selection)
+        if rule.hash == "exact":
+            hashes = hashing.of_rows(columns, rule.seed)
+        else:
+            both = row_hashes.of_rows(columns, rule.zone)
+            unseeded = both.detailed if rule.hash == "detailed" else both.coarse
+            hashes = hashing.mix(unseeded ^ np.uint64(rule.seed % 2**64))
+        return hashes < np.uint64(int(self.share * 2.0**64))
 
     def split(
         self, dataset: Dataset, selection: Selection, group: Collective
     ) -> tuple[Dataset, Dataset]:
         """Use a dataset up, and return the rows for training and those that are held out."""
-        budget, seconds = dataset.store.budget, dataset.moving_seconds
-        sides = [
-            Dataset(RowStore(int(budget * share)), [], seconds)
-            for share in (1 - self.share, self.share)
-        ]
+        budget = dataset.store.budget
+        training = Dataset(RowStore(int(budget * (1 - self.share))), [], dataset.moving_seconds)
+        held_out = Dataset(RowStore(int(budget * self.share)), [], dataset.moving_seconds)
         for batch in batches.gathered(dataset.consume(), dataset.working_memory // 2):
-            hashes = hashing.of_rows(_compared(batch, selection), self.seed)
-            held = hashes < np.uint64(int(self.share * 2.0**64))
-            for side, mask in zip(sides, (~held, held), strict=True):
-                side.add(batch.filter(pa.array(mask)))
+            is_held = self.takes(batch, selection)
+            training.add(batch.filter(pa.array(~is_held)))
+            held_out.add(batch.filter(pa.array(is_held)))
         dataset.store.close()
-        training, held_out = map(int, group.sum_numbers([side.rows for side in sides]))
+        held, rows = map(int, group.sum_numbers([held_out.rows, held_out.rows + training.rows]))
         alike = "equal rows" if selection.group is None else "the rows of a group"
-        self._check(held_out, training + held_out, group.rank, alike)
-        return sides[0], sides[1]
+        self._check_share(held, rows, group.rank, alike)
+        self._refuse_trained_rows(held_out, held, selection, group)
+        return training, held_out
 
-    def _check(self, held: int, rows: int, rank: int, alike: str) -> None:
+    def _check_share(self, held: int, rows: int, rank: int, alike: str) -> None:
         found = f"validation_data={self.share} holds out {held:,} of {rows:,} rows"
         if held in (0, rows):
             raise DataError(
@@ -57,16 +108,90 @@ class Holdout:
                 "distinct ones. For an exact share, split the data yourself and pass both parts."
             )
 
+    def _refuse_trained_rows(
+        self, held_out: Dataset, held: int, selection: Selection, group: Collective
+    ) -> None:
+        trained = self.rule.trained
+        if not trained.rows_by_hash:
+            return
+        sampled = trained.hashes()
+        found: set[int] = set()
+        for batch in identity.in_large_batches(held_out):
+            hashes = _row_identities(batch, selection, self.rule)
+            found.update(sampled[np.isin(sampled, hashes)].tolist())
+        found = group.combine(found, _union)
+        leak = min(sum(trained.rows_by_hash[key] for key in found) / held, 1.0)
+        if leak > _TOLERATED_LEAK:
+            raise DataError(
+                f"validation_data={self.share} would hold out rows that this model has trained on "
+                f"(about {leak:.0%} of them), so its scores would be too good. Hold out no more "
+                "than each earlier fit on these rows did, pass other rows as validation_data, or "
+                "start with a new estimator."
+            )
 
-def _compared(batch: pa.RecordBatch, selection: Selection) -> dict[str, pa.Array]:
-    """Return the group, or else the features and the labels, each by its own name."""
-    columns = dict(zip(batch.schema.names, batch.columns, strict=True))
+
+def with_zone(split: Split, dataset: Dataset, group: Collective) -> Split:
+    """Return a split that reads times in the zone of its first rows that have one."""
+    if split.zone is not None or split.trained.rows_by_hash:
+        return split
+    kinds = dataset.chunks[0].read().schema.types if dataset.chunks else []
+    own = set(filter(None, map(arrays.zone_of, kinds)))
+    zone = min(group.combine(own, _union), default=None)
+    return dataclasses.replace(split, zone=zone)
+
+
+def with_hash(split: Split, dataset: Dataset, selection: Selection, group: Collective) -> Split:
+    """Return a split that uses the coarse hash, unless that would tell too few rows apart."""
+    if split.hash is not None:
+        return split
+    coarse = np.empty(0, np.uint64)
+    detailed = np.empty(0, np.uint64)
+    for batch in identity.in_large_batches(dataset):
+        hashes = row_hashes.of_rows(_deciding_columns(batch, selection), split.zone)
+        coarse = _smallest([coarse, hashes.coarse])
+        detailed = _smallest([detailed, hashes.detailed])
+    coarse_rows = _count_distinct(group.combine(coarse, _smallest))
+    detailed_rows = _count_distinct(group.combine(detailed, _smallest))
+    return dataclasses.replace(
+        split, hash="detailed" if detailed_rows > 2 * coarse_rows else "coarse"
+    )
+
+
+def sample_training_rows(
+    split: Split, share: float | None, dataset: Dataset, selection: Selection, group: Collective
+) -> RowSample:
+    """Return a sample of the rows that are not held out. All ranks call this together."""
+    pieces, stands_for = identity.sample_rows(dataset, group)
+    rows_by_hash: collections.Counter[int] = collections.Counter()
+    for batch in pieces:
+        hashes = _row_identities(batch, selection, split)
+        if share is not None:
+            hashes = hashes[~Holdout(share, split).takes(batch, selection)]
+        rows_by_hash.update(hashes.tolist())
+    own = collections.Counter({key: count * stands_for for key, count in rows_by_hash.items()})
+    return RowSample(dict(group.combine(own, lambda each: sum(each, collections.Counter()))))
+
+
+def _deciding_columns(batch: pa.RecordBatch, selection: Selection) -> dict[str, pa.Array]:
     if selection.group is not None:
-        return {"group": columns[selection.group]}
-    weight = selection.weight
-    if weight is not None and weight not in names_in([selection.features, selection.labels]):
-        del columns[weight]
-    for name, members in selection.packed.items():
-        items, rows = columns.pop(name).flatten(), np.arange(batch.num_rows) * len(members)
-        columns |= {each: items.take(arrays.from_numpy(rows + i)) for i, each in enumerate(members)}
-    return columns
+        return {"group": batch.column(selection.group)}
+    return identity.features_and_labels(batch, selection)
+
+
+def _row_identities(batch: pa.RecordBatch, selection: Selection, split: Split) -> np.ndarray:
+    return row_hashes.of_rows(identity.features_and_labels(batch, selection), split.zone).detailed
+
+
+def _union(sets: list[set[T]]) -> set[T]:
+    return set[T]().union(*sets)
+
+
+def _smallest(hashes: list[np.ndarray]) -> np.ndarray:
+    return np.unique(np.concatenate(hashes))[:_COUNTED_HASHES]
+
+
+def _count_distinct(smallest: np.ndarray) -> float:
+    """Hashes are spread evenly, so how small the smallest are tells how many there are."""
+    if len(smallest) < _COUNTED_HASHES:
+        return len(smallest)
+    return _COUNTED_HASHES * 2.0**64 / float(smallest[-1])

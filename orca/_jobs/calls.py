@@ -147,19 +147,21 @@ class PredictPieces(_Predict[dict[int, Any], None]):
         return Predicted(None, worker.replica.timers.drain())
 
 
-class Serve(_Predict[None, None]):
+class Serve(_Predict[None, int]):
     """Answers Spark's tasks until the driver says that their job is over."""
 
-    def run(self, worker: Worker, hand: None) -> Predicted[None]:
-        """Return when they are done."""
+    def run(self, worker: Worker, hand: None) -> Predicted[int]:
+        """Return how many rows it has answered, once they are done."""
+        rows = 0
         inbox = worker.inbox
         assert inbox is not None
         with self._prediction(worker).running() as predictor:
             while not worker.finished.is_set():
                 if (request := inbox.next_request(0.02)) is not None:
+                    rows += request.batch.num_rows
                     request.reply(pa.record_batch([predictor.predict(request.batch)], ["answer"]))
         worker.close_inbox()
-        return Predicted(None, worker.replica.timers.drain())
+        return Predicted(rows, worker.replica.timers.drain())
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,12 @@
 """Checkpoint files: the one writer and the one reader. Reading runs no code from the file."""
 
 import collections
+import contextlib
 import io
 import pickle
 import re
 import zipfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from orca import _files
 from orca._log import logger
 from orca.errors import CheckpointError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 NUMBERED = re.compile(r"(?:^|/)checkpoint-(\d+)\.ckpt$")
 _ARRAY = "orca.ndarray"
 _LIGHTNING = "pytorch-lightning_version"
@@ -45,7 +46,8 @@ _DEFAULTS: dict[str, Any] = {
     "schema": None,
     "task": None,
     "encoder": None,
-    "split_seed": None,
+    "split": None,
+    "run": None,
     "creation": None,
     "drift": None,
     "history": [],
@@ -98,8 +100,11 @@ def _revive(value: Any) -> Any:
     return value
 
 
-def write(location: _files.Location, state: dict[str, Any]) -> None:
-    """Write a checkpoint. If that fails, an earlier file of the same name is unharmed."""
+def write(location: _files.Location, state: dict[str, Any], replace: bool = True) -> bool:
+    """Write a checkpoint. If that fails, an earlier file of the same name is unharmed.
+
+    Return False if the name is taken and must not be replaced.
+    """
     try:
         content = _storable({"format_version": FORMAT_VERSION, **state})
     except TypeError as error:
@@ -110,9 +115,13 @@ def write(location: _files.Location, state: dict[str, Any]) -> None:
     buffer = io.BytesIO()
     torch.save(content, buffer)
     try:
-        _files.write_whole(location, buffer.getvalue())
+        _files.write_whole(location, buffer.getvalue(), replace)
     except Exception as error:
+        filesystem, path = _files.locate(location)
+        if isinstance(error, FileExistsError) and not replace and filesystem.exists(path):
+            return False
         raise CheckpointError(f"Cannot write {location}: {error}") from error
+    return True
 
 
 class PackedHistory:
@@ -138,6 +147,49 @@ class PackedHistory:
 def read(location: _files.Location) -> dict[str, Any]:
     """Read a checkpoint of orca's, one of BigDL Orca's or Lightning's, or a bare state dict."""
     return normalise(read_as_saved(location), str(location))
+
+
+class _Skipped(dict[object, object]):
+    """Stands for a tensor, or for any other object that a header leaves out."""
+
+    __hash__ = object.__hash__  # type: ignore[assignment]
+
+    def __init__(self, *arguments: object) -> None:
+        super().__init__()
+
+    def __setstate__(self, state: object) -> None:
+        pass
+
+
+class _HeaderReader(pickle.Unpickler):
+    """Reads the plain values of a pickle. It imports nothing, and so runs no code."""
+
+    def find_class(self, module: str, name: str) -> type:
+        return _Skipped
+
+    def persistent_load(self, storage: object) -> None:
+        return None
+
+
+def read_header(location: _files.Location) -> dict[str, Any] | None:
+    """Return a checkpoint's numbers and text without fetching its tensors.
+
+    The result is None if there is no such file, and empty if it is not a whole checkpoint.
+    """
+    try:
+        filesystem, path = _files.locate(location)
+        with (
+            filesystem.open(path, "rb", block_size=1 << 16) as file,
+            zipfile.ZipFile(file) as zipped,
+        ):
+            pickles = [name for name in zipped.namelist() if name.endswith("/data.pkl")]
+            return dict(_HeaderReader(zipped.open(pickles[0])).load())
+    except FileNotFoundError:
+        return None
+    except (zipfile.BadZipFile, pickle.UnpicklingError, IndexError, TypeError, ValueError):
+        return {}
+    except Exception as error:
+        raise CheckpointError(f"Cannot read {location}: {error!r}") from error
 
 
 class _Unopened:
@@ -230,6 +282,8 @@ def normalise(saved: Any, name: str) -> dict[str, Any]:
         blocks = (io.BytesIO(b.numpy().tobytes()) for b in packed["bytes"].split(packed["sizes"]))
         earlier = (entry for each in blocks for entry in torch.load(each, weights_only=True))
         state["history"] = [*_revive(list(earlier)), *state["history"]]
+    if "split_seed" in state:  # Format 2 held rows out by a hash of their exact values.
+        state["split"] = {"seed": state.pop("split_seed"), "hash": "exact"}
     if state.get("format_version") == 1 and state["resume"]:
         state["resume"] = {**state["resume"], "ranks": list(map(_named, state["resume"]["ranks"]))}
     return state
@@ -247,8 +301,8 @@ def _named(rank: dict[str, Any]) -> dict[str, Any]:
     return {**rank, "place": place}
 
 
-def in_folder(folder: _files.Location) -> list[str]:
-    """Return the locations of the ``.ckpt`` files in a folder, newest first."""
+def names_in(folder: _files.Location) -> list[str]:
+    """Return the names of the ``.ckpt`` files in a folder."""
     filesystem, path = _files.locate(folder)
     try:
         entries = filesystem.ls(path, detail=True)
@@ -257,7 +311,16 @@ def in_folder(folder: _files.Location) -> list[str]:
     except Exception as error:
         raise CheckpointError(f"Cannot list {folder}: {error!r}") from error
     names = [each["name"].rpartition("/")[2] for each in entries if each["type"] == "file"]
-    times = {n: filesystem.modified(f"{path}/{n}") for n in names if n.endswith(".ckpt")}
+    return [name for name in names if name.endswith(".ckpt")]
+
+
+def in_folder(folder: _files.Location) -> list[str]:
+    """Return the locations of the ``.ckpt`` files in a folder, newest first."""
+    filesystem, path = _files.locate(folder)
+    times = {}
+    for name in names_in(folder):
+        with contextlib.suppress(FileNotFoundError):  # A running fit has just removed it.
+            times[name] = filesystem.modified(f"{path}/{name}")
     # Those of a model_dir go by their numbers, whatever has touched or copied them since.
     numbered = list(filter(NUMBERED.fullmatch, times))
     times |= dict.fromkeys(numbered, max(map(times.__getitem__, numbered), default=None))
@@ -269,12 +332,13 @@ def in_folder(folder: _files.Location) -> list[str]:
     return [_files.join(folder, name) for name in ordered]
 
 
-def whole_ones(locations: list[str]) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Yield each location with its content, passing over files that are torn."""
-    for location in locations:
-        try:
-            state = read(location)
-        except _NotWholeError:  # An outage or a newer format must not restart training.
-            logger.warning("Passing over %s, which is not whole.", location)
-        else:
-            yield location, state
+def read_if_whole(location: str) -> dict[str, Any] | None:
+    """Return a checkpoint, or None for a file that is torn or has just been removed."""
+    try:
+        return read(location)
+    except _NotWholeError:  # An outage or a newer format must not restart training.
+        logger.warning("Passing over %s, which is not whole.", location)
+    except CheckpointError as error:
+        if not isinstance(error.__cause__, FileNotFoundError):
+            raise
+    return None

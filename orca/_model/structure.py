@@ -6,6 +6,7 @@ import functools
 import hashlib
 import numbers
 import re
+import types
 import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -39,6 +40,10 @@ def outline(value: object) -> str:
         return _outline_array(value)
     if isinstance(value, functools.partial):
         return outline([value.func, value.args, value.keywords])
+    if isinstance(value, types.FunctionType) and value.__name__ == "<lambda>":
+        code = value.__code__
+        constants = [each for each in code.co_consts if isinstance(each, str | int | float)]
+        return outline([code.co_names, constants])
     if callable(value) and hasattr(value, "__name__"):
         return str(value.__name__)
     return re.sub(r" at 0x\w+", "", repr(value))
@@ -90,7 +95,9 @@ def _layer_settings(layer: nn.Module) -> dict[str, object]:
     settings: dict[str, object] = {"": layer.extra_repr()}
     for name, value in vars(layer).items():
         if isinstance(value, Mapping):
-            held = {key: each for key, each in value.items() if isinstance(each, numbers.Real)}
+            # dict.items, so that a search which watches its config does not take this for a read.
+            items = dict.items(value) if isinstance(value, dict) else value.items()
+            held = {key: each for key, each in items if isinstance(each, numbers.Real)}
             if held:
                 settings[name] = held
         elif isinstance(value, numbers.Real) and name != "training" and not name.startswith("_"):

@@ -56,7 +56,7 @@ def test_training_goes_on_from_a_file_on_another_number_of_workers(workers, tmp_
     first.fit(TABLE, epochs=2, **COLUMNS)
     assert first.save(tmp_path / "a" / "m.ckpt") == tmp_path / "a" / "m.ckpt"
     saved = torch.load(tmp_path / "a" / "m.ckpt", weights_only=True)
-    assert (saved["format_version"], saved["epoch"]) == (2, 2)
+    assert (saved["format_version"], saved["epoch"]) == (3, 2)
     assert [len(saved[key]) for key in ("models", "optimizers", "schedulers")] == [1, 1, 1]
     assert saved.keys() == first.get_state_dict().keys()
     second = full(seed=5)

@@ -169,8 +169,9 @@ class Estimator:
     @staticmethod
     def latest_checkpoint(directory: _files.Location) -> str:
         """Return the newest whole ``.ckpt`` file in a folder or URL, or raise CheckpointError."""
-        for location, _ in checkpoint_file.whole_ones(checkpoint_file.in_folder(directory)):
-            return location
+        for location in checkpoint_file.in_folder(directory):
+            if checkpoint_file.read_if_whole(location) is not None:
+                return location
         raise CheckpointError(f"There is no whole .ckpt file in {directory}.")
 
 
@@ -343,8 +344,8 @@ class PyTorchRayEstimator(Estimator):
             max_steps: Stop after this many optimizer steps, if the epochs last that long.
             weight_col: A column that weights each row's loss.
             shuffle: Take the rows in a new order each epoch.
-            resume: Go on from the newest whole checkpoint in ``model_dir``, if there is one, up to
-                ``epochs`` and ``max_steps`` in all.
+            resume: Go on from this job's newest checkpoint in ``model_dir``, up to ``epochs`` and
+                ``max_steps`` in all. With other data, columns, config or model, a new run begins.
             group_col: A column whose equal values make a group, such as a query. Ranking metrics
                 go by it, and a share that is held out takes whole groups.
         """

@@ -3,12 +3,23 @@
 import difflib
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from orca.learn.pytorch.callbacks._runner import Runner
 
-# Writes the snapshot that came with a message: to a location, with only the weights or whole.
-Save = Callable[[str, bool], None]
+
+class SaveRequest(NamedTuple):
+    """Asks the driver to write the snapshot that comes with it."""
+
+    location: str
+    weights_only: bool
+    # Earlier files that are no longer wanted.
+    dropped: tuple[str, ...] = ()
+    # The monitored statistic's name, and its value signed so that lower is better.
+    score: tuple[str, float] | None = None
+
+
+Save = Callable[[SaveRequest], None]
 HOOKS = [
     f"{when}_{what}"
     for when in ("before", "after")

@@ -1,6 +1,5 @@
 """The callbacks that watch a statistic: EarlyStopping and ModelCheckpoint."""
 
-import contextlib
 import math
 import os
 import re
@@ -8,7 +7,7 @@ from typing import Any
 
 from orca import _files
 from orca._arguments import check_choice, check_count, suggest
-from orca.learn.pytorch.callbacks._base import Callback, Desk, Save, is_idle, open_desk
+from orca.learn.pytorch.callbacks._base import Callback, Desk, Save, SaveRequest, is_idle, open_desk
 from orca.learn.pytorch.callbacks._runner import Runner, link_of
 
 
@@ -78,6 +77,9 @@ class EarlyStopping(Callback):
 class ModelCheckpoint(Callback):
     """Write checkpoints during ``fit``, and ``last.ckpt`` beside them at its end.
 
+    A later ``fit`` on the same validation rows replaces the best file only by a better one. A file
+    that another run left under one of the names moves to ``earlier-runs`` beside it.
+
     Args:
         filepath: ``d/m-{epoch}`` gives ``d/m-epoch=3.ckpt``, and ``{iter}`` the step likewise.
             ``last.ckpt`` goes into the folder above any placeholder.
@@ -136,7 +138,9 @@ class ModelCheckpoint(Callback):
         """Write ``last.ckpt``."""
         if runner.num_epochs:
             last = _files.join(_folder_of(self), "last.ckpt")
-            link_of(runner).post(self, (last, self.save_weights_only, []), with_snapshot=True)
+            link_of(runner).post(
+                self, SaveRequest(last, self.save_weights_only), with_snapshot=True
+            )
 
     def _save(self, runner: Runner, epoch: int, badness: float) -> None:
         location = self.filepath.replace("{epoch}", f"epoch={epoch}")
@@ -148,7 +152,9 @@ class ModelCheckpoint(Callback):
         ordered = sorted({**self._kept, location: badness}.items(), key=lambda item: item[1])
         self._kept = dict(ordered[: self.keep or 1])
         dropped = [name for name, _ in ordered[self.keep :]] if self.keep else []
-        link_of(runner).post(self, (location, self.save_weights_only, dropped), with_snapshot=True)
+        score = (self.monitor, badness) if self.monitor else None
+        request = SaveRequest(location, self.save_weights_only, tuple(dropped), score)
+        link_of(runner).post(self, request, with_snapshot=True)
 
 
 def _folder_of(callback: ModelCheckpoint) -> str:
@@ -160,12 +166,8 @@ class _CheckpointDesk(Desk):
     def __init__(self, callback: ModelCheckpoint) -> None:
         self.folder = _folder_of(callback)
 
-    def receive(self, message: tuple[str, bool, list[str]], save: Save) -> None:
-        location, weights_only, dropped = message
-        save(location, weights_only)
-        for filesystem, path in map(_files.locate, dropped):
-            with contextlib.suppress(FileNotFoundError):
-                filesystem.rm_file(path)
+    def receive(self, message: SaveRequest, save: Save) -> None:
+        save(message)
 
 
 open_desk.register(ModelCheckpoint, _CheckpointDesk)

@@ -1,0 +1,76 @@
+"""Brings a fit's rows to the workers, and has a share of them held out."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from orca._arguments import concerning
+from orca._backends.group import Group
+from orca._driver import study
+from orca._driver.state import State
+from orca._feeds.holdout import Holdout
+from orca._feeds.identity import RowSample
+from orca._jobs.identity import Fingerprint, PlanSplit
+from orca._jobs.rows import Rows, Supply
+from orca._protocol import Stage
+from orca._sources.sources import Source
+
+# The fingerprint of a data creator's batches, which cannot be read without using them up.
+UNKNOWN = "unknown"
+
+
+class Prepared(NamedTuple):
+    """What a fit trains on and validates on."""
+
+    rows: Supply
+    validation: Supply | None
+    # A sample of ``rows``, for ``Split.having_trained``.
+    sample: RowSample
+
+
+@dataclass(frozen=True)
+class FitData:
+    """A fit's data as it has reached the workers."""
+
+    source: Source
+    rows: Supply
+    # At most one of these two is given.
+    validation: Supply | None
+    share: float | None
+
+    @classmethod
+    def deliver(cls, group: Group, data: Source, validation: Source | float | None) -> "FitData":
+        """Give the workers the rows. ``validation`` is data of its own, or a share of ``data``."""
+        group.on_event(Stage("moving data"))
+        if not isinstance(validation, Source):
+            return cls(data, data.deliver(group, 1.0), None, validation)
+        rows = data.deliver(group, 0.75)
+        with concerning("validation_data"):
+            return cls(data, rows, validation.deliver(group, 0.25), None)
+
+    def fingerprints(self, group: Group) -> dict[str, str]:
+        """Return what tells the rows from any others. Call this before ``prepare``."""
+        data = _fingerprint(group, self.rows)
+        if self.validation is not None:
+            validation = _fingerprint(group, self.validation)
+        elif self.share is not None:
+            validation = f"{self.share} of {data}"
+        else:
+            validation = "none"
+        return {"data": data, "validation_data": validation}
+
+    def prepare(self, group: Group, state: State) -> Prepared:
+        """Hold rows out, and have the state's classes and encoder fitted if they are not yet."""
+        sample = RowSample()
+        if self.share is not None:
+            state.draw_split_seed()
+        if isinstance(self.rows, Rows):
+            state.split, sample = group.run(PlanSplit(self.rows, state.split, self.share))[0]
+        holdout = None if self.share is None else Holdout(self.share, state.split)
+        held_out = study.settle(state, group, self.source, self.rows, holdout)
+        return Prepared(self.rows, held_out or self.validation, sample)
+
+
+def _fingerprint(group: Group, supply: Supply) -> str:
+    if not isinstance(supply, Rows):
+        return UNKNOWN
+    return group.run(Fingerprint(supply))[0]

@@ -1,0 +1,75 @@
+"""What makes two fits the same job. A search uses the same description for its trials."""
+
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from orca import _secrets
+from orca._columnar.selection import Selection
+from orca._model.settings import Recipe, Settings
+from orca._model.structure import digest
+
+# A checksum or a fingerprint of each part of a job, under the name that users know it by.
+Parts = dict[str, str]
+
+
+@dataclass(frozen=True)
+class Run:
+    """One line of training, as its checkpoints record it."""
+
+    id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
+    # The id of the run that this one took its weights from.
+    parent: str | None = None
+    # A checksum of those weights, if ``load`` brought them.
+    loaded: str | None = None
+    # Its latest fit: the arguments and the data, and what the creators made. These are empty
+    # unless the fit wrote checkpoints.
+    job: Parts = field(default_factory=dict)
+    structure: Parts = field(default_factory=dict)
+    # Settings such as the batch size, which may change while a run is unfinished.
+    pace: Parts = field(default_factory=dict)
+
+
+def of_arguments(recipe: Recipe, settings: Settings, selection: Selection) -> Parts:
+    """Describe a job as far as that needs neither its rows nor a built model."""
+    encoding = recipe.encoding
+    parts: dict[str, object] = {
+        # An encoder takes its columns by name, and the data's fingerprint covers their names.
+        "feature_cols": selection.features if encoding is None else None,
+        "label_cols": selection.labels,
+        "weight_col": selection.weight,
+        "group_col": selection.group,
+        "task": recipe.task and recipe.task.kind,
+        "encoder": encoding and [encoding.given, encoding.limits],
+        "training_operator_cls": recipe.operator,
+        "preprocess": recipe.preprocess,
+        "preprocess_labels": recipe.preprocess_labels,
+        "dtypes": settings.dtypes,
+        "handle_invalid": settings.handle_invalid,
+    }
+    for key, value in _secrets.hide(recipe.config).items():
+        parts[f"config[{key!r}]"] = value
+    if settings.seed is not None:
+        parts["seed"] = settings.seed
+    return {name: digest(value) for name, value in parts.items()}
+
+
+def of_pace(settings: Settings, batch_size: int, shuffle: bool) -> Parts:
+    """Describe how a fit takes its steps."""
+    parts = {
+        "batch_size": int(batch_size),
+        "shuffle": bool(shuffle),
+        "accumulate_steps": int(settings.accumulate_steps),
+        "max_grad_norm": settings.max_grad_norm,
+        "precision": settings.precision,
+        "scheduler_step_freq": settings.scheduler_step_freq,
+    }
+    return {name: digest(value) for name, value in parts.items()}
+
+
+def differences(own: Mapping[str, str], earlier: Mapping[str, str]) -> list[str]:
+    """Return the names of the parts that differ. A job without a seed takes any earlier one."""
+    names = {**own, **earlier}
+    if "seed" not in own:
+        names.pop("seed", None)
+    return [name for name in names if own.get(name) != earlier.get(name)]

@@ -1,0 +1,134 @@
+"""The same table holds out the same rows by any route, and never rows that were trained on."""
+
+import datetime
+import decimal
+import io
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+from torch import nn
+
+from orca.errors import DataError
+from orca.learn.pytorch.callbacks import Callback
+from tests.support import estimator, regression
+
+ROWS = 600
+
+
+class NotesIds(Callback):
+    def before_train_epoch(self, runner):
+        self.ids = []
+
+    def before_train_iter(self, runner):
+        self.ids += runner.batch[0].ravel().int().tolist()
+
+    def after_train_epoch(self, runner):
+        runner.epoch_stats["ids"] = sorted(self.ids)
+
+
+def only_id(columns):
+    return np.asarray(columns["id"], np.float32)[:, None]
+
+
+def new_estimator():
+    return estimator(
+        model=lambda config: nn.Linear(1, 1), preprocess=only_id, handle_invalid="keep"
+    )
+
+
+def trained_ids(est, table, features, **options):
+    options = {"feature_cols": features, "label_cols": "y", "callbacks": NotesIds(), **options}
+    return est.fit(table, batch_size=ROWS, validation_data=0.3, **options)[-1]["ids"]
+
+
+def table():
+    random = np.random.default_rng(0)
+    number = np.arange(ROWS)
+    return pd.DataFrame(
+        {
+            "id": number,
+            "amount": np.where(number % 9 == 0, np.nan, random.normal(size=ROWS) * 1e3),
+            "account": 10**9 + random.integers(0, 50, ROWS),
+            "zip": random.choice(["007", "010", "123"], ROWS),
+            "note": random.choice(np.array(["a", "", None, "b c"], object), ROWS),
+            "paid": number % 2 == 0,
+            "price": [decimal.Decimal(each) / 100 for each in number.tolist()],
+            "day": [datetime.date(2024, 1, 1 + each % 28) for each in number],
+            "at": pd.date_range("2024-03-01", periods=ROWS, freq="97min", tz="UTC"),
+            "y": random.normal(size=ROWS),
+        }
+    )
+
+
+def through_csv(frame, **options):
+    return pd.read_csv(io.StringIO(frame.to_csv(index=False)), **options)
+
+
+ROUTES = {
+    "shuffled": lambda frame: frame.sample(frac=1, random_state=0),
+    "arrow": lambda frame: pa.Table.from_pandas(frame),
+    "csv": through_csv,
+    "csv with dates": lambda frame: through_csv(frame, parse_dates=["day", "at"]),
+    "csv as text": lambda frame: through_csv(frame, dtype=str).astype({"id": int, "y": float}),
+    "float32": lambda frame: frame.astype(dict.fromkeys(["amount", "account", "y"], "float32")),
+    "another zone": lambda frame: frame.assign(
+        at=frame["at"].dt.tz_convert("Asia/Kathmandu").dt.tz_localize(None)
+    ),
+}
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_every_route_holds_out_the_same_rows(route):
+    frame = table()
+    features = list(frame.columns[:-1])
+    expected = trained_ids(new_estimator(), frame, features)
+    assert len(expected) == pytest.approx(0.7 * ROWS, rel=0.1)
+    assert trained_ids(new_estimator(), ROUTES[route](frame), features) == expected
+
+
+@pytest.mark.parametrize("column", ["day", "at", "account"])
+def test_groups_that_only_a_time_or_a_large_number_tells_apart_are_split(column):
+    frame = table()
+    est = new_estimator()
+    trained = trained_ids(est, frame, ["id"], group_col=column)
+    assert 0.4 < len(trained) / ROWS < 0.95
+    assert not set(frame[column][trained]) & set(frame[column].drop(trained))
+    assert trained_ids(new_estimator(), through_csv(frame), ["id"], group_col=column) == trained
+    elsewhere = frame.assign(at=frame["at"].dt.tz_convert("Asia/Tokyo"))
+    assert trained_ids(est, elsewhere, ["id"], group_col=column) == trained
+
+
+DATA = regression(2000)
+MORE = {key: np.concatenate([DATA[key], regression(2000, 1)[key]]) for key in DATA}
+
+
+@pytest.mark.parametrize(
+    ("first", "data", "second"), [(None, DATA, 0.2), (0.2, DATA, 0.25), (None, MORE, 0.2)]
+)
+def test_rows_that_were_trained_on_are_not_held_out(tmp_path, workers, first, data, second):
+    earlier = estimator()
+    earlier.fit(DATA, batch_size=500, validation_data=first)
+    with estimator(workers) as est:
+        est.load(earlier.save(tmp_path / "model"))
+        with pytest.raises(DataError, match="rows that this model has trained on"):
+            est.fit(data, validation_data=second)
+        assert est.history == earlier.history
+
+
+@pytest.mark.parametrize(
+    ("first", "data", "second"),
+    [(0.2, MORE, 0.2), (0.3, DATA, 0.1), (None, regression(2000, 1), 0.2)],
+)
+def test_a_later_fit_holds_out_rows_that_are_new_to_the_model(first, data, second):
+    est = estimator()
+    est.fit(DATA, batch_size=500, validation_data=first)
+    trained = est.fit(data, batch_size=500, validation_data=second)[-1]["num_samples"]
+    assert trained == pytest.approx(len(data["y"]) * (1 - second), rel=0.05)
+
+
+def test_a_trial_step_does_not_keep_a_later_fit_from_holding_rows_out():
+    est = estimator()
+    est.fit(DATA, batch_size=8, max_steps=1)
+    assert "val_loss" in est.fit(DATA, batch_size=500, validation_data=0.2)[-1]
