@@ -97,7 +97,11 @@ def _layer_settings(layer: nn.Module) -> dict[str, object]:
         if isinstance(value, Mapping):
             # dict.items, so that a search which watches its config does not take this for a read.
             items = dict.items(value) if isinstance(value, dict) else value.items()
-            held = {key: each for key, each in items if isinstance(each, numbers.Real)}
+            held = {
+                key: each
+                for key, each in items
+                if isinstance(key, str) and isinstance(each, numbers.Real)  # Hooks go by numbers.
+            }
             if held:
                 settings[name] = held
         elif isinstance(value, numbers.Real) and name != "training" and not name.startswith("_"):

@@ -94,12 +94,12 @@ def test_a_snapshot_taken_mid_epoch_resumes_to_the_same_bits(workers, tmp_path, 
         assert_same_weights(resumed.get_model(), whole.get_model(), tolerance=0)
 
 
-def test_changed_data_or_an_iterable_restarts_the_epoch_with_a_warning(tmp_path):
+def test_reordered_rows_or_an_iterable_restarts_the_epoch_with_a_warning(tmp_path):
     def batches(config):
         return iter(in_batches({k: torch.as_tensor(v) for k, v in regression(40).items()}, 8))
 
     cases = [
-        (regression(40), regression(40, 1), "data.*changed"),
+        (regression(40), {k: v[::-1].copy() for k, v in regression(40).items()}, "data.*changed"),
         (batches, batches, "cannot seek"),
     ]
     for index, (first, second, message) in enumerate(cases):
