@@ -94,7 +94,8 @@ def _transform_lazily(encoding: Encoding, df: Any, selection: Selection) -> Any:
     projection = project(df, selection, _recipe(encoding), Settings())
     kept, count = _kept(encoding, df.columns), len(df.columns)
     if not df.isStreaming:
-        encoding.inspect(scoring.sample(projection, _recipe(encoding), Settings()))
+        with_nulls = Settings(handle_invalid="keep")
+        encoding.inspect(scoring.sample(projection, _recipe(encoding), with_nulls))
     blank = pa.record_batch([pa.nulls(0)] * len(encoding.names), encoding.names)
     kind = scoring.spark_type(in_tasks.encoded(encoding, blank).type)
     encode = functools.partial(in_tasks.encoded, encoding)

@@ -48,9 +48,8 @@ def test_one_run_of_the_job_fits_all_and_every_way_of_scoring_agrees(spark, df, 
         est.transform(df.withColumn("probability", functions.lit(1)))
     with pytest.warns(UserWarning, match="Most values of column 'plan' are unseen"):
         est.transform(df.withColumn("plan", functions.reverse("plan")))
-    for transform in est.transform, est.encoder.transform:
-        with pytest.warns(UserWarning, match="'joined' is null in every row"):
-            transform(df.withColumn("joined", functions.lit(None).cast("date")))
+    with pytest.warns(UserWarning, match="'joined' is null in every row"):
+        est.transform(df.withColumn("joined", functions.lit(None).cast("date")))
     shouted = est.transform(df.withColumn("plan", functions.upper("plan"))).select("probability")
     chances = [row.probability for row in shouted.collect()]
     np.testing.assert_allclose(chances, stacked(expected.probability), atol=1e-5)
@@ -64,6 +63,8 @@ def test_the_encoder_by_itself_gives_on_spark_what_it_gives_on_pandas(df):
     assert [list(row) for row in found.collect()] == [
         list(row) for row in zip(*(stacked(rows[name]).tolist() for name in rows), strict=True)
     ]
+    with pytest.warns(UserWarning, match="'age' is null in every row"):
+        expected.transform(df.withColumn("age", functions.lit(None)))
 
 
 def test_sparks_own_types_and_odd_names_and_the_sessions_zone(spark):
