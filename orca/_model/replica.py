@@ -355,7 +355,7 @@ class Replica:
         for optimizer, saved in zip(self.optimizers, state["optimizers"], strict=False):
             tuning.load_optimizer(optimizer, saved)
         for scheduler, saved in zip(self.schedulers, state["schedulers"], strict=False):
-            scheduler.load_state_dict(saved)
+            scheduler.load_state_dict(copy.deepcopy(saved))  # CyclicLR takes entries out of it.
         for kind in self._unbuilt:
             later = self.escort or (kind == "schedulers" and self.recipe.schedules_by_steps)
             self._unbuilt[kind] = state[kind] if later and not getattr(self, kind) else []

@@ -13,6 +13,7 @@ DATA = regression(16)
 SCHEDULERS = {
     "none": None,
     "exponential": lambda optimizer, config: lr_scheduler.ExponentialLR(optimizer, 0.5),
+    "cyclic": lambda optimizer, config: lr_scheduler.CyclicLR(optimizer, config["lr"], 0.2, 50),
     "one cycle": lambda optimizer, config: lr_scheduler.OneCycleLR(optimizer, config["lr"], 20),
 }
 
