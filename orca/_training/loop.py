@@ -15,7 +15,7 @@ from orca._feeds.feed import Feed
 from orca._inputs.calling import split_batch
 from orca._inputs.schema import Schema, Side
 from orca._log import warn
-from orca._model import randomness, tuning
+from orca._model import label_scale, randomness, tuning
 from orca._model.defaults import Schedule
 from orca._model.instances import warn_of_training_step
 from orca._protocol import Emit, FitPlan, Progress, Stats
@@ -52,6 +52,7 @@ class Loop:
         self._plan, self._emit, self._resumed = plan, emit, resumed
         if replica.escort:
             replica.escort.expect(plan.info, validation is not None)
+        label_scale.settle(replica, feed.labels)
         span = planning.plan(replica, feed, plan.ends, resumed)
         self._hooks = Hooks(replica, plan.callbacks, emit, plan.ends.epoch)
         self._runner = self._hooks.runner
