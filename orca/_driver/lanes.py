@@ -6,15 +6,19 @@ import dataclasses
 import secrets
 import threading
 from collections.abc import Callable
+from typing import TypeVar
 
 from orca._arguments import concerning
 from orca._backends.group import Group
 from orca._distributed.replica import TrainingReplica
-from orca._driver import study
 from orca._driver.driver import Driver
+from orca._driver.fit_data import FitData
+from orca._driver.identity import Parts
 from orca._driver.state import State
 from orca._driver.supervisor import Call, Supervisor
 from orca._feeds.feed import Intake
+from orca._feeds.identity import RowSample
+from orca._jobs.base import Job
 from orca._jobs.rows import ReadyRows, Rows, Supply
 from orca._jobs.staying import FindReady, MakeReady, Refresh
 from orca._model.settings import Settings
@@ -24,14 +28,27 @@ from orca._sources.sources import CreatorSource, Source
 # Only batches of under three rows are shared out otherwise, and then only if the rows are as few.
 _USUAL_BATCH = 32
 _PLACEMENT = ("threads", "first_gpu", "cpus_per_worker", "device", "workers_per_node")
+Result = TypeVar("Result")
 
 
 class Provisions:
     """The data of many fits. Its state has the classes and the encoding, once a lane is ready."""
 
-    def __init__(self, state: State, data: Source, validation: Source | float) -> None:
-        self.state, self._data, self._validation = state, data, validation
-        self._key, self._studied = secrets.token_hex(16), False
+    def __init__(
+        self, state: State, data: Source, validation: Source | float, identifies: bool
+    ) -> None:
+        """If ``identifies``, the rows are read once more for their fingerprints."""
+        self.state = state
+        self.holds_out = not isinstance(validation, Source)
+        self.fingerprints: Parts = {}
+        # A sample of the rows that are trained on.
+        self.sample = RowSample()
+        self._data = data
+        self._validation = validation
+        self._identifies = identifies
+        self._key = secrets.token_hex(16)
+        self._studied = False
+        self._is_warm = False
         self._first = threading.Lock()
         self._hosts: dict[str, threading.Lock] = collections.defaultdict(threading.Lock)
         given = {"train": data, "validation": validation}
@@ -43,6 +60,9 @@ class Provisions:
 
     def warm_up(self) -> None:
         """Do what is best done before any worker starts."""
+        if self._is_warm:
+            return
+        self._is_warm = True
         for each in (self._data, self._validation):
             if isinstance(each, Source):
                 each.warm_up(cold=True)
@@ -62,9 +82,14 @@ class Provisions:
 
     def _prepare(self, group: Group) -> None:
         data, state = self._data, self.state
-        supplies = study.supplies(state, group, data, self._validation)
-        self._studied = data.is_studied = True
-        for role, rows in zip(("train", "validation"), supplies, strict=True):
+        data.is_studied = self._studied  # Other provisions may have had the same source.
+        delivered = FitData.deliver(group, data, self._validation)
+        if self._identifies and not self.fingerprints:
+            self.fingerprints = delivered.fingerprints(group)
+        prepared = delivered.prepare(group, state)
+        self.sample = prepared.sample
+        self._studied = True
+        for role, rows in (("train", prepared.rows), ("validation", prepared.validation)):
             if isinstance(rows, Rows):
                 preparation = state.recipe.preparation(rows.selection, state.settings)
                 job = MakeReady(
@@ -98,7 +123,7 @@ class Lane:
     def get_ready(self, on_event: Emit) -> None:
         """Have workers that hold the rows, and that show nothing of an earlier fit."""
         train = self._provisions.train
-        call = Call(on_event, getattr(train, "session", None), self.settings.max_retries)
+        call = Call(on_event, train.session, self.settings.max_retries)
         while True:
             with self._own.attempt(call, built=False) as group:
                 group.backend.pinned = True
@@ -106,17 +131,28 @@ class Lane:
                 group.run(Refresh())
                 return
 
-    def run(self, driver: Driver, fit: Callable[[], object]) -> None:
-        """Lend the workers to a new estimator's driver, with the classes and the encoding."""
-        fitted, state = self._provisions.state, driver.state
+    def equip(self, state: State) -> None:
+        """Give a new estimator's state the classes, the encoding and this lane's place."""
+        fitted = self._provisions.state
         state.settle(fitted.recipe.task, fitted.recipe.encoding)
-        state.split_seed = fitted.split_seed
+        state.split = fitted.split.having_trained(self._provisions.sample)
         placed = {name: getattr(self.settings, name) for name in _PLACEMENT}
         state.settings = dataclasses.replace(state.settings, **placed)
+
+    def ask(self, job: Job[None, Result], on_event: Emit) -> list[Result]:
+        """Run one job on the workers as they are. It runs again if one of them is lost."""
+        call = Call(on_event, self._provisions.train.session, self.settings.max_retries)
+        while True:
+            with self._own.attempt(call, built=False) as group:
+                return group.run(job)
+
+    def run(self, driver: Driver, call: Callable[[], Result]) -> Result:
+        """Lend the workers to a new estimator's driver, for one call."""
+        self.equip(driver.state)
         driver.supervisor.take_over(self._own)
         self._current = driver.supervisor
         try:
-            fit()
+            return call()
         finally:
             self._own.take_over(driver.supervisor)
             self._current = self._own

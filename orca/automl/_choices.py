@@ -10,7 +10,6 @@ import optuna
 import torch
 
 from orca._arguments import check_choice, suggest
-from orca._log import warn
 from orca._model.instances import is_instance
 from orca.automl._space import Space
 from orca.learn import _metric_base, metrics
@@ -33,6 +32,13 @@ class Goal:
     def sign(self, score: float) -> float:
         """Return a score so that higher is better."""
         return score if self.higher else -score
+
+    def score_in(self, stats: Mapping[str, Any]) -> float | None:
+        """Return the score in an epoch's statistics, if they have it."""
+        for name in (self.key, f"val_{self.key.lower()}"):
+            if name in stats:
+                return float(stats[name])
+        return None
 
     @classmethod
     def of(cls, metric: Any, mode: str | None, given: Any, loss: Any, open_ended: bool) -> "Goal":
@@ -149,10 +155,6 @@ def check_rate(space: Space, optimizer: Any) -> None:
             "search_space has 'lr', but optimizer is an instance, which keeps its own rate. Pass "
             "its name, or a function f(model, config)."
         )
-    own = optimizer is None or getattr(optimizer, "func", None) is _optimizer
-    for key in space.domains if own and "lr" not in space else ():
-        if key.lower().replace("_", "").replace("-", "") in ("lr", "learningrate"):
-            warn(f"The optimizer reads config['lr'], and not {key!r}. Rename that key.")
 
 
 def with_classes(optimizer: Any, loss: Any) -> dict[str, Any]:

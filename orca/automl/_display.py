@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import optuna
 
+from orca import _secrets
 from orca._driver.display import Display
 from orca._log import logger
 from orca._protocol import Event, Notice, Printed, Stats, Waiting
@@ -102,7 +103,9 @@ def plot(ledger: Ledger) -> "Figure":
     named = dict(zip(*reversed(turns.get_legend_handles_labels()), strict=True))
     turns.legend(named.values(), named)
     if shares := _importances(ledger):
-        keys.barh(list(shares)[:12][::-1], list(shares.values())[:12][::-1])
+        names = list(map(_secrets.Secrets(ledger.space.tree).in_text, shares))[:12]
+        keys.barh(range(len(names)), list(shares.values())[:12], tick_label=names)
+        keys.invert_yaxis()
     else:
         keys.text(0.5, 0.5, "too few trials to tell", ha="center", transform=keys.transAxes)
     keys.set(title="what mattered", xlabel="share")

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import itertools
 import math
 import numbers
 import statistics
@@ -17,6 +18,8 @@ from orca._columnar import nested
 _PLAIN = (type(None), bool, int, float, str)
 # A normal distribution is drawn through its quantiles, which must stay short of 0 and 1.
 _TAIL = 1e-9
+# Optuna keeps a copy of a choice's values with every trial.
+_MOST_VALUES = 1_000_000
 
 
 class Domain:
@@ -25,6 +28,10 @@ class Domain:
     def draw(self, trial: Any, name: str) -> Any:
         """Return a trial's value."""
         raise NotImplementedError
+
+    def variant(self) -> str:
+        """Return what tells it from the domains that Optuna takes under no common name."""
+        return type(self).__name__
 
     def __repr__(self) -> str:
         shown = (f"{k}={v!r}" for k, v in vars(self).items() if k[0] != "_" and v is not None)
@@ -84,6 +91,10 @@ class Range(Domain):
                 return value
         return _multiple(min(max(round(value / self.q), self._counts[0]), self._counts[1]), self.q)
 
+    def variant(self) -> str:
+        """Return its scale. The bounds may differ from trial to trial."""
+        return f"log={bool(self.log)}, q={self.q}"
+
 
 class Normal(Domain):
     """A normal distribution."""
@@ -107,7 +118,13 @@ class Choice(Domain):
     def __init__(self, values: Iterable[Any]) -> None:
         if isinstance(values, str | Mapping | set) or not isinstance(values, Iterable):
             raise TypeError(f"The values to choose from must be a list, not {values!r}.")
-        self._values = [each.item() if isinstance(each, np.generic) else each for each in values]
+        listed = list(itertools.islice(values, _MOST_VALUES + 1))
+        if len(listed) > _MOST_VALUES:
+            raise ValueError(
+                f"There are more than {_MOST_VALUES:,} values to choose from. Use hp.randint or "
+                "hp.quniform for a range."
+            )
+        self._values = [each.item() if isinstance(each, np.generic) else each for each in listed]
         if not self._values:
             raise ValueError("There are no values to choose from.")
         if any(isinstance(leaf, Domain) for leaf in nested.leaves(self._values)):
@@ -116,7 +133,18 @@ class Choice(Domain):
             )
         plain = all(type(each) in _PLAIN and each == each for each in self._values)
         distinct = plain and len(set(self._values)) == len(self._values)
-        self.labels = self._values if distinct else list(map(_label, self._values, range(10**9)))
+        self.labels = (
+            self._values if distinct else list(map(_label, self._values, itertools.count()))
+        )
+
+    @property
+    def values(self) -> list[Any]:
+        """The values, as they were given."""
+        return self._values
+
+    def variant(self) -> str:
+        """Return its labels, which Optuna needs to be the same in all trials."""
+        return repr(self)
 
     def draw(self, trial: Any, name: str) -> Any:
         """Return a trial's value: its own copy, if that is a list or a dict."""

@@ -1,27 +1,28 @@
-"""A search's trials: Optuna's study, what each came to, and the files that ``resume`` reads."""
+"""A search's trials: Optuna's study, what each came to, and the record that ``resume`` reads."""
 
 import contextlib
-import json
 import math
-import re
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import optuna
+from optuna import distributions
 from optuna.trial import TrialState
 
-from orca import _files
+from orca import _secrets
 from orca._log import logger
-from orca._model import checkpoint_file, randomness
+from orca._model import randomness, structure
 from orca.automl._choices import Goal
-from orca.automl._space import Space
+from orca.automl._folder import SavedSearch, SearchFile, stored_name
+from orca.automl._space import Drawn, Space
 from orca.errors import CheckpointError
 
-FORMAT_VERSION = 1
 _STATES = {"complete": TrialState.COMPLETE, "pruned": TrialState.PRUNED}
-_FILE = re.compile(r"search-(\d+)\.json")
+_STORED = ("slot", "number", "state", "curve", "score", "seconds", "error", "structure")
+# These repeat a config when they are asked for more than they have.
+_EXHAUSTIVE = (optuna.samplers.GridSampler, optuna.samplers.BruteForceSampler)
 
 
 @dataclass
@@ -30,48 +31,20 @@ class Trial:
 
     slot: int
     number: int
-    config: dict[str, Any]
+    drawn: Drawn
     # "running", "complete", "pruned", "failed" or "interrupted".
     state: str = "running"
     curve: list[float] = field(default_factory=list)
     score: float | None = None
     seconds: float = 0.0
     error: str | None = None
+    # What its creators made, if it has a score and the search has a file.
+    structure: dict[str, str] | None = None
 
-
-class Folder:
-    """The files of one search under ``logs_dir``. A new search leaves earlier ones as they are."""
-
-    def __init__(self, location: str, resume: bool) -> None:
-        filesystem, path = _files.locate(location)
-        names = filesystem.ls(path, detail=False) if filesystem.exists(path) else []
-        found = [int(m[1]) for each in names if (m := _FILE.fullmatch(each.rpartition("/")[2]))]
-        self._stem = _files.join(
-            location, f"search-{max(found, default=0) + (not resume or not found)}"
-        )
-        self.earlier = self._read() if resume and found else None
-        _files.require_writable(location)
-
-    def _read(self) -> dict[str, Any]:
-        filesystem, path = _files.locate(location := f"{self._stem}.json")
-        try:
-            saved = dict(json.loads(filesystem.cat_file(path)))
-            version = int(saved["format_version"])
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise CheckpointError(
-                f"{location} is damaged ({error!r}). Search without resume."
-            ) from None
-        if version > FORMAT_VERSION:
-            raise CheckpointError(f"{location} has format version {version}. Upgrade orca.")
-        return saved
-
-    def best_of(self, number: int) -> str:
-        """Return where a trial's checkpoint lies while it is the best."""
-        return f"{self._stem}-trial-{number}.ckpt"
-
-    def write(self, saved: dict[str, Any]) -> None:
-        """Replace the list of trials."""
-        _files.write_whole(f"{self._stem}.json", json.dumps(saved, indent=1).encode())
+    @property
+    def config(self) -> dict[str, Any]:
+        """Its value for every key of the space."""
+        return self.drawn.config
 
 
 @contextlib.contextmanager
@@ -84,113 +57,199 @@ def _quietly() -> Iterator[None]:
         optuna.logging.set_verbosity(level)
 
 
+class _StoppableStudy(optuna.Study):
+    """A sampler that has no config left calls ``stop``, which Optuna allows only in its loop."""
+
+    is_stopped = False
+
+    def stop(self) -> None:
+        self.is_stopped = True
+
+
+class _Replay:
+    """Stands in for an Optuna trial, and gives the values that a file has for one."""
+
+    def __init__(self, stored: Mapping[str, Any]) -> None:
+        self._stored = stored
+        self.params: dict[str, Any] = {}
+        self.distributions: dict[str, distributions.BaseDistribution] = {}
+
+    def _suggest(self, name: str, distribution: distributions.BaseDistribution) -> Any:
+        self.params[name] = distribution.to_external_repr(self._stored[stored_name(name)])
+        self.distributions[name] = distribution
+        return self.params[name]
+
+    def suggest_categorical(self, name: str, choices: Sequence[Any]) -> Any:
+        return self._suggest(name, distributions.CategoricalDistribution(choices))
+
+    def suggest_int(self, name: str, low: int, high: int, step: int = 1) -> Any:
+        return self._suggest(name, distributions.IntDistribution(low, high, step=step))
+
+    def suggest_float(
+        self, name: str, low: float, high: float, step: float | None = None, log: bool = False
+    ) -> Any:
+        return self._suggest(name, distributions.FloatDistribution(low, high, log, step))
+
+
+def _replay(space: Space, seed: int, row: dict[str, Any]) -> tuple[_Replay, Drawn]:
+    replay = _Replay(row["params"])
+    return replay, space.draw(replay, randomness.derive(seed, row["slot"]))
+
+
+def _computed(drawn: Drawn) -> str:
+    return structure.digest(_secrets.Secrets(drawn.config).shown(drawn.computed))
+
+
+def example(space: Space) -> dict[str, Any]:
+    """Return a config that is no trial's, to show a space's faults before any row moves."""
+    with _quietly():
+        spare = optuna.create_study(sampler=optuna.samplers.RandomSampler(0))
+        return space.config(spare.ask(), 0)
+
+
+def configs_in(space: Space, saved: SavedSearch) -> list[dict[str, Any]] | None:
+    """Return the configs of a file's trials, or None if ``sample_from`` now gives other values."""
+    configs = []
+    for row in saved.record["trials"]:
+        try:
+            _, drawn = _replay(space, saved.record["seed"], row)
+        except LookupError:
+            return None
+        if row["computed"] not in (None, _computed(drawn)):
+            return None
+        configs.append(drawn.config)
+    return configs
+
+
 class Ledger:
     """Any thread may ask for a trial, report on it and finish it."""
 
     def __init__(
         self,
-        study: dict[str, Any],
+        name: str,
+        sampler: optuna.samplers.BaseSampler,
+        pruner: optuna.pruners.BasePruner,
         space: Space,
         goal: Goal,
         total: int,
-        facts: dict[str, Any],
-        folder: Folder | None,
+        seed: int,
     ) -> None:
-        """``study`` has Optuna's keywords, and ``facts`` what a resumed search must have too."""
-        self.space, self.goal, self.total, self._facts, self._folder = (
-            space,
-            goal,
-            total,
-            facts,
-            folder,
-        )
+        self.space = space
+        self.goal = goal
+        self.total = total
         self.trials: list[Trial] = []
         self.best: Trial | None = None
-        # The content of its checkpoint, and which trial's lies in the folder.
-        self._checkpoint: dict[str, Any] | None = None
-        self._written: int | None = None
+        # The content of a checkpoint of the best trial's best epoch.
+        self.checkpoint: dict[str, Any] | None = None
+        self._seed = seed
+        self._next_slot = 0
+        self._resumed_slots: set[int] = set()
         self._running: dict[int, optuna.Trial] = {}
+        self._file: SearchFile | None = None
+        self._heading: Callable[[], dict[str, Any]] = dict
+        # What the file has: so many trials, and the total if it ended short of that by design.
+        self._saved = (0, 0)
         self._lock = threading.RLock()
+        storage = optuna.storages.InMemoryStorage()
         with _quietly():
             self.study = optuna.create_study(
-                direction="maximize" if goal.higher else "minimize", **study
+                storage=storage,
+                sampler=sampler,
+                pruner=pruner,
+                study_name=name,
+                direction="maximize" if goal.higher else "minimize",
             )
-        if folder is not None and folder.earlier is not None:
-            self._take_up(folder.earlier)
-        self._slots = iter(sorted(set(range(total)) - {each.slot for each in self.trials}))
+        # The same study, for the search's own use.
+        self._study = _StoppableStudy(name, storage, sampler, pruner)
 
-    def _config(self, trial: Any, slot: int) -> dict[str, Any]:
-        return self.space.config(trial, randomness.derive(self._facts["seed"], slot))
+    def keep_in(self, file: SearchFile, heading: Callable[[], dict[str, Any]]) -> None:
+        """From now on write the finished trials to a file, after what tells the search apart."""
+        self._file = file
+        self._heading = heading
 
-    def example(self) -> dict[str, Any]:
-        """Return a config that is no trial's, to show a space's faults before any row moves."""
-        with _quietly():
-            spare = optuna.create_study(sampler=optuna.samplers.RandomSampler(0))
-            return self._config(spare.ask(), 0)
+    @property
+    def has_file(self) -> bool:
+        """Whether the trials are written."""
+        return self._file is not None
 
-    def _take_up(self, earlier: dict[str, Any]) -> None:
-        for key, value in self._facts.items():
-            if earlier["facts"].get(key) != value:
-                raise ValueError(
-                    f"The search in logs_dir had another {key}: {earlier['facts'].get(key)}. Pass "
-                    "the same, or leave out resume."
-                )
-        for each in earlier["trials"]:
-            params, kinds = each.pop("params"), each.pop("distributions")
-            number, config = (
-                len(self.trials),
-                self._config(optuna.trial.FixedTrial(params), each["slot"]),
-            )
-            is_best = each["number"] == earlier["best"]
-            self.trials.append(trial := Trial(**{**each, "number": number, "config": config}))
+    def take_up(self, saved: SavedSearch) -> None:
+        """Go on from the trials of a file."""
+        for row in saved.record["trials"]:
+            replay, drawn = _replay(self.space, self._seed, row)
+            stored = {key: row[key] for key in _STORED}
+            trial = Trial(**{**stored, "number": len(self.trials), "drawn": drawn})
             state = _STATES.get(trial.state, TrialState.FAIL)
             told = optuna.trial.create_trial(
                 state=state,
                 value=None if state == TrialState.FAIL else trial.score,
-                params=params,
-                distributions={
-                    n: optuna.distributions.json_to_distribution(k) for n, k in kinds.items()
-                },
+                params=replay.params,
+                distributions=replay.distributions,
                 intermediate_values=dict(enumerate(trial.curve, 1)),
-                system_attrs=earlier["rungs"].get(str(each["number"]), {}),
+                system_attrs=row["rungs"],
             )
-            self.study.add_trial(told)
-            if is_best and self._folder is not None:
-                self.best, self._written = trial, earlier["best_file"]
-                self._checkpoint = checkpoint_file.read(self._folder.best_of(earlier["best_file"]))
+            self._study.add_trial(told)
+            self.trials.append(trial)
+            self._resumed_slots.add(trial.slot)
+            if row["number"] == saved.record["best"]:
+                self.checkpoint = saved.checkpoint()
+                self.best = trial
+        self._saved = (len(self.trials), saved.record["ended_at"])
+        if self.trials:
+            self._study.sampler.reseed_rng()  # Or it would draw its first values again.
 
     @property
     def finished(self) -> list[Trial]:
         """The trials that need not run again."""
         return [each for each in self.trials if each.state in (*_STATES, "failed")]
 
-    @property
-    def checkpoint(self) -> dict[str, Any] | None:
-        """The content of a checkpoint of the best trial's best epoch."""
-        return self._checkpoint
-
     def ask(self) -> Trial | None:
         """Return the next trial, if any is left."""
         with self._lock, _quietly():
-            if (slot := next(self._slots, None)) is None:
-                return None
-            if fixed := self.space.fixed(slot):
-                self.study.enqueue_trial(fixed)
-            asked = self.study.ask()
-            self.trials.append(trial := Trial(slot, asked.number, self._config(asked, slot)))
-            self._running[asked.number] = asked
-            return trial
+            while not self._study.is_stopped:
+                while self._next_slot in self._resumed_slots:
+                    self._next_slot += 1
+                slot = self._next_slot
+                if slot >= self.total:
+                    return None
+                point = self.space.fixed(slot)
+                if point:
+                    self._study.enqueue_trial(point)
+                asked = self._study.ask()
+                drawn = self.space.draw(asked, randomness.derive(self._seed, slot))
+                is_repeat = self._is_repeat(asked)
+                if point or not is_repeat:
+                    self._next_slot += 1
+                if is_repeat:
+                    self._study.tell(asked, state=TrialState.FAIL)
+                    continue
+                trial = Trial(slot, asked.number, drawn)
+                self.trials.append(trial)
+                self._running[asked.number] = asked
+                return trial
+            return None
+
+    def _is_repeat(self, asked: optuna.Trial) -> bool:
+        """Whether a sampler that is to try each config once has given one again."""
+        if not isinstance(self._study.sampler, _EXHAUSTIVE):
+            return False
+        earlier = self._study.get_trials(deepcopy=False)[: asked.number]
+        params = asked.params
+        return any(each.params == params for each in earlier)
 
     def report(self, trial: Trial, score: float) -> bool:
         """Note an epoch's score, and return whether it is the trial's best so far."""
         with self._lock:
             trial.curve.append(score)
             self._running[trial.number].report(score, len(trial.curve))
-            better = math.isfinite(score) and (
-                trial.score is None or self.goal.sign(score) > self.goal.sign(trial.score)
-            )
-            trial.score = score if better else trial.score
-            return better
+            if not math.isfinite(score) or not self._beats(score, trial):
+                return False
+            trial.score = score
+            return True
+
+    def _beats(self, score: float, other: Trial | None) -> bool:
+        if other is None or other.score is None:
+            return True
+        return self.goal.sign(score) > self.goal.sign(other.score)
 
     def should_prune(self, trial: Trial) -> bool:
         """Whether a trial is not worth another epoch."""
@@ -202,54 +261,48 @@ class Ledger:
     ) -> None:
         """Record how a trial ended. Its checkpoint is made only if it is the best."""
         with self._lock, _quietly():
-            if (asked := self._running.pop(trial.number, None)) is None:
+            asked = self._running.pop(trial.number, None)
+            if asked is None:
                 return
-            trial.state, sign = state, self.goal.sign
-            self.study.tell(
-                asked,
-                trial.score if state == "complete" else None,
-                _STATES.get(state, TrialState.FAIL),
-            )
+            trial.state = state
+            value = trial.score if state == "complete" else None
+            self._study.tell(asked, value, _STATES.get(state, TrialState.FAIL))
             if state in _STATES and checkpoint is not None and trial.score is not None:
-                if self.best is None or sign(trial.score) > sign(self.best.score or 0.0):
-                    self.best, self._checkpoint = trial, checkpoint()
+                if self._beats(trial.score, self.best):
+                    self.checkpoint = checkpoint()
+                    self.best = trial
             try:
                 self.save()
             except (OSError, CheckpointError) as error:
                 logger.warning("logs_dir cannot be written, and is tried again later: %s", error)
 
-    def save(self) -> None:
-        """Write the finished trials, after the checkpoint of the best."""
-        if (folder := self._folder) is None:
-            return
+    def save(self, has_ended: bool = False) -> None:
+        """Write the finished trials, if there is a file and it lacks anything."""
         with self._lock:
-            stale, frozen = self._written, self.study.get_trials(deepcopy=False)
-            if self.best and self._checkpoint and self.best.slot != self._written:
-                checkpoint_file.write(folder.best_of(self.best.slot), self._checkpoint)
-            rows, as_json = [], optuna.distributions.distribution_to_json
-            for trial in self.finished:
-                row = {k: v for k, v in vars(trial).items() if k != "config"}
-                kinds = {n: as_json(k) for n, k in frozen[trial.number].distributions.items()}
-                rows.append(row | {"params": frozen[trial.number].params, "distributions": kinds})
-            rungs = {
-                each.number: {k: v for k, v in each.system_attrs.items() if "rung" in k}
-                for each in frozen
+            finished = self.finished
+            ended_at = self.total if has_ended and len(finished) < self.total else 0
+            if self._file is None or (len(finished), ended_at) == self._saved:
+                return
+            told = self._study.get_trials(deepcopy=False)
+            record = {
+                **self._heading(),
+                "ended_at": ended_at,
+                "seed": self._seed,
+                "best": self.best.number if self.best else None,
+                "trials": [_row(trial, told[trial.number]) for trial in finished],
             }
-            best = {
-                "best": self.best and self.best.number,
-                "best_file": self.best and self.best.slot,
-            }
-            folder.write(
-                {
-                    "format_version": FORMAT_VERSION,
-                    "facts": self._facts,
-                    **best,
-                    "trials": rows,
-                    "rungs": rungs,
-                }
-            )
-            self._written = self.best.slot if self.best else None
-            if stale not in (None, self._written):
-                filesystem, path = _files.locate(folder.best_of(stale or 0))
-                with contextlib.suppress(OSError):
-                    filesystem.rm_file(path)
+            self._file.write(record, self.best.slot if self.best else None, self.checkpoint)
+            self._saved = (len(finished), ended_at)
+
+
+def _row(trial: Trial, told: optuna.trial.FrozenTrial) -> dict[str, Any]:
+    """Return a trial for the file. A choice is stored as its index, as it may hold a secret."""
+    params = {}
+    for name, value in told.params.items():
+        distribution = told.distributions[name]
+        if isinstance(distribution, distributions.CategoricalDistribution):
+            value = distribution.to_internal_repr(value)
+        params[stored_name(name)] = value
+    row = {key: getattr(trial, key) for key in _STORED}
+    rungs = {key: each for key, each in told.system_attrs.items() if "rung" in key}
+    return {**row, "params": params, "computed": _computed(trial.drawn), "rungs": rungs}

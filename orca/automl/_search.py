@@ -2,22 +2,27 @@
 
 import copy
 import dataclasses
+import functools
 import math
 import threading
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from orca import _files
+from orca import _files, _secrets
 from orca._arguments import suggest
 from orca._driver.chronicle import Chronicle
-from orca._driver.lanes import Lane, Provisions
+from orca._driver.lanes import Lane
+from orca._jobs.identity import DescribeReplica
+from orca._jobs.reads import Path, ReportReads, WatchedRecipe
 from orca._log import logger
 from orca._model.snapshot import Snapshot
+from orca.automl._choices import Goal
 from orca.automl._display import Progress, TrialDisplay
 from orca.automl._ledger import Ledger, Trial
+from orca.automl._setup import Setup, driver_of
 from orca.automl._space import BATCH_SIZE
+from orca.automl._unread import UnreadKeys
 from orca.errors import ClusterError
 from orca.learn.pytorch.callbacks import DriverCallback, MLflowCallback, TensorBoardCallback
 from orca.learn.pytorch.callbacks._base import open_desk
@@ -35,26 +40,28 @@ class _HaltedError(BaseException):
 class Plan:
     """What each trial is, and when the search ends early."""
 
-    # Makes an estimator of a config.
-    estimator: Callable[[dict[str, Any]], Any]
+    # What all trials have in their config, and the keywords of their ``fit``.
+    config: dict[str, Any]
     fit: dict[str, Any]
+    unread: UnreadKeys
     threshold: float | None
     time_limit: float | None
+
+    def secrets(self, trial: Trial) -> _secrets.Secrets:
+        """Return what hides the secrets in a trial's whole config."""
+        return _secrets.Secrets({**self.config, **trial.config})
 
 
 class Search:
     """One ``fit`` of an AutoEstimator."""
 
-    def __init__(
-        self,
-        plan: Plan,
-        ledger: Ledger,
-        provisions: Provisions,
-        lanes: list[Lane],
-        progress: Progress,
-    ) -> None:
-        self._plan, self._ledger, self._provisions = plan, ledger, provisions
-        self._lanes, self._progress = lanes, progress
+    def __init__(self, plan: Plan, ledger: Ledger, setup: Setup, progress: Progress) -> None:
+        self._plan = plan
+        self._ledger = ledger
+        self._setup = setup
+        self._provisions = setup.provisions
+        self._lanes = setup.lanes[: max(ledger.total - len(ledger.finished), 1)]
+        self._progress = progress
         self._deadline = time.monotonic() + (plan.time_limit or math.inf)
         # Once it is enough no trial begins, and once it is halted none goes on.
         self._enough = ledger.best is not None and self._reaches(ledger.best.score)
@@ -63,6 +70,8 @@ class Search:
         self._raised: list[Exception] = []
         self._fault: BaseException | None = None
         self._parent: dict[str, Any] | None = None
+        self._beginning = threading.Lock()
+        self._has_begun = False
 
     def _reaches(self, score: float | None) -> bool:
         sign, threshold = self._ledger.goal.sign, self._plan.threshold
@@ -88,7 +97,8 @@ class Search:
                 self._progress.flush()
             self._check()
             if desk is not None and (best := self._ledger.best) is not None:
-                desk.begin({f"best_{key}": each for key, each in best.config.items()}, {})
+                shown = self._plan.secrets(best).shown(best.config)
+                desk.begin({f"best_{key}": each for key, each in shown.items()}, {})
                 desk.receive((0, {f"best_{self._ledger.goal.key}": best.score}), lambda *_: None)
             succeeded = True
         finally:
@@ -113,7 +123,7 @@ class Search:
                 "all were pruned"
             ]
             raise ValueError(f"No trial gave a {self._ledger.goal.key}: {errors[-1]}")
-        self._ledger.save()
+        self._ledger.save(has_ended=True)
 
     def _end(self, threads: list[threading.Thread], force: bool) -> None:
         self._halted = True
@@ -133,6 +143,8 @@ class Search:
     def _drive(self, lane: Lane) -> None:
         display = TrialDisplay(self._progress, self._check_halted)
         try:
+            lane.get_ready(display)
+            self._begin(lane, display)
             while not (self._enough or self._halted):
                 lane.get_ready(display)
                 self._busy.add(lane)
@@ -148,6 +160,15 @@ class Search:
         finally:
             self._busy.discard(lane)
             lane.close(force=self._halted)
+
+    def _begin(self, lane: Lane, display: TrialDisplay) -> None:
+        """Have the first lane that is ready check the space's keys, while the others wait."""
+        with self._beginning:
+            self._check_halted()
+            if not self._has_begun:
+                rehearse = functools.partial(self._setup.rehearse, lane, display)
+                self._plan.unread.check_creators(rehearse)
+                self._has_begun = True
 
     def _lost(self, lane: Lane, error: BaseException) -> None:
         """Go on with the other lanes if this one only found no room, and else end the search."""
@@ -165,11 +186,13 @@ class Search:
         plan, ledger, start = self._plan, self._ledger, time.monotonic()
         best: list[tuple[Snapshot, Chronicle]] = []
         pruned = False
+        watched = plan.unread.paths
+        read: list[set[Path]] = []
 
         def judge(stats: dict[str, Any]) -> bool:
             nonlocal pruned
             self._check_halted()
-            if ledger.report(trial, _score(stats, ledger.goal.key)):
+            if ledger.report(trial, _score(stats, ledger.goal)):
                 best[:] = [
                     (
                         state.snapshot,
@@ -186,10 +209,13 @@ class Search:
             return {**state.contents(snapshot), "resume": None}
 
         try:
-            config = dict(trial.config)
-            sized = {BATCH_SIZE: config.pop(BATCH_SIZE)} if BATCH_SIZE in config else {}
-            driver = vars(estimator := plan.estimator(config))["_driver"]
-            driver.display, state = display, driver.state
+            sized = {key: each for key, each in trial.config.items() if key == BATCH_SIZE}
+            estimator = self._setup.estimator(trial.config)
+            driver = driver_of(estimator)
+            driver.display = display
+            state = driver.state
+            if watched:
+                state.recipe = WatchedRecipe.of(state.recipe, watched)
             callbacks = [
                 *(self._own(each, trial) for each in plan.fit["callbacks"]),
                 DriverCallback(judge),
@@ -201,14 +227,22 @@ class Search:
                 "validation_data": self._provisions.held_out,
             }
             lane.run(driver, lambda: estimator.fit(self._provisions.train, **given))
+            if ledger.has_file:
+                trial.structure = lane.ask(DescribeReplica(), display)[0]
+            if watched:
+                read = lane.ask(ReportReads(), display)
             ending = "pruned" if pruned else "complete" if best else "failed"
             trial.error = None if best else f"{ledger.goal.key} was not finite in any epoch."
         except Exception as error:
             self._check_halted()
-            ending, trial.error = "failed", str(error).partition("\n")[0] or repr(error)
+            ending = "failed"
+            text = plan.secrets(trial).in_text(str(error) or repr(error))
+            trial.error = text.partition("\n")[0]
             if not isinstance(error.__cause__, FloatingPointError):
                 self._raised[_FIRST:] = []
                 self._raised.append(error)
+        if read:
+            plan.unread.check_trial(set().union(*read), is_whole=ending == "complete")
         trial.seconds = time.monotonic() - start
         ledger.finish(trial, ending, checkpoint)
         if len(self._raised) == len(ledger.finished) == _FIRST:
@@ -228,11 +262,12 @@ class Search:
         return callback
 
 
-def _score(stats: dict[str, Any], key: str) -> float:
-    for name in (key, f"val_{key.lower()}"):
-        if name in stats:
-            return float(stats[name])
-    raise ValueError(f"The search's metric is {key!r}, which fit lacks. {suggest(key, stats)}")
+def _score(stats: dict[str, Any], goal: Goal) -> float:
+    score = goal.score_in(stats)
+    if score is None:
+        hint = suggest(goal.key, stats)
+        raise ValueError(f"The search's metric is {goal.key!r}, which fit lacks. {hint}")
+    return score
 
 
 def _active_run() -> dict[str, Any] | None:

@@ -3,12 +3,13 @@
 import contextlib
 import copy
 import dataclasses
+import functools
 import importlib.util
 import inspect
 import numbers
 import pickle
 import secrets
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 if importlib.util.find_spec("optuna") is None:
@@ -16,22 +17,28 @@ if importlib.util.find_spec("optuna") is None:
 
 import optuna
 
-from orca import _files
+from orca import _files, _secrets
 from orca._arguments import check_choice, check_count, check_positive, suggest
 from orca._backends.choice import backend_for
 from orca._backends.failures import BriefErrors
 from orca._cluster import shipping, spark_jobs
-from orca._driver.driver import Driver
+from orca._driver.driver import LOADER_KEYS, Driver
 from orca._driver.lanes import Lane, Provisions
+from orca._feeds.holdout import Split
 from orca._model import randomness
-from orca._sources.sources import Source
-from orca.automl import _choices, _display
+from orca._sources.sources import CreatorSource, Source
+from orca.automl import _choices, _display, _identity
 from orca.automl._choices import Goal
-from orca.automl._ledger import Folder, Ledger
+from orca.automl._folder import SearchFile
+from orca.automl._ledger import Ledger, example
+from orca.automl._resumption import Resumption, users_callbacks
 from orca.automl._search import Plan, Search
-from orca.automl._space import BATCH_SIZE, Space, outline
+from orca.automl._setup import Setup, driver_of
+from orca.automl._space import BATCH_SIZE, Space, holds
+from orca.automl._unread import UnreadKeys
 from orca.data._cache import WorkerCache
 from orca.learn.pytorch import callbacks
+from orca.learn.pytorch._operator import TrainingOperator
 from orca.learn.pytorch.callbacks._base import check_callbacks
 from orca.learn.pytorch.estimator import Estimator, PyTorchRayEstimator
 
@@ -53,7 +60,8 @@ class AutoEstimator:
         self._keywords, self._folder, self._name = keywords, folder, name
         self._cpus, self._workers = cpus, workers
         self._ledger: Ledger | None = None
-        self._fixed: dict[str, Any] = {}
+        # Makes an estimator of one of that search's configs.
+        self._make: Callable[..., PyTorchRayEstimator] = functools.partial(self._estimator, {})
         self._best: PyTorchRayEstimator | None = None
 
     @classmethod
@@ -105,7 +113,11 @@ class AutoEstimator:
         keywords |= {**estimator_keywords, **_choices.with_classes(optimizer, loss)}
         keywords["model"] = model_creator if model is None else model
         Estimator.from_torch(**keywords)  # It checks them.
+        if holds(keywords.get("config")):
+            raise TypeError("config holds one of hp's, which is drawn only in search_space.")
         name = name or "search"
+        if logs_dir:
+            _check_name(name)
         folder = logs_dir and _files.join(_files.normalise(logs_dir), name)
         cpus = int(resources.get("cpu", workers_per_trial)) // workers_per_trial
         return cls(keywords, folder or None, name, cpus, workers_per_trial)
@@ -151,7 +163,8 @@ class AutoEstimator:
             feature_cols: As for an estimator.
             label_cols: Likewise.
             time_limit: After so many seconds no trial begins, and each ends with its epoch.
-            resume: Go on with the latest search in ``logs_dir``, if there is one.
+            resume: Go on with the newest search in ``logs_dir`` that had the same arguments, data
+                and model. If there is none, begin a new one.
             **fit_keywords: Others of the estimator's ``fit``, such as ``callbacks``.
         """
         check_count("epochs", epochs)
@@ -169,46 +182,81 @@ class AutoEstimator:
         metrics, loss = self._keywords.get("metrics"), self._keywords.get("loss")
         goal = Goal.of(metric, metric_mode, metrics, loss, own_code)
         pruner = _choices.pruner_for(scheduler, scheduler_params, epochs)
-        folder = Folder(self._folder, resume) if self._folder else None
-        earlier = folder and folder.earlier
-        if (seed := self._keywords.get("seed")) is None:
-            seed = earlier["facts"]["seed"] if earlier else secrets.randbits(31)
+        _choices.check_rate(space, self._keywords["optimizer"])
+        seed = self._keywords.get("seed")
+        if seed is None:
+            seed = secrets.randbits(31)
         stream = randomness.derive(seed, 0) % 2**32
         sampler = _choices.sampler_for(search_alg, search_alg_params, stream)
-        if earlier and earlier["trials"]:
-            sampler.reseed_rng()  # Or it would draw its first values again.
-        facts = {
-            "seed": int(seed),
-            "metric": goal.key,
-            "metric_mode": "max" if goal.higher else "min",
-            "epochs": int(epochs),
-            "search_space": space.outline(),
-            "group_col": fit.get("group_col"),  # As it is, since a file may lack it for None.
-        }
-        facts |= {key: outline(fit.get(key)) for key in (*_COLUMNS, BATCH_SIZE) if key not in facts}
-        facts |= {key: outline(self._keywords.get(key)) for key in ("config", "loss", "task")}
-        _choices.check_rate(space, self._keywords["optimizer"])
-        study = {"study_name": self._name, "sampler": sampler, "pruner": pruner}
-        ledger = Ledger(study, space, goal, n_sampling * space.points, facts, folder)
-        self._fixed = {"seed": seed, "metrics": goal.metrics}
-        example = ledger.example()
-        example.pop(BATCH_SIZE, None)
-        template = self._estimator(example)
+        if self._folder is not None:
+            _files.require_writable(self._folder)
+        first_config = example(space)
+        template = self._estimator({"metrics": goal.metrics}, first_config)
+        state = driver_of(template).state
+        config = dict(self._keywords.get("config") or {})
         with contextlib.ExitStack() as stack:
             given = *map(_as_data, (data, validation_data)), *map(fit.get, _COLUMNS)
             sources = [_cached(each, stack) for each in template._sources(*given)]  # noqa: SLF001
-            driver = _driver_of(template)
-            provisions = Provisions(driver.state, *sources)
-            lanes = self._lanes(driver, provisions, sources[0], ledger.total - len(ledger.finished))
-            self._ledger, self._best = ledger, None
-            plan = Plan(self._estimator, fit, metric_threshold, time_limit)
-            progress = _display.Progress(ledger, driver.state.settings.use_tqdm)
-            with BriefErrors(driver.state.settings.log_level), spark_jobs.sparing_other_jobs():
-                Search(plan, ledger, provisions, lanes, progress).run()
+            job = _identity.Job(
+                recipe=dataclasses.replace(state.recipe, config=config),
+                settings=state.settings,
+                selection=sources[0].selection,
+                space=space,
+                goal=goal,
+                keywords=self._keywords,
+                fit=fit,
+                total=n_sampling * space.points,
+            )
 
-    def _estimator(self, config: dict[str, Any], apart: bool = False) -> PyTorchRayEstimator:
-        keywords = {**self._keywords, **self._fixed, "num_workers": self._workers}
-        keywords["config"] = {**(keywords.get("config") or {}), **config}
+            def set_up(seed: int, has_old_split: bool) -> Setup:
+                setup = self._set_up(job, sources, first_config, seed, has_old_split)
+                stack.callback(setup.close)
+                return setup
+
+            setup = set_up(int(seed), has_old_split=False)
+            stack.enter_context(BriefErrors(state.settings.log_level))
+            stack.enter_context(spark_jobs.sparing_other_jobs())
+            saved = None
+            if resume and self._folder is not None:
+                resumption = Resumption(job, setup, set_up)
+                saved = resumption.find(self._folder)
+                setup = resumption.setup
+            ledger = Ledger(self._name, sampler, pruner, space, goal, job.total, setup.seed)
+            if self._folder is not None:
+                heading = functools.partial(_heading, job.arguments(), setup)
+                ledger.keep_in(SearchFile(self._folder, saved), heading)
+            if saved is not None:
+                ledger.take_up(saved)
+            self._ledger = ledger
+            self._make = setup.estimator
+            self._best = None
+            plan = Plan(config, fit, _unread_keys(job, sources), metric_threshold, time_limit)
+            Search(plan, ledger, setup, _display.Progress(ledger, state.settings.use_tqdm)).run()
+
+    def _set_up(
+        self,
+        job: _identity.Job,
+        sources: list[Any],
+        config: dict[str, Any],
+        seed: int,
+        has_old_split: bool,
+    ) -> Setup:
+        """Return the rows and the lanes for a seed. ``config`` is any of the space's."""
+        make = functools.partial(self._estimator, {"seed": seed, "metrics": job.goal.metrics})
+        driver = driver_of(make(config))
+        if has_old_split:
+            driver.state.split = Split(seed, "exact")
+        data, validation = sources
+        provisions = Provisions(driver.state, data, validation, self._folder is not None)
+        lanes = self._lanes(driver, provisions, data, job.total)
+        return Setup(seed, has_old_split, make, provisions, lanes)
+
+    def _estimator(
+        self, fixed: dict[str, Any], config: dict[str, Any], apart: bool = False
+    ) -> PyTorchRayEstimator:
+        keywords = {**self._keywords, **fixed, "num_workers": self._workers}
+        own = {key: each for key, each in config.items() if key != BATCH_SIZE}
+        keywords["config"] = {**(keywords.get("config") or {}), **own}
         if apart:  # As on a worker, so that no weights go into a module that a creator refers to.
             keywords = pickle.loads(shipping.dumps(keywords))
         return Estimator.from_torch(**{**keywords, "workers_per_node": 1})
@@ -217,8 +265,6 @@ class AutoEstimator:
         self, driver: Driver, provisions: Provisions, data: Source, trials: int
     ) -> list[Lane]:
         """Return as many as the workers allow, and as there are trials."""
-        if trials <= 0:
-            return []
         counts = {
             key: self._keywords[key]
             for key in ("num_workers", "workers_per_node")
@@ -233,14 +279,14 @@ class AutoEstimator:
             vars(driver.state.recipe)
         )
         room = backend.capacity(self._cpus)
-        if asked.backend == "spark" and data.session is not None and not room.gpu:
+        if backend.kind == "spark" and data.session is not None and not room.gpu:
             room = room._replace(workers=room.workers - backend.keepers(data.session))
         workers = backend.count() if counts else max(room.workers, self._workers)
         if workers < self._workers:
             raise ValueError(
                 f"workers_per_trial is {self._workers}, but there are {workers} in all."
             )
-        gpu = room.gpu and (workers <= room.workers or asked.backend != "local")
+        gpu = room.gpu and (workers <= room.workers or backend.kind != "local")
         settings = dataclasses.replace(
             driver.state.settings, threads=self._cpus, cpus_per_worker=self._cpus
         )
@@ -269,9 +315,8 @@ class AutoEstimator:
         """Return an estimator with the best trial's config, and the weights of its best epoch."""
         config = self.get_best_config()
         if self._best is None:
-            config.pop(BATCH_SIZE, None)
-            estimator = self._estimator(config, apart=True)
-            _driver_of(estimator).load(
+            estimator = self._make(config, apart=True)
+            driver_of(estimator).load(
                 copy.deepcopy(self._searched().checkpoint or {}), "The best trial"
             )
             self._best = estimator
@@ -290,11 +335,14 @@ class AutoEstimator:
 
         trials = self._searched().trials
         own = ["state", "score", "epochs", "seconds", "error"]
-        rows = [
-            dict(zip(own, (t.state, t.score, len(t.curve), t.seconds, t.error), strict=True))
-            | {f"config.{key}" if key in own else key: each for key, each in t.config.items()}
-            for t in trials
-        ]
+        rows = []
+        for trial in trials:
+            values = (trial.state, trial.score, len(trial.curve), trial.seconds, trial.error)
+            row = dict(zip(own, values, strict=True))
+            whole = {**(self._keywords.get("config") or {}), **trial.config}
+            for key, value in _secrets.Secrets(whole).shown(trial.config).items():
+                row[f"config.{key}" if key in own else key] = value
+            rows.append(row)
         return pandas.DataFrame(rows, pandas.Index([t.number for t in trials], name="trial"))
 
     def plot(self) -> "Figure":
@@ -302,8 +350,37 @@ class AutoEstimator:
         return _display.plot(self._searched())
 
 
-def _driver_of(estimator: PyTorchRayEstimator) -> Driver:
-    return estimator._driver  # noqa: SLF001
+def _check_name(name: str) -> None:
+    """Raise unless a search's folder lies inside ``logs_dir``."""
+    if not isinstance(name, str):
+        raise TypeError(f"name must be a string, not {name!r}.")
+    steps = name.replace("\\", "/").split("/")
+    if ".." in steps or not steps[0] or "::" in name or "://" in name:
+        raise ValueError(
+            f"name={name!r} is a folder inside logs_dir, so it cannot be an absolute path or a "
+            "URL, or hold '..' or '::'. Choose a plain name, and give the place as logs_dir."
+        )
+
+
+def _heading(arguments: dict[str, str], setup: Setup) -> dict[str, Any]:
+    """Return what tells a search from others in its file. The rows are known once a trial ran."""
+    rows = _identity.of_rows(setup.provisions)
+    return {"job": arguments, "rows": rows, "has_old_split": setup.has_old_split}
+
+
+def _unread_keys(job: _identity.Job, sources: list[Source | float]) -> UnreadKeys:
+    """Return the check of a space's keys against all the code that is given the config."""
+    recipe = job.recipe
+    creators = [each.data for each in sources if isinstance(each, CreatorSource)]
+    hooks = users_callbacks(job.fit["callbacks"])
+    has_operator = recipe.operator is not TrainingOperator
+    reads_later = bool(creators or hooks) or has_operator or recipe.schedules_by_steps
+    own = [BATCH_SIZE]
+    if isinstance(sources[0], Source) and sources[0].is_shards:
+        own += [*LOADER_KEYS, "shuffle"]
+    parts = [recipe.model, recipe.optimizer, recipe.loss, recipe.scheduler, recipe.operator]
+    code = [*parts, *creators, *hooks, recipe.config, job.fit.get("info")]
+    return UnreadKeys(job.space, own, code, reads_later)
 
 
 def _for_fit(keywords: dict[str, Any], space: Mapping[str, Any] | None) -> dict[str, Any]:

@@ -185,6 +185,33 @@ def test_pruning_a_threshold_and_a_time_limit():
     assert list(found.get_trials().state) == ["complete"]
 
 
+def test_a_time_limit_bounds_any_number_of_trials():
+    found = search(num_workers=1)
+    found.fit(DATA, 1, HELD, n_sampling=10**15, search_space=RATES, time_limit=0.1)
+    assert set(found.get_trials().state) == {"complete"}
+
+
+@pytest.mark.parametrize(
+    "sampler",
+    [
+        optuna.samplers.BruteForceSampler,
+        lambda: optuna.samplers.GridSampler({"lr": [0.01, 0.02, 0.03]}),
+    ],
+    ids=["brute force", "grid"],
+)
+@pytest.mark.filterwarnings("ignore::optuna.exceptions.ExperimentalWarning")
+def test_an_exhaustive_sampler_tries_each_config_once_also_across_resume(sampler, tmp_path):
+    space = {"lr": hp.choice([0.01, 0.02, 0.03])}
+    for trials in 1, 9:
+        found = search(logs_dir=tmp_path)
+        found.fit(
+            DATA, 1, HELD, n_sampling=trials, search_space=space, search_alg=sampler(), resume=True
+        )
+    trials = found.get_trials()
+    assert sorted(trials.lr) == [0.01, 0.02, 0.03] and set(trials.state) == {"complete"}
+    assert found.get_best_config() == {"lr": trials.lr[trials.score.idxmin()]}
+
+
 def test_ctrl_c_keeps_the_finished_trials_and_resume_repeats_none(tmp_path):
     found, epochs = search(num_workers=1, logs_dir=tmp_path, seed=None), []
     children = set(psutil.Process().children(recursive=True))
@@ -202,8 +229,6 @@ def test_ctrl_c_keeps_the_finished_trials_and_resume_repeats_none(tmp_path):
     assert list(before.state) == ["complete", "complete", "interrupted"]
     assert found.get_best_estimator().evaluate(HELD)["val_loss"] == before.score[:2].min()
     again = search(num_workers=1, logs_dir=tmp_path, seed=None)
-    with pytest.raises(ValueError, match="had another epochs"):
-        again.fit(DATA, 3, HELD, **given, resume=True)
     again.fit(DATA, 2, HELD, **given, resume=True)
     after = again.get_trials()
     assert len(epochs) == 9 and after[:2].equals(before[:2]) and after.lr.nunique() == 4
@@ -302,28 +327,28 @@ def test_the_best_model_leaves_a_pretrained_part_as_it_was():
     assert not found.get_best_model()[0].weight.equal(before) and part.weight.equal(before)
 
 
-def test_resume_refuses_other_constants_and_draws_anew_despite_a_seed(tmp_path):
-    def run(trials, slope=0.1, **more):
+def test_resume_passes_over_other_constants_and_draws_anew_despite_a_seed(tmp_path, caplog):
+    def run(trials, slope=0.1, epochs=1):
         found, space = search(logs_dir=tmp_path, num_workers=1), {"act": nn.LeakyReLU(slope)}
         given = {"search_alg": "random", "search_alg_params": {"seed": 7}, "resume": True}
-        found.fit(DATA, 1, HELD, n_sampling=trials, search_space=RATES | space, **given, **more)
+        found.fit(DATA, epochs, HELD, n_sampling=trials, search_space=RATES | space, **given)
         return found.get_trials()
 
-    run(2)
-    with pytest.raises(
-        ValueError, match=r"another search_space: act=LeakyReLU\(negative_slope=0.1"
-    ):
-        run(4, 0.2)
-    with pytest.raises(ValueError, match="another batch_size"):
-        run(4, batch_size=8)
-    assert run(4).lr.nunique() == 4
+    first = run(2)
+    run(1, 0.2)
+    assert "these differ: search_space['act']" in caplog.text
+    run(1, epochs=2)
+    assert "these differ: epochs" in caplog.text
+    resumed = run(4)
+    assert resumed[:2].drop(columns="act").equals(first.drop(columns="act"))
+    assert resumed.lr.nunique() == 4
 
 
-def test_a_rate_that_no_optimizer_would_read_is_pointed_out():
+def test_a_rate_that_no_optimizer_would_read_is_refused():
     model = nn.Linear(4, 1)
     with pytest.raises(ValueError, match="keeps its own rate"):
         search(model=model, optimizer=sgd(model, {"lr": 1})).fit(DATA, 1, HELD, search_space=RATES)
-    with pytest.warns(UserWarning, match="not 'learning_rate'"):
+    with pytest.raises(ValueError, match=r"'learning_rate', which no creator.*'lr'"):
         search(num_workers=1).fit(DATA, 1, HELD, search_space={"learning_rate": RATES["lr"]})
 
 

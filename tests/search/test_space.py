@@ -1,5 +1,8 @@
 """What a search draws, and what it refuses before any row moves."""
 
+import itertools
+from types import SimpleNamespace
+
 import optuna
 import pytest
 import torch
@@ -54,6 +57,67 @@ def test_distributions_nesting_and_values_that_follow_from_others():
 
 
 @pytest.mark.parametrize(
+    "net",
+    [
+        {"blocks": [{"depth": 3}]},
+        {"blocks": [{"depth": hp.choice([3])}]},
+        {"blocks": [{"depth": hp.sample_from(lambda: 3)}]},
+        hp.choice([{"blocks": [{"depth": 3}]}]),
+        hp.sample_from(lambda: {"blocks": [{"depth": hp.choice([3])}]}),
+    ],
+    ids=["fixed", "drawn", "computed", "chosen whole", "computed whole"],
+)
+def test_sample_from_reads_nested_keys_as_attributes(net):
+    space = {
+        "width": hp.sample_from(lambda spec: 2 * spec.config.net.blocks[0].depth),
+        "twin": hp.sample_from(lambda spec: spec.config.net),
+        "net": net,
+    }
+    (config,) = drawn(space, 1)
+    plain = {"blocks": [{"depth": 3}]}
+    assert config == {"width": 6, "twin": plain, "net": plain}
+    assert type(config["twin"]) is type(config["twin"]["blocks"][0]) is dict
+
+
+def test_sample_from_sees_the_values_of_other_sample_froms_by_every_route():
+    space = {
+        "total": hp.sample_from(lambda spec: sum(spec.config.widths)),
+        "widths": [hp.choice([2]), hp.sample_from(lambda spec: 3 * spec.config.widths[0])],
+        "net": {"a": hp.sample_from(lambda: 1), "b": 2},
+        "unpacked": hp.sample_from(lambda spec: dict(**spec.config.net)),
+        "summed": hp.sample_from(lambda spec: sum(spec.config.net.values())),
+        "others": hp.sample_from(lambda spec: len(spec.config.items())),
+    }
+    (config,) = drawn(space, 1)
+    assert config["total"] == 8 and config["widths"] == [2, 6]
+    assert config["unpacked"] == {"a": 1, "b": 2} and config["summed"] == 3
+    assert config["others"] == 5
+
+
+def test_what_sample_from_returns_is_drawn():
+    def width(spec):
+        return hp.choice([64, 128] if spec.config.wide else [4, 8])
+
+    def rates(spec):
+        return {"first": hp.loguniform(0.1, 1) if spec.config.wide else hp.randint(5, 7)}
+
+    space = {"wide": hp.choice([True, False]), "width": hp.sample_from(width)}
+    configs = drawn({**space, "rates": hp.sample_from(rates)}, 60)
+    pairs = {(each["wide"], each["width"]) for each in configs}
+    assert pairs == {(True, 64), (True, 128), (False, 4), (False, 8)}
+    assert {each["rates"]["first"] for each in configs if not each["wide"]} == {5, 6}
+    assert all(0.1 <= each["rates"]["first"] <= 1 for each in configs if each["wide"])
+
+
+def test_a_point_of_the_grid_is_found_without_listing_the_others():
+    small = Space({"a": hp.grid_search([1, 2]), "b": hp.grid_search([3, 4, 5])})
+    points = [small.fixed(slot) for slot in range(12)]
+    assert [(p["a"], p["b"]) for p in points] == 2 * list(itertools.product([1, 2], [3, 4, 5]))
+    huge = Space({f"key{place}": hp.grid_search(range(10)) for place in range(30)})
+    assert set(huge.fixed(huge.points - 1).values()) == {9}
+
+
+@pytest.mark.parametrize(
     "make",
     [
         lambda: hp.uniform(2, 1),
@@ -65,6 +129,7 @@ def test_distributions_nesting_and_values_that_follow_from_others():
         lambda: hp.choice("abc"),
         lambda: hp.choice([hp.randn()]),
         lambda: hp.choice_n([1], 1, 2),
+        lambda: hp.grid_search(range(10**12)),
     ],
 )
 def test_an_ill_formed_domain_is_refused(make):
@@ -85,6 +150,9 @@ def test_an_ill_formed_domain_is_refused(make):
         ({"search_space": {"lr": {"grid_search": [1]}}}, "must be a call"),
         ({"search_space": {"batch_size": hp.uniform(8, 9)}}, "whole number"),
         ({"search_space": {"a": hp.sample_from(lambda spec: spec.config.a)}}, "on itself"),
+        ({"search_space": {"a": hp.sample_from(lambda: hp.grid_search([1]))}}, "hp.choice instead"),
+        ({"search_space": {"a": hp.sample_from(lambda: [hp.randn])}}, "sample_from of 'a' returns"),
+        ({"search_space": {"a": SimpleNamespace(b=hp.randn())}}, "a key of its own"),
         ({"resume": True}, "logs_dir"),
         ({"epoch": 2}, "Did you mean 'epochs'"),
     ],
@@ -101,6 +169,10 @@ def test_a_mistake_is_refused_before_the_data_is_looked_at(arguments, message):
         ({"model_creator": mlp}, "exactly one"),
         ({"optimizer": "adam"}, "Did you mean 'Adam'"),
         ({"loss": "Linear"}, "no loss 'Linear'"),
+        ({"config": {"net": {"width": hp.choice([1, 2])}}}, "only in search_space"),
+        ({"logs_dir": "here", "name": "../there"}, "inside logs_dir"),
+        ({"logs_dir": "here", "name": "/there"}, "inside logs_dir"),
+        ({"logs_dir": "here", "name": "a::file://there"}, "inside logs_dir"),
         ({"model_dir": "here"}, "model_dir"),
         ({"resources_per_trial": {"cpus": 1}}, "'cpu', 'gpu'"),
     ],

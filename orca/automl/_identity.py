@@ -1,0 +1,105 @@
+"""What makes two searches the same job: what a fit's identity has, with the space and the goal."""
+
+import numbers
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from orca import _secrets
+from orca._columnar import nested
+from orca._columnar.selection import Selection
+from orca._driver import identity
+from orca._driver.identity import Parts
+from orca._driver.lanes import Provisions
+from orca._model.settings import Recipe, Settings
+from orca._model.structure import digest
+from orca.automl._choices import Goal
+from orca.automl._domains import Choice, Domain, Grid
+from orca.automl._space import BATCH_SIZE, Space, dotted
+from orca.learn._metric_base import Metric
+
+
+@dataclass(frozen=True)
+class Job:
+    """A search as it was asked for."""
+
+    # The recipe's config and the settings' seed are the user's own, without a trial's.
+    recipe: Recipe
+    settings: Settings
+    selection: Selection
+    space: Space
+    goal: Goal
+    # The keywords of ``from_torch``, and those of each trial's ``fit``.
+    keywords: Mapping[str, Any]
+    fit: Mapping[str, Any]
+    total: int
+
+    def arguments(self) -> Parts:
+        """Describe it as far as that needs neither its rows nor a built model."""
+        fit = self.fit
+        metrics = {f"val_{name.lower()}": each for name, each in self.goal.metrics.items()}
+        metric = metrics.get(self.goal.key)
+        grid = [name for name, each in self.space.domains.items() if isinstance(each, Grid)]
+        own = {
+            "metric": [self.goal.key, metric and _metric_settings(metric)],
+            "metric_mode": self.goal.higher,
+            "epochs": int(fit["epochs"]),
+            "max_steps": fit.get("max_steps"),
+            "info": _secrets.hide(fit.get("info") or {}),
+            "workers_per_trial": self.settings.num_workers,
+            "the order of the grid": grid,
+        }
+        described = nested.apply(_described, self.space.tree)
+        for key, value in _secrets.hide(described).items():
+            own[f"search_space[{key!r}]"] = value
+        pace = identity.of_pace(self.settings, fit.get(BATCH_SIZE) or 0, fit.get("shuffle", True))
+        parts = identity.of_arguments(self.recipe, self.settings, self.selection) | pace
+        return parts | {name: digest(value) for name, value in own.items()}
+
+    def facts(self) -> dict[str, Any]:
+        """Describe it as format 1 of the file did, but for the seed."""
+        facts = {
+            "metric": self.goal.key,
+            "metric_mode": "max" if self.goal.higher else "min",
+            "epochs": int(self.fit["epochs"]),
+            "search_space": _as_fact(self.space.tree),
+            "group_col": self.fit.get("group_col"),
+        }
+        for key in ("feature_cols", "label_cols", "weight_col", BATCH_SIZE):
+            facts[key] = _as_fact(self.fit.get(key))
+        for key in ("config", "loss", "task"):
+            facts[key] = _as_fact(self.keywords.get(key))
+        return facts
+
+
+def of_rows(provisions: Provisions) -> Parts:
+    """Describe the rows that the workers have prepared, and how a share of them was held out."""
+    split = provisions.state.split
+    rule = [split.hash, split.zone] if provisions.holds_out else None
+    return {**provisions.fingerprints, "the rows that are held out": digest(rule)}
+
+
+def _described(leaf: object) -> object:
+    """A choice shows only short labels of its values."""
+    if not isinstance(leaf, Choice):
+        return leaf
+    counts = {name: each for name, each in vars(leaf).items() if isinstance(each, int)}
+    return [type(leaf), leaf.values, counts]
+
+
+def _metric_settings(metric: Metric) -> list[object]:
+    public = {name: each for name, each in vars(metric).items() if not name.startswith("_")}
+    return [type(metric), public]
+
+
+def _as_fact(value: object) -> str:
+    def text(leaf: object) -> str:
+        if isinstance(leaf, Domain | nn.Module | str | numbers.Number | None):
+            return re.sub(r" at 0x\w+", "", repr(leaf))
+        return str(getattr(leaf, "__name__", type(leaf).__name__))
+
+    named = sorted((dotted(path), text(leaf)) for path, leaf in nested.paths(value))
+    return ", ".join(f"{name}={each}" if name else each for name, each in named)

@@ -1,0 +1,50 @@
+"""What all trials of a search share: the seed, the rows, and the lanes that hold them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from orca._driver.driver import Driver
+from orca._driver.lanes import Lane, Provisions
+from orca._jobs.reads import Path, Rehearsal, Rehearse, WatchedRecipe
+from orca._protocol import Emit
+from orca.errors import OrcaError
+from orca.learn.pytorch.estimator import PyTorchRayEstimator
+
+
+def driver_of(estimator: PyTorchRayEstimator) -> Driver:
+    """Return what runs an estimator's calls."""
+    return estimator._driver  # noqa: SLF001
+
+
+@dataclass(frozen=True)
+class Setup:
+    """It starts no worker until a lane is asked to get ready."""
+
+    seed: int
+    # Whether rows are held out as orca 0.2 did, for a search that it began.
+    has_old_split: bool
+    # Makes an estimator of a trial's config; if ``apart``, one that may build on the driver.
+    estimator: Callable[..., PyTorchRayEstimator]
+    provisions: Provisions
+    lanes: list[Lane]
+
+    def rehearse(
+        self, lane: Lane, on_event: Emit, config: dict[str, Any], paths: list[Path]
+    ) -> Rehearsal | None:
+        """Build a config's model on a lane, and watch some keys. Return None if that fails."""
+        lane.get_ready(on_event)
+        try:
+            state = driver_of(self.estimator(config)).state
+            lane.equip(state)
+            job = Rehearse(WatchedRecipe.of(state.recipe, paths), state.settings)
+            ranks = lane.ask(job, on_event)
+        except (OrcaError, ValueError, TypeError):  # A trial with such a config will say why.
+            return None
+        read = {path for rank in ranks for path in rank.read}
+        return Rehearsal(read, any(rank.is_kept for rank in ranks), ranks[0].structure)
+
+    def close(self) -> None:
+        """Let the workers go."""
+        for lane in self.lanes:
+            lane.close()

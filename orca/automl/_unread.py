@@ -1,0 +1,139 @@
+"""Refuses a searched key that nothing reads, since its best value would mean nothing.
+
+Before the first trial the creators run with a watched config, and with other values for the keys
+that they read, until each searched key has been read. A key that is left is refused, unless code
+that runs later may read it. Then it is accepted if that code spells it out, and otherwise the
+first whole trial is watched.
+"""
+
+import functools
+import threading
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
+
+from orca._arguments import suggest
+from orca._columnar import nested
+from orca._jobs.reads import Path, Rehearsal, sequence_like
+from orca.automl._mentions import Mentions
+from orca.automl._space import Space, dotted
+from orca.automl._variations import Variations
+
+# Runs the creators on a config, and watches some paths. It gives None if they raise.
+Rehearse = Callable[[dict[str, Any], list[Path]], Rehearsal | None]
+# After so many configs of which none could be built, the trials are left to report why.
+_MOST_FAILURES = 8
+
+
+class UnreadKeys:
+    """The searched keys that nothing has been seen to read."""
+
+    def __init__(
+        self, space: Space, own: Collection[str], code: Iterable[object], reads_later: bool
+    ) -> None:
+        """Run nothing yet.
+
+        Args:
+            space: The search's.
+            own: The keys that orca itself reads on the driver.
+            code: The user's creators, operator and callbacks, and the config that they get.
+            reads_later: Whether any of that code is given the config after the model is built.
+        """
+        self._variations = Variations(space)
+        self._code = [*code, *space.choices()]
+        self._reads_later = reads_later
+        self._unread = {path for path in self._variations.searched() if path[0] not in own}
+        self._read: set[Path] = set()
+        # A config that could be built, and whether all that were tried could.
+        self._built: dict[str, Any] | None = None
+        self._all_built = True
+        self._lock = threading.Lock()
+
+    @property
+    def paths(self) -> list[Path]:
+        """The keys that a trial has to watch."""
+        with self._lock:
+            return sorted(self._unread, key=dotted)
+
+    def check_creators(self, rehearse: Rehearse) -> None:
+        """Raise for a key that no creator reads, if no later code can."""
+        while self._unread and self._vary_until_read(rehearse):
+            pass
+        if self._built is None:
+            self._unread.clear()
+        is_certain = self._all_built and self._variations.is_exhaustive(self._unread)
+        if self._reads_later or not is_certain:
+            self._note({path for path in self._unread if self._is_mentioned(path)})
+        # Compiled code, such as pydantic's, reads a dict unseen. It rejects a value of no type.
+        for path in self.paths:
+            if rehearse(_with_value(self._built, path, object()), self.paths) is None:
+                self._note({path})
+        if self._unread and not self._reads_later:
+            raise self._refusal()
+
+    def check_trial(self, read: set[Path], is_whole: bool) -> None:
+        """Take what a trial has read. If it ran to its end, raise for the keys that are left."""
+        self._note(read)
+        if is_whole and self._unread:
+            raise self._refusal()
+
+    def _note(self, read: set[Path]) -> None:
+        with self._lock:
+            self._read |= read
+            self._unread -= read
+
+    def _vary_until_read(self, rehearse: Rehearse) -> bool:
+        """Return whether any key was read. Its values may then lead to others."""
+        held = set(self._unread)
+        for seed, point in enumerate(self._variations.points(held)):
+            if self._built is None and seed == _MOST_FAILURES:
+                break
+            drawn = self._variations.draw(point, seed)
+            rehearsal = None
+            if drawn is not None:
+                self._note(drawn.read)
+                rehearsal = rehearse(drawn.config, self.paths)
+            if drawn is None or rehearsal is None:
+                self._all_built = False
+            else:
+                self._built = drawn.config
+                self._reads_later |= rehearsal.is_kept
+                self._note(rehearsal.read)
+            if self._unread != held:
+                return True
+            if self._reads_later and all(map(self._is_mentioned, self._unread)):
+                break
+        return False
+
+    @functools.cached_property
+    def _mentions(self) -> Mentions:
+        return Mentions(self._code)
+
+    def _is_mentioned(self, path: Path) -> bool:
+        """Whether the code names the first step of a path that it has not been seen to take."""
+        for depth, step in enumerate(path, 1):
+            is_index = isinstance(step, int) and depth < len(path)
+            if path[:depth] not in self._read and not is_index:
+                return str(step) in self._mentions
+        return False
+
+    def _refusal(self) -> ValueError:
+        names = list(map(dotted, self.paths))
+        hint = suggest(names[0], sorted(map(dotted, self._read)))
+        if not hint.startswith("Did you mean"):
+            hint = hint.replace("There are:", "The keys that are read are:")
+        return ValueError(
+            f"search_space has {', '.join(map(repr, names))}, which no creator, operator, callback "
+            "or sample_from reads from the config, so the trials would not differ by it. Read it "
+            f"there, rename it or leave it out. {hint}"
+        )
+
+
+def _with_value(tree: nested.Tree, path: Path, value: object) -> nested.Tree:
+    """Return a copy of a config with another value at a path."""
+    if not path:
+        return value
+    step: Any = path[0]
+    changed = _with_value(tree[step], path[1:], value)
+    if isinstance(tree, dict):
+        return {**tree, step: changed}
+    return sequence_like(tree, [*tree[:step], changed, *tree[step + 1 :]])
