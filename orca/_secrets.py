@@ -17,6 +17,8 @@ HIDDEN = "(hidden)"
 # A larger mapping is data, such as a vocabulary, in which "password" is only a word.
 _MOST_SETTINGS = 50
 _SMALLEST_PIN = 1000
+# An object in a config may lead to much of the process. It is followed for this many steps.
+_DEEPEST = 20
 
 _PASSWORD = r"pass(?:word|wd|phrase)|pwd|(?<![a-z])(?:pass|pw)$"
 _KEY = r"(?:api|access|private|account|secret|encryption|signing|license|subscription)[ _.-]?key"
@@ -136,7 +138,9 @@ def _entries(value: Any) -> list[tuple[object, object]]:
     return entries
 
 
-def _find(value: object, is_secret: bool, seen: dict[int, object]) -> Iterator[str | bytes | int]:
+def _find(
+    value: object, is_secret: bool, seen: dict[int, object], depth: int = 0
+) -> Iterator[str | bytes | int]:
     """Yield the secrets in a config. ``is_secret`` says whether it lies under a secret's name."""
     if isinstance(value, Hidden):
         return
@@ -147,15 +151,14 @@ def _find(value: object, is_secret: bool, seen: dict[int, object]) -> Iterator[s
             for pattern in _IN_TEXT:
                 yield from pattern.findall(value)
         return
-    if value is None or isinstance(value, float) or id(value) in seen:
+    if value is None or isinstance(value, float) or id(value) in seen or depth > _DEEPEST:
         return
-    is_top = not seen
     seen[id(value)] = value
     entries = _entries(value)
-    is_data = len(entries) > _MOST_SETTINGS and not is_top
+    is_data = len(entries) > _MOST_SETTINGS and depth > 0
     for name, each in entries:
         inherits = is_secret and not isinstance(each, int)
-        for secret in _find(each, inherits or _names_secret(name, each), seen):
+        for secret in _find(each, inherits or _names_secret(name, each), seen, depth + 1):
             if not is_data or _is_distinctive(secret):
                 yield secret
 
@@ -197,19 +200,29 @@ class Secrets:
             return shown
         return None
 
-    def shown(self, value: Any, is_secret: bool = False, above: tuple[int, ...] = ()) -> Any:
+    def shown(self, value: Any) -> Any:
         """Return a value for a log. An object that holds a secret becomes a dict or a list."""
+        return self._shown(value, False, {}, 0)
+
+    def _shown(
+        self, value: Any, is_secret: bool, done: dict[int, tuple[object, object]], depth: int
+    ) -> Any:
         if isinstance(value, Hidden):
             return str.__str__(value)
         if isinstance(value, str | bytes | int):
             return self._leaf(value, is_secret, guess=True) or value
-        if id(value) in above:
-            return "..."
-        entries = _entries(value)
-        if is_secret and entries:
+        if is_secret and _entries(value):
             return HIDDEN
-        above = (*above, id(value))
-        shown = [self.shown(each, _names_secret(name, each), above) for name, each in entries]
+        if depth > _DEEPEST:
+            return value
+        if id(value) not in done:
+            done[id(value)] = value, value  # It may hold itself.
+            done[id(value)] = value, self._shown_entries(value, done, depth + 1)
+        return done[id(value)][1]
+
+    def _shown_entries(self, value: Any, done: dict[int, tuple[object, object]], depth: int) -> Any:
+        entries = _entries(value)
+        shown = [self._shown(each, _names_secret(key, each), done, depth) for key, each in entries]
         if all(new is old for new, (_, old) in zip(shown, entries, strict=True)):
             return value
         if entries[0][0] is None and not isinstance(value, Mapping):

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from orca._columnar import arrays, shards, vectors
+from orca._columnar import arrays, shards, spans, vectors
 from orca._encoding import values
 from orca.errors import DataError
 
@@ -54,13 +54,17 @@ class Expected:
             raise self._error(str(error)) from None
         # NumPy calls an empty array one of floats, whatever the other rows hold.
         cells = [[] if getattr(cell, "shape", None) == (0,) else cell for cell in cells]
-        return self.conformed(shards.to_column(self.name, cells))
+        return self._converted(cells)
 
     def of_series(self, series: Any) -> pa.Array:
         """Return a pandas column, or a list, as the column."""
         if isinstance(series, list) or series.dtype == object:
             return self.of_cells(list(series))
-        return self.conformed(shards.to_column(self.name, series))
+        return self._converted(series)
+
+    def _converted(self, cells: Any) -> pa.Array:
+        # Exports of 0.2.0 took pandas' periods for integers.
+        return self.conformed(shards.to_column(self.name, cells, ordinals=self.type == pa.int64()))
 
     def conformed(self, array: pa.Array) -> pa.Array:
         """Return an Arrow column with the expected type, or one that is used in the same way."""
@@ -200,6 +204,7 @@ def _numbers(array: pa.Array, kind: pa.DataType) -> pa.Array:
 
 
 def _time(cell: Any) -> datetime.datetime | None:
+    cell = spans.plain(cell)
     if isinstance(cell, np.datetime64):
         cell = cell.astype("M8[us]").item()
     if cell is None or type(cell).__name__ == "NAType" or cell != cell:

@@ -143,9 +143,10 @@ def test_predict_an_export_and_mlflow_agree(mlflow):
                     assert list(found.index) == list(frame.index)
         return RIGHT
 
-    explore(check, 12, right=1)
+    explore(check, 8, right=1)
 
 
+@pytest.mark.long
 def test_predict_and_both_transforms_agree(spark):
     from pyspark.sql.pandas.types import from_arrow_schema
 

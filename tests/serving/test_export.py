@@ -133,6 +133,18 @@ def test_a_wrong_type_or_a_missing_column_is_named(orders, change):
             orders[0].predict(row)
 
 
+def test_a_period_is_served_as_the_time_of_its_start(tmp_path):
+    rows = pd.DataFrame(
+        {"month": pd.period_range("2025-01", periods=12, freq="M"), "y": [0, 1] * 6}
+    )
+    est = table_estimator()
+    est.fit(rows, label_cols="y")
+    model = orca.load_model(est.export(tmp_path))
+    wanted = as_frame(est.predict(rows.assign(month=rows["month"].dt.start_time)))
+    for given in rows, rows.to_dict("records"), pa.Table.from_pandas(rows):
+        assert_same(model.predict(given), wanted)
+
+
 def test_a_model_of_arrays_and_one_that_was_never_fitted(tmp_path):
     est, data = estimator(), regression(16)
     with pytest.raises(ValueError, match="example"):

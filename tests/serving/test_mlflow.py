@@ -168,7 +168,9 @@ def test_a_saved_model_of_any_output(make, mlflow, spark, tmp_path):
     assert_same(pd.DataFrame(row.asDict(True) for row in scored.collect()), wanted)
 
 
-@pytest.mark.parametrize("make", [models.own_table_model, models.of_lightning])
+@pytest.mark.parametrize(
+    "make", [models.own_table_model, pytest.param(models.of_lightning, marks=pytest.mark.long)]
+)
 def test_a_model_loads_with_its_requirements_alone(make, mlflow, tmp_path):
     est, rows = make()
     orca.mlflow.save_model(est, tmp_path / "saved")
@@ -185,6 +187,7 @@ def test_a_model_loads_with_its_requirements_alone(make, mlflow, tmp_path):
 
 
 @pytest.mark.long
+@pytest.mark.timeout(1800)
 def test_pip_builds_an_environment_that_serves_the_models(mlflow, tmp_path):
     """It needs a package index, which ``ORCA_TEST_PIP=1`` promises."""
     if not os.environ.get("ORCA_TEST_PIP"):

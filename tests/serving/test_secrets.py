@@ -99,6 +99,13 @@ def test_what_only_sounds_like_a_secret_is_kept():
     assert pickle.loads(_secrets.dumps(config, config)) == config
 
 
+def test_objects_that_all_refer_to_each_other_are_left_as_they_are():
+    nodes = [argparse.Namespace() for _ in range(200)]
+    for node in nodes:
+        node.others = list(nodes)
+    assert _secrets.hide({"graph": nodes})["graph"] is nodes
+
+
 def test_a_password_that_is_a_plain_word_leaves_that_word_alone_elsewhere():
     config = {"password": "password", "db_password": "admin", "roles": ["admin", "user"]}
     wanted = {"password": "(hidden)", "db_password": "(hidden)", "roles": ["admin", "user"]}
