@@ -21,6 +21,7 @@ from tests.data.files import write
 
 deltalake = pytest.importorskip("deltalake")
 pytestmark = pytest.mark.usefixtures("without_spark")
+LOGS = [("Iceberg", "metadata/v1.metadata.json"), ("Hudi", ".hoodie/hoodie.properties")]
 
 
 def live_rows(table):
@@ -159,10 +160,7 @@ def test_an_unknown_delta_feature_is_refused_by_name(tmp_path):
 
 
 @pytest.mark.parametrize("path", ["", "t", "t/data", "t/data/*.parquet", "t/data/f.parquet"])
-@pytest.mark.parametrize(
-    ("name", "log"),
-    [("Iceberg", "metadata/v1.metadata.json"), ("Hudi", ".hoodie/hoodie.properties")],
-)
+@pytest.mark.parametrize(("name", "log"), LOGS)
 def test_iceberg_and_hudi_are_refused_by_name(tmp_path, name, log, path):
     write(tmp_path / "t" / log, "{}")
     write(tmp_path / "t/data/f.parquet", pd.DataFrame({"id": [1]}).to_parquet())
@@ -222,3 +220,7 @@ def test_tables_in_spark_and_at_urls_that_only_spark_can_open(spark, table, monk
         assert read_parquet(path).concat_to_pdf()["id"].tolist() == [1]
     with pytest.raises(DataError, match="Spark stream"):
         read_parquet("viewfs://tables/lake/sink/part-*")
+    for name, log in LOGS:
+        write(table.parent / name / log, "{}")
+        with pytest.raises(DataError, match=f"in {name} format"):
+            read_parquet(f"viewfs://tables/lake/{name}")

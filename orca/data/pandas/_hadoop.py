@@ -1,6 +1,7 @@
 """Reaches the URLs that only Spark's own file systems can open."""
 
 import fnmatch
+import glob
 import io
 import urllib.parse
 from collections.abc import Callable, Iterable, Iterator
@@ -13,7 +14,7 @@ from orca._cluster import spark_jobs
 from orca._cluster.runtime import RUNTIME
 from orca.data import _table_formats
 from orca.data._partitions import Plan
-from orca.data._table_formats import Format
+from orca.data._table_formats import Format, Table
 from orca.data.pandas import _folders
 from orca.errors import DataError
 
@@ -22,7 +23,6 @@ _LOG_FILES = {
     Format.DELTA: "*.json",
     Format.HUDI: "hoodie.properties",
     Format.ICEBERG: "*.metadata.json",
-    Format.STREAM: "[0-9]*",
 }
 
 
@@ -41,25 +41,29 @@ def is_needed(paths: list[str]) -> bool:
 
 
 def refuse_tables(paths: list[str], formats: Iterable[Format]) -> None:
-    """Raise if Spark would read the files of a table without regard to its log."""
-    formats = list(formats)
-    logs = ",".join(f"{each.value}/{_LOG_FILES[each]}" for each in formats)
+    """Raise if Spark would read files of a stream, or of one of ``formats``, without their log."""
+    with_files = [each for each in formats if each in _LOG_FILES]
+    logs = ",".join(f"{each.value}/{_LOG_FILES[each]}" for each in with_files)
+    why = "orca cannot read its log through Spark's file systems."
     folders = []
     for path in paths:
         parts = path.rstrip("/").split("/")
         folders.append("/".join([*parts, "*=*"]))
         folders += ["/".join(parts[:end]) for end in range(len(parts), 2, -1)]
     for folder in dict.fromkeys(folders):
-        for table in _table_formats.tables_among(
-            _matches(f"{folder}/{{{logs}}}"), formats
-        ).values():
-            is_only_path = [_segments(path) for path in paths] == [_segments(table.root)]
-            # Spark follows a stream's log when it is given just that folder.
-            if table.format is not Format.STREAM or not is_only_path:
-                raise table.refusal("orca cannot read its log through Spark's file systems.")
+        found = _matches(f"{folder}/{{{logs}}}") if logs else None
+        for table in _table_formats.tables_among(found or [], with_files).values():
+            raise table.refusal(why)
+        # Spark follows a stream's log when it is given just that folder.
+        is_followed = [path.rstrip("/") for path in paths] == [folder] and not glob.has_magic(
+            folder
+        )
+        if not is_followed and _matches(f"{folder}/{Format.STREAM.value}") is not None:
+            raise Table(Format.STREAM, folder).refusal(why)
 
 
-def _matches(pattern: str) -> list[str]:
+def _matches(pattern: str) -> list[str] | None:
+    """Return None if nothing matches a glob, and else its files. Spark lists no stream's log."""
     from py4j.protocol import Py4JJavaError
     from pyspark.errors import PySparkException
 
@@ -68,7 +72,7 @@ def _matches(pattern: str) -> list[str]:
         # Given one path, Spark looks for a stream's log there, and prints a stack trace.
         found = reader.load([pattern, pattern]).inputFiles()
     except (PySparkException, Py4JJavaError):  # Nothing matches, or access ends below here.
-        return []
+        return None
     return [urllib.parse.unquote(url) for url in found]
 
 

@@ -37,7 +37,7 @@ class JsonForm:
     def parse(self, name: str, text: str, first: bool) -> pd.DataFrame:
         """Parse a file, or a run of its lines."""
         options = dict(self.options)
-        dtypes = {}
+        dtypes: Mapping[Any, Any] = {}
         if isinstance(options["dtype"], Mapping):  # pandas would guess for the other columns.
             dtypes = options["dtype"]
             options["dtype"] = False

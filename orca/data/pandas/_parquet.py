@@ -158,7 +158,7 @@ class Scan:
             return [True] * len(pieces)
         parquet = ds.ParquetFileFormat()
         local = pyarrow.fs.LocalFileSystem()
-        fragments = []
+        fragments: list[ds.Fragment] = []
         for piece in pieces:  # These are never opened.
             known = ds.scalar(True)
             for name, value in piece.constants.items():

@@ -119,7 +119,7 @@ def _read_text(path: Paths, sniff: Callable, keywords: dict[str, Any]) -> SparkX
 
     paths = _listing.locations(path)
     if _hadoop.is_needed(paths):
-        _hadoop.refuse_tables(paths, [Format.STREAM])
+        _hadoop.refuse_tables(paths, [])
         start = lambda name, stream: (name, _text.read(name, stream, _text.SAMPLE_BYTES))  # noqa: E731
         samples = dict(_hadoop.each_file(paths, start).take())
         names = sorted(samples)
@@ -299,7 +299,7 @@ def _read_parquet_in_spark(paths: list[str], columns: list[str] | None) -> Spark
     _hadoop.refuse_tables(paths, Format)
     reader = RUNTIME.session().read.option("mergeSchema", "true")
     df = reader.parquet(*paths)
-    codes = set()
+    codes: set[str] = set()
     for url in df.inputFiles():
         texts = _hadoop.folder_texts(paths, url)
         codes.update(key for key, text in texts.items() if _numbers.CODE.fullmatch(text or ""))
