@@ -12,7 +12,7 @@ def main() -> int:
     parser = argparse.ArgumentParser("python -m orca")
     commands = parser.add_subparsers(dest="command", required=True)
     check = commands.add_parser("check", help="show what orca finds, and try a small fit")
-    check.add_argument("--backend", choices=["ray", "spark", "local"], default="ray")
+    check.add_argument("--backend", choices=["ray", "spark", "local"])
     check.add_argument("--num-workers", type=int, help="by default, one for each node")
     check.add_argument("--master", help="Spark's master, or sc://host:port; by default local")
     check.add_argument("--ray-address", help="an existing Ray cluster")
@@ -27,7 +27,7 @@ def main() -> int:
     except (OrcaError, ValueError) as error:
         print(f"Problem: {error}")
         return 1
-    backend = "torch_distributed" if given.backend == "ray" else given.backend
+    backend = given.backend or "torch_distributed"
     report = orca.check_cluster(
         backend=backend, num_workers=given.num_workers, timeout=given.timeout
     )

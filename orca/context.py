@@ -38,7 +38,7 @@ def init_orca_context(
         cores: Cores a node; by default the CPUs that this process may use.
         memory: Memory of each executor, or of the JVM in local mode.
         num_nodes: How many executors to ask for.
-        init_ray_on_spark: Start Ray now rather than on first use.
+        init_ray_on_spark: Start Ray now rather than on first use, even one that has no token.
         master: Spark's master URL, or ``sc://host:port`` for Spark Connect.
         conf: Further Spark settings.
         ray_address: An existing Ray cluster to run the workers on.

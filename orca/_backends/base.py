@@ -51,6 +51,8 @@ class Backend(abc.ABC):
     on_loopback = True
     # Whether they take slots that Spark's tasks would have.
     holds_slots = False
+    # A setting of the cluster that may be why a worker fails. Errors name it.
+    caveat = ""
     # Whether they stay between calls, however short others are of resources.
     pinned = False
     # The group that this one is to replace; and, once launched, that which it stands for.

@@ -98,7 +98,10 @@ class Group:
                 results.update((rank, e.result) for e in report.events if isinstance(e, Done))
             if blame.cause is not None:
                 self._hear_out()
-                raise as_error(*blame.cause, wants_all(self.backend.settings.log_level))
+                error = as_error(*blame.cause, wants_all(self.backend.settings.log_level))
+                if self.backend.caveat:
+                    error.add_note(self.backend.caveat)
+                raise error
             blame.check(bool(self.running))
         return [results[rank] for rank in range(self.size)]
 

@@ -5,8 +5,8 @@ import selectors
 from collections.abc import Collection, Iterator, Sequence
 
 from orca._backends.base import Backend, WorkerLost
-from orca._backends.link import Link
 from orca._cluster import shipping
+from orca._cluster.connections import Connection
 from orca._jobs.base import Hand, Job, Result
 from orca._model.settings import Recipe, Settings
 from orca._protocol import Report
@@ -17,7 +17,7 @@ class Linked(Backend):
 
     def __init__(self, recipe: Recipe, settings: Settings) -> None:
         super().__init__(recipe, settings)
-        self._links: list[Link] = []
+        self._links: list[Connection] = []
         # The ranks whose polls have not been answered.
         self._asked: set[int] = set()
 

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from pyspark.sql import SparkSession
 
 _WAIT_SECONDS = 60
-# Stands for no limit. Ray's autoscaler wants a number.
+# Stands for no limit.
 _MANY = 1000
 # A worker's process takes about half of this before it holds a row.
 _LEAST_BYTES = 1 << 30
@@ -91,6 +91,18 @@ class Executors:
             return int(min(limit, self.cap or _MANY))
         return int(self._number("databricks.clusterUsageTags.clusterMaxWorkers")) or None
 
+    @property
+    def address_limit(self) -> str:
+        """A sentence for errors if Spark limits the address space of its tasks, or else ""."""
+        total = self._bytes("executor.pyspark.memory")
+        if not total:
+            return ""
+        return (
+            f"spark.executor.pyspark.memory divides {total >> 20} MiB of address space among an "
+            "executor's cores, and torch maps several GiB that it never uses. Leave that setting "
+            "out, and give the memory as spark.executor.memoryOverhead."
+        )
+
     def allowance(self) -> int | None:
         """Return the bytes that a container leaves to Python, where exceeding them kills it."""
         master = self.conf["spark.master"]
@@ -100,7 +112,6 @@ class Executors:
         share = self._number("executor.memoryOverheadFactor", share)
         usual = max(int(self.heap * share), self._bytes("executor.minMemoryOverhead", "384m"))
         allowed = self._bytes("executor.memoryOverhead") or usual
-        allowed += self._bytes("executor.pyspark.memory")
         if allowed < _LEAST_BYTES:
             warn(
                 f"An executor's container leaves Python {allowed >> 20} MiB, and is killed if its "

@@ -1,6 +1,8 @@
-"""How much memory this process may take: of its machine, and of each control group around it."""
+"""How much memory this process may take: of its machine, its control groups and its addresses."""
 
 import contextlib
+import os
+import resource
 import socket
 from collections import Counter
 from pathlib import Path
@@ -15,10 +17,20 @@ def machine() -> str:
     return socket.gethostname()
 
 
+def free_addresses() -> int | None:
+    """Return how many more bytes this process may map, or None if there is no limit."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_AS)
+    if limit == resource.RLIM_INFINITY:
+        return None
+    return max(limit - int(psutil.Process().memory_info().vms), 0)
+
+
 def limits(root: Path = Path("/")) -> dict[str, int]:
     """Return each limit, under a name that is the same for all processes that it holds."""
     name = machine()
     found = {name: int(psutil.virtual_memory().total)}
+    if (free := free_addresses()) is not None:
+        found[f"{name}/{socket.gethostname()}/{os.getpid()}"] = free
     with contextlib.suppress(OSError):
         for line in (root / "proc/self/cgroup").read_text().splitlines():
             _, controllers, path = line.split(":", 2)

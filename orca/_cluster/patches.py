@@ -9,7 +9,6 @@ import contextlib
 import os
 import pkgutil
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -23,6 +22,10 @@ if TYPE_CHECKING:
     from pyspark.sql import DataFrame, SparkSession
 
 _NODE, _CONSTANTS = "ray._private.node:Node", "ray._private.ray_constants"
+_SERVICES = "ray._private.services"
+# Ray's dashboard agent runs the jobs that it is sent by HTTP, and in Ray 2.52 it asks for no token.
+# Given a port that cannot be bound, it goes on without that server.
+NO_AGENT_PORT = -1
 
 
 @contextlib.contextmanager
@@ -42,19 +45,23 @@ def _patched(owner: object, name: str, wrap: Callable, loss: str = "") -> Iterat
 
 
 @contextlib.contextmanager
-def embedded_ray(home: str) -> Iterator[None]:
-    """Have ``ray.init`` stay on loopback, start only what is used, and give workers this HOME."""
+def embedded_ray(home: str, on_network: bool = False) -> Iterator[None]:
+    """Have ``ray.init`` start only what is used, and give workers this HOME.
+
+    It stays on loopback, unless it is to be ``on_network``.
+    """
     # Workers inherit the raylet's HOME. A runtime_env would cost each one more start of Python.
     at_home = environment.variables({"HOME": home})
     with (
         # Ray has read the variables for these two at import.
-        _patched(_CONSTANTS, "ENABLE_RAY_CLUSTER", lambda _: False, "Ray may leave loopback"),
+        _patched(_CONSTANTS, "ENABLE_RAY_CLUSTER", lambda _: on_network, "Ray may leave loopback"),
         _patched(_CONSTANTS, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", lambda _: False),
         # These would only report usage, autoscale and forward logs, at a second's start each.
         _patched(_NODE, "start_api_server", _skipped),
         _patched(_NODE, "start_monitor", _skipped),
         _patched(_NODE, "start_log_monitor", _skipped),
         _patched(_NODE, "start_raylet", at_home, "workers get a temporary HOME"),
+        _patched(_SERVICES, "start_raylet", _without_job_agent, "Ray's agent serves HTTP"),
         _patched("py4j.clientserver", "quiet_shutdown", _not_in_forks, "Spark calls may break")
         if "py4j.clientserver" in sys.modules
         else contextlib.nullcontext(),
@@ -66,36 +73,28 @@ def _skipped(_: object) -> Callable[..., None]:
     return lambda *arguments, **keywords: None
 
 
+def _without_job_agent(start: Callable[..., object]) -> Callable[..., object]:
+    def start_raylet(*arguments: object, **keywords: object) -> object:
+        keywords["dashboard_agent_listen_port"] = NO_AGENT_PORT
+        return start(*arguments, **keywords)
+
+    return start_raylet
+
+
 def _not_in_forks(shut: Callable[[object], object]) -> Callable[[object], object]:
     """Ray forks, and in the child py4j would shut the sockets of the parent's other threads."""
     parent = os.getpid()
     return lambda socket: os.getpid() == parent and shut(socket)
 
 
-@contextlib.contextmanager
-def ray_on_spark(session: SparkSession, executor_bytes: int, plain: bool) -> Iterator[None]:
-    """Have ``setup_ray_cluster`` use this session, and start no thread that holds up the exit.
+def reload_ray_token() -> None:
+    """Have Ray read its variables for authentication again, as it keeps what it first found."""
+    # Ray's own processes read them when they start, so without this the driver is locked out.
+    with contextlib.suppress(ImportError, AttributeError):
+        from ray._raylet import AuthenticationTokenLoader, Config
 
-    If ``plain``, each node is a task like any other, which needs no executor of its own.
-    """
-
-    def as_plain_tasks(start: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda **given: start(**{**given, "using_stage_scheduling": False})
-
-    jvm: Any = session._jvm
-    jvm.SparkSession.setActiveSession(session._jsparkSession)  # It is set by thread.
-    parser = "get_configured_spark_executor_memory_bytes"  # It fails on sizes such as "4gb".
-    hang = "the program cannot exit before stop_orca_context()"
-    with (
-        _patched("ray.util.spark.cluster_init", parser, lambda _: lambda _: executor_bytes),
-        _patched("ray.util.spark.cluster_init", "_setup_ray_cluster", as_plain_tasks)
-        if plain
-        else contextlib.nullcontext(),
-        # A thread of Ray's relays the head's output for as long as the head lives, and Python
-        # joins threads before atexit could stop the head. Threads inherit this from their maker.
-        _patched(threading.current_thread(), "_daemonic", lambda _: True, hang),
-    ):
-        yield
+        Config.initialize("")
+        AuthenticationTokenLoader.instance().reset_cache()
 
 
 def executor_cores(session: SparkSession) -> list[int]:

@@ -1,58 +1,36 @@
-"""Ray on the driver's machine: on loopback, with a token, and contacting nothing outside."""
+"""Ray on the driver's machine: alone on loopback, or as a head. It contacts nothing outside."""
 
 import contextlib
-import importlib.metadata
 import logging
 import os
-import secrets
 import shutil
 import site
-import sys
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from pathlib import Path
 
 import psutil
 
-from orca._cluster import environment, janitor, patches, spark_session
-from orca._log import logger
+from orca._cluster import environment, janitor, patches
 
 NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "nowhere"}
-_SETTINGS = {
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name: use 127.0.0.1.
+# For each node that orca starts, on whichever machine.
+NODE_SETTINGS = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
     # At Ray's low priority, any busy process would starve one rank and so stall them all.
     "RAY_worker_niceness": "0",
+    **NO_REPORTS,
 }
-_TOKEN = secrets.token_hex(32)
+# Despite its name, Ray uses 127.0.0.1 on any system where this is "0".
+ON_NETWORK = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
 
 
-def secure(stack: contextlib.ExitStack) -> dict[str, str]:
-    """Turn Ray's token on, without a file in the user's home, and return the variables for it."""
-    if spark_session.release(version := importlib.metadata.version("ray")) < (2, 52):
-        logger.warning(
-            f"Ray {version} has no token, so anyone who can reach its ports can run code. Ray 2.52 "
-            'has one, and backend="spark" and "local" need no Ray.'
-        )
-        return {}
-    named = os.environ.get("RAY_AUTH_TOKEN_PATH")
-    file = Path(named or "~/.ray/auth_token").expanduser()
-    if "RAY_AUTH_TOKEN" not in os.environ:
-        token = file.read_text().strip() if named or file.exists() else _TOKEN
-        stack.enter_context(environment.variables({"RAY_AUTH_TOKEN": token}))
-    if "ray" not in sys.modules:  # Ray reads this at import. From 2.61 it is the default.
-        os.environ.setdefault("RAY_AUTH_MODE", "token")
-    return {
-        key: os.environ[key] for key in ("RAY_AUTH_MODE", "RAY_AUTH_TOKEN") if key in os.environ
-    }
-
-
-def private_home(stack: contextlib.ExitStack) -> dict[str, str]:
+def _private_home(stack: contextlib.ExitStack) -> dict[str, str]:
     """Return the variables that give a head node a HOME of its own.
 
     A head asks cloud metadata addresses where it is running, unless its HOME has this file.
@@ -60,34 +38,50 @@ def private_home(stack: contextlib.ExitStack) -> dict[str, str]:
     home = tempfile.mkdtemp(prefix="orca-", dir="/tmp")  # Short, as it holds Unix sockets.
     stack.callback(shutil.rmtree, home, ignore_errors=True)
     Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
-    return {"HOME": home, "PYTHONUSERBASE": site.getuserbase(), **NO_REPORTS}
+    return {"HOME": home, "PYTHONUSERBASE": site.getuserbase()}
 
 
 def start(cores: int, stack: contextlib.ExitStack) -> str:
-    """Start Ray, leave on ``stack`` what stops it, and return its private folder."""
-    secure(stack)
-    users_home = os.path.expanduser("~")
-    head = private_home(stack)
+    """Start Ray on loopback, leave on ``stack`` what stops it, and return its private folder."""
+    folder, _ = _start(stack, {"num_cpus": cores}, on_network=False)
+    return folder
+
+
+def start_head(host: str, stack: contextlib.ExitStack) -> str:
+    """Start a head that runs no worker, and return the address at which nodes join it."""
+    options = {"num_cpus": 0, "num_gpus": 0, "_memory": 0, "_node_ip_address": host}
+    _, address = _start(stack, options, on_network=True)
+    return address
+
+
+def _start(
+    stack: contextlib.ExitStack, options: Mapping[str, object], on_network: bool
+) -> tuple[str, str]:
     import ray
 
+    users_home = os.path.expanduser("~")
+    private = _private_home(stack)
+    folder = private["HOME"]
+    variables = {**private, **NODE_SETTINGS, ON_NETWORK: str(int(on_network))}
+
     def initialise() -> None:
-        with environment.variables(head | _SETTINGS), patches.embedded_ray(users_home):
+        with environment.variables(variables), patches.embedded_ray(users_home, on_network):
             ray.init(
                 address="local",
-                num_cpus=cores,
                 include_dashboard=False,
                 log_to_driver=False,
                 logging_level=logging.ERROR,
                 # Nothing reads the metrics, and Ray would send them through any http_proxy.
                 _system_config={"enable_metrics_collection": False},
-                _temp_dir=os.path.join(head["HOME"], "r"),  # Ray opens this folder to all users.
+                _temp_dir=os.path.join(folder, "r"),  # Ray opens this folder to all users.
+                **options,
             )
 
-    stack.callback(_reap, head["HOME"])
+    stack.callback(_reap, folder)
     stack.callback(ray.shutdown)
     _on_lasting_thread(initialise)
-    stack.enter_context(janitor.watching(head["HOME"]))
-    return head["HOME"]
+    stack.enter_context(janitor.watching(folder))
+    return folder, ray.get_runtime_context().gcs_address
 
 
 def _reap(folder: str) -> None:

@@ -11,7 +11,15 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from orca._cluster import environment, ray_embedded, ray_on_spark, ray_remote, spark_session
+from orca._cluster import (
+    environment,
+    ray_embedded,
+    ray_on_spark,
+    ray_remote,
+    ray_token,
+    spark_session,
+)
+from orca._cluster.ray_nodes import Nodes
 from orca._cluster.spark_session import Options
 from orca._log import logger
 
@@ -23,15 +31,20 @@ class RayCluster:
     """The Ray cluster in use, as orca's own code sees it."""
 
     def __init__(
-        self, folder: str | None, stack: contextlib.ExitStack, size: ray_on_spark.Size | None
+        self, folder: str | None, stack: contextlib.ExitStack, on_spark: Nodes | None
     ) -> None:
-        # The private folder of a Ray that orca embedded, or the size of one that it put on Spark.
-        self.folder, self.size = folder, size
-        self._stack, self._identity = stack, _ray_identity()
+        # The private folder of a Ray that orca embedded, or the nodes of one that it put on Spark.
+        self.folder = folder
+        self.on_spark = on_spark
+        self.size = None if on_spark is None else on_spark.size
+        self.identity = _ray_identity()
+        self._stack = stack
 
     def is_running(self) -> bool:
-        """Whether it has not been shut down: by the user, or as Databricks does when idle."""
-        return self._identity == _ray_identity()
+        """Whether it has not been shut down, nor has the Spark whose executors it runs on."""
+        if self.on_spark is not None and not spark_session.is_alive(self.on_spark.session):
+            return False
+        return self.identity == _ray_identity()
 
     @functools.cached_property
     def possible(self) -> list[dict[str, float]] | None:
@@ -93,9 +106,9 @@ class Runtime:
 
     def _current_ray(self) -> RayCluster | None:
         if self._ray is not None and not self._ray.is_running():
-            self._ray = None  # The user shut it down, and may have started another.
-            if _ray_identity() is not None:
+            if _ray_identity() not in (None, self._ray.identity):  # The user has started another.
                 self._ray_stack.pop_all()
+            self._ray = None
             self._ray_stack.close()
         return self._ray
 
@@ -113,22 +126,35 @@ class Runtime:
             self._stop_at_exit()
             return self._ray
 
-    def _start_ray(self, session: SparkSession | None, timeout: float) -> RayCluster:
-        folder = size = None
+    def _ray_address(self) -> str | None:
         address = self.options.ray_address or os.environ.get("RAY_ADDRESS")
+        return None if address in ("", "local") else address
+
+    def would_start_ray(self) -> bool:
+        """Whether no Ray runs in this process, and none is named that it could join."""
+        with self._lock:
+            self._current_ray()
+            return _ray_identity() is None and self._ray_address() is None
+
+    def _start_ray(self, session: SparkSession | None, timeout: float) -> RayCluster:
+        stack = self._ray_stack
         if _ray_identity() is not None:
             logger.info("Using the Ray that is already initialised.")
-        elif address and address != "local":
-            ray_remote.join(address, timeout, self._ray_stack)
+            return RayCluster(None, stack, None)
+        if address := self._ray_address():
+            ray_remote.join(address, timeout, stack)
             logger.info("Using the Ray cluster at %s.", address)
-        elif session is not None and ray_on_spark.is_possible(session):
-            size = ray_on_spark.start(session, timeout, self._ray_stack)
+            return RayCluster(None, stack, None)
+        token = ray_token.turn_on(stack)
+        if session is not None and spark_session.has_executors(session):
+            nodes = ray_on_spark.start(session, token, timeout, stack)
+            size = nodes.size
             logger.info("Started Ray on %d executors, %d core(s) each.", size.nodes, size.cpus)
-        else:
-            cores = self.options.cores or environment.usable_cpus()
-            folder = ray_embedded.start(cores, self._ray_stack)
-            logger.info("Started Ray on this machine, with %d core(s).", cores)
-        return RayCluster(folder, self._ray_stack, size)
+            return RayCluster(None, stack, nodes)
+        cores = self.options.cores or environment.usable_cpus()
+        folder = ray_embedded.start(cores, stack)
+        logger.info("Started Ray on this machine, with %d core(s).", cores)
+        return RayCluster(folder, stack, None)
 
     def on_stop(self, callback: Callable[[], object]) -> None:
         """Have the next stop, or else the program's exit, call this before Ray and Spark end."""

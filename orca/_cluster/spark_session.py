@@ -52,6 +52,11 @@ def is_local(session: SparkSession) -> bool:
     return not is_connect(session) and str(session.sparkContext.master).split("[")[0] == "local"
 
 
+def has_executors(session: SparkSession) -> bool:
+    """Whether a session has a cluster's executors, on which orca can launch processes."""
+    return not is_connect(session) and not is_local(session)
+
+
 def is_alive(session: SparkSession) -> bool:
     """Whether a session has not been stopped."""
     if is_connect(session):

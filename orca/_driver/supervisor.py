@@ -43,6 +43,7 @@ class Supervisor:
         self._by = state.recipe
         # The group that was lost or taken, which the next one is to be like.
         self._earlier: Seats | None = None
+        self._caveat = ""
         self.had_gpus = False
 
     @property
@@ -85,7 +86,7 @@ class Supervisor:
             if call.restarts >= call.retries:
                 raise WorkerError(
                     f"{lost}. Gave up after {call.restarts} restart(s); see max_retries and "
-                    "timeout. The estimator keeps its last snapshot.",
+                    f"timeout. The estimator keeps its last snapshot. {self._caveat}".rstrip(),
                     lost.rank,
                 ) from None
             call.restarts += 1
@@ -108,7 +109,10 @@ class Supervisor:
             stack.enter_context(backend.in_use)
             self._joined, self._built = False, None
             call.on_event(Stage("starting the workers"))
-            group = self._group = Group(backend, call.session, call.on_event)
+            try:
+                group = self._group = Group(backend, call.session, call.on_event)
+            finally:
+                self._caveat = backend.caveat
             self._earlier, self.had_gpus = backend.full, group.places[0].gpu is not None
         return group
 

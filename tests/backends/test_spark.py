@@ -11,8 +11,8 @@ import pytest
 import torch
 
 import orca
-from orca._backends.link import SignedLink
 from orca._backends.spark.backend import slots_of
+from orca._cluster.connections import SignedLink
 from orca._cluster.executors import Executors
 from orca.errors import ClusterError, WorkerError
 from tests.support import (

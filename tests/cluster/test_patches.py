@@ -1,7 +1,6 @@
 """What happens when Ray has moved a name that orca patches."""
 
 import os
-import threading
 
 import pytest
 from ray._private import ray_constants
@@ -34,9 +33,3 @@ def test_a_name_that_is_gone_is_not_created(monkeypatch, caplog, owner, name, lo
         assert not hasattr(owner, name)
     assert not hasattr(owner, name)
     assert loss in caplog.text and (name in caplog.text) == bool(loss)
-
-
-def test_only_the_threads_of_ray_on_spark_become_daemons(spark):
-    with patches.ray_on_spark(spark, 1 << 30, plain=False):
-        assert threading.Thread().daemon
-    assert not threading.Thread().daemon

@@ -7,7 +7,7 @@ import sysconfig
 
 import pytest
 
-from orca import _files, init_orca_context
+from orca import init_orca_context
 from orca._backends.base import Seats
 from orca._backends.ray.demand import Demand, suited
 from orca._cluster import environment, ray_on_spark, shipping, spark_session
@@ -113,12 +113,6 @@ def test_workers_are_spread_over_the_nodes_that_suit_them():
     lack = "6 workers need 6 GPUs, but the Ray cluster has 4 on 2 node(s)."
     assert demand(6, True, workers_per_node=3)[3] == ("GPU", lack)
     assert "need 3 with room for 1" in demand(3, True)[3][1]
-
-
-def test_databricks_paths():
-    assert _files.normalise("dbfs:/models/m") == "/dbfs/models/m"
-    for path in ("dbfs:/Volumes/c/s/v", "/Volumes/c/s/v"):
-        assert _files.normalise(path) == "/Volumes/c/s/v"
 
 
 def test_errors_survive_pickling():

@@ -52,7 +52,6 @@ spark-submit --master spark://127.0.0.1:7077 --total-executor-cores 4 --executor
 SUBMITTED = """
 import psutil
 from orca._cluster import ray_on_spark
-from orca._cluster.runtime import RUNTIME
 
 context = init_orca_context("local", cores=7, conf={"spark.executor.cores": 1})
 assert context.master == "spark://127.0.0.1:7077"
@@ -62,8 +61,9 @@ est = digits_job(spark)
 ray = OrcaContext.get_ray_context()
 assert (ray.num_ray_nodes, ray.ray_node_cpu_cores) == (2, 1)
 token = ray_token()
+assert token not in str([context.getConf().getAll(), context.environment])
 assert not any(token in " ".join(p.info["cmdline"] or ()) for p in psutil.process_iter(["cmdline"]))
-greedy = [{"Resources": {**node["Resources"], "CPU": 2}} for node in RUNTIME.ray().nodes()]
+greedy = [{"Resources": {"NODE_ID_AS_RESOURCE": 1, "CPU": 2}}] * 2  # As setup_ray_cluster's are.
 with pytest.raises(ClusterError, match="Ray holds 4 of the executors' 4 cores"):
     ray_on_spark.require_free_slot(spark, greedy)
 print("finished", token)

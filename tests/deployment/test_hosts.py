@@ -115,8 +115,7 @@ def test_a_blocked_port_is_named(on_hosts):
 
 
 FOR_GOOD = """
-# With two cores, Ray would put a second node in the slot that is to feed the first.
-standalone(cores=2 if backend == "spark" else 3)
+standalone()
 with pytest.warns(UserWarning, match="Going on with 1. Each step keeps the rows of all 2"):
     est = losing_host3(estimator(min_workers=1, timeout=30), returns=False)
 assert places(est) == ["host2"]

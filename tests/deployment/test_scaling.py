@@ -1,4 +1,4 @@
-"""Clusters that come and go: Ray's autoscaler, an idle shutdown, and Spark's GPUs."""
+"""Clusters that come and go: Ray's autoscaler, a shutdown, and Spark's GPUs."""
 
 import sys
 
@@ -65,20 +65,20 @@ def test_rays_autoscaler_brings_workers_and_gpus_from_zero(tmp_path, isolated, v
 
 IDLE = """
 from pyspark.sql import SparkSession
-from ray.util.spark import shutdown_ray_cluster
+import ray
 from tests.support import *
 
 spark = SparkSession.builder.master("local-cluster[1,2,1024]").getOrCreate()
 est, data = on_ray(), regression(9)
 expected, _ = train_plainly(est.get_model(), in_batches(data, 9) * 2)
 est.fit(as_spark(spark, data, [9]), **COLUMNS)
-shutdown_ray_cluster()  # As Databricks does after half an hour.
+ray.shutdown()
 est.fit(data)
 assert_same_weights(est.get_model(), expected)
 """
 
 
-def test_ray_on_spark_starts_again_after_an_idle_shutdown(tmp_path, isolated):
+def test_ray_on_spark_starts_again_after_a_shutdown(tmp_path, isolated):
     done = run_program(tmp_path, IDLE, prefix=isolated, PYSPARK_PYTHON=sys.executable, **SPARK)
     assert done.stderr.count("Started Ray on 1 executors") == 2
     assert "on this machine" not in done.stderr

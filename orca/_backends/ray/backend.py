@@ -124,7 +124,9 @@ class RayActors(Backend):
         # The polls that have not been answered, by rank.
         self._polls: dict[int, ray.ObjectRef] = {}
         self.folder, self.on_loopback, self._cluster = pool.folder, pool.embedded, cluster
-        self.holds_slots = cluster.size is not None
+        if cluster.on_spark is not None:
+            self.holds_slots = True
+            self.caveat = cluster.on_spark.executors.address_limit
         self.fit_to(gpus := self._gpus())
         demand = self._reserve(self._wants_gpus(), emit)
         self.warn_of_idle(sum(gpus) * ("GPU" in demand.need), sum(demand.bundles))
@@ -139,7 +141,7 @@ class RayActors(Backend):
             if not isinstance(error, ray.exceptions.RayError):
                 raise
             if getattr(error, "actor_init_failed", False) or "ModuleNotFound" in str(error):
-                raise ClusterError(f"A worker could not start: {error}") from None
+                raise ClusterError(f"A worker could not start: {error} {self.caveat}") from None
             raise WorkerLost(0, f"or another was lost while starting: {error}") from None
         self._actors = sorted(
             actors, key=lambda actor: actor.node

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import math
 import os
 import time
 import weakref
@@ -101,6 +102,7 @@ class Pool:
         self.closed = False
         # Ray Client's server unpickles all that passes it, and may lack orca. So it gets bytes.
         self.sealed = ray.util.client.ray.is_connected()
+        self._on_spark = cluster.on_spark
         self._class = _actor_class()
         self._warm: collections.deque[tuple[Actor, float]] = collections.deque()
         cluster.on_stop(self.close)
@@ -128,10 +130,25 @@ class Pool:
                     each = " and ".join(f"{n:g} {key}" for key, n in demand.need.items())
                     wanted = f"{sum(demand.bundles)} worker(s) with {each} each"
                     emit(Waiting(f"Ray to find room for {wanted}, for up to {timeout:g} s"))
+                    self._grow_for(demand)
         finally:
             if not met:
                 ray.util.remove_placement_group(reservation)
         return reservation if met else None
+
+    def _grow_for(self, demand: Demand) -> None:
+        """Ask Spark for the nodes that a group lacks, if orca has put Ray on its executors."""
+        if self._on_spark is None:
+            return
+        size = self._on_spark.size
+        each = demand.room({"CPU": size.cpus, "GPU": size.gpus, "memory": 1})
+        if not each:
+            return
+        unseated = sum(demand.bundles) - demand.room(ray.available_resources())
+        more = math.ceil(unseated / each)
+        if demand.spread:
+            more = max(more, len(demand.bundles) - len(RayCluster.nodes()))
+        self._on_spark.grow(max(more, 1))  # What is free may be split among the nodes.
 
     def start(
         self, reservation: PlacementGroup, demand: Demand, reuse: bool, timeout: float

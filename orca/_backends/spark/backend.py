@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING
 
 from orca._backends.base import Seats, later
 from orca._backends.linked import Linked
-from orca._backends.spark.door import Door
-from orca._backends.spark.task import Arrival, Summons, task_for
+from orca._backends.spark.task import Rank
 from orca._cluster import executors, spark_session
 from orca._cluster.executors import Executors
+from orca._cluster.launcher import LongTasks
+from orca._cluster.long_task import Arrival
 from orca._cluster.runtime import RUNTIME
 from orca._cluster.spark_jobs import BackgroundJob
 from orca._model.placement import Placement
@@ -52,6 +53,15 @@ def slots_of(spec: Executors, cores: list[int], gpu: bool) -> int:
     return min(sum(slots) - 1, sum(min(n, spec.gpus) for n in slots) if gpu else sum(slots))
 
 
+def _most_with_gpus(spec: Executors) -> int:
+    """Return how many executors can hold workers with GPUs, under dynamic allocation."""
+    most = spec.most or spec.expected
+    if spec.cap is None or spec.task_gpus >= 1:
+        return most
+    # Tasks that ask for more than others get their own executors. The others need one too.
+    return min(most, spec.cap - 1)
+
+
 class SparkTasks(Linked):
     """The ranks call the driver, as executors can always reach that."""
 
@@ -66,7 +76,11 @@ class SparkTasks(Linked):
         spec, live = Executors.of(session), executors.await_expected(session, self.settings.timeout)
         self.fit_to([spec.gpus] * bool(spec.gpus))
         nodes = len(live) if spark_session.is_local(session) else spec.expected
-        return self.settings.workers_per_node * (nodes if spec.dynamic else max(nodes, len(live)))
+        if not spec.dynamic:
+            nodes = max(nodes, len(live))
+        elif spec.gpus and self.settings.device != "cpu":
+            nodes = max(min(nodes, _most_with_gpus(spec)), 1)
+        return self.settings.workers_per_node * nodes
 
     def capacity(self, cpus: int) -> Seats:
         """Return how many workers of so many cores the executors could hold."""
@@ -91,6 +105,7 @@ class SparkTasks(Linked):
         """Start the tasks, and wait for their ranks."""
         self._spark = session = _session(session)
         self._spec, settings = Executors.of(session), self.settings
+        self.caveat = self._spec.address_limit
         if settings.device == "cuda" and not self._spec.gpus:
             raise ClusterError(
                 'device="cuda", but Spark gives its executors no GPU. Set '
@@ -105,7 +120,7 @@ class SparkTasks(Linked):
         self._make_room(count)
         self._start(count, self.full.gpu)
         try:
-            arrived = self._door.keep(self._await(count, emit))
+            arrived = self._tasks.door.keep(self._await(count, emit))
             for arrival, link in sorted(arrived, key=lambda each: (each[0].host, each[0].executor)):
                 self._arrivals.append(arrival)
                 self._links.append(link)
@@ -126,7 +141,10 @@ class SparkTasks(Linked):
             if not (each := named or min(cores, default=0)):
                 return seats.workers
             cores += [each] * ((spec.most or spec.expected) - len(cores))
-        if (room := slots_of(spec, cores, seats.gpu)) >= seats.workers:
+        room = slots_of(spec, cores, seats.gpu)
+        if seats.gpu and spec.dynamic:
+            room = min(room, spec.gpus * _most_with_gpus(spec))
+        if room >= seats.workers:
             return seats.workers
         lack = (
             f"{seats.workers} worker(s) need a task slot{' and a GPU' * seats.gpu} each, and one "
@@ -137,9 +155,9 @@ class SparkTasks(Linked):
         if seats.gpu and not spec.task_gpus and slots_of(spec, cores, False) >= seats.workers:
             self.give_up_gpus(lack)
             return seats.workers
-        remedy = (
-            "set spark.task.resource.gpu.amount to 0" if spec.task_gpus else "give Spark more cores"
-        )
+        remedy = "give Spark more cores"
+        if spec.task_gpus:
+            remedy = "set spark.task.resource.gpu.amount to 0"
         raise ClusterError(f"{lack} Use fewer workers, or {remedy}.")
 
     def _held_by_others(self) -> int:
@@ -160,19 +178,11 @@ class SparkTasks(Linked):
                     other.in_use.release()
 
     def _start(self, count: int, gpu: bool) -> None:
-        from pyspark import resource
-
-        conf, local = self._spec.conf, spark_session.is_local(self._spark)
-        public = "127.0.0.1" if local else conf["spark.driver.host"]
-        self._door = Door(public if local else conf.get("spark.driver.bindAddress", public), count)
-        self.on_loopback, self.folder = local, tempfile.mkdtemp(prefix="orca-") if local else None
-        address = public.strip("[]"), self._door.port
-        task = task_for(Summons(address, self._door.token, gpu, os.getcwd() if local else None))
-        tasks = self._spark.sparkContext.parallelize(range(count), count).mapPartitions(task)
-        if gpu and self._spec.task_gpus < 1:
-            needs = resource.TaskResourceRequests().cpus(self._spec.task_cpus).resource("gpu", 1)
-            tasks = tasks.withResources(resource.ResourceProfileBuilder().require(needs).build)
-        self._job = BackgroundJob(self._spark, tasks.collect)
+        local = spark_session.is_local(self._spark)
+        rank = Rank(os.getcwd() if local else None)
+        self._tasks = LongTasks(self._spark, rank, count, self._spec.task_cpus, gpus=int(gpu))
+        self.on_loopback = local
+        self.folder = tempfile.mkdtemp(prefix="orca-") if local else None
         _running.add(self)
         RUNTIME.on_stop(_end_all)
 
@@ -182,10 +192,10 @@ class SparkTasks(Linked):
         with contextlib.ExitStack() as stack:
             probe = None
             while (waited := time.monotonic() - start) < timeout:
-                if self._job.future.done():
-                    self._job.future.result()
+                if self._tasks.have_ended():
+                    self._tasks.raise_failure()
                     break
-                if (arrived := len(self._door.arrived)) == count:
+                if (arrived := len(self._tasks.door.arrived)) == count:
                     if self._room() >= count or (probe and probe.future.done()):
                         return count
                     if probe is None:  # A task that waits makes Spark ask for another executor.
@@ -197,7 +207,7 @@ class SparkTasks(Linked):
                     why = f"for {count} worker(s), for up to {timeout:g} s"
                     emit(Waiting(f"Spark to give {slots} {why}"))
                 time.sleep(0.05 if waited < _QUIET_SECONDS else 0.5)
-        room = max(min(len(self._door.arrived), self._room()), 0)
+        room = max(min(len(self._tasks.door.arrived), self._room()), 0)
         if not self.settings.num_workers:
             room = min(
                 room, self.settings.workers_per_node * len(executors.live_cores(self._spark))
@@ -205,7 +215,8 @@ class SparkTasks(Linked):
         lack = f"After {timeout:g} s Spark has room to run and feed {room} of {count} workers."
         if room == count or self.settles_for(room, lack):
             return room
-        raise ClusterError(f"{lack} Add executors, use fewer workers, or pass min_workers.")
+        remedy = self.caveat or "Add executors, use fewer workers, or pass min_workers."
+        raise ClusterError(f"{lack} {remedy}")
 
     def _places(self) -> list[Placement]:
         hosts, allowance = tuple(each.host for each in self._arrivals), self._spec.allowance()
@@ -233,7 +244,7 @@ class SparkTasks(Linked):
             return
         self.ended = True
         _running.discard(self)
-        self._door.close()
-        later(0 if force else _CANCEL_SECONDS, self._job.cancel)
+        self._tasks.door.close()
+        later(0 if force else _CANCEL_SECONDS, self._tasks.cancel)
         if self.folder is not None:
             shutil.rmtree(self.folder, ignore_errors=True)

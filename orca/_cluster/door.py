@@ -1,18 +1,18 @@
-"""The driver's port, at which the ranks of one group arrive."""
+"""The driver's port, at which the processes of long tasks arrive."""
 
 import contextlib
 import secrets
 import socket
 import threading
 
-from orca._backends.link import SignedLink
-from orca._backends.spark.task import Arrival
+from orca._cluster.connections import SignedLink
+from orca._cluster.long_task import Arrival
 
 _GREETING_SECONDS = 30
 
 
 class Door:
-    """It stays open while the group lasts, so that a task that comes late is sent away in peace."""
+    """It stays open while they last, so that a task that comes late is sent away in peace."""
 
     def __init__(self, host: str, seats: int) -> None:
         self.token, self._seats = secrets.token_bytes(32), seats
@@ -43,7 +43,7 @@ class Door:
             end.shutdown(socket.SHUT_RDWR)
 
     def keep(self, count: int) -> list[tuple[Arrival, SignedLink]]:
-        """Return the first ranks, and send all others away, now and later."""
+        """Return the first to arrive, and send all others away, now and later."""
         with self._lock:
             self._seats, self.arrived, others = 0, self.arrived[:count], self.arrived[count:]
         for _, link in others:

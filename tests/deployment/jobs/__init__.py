@@ -1,0 +1,1 @@
+"""Programs that the tests run, each as ``python -m tests.deployment.jobs.NAME``."""
