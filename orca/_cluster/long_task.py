@@ -180,8 +180,9 @@ def task_for(summons: Summons) -> Callable[[object], Iterator[None]]:
                 process.stdin.flush()
                 said = process.stderr.read()
                 process.wait()
-            finally:  # With what it has started. A group's id is not given out while it has members.
+            finally:
                 os.close(log)
+                # What it has started goes too. A group's id is not reused while it has members.
                 with contextlib.suppress(OSError):
                     os.killpg(process.pid, signal.SIGKILL)
         if connected not in said:

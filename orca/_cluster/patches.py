@@ -22,10 +22,6 @@ if TYPE_CHECKING:
     from pyspark.sql import DataFrame, SparkSession
 
 _NODE, _CONSTANTS = "ray._private.node:Node", "ray._private.ray_constants"
-_SERVICES = "ray._private.services"
-# Ray's dashboard agent runs the jobs that it is sent by HTTP, and in Ray 2.52 it asks for no token.
-# Given a port that cannot be bound, it goes on without that server.
-NO_AGENT_PORT = -1
 
 
 @contextlib.contextmanager
@@ -61,7 +57,7 @@ def embedded_ray(home: str, on_network: bool = False) -> Iterator[None]:
         _patched(_NODE, "start_monitor", _skipped),
         _patched(_NODE, "start_log_monitor", _skipped),
         _patched(_NODE, "start_raylet", at_home, "workers get a temporary HOME"),
-        _patched(_SERVICES, "start_raylet", _without_job_agent, "Ray's agent serves HTTP"),
+        minimal_agent(),
         _patched("py4j.clientserver", "quiet_shutdown", _not_in_forks, "Spark calls may break")
         if "py4j.clientserver" in sys.modules
         else contextlib.nullcontext(),
@@ -69,16 +65,19 @@ def embedded_ray(home: str, on_network: bool = False) -> Iterator[None]:
         yield
 
 
+def minimal_agent() -> contextlib.AbstractContextManager[None]:
+    """Have a node start its dashboard agent as a Ray without extras does, with no server.
+
+    The full agent takes seconds to load. It also runs the jobs that it is sent, and in Ray 2.52
+    it asks for no token.
+    """
+    return _patched(
+        "ray._private.utils", "get_dashboard_dependency_error", lambda _: lambda: ImportError()
+    )
+
+
 def _skipped(_: object) -> Callable[..., None]:
     return lambda *arguments, **keywords: None
-
-
-def _without_job_agent(start: Callable[..., object]) -> Callable[..., object]:
-    def start_raylet(*arguments: object, **keywords: object) -> object:
-        keywords["dashboard_agent_listen_port"] = NO_AGENT_PORT
-        return start(*arguments, **keywords)
-
-    return start_raylet
 
 
 def _not_in_forks(shut: Callable[[object], object]) -> Callable[[object], object]:

@@ -14,6 +14,7 @@ from pathlib import Path
 import psutil
 
 from orca._cluster import environment, janitor, patches
+from orca.errors import ClusterError
 
 NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "nowhere"}
 # For each node that orca starts, on whichever machine.
@@ -26,6 +27,9 @@ NODE_SETTINGS = {
     "RAY_worker_niceness": "0",
     **NO_REPORTS,
 }
+# An option of ``ray start``. The agent of Ray 2.52 runs anyone's jobs at this port, but goes on
+# without that server if the port cannot be bound.
+NO_JOB_AGENT = "--dashboard-agent-listen-port=-1"
 # Despite its name, Ray uses 127.0.0.1 on any system where this is "0".
 ON_NETWORK = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
 
@@ -50,7 +54,13 @@ def start(cores: int, stack: contextlib.ExitStack) -> str:
 def start_head(host: str, stack: contextlib.ExitStack) -> str:
     """Start a head that runs no worker, and return the address at which nodes join it."""
     options = {"num_cpus": 0, "num_gpus": 0, "_memory": 0, "_node_ip_address": host}
-    _, address = _start(stack, options, on_network=True)
+    try:
+        _, address = _start(stack, options, on_network=True)
+    except Exception as error:
+        raise ClusterError(
+            f"Ray's head did not start on the driver, at {host}: {error} Check that "
+            'spark.driver.host is an address of this machine, or pass backend="spark".'
+        ) from error
     return address
 
 

@@ -7,7 +7,7 @@ import threading
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 
-from orca._cluster import janitor, memory, patches
+from orca._cluster import janitor, memory, patches, ray_embedded
 from orca._cluster.connections import SignedLink
 from orca._cluster.long_task import Arrival, Role, end_with_its_children
 
@@ -68,11 +68,11 @@ class RayNode(Role):
             # The system chooses the workers' ports, as a machine may have several nodes.
             "min-worker-port": 0,
             "max-worker-port": 0,
-            "dashboard-agent-listen-port": patches.NO_AGENT_PORT,
             "include-log-monitor": False,
         }
         arguments = [f"--{key}={value}" for key, value in options.items()]
-        cli(["start", "--block", *arguments], standalone_mode=False)
+        with patches.minimal_agent():
+            cli(["start", "--block", ray_embedded.NO_JOB_AGENT, *arguments], standalone_mode=False)
 
 
 def use_own_folder(parameters: SimpleNamespace, head: bool) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 
 import psutil
 
-from orca._cluster import janitor, patches, ray_embedded, ray_token
+from orca._cluster import janitor, ray_embedded, ray_token
 from orca.errors import ClusterError
 
 # A node that ends when its input does, and so with the driver. It leaves no note of the cluster's
@@ -83,7 +83,7 @@ def _start_node(address: str, own: str, timeout: float, stack: contextlib.ExitSt
     """A driver needs a node beside it. This one offers nothing, so no worker comes to it."""
     options = ["--num-cpus=0", "--num-gpus=0", f"--object-store-memory={1 << 30}", "--block"]
     options.append(f"--node-ip-address={own}")
-    options.append(f"--dashboard-agent-listen-port={patches.NO_AGENT_PORT}")
+    options.append(ray_embedded.NO_JOB_AGENT)
     log = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
     node = subprocess.Popen(
         [sys.executable, "-u", "-c", _NODE, "start", f"--address={address}", *options],

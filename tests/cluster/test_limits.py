@@ -1,5 +1,6 @@
 """Clusters that give less than was asked: fewer workers, little memory, a store that is out."""
 
+import psutil
 import pytest
 import torch
 from torch.utils.data import TensorDataset
@@ -72,6 +73,14 @@ def test_a_container_leaves_python_its_overhead():
     with pytest.warns(UserWarning, match="819 MiB.*memoryOverhead"):
         Executors(conf).allowance()
     assert Executors(conf | {"spark.master": "spark://h:1"}).allowance() is None
+
+
+def test_a_limit_on_address_space_is_no_room(monkeypatch):
+    conf = {"spark.master": "yarn", "spark.executor.memoryOverhead": "2g"}
+    assert Executors(conf | {"spark.executor.pyspark.memory": "8g"}).allowance() == 2 << 30
+    limit = psutil.Process().memory_info().vms + (300 << 20)
+    monkeypatch.setattr(memory.resource, "getrlimit", lambda kind: (limit, limit))
+    assert min(memory.limits().values()) == pytest.approx(300 << 20, rel=0.2)
 
 
 def test_a_pyspark_of_another_release_is_named(tmp_path, monkeypatch, caplog):

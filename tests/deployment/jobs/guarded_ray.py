@@ -10,7 +10,7 @@ import psutil
 import ray  # Before orca, so that Ray has read its settings by the time that orca starts it.
 from pyspark.sql import SparkSession
 
-from tests.support import on_ray, regression, wait_until
+from tests.support import on_ray, regression
 
 
 def attempt(module, *arguments, **variables):
@@ -56,19 +56,16 @@ def http_status(host, port):
         connection.close()
 
 
-def agents_have_started():
-    logs = list(Path("/tmp").glob("orca-*/r/session_latest/logs/dashboard_agent.log"))
-    own = [log for log in logs if log.parents[1].resolve().name.endswith(f"_{os.getpid()}")]
-    return len(own) == len(ray.nodes()) and all("http" in log.read_text().lower() for log in own)
-
-
 if sys.argv[1] == "on executors":
     SparkSession.builder.master("local-cluster[1,2,1024]").getOrCreate()
 estimator = on_ray()
 assert estimator.fit(regression(9))[0]["num_samples"] == 9
 address = ray.get_runtime_context().gcs_address
 
-wait_until(agents_have_started, 120)
+for credentials in {"RAY_AUTH_MODE": "disabled"}, {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "0"}:
+    assert not runs_a_task(**credentials)
+    assert not starts_a_node(**credentials)
+
 statuses = []
 for process in rays_processes():
     assert not {"ray.util.client.server", "dashboard.py"} & {
@@ -80,9 +77,6 @@ for process in rays_processes():
 # Each node's runtime environment agent speaks HTTP, and nothing else does.
 assert [each for each in statuses if each is not None] == [401] * len(ray.nodes()), statuses
 
-for credentials in {"RAY_AUTH_MODE": "disabled"}, {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "0"}:
-    assert not runs_a_task(**credentials)
-    assert not starts_a_node(**credentials)
 right = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": os.environ["RAY_AUTH_TOKEN"]}
 assert runs_a_task(**right)
 assert starts_a_node(**right)
