@@ -80,15 +80,6 @@ class State:
                 seed = int(torch.randint(2**62, ()))
         self.split = dataclasses.replace(self.split, seed=int(seed))
 
-    def seed_for_split(self) -> Split:  # INTERIM
-        """Interim."""
-        self.draw_split_seed()
-        return self.split
-
-    split_seed = property(
-        lambda self: self.split, lambda self, v: setattr(self, "split", v)
-    )  # INTERIM
-
     def copy(self) -> "State":
         """Return what ``restore`` goes back to."""
         return copy.copy(self)
@@ -99,7 +90,7 @@ class State:
 
     def settle(self, task: Task | None, encoding: Encoding | None) -> None:
         """Take the classes and the encoding that the workers have found, if any."""
-        if encoding and self.snapshot:  # Its buffers may follow from the scale of other labels.
+        if encoding and self.snapshot:  # A user's buffers may follow from the earlier encoding.
             self.snapshot = Snapshot.of({**self.snapshot.open(), "drift": None})
         if task or encoding:
             task, encoding = task or self.recipe.task, encoding or self.recipe.encoding

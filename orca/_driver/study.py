@@ -2,7 +2,6 @@
 
 import dataclasses
 
-from orca._arguments import concerning
 from orca._backends.group import Group
 from orca._cluster import spark_session
 from orca._columnar.selection import names_in
@@ -36,19 +35,6 @@ def brief_for(state: State, data: Source) -> Brief | None:
 def is_due(state: State, data: Source) -> bool:
     """Whether the rows must be studied before a model can be built."""
     return brief_for(state, data) is not None or not state.recipe.is_fitted
-
-
-def supplies(
-    state: State, group: Group, data: Source, validation: Source | float | None
-) -> tuple[Supply, Supply | None]:
-    """Give the workers a fit's rows, and settle what the state lacks. Return both parts."""
-    share, apart = (validation, None) if isinstance(validation, float) else (None, validation)
-    group.on_event(Stage("moving data"))
-    rows = data.deliver(group, 0.75 if apart else 1.0)
-    with concerning("validation_data"):
-        held_out = apart.deliver(group, 0.25) if apart else None
-    holdout = None if share is None else Holdout(share, state.seed_for_split())
-    return rows, settle(state, group, data, rows, holdout) or held_out
 
 
 def settle(
