@@ -31,5 +31,5 @@ nav:
   - Training: [training.md, recipes.md, lightning.md, callbacks.md, custom-steps.md, search.md, recovery.md]
   - Using a model: [prediction.md, serving.md, spark-ml.md]
   - Clusters: [scaling.md, deployment.md, performance.md]
-  - Reference: [api.md, troubleshooting.md, migration.md]
+  - Reference: [api.md, troubleshooting.md, migration.md, CHANGELOG.md]
   - Changing orca: [architecture.md, contributing.md]

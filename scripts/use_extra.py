@@ -41,6 +41,12 @@ def connect():
     import pyspark.sql.connect.session  # noqa: F401
 
 
+def delta():
+    from orca.data._delta import import_deltalake
+
+    import_deltalake("a table").write_deltalake("a-table", TABLE)
+
+
 def lightning():
     import lightning
     import torch
