@@ -42,9 +42,13 @@ def connect():
 
 
 def delta():
-    from orca.data._delta import import_deltalake
+    from orca.data._delta import latest
 
-    import_deltalake("a table").write_deltalake("a-table", TABLE)
+    with contextlib.suppress(ImportError):  # Then orca is to name the extra.
+        import deltalake
+
+        deltalake.write_deltalake("a-table", TABLE, mode="overwrite")
+    latest("a-table")
 
 
 def lightning():

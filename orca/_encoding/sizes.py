@@ -1,6 +1,6 @@
 """Refuses an array that this machine cannot hold, before it is made."""
 
-import psutil
+import os
 
 from orca.errors import DataError
 
@@ -9,7 +9,7 @@ def require_memory(size: int, what: str, remedy: str) -> None:
     """Raise if ``what`` takes more bytes than the machine has."""
     if size < 1 << 28:  # Asking the system would slow a served row down.
         return
-    memory = psutil.virtual_memory().total
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")  # Serving needs no psutil.
     if size > memory:
         raise DataError(
             f"{what} would take about {size / 2**30:,.1f} GiB, and this machine has "

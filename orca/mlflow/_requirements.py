@@ -8,7 +8,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 # What predicting imports. orca's own code goes along as files.
-_NEEDED = ("torch", "numpy", "pandas", "pyarrow", "cloudpickle", "fsspec", "psutil")
+_NEEDED = ("torch", "numpy", "pandas", "pyarrow", "cloudpickle", "fsspec")
 
 
 def requirements(packages: Iterable[str], extra: Iterable[str]) -> list[str]:
