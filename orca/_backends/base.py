@@ -93,19 +93,14 @@ class Backend(abc.ABC):
     def settles_for(self, workers: int, lack: str) -> bool:
         """Return whether to go on with fewer workers than ``full``, and warn if so."""
         assert self.full is not None
-        settings, wanted = self.settings, self.full.workers
-        if settings.min_workers and settings.min_workers <= workers < wanted:
-            warn(f"{lack} Going on with {workers}. Each step keeps the rows of all {wanted}.")
-            return True
-        if self.earlier and 0 < workers < wanted:
-            if not (settings.min_workers or settings.num_workers):
-                self.full = self.full._replace(workers=workers)
-                warn(
-                    f"{lack} Going on with {workers} of {wanted} workers, so each step has fewer "
-                    "rows. Pass min_workers to keep them."
-                )
-                return True
-        return False
+        wanted = self.full.workers
+        least = self.settings.min_workers
+        if least is None and self.earlier and not self.settings.num_workers:
+            least = 1  # The count followed from the nodes, and some of those were lost.
+        if least is None or not least <= workers < wanted:
+            return False
+        warn(f"{lack} Going on with {workers}. Each step keeps the rows of all {wanted}.")
+        return True
 
     def give_up_gpus(self, lack: str) -> None:
         """Warn that the CPUs will train, or raise if GPUs were asked for."""

@@ -10,8 +10,9 @@ from orca._backends.base import Seats
 from orca._backends.local.backend import LocalProcesses
 from orca._cluster import memory, spark_session
 from orca._cluster.executors import Executors
+from orca._model.settings import Recipe, Settings
 from orca.errors import CheckpointError
-from orca.learn.pytorch import Estimator
+from orca.learn.pytorch import Estimator, TrainingOperator
 from tests.support import (
     assert_same_weights,
     estimator,
@@ -36,6 +37,16 @@ def test_two_workers_take_the_steps_of_three(created, monkeypatch):
     tensors = TensorDataset(*map(torch.as_tensor, data.values()))
     est.fit((lambda config, size: tensors) if created else data, batch_size=5, shuffle=False)
     assert_same_weights(est.get_model(), expected)
+
+
+def test_a_group_that_has_lost_nodes_keeps_the_rows_of_its_steps():
+    backend = LocalProcesses(Recipe(TrainingOperator), Settings())
+    backend.full = Seats(3, False)
+    assert not backend.settles_for(2, "A node is gone.")
+    backend.earlier = backend.full
+    with pytest.warns(UserWarning, match="Going on with 2. Each step keeps the rows of all 3"):
+        assert backend.settles_for(2, "A node is gone.")
+    assert backend.full == Seats(3, False)
 
 
 def test_min_workers_on_a_ray_that_is_too_small(ray_cluster):

@@ -1,4 +1,4 @@
-"""Ray on two executors under dynamic allocation: it grows, replaces a node, shrinks and ends."""
+"""Ray on executors under dynamic allocation: it grows, replaces a node, shrinks and ends."""
 
 import os
 import signal
@@ -23,6 +23,7 @@ from tests.support import (
 
 conf = {
     "spark.executor.cores": "2",
+    "spark.executor.instances": "1",
     "spark.executor.memory": "512m",
     "spark.dynamicAllocation.enabled": "true",
     "spark.dynamicAllocation.shuffleTracking.enabled": "true",
