@@ -165,7 +165,8 @@ def task_for(summons: Summons) -> Callable[[object], Iterator[None]]:
         context = TaskContext.get()
         gpu = context.resources().get("gpu") if context else None
         log = os.dup(2)
-        given = SparkFiles.getRootDirectory(), list(gpu.addresses) if gpu else [], log
+        executor = os.path.abspath(SparkFiles.getRootDirectory())  # On a cluster it is ".".
+        given = executor, list(gpu.addresses) if gpu else [], log
         with subprocess.Popen(
             [sys.executable, "-u", "-c", program],
             stdin=subprocess.PIPE,
