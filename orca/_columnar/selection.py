@@ -41,6 +41,9 @@ class Selection:
     described: tuple[str, ...] = ()
     # The columns that the model knows as integers. A pandas period there stays its ordinal.
     ordinals: tuple[str, ...] = ()
+    # The names of the values inside a column, in the order of training: those of an assembled ML
+    # vector, or the columns of a pandas frame that is a shard's x or y.
+    slots: dict[str, list[str]] = field(default_factory=dict)
 
     @property
     def asides(self) -> list[str]:

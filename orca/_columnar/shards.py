@@ -1,13 +1,13 @@
 """Shards (pandas frames and dicts of arrays) as Arrow batches."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from orca._columnar import arrays, nested, spans
+from orca._columnar import arrays, column_order, nested, spans
 from orca._columnar.selection import (
     CATEGORIES_KEY,
     Finder,
@@ -51,6 +51,8 @@ def to_column(name: str, values: Any, ordinals: bool = False) -> pa.Array:
         array = arrays.object_array(values) if isinstance(values, list) else np.asarray(values)
         if not array.ndim:
             raise TypeError(f"{values!r:.60} is a single value, not one a row")
+        if ordinals and array.dtype == object and array.ndim == 1:
+            array = arrays.object_array([spans.ordinal(cell) for cell in array])
         return arrays.from_numpy(array)
     except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
         raise DataError(
@@ -86,7 +88,7 @@ def _used(shard: Any, selection: Selection, labelled: bool) -> pa.RecordBatch:
     if isinstance(shard, Mapping) and "x" in shard and not selection.rest:
         named = selection.features is not None and all(n in shard for n in selection.names)
         if selection.features is None or (selection.inherited and not named):
-            return _from_x_and_y(shard, selection.asides, labelled)
+            return _from_x_and_y(shard, selection.asides, labelled, selection.slots)
     if not (isinstance(shard, Mapping | pa.RecordBatch) or is_frame(shard)):
         raise DataError(
             f"A shard must be a pandas frame or a dict with 'x' and 'y', but one is a "
@@ -114,16 +116,47 @@ def keys_of(values: Any) -> list[tuple[str, Any]]:
     return [(str(key), [first[key]]) for key in first] if isinstance(first, Mapping) else []
 
 
-def _from_x_and_y(shard: Mapping[str, Any], asides: list[str], labelled: bool) -> pa.RecordBatch:
+def slots_of(shard: Any) -> dict[str, list[str]]:
+    """Return the columns of each pandas frame in a shard's x and y, by the name of that part."""
+    slots = {}
+    for key in ("x", "y") if isinstance(shard, Mapping) else ():
+        for path, part in _frames_in(shard.get(key)):
+            slots[key + path] = list(map(str, part.columns))
+    return slots
+
+
+def _frames_in(part: Any) -> Iterator[tuple[str, Any]]:
+    if is_frame(part):
+        yield "", part
+    elif isinstance(part, Mapping) or _is_several(part):
+        for step, child in part.items() if isinstance(part, Mapping) else enumerate(part):
+            for path, frame in _frames_in(child):
+                yield f"[{step!r}]{path}", frame
+
+
+def _is_several(part: Any) -> bool:
+    """Whether this is a list or tuple of arrays, and not a column given as a list."""
+    if not isinstance(part, list | tuple):
+        return False
+    return any(hasattr(leaf, "shape") and len(leaf.shape) for leaf in nested.leaves(part))
+
+
+def _from_x_and_y(
+    shard: Mapping[str, Any], asides: list[str], labelled: bool, slots: dict[str, list[str]]
+) -> pa.RecordBatch:
     columns: dict[str, pa.Array] = {}
 
     def add(name: str, part: Any) -> Any:
         if isinstance(part, Mapping):
             return {str(key): add(f"{name}[{key!r}]", each) for key, each in part.items()}
-        if isinstance(part, list | tuple):
-            if any(hasattr(leaf, "shape") and len(leaf.shape) for leaf in nested.leaves(part)):
-                return [add(f"{name}[{index}]", each) for index, each in enumerate(part)]
+        if _is_several(part):
+            return [add(f"{name}[{index}]", each) for index, each in enumerate(part)]
+        if isinstance(part, tuple):
             part = list(part)
+        if is_frame(part):
+            given = list(map(str, part.columns))
+            if places := column_order.places_of(name, given, slots.get(name)):
+                part = part.iloc[:, places]
         columns[name] = to_column(name, part)
         return name
 
@@ -152,7 +185,7 @@ def to_whole_batch(shard: Any, columns: list[str] | None) -> pa.RecordBatch:
         every = tuple(map(str, shard)) if isinstance(shard, Mapping) or is_frame(shard) else ()
         selection = Selection([*columns] if columns else None, rest=True, described=every)
         return _used(shard, selection, labelled=True)
-    batch = _from_x_and_y(shard, [], columns is None or "y" in columns)
+    batch = _from_x_and_y(shard, [], columns is None or "y" in columns, {})
     others = [str(key) for key in columns or shard if key not in ("x", "y")]
     more = _used(shard, Selection(list(others), rest=True), labelled=True) if others else None
     named = {n: each[n] for each in (batch, more) if each is not None for n in each.schema.names}

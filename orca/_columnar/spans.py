@@ -30,6 +30,13 @@ def plain(cell: Any) -> Any:
     return np.datetime64(cell.asfreq("us", how="start").ordinal, "us").item()
 
 
+def ordinal(cell: Any) -> Any:
+    """Return a period as the number of periods since 1970, and any other value as it is."""
+    if is_span(type(cell)) and hasattr(cell, "ordinal"):
+        return cell.ordinal
+    return cell
+
+
 def to_column(values: Any) -> pa.Array:
     """Return a pandas array of periods or of intervals as a column."""
     missing = np.asarray(values.isna())

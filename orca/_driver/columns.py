@@ -6,9 +6,9 @@ from typing import Any
 
 from orca._arguments import suggest
 from orca._cluster.spark_jobs import is_dataframe
+from orca._columnar import column_order
 from orca._columnar.selection import Columns, Selection, is_name, names_in, parse_columns
 from orca._columnar.shards import is_frame
-from orca._driver import column_order
 from orca._driver.state import State
 from orca._encoding import fitting
 from orca._encoding.kinds import Passthrough
@@ -40,6 +40,7 @@ def select(
         inherited=features is None and labels is None,
         group=None if group is None else str(group),
         ordinals=state.selection.ordinals,
+        slots=state.selection.slots,
     )
     if state.recipe.encoding is not None:
         selection = dataclasses.replace(selection, features=named, inherited=False)
@@ -80,7 +81,9 @@ def require_groups(state: State, selection: Selection) -> None:
 def select_features(state: State, features: Any) -> Selection:
     """Return the selection of a call that needs no labels."""
     chosen = select(state, features, None, None)
-    return Selection(chosen.features, inherited=chosen.inherited, ordinals=chosen.ordinals)
+    return Selection(
+        chosen.features, inherited=chosen.inherited, ordinals=chosen.ordinals, slots=chosen.slots
+    )
 
 
 def _check_label(labels: Columns | None) -> None:

@@ -21,7 +21,7 @@ from orca._jobs.calls import PredictBatches, PredictCreated, PredictPieces, Prob
 from orca._log import warn
 from orca._protocol import RunPlan, Written
 from orca._sources.sources import CreatorSource, FileSource, HeldSource, Pieces, Source, TableSource
-from orca._transport.parts import Output
+from orca._transport.parts import Output, Part
 from orca.data import _written
 from orca.data._local import LocalXShards, of_files
 from orca.data._xshards import XShards
@@ -51,7 +51,8 @@ def predict(
     with _Tasks.of(data, group, state, plan, size) as tasks:
         result = tasks.data.scored(group, tasks.scorer, tasks.probe)
         try:
-            return result, tasks.serve(result.compute)[1]
+            timings = tasks.serve(result.compute, lambda _: tasks.data.count(result))[1]
+            return _indexed_like(data, result), timings
         except BaseException:
             result.uncache()
             raise
@@ -90,7 +91,7 @@ def write(
     else:
         with _Tasks.of(data, group, state, plan, size) as tasks:
             job = tasks.data.written(group, tasks.scorer, tasks.probe, output)
-            folder.done, timings = tasks.serve(job.run)
+            folder.done, timings = tasks.serve(job.run, _rows_in)
         schema, read = job.schema, job.read  # type: ignore[assignment]
     if isinstance(data, FileSource) and not any(folder.done.values()):
         kind = group.run(Probe(data.selection))[0] or pa.float32()
@@ -100,7 +101,17 @@ def write(
         _written.File(location, part.form, len(output.added), part.index)
         for location, part in folder.publish(schema)
     ]
-    return read(files), timings
+    return _indexed_like(data, read(files)), timings
+
+
+def _indexed_like(data: Source, result: XShards) -> XShards:
+    if isinstance(data.data, XShards):
+        return result._with_index_of(data.data)  # noqa: SLF001
+    return result
+
+
+def _rows_in(done: dict[int, list[Part]]) -> int:
+    return sum(part.rows for parts in done.values() for part in parts)
 
 
 def _of_pieces(
@@ -182,17 +193,23 @@ class _Tasks:
             alone = None if spark_session.is_connect(data.session) else tasks.counter(data.session)
             scorer = tasks.Scorer(data.selection, size, model, route, _for_tasks(plan), alone)
             yield cls(data, group, plan, scorer)
-            if alone is not None and alone.value:
-                warn(
-                    f"{alone.value} of Spark's tasks lost their worker, and predicted alone "
-                    "on the executor. orca.check_cluster() shows who can reach whom."
-                )
 
     def probe(self, sample: pa.RecordBatch | None) -> pa.DataType | None:
         return self.group.run(Probe(self.data.selection), self.group.for_first(sample))[0]
 
-    def serve(self, action: Callable[[], T]) -> tuple[T, list[Timings]]:
+    def serve(self, action: Callable[[], T], count: Callable[[T], int]) -> tuple[T, list[Timings]]:
+        """Answer the tasks of a Spark action. ``count`` tells how many rows its result has."""
         with self.data.job(action) as future:
             job = Serve(self.plan, self.data.selection, self.scorer.batch_size)
             answers = self.group.run(job, until=future)
-            return future.result(), [answer.timings for answer in answers]
+            result = future.result()
+        if self.scorer.alone is not None:
+            fell_back = self.scorer.alone.value > 0
+        else:  # Spark Connect has no accumulators.
+            fell_back = sum(answer.values for answer in answers) < count(result)
+        if fell_back:
+            warn(
+                "Some of Spark's tasks lost their worker, and predicted alone on the executor. "
+                "orca.check_cluster() shows who can reach whom."
+            )
+        return result, [answer.timings for answer in answers]

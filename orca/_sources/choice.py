@@ -97,7 +97,7 @@ def _cached(cache: WorkerCache, selection: Selection, recipe: Recipe, settings: 
                 )
         selection = selection.completed(kept) if selection.rest else selection
     source = source_for(cache.data, selection, recipe, settings, labelled=True)
-    if source.session is None:
+    if source.session is None or source.reorders:
         return source
     from orca._sources.spark.cached import CachedSource
 

@@ -1,12 +1,13 @@
 """Gives Arrow data the values that Spark or pandas wrote, where Arrow by itself reads others."""
 
 import json
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
 
 from orca._columnar import arrays, spans
+from orca.data._spark_parquet import Conversion, JulianDates, written_schema
 
 if TYPE_CHECKING:
     from pyarrow.dataset import Dataset, Fragment
@@ -39,7 +40,7 @@ def in_microseconds(fragment: "Fragment") -> "Fragment":
 def schema_of(dataset: "Dataset", fragments: list["Fragment"]) -> pa.Schema:
     """Return a Dataset's schema with the types that ``in_microseconds`` gives its first piece."""
     schema = dataset.schema
-    if not (fragments and has_timestamps(schema)):
+    if not (fragments and has_times(schema)):
         return schema
     first = fragments[0]
     by_default = {field.name: field.type for field in first.physical_schema}
@@ -50,9 +51,9 @@ def schema_of(dataset: "Dataset", fragments: list["Fragment"]) -> pa.Schema:
     return schema
 
 
-def has_timestamps(schema: pa.Schema) -> bool:
-    """Whether any column holds timestamps, at any depth."""
-    return any("timestamp" in str(kind) for kind in schema.types)
+def has_times(schema: pa.Schema) -> bool:
+    """Whether any column holds timestamps or dates, at any depth."""
+    return any("timestamp" in text or "date32" in text for text in map(str, schema.types))
 
 
 def batches_of(table: pa.Table) -> list[pa.RecordBatch]:
@@ -60,51 +61,72 @@ def batches_of(table: pa.Table) -> list[pa.RecordBatch]:
     return [as_written(batch, table.schema) for batch in table.to_batches()]
 
 
+def with_null_partitions(table: pa.Table) -> pa.Table:
+    """Return a table with null where Ray gives the name of the folder for null values."""
+    import pyarrow.compute as pc
+
+    for place, field in enumerate(table.schema):
+        if pa.types.is_string(field.type):
+            is_null = pc.equal(table.column(place), "__HIVE_DEFAULT_PARTITION__")
+            if pc.any(is_null).as_py():
+                column = pc.if_else(is_null, None, table.column(place))
+                table = table.set_column(place, field, column)
+    return table
+
+
 def as_written(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
     """Return rows with what the notes in the schema of their table say of them."""
-    notes = schema.metadata or {}
-    spark_types = {}
-    if SPARK_SCHEMA in notes and has_timestamps(batch.schema):
-        spark_types = _by_name(json.loads(notes[SPARK_SCHEMA]))
+    written = written_schema(batch.schema.with_metadata(schema.metadata or {}))
     spans_by_name = {field.name: field for field in schema if _is_unregistered_span(field)}
-    if not (spark_types or spans_by_name):
+    if written.types == batch.schema.types and not spans_by_name:
         return batch
     columns = []
-    for name, column in zip(batch.schema.names, batch.columns, strict=True):
-        if name in spans_by_name:
-            column = _registered(column, spans_by_name[name])
-        columns.append(_as_in_spark(column, spark_types.get(name)))
-    return pa.RecordBatch.from_arrays(columns, batch.schema.names, metadata=notes)
+    for field, column in zip(written, batch.columns, strict=True):
+        if field.name in spans_by_name:
+            columns.append(_registered(column, spans_by_name[field.name]))
+        else:
+            columns.append(_as_type(column, field.type))
+    return pa.RecordBatch.from_arrays(columns, written.names, metadata=schema.metadata)
 
 
-def _by_name(spark_struct: dict[str, Any]) -> dict[str, Any]:
-    return {field["name"]: field["type"] for field in spark_struct.get("fields", ())}
+def in_todays_calendar(batch: pa.RecordBatch, fragment: "Fragment") -> pa.RecordBatch:
+    """Return rows of a file with the dates that were meant, if Spark wrote Julian ones."""
+    import pyarrow.dataset as ds
+
+    if not (isinstance(fragment, ds.ParquetFileFragment) and has_times(batch.schema)):
+        return batch
+    notes = fragment.metadata.metadata or {}
+    if (julian := JulianDates.of(fragment.path, notes)) is None:
+        return batch
+    table = pa.Table.from_batches([batch])
+    written = written_schema(batch.schema.with_metadata(notes))
+    columns = [Conversion(julian=julian).column(table, field).chunk(0) for field in written]
+    return pa.RecordBatch.from_arrays(columns, schema=written)
 
 
-def _as_in_spark(column: pa.Array, spark_type: Any) -> pa.Array:
-    """Spark writes its timestamps in UTC, but by default says so only in its note."""
+def _as_type(column: pa.Array, written: pa.DataType) -> pa.Array:
+    """Return a column with the type that Spark wrote, but with timestamps in microseconds."""
     kind = column.type
-    if spark_type == "timestamp" and pa.types.is_timestamp(kind):
-        column = _without_overflow(column)
-        return column.cast(pa.timestamp(column.type.unit, kind.tz or "UTC"))
-    if not isinstance(spark_type, dict) or "timestamp" not in str(kind):
+    if kind == written:
         return column
+    if pa.types.is_timestamp(kind):
+        column = _without_overflow(column)
+        return column.cast(pa.timestamp(column.type.unit, written.tz))
     if pa.types.is_struct(kind):
-        types = _by_name(spark_type)
+        pairs = zip(column.flatten(), written, strict=True)
+        children = [_as_type(child, field.type) for child, field in pairs]
         names = [field.name for field in kind]
-        pairs = zip(names, column.flatten(), strict=True)
-        children = [_as_in_spark(child, types.get(name)) for name, child in pairs]
         return pa.StructArray.from_arrays(children, names, mask=column.is_null())
     if pa.types.is_map(kind):
         entries = column.cast(pa.list_(pa.struct([kind.key_field, kind.item_field])))
         keys, items = entries.flatten().flatten()
-        keys = _as_in_spark(keys, spark_type.get("keyType"))
-        items = _as_in_spark(items, spark_type.get("valueType"))
+        keys = _as_type(keys, written.key_type)
+        items = _as_type(items, written.item_type)
         return pa.MapArray.from_arrays(_offsets(entries), keys, items)
     if arrays.is_list(kind):
-        items = _as_in_spark(column.flatten(), spark_type.get("elementType"))
+        items = _as_type(column.flatten(), written.value_type)
         return pa.ListArray.from_arrays(_offsets(column), items)
-    return column
+    return column.cast(written)
 
 
 def _offsets(lists: pa.Array) -> pa.Array:

@@ -16,6 +16,7 @@ from orca._jobs.base import Hand
 from orca._jobs.rows import Created, Read, Rows, Supply
 from orca._model.settings import Recipe, Settings
 from orca._sources import restoring
+from orca.data._table_formats import check_dataset
 
 if TYPE_CHECKING:
     import pyarrow.dataset
@@ -36,6 +37,8 @@ class Source:
     is_shards = False
     # Whether the classes and the encoding were fitted on it already.
     is_studied = False
+    # Whether Spark puts the values of a vector in another order, which kept rows would lack.
+    reorders = False
 
     def __init__(self, data: Any, selection: Selection, recipe: Recipe, settings: Settings) -> None:
         self.data, self.selection, self.recipe, self.settings = data, selection, recipe, settings
@@ -76,6 +79,9 @@ class HeldSource(Source):
 
     def converted(self, labelled: bool) -> "HeldSource":
         """Turn the shards into Arrow batches, with their ``y`` only if ``labelled``."""
+        if self.data and labelled:
+            slots = shards.slots_of(self.data[0]) | self.selection.slots
+            self.selection = dataclasses.replace(self.selection, slots=slots)
         self.batches = [shards.to_batch(s, self.selection, labelled=labelled) for s in self.data]
         return self
 
@@ -134,13 +140,13 @@ def _read_fragment(
 ) -> Iterator[pa.RecordBatch]:
     import pyarrow.dataset
 
-    if restoring.has_timestamps(schema):
+    if restoring.has_times(schema):
         fragment = restoring.in_microseconds(fragment)
     columns = {schema[top].name: pyarrow.dataset.field(schema[top].name) for top in tops}
     options = {"batch_size": 16_384, "batch_readahead": 1, "use_threads": False}
     for batch in fragment.to_batches(schema=schema, columns=columns, filter=condition, **options):
         if batch.num_rows:
-            yield restoring.as_written(batch, schema)
+            yield restoring.as_written(restoring.in_todays_calendar(batch, fragment), schema)
 
 
 class FileSource(TableSource):
@@ -150,13 +156,14 @@ class FileSource(TableSource):
         self.selection = self.selection.completed(find := finder_for(self.data.schema))
         for name in self.selection.names:
             find(name)
+        check_dataset(self.data)
         # Arrow has no public way to the filter of a Dataset, nor to the pieces of a filtered one.
         self._filter = self.data._scan_options.get("filter")  # noqa: SLF001
         self._fragments = list(self.data._get_fragments(self._filter))  # noqa: SLF001
         self._schema = restoring.schema_of(self.data, self._fragments)
 
     def _batches(self) -> Iterator[pa.RecordBatch]:
-        if not restoring.has_timestamps(self._schema):  # Then Arrow may read many files at once.
+        if not restoring.has_times(self._schema):  # Then Arrow may read many files at once.
             rows = filter(len, self.data.to_batches())
             return (restoring.as_written(batch, self._schema) for batch in rows)
         read = self._reader(range(len(self._schema)))
@@ -187,14 +194,25 @@ class FileSource(TableSource):
         return self._have_read(group, share, read, hands)
 
 
-def _read_block(block: "ray.ObjectRef") -> Iterator[pa.RecordBatch]:
+def _read_block(notes: dict[bytes, bytes], block: "ray.ObjectRef") -> Iterator[pa.RecordBatch]:
     import ray
 
-    return filter(len, restoring.batches_of(ray.get(block)))
+    table = ray.get(block)
+    table = table.replace_schema_metadata(notes | (table.schema.metadata or {}))
+    return filter(len, restoring.batches_of(restoring.with_null_partitions(table)))
 
 
 class RaySource(TableSource):
     """A Ray Dataset."""
+
+    def _check(self) -> None:
+        from orca._sources import ray_files
+
+        notes: dict[bytes, bytes] = {}
+        for dataset in ray_files.datasets_behind(self.data):
+            check_dataset(dataset)
+            notes |= dataset.schema.metadata or {}
+        self._read: Reader = functools.partial(_read_block, notes)
 
     def warm_up(self, cold: bool) -> None:
         """Compute the blocks first: Ray Data's tasks need CPUs that workers would hold."""
@@ -209,20 +227,17 @@ class RaySource(TableSource):
         self._blocks = self.data.materialize().to_arrow_refs()
 
     def _batches(self) -> Iterator[pa.RecordBatch]:
-        import ray
-
-        for block in self._blocks:
-            yield from restoring.batches_of(ray.get(block).combine_chunks())
+        return (batch for block in self._blocks for batch in self._read(block))
 
     def pieces(self, group: Group, others: list[str] | None) -> Pieces | None:
         """Return the blocks, unless the workers are processes that are not Ray's."""
         in_ray = group.backend.kind == "ray" or isinstance(group.backend, InProcess)
-        return (self._blocks, _read_block) if in_ray else None
+        return (self._blocks, self._read) if in_ray else None
 
     def deliver(self, group: Group, share: float = 1.0) -> Rows:
         """Share out the blocks. Processes that are not Ray's get them through the driver."""
         hands = [self._blocks[rank :: group.size] for rank in range(group.size)]
-        read = functools.partial(_read_selected, _read_block, self.selection)
+        read = functools.partial(_read_selected, self._read, self.selection)
         if self.pieces(group, []) is not None:
             return self._have_read(group, share, read, hands)
         fetched = [list(map(batches.to_bytes, read(hand))) for hand in hands]

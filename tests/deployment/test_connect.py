@@ -1,8 +1,10 @@
+import sys
+
 import pyspark
 import pytest
 
 from tests.deployment.programs import DIGITS, MODULE
-from tests.support import run_program
+from tests.support import ROOT, run, run_program
 
 pytestmark = [
     pytest.mark.cluster,
@@ -121,3 +123,9 @@ def test_on_spark_connect(tmp_path, isolated, program):
     (tmp_path / "networks.py").write_text(MODULE)
     done = run_program(tmp_path, DIGITS + SESSION + program, prefix=isolated)
     assert "Epoch 1/" in done.stderr
+
+
+@pytest.mark.long
+def test_tasks_that_predict_alone_are_told_of_on_the_driver(tmp_path, isolated):
+    program = ROOT / "tests" / "deployment" / "connect_fallback.py"
+    run([*isolated, sys.executable, program], tmp_path)

@@ -4,6 +4,7 @@ import os
 import tempfile
 
 import numpy as np
+import pandas as pd
 import psutil
 import pytest
 from torch import nn
@@ -11,7 +12,7 @@ from torch import nn
 from orca.data import WorkerCache, XShards
 from orca.errors import DataError, WorkerError
 from orca.learn.pytorch.callbacks import Callback
-from tests.support import as_pandas, assert_same_weights, estimator, on_ray, regression
+from tests.support import COLUMNS, as_pandas, assert_same_weights, estimator, on_ray, regression
 from tests.table.tables import learnt, table_estimator
 
 WIDE = {"feature_cols": [list("abcd")], "label_cols": "y"}
@@ -96,3 +97,19 @@ def test_it_spills_is_freed_and_warns_if_lost_rows_come_back_changed(spark):
         assert est.evaluate(cache, 1024, **WIDE) == first
     cache.release()
     assert files() == before and count.value == 60_000
+
+
+def test_lost_rows_that_come_back_in_another_number_are_refused(spark, tmp_path):
+    rows = as_pandas(regression(20))
+    rows.to_parquet(tmp_path / "rows.parquet")
+    path = str(tmp_path / "rows.parquet")
+    df = spark.range(0, 1, 1, 1).mapInPandas(
+        lambda _: [pd.read_parquet(path)], "x array<float>, y float"
+    )
+    cache, est = WorkerCache(df), estimator()
+    assert est.evaluate(cache, **COLUMNS)["num_samples"] == 20
+    cache._holding._groups[0].backend.end()
+    rows[:15].to_parquet(path)
+    with pytest.raises(DataError, match="20 rows were lost, and Spark has now given 15"):
+        est.evaluate(cache, **COLUMNS)
+    cache.release()

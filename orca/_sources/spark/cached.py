@@ -25,7 +25,7 @@ from orca._sources.sources import Source
 from orca._sources.spark import tasks
 from orca._sources.spark.delivery import SparkSource
 from orca.data._cache import WorkerCache
-from orca.errors import ClusterError
+from orca.errors import ClusterError, DataError
 from orca.learn.pytorch._operator import TrainingOperator
 
 
@@ -36,6 +36,7 @@ class Keepers:
         self.token, self.kept = secrets.token_hex(32), list[Kept]()
         self._groups: list[Group] = []
         self._digests: dict[int, int] | None = None
+        self._rows: int | None = None
         self._lock = threading.RLock()
         RUNTIME.on_stop(functools.partial(_end, self._groups))
         weakref.finalize(self, _end, self._groups).atexit = False
@@ -67,6 +68,7 @@ class Keepers:
                 self.close()
                 raise
             own.on_event = lambda event: None
+            self._require_as_many_rows()
             digests = {
                 number: value for each in self.kept for number, value in each.digests.items()
             }
@@ -77,6 +79,18 @@ class Keepers:
                 )
             self._digests = digests
             return self.kept
+
+    def _require_as_many_rows(self) -> None:
+        """Scores on other rows cannot be compared, and a split that is drawn anew leaks."""
+        rows = sum(each.rows for each in self.kept)
+        if self._rows not in (None, rows):
+            self.close()
+            raise DataError(
+                f"A WorkerCache's {self._rows:,} rows were lost, and Spark has now given {rows:,}. "
+                "Make its data repeatable, as by writing it first. To go on with other rows, "
+                "make a new WorkerCache."
+            )
+        self._rows = rows
 
     def _fill(self, own: Group, source: SparkSource, columns: list[str] | None) -> list[Kept]:
         frame, convert = source.whole_rows(columns)

@@ -11,6 +11,7 @@ from pyspark.sql.pandas.types import to_arrow_type
 
 from orca._cluster.spark_jobs import by_position
 from orca._cluster.spark_session import setting
+from orca._columnar import column_order
 from orca._columnar.selection import Finder, Selection, names_in
 from orca._encoding.task import require_scalar
 from orca._inputs.binding import needs_preprocess
@@ -33,6 +34,8 @@ class Projection:
     # What to call the columns once they are Arrow.
     names: list[str]
     selection: Selection
+    # Whether the values of an ML vector are put in the order of training.
+    reorders: bool = False
 
     def select(self) -> DataFrame:
         """Return a DataFrame of only these columns."""
@@ -121,6 +124,15 @@ def slot_names(field: types.StructField) -> list[str] | None:
     return [names[index] for index in range(len(names))]
 
 
+def reordered(vector: Column, places: list[int]) -> Column:
+    """Return the values at these places of an ML vector, as a vector."""
+    from pyspark.ml.functions import array_to_vector, vector_to_array
+
+    values = vector_to_array(vector)
+    chosen = array_to_vector(functions.array(*(values[place] for place in places)))
+    return functions.when(vector.isNotNull(), chosen)
+
+
 def _check_assembled(df: DataFrame, selection: Selection, find: Finder[types.DataType]) -> None:
     """Raise if a VectorAssembler has put the labels among the features."""
     fields = df.schema.fields
@@ -168,5 +180,13 @@ def project(df: DataFrame, selection: Selection, recipe: Recipe, settings: Setti
     packed = {f"<packed {index}>": members for index, members in enumerate(groups)}
     arrays = {name: _array([paths.pop(each) for each in packed[name]]) for name in packed}
     columns = {name: _column(path) for name, path in paths.items()} | arrays
-    selection = dataclasses.replace(selection, packed=packed)
-    return Projection(frame, list(columns.values()), list(columns), selection)
+    slots = dict(selection.slots)
+    reorders = False
+    schema = df.schema
+    for name in paths:
+        if given := slot_names(schema.fields[find(name)[0]]):
+            if places := column_order.places_of(name, given, slots.setdefault(name, given)):
+                columns[name] = reordered(columns[name], places)
+                reorders = True
+    selection = dataclasses.replace(selection, packed=packed, slots=slots)
+    return Projection(frame, list(columns.values()), list(columns), selection, reorders)

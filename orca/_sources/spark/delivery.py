@@ -60,6 +60,10 @@ class SparkSource(Source):
         """Return the job that writes the data with what a scorer makes of each row."""
         raise NotImplementedError
 
+    def count(self, scored: SparkXShards) -> int:
+        """Return how many rows the result of ``scored`` has."""
+        raise NotImplementedError
+
     def _tiny_job(self, function: Convert, partitions: int = 1) -> object:
         frame = self.session.range(0, partitions, 1, partitions)
         return spark_jobs.map_batches(frame, function, "id long").collect()
@@ -182,6 +186,7 @@ class FrameSource(SparkSource):
         self.session = self.data.sparkSession
         self._projection = project(self.data, self.selection, self.recipe, self.settings)
         self.selection = self._projection.selection
+        self.reorders = self._projection.reorders
 
     def rows(self) -> tuple[DataFrame, Convert]:
         """Return the selected columns."""
@@ -200,6 +205,10 @@ class FrameSource(SparkSource):
         scoring.require_new_column(self.data, *names)
         kind = self._output_type(group, type_for)
         return of_predictions(scoring.with_predictions(self.data, projection, scorer, names, kind))
+
+    def count(self, scored: SparkXShards) -> int:
+        """Count them in the JVM."""
+        return scored.to_spark_df().count()
 
     def _output_type(self, group: Group, type_for: TypeFor) -> types.DataType:
         given = self._projection, self.recipe, self.settings
@@ -234,6 +243,10 @@ class ShardSource(SparkSource):
     def scored(self, group: Group, scorer: tasks.Scorer, type_for: TypeFor) -> SparkXShards:
         """Return each shard with its predictions."""
         return self.data.transform_shard(tasks.score_shard, scorer)
+
+    def count(self, scored: SparkXShards) -> int:
+        """Count the predictions, as a shard may have entries of other lengths."""
+        return len(scored[predictions.KEY])
 
     def written(
         self, group: Group, scorer: tasks.Scorer, type_for: TypeFor, output: Output

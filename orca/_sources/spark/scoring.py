@@ -167,6 +167,11 @@ def transform(
         if (task := model.recipe.task) is not None and task.classifies:
             kinds = kind, types.ArrayType(types.FloatType()), spark_type(task.classes.type)
             kind = types.StructType(list(map(types.StructField, predictions.SEVERAL, kinds)))
+        if model.recipe.encoding is not None and not df.isStreaming:
+            # Only on the driver does the user see a warning of a null or unseen column.
+            preparation = model.recipe.preparation(projection.selection, model.settings)
+            raw = sample(projection, model.recipe, model.settings)
+            model.recipe.encoding.inspect(preparation.filled(raw))
     else:
         rows = None if df.isStreaming else sample(projection, model.recipe, model.settings)
         found = None if rows is not None and rows.num_rows else model.output_type

@@ -30,6 +30,17 @@ def as_trained(
     return columns
 
 
+def places_of(name: str, given: list[str] | None, trained: list[str] | None) -> list[int] | None:
+    """Return where each value that a column had in training is now, or None if none has moved."""
+    if given is None or trained is None or len(set(given)) < len(given):
+        return None
+    order = _matched(f"Column {name!r}", given, trained, by_name=False)
+    if order == given:
+        return None
+    places = {slot: place for place, slot in enumerate(given)}
+    return [places[slot] for slot in order]
+
+
 def _counterpart(key: str, group: Tree, trained: Columns) -> Tree:
     """Return the columns that a keyword's input had in training, or its own if that is unknown."""
     if isinstance(trained, Mapping):
@@ -49,14 +60,15 @@ def _matched(argument: str, given: Tree, trained: Tree, by_name: bool) -> Tree:
     places = [spellings.get(name) for name in earlier]
     if places == names:
         return given
-    if set(places) == set(names):
+    known = set(places)
+    if known == set(names):
         return nested.apply(spellings.__getitem__, trained)
     for name, expected in zip(names, places, strict=True):
-        if name in places and name != expected and not by_name:
+        if name in known and name != expected and not by_name:
             raise DataError(
                 f"{argument} has {name!r} in another place than the model was trained with, among "
-                f"other columns: {given}, and not {trained}. Name the columns in the order of "
-                "training, or rename them to the names of training."
+                f"other columns: {given!s:.200}, and not {trained!s:.200}. Put them in the "
+                "order of training, or give them the names of training."
             )
     return given
 
