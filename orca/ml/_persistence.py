@@ -3,11 +3,12 @@
 Spark writes both, so a stage goes wherever the rest of its pipeline can.
 """
 
+import hashlib
+import json
 import pickle
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
-import cloudpickle
 import pyspark
 from pyspark.ml.param import Params
 from pyspark.ml.util import (
@@ -19,10 +20,10 @@ from pyspark.ml.util import (
     MLWriter,
 )
 
-from orca import _files
+from orca import _files, _secrets
 from orca.errors import CheckpointError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _PIECE_BYTES = 8 << 20
 # Spark 4 takes the session where Spark 3 takes the context.
 _HANDLE = "sc" if pyspark.__version__.startswith("3.") else "sparkSession"
@@ -33,6 +34,8 @@ class Persistent(Params, MLReadable, MLWritable):
 
     _code_params: tuple[str, ...] = ()
     _code_attributes: tuple[str, ...] = ()
+    # What a fitted stage's module was built from. It is not saved, but tells what is secret.
+    _config: dict[str, Any] | None = None
 
     def write(self) -> MLWriter:
         """Return a writer for this stage."""
@@ -49,11 +52,13 @@ class Persistent(Params, MLReadable, MLWritable):
         # Spark's reader refuses None for a column's name, and a new stage has None there anyway.
         params = {name: value for name, value in params.items() if value is not None}
         attributes = {name: getattr(self, name) for name in self._code_attributes}
-        content = cloudpickle.dumps({"params": code, "attributes": attributes}, protocol=5)
+        content = _secrets.dumps(
+            {"params": code, "attributes": attributes}, code.get("config", self._config)
+        )
         starts = range(0, len(content), _PIECE_BYTES)
         pieces = [(start, content[start : start + _PIECE_BYTES]) for start in starts]
-        version = {"orcaFormatVersion": FORMAT_VERSION}
-        DefaultParamsWriter.saveMetadata(self, path, getattr(writer, _HANDLE), version, params)
+        about = {"orcaFormatVersion": FORMAT_VERSION, "orcaSha256": _digest(content, params)}
+        DefaultParamsWriter.saveMetadata(self, path, getattr(writer, _HANDLE), about, params)
         frame = writer.sparkSession.createDataFrame(pieces, "start long, content binary")
         frame.coalesce(1).write.parquet(_files.join(path, "data"))
 
@@ -68,12 +73,25 @@ class Persistent(Params, MLReadable, MLWritable):
                 f"up to {FORMAT_VERSION}. Upgrade orca."
             )
         pieces = sorted(reader.sparkSession.read.parquet(_files.join(path, "data")).collect())
-        saved = pickle.loads(b"".join(piece.content for piece in pieces))
+        content = b"".join(piece.content for piece in pieces)
+        if metadata["orcaFormatVersion"] > 1:
+            if metadata.get("orcaSha256") != _digest(content, metadata["paramMap"]):
+                raise CheckpointError(
+                    f"{path} is damaged: its checksum does not match. Restore it, or save the "
+                    "stage again."
+                )
+        saved = pickle.loads(content)
         stage = cls()
         stage._resetUid(metadata["uid"])
         DefaultParamsReader.getAndSetParams(stage, metadata)
         vars(stage).update(saved["attributes"])
         return stage._set(**saved["params"])
+
+
+def _digest(content: bytes, params: dict[str, Any]) -> str:
+    digest = hashlib.sha256(content)
+    digest.update(json.dumps(params, sort_keys=True).encode())
+    return digest.hexdigest()
 
 
 class _Writer(MLWriter):

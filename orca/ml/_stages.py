@@ -18,8 +18,10 @@ from pyspark.sql import Column, DataFrame, functions
 from torch import nn
 
 from orca._arguments import check_choice
+from orca._columnar.column_order import places_of
 from orca._columnar.selection import Finder
 from orca._model.replica import make_loss
+from orca._sources.spark.columns import reordered, slot_names
 from orca._sources.spark.scoring import require_new_column
 from orca.errors import DataError
 from orca.learn import _losses
@@ -27,6 +29,7 @@ from orca.learn.pytorch import Estimator
 from orca.ml._persistence import Persistent
 
 _SCORES = "struct<rawPrediction:array<double>,probability:array<double>,prediction:double>"
+_ORDERED = "orca_features_in_the_order_of_training"
 
 
 def _param(name: str, meaning: str, converter: Callable | None = None) -> Param:
@@ -37,6 +40,12 @@ def _param(name: str, meaning: str, converter: Callable | None = None) -> Param:
 
 def _named(name: str) -> Column:
     return functions.col("`{}`".format(name.replace("`", "``")))
+
+
+def _slots(dataset: DataFrame, name: str) -> list[str] | None:
+    """Return the names of a vector's values, if it is a column of its own and has them."""
+    path = Finder([(each, None) for each in dataset.columns]).follow([name.strip("`")], name)
+    return slot_names(dataset.schema[path[0]]) if path else None
 
 
 def _task(value: str) -> str:
@@ -130,6 +139,7 @@ class TorchEstimator(ml.Estimator, _Columns, HasWeightCol, HasValidationIndicato
             )
         criterion = _losses.as_module(make_loss(loss, config))
         fitted = TorchModel(estimator.get_model(), _losses.takes_logits(criterion) is not False)
+        vars(fitted).update(_slots=_slots(dataset, get("featuresCol")), _config=config)
         return self._copyValues(fitted)
 
 
@@ -157,14 +167,24 @@ class _Classifies(nn.Module):
 class TorchModel(ml.Model, _Columns, Persistent):
     """A trained module, as ``module``. It scores inside Spark's tasks, without Ray."""
 
-    _code_attributes = ("module", "_from_logits")
+    _code_attributes = ("module", "_from_logits", "_slots")
 
     def __init__(self, module: nn.Module | None = None, from_logits: bool = True) -> None:
         super().__init__()
         self.module, self._from_logits = module, from_logits
+        # The names of the feature vector's values in training, if Spark knew them.
+        self._slots: list[str] | None = None
         self._setDefault(task="regression")
 
     def _transform(self, dataset: DataFrame) -> DataFrame:
+        name = self.getFeaturesCol()
+        places = places_of(name, _slots(dataset, name), self._slots)
+        if places is None:
+            return self._scored(dataset, name)
+        ordered = reordered(_named(name.strip("`")), places)
+        return self._scored(dataset.withColumn(_ORDERED, ordered), _ORDERED).drop(_ORDERED)
+
+    def _scored(self, dataset: DataFrame, features: str) -> DataFrame:
         assert self.module is not None
         name, classifies = self.getPredictionCol(), self.getOrDefault("task") == "classification"
         for column in ("rawPrediction", "probability") * classifies:
@@ -172,7 +192,7 @@ class TorchModel(ml.Model, _Columns, Persistent):
         module = _Classifies(self.module, self._from_logits) if classifies else self.module
         scored = Estimator.from_torch(model=module).transform(
             dataset,
-            self.getFeaturesCol(),
+            features,
             output_col=name,
             output_type=_SCORES if classifies else None,
         )

@@ -2,6 +2,7 @@ import json
 import shutil
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from pyspark.ml import Pipeline, PipelineModel, evaluation
@@ -11,6 +12,7 @@ from sklearn.metrics import roc_auc_score
 from torch import nn
 
 from orca._backends.ray.pool import Pool
+from orca.data import WorkerCache
 from orca.errors import CheckpointError, DataError
 from orca.learn.metrics import MAE
 from orca.learn.pytorch.callbacks import DriverCallback, EarlyStopping
@@ -105,7 +107,7 @@ def test_a_pipeline_of_format_version_1_opens(table, tmp_path):
     assert [row.prediction for row in rows] == pytest.approx([row.value for row in rows], abs=1e-6)
     (stage,) = folder.glob("stages/*")
     (file,) = stage.glob("metadata/part-*")
-    file.write_text(json.dumps({**json.loads(file.read_text()), "orcaFormatVersion": 2}))
+    file.write_text(json.dumps({**json.loads(file.read_text()), "orcaFormatVersion": 3}))
     with pytest.raises(CheckpointError, match="Upgrade orca"):
         TorchModel.load(str(stage))
 
@@ -146,3 +148,57 @@ def test_an_unfitted_stage_is_saved_with_and_without_its_optional_columns(spark,
     loaded = TorchEstimator.load(str(tmp_path / "stage"))
     names = ("weightCol", "validationIndicatorCol", "seed")
     assert [loaded.getOrDefault(name) for name in names] == ["w", None, None]
+
+
+def vectors(table, *names):
+    return VectorAssembler(inputCols=names, outputCol="features").transform(table)
+
+
+def test_the_values_of_an_assembled_vector_are_matched_by_name(table, ray_cluster, tmp_path):
+    trained, swapped = vectors(table, "a", "b"), vectors(table, "b", "a")
+    stage = TorchEstimator(model=nn.Linear(2, 1), labelCol="value").fit(trained)
+    stage.save(str(tmp_path / "stage"))
+    est = estimator(model=nn.Linear(2, 1))
+    est.fit(trained, feature_cols="features", label_cols="value")
+    inputs = torch.tensor(table.select("a", "b").collect())
+    for model, module in (
+        (TorchModel.load(str(tmp_path / "stage")), stage.module),
+        (est, est.get_model()),
+    ):
+        scored = model.transform(swapped).toPandas()
+        np.testing.assert_allclose(scored.prediction, module(inputs).detach()[:, 0], atol=1e-6)
+        assert list(scored) == [*swapped.columns, "prediction"]
+        assert list(scored.features[1]) == [scored.b[1], scored.a[1]]
+        with pytest.raises(DataError, match="has 'b' in another place"):
+            model.transform(vectors(table, "b", "value"))
+    assert est.evaluate(WorkerCache(swapped)) == est.evaluate(trained)
+
+
+def test_a_label_that_was_assembled_into_the_features_is_refused(table):
+    stage = TorchEstimator(model=nn.Linear(2, 1), labelCol="value")
+    with pytest.raises(DataError, match="'value' is among the values of the vector 'features'"):
+        stage.fit(vectors(table, "a", "value"))
+
+
+def test_a_stage_of_format_version_2_opens_unless_it_is_damaged(table, tmp_path):
+    folder = shutil.copytree(ROOT / "tests" / "formats" / "stage-v2", tmp_path / "stage")
+    rows = TorchModel.load(str(folder)).transform(vectors(table, "b", "a")).collect()
+    assert [row.prediction for row in rows] == pytest.approx([row.value for row in rows], abs=1e-6)
+    (file,) = folder.glob("data/*.parquet")
+    pieces = pd.read_parquet(file)
+    one, two = np.float32(-1).tobytes(), np.float32(-2).tobytes()
+    pieces.assign(content=[each.replace(one, two) for each in pieces.content]).to_parquet(file)
+    with pytest.raises(CheckpointError, match="is damaged"):
+        TorchModel.load(str(folder))
+
+
+def test_a_saved_stage_holds_no_secret_of_its_config(table, ray_cluster, tmp_path):
+    def model(config):
+        module = nn.Linear(2, 1)
+        module.login = config["db_password"]
+        return module
+
+    stage = TorchEstimator(model=model, config={"db_password": "hunter2-x"}, labelCol="value")
+    for name, each in (("unfitted", stage), ("fitted", stage.fit(vectors(table, "a", "b")))):
+        each.save(str(tmp_path / name))
+        assert b"hunter2-x" not in b"".join(pd.read_parquet(tmp_path / name / "data").content)
