@@ -20,31 +20,38 @@ _SMALLEST_PIN = 1000
 # An object in a config may lead to much of the process. It is followed for this many steps.
 _DEEPEST = 20
 
-_PASSWORD = r"pass(?:word|wd|phrase)|pwd|(?<![a-z])(?:pass|pw)$"
+_PASSWORD = r"pass(?:word|wd|phrase)|pwd|(?<![a-z])pw$|(?:^|(?:db|user|admin|sql|smtp)_)pass$"
+_TOKEN = r"(?:^|api|access|auth|bearer|refresh|session|hf|hub|git(?:hub|lab)?)[ _.-]?token$"
 _KEY = r"(?:api|access|private|account|secret|encryption|signing|license|subscription)[ _.-]?key"
 _SECRET_NAME = re.compile(
-    rf"(?:{_PASSWORD}|{_KEY}|secret|credential|creds|authorization|token$|(?<![a-z])auth$)"
+    rf"(?:{_PASSWORD}|{_KEY}|secret|credential|creds|authorization|cookie$|{_TOKEN}|(?<![a-z])auth$)"
     r"s?(?![a-z])"
 )
+# Under these names a value is a secret only if it looks like one: pool_token="cls" is none.
+_DOUBTFUL_NAME = re.compile(r"(?<![a-z])(?:tokens?|key|pass)(?![a-z])|(?:token|key)$")
 # Names that only say where a secret is, and the names of a tokenizer's special tokens.
 _HARMLESS_NAME = re.compile(
     r"[ _.-](?:col|column|field|feature|name|path|file|dir|env|var|scope|len|length|size|dim|"
-    r"count|type)s?$|(?<![a-z])(?:first|second|last|forward|backward|single|multi)_pass$|"
+    r"count|type)s?$|"
     r"(?<![a-z])(?:[bes]os|eo[tw]|pad|padding|unk|unknown|oov|sep|separator|cls|mask|start|end|"
     r"stop|blank|special|prefix|suffix|delimiter|image|n|num|max|min)_token$"
 )
 _SPECIAL_TOKEN = re.compile(r"<.*>|\[.*\]")
-_RANDOM = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w+/=-]{20,}")
+_UNBROKEN = re.compile(r"[\w+/=.~-]{8,}")
+# A name such as embedding_layer_12 is made of words and of numbers after them.
+_IDENTIFIER = re.compile(
+    r"(?:[A-Z]?[a-z]{2,20}){1,5}+\d{0,3}(?:[_./-](?:[A-Za-z]+\d{0,3}|\d{1,4}))*"
+)
 # Each has one group, which is the secret.
 _IN_TEXT = [
     re.compile(r"://[^/:@\s]*:(?!\d+[/;?])([^\s?]+)@(?=[\w\[])"),
     re.compile(r"(?i)\bhttps?://([^/:@\s]+)@"),
     re.compile(r"(?i)\bjdbc:oracle:\w+:[^/@\s]+/([^@\s]+)@"),
     re.compile(
-        rf"(?i)(?:password|passwd|pwd|secret|credential|{_KEY}|[?&;]\w*token|\bsig|signature)"
-        r"""["']?(?:=|(?<=["']): ?)(\{[^}]*\}|"[^"]*"|'[^']*'|[^&;\s]+)"""
+        rf"(?i)(?:password|passwd|pwd|secret|credential|{_KEY}|[?&;](?:\w*token|key)|\bsig|signature)"
+        r"""["']?(?: ?= ?|(?<=["']): ?)(\{[^}]*\}|"[^"]*"|'[^']*'|[^&;\s]+)"""
     ),
-    re.compile(r"\bBearer ([\w.~+/=-]{12,})"),
+    re.compile(r"\b(?:Bearer|Authorization: \w+) ([\w.~+/=-]{10,})"),
     re.compile(r"\b((?:hf_|gh[pousr]_|sk-|dapi|xox[abp]-)(?=[\w-]*[\dA-Z])[\w-]{30,})"),
     re.compile(r"(?s)-----BEGIN [A-Z ]*PRIVATE KEY-----(.+?)-----END"),
 ]
@@ -79,8 +86,18 @@ class Hidden(str):
             "no secrets. Have the code read it from the environment, or rename it if it is none."
         )
 
+    def __eq__(self, other: object) -> bool:
+        """Compared with what it stood for, it would silently give the other answer."""
+        if isinstance(other, str) and HIDDEN not in str.__str__(other):
+            self._refuse()
+        return str.__eq__(self, other) is True
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = str.__hash__
     __format__ = __add__ = __radd__ = __len__ = __iter__ = __getitem__ = __int__ = _refuse
-    encode = split = _refuse
+    encode = split = startswith = endswith = lower = upper = strip = __contains__ = _refuse
 
 
 @functools.lru_cache(maxsize=1024)
@@ -97,13 +114,23 @@ def _names_secret(name: object, value: object) -> bool:
     if isinstance(value, str):
         if name.endswith("token") and _SPECIAL_TOKEN.fullmatch(value):
             return False
-        if name.endswith("key") and _RANDOM.fullmatch(value):
+        if _DOUBTFUL_NAME.search(name) and _looks_random(value, name):
+            return not _HARMLESS_NAME.search(name)
+    elif isinstance(value, list | tuple) and _DOUBTFUL_NAME.search(name) and value:
+        if all(isinstance(each, str) and _looks_random(each, name) for each in value):
             return True
     elif isinstance(value, int):
         is_pin = value >= _SMALLEST_PIN and re.search(_PASSWORD, name)
         if not is_pin:
             return False
     return bool(_SECRET_NAME.search(name)) and not _HARMLESS_NAME.search(name)
+
+
+def _looks_random(value: str, name: str) -> bool:
+    if not _UNBROKEN.fullmatch(value):
+        return False
+    is_long_token = name.endswith("token") and len(value) >= 12
+    return is_long_token or not _IDENTIFIER.fullmatch(value)
 
 
 def _is_distinctive(secret: object) -> bool:
@@ -116,8 +143,24 @@ def _is_distinctive(secret: object) -> bool:
     return len(secret) >= 16 or not (is_word or secret.isdigit())
 
 
+def _is_exempt(value: object) -> bool:
+    """An encoder and its layers hold columns' names and values, and never the config."""
+    return isinstance(value, Hidden) or type(value).__module__.startswith("orca.table.")
+
+
 def _is_named_tuple(value: object) -> bool:
     return isinstance(value, tuple) and hasattr(value, "_fields")
+
+
+def _names_of_items(items: list[object] | tuple[object, ...]) -> list[str | None]:
+    """An item has a name in a pair such as ``("password", x)``, and after ``"--password"``."""
+    names: list[str | None] = [None] * len(items)
+    for place, item in enumerate(items[:-1]):
+        if type(item) is str and (
+            item.startswith("--") or (item == "password" and len(items) == 2)
+        ):
+            names[place + 1] = item
+    return names
 
 
 def _entries(value: Any) -> list[tuple[object, object]]:
@@ -126,7 +169,9 @@ def _entries(value: Any) -> list[tuple[object, object]]:
         return list(value.items())
     if _is_named_tuple(value):
         return list(zip(value._fields, value, strict=True))
-    if isinstance(value, list | tuple | set | frozenset):
+    if isinstance(value, list | tuple):
+        return list(zip(_names_of_items(value), value, strict=True))
+    if isinstance(value, set | frozenset):
         return [(None, each) for each in value]
     if callable(value) or inspect.ismodule(value):
         return []
@@ -229,6 +274,10 @@ class Secrets:
             return shown
         return {name: new for new, (name, _) in zip(shown, entries, strict=True)}
 
+    def exempt(self, container: object) -> None:
+        """Have ``stored`` leave orca's own data alone, in which "token" may be a column's name."""
+        self._copies[id(container)] = container, container
+
     def stored(self, value: Any, name: object = None, is_secret: bool = False) -> Any:
         """Return plain containers for a pickle. The objects in them are left to ``reduced``."""
         kind = type(value)
@@ -260,7 +309,7 @@ class Secrets:
     def reduced(self, value: Any, reduction: Any) -> Any:
         """Finish a pickler's ``reducer_override``, whose answer so far is ``reduction``."""
         if reduction is NotImplemented:
-            if isinstance(value, type | Hidden) or inspect.isfunction(value):
+            if isinstance(value, type) or inspect.isfunction(value) or _is_exempt(value):
                 return NotImplemented
             if reducer := cloudpickle.Pickler.dispatch_table.get(type(value)):
                 reduction = reducer(value)

@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from orca import _files
+from orca import _files, _secrets
 from orca._backends.group import Group
 from orca._cluster import spark_jobs
 from orca._columnar import nested
@@ -103,6 +103,7 @@ class Driver:
             yardstick = Yardstick.of(plan.callbacks, self.state.recipe.metrics)
             run = _Fit(self.state, self.model_dir, data.selection, yardstick)
             pace = identity.of_pace(self.state.settings, batch_size, intake.shuffle)
+            pace["info"] = structure.digest(_secrets.hide(plan.info))
             judges = _Judges(plan.callbacks, self.supervisor)
             plan = FitPlan(**vars(_for_workers(plan)), ends=ends, snapshot_seconds=SNAPSHOT_SECONDS)
             plan = dataclasses.replace(plan, asks_driver=bool(judges.functions))
@@ -127,7 +128,7 @@ class Driver:
                         if not run.has_begun:
                             self._identify(group, delivered, pace, bool(folders))
                         if resume:
-                            self._resume(group, run, ends)
+                            self._resume(group, run, ends, folders)
                             resume = False
                             display.resume_at(self.state.progress[0])
                             if not ends.reached(*self.state.progress):
@@ -153,17 +154,20 @@ class Driver:
         state = self.state
         job: Parts = {}
         if writes_files:
-            job = identity.of_arguments(state.recipe, state.given, data.source.selection)
+            job = identity.of_arguments(state.given_recipe, state.given, data.source.selection)
             job |= data.fingerprints(group)
-        state.run = dataclasses.replace(state.run, job=job, structure={}, pace=pace)
+            pace = pace | identity.of_given_weights(state.given_recipe)
+        state.run = state.run.beginning(job, pace, state.progress[1])
 
-    def _resume(self, group: Group, run: "_Fit", ends: Ends) -> None:
+    def _resume(self, group: Group, run: "_Fit", ends: Ends, folders: list[str]) -> None:
         assert self.model_dir is not None
         structure_of_state = functools.partial(self._structure, group)
         saved = resumption.resume(self.state, self.model_dir, ends, structure_of_state)
         if saved is not None:
             run.chronicle = self.state.chronicle
             run.resume = self.state.snapshot if saved["resume"] else None
+            for folder in folders:
+                run_files.bring_back(folder, self.state.run)
 
     def _structure(self, group: Group) -> Parts:
         self.supervisor.build(group)
@@ -214,7 +218,7 @@ class Driver:
             self.state.load(saved, name)
             source = run_files.run_in(saved)
             weights = structure.digest(saved["models"]) if self.model_dir else None
-            self.state.run = Run(parent=source.id if source else None, loaded=weights)
+            self.state.run = Run(parent=source.id if source else None, origin=weights)
 
     @contextlib.contextmanager
     def _call(

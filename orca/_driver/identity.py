@@ -4,8 +4,11 @@ import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from torch import nn
+
 from orca import _secrets
 from orca._columnar.selection import Selection
+from orca._model.instances import as_list
 from orca._model.settings import Recipe, Settings
 from orca._model.structure import digest
 
@@ -20,14 +23,21 @@ class Run:
     id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
     # The id of the run that this one took its weights from.
     parent: str | None = None
-    # A checksum of those weights, if ``load`` brought them.
-    loaded: str | None = None
+    # A checksum of what the weights had been through before its latest job: a load, or other jobs.
+    origin: str | None = None
     # Its latest fit: the arguments and the data, and what the creators made. These are empty
     # unless the fit wrote checkpoints.
     job: Parts = field(default_factory=dict)
     structure: Parts = field(default_factory=dict)
     # Settings such as the batch size, which may change while a run is unfinished.
     pace: Parts = field(default_factory=dict)
+
+    def beginning(self, job: Parts, pace: Parts, global_step: int) -> "Run":
+        """Return it as a fit begins, after so many steps."""
+        origin = self.origin
+        if self.job and global_step and differences(job, self.job):
+            origin = digest([origin, self.job["data"], global_step])
+        return Run(self.id, self.parent, origin, job, {}, pace)
 
 
 def of_arguments(recipe: Recipe, settings: Settings, selection: Selection) -> Parts:
@@ -40,7 +50,7 @@ def of_arguments(recipe: Recipe, settings: Settings, selection: Selection) -> Pa
         "weight_col": selection.weight,
         "group_col": selection.group,
         "task": recipe.task and recipe.task.kind,
-        "encoder": encoding and [encoding.given, encoding.limits],
+        "encoder": encoding and encoding.to_state(),
         "training_operator_cls": recipe.operator,
         "preprocess": recipe.preprocess,
         "preprocess_labels": recipe.preprocess_labels,
@@ -65,6 +75,12 @@ def of_pace(settings: Settings, batch_size: int, shuffle: bool) -> Parts:
         "scheduler_step_freq": settings.scheduler_step_freq,
     }
     return {name: digest(value) for name, value in parts.items()}
+
+
+def of_given_weights(recipe: Recipe) -> Parts:
+    """Describe a model that was given as an instance. Without a seed it differs at each launch."""
+    modules = [each for each in as_list(recipe.model) if isinstance(each, nn.Module)]
+    return {"the model's first weights": digest([each.state_dict() for each in modules])}
 
 
 def differences(own: Mapping[str, str], earlier: Mapping[str, str]) -> list[str]:

@@ -29,7 +29,7 @@ def resume(
     for location in folder.newest_first():
         header = checkpoint_file.read_header(location)
         earlier = run_in(header) or Run()
-        if differing := _differences(own, earlier):
+        if differing := _differences(own, earlier, header or {}):
             reasons.append(f"{location} is from another job, as these differ: {differing}")
             continue
         # A file that does not tell its job counts only as long as no other has followed it.
@@ -55,17 +55,26 @@ def resume(
     _require_work(state, ends, reasons)
     if reasons:
         logger.warning("%s. A new run begins beside it.", reasons[0])
-    state.run = Run(parent=own.id, loaded=own.loaded, job=own.job, pace=own.pace)
+    state.run = Run(parent=own.id, origin=own.origin, job=own.job, pace=own.pace)
     return None
 
 
-def _differences(own: Run, earlier: Run) -> str:
+def _differences(own: Run, earlier: Run, header: dict[str, Any]) -> str:
     if not earlier.job:
         return ""
     names = identity.differences(own.job, earlier.job)
-    if own.loaded not in (None, earlier.loaded) and own.parent != earlier.id:
-        names.append("the loaded weights")
+    has_same_origin = own.origin == earlier.origin or earlier.id in (own.id, own.parent)
+    # After a crash, a program may leave out the load or the fits that came before.
+    if not has_same_origin and not (own.origin is None and _was_interrupted(header)):
+        names.append("the weights that it began with")
     return ", ".join(names)
+
+
+def _was_interrupted(header: dict[str, Any]) -> bool:
+    resume = header.get("resume")
+    if not resume or resume["stopped"]:
+        return False
+    return not Ends(*resume["ends"]).reached(header["epoch"], header["global_step"])
 
 
 def _doubt(own: Run, earlier: Run) -> str:

@@ -99,6 +99,20 @@ def _is_better(header: dict[str, Any], writer: Run, request: SaveRequest, run: R
     return bool(earlier_badness <= badness)
 
 
+def bring_back(folder: str, run: Run) -> None:
+    """Give a resumed run's files their names again, if another run has moved them aside."""
+    aside = f"{folder}/earlier-runs/{run.id}"
+    for name in checkpoint_file.names_in(aside):
+        location = f"{folder}/{name}"
+        header = checkpoint_file.read_header(location)
+        writer = run_in(header)
+        if writer is not None and writer.id == run.id:  # It has written a later one since.
+            continue
+        if header is not None:
+            _move_aside(location, writer)
+        _files.move_file(f"{aside}/{name}", location)
+
+
 def _move_aside(location: str, writer: Run | None) -> None:
     folder, _, name = location.rpartition("/")
     aside = f"{folder}/earlier-runs/{writer.id if writer else uuid.uuid4().hex[:12]}"

@@ -46,6 +46,8 @@ class State:
     def __post_init__(self) -> None:
         # The settings as the user gave them, without those that a checkpoint has brought.
         self.given = self.settings
+        # Likewise the recipe, before any fit or checkpoint has replaced its encoder.
+        self.given_recipe = self.recipe
         self._pieces: Pieces = {}
 
     @property

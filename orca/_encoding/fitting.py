@@ -70,7 +70,7 @@ def fitted(findings: Findings) -> Encoding:
     names = sorted(set(summaries) - set(brief.labels), key=lambda n: (summaries[n].place, n))
     check_columns(brief.encoding, names)
     rows = max(each.rows for each in summaries.values())
-    codes = {name: _code(brief, name, summaries[name], rows) for name in names}
+    codes = {name: _code(brief, name, summaries[name], censuses.get(name), rows) for name in names}
     vocabularies = {}
     for code in codes.values():
         if code.owner == code.name:
@@ -110,10 +110,14 @@ def _labels(findings: Findings) -> tuple[Label, ...]:
     return tuple(dataclasses.replace(each, mean=0.0, deviation=1.0) for each in labels)
 
 
-def _read_text(brief: Brief, name: str, text: TextSurvey, rows: int) -> Code | None:
+def _read_text(
+    brief: Brief, name: str, text: TextSurvey, census: Census | None, rows: int
+) -> Code | None:
     """Return a column of text as one of numbers or times, if all its values are such."""
     held = pa.string()
     if text.numbers is not None and text.numbers.total:
+        if census is not None and not text_survey.is_quantity(name, census):
+            return None
         nulls = rows - text.numbers.total
         return Code(name, Numeric(), held, rows, nulls, text.numbers.spread())
     if text.times is not None and text.times.total:
@@ -123,14 +127,14 @@ def _read_text(brief: Brief, name: str, text: TextSurvey, rows: int) -> Code | N
     return None
 
 
-def _code(brief: Brief, name: str, summary: Summary, rows: int) -> Code:
+def _code(brief: Brief, name: str, summary: Summary, census: Census | None, rows: int) -> Code:
     if summary.rows < rows:
         raise DataError(f"Some shards lack the column {name!r}. Add it, or name the feature_cols.")
     held = values.common_type(name, summary.types or sorted(summary.declared, key=str)[:1])
     kind, *others = {brief.kind(name, held, marked) for marked in summary.marked}
     if others:
         raise DataError(f"Column {name!r} is a category in some shards only. Give it one dtype.")
-    if summary.text is not None and (code := _read_text(brief, name, summary.text, rows)):
+    if summary.text is not None and (code := _read_text(brief, name, summary.text, census, rows)):
         return code
     shapes = sorted(summary.shapes)
     if isinstance(kind, CategoryList | Passthrough) and name in (NUMBERS, CATEGORIES, "self"):

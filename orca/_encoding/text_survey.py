@@ -14,6 +14,10 @@ from orca.errors import DataError
 # So few values lose little as categories, whatever they mean.
 _FEW_VALUES = 20
 _MOST = 0.8
+_REPEATS = 5
+_WITH_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
+_BELOW_A_THOUSAND = re.compile(r"-?\d{1,3}")
+_NO_IP_ADDRESS = r"(?!\d{1,3}(?:\.\d{1,3}){3}$)"
 
 _DIGITS = r"(?:(?:\d{1,3}(?:[,.'\s]\d{2,3})*[,.'\s]\d{3}|\d+)(?:[.,]\d*)?|[.,]\d+)(?:[eE][-+]?\d+)?"
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
@@ -29,7 +33,7 @@ _DAYS = "|".join(
 # What a person would take for a date or a number, however it is written.
 _LOOKS = {
     "dates": re.compile(rf"(?i)(?:{_DAYS})(?:,?[T ].*)?"),
-    "numbers": re.compile(rf"[-+(\N{{MINUS SIGN}}$€£\s]*{_DIGITS}[-)%$€£\s]*"),
+    "numbers": re.compile(rf"{_NO_IP_ADDRESS}[-+(\N{{MINUS SIGN}}$€£\s]*{_DIGITS}[-)%$€£\s]*"),
 }
 
 
@@ -90,11 +94,49 @@ def _merged(first: Histogram | None, second: Histogram | None) -> Histogram | No
     return first.merged(second)
 
 
+def is_quantity(name: str, census: Census) -> bool:
+    """Whether text that is all numbers is to be read as numbers. Raise if two readings fit.
+
+    Whole numbers that repeat may be ids. Then categories lose little even of a quantity.
+    """
+    clean = text.cleaned(census.sample.column(0)).drop_null().unique()
+    _refuse_dots_for_thousands(name, clean.to_pylist())
+    numbers = text.to_numbers(name, clean).to_numpy(zero_copy_only=False)
+    are_whole = not any("." in each for each in clean.to_pylist())
+    spelling_matters = len(np.unique(numbers)) < len(numbers)  # As for the versions 3.1 and 3.10.
+    counts = census.vocabulary.counts
+    repeated = counts[counts >= _REPEATS].sum() / census.total
+    if not (are_whole or spelling_matters) or repeated < 1 - _MOST:
+        return True
+    if repeated > _MOST:
+        return False
+    raise DataError(
+        f"Column {name!r} is text such as {clean[0].as_py()!r}, which may be a quantity or an id. "
+        f"Pass columns={{{name!r}: Numeric()}} or columns={{{name!r}: Categorical()}}."
+    )
+
+
+def _refuse_dots_for_thousands(name: str, texts: list[str]) -> None:
+    dotted = list(filter(_WITH_THOUSANDS.fullmatch, texts))
+    small = list(filter(_BELOW_A_THOUSAND.fullmatch, texts))
+    if len(dotted) > 1 and len(small) > 1 and len(dotted) + len(small) == len(texts):
+        raise DataError(
+            f"Column {name!r} has {dotted[0]!r} beside {small[0]!r}, so its dots may group "
+            f"thousands. Convert it to numbers, or pass columns={{{name!r}: Numeric()}} to the "
+            "encoder if they are decimal points."
+        )
+
+
 def doubt(name: str, survey: TextSurvey, census: Census) -> str | None:
     """Raise if text that could not be read is mostly numbers or dates all the same.
 
     With few values it may well be meant as categories, and the result is what to warn of.
     """
+    if survey.numbers is not None and survey.numbers.total:
+        return (
+            "is text of numbers that repeat, and is encoded as categories. If they are a quantity, "
+            f"pass columns={{{name!r}: Numeric()}}. If not, Categorical() says so."
+        )
     clean = text.cleaned(census.sample.column(0))
     present = clean.is_valid()
     texts = clean.filter(present).to_pylist()

@@ -19,8 +19,10 @@ from orca._log import warn
 from orca._transport.store import RowStore
 from orca.errors import DataError
 
-# Some rows of a new table equal rows of an old one by chance. A greater share is a leak.
+# Rows of a new table may equal rows of an old one by chance. This much beyond that is a leak.
 _TOLERATED_LEAK = 0.02
+_CHANCE_MARGIN = 1.5
+_COUNTED_ROWS = 10_000
 # Distinct rows are counted among those with the smallest hashes.
 _COUNTED_HASHES = 1024
 T = TypeVar("T")
@@ -116,17 +118,24 @@ class Holdout:
             return
         sampled = trained.hashes()
         found: set[int] = set()
+        # How often some of the held-out rows occur shows how many rows are equal by chance.
+        counted: collections.Counter[int] = collections.Counter()
+        limit = np.uint64(min(_COUNTED_ROWS / held * 2**64, 2**64 - 1))
         for batch in identity.in_large_batches(held_out):
             hashes = _row_identities(batch, selection, self.rule)
             found.update(sampled[np.isin(sampled, hashes)].tolist())
+            counted.update(hashes[hashes <= limit].tolist())
         found = group.combine(found, _union)
-        leak = min(sum(trained.rows_by_hash[key] for key in found) / held, 1.0)
-        if leak > _TOLERATED_LEAK:
+        leak = sum(trained.rows_by_hash[key] for key in found) / held
+        counts = group.combine(counted, _added).values()
+        repeating = sum(count for count in counts if count > 1) / max(sum(counts), 1)
+        by_chance = repeating * sum(trained.rows_by_hash.values()) / (held / self.share)
+        if leak > _TOLERATED_LEAK + _CHANCE_MARGIN * by_chance:
             raise DataError(
                 f"validation_data={self.share} would hold out rows that this model has trained on "
-                f"(about {leak:.0%} of them), so its scores would be too good. Hold out no more "
-                "than each earlier fit on these rows did, pass other rows as validation_data, or "
-                "start with a new estimator."
+                f"(about {min(leak, 1):.0%} of them), so its scores would be too good. Hold out "
+                "no more than each earlier fit on these rows did, pass other rows as "
+                "validation_data, or start with a new estimator."
             )
 
 
@@ -169,7 +178,7 @@ def sample_training_rows(
             hashes = hashes[~Holdout(share, split).takes(batch, selection)]
         rows_by_hash.update(hashes.tolist())
     own = collections.Counter({key: count * stands_for for key, count in rows_by_hash.items()})
-    return RowSample(dict(group.combine(own, lambda each: sum(each, collections.Counter()))))
+    return RowSample(dict(group.combine(own, _added)))
 
 
 def _deciding_columns(batch: pa.RecordBatch, selection: Selection) -> dict[str, pa.Array]:
@@ -179,7 +188,16 @@ def _deciding_columns(batch: pa.RecordBatch, selection: Selection) -> dict[str, 
 
 
 def _row_identities(batch: pa.RecordBatch, selection: Selection, split: Split) -> np.ndarray:
-    return row_hashes.of_rows(identity.features_and_labels(batch, selection), split.zone).detailed
+    """Columns count by their places, so a row stays the same if one of them is renamed."""
+    columns = identity.features_and_labels(batch, selection)
+    names = [name for name in selection.names if name in columns]
+    names += [name for name in columns if name not in names]
+    by_place = {str(place): columns[name] for place, name in enumerate(names)}
+    return row_hashes.of_rows(by_place, split.zone).detailed
+
+
+def _added(counters: list[collections.Counter[int]]) -> collections.Counter[int]:
+    return sum(counters, collections.Counter())
 
 
 def _union(sets: list[set[T]]) -> set[T]:

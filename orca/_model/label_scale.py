@@ -15,7 +15,7 @@ from orca._model.replica import Replica
 from orca.learn import _losses
 
 # Trained weights keep their scale for labels that are within this factor of it.
-_NEAR = 100
+_NEAR = 10
 # Fewer labels than these may lie close together by chance.
 _ENOUGH_LABELS = 30
 # The best outputs are sought up to the sinh of this, about 1e13, by so many halvings.

@@ -41,6 +41,8 @@ _SQUASHING = {"Sigmoid", "Hardsigmoid", "Softmax"}
 # What these give never changes its sign, so as a single logit it always means the same class.
 _ONE_SIDED = {"Exp", "LogSigmoid", "LogSoftmax", "Softplus"}
 _LINEAR = {"Addmm", "Mm"}
+# With these a model builds one probability from others, or writes a sigmoid out.
+_COMBINING = {"Add", "Mul", "Div", "Sum", "Prod", "Reciprocal", "Rsub", "Pow"}
 # Keeps the logarithm of a probability of 0, and its gradient, finite.
 _TINY = 1e-12
 
@@ -81,7 +83,8 @@ def gives_probabilities(output: Any, target: Any, loss: Any, gave_them: bool) ->
     single = values.shape[1] == 1
     # The margin allows for 16-bit floats.
     add_up = not single and bool(((values.sum(1) - 1).abs() < 0.01).all() and (values >= 0).all())
-    if not (endings <= _SQUASHING or (add_up and not endings & _LINEAR)):
+    combined = single and _is_combined(scores.grad_fn, values)
+    if not (endings <= _SQUASHING or combined or (add_up and not endings & _LINEAR)):
         _require_logits(endings, single, loss, gave_them)
         return False
     if _losses.takes_logits(loss) and not isinstance(loss, DefaultCrossEntropyLoss):
@@ -126,11 +129,18 @@ def as_logits(output: Any, target: Any) -> torch.Tensor:
     return logits
 
 
-def _endings(node: Node | None) -> set[str]:
+def _is_combined(node: Node | None, values: torch.Tensor) -> bool:
+    """Whether single scores are a mean or a product of probabilities, or ``1 / (1 + exp(-x))``."""
+    if _endings(node) <= _ONE_SIDED or not ((values >= 0) & (values <= 1)).all():
+        return False
+    return _endings(node, _PASSING | _COMBINING) <= {"Exp", *_SQUASHING}
+
+
+def _endings(node: Node | None, passing: set[str] = _PASSING) -> set[str]:
     """Return the names of the last operations that computed a tensor's values."""
     name = _name(node)
-    if name in _PASSING:
-        return {ending for each in _inputs(node) for ending in _endings(each)}
+    if name in passing:
+        return {ending for each in _inputs(node) for ending in _endings(each, passing)}
     if name == "Exp":
         earlier = _endings(_inputs(node)[0])
         if earlier in ({"LogSoftmax"}, {"LogSigmoid"}):

@@ -1,10 +1,12 @@
 """Describes a model and a config in a way that a later process would repeat, to compare runs."""
 
 import argparse
+import contextlib
 import dataclasses
 import functools
 import hashlib
 import numbers
+import os
 import re
 import types
 import zlib
@@ -19,34 +21,66 @@ from orca._model.parts import as_bytes, has_values
 
 # These choose an optimizer's kernel, which depends on the device and changes no result.
 _KERNEL_KEYS = ("params", "param_names", "fused", "foreach", "capturable")
+_DEPTH = 3
 
 
-def outline(value: object) -> str:
-    """Return a text for a value that holds no address, and that follows no accidental order."""
-    if isinstance(value, argparse.Namespace):
-        return outline(vars(value))
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return outline({each.name: getattr(value, each.name) for each in dataclasses.fields(value)})
+def outline(value: object, depth: int = _DEPTH) -> str:
+    """Return a text for a value that holds no address, and that follows no accidental order.
+
+    Objects and functions are looked into, down to ``depth`` of them.
+    """
     if isinstance(value, Mapping):
-        items = sorted(f"{outline(key)}: {outline(each)}" for key, each in value.items())
-        return "{" + ", ".join(items) + "}"
+        items = (f"{outline(key, depth)}: {outline(each, depth)}" for key, each in value.items())
+        return "{" + ", ".join(sorted(items)) + "}"
     if isinstance(value, set | frozenset):
-        return "{" + ", ".join(sorted(map(outline, value))) + "}"
+        return "{" + ", ".join(sorted(outline(each, depth) for each in value)) + "}"
     if isinstance(value, list | tuple):
-        return "[" + ", ".join(map(outline, value)) + "]"
+        return "[" + ", ".join(outline(each, depth) for each in value) + "]"
     if isinstance(value, np.generic):
         return outline(value.item())
     if isinstance(value, np.ndarray | torch.Tensor):
         return _outline_array(value)
-    if isinstance(value, functools.partial):
-        return outline([value.func, value.args, value.keywords])
-    if isinstance(value, types.FunctionType) and value.__name__ == "<lambda>":
-        code = value.__code__
-        constants = [each for each in code.co_consts if isinstance(each, str | int | float)]
-        return outline([code.co_names, constants])
+    contents = _contents(value)
+    if contents is not None:
+        return f"{type(value).__name__} {outline(contents, depth - 1) if depth else ''}"
     if callable(value) and hasattr(value, "__name__"):
         return str(value.__name__)
     return re.sub(r" at 0x\w+", "", repr(value))
+
+
+def _contents(value: object) -> object:
+    """Return what says more of an object than its ``repr``, or None."""
+    if isinstance(value, functools.partial):
+        return [value.func, value.args, value.keywords]
+    if isinstance(value, types.FunctionType):
+        return _function_contents(value)
+    if isinstance(value, type):
+        return None
+    if dataclasses.is_dataclass(value):
+        return {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
+    if isinstance(value, argparse.Namespace | types.SimpleNamespace):
+        return vars(value)
+    if type(value).__repr__ is object.__repr__ and hasattr(value, "__dict__"):
+        return {name: each for name, each in vars(value).items() if not name.startswith("_")}
+    return None
+
+
+def _function_contents(function: types.FunctionType) -> list[object]:
+    """Return the names and the constants in a function, with those that it has closed over."""
+    code = function.__code__
+    constants = [each for each in code.co_consts if each is not function.__doc__]
+    constants += function.__defaults__ or ()
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # It is empty.
+            constants.append(cell.cell_contents)
+    return [code.co_names, list(filter(_is_setting, constants))]
+
+
+def _is_setting(value: object) -> bool:
+    """A path may differ from launch to launch, and so does not count."""
+    if type(value) is tuple:
+        return all(map(_is_setting, value))
+    return isinstance(value, numbers.Real) or (isinstance(value, str) and os.sep not in value)
 
 
 def digest(value: object) -> str:
@@ -66,7 +100,7 @@ def describe(
     return {
         "model": digest(list(map(_layers, models))),
         "optimizer": digest(list(map(_optimizer_settings, optimizers))),
-        "scheduler": digest([type(each) for each in schedulers]),
+        "scheduler": digest(list(map(_scheduler_settings, schedulers))),
         "loss": digest(loss),
     }
 
@@ -91,7 +125,7 @@ def _layers(model: nn.Module) -> list[object]:
 
 
 def _layer_settings(layer: nn.Module) -> dict[str, object]:
-    """Return a layer's numbers, such as a dropout rate, also from a dict of hyperparameters."""
+    """Return a layer's plain values, such as a dropout rate, also those in a dict."""
     settings: dict[str, object] = {"": layer.extra_repr()}
     for name, value in vars(layer).items():
         if isinstance(value, Mapping):
@@ -100,11 +134,11 @@ def _layer_settings(layer: nn.Module) -> dict[str, object]:
             held = {
                 key: each
                 for key, each in items
-                if isinstance(key, str) and isinstance(each, numbers.Real)  # Hooks go by numbers.
+                if isinstance(key, str) and _is_setting(each)  # Hooks go by numbers.
             }
             if held:
                 settings[name] = held
-        elif isinstance(value, numbers.Real) and name != "training" and not name.startswith("_"):
+        elif _is_setting(value) and name != "training" and not name.startswith("_"):
             settings[name] = value
     return settings
 
@@ -115,6 +149,12 @@ def _shapes(layer: nn.Module) -> dict[str, object]:
         for name, parameter in layer.named_parameters(recurse=False)
         if not nn.parameter.is_lazy(parameter)
     }
+
+
+def _scheduler_settings(scheduler: object) -> list[object]:
+    """LambdaLR leaves its functions out of its state."""
+    state = scheduler.state_dict() if hasattr(scheduler, "state_dict") else None
+    return [type(scheduler), state, getattr(scheduler, "lr_lambdas", None)]
 
 
 def _optimizer_settings(optimizer: torch.optim.Optimizer) -> list[Any]:

@@ -138,13 +138,18 @@ class Freezer:
         self._config = config
         self._unused = unused
         self._bare = bare
+        self._plain: list[object] = []
         self._own = shipping.users_modules()
         # By the name of each of the user's modules: what is used of it, and what stands for it.
         self._wanted: dict[str, set[str]] = {}
         self._parts: dict[str, ModuleType] = {}
 
-    def dumps(self, named: dict[str, Any]) -> bytes:
-        """Return one pickle of all these values, or raise a TypeError that names the culprit."""
+    def dumps(self, named: dict[str, Any], plain: Collection[str] = ()) -> bytes:
+        """Return one pickle of all these values, or raise a TypeError that names the culprit.
+
+        The ``plain`` ones describe the table, and so hold no secret.
+        """
+        self._plain = [named[key] for key in plain]
         with self._by_value():
             try:
                 while True:  # Until no function has turned up that uses more of a module.
@@ -171,6 +176,8 @@ class Freezer:
         reduce = self._reduce
         of_torch = torch_pickles.Reducer()
         secrets = Secrets(self._config)
+        for each in self._plain:
+            secrets.exempt(each)
 
         class Pickler(cloudpickle.Pickler):
             def reducer_override(self, value: Any) -> Any:

@@ -125,7 +125,8 @@ def _pickled(
         parts["operator"] = operator
         parts["operator_config"] = operator.config if "config" in reach.names else {}
         parts["loss"] = replica.objective.loss if "criterion" in reach.names else None
-    return freezer, (freezer.dumps(about), freezer.dumps(parts))
+    of_the_table = ("schema", "feature_cols", "task", "encoder", "dtypes", "handle_invalid")
+    return freezer, (freezer.dumps(about, of_the_table), freezer.dumps(parts))
 
 
 def _is_rows(value: object) -> bool:

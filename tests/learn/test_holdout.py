@@ -12,7 +12,7 @@ from torch import nn
 
 from orca.errors import DataError
 from orca.learn.pytorch.callbacks import Callback
-from tests.support import estimator, regression
+from tests.support import adam, as_pandas, estimator, regression
 
 ROWS = 600
 
@@ -126,6 +126,30 @@ def test_a_later_fit_holds_out_rows_that_are_new_to_the_model(first, data, secon
     est.fit(DATA, batch_size=500, validation_data=first)
     trained = est.fit(data, batch_size=500, validation_data=second)[-1]["num_samples"]
     assert trained == pytest.approx(len(data["y"]) * (1 - second), rel=0.05)
+
+
+def test_a_renamed_label_does_not_hide_rows_that_were_trained_on():
+    frame = as_pandas(DATA)
+    est = estimator()
+    est.fit(frame, 1, 500, feature_cols="x", label_cols="y", validation_data=0.2)
+    with pytest.raises(DataError, match="rows that this model has trained on"):
+        renamed = frame.rename(columns={"y": "target"})
+        est.fit(renamed, feature_cols="x", label_cols="target", validation_data=0.2)
+
+
+def test_rows_that_are_equal_by_chance_are_no_leak():
+    def month(seed):
+        random = np.random.default_rng(seed)
+        return {
+            "x": random.integers(0, 8, (2000, 4)).astype("f4"),
+            "y": random.integers(0, 2, 2000),
+        }
+
+    est = estimator(optimizer=adam)
+    est.fit(month(1), batch_size=500)
+    with pytest.raises(DataError, match="rows that this model has trained on"):
+        est.fit(month(1), validation_data=0.2)
+    assert "val_loss" in est.fit(month(2), batch_size=500, validation_data=0.2)[-1]
 
 
 def test_a_trial_step_does_not_keep_a_later_fit_from_holding_rows_out():

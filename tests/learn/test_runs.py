@@ -10,7 +10,7 @@ from torch import nn
 
 from orca.learn.pytorch import Estimator
 from orca.learn.pytorch.callbacks import DriverCallback, ModelCheckpoint
-from tests.support import adam, as_pandas, assert_same_weights, estimator, mlp, regression
+from tests.support import adam, as_pandas, assert_same_weights, estimator, regression
 
 DATA = regression(64)
 OTHER = regression(64, seed=1)
@@ -25,10 +25,6 @@ def counted_fit(est, data=DATA, epochs=2, **options):
     trained = []
     counter = DriverCallback(lambda stats: trained.append(stats["epoch"]))
     return est.fit(data, epochs, resume=True, callbacks=counter, **options), trained
-
-
-def with_dropout(config):
-    return nn.Sequential(mlp(), nn.Dropout(0.1))
 
 
 def with_relu(config):
@@ -52,6 +48,7 @@ OTHER_JOBS = {
     "optimizer": ({"optimizer": adam}, {}),
     "rate": ({"optimizer": faster_sgd}, {}),
     "loss": ({"loss": nn.L1Loss()}, {}),
+    "reduction": ({"loss": nn.MSELoss(reduction="sum")}, {}),
 }
 
 
@@ -77,6 +74,63 @@ def test_another_job_begins_a_run_of_its_own_and_both_can_be_resumed(tmp_path, c
     assert before.items() <= files_in(tmp_path).items()
     if change != "batch size":  # That may change within a run, so the newer one goes first.
         assert counted_fit(estimator(model_dir=tmp_path)) == (first, [])
+
+
+def decay(gamma):
+    return lambda optimizer, config: torch.optim.lr_scheduler.StepLR(optimizer, 1, gamma)
+
+
+def scaled_loss(factor):
+    def loss(output, target):
+        return factor * (output - target).square().mean()
+
+    return loss
+
+
+class Options:
+    def __init__(self, value):
+        self.value = value
+
+
+def linear_filled_with(value):
+    model = nn.Linear(4, 1)
+    for parameter in model.parameters():
+        nn.init.constant_(parameter, value)
+    return model
+
+
+@pytest.mark.parametrize(
+    "keywords",
+    [
+        lambda value: {"scheduler_creator": decay(value)},
+        lambda value: {"loss": scaled_loss(value)},
+        lambda value: {"config": {"options": Options(value)}},
+        lambda value: {"config": {"pool_token": str(value)}},
+        lambda value: {"model": linear_filled_with(value)},
+    ],
+    ids=["scheduler", "closure", "object", "token", "instance"],
+)
+def test_a_value_inside_a_part_tells_jobs_apart(tmp_path, keywords):
+    for value, epochs in (0.1, [1, 2]), (0.2, [1, 2]), (0.2, []):
+        assert counted_fit(estimator(model_dir=tmp_path, **keywords(value)))[1] == epochs
+
+
+def test_a_run_that_first_trained_on_other_rows_is_another_job(tmp_path):
+    earlier = estimator(model_dir=tmp_path)
+    earlier.fit(OTHER)
+    earlier.fit(DATA)
+    assert counted_fit(estimator(model_dir=tmp_path))[1] == [1, 2]
+
+
+def test_a_resumed_run_gets_its_best_file_back(tmp_path):
+    def run(data):
+        keep_best = ModelCheckpoint(tmp_path / "best", monitor="train_loss")
+        estimator(model_dir=tmp_path).fit(data, 2, callbacks=keep_best, resume=True)
+        return (tmp_path / "best.ckpt").read_bytes()
+
+    first = run(DATA)
+    second = run(OTHER)
+    assert run(DATA) == first != second == run(OTHER)
 
 
 def test_the_same_rows_in_another_order_on_other_workers_are_the_same_job(tmp_path):

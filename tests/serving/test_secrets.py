@@ -9,6 +9,7 @@ import os
 import pickle
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from torch import nn
@@ -17,6 +18,7 @@ import orca
 from orca import _secrets
 from orca.errors import CheckpointError
 from orca.learn.pytorch import TrainingOperator
+from orca.table import Categorical, TableEncoder, TableNet
 from tests.serving import models
 from tests.support import estimator, predictions, regression
 
@@ -41,6 +43,8 @@ def configs_with(secret):
         f"jdbc:sqlserver://host;user=me;password={secret};encrypt=true",
         f"jdbc:oracle:thin:me/{secret}@host",
         f"https://host/file?sv=1&sig={secret}",
+        f"host=db password = {secret}",
+        f"https://host/api?key={secret}",
         f"host=db password='{secret}' user=me",
         json.dumps({"user": "me", "password": secret}),
     ]
@@ -48,6 +52,8 @@ def configs_with(secret):
         {"inner": [{"password": secret}]},
         {"credentials": {"first": secret}},
         {"auth": ("me", secret)},
+        ["--password", secret],
+        [("password", secret)],
         {"password": secret.encode()},
         collections.OrderedDict(password=secret),
         argparse.Namespace(password=secret),
@@ -90,6 +96,9 @@ def test_what_only_sounds_like_a_secret_is_kept():
         "secretary": "someone else",
         "tokenizer": "bert-base-uncased",
         "label_key": "is_fraud",
+        "input_key": "embedding_layer_12_output",
+        "pool_token": "cls",
+        "filter_pass": "low",
         "path": "abfss://container@account.dfs.core.windows.net/rows",
         "page": "https://host:8080/users/@someone",
         "vocabulary": {"password": 2000, "secret": 7} | {f"word{n}": n for n in range(99)},
@@ -97,6 +106,26 @@ def test_what_only_sounds_like_a_secret_is_kept():
     }
     assert _secrets.hide(config) == config
     assert pickle.loads(_secrets.dumps(config, config)) == config
+
+
+def test_a_value_that_looks_random_is_a_secret_under_a_doubtful_name():
+    config = {"token_prod": "Tok3nx20", "openai_key": "shortK3yx21", "tokens": ["Tok3nx22"]}
+    assert set(_secrets.hide(config).values()) == {"(hidden)"}
+
+
+def test_a_hidden_secret_cannot_be_compared_with_text():
+    config = {"password": SECRET}
+    with pytest.raises(ValueError, match="looks like a secret"):
+        assert pickle.loads(_secrets.dumps(config, config))["password"] == SECRET
+
+
+def test_columns_may_have_the_names_of_secrets(tmp_path):
+    rows = pd.DataFrame({"token": ["BTC", "ETH"] * 8, "has_password": "yes", "y": range(16)})
+    encoder = TableEncoder({"token": Categorical()})
+    est = estimator(model=TableNet, encoder=encoder, task="regression")
+    est.fit(rows, label_cols="y")
+    served = orca.load_model(est.export(tmp_path)).predict(rows)["prediction"]
+    np.testing.assert_allclose(served, predictions(est.predict(rows)), atol=1e-5)
 
 
 def test_objects_that_all_refer_to_each_other_are_left_as_they_are():

@@ -50,6 +50,7 @@ def test_text_is_encoded_as_the_typed_column_is(typed, texts):
         [f"{10**17 + number}" for number in range(100)],
         [f"+4915100000{number}" for number in range(100)],
         [f"10.0.{number}.1" for number in range(100)],
+        [f"192.168.{100 + number}.108" for number in range(100)],
         [f"1.{number}.0" for number in range(100)],
         ["NA", "EU", "-"],
         ["NA", "-"],
@@ -85,9 +86,28 @@ def test_text_whose_meaning_is_in_doubt_is_refused(texts):
         encode(texts)
 
 
+@pytest.mark.parametrize("texts", [list(map(str, range(1, 60))), ["3.1", "3.10", "3.2"]])
+def test_numbers_that_repeat_as_ids_do_stay_categories(texts):
+    with pytest.warns(UserWarning, match="is encoded as categories"):
+        encoder = TableEncoder().fit(pa.table({"c": texts * 6}))
+    assert set(encoder.vocabulary("c")) == set(texts)
+
+
+@pytest.mark.parametrize(
+    ("texts", "doubt"),
+    [
+        ([*map(str, range(100)), *["7"] * 100], "a quantity or an id"),
+        (["950", "12", "1.200", "30.500"], "may group thousands"),
+    ],
+)
+def test_numbers_that_two_readings_fit_are_refused(texts, doubt):
+    with pytest.raises(DataError, match=doubt):
+        encode(texts, min_count=5)
+
+
 @pytest.mark.parametrize("last", ["7", "007"])
 def test_all_rows_decide_how_text_is_read_in_any_order(last):
-    pieces = [[str(number % 40) for number in range(200)], ["", None], [last]]
+    pieces = [[str(number) for number in range(200)], ["", None], [last]]
     # Batches of different schemas are never joined, so each is looked at by itself.
     shards = [pa.record_batch([each], ["c"], metadata={"n": str(len(each))}) for each in pieces]
     forwards = TableEncoder().fit(LocalXShards(shards))
