@@ -68,7 +68,9 @@ class State:
     def record(self, saved: Saved, selection: Selection, chronicle: Chronicle) -> None:
         """Take what a ``fit`` has achieved so far."""
         if (encoding := self.recipe.encoding) is not None:
-            selection = Selection(list(encoding.names), selection.labels, group=selection.group)
+            selection = Selection(
+                list(encoding.names), selection.labels, group=selection.group, slots=selection.slots
+            )
         self.selection, self.chronicle = selection, chronicle
         self.snapshot = saved.snapshot if saved.exact else self.snapshot
 
@@ -149,6 +151,7 @@ class State:
                 columns["feature_cols"],
                 columns["label_cols"],
                 group=columns.get("group_col"),
+                slots=columns.get("slots", {}),
                 ordinals=Schema.from_state(saved["schema"]).integer_features,
             )
             unsaid = isinstance(own.handle_invalid, DefaultStr)
@@ -203,6 +206,7 @@ class State:
             "feature_cols": self.selection.features,
             "label_cols": self.selection.labels,
             "group_col": self.selection.group,
+            "slots": self.selection.slots,
             "dtypes": self.settings.dtypes,
             "handle_invalid": str(policy) if isinstance(policy, str) else policy,
             "preprocess": self.recipe.preprocess is not None,
