@@ -107,7 +107,7 @@ def test_numbers_that_two_readings_fit_are_refused(texts, doubt):
 
 @pytest.mark.parametrize("last", ["7", "007"])
 def test_all_rows_decide_how_text_is_read_in_any_order(last):
-    pieces = [[str(number) for number in range(200)], ["", None], [last]]
+    pieces = [[str(number % 100) for number in range(200)], ["", None], [last]]
     # Batches of different schemas are never joined, so each is looked at by itself.
     shards = [pa.record_batch([each], ["c"], metadata={"n": str(len(each))}) for each in pieces]
     forwards = TableEncoder().fit(LocalXShards(shards))
