@@ -129,7 +129,9 @@ class Holdout:
         leak = sum(trained.rows_by_hash[key] for key in found) / held
         counts = group.combine(counted, _added).values()
         repeating = sum(count for count in counts if count > 1) / max(sum(counts), 1)
-        by_chance = repeating * sum(trained.rows_by_hash.values()) / (held / self.share)
+        # Without groups, the held-out rows include every row of the table that equals one of them.
+        compared = held / self.share if selection.group is None else held
+        by_chance = repeating * sum(trained.rows_by_hash.values()) / compared
         if leak > _TOLERATED_LEAK + _CHANCE_MARGIN * by_chance:
             raise DataError(
                 f"validation_data={self.share} would hold out rows that this model has trained on "

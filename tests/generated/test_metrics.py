@@ -203,6 +203,9 @@ def test_a_classifiers_metric_is_scikit_learns(name):
                 return "refused: either axis could hold the classes"
             assert kind not in taken, error
             return f"refused: {kind} labels"
+        if kind == "binary" and kind not in taken and axis == 1:
+            assert (labels.reshape(count, -1).sum(1) <= 1).all()
+            return "taken: each row's tokens happen to be one-hot"
         assert kind in taken and not said
         with warnings.catch_warnings(action="ignore"):
             expected = math.nan if poisoned else reference(rows)

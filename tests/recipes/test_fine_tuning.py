@@ -160,5 +160,6 @@ def test_a_column_that_has_no_length_is_refused():
         by_length(preprocess=None)
     with pytest.raises(DataError, match=r"'txet', which is no feature. Did you mean 'text'"):
         by_length(group_by_length="txet").fit(texts(), feature_cols="text", label_cols="y")
-    with pytest.raises(DataError, match="takes text, bytes or arrays, and 'y' has numbers"):
-        by_length(group_by_length="y").fit(texts(), feature_cols=["text", "y"], label_cols="y")
+    with pytest.raises(DataError, match="takes text, bytes or arrays, and 'n' has numbers"):
+        numbered = texts().assign(n=1)
+        by_length(group_by_length="n").fit(numbered, feature_cols=["text", "n"], label_cols="y")
