@@ -317,7 +317,8 @@ class Secrets:
                 reduction = value.__reduce_ex__(5)
         if isinstance(reduction, str):
             return reduction
-        rebuild, arguments, state, items, pairs, setter = (*reduction, None, None, None, None)[:6]
+        rebuild, arguments, *rest = reduction
+        state, items, pairs, setter = (*rest, None, None, None, None)[:4]
         if _is_named_tuple(value) and len(arguments) == 1 + len(value):  # Its class comes first.
             fields = self.stored(dict(zip(value._fields, arguments[1:], strict=True)))
             arguments = (arguments[0], *fields.values())

@@ -8,14 +8,14 @@ import time
 import traceback
 
 from orca._backends.host import Host
-from orca._backends.link import Link
+from orca._cluster.connections import Connection
 
 # A rank that has been released gets this long to close the user's files.
 _GRACE_SECONDS = 5.0
 Jobs = queue.SimpleQueue[tuple[bytes, object] | None]
 
 
-def serve(link: Link) -> None:
+def serve(link: Connection) -> None:
     """Run jobs on this thread until the driver hangs up. The process is to exit then."""
     host, jobs = Host(), Jobs()
     threading.Thread(target=_answer, args=(link, host, jobs), daemon=True).start()
@@ -25,7 +25,7 @@ def serve(link: Link) -> None:
     host.clear()
 
 
-def _answer(link: Link, host: Host, jobs: Jobs) -> None:
+def _answer(link: Connection, host: Host, jobs: Jobs) -> None:
     try:
         with contextlib.suppress(OSError):
             while True:

@@ -52,8 +52,8 @@ class LongTasks:
         self.door = Door(bound, count)
         try:
             summons = Summons((public.strip("[]"), self.door.port), self.door.token, role, gpus)
-            tasks = session.sparkContext.parallelize(range(count), count)
-            tasks = tasks.mapPartitions(task_for(summons))
+            numbers = session.sparkContext.parallelize(range(count), count)
+            tasks = numbers.mapPartitions(task_for(summons))
             if own_executors or cpus != executors.task_cpus or gpus > executors.task_gpus:
                 tasks = tasks.withResources(profile_for(executors, cpus, gpus))
             self._job = BackgroundJob(session, tasks.collect)

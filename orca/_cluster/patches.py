@@ -90,7 +90,7 @@ def reload_ray_token() -> None:
     """Have Ray read its variables for authentication again, as it keeps what it first found."""
     # Ray's own processes read them when they start, so without this the driver is locked out.
     with contextlib.suppress(ImportError, AttributeError):
-        from ray._raylet import AuthenticationTokenLoader, Config
+        from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
 
         Config.initialize("")
         AuthenticationTokenLoader.instance().reset_cache()

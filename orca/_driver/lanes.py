@@ -53,10 +53,12 @@ class Provisions:
         self._hosts: dict[str, threading.Lock] = collections.defaultdict(threading.Lock)
         given = {"train": data, "validation": validation}
         self._roles = [role for role, each in given.items() if not isinstance(each, CreatorSource)]
-        self.train, self.held_out = (
-            _ReadySource(self, role, data) if role in self._roles else each
-            for role, each in given.items()
-        )
+        self.train: Source = _ReadySource(self, "train", data)
+        if isinstance(data, CreatorSource):
+            self.train = data
+        self.held_out: Source = _ReadySource(self, "validation", data)
+        if isinstance(validation, CreatorSource):
+            self.held_out = validation
 
     def warm_up(self) -> None:
         """Do what is best done before any worker starts."""

@@ -208,8 +208,8 @@ class Encoding:
     def _with_values(self, numbers: np.ndarray, categories: np.ndarray) -> list[str]:
         """Return the columns behind ``numbers`` and ``categories`` that are not wholly null."""
         flags = numbers[:, len(self.numeric) :]
-        numeric = itertools.compress(self.numeric, ~flags.all(0))
-        places = itertools.compress(self.categories, categories.any(0))
+        numeric = itertools.compress(self.numeric, np.ravel(~flags.all(0)))
+        places = itertools.compress(self.categories, np.ravel(categories.any(0)))
         return [code.name for code in numeric] + [code.name for code, _ in places]
 
     def warn(self, unseen: Unseen) -> None:

@@ -154,14 +154,15 @@ class Converter:
     def hold(self, batches: Iterable[pa.RecordBatch], rows: int) -> Held:
         """Convert ``rows`` rows, one Arrow batch at a time, into what ``cut`` takes."""
         binding, plans = self._binding, iter(self._plans)
-        held: Held = [
+        growing: list[HeldTensor | HeldColumns] = [
             HeldColumns(binding.parts(field))
             if field.dtype is None
             else HeldTensor(next(plans), rows, binding.survey.rows)
             for field in self._fields
         ]
+        held: Held = [*growing]
         for batch in batches:
-            for each in held:
+            for each in growing:
                 each.append(batch)
             if self._rounded is None:
                 self._rounded = self._shows_rounding(batch)

@@ -65,7 +65,8 @@ class IdMask:
         random = _scrambled(cells + (seed >> 2 ^ self._salt << 28))
         chances = self._chances[torch.minimum(ids.long(), self._last_ids) + self._offsets]
         # The lower half of a chance gives the first stand-in, and the upper half the second.
-        stand_ins = torch.where(random < chances >> 1, *self._stand_ins.unbind(1))
+        first, second = self._stand_ins.unbind(1)
+        stand_ins = torch.where(random < chances >> 1, first, second)
         return torch.where(random < chances, stand_ins.to(ids.dtype), ids)
 
     def _move_to(self, device: torch.device) -> None:

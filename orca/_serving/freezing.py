@@ -203,7 +203,7 @@ class Freezer:
         if shards.is_frame(value) or issubclass(kind, pa.Table):
             self.needs.tables[id(value)] = f"{len(value):,} rows of {_names(value)!r:.80}"
         if kind is BuiltinFunctionType or kind is np.ufunc:
-            self._need(pickle.whichmodule(value, value.__name__))
+            self._need(pickle.whichmodule(value, value.__name__))  # type: ignore[attr-defined]
         if not issubclass(kind, type | FunctionType):
             return NotImplemented
         if str(value.__module__).startswith("orca."):

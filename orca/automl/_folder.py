@@ -171,7 +171,7 @@ class SearchFile:
     def _own_number(self, record: dict[str, Any]) -> int:
         if self._number is not None and self._is_unchanged(self._number):
             return self._number
-        empty = {**record, "trials": [], "best": None, "best_file": None}
+        empty: dict[str, object] = {**record, "trials": [], "best": None, "best_file": None}
         number = max(_numbers(self._folder), default=0) + 1
         while True:
             try:

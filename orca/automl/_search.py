@@ -193,6 +193,7 @@ class Search:
             nonlocal pruned
             self._check_halted()
             if ledger.report(trial, _score(stats, ledger.goal)):
+                assert state.snapshot is not None
                 best[:] = [
                     (
                         state.snapshot,

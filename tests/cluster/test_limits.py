@@ -106,11 +106,11 @@ def test_a_pyspark_of_another_release_is_named(tmp_path, monkeypatch, caplog):
 def test_an_outage_of_the_store_ends_no_training(failures, tmp_path, monkeypatch, caplog):
     write, tries = _files.write_whole, []
 
-    def out_at_first(location, content):
+    def out_at_first(location, *arguments):
         tries.extend([location] * location.endswith(".ckpt"))
         if 0 < len(tries) <= failures:
             raise OSError("The store is out")
-        write(location, content)
+        write(location, *arguments)
 
     monkeypatch.setattr(_files, "write_whole", out_at_first)
     est = estimator(model_dir=tmp_path, timeout=0.1)
