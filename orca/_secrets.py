@@ -21,20 +21,20 @@ _SMALLEST_PIN = 1000
 _DEEPEST = 20
 
 _PASSWORD = r"pass(?:word|wd|phrase)|pwd|(?<![a-z])pw$|(?:^|(?:db|user|admin|sql|smtp)_)pass$"
-_TOKEN = r"(?:^|api|access|auth|bearer|refresh|session|hf|hub|git(?:hub|lab)?)[ _.-]?token$"
 _KEY = r"(?:api|access|private|account|secret|encryption|signing|license|subscription)[ _.-]?key"
 _SECRET_NAME = re.compile(
-    rf"(?:{_PASSWORD}|{_KEY}|secret|credential|creds|authorization|cookie$|{_TOKEN}|(?<![a-z])auth$)"
+    rf"(?:{_PASSWORD}|{_KEY}|secret|credential|creds|authorization|cookie$|token$|(?<![a-z])auth$)"
     r"s?(?![a-z])"
 )
-# Under these names a value is a secret only if it looks like one: pool_token="cls" is none.
+# Under these names a value is a secret only if it looks like one: sort_key="age" is none.
 _DOUBTFUL_NAME = re.compile(r"(?<![a-z])(?:tokens?|key|pass)(?![a-z])|(?:token|key)$")
 # Names that only say where a secret is, and the names of a tokenizer's special tokens.
 _HARMLESS_NAME = re.compile(
     r"[ _.-](?:col|column|field|feature|name|path|file|dir|env|var|scope|len|length|size|dim|"
     r"count|type)s?$|"
     r"(?<![a-z])(?:[bes]os|eo[tw]|pad|padding|unk|unknown|oov|sep|separator|cls|mask|start|end|"
-    r"stop|blank|special|prefix|suffix|delimiter|image|n|num|max|min)_token$"
+    r"stop|blank|special|prefix|suffix|delimiter|image|n|num|max|min|pool|pooling|class|split|"
+    r"first|last|empty|missing|null|label|query)_token$"
 )
 _SPECIAL_TOKEN = re.compile(r"<.*>|\[.*\]")
 _UNBROKEN = re.compile(r"[\w+/=.~-]{8,}")
@@ -114,10 +114,10 @@ def _names_secret(name: object, value: object) -> bool:
     if isinstance(value, str):
         if name.endswith("token") and _SPECIAL_TOKEN.fullmatch(value):
             return False
-        if _DOUBTFUL_NAME.search(name) and _looks_random(value, name):
+        if _DOUBTFUL_NAME.search(name) and _looks_random(value):
             return not _HARMLESS_NAME.search(name)
     elif isinstance(value, list | tuple) and _DOUBTFUL_NAME.search(name) and value:
-        if all(isinstance(each, str) and _looks_random(each, name) for each in value):
+        if all(isinstance(each, str) and _looks_random(each) for each in value):
             return True
     elif isinstance(value, int):
         is_pin = value >= _SMALLEST_PIN and re.search(_PASSWORD, name)
@@ -126,11 +126,8 @@ def _names_secret(name: object, value: object) -> bool:
     return bool(_SECRET_NAME.search(name)) and not _HARMLESS_NAME.search(name)
 
 
-def _looks_random(value: str, name: str) -> bool:
-    if not _UNBROKEN.fullmatch(value):
-        return False
-    is_long_token = name.endswith("token") and len(value) >= 12
-    return is_long_token or not _IDENTIFIER.fullmatch(value)
+def _looks_random(value: str) -> bool:
+    return bool(_UNBROKEN.fullmatch(value)) and not _IDENTIFIER.fullmatch(value)
 
 
 def _is_distinctive(secret: object) -> bool:
