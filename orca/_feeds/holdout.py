@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from orca._columnar import arrays, batches, hashing, row_hashes
-from orca._columnar.selection import Selection
+from orca._columnar.selection import Selection, names_in
 from orca._distributed.collective import Collective
 from orca._feeds import identity
 from orca._feeds.dataset import Dataset
@@ -192,8 +192,11 @@ def _deciding_columns(batch: pa.RecordBatch, selection: Selection) -> dict[str, 
 def _row_identities(batch: pa.RecordBatch, selection: Selection, split: Split) -> np.ndarray:
     """Columns count by their places, so a row stays the same if one of them is renamed."""
     columns = identity.features_and_labels(batch, selection)
-    names = [name for name in selection.names if name in columns]
-    names += [name for name in columns if name not in names]
+    labels = [name for name in names_in(selection.labels) if name in columns]
+    features = [name for name in names_in(selection.features) if name in columns]
+    # An encoder's first fit has yet to name its features, which are all the other columns.
+    others = [name for name in columns if name not in (*features, *labels)]
+    names = [*features, *others, *labels]
     by_place = {str(place): columns[name] for place, name in enumerate(names)}
     return row_hashes.of_rows(by_place, split.zone).detailed
 

@@ -12,6 +12,7 @@ from torch import nn
 
 from orca.errors import DataError
 from orca.learn.pytorch.callbacks import Callback
+from orca.table import Categorical, TableEncoder, TableNet
 from tests.support import adam, as_pandas, estimator, regression
 
 ROWS = 600
@@ -135,6 +136,17 @@ def test_a_renamed_label_does_not_hide_rows_that_were_trained_on():
     with pytest.raises(DataError, match="rows that this model has trained on"):
         renamed = frame.rename(columns={"y": "target"})
         est.fit(renamed, feature_cols="x", label_cols="target", validation_data=0.2)
+
+
+@pytest.mark.parametrize("route", [pd.DataFrame, pa.Table.from_pandas])
+def test_rows_that_an_encoders_model_trained_on_are_not_held_out(route):
+    frame = table()[["y", "amount", "note", "at"]]
+    est = estimator(
+        model=TableNet, encoder=TableEncoder({"note": Categorical()}), task="regression"
+    )
+    est.fit(frame, batch_size=ROWS, label_cols="y")
+    with pytest.raises(DataError, match="rows that this model has trained on"):
+        est.fit(route(frame), validation_data=0.2)
 
 
 def test_rows_that_are_equal_by_chance_are_no_leak():
