@@ -141,6 +141,20 @@ def test_a_checkpoint_of_format_version_2_opens_whole(tmp_path):
     assert_same_weights(resumed.get_model(), calm.get_model(), 1e-4)
 
 
+def test_a_checkpoint_of_format_version_3_opens_whole():
+    path = ROOT / "tests" / "formats" / "checkpoint-v3.ckpt"
+    saved = torch.load(path, weights_only=True)
+    est = full()
+    est.load(path)
+    now = est.get_state_dict()
+    assert saved["format_version"] == 3
+    torch.testing.assert_close(now["models"], saved["models"], atol=0, rtol=0)
+    torch.testing.assert_close(now["optimizers"][0]["state"], saved["optimizers"][0]["state"])
+    assert now["operator"]["counts"].tolist() == [2, 2]
+    assert est.evaluate(TABLE)["val_loss"] == pytest.approx(saved["history"][-1]["val_loss"], 1e-5)
+    assert est.fit(TABLE, **COLUMNS)[0]["epoch"] == 3
+
+
 class RunsCode:
     def __init__(self, marker):
         self.marker = marker
