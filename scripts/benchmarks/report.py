@@ -40,7 +40,7 @@ TARGETS = [
     ("one row, a larger vocabulary / the usual", "raw one_row larger_ms", "raw one_row orca_ms", -1.05),
     ("Parquet to Parquet, UDF / orca", "tabular files udf_s", "tabular files orca_s", 2.5),
     ("the same with all columns", "tabular files udf_all_s", "tabular files orca_all_s", 2.5),
-    ("first step, Ray on Spark / Spark's tasks", "tabular on_ray first_step_s", "tabular on_spark first_step_s", 2),
+    ("first step, Ray on Spark / Spark's tasks", "tabular on_ray first_step_s", "tabular on_spark first_step_s", -2),
     ("epoch, Spark's tasks / Ray on Spark", "tabular on_spark epoch_s", "tabular on_ray epoch_s", -1.1),
     ("search, stock / orca", "tabular search_stock total_s", "tabular search_orca total_s", 7),
     ("search, Ray Tune / orca", "tabular search_tune total_s", "tabular search_orca total_s", 1),
