@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from orca._model.snapshot import Snapshot
-    from orca._transport.parts import Part
+    from orca._transport.parts import OutputFile
     from orca.learn.pytorch.callbacks._base import Callback
 
 Stats = dict[str, Any]
@@ -131,7 +131,7 @@ class Written(Event):
     """The predictions of the piece of data at this place are whole, in these files."""
 
     place: int
-    parts: list["Part"]
+    parts: list["OutputFile"]
 
 
 @dataclass(frozen=True)

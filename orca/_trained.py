@@ -18,7 +18,7 @@ from orca._serving import folder, named
 from orca._serving.frozen import Frozen
 from orca._serving.per_row import RowParts
 from orca._serving.predictor import Predictor
-from orca._serving.requests import Request
+from orca._serving.requests import ServingRequest
 from orca.errors import DataError
 from orca.table._encoder import TableEncoder, as_encoder
 
@@ -41,7 +41,7 @@ class TrainedModel:
         self._frozen, self._model = frozen, frozen.open()
         self._model.recipe.initialise(Placement())
         self._replica, recipe = self._model.build(), self._model.recipe
-        self._request = Request.of(
+        self._request = ServingRequest.of(
             self._model.schema.features, recipe.encoding, self._model.features
         )
         self._names = predictions.names_for(predictions.KEY, recipe.classifies)
@@ -156,7 +156,7 @@ def frozen_of(model: TrainedModel) -> Frozen:
     return model._frozen  # noqa: SLF001
 
 
-def request_of(model: TrainedModel) -> Request:
+def request_of(model: TrainedModel) -> ServingRequest:
     """Return the columns that a model takes."""
     return model._request  # noqa: SLF001
 

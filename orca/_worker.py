@@ -16,8 +16,8 @@ from orca._cluster import memory
 from orca._distributed.collective import Collective
 from orca._distributed.replica import TrainingReplica
 from orca._feeds.dataset import Dataset
-from orca._feeds.feed import Feed, Intake
-from orca._feeds.ready import Ready
+from orca._feeds.feed import BatchOptions, Feed
+from orca._feeds.ready import CachedDataset
 from orca._log import warn, warnings_to
 from orca._model.placement import Placement
 from orca._model.replica import CPU
@@ -48,7 +48,7 @@ class Worker:
         self.arriving: tuple[RowStore, list[pa.RecordBatch]] | None = None
         # The feeds of the current job, and by role those of the operator's own data.
         self.feeds: list[Feed] = []
-        self.registered: dict[str, tuple[object, Intake, Feed]] = {}
+        self.registered: dict[str, tuple[object, BatchOptions, Feed]] = {}
         self.inbox: Inbox | None = None
         # Set once Spark's tasks have no more to ask.
         self.finished = threading.Event()
@@ -56,7 +56,7 @@ class Worker:
         self.answers: queue.SimpleQueue[bool | None] = queue.SimpleQueue()
         self.switches: Switches | None = None
         # Rows that are ready for one fit after another, by their keys.
-        self.ready: dict[str, Ready] = {}
+        self.ready: dict[str, CachedDataset] = {}
         self._port: DataPort | None = None
         self._opened = 0.0
         self._initialised = False

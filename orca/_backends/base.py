@@ -14,7 +14,7 @@ from orca._arguments import DefaultInt
 from orca._cluster import culprits
 from orca._cluster.environment import usable_cpus
 from orca._cluster.runtime import RUNTIME
-from orca._jobs.base import Hand, Job, Result
+from orca._jobs.base import Job, RankArgument, Result
 from orca._log import warn
 from orca._model.placement import Placement
 from orca._model.settings import Recipe, Settings
@@ -33,7 +33,7 @@ class WorkerLost(Exception):  # noqa: N818
         self.rank = rank
 
 
-class Seats(NamedTuple):
+class GroupSize(NamedTuple):
     """The size of a group, and whether its workers have GPUs."""
 
     workers: int
@@ -56,8 +56,8 @@ class Backend(abc.ABC):
     # Whether they stay between calls, however short others are of resources.
     pinned = False
     # The group that this one is to replace; and, once launched, that which it stands for.
-    earlier: Seats | None = None
-    full: Seats | None = None
+    earlier: GroupSize | None = None
+    full: GroupSize | None = None
 
     def __init__(self, recipe: Recipe, settings: Settings) -> None:
         self.recipe, self.settings = recipe, settings
@@ -109,12 +109,12 @@ class Backend(abc.ABC):
         warn(f'{lack} The CPUs train instead. Use fewer workers, or pass device="cpu".')
         self.full = self.full and self.full._replace(gpu=False)
 
-    def capacity(self, cpus: int) -> Seats:
+    def capacity(self, cpus: int) -> GroupSize:
         """Return how many workers it could hold: one a GPU, or else one for so many cores."""
         gpus = 0 if self.settings.device == "cpu" else torch.cuda.device_count()
-        return Seats(gpus or (RUNTIME.options.cores or usable_cpus()) // cpus, bool(gpus))
+        return GroupSize(gpus or (RUNTIME.options.cores or usable_cpus()) // cpus, bool(gpus))
 
-    def keepers(self, session: "SparkSession") -> int:
+    def cache_workers(self, session: "SparkSession") -> int:
         """Return how many processes would hold a WorkerCache, or 0 for the driver's own."""
         return 0
 
@@ -134,7 +134,7 @@ class Backend(abc.ABC):
         """Start the workers. Only events that no poll could wait for go to ``emit``."""
 
     @abc.abstractmethod
-    def send(self, job: Job[Hand, Result], hands: Sequence[Hand]) -> None:
+    def send(self, job: Job[RankArgument, Result], rank_arguments: Sequence[RankArgument]) -> None:
         """Start a job on all ranks. It ends with a Done or a Failed among each one's events."""
 
     @abc.abstractmethod

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from orca._backends.base import Backend, WorkerLost
 from orca._backends.failures import as_error, wants_all
-from orca._jobs.base import Hand, Job, Join, Listen, Reach, Result
+from orca._jobs.base import CheckPorts, Job, Join, Listen, RankArgument, Result
 from orca._model.placement import Meeting
 from orca._protocol import Done, Emit, Failed, Received, Report
 
@@ -67,16 +67,16 @@ class Group:
         if sum(firsts) > 1:
             addresses = [place.address if place.local_rank == 0 else None for place in self.places]
             ports = zip(addresses, self.run(Listen(), addresses), strict=True)
-            self.run(Reach([(address, port) for address, port in ports if address]), firsts)
+            self.run(CheckPorts([(address, port) for address, port in ports if address]), firsts)
 
-    def for_first(self, hand: Hand) -> list[Hand | None]:
+    def for_first(self, argument: RankArgument) -> list[RankArgument | None]:
         """Return hands that give rank 0 something, and the others nothing."""
-        return [hand, *[None] * (self.size - 1)]
+        return [argument, *[None] * (self.size - 1)]
 
     def run(
         self,
-        job: Job[Hand, Result],
-        hands: Sequence[Hand] | None = None,
+        job: Job[RankArgument, Result],
+        rank_arguments: Sequence[RankArgument] | None = None,
         until: Future[Any] | None = None,
     ) -> list[Result]:
         """Run a job, passing on the ranks' events until all are done, and return their results.
@@ -86,7 +86,7 @@ class Group:
         self._serving = until
         if until is not None:
             until.add_done_callback(self._finish)
-        self.backend.send(job, hands or cast(list[Hand], [None] * self.size))
+        self.backend.send(job, rank_arguments or cast(list[RankArgument], [None] * self.size))
         self.running = set(range(self.size))
         results: dict[int, Result] = {}
         blame = _Blame(self.size, self._timeout)

@@ -34,7 +34,7 @@ _MALLOC = {-1: 256 << 20, -2: 64 << 20, -3: 32 << 20}
 class _Lines:
     """Stands in for stdout or stderr, and hands each line to the driver."""
 
-    def __init__(self, host: "Host", stream: TextIO, stderr: bool) -> None:
+    def __init__(self, host: "WorkerProcess", stream: TextIO, stderr: bool) -> None:
         self._host, self._stream, self._stderr = host, stream, stderr
         self._partial, self._pid = "", os.getpid()
 
@@ -54,7 +54,7 @@ class _Lines:
         return getattr(self._stream, name)
 
 
-class Host:
+class WorkerProcess:
     """Holds a process's worker. It imports torch only once it has a job."""
 
     def __init__(self) -> None:
@@ -81,20 +81,20 @@ class Host:
                 self._room.acquire()
             self._events.put(event)
 
-    def run(self, packed: bytes, hand: Any, unpack: Callable[[Any], Any] | None = None) -> None:
+    def run(self, packed: bytes, argument: Any, unpack: Callable[[Any], Any] | None = None) -> None:
         """Do a pickled job. Its hand may be packed too."""
         try:
             try:
                 worker = self.worker = self.worker or import_worker()(self.emit)
                 job = pickle.loads(packed)
-                hand = unpack(hand) if unpack else hand
+                argument = unpack(argument) if unpack else argument
             except ModuleNotFoundError as error:
                 raise ClusterError(
                     f"The worker on {socket.gethostname()} lacks the module {error.name!r}. "
                     "Install it on every machine that runs workers."
                 ) from error
             with worker.at_work():
-                result = _Pickled(job.start(worker, hand)())
+                result = _Pickled(job.start(worker, argument)())
             self.emit(Done(result))
         except BaseException as error:
             self.emit(describe(error))

@@ -8,7 +8,7 @@ import torch
 
 from orca._backends.base import Backend
 from orca._backends.failures import as_error, describe, wants_all
-from orca._jobs.base import Hand, Job, Result
+from orca._jobs.base import Job, RankArgument, Result
 from orca._model.alone import as_only_rank
 from orca._model.placement import Placement
 from orca._protocol import Done, Emit, Event, Report
@@ -30,12 +30,12 @@ class InProcess(Backend):
         self.warn_of_idle(torch.cuda.device_count() if gpu else 0, 1)
         return [Placement(gpu=torch.cuda.current_device() if gpu else None)]
 
-    def send(self, job: Job[Hand, Result], hands: Sequence[Hand]) -> None:
+    def send(self, job: Job[RankArgument, Result], rank_arguments: Sequence[RankArgument]) -> None:
         """Run a job, and raise its error as one that still has its frames."""
         try:
             alone = as_only_rank() if job.runs_users_code else contextlib.nullcontext()
             with self._worker.at_work(), alone:
-                self._events.append(Done(job.start(self._worker, hands[0])()))
+                self._events.append(Done(job.start(self._worker, rank_arguments[0])()))
         except BaseException as error:
             self._worker.give_up()  # There is no other rank to wait for.
             if isinstance(error, OrcaError | bdb.BdbQuit) or not isinstance(error, Exception):

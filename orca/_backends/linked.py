@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 from orca._backends.base import Backend, WorkerLost
 from orca._cluster import shipping
 from orca._cluster.connections import Connection
-from orca._jobs.base import Hand, Job, Result
+from orca._jobs.base import Job, RankArgument, Result
 from orca._model.settings import Recipe, Settings
 from orca._protocol import Report
 
@@ -37,12 +37,12 @@ class Linked(Backend):
         except OSError:
             raise WorkerLost(rank, self._fate(rank)) from None
 
-    def send(self, job: Job[Hand, Result], hands: Sequence[Hand]) -> None:
+    def send(self, job: Job[RankArgument, Result], rank_arguments: Sequence[RankArgument]) -> None:
         """Start a job."""
         packed = shipping.pack(job)
-        for rank, (link, hand) in enumerate(zip(self._links, hands, strict=True)):
+        for rank, (link, argument) in enumerate(zip(self._links, rank_arguments, strict=True)):
             with self._reaching(rank):
-                link.send("run", packed, hand)
+                link.send("run", packed, argument)
 
     def poll(self, ranks: Collection[int], seconds: float) -> dict[int, Report]:
         """Return the reports that come within a moment."""

@@ -7,7 +7,7 @@ import threading
 import time
 import traceback
 
-from orca._backends.host import Host
+from orca._backends.host import WorkerProcess
 from orca._cluster.connections import Connection
 
 # A rank that has been released gets this long to close the user's files.
@@ -17,7 +17,7 @@ Jobs = queue.SimpleQueue[tuple[bytes, object] | None]
 
 def serve(link: Connection) -> None:
     """Run jobs on this thread until the driver hangs up. The process is to exit then."""
-    host, jobs = Host(), Jobs()
+    host, jobs = WorkerProcess(), Jobs()
     threading.Thread(target=_answer, args=(link, host, jobs), daemon=True).start()
     while job := jobs.get():
         host.run(*job)
@@ -25,14 +25,14 @@ def serve(link: Connection) -> None:
     host.clear()
 
 
-def _answer(link: Connection, host: Host, jobs: Jobs) -> None:
+def _answer(link: Connection, host: WorkerProcess, jobs: Jobs) -> None:
     try:
         with contextlib.suppress(OSError):
             while True:
                 match link.receive():
-                    case ("run", packed, hand):
-                        jobs.put((packed, hand))
-                        del packed, hand
+                    case ("run", packed, argument):
+                        jobs.put((packed, argument))
+                        del packed, argument
                     case ("poll", seconds):
                         link.send(host.poll(seconds))
                     case (method, *arguments):

@@ -9,9 +9,9 @@ from concurrent.futures import wait
 from typing import TYPE_CHECKING
 
 from orca._cluster import spark_session
-from orca._cluster.door import Door
+from orca._cluster.door import RankListener
 from orca._cluster.executors import Executors
-from orca._cluster.long_task import Role, Summons, task_for
+from orca._cluster.long_task import RankLaunchSpec, Role, task_for
 from orca._cluster.spark_jobs import BackgroundJob
 from orca.errors import ClusterError
 
@@ -49,16 +49,18 @@ class LongTasks:
         if not spark_session.is_local(session):
             public = executors.conf["spark.driver.host"]
             bound = executors.conf.get("spark.driver.bindAddress", public)
-        self.door = Door(bound, count)
+        self.listener = RankListener(bound, count)
         try:
-            summons = Summons((public.strip("[]"), self.door.port), self.door.token, role, gpus)
+            launch_spec = RankLaunchSpec(
+                (public.strip("[]"), self.listener.port), self.listener.token, role, gpus
+            )
             numbers = session.sparkContext.parallelize(range(count), count)
-            tasks = numbers.mapPartitions(task_for(summons))
+            tasks = numbers.mapPartitions(task_for(launch_spec))
             if own_executors or cpus != executors.task_cpus or gpus > executors.task_gpus:
                 tasks = tasks.withResources(profile_for(executors, cpus, gpus))
             self._job = BackgroundJob(session, tasks.collect)
         except BaseException:
-            self.door.close()
+            self.listener.close()
             raise
 
     def have_ended(self) -> bool:

@@ -59,7 +59,7 @@ class Role(abc.ABC):
 
 
 @dataclass(frozen=True)
-class Summons:
+class RankLaunchSpec:
     """Where the driver waits for its tasks' processes, and what they are to do."""
 
     address: tuple[str, int]
@@ -150,11 +150,11 @@ def _end_with_the_task() -> None:
     end_with_its_children()
 
 
-def task_for(summons: Summons) -> Callable[[object], Iterator[None]]:
+def task_for(launch_spec: RankLaunchSpec) -> Callable[[object], Iterator[None]]:
     """Return the function of Spark's tasks. It imports nothing of orca's."""
     program = _PROGRAM
     connected = _CONNECTED
-    content = shipping.pack_bare(summons)
+    content = shipping.pack_bare(launch_spec)
 
     def hold(_: object) -> Iterator[None]:
         import marshal

@@ -141,7 +141,7 @@ class Nodes:
             self._nodes = []
             self._wanted = 0
         for job in jobs:
-            job.tasks.door.close()
+            job.tasks.listener.close()
         deadline = time.monotonic() + _ENDING_SECONDS
         for job in jobs:
             job.tasks.cancel(after=max(deadline - time.monotonic(), 0))
@@ -192,7 +192,7 @@ class Nodes:
         """Send the head's address to the processes that have arrived."""
         for job in list(self._jobs):
             ended = job.tasks.have_ended()
-            for arrival, link in job.tasks.door.arrived[job.seen :]:
+            for arrival, link in job.tasks.listener.arrived[job.seen :]:
                 job.seen += 1
                 if not self._has_use_for(arrival):
                     link.close()
@@ -216,9 +216,9 @@ class Nodes:
         return all(node.executor != arrival.executor for node in self._nodes)
 
     def _close(self, job: _Job) -> None:
-        links = [link for _, link in job.tasks.door.arrived]
+        links = [link for _, link in job.tasks.listener.arrived]
         self._nodes = [node for node in self._nodes if node.link not in links]
-        job.tasks.door.close()
+        job.tasks.listener.close()
 
     def _drop_lost(self) -> None:
         """Note the nodes that have joined, and forget those that Ray or their task has lost."""

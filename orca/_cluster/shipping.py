@@ -46,7 +46,7 @@ def unpack(content):
 _NEVER_SHIPPED = {"__main__", "__mp_main__", "pyspark", "py4j", "ray", "orca", "cloudpickle"}
 
 
-class Parcel:
+class PickleWithSources:
     """Wraps a value. Unpickling installs the sources, and gives the value itself."""
 
     def __init__(self, value: object) -> None:
@@ -100,18 +100,18 @@ def _payload(value: object, reducers: Reducers) -> bytes:
 
 def pack(value: object) -> bytes:
     """Return a pickle of ``value`` that opens where the sources are missing."""
-    return cloudpickle.dumps(Parcel(value))
+    return cloudpickle.dumps(PickleWithSources(value))
 
 
 def pack_bare(value: object) -> bytes:
     """Return what ``BARE`` opens in a new Python of this version, with no package at all."""
-    unpack, arguments = Parcel(value).__reduce__()
+    unpack, arguments = PickleWithSources(value).__reduce__()
     return marshal.dumps((unpack.__code__, arguments))
 
 
 def pack_onward(value: object, reducers: Reducers) -> bytes:
     """Return what ``pack_bare`` would, on a worker: with the sources that this was last sent."""
-    finders: Any = (each for each in sys.meta_path if type(each).__name__ == "ParcelFinder")
+    finders: Any = (each for each in sys.meta_path if type(each).__name__ == "ShippedSourceFinder")
     finder = next(each for each in finders if "orca" not in each.sources)
     arguments = (finder.own, finder.user, finder.home, _payload(value, reducers))
     return marshal.dumps((_make_unpacker().__code__, arguments))
@@ -130,7 +130,7 @@ def _make_unpacker() -> Callable[..., object]:
         import zlib
         from importlib.machinery import ModuleSpec
 
-        class ParcelFinder:
+        class ShippedSourceFinder:
             def __init__(self, sources: Sources) -> None:
                 self.sources = sources
                 self.own = b""
@@ -175,14 +175,14 @@ def _make_unpacker() -> Callable[..., object]:
                     f"A worker on {socket.gethostname()} has already imported another orca than "
                     f"the driver's, from {found.origin}. Install the driver's there, or none."
                 )
-            sys.meta_path.insert(0, ParcelFinder(orca))
+            sys.meta_path.insert(0, ShippedSourceFinder(orca))
 
         if home[0] == socket.gethostname():  # The real files may have data files beside them.
             sys.path.extend(folder for folder in home[1] if folder not in sys.path)
-        finders: Any = (f for f in sys.meta_path if type(f).__name__ == "ParcelFinder")
+        finders: Any = (f for f in sys.meta_path if type(f).__name__ == "ShippedSourceFinder")
         finder = next((each for each in finders if "orca" not in each.sources), None)
         if finder is None:
-            sys.meta_path.append(finder := ParcelFinder({}))  # Last: what is installed wins.
+            sys.meta_path.append(finder := ShippedSourceFinder({}))  # Last: what is installed wins.
         if finder.own != own:
             orca, pickler = marshal.loads(zlib.decompress(own))
             use_one_orca(orca)

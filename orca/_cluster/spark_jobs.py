@@ -12,7 +12,7 @@ from concurrent.futures import Future, wait
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from orca._cluster import spark_session
-from orca._cluster.shipping import Parcel
+from orca._cluster.shipping import PickleWithSources
 from orca.errors import ClusterError, DataError
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ def is_dataframe(data: object) -> bool:
 
 def shipped(function: Callable) -> Callable:
     """Return a function that also runs where orca and the user's modules are not installed."""
-    parcel: Any = Parcel(function)
+    parcel: Any = PickleWithSources(function)
 
     def run(batches):  # type: ignore[no-untyped-def]  # Spark would act on annotations.
         return parcel(batches)

@@ -83,15 +83,15 @@ def even_out(
         yield concatenate(run)
 
 
-def deal(batch: pa.RecordBatch, hands: int, first: int = 0) -> list[pa.RecordBatch]:
+def deal(batch: pa.RecordBatch, rank_arguments: int, first: int = 0) -> list[pa.RecordBatch]:
     """Deal rows out one by one like cards, starting with hand number ``first``."""
-    if hands == 1:
+    if rank_arguments == 1:
         return [batch]
-    starts = [(hand - first) % hands for hand in range(hands)]
+    starts = [(argument - first) % rank_arguments for argument in range(rank_arguments)]
     columns = [_deal_column(column, starts) for column in batch.columns]
     return [
-        pa.RecordBatch.from_arrays(list(hand), schema=batch.schema)
-        for hand in zip(*columns, strict=True)
+        pa.RecordBatch.from_arrays(list(argument), schema=batch.schema)
+        for argument in zip(*columns, strict=True)
     ]
 
 
@@ -105,8 +105,8 @@ def _deal_column(column: pa.Array, starts: list[int]) -> list[pa.Array]:
         if len(shapes := arrays.shapes(column)) == 1:
             # Arrow's take goes value by value. NumPy copies whole rows, many times faster.
             rows = arrays.to_dense(column, shapes.pop())
-            hands = (arrays.from_numpy(rows[start::step]) for start in starts)
-            return [_retyped(hand, kind) for hand in hands]
+            rank_arguments = (arrays.from_numpy(rows[start::step]) for start in starts)
+            return [_retyped(argument, kind) for argument in rank_arguments]
     return [column.take(np.arange(start, len(column), step)) for start in starts]
 
 

@@ -46,14 +46,14 @@ class Selection:
     slots: dict[str, list[str]] = field(default_factory=dict)
 
     @property
-    def asides(self) -> list[str]:
+    def extra_columns(self) -> list[str]:
         """The columns that go with the rows, and not to the model."""
         return names_in([self.weight, self.group])
 
     @property
     def names(self) -> list[str]:
         """Each column once, in order."""
-        return names_in([self.features, self.labels, self.asides])
+        return names_in([self.features, self.labels, self.extra_columns])
 
     def completed(self, find: "Finder[Any]") -> "Selection":
         """Return it checked against a table, with the features by name if they are the rest."""

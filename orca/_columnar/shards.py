@@ -88,7 +88,7 @@ def _used(shard: Any, selection: Selection, labelled: bool) -> pa.RecordBatch:
     if isinstance(shard, Mapping) and "x" in shard and not selection.rest:
         named = selection.features is not None and all(n in shard for n in selection.names)
         if selection.features is None or (selection.inherited and not named):
-            return _from_x_and_y(shard, selection.asides, labelled, selection.slots)
+            return _from_x_and_y(shard, selection.extra_columns, labelled, selection.slots)
     if not (isinstance(shard, Mapping | pa.RecordBatch) or is_frame(shard)):
         raise DataError(
             f"A shard must be a pandas frame or a dict with 'x' and 'y', but one is a "
@@ -142,7 +142,7 @@ def _is_several(part: Any) -> bool:
 
 
 def _from_x_and_y(
-    shard: Mapping[str, Any], asides: list[str], labelled: bool, slots: dict[str, list[str]]
+    shard: Mapping[str, Any], extra_columns: list[str], labelled: bool, slots: dict[str, list[str]]
 ) -> pa.RecordBatch:
     columns: dict[str, pa.Array] = {}
 
@@ -164,7 +164,7 @@ def _from_x_and_y(
     if labelled and shard.get("y") is not None:
         structure["y"] = add("y", shard["y"])
     keys = list(shard)
-    for name in asides:
+    for name in extra_columns:
         add(name, shard[keys[Finder([(str(key), None) for key in keys])(name)[0]]])
     return _equal_rows(columns).replace_schema_metadata({STRUCTURE_KEY: json.dumps(structure)})
 
@@ -198,7 +198,7 @@ def part(whole: pa.RecordBatch, selection: Selection) -> pa.RecordBatch:
     named = selection.features is not None and all(name in names for name in selection.names)
     if STRUCTURE_KEY in notes and not selection.rest:
         if selection.features is None or (selection.inherited and not named):
-            own = [*nested.leaves(json.loads(notes[STRUCTURE_KEY])), *selection.asides]
+            own = [*nested.leaves(json.loads(notes[STRUCTURE_KEY])), *selection.extra_columns]
             return select(whole, Selection(own)).replace_schema_metadata(notes)
     if selection.features is None and not selection.rest:
         raise _no_features()

@@ -36,7 +36,7 @@ def policy_for(handle_invalid: HandleInvalid, name: str) -> Policy:
 
 
 @dataclass
-class Facts:
+class ColumnStats:
     """What is known of one column."""
 
     dtype: np.dtype | None = None
@@ -52,7 +52,7 @@ class Facts:
     type: pa.DataType | None = None
 
     @classmethod
-    def of(cls, array: pa.Array) -> "Facts":
+    def of(cls, array: pa.Array) -> "ColumnStats":
         """Look at one piece of a column."""
         dtype = arrays.number_dtype(array.type)
         if dtype is not None:
@@ -67,7 +67,7 @@ class Facts:
             foreign=f"{array.type}{example}", zone=arrays.zone_of(array.type), type=array.type
         )
 
-    def merge(self, other: "Facts") -> None:
+    def merge(self, other: "ColumnStats") -> None:
         """Take in what another piece showed."""
         if other.dtype is not None:
             known = other.dtype if self.dtype is None else self.dtype
@@ -91,7 +91,7 @@ def _example_fill(kind: pa.DataType) -> Policy | None:
     return "" if "string" in str(leaf)[:12] else b"" if "binary" in str(leaf)[:12] else None
 
 
-class Survey:
+class TableStats:
     """Looks at batches one by one, applying ``handle_invalid``. Surveys of parts merge."""
 
     def __init__(
@@ -101,7 +101,7 @@ class Survey:
     ) -> None:
         self._packed = selection.packed
         self._handle_invalid = handle_invalid
-        self.columns: dict[str, Facts] = {}
+        self.columns: dict[str, ColumnStats] = {}
         # How the columns of {"x", "y"} shards nest, as JSON. Empty for a table.
         self.structures: set[bytes] = set()
         self.invalid: Counter[str] = Counter()
@@ -117,7 +117,9 @@ class Survey:
             self.rows += batch.num_rows
             self.structures.add((batch.schema.metadata or {}).get(STRUCTURE_KEY, b""))
             for name, array in zip(batch.schema.names, batch.columns, strict=True):
-                if (known := self.columns.setdefault(name, facts := Facts.of(array))) is not facts:
+                if (
+                    known := self.columns.setdefault(name, facts := ColumnStats.of(array))
+                ) is not facts:
                     known.merge(facts)
         return batch, keep
 
@@ -145,16 +147,16 @@ class Survey:
             self.invalid[name] += int(bad.sum())
             self.fills[name] = _example_fill(array.type)
 
-    def findings(self) -> "Survey":
+    def findings(self) -> "TableStats":
         """Return a copy to merge, which is small to send: without what chooses the policies."""
         found = copy.copy(self)
         vars(found).update(_handle_invalid="error")
         return found
 
-    def merge(self, other: "Survey") -> None:
+    def merge(self, other: "TableStats") -> None:
         """Take in the survey of other rows."""
         for name, facts in other.columns.items():
-            self.columns.setdefault(name, Facts()).merge(facts)
+            self.columns.setdefault(name, ColumnStats()).merge(facts)
         self.structures |= other.structures
         self.invalid.update(other.invalid)
         self.fills |= other.fills

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from orca._distributed.collective import Collective
 from orca._distributed.exchange import Exchange
 from orca._model import randomness, tuning
-from orca._model.escort import Doorway
+from orca._model.escort import ForwardRedirect
 from orca._model.instances import as_list
 from orca._model.parts import has_values
 from orca._model.replica import Replica
@@ -56,14 +56,14 @@ class TrainingReplica(Replica):
             self.collective.broadcast_(list(filter(has_values, model.state_dict().values())))
             return model
         # Only an operator or ddp_options could tell that DDP is missing.
-        unseen = not ((self.overrides.anything and not self.escort) or self.settings.ddp_options)
+        unseen = not ((self.overrides.anything and not self.framework) or self.settings.ddp_options)
         if unseen and self.exchange.take_directly(model):
             return model
         if not any(parameter.requires_grad for parameter in model.parameters()):
             self.collective.broadcast_([*model.parameters(), *model.buffers()])
             return model
         return self.exchange.wrap(
-            Doorway(model) if self.escort else model, self.settings.ddp_options
+            ForwardRedirect(model) if self.framework else model, self.settings.ddp_options
         )
 
     def _seed_when_called(self, layer: Any, index: int) -> None:

@@ -91,8 +91,8 @@ def to_snapshot(state: dict[str, Any], replica: Replica, name: str) -> Snapshot:
         saved, own = len(state[kind]), len(getattr(replica, kind))
         if saved != own and (kind == "models" or (saved and own)):
             raise CheckpointError(f"{name} holds {saved} {kind}, and this estimator has {own}.")
-    if replica.escort and state.get("foreign"):
-        state = {**state, "models": [replica.escort.adapted(state["foreign"])]}
+    if replica.framework and state.get("foreign"):
+        state = {**state, "models": [replica.framework.adapted(state["foreign"])]}
     models = [
         _without_wrapper(*pair) for pair in zip(state["models"], replica.modules, strict=True)
     ]
@@ -110,7 +110,7 @@ def to_snapshot(state: dict[str, Any], replica: Replica, name: str) -> Snapshot:
         ) from error
     kept = {key: state[key] for key in ("scaler", "cursor", "resume") if state.get(key)}
     kept |= optimizer_settings.left_to_workers(state, replica.optimizers)
-    return replica.shelf.snapshot({**replica.state(), **kept})
+    return replica.frozen_weights.snapshot({**replica.state(), **kept})
 
 
 def _without_wrapper(saved: Any, module: torch.nn.Module) -> Any:

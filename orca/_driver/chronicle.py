@@ -22,7 +22,7 @@ class Best(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Yardstick:
+class BestEpochRule:
     """What makes an epoch the best: as EarlyStopping has it, or else the lowest ``val_loss``."""
 
     key: str = "val_loss"
@@ -30,7 +30,7 @@ class Yardstick:
     margin: float = 0.0
 
     @classmethod
-    def of(cls, callbacks: list[Callback], metrics: dict[str, Metric]) -> "Yardstick":
+    def of(cls, callbacks: list[Callback], metrics: dict[str, Metric]) -> "BestEpochRule":
         """Return that of a fit."""
         for each in (each for each in callbacks if isinstance(each, EarlyStopping)):
             higher = each.mode == "max" if each.mode else higher_is_better(metrics, each.monitor)
@@ -48,7 +48,7 @@ class Yardstick:
 
 
 @dataclass
-class Chronicle:
+class HistoryState:
     """One fit's epochs, which a checkpoint resumes, and those of the fits before it."""
 
     entries: list[Any] = field(default_factory=list)
@@ -56,9 +56,9 @@ class Chronicle:
     earlier: list[Any] = field(default_factory=list)
     earlier_best: Best | None = None
 
-    def following(self) -> "Chronicle":
+    def following(self) -> "HistoryState":
         """Return that of the next fit."""
-        return Chronicle([], None, self.earlier + self.entries, self._best_of_all())
+        return HistoryState([], None, self.earlier + self.entries, self._best_of_all())
 
     def _best_of_all(self) -> Best | None:
         before, last = self.earlier_best, self.best
@@ -83,7 +83,7 @@ class Chronicle:
         }
 
     @classmethod
-    def from_checkpoint(cls, saved: dict[str, Any]) -> "Chronicle":
+    def from_checkpoint(cls, saved: dict[str, Any]) -> "HistoryState":
         """Read it. Files of 0.1 have only the last fit's epochs."""
         entries, rest = list(saved["history"]), saved.get("chronicle")
         if rest is not None:
@@ -91,7 +91,7 @@ class Chronicle:
             return cls(entries, best, rest["earlier"], earlier)
         made = cls(entries)
         for stats in (each for each in entries if isinstance(each, dict) and "epoch" in each):
-            made.best = Yardstick().better(made.best, stats)
+            made.best = BestEpochRule().better(made.best, stats)
         return made
 
 

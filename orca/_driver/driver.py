@@ -25,14 +25,14 @@ from orca._driver import (
     run_files,
     study,
 )
-from orca._driver.chronicle import Yardstick
+from orca._driver.chronicle import BestEpochRule
 from orca._driver.display import Display
 from orca._driver.fit_data import FitData
 from orca._driver.identity import Parts, Run
-from orca._driver.output import Folder
+from orca._driver.output import OutputFolder
 from orca._driver.state import State
 from orca._driver.supervisor import Call, Supervisor
-from orca._feeds.feed import Intake
+from orca._feeds.feed import BatchOptions
 from orca._feeds.identity import RowSample
 from orca._jobs.base import Apply, TakeSnapshot
 from orca._jobs.calls import Evaluate, Fit
@@ -49,7 +49,7 @@ from orca.data._xshards import XShards
 from orca.errors import CheckpointError
 from orca.learn.pytorch._history import History
 from orca.learn.pytorch._operator import TrainingOperator
-from orca.learn.pytorch.callbacks._base import Callback, Desk, SaveRequest, open_desk
+from orca.learn.pytorch.callbacks._base import Callback, DriverHandler, SaveRequest, open_handler
 from orca.learn.pytorch.callbacks._on_driver import DriverCallback
 
 # How often a long epoch is snapshotted.
@@ -96,31 +96,33 @@ class Driver:
         apart = None if isinstance(validation, float) else validation
         config = self.state.recipe.config if data.is_shards else {}
         options = {key: config[key] for key in LOADER_KEYS if config.get(key) not in (None, 0)}
-        intake = Intake.of("train", batch_size, shuffle and config.get("shuffle", True), options)
+        batching = BatchOptions.of(
+            "train", batch_size, shuffle and config.get("shuffle", True), options
+        )
         with self._calls, self.state.first_fit():
             epoch, step = (0, 0) if resume else self.state.progress
             ends = Ends(int(epochs + epoch), max_steps and int(max_steps + step))
-            yardstick = Yardstick.of(plan.callbacks, self.state.recipe.metrics)
-            run = _Fit(self.state, self.model_dir, data.selection, yardstick)
-            pace = identity.of_pace(self.state.settings, batch_size, intake.shuffle)
+            best_epoch_rule = BestEpochRule.of(plan.callbacks, self.state.recipe.metrics)
+            run = _Fit(self.state, self.model_dir, data.selection, best_epoch_rule)
+            pace = identity.of_pace(self.state.settings, batch_size, batching.shuffle)
             pace["info"] = structure.digest(_secrets.hide(plan.info))
-            judges = _Judges(plan.callbacks, self.supervisor)
+            driver_callbacks = _DriverCallbacks(plan.callbacks, self.supervisor)
             plan = FitPlan(**vars(_for_workers(plan)), ends=ends, snapshot_seconds=SNAPSHOT_SECONDS)
-            plan = dataclasses.replace(plan, asks_driver=bool(judges.functions))
+            plan = dataclasses.replace(plan, asks_driver=bool(driver_callbacks.functions))
             display = self.display or Display(
                 self.state.settings.use_tqdm, self.state.progress[0], ends.epoch
             )
-            events = _Events(display, run, judges)
+            events = _Events(display, run, driver_callbacks)
             with self._call(plan, [data, apart], events, retries) as call:
-                folders = [desk.folder for desk in events.desks if desk.folder]
+                folders = [handler.folder for handler in events.handlers if handler.folder]
                 if self.model_dir is not None:
                     folders.append(self.model_dir.folder)
                 if not resume:
                     _require_writable(folders)
                 given = {"epochs": epochs, "batch_size": batch_size, "max_steps": max_steps}
                 given |= description.parameters(self.state, data.selection)
-                for desk in events.desks:
-                    desk.begin(self.state.recipe.config, given)
+                for handler in events.handlers:
+                    handler.begin(self.state.recipe.config, given)
                 while True:
                     built = not (resume or study.is_due(self.state, data))
                     with self.supervisor.attempt(call, built) as group:
@@ -140,14 +142,14 @@ class Driver:
                             made = self._structure(group)
                             self.state.run = dataclasses.replace(self.state.run, structure=made)
                         display.begin_training()
-                        steps = intake.shared_by(group.size, group.full_size)
-                        plan = dataclasses.replace(plan, stopped=judges.stopped)
+                        steps = batching.shared_by(group.size, group.full_size)
+                        plan = dataclasses.replace(plan, stopped=driver_callbacks.stopped)
                         group.run(Fit(plan, rows, steps, held_out, run.resume))
                         run.finish()
                         break
-            if judges.error is not None:
-                raise judges.error
-            return run.chronicle.of_last_fit()
+            if driver_callbacks.error is not None:
+                raise driver_callbacks.error
+            return run.history_state.of_last_fit()
 
     def _identify(self, group: Group, data: FitData, pace: Parts, writes_files: bool) -> None:
         """Note which job this fit is. That reads all rows, so only checkpoints are worth it."""
@@ -164,7 +166,7 @@ class Driver:
         structure_of_state = functools.partial(self._structure, group)
         saved = resumption.resume(self.state, self.model_dir, ends, structure_of_state)
         if saved is not None:
-            run.chronicle = self.state.chronicle
+            run.history_state = self.state.history_state
             run.resume = self.state.snapshot if saved["resume"] else None
             for folder in folders:
                 run_files.bring_back(folder, self.state.run)
@@ -187,7 +189,7 @@ class Driver:
         """Return the data with its predictions, which are written to an ``output`` if given."""
         plan = _for_workers(plan)
         output = output or prediction.instead_of_a_cache(data)
-        folder = output and Folder(output)
+        folder = output and OutputFolder(output)
         with (
             folder.opened() if folder else contextlib.nullcontext(),
             self._call(plan, [data]) as call,
@@ -238,13 +240,13 @@ class Driver:
         session, succeeded = given[0].session if given else None, False
         try:
             with self._calls, spark_jobs.sparing_other_jobs():
-                events.desks.extend(map(open_desk, plan.callbacks))
+                events.handlers.extend(map(open_handler, plan.callbacks))
                 yield Call(events, session, settings.max_retries if retries is None else retries)
             succeeded = True
         finally:
             events.display.close()
-            for desk in events.desks:
-                desk.close(succeeded)
+            for handler in events.handlers:
+                handler.close(succeeded)
 
 
 def _require_writable(folders: list[str]) -> None:
@@ -257,7 +259,7 @@ def _for_workers(plan: RunPlan) -> RunPlan:
     return dataclasses.replace(plan, callbacks=kept)
 
 
-class _Judges:
+class _DriverCallbacks:
     """The functions of a fit's DriverCallbacks, and what they have said."""
 
     def __init__(self, callbacks: list[Callback], supervisor: Supervisor) -> None:
@@ -284,10 +286,10 @@ class _Fit:
         state: State,
         folder: run_files.ModelDir | None,
         selection: Selection,
-        yardstick: Yardstick,
+        best_epoch_rule: BestEpochRule,
     ) -> None:
         self._state, self._selection, self._folder = state, selection, folder
-        self.chronicle, self._yardstick = state.chronicle.following(), yardstick
+        self.history_state, self._best_epoch_rule = state.history_state.following(), best_epoch_rule
         self._packed = checkpoint_file.PackedHistory()
         # The snapshot of this fit that new workers go on from.
         self.resume: Snapshot | None = None
@@ -301,10 +303,12 @@ class _Fit:
 
     def take(self, saved: Saved) -> None:
         if saved.stats is not None:
-            self.chronicle.entries.append(saved.entry)
-            self.chronicle.best = self._yardstick.better(self.chronicle.best, saved.stats)
+            self.history_state.entries.append(saved.entry)
+            self.history_state.best = self._best_epoch_rule.better(
+                self.history_state.best, saved.stats
+            )
         self.resume = saved.snapshot if saved.exact else self.resume
-        self._state.record(saved, self._selection, self.chronicle)
+        self._state.record(saved, self._selection, self.history_state)
         self._note_trained_rows(saved)
         if self._folder is not None:
             try:
@@ -352,22 +356,25 @@ class _Events:
     """Sends each of the workers' events where it belongs."""
 
     def __init__(
-        self, display: Display, run: _Fit | None = None, judges: _Judges | None = None
+        self,
+        display: Display,
+        run: _Fit | None = None,
+        driver_callbacks: _DriverCallbacks | None = None,
     ) -> None:
-        self.display, self._run, self._judges = display, run, judges
-        self.desks: list[Desk] = []
+        self.display, self._run, self._driver_callbacks = display, run, driver_callbacks
+        self.handlers: list[DriverHandler] = []
 
     def __call__(self, event: Event) -> None:
         if isinstance(event, Saved) and self._run is not None:
             self._run.take(event := self._run.whole(event))
             for post in event.posts:
                 save = functools.partial(self._run.write, event.snapshot)
-                self.desks[post.callback].receive(post.message, save)
+                self.handlers[post.callback].receive(post.message, save)
             if event.stats is not None:
                 self.display.end_epoch(event.snapshot.epoch, event.stats)
-                if self._judges is not None:
-                    self._judges.hear(event.stats)
+                if self._driver_callbacks is not None:
+                    self._driver_callbacks.hear(event.stats)
         elif isinstance(event, Post):
-            self.desks[event.callback].receive(event.message, lambda *_: None)
+            self.handlers[event.callback].receive(event.message, lambda *_: None)
         else:
             self.display(event)

@@ -10,7 +10,7 @@ from orca._driver.state import State
 from orca._feeds.holdout import Holdout
 from orca._feeds.identity import RowSample
 from orca._jobs.identity import Fingerprint, PlanSplit
-from orca._jobs.rows import Rows, Supply
+from orca._jobs.rows import FeedSpec, Rows
 from orca._protocol import Stage
 from orca._sources.sources import Source
 
@@ -21,8 +21,8 @@ UNKNOWN = "unknown"
 class Prepared(NamedTuple):
     """What a fit trains on and validates on."""
 
-    rows: Supply
-    validation: Supply | None
+    rows: FeedSpec
+    validation: FeedSpec | None
     # A sample of ``rows``, for ``Split.having_trained``.
     sample: RowSample
 
@@ -32,9 +32,9 @@ class FitData:
     """A fit's data as it has reached the workers."""
 
     source: Source
-    rows: Supply
+    rows: FeedSpec
     # At most one of these two is given.
-    validation: Supply | None
+    validation: FeedSpec | None
     share: float | None
 
     @classmethod
@@ -70,7 +70,7 @@ class FitData:
         return Prepared(self.rows, held_out or self.validation, sample)
 
 
-def _fingerprint(group: Group, supply: Supply) -> str:
-    if not isinstance(supply, Rows):
+def _fingerprint(group: Group, feed_spec: FeedSpec) -> str:
+    if not isinstance(feed_spec, Rows):
         return UNKNOWN
-    return group.run(Fingerprint(supply))[0]
+    return group.run(Fingerprint(feed_spec))[0]

@@ -16,11 +16,11 @@ from orca._driver.fit_data import FitData
 from orca._driver.identity import Parts
 from orca._driver.state import State
 from orca._driver.supervisor import Call, Supervisor
-from orca._feeds.feed import Intake
+from orca._feeds.feed import BatchOptions
 from orca._feeds.identity import RowSample
 from orca._jobs.base import Job
-from orca._jobs.rows import ReadyRows, Rows, Supply
-from orca._jobs.staying import FindReady, MakeReady, Refresh
+from orca._jobs.rows import CachedRows, FeedSpec, Rows
+from orca._jobs.staying import FindCached, MakeCached, Refresh
 from orca._model.settings import Settings
 from orca._protocol import Emit
 from orca._sources.sources import CreatorSource, Source
@@ -31,7 +31,7 @@ _PLACEMENT = ("threads", "first_gpu", "cpus_per_worker", "device", "workers_per_
 Result = TypeVar("Result")
 
 
-class Provisions:
+class SearchData:
     """The data of many fits. Its state has the classes and the encoding, once a lane is ready."""
 
     def __init__(
@@ -53,10 +53,10 @@ class Provisions:
         self._hosts: dict[str, threading.Lock] = collections.defaultdict(threading.Lock)
         given = {"train": data, "validation": validation}
         self._roles = [role for role, each in given.items() if not isinstance(each, CreatorSource)]
-        self.train: Source = _ReadySource(self, "train", data)
+        self.train: Source = _CachedSource(self, "train", data)
         if isinstance(data, CreatorSource):
             self.train = data
-        self.held_out: Source = _ReadySource(self, "validation", data)
+        self.held_out: Source = _CachedSource(self, "validation", data)
         if isinstance(validation, CreatorSource):
             self.held_out = validation
 
@@ -69,7 +69,7 @@ class Provisions:
             if isinstance(each, Source):
                 each.warm_up(cold=True)
 
-    def supply(self, group: Group, role: str) -> ReadyRows:
+    def feed_spec(self, group: Group, role: str) -> CachedRows:
         """Have a group hold the rows ready, if it does not yet."""
         if not group.kept:
             with self._first:  # One group fits the encoder, and one on each host does the rest.
@@ -77,10 +77,10 @@ class Provisions:
                     self._prepare(group)
                 lock = self._hosts[group.places[0].hosts[0]]
             with lock:
-                if not all(group.run(FindReady([f"{self._key} {each}" for each in self._roles]))):
+                if not all(group.run(FindCached([f"{self._key} {each}" for each in self._roles]))):
                     self._prepare(group)
             group.kept.add(next(group.numbers))  # So a trial's error does not end these workers.
-        return ReadyRows(f"{self._key} {role}")
+        return CachedRows(f"{self._key} {role}")
 
     def _prepare(self, group: Group) -> None:
         data, state = self._data, self.state
@@ -94,56 +94,59 @@ class Provisions:
         for role, rows in (("train", prepared.rows), ("validation", prepared.validation)):
             if isinstance(rows, Rows):
                 preparation = state.recipe.preparation(rows.selection, state.settings)
-                job = MakeReady(
-                    f"{self._key} {role}", rows.number, preparation, Intake(role, _USUAL_BATCH)
+                job = MakeCached(
+                    f"{self._key} {role}",
+                    rows.number,
+                    preparation,
+                    BatchOptions(role, _USUAL_BATCH),
                 )
                 with concerning("validation_data") if role != "train" else contextlib.nullcontext():
                     group.run(job)
 
 
-class _ReadySource(Source):
+class _CachedSource(Source):
     is_studied = True
 
-    def __init__(self, provisions: Provisions, role: str, data: Source) -> None:
+    def __init__(self, search_data: SearchData, role: str, data: Source) -> None:
         super().__init__(None, data.selection, data.recipe, data.settings)
-        self._provisions, self._role = provisions, role
+        self._search_data, self._role = search_data, role
         self.session, self.is_shards = data.session, data.is_shards
 
-    def deliver(self, group: Group, share: float = 1.0) -> Supply:
-        return self._provisions.supply(group, self._role)
+    def deliver(self, group: Group, share: float = 1.0) -> FeedSpec:
+        return self._search_data.feed_spec(group, self._role)
 
 
-class Lane:
+class TrialSlot:
     """One group, which each fit borrows in its turn."""
 
-    def __init__(self, provisions: Provisions, settings: Settings) -> None:
-        self._provisions, self.settings = provisions, settings
+    def __init__(self, search_data: SearchData, settings: Settings) -> None:
+        self._search_data, self.settings = search_data, settings
         self._own = self._current = Supervisor(
-            State(provisions.state.recipe, settings), TrainingReplica
+            State(search_data.state.recipe, settings), TrainingReplica
         )
 
     def get_ready(self, on_event: Emit) -> None:
         """Have workers that hold the rows, and that show nothing of an earlier fit."""
-        train = self._provisions.train
+        train = self._search_data.train
         call = Call(on_event, train.session, self.settings.max_retries)
         while True:
             with self._own.attempt(call, built=False) as group:
                 group.backend.pinned = True
-                self._provisions.supply(group, "train")
+                self._search_data.feed_spec(group, "train")
                 group.run(Refresh())
                 return
 
     def equip(self, state: State) -> None:
         """Give a new estimator's state the classes, the encoding and this lane's place."""
-        fitted = self._provisions.state
+        fitted = self._search_data.state
         state.settle(fitted.recipe.task, fitted.recipe.encoding)
-        state.split = fitted.split.having_trained(self._provisions.sample)
+        state.split = fitted.split.having_trained(self._search_data.sample)
         placed = {name: getattr(self.settings, name) for name in _PLACEMENT}
         state.settings = dataclasses.replace(state.settings, **placed)
 
     def ask(self, job: Job[None, Result], on_event: Emit) -> list[Result]:
         """Run one job on the workers as they are. It runs again if one of them is lost."""
-        call = Call(on_event, self._provisions.train.session, self.settings.max_retries)
+        call = Call(on_event, self._search_data.train.session, self.settings.max_retries)
         while True:
             with self._own.attempt(call, built=False) as group:
                 return group.run(job)

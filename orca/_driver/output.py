@@ -13,7 +13,7 @@ from orca import _files
 from orca._columnar import arrays, predictions
 from orca._columnar.selection import is_name
 from orca._transport import parts
-from orca._transport.parts import DRAFTS, INDEXES, OPEN, Output, Part
+from orca._transport.parts import DRAFTS, INDEXES, OPEN, Output, OutputFile
 from orca.errors import DataError
 
 
@@ -33,13 +33,13 @@ def output_for(folder: _files.Location | None, keep: Any, classifies: bool) -> O
     )
 
 
-class Folder:
+class OutputFolder:
     """The driver's side of an Output, over all attempts of a call."""
 
     def __init__(self, output: Output) -> None:
         self.output = output
         # The drafts of each piece of the data that is done, by the piece's place.
-        self.done: dict[int, list[Part]] = {}
+        self.done: dict[int, list[OutputFile]] = {}
         self._filesystem, self._path = _files.locate(output.folder)
         self._published: list[str] = []
 
@@ -81,7 +81,7 @@ class Folder:
             self._filesystem.rm_file(f"{self._path}/{OPEN}")
         _files.remove_folder(_files.join(self.output.folder, DRAFTS))
 
-    def publish(self, empty: pa.Schema | None = None) -> list[tuple[str, Part]]:
+    def publish(self, empty: pa.Schema | None = None) -> list[tuple[str, OutputFile]]:
         """Give the drafts one schema and their names. Return each with its new location.
 
         Without rows, one file shows the columns: those of ``empty``, or only the added ones.
@@ -103,7 +103,7 @@ class Folder:
         located = (_files.join(self.output.folder, name) for name in names)
         return list(zip(located, drafts, strict=True))
 
-    def _move(self, part: Part, name: str) -> None:
+    def _move(self, part: OutputFile, name: str) -> None:
         # Not mv, which on an object store takes brackets in a path for a pattern.
         move = self._filesystem.cp_file if self._filesystem.async_impl else self._filesystem.mv
         move(f"{self._path}/{part.name}", f"{self._path}/{name}")
@@ -125,7 +125,7 @@ class Folder:
             kinds[predictions.KEY] = pa.float32()
         return pa.schema(kinds, first.metadata)
 
-    def _cast(self, part: Part, schema: pa.Schema) -> Part:
+    def _cast(self, part: OutputFile, schema: pa.Schema) -> OutputFile:
         table, columns = parts.read(_files.join(self.output.folder, part.name)), []
         for field in schema:
             column = (

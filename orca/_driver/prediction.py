@@ -15,13 +15,13 @@ from orca._cluster import culprits, shipping, spark_session
 from orca._cluster.runtime import RUNTIME
 from orca._columnar import batches, predictions
 from orca._columnar.selection import Selection
-from orca._driver.output import Folder, output_for
+from orca._driver.output import OutputFolder, output_for
 from orca._driver.state import State
 from orca._jobs.calls import PredictBatches, PredictCreated, PredictPieces, Probe, Serve, Timings
 from orca._log import warn
 from orca._protocol import RunPlan, Written
 from orca._sources.sources import CreatorSource, FileSource, HeldSource, Pieces, Source, TableSource
-from orca._transport.parts import Output, Part
+from orca._transport.parts import Output, OutputFile
 from orca.data import _written
 from orca.data._local import LocalXShards, of_files
 from orca.data._xshards import XShards
@@ -74,7 +74,7 @@ def instead_of_a_cache(data: Source) -> Output | None:
 
 
 def write(
-    data: Source, group: Group, state: State, plan: RunPlan, size: int, folder: Folder
+    data: Source, group: Group, state: State, plan: RunPlan, size: int, folder: OutputFolder
 ) -> tuple[XShards, list[Timings]]:
     """Write the data with its predictions. Return shards that read them, and the timings."""
     output, schema, read = folder.output, None, of_files
@@ -110,22 +110,32 @@ def _indexed_like(data: Source, result: XShards) -> XShards:
     return result
 
 
-def _rows_in(done: dict[int, list[Part]]) -> int:
+def _rows_in(done: dict[int, list[OutputFile]]) -> int:
     return sum(part.rows for parts in done.values() for part in parts)
 
 
 def _of_pieces(
-    pieces: Pieces, selection: Selection, group: Group, plan: RunPlan, size: int, folder: Folder
+    pieces: Pieces,
+    selection: Selection,
+    group: Group,
+    plan: RunPlan,
+    size: int,
+    folder: OutputFolder,
 ) -> list[Timings]:
     """Have the workers read and write the pieces that no earlier attempt has finished."""
     left = [each for each in enumerate(pieces[0]) if each[0] not in folder.done]
-    hands, others = [dict(left[rank :: group.size]) for rank in range(group.size)], group.on_event
+    rank_arguments, others = (
+        [dict(left[rank :: group.size]) for rank in range(group.size)],
+        group.on_event,
+    )
     group.on_event = lambda event: (
         folder.done.update({event.place: event.parts})
         if isinstance(event, Written)
         else others(event)
     )
-    answers = group.run(PredictPieces(plan, selection, size, pieces[1], folder.output), hands)
+    answers = group.run(
+        PredictPieces(plan, selection, size, pieces[1], folder.output), rank_arguments
+    )
     return [answer.timings for answer in answers]
 
 
@@ -144,20 +154,20 @@ def _of_shards(
     data: HeldSource, group: Group, plan: RunPlan, size: int
 ) -> tuple[list[pa.Array], list[Timings]]:
     """Give each worker a run of whole batches, and return a column for each shard."""
-    survey = data.recipe.preparation(data.selection, data.settings).survey()
+    table_stats = data.recipe.preparation(data.selection, data.settings).table_stats()
     for batch in data.batches:  # Only here are all rows at hand, to be counted.
-        survey.admit(batch)
-    survey.check_nulls()
+        table_stats.admit(batch)
+    table_stats.check_nulls()
     share = -(-sum(batch.num_rows for batch in data.batches) // (group.size * size)) * size
-    hands: list[list[pa.Buffer]] = [[] for _ in range(group.size)]
+    rank_arguments: list[list[pa.Buffer]] = [[] for _ in range(group.size)]
     owners, dealt = [], 0
     for index, batch in enumerate(data.batches):
         for start in range(0, batch.num_rows, share or 1):
             for piece in batches.split(batch[start : start + share], size):
-                hands[min(dealt // share, group.size - 1)].append(batches.to_bytes(piece))
+                rank_arguments[min(dealt // share, group.size - 1)].append(batches.to_bytes(piece))
                 owners.append(index)
                 dealt += piece.num_rows
-    answers = group.run(PredictBatches(plan, data.selection, size), hands)
+    answers = group.run(PredictBatches(plan, data.selection, size), rank_arguments)
     columns: list[list[pa.Array]] = [[] for _ in data.batches]
     for owner, column in zip(owners, (c for each in answers for c in each.values), strict=True):
         columns[owner].append(column)

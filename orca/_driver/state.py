@@ -12,7 +12,7 @@ import torch
 from orca._arguments import DefaultStr
 from orca._columnar.selection import Selection
 from orca._driver import checkpoints
-from orca._driver.chronicle import Chronicle
+from orca._driver.chronicle import HistoryState
 from orca._driver.identity import Run
 from orca._encoding.encoding import Encoding, NotFittedError
 from orca._encoding.task import Task
@@ -37,7 +37,7 @@ class State:
     snapshot: Snapshot | None = None
     # The columns of the last fit, and the statistics of all.
     selection: Selection = field(default_factory=Selection)
-    chronicle: Chronicle = field(default_factory=Chronicle)
+    history_state: HistoryState = field(default_factory=HistoryState)
     split: Split = field(default_factory=Split)
     run: Run = field(default_factory=Run)
     # Bare weights and their file's name, which wait for the classes or the encoder.
@@ -65,13 +65,13 @@ class State:
         """Take the workers' state, if they gave it."""
         self.snapshot = self.receive(snapshot) if snapshot else self.snapshot
 
-    def record(self, saved: Saved, selection: Selection, chronicle: Chronicle) -> None:
+    def record(self, saved: Saved, selection: Selection, history_state: HistoryState) -> None:
         """Take what a ``fit`` has achieved so far."""
         if (encoding := self.recipe.encoding) is not None:
             selection = Selection(
                 list(encoding.names), selection.labels, group=selection.group, slots=selection.slots
             )
-        self.selection, self.chronicle = selection, chronicle
+        self.selection, self.history_state = selection, history_state
         self.snapshot = saved.snapshot if saved.exact else self.snapshot
 
     def draw_split_seed(self) -> None:
@@ -145,7 +145,7 @@ class State:
         self.snapshot = checkpoints.to_snapshot(saved, spare, name)
         self.recipe, self.waiting = recipe, None
         self.split = self._split_after_loading(saved)
-        self.chronicle, self._pieces = Chronicle.from_checkpoint(saved), {}
+        self.history_state, self._pieces = HistoryState.from_checkpoint(saved), {}
         if columns:
             self.selection = Selection(
                 columns["feature_cols"],
@@ -213,9 +213,9 @@ class State:
             "preprocess_labels": self.recipe.preprocess_labels is not None,
         }
         if packed is None:
-            history = {"history": list(map(storable, self.chronicle.entries))}
+            history = {"history": list(map(storable, self.history_state.entries))}
         else:
-            history = packed.entries(self.chronicle.entries, storable)
+            history = packed.entries(self.history_state.entries, storable)
         return {
             **(snapshot or self._current()).open(),
             "columns": columns,
@@ -224,6 +224,6 @@ class State:
             "split": self.split.to_state(),
             "run": dataclasses.asdict(self.run),
             **history,
-            "chronicle": self.chronicle.to_state(storable),
+            "chronicle": self.history_state.to_state(storable),
             "format_version": checkpoint_file.FORMAT_VERSION,
         }

@@ -8,15 +8,15 @@ from orca._columnar.selection import names_in
 from orca._driver import columns
 from orca._driver.state import State
 from orca._encoding import fitting
-from orca._encoding.summary import Brief
+from orca._encoding.summary import EncoderFitRequest
 from orca._feeds.holdout import Holdout
-from orca._jobs.rows import Rows, Supply
-from orca._jobs.study import Study
+from orca._jobs.rows import FeedSpec, Rows
+from orca._jobs.study import FitEncoder
 from orca._protocol import Stage
 from orca._sources.sources import Source
 
 
-def brief_for(state: State, data: Source) -> Brief | None:
+def request_for(state: State, data: Source) -> EncoderFitRequest | None:
     """Return what the encoder has still to learn: all, or only the scale of these labels."""
     recipe, selection = state.recipe, data.selection
     if (encoding := recipe.encoding) is None or data.is_studied:
@@ -29,31 +29,37 @@ def brief_for(state: State, data: Source) -> Brief | None:
         if not labels or state.progress != (0, 0):
             return None
     zone = spark_session.time_zone(data.session)
-    return Brief(encoding, labels, zone, recipe.preprocess_labels is None)
+    return EncoderFitRequest(encoding, labels, zone, recipe.preprocess_labels is None)
 
 
 def is_due(state: State, data: Source) -> bool:
     """Whether the rows must be studied before a model can be built."""
-    return brief_for(state, data) is not None or not state.recipe.is_fitted
+    return request_for(state, data) is not None or not state.recipe.is_fitted
 
 
 def settle(
-    state: State, group: Group, data: Source, rows: Supply, holdout: Holdout | None
+    state: State, group: Group, data: Source, rows: FeedSpec, holdout: Holdout | None
 ) -> Rows | None:
     """Have the workers find what the state lacks. Return the rows that are held out, if any."""
     if holdout is None and not is_due(state, data):
         return None
-    return _study(state, group, rows, brief_for(state, data), holdout)
+    return _study(state, group, rows, request_for(state, data), holdout)
 
 
 def _study(
-    state: State, group: Group, rows: Supply, brief: Brief | None, holdout: Holdout | None
+    state: State,
+    group: Group,
+    rows: FeedSpec,
+    request: EncoderFitRequest | None,
+    holdout: Holdout | None,
 ) -> Rows | None:
     assert isinstance(rows, Rows)
     number, recipe = next(group.numbers), state.recipe
     split = None if holdout is None else (holdout, number)
-    job = Study(rows, recipe.task, recipe.encoding, state.settings.handle_invalid, brief, split)
-    group.on_event(Stage("fitting the encoder" if brief else "looking through the rows"))
+    job = FitEncoder(
+        rows, recipe.task, recipe.encoding, state.settings.handle_invalid, request, split
+    )
+    group.on_event(Stage("fitting the encoder" if request else "looking through the rows"))
     state.settle(*group.run(job)[0])
     if rows.selection.features is None and (encoding := state.recipe.encoding) is not None:
         # Only now are the columns of shards known.

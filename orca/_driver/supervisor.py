@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from orca._backends.base import Backend, Seats, WorkerLost
+from orca._backends.base import Backend, GroupSize, WorkerLost
 from orca._backends.choice import backend_for
 from orca._backends.group import Group
 from orca._distributed.replica import TrainingReplica
@@ -42,7 +42,7 @@ class Supervisor:
         self._built: Snapshot | None = None
         self._by = state.recipe
         # The group that was lost or taken, which the next one is to be like.
-        self._earlier: Seats | None = None
+        self._earlier: GroupSize | None = None
         self._caveat = ""
         self.had_gpus = False
 

@@ -41,7 +41,7 @@ class NotFittedError(ValueError):
 
 
 @dataclass(frozen=True)
-class Code:
+class FittedColumn:
     """One feature column, as ``fit`` found it."""
 
     name: str
@@ -103,14 +103,14 @@ class Encoding:
 
     given: dict[str, Kind]
     limits: Limits
-    codes: tuple[Code, ...] | None = None
+    codes: tuple[FittedColumn, ...] | None = None
     vocabularies: dict[str, Vocabulary] = field(default_factory=dict)
     labels: tuple[Label, ...] = ()
     # Whether training batches have some known ids replaced by those for unseen and null.
     train_unseen: bool = True
 
     @property
-    def fitted(self) -> tuple[Code, ...]:
+    def fitted(self) -> tuple[FittedColumn, ...]:
         """The feature columns."""
         if self.codes is None:
             raise NotFittedError(
@@ -124,19 +124,19 @@ class Encoding:
         return [code.name for code in self.fitted]
 
     @functools.cached_property
-    def by_name(self) -> dict[str, Code]:
+    def by_name(self) -> dict[str, FittedColumn]:
         """The feature columns, by name."""
         return {code.name: code for code in self.fitted}
 
     @functools.cached_property
-    def numeric(self) -> list[Code]:
+    def numeric(self) -> list[FittedColumn]:
         """The columns in ``numbers``, which has first their values and then their flags."""
         return [code for code in self.fitted if code.spread is not None]
 
     @functools.cached_property
-    def categories(self) -> list[tuple[Code, int]]:
+    def categories(self) -> list[tuple[FittedColumn, int]]:
         """The column behind each place in ``categories``, and how many ids that place has."""
-        places: list[tuple[Code, int]] = []
+        places: list[tuple[FittedColumn, int]] = []
         for code in self.fitted:
             if isinstance(code.kind, Categorical):
                 places.append((code, self.vocabularies[code.kind.share or code.name].size))
@@ -146,7 +146,7 @@ class Encoding:
         return places
 
     @functools.cached_property
-    def others(self) -> list[Code]:
+    def others(self) -> list[FittedColumn]:
         """The columns that the model gets by name."""
         return [code for code in self.fitted if isinstance(code.kind, CategoryList | Passthrough)]
 
@@ -226,7 +226,7 @@ class Encoding:
         self.apply(sample, unseen)
         self.warn(unseen)
 
-    def rows_by_id(self, code: Code, size: int) -> np.ndarray:
+    def rows_by_id(self, code: FittedColumn, size: int) -> np.ndarray:
         """Return how many training rows had each id of a column that has ``size`` of them.
 
         Without a vocabulary that is an estimate. Rows of values that have no id are not counted.
@@ -287,7 +287,7 @@ class Encoding:
         )
 
 
-def _hashed(code: Code, buckets: int, array: pa.Array) -> np.ndarray:
+def _hashed(code: FittedColumn, buckets: int, array: pa.Array) -> np.ndarray:
     def ids(distinct: pa.Array) -> np.ndarray:
         distinct = counts.as_fitted(code.name, distinct, code.type)
         return (hashing.of_values(distinct) % np.uint64(buckets)).astype(np.int64) + 1
@@ -309,7 +309,7 @@ def _last(name: str, array: pa.Array, length: int, vocabulary: Vocabulary) -> np
     return np.append(ids, counts.NULL)[sources]
 
 
-def _code_to_state(code: Code) -> dict[str, Any]:
+def _code_to_state(code: FittedColumn) -> dict[str, Any]:
     return {
         **vars(code),
         "kind": kinds.to_state(code.kind),
@@ -318,7 +318,7 @@ def _code_to_state(code: Code) -> dict[str, Any]:
     }
 
 
-def _code_from_state(state: dict[str, Any]) -> Code:
+def _code_from_state(state: dict[str, Any]) -> FittedColumn:
     kind, held = kinds.from_state(state["kind"]), values.from_state(state["type"]).type
     spread = state["spread"] and Spread(**state["spread"])
-    return Code(**{**state, "kind": kind, "type": held, "spread": spread})
+    return FittedColumn(**{**state, "kind": kind, "type": held, "spread": spread})

@@ -12,11 +12,11 @@ from orca._columnar import arrays
 from orca._columnar.selection import Selection, names_in
 from orca._encoding import kinds, text_survey, values
 from orca._encoding.counts import Census, Vocabulary
-from orca._encoding.encoding import CATEGORIES, NUMBERS, Code, Encoding
+from orca._encoding.encoding import CATEGORIES, NUMBERS, Encoding, FittedColumn
 from orca._encoding.kinds import Calendar, Categorical, CategoryList, Numeric, Passthrough
 from orca._encoding.labels import Label, LabelSample
-from orca._encoding.summary import Brief, Findings, Summary
-from orca._encoding.text_survey import TextSurvey
+from orca._encoding.summary import EncoderFitRequest, Findings, Summary
+from orca._encoding.text_survey import TextStats
 from orca._log import warn
 from orca.errors import DataError
 
@@ -61,16 +61,18 @@ def check_columns(encoding: Encoding, names: list[str]) -> None:
 
 def fitted(findings: Findings) -> Encoding:
     """Return the encoding that all rows give. One that is fitted learns only of the labels."""
-    brief, summaries, censuses = findings.brief, findings.summaries, findings.censuses
+    request, summaries, censuses = findings.request, findings.summaries, findings.censuses
     if not any(each.rows for each in summaries.values()):
         raise DataError("The data has no rows to fit the encoder on. Check its source and filters.")
     labels = _labels(findings)
-    if brief.encoding.codes is not None:
-        return dataclasses.replace(brief.encoding, labels=labels)
-    names = sorted(set(summaries) - set(brief.labels), key=lambda n: (summaries[n].place, n))
-    check_columns(brief.encoding, names)
+    if request.encoding.codes is not None:
+        return dataclasses.replace(request.encoding, labels=labels)
+    names = sorted(set(summaries) - set(request.labels), key=lambda n: (summaries[n].place, n))
+    check_columns(request.encoding, names)
     rows = max(each.rows for each in summaries.values())
-    codes = {name: _code(brief, name, summaries[name], censuses.get(name), rows) for name in names}
+    codes = {
+        name: _code(request, name, summaries[name], censuses.get(name), rows) for name in names
+    }
     vocabularies = {}
     for code in codes.values():
         if code.owner == code.name:
@@ -81,17 +83,17 @@ def fitted(findings: Findings) -> Encoding:
                 f"Column {code.name!r} shares the vocabulary of {code.owner!r}, which has none of "
                 f"its own. Add {code.owner!r}: Categorical() to the encoder's columns."
             )
-        if doubt := _doubt(brief, code, summaries[code.name], censuses.get(code.name)):
+        if doubt := _doubt(request, code, summaries[code.name], censuses.get(code.name)):
             warn(f"Column {code.name!r} {doubt}")
     return dataclasses.replace(
-        brief.encoding, codes=tuple(codes.values()), vocabularies=vocabularies, labels=labels
+        request.encoding, codes=tuple(codes.values()), vocabularies=vocabularies, labels=labels
     )
 
 
 def label_samples(findings: Findings) -> tuple[LabelSample, ...]:
     """Return the scale and some values of each label, or nothing if any is not made of numbers."""
     samples = []
-    for name in findings.brief.labels:
+    for name in findings.request.labels:
         summary = findings.summaries[name]
         if len(summary.shapes) != 1 or not summary.histogram.total:
             return ()
@@ -105,56 +107,62 @@ def label_samples(findings: Findings) -> tuple[LabelSample, ...]:
 def _labels(findings: Findings) -> tuple[Label, ...]:
     """Return the labels as the encoding stores them."""
     labels = [each.label for each in label_samples(findings)]
-    if findings.brief.raw_labels:
+    if findings.request.raw_labels:
         return tuple(labels)
     return tuple(dataclasses.replace(each, mean=0.0, deviation=1.0) for each in labels)
 
 
 def _read_text(
-    brief: Brief, name: str, text: TextSurvey, census: Census | None, rows: int
-) -> Code | None:
+    request: EncoderFitRequest, name: str, text: TextStats, census: Census | None, rows: int
+) -> FittedColumn | None:
     """Return a column of text as one of numbers or times, if all its values are such."""
     held = pa.string()
     if text.numbers is not None and text.numbers.total:
         if census is not None and not text_survey.is_quantity(name, census):
             return None
         nulls = rows - text.numbers.total
-        return Code(name, Numeric(), held, rows, nulls, text.numbers.spread())
+        return FittedColumn(name, Numeric(), held, rows, nulls, text.numbers.spread())
     if text.times is not None and text.times.total:
-        kind = Calendar(brief.zone_for(held))
+        kind = Calendar(request.zone_for(held))
         nulls = rows - text.times.total
-        return Code(name, kind, held, rows, nulls, text.times.spread(), only_dates=text.only_dates)
+        return FittedColumn(
+            name, kind, held, rows, nulls, text.times.spread(), only_dates=text.only_dates
+        )
     return None
 
 
-def _code(brief: Brief, name: str, summary: Summary, census: Census | None, rows: int) -> Code:
+def _code(
+    request: EncoderFitRequest, name: str, summary: Summary, census: Census | None, rows: int
+) -> FittedColumn:
     if summary.rows < rows:
         raise DataError(f"Some shards lack the column {name!r}. Add it, or name the feature_cols.")
     held = values.common_type(name, summary.types or sorted(summary.declared, key=str)[:1])
-    kind, *others = {brief.kind(name, held, marked) for marked in summary.marked}
+    kind, *others = {request.kind(name, held, marked) for marked in summary.marked}
     if others:
         raise DataError(f"Column {name!r} is a category in some shards only. Give it one dtype.")
-    if summary.text is not None and (code := _read_text(brief, name, summary.text, census, rows)):
+    if summary.text is not None and (code := _read_text(request, name, summary.text, census, rows)):
         return code
     shapes = sorted(summary.shapes)
     if isinstance(kind, CategoryList | Passthrough) and name in (NUMBERS, CATEGORIES, "self"):
         raise DataError(
             f"Column {name!r} has the name of one of forward's own arguments. Rename it."
         )
-    if isinstance(kind, CategoryList) and name not in brief.encoding.given:
+    if isinstance(kind, CategoryList) and name not in request.encoding.given:
         kind = CategoryList(max(min(shapes[-1][0] if shapes else 1, kind.length), 1))
     spread = summary.histogram.spread() if isinstance(kind, Numeric | Calendar) else None
     regular = len(shapes) == 1 and arrays.number_dtype(held) is not None
     shape = shapes[0] if isinstance(kind, Passthrough) and regular else None
-    return Code(name, kind, held, rows, summary.nulls, spread, shape)
+    return FittedColumn(name, kind, held, rows, summary.nulls, spread, shape)
 
 
-def _doubt(brief: Brief, code: Code, summary: Summary, census: Census | None) -> str | None:
+def _doubt(
+    request: EncoderFitRequest, code: FittedColumn, summary: Summary, census: Census | None
+) -> str | None:
     """Return what seems wrong with a column, or raise. A kind that the user chose is trusted."""
     name, present = code.name, code.rows - code.nulls
     if not present:
         return "has no value in any training row, so the model ignores it. Fill it, or drop it."
-    if name in brief.encoding.given:
+    if name in request.encoding.given:
         return None
     if isinstance(code.kind, Numeric):
         if summary.text is not None and summary.text.may_be_codes:
@@ -193,7 +201,7 @@ def _doubt(brief: Brief, code: Code, summary: Summary, census: Census | None) ->
         )
     if not census.common.num_rows:
         return (
-            f"has no value that occurs {brief.limits(name).min_count} times, so all get the same "
+            f"has no value that occurs {request.limits(name).min_count} times, so all get the same "
             "id. Lower the encoder's min_count."
         )
     return None

@@ -89,8 +89,10 @@ class Histogram:
         # A value that most rows have, such as 0, takes one knot and leaves the others to the rest.
         falling = np.sort(self.counts)[::-1]
         caps = (falling.sum() - np.cumsum(falling) + falling)[:KNOTS] / np.arange(KNOTS, 0, -1)
-        mass = np.cumsum(np.minimum(self.counts, caps.min()))
-        places = np.searchsorted(mass, np.arange(1, KNOTS - 1) / (KNOTS - 1) * mass[-1])
+        denominator = np.cumsum(np.minimum(self.counts, caps.min()))
+        places = np.searchsorted(
+            denominator, np.arange(1, KNOTS - 1) / (KNOTS - 1) * denominator[-1]
+        )
         return list(np.unique([self.low[0], *self.low[places], self.high[-1]]).tolist())
 
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 from orca._columnar import arrays
 from orca._encoding import counts
 from orca._encoding.encoding import Encoding
-from orca._encoding.summary import Brief, Findings, Summary, summarise
+from orca._encoding.summary import EncoderFitRequest, Findings, Summary, summarise
 from orca._encoding.unseen import Unseen
 
 Batches = Iterable[pa.RecordBatch]
@@ -22,24 +22,26 @@ def _piece(key: int, value: object) -> pa.RecordBatch:
     return pa.RecordBatch.from_pydict({"key": [key], "piece": [pickle.dumps(value)]})
 
 
-def summarised(brief: Brief, convert: Callable[[Batches], Batches], rows: Batches) -> Batches:
+def summarised(
+    request: EncoderFitRequest, convert: Callable[[Batches], Batches], rows: Batches
+) -> Batches:
     """Yield the pieces of a partition, keyed so that all counts of a value meet in one task."""
-    for name, found in summarise(brief, convert(rows), MEMORY):
+    for name, found in summarise(request, convert(rows), MEMORY):
         first = zlib.crc32(name.encode()) * _PARTS
         parts = [(0, found)] if isinstance(found, Summary) else counts.split(found, _PARTS)
         yield from (_piece(first + part, (name, each)) for part, each in parts)
 
 
-def reduced(brief: Brief, rows: Batches) -> Iterator[pa.RecordBatch]:
+def reduced(request: EncoderFitRequest, rows: Batches) -> Iterator[pa.RecordBatch]:
     """Yield what some keys' pieces come to."""
     cells = (cell.as_py() for batch in rows for cell in batch.column(1))
-    found = Findings(brief).add_all(map(pickle.loads, cells))
+    found = Findings(request).add_all(map(pickle.loads, cells))
     return (_piece(0, each) for each in (*found.summaries.items(), *found.censuses.items()))
 
 
-def findings(brief: Brief, pieces: Iterable[bytes]) -> Findings:
+def findings(request: EncoderFitRequest, pieces: Iterable[bytes]) -> Findings:
     """Return what all tasks have found together."""
-    found = Findings(brief)
+    found = Findings(request)
     for piece in pieces:
         found.add(*pickle.loads(piece))
     return found

@@ -9,7 +9,14 @@ import pyarrow as pa
 
 from orca._columnar import arrays
 from orca._columnar.selection import Selection, names_in
-from orca._columnar.survey import POLICIES, STRUCTURE_KEY, HandleInvalid, Policy, Survey, policy_for
+from orca._columnar.survey import (
+    POLICIES,
+    STRUCTURE_KEY,
+    HandleInvalid,
+    Policy,
+    TableStats,
+    policy_for,
+)
 from orca._encoding import kinds, values
 from orca._encoding.encoding import CATEGORIES, NUMBERS, Encoding
 from orca._encoding.kinds import Passthrough
@@ -39,9 +46,9 @@ class Preparation:
         self.acts = encoding is not None or self._task is not None
         self.unseen = Unseen()
 
-    def survey(self) -> Survey:
+    def table_stats(self) -> TableStats:
         """Return a new survey for the raw rows."""
-        return Survey(self._selection, self._raw_policy if self.acts else self._given)
+        return TableStats(self._selection, self._raw_policy if self.acts else self._given)
 
     def _raw_policy(self, name: str, held: pa.DataType) -> Policy:
         """Return what is done about a raw column's nulls. The encoder has its own way."""

@@ -16,7 +16,7 @@ from orca._encoding.encoding import Encoding
 from orca._encoding.histogram import Histogram
 from orca._encoding.kinds import Calendar, Categorical, CategoryList, Kind, Numeric
 from orca._encoding.task import CLASS_LIMITS
-from orca._encoding.text_survey import TextSurvey
+from orca._encoding.text_survey import TextStats
 
 # So many of the least hashes tell the number of distinct values to within a few percent.
 _HASHES = 4096
@@ -24,7 +24,7 @@ _NO_NUMBERS = Histogram.of(np.zeros(0))
 
 
 @dataclass(frozen=True)
-class Brief:
+class EncoderFitRequest:
     """What to sum up. Each column that is no label is a feature."""
 
     encoding: Encoding
@@ -80,7 +80,7 @@ class Summary:
     histogram: Histogram = _NO_NUMBERS
     hashes: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint64))
     # Only of text whose kind is still open.
-    text: TextSurvey | None = None
+    text: TextStats | None = None
 
     def merge(self, other: "Summary") -> "Summary":
         """Take in the summary of other rows."""
@@ -109,7 +109,7 @@ class Summary:
         self.nulls = len(numbers) - self.histogram.total
 
 
-def _look(brief: Brief, name: str, array: pa.Array, summary: Summary) -> Kind | None:
+def _look(request: EncoderFitRequest, name: str, array: pa.Array, summary: Summary) -> Kind | None:
     """Fill in a new summary, and return the kind of a feature that has values."""
     held = values.plain_type(array.type)
     summary.rows, summary.nulls, summary.declared = len(array), len(array), {held}
@@ -117,18 +117,18 @@ def _look(brief: Brief, name: str, array: pa.Array, summary: Summary) -> Kind | 
         return None
     summary.types, summary.shapes = {held}, arrays.shapes(array)
     summary.nulls = array.null_count
-    if name in brief.labels:
+    if name in request.labels:
         if arrays.number_dtype(held) is not None and len(summary.shapes) == 1:
             flat = arrays.to_dense(array, *summary.shapes).ravel()
             summary.add_numbers(values.numbers(name, arrays.from_numpy(flat)))
         return None
-    kind = brief.kind(name, held, True in summary.marked)
+    kind = request.kind(name, held, True in summary.marked)
     if isinstance(kind, Calendar):
         summary.add_numbers(values.seconds(name, array, str(kind.zone)))
     elif not isinstance(kind, Numeric):
         summary.nulls = values.plain(array).null_count
-        if pa.types.is_string(held) and True not in summary.marked and not brief.is_named(name):
-            summary.text = TextSurvey.of(name, values.plain(array), brief.zone_for(held))
+        if pa.types.is_string(held) and True not in summary.marked and not request.is_named(name):
+            summary.text = TextStats.of(name, values.plain(array), request.zone_for(held))
     else:
         summary.add_numbers(values.numbers(name, array))
         if arrays.holds_whole(held):
@@ -165,7 +165,7 @@ class Counter:
 
 
 def summarise(
-    brief: Brief, rows: Iterable[pa.RecordBatch], memory: int
+    request: EncoderFitRequest, rows: Iterable[pa.RecordBatch], memory: int
 ) -> Iterator[tuple[str, Summary | Counts]]:
     """Yield each column's summary, and pieces of the counts for each vocabulary, by name."""
     summaries: dict[str, Summary] = {}
@@ -173,7 +173,7 @@ def summarise(
     for batch in batches.gathered(rows, memory // 2):
         marked = json.loads((batch.schema.metadata or {}).get(CATEGORIES_KEY, b"[]"))
         for place, (name, array) in enumerate(zip(batch.schema.names, batch.columns, strict=True)):
-            kind = _look(brief, name, array, summary := Summary(place, {name in marked}))
+            kind = _look(request, name, array, summary := Summary(place, {name in marked}))
             summaries[name] = summaries[name].merge(summary) if name in summaries else summary
             if kind is not None and (owner := kinds.owner(name, kind)):
                 items = array.flatten() if isinstance(kind, CategoryList) else array
@@ -185,8 +185,8 @@ def summarise(
 class Findings:
     """The summaries and the censuses of all rows, as they come together."""
 
-    def __init__(self, brief: Brief) -> None:
-        self.brief = brief
+    def __init__(self, request: EncoderFitRequest) -> None:
+        self.request = request
         self.summaries: dict[str, Summary] = {}
         self.censuses: dict[str, Census] = {}
 
@@ -196,7 +196,7 @@ class Findings:
             known = self.summaries.get(name)
             self.summaries[name] = known.merge(found) if known else found
         elif name in self.censuses:
-            self.censuses[name] = self.censuses[name].merged(found, name, self.brief.limits(name))
+            self.censuses[name] = self.censuses[name].merged(found, name, self.request.limits(name))
         else:
             self.censuses[name] = found
 
@@ -210,6 +210,6 @@ class Findings:
                 counted[name].append(piece)
         for name in list(counted):
             self.add(
-                name, Census.of(counts.merge(name, counted.pop(name)), self.brief.limits(name))
+                name, Census.of(counts.merge(name, counted.pop(name)), self.request.limits(name))
             )
         return self

@@ -38,7 +38,7 @@ _LOOKS = {
 
 
 @dataclass(frozen=True)
-class TextSurvey:
+class TextStats:
     """How all the texts of some rows can be read. Surveys merge alike in any order."""
 
     # The values as numbers, and as seconds. Each is None if any text cannot be read so.
@@ -49,7 +49,7 @@ class TextSurvey:
     has_codes: bool
 
     @classmethod
-    def of(cls, name: str, texts: pa.Array, zone: str) -> "TextSurvey":
+    def of(cls, name: str, texts: pa.Array, zone: str) -> "TextStats":
         """Survey a piece of a column, whose times are on the clocks of ``zone``."""
         clean = text.cleaned(texts.unique())
         has_codes = text.has_codes(clean)
@@ -71,9 +71,9 @@ class TextSurvey:
         are_whole = (self.numbers.low == np.trunc(self.numbers.low)).all()
         return bool(are_whole and least >= 10_000 and len(f"{least:.0f}") == len(f"{greatest:.0f}"))
 
-    def merged(self, other: "TextSurvey") -> "TextSurvey":
+    def merged(self, other: "TextStats") -> "TextStats":
         """Return the survey of the rows of both."""
-        return TextSurvey(
+        return TextStats(
             _merged(self.numbers, other.numbers),
             _merged(self.times, other.times),
             self.only_dates and other.only_dates,
@@ -127,12 +127,12 @@ def _refuse_dots_for_thousands(name: str, texts: list[str]) -> None:
         )
 
 
-def doubt(name: str, survey: TextSurvey, census: Census) -> str | None:
+def doubt(name: str, table_stats: TextStats, census: Census) -> str | None:
     """Raise if text that could not be read is mostly numbers or dates all the same.
 
     With few values it may well be meant as categories, and the result is what to warn of.
     """
-    if survey.numbers is not None and survey.numbers.total:
+    if table_stats.numbers is not None and table_stats.numbers.total:
         return (
             "is text of numbers that repeat, and is encoded as categories. If they are a quantity, "
             f"pass columns={{{name!r}: Numeric()}}. If not, Categorical() says so."
@@ -145,7 +145,7 @@ def doubt(name: str, survey: TextSurvey, census: Census) -> str | None:
         alike = np.array([pattern.fullmatch(each) is not None for each in texts], bool)
         if alike.sum() <= _MOST * len(alike) and counts[alike].sum() <= _MOST * counts.sum():
             continue
-        if what == "numbers" and survey.has_codes:
+        if what == "numbers" and table_stats.has_codes:
             return None
         found = f"is text that reads as {what}, such as {texts[alike.argmax()]!r}"
         if not alike.all():

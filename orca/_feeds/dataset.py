@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from orca._columnar import batches
 from orca._columnar.digest import Digest
-from orca._columnar.survey import Survey
+from orca._columnar.survey import TableStats
 from orca._distributed.collective import Collective
 from orca._transport.store import Chunk, RowStore
 
@@ -56,7 +56,7 @@ class Dataset:
             yield chunk.read()
             chunk.free()
 
-    def admit(self, own: Survey, collective: Collective) -> tuple[Survey, list[int]]:
+    def admit(self, own: TableStats, collective: Collective) -> tuple[TableStats, list[int]]:
         """Drop the rows to be skipped. Return the survey of all ranks, and their counts."""
         arrived, self.chunks = self.chunks, []
         for chunk in arrived:
@@ -101,8 +101,8 @@ class Dataset:
             yield batch
 
 
-def _merge(surveys: list[Survey]) -> tuple[Survey, list[int]]:
-    counts = [survey.rows for survey in surveys]
-    for survey in surveys[1:]:
-        surveys[0].merge(survey)
-    return surveys[0], counts
+def _merge(all_stats: list[TableStats]) -> tuple[TableStats, list[int]]:
+    counts = [table_stats.rows for table_stats in all_stats]
+    for table_stats in all_stats[1:]:
+        all_stats[0].merge(table_stats)
+    return all_stats[0], counts

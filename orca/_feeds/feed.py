@@ -9,17 +9,17 @@ from orca._arguments import DefaultInt
 from orca._distributed.collective import Collective
 from orca._encoding.labels import LabelSample
 from orca._inputs.calling import count_rows
-from orca._inputs.converter import Aside
+from orca._inputs.converter import BatchExtras
 from orca._inputs.schema import Schema
 from orca._model.device import Uploads
 from orca.errors import DataError
 
 # A batch, what goes with it, and its number of rows.
-Counted = tuple[Any, Aside | None, int]
+Counted = tuple[Any, BatchExtras | None, int]
 
 
 @dataclass(frozen=True)
-class Intake:
+class BatchOptions:
     """How a call wants its batches."""
 
     # "train" or "validation".
@@ -34,12 +34,12 @@ class Intake:
     step_rows: int | None = None
 
     @classmethod
-    def of(cls, role: str, batch_size: int, *others: Any) -> "Intake":
+    def of(cls, role: str, batch_size: int, *others: Any) -> "BatchOptions":
         """Return the intake for a ``batch_size`` argument, which may be its default."""
         made = cls(role, int(batch_size), *others)
         return replace(made, size_given=not isinstance(batch_size, DefaultInt))
 
-    def shared_by(self, workers: int, full: int) -> "Intake":
+    def shared_by(self, workers: int, full: int) -> "BatchOptions":
         """Return the intake with which some workers take the steps of a full group."""
         rows = self.batch_size * full
         fewer = replace(self, batch_size=-(-rows // workers), step_rows=rows)
@@ -64,11 +64,11 @@ class Rank:
         return self.collective.rank
 
 
-class Step(NamedTuple):
+class FeedBatch(NamedTuple):
     """One rank's batch. With ``rows == 0`` it is borrowed, and counts for nothing."""
 
     batch: Any
-    aside: Aside | None
+    extras: BatchExtras | None
     rows: int
     # The rows of all ranks in this step.
     total: int
@@ -90,7 +90,7 @@ class Feed:
     schema: Schema | None = None
     moving_seconds = 0.0
 
-    def steps(self, round_: int, start: int = 0) -> Iterator[Step]:
+    def steps(self, round_: int, start: int = 0) -> Iterator[FeedBatch]:
         """Yield the steps of one pass, in the order that its number gives, from step ``start``."""
         raise NotImplementedError
 
@@ -109,7 +109,7 @@ class Feed:
 class NoData(Feed):
     """For an operator that brings no data and is given none."""
 
-    def steps(self, round_: int, start: int = 0) -> Iterator[Step]:
+    def steps(self, round_: int, start: int = 0) -> Iterator[FeedBatch]:
         """Raise, as the operator does want batches after all."""
         raise no_rows("Pass data, or call register_data in the operator's setup.")
 
@@ -124,7 +124,7 @@ def counted(batches: Iterable[Any]) -> Iterator[Counted]:
     return ((batch, None, rows) for batch in batches if (rows := count_rows(batch)))
 
 
-def in_step(rank: Rank, batches: Iterable[Counted]) -> Iterator[Step]:
+def in_step(rank: Rank, batches: Iterable[Counted]) -> Iterator[FeedBatch]:
     """Agree each step with the other ranks, for batches whose number and sizes are unknown."""
     collective, look_ahead, source = rank.collective, rank.needs_last, iter(batches)
     ahead = next(source, None) if look_ahead else None
@@ -144,4 +144,4 @@ def in_step(rank: Rank, batches: Iterable[Counted]) -> Iterator[Step]:
             lent = collective.broadcast(current if collective.rank == lender else None, lender)
             spare = spare or lent
         assert spare is not None
-        yield Step(spare[0], spare[1], rows, int(total), look_ahead and not more)
+        yield FeedBatch(spare[0], spare[1], rows, int(total), look_ahead and not more)

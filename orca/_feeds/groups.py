@@ -5,14 +5,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from orca._columnar import arrays, batches, hashing
-from orca._columnar.survey import GROUP_IDS, Facts, Survey
+from orca._columnar.survey import GROUP_IDS, ColumnStats, TableStats
 from orca._distributed.collective import Collective
 from orca._encoding import values
 from orca._feeds.dataset import Dataset
 from orca.errors import DataError
 
 
-def number(dataset: Dataset, name: str, survey: Survey, collective: Collective) -> None:
+def number(dataset: Dataset, name: str, table_stats: TableStats, collective: Collective) -> None:
     """Add a column of ids. An id's remainder by the number of ranks is the rank that gave it."""
     pieces = [values.plain(batch.column(name)) for batch in dataset.read()]
     found = {piece.type for piece in pieces}, sum(piece.null_count for piece in pieces)
@@ -38,7 +38,7 @@ def number(dataset: Dataset, name: str, survey: Survey, collective: Collective) 
         return pa.record_batch(columns, names, metadata=batch.schema.metadata)
 
     dataset.change(with_ids)
-    survey.columns[GROUP_IDS] = Facts.of(arrays.from_numpy(np.zeros(1, np.int64)))
+    table_stats.columns[GROUP_IDS] = ColumnStats.of(arrays.from_numpy(np.zeros(1, np.int64)))
 
 
 def _joined(pieces: list[pa.Array], kind: pa.DataType) -> pa.Array:

@@ -33,7 +33,9 @@ def columns_of(batch: pa.RecordBatch, selection: Selection) -> dict[str, pa.Arra
 def features_and_labels(batch: pa.RecordBatch, selection: Selection) -> dict[str, pa.Array]:
     """Return the columns that make two rows the same row."""
     columns = columns_of(batch, selection)
-    for name in set(selection.asides) - set(names_in([selection.features, selection.labels])):
+    for name in set(selection.extra_columns) - set(
+        names_in([selection.features, selection.labels])
+    ):
         del columns[name]
     return columns
 

@@ -11,7 +11,7 @@ import torch
 from torch.utils import data
 
 from orca._feeds import sharding
-from orca._feeds.feed import Counted, Feed, Intake, Rank, Step, counted, in_step, no_rows
+from orca._feeds.feed import BatchOptions, Counted, Feed, FeedBatch, Rank, counted, in_step, no_rows
 from orca._inputs.calling import Signature, count_rows
 from orca._log import warn
 from orca._model import randomness
@@ -55,18 +55,18 @@ def _require_known_size(creator: Any, made: Any) -> None:
         )
 
 
-class Made:
+class CreatorResult:
     """What a data creator gave, as an iterable of batches."""
 
     def __init__(
-        self, made: Any, intake: Intake, again: Callable[[int], Any] | None = None
+        self, made: Any, batching: BatchOptions, again: Callable[[int], Any] | None = None
     ) -> None:
         """``again(round)`` calls the creator once more."""
         if isinstance(made, data.Dataset):
-            shuffle = intake.shuffle and not isinstance(made, data.IterableDataset)
+            shuffle = batching.shuffle and not isinstance(made, data.IterableDataset)
             if shuffle and not len(made):  # type: ignore[arg-type]
                 raise no_rows("Its dataset is empty.")
-            made = data.DataLoader(made, intake.batch_size, shuffle)
+            made = data.DataLoader(made, batching.batch_size, shuffle)
         is_loader = isinstance(made, data.DataLoader)
         pair = isinstance(made, tuple) and any(isinstance(each, data.DataLoader) for each in made)
         single = isinstance(made, str | dict | torch.Tensor | np.ndarray)
@@ -78,25 +78,27 @@ class Made:
             )
         self.batches, self.again = made, again
 
-    def checked(self, intake: Intake, whose: str) -> "Made":
+    def checked(self, batching: BatchOptions, whose: str) -> "CreatorResult":
         """Raise if a loader would train with another ``batch_size`` than the caller passed."""
         if not isinstance(self.batches, data.DataLoader):
             return self
         own = self.batches.batch_size
-        if own in (None, intake.batch_size) or not (intake.size_given or intake.step_rows):
+        if own in (None, batching.batch_size) or not (batching.size_given or batching.step_rows):
             return self
         conflict = (
-            f"{whose} DataLoader takes {own} rows at a time, so batch_size={intake.batch_size} "
+            f"{whose} DataLoader takes {own} rows at a time, so batch_size={batching.batch_size} "
             "has no effect. Give a Dataset, or a function f(config, batch_size)"
         )
         # Scores do not depend on the size, and a group that has lost a worker must train on.
-        if intake.role != "train" or intake.step_rows:
+        if batching.role != "train" or batching.step_rows:
             warn(f"{conflict}.")
             return self
         raise DataError(f"{conflict}, or leave batch_size out.")
 
     @classmethod
-    def by(cls, creator: Any, config: dict[str, Any], rank: Rank, intake: Intake) -> "Made":
+    def by(
+        cls, creator: Any, config: dict[str, Any], rank: Rank, batching: BatchOptions
+    ) -> "CreatorResult":
         """Call a data creator."""
         sized = _takes_size(creator)
 
@@ -104,27 +106,27 @@ class Made:
             # The same on all ranks, so that a random split or sample in it gives one dataset.
             with randomness.seeded(randomness.derive(rank.seed, randomness.CREATOR, round_)):
                 if sized:
-                    return creator(config, intake.batch_size)
-                if not intake.size_given:
+                    return creator(config, batching.batch_size)
+                if not batching.size_given:
                     return creator(config)
-                own = config | {"batch_size": intake.batch_size}
+                own = config | {"batch_size": batching.batch_size}
                 made = creator(own)
                 written = own.copy()
                 written.pop("batch_size", None)
                 config.update(written)
                 return made
 
-        made = cls(create(0), intake, create)
+        made = cls(create(0), batching, create)
         if sized:
             return made
         _require_known_size(creator, made.batches)
-        return made.checked(intake, "The data creator's")
+        return made.checked(batching, "The data creator's")
 
 
 class OwnBatches(Feed):
     """An iterable that holds this rank's batches, however many."""
 
-    def __init__(self, made: Made, rank: Rank) -> None:
+    def __init__(self, made: CreatorResult, rank: Rank) -> None:
         self._rank, self._batches, self._again = rank, made.batches, made.again
         self._used = False
         self.length = rank.collective.combine(
@@ -146,7 +148,7 @@ class OwnBatches(Feed):
             sampler.set_epoch(round_)  # type: ignore[union-attr]
         return self._batches
 
-    def steps(self, round_: int, start: int = 0) -> Iterator[Step]:
+    def steps(self, round_: int, start: int = 0) -> Iterator[FeedBatch]:
         """Yield steps for as long as any rank has a batch."""
         return itertools.islice(in_step(self._rank, counted(self._open(round_))), start, None)
 
@@ -171,10 +173,10 @@ class _Indices:
 class SplitDataset(Feed):
     """A map-style dataset that every rank has, split among them without padding."""
 
-    def __init__(self, loader: Any, rank: Rank, intake: Intake) -> None:
+    def __init__(self, loader: Any, rank: Rank, batching: BatchOptions) -> None:
         self._rank, self._given = rank, loader
-        self._may_shuffle = intake.shuffle
-        self._step_rows = intake.step_rows if loader.batch_size == intake.batch_size else None
+        self._may_shuffle = batching.shuffle
+        self._step_rows = batching.step_rows if loader.batch_size == batching.batch_size else None
         self._count = len(loader.dataset)
         counts = rank.collective.combine(self._count, lambda each: sorted(set(each)))
         if len(counts) > 1:
@@ -197,14 +199,14 @@ class SplitDataset(Feed):
             sizes, totals = self._schedule(self._count if whole else len(sampler))[1:]
             self.length, self.rows = len(sizes), sum(totals)
             if not loader.num_workers:  # The random streams of loader processes cannot be saved.
-                shape = (self._count, self.length, rank.collective.size, intake.shuffle)
+                shape = (self._count, self.length, rank.collective.size, batching.shuffle)
                 self.fingerprint = randomness.derive(*shape)
 
     def _schedule(self, rows: int) -> tuple[list[int], list[int], list[int]]:
-        rank, batching = self._rank, self._given.batch_sampler
-        shares = sharding.shares(rows, rank.collective.size, batching.batch_size)
+        rank, batch_sampler = self._rank, self._given.batch_sampler
+        shares = sharding.shares(rows, rank.collective.size, batch_sampler.batch_size)
         plan = sharding.schedule(
-            shares, rank.number, batching.batch_size, batching.drop_last, self._step_rows
+            shares, rank.number, batch_sampler.batch_size, batch_sampler.drop_last, self._step_rows
         )
         return shares, *plan
 
@@ -236,17 +238,20 @@ class SplitDataset(Feed):
         """Return every so-manyth of the loader's own batches."""
         given, rank = self._given, self._rank
         if self._by_rows:
-            batching = given.batch_sampler
-            order, size = self._draw(batching.sampler, round_, shuffle), batching.batch_size
+            batch_sampler = given.batch_sampler
+            order, size = (
+                self._draw(batch_sampler.sampler, round_, shuffle),
+                batch_sampler.batch_size,
+            )
             drawn = [order[start : start + size] for start in range(0, len(order), size)]
-            if batching.drop_last and len(order) % size:
+            if batch_sampler.drop_last and len(order) % size:
                 drawn.pop()
         else:
             sampler = given.sampler if given.batch_sampler is None else given.batch_sampler
             drawn = list(self._draw(sampler, round_, shuffle))
         return drawn[rank.number :: rank.collective.size]
 
-    def steps(self, round_: int, start: int = 0) -> Iterator[Step]:
+    def steps(self, round_: int, start: int = 0) -> Iterator[FeedBatch]:
         """Yield the steps of one pass. Together the ranks take the sampler's rows in its order."""
         rank = self._rank
         if not self._by_rows:
@@ -266,7 +271,7 @@ class SplitDataset(Feed):
                 rows = min(rows, count_rows(batch, rows))
                 total = int(rank.collective.sum_numbers([rows])[0])
             if total:
-                yield Step(batch, None, rows, total, index == len(sizes) - 1)
+                yield FeedBatch(batch, None, rows, total, index == len(sizes) - 1)
 
     def _counted(self, wanted: list[Any], round_: int) -> Iterator[Counted]:
         indexed = self._given.batch_sampler is not None
@@ -282,8 +287,10 @@ class SplitDataset(Feed):
         """Return how many ``batches`` yields."""
         count = len(self._given)
         if self._by_rows and isinstance(self._given.batch_sampler.sampler, data.DistributedSampler):
-            batching = self._given.batch_sampler
+            batch_sampler = self._given.batch_sampler
             count = len(
-                data.BatchSampler(range(self._count), batching.batch_size, batching.drop_last)
+                data.BatchSampler(
+                    range(self._count), batch_sampler.batch_size, batch_sampler.drop_last
+                )
             )
         return len(range(self._rank.number, count, self._rank.collective.size))

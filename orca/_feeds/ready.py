@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from orca._columnar.selection import Selection
-from orca._columnar.survey import HandleInvalid, Survey
+from orca._columnar.survey import HandleInvalid, TableStats
 from orca._distributed.collective import Collective
 from orca._encoding.labels import LabelSample
 from orca._encoding.preparation import Preparation
 from orca._encoding.unseen import Unseen
 from orca._feeds import groups, sharding, study
 from orca._feeds.dataset import Dataset
-from orca._feeds.feed import Intake, no_rows
+from orca._feeds.feed import BatchOptions, no_rows
 from orca._log import warn
 from orca._transport import sharing
 from orca._transport.sharing import Shared
@@ -25,17 +25,19 @@ from orca._transport.store import Chunk, RowStore
 _CONVERSIONS = 2
 
 
-def admit(dataset: Dataset, own: Survey, collective: Collective) -> tuple[Survey, list[int]]:
+def admit(
+    dataset: Dataset, own: TableStats, collective: Collective
+) -> tuple[TableStats, list[int]]:
     """Drop the rows to be skipped, and raise for bad ones. Return all ranks' survey and counts."""
-    survey, held = dataset.admit(own, collective)
-    survey.check()
-    if not survey.rows:
-        skipped = f"All {survey.skipped:,} hold a null or NaN and were skipped."
-        raise no_rows(skipped) if survey.skipped else no_rows()
-    if survey.skipped and collective.rank == 0:
-        total = survey.skipped + survey.rows
-        warn(f"Skipped {survey.skipped:,} of {total:,} rows that hold a null or NaN.")
-    return survey, held
+    table_stats, held = dataset.admit(own, collective)
+    table_stats.check()
+    if not table_stats.rows:
+        skipped = f"All {table_stats.skipped:,} hold a null or NaN and were skipped."
+        raise no_rows(skipped) if table_stats.skipped else no_rows()
+    if table_stats.skipped and collective.rank == 0:
+        total = table_stats.skipped + table_stats.rows
+        warn(f"Skipped {table_stats.skipped:,} of {total:,} rows that hold a null or NaN.")
+    return table_stats, held
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ class Prepared:
 
     selection: Selection
     handle_invalid: HandleInvalid
-    survey: Survey
+    table_stats: TableStats
     shares: list[int]
     fingerprint: int
     # Only of encoded training rows whose labels are numbers.
@@ -52,27 +54,31 @@ class Prepared:
 
     @classmethod
     def of(
-        cls, dataset: Dataset, preparation: Preparation, intake: Intake, collective: Collective
+        cls,
+        dataset: Dataset,
+        preparation: Preparation,
+        batching: BatchOptions,
+        collective: Collective,
     ) -> "Prepared":
         """Prepare a dataset in place. All ranks raise alike for bad data."""
-        survey, held = admit(dataset, preparation.survey(), collective)
+        table_stats, held = admit(dataset, preparation.table_stats(), collective)
         selection, policy = preparation.selection, preparation.handle_invalid
         if preparation.acts:
             dataset.change(preparation.apply)
             preparation.warn(Unseen.merged(collective.gather(preparation.unseen)))
-            survey, held = admit(dataset, Survey(selection, policy), collective)
-        if selection.group is not None and intake.role != "train":
-            groups.number(dataset, selection.group, survey, collective)
-        fingerprint = dataset.fingerprint(collective) if intake.role == "train" else 0
+            table_stats, held = admit(dataset, TableStats(selection, policy), collective)
+        if selection.group is not None and batching.role != "train":
+            groups.number(dataset, selection.group, table_stats, collective)
+        fingerprint = dataset.fingerprint(collective) if batching.role == "train" else 0
         labels: tuple[LabelSample, ...] = ()
-        if intake.role == "train" and preparation.scaled_labels:
+        if batching.role == "train" and preparation.scaled_labels:
             labels = study.labels(dataset, preparation.scaled_labels, collective)
-        shares = sharding.shares(survey.rows, collective.size, intake.batch_size)
+        shares = sharding.shares(table_stats.rows, collective.size, batching.batch_size)
         dataset.exchange(collective, sharding.transfers(held, shares))
-        return cls(selection, policy, survey, shares, fingerprint, labels)
+        return cls(selection, policy, table_stats, shares, fingerprint, labels)
 
 
-class Ready:
+class CachedDataset:
     """One rank's prepared rows, for one fit after another. A host has them once."""
 
     def __init__(self, key: str, shared: Shared) -> None:
@@ -80,7 +86,7 @@ class Ready:
         self._converted: dict[str, Shared] = {}
 
     @classmethod
-    def of(cls, key: str, dataset: Dataset, prepared: Prepared) -> "Ready":
+    def of(cls, key: str, dataset: Dataset, prepared: Prepared) -> "CachedDataset":
         """Use a dataset up. It goes to a file, which the system caches as far as there is room."""
 
         def contents() -> Any:
@@ -96,7 +102,9 @@ class Ready:
         prepared, budget, chunks = self._shared.value
         store = RowStore(budget)
         dataset = Dataset(store, [Chunk(store, *each) for each in chunks], 0.0)
-        return dataset, dataclasses.replace(prepared, survey=copy.deepcopy(prepared.survey))
+        return dataset, dataclasses.replace(
+            prepared, table_stats=copy.deepcopy(prepared.table_stats)
+        )
 
     def converted(self, way: str, convert: Callable[[], Any]) -> Any:
         """Return the rows as tensors, which are made only if no process here has them that way."""

@@ -18,10 +18,10 @@ from orca._distributed.collective import Collective
 from orca._encoding.histogram import Histogram
 from orca._feeds import sharding
 from orca._feeds.dataset import Dataset
-from orca._feeds.feed import Counted, Feed, Intake, Rank, Step, counted, in_step, no_rows
-from orca._feeds.ready import Prepared, Ready
+from orca._feeds.feed import BatchOptions, Counted, Feed, FeedBatch, Rank, counted, in_step, no_rows
+from orca._feeds.ready import CachedDataset, Prepared
 from orca._inputs.binding import Binding, Rules
-from orca._inputs.converter import Aside, Converter, Held, require_digits
+from orca._inputs.converter import BatchExtras, Converter, Held, require_digits
 from orca._inputs.masking import Draw
 from orca._inputs.schema import Schema
 from orca._model import ahead, randomness
@@ -37,21 +37,21 @@ def feed_of(
     rules: Rules,
     known: Schema,
     rank: Rank,
-    intake: Intake,
-    ready: Ready | None = None,
+    batching: BatchOptions,
+    ready: CachedDataset | None = None,
 ) -> Feed:
     """Settle the rows' schema. If they are ``ready`` ones, so may their tensors be."""
     rules = dataclasses.replace(rules, handle_invalid=prepared.handle_invalid)
-    binding = Binding(rules, prepared.selection, prepared.survey)
+    binding = Binding(rules, prepared.selection, prepared.table_stats)
     schema = binding.settle(known, dataset.read, lambda fit: rank.collective.combine(fit, all))
-    converter = Converter(schema, binding, intake.batch_size, intake.role)
-    if intake.role == "train":
+    converter = Converter(schema, binding, batching.batch_size, batching.role)
+    if batching.role == "train":
         _require_label_digits(converter, dataset, rank.collective)
-    feed = StoredFeed(dataset, converter, prepared, rank, intake, ready)
+    feed = StoredFeed(dataset, converter, prepared, rank, batching, ready)
     feed.schema = schema
     return (
-        LoadedShards(feed, rank, intake, prepared.selection)
-        if set(intake.loader_options) - {"drop_last"}
+        LoadedShards(feed, rank, batching, prepared.selection)
+        if set(batching.loader_options) - {"drop_last"}
         else feed
     )
 
@@ -76,19 +76,24 @@ class StoredFeed(Feed):
         converter: Converter,
         prepared: Prepared,
         rank: Rank,
-        intake: Intake,
-        ready: Ready | None,
+        batching: BatchOptions,
+        ready: CachedDataset | None,
     ) -> None:
         shares, fingerprint = prepared.shares, prepared.fingerprint
-        self._dataset, self._converter, self._rank, self._intake = dataset, converter, rank, intake
+        self._dataset, self._converter, self._rank, self._batching = (
+            dataset,
+            converter,
+            rank,
+            batching,
+        )
         self.count, self.moving_seconds = shares[rank.number], dataset.moving_seconds
         self.labels = prepared.labels
         if not min(shares):  # A rank without rows needs some to borrow.
             lent = b"" if rank.number else batches.to_bytes(next(dataset.read())[:2]).to_pybytes()
             self._spare = batches.from_bytes(rank.collective.broadcast(lent))
-        drop_last = bool(intake.loader_options.get("drop_last"))
+        drop_last = bool(batching.loader_options.get("drop_last"))
         self._sizes, self._totals = sharding.schedule(
-            shares, rank.number, intake.batch_size, drop_last, intake.step_rows
+            shares, rank.number, batching.batch_size, drop_last, batching.step_rows
         )
         if not self._sizes:
             raise no_rows(f"drop_last leaves none of {sum(shares)}; lower batch_size.")
@@ -110,7 +115,7 @@ class StoredFeed(Feed):
         else:
             store.spill()
             window_rows = store.budget // 3 * self.count // size
-            self._window_steps = max(window_rows // intake.batch_size, 1)
+            self._window_steps = max(window_rows // batching.batch_size, 1)
         # Those that are left unfinished may have processes or a thread at work.
         self._passes: weakref.WeakSet[Any] = weakref.WeakSet()
         self._resident = None
@@ -118,12 +123,12 @@ class StoredFeed(Feed):
             rank.upload
             and self.held
             and self.count
-            and not set(intake.loader_options) - {"drop_last"}
+            and not set(batching.loader_options) - {"drop_last"}
         ):
             device = rank.upload.device
             self._resident = converter.on(device, self.held, room_on(device))
         windows = rank.collective.sum_numbers([self._window_steps])
-        order = (intake.batch_size, intake.shuffle, drop_last, int(windows[0]))
+        order = (batching.batch_size, batching.shuffle, drop_last, int(windows[0]))
         self.is_sorted = converter.by_length is not None
         self.fingerprint = randomness.derive(fingerprint, *order, *[1] * self.is_sorted)
 
@@ -132,28 +137,30 @@ class StoredFeed(Feed):
         self.label_range = self._converter.label_range(held)
         return held
 
-    def steps(self, round_: int, start: int = 0) -> Iterator[Step]:
+    def steps(self, round_: int, start: int = 0) -> Iterator[FeedBatch]:
         """Yield the steps of one pass from step ``start``."""
         rank, sizes = self._rank, self._sizes
         key = (rank.seed, randomness.ORDER, round_, rank.number)
         real = [size for size in sizes if size]  # Only the last steps can be empty.
-        cut = self._cut(key if self._intake.shuffle else None, real, start, round_)
+        cut = self._cut(key if self._batching.shuffle else None, real, start, round_)
         self._passes.add(cut)
         for index in range(start, len(sizes)):
-            batch, aside = next(cut) if sizes[index] else self._borrow()
-            yield Step(batch, aside, sizes[index], self._totals[index], index == len(sizes) - 1)
+            batch, extras = next(cut) if sizes[index] else self._borrow()
+            yield FeedBatch(
+                batch, extras, sizes[index], self._totals[index], index == len(sizes) - 1
+            )
 
     def batches(self) -> Iterator[Counted]:
         """Yield this rank's rows in order."""
-        size = self._intake.batch_size
+        size = self._batching.batch_size
         sizes = [min(size, self.count - start) for start in range(0, self.count, size)]
         self._passes.add(cut := self._cut(None, sizes, 0, None))
-        for (batch, aside), rows in zip(cut, sizes, strict=True):
-            yield batch, aside, rows
+        for (batch, extras), rows in zip(cut, sizes, strict=True):
+            yield batch, extras, rows
 
     def count_batches(self) -> int:
         """Return how many ``batches`` yields."""
-        return -(-self.count // self._intake.batch_size)
+        return -(-self.count // self._batching.batch_size)
 
     def row(self, index: int, round_: int) -> Any:
         """Return a batch of one of the rows that are in memory, as a pass has it."""
@@ -170,7 +177,7 @@ class StoredFeed(Feed):
         draw = Draw(_masking_seed(rank.seed, round_), first_row * ranks + rank.number, ranks)
         return self._converter.masked(held, draw)
 
-    def _borrow(self) -> tuple[Any, Aside | None]:
+    def _borrow(self) -> tuple[Any, BatchExtras | None]:
         if self.held is not None and self.count:
             held, rows = self.held, min(self.count, 2)
         else:
@@ -180,7 +187,7 @@ class StoredFeed(Feed):
 
     def _cut(
         self, key: tuple[int, ...] | None, sizes: list[int], start: int, round_: int | None
-    ) -> Iterator[tuple[Any, Aside | None]]:
+    ) -> Iterator[tuple[Any, BatchExtras | None]]:
         """Yield batches from number ``start`` on, shuffled by ``key`` if there is one.
 
         ``round_`` is the number of the pass of steps, if it is one.
@@ -210,7 +217,7 @@ class StoredFeed(Feed):
         round_: int | None,
         first: int,
         first_row: int,
-    ) -> Iterator[tuple[Any, Aside | None]]:
+    ) -> Iterator[tuple[Any, BatchExtras | None]]:
         """Return the batches of some rows, made wherever that keeps a step from waiting."""
         rank, converter, upload = self._rank, self._converter, self._rank.upload
         if upload and self._resident:
@@ -218,7 +225,7 @@ class StoredFeed(Feed):
             return converter.cut(resident, upload(torch.from_numpy(order)), sizes)
         held = self._masked(held, round_, first_row)
         if rank.preprocess_workers and converter.runs_users_code:
-            training = self._intake.role == "train"
+            training = self._batching.role == "train"
             key = rank.seed, randomness.PREPROCESS, training, round_ or 0, rank.number
             made = ahead.cut(converter, held, order, sizes, rank.preprocess_workers, key, first)
         else:
@@ -234,13 +241,13 @@ class StoredFeed(Feed):
         if (lengths := self._converter.lengths(held)) is None:
             return order
         # Evaluation mixes the lengths too, as num_steps would else see only the shortest rows.
-        unshuffled = None if self._intake.role == "train" else 0
+        unshuffled = None if self._batching.role == "train" else 0
         seed = unshuffled if key is None else randomness.derive(*key[:-1], window)
         return sharding.by_length(order[: sum(sizes)], lengths, sizes, len(self._sizes), seed)
 
     def _blocks(self, key: tuple[int, ...] | None) -> np.ndarray:
         """Return the chunk, first row and length of each block, in this pass's order."""
-        size = max(self._window_steps * self._intake.batch_size // _BLOCKS_A_WINDOW, 1)
+        size = max(self._window_steps * self._batching.batch_size // _BLOCKS_A_WINDOW, 1)
         size = size if key else self.count
         blocks = np.array(
             [
@@ -283,14 +290,16 @@ def _order(count: int, key: tuple[int, ...] | None, window: int) -> np.ndarray:
 class LoadedShards(Feed, data.Dataset[Any]):
     """Stored rows behind a DataLoader, for a config that sets any of its keywords."""
 
-    def __init__(self, feed: StoredFeed, rank: Rank, intake: Intake, selection: Selection) -> None:
+    def __init__(
+        self, feed: StoredFeed, rank: Rank, batching: BatchOptions, selection: Selection
+    ) -> None:
         if feed.held is None or selection.weight or feed.is_sorted or rank.preprocess_workers:
             raise ValueError(
-                f"The config keys {sorted(intake.loader_options)} need a DataLoader, which "
+                f"The config keys {sorted(batching.loader_options)} need a DataLoader, which "
                 "does not work with weight_col, group_by_length, preprocess_workers, or rows "
                 "beyond worker_memory."
             )
-        self._feed, self._rank, self._intake = feed, rank, intake
+        self._feed, self._rank, self._batching = feed, rank, batching
         self.rows, self.label_range, self.schema = feed.rows, feed.label_range, feed.schema
         self.moving_seconds = feed.moving_seconds
         self.labels = feed.labels
@@ -305,13 +314,13 @@ class LoadedShards(Feed, data.Dataset[Any]):
         batch = self._feed.row(index, self._round)
         return nested.apply(lambda leaf: leaf if leaf is None else leaf[0], batch)
 
-    def steps(self, round_: int, start: int = 0) -> Iterator[Step]:
+    def steps(self, round_: int, start: int = 0) -> Iterator[FeedBatch]:
         """Yield the loader's batches. Its samplers index this worker's own rows."""
         self._round = round_
-        rank, options = self._rank, dict(self._intake.loader_options)
+        rank, options = self._rank, dict(self._batching.loader_options)
         if options.get("batch_sampler") is None:
-            options["batch_size"] = self._intake.batch_size
-            options["shuffle"] = self._intake.shuffle and options.get("sampler") is None
+            options["batch_size"] = self._batching.batch_size
+            options["shuffle"] = self._batching.shuffle and options.get("sampler") is None
         options["collate_fn"] = options.get("collate_fn") or _collate
         if options.get("num_workers"):  # The rows are in this process, and only a fork has them.
             options["multiprocessing_context"] = "fork"

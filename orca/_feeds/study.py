@@ -16,7 +16,7 @@ from orca._encoding.counts import Counts, Limits
 from orca._encoding.encoding import Encoding
 from orca._encoding.labels import LabelSample
 from orca._encoding.preparation import Preparation
-from orca._encoding.summary import Brief, Counter, Findings, Summary, summarise
+from orca._encoding.summary import Counter, EncoderFitRequest, Findings, Summary, summarise
 from orca._encoding.task import Task, require_scalar
 from orca._feeds.dataset import Dataset
 from orca._transport.store import Chunk, RowStore
@@ -34,13 +34,17 @@ def classes(
             yield from counter.add(label, column)
         yield from counter.rest()
 
-    brief = Brief(Encoding({}, Limits(1, 1)), [label])
-    findings = _combined(brief, pieces(), dataset.working_memory, group)
+    request = EncoderFitRequest(Encoding({}, Limits(1, 1)), [label])
+    findings = _combined(request, pieces(), dataset.working_memory, group)
     return None if group.rank else Task.counted(label, findings.censuses[label])
 
 
 def encoding(
-    dataset: Dataset, preparation: Preparation, brief: Brief, names: list[str], group: Collective
+    dataset: Dataset,
+    preparation: Preparation,
+    request: EncoderFitRequest,
+    names: list[str],
+    group: Collective,
 ) -> Encoding | None:
     """Return the encoding that these columns give."""
     wanted, memory = set(names), dataset.working_memory
@@ -49,24 +53,27 @@ def encoding(
         for batch in map(preparation.filled, dataset.read()):
             yield batch.select([i for i, name in enumerate(batch.schema.names) if name in wanted])
 
-    findings = _combined(brief, summarise(brief, rows(), memory), memory, group)
+    findings = _combined(request, summarise(request, rows(), memory), memory, group)
     return None if group.rank else fitting.fitted(findings)
 
 
 def labels(dataset: Dataset, names: list[str], group: Collective) -> tuple[LabelSample, ...]:
     """Return, on all ranks, the scale and some values of these label columns."""
-    brief = Brief(Encoding({}, Limits(1, 1)), names)
+    request = EncoderFitRequest(Encoding({}, Limits(1, 1)), names)
     memory = dataset.working_memory
     rows = (batch.select(list(dict.fromkeys(names))) for batch in dataset.read())
-    findings = _combined(brief, summarise(brief, rows, memory), memory, group)
+    findings = _combined(request, summarise(request, rows, memory), memory, group)
     return group.broadcast(() if group.rank else fitting.label_samples(findings))
 
 
 def _combined(
-    brief: Brief, pieces: Iterable[tuple[str, Summary | Counts]], memory: int, group: Collective
+    request: EncoderFitRequest,
+    pieces: Iterable[tuple[str, Summary | Counts]],
+    memory: int,
+    group: Collective,
 ) -> Findings:
     """Bring the ranks' pieces together on rank 0, no more of them at a time than fit its memory."""
-    findings, summaries = Findings(brief), {}
+    findings, summaries = Findings(request), {}
     counted: dict[str, list[Chunk]] = collections.defaultdict(list)
     with contextlib.closing(RowStore(memory)) as store:
         for name, piece in pieces:

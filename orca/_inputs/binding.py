@@ -18,9 +18,9 @@ from orca._columnar.selection import Group, Selection, names_in, told_the_answer
 from orca._columnar.survey import (
     GROUP_IDS,
     POLICIES,
-    Facts,
+    ColumnStats,
     HandleInvalid,
-    Survey,
+    TableStats,
     policy_for,
     setting_for,
 )
@@ -30,7 +30,7 @@ from orca._encoding.task import Task
 from orca._inputs import raw_columns
 from orca._inputs.calling import Traits
 from orca._inputs.schema import Basis, Column, Field, Schema, Side
-from orca._inputs.tensors import Part, torch_dtype
+from orca._inputs.tensors import TensorPart, torch_dtype
 from orca.errors import DataError
 
 
@@ -88,14 +88,14 @@ def _is_reconstructed(column: Column, field: Field, targets: set[str]) -> bool:
 class Binding:
     """Some surveyed rows, as they meet one model."""
 
-    def __init__(self, rules: Rules, selection: Selection, survey: Survey) -> None:
-        self.rules, self.survey, self._weight = rules, survey, selection.weight
+    def __init__(self, rules: Rules, selection: Selection, table_stats: TableStats) -> None:
+        self.rules, self.table_stats, self._weight = rules, table_stats, selection.weight
         self._packed = {
             name: (column, index)
             for column, members in selection.packed.items()
             for index, name in enumerate(members)
         }
-        structure = json.loads(next(iter(survey.structures)) or "null")
+        structure = json.loads(next(iter(table_stats.structures)) or "null")
         self._from_shards = shards = structure is not None
         named = structure or {"x": selection.features, "y": selection.labels}
         floats, parameters = _name(rules.traits.float_dtype), rules.traits.signature.positional
@@ -177,12 +177,12 @@ class Binding:
     @property
     def groups(self) -> Field | None:
         """The ids of the rows' groups, if they were numbered."""
-        known = GROUP_IDS in self.survey.columns
+        known = GROUP_IDS in self.table_stats.columns
         return Field((Column(GROUP_IDS, "int64", (), "error"),), "int64", ()) if known else None
 
-    def parts(self, field: Field) -> list[Part]:
+    def parts(self, field: Field) -> list[TensorPart]:
         """Return where a field's columns lie in these rows."""
-        parts: list[Part] = []
+        parts: list[TensorPart] = []
         for column in field.columns:
             source, start = self._packed.get(column.name, (column.name, None))
             facts, asked = self._facts(column.name), self._asked(column.name)
@@ -197,7 +197,9 @@ class Binding:
                     continue
             objects = column.dtype == "object"
             parts.append(
-                Part(source, [column.name], facts, start, column.nulls, asked, column.zone, objects)
+                TensorPart(
+                    source, [column.name], facts, start, column.nulls, asked, column.zone, objects
+                )
             )
         return parts
 
@@ -217,8 +219,8 @@ class Binding:
             columns.append(dataclasses.replace(column, zone=before.zone or column.zone))
         return Field(tuple(columns))
 
-    def _facts(self, name: str) -> Facts:
-        return self.survey.columns[self._packed[name][0] if name in self._packed else name]
+    def _facts(self, name: str) -> ColumnStats:
+        return self.table_stats.columns[self._packed[name][0] if name in self._packed else name]
 
     def _asked(self, name: str) -> torch.dtype | None:
         return setting_for(self.rules.dtypes, name, None)

@@ -19,7 +19,7 @@ from orca._inputs.calling import Keywords
 from orca._inputs.masking import Draw, IdMask, MaskedIds
 from orca._inputs.raw_columns import HeldColumns
 from orca._inputs.schema import Field, Schema
-from orca._inputs.tensors import HeldTensor, Part, TensorPlan
+from orca._inputs.tensors import HeldTensor, TensorPart, TensorPlan
 from orca._log import warn
 from orca.errors import DataError
 
@@ -32,7 +32,7 @@ Held = list[HeldTensor | HeldColumns | MaskedIds]
 _NOTICEABLE, _HARMFUL = 1e-5, 1e-2
 
 
-class Aside(NamedTuple):
+class BatchExtras(NamedTuple):
     """What goes with a batch, and is no part of it."""
 
     weights: torch.Tensor | None
@@ -80,7 +80,7 @@ class Converter:
         self.by_length = self._rules.by_length
         measured = self._narrowed if role == "validation" and self._rules.has_metrics else []
         self._given = tuple(dataclasses.replace(field, dtype="float64") for field in measured)
-        self._has_aside = bool(self._weight or self._given or self._groups)
+        self._has_extras = bool(self._weight or self._given or self._groups)
         self._tree = [self._features, self._labels, self._weight, self._given, self._groups]
         self._fields: list[Field] = list(filter(None, nested.leaves(self._tree)))
         self._plans = [
@@ -95,9 +95,9 @@ class Converter:
             and isinstance(self._features, tuple)
             and all(isinstance(each, Field) for each in self._features)
             and (isinstance(self._labels, Field) or not self._labelled)
-            and not (self._has_aside or self._rules.preprocess or self._keywords)
+            and not (self._has_extras or self._rules.preprocess or self._keywords)
         )
-        if self._row_bytes * min(batch_size, binding.survey.rows) > MAX_BATCH_BYTES:
+        if self._row_bytes * min(batch_size, binding.table_stats.rows) > MAX_BATCH_BYTES:
             widest = max(self._plans, key=lambda plan: plan.width)
             raise DataError(
                 f"Column {widest.parts[0].names[0]!r} has {widest.width:,} values a row, so a "
@@ -115,7 +115,7 @@ class Converter:
         return doubles and field.dtype == "float32" and not self._binding.is_asked(field)
 
     @property
-    def _narrowed_parts(self) -> list[Part]:
+    def _narrowed_parts(self) -> list[TensorPart]:
         return [part for field in self._narrowed for part in self._binding.parts(field)]
 
     def _roundings(self, batch: pa.RecordBatch) -> Iterator[tuple[str, float, float]]:
@@ -157,7 +157,7 @@ class Converter:
         growing: list[HeldTensor | HeldColumns] = [
             HeldColumns(binding.parts(field))
             if field.dtype is None
-            else HeldTensor(next(plans), rows, binding.survey.rows)
+            else HeldTensor(next(plans), rows, binding.table_stats.rows)
             for field in self._fields
         ]
         held: Held = [*growing]
@@ -225,7 +225,7 @@ class Converter:
 
     def cut(
         self, held: Held, order: np.ndarray | torch.Tensor, sizes: Sequence[int]
-    ) -> Iterator[tuple[Any, Aside | None]]:
+    ) -> Iterator[tuple[Any, BatchExtras | None]]:
         """Yield a batch and what goes with it for each of ``sizes``, taking rows in ``order``."""
         batch_bytes = max(self._row_bytes * max(sizes, default=1), 1)
         count = max(_SLAB_BYTES // batch_bytes, 1) if len(self._plans) == len(held) else 1
@@ -239,7 +239,7 @@ class Converter:
             for values in zip(*pieces, strict=True):
                 yield (values, None) if self._flat else self._assemble(values)
 
-    def _assemble(self, values: tuple[Any, ...]) -> tuple[Any, Aside | None]:
+    def _assemble(self, values: tuple[Any, ...]) -> tuple[Any, BatchExtras | None]:
         remaining = iter(values)
 
         def fill(field: Field | None) -> Any:
@@ -250,7 +250,9 @@ class Converter:
             return value
 
         features, target, weights, given, groups = nested.apply(fill, self._tree)
-        aside = Aside(weights, given, bool(self._rounded), groups) if self._has_aside else None
+        extras = (
+            BatchExtras(weights, given, bool(self._rounded), groups) if self._has_extras else None
+        )
         features = self._from_encoder(*features) if self._encoded else features
         features = (Keywords(features),) if isinstance(features, Mapping) else features
         features = tuple(features) if nested.is_sequence(features) else (features,)
@@ -259,10 +261,10 @@ class Converter:
         if self._keywords:
             features, target = self._with_labels(features, target)
         if target is None and len(features) == 1 and not nested.is_sequence(features[0]):
-            return features[0], aside
+            return features[0], extras
         if len(features) == 1 and nested.is_sequence(features[0]):
             features = (features,)  # Or it would be read as ([features], target).
-        return (*features, target), aside
+        return (*features, target), extras
 
     def _from_encoder(
         self, numbers: torch.Tensor, categories: torch.Tensor, others: dict[str, Any] | None = None

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from orca._encoding import counts
-from orca._encoding.encoding import CATEGORIES, Code, Encoding
+from orca._encoding.encoding import CATEGORIES, Encoding, FittedColumn
 from orca._encoding.kinds import CategoryList, Hashed
 from orca._encoding.preparation import encoded_name
 from orca._inputs.tensors import HeldTensor
@@ -111,11 +111,11 @@ def masks_for(encoding: Encoding) -> dict[str, IdMask]:
     return {encoded_name(name): IdMask(name, each) for name, each in places.items()}
 
 
-def _least_chance(code: Code) -> float:
+def _least_chance(code: FittedColumn) -> float:
     return min(max(_ROWS_A_COLUMN / code.rows, _LEAST_SHARE), _GREATEST_SHARE)
 
 
-def _chances(encoding: Encoding, code: Code, size: int) -> np.ndarray:
+def _chances(encoding: Encoding, code: FittedColumn, size: int) -> np.ndarray:
     rows = encoding.rows_by_id(code, size)
     chances = np.maximum(_ROWS_A_VALUE / (_ROWS_A_VALUE + rows), _least_chance(code))
     # A null is no value that could be new, and in a list it is the filling.
@@ -123,7 +123,7 @@ def _chances(encoding: Encoding, code: Code, size: int) -> np.ndarray:
     return chances
 
 
-def _scalar(encoding: Encoding, code: Code, size: int) -> _Place:
+def _scalar(encoding: Encoding, code: FittedColumn, size: int) -> _Place:
     # Enough real nulls train their id, and made-up ones would only blur what those mean.
     needs_nulls = code.nulls < _ROWS_A_VALUE
     if isinstance(code.kind, Hashed):  # A new value has a bucket like any other.
@@ -135,5 +135,5 @@ def _scalar(encoding: Encoding, code: Code, size: int) -> _Place:
     return _Place(chances, (counts.UNSEEN, counts.NULL if needs_nulls else counts.UNSEEN))
 
 
-def _listed(encoding: Encoding, code: Code) -> _Place:
+def _listed(encoding: Encoding, code: FittedColumn) -> _Place:
     return _Place(_chances(encoding, code, 0), (counts.UNSEEN, counts.UNSEEN))

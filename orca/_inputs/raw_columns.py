@@ -11,7 +11,7 @@ from orca._columnar import arrays
 from orca._columnar.survey import POLICIES, Policy
 from orca._encoding import values
 from orca._inputs.schema import Column, Field
-from orca._inputs.tensors import Part
+from orca._inputs.tensors import TensorPart
 from orca._log import warn
 from orca.errors import DataError
 
@@ -71,7 +71,7 @@ def _fits(piece: pa.Array, dtype: np.dtype, nulls: Policy) -> bool:
 class HeldColumns:
     """Columns that stay Arrow until a batch of them goes to ``preprocess``."""
 
-    def __init__(self, parts: list[Part]) -> None:
+    def __init__(self, parts: list[TensorPart]) -> None:
         self._parts, self.names = parts, [part.column for part in parts]
         self._batches: list[pa.RecordBatch] = []
         self._starts = [0]
@@ -115,7 +115,7 @@ def _lengths(name: str, array: pa.Array) -> np.ndarray:
     return np.asarray(measure(values.plain(array)).fill_null(0))
 
 
-def _present(part: Part, pieces: list[pa.Array], order: np.ndarray) -> Any:
+def _present(part: TensorPart, pieces: list[pa.Array], order: np.ndarray) -> Any:
     facts = part.facts
     scalar = facts.dtype is not None and facts.shapes <= {()} and not facts.foreign
     if scalar and not part.as_objects:
@@ -135,7 +135,7 @@ def _present(part: Part, pieces: list[pa.Array], order: np.ndarray) -> Any:
     return arrays.object_array(cells) if scalar else cells
 
 
-def _filled_dtype(part: Part) -> np.dtype:
+def _filled_dtype(part: TensorPart) -> np.dtype:
     """Return the column's own dtype if that holds its fill value, and else a wider one."""
     dtype, fill = part.dtype, part.fill
     if fill is None or dtype.kind == "f" or not part.facts.has_null:
@@ -148,7 +148,7 @@ def _filled_dtype(part: Part) -> np.dtype:
     return dtype if fits else np.dtype(np.int64)
 
 
-def _numbers(part: Part, piece: pa.Array, dtype: np.dtype) -> np.ndarray:
+def _numbers(part: TensorPart, piece: pa.Array, dtype: np.dtype) -> np.ndarray:
     dense = arrays.to_dense(piece, ())
     if dtype.kind != "f" and pa.types.is_integer(piece.type):
         whole = arrays.to_whole(piece, ())

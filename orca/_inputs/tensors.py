@@ -13,7 +13,7 @@ import pyarrow as pa
 import torch
 
 from orca._columnar import arrays, vectors
-from orca._columnar.survey import Facts, Policy
+from orca._columnar.survey import ColumnStats, Policy
 from orca.errors import DataError
 
 
@@ -29,12 +29,12 @@ def torch_dtype(dtype: np.dtype) -> torch.dtype:
 
 
 @dataclass
-class Part:
+class TensorPart:
     """A column, or a run of the scalar columns that are packed into one."""
 
     column: str
     names: list[str]
-    facts: Facts
+    facts: ColumnStats
     # Where the run begins, if the column is packed.
     start: int | None
     # A policy or a fill value, and the dtype that the user asked for.
@@ -168,7 +168,7 @@ class Part:
 class TensorPlan:
     """Parts side by side, as one tensor."""
 
-    parts: list[Part]
+    parts: list[TensorPart]
     dtype: torch.dtype
     shape: arrays.Shape
 

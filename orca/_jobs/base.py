@@ -16,49 +16,49 @@ from orca.errors import ClusterError
 from orca.learn.pytorch._operator import TrainingOperator
 
 _CONNECT_SECONDS = 10
-Hand = TypeVar("Hand")
+RankArgument = TypeVar("RankArgument")
 Result = TypeVar("Result")
 
 
-class Job(Generic[Hand, Result]):
+class Job(Generic[RankArgument, Result]):
     """All ranks run it together. Each is dealt its own hand, and gives its own result."""
 
     # Whether it runs the model, the creators or the callbacks, which may ask torch for their rank.
     runs_users_code = True
 
-    def run(self, worker: Worker, hand: Hand) -> Result:
+    def run(self, worker: Worker, argument: RankArgument) -> Result:
         """Do the job."""
         raise NotImplementedError
 
-    def start(self, worker: Worker, hand: Hand) -> Callable[[], Result]:
+    def start(self, worker: Worker, argument: RankArgument) -> Callable[[], Result]:
         """Return what does the job. A back end calls that, so this is in no traceback of it."""
-        return functools.partial(self.run, worker, hand)
+        return functools.partial(self.run, worker, argument)
 
 
 class Listen(Job[str | None, int]):
     """Opens a port for the ranks to meet at, on the rank that is dealt its address."""
 
-    def run(self, worker: Worker, hand: str | None) -> int:
+    def run(self, worker: Worker, argument: str | None) -> int:
         """Return the port."""
         listener, worker.listener = worker.listener, None
         if listener is not None:
             listener.close()
-        if hand is None:
+        if argument is None:
             return 0
-        family = socket.AF_INET6 if ":" in hand else socket.AF_INET
-        worker.listener = socket.create_server((hand, 0), family=family, backlog=4096)
+        family = socket.AF_INET6 if ":" in argument else socket.AF_INET
+        worker.listener = socket.create_server((argument, 0), family=family, backlog=4096)
         return int(worker.listener.getsockname()[1])
 
 
 @dataclass(frozen=True)
-class Reach(Job[bool, None]):
+class CheckPorts(Job[bool, None]):
     """Has the ranks that are dealt True try these ports. gloo itself would wait, or name none."""
 
     ports: list[tuple[str, int]]
 
-    def run(self, worker: Worker, hand: bool) -> None:
+    def run(self, worker: Worker, argument: bool) -> None:
         """Raise for one that cannot be reached."""
-        for address, port in self.ports if hand else ():
+        for address, port in self.ports if argument else ():
             try:
                 socket.create_connection((address, port), _CONNECT_SECONDS).close()
             except OSError as error:
@@ -77,9 +77,9 @@ class Join(Job[Placement, None]):
     recipe: Recipe
     settings: Settings
 
-    def run(self, worker: Worker, hand: Placement) -> None:
+    def run(self, worker: Worker, argument: Placement) -> None:
         """Meet the others."""
-        worker.join(hand, self.recipe, self.settings)
+        worker.join(argument, self.recipe, self.settings)
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ class Build(Job[None, Snapshot | None]):
     snapshot: Snapshot | None
     kind: type[TrainingReplica] = TrainingReplica
 
-    def run(self, worker: Worker, hand: None) -> Snapshot | None:
+    def run(self, worker: Worker, argument: None) -> Snapshot | None:
         """Return its state on rank 0, if none was given."""
         collective = worker.collective
         worker.drop_replica()
@@ -104,17 +104,19 @@ class Build(Job[None, Snapshot | None]):
         if state is None:
             return TakeSnapshot().run(worker, None)
         worker.replica.load_state(state)
-        worker.replica.shelf.sent = set(self.snapshot.pieces if self.snapshot else ())
+        worker.replica.frozen_weights.sent = set(self.snapshot.pieces if self.snapshot else ())
         return None
 
 
 class TakeSnapshot(Job[None, Snapshot | None]):
     """Freezes the replica's state."""
 
-    def run(self, worker: Worker, hand: None) -> Snapshot | None:
+    def run(self, worker: Worker, argument: None) -> Snapshot | None:
         """Return it on rank 0."""
         return (
-            None if worker.replica.rank else worker.replica.shelf.snapshot(worker.replica.state())
+            None
+            if worker.replica.rank
+            else worker.replica.frozen_weights.snapshot(worker.replica.state())
         )
 
 
@@ -124,6 +126,6 @@ class Apply(Job[None, Any]):
 
     function: Callable[[TrainingOperator], Any]
 
-    def run(self, worker: Worker, hand: None) -> Any:
+    def run(self, worker: Worker, argument: None) -> Any:
         """Return what it makes of the operator."""
         return self.function(worker.replica.operator)

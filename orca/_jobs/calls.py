@@ -10,11 +10,11 @@ import pyarrow as pa
 from orca._arguments import concerning
 from orca._columnar import batches
 from orca._columnar.selection import Selection, select
-from orca._feeds.feed import Feed, Intake
+from orca._feeds.feed import BatchOptions, Feed
 from orca._feeds.loaders import SplitDataset
 from orca._inputs.schema import Schema
-from orca._jobs.base import Hand, Job, Result
-from orca._jobs.rows import Supply
+from orca._jobs.base import Job, RankArgument, Result
+from orca._jobs.rows import FeedSpec
 from orca._model.snapshot import Snapshot
 from orca._protocol import FitPlan, RunPlan, Stats, Written
 from orca._serving.predictor import Predictor
@@ -30,9 +30,9 @@ if TYPE_CHECKING:
 Timings = dict[str, float]
 
 
-def _open(worker: Worker, supply: Supply, intake: Intake, schema: Schema) -> Feed:
+def _open(worker: Worker, feed_spec: FeedSpec, batching: BatchOptions, schema: Schema) -> Feed:
     start = time.perf_counter()
-    feed = supply.open(worker, intake, schema)
+    feed = feed_spec.open(worker, batching, schema)
     feed.moving_seconds += time.perf_counter() - start
     return feed
 
@@ -42,20 +42,22 @@ class Fit(Job[None, None]):
     """Trains. The results go to the driver as events."""
 
     plan: FitPlan
-    data: Supply
-    intake: Intake
-    validation: Supply | None = None
+    data: FeedSpec
+    batching: BatchOptions
+    validation: FeedSpec | None = None
     # A snapshot of this same fit, to go on from.
     resume: Snapshot | None = None
 
-    def start(self, worker: Worker, hand: None) -> Callable[[], None]:
+    def start(self, worker: Worker, argument: None) -> Callable[[], None]:
         """Return the loop. The training rows settle the schema, for the validation rows too."""
         replica, validation = worker.replica, None
-        feed = _open(worker, self.data, self.intake, replica.schema)
+        feed = _open(worker, self.data, self.batching, replica.schema)
         if self.validation is not None:
-            intake = Intake("validation", self.intake.batch_size, size_given=self.intake.size_given)
+            batching = BatchOptions(
+                "validation", self.batching.batch_size, size_given=self.batching.size_given
+            )
             with concerning("validation_data"):
-                validation = _open(worker, self.validation, intake, feed.schema or replica.schema)
+                validation = _open(worker, self.validation, batching, feed.schema or replica.schema)
         resumed = self.resume.open() if self.resume else None
         return Loop(
             replica, feed, validation, self.plan, worker.emit, resumed, worker.is_told_to_stop
@@ -67,16 +69,18 @@ class Evaluate(Job[None, Stats | list[Stats]]):
     """Computes the loss and the metrics."""
 
     plan: RunPlan
-    data: Supply
+    data: FeedSpec
     batch_size: int
 
-    def run(self, worker: Worker, hand: None) -> Stats | list[Stats]:
+    def run(self, worker: Worker, argument: None) -> Stats | list[Stats]:
         """Return the statistics, on rank 0."""
         replica, plan = worker.replica, self.plan
-        feed = _open(worker, self.data, Intake.of("validation", self.batch_size), replica.schema)
+        feed = _open(
+            worker, self.data, BatchOptions.of("validation", self.batch_size), replica.schema
+        )
         hooks = Hooks(replica, plan.callbacks, worker.emit)
-        if replica.escort:
-            replica.escort.expect(plan.info, True)
+        if replica.framework:
+            replica.framework.expect(plan.info, True)
         replica.timers.drain()
         hooks.fire("before_run")
         stats, by_rank = Validation(replica, feed, hooks, plan).run()
@@ -92,11 +96,11 @@ class Probe(Job[pa.RecordBatch | None, pa.DataType | None]):
 
     selection: Selection
 
-    def run(self, worker: Worker, hand: pa.RecordBatch | None) -> pa.DataType | None:
+    def run(self, worker: Worker, argument: pa.RecordBatch | None) -> pa.DataType | None:
         """Return the type, if it can be known."""
         worker.replica.share_buffers()  # Or DDP might do so in rank 0's forward, and wait there.
         worker.replica.set_training(False)
-        return Predictor(worker.replica, self.selection, 2).type_for(hand)
+        return Predictor(worker.replica, self.selection, 2).type_for(argument)
 
 
 @dataclass(frozen=True)
@@ -108,7 +112,7 @@ class Predicted(Generic[Result]):
 
 
 @dataclass(frozen=True)
-class _Predict(Job[Hand, Predicted[Result]], Generic[Hand, Result]):
+class _Predict(Job[RankArgument, Predicted[Result]], Generic[RankArgument, Result]):
     plan: RunPlan
     selection: Selection
     batch_size: int
@@ -120,10 +124,10 @@ class _Predict(Job[Hand, Predicted[Result]], Generic[Hand, Result]):
 class PredictBatches(_Predict[list[pa.Buffer], list[pa.Array]]):
     """Predicts the Arrow batches that a rank is dealt."""
 
-    def run(self, worker: Worker, hand: list[pa.Buffer]) -> Predicted[list[pa.Array]]:
+    def run(self, worker: Worker, argument: list[pa.Buffer]) -> Predicted[list[pa.Array]]:
         """Return a column for each."""
         with self._prediction(worker).running() as predictor:
-            columns = [predictor.predict(batches.from_bytes(piece)) for piece in hand]
+            columns = [predictor.predict(batches.from_bytes(piece)) for piece in argument]
         return Predicted(columns, worker.replica.timers.drain())
 
 
@@ -134,10 +138,10 @@ class PredictPieces(_Predict[dict[int, Any], None]):
     read: Callable[[Any], Iterable[pa.RecordBatch]]
     output: "Output"
 
-    def run(self, worker: Worker, hand: dict[int, Any]) -> Predicted[None]:
+    def run(self, worker: Worker, argument: dict[int, Any]) -> Predicted[None]:
         """Report each piece at once, so that it is not done again if a worker is lost."""
         with self._prediction(worker).running() as predictor:
-            for place, piece in hand.items():
+            for place, piece in argument.items():
                 scored = (
                     self.output.beside(rows, predictor.predict(select(rows, self.selection)))
                     for batch in self.read(piece)
@@ -150,7 +154,7 @@ class PredictPieces(_Predict[dict[int, Any], None]):
 class Serve(_Predict[None, int]):
     """Answers Spark's tasks until the driver says that their job is over."""
 
-    def run(self, worker: Worker, hand: None) -> Predicted[int]:
+    def run(self, worker: Worker, argument: None) -> Predicted[int]:
         """Return how many rows it has answered, once they are done."""
         rows = 0
         inbox = worker.inbox
@@ -177,12 +181,12 @@ class Shards:
 class PredictCreated(_Predict[None, Shards]):
     """Predicts a data creator's batches."""
 
-    data: Supply
+    data: FeedSpec
 
-    def run(self, worker: Worker, hand: None) -> Predicted[Shards]:
+    def run(self, worker: Worker, argument: None) -> Predicted[Shards]:
         """Return them with their predictions."""
         feed = self.data.open(
-            worker, Intake.of("validation", self.batch_size), worker.replica.schema
+            worker, BatchOptions.of("validation", self.batch_size), worker.replica.schema
         )
         prediction = self._prediction(worker)
         with prediction.running():

@@ -17,7 +17,7 @@ class Fingerprint(Job[None, str]):
     runs_users_code = False
     rows: Rows
 
-    def run(self, worker: Worker, hand: None) -> str:
+    def run(self, worker: Worker, argument: None) -> str:
         """Return the fingerprint."""
         dataset = worker.datasets[self.rows.number]
         return identity.fingerprint(dataset, self.rows.selection, worker.collective)
@@ -32,7 +32,7 @@ class PlanSplit(Job[None, tuple[Split, RowSample]]):
     split: Split
     share: float | None
 
-    def run(self, worker: Worker, hand: None) -> tuple[Split, RowSample]:
+    def run(self, worker: Worker, argument: None) -> tuple[Split, RowSample]:
         """Return the split, and a sample of the rows that will be trained on."""
         dataset = worker.datasets[self.rows.number]
         selection = self.rows.selection
@@ -48,6 +48,6 @@ class DescribeReplica(Job[None, dict[str, str]]):
 
     runs_users_code = False
 
-    def run(self, worker: Worker, hand: None) -> dict[str, str]:
+    def run(self, worker: Worker, argument: None) -> dict[str, str]:
         """Return a checksum for the model, the optimizer, the scheduler and the loss."""
         return worker.replica.structure

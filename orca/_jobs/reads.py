@@ -190,7 +190,7 @@ class Rehearse(Job[None, Rehearsal]):
     recipe: WatchedRecipe
     settings: Settings
 
-    def run(self, worker: Worker, hand: None) -> Rehearsal:
+    def run(self, worker: Worker, argument: None) -> Rehearsal:
         """Return what this rank has read."""
         log = self.recipe.log
         replica = TrainingReplica(self.recipe, self.settings, worker.device, worker.collective)
@@ -208,7 +208,7 @@ class Rehearse(Job[None, Rehearsal]):
 class ReportReads(Job[None, set[Path]]):
     """Asks what a fit with a WatchedRecipe has read."""
 
-    def run(self, worker: Worker, hand: None) -> set[Path]:
+    def run(self, worker: Worker, argument: None) -> set[Path]:
         """Return this rank's paths."""
         recipe = worker.replica.recipe
         assert isinstance(recipe, WatchedRecipe)

@@ -13,16 +13,16 @@ from orca._columnar import batches
 from orca._columnar.selection import Selection
 from orca._encoding.preparation import Preparation
 from orca._feeds import loaders, stored
-from orca._feeds.feed import Feed, Intake, NoData, Rank
+from orca._feeds.feed import BatchOptions, Feed, NoData, Rank
 from orca._feeds.ready import Prepared
 from orca._inputs.schema import Schema
-from orca._jobs.base import Hand, Job, Result
+from orca._jobs.base import Job, RankArgument, Result
 from orca._transport.store import Origin
 from orca._worker import Worker
 from orca.errors import DataError
 
 
-class _OnRows(Job[Hand, Result]):
+class _OnRows(Job[RankArgument, Result]):
     runs_users_code = False
 
 
@@ -36,7 +36,7 @@ class OpenInbox(_OnRows[None, str]):
     host: str | None = None
     folder: str | None = None
 
-    def run(self, worker: Worker, hand: None) -> str:
+    def run(self, worker: Worker, argument: None) -> str:
         """Return the port's address, or the folder."""
         worker.close_inbox()
         worker.finished.clear()
@@ -58,7 +58,7 @@ class Collect(_OnRows[None, int]):
     number: int
     winners: list[Origin]
 
-    def run(self, worker: Worker, hand: None) -> int:
+    def run(self, worker: Worker, argument: None) -> int:
         """Return how many rows it has."""
         inbox = worker.inbox
         assert inbox is not None
@@ -68,21 +68,21 @@ class Collect(_OnRows[None, int]):
 
 
 @dataclass(frozen=True)
-class Read(_OnRows[Hand, int], Generic[Hand]):
+class Read(_OnRows[RankArgument, int], Generic[RankArgument]):
     """Makes a dataset of what a rank is dealt: files, blocks or batches."""
 
     number: int
     memory: int | None
     share: float
-    read: Callable[[Hand], Iterable[pa.RecordBatch]]
+    read: Callable[[RankArgument], Iterable[pa.RecordBatch]]
     # Otherwise another job of this kind brings more of the same dataset.
     last: bool = True
 
-    def run(self, worker: Worker, hand: Hand) -> int:
+    def run(self, worker: Worker, argument: RankArgument) -> int:
         """Return how many rows it has."""
         store, rest = worker.arriving or (worker.new_store(self.memory, self.share), [])
         worker.arriving = None if self.last else (store, [])
-        pieces = itertools.chain(rest, self.read(hand))
+        pieces = itertools.chain(rest, self.read(argument))
         for batch in batches.even_out(pieces, worker.arriving[1] if worker.arriving else None):
             store.add((0, 0), batch)
         return worker.keep(self.number, store, [(0, 0)]) if self.last else store.received
@@ -94,76 +94,80 @@ class Drop(_OnRows[None, None]):
 
     kept: set[int]
 
-    def run(self, worker: Worker, hand: None) -> None:
+    def run(self, worker: Worker, argument: None) -> None:
         """Free them."""
         for number in set(worker.datasets) - self.kept:
             worker.datasets.pop(number).store.close()
 
 
-class Supply:
+class FeedSpec:
     """Where a job's batches come from."""
 
-    def open(self, worker: Worker, intake: Intake, schema: Schema) -> Feed:
+    def open(self, worker: Worker, batching: BatchOptions, schema: Schema) -> Feed:
         """Return this rank's feed. All ranks call this together."""
         raise NotImplementedError
 
 
 @dataclass(frozen=True)
-class Rows(Supply):
+class Rows(FeedSpec):
     """Some columns of a dataset. Unless the group keeps that, the feed uses it up."""
 
     number: int
     selection: Selection
     kept: bool = False
 
-    def open(self, worker: Worker, intake: Intake, schema: Schema) -> Feed:
+    def open(self, worker: Worker, batching: BatchOptions, schema: Schema) -> Feed:
         """Return a feed that applies the schema, where the rows fit it."""
         datasets, rules = worker.datasets, worker.replica.rules
         dataset = datasets[self.number].lend() if self.kept else datasets.pop(self.number)
         preparation = Preparation(rules.encoding, rules.task, self.selection, rules.handle_invalid)
-        prepared = Prepared.of(dataset, preparation, intake, worker.collective)
-        worker.feeds.append(stored.feed_of(dataset, prepared, rules, schema, _rank(worker), intake))
+        prepared = Prepared.of(dataset, preparation, batching, worker.collective)
+        worker.feeds.append(
+            stored.feed_of(dataset, prepared, rules, schema, _rank(worker), batching)
+        )
         return worker.feeds[-1]
 
 
 @dataclass(frozen=True)
-class ReadyRows(Supply):
+class CachedRows(FeedSpec):
     """Rows that the workers have made ready under a key."""
 
     key: str
 
-    def open(self, worker: Worker, intake: Intake, schema: Schema) -> Feed:
+    def open(self, worker: Worker, batching: BatchOptions, schema: Schema) -> Feed:
         """Return a feed that leaves them as they are."""
         ready, rules = worker.ready[self.key], worker.replica.rules
-        feed = stored.feed_of(*ready.lend(), rules, schema, _rank(worker), intake, ready)
+        feed = stored.feed_of(*ready.lend(), rules, schema, _rank(worker), batching, ready)
         worker.feeds.append(feed)
         return feed
 
 
 @dataclass(frozen=True)
-class Created(Supply):
+class Created(FeedSpec):
     """What a data creator gives. With None, it is the data that the operator registered."""
 
     creator: Callable[..., Any] | None
 
-    def open(self, worker: Worker, intake: Intake, schema: Schema) -> Feed:
+    def open(self, worker: Worker, batching: BatchOptions, schema: Schema) -> Feed:
         """Call the creator, or go on with the registered data's feed, which has its place."""
-        rank, replica, role = _rank(worker), worker.replica, intake.role
+        rank, replica, role = _rank(worker), worker.replica, batching.role
         config = replica.operator.config
         if self.creator is not None:
-            return self.feed_of(loaders.Made.by(self.creator, config, rank, intake), rank, intake)
+            return self.feed_of(
+                loaders.CreatorResult.by(self.creator, config, rank, batching), rank, batching
+            )
         given = replica.loaders.get(role)
         known, earlier, feed = worker.registered.get(role, (None, None, None))
-        if feed is not None and known is given and earlier == intake:
+        if feed is not None and known is given and earlier == batching:
             return feed
         with contextlib.suppress(loaders.NothingCreatedError):
             lazy = inspect.isfunction(given)
             made = (
-                loaders.Made.by(given, config, rank, intake)
+                loaders.CreatorResult.by(given, config, rank, batching)
                 if lazy
-                else loaders.Made(given, intake).checked(intake, "The registered")
+                else loaders.CreatorResult(given, batching).checked(batching, "The registered")
             )
-            worker.registered[role] = given, intake, self.feed_of(made, rank, intake)
+            worker.registered[role] = given, batching, self.feed_of(made, rank, batching)
             return worker.registered[role][2]
         if role == "train" and replica.overrides.epoch:
             return NoData()  # It may make up its own.
@@ -172,10 +176,10 @@ class Created(Supply):
             "operator's setup."
         )
 
-    def feed_of(self, made: loaders.Made, rank: Rank, intake: Intake) -> Feed:
+    def feed_of(self, made: loaders.CreatorResult, rank: Rank, batching: BatchOptions) -> Feed:
         """Return the feed for a creator's result."""
         if made.can_be_split:
-            return loaders.SplitDataset(made.batches, rank, intake)
+            return loaders.SplitDataset(made.batches, rank, batching)
         return loaders.OwnBatches(made, rank)
 
 

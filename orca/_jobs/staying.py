@@ -12,8 +12,8 @@ from orca._columnar import batches, shards
 from orca._columnar.digest import Digest
 from orca._columnar.selection import Selection
 from orca._encoding.preparation import Preparation
-from orca._feeds.feed import Intake
-from orca._feeds.ready import Prepared, Ready
+from orca._feeds.feed import BatchOptions
+from orca._feeds.ready import CachedDataset, Prepared
 from orca._jobs.base import Job
 from orca._model.switches import Switches
 from orca._transport import routes, sharing
@@ -38,7 +38,7 @@ class Keep(Job[None, Kept]):
     winners: list[Origin]
     token: str = field(repr=False)
 
-    def run(self, worker: Worker, hand: None) -> Kept:
+    def run(self, worker: Worker, argument: None) -> Kept:
         """Open the port for that."""
         inbox = worker.inbox
         assert inbox is not None
@@ -65,8 +65,8 @@ def _dealt(
         if rank in (ranks := routes.ranks_for(number, size)):
             dealt, rows = 0, (shards.part(each.read(), Selection(**wanted)) for each in chunks)
             for batch in batches.even_out(rows):
-                if len(hand := batches.deal(batch, len(ranks), dealt)[ranks.index(rank)]):
-                    yield number, hand
+                if len(argument := batches.deal(batch, len(ranks), dealt)[ranks.index(rank)]):
+                    yield number, argument
                 dealt += batch.num_rows
 
 
@@ -82,7 +82,7 @@ class Fetch(Job[None, int]):
     selection: Selection
     token: str = field(repr=False)
 
-    def run(self, worker: Worker, hand: None) -> int:
+    def run(self, worker: Worker, argument: None) -> int:
         """Return how many rows it has."""
         from orca._transport.flight import FlightRoute
 
@@ -101,45 +101,45 @@ def _own_key(key: str, worker: Worker) -> str:
 
 
 @dataclass(frozen=True)
-class FindReady(Job[None, bool]):
+class FindCached(Job[None, bool]):
     """Takes up rows that another group on the same hosts has made ready."""
 
     runs_users_code = False
     keys: list[str]
 
-    def run(self, worker: Worker, hand: None) -> bool:
+    def run(self, worker: Worker, argument: None) -> bool:
         """Return whether this rank has them all."""
         for key in set(self.keys) - set(worker.ready):
             if found := sharing.find(_own_key(key, worker)):
-                worker.ready[key] = Ready(_own_key(key, worker), found)
+                worker.ready[key] = CachedDataset(_own_key(key, worker), found)
         return set(self.keys) <= set(worker.ready)
 
 
 @dataclass(frozen=True)
-class MakeReady(Job[None, None]):
+class MakeCached(Job[None, None]):
     """Prepares a dataset, and keeps it under a key."""
 
     runs_users_code = False
     key: str
     number: int
     preparation: Preparation
-    intake: Intake
+    batching: BatchOptions
 
-    def run(self, worker: Worker, hand: None) -> None:
+    def run(self, worker: Worker, argument: None) -> None:
         """Use the dataset up."""
         dataset = worker.datasets.pop(self.number)
-        prepared = Prepared.of(dataset, self.preparation, self.intake, worker.collective)
+        prepared = Prepared.of(dataset, self.preparation, self.batching, worker.collective)
         if self.key in worker.ready:
             dataset.store.close()
         else:
-            worker.ready[self.key] = Ready.of(_own_key(self.key, worker), dataset, prepared)
+            worker.ready[self.key] = CachedDataset.of(_own_key(self.key, worker), dataset, prepared)
         trim_memory()
 
 
 class Refresh(Job[None, None]):
     """Undoes what an earlier model's code may have done to its process."""
 
-    def run(self, worker: Worker, hand: None) -> None:
+    def run(self, worker: Worker, argument: None) -> None:
         """Go back to the switches that the process had when it first came here."""
         worker.drop_replica()
         worker.switches = worker.switches or Switches.now()

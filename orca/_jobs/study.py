@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 from orca._columnar.selection import names_in
-from orca._columnar.survey import HandleInvalid, Survey
+from orca._columnar.survey import HandleInvalid, TableStats
 from orca._encoding.encoding import Encoding
 from orca._encoding.preparation import Preparation
-from orca._encoding.summary import Brief
+from orca._encoding.summary import EncoderFitRequest
 from orca._encoding.task import Task
 from orca._feeds import ready, study
 from orca._feeds.holdout import Holdout
@@ -18,7 +18,7 @@ from orca.errors import DataError
 
 
 @dataclass(frozen=True)
-class Study(Job[None, tuple[Task | None, Encoding | None]]):
+class FitEncoder(Job[None, tuple[Task | None, Encoding | None]]):
     """The classes come from all rows, and the encoding from those that are not held out."""
 
     runs_users_code = False
@@ -27,35 +27,35 @@ class Study(Job[None, tuple[Task | None, Encoding | None]]):
     encoding: Encoding | None
     handle_invalid: HandleInvalid
     # What to learn of the encoding, if anything.
-    brief: Brief | None
+    request: EncoderFitRequest | None
     # What to hold out, and the number of the dataset that it becomes.
     holdout: tuple[Holdout, int] | None
 
-    def run(self, worker: Worker, hand: None) -> tuple[Task | None, Encoding | None]:
+    def run(self, worker: Worker, argument: None) -> tuple[Task | None, Encoding | None]:
         """Return on rank 0 what is new of the task and of the encoding."""
         selection, number, group = self.rows.selection, self.rows.number, worker.collective
         preparation = Preparation(self.encoding, self.task, selection, self.handle_invalid)
         dataset, task, encoding = worker.datasets[number], None, None
-        survey, _ = ready.admit(dataset, preparation.survey(), group)
+        table_stats, _ = ready.admit(dataset, preparation.table_stats(), group)
         if self.task is not None and self.task.lacks_classes:
-            if not (label := preparation.label_in(next(iter(survey.structures)))):
+            if not (label := preparation.label_in(next(iter(table_stats.structures)))):
                 raise DataError("A task needs labels. Pass label_cols, or give the shards a 'y'.")
             task = study.classes(dataset, preparation, label, group)
-        if self.task is not None and self.brief is not None and self.brief.raw_labels:
-            for name in self.brief.labels:
-                if kind := survey.columns[name].foreign:
+        if self.task is not None and self.request is not None and self.request.raw_labels:
+            for name in self.request.labels:
+                if kind := table_stats.columns[name].foreign:
                     raise needs_preprocess({name: kind}, label=True)
         if self.holdout is not None:
             dataset, held_out = self.holdout[0].split(dataset, selection, group)
             worker.datasets |= {number: dataset, self.holdout[1]: held_out}
-        if self.brief is not None:
-            names = [*self._features(survey), *self.brief.labels]
-            encoding = study.encoding(dataset, preparation, self.brief, names, group)
+        if self.request is not None:
+            names = [*self._features(table_stats), *self.request.labels]
+            encoding = study.encoding(dataset, preparation, self.request, names, group)
         return task, encoding
 
-    def _features(self, survey: Survey) -> list[str]:
+    def _features(self, table_stats: TableStats) -> list[str]:
         selection = self.rows.selection
         if self.encoding is None or self.encoding.codes is not None:
             return []
-        others = names_in([selection.labels, selection.asides])
-        return names_in(selection.features) or [n for n in survey.columns if n not in others]
+        others = names_in([selection.labels, selection.extra_columns])
+        return names_in(selection.features) or [n for n in table_stats.columns if n not in others]

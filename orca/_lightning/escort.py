@@ -13,7 +13,7 @@ from orca._lightning.logbook import Logbook
 from orca._lightning.tallies import Changes, Tallies
 from orca._lightning.trainer import STAGE_NAMES, Trainer
 from orca._log import warn
-from orca._model.escort import Escort, Span
+from orca._model.escort import FitExtent, FrameworkHooks
 from orca._model.placement import Placement
 from orca._model.replica import Replica
 from orca.learn._metric_base import free_key
@@ -37,7 +37,7 @@ def _apart(logged: dict[str, float]) -> dict[str, float]:
     }
 
 
-class LightningEscort(Escort):
+class LightningHooks(FrameworkHooks):
     """The module has its trainer and its ``log`` only on workers, so all other copies are plain."""
 
     def __init__(self, module: Any, replica: Replica) -> None:
@@ -107,7 +107,7 @@ class LightningEscort(Escort):
                 "evaluate. Add one, or pass metrics to the estimator."
             )
 
-    def plan(self, span: Span) -> bool:
+    def plan(self, span: FitExtent) -> bool:
         """Call ``configure_optimizers``."""
         trainer, module = self.trainer, self.module
         for name in ("training_step", "configure_optimizers"):

@@ -11,9 +11,9 @@ from torch.nn.parallel import DistributedDataParallel
 from orca._inputs import calling
 from orca._inputs.calling import Keywords, Signature
 from orca._lightning import hooks, inspection, probabilities
-from orca._lightning.escort import LightningEscort
+from orca._lightning.escort import LightningHooks
 from orca._lightning.trainer import Trainer
-from orca._model.escort import Visit
+from orca._model.escort import RedirectedCall
 from orca._model.replica import Replica, unwrap
 from orca.learn import _broadcasts
 from orca.learn.pytorch._meters import NUM_SAMPLES
@@ -55,7 +55,7 @@ def _call(module: Any, name: str, batch: Any, index: int) -> Any:
 class LightningOperator(TrainingOperator):
     """Exports keep it, and ``predict_batch`` needs nothing of it but the model."""
 
-    _escort_for = LightningEscort
+    _framework_for = LightningHooks
     _services: Replica
     # How many batches this call has predicted, and whether a step was watched for broadcasting.
     predicted, _watched = 0, False
@@ -67,14 +67,14 @@ class LightningOperator(TrainingOperator):
     _gives_probabilities: bool | None = False
 
     @property
-    def _escort(self) -> LightningEscort:
-        escort = self._services.escort
-        assert isinstance(escort, LightningEscort)
-        return escort
+    def _framework(self) -> LightningHooks:
+        framework = self._services.framework
+        assert isinstance(framework, LightningHooks)
+        return framework
 
     def setup(self, config: dict[str, Any]) -> None:
         """Note what predicting with this module takes."""
-        self._sets_up_prediction = "predict" in inspection.stages_named(self._escort.module)
+        self._sets_up_prediction = "predict" in inspection.stages_named(self._framework.module)
         if self._services.recipe.classifies:
             self._gives_probabilities = None
 
@@ -88,21 +88,21 @@ class LightningOperator(TrainingOperator):
         if not torch.is_grad_enabled():
             features, target = calling.split_batch(batch)
             return self._output(features, batch_info["batch_idx"]), target, None
-        escort, services = self._escort, self._services
-        escort.begin_step()
+        framework, services = self._framework, self._services
+        framework.begin_step()
         step = functools.partial(
-            _call, escort.module, "training_step", index=batch_info["batch_idx"]
+            _call, framework.module, "training_step", index=batch_info["batch_idx"]
         )
         if not self._watched and (rows := services.objective.rows) > 1:
             self._watched = True
             action = functools.partial(
-                _broadcasts.watched, "training_step", step, [escort.batch], rows
+                _broadcasts.watched, "training_step", step, [framework.batch], rows
             )
         else:
-            action = functools.partial(step, escort.batch)
+            action = functools.partial(step, framework.batch)
         action = services.in_precision(action)  # type: ignore[assignment]
         result = (
-            self.model(Visit(action))
+            self.model(RedirectedCall(action))
             if isinstance(self.model, DistributedDataParallel)
             else action()
         )
@@ -112,22 +112,22 @@ class LightningOperator(TrainingOperator):
                 f"training_step must return one loss, or a dict with 'loss', not {result!r:.80}. "
                 "To pass over a batch, return its loss times 0."
             )
-        escort.outputs = outputs | {"loss": loss.detach() / services.settings.accumulate_steps}
-        return escort.outputs, None, loss.reshape(())
+        framework.outputs = outputs | {"loss": loss.detach() / services.settings.accumulate_steps}
+        return framework.outputs, None, loss.reshape(())
 
     def validate(self, val_iterator: Iterable[Any], info: Info) -> Info:  # type: ignore[override]
         """Run the batches, and the hooks that end them."""
         stats = super().validate(val_iterator, info)
-        return self._escort.end_evaluation(stats[NUM_SAMPLES]) | stats
+        return self._framework.end_evaluation(stats[NUM_SAMPLES]) | stats
 
     def validate_batch(self, batch: Any, batch_info: Info) -> Info:
         """Run ``validation_step`` or ``test_step``. What it logs is the result."""
-        (escort := self._escort).begin_evaluating()
-        step = f"{escort.evaluation}_step"
+        (framework := self._framework).begin_evaluating()
+        step = f"{framework.evaluation}_step"
         action = functools.partial(
-            _call, escort.module, step, escort.batch, batch_info["batch_idx"]
+            _call, framework.module, step, framework.batch, batch_info["batch_idx"]
         )
-        escort.outputs = self._services.in_precision(action)()
+        framework.outputs = self._services.in_precision(action)()
         return {}
 
     @property
@@ -143,14 +143,14 @@ class LightningOperator(TrainingOperator):
         module: Any = unwrap(self.model)
         index, self.predicted = self.predicted, self.predicted + 1
         if not index:
-            if self._services.escort is None:
+            if self._services.framework is None:
                 self._services.epoch = self.epochs
-            own = self._services.escort and self._escort.trainer
+            own = self._services.framework and self._framework.trainer
             module.trainer = own or Trainer(self._services, module, {})
             module.trainer.stage = "predict"
             module.trainer.fitting = False
             if own:
-                self._escort.set_up("predict")
+                self._framework.set_up("predict")
             elif self._sets_up_prediction:
                 hooks.set_up_again(module, "predict")
             hooks.call(module, "on_predict_start")
@@ -196,13 +196,13 @@ class LightningOperator(TrainingOperator):
 
     def state_dict(self) -> dict[str, Any]:
         """Return what was logged and counted, and what the module adds to a checkpoint."""
-        return {"lightning": self._escort.state()}
+        return {"lightning": self._framework.state()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take that back, unless the checkpoint is of another kind of estimator."""
         self.epochs = self._services.epoch
         if "lightning" in state:
-            self._escort.restore(state["lightning"])
+            self._framework.restore(state["lightning"])
 
 
 _items: Callable[..., int | None] = functools.cache(inspection.items_expected)

@@ -11,7 +11,7 @@ from orca._model.instances import as_list
 
 
 @dataclass
-class Schedule:
+class SchedulerConfig:
     """A scheduler, and when it steps. The names are those of Lightning's dict."""
 
     scheduler: Any
@@ -23,7 +23,7 @@ class Schedule:
     strict: bool = True
 
     @classmethod
-    def of(cls, given: Any, monitor: str | None) -> "Schedule":
+    def of(cls, given: Any, monitor: str | None) -> "SchedulerConfig":
         """Read a scheduler, or its dict."""
         options = dict(given) if isinstance(given, Mapping) else {"scheduler": given}
         for key in options:
@@ -45,11 +45,14 @@ class Schedule:
         return made
 
 
-def parse(made: Any) -> tuple[list[Any], list[Schedule]]:
+def parse(made: Any) -> tuple[list[Any], list[SchedulerConfig]]:
     """Return the optimizers and the schedules."""
     items = as_list(made)
     if len(items) == 2 and isinstance(items[0], list | tuple):
-        optimizers, schedules = list(items[0]), [Schedule.of(s, None) for s in as_list(items[1])]
+        optimizers, schedules = (
+            list(items[0]),
+            [SchedulerConfig.of(s, None) for s in as_list(items[1])],
+        )
     elif items and all(isinstance(each, Mapping) for each in items):
         for key in (key for each in items for key in each):
             check_choice(
@@ -57,7 +60,7 @@ def parse(made: Any) -> tuple[list[Any], list[Schedule]]:
             )
         optimizers = [each.get("optimizer") for each in items]
         schedules = [
-            Schedule.of(each["lr_scheduler"], each.get("monitor"))
+            SchedulerConfig.of(each["lr_scheduler"], each.get("monitor"))
             for each in items
             if each.get("lr_scheduler") is not None
         ]

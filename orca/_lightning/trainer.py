@@ -8,9 +8,9 @@ import torch
 
 from orca._arguments import check_choice
 from orca._lightning import hooks, inspection
-from orca._lightning.schedules import Schedule
+from orca._lightning.schedules import SchedulerConfig
 from orca._model import tuning
-from orca._model.escort import Span
+from orca._model.escort import FitExtent
 from orca._model.replica import Replica
 
 _PRECISIONS = {"32": "32-true", "bf16": "bf16-mixed", "16": "16-mixed"}
@@ -65,12 +65,12 @@ class Trainer:
         self.num_nodes, self.is_global_zero = 1, not replica.rank
         self.accumulate_grad_batches = replica.settings.accumulate_steps
         self.gradient_clip_val = replica.settings.max_grad_norm
-        self.lr_scheduler_configs: list[Schedule] = []
+        self.lr_scheduler_configs: list[SchedulerConfig] = []
         self.should_stop = self.is_last_batch = False
         # "train", "validation", "test" or "predict", while one of those runs.
         self.stage = ""
         self.fitting = True
-        self.span: Span | None = None
+        self.span: FitExtent | None = None
         # While the optimizers are made, the lengths are this fit's alone; and whether one was read.
         self.planning = self.was_asked = False
 
@@ -150,7 +150,7 @@ class Trainer:
         if self.local_rank == 0:
             print(*values, **options)
 
-    def _asked(self, name: str) -> Span:
+    def _asked(self, name: str) -> FitExtent:
         if self.span is None:
             raise ValueError(
                 f"self.trainer.{name} is known only once fit has its data. Read it in "

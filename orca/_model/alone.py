@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from orca._cluster.environment import variables
-from orca._model.randomness import TURNS
+from orca._model.randomness import RNG_LOCK
 
 _counting = threading.Lock()
 # A mark for each block that uses the group which orca made.
@@ -21,7 +21,7 @@ _users: list[None] = []
 @contextlib.contextmanager
 def as_only_rank() -> Iterator[None]:
     """Give a block the random streams to itself and, if there is none, a process group of one."""
-    with TURNS.take():
+    with RNG_LOCK.take():
         with _counting:
             if ours := bool(_users) or not dist.is_initialized():
                 if not dist.is_initialized():

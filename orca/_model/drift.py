@@ -30,7 +30,7 @@ def checksum(tensor: torch.Tensor) -> int:
     return zlib.crc32(as_bytes(tensor.detach().resolve_conj().cpu().contiguous()).numpy().data)
 
 
-class Drift:
+class UntrackedState:
     """Compares a replica with how it was built. Keys are ``"owner:attribute"``."""
 
     def __init__(self, look: Callable[[], Parts]) -> None:

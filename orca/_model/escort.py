@@ -10,7 +10,7 @@ from torch import nn
 from orca.learn.pytorch.callbacks._base import Callback
 
 
-class Span(NamedTuple):
+class FitExtent(NamedTuple):
     """The extent of one ``fit``."""
 
     # How many epochs and optimizer steps came before it. Resuming may shift the steps.
@@ -34,10 +34,10 @@ class Span(NamedTuple):
         return min(filter(None, known))
 
 
-class Escort(Callback):
+class FrameworkHooks(Callback):
     """Its hooks run before the user's callbacks. The operator keeps its state."""
 
-    def plan(self, span: Span) -> bool:
+    def plan(self, span: FitExtent) -> bool:
         """Give the replica new optimizers and schedulers. Return whether they go by the span."""
         raise NotImplementedError
 
@@ -78,13 +78,13 @@ class Escort(Callback):
 
 
 @dataclass(frozen=True)
-class Visit:
-    """Given to a Doorway in the place of the model's inputs."""
+class RedirectedCall:
+    """Given to a ForwardRedirect in the place of the model's inputs."""
 
     action: Callable[[], Any]
 
 
-class Doorway(nn.Module):
+class ForwardRedirect(nn.Module):
     """DDP sees only what runs within a ``forward``. Through this, any method of a model can."""
 
     def __init__(self, module: nn.Module) -> None:
@@ -94,4 +94,6 @@ class Doorway(nn.Module):
     def forward(self, *inputs: Any, **named: Any) -> Any:
         """Pay a visit, or else call the model."""
         visit = inputs[0] if inputs else None
-        return visit.action() if isinstance(visit, Visit) else self.module(*inputs, **named)
+        return (
+            visit.action() if isinstance(visit, RedirectedCall) else self.module(*inputs, **named)
+        )

@@ -17,7 +17,7 @@ from orca.learn import _broadcasts, _heads, _losses
 from orca.learn._heads import Heads
 
 # What a loss's mean divides by. A GPU's stays a tensor, and a sum has None.
-Mass = float | torch.Tensor | None
+LossDenominator = float | torch.Tensor | None
 
 
 class _View:
@@ -43,7 +43,7 @@ class Objective:
     the default step, if the loss is one of torch's.
     """
 
-    def __init__(self, loss: Any, weigh: Callable[[torch.Tensor, Mass], None]) -> None:
+    def __init__(self, loss: Any, weigh: Callable[[torch.Tensor, LossDenominator], None]) -> None:
         """``weigh`` hears of each loss that is no plain mean over rows."""
         self._weigh = weigh
         self.loss: Any = loss.original if isinstance(loss, _View) else loss
@@ -53,7 +53,7 @@ class Objective:
         self.label_range: LabelRange | None = None
         self.label_names: tuple[str, ...] = ()
         # What the last loss is reported in: each part's value, and what that is a mean over.
-        self.parts: dict[str, tuple[torch.Tensor, Mass]] = {}
+        self.parts: dict[str, tuple[torch.Tensor, LossDenominator]] = {}
         # Whether rows may differ in their number of labels, so that a mean is one over those.
         self.ragged = False
         # Evaluation by metrics alone needs no loss.
@@ -89,8 +89,8 @@ class Objective:
             return self._weighted(loss, None)
         return loss.mean() if loss.ndim else loss
 
-    def _note_head(self, name: str, loss: torch.Tensor, mass: Mass) -> None:
-        self.parts[f"{name}_loss"] = loss, mass
+    def _note_head(self, name: str, loss: torch.Tensor, denominator: LossDenominator) -> None:
+        self.parts[f"{name}_loss"] = loss, denominator
 
     def _of_heads(self, output: Any, target: Any) -> torch.Tensor:
         """Each head is weighted by its own denominator."""
@@ -121,11 +121,11 @@ class Objective:
         for key, each in loss.items():
             value = torch.as_tensor(each).detach().double()
             if key != "loss" and weights is not None and value.shape[:1] == weights.shape:
-                mass = weights.sum()
+                denominator = weights.sum()
                 mean = (value.reshape(len(weights), -1).mean(1) * weights).sum() / (
-                    mass + (mass == 0)
+                    denominator + (denominator == 0)
                 )
-                self.parts[str(key)] = mean, mass
+                self.parts[str(key)] = mean, denominator
             elif key != "loss":
                 self.parts[str(key)] = value.mean(), self.rows
         return loss["loss"]
@@ -151,14 +151,14 @@ class Objective:
         if keywords or len(arguments) != len(self._names):
             arguments = inspect.signature(self.loss.forward).bind(*arguments, **keywords).args
         given = loss_inputs.fitted(self.loss, list(arguments), self.label_range)
-        masses = self._class_masses(given[1])
+        denominators = self._class_denominators(given[1])
         if self.row_weights is not None:
             losses = self._reduced("none", *given)
             if isinstance(self.loss, nn.CTCLoss) and self.loss.reduction == "mean":
                 losses = losses / torch.as_tensor(given[3], device=losses.device).clamp_min(1)
-            return self._weighted(losses, masses)
-        if masses is not None and self.loss.reduction == "mean":
-            return self._mean(self._reduced("sum", *given), masses.sum())
+            return self._weighted(losses, denominators)
+        if denominators is not None and self.loss.reduction == "mean":
+            return self._mean(self._reduced("sum", *given), denominators.sum())
         loss: torch.Tensor = self.loss.forward(*given)
         if self.loss.reduction == "sum":
             self._weigh(loss, None)
@@ -172,7 +172,7 @@ class Objective:
         vars(other).update(vars(self.loss), reduction=reduction)
         return other.forward(*arguments)
 
-    def _class_masses(self, target: torch.Tensor) -> torch.Tensor | None:
+    def _class_denominators(self, target: torch.Tensor) -> torch.Tensor | None:
         """Return what each label adds to the denominator, where that need not be 1."""
         ignored = _losses.ignored_class(self.loss) if self.kind == "index" else None
         if ignored is None or target.is_floating_point():
@@ -181,7 +181,7 @@ class Objective:
         weight = self.criterion.weight
         return counted if weight is None else weight[target * counted] * counted
 
-    def _weighted(self, losses: torch.Tensor, masses: torch.Tensor | None) -> torch.Tensor:
+    def _weighted(self, losses: torch.Tensor, denominators: torch.Tensor | None) -> torch.Tensor:
         weights = self.row_weights
         assert weights is not None
         if losses.shape[:1] != weights.shape:
@@ -190,18 +190,18 @@ class Objective:
                 f"but for {len(weights)} rows this one returned shape {tuple(losses.shape)}."
             )
         losses = losses.reshape(len(weights), -1)
-        if masses is None:
+        if denominators is None:
             summed = self._is_torch and self.loss.reduction == "batchmean"
             by_row = losses.sum(1) if summed else losses.mean(1)
             return self._mean((by_row * weights).sum(), weights.sum())
-        mass = (masses.reshape(len(weights), -1).sum(1) * weights).sum()
-        return self._mean((losses.sum(1) * weights).sum(), mass)
+        denominator = (denominators.reshape(len(weights), -1).sum(1) * weights).sum()
+        return self._mean((losses.sum(1) * weights).sum(), denominator)
 
     def _mean(self, total: torch.Tensor, counted: torch.Tensor) -> torch.Tensor:
         # A batch with nothing to count gives 0 instead of 0 / 0. A GPU is not waited for.
-        mass = counted.item() if counted.is_cpu else counted.detach()
-        loss: torch.Tensor = total / (mass + (mass == 0))
-        self._weigh(loss, mass)
+        denominator = counted.item() if counted.is_cpu else counted.detach()
+        loss: torch.Tensor = total / (denominator + (denominator == 0))
+        self._weigh(loss, denominator)
         return loss
 
 

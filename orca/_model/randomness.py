@@ -68,16 +68,16 @@ def seeded(seed: Start | None) -> Iterator[None]:
         restore(before)
 
 
-class Turns:
+class RngLock:
     """The streams belong to the whole process, so estimators on its threads take turns."""
 
     def __init__(self) -> None:
         # Whoever waits stands in the door, which the last holder must pass to get back in.
-        self._door, self._lock = threading.Lock(), threading.Lock()
+        self._listener, self._lock = threading.Lock(), threading.Lock()
         self._holder: int | None = None
 
     def _enter(self) -> None:
-        with self._door:
+        with self._listener:
             if self._lock.acquire(timeout=_PATIENCE_SECONDS):
                 self._holder = threading.get_ident()
                 return
@@ -105,11 +105,11 @@ class Turns:
 
     def give_way(self) -> None:
         """Let a thread that waits have its turn, and then go on with the streams as they were."""
-        if self._door.locked() and self._holder == threading.get_ident():
+        if self._listener.locked() and self._holder == threading.get_ident():
             state = capture()
             self._leave()
             self._enter()
             restore(state)
 
 
-TURNS = Turns()
+RNG_LOCK = RngLock()

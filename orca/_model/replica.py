@@ -20,13 +20,13 @@ from orca._model import optimizer_settings, pretrained, randomness, scores, stru
 from orca._model.alone import as_only_rank
 from orca._model.defaults import DefaultCrossEntropyLoss, DefaultLoss
 from orca._model.device import Uploads
-from orca._model.drift import Drift
-from orca._model.escort import Doorway, Escort
+from orca._model.drift import UntrackedState
+from orca._model.escort import ForwardRedirect, FrameworkHooks
 from orca._model.instances import as_list, copy_together, is_instance
-from orca._model.objective import Mass, Objective
+from orca._model.objective import LossDenominator, Objective
 from orca._model.parts import Parts
 from orca._model.settings import Recipe, Settings
-from orca._model.shelf import Shelf
+from orca._model.shelf import FrozenWeightCache
 from orca._model.weights import load_weights
 from orca.learn import _losses
 from orca.learn._heads import Heads
@@ -41,7 +41,11 @@ _TARGET_NAMES = ("target", "targets", "y", "y_true", "label", "labels")
 
 def unwrap(model: nn.Module) -> nn.Module:
     """Return a model without DDP around it."""
-    return unwrap(model.module) if isinstance(model, DistributedDataParallel | Doorway) else model
+    return (
+        unwrap(model.module)
+        if isinstance(model, DistributedDataParallel | ForwardRedirect)
+        else model
+    )
 
 
 class Replica:
@@ -71,8 +75,8 @@ class Replica:
         self.pretrained: set[str] = set()
         # Whether a classifier gives probabilities, once a training batch has shown that.
         self._probabilities: bool | None = None
-        self.escort: Escort | None = None
-        self.shelf = Shelf(self.parts)
+        self.framework: FrameworkHooks | None = None
+        self.frozen_weights = FrozenWeightCache(self.parts)
         self.loaders: dict[str, Any] = {}
         self.criterion: Any = None
         self.objective = Objective(None, self._weigh)
@@ -99,8 +103,8 @@ class Replica:
             if model is not None and not is_instance(model, nn.Module):
                 model = model(config)
                 _require(model, nn.Module, "model creator")
-            if takes_over := getattr(recipe.operator, "_escort_for", None):
-                self.escort = takes_over(model, self)
+            if takes_over := getattr(recipe.operator, "_framework_for", None):
+                self.framework = takes_over(model, self)
             self.adopt("models", model)
             if optimizer is not None:
                 if not is_instance(optimizer, torch.optim.Optimizer):
@@ -123,7 +127,7 @@ class Replica:
             raise ValueError(
                 "There is no model. Pass model=, or call self.register in the operator's setup."
             )
-        self.drift = Drift(self.parts)
+        self.untracked_state = UntrackedState(self.parts)
         if trainable:
             self.pretrained = pretrained.find(self.parts())
         if self.optimizers:
@@ -293,13 +297,13 @@ class Replica:
         takes_logits = _losses.takes_logits(self.objective.loss)
         return self.schema.probabilities if takes_logits is None else not takes_logits
 
-    def _weigh(self, loss: torch.Tensor, mass: Mass) -> None:
+    def _weigh(self, loss: torch.Tensor, denominator: LossDenominator) -> None:
         if hasattr(self, "current"):
-            self.current.weigh(loss, mass)
+            self.current.weigh(loss, denominator)
 
     def set_training(self, training: bool) -> None:
         """Put the models in training or evaluation mode."""
-        self.drift.set_training(self.models, training)
+        self.untracked_state.set_training(self.models, training)
 
     @property
     def on_gpu(self) -> bool:
@@ -313,7 +317,7 @@ class Replica:
             "global_step": self.global_step,
             "seed": self.seed,
             "creation": self.creation,
-            "drift": self.drift.state(),
+            "drift": self.untracked_state.state(),
             "schema": self.schema.to_state(),
             "models": [module.state_dict() for module in self.modules],
             **self.steering(),
@@ -328,7 +332,7 @@ class Replica:
         states = {
             kind: [each.state_dict() for each in getattr(self, kind)] for kind in self._unbuilt
         }
-        if self.escort and self.optimizers:  # The next fit's may be built with other groups.
+        if self.framework and self.optimizers:  # The next fit's may be built with other groups.
             pairs = zip(
                 states["optimizers"], map(self.parts().layout, self.optimizers), strict=True
             )
@@ -351,13 +355,13 @@ class Replica:
         if state["optimizers"] and state.get("built_with"):
             self.built_with = state["built_with"]
         if state["drift"]:
-            self.drift.load(state["drift"], self.device)
+            self.untracked_state.load(state["drift"], self.device)
         for optimizer, saved in zip(self.optimizers, state["optimizers"], strict=False):
             tuning.load_optimizer(optimizer, saved)
         for scheduler, saved in zip(self.schedulers, state["schedulers"], strict=False):
             scheduler.load_state_dict(copy.deepcopy(saved))  # CyclicLR takes entries out of it.
         for kind in self._unbuilt:
-            later = self.escort or (kind == "schedulers" and self.recipe.schedules_by_steps)
+            later = self.framework or (kind == "schedulers" and self.recipe.schedules_by_steps)
             self._unbuilt[kind] = state[kind] if later and not getattr(self, kind) else []
         if state["operator"]:
             self.operator.load_state_dict(state["operator"])

@@ -28,7 +28,7 @@ def _is_large(value: Any) -> bool:
     return is_plain(value) and value.nbytes >= _LEAST_BYTES
 
 
-class Shelf:
+class FrozenWeightCache:
     """What the driver has of them already, and the one copy that a worker may have to keep."""
 
     def __init__(self, look: Callable[[], Parts]) -> None:

@@ -18,7 +18,7 @@ from orca._serving import onnx_file
 from orca._serving.bundle import Bundle
 from orca._serving.frozen import Frozen
 from orca._serving.predictor import Predictor
-from orca._serving.requests import Request
+from orca._serving.requests import ServingRequest
 from orca.errors import CheckpointError
 
 _ROWS = onnx_file.TRACED + max(onnx_file.CHECKED)
@@ -29,7 +29,7 @@ class _Trial:
     """A replica in full precision, and what it has made of some rows."""
 
     replica: Replica
-    request: Request
+    request: ServingRequest
     rows: pa.RecordBatch | None
     answer: pa.Array | None = None
     # Why there is no answer. Only made-up rows may fail.
@@ -43,7 +43,7 @@ class _Trial:
         if example is not None:
             example = _first_rows(example)
             features = features or _columns_of(example)
-        request = Request.of(side, encoding, features)
+        request = ServingRequest.of(side, encoding, features)
         if not request.columns:
             raise ValueError(
                 "Nothing says which columns this model takes. Call fit first, or pass example: "
@@ -76,8 +76,8 @@ class _Trial:
         return repr(self.answer.to_pylist())
 
 
-def _predicted(replica: Replica, request: Request, rows: pa.RecordBatch) -> pa.Array:
-    with randomness.TURNS.take(), randomness.seeded(0):
+def _predicted(replica: Replica, request: ServingRequest, rows: pa.RecordBatch) -> pa.Array:
+    with randomness.RNG_LOCK.take(), randomness.seeded(0):
         return Predictor(replica, request.selection, _ROWS).predict(rows)
 
 

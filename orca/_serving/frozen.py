@@ -21,7 +21,7 @@ from orca._model.replica import Replica
 from orca._model.settings import Recipe, Settings
 from orca._serving import freezing
 from orca._serving.bundle import device_for
-from orca._serving.operators import Reach
+from orca._serving.operators import OperatorUsage
 from orca.learn.pytorch._operator import TrainingOperator
 
 PYTHON = "{}.{}".format(*sys.version_info)
@@ -117,7 +117,7 @@ def _pickled(
         "preprocess": replica.recipe.preprocess,
         "config": config,
     }
-    reach = Reach.of(operator)
+    reach = OperatorUsage.of(operator)
     if reach is None:
         freezer = freezing.Freezer(config, {}, {})
     else:

@@ -22,14 +22,14 @@ _GIVEN = names_used(TrainingOperator.__init__)  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)
-class Reach:
+class OperatorUsage:
     """The names that predicting may use. Its ``setup`` is not run again, as it may read data."""
 
     operator: TrainingOperator
     names: set[str]
 
     @classmethod
-    def of(cls, operator: TrainingOperator) -> "Reach | None":
+    def of(cls, operator: TrainingOperator) -> "OperatorUsage | None":
         """Follow ``predict_batch`` through the methods and functions it names, if it is custom."""
         if _has_default_step(operator):
             return None
@@ -79,7 +79,7 @@ def _has_default_step(operator: TrainingOperator) -> bool:
 def unsaved_state(operator: TrainingOperator, saved: set[int]) -> dict[str, object]:
     """Return a mark of each value that ``predict_batch`` uses and that no snapshot would hold."""
     own = type(operator).state_dict is not TrainingOperator.state_dict
-    if own or (reach := Reach.of(operator)) is None:
+    if own or (reach := OperatorUsage.of(operator)) is None:
         return {}
 
     def mark(leaf: Any) -> object:

@@ -12,7 +12,7 @@ from torch import nn
 
 from orca._columnar import arrays, nested, predictions, shards, vectors
 from orca._columnar.selection import Selection
-from orca._columnar.survey import Facts, Survey
+from orca._columnar.survey import ColumnStats, TableStats
 from orca._inputs.binding import Binding
 from orca._inputs.converter import Converter
 from orca._log import warn
@@ -48,7 +48,7 @@ class Predictor:
         self._by_forward = predicts_by_forward(replica.operator)
         self._step = step or replica.operator.predict_batch
         # Shapes so far, so that rows of another length are noticed whichever batch they are in.
-        self._seen: dict[str, Facts] = {}
+        self._seen: dict[str, ColumnStats] = {}
 
     def predict(self, batch: pa.RecordBatch) -> pa.Array:
         """Return one prediction a row: null where ``handle_invalid`` skips the row."""
@@ -71,9 +71,9 @@ class Predictor:
     ) -> tuple[Iterable[Any], list[int], np.ndarray | None, np.ndarray | None]:
         """Return the batches, their sizes, which rows they have, and in what order if another."""
         preparation = self._preparation
-        survey = preparation.survey()
-        kept, mask = survey.screen(batch) if preparation.acts else survey.admit(batch)
-        survey.check(complete=False)
+        table_stats = preparation.table_stats()
+        kept, mask = table_stats.screen(batch) if preparation.acts else table_stats.admit(batch)
+        table_stats.check(complete=False)
         had = (batch.schema.metadata or {}).get(shards.REPLACES_KEY, b"").decode().split()
         for name in set(had) & set(predictions.names_for(predictions.KEY, bool(self._task))):
             warn(
@@ -82,15 +82,15 @@ class Predictor:
         if not kept.num_rows:
             return [], [], mask, None
         if preparation.acts:
-            survey = Survey(self._selection, self._rules.handle_invalid)
-            kept, _ = survey.admit(preparation.apply(kept))
+            table_stats = TableStats(self._selection, self._rules.handle_invalid)
+            kept, _ = table_stats.admit(preparation.apply(kept))
             preparation.warn(preparation.unseen)
-        for name, facts in survey.columns.items():
-            seen = self._seen.setdefault(name, Facts())
+        for name, facts in table_stats.columns.items():
+            seen = self._seen.setdefault(name, ColumnStats())
             seen.merge(facts)
             facts.shapes, facts.has_null = seen.shapes, seen.has_null
         rows, size = kept.num_rows, self._batch_size
-        binding = Binding(self._rules, self._selection, survey)
+        binding = Binding(self._rules, self._selection, table_stats)
         # Rows that do not fit the model's schema are bound afresh, for the rest of this call.
         self._schema = binding.settle(self._schema, lambda: [kept])
         converter = Converter(self._schema, binding, size, "predict")

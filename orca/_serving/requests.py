@@ -12,7 +12,7 @@ from orca._columnar import nested, shards
 from orca._columnar.arrays import leaf_type
 from orca._columnar.selection import Columns, Finder, Selection, names_in, select
 from orca._columnar.survey import STRUCTURE_KEY
-from orca._encoding.encoding import Code, Encoding
+from orca._encoding.encoding import Encoding, FittedColumn
 from orca._encoding.kinds import Calendar, Numeric, Passthrough
 from orca._inputs.schema import Column, Field, Side
 from orca._serving.conforming import Expected
@@ -20,7 +20,7 @@ from orca.errors import DataError
 
 
 @dataclass(frozen=True)
-class Request:
+class ServingRequest:
     """The raw columns that a model takes."""
 
     # By what the engine calls them, which for a model of ``{"x": ...}`` shards is not their key.
@@ -29,7 +29,9 @@ class Request:
     metadata: dict[bytes, str] | None = None
 
     @classmethod
-    def of(cls, side: Side | None, encoding: Encoding | None, named: Columns | None) -> "Request":
+    def of(
+        cls, side: Side | None, encoding: Encoding | None, named: Columns | None
+    ) -> "ServingRequest":
         """Return what a schema's features or an encoder ask for. Other types stay unknown."""
         if encoding is not None:
             columns = {code.name: _of_code(code) for code in encoding.fitted}
@@ -43,7 +45,7 @@ class Request:
         return cls({name: Expected(name) for name in names_in(named)}, Selection(named))
 
     @classmethod
-    def _of_arrays(cls, side: Side) -> "Request":
+    def _of_arrays(cls, side: Side) -> "ServingRequest":
         """A model of shards or of a data creator takes ``"x"``, ``"x[0]"`` or its dict's keys."""
         if side.basis is not None:
             structure = side.basis.columns
@@ -109,14 +111,14 @@ class Request:
         return pa.RecordBatch.from_arrays(arrays, list(self.columns), metadata=self.metadata)
 
 
-def _known(encoding: Encoding, code: Code) -> list[Any]:
+def _known(encoding: Encoding, code: FittedColumn) -> list[Any]:
     if code.owner is not None:
         return list(encoding.vocabularies[code.owner].values[:100].to_pylist())
     numeric = isinstance(code.kind, Numeric) and pa.types.is_floating(code.type)
     return code.spread.quartiles if numeric and code.spread else []
 
 
-def _of_code(code: Code) -> Expected:
+def _of_code(code: FittedColumn) -> Expected:
     # The encoder has its own way from a float32 to the float64 that it has an id for.
     floats = pa.types.is_floating(leaf_type(code.type))
     return Expected(

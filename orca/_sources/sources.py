@@ -12,8 +12,8 @@ from orca._backends.group import Group
 from orca._backends.in_process import InProcess
 from orca._columnar import batches, shards
 from orca._columnar.selection import Selection, finder_for, select
-from orca._jobs.base import Hand
-from orca._jobs.rows import Created, Read, Rows, Supply
+from orca._jobs.base import RankArgument
+from orca._jobs.rows import Created, FeedSpec, Read, Rows
 from orca._model.settings import Recipe, Settings
 from orca._sources import restoring
 from orca.data._table_formats import check_dataset
@@ -52,7 +52,7 @@ class Source:
     def warm_up(self, cold: bool) -> None:
         """Do what is best done before, or while, the workers start. If ``cold``, none runs yet."""
 
-    def deliver(self, group: Group, share: float = 1.0) -> Supply:
+    def deliver(self, group: Group, share: float = 1.0) -> FeedSpec:
         """Give every worker its rows, which may take this share of its memory."""
         raise NotImplementedError
 
@@ -60,11 +60,11 @@ class Source:
         self,
         group: Group,
         share: float,
-        read: Callable[[Hand], Iterable[pa.RecordBatch]],
-        hands: list[Hand],
+        read: Callable[[RankArgument], Iterable[pa.RecordBatch]],
+        rank_arguments: list[RankArgument],
     ) -> Rows:
         number = next(group.numbers)
-        group.run(Read(number, self.settings.worker_memory, share, read), hands)
+        group.run(Read(number, self.settings.worker_memory, share, read), rank_arguments)
         return Rows(number, self.selection)
 
 
@@ -91,17 +91,19 @@ class HeldSource(Source):
 
     def deliver(self, group: Group, share: float = 1.0) -> Rows:
         """Deal the rows out, so that without shuffling the steps are those of one process."""
-        hands: list[list[pa.Buffer]] = [[] for _ in range(group.size)]
+        rank_arguments: list[list[pa.Buffer]] = [[] for _ in range(group.size)]
         job = Read(next(group.numbers), self.settings.worker_memory, share, _read_bytes)
         dealt = size = 0
         for batch in batches.even_out(self.batches):
             if size > _ROUND_BYTES:
-                group.run(dataclasses.replace(job, last=False), hands)
-                hands, size = [[] for _ in hands], 0
-            for hand, piece in zip(hands, batches.deal(batch, group.size, dealt), strict=True):
-                hand.append(batches.to_bytes(piece))
+                group.run(dataclasses.replace(job, last=False), rank_arguments)
+                rank_arguments, size = [[] for _ in rank_arguments], 0
+            for argument, piece in zip(
+                rank_arguments, batches.deal(batch, group.size, dealt), strict=True
+            ):
+                argument.append(batches.to_bytes(piece))
             dealt, size = dealt + batch.num_rows, size + batch.nbytes
-        group.run(job, hands)
+        group.run(job, rank_arguments)
         return Rows(job.number, self.selection)
 
 
@@ -128,8 +130,10 @@ class TableSource(Source):
         return whole.converted(labelled)
 
 
-def _read_selected(read: Reader, selection: Selection, hand: list[Any]) -> Iterator[pa.RecordBatch]:
-    return (select(batch, selection) for piece in hand for batch in read(piece))
+def _read_selected(
+    read: Reader, selection: Selection, argument: list[Any]
+) -> Iterator[pa.RecordBatch]:
+    return (select(batch, selection) for piece in argument for batch in read(piece))
 
 
 def _read_fragment(
@@ -189,9 +193,9 @@ class FileSource(TableSource):
         """Share out the pieces."""
         if (pieces := self.pieces(group, [])) is None:
             return self.held(labelled=True).deliver(group, share)
-        hands = [pieces[0][rank :: group.size] for rank in range(group.size)]
+        rank_arguments = [pieces[0][rank :: group.size] for rank in range(group.size)]
         read = functools.partial(_read_selected, pieces[1], self.selection)
-        return self._have_read(group, share, read, hands)
+        return self._have_read(group, share, read, rank_arguments)
 
 
 def _read_block(notes: dict[bytes, bytes], block: "ray.ObjectRef") -> Iterator[pa.RecordBatch]:
@@ -236,11 +240,11 @@ class RaySource(TableSource):
 
     def deliver(self, group: Group, share: float = 1.0) -> Rows:
         """Share out the blocks. Processes that are not Ray's get them through the driver."""
-        hands = [self._blocks[rank :: group.size] for rank in range(group.size)]
+        rank_arguments = [self._blocks[rank :: group.size] for rank in range(group.size)]
         read = functools.partial(_read_selected, self._read, self.selection)
         if self.pieces(group, []) is not None:
-            return self._have_read(group, share, read, hands)
-        fetched = [list(map(batches.to_bytes, read(hand))) for hand in hands]
+            return self._have_read(group, share, read, rank_arguments)
+        fetched = [list(map(batches.to_bytes, read(argument))) for argument in rank_arguments]
         return self._have_read(group, share, _read_bytes, fetched)
 
 
@@ -270,6 +274,6 @@ class CreatorSource(Source):
             )
         self.code["The data creator"] = self.data
 
-    def deliver(self, group: Group, share: float = 1.0) -> Supply:
+    def deliver(self, group: Group, share: float = 1.0) -> FeedSpec:
         """Return what has each worker call the creator."""
         return Created(self.data)

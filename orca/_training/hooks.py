@@ -23,7 +23,7 @@ class Hooks:
     ) -> None:
         self._replica, self._callbacks, self._emit = replica, callbacks, emit
         # All whose hooks are called. Only the user's have desks and saved attributes.
-        self.listeners: list[Callback] = [*filter(None, [replica.escort]), *callbacks]
+        self.listeners: list[Callback] = [*filter(None, [replica.framework]), *callbacks]
         self.runner = Runner(replica.operator, self, num_epochs)
         # The messages that wait for the next snapshot.
         self.held_posts: list[Post] = []
@@ -68,30 +68,32 @@ class Hooks:
     def copy_weights(self) -> dict[str, Any]:
         """Return the weights of the models and the loss on rank 0, and each rank's attributes."""
         replica = self._replica
-        own: dict[str, Any] = {"attributes": replica.drift.attributes()}
-        if replica.escort and can_hold(extras := replica.escort.extras()):
+        own: dict[str, Any] = {"attributes": replica.untracked_state.attributes()}
+        if replica.framework and can_hold(extras := replica.framework.extras()):
             own["extras"] = copy.deepcopy(extras)
         if replica.rank:
             return own
         weights = {
             "models": [each.state_dict() for each in self.modules],
-            "others": replica.drift.state()["tensors"],
-            "spares": replica.drift.spares(),
+            "others": replica.untracked_state.state()["tensors"],
+            "spares": replica.untracked_state.spares(),
         }
-        return own | replica.shelf.copy(weights)
+        return own | replica.frozen_weights.copy(weights)
 
     def restore_weights(self, weights: dict[str, Any] | None) -> None:
         """Give all ranks the weights that rank 0 copied, and each its own attributes."""
         replica, own = self._replica, weights or {}
-        shared = replica.from_first(replica.shelf.changed(own) if "models" in own else {})
+        shared = replica.from_first(replica.frozen_weights.changed(own) if "models" in own else {})
         for module, saved in zip(self.modules, shared["models"], strict=True):
             whole = module.state_dict()
             whole.update(saved)
             load_weights(module, whole)
-        replica.drift.put_back(shared.get("others", {}), shared.get("spares", {}), replica.device)
+        replica.untracked_state.put_back(
+            shared.get("others", {}), shared.get("spares", {}), replica.device
+        )
         if "attributes" in own:  # Older checkpoints lack them.
-            replica.drift.set_attributes(own["attributes"])
-        if replica.escort:
+            replica.untracked_state.set_attributes(own["attributes"])
+        if replica.framework:
             first = replica.from_first(own.get("extras"))
             if first is not None:  # A hook that saves them may run on rank 0 alone.
-                replica.escort.restore_extras(copy.deepcopy(first | own.get("extras", {})))
+                replica.framework.restore_extras(copy.deepcopy(first | own.get("extras", {})))

@@ -50,8 +50,8 @@ class Loop:
         self._is_told_to_stop = is_told_to_stop
         self._replica, self._feed, self._validation = replica, feed, validation
         self._plan, self._emit, self._resumed = plan, emit, resumed
-        if replica.escort:
-            replica.escort.expect(plan.info, validation is not None)
+        if replica.framework:
+            replica.framework.expect(plan.info, validation is not None)
         label_scale.settle(replica, feed.labels)
         span = planning.plan(replica, feed, plan.ends, resumed)
         self._hooks = Hooks(replica, plan.callbacks, emit, plan.ends.epoch)
@@ -67,7 +67,7 @@ class Loop:
         if not replica.overrides.anything:
             for module in replica.modules:
                 warn_of_training_step(module)
-        if not (replica.optimizers or custom or replica.escort):
+        if not (replica.optimizers or custom or replica.framework):
             raise ValueError("fit needs an optimizer. Pass optimizer= to the estimator.")
         if self._plateau_schedulers() and self._validation is None:
             raise ValueError(
@@ -123,7 +123,8 @@ class Loop:
     def _rehearse(self) -> None:
         replica, feed = self._replica, self._validation
         own = (
-            type(replica.operator).validate is not TrainingOperator.validate and not replica.escort
+            type(replica.operator).validate is not TrainingOperator.validate
+            and not replica.framework
         )
         if feed is not None and are_particular(replica.recipe.metrics) and not own:
             hooks = Hooks(replica, [], self._emit)
@@ -153,7 +154,7 @@ class Loop:
         if self._hooks.listeners:
             self._snapshots.before_hooks("epoch", resumed)
             self._hooks.fire("before_train_epoch")
-            replica.drift.note()
+            replica.untracked_state.note()
         current = TrainingPass(
             replica, self._feed, self._hooks, self._plan, self._checks, self._after_step
         )
@@ -188,8 +189,8 @@ class Loop:
         stats, *by_rank = map(current.with_total, (stats, *by_rank))
         if self._validation is not None:
             self._validate(self._validation, stats, by_rank)
-        if replica.escort:
-            added = replica.escort.close_epoch(stats)
+        if replica.framework:
+            added = replica.framework.close_epoch(stats)
             stats, *by_rank = (each | added for each in (stats, *by_rank))
         if plan.profile:
             add_profile(replica, self._feed.moving_seconds, stats, by_rank)
@@ -263,18 +264,20 @@ class Loop:
 
     def _check(self, current: TrainingPass) -> bool:
         """Report progress, and return whether a snapshot is due. Rank 0's clock decides."""
-        randomness.TURNS.give_way()
+        randomness.RNG_LOCK.give_way()
         replica, now = self._replica, time.monotonic()
         current.check_losses()
         sums = current.meters.totals(current.loss_key) if current.meters else [0.0, 0.0]
         pace = _CHECK_SECONDS / max(now - self._checked, 1e-6)
         steps = max(int(self._steps_between_checks * min(pace, 2)), 1)
         decision = [self._snapshots.is_due(), steps] if replica.rank == 0 else [0, 0]
-        due, steps, loss, mass = map(float, replica.collective.sum_numbers([*decision, *sums]))  # type: ignore[assignment]
+        due, steps, loss, denominator = map(
+            float, replica.collective.sum_numbers([*decision, *sums])
+        )  # type: ignore[assignment]
         self._steps_to_check = self._steps_between_checks = int(steps)
         self._checked = now
         if replica.rank == 0:
-            mean = loss / mass if mass else None
+            mean = loss / denominator if denominator else None
             self._emit(Progress(replica.epoch + 1, current.counts.all_rows, self._feed.rows, mean))
         return bool(due)
 

@@ -11,8 +11,8 @@ import torch
 from orca._columnar.nested import plain
 from orca._distributed.replica import TrainingReplica
 from orca._feeds.feed import Feed
-from orca._inputs.converter import Aside
-from orca._model.objective import Mass
+from orca._inputs.converter import BatchExtras
+from orca._model.objective import LossDenominator
 from orca._model.replica import on_cpu
 from orca._protocol import RunPlan
 from orca._training.hooks import Hooks
@@ -31,7 +31,7 @@ class Counts:
     rows: int = 0
     all_rows: int = 0
     # What the last loss was a mean over.
-    last_mass: Mass = 0
+    last_mass: LossDenominator = 0
     # The learning rate of the last batch.
     rate: Any = None
 
@@ -53,10 +53,10 @@ class BasePass(Generic[Item]):
         self.meters: PassMeters | None = None
         # The rows of the current batch, and the denominators of the losses computed for it.
         self._rows = 0
-        self._masses: list[Mass] = []
+        self._denominators: list[LossDenominator] = []
         self._label_names = feed.schema.label_names if feed.schema else ()
         # The keys of the loss's parts, each with its denominator in the current batch.
-        self._parts: dict[str, Mass] = {}
+        self._parts: dict[str, LossDenominator] = {}
         labels = feed.schema and feed.schema.labels
         unsettled = feed.schema is None or bool(
             labels and labels.basis and labels.basis.preprocessed
@@ -109,15 +109,15 @@ class BasePass(Generic[Item]):
             yield item
             start = time.perf_counter()
 
-    def _present(self, batch: Any, aside: Aside | None, rows: int) -> Any:
+    def _present(self, batch: Any, extras: BatchExtras | None, rows: int) -> Any:
         replica, runner, objective = self._replica, self._runner, self._replica.objective
-        weights = aside.weights if aside else None
+        weights = extras.weights if extras else None
         if replica.on_gpu:
             batch, weights = replica.upload((batch, weights))
         objective.rows, objective.row_weights, objective.ragged = rows, weights, self._ragged
         objective.label_range, replica.applied = self._feed.label_range, self._feed.schema
         objective.label_names, objective.parts = self._label_names, {}
-        self._rows, self._masses = rows, []
+        self._rows, self._denominators = rows, []
         runner.batch, runner.batch_idx = batch, self.counts.batches
         runner.output = runner.target = runner.loss = None
         if self._before:
@@ -125,8 +125,8 @@ class BasePass(Generic[Item]):
         return runner.batch
 
     def _require_weights_used(self) -> None:
-        if self._replica.objective.row_weights is not None and not self._masses:
-            if self._replica.escort:
+        if self._replica.objective.row_weights is not None and not self._denominators:
+            if self._replica.framework:
                 raise ValueError(
                     "weight_col has no effect on a module's own steps. Make the weights a second "
                     "label column, and apply them there."
@@ -155,9 +155,9 @@ class BasePass(Generic[Item]):
     def step_schedulers(self, frequency: str) -> None:
         """Step the schedulers if this is their frequency. Only training does."""
 
-    def weigh(self, loss: torch.Tensor, mass: Mass) -> None:
+    def weigh(self, loss: torch.Tensor, denominator: LossDenominator) -> None:
         """Hear of a loss that is not a mean over rows."""
-        self._masses.append(mass)
+        self._denominators.append(denominator)
 
     def _batch_stats(self, output: Any, target: Any, loss: Any) -> dict[str, Any]:
         runner = self._runner
@@ -165,10 +165,10 @@ class BasePass(Generic[Item]):
         if loss is None:
             return {NUM_SAMPLES: self._rows}
         stats = {self.loss_key: _reported(loss), NUM_SAMPLES: self._rows}
-        for name, (value, mass) in self._replica.objective.parts.items():
+        for name, (value, denominator) in self._replica.objective.parts.items():
             key = self.loss_key.removesuffix("loss") + name
-            stats[key] = _reported(value) / (max(self._rows, 1) if mass is None else 1)
-            self._parts[key] = self._rows if mass is None else mass
+            stats[key] = _reported(value) / (max(self._rows, 1) if denominator is None else 1)
+            self._parts[key] = self._rows if denominator is None else denominator
         return stats
 
     def with_total(self, stats: dict[str, Any]) -> dict[str, Any]:
@@ -190,34 +190,34 @@ class BasePass(Generic[Item]):
                 f"{{{self.loss_key!r}: ..., 'num_samples': ...}}, not a {type(stats).__name__}."
             )
         rows, key = stats.get(NUM_SAMPLES, self._rows), self.loss_key
-        mass = rows
+        denominator = rows
         if getattr(stats.get(key), "shape", ()) == (1,):
             stats = {**stats, key: stats[key].reshape(())}
-        if len(self._masses) == 1 and key in stats:
-            if self._masses[0] is None:
+        if len(self._denominators) == 1 and key in stats:
+            if self._denominators[0] is None:
                 stats = {**stats, key: stats[key] / max(rows, 1)}
             else:
-                mass = self._masses[0]
+                denominator = self._denominators[0]
         if self._runner.loss is None and key in stats:
             self._runner.loss = torch.as_tensor(stats[key])
-        self.counts.last_mass = mass if self._rows else 0
+        self.counts.last_mass = denominator if self._rows else 0
         assert self.meters is not None
-        self.meters.weigh_in(stats, rows, {key: mass, **self._parts})
+        self.meters.weigh_in(stats, rows, {key: denominator, **self._parts})
 
     def rank_stats(self, result: Any, method: str) -> RankStats:
         """Return what the operator's method returned, with the weights to combine it by."""
         if result is not None and not isinstance(result, Mapping):
             raise TypeError(f"{method} must return a dict, not a {type(result).__name__}.")
-        masses = {} if self.meters is None else self.meters.masses()
-        if self.loss_key in masses:
-            masses[f"last_{self.loss_key}"] = plain(self.counts.last_mass)
+        denominators = {} if self.meters is None else self.meters.denominators()
+        if self.loss_key in denominators:
+            denominators[f"last_{self.loss_key}"] = plain(self.counts.last_mass)
         values = plain(result or {})
         values = on_cpu({"values": values})["values"] if self._replica.on_gpu else values
         for key in self._parts:
             values.pop(f"last_{key}", None)
         # A mean over nothing, as when every label is ignored.
-        values |= {key: math.nan for key in values if masses.get(key) == 0 == values[key]}
-        return RankStats(values, self.counts.rows, masses)
+        values |= {key: math.nan for key in values if denominators.get(key) == 0 == values[key]}
+        return RankStats(values, self.counts.rows, denominators)
 
 
 def _reported(loss: torch.Tensor) -> Any:

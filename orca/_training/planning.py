@@ -13,32 +13,36 @@ from orca._feeds.feed import Feed
 from orca._inputs.calling import Signature
 from orca._model import optimizer_settings, tuning
 from orca._model.defaults import Schedule
-from orca._model.escort import Span
+from orca._model.escort import FitExtent
 from orca._model.replica import Replica
 from orca._protocol import Ends
 from orca._training.snapshots import why_epoch_restarts
 from orca.errors import CheckpointError
 
 
-def plan(replica: Replica, feed: Feed, ends: Ends, resumed: dict[str, Any] | None) -> Span | None:
+def plan(
+    replica: Replica, feed: Feed, ends: Ends, resumed: dict[str, Any] | None
+) -> FitExtent | None:
     """Return the span, if anything goes by it. ``resumed`` is changed to suit it."""
     by_default = any(isinstance(each, Schedule) for each in replica.schedulers)
-    if not (replica.escort or replica.recipe.schedules_by_steps or by_default):
+    if not (replica.framework or replica.recipe.schedules_by_steps or by_default):
         return None
     earlier = (resumed["resume"].get("span") if resumed else None) or ()
     epoch, step = earlier[:2] or (replica.epoch, replica.global_step)
     batches = feed.length
     steps = batches and -(-batches // replica.settings.accumulate_steps)
-    span = Span(epoch, step, ends.epoch - epoch, ends.step and ends.step - step, batches, steps)
+    span = FitExtent(
+        epoch, step, ends.epoch - epoch, ends.step and ends.step - step, batches, steps
+    )
     if ends.reached(replica.epoch, replica.global_step):
-        return Span(*earlier) if earlier else None
+        return FitExtent(*earlier) if earlier else None
     lead = _lead(replica, feed, span, resumed["resume"]) if resumed and earlier else 0
     span = span._replace(first_step=step - lead, max_steps=span.max_steps and span.max_steps + lead)
     if by_default:
         for saved in resumed["schedulers"] if resumed and lead else ():
             Schedule.skip(saved, lead)
         return span
-    if replica.escort is None:
+    if replica.framework is None:
         _schedule(replica, span)
     elif not _replace_all(replica, span, resumed is not None):
         return span
@@ -47,7 +51,7 @@ def plan(replica: Replica, feed: Feed, ends: Ends, resumed: dict[str, Any] | Non
     return span
 
 
-def _lead(replica: Replica, feed: Feed, span: Span, resume: dict[str, Any]) -> int:
+def _lead(replica: Replica, feed: Feed, span: FitExtent, resume: dict[str, Any]) -> int:
     """Return how many steps a resumed schedule skips, or below 0 repeats, to end with the fit.
 
     The steps so far mislead it if an epoch has another number now, or if one starts again.
@@ -55,7 +59,7 @@ def _lead(replica: Replica, feed: Feed, span: Span, resume: dict[str, Any]) -> i
     place = resume["ranks"][0].get("place")
     again = place is not None and why_epoch_restarts(replica, feed, resume)
     if not span.epoch_steps or (
-        Span(*resume["span"]).epoch_steps == span.epoch_steps and not again
+        FitExtent(*resume["span"]).epoch_steps == span.epoch_steps and not again
     ):
         return 0
     batches = 0 if again or place is None else place["counts"]["batches"]
@@ -68,7 +72,7 @@ def _lead(replica: Replica, feed: Feed, span: Span, resume: dict[str, Any]) -> i
     return reached - done
 
 
-def _schedule(replica: Replica, span: Span) -> None:
+def _schedule(replica: Replica, span: FitExtent) -> None:
     """Begin with the rates that the optimizers were built with."""
     for optimizer, built in zip(replica.optimizers, replica.first_groups, strict=False):
         for index, group in enumerate(optimizer.param_groups):
@@ -87,11 +91,11 @@ def _schedule(replica: Replica, span: Span) -> None:
         replica.schedule(**{signature.required[2]: total})
 
 
-def _replace_all(replica: Replica, span: Span, resuming: bool) -> bool:
+def _replace_all(replica: Replica, span: FitExtent, resuming: bool) -> bool:
     """The optimizers go on from their state. So do the rates, unless they go by the span."""
-    assert replica.escort is not None
+    assert replica.framework is not None
     before: dict[str, Any] = replica.steering()
-    anew = replica.escort.plan(span)
+    anew = replica.framework.plan(span)
     for kind in ("optimizers", "schedulers"):
         saved, own = len(before[kind]), len(getattr(replica, kind))
         if saved not in (0, own) and not (anew and kind == "schedulers"):
@@ -140,8 +144,8 @@ def _catch_up(replica: Replica, resumed: dict[str, Any], lead: int) -> None:
         )
         if isinstance(scheduler, ReduceLROnPlateau) or "last_epoch" not in done:
             return
-        if replica.escort:
-            pace = replica.escort.steps_a_turn(scheduler)
+        if replica.framework:
+            pace = replica.framework.steps_a_turn(scheduler)
         else:
             pace = None if replica.settings.scheduler_step_freq == "epoch" else 1
         with warnings.catch_warnings(action="ignore"):  # That the optimizer has not stepped.

@@ -13,7 +13,7 @@ from orca._feeds.feed import Feed
 from orca._log import warn
 from orca._model import randomness
 from orca._model.drift import checksum
-from orca._model.escort import Span
+from orca._model.escort import FitExtent
 from orca._model.parts import has_values
 from orca._model.replica import Replica, on_cpu
 from orca._model.snapshot import Snapshot
@@ -36,7 +36,7 @@ class Snapshots:
         hooks: Hooks,
         plan: FitPlan,
         emit: Emit,
-        span: Span | None,
+        span: FitExtent | None,
     ) -> None:
         self._span = span and tuple(span)
         self._replica, self._hooks, self._plan, self._emit = replica, hooks, plan, emit
@@ -77,7 +77,7 @@ class Snapshots:
     def begin(self, resumed: dict[str, Any] | None) -> None:
         """After ``before_run``, take up the state that a snapshot of this ``fit`` had."""
         self._callbacks.note_start()
-        self._replica.drift.note()
+        self._replica.untracked_state.note()
         if resumed is not None:
             self._replica.load_state(resumed)
             ranks, self._onward = resumed["resume"]["ranks"], resumed["resume"].get("onward")
@@ -89,7 +89,10 @@ class Snapshots:
         own: dict[str, Any] = {"callbacks": self._callbacks.state(), "operator": None}
         gradients = self._gradients()
         if replica.rank:
-            own |= {"operator": replica.operator.state_dict(), "values": replica.drift.note()}
+            own |= {
+                "operator": replica.operator.state_dict(),
+                "values": replica.untracked_state.note(),
+            }
         if gradients is not None:  # They differ while a step accumulates under no_sync().
             sums = [checksum(each) for each in gradients if has_values(each)]
             own |= {"gradients": gradients} if replica.from_first(sums) != sums else {}
@@ -127,7 +130,7 @@ class Snapshots:
         posts, self._hooks.held_posts = self._hooks.held_posts, []
         if state is not None:
             state["resume"]["onward"] = self._onward_from(state)
-            snapshot = self._replica.shelf.snapshot(state)
+            snapshot = self._replica.frozen_weights.snapshot(state)
             self._emit(Saved(snapshot, within is None or self._can_seek, posts, entry, stats))
         now = time.monotonic()
         self._due = now + max(seconds, _WORK_PER_SNAPSHOT * (now - start) * bool(seconds))
@@ -138,8 +141,8 @@ class Snapshots:
             groups = [each["param_groups"] for each in state.pop("optimizers")]
             kept = {"models": state["models"], "resume": state["resume"]}
             rest = Snapshot.of({**state, "groups": groups, **dict.fromkeys(kept)}).open()
-            shelf = self._replica.shelf
-            self._onward = rest | shelf.copy(kept, models=bool(self._hooks.listeners))
+            frozen_weights = self._replica.frozen_weights
+            self._onward = rest | frozen_weights.copy(kept, models=bool(self._hooks.listeners))
         self._onward = self._onward or {}
 
     def _onward_from(self, state: dict[str, Any]) -> dict[str, Any] | None:

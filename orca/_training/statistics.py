@@ -13,11 +13,13 @@ from orca.learn.pytorch._meters import BATCH_COUNT, NUM_SAMPLES, AverageMeterCol
 class PassMeters(AverageMeterCollection):
     """The meters of a pass, with what the engine needs beyond a user's view."""
 
-    def weigh_in(self, stats: Mapping[str, Any], rows: int, masses: Mapping[str, Any]) -> None:
+    def weigh_in(
+        self, stats: Mapping[str, Any], rows: int, denominators: Mapping[str, Any]
+    ) -> None:
         """Add one batch's values. Those in ``masses`` are means over that, and not over rows."""
-        self._update(stats, rows, masses)
+        self._update(stats, rows, denominators)
 
-    def masses(self) -> dict[str, float]:
+    def denominators(self) -> dict[str, float]:
         """Return what each value is a mean over."""
         return {key: plain(meter.count) for key, meter in self._meters.items()}
 
@@ -51,7 +53,7 @@ class RankStats:
     # The real rows that the rank was given.
     rows: int
     # What a value is a mean over, where that is not num_samples.
-    masses: dict[str, float] = field(default_factory=dict)
+    denominators: dict[str, float] = field(default_factory=dict)
 
     def own(self) -> dict[str, Any]:
         """Return this rank's statistics alone."""
@@ -70,7 +72,9 @@ def combine(ranks: list[RankStats]) -> dict[str, Any]:
         elif key == BATCH_COUNT:
             combined[key] = max(values)
         else:
-            weights = [rank.masses.get(key, rank.values.get(NUM_SAMPLES, 1)) for rank in holders]
+            weights = [
+                rank.denominators.get(key, rank.values.get(NUM_SAMPLES, 1)) for rank in holders
+            ]
             weights = weights if any(weights) else [1] * len(weights)
             pairs = zip(values, weights, strict=True)
             combined[key] = sum(value * weight for value, weight in pairs if weight) / sum(weights)

@@ -12,22 +12,22 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from orca._columnar.nested import plain
 from orca._distributed.replica import TrainingReplica
-from orca._feeds.feed import Feed, Step
+from orca._feeds.feed import Feed, FeedBatch
 from orca._inputs.calling import count_rows
 from orca._log import warn
-from orca._model.objective import Mass
+from orca._model.objective import LossDenominator
 from orca._protocol import FitPlan
 from orca._training.checks import Checks, takes_closure
 from orca._training.hooks import Hooks
 from orca._training.passes import BasePass, Counts
 from orca._training.statistics import PassMeters, RankStats
-from orca._training.window import Borrowed, Window
+from orca._training.window import BorrowedBatch, Window
 from orca.learn.pytorch._meters import NUM_SAMPLES, discarding
 
 _NOTHING = contextlib.nullcontext()
 
 
-class TrainingPass(BasePass[Step]):
+class TrainingPass(BasePass[FeedBatch]):
     """All ranks take the same steps, and each one's gradient counts by its share of the rows."""
 
     loss_key = "train_loss"
@@ -50,12 +50,12 @@ class TrainingPass(BasePass[Step]):
         self._given: tuple[Any, ...] = ()
         self._factor: float | torch.Tensor = 1.0
         # The denominators, over all ranks, of the parts of its loss.
-        self._wholes: list[Mass] = []
+        self._wholes: list[LossDenominator] = []
         self._takes_closure: dict[type, bool] = {}
         self.has_hooks = bool(self._before or self._after)
-        self.step = Step(None, None, 0, 0, False)
+        self.step = FeedBatch(None, None, 0, 0, False)
         self._window = Window(replica.settings.accumulate_steps)
-        self._borrowed: Borrowed | None = None
+        self._borrowed: BorrowedBatch | None = None
         self._borrowed_rows = self._start = 0
         self._resumed: PassMeters | None = None
         # When the default step began, or None if a custom one runs.
@@ -80,19 +80,19 @@ class TrainingPass(BasePass[Step]):
     def _length(self) -> int | None:
         return self._feed.length
 
-    def _source(self) -> Iterator[Step]:
+    def _source(self) -> Iterator[FeedBatch]:
         start, self._start = self._start, 0
         return self._feed.steps(self._replica.epoch, start)
 
-    def _begin(self, item: Step) -> Any:
+    def _begin(self, item: FeedBatch) -> Any:
         replica, self.step, self._began = self._replica, item, None
         self._window.begin(item)
         # While accumulating, each batch's loss is scaled instead, as the sum comes only once.
         replica.exchange.weight = item.rows / item.total if self._window.length == 1 else 1.0
-        self._borrowed = None if item.rows else Borrowed(replica)
+        self._borrowed = None if item.rows else BorrowedBatch(replica)
         if self._borrowed:
             self._borrowed_rows += count_rows(item.batch)
-        batch = self._present(item.batch, item.aside, item.rows)
+        batch = self._present(item.batch, item.extras, item.rows)
         self.counts.rate = replica.rate()
         return batch
 
@@ -103,7 +103,7 @@ class TrainingPass(BasePass[Step]):
                 "accumulate_steps needs the default train_batch, as a custom one steps the "
                 "optimizer itself. Override forward_batch instead, or accumulate in your step."
             )
-        if step.aside is not None:
+        if step.extras is not None:
             self._require_weights_used()
         if self._checks and window.closes:
             self._checks.check_gradients()
@@ -121,18 +121,18 @@ class TrainingPass(BasePass[Step]):
         self.counts.all_rows += step.total
         return self._after_step(self, window.closes)
 
-    def weigh(self, loss: torch.Tensor, mass: Mass) -> None:
+    def weigh(self, loss: torch.Tensor, denominator: LossDenominator) -> None:
         """Correct the gradient of a loss whose denominator is not the number of rows."""
-        self._masses.append(mass)
+        self._denominators.append(denominator)
         if not loss.requires_grad or not self._open:
             return
         rows, total = self.step.rows, self.step.total
         share: float | torch.Tensor = 1.0
-        self._window.batch_mass = None
-        if mass is not None:
-            whole = self._replica.collective.sum_value(mass if rows else mass * 0)
-            self._window.batch_mass, share = whole, mass / (whole + (whole == 0))
-        self._wholes.append(self._window.batch_mass)
+        self._window.batch_denominator = None
+        if denominator is not None:
+            whole = self._replica.collective.sum_value(denominator if rows else denominator * 0)
+            self._window.batch_denominator, share = whole, denominator / (whole + (whole == 0))
+        self._wholes.append(self._window.batch_denominator)
         self._factor = factor = share * total / rows if rows else 1.0
         if torch.is_tensor(factor) or abs(factor - 1) > 1e-12:
             loss.register_hook(lambda gradient: gradient * factor)
@@ -159,19 +159,19 @@ class TrainingPass(BasePass[Step]):
         replica, window = self._replica, self._window
         if self._checks and window.closes:
             self._checks.check_graph(loss)
-        start, escort = self._clock("fwd", self._began or 0.0), replica.escort
+        start, framework = self._clock("fwd", self._began or 0.0), replica.framework
         if window.length > 1 and replica.objective.heads:
             self._require_one_denominator()
         scaled = loss if window.length == 1 else loss * window.share(self.step)
         scaled = scaled if replica.scaler is None else replica.scaler.scale(scaled)
-        if escort:
-            escort.before_backward(loss, not window.batches)
+        if framework:
+            framework.before_backward(loss, not window.batches)
         if window.closes:
             replica.exchange.backward(scaled, replica.optimizers)
         else:
             scaled.backward()
-        if escort:
-            escort.after_backward()
+        if framework:
+            framework.after_backward()
         start = self._clock("grad", start)
         if window.closes:
             self._update(replica.optimizers, loss)
@@ -190,7 +190,7 @@ class TrainingPass(BasePass[Step]):
 
     def _require_one_denominator(self) -> None:
         if len({None if each is None else float(each) for each in self._wholes}) > 1:
-            self._window.batch_mass = self.step.total
+            self._window.batch_denominator = self.step.total
             warn(
                 "The heads' losses are means over different things, such as weighted classes. With "
                 "accumulate_steps each is then a mean within its batch, and the batches count by "
@@ -204,14 +204,14 @@ class TrainingPass(BasePass[Step]):
         if self._takes_closure[kind]:
             self._search(optimizers[0], loss)
             return
-        seen = replica.settings.max_grad_norm is not None or replica.escort is not None
+        seen = replica.settings.max_grad_norm is not None or replica.framework is not None
         for optimizer in optimizers:
             if self._window.length > 1:
                 self._window.rescale(optimizer)
             if scaler is not None and seen:
                 scaler.unscale_(optimizer)
-            if replica.escort:
-                replica.escort.before_update(optimizer)
+            if replica.framework:
+                replica.framework.before_update(optimizer)
         if len(optimizers) > 1:  # By their common norm. Each one's own is then within the limit.
             replica.clip_together(optimizers)
         for optimizer in optimizers:
@@ -236,7 +236,7 @@ class TrainingPass(BasePass[Step]):
         def closure() -> Any:
             if not known:
                 _clear_gradients([optimizer])
-                self._masses = []
+                self._denominators = []
                 known.append(replica.operator.forward_batch(*self._given)[2])
                 replica.exchange.backward(known[0], [optimizer])
                 replica.clip(optimizer)
@@ -248,8 +248,8 @@ class TrainingPass(BasePass[Step]):
 
     def step_schedulers(self, frequency: str) -> None:
         """Step the schedulers if this is their frequency, and an update was made."""
-        if self._replica.escort and (self._window.closes or frequency == "epoch"):
-            self._replica.escort.step_schedulers(frequency, self.step.last)
+        if self._replica.framework and (self._window.closes or frequency == "epoch"):
+            self._replica.framework.step_schedulers(frequency, self.step.last)
         wanted = frequency == self._replica.settings.scheduler_step_freq
         if wanted and (self._window.closes or frequency == "epoch"):
             for scheduler in self._replica.schedulers:

@@ -15,7 +15,7 @@ from orca._protocol import RunPlan, Stats
 from orca._training import statistics
 from orca._training.hooks import Hooks
 from orca._training.passes import BasePass
-from orca.learn._metric_base import Tally, free_key
+from orca.learn._metric_base import MetricSet, free_key
 from orca.learn.pytorch._meters import NUM_SAMPLES
 
 
@@ -30,7 +30,7 @@ class Validation(BasePass[Counted]):
         loss = replica.objective.loss
         if replica.recipe.classifies:
             loss = scores.loss_for_metrics(loss, replica.gives_probabilities)
-        self._tally = Tally(
+        self._tally = MetricSet(
             replica.recipe.metrics,
             loss,
             replica.device,

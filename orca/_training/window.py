@@ -4,8 +4,8 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from orca._distributed.replica import TrainingReplica
-from orca._feeds.feed import Step
-from orca._model.objective import Mass
+from orca._feeds.feed import FeedBatch
+from orca._model.objective import LossDenominator
 from orca._model.parts import has_values
 from orca.learn.pytorch._meters import discarding
 
@@ -18,40 +18,40 @@ class Window:
         # Its batches so far, and whether the current one ends it.
         self.batches, self.closes = 0, False
         # The denominator of the current batch's loss over all ranks.
-        self.batch_mass: Mass = 0
+        self.batch_denominator: LossDenominator = 0
         # The denominators so far, and a scale that keeps the shares near 1.
-        self._mass: float | torch.Tensor = 0
+        self._denominator: float | torch.Tensor = 0
         self._unit = 1
 
-    def begin(self, step: Step) -> None:
+    def begin(self, step: FeedBatch) -> None:
         """Take in the next batch."""
-        self.batch_mass = step.total
+        self.batch_denominator = step.total
         self.closes = step.last or self.batches + 1 == self.length
 
     def end(self) -> None:
         """Finish with a batch."""
         self.batches = 0 if self.closes else self.batches + 1
 
-    def share(self, step: Step) -> float | torch.Tensor:
+    def share(self, step: FeedBatch) -> float | torch.Tensor:
         """Return a batch's part of the window, but for a last factor that ``rescale`` applies."""
         if not self.batches:
-            self._mass, self._unit = 0, step.total
-        if self.batch_mass is None:
-            self._mass = self._unit
+            self._denominator, self._unit = 0, step.total
+        if self.batch_denominator is None:
+            self._denominator = self._unit
             return step.rows / step.total
-        self._mass = self._mass + self.batch_mass
-        return step.rows / step.total * self.batch_mass / self._unit
+        self._denominator = self._denominator + self.batch_denominator
+        return step.rows / step.total * self.batch_denominator / self._unit
 
     def rescale(self, optimizer: torch.optim.Optimizer) -> None:
         """Make the summed gradients those of the window's mean."""
-        factor = self._unit / (self._mass + (self._mass == 0))
+        factor = self._unit / (self._denominator + (self._denominator == 0))
         for group in optimizer.param_groups:
             for parameter in group["params"]:
                 if parameter.grad is not None:
                     parameter.grad.mul_(factor)
 
 
-class Borrowed:
+class BorrowedBatch:
     """A batch that a rank without rows runs to keep step. It must leave no trace."""
 
     def __init__(self, replica: TrainingReplica) -> None:

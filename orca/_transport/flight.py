@@ -14,7 +14,7 @@ import pyarrow as pa
 from pyarrow import flight
 
 from orca._columnar import batches
-from orca._transport.routes import Request, UnreachableError
+from orca._transport.routes import PredictRequest, UnreachableError
 from orca._transport.store import Origin, RowStore
 from orca.errors import DataError
 
@@ -39,14 +39,14 @@ class FlightInbox:
         self.offer: Callable[[bytes], Iterator[tuple[int, pa.RecordBatch]]] = lambda _: iter(())
         self.failure: Exception | None = None
         self.closed = threading.Event()
-        self.requests: queue.SimpleQueue[Request] = queue.SimpleQueue()
+        self.requests: queue.SimpleQueue[PredictRequest] = queue.SimpleQueue()
 
     def collect(self, winners: list[Origin]) -> None:
         """Raise if rows could not be kept. They are in the store already."""
         if self.failure is not None:
             raise self.failure
 
-    def next_request(self, wait: float) -> Request | None:
+    def next_request(self, wait: float) -> PredictRequest | None:
         """Return a task's question, if one comes within ``wait`` seconds."""
         try:
             return self.requests.get(timeout=wait)
@@ -144,7 +144,7 @@ class DataPort(flight.FlightServerBase):
         """Pass one batch to the worker, and its answer back."""
         inbox = context.get_middleware("gate").inbox
         answer: Future[pa.RecordBatch] = Future()
-        inbox.requests.put(Request(reader.read_chunk().data, answer.set_result))
+        inbox.requests.put(PredictRequest(reader.read_chunk().data, answer.set_result))
         while not (inbox.closed.is_set() or context.is_cancelled()):
             with contextlib.suppress(TimeoutError):
                 batch = answer.result(timeout=0.1)

@@ -28,7 +28,7 @@ _FILE_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)
-class Part:
+class OutputFile:
     """A whole draft."""
 
     name: str
@@ -84,9 +84,9 @@ class Output:
             [*map(_for_spark, kept.values()), *added], [*kept, *self.added]
         )
 
-    def write(self, rows: Iterable[pa.RecordBatch], form: str = "table") -> list[Part]:
+    def write(self, rows: Iterable[pa.RecordBatch], form: str = "table") -> list[OutputFile]:
         """Write batches in their order, in as few drafts as their size and their types allow."""
-        parts: list[Part] = []
+        parts: list[OutputFile] = []
         for schema, run in itertools.groupby(filter(len, rows), lambda batch: batch.schema):
             groups = _groups(run)
             for first in groups:
@@ -94,7 +94,7 @@ class Output:
                 parts.append(self.draft(schema, itertools.chain([first], rest), form))
         return parts
 
-    def draft(self, schema: pa.Schema, groups: Iterable[pa.Table], form: str) -> Part:
+    def draft(self, schema: pa.Schema, groups: Iterable[pa.Table], form: str) -> OutputFile:
         """Write one file."""
         filesystem, path = _files.locate(self.folder)
         if not filesystem.exists(f"{path}/{OPEN}"):
@@ -114,7 +114,7 @@ class Output:
                 writer.write_table(group)
                 rows += group.num_rows
                 blank = frozenset(n for n in blank if group[n].null_count == group.num_rows)
-        return Part(name, rows, schema, form, blank)
+        return OutputFile(name, rows, schema, form, blank)
 
 
 def read(location: str) -> pa.Table:

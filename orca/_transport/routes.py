@@ -47,7 +47,7 @@ class Route(Protocol):
 
 
 @dataclass
-class Request:
+class PredictRequest:
     """A batch that a task wants an answer to."""
 
     batch: pa.RecordBatch
@@ -62,7 +62,7 @@ class Inbox(Protocol):
     def collect(self, winners: list[Origin]) -> None:
         """Make sure that the store holds what these attempts sent."""
 
-    def next_request(self, wait: float) -> Request | None:
+    def next_request(self, wait: float) -> PredictRequest | None:
         """Return a task's question, if one comes within about ``wait`` seconds."""
 
     def close(self) -> None:
@@ -88,11 +88,11 @@ def send(route: Route, ranks: list[int], origin: Origin, rows: Iterable[pa.Recor
                 while streams:
                     streams.popitem()[1].close()
                 schema, opened = batch.schema, opened + 1
-            for rank, hand in zip(ranks, batches.deal(batch, len(ranks), sent), strict=True):
-                if hand.num_rows:
+            for rank, argument in zip(ranks, batches.deal(batch, len(ranks), sent), strict=True):
+                if argument.num_rows:
                     if rank not in streams:
                         streams[rank] = route.stream(rank, origin, opened, schema)
-                    streams[rank].write(hand)
+                    streams[rank].write(argument)
             sent += batch.num_rows
         while streams:
             streams.popitem()[1].close()

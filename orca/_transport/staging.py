@@ -18,7 +18,7 @@ import pyarrow.parquet as pq
 
 from orca import _files, _leftovers
 from orca._columnar import batches
-from orca._transport.routes import Request, UnreachableError
+from orca._transport.routes import PredictRequest, UnreachableError
 from orca._transport.store import Origin, RowStore
 from orca.errors import ClusterError
 
@@ -153,7 +153,7 @@ class StagedInbox:
                         for batch in parquet.read_row_group(group).to_batches():
                             self.store.add(origin, batch)
 
-    def next_request(self, wait: float) -> Request | None:
+    def next_request(self, wait: float) -> PredictRequest | None:
         """Return a task's question if there is one, and otherwise wait a little."""
         for name in self._names():
             if name.startswith("question-") and name.endswith(".ready"):
@@ -162,9 +162,11 @@ class StagedInbox:
         time.sleep(wait)
         return None
 
-    def _request(self, key: str) -> Request:
+    def _request(self, key: str) -> PredictRequest:
         batch = _fetch(self._filesystem, f"{self._path}/question-{key}")
-        return Request(batch, lambda a: _post(self._filesystem, f"{self._path}/answer-{key}", a))
+        return PredictRequest(
+            batch, lambda a: _post(self._filesystem, f"{self._path}/answer-{key}", a)
+        )
 
     def close(self) -> None:
         """Nothing to do: the driver removes the folder."""

@@ -12,7 +12,7 @@ from orca import _secrets
 from orca._driver.display import Display
 from orca._log import logger
 from orca._protocol import Event, Notice, Printed, Stats, Waiting
-from orca.automl._ledger import Ledger, Trial
+from orca.automl._ledger import Trial, TrialStore
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -23,9 +23,9 @@ _COLOURS = {"complete": "C0", "pruned": "0.7"}
 class Progress(Display):
     """The lanes' threads leave things here, and the caller's thread shows them."""
 
-    def __init__(self, ledger: Ledger, use_tqdm: bool | None) -> None:
+    def __init__(self, store: TrialStore, use_tqdm: bool | None) -> None:
         super().__init__(use_tqdm)
-        self._ledger, self._training = ledger, True
+        self._store, self._training = store, True
         self.news: queue.SimpleQueue[Event | Trial] = queue.SimpleQueue()
         self._unit, self._formats = " trials", (None, None)
 
@@ -35,20 +35,20 @@ class Progress(Display):
 
     def flush(self) -> None:
         """Show what has happened."""
-        ledger = self._ledger
-        best = f"best {ledger.goal.key} {ledger.best.score:.4g}" if ledger.best else ""
+        store = self._store
+        best = f"best {store.goal.key} {store.best.score:.4g}" if store.best else ""
         while not self.news.empty():
             if isinstance(news := self.news.get(), Event):
                 self(news)
             elif news.error or not self._wanted:
                 score = (
                     news.error
-                    or f"{ledger.goal.key} {news.score:.4g} after {len(news.curve)} epoch(s)"
+                    or f"{store.goal.key} {news.score:.4g} after {len(news.curve)} epoch(s)"
                 )
                 logger.info(
                     "Trial %d %s: %s%s", news.number, news.state, score, best and f" ({best})"
                 )
-        self._show("search", len(ledger.finished), ledger.total, best)
+        self._show("search", len(store.finished), store.total, best)
 
     def close(self) -> None:
         """Show the rest, and leave the bar."""
@@ -73,21 +73,21 @@ class TrialDisplay(Display):
         """Show nothing."""
 
 
-def plot(ledger: Ledger) -> "Figure":
+def plot(store: TrialStore) -> "Figure":
     """Draw the trials' curves, their scores in turn, and how much each key mattered."""
     try:
         from matplotlib import pyplot, ticker
     except ImportError:
         raise ImportError("plot() needs the extra plot: pip install matplotlib") from None
     figure, (curves, turns, keys) = pyplot.subplots(1, 3, figsize=(12.6, 3.4), layout="constrained")
-    scored = [each for each in ledger.finished if each.score is not None and each.state in _COLOURS]
-    for trial in sorted(scored, key=lambda each: (each is ledger.best, each.state == "complete")):
-        look = {"color": "C1" if trial is ledger.best else _COLOURS[trial.state], "marker": "."}
+    scored = [each for each in store.finished if each.score is not None and each.state in _COLOURS]
+    for trial in sorted(scored, key=lambda each: (each is store.best, each.state == "complete")):
+        look = {"color": "C1" if trial is store.best else _COLOURS[trial.state], "marker": "."}
         curves.plot(range(1, len(trial.curve) + 1), trial.curve, linewidth=1, **look)
         turns.plot(
             trial.number,
             trial.score,
-            label="best" if trial is ledger.best else trial.state,
+            label="best" if trial is store.best else trial.state,
             linestyle="",
             **look,
         )
@@ -96,14 +96,14 @@ def plot(ledger: Ledger) -> "Figure":
         (curves, "each trial's curve", "epoch"),
         (turns, "each trial's score", "trial"),
     ):
-        axes.set(title=title, xlabel=label, ylabel=ledger.goal.key)
+        axes.set(title=title, xlabel=label, ylabel=store.goal.key)
         axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
-        if not ledger.goal.higher and 0 < 30 * min(scores, default=0) < max(scores, default=0):
+        if not store.goal.higher and 0 < 30 * min(scores, default=0) < max(scores, default=0):
             axes.set_yscale("log")
     named = dict(zip(*reversed(turns.get_legend_handles_labels()), strict=True))
     turns.legend(named.values(), named)
-    if shares := _importances(ledger):
-        names = list(map(_secrets.Secrets(ledger.space.tree).in_text, shares))[:12]
+    if shares := _importances(store):
+        names = list(map(_secrets.Secrets(store.space.tree).in_text, shares))[:12]
         keys.barh(range(len(names)), list(shares.values())[:12], tick_label=names)
         keys.invert_yaxis()
     else:
@@ -114,10 +114,10 @@ def plot(ledger: Ledger) -> "Figure":
     return figure
 
 
-def _importances(ledger: Ledger) -> dict[str, Any]:
+def _importances(store: TrialStore) -> dict[str, Any]:
     # This one needs no scikit-learn.
     with contextlib.suppress(ValueError, RuntimeError), warnings.catch_warnings(action="ignore"):
         evaluator = optuna.importance.PedAnovaImportanceEvaluator()
-        shares = optuna.importance.get_param_importances(ledger.study, evaluator=evaluator)
-        return shares if sum(each.state == "complete" for each in ledger.trials) > 3 else {}
+        shares = optuna.importance.get_param_importances(store.study, evaluator=evaluator)
+        return shares if sum(each.state == "complete" for each in store.trials) > 3 else {}
     return {}

@@ -13,7 +13,7 @@ from orca._columnar import nested
 from orca._columnar.selection import Selection
 from orca._driver import identity
 from orca._driver.identity import Parts
-from orca._driver.lanes import Provisions
+from orca._driver.lanes import SearchData
 from orca._model.settings import Recipe, Settings
 from orca._model.structure import digest
 from orca.automl._choices import Goal
@@ -23,7 +23,7 @@ from orca.learn._metric_base import Metric
 
 
 @dataclass(frozen=True)
-class Job:
+class SearchJob:
     """A search as it was asked for."""
 
     # The recipe's config and the settings' seed are the user's own, without a trial's.
@@ -75,11 +75,11 @@ class Job:
         return facts
 
 
-def of_rows(provisions: Provisions) -> Parts:
+def of_rows(search_data: SearchData) -> Parts:
     """Describe the rows that the workers have prepared, and how a share of them was held out."""
-    split = provisions.state.split
-    rule = [split.hash, split.zone] if provisions.holds_out else None
-    return {**provisions.fingerprints, "the rows that are held out": digest(rule)}
+    split = search_data.state.split
+    rule = [split.hash, split.zone] if search_data.holds_out else None
+    return {**search_data.fingerprints, "the rows that are held out": digest(rule)}
 
 
 def _described(leaf: object) -> object:

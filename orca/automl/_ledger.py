@@ -121,7 +121,7 @@ def configs_in(space: Space, saved: SavedSearch) -> list[dict[str, Any]] | None:
     return configs
 
 
-class Ledger:
+class TrialStore:
     """Any thread may ask for a trial, report on it and finish it."""
 
     def __init__(

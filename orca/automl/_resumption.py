@@ -12,7 +12,7 @@ from orca._log import logger
 from orca._protocol import RunPlan, Stats
 from orca.automl import _identity
 from orca.automl._folder import SavedSearch, saved_searches
-from orca.automl._identity import Job
+from orca.automl._identity import SearchJob
 from orca.automl._ledger import configs_in
 from orca.automl._setup import Setup, driver_of
 from orca.automl._space import BATCH_SIZE
@@ -34,7 +34,7 @@ def users_callbacks(callbacks: list[Callback]) -> list[Callback]:
 class Resumption:
     """Compares a job with the searches in a folder, newest first, on one lane."""
 
-    def __init__(self, job: Job, setup: Setup, set_up: Callable[[int, bool], Setup]) -> None:
+    def __init__(self, job: SearchJob, setup: Setup, set_up: Callable[[int, bool], Setup]) -> None:
         """``set_up(seed, has_old_split)`` gives the setup for a search that had another."""
         self.setup = setup
         self._job = job
@@ -64,7 +64,7 @@ class Resumption:
         return None
 
     def _use(self, seed: int, has_old_split: bool) -> None:
-        has_old_split = has_old_split and self.setup.provisions.holds_out
+        has_old_split = has_old_split and self.setup.search_data.holds_out
         if (seed, has_old_split) != (self.setup.seed, self.setup.has_old_split):
             self.setup.close()
             self.setup = self._set_up(seed, has_old_split)
@@ -83,11 +83,11 @@ class Resumption:
             return ["what sample_from gives"]
 
         self._use(record["seed"], record["has_old_split"])
-        self.setup.provisions.warm_up()
-        self.setup.lanes[0].get_ready(self._display)
-        self._fingerprints = self.setup.provisions.fingerprints
+        self.setup.search_data.warm_up()
+        self.setup.trial_slots[0].get_ready(self._display)
+        self._fingerprints = self.setup.search_data.fingerprints
         if rows:
-            if differing := identity.differences(_identity.of_rows(self.setup.provisions), rows):
+            if differing := identity.differences(_identity.of_rows(self.setup.search_data), rows):
                 return differing
         if differing := self._other_structure(record["trials"], configs):
             return differing
@@ -108,7 +108,7 @@ class Resumption:
         for row, config in zip(trials, configs, strict=True):
             if row["structure"] is None:
                 continue
-            built = self.setup.rehearse(self.setup.lanes[0], self._display, config, [])
+            built = self.setup.rehearse(self.setup.trial_slots[0], self._display, config, [])
             if built is None:
                 return ["the creators, which now raise"]
             if differing := identity.differences(built.structure, row["structure"]):
@@ -139,17 +139,17 @@ class Resumption:
 
     def _evaluate(self, config: dict[str, Any], checkpoint: dict[str, Any], name: str) -> Stats:
         fit = self._job.fit
-        lane = self.setup.lanes[0]
+        trial_slot = self.setup.trial_slots[0]
         driver = driver_of(self.setup.estimator(config, apart=True))
         plan = RunPlan([], dict(fit.get("info") or {}))
         batch_size = config.get(BATCH_SIZE) or fit.get(BATCH_SIZE) or _USUAL_BATCH
 
         def evaluate() -> Any:
             driver.load(checkpoint, name)
-            return driver.evaluate(self.setup.provisions.held_out, plan, batch_size)
+            return driver.evaluate(self.setup.search_data.held_out, plan, batch_size)
 
-        lane.get_ready(self._display)
-        stats: Stats = lane.run(driver, evaluate)
+        trial_slot.get_ready(self._display)
+        stats: Stats = trial_slot.run(driver, evaluate)
         return stats
 
     def _knows_rows(self, saved: SavedSearch) -> bool:
@@ -164,6 +164,6 @@ class Resumption:
             return ""
         if record["rows"] is not None:
             return "a data creator does not show whether its rows are the same"
-        if self.setup.provisions.holds_out and self._job.goal.key.startswith("val_"):
+        if self.setup.search_data.holds_out and self._job.goal.key.startswith("val_"):
             return ""  # A share of these very rows has given the same score.
         return "does not record which data it was trained on"

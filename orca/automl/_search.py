@@ -11,21 +11,21 @@ from typing import Any
 
 from orca import _files, _secrets
 from orca._arguments import suggest
-from orca._driver.chronicle import Chronicle
-from orca._driver.lanes import Lane
+from orca._driver.chronicle import HistoryState
+from orca._driver.lanes import TrialSlot
 from orca._jobs.identity import DescribeReplica
 from orca._jobs.reads import Path, ReportReads, WatchedRecipe
 from orca._log import logger
 from orca._model.snapshot import Snapshot
 from orca.automl._choices import Goal
 from orca.automl._display import Progress, TrialDisplay
-from orca.automl._ledger import Ledger, Trial
+from orca.automl._ledger import Trial, TrialStore
 from orca.automl._setup import Setup, driver_of
 from orca.automl._space import BATCH_SIZE
 from orca.automl._unread import UnreadKeys
 from orca.errors import ClusterError
 from orca.learn.pytorch.callbacks import DriverCallback, MLflowCallback, TensorBoardCallback
-from orca.learn.pytorch.callbacks._base import open_desk
+from orca.learn.pytorch.callbacks._base import open_handler
 
 # If so many trials have ended, and all by raising, the fault is not in their configs.
 _FIRST = 3
@@ -37,7 +37,7 @@ class _HaltedError(BaseException):
 
 
 @dataclass(frozen=True)
-class Plan:
+class SearchPlan:
     """What each trial is, and when the search ends early."""
 
     # What all trials have in their config, and the keywords of their ``fit``.
@@ -55,18 +55,20 @@ class Plan:
 class Search:
     """One ``fit`` of an AutoEstimator."""
 
-    def __init__(self, plan: Plan, ledger: Ledger, setup: Setup, progress: Progress) -> None:
+    def __init__(
+        self, plan: SearchPlan, store: TrialStore, setup: Setup, progress: Progress
+    ) -> None:
         self._plan = plan
-        self._ledger = ledger
+        self._store = store
         self._setup = setup
-        self._provisions = setup.provisions
-        self._lanes = setup.lanes[: max(ledger.total - len(ledger.finished), 1)]
+        self._search_data = setup.search_data
+        self._trial_slots = setup.trial_slots[: max(store.total - len(store.finished), 1)]
         self._progress = progress
         self._deadline = time.monotonic() + (plan.time_limit or math.inf)
         # Once it is enough no trial begins, and once it is halted none goes on.
-        self._enough = ledger.best is not None and self._reaches(ledger.best.score)
+        self._enough = store.best is not None and self._reaches(store.best.score)
         self._halted, self._retired = False, 0
-        self._busy: set[Lane] = set()
+        self._busy: set[TrialSlot] = set()
         self._raised: list[Exception] = []
         self._fault: BaseException | None = None
         self._parent: dict[str, Any] | None = None
@@ -74,117 +76,118 @@ class Search:
         self._has_begun = False
 
     def _reaches(self, score: float | None) -> bool:
-        sign, threshold = self._ledger.goal.sign, self._plan.threshold
+        sign, threshold = self._store.goal.sign, self._plan.threshold
         return threshold is not None and score is not None and sign(score) >= sign(threshold)
 
     def run(self) -> None:
         """Run the trials that are left. After Ctrl-C, the ledger has those that finished."""
         loggers = [each for each in self._plan.fit["callbacks"] if isinstance(each, MLflowCallback)]
-        desk, succeeded = open_desk(loggers[0]) if loggers else None, False
+        handler, succeeded = open_handler(loggers[0]) if loggers else None, False
         threads = [
-            threading.Thread(target=self._drive, args=(each,), daemon=True) for each in self._lanes
+            threading.Thread(target=self._drive, args=(each,), daemon=True)
+            for each in self._trial_slots
         ]
         try:
-            if desk is not None:
-                desk.begin({}, {"metric": self._ledger.goal.key, "trials": self._ledger.total})
+            if handler is not None:
+                handler.begin({}, {"metric": self._store.goal.key, "trials": self._store.total})
                 self._parent = _active_run()
-            if not self._enough and len(self._ledger.finished) < self._ledger.total:
-                self._provisions.warm_up()
+            if not self._enough and len(self._store.finished) < self._store.total:
+                self._search_data.warm_up()
                 for thread in threads:
                     thread.start()
             while any(thread.is_alive() for thread in threads) and not self._is_over():
                 time.sleep(0.05)
                 self._progress.flush()
             self._check()
-            if desk is not None and (best := self._ledger.best) is not None:
+            if handler is not None and (best := self._store.best) is not None:
                 shown = self._plan.secrets(best).shown(best.config)
-                desk.begin({f"best_{key}": each for key, each in shown.items()}, {})
-                desk.receive((0, {f"best_{self._ledger.goal.key}": best.score}), lambda *_: None)
+                handler.begin({f"best_{key}": each for key, each in shown.items()}, {})
+                handler.receive((0, {f"best_{self._store.goal.key}": best.score}), lambda *_: None)
             succeeded = True
         finally:
             self._end(threads, force=not succeeded)
-            if desk is not None:
-                desk.close(succeeded)
+            if handler is not None:
+                handler.close(succeeded)
 
     def _is_over(self) -> bool:
-        ledger = self._ledger
-        self._enough |= time.monotonic() > self._deadline and bool(ledger.trials)
+        store = self._store
+        self._enough |= time.monotonic() > self._deadline and bool(store.trials)
         return self._halted or (
-            not self._busy and (self._enough or len(ledger.finished) >= ledger.total)
+            not self._busy and (self._enough or len(store.finished) >= store.total)
         )
 
     def _check(self) -> None:
         if self._fault is not None:
             raise self._fault
-        if self._ledger.best is None:
+        if self._store.best is None:
             if self._raised:
                 raise self._raised[-1]
-            errors = [each.error for each in self._ledger.trials if each.error] or [
+            errors = [each.error for each in self._store.trials if each.error] or [
                 "all were pruned"
             ]
-            raise ValueError(f"No trial gave a {self._ledger.goal.key}: {errors[-1]}")
-        self._ledger.save(has_ended=True)
+            raise ValueError(f"No trial gave a {self._store.goal.key}: {errors[-1]}")
+        self._store.save(has_ended=True)
 
     def _end(self, threads: list[threading.Thread], force: bool) -> None:
         self._halted = True
-        for trial in list(self._ledger.trials):
-            self._ledger.finish(trial, "interrupted")
+        for trial in list(self._store.trials):
+            self._store.finish(trial, "interrupted")
         deadline = time.monotonic() + _JOIN_SECONDS
-        for lane, thread in zip(self._lanes, threads, strict=True):
+        for trial_slot, thread in zip(self._trial_slots, threads, strict=True):
             if thread.is_alive():  # It ends at its next event.
                 thread.join(max(deadline - time.monotonic(), 0))
-            lane.close(force)
+            trial_slot.close(force)
         self._progress.close()
 
     def _check_halted(self) -> None:
         if self._halted:
             raise _HaltedError
 
-    def _drive(self, lane: Lane) -> None:
+    def _drive(self, trial_slot: TrialSlot) -> None:
         display = TrialDisplay(self._progress, self._check_halted)
         try:
-            lane.get_ready(display)
-            self._begin(lane, display)
+            trial_slot.get_ready(display)
+            self._begin(trial_slot, display)
             while not (self._enough or self._halted):
-                lane.get_ready(display)
-                self._busy.add(lane)
-                if self._enough or self._halted or (trial := self._ledger.ask()) is None:
+                trial_slot.get_ready(display)
+                self._busy.add(trial_slot)
+                if self._enough or self._halted or (trial := self._store.ask()) is None:
                     break
-                self._try(trial, lane, display)
+                self._try(trial, trial_slot, display)
                 self._progress.note(trial)
-                self._busy.discard(lane)
+                self._busy.discard(trial_slot)
         except _HaltedError:
             pass
         except BaseException as error:
-            self._lost(lane, error)
+            self._lost(trial_slot, error)
         finally:
-            self._busy.discard(lane)
-            lane.close(force=self._halted)
+            self._busy.discard(trial_slot)
+            trial_slot.close(force=self._halted)
 
-    def _begin(self, lane: Lane, display: TrialDisplay) -> None:
+    def _begin(self, trial_slot: TrialSlot, display: TrialDisplay) -> None:
         """Have the first lane that is ready check the space's keys, while the others wait."""
         with self._beginning:
             self._check_halted()
             if not self._has_begun:
-                rehearse = functools.partial(self._setup.rehearse, lane, display)
+                rehearse = functools.partial(self._setup.rehearse, trial_slot, display)
                 self._plan.unread.check_creators(rehearse)
                 self._has_begun = True
 
-    def _lost(self, lane: Lane, error: BaseException) -> None:
+    def _lost(self, trial_slot: TrialSlot, error: BaseException) -> None:
         """Go on with the other lanes if this one only found no room, and else end the search."""
         self._retired += 1
         if (
             isinstance(error, ClusterError)
-            and self._ledger.trials
-            and self._retired < len(self._lanes)
+            and self._store.trials
+            and self._retired < len(self._trial_slots)
         ):
             logger.warning("Fewer trials run at once than planned. %s", error)
         else:
             self._fault, self._halted = self._fault or error, True
 
-    def _try(self, trial: Trial, lane: Lane, display: TrialDisplay) -> None:
-        plan, ledger, start = self._plan, self._ledger, time.monotonic()
-        best: list[tuple[Snapshot, Chronicle]] = []
+    def _try(self, trial: Trial, trial_slot: TrialSlot, display: TrialDisplay) -> None:
+        plan, store, start = self._plan, self._store, time.monotonic()
+        best: list[tuple[Snapshot, HistoryState]] = []
         pruned = False
         watched = plan.unread.paths
         read: list[set[Path]] = []
@@ -192,21 +195,23 @@ class Search:
         def judge(stats: dict[str, Any]) -> bool:
             nonlocal pruned
             self._check_halted()
-            if ledger.report(trial, _score(stats, ledger.goal)):
+            if store.report(trial, _score(stats, store.goal)):
                 assert state.snapshot is not None
                 best[:] = [
                     (
                         state.snapshot,
-                        dataclasses.replace(state.chronicle, entries=[*state.chronicle.entries]),
+                        dataclasses.replace(
+                            state.history_state, entries=[*state.history_state.entries]
+                        ),
                     )
                 ]
             self._enough |= self._reaches(trial.score) or time.monotonic() > self._deadline
             if not self._enough and len(trial.curve) < plan.fit["epochs"]:
-                pruned = ledger.should_prune(trial)
+                pruned = store.should_prune(trial)
             return self._enough or pruned
 
         def checkpoint() -> dict[str, Any]:
-            snapshot, state.chronicle = best[0]
+            snapshot, state.history_state = best[0]
             return {**state.contents(snapshot), "resume": None}
 
         try:
@@ -225,15 +230,15 @@ class Search:
                 **plan.fit,
                 **sized,
                 "callbacks": callbacks,
-                "validation_data": self._provisions.held_out,
+                "validation_data": self._search_data.held_out,
             }
-            lane.run(driver, lambda: estimator.fit(self._provisions.train, **given))
-            if ledger.has_file:
-                trial.structure = lane.ask(DescribeReplica(), display)[0]
+            trial_slot.run(driver, lambda: estimator.fit(self._search_data.train, **given))
+            if store.has_file:
+                trial.structure = trial_slot.ask(DescribeReplica(), display)[0]
             if watched:
-                read = lane.ask(ReportReads(), display)
+                read = trial_slot.ask(ReportReads(), display)
             ending = "pruned" if pruned else "complete" if best else "failed"
-            trial.error = None if best else f"{ledger.goal.key} was not finite in any epoch."
+            trial.error = None if best else f"{store.goal.key} was not finite in any epoch."
         except Exception as error:
             self._check_halted()
             ending = "failed"
@@ -245,8 +250,8 @@ class Search:
         if read:
             plan.unread.check_trial(set().union(*read), is_whole=ending == "complete")
         trial.seconds = time.monotonic() - start
-        ledger.finish(trial, ending, checkpoint)
-        if len(self._raised) == len(ledger.finished) == _FIRST:
+        store.finish(trial, ending, checkpoint)
+        if len(self._raised) == len(store.finished) == _FIRST:
             self._fault, self._halted = self._raised[0], True
 
     def _own(self, callback: Any, trial: Trial) -> Any:

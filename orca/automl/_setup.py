@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from orca._driver.driver import Driver
-from orca._driver.lanes import Lane, Provisions
+from orca._driver.lanes import SearchData, TrialSlot
 from orca._jobs.reads import Path, Rehearsal, Rehearse, WatchedRecipe
 from orca._protocol import Emit
 from orca.errors import OrcaError
@@ -26,19 +26,19 @@ class Setup:
     has_old_split: bool
     # Makes an estimator of a trial's config; if ``apart``, one that may build on the driver.
     estimator: Callable[..., PyTorchRayEstimator]
-    provisions: Provisions
-    lanes: list[Lane]
+    search_data: SearchData
+    trial_slots: list[TrialSlot]
 
     def rehearse(
-        self, lane: Lane, on_event: Emit, config: dict[str, Any], paths: list[Path]
+        self, trial_slot: TrialSlot, on_event: Emit, config: dict[str, Any], paths: list[Path]
     ) -> Rehearsal | None:
         """Build a config's model on a lane, and watch some keys. Return None if that fails."""
-        lane.get_ready(on_event)
+        trial_slot.get_ready(on_event)
         try:
             state = driver_of(self.estimator(config)).state
-            lane.equip(state)
+            trial_slot.equip(state)
             job = Rehearse(WatchedRecipe.of(state.recipe, paths), state.settings)
-            ranks = lane.ask(job, on_event)
+            ranks = trial_slot.ask(job, on_event)
         except (OrcaError, ValueError, TypeError):  # A trial with such a config will say why.
             return None
         read = {path for rank in ranks for path in rank.read}
@@ -46,5 +46,5 @@ class Setup:
 
     def close(self) -> None:
         """Let the workers go."""
-        for lane in self.lanes:
-            lane.close()
+        for trial_slot in self.trial_slots:
+            trial_slot.close()

@@ -136,7 +136,7 @@ class Space:
     def draw(self, trial: Any, seed: int) -> Drawn:
         """Return a trial's values, with how ``sample_from`` came to its own."""
         drawing = _Drawing(self, trial)
-        with randomness.TURNS.take(), randomness.seeded(seed):
+        with randomness.RNG_LOCK.take(), randomness.seeded(seed):
             config = {key: drawing.value((key,), node) for key, node in self.tree.items()}
         size = config.get(BATCH_SIZE)
         if isinstance(size, float) and size.is_integer():

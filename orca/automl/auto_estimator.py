@@ -23,16 +23,16 @@ from orca._backends.choice import backend_for
 from orca._backends.failures import BriefErrors
 from orca._cluster import shipping, spark_jobs
 from orca._driver.driver import LOADER_KEYS, Driver
-from orca._driver.lanes import Lane, Provisions
+from orca._driver.lanes import SearchData, TrialSlot
 from orca._feeds.holdout import Split
 from orca._model import randomness
 from orca._sources.sources import CreatorSource, Source
 from orca.automl import _choices, _display, _identity
 from orca.automl._choices import Goal
 from orca.automl._folder import SearchFile
-from orca.automl._ledger import Ledger, example
+from orca.automl._ledger import TrialStore, example
 from orca.automl._resumption import Resumption, users_callbacks
-from orca.automl._search import Plan, Search
+from orca.automl._search import Search, SearchPlan
 from orca.automl._setup import Setup, driver_of
 from orca.automl._space import BATCH_SIZE, Space, holds
 from orca.automl._unread import UnreadKeys
@@ -59,7 +59,7 @@ class AutoEstimator:
         """Called by ``from_torch``."""
         self._keywords, self._folder, self._name = keywords, folder, name
         self._cpus, self._workers = cpus, workers
-        self._ledger: Ledger | None = None
+        self._store: TrialStore | None = None
         # Makes an estimator of one of that search's configs.
         self._make: Callable[..., PyTorchRayEstimator] = functools.partial(self._estimator, {})
         self._best: PyTorchRayEstimator | None = None
@@ -197,7 +197,7 @@ class AutoEstimator:
         with contextlib.ExitStack() as stack:
             given = *map(_as_data, (data, validation_data)), *map(fit.get, _COLUMNS)
             sources = [_cached(each, stack) for each in template._sources(*given)]  # noqa: SLF001
-            job = _identity.Job(
+            job = _identity.SearchJob(
                 recipe=dataclasses.replace(state.recipe, config=config),
                 settings=state.settings,
                 selection=sources[0].selection,
@@ -221,21 +221,21 @@ class AutoEstimator:
                 resumption = Resumption(job, setup, set_up)
                 saved = resumption.find(self._folder)
                 setup = resumption.setup
-            ledger = Ledger(self._name, sampler, pruner, space, goal, job.total, setup.seed)
+            store = TrialStore(self._name, sampler, pruner, space, goal, job.total, setup.seed)
             if self._folder is not None:
                 heading = functools.partial(_heading, job.arguments(), setup)
-                ledger.keep_in(SearchFile(self._folder, saved), heading)
+                store.keep_in(SearchFile(self._folder, saved), heading)
             if saved is not None:
-                ledger.take_up(saved)
-            self._ledger = ledger
+                store.take_up(saved)
+            self._store = store
             self._make = setup.estimator
             self._best = None
-            plan = Plan(config, fit, _unread_keys(job, sources), metric_threshold, time_limit)
-            Search(plan, ledger, setup, _display.Progress(ledger, state.settings.use_tqdm)).run()
+            plan = SearchPlan(config, fit, _unread_keys(job, sources), metric_threshold, time_limit)
+            Search(plan, store, setup, _display.Progress(store, state.settings.use_tqdm)).run()
 
     def _set_up(
         self,
-        job: _identity.Job,
+        job: _identity.SearchJob,
         sources: list[Any],
         config: dict[str, Any],
         seed: int,
@@ -247,9 +247,9 @@ class AutoEstimator:
         if has_old_split:
             driver.state.split = Split(seed, "exact")
         data, validation = sources
-        provisions = Provisions(driver.state, data, validation, self._folder is not None)
-        lanes = self._lanes(driver, provisions, data, job.total)
-        return Setup(seed, has_old_split, make, provisions, lanes)
+        search_data = SearchData(driver.state, data, validation, self._folder is not None)
+        trial_slots = self._trial_slots(driver, search_data, data, job.total)
+        return Setup(seed, has_old_split, make, search_data, trial_slots)
 
     def _estimator(
         self, fixed: dict[str, Any], config: dict[str, Any], apart: bool = False
@@ -261,9 +261,9 @@ class AutoEstimator:
             keywords = pickle.loads(shipping.dumps(keywords))
         return Estimator.from_torch(**{**keywords, "workers_per_node": 1})
 
-    def _lanes(
-        self, driver: Driver, provisions: Provisions, data: Source, trials: int
-    ) -> list[Lane]:
+    def _trial_slots(
+        self, driver: Driver, search_data: SearchData, data: Source, trials: int
+    ) -> list[TrialSlot]:
         """Return as many as the workers allow, and as there are trials."""
         counts = {
             key: self._keywords[key]
@@ -280,7 +280,7 @@ class AutoEstimator:
         )
         room = backend.capacity(self._cpus)
         if backend.kind == "spark" and data.session is not None and not room.gpu:
-            room = room._replace(workers=room.workers - backend.keepers(data.session))
+            room = room._replace(workers=room.workers - backend.cache_workers(data.session))
         workers = backend.count() if counts else max(room.workers, self._workers)
         if workers < self._workers:
             raise ValueError(
@@ -293,12 +293,14 @@ class AutoEstimator:
         if not gpu and asked.device == "auto":
             settings = dataclasses.replace(settings, device="cpu")
         firsts = range(0, min(workers // self._workers, trials) * self._workers, self._workers)
-        return [Lane(provisions, dataclasses.replace(settings, first_gpu=each)) for each in firsts]
+        return [
+            TrialSlot(search_data, dataclasses.replace(settings, first_gpu=each)) for each in firsts
+        ]
 
-    def _searched(self) -> Ledger:
-        if self._ledger is None:
+    def _searched(self) -> TrialStore:
+        if self._store is None:
             raise ValueError("There has been no search yet. Call fit.")
-        return self._ledger
+        return self._store
 
     @property
     def study(self) -> optuna.Study:
@@ -364,11 +366,11 @@ def _check_name(name: str) -> None:
 
 def _heading(arguments: dict[str, str], setup: Setup) -> dict[str, Any]:
     """Return what tells a search from others in its file. The rows are known once a trial ran."""
-    rows = _identity.of_rows(setup.provisions)
+    rows = _identity.of_rows(setup.search_data)
     return {"job": arguments, "rows": rows, "has_old_split": setup.has_old_split}
 
 
-def _unread_keys(job: _identity.Job, sources: list[Source | float]) -> UnreadKeys:
+def _unread_keys(job: _identity.SearchJob, sources: list[Source | float]) -> UnreadKeys:
     """Return the check of a space's keys against all the code that is given the config."""
     recipe = job.recipe
     creators = [each.data for each in sources if isinstance(each, CreatorSource)]

@@ -4,27 +4,27 @@ import copy
 from collections.abc import Callable, Iterable
 from typing import Any, Self
 
-from orca.data._partitions import Held
+from orca.data._partitions import LocalPartitions
 from orca.data._xshards import XShards
 
 
 class LocalXShards(XShards):
     """What ``predict`` returns for data that is not in Spark. Only ``to_spark_df`` starts Spark."""
 
-    _partitions: Held
+    _partitions: LocalPartitions
 
     def __init__(self, shards: list[Any]) -> None:
-        self._partitions = Held([shard] for shard in shards)
+        self._partitions = LocalPartitions([shard] for shard in shards)
 
     def __getstate__(self) -> dict[str, Any]:  # A pickle holds plain lists, in every release.
         return {**vars(self), "_partitions": list(map(list, self._partitions))}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _partitions=Held(state["_partitions"]))
+        vars(self).update(state, _partitions=LocalPartitions(state["_partitions"]))
 
     def cache(self) -> Self:
         """Read the shards that are in files, and keep them."""
-        self._partitions = Held(map(list, self._partitions))
+        self._partitions = LocalPartitions(map(list, self._partitions))
         return self
 
     compute = cache
@@ -40,4 +40,4 @@ class LocalXShards(XShards):
 
 def of_files(files: Iterable[Iterable[Any]]) -> LocalXShards:
     """Return shards that are read whenever they are used."""
-    return LocalXShards._on(Held(files))  # noqa: SLF001
+    return LocalXShards._on(LocalPartitions(files))  # noqa: SLF001

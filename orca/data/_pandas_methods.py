@@ -14,16 +14,16 @@ if TYPE_CHECKING:
     import pandas as pd
     from pyspark.sql import DataFrame
 
-    from orca.data._partitions import Held, Plan
+    from orca.data._partitions import LocalPartitions, SparkPartitions
 
 
 class TableMethods:
     """The half of XShards that treats pandas shards as one table. None collects the shards."""
 
-    _partitions: Held | Plan
+    _partitions: LocalPartitions | SparkPartitions
 
     @classmethod
-    def _on(cls, partitions: Held | Plan) -> Self:
+    def _on(cls, partitions: LocalPartitions | SparkPartitions) -> Self:
         made = super().__new__(cls)
         made._partitions = partitions
         return made
@@ -37,7 +37,7 @@ class TableMethods:
         """Return pandas or dict shards as a Spark DataFrame."""
         return self._partitions.to_spark_df()
 
-    def _of_each(self, function: Callable[[Any], Any]) -> Held | Plan:
+    def _of_each(self, function: Callable[[Any], Any]) -> LocalPartitions | SparkPartitions:
         return self._partitions.map(lambda _, shards: map(function, shards))
 
     def _through_spark(self, method: str, operation: Callable[..., DataFrame], *given: Any) -> Any:

@@ -36,20 +36,20 @@ _MAX_SHARD_BYTES = (1 << 31) - (1 << 20)
 _BATCH_BYTES = 1 << 20
 
 
-class Held(list[Iterable[Any]]):
+class LocalPartitions(list[Iterable[Any]]):
     """Partitions that the driver holds, or reads from a file when they are used."""
 
-    def map(self, function: PartitionFunction) -> Held:
+    def map(self, function: PartitionFunction) -> LocalPartitions:
         """Return the partitions that ``function`` yields."""
-        return Held(list(function(index, iter(each))) for index, each in enumerate(self))
+        return LocalPartitions(list(function(index, iter(each))) for index, each in enumerate(self))
 
-    def regroup(self, deal: PartitionFunction, count: int, *others: Any) -> Held:
+    def regroup(self, deal: PartitionFunction, count: int, *others: Any) -> LocalPartitions:
         """Return the pieces that ``deal`` yields as ``(partition, piece)``, in their order."""
         regrouped: list[list[Any]] = [[] for _ in range(count)]
         for source in (self, *others):
             for target, piece in source.map(deal).take():
                 regrouped[target].append(piece)
-        return Held(regrouped)
+        return LocalPartitions(regrouped)
 
     def take(self, n: int | None = None) -> list[Any]:
         """Return all shards, or the first ``n``."""
@@ -60,13 +60,13 @@ class Held(list[Iterable[Any]]):
         """Return how many partitions there are."""
         return len(self)
 
-    def pinned(self) -> Held:
+    def pinned(self) -> LocalPartitions:
         """Return them, as they cannot change."""
         return self
 
     def to_spark_df(self) -> DataFrame:
         """Send the shards to Spark, and return their rows."""
-        return Plan.of(_rows.runs(self.take(), default_partitions())).to_spark_df()
+        return SparkPartitions.of(_rows.runs(self.take(), default_partitions())).to_spark_df()
 
 
 def _unpickled(batches: Iterable[pa.RecordBatch]) -> Iterator[Any]:
@@ -74,7 +74,7 @@ def _unpickled(batches: Iterable[pa.RecordBatch]) -> Iterator[Any]:
 
 
 @dataclass
-class Plan:
+class SparkPartitions:
     """Partitions in Spark: a DataFrame, and what makes shards of each partition's batches."""
 
     frame: DataFrame
@@ -85,7 +85,7 @@ class Plan:
     caches_df: bool = False
 
     @classmethod
-    def of(cls, partitions: list[list[Any]]) -> Plan:
+    def of(cls, partitions: list[list[Any]]) -> SparkPartitions:
         """Return the driver's shards, partitioned as given."""
         session, count = RUNTIME.session(), len(partitions)
         blobs = [[_dumps(shard) for shard in partition] for partition in partitions]
@@ -98,15 +98,15 @@ class Plan:
         return _placed(session.createDataFrame(dealt, _DEALT), count)
 
     @classmethod
-    def of_rdd(cls, rdd: RDD) -> Plan:
+    def of_rdd(cls, rdd: RDD) -> SparkPartitions:
         """Return the elements of an RDD as shards."""
         rows = rdd.mapPartitions(shipped(lambda shards: ((_dumps(each),) for each in shards)))
         return cls(RUNTIME.session().createDataFrame(rows, _PICKLED))
 
-    def map(self, function: PartitionFunction) -> Plan:
+    def map(self, function: PartitionFunction) -> SparkPartitions:
         """Return the partitions that ``function`` yields."""
         decode = self.decode  # The tasks' functions must not hold the plan, with its DataFrame.
-        return Plan(
+        return SparkPartitions(
             self.frame, lambda rows: iter(function(task_origin()[0], decode(rows))), self.known_size
         )
 
@@ -121,7 +121,7 @@ class Plan:
         decode = self.map(to_rows).decode
         return map_batches(self.frame, lambda rows: _as_batches(decode(rows)), schema)
 
-    def regroup(self, deal: PartitionFunction, count: int, *others: Any) -> Plan:
+    def regroup(self, deal: PartitionFunction, count: int, *others: Any) -> SparkPartitions:
         """Return the pieces that ``deal`` yields as ``(partition, piece)``, in their order."""
         keys = _keys_for(self.frame.sparkSession, count)
 
@@ -159,14 +159,14 @@ class Plan:
         batches = self.map(lambda _, shards: _frames.conform(shards, names, schema))
         return map_batches(self.frame, batches.decode, spark_schema).toDF(*names)
 
-    def pinned(self) -> Plan:
+    def pinned(self) -> SparkPartitions:
         """Return the shards as they are now. It is an error if Spark computes others later."""
 
         def cells(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Buffer]:
             return (cell.as_buffer() for batch in batches for cell in batch.column("shard"))
 
         frame = self.pickled()
-        known = set(Plan(frame, lambda batches: map(zlib.crc32, cells(batches))).take())
+        known = set(SparkPartitions(frame, lambda batches: map(zlib.crc32, cells(batches))).take())
 
         def decode(batches: Iterable[pa.RecordBatch]) -> Iterator[Any]:
             for content in cells(batches):
@@ -177,7 +177,7 @@ class Plan:
                     )
                 yield pickle.loads(content)
 
-        return Plan(frame, decode, self.known_size)
+        return SparkPartitions(frame, decode, self.known_size)
 
     def cache(self) -> DataFrame:
         """Have Spark keep the shards, and return the DataFrame that it keeps."""
@@ -232,6 +232,6 @@ def _keys_for(session: SparkSession, partitions: int) -> list[int]:
     return [keys[partition] for partition in range(partitions)]
 
 
-def _placed(dealt: DataFrame, count: int) -> Plan:
+def _placed(dealt: DataFrame, count: int) -> SparkPartitions:
     ordered = dealt.repartition(count, "key").sortWithinPartitions("source", "place")
-    return Plan(ordered, known_size=count)
+    return SparkPartitions(ordered, known_size=count)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import cloudpickle
 
 from orca import _files, _leftovers
-from orca.data._partitions import Held, Plan
+from orca.data._partitions import LocalPartitions, SparkPartitions
 from orca.errors import ClusterError, DataError
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ _MARK = re.compile(r"_saving-([0-9a-f]{16})")
 _PART = re.compile(r"part-\d+-[0-9a-f]{16}-[0-9a-f]{8}\.pickle")
 
 
-def save(partitions: Held | Plan, path: _files.Location) -> None:
+def save(partitions: LocalPartitions | SparkPartitions, path: _files.Location) -> None:
     """Write each partition from where it is."""
     folder = _files.normalise(path)
     filesystem, inner = _files.locate(folder)
@@ -140,7 +140,7 @@ def _read_manifest(folder: str) -> dict[str, Any]:
     return manifest
 
 
-def load(path: _files.Location) -> Plan:
+def load(path: _files.Location) -> SparkPartitions:
     """Return partitions that Spark's tasks read for themselves."""
     folder = _files.normalise(path)
     manifest = _read_manifest(folder)
@@ -160,4 +160,4 @@ def load(path: _files.Location) -> Plan:
                 raise DataError(f"Cannot read {name} in {folder}: {error!r}") from None
             yield from shards
 
-    return Plan.of([[n] if n else [] for n in manifest["partitions"]] or [[]]).map(read)
+    return SparkPartitions.of([[n] if n else [] for n in manifest["partitions"]] or [[]]).map(read)

@@ -9,7 +9,7 @@ from orca._cluster.runtime import RUNTIME
 from orca._cluster.spark_jobs import by_position
 from orca._cluster.spark_session import require_context
 from orca.data import _frames
-from orca.data._partitions import Decoder, Plan
+from orca.data._partitions import Decoder, SparkPartitions
 from orca.data._xshards import SparkXShards  # Older pickles look for it here.
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ def plan_of(shards: SparkXShards) -> tuple[DataFrame, Decoder]:
 def of_predictions(df: DataFrame) -> SparkXShards:
     """Return a dict shard for each partition of a DataFrame with predictions."""
     decode = functools.partial(_frames.to_dict, df.columns)
-    return SparkXShards(Plan(by_position(df), decode, df=df, caches_df=True))
+    return SparkXShards(SparkPartitions(by_position(df), decode, df=df, caches_df=True))
 
 
 class SharedValue:

@@ -12,15 +12,15 @@ import pyarrow as pa
 from orca._columnar import arrays, predictions, shards, vectors
 from orca._columnar.selection import Finder
 from orca._transport import parts
-from orca._transport.parts import Output, Part
+from orca._transport.parts import Output, OutputFile
 from orca.data import _frames
 from orca.data._index import KeptIndex
 from orca.errors import DataError
 
 
-def write(output: Output, scored: Iterable[tuple[Any, pa.Array]]) -> list[Part]:
+def write(output: Output, scored: Iterable[tuple[Any, pa.Array]]) -> list[OutputFile]:
     """Write shards with their predictions: a file for each, but one for a run of Arrow batches."""
-    written: list[Part] = []
+    written: list[OutputFile] = []
     run: list[pa.RecordBatch] = []
     for shard, column in scored:
         if isinstance(shard, pa.RecordBatch):
@@ -34,7 +34,7 @@ def write(output: Output, scored: Iterable[tuple[Any, pa.Array]]) -> list[Part]:
     return written + output.write(run)
 
 
-def _with_index(output: Output, written: list[Part], frame: Any) -> Iterator[Part]:
+def _with_index(output: Output, written: list[OutputFile], frame: Any) -> Iterator[OutputFile]:
     """Yield the drafts of a frame, each with its part of the index."""
     levels = tuple(map(str, _named_levels(frame))) if output.keep is None else ()
     start = 0

@@ -20,7 +20,7 @@ from orca._columnar.shards import is_on_spark
 from orca._files import Location
 from orca.data import _frames, _matrices, _rows, _saved
 from orca.data._pandas_methods import TableMethods
-from orca.data._partitions import Decoder, PartitionFunction, Plan, default_partitions
+from orca.data._partitions import Decoder, PartitionFunction, SparkPartitions, default_partitions
 from orca.errors import DataError
 
 if TYPE_CHECKING:
@@ -56,7 +56,7 @@ class XShards(TableMethods):
         rows = _rows.count(data)
         ends = _rows.bounds(rows, num_shards or max(min(default_partitions(), rows), 1))
         pieces = [[_rows.cut(data, *span)] for span in itertools.pairwise(ends)]
-        shards = SparkXShards(Plan.of(pieces))
+        shards = SparkXShards(SparkPartitions.of(pieces))
         shards._of_one_frame = True  # noqa: SLF001
         return shards
 
@@ -331,17 +331,17 @@ class XShards(TableMethods):
 class SparkXShards(XShards):
     """Shards in Spark's partitions. Like a DataFrame, they are computed when they are used."""
 
-    _partitions: Plan
+    _partitions: SparkPartitions
     _cached: DataFrame | None = None
 
-    def __init__(self, rdd: RDD | Plan) -> None:
+    def __init__(self, rdd: RDD | SparkPartitions) -> None:
         """Make shards of the elements of an RDD."""
-        if not isinstance(rdd, Plan) and not hasattr(type(rdd), "mapPartitions"):
+        if not isinstance(rdd, SparkPartitions) and not hasattr(type(rdd), "mapPartitions"):
             raise TypeError(
                 f"SparkXShards takes an RDD, not a {type(rdd).__name__}. See "
                 "SparkXShards.from_spark_df and XShards.partition."
             )
-        self._partitions = rdd if isinstance(rdd, Plan) else Plan.of_rdd(rdd)
+        self._partitions = rdd if isinstance(rdd, SparkPartitions) else SparkPartitions.of_rdd(rdd)
 
     def __orca_plan__(self) -> tuple[DataFrame, Decoder]:
         return self._partitions.frame, self._partitions.decode
@@ -352,7 +352,7 @@ class SparkXShards(XShards):
         if not spark_jobs.is_dataframe(df):
             raise TypeError(f"from_spark_df takes a Spark DataFrame, not a {type(df).__name__}.")
         decode = functools.partial(_frames.to_pandas, df.columns)
-        return cls._on(Plan(spark_jobs.by_position(df), decode, df=df))
+        return cls._on(SparkPartitions(spark_jobs.by_position(df), decode, df=df))
 
     @property
     def rdd(self) -> RDD:

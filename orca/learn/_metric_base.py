@@ -10,7 +10,7 @@ import torch
 
 from orca._columnar import nested
 from orca._inputs.calling import Signature, count_rows
-from orca._inputs.converter import Aside
+from orca._inputs.converter import BatchExtras
 from orca._log import warn
 from orca.errors import DataError
 from orca.learn import _broadcasts, _heads, _losses, _torchmetrics
@@ -25,13 +25,13 @@ class _Batch:
     """What the engine knows of the batch that is being measured."""
 
     rows: int = 0
-    aside: Aside | None = None
+    extras: BatchExtras | None = None
     # What the labels are called, if they come from columns.
     labels: tuple[str, ...] = ()
 
     def as_given(self, target: Any) -> Any:
         """Return labels that are the batch's own as they were before they became float32."""
-        unused = list(self.aside.given) if self.aside else []
+        unused = list(self.extras.given) if self.extras else []
 
         def restored(leaf: Any) -> Any:
             for place, given in enumerate(unused if torch.is_tensor(leaf) else ()):
@@ -83,8 +83,8 @@ class Metric:
         self._batches += 1
         if self._head is not None:
             output, target = _heads.pick(self._name, self._head, output, target, self._batch.labels)
-        output, aside = _losses.scores_of(output), self._batch.aside
-        if aside and aside.given and (self._takes_doubles or aside.rounded):
+        output, extras = _losses.scores_of(output), self._batch.extras
+        if extras and extras.given and (self._takes_doubles or extras.rounded):
             output, target = nested.apply(_doubled, output), self._batch.as_given(target)
         self._add(self._measure(output, target))
 
@@ -108,7 +108,7 @@ class Metric:
         """Move rows among the ranks after the last batch. All ranks call this together."""
 
     def _groups(self, device: torch.device) -> torch.Tensor | None:
-        groups = self._batch.aside.groups if self._batch.aside else None
+        groups = self._batch.extras.groups if self._batch.extras else None
         return None if groups is None else groups.to(device)
 
     def _measure(self, output: Any, target: Any) -> dict[str, Any]:
@@ -153,7 +153,7 @@ def _doubled(leaf: Any) -> Any:
     return leaf.double() if torch.is_tensor(leaf) and leaf.is_floating_point() else leaf
 
 
-class Tally:
+class MetricSet:
     """The engine's side of the metrics: fresh ones for one pass on one rank."""
 
     def __init__(
@@ -170,10 +170,10 @@ class Tally:
             metric._loss_gets_output = loss_gets_output
         self.needs_every_batch = any(each._needs_every_batch() for each in metrics.values())
 
-    def begin(self, rows: int, aside: Aside | None, labels: tuple[str, ...]) -> None:
+    def begin(self, rows: int, extras: BatchExtras | None, labels: tuple[str, ...]) -> None:
         """Tell the metrics of the next batch."""
         for metric in self.metrics.values():
-            metric._batch = _Batch(rows, aside, labels)
+            metric._batch = _Batch(rows, extras, labels)
 
     def deal(self, exchange: Exchange, ranks: int) -> None:
         """Bring the rows of each group together. All ranks call this after their last batch."""

@@ -136,8 +136,8 @@ class Ranking(OnTensors):
 
     def _deal(self, exchange: Exchange, ranks: int) -> None:
         own = self._totals.pop("rows", [])
-        hands = _parted(own, _joined(own)[0] % ranks, ranks) if own else [None] * ranks
-        if not (rows := [each for each in exchange(hands) if each and len(each[0])]):
+        rank_arguments = _parted(own, _joined(own)[0] % ranks, ranks) if own else [None] * ranks
+        if not (rows := [each for each in exchange(rank_arguments) if each and len(each[0])]):
             return
         groups = _joined(rows)[0] // ranks
         count = min(len(groups) // _SORTED_ROWS + 1, 1 << 16)

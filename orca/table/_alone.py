@@ -10,7 +10,7 @@ from orca._columnar import arrays, shards
 from orca._columnar.selection import Finder, Selection, names_in
 from orca._encoding import fitting, in_tasks
 from orca._encoding.encoding import Encoding
-from orca._encoding.summary import Brief, Findings, summarise
+from orca._encoding.summary import EncoderFitRequest, Findings, summarise
 from orca._encoding.unseen import Unseen
 from orca._model.settings import Recipe, Settings
 from orca._sources.choice import as_dataframe, for_encoding, source_for
@@ -30,19 +30,21 @@ def fit(encoding: Encoding, data: Any, selection: Selection) -> Encoding:
         raise TypeError("An encoder is fitted on named columns, which a data creator lacks.")
     source: Any = source_for(data, selection, _recipe(encoding), Settings(), labelled=True)
     source = getattr(source, "inner", source)  # There are no workers here to keep rows.
-    brief = Brief(encoding, names_in(selection.labels), spark_session.time_zone(source.session))
+    request = EncoderFitRequest(
+        encoding, names_in(selection.labels), spark_session.time_zone(source.session)
+    )
     if isinstance(source, TableSource):
         source.warm_up(cold=False)
     if isinstance(source, HeldSource | TableSource):
-        pieces = summarise(brief, source.selected(), in_tasks.MEMORY)
-        return fitting.fitted(Findings(brief).add_all(pieces))
+        pieces = summarise(request, source.selected(), in_tasks.MEMORY)
+        return fitting.fitted(Findings(request).add_all(pieces))
     frame, convert = source.rows()
-    mapped = functools.partial(in_tasks.summarised, brief, convert)
+    mapped = functools.partial(in_tasks.summarised, request, convert)
     shuffled = spark_jobs.map_batches(frame, mapped, in_tasks.PIECES).repartition("key")
-    reduced = functools.partial(in_tasks.reduced, brief)
+    reduced = functools.partial(in_tasks.reduced, request)
     with spark_jobs.readable_errors():
         rows = spark_jobs.map_batches(shuffled, reduced, in_tasks.PIECES).collect()
-    return fitting.fitted(in_tasks.findings(brief, (row.piece for row in rows)))
+    return fitting.fitted(in_tasks.findings(request, (row.piece for row in rows)))
 
 
 def transform(encoding: Encoding, data: Any) -> Any:

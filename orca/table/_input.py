@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from orca._encoding import counts
-from orca._encoding.encoding import Code, Encoding
+from orca._encoding.encoding import Encoding, FittedColumn
 from orca._encoding.kinds import CategoryList
 from orca._encoding.sizes import require_memory
 from orca.errors import DataError
@@ -55,7 +55,7 @@ class TableInput(nn.Module):
         return torch.cat(parts, 1)
 
 
-def _width(code: Code) -> int:
+def _width(code: FittedColumn) -> int:
     if code.shape is None:
         raise DataError(
             f"Column {code.name!r} is passed through, but does not hold numbers in rows of one "
@@ -78,7 +78,7 @@ class _Numbers(nn.Module):
     steepness: torch.Tensor
     gains: torch.Tensor
 
-    def __init__(self, codes: list[Code]) -> None:
+    def __init__(self, codes: list[FittedColumn]) -> None:
         super().__init__()
         spreads = [code.spread for code in codes if code.spread is not None]
         knots = [np.unique(s.scaled(np.array(s.knots or [0.0])).astype("f4")) for s in spreads]
@@ -150,7 +150,7 @@ class _Ids(nn.Module):
         return parts
 
 
-def _require_room(places: list[tuple[Code, int]]) -> None:
+def _require_room(places: list[tuple[FittedColumn, int]]) -> None:
     sizes = {code.owner or place: size for place, (code, size) in enumerate(places) if size}
     largest, size = max(places, key=lambda place: place[1])
     require_memory(

@@ -6,7 +6,7 @@ import torch
 from torch.utils.data import TensorDataset
 
 from orca import _files
-from orca._backends.base import Seats
+from orca._backends.base import GroupSize
 from orca._backends.local.backend import LocalProcesses
 from orca._cluster import memory, spark_session
 from orca._cluster.executors import Executors
@@ -28,7 +28,7 @@ def test_two_workers_take_the_steps_of_three(created, monkeypatch):
     launch = LocalProcesses.launch
 
     def one_short(self, *arguments):
-        places, self.full = launch(self, *arguments), Seats(3, False)
+        places, self.full = launch(self, *arguments), GroupSize(3, False)
         return places
 
     monkeypatch.setattr(LocalProcesses, "launch", one_short)
@@ -41,12 +41,12 @@ def test_two_workers_take_the_steps_of_three(created, monkeypatch):
 
 def test_a_group_that_has_lost_nodes_keeps_the_rows_of_its_steps():
     backend = LocalProcesses(Recipe(TrainingOperator), Settings())
-    backend.full = Seats(3, False)
+    backend.full = GroupSize(3, False)
     assert not backend.settles_for(2, "A node is gone.")
     backend.earlier = backend.full
     with pytest.warns(UserWarning, match="Going on with 2. Each step keeps the rows of all 3"):
         assert backend.settles_for(2, "A node is gone.")
-    assert backend.full == Seats(3, False)
+    assert backend.full == GroupSize(3, False)
 
 
 def test_min_workers_on_a_ray_that_is_too_small(ray_cluster):

@@ -8,7 +8,7 @@ import sysconfig
 import pytest
 
 from orca import init_orca_context
-from orca._backends.base import Seats
+from orca._backends.base import GroupSize
 from orca._backends.ray.demand import Demand, suited
 from orca._cluster import environment, ray_on_spark, shipping, spark_session
 from orca._cluster.executors import Executors
@@ -104,7 +104,7 @@ def test_workers_are_spread_over_the_nodes_that_suit_them():
 
     def demand(workers, gpu, **settings):
         own = suited(nodes, gpu)
-        found = Demand.of(Settings(**settings), Seats(workers, gpu), len(own))
+        found = Demand.of(Settings(**settings), GroupSize(workers, gpu), len(own))
         return found.need, found.bundles, found.spread, found.lacking(own)
 
     assert demand(4, True, workers_per_node=2) == ({"CPU": 1, "GPU": 1}, [2, 2], True, None)

@@ -10,7 +10,7 @@ import pytest
 
 from orca.data import XShards, _saved
 from orca.data._local import LocalXShards
-from orca.data._partitions import Held, Plan
+from orca.data._partitions import LocalPartitions, SparkPartitions
 from orca.errors import DataError
 from tests.support import ROOT
 
@@ -19,7 +19,7 @@ SHARDS = LocalXShards([np.arange(4), np.arange(4, 8)])
 
 @pytest.fixture(autouse=True)
 def on_the_driver(monkeypatch):
-    monkeypatch.setattr(Plan, "of", Held)
+    monkeypatch.setattr(SparkPartitions, "of", LocalPartitions)
 
 
 def load(folder):

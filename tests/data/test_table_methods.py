@@ -11,7 +11,7 @@ from pyspark.ml import feature
 
 from orca.data import SparkXShards
 from orca.data._local import LocalXShards
-from orca.data._partitions import Plan
+from orca.data._partitions import SparkPartitions
 from orca.data.transformer import MinMaxScaler, StandardScaler, StringIndexer
 from orca.data.utils import spark_df_to_pd_sparkxshards
 from orca.errors import DataError
@@ -29,7 +29,7 @@ PIECES = [FRAME[:0], FRAME[:2], FRAME[2:7], FRAME[:0], FRAME[7:]]
 
 
 def in_spark(pieces):
-    return SparkXShards(Plan.of([pieces[:2], [], pieces[2:]]))
+    return SparkXShards(SparkPartitions.of([pieces[:2], [], pieces[2:]]))
 
 
 @pytest.fixture(params=["driver", pytest.param("spark", marks=pytest.mark.cluster)])
@@ -181,7 +181,7 @@ B = 2**53
 
 
 def of_columns(*pieces):
-    return SparkXShards(Plan.of([[pd.DataFrame(each)] for each in pieces]))
+    return SparkXShards(SparkPartitions.of([[pd.DataFrame(each)] for each in pieces]))
 
 
 def test_every_use_of_sorted_shards_sees_the_same_shards(spark):

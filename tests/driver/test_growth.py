@@ -14,7 +14,7 @@ from torch import nn
 
 from orca._backends.local.backend import LocalProcesses
 from orca._cluster import shipping
-from orca._inputs.tensors import Part
+from orca._inputs.tensors import TensorPart
 from orca._model import checkpoint_file
 from orca._sources import sources
 from orca.learn.pytorch import Estimator
@@ -45,7 +45,9 @@ def test_a_late_checkpoint_pickles_no_more_epochs_than_an_early_one(tmp_path, mo
 def test_the_work_on_a_wide_frame_grows_with_its_columns():
     def reads(count):
         table = pd.DataFrame(np.ones((1500, count)))
-        with mock.patch.object(Part, "read", autospec=True, side_effect=Part.read) as read:
+        with mock.patch.object(
+            TensorPart, "read", autospec=True, side_effect=TensorPart.read
+        ) as read:
             estimator(model=nn.Linear(count, 1)).predict(table, 500, table.columns)
         return read.call_count
 

@@ -14,7 +14,7 @@ import psutil
 import torch
 
 from orca._backends import late_dynamo
-from orca._backends.base import Seats, WorkerLost, later
+from orca._backends.base import GroupSize, WorkerLost, later
 from orca._backends.link import Link
 from orca._backends.linked import Linked
 from orca._backends.local import nursery
@@ -36,7 +36,7 @@ main(int(descriptor), int(driver), folder)
 """
 
 
-class _Nursery:
+class _ForkServer:
     """The driver's side of the process that forks the ranks."""
 
     def __init__(self) -> None:
@@ -100,7 +100,7 @@ class _Nursery:
                 shutil.rmtree(self.folder, ignore_errors=True)
 
 
-_NURSERY = _Nursery()
+_FORK_SERVER = _ForkServer()
 
 
 class LocalProcesses(Linked):
@@ -125,7 +125,7 @@ class LocalProcesses(Linked):
         """Start the processes, each with a GPU if there are any."""
         count, settings = self.count(), self.settings
         gpus = 0 if settings.device == "cpu" else torch.cuda.device_count()
-        self.full = Seats(count, bool(gpus))
+        self.full = GroupSize(count, bool(gpus))
         if gpus < count and (gpus or settings.device == "cuda"):
             lack = f"{count} workers need {count} GPUs, but this machine has {gpus}."
             if self.settles_for(gpus, lack):
@@ -156,8 +156,8 @@ class LocalProcesses(Linked):
         with open(os.devnull, "wb") as nowhere:
             output = [1, 2] if settings.log_to_driver else [nowhere.fileno()] * 2
             for _ in range(count):
-                self._links.append(Link(_NURSERY.fork(self, output)))
-        self.folder = _NURSERY.folder
+                self._links.append(Link(_FORK_SERVER.fork(self, output)))
+        self.folder = _FORK_SERVER.folder
         for rank, link in enumerate(self._links):
             with self._reaching(rank):
                 link.end.settimeout(max(settings.timeout, 60))
@@ -190,7 +190,7 @@ class LocalProcesses(Linked):
             later(_KILL_SECONDS, self._kill)
         for link in self._links:
             link.close()
-        _NURSERY.leave(self)
+        _FORK_SERVER.leave(self)
 
     def _kill(self) -> None:
         for process in self._processes:

@@ -12,7 +12,7 @@ from typing import Any
 
 import cloudpickle
 
-from orca._backends.host import Host
+from orca._backends.host import WorkerProcess
 from orca._protocol import Event
 
 # A job that is told to stop gets this long before its process exits instead.
@@ -28,7 +28,7 @@ class _Errand(Event):
     outcome: Future[object]
 
 
-class ActorHost(Host):
+class ActorProcess(WorkerProcess):
     """Ray calls it on the main thread, so its jobs run on another."""
 
     def __init__(self, sealed: bool) -> None:
@@ -63,12 +63,12 @@ class ActorHost(Host):
         """Work in the driver's folder."""
         os.chdir(folder)
 
-    def submit(self, packed: bytes, hand: Any) -> Any:
+    def submit(self, packed: bytes, argument: Any) -> Any:
         """Start a job, and poll."""
         if self._sealed:
-            self._job = self._thread.submit(self.run, packed, hand, pickle.loads)
+            self._job = self._thread.submit(self.run, packed, argument, pickle.loads)
         else:
-            self._job = self._thread.submit(self.run, packed, *hand)
+            self._job = self._thread.submit(self.run, packed, *argument)
         return self.poll(0.1)
 
     def reset(self) -> None:

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING
 
 import ray
 
-from orca._backends.base import Backend, Seats, WorkerLost
+from orca._backends.base import Backend, GroupSize, WorkerLost
 from orca._backends.ray.demand import Demand, Node, suited
 from orca._backends.ray.pool import Actor, Pool
 from orca._cluster import ray_on_spark, shipping
 from orca._cluster.runtime import RUNTIME
-from orca._jobs.base import Hand, Job, Result
+from orca._jobs.base import Job, RankArgument, Result
 from orca._model.placement import Placement
 from orca._protocol import Emit, Report
 from orca.errors import ClusterError
@@ -44,14 +44,14 @@ class RayActors(Backend):
         live = [int(node["GPU"]) for node in suited(self._cluster.nodes(), gpu=True)]
         return list(filter(None, live or coming[-1:]))
 
-    def capacity(self, cpus: int) -> Seats:
+    def capacity(self, cpus: int) -> GroupSize:
         """Return how many workers of so many cores the nodes that are there could hold."""
         self._cluster = RUNTIME.ray(timeout=self.settings.timeout)
         nodes = suited(self._cluster.nodes(), gpu := self._wants_gpus())
         demand = Demand({"CPU": cpus} | ({"GPU": 1} if gpu else {}), [], False)
-        return Seats(sum(map(demand.room, nodes)), gpu)
+        return GroupSize(sum(map(demand.room, nodes)), gpu)
 
-    def keepers(self, session: "SparkSession") -> int:
+    def cache_workers(self, session: "SparkSession") -> int:
         """Return the number of nodes, unless Ray is on this machine alone."""
         cluster = RUNTIME.ray(session, self.settings.timeout)
         return 0 if cluster.folder else max(len(cluster.nodes()), 1)
@@ -79,7 +79,7 @@ class RayActors(Backend):
         live = suited(cluster.nodes(), gpu)
         nodes = max(len(live), cluster.size.nodes if cluster.size else 1)
         usual = self.earlier.workers if self.earlier else settings.workers_per_node * nodes
-        self.full = Seats(settings.num_workers or usual, gpu)
+        self.full = GroupSize(settings.num_workers or usual, gpu)
         demand, waited = Demand.of(settings, self.full, nodes), ""
         if demand.lacking(live) is None or self._may_come(demand, live):
             if (reservation := pool.reserve(demand, settings.timeout, emit)) is not None:
@@ -95,7 +95,7 @@ class RayActors(Backend):
         if self.settles_for(room, waited + lack):
             demand = Demand(demand.need, [1] * room, False)
             if not settings.num_workers and room == settings.workers_per_node * len(live):
-                spread = Demand.of(settings, Seats(room, gpu), len(live))
+                spread = Demand.of(settings, GroupSize(room, gpu), len(live))
                 demand = demand if spread.lacking(live) else spread
             if (reservation := pool.reserve(demand, settings.timeout, emit)) is not None:
                 self._reservation = reservation
@@ -166,12 +166,12 @@ class RayActors(Backend):
             for rank, actor in enumerate(self._actors)
         ]
 
-    def send(self, job: Job[Hand, Result], hands: Sequence[Hand]) -> None:
+    def send(self, job: Job[RankArgument, Result], rank_arguments: Sequence[RankArgument]) -> None:
         """Start a job. A large one goes through the object store, once."""
         packed = shipping.pack(job)
-        shared = ray.put(packed) if len(packed) * len(hands) > 1 << 20 else packed
-        for rank, (actor, hand) in enumerate(zip(self._actors, hands, strict=True)):
-            given = shipping.dumps(hand) if self._pool.sealed else [hand]
+        shared = ray.put(packed) if len(packed) * len(rank_arguments) > 1 << 20 else packed
+        for rank, (actor, argument) in enumerate(zip(self._actors, rank_arguments, strict=True)):
+            given = shipping.dumps(argument) if self._pool.sealed else [argument]
             self._polls[rank] = actor.call("submit", shared, given)
 
     def poll(self, ranks: Collection[int], seconds: float) -> dict[int, Report]:

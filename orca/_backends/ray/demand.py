@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from orca._backends.base import Seats
+from orca._backends.base import GroupSize
 from orca._model.settings import Settings
 
 Node = dict[str, float]
@@ -23,12 +23,12 @@ class Demand:
     spread: bool
 
     @classmethod
-    def of(cls, settings: Settings, seats: Seats, nodes: int) -> "Demand":
+    def of(cls, settings: Settings, group_size: GroupSize, nodes: int) -> "Demand":
         """Lay a group out over so many nodes."""
-        need = {"CPU": settings.cpus_per_worker} | ({"GPU": 1} if seats.gpu else {})
+        need = {"CPU": settings.cpus_per_worker} | ({"GPU": 1} if group_size.gpu else {})
         if not settings.cpus_per_worker:  # Ray refuses a bundle of nothing.
-            return cls({"memory": 1}, [1] * seats.workers, nodes >= seats.workers)
-        per_node, total = settings.workers_per_node, seats.workers
+            return cls({"memory": 1}, [1] * group_size.workers, nodes >= group_size.workers)
+        per_node, total = settings.workers_per_node, group_size.workers
         bundles = [min(per_node, total - start) for start in range(0, total, per_node)]
         if settings.num_workers and (per_node == 1 or len(bundles) > nodes):
             return cls(need, [1] * total, False)

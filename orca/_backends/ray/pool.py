@@ -15,7 +15,7 @@ from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from orca._backends.base import Backend, later
-from orca._backends.ray.actor import ActorHost
+from orca._backends.ray.actor import ActorProcess
 from orca._backends.ray.demand import Demand
 from orca._cluster import shipping
 from orca._cluster.runtime import RayCluster
@@ -42,7 +42,7 @@ class Actor:
     process: psutil.Process | None = None
 
     def call(self, method: str, *arguments: object) -> ray.ObjectRef:
-        """Call a method of its ActorHost."""
+        """Call a method of its ActorProcess."""
         return self.handle.run.remote(method, *arguments)
 
     def kill(self) -> None:
@@ -155,8 +155,8 @@ class Pool:
     ) -> list[Actor]:
         """Return an actor for each seat in the bundles."""
         need = demand.need
-        seats = [index for index, count in enumerate(demand.bundles) for _ in range(count)]
-        host_class = shipping.pack(ActorHost)
+        group_size = [index for index, count in enumerate(demand.bundles) for _ in range(count)]
+        host_class = shipping.pack(ActorProcess)
 
         def create(seat: int) -> Actor:
             # A process that may outlast its group stands outside the reservation made for it.
@@ -167,7 +167,7 @@ class Pool:
                 options["scheduling_strategy"] = strategy
             return Actor(self._class.options(**options).remote(host_class, self.sealed))
 
-        actors = [(reuse and self._take_warm()) or create(seat) for seat in seats]
+        actors = [(reuse and self._take_warm()) or create(seat) for seat in group_size]
         try:
             answers = [actor.handle.where.remote() for actor in actors]
             for index, actor in enumerate(actors):
@@ -177,7 +177,7 @@ class Pool:
                     if not actor.pid:
                         raise
                     actor.kill()  # It did not survive its last group.
-                    actor = actors[index] = create(seats[index])
+                    actor = actors[index] = create(group_size[index])
                     found = ray.get(actor.handle.where.remote(), timeout=max(timeout, 60))
                 actor.node, actor.address, actor.pid, actor.cpus, actor.gpu = found
                 with contextlib.suppress(psutil.Error):

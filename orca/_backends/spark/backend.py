@@ -8,7 +8,7 @@ import time
 import weakref
 from typing import TYPE_CHECKING
 
-from orca._backends.base import Seats, later
+from orca._backends.base import GroupSize, later
 from orca._backends.linked import Linked
 from orca._backends.spark.task import Rank
 from orca._cluster import executors, spark_session
@@ -82,15 +82,15 @@ class SparkTasks(Linked):
             nodes = max(min(nodes, _most_with_gpus(spec)), 1)
         return self.settings.workers_per_node * nodes
 
-    def capacity(self, cpus: int) -> Seats:
+    def capacity(self, cpus: int) -> GroupSize:
         """Return how many workers of so many cores the executors could hold."""
         spec = Executors.of(session := _session(None))
         cores = executors.await_expected(session, self.settings.timeout)
         cores += [int(spec.conf.get("spark.executor.cores", 1))] * (spec.expected - len(cores))
         gpu = bool(spec.gpus) and self.settings.device != "cpu"
-        return Seats(min(slots_of(spec, cores, gpu), sum(each // cpus for each in cores)), gpu)
+        return GroupSize(min(slots_of(spec, cores, gpu), sum(each // cpus for each in cores)), gpu)
 
-    def keepers(self, session: "SparkSession") -> int:
+    def cache_workers(self, session: "SparkSession") -> int:
         """Return one for each executor, as far as that takes at most a quarter of the slots."""
         if spark_session.is_local(_session(session)):
             return 0
@@ -113,14 +113,14 @@ class SparkTasks(Linked):
             )
         gpu = bool(self._spec.gpus) and settings.device != "cpu"
         usual = settings.num_workers or self._for_each_executor(session)
-        self.full = self.earlier or Seats(usual, gpu)
+        self.full = self.earlier or GroupSize(usual, gpu)
         count = self.full.workers if self.earlier else self._possible(self.full)
         self.warn_of_idle(self._spec.gpus * count * self.full.gpu, count)
         self._arrivals: list[Arrival] = []
         self._make_room(count)
         self._start(count, self.full.gpu)
         try:
-            arrived = self._tasks.door.keep(self._await(count, emit))
+            arrived = self._tasks.listener.keep(self._await(count, emit))
             for arrival, link in sorted(arrived, key=lambda each: (each[0].host, each[0].executor)):
                 self._arrivals.append(arrival)
                 self._links.append(link)
@@ -133,28 +133,28 @@ class SparkTasks(Linked):
             self.end(force=True)
             raise
 
-    def _possible(self, seats: Seats) -> int:
+    def _possible(self, wanted: GroupSize) -> int:
         """Return how many workers to ask for, or raise if Spark could never hold enough."""
         spec, cores = self._spec, executors.await_expected(self._spark, self.settings.timeout)
         named = int(spec.conf.get("spark.executor.cores", 0))
         if not spark_session.is_local(self._spark):
             if not (each := named or min(cores, default=0)):
-                return seats.workers
+                return wanted.workers
             cores += [each] * ((spec.most or spec.expected) - len(cores))
-        room = slots_of(spec, cores, seats.gpu)
-        if seats.gpu and spec.dynamic:
+        room = slots_of(spec, cores, wanted.gpu)
+        if wanted.gpu and spec.dynamic:
             room = min(room, spec.gpus * _most_with_gpus(spec))
-        if room >= seats.workers:
-            return seats.workers
+        if room >= wanted.workers:
+            return wanted.workers
         lack = (
-            f"{seats.workers} worker(s) need a task slot{' and a GPU' * seats.gpu} each, and one "
+            f"{wanted.workers} worker(s) need a task slot{' and a GPU' * wanted.gpu} each, and one "
             f"slot must stay free to feed them, but Spark has room for {room}."
         )
         if self.settles_for(room, lack):
             return room
-        if seats.gpu and not spec.task_gpus and slots_of(spec, cores, False) >= seats.workers:
+        if wanted.gpu and not spec.task_gpus and slots_of(spec, cores, False) >= wanted.workers:
             self.give_up_gpus(lack)
-            return seats.workers
+            return wanted.workers
         remedy = "give Spark more cores"
         if spec.task_gpus:
             remedy = "set spark.task.resource.gpu.amount to 0"
@@ -195,7 +195,7 @@ class SparkTasks(Linked):
                 if self._tasks.have_ended():
                     self._tasks.raise_failure()
                     break
-                if (arrived := len(self._tasks.door.arrived)) == count:
+                if (arrived := len(self._tasks.listener.arrived)) == count:
                     if self._room() >= count or (probe and probe.future.done()):
                         return count
                     if probe is None:  # A task that waits makes Spark ask for another executor.
@@ -207,7 +207,7 @@ class SparkTasks(Linked):
                     why = f"for {count} worker(s), for up to {timeout:g} s"
                     emit(Waiting(f"Spark to give {slots} {why}"))
                 time.sleep(0.05 if waited < _QUIET_SECONDS else 0.5)
-        room = max(min(len(self._tasks.door.arrived), self._room()), 0)
+        room = max(min(len(self._tasks.listener.arrived), self._room()), 0)
         if not self.settings.num_workers:
             room = min(
                 room, self.settings.workers_per_node * len(executors.live_cores(self._spark))
@@ -244,7 +244,7 @@ class SparkTasks(Linked):
             return
         self.ended = True
         _running.discard(self)
-        self._tasks.door.close()
+        self._tasks.listener.close()
         later(0 if force else _CANCEL_SECONDS, self._tasks.cancel)
         if self.folder is not None:
             shutil.rmtree(self.folder, ignore_errors=True)

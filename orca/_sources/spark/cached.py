@@ -1,6 +1,6 @@
 """A WorkerCache: keepers hold Spark's partitions whole, and deal them to any group that asks.
 
-Keepers are workers that never build a model. Where all workers are on the driver's machine, the
+Cache workers never build a model. Where all workers are on the driver's machine, the
 driver's own process is the one keeper.
 """
 
@@ -29,7 +29,7 @@ from orca.errors import ClusterError, DataError
 from orca.learn.pytorch._operator import TrainingOperator
 
 
-class Keepers:
+class CacheWorkers:
     """Those of one cache."""
 
     def __init__(self) -> None:
@@ -110,7 +110,7 @@ def _end(groups: list[Group]) -> None:
 
 
 def _backend_beside(workers: Backend, source: SparkSource) -> Backend:
-    given, count = workers.settings, workers.keepers(source.session)
+    given, count = workers.settings, workers.cache_workers(source.session)
     settings = Settings(
         device="cpu", timeout=given.timeout, num_workers=count or 1, cpus_per_worker=0
     )
@@ -129,17 +129,24 @@ class CachedSource(Source):
 
     def warm_up(self, cold: bool) -> None:
         """Start Spark's Python workers, if it is going to need them."""
-        self.inner.warm_up(cold and not self.data.__orca_holding__(Keepers).kept)
+        self.inner.warm_up(cold and not self.data.__orca_holding__(CacheWorkers).kept)
 
     def deliver(self, group: Group, share: float = 1.0) -> Rows:
         """Have each worker fetch what Spark's tasks would have sent it."""
-        keepers, memory = self.data.__orca_holding__(Keepers), self.settings.worker_memory
-        addresses = [each.address for each in keepers.provide(self.inner, self.data.columns, group)]
-        job = Fetch(next(group.numbers), memory, share, addresses, self.selection, keepers.token)
+        cache_workers, memory = (
+            self.data.__orca_holding__(CacheWorkers),
+            self.settings.worker_memory,
+        )
+        addresses = [
+            each.address for each in cache_workers.provide(self.inner, self.data.columns, group)
+        ]
+        job = Fetch(
+            next(group.numbers), memory, share, addresses, self.selection, cache_workers.token
+        )
         try:
             group.run(job)
         except ClusterError:
-            if keepers.serve(group):
+            if cache_workers.serve(group):
                 raise
             raise WorkerLost(0, "lost the process that held a WorkerCache's rows") from None
         return Rows(job.number, self.selection)

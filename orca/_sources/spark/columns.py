@@ -169,7 +169,7 @@ def project(df: DataFrame, selection: Selection, recipe: Recipe, settings: Setti
         elif recipe.classifies and name in labels:
             require_scalar(name, _arrow_type(name, kind))
         paths[name] = path
-        alone = name not in labels and name not in selection.asides and name in dense
+        alone = name not in labels and name not in selection.extra_columns and name in dense
         scalar = isinstance(kind, types.NumericType | types.BooleanType)
         if alone and scalar and isinstance(settings.handle_invalid, str):
             packable[kind.simpleString()].append(name)

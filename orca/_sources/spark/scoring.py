@@ -84,9 +84,9 @@ def require_new_column(df: DataFrame, *names: str) -> None:
 def sample(projection: Projection, recipe: Recipe, settings: Settings) -> pa.RecordBatch:
     """Return a few rows that would not be skipped, if any, to learn the output's type from."""
     frame, names = projection.select(), projection.names
-    survey = recipe.preparation(projection.selection, settings).survey()
+    table_stats = recipe.preparation(projection.selection, settings).table_stats()
     count = _SAMPLE_ROWS if recipe.encoding is None else _ENCODED_SAMPLE_ROWS
-    usable = functools.partial(tasks.first_usable, names, survey, count)
+    usable = functools.partial(tasks.first_usable, names, table_stats, count)
     columns = [pa.array([], arrow_type(field.dataType)) for field in frame.schema]
     empty = pa.RecordBatch.from_arrays(columns, names)
     with spark_jobs.readable_errors():

@@ -13,7 +13,7 @@ import pyarrow as pa
 from orca._cluster.spark_jobs import task_origin
 from orca._columnar import batches, predictions, shards
 from orca._columnar.selection import Selection
-from orca._columnar.survey import Survey
+from orca._columnar.survey import TableStats
 from orca._log import logger
 from orca._model.placement import Placement
 from orca._transport import routes
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
     from orca._model.replica import Replica
     from orca._serving.predictor import Predictor
-    from orca._transport.parts import Output, Part
+    from orca._transport.parts import Output, OutputFile
 
 Batches = Iterable[pa.RecordBatch]
 RECEIPT = "partition long, attempt long, rows long"
@@ -115,12 +115,12 @@ def counter(session: "SparkSession") -> "Accumulator[int]":
 
 
 def first_usable(
-    names: list[str], survey: Survey, count: int, rows: Batches
+    names: list[str], table_stats: TableStats, count: int, rows: Batches
 ) -> Iterator[pa.RecordBatch]:
     """Yield one cell that holds the first rows that ``handle_invalid`` lets through."""
     for batch in renamed(names, rows):
-        kept, _ = survey.admit(batch)
-        survey.check(complete=False)
+        kept, _ = table_stats.admit(batch)
+        table_stats.check(complete=False)
         if kept.num_rows:
             yield pa.RecordBatch.from_pydict(
                 {"sample": [batches.to_bytes(kept[:count]).to_pybytes()]}
@@ -245,7 +245,7 @@ def score_shard(shard: Any, scorer: Scorer) -> Any:
     return predictions.attach(shard, scorer(batch))
 
 
-def with_receipt(write: Callable[[Batches], list["Part"]], rows: Batches) -> Batches:
+def with_receipt(write: Callable[[Batches], list["OutputFile"]], rows: Batches) -> Batches:
     """Write a partition. Spark returns the receipt of one attempt alone."""
     receipt = {"partition": task_origin()[0], "parts": pickle.dumps(write(rows))}
     return iter([pa.RecordBatch.from_pylist([receipt])])
@@ -253,7 +253,7 @@ def with_receipt(write: Callable[[Batches], list["Part"]], rows: Batches) -> Bat
 
 def write_rows(
     output: "Output", score: ColumnScorer, names: list[str], note: dict[bytes, str], rows: Batches
-) -> list["Part"]:
+) -> list["OutputFile"]:
     """Write the first columns under these names, with what is predicted from the others."""
     scored = (
         output.joined(dict(zip(names, b.columns, strict=False)), score(b.columns[len(names) :]))
@@ -264,7 +264,7 @@ def write_rows(
 
 def write_shards(
     output: "Output", decode: Callable[[Batches], Iterable[Any]], scorer: Scorer, rows: Batches
-) -> list["Part"]:
+) -> list["OutputFile"]:
     """Write a partition of shards with their predictions."""
     from orca.data import _written
 

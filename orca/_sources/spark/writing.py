@@ -13,9 +13,9 @@ from orca._cluster import spark_jobs
 from orca._sources.restoring import SPARK_SCHEMA
 from orca._sources.spark import tasks
 from orca._sources.spark.columns import Projection, arrow_type, kept_columns
-from orca._transport.parts import Output, Part
+from orca._transport.parts import Output, OutputFile
 from orca.data import _written
-from orca.data._partitions import Decoder, Plan
+from orca.data._partitions import Decoder, SparkPartitions
 from orca.data._spark import of_predictions
 from orca.data._xshards import SparkXShards
 
@@ -28,12 +28,12 @@ class Writing:
     read: Callable[[list[_written.File]], SparkXShards]
     schema: pa.Schema | None = None
 
-    def run(self) -> dict[int, list[Part]]:
+    def run(self) -> dict[int, list[OutputFile]]:
         """Return the drafts of the attempts that Spark accepted, by partition."""
         return {row.partition: pickle.loads(row.parts) for row in self.receipts.collect()}
 
 
-def _receipts(frame: DataFrame, write: Callable[[tasks.Batches], list[Part]]) -> DataFrame:
+def _receipts(frame: DataFrame, write: Callable[[tasks.Batches], list[OutputFile]]) -> DataFrame:
     task = functools.partial(tasks.with_receipt, write)
     return spark_jobs.map_batches(frame, task, "partition long, parts binary")
 
@@ -76,7 +76,7 @@ def of_shards(frame: DataFrame, decode: Decoder, scorer: tasks.Scorer, output: O
             return (shard for each in rows for i in each["id"].to_pylist() for shard in files[i])
 
         return SparkXShards(
-            Plan(session.range(0, len(files), 1, len(files)), shards_in, len(files))
+            SparkPartitions(session.range(0, len(files), 1, len(files)), shards_in, len(files))
         )
 
     return Writing(

@@ -96,9 +96,9 @@ class _Processes(LocalProcesses):
 class _RunWorker(Job[int, tuple[Any, dict[str, Any]] | None]):
     trainer: Any
 
-    def run(self, worker: Worker, hand: int) -> tuple[Any, dict[str, Any]] | None:
-        result = self.trainer.run_worker(hand)
-        return None if hand else (result, self.trainer.model.cpu().state_dict())
+    def run(self, worker: Worker, argument: int) -> tuple[Any, dict[str, Any]] | None:
+        result = self.trainer.run_worker(argument)
+        return None if argument else (result, self.trainer.model.cpu().state_dict())
 
 
 def spawn(trainer: Any, machines: Machines) -> Any:

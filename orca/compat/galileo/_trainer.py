@@ -12,7 +12,7 @@ from orca import _files
 from orca._arguments import DefaultInt, check_choice, check_count
 from orca._cluster.environment import usable_cpus
 from orca._driver.display import Display
-from orca._feeds.feed import Intake
+from orca._feeds.feed import BatchOptions
 from orca._jobs.base import Build
 from orca._jobs.calls import Evaluate, Fit
 from orca._jobs.rows import Created
@@ -200,7 +200,7 @@ class Trainer:
         data, hooks = self._prepare("train")
         hooks.fire("on_train_begin")
         plan = FitPlan([hooks], ends=Ends(self._last_epoch), snapshot_seconds=math.inf)
-        Fit(plan, data, Intake("train", 1)).start(self._worker, None)()
+        Fit(plan, data, BatchOptions("train", 1)).start(self._worker, None)()
         hooks.fire("on_train_end")
         return hooks.stats
 

@@ -8,10 +8,10 @@ import torch
 
 from orca._distributed.collective import Collective
 from orca._distributed.replica import TrainingReplica
-from orca._feeds.feed import Feed, Intake, Rank, Step
-from orca._feeds.loaders import Made, OwnBatches
+from orca._feeds.feed import BatchOptions, Feed, FeedBatch, Rank
+from orca._feeds.loaders import CreatorResult, OwnBatches
 from orca._inputs.schema import Schema
-from orca._jobs.rows import Created, Supply
+from orca._jobs.rows import Created, FeedSpec
 from orca._model.placement import Placement
 from orca._model.settings import Recipe, Settings
 from orca._sources.sources import CreatorSource
@@ -51,20 +51,20 @@ class Registered(Created):
     split: bool
     steps: int | None
 
-    def open(self, worker: Worker, intake: Intake, schema: Schema) -> Feed:
+    def open(self, worker: Worker, batching: BatchOptions, schema: Schema) -> Feed:
         """Return the feed."""
-        feed = super().open(worker, intake, schema)
+        feed = super().open(worker, batching, schema)
         return feed if self.steps is None else _Cycled(feed, self.steps, worker.replica)
 
-    def feed_of(self, made: Made, rank: Rank, intake: Intake) -> Feed:
+    def feed_of(self, made: CreatorResult, rank: Rank, batching: BatchOptions) -> Feed:
         """Return the feed for a creator's result."""
-        return super().feed_of(made, rank, intake) if self.split else OwnBatches(made, rank)
+        return super().feed_of(made, rank, batching) if self.split else OwnBatches(made, rank)
 
 
 class RegisteredSource(CreatorSource):
     """Its data is a Registered."""
 
-    def deliver(self, group: object, share: float = 1.0) -> Supply:
+    def deliver(self, group: object, share: float = 1.0) -> FeedSpec:
         """Return that."""
         return self.data
 
@@ -75,7 +75,7 @@ class _Cycled(Feed):
     def __init__(self, feed: Feed, length: int, replica: TrainingReplica) -> None:
         self._feed, self.length, self._replica = feed, length, replica
 
-    def steps(self, round_: int, start: int = 0) -> Iterator[Step]:
+    def steps(self, round_: int, start: int = 0) -> Iterator[FeedBatch]:
         """Yield the next steps. The open pass stays with the feed, from call to call."""
         replica, kept = self._replica, vars(self._feed)
         for left in reversed(range(self.length or 0)):

@@ -13,7 +13,7 @@ import pyarrow as pa
 from orca._cluster import spark_jobs
 from orca._cluster.runtime import RUNTIME
 from orca.data import _table_formats
-from orca.data._partitions import Plan
+from orca.data._partitions import SparkPartitions
 from orca.data._table_formats import Format, Table
 from orca.data.pandas import _folders
 from orca.errors import DataError
@@ -91,7 +91,7 @@ def folder_texts(paths: list[str], url: str) -> _folders.Texts:
     return {}
 
 
-def each_file(paths: list[str], use: Callable[[str, IO[bytes]], object]) -> Plan:
+def each_file(paths: list[str], use: Callable[[str, IO[bytes]], object]) -> SparkPartitions:
     """Return ``use(location, stream)`` of each file, as Spark's binaryFile source fetches it."""
 
     def decode(batches: Iterable[pa.RecordBatch]) -> Iterator[object]:
@@ -107,4 +107,4 @@ def each_file(paths: list[str], use: Callable[[str, IO[bytes]], object]) -> Plan
             frame = reader.load(paths).where("length > 0").select("path", "content")
     except AnalysisException as error:
         raise DataError(f"Cannot read {paths}: {error}") from None
-    return Plan(frame, decode)
+    return SparkPartitions(frame, decode)

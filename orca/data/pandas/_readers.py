@@ -13,7 +13,7 @@ from orca._arguments import parse_bytes, suggest
 from orca._cluster import spark_session
 from orca._cluster.runtime import RUNTIME
 from orca.data import _rows
-from orca.data._partitions import Plan, default_partitions
+from orca.data._partitions import SparkPartitions, default_partitions
 from orca.data._table_formats import Format
 from orca.data._xshards import SparkXShards
 from orca.data.pandas import _csv, _folders, _hadoop, _json, _listing, _numbers, _parquet, _text
@@ -219,7 +219,7 @@ def _spans(file: _listing.File, reading: _Reading) -> list[tuple[int, int] | Non
 
 def _spread(pieces: list, read: Callable[..., pd.DataFrame]) -> SparkXShards:
     runs = _rows.runs(pieces, max(8 * default_partitions(), 200))
-    return SparkXShards(Plan.of(runs)).transform_shard(read)
+    return SparkXShards(SparkPartitions.of(runs)).transform_shard(read)
 
 
 def _column_order(path: Paths, readings: list[_Reading | None], given: dict[str, Any]) -> list[Any]:

@@ -114,7 +114,7 @@ def _with_task(recipe: Recipe, task: str) -> Recipe:
     if (
         recipe.optimizer is not None
         or recipe.model is None
-        or hasattr(recipe.operator, "_escort_for")
+        or hasattr(recipe.operator, "_framework_for")
     ):
         return recipe
     check_positive('config["lr"]', recipe.config.get("lr", defaults.LEARNING_RATE))

@@ -63,7 +63,7 @@ class AverageMeterCollection:
         """Add one batch's values, which stand for ``n`` samples."""
         self._update(metrics, n, {})
 
-    def _update(self, metrics: Mapping[str, Any], n: Any, masses: Mapping[str, Any]) -> None:
+    def _update(self, metrics: Mapping[str, Any], n: Any, denominators: Mapping[str, Any]) -> None:
         if discarding.get():
             return
         self._batches += 1
@@ -72,7 +72,7 @@ class AverageMeterCollection:
             if key == NUM_SAMPLES:
                 continue
             if is_number(value):
-                self._meters[key].update(value, masses.get(key, n))
+                self._meters[key].update(value, denominators.get(key, n))
             else:
                 self._others[key] = value
 

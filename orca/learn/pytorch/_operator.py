@@ -34,7 +34,7 @@ class Pass(Protocol):
     def step_schedulers(self, frequency: str) -> None:
         """Step the schedulers if this is their ``scheduler_step_freq``."""
 
-    def weigh(self, loss: torch.Tensor, mass: float | torch.Tensor | None) -> None:
+    def weigh(self, loss: torch.Tensor, denominator: float | torch.Tensor | None) -> None:
         """Hear of a loss that is not a mean over rows."""
 
 

@@ -304,7 +304,7 @@ class PyTorchRayEstimator(Estimator):
     @_Shown
     def history(self) -> History:
         """A copy of all epochs so far, of all fits, also after Ctrl-C or an error."""
-        return self._driver.state.chronicle.of_all()
+        return self._driver.state.history_state.of_all()
 
     def fit(
         self,

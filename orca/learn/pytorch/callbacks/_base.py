@@ -100,7 +100,7 @@ class Callback:
         self.after_iter(runner)
 
 
-class Desk:
+class DriverHandler:
     """Does on the driver what a callback asks for. Workers may lack its disk and credentials."""
 
     # Where it is going to write checkpoints.
@@ -117,9 +117,9 @@ class Desk:
 
 
 @functools.singledispatch
-def open_desk(callback: Callback) -> Desk:
+def open_handler(callback: Callback) -> DriverHandler:
     """Return what handles a callback's messages on the driver, for one call."""
-    return Desk()
+    return DriverHandler()
 
 
 @functools.singledispatch

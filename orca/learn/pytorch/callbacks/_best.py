@@ -7,7 +7,14 @@ from typing import Any
 
 from orca import _files
 from orca._arguments import check_choice, check_count, suggest
-from orca.learn.pytorch.callbacks._base import Callback, Desk, Save, SaveRequest, is_idle, open_desk
+from orca.learn.pytorch.callbacks._base import (
+    Callback,
+    DriverHandler,
+    Save,
+    SaveRequest,
+    is_idle,
+    open_handler,
+)
 from orca.learn.pytorch.callbacks._runner import Runner, link_of
 
 
@@ -162,7 +169,7 @@ def _folder_of(callback: ModelCheckpoint) -> str:
     return re.split(r"\{epoch\}|\{iter\}", callback.filepath)[0].rpartition("/")[0]
 
 
-class _CheckpointDesk(Desk):
+class _CheckpointHandler(DriverHandler):
     def __init__(self, callback: ModelCheckpoint) -> None:
         self.folder = _folder_of(callback)
 
@@ -170,5 +177,5 @@ class _CheckpointDesk(Desk):
         save(message)
 
 
-open_desk.register(ModelCheckpoint, _CheckpointDesk)
+open_handler.register(ModelCheckpoint, _CheckpointHandler)
 is_idle.register(ModelCheckpoint, lambda each: type(each) is ModelCheckpoint and each.by_epoch)

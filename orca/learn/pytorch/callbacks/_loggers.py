@@ -12,8 +12,8 @@ from typing import Any
 from orca import _files
 from orca._arguments import check_choice, check_count
 from orca.learn.pytorch._meters import is_number
-from orca.learn.pytorch.callbacks._base import Callback, Desk, Save, is_idle, open_desk
-from orca.learn.pytorch.callbacks._mlflow import MLflowDesk
+from orca.learn.pytorch.callbacks._base import Callback, DriverHandler, Save, is_idle, open_handler
+from orca.learn.pytorch.callbacks._mlflow import MLflowHandler
 from orca.learn.pytorch.callbacks._runner import Runner, link_of
 
 
@@ -68,7 +68,7 @@ class TensorBoardCallback(_Logger):
             link_of(runner).post(self, (runner.global_step, {"batch_loss": runner.loss.item()}))
 
 
-class _TensorBoardDesk(Desk):
+class _TensorBoardHandler(DriverHandler):
     def __init__(self, log_dir: str) -> None:
         board = _need("torch.utils.tensorboard", "tensorboard")
         filesystem, path = _files.locate(log_dir)
@@ -108,9 +108,10 @@ class MLflowCallback(_Logger):
     """
 
 
-open_desk.register(TensorBoardCallback, lambda each: _TensorBoardDesk(each.log_dir))
-open_desk.register(
-    MLflowCallback, lambda each: MLflowDesk(_need("mlflow", "mlflow"), vars(each).get("_new_run"))
+open_handler.register(TensorBoardCallback, lambda each: _TensorBoardHandler(each.log_dir))
+open_handler.register(
+    MLflowCallback,
+    lambda each: MLflowHandler(_need("mlflow", "mlflow"), vars(each).get("_new_run")),
 )
 is_idle.register(
     TensorBoardCallback, lambda c: type(c) is TensorBoardCallback and c.freq == "epoch"

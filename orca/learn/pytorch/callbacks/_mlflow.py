@@ -16,7 +16,7 @@ from typing import Any
 from orca import _secrets
 from orca._cluster import environment
 from orca._log import logger
-from orca.learn.pytorch.callbacks._base import Desk, Save
+from orca.learn.pytorch.callbacks._base import DriverHandler, Save
 
 # By itself, MLflow's client tries a dead server for minutes.
 _IMPATIENT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "MLFLOW_HTTP_REQUEST_TIMEOUT": "10"}
@@ -55,7 +55,7 @@ def _text(value: Any) -> str:
     return getattr(value, "__name__", f"<{type(value).__name__}>")
 
 
-class MLflowDesk(Desk):
+class MLflowHandler(DriverHandler):
     """Keeps what it could not send, and sends it with a later epoch or at the end."""
 
     def __init__(self, mlflow: ModuleType, new_run: dict[str, Any] | None = None) -> None:

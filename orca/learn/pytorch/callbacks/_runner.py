@@ -18,7 +18,7 @@ def _of_operator(name: str) -> Any:
     return property(get, assign, doc=f"The operator's ``{name}``.")
 
 
-class Link(Protocol):
+class RunnerBackend(Protocol):
     """The engine's side of a runner, which only the built-in callbacks use."""
 
     @property
@@ -60,7 +60,7 @@ class Runner:
     scheduler, schedulers = _of_operator("scheduler"), _of_operator("schedulers")
     criterion = _of_operator("criterion")
 
-    def __init__(self, operator: TrainingOperator, link: Link, num_epochs: int) -> None:
+    def __init__(self, operator: TrainingOperator, link: RunnerBackend, num_epochs: int) -> None:
         """Called by orca."""
         self._operator, self._link = operator, link
         self.config = operator.config
@@ -104,6 +104,6 @@ class Runner:
         return self._operator.global_step
 
 
-def link_of(runner: Runner) -> Link:
+def link_of(runner: Runner) -> RunnerBackend:
     """Return what the built-in callbacks need beyond a user's view."""
     return runner._link  # noqa: SLF001
