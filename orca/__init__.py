@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 if sys.version_info < (3, 11):  # noqa: UP036
     raise ImportError("orca needs Python 3.11 or later. Run it with a newer Python.")
 
-from orca import _lazy
+from orca._runtime import lazy, migrations
 
 if TYPE_CHECKING:
-    from orca._check import check_cluster
-    from orca._trained import TrainedModel, load_model
+    from orca._driver.check_cluster import check_cluster
+    from orca._driver.trained_model import TrainedModel, load_model
     from orca.context import OrcaContext, init_orca_context, stop_orca_context
 
 __version__ = "0.2.0"
@@ -22,5 +22,13 @@ __all__ = [
     "load_model",
     "stop_orca_context",
 ]
-_HOMES = dict.fromkeys(["TrainedModel", "load_model"], "._trained") | {"check_cluster": "._check"}
-__getattr__, __dir__ = _lazy.exports(__name__, dict.fromkeys(__all__, ".context") | _HOMES)
+_HOMES = {
+    "OrcaContext": "orca.context",
+    "TrainedModel": "orca._driver.trained_model",
+    "check_cluster": "orca._driver.check_cluster",
+    "init_orca_context": "orca.context",
+    "load_model": "orca._driver.trained_model",
+    "stop_orca_context": "orca.context",
+}
+__getattr__, __dir__ = lazy.exports(__name__, _HOMES)
+migrations.find_old_modules()

@@ -6,10 +6,10 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from orca import _files
-from orca._arguments import check_choice, check_count, parse_bytes
-from orca._cluster import spark_session
-from orca._cluster.runtime import RUNTIME, RayCluster
+from orca._runtime import files
+from orca._runtime.arguments import check_choice, check_count, parse_bytes
+from orca._runtime.cluster import spark_session
+from orca._runtime.cluster.runtime import RUNTIME, RayCluster
 
 if TYPE_CHECKING:
     from pyspark import SparkContext
@@ -61,7 +61,7 @@ def init_orca_context(
             master=master,
             conf=settings,
             ray_address=ray_address,
-            staging_dir=None if staging_dir is None else _files.normalise(staging_dir),
+            staging_dir=None if staging_dir is None else files.normalise(staging_dir),
         )
     )
     session = RUNTIME.session()

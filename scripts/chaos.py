@@ -94,7 +94,7 @@ class Driver:
     def is_worker(self, process):
         """Ray names its actors. A local rank is a fork of the nursery, which is the job's child."""
         with contextlib.suppress(psutil.Error):
-            forked = "local.nursery" in " ".join(process.cmdline())
+            forked = "local.fork_server" in " ".join(process.cmdline())
             return process.ppid() != self.process.pid if forked else named(process, "ray::OrcaW")
         return False
 

@@ -35,7 +35,7 @@ def automl():
 
 
 def connect():
-    from orca._cluster.spark_session import require_connect
+    from orca._runtime.cluster.spark_session import require_connect
 
     require_connect()
     import pyspark.sql.connect.session  # noqa: F401
@@ -87,7 +87,7 @@ def plot():
 
 
 def s3():
-    from orca._files import locate
+    from orca._runtime.files import locate
 
     assert "s3" in locate("s3://bucket/key")[0].protocol  # This contacts nothing.
 

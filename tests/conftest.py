@@ -7,9 +7,9 @@ from unittest import mock
 import pytest
 
 from orca import OrcaContext, init_orca_context, stop_orca_context
-from orca._backends.local import backend as local
-from orca._cluster import environment
-from orca._cluster.runtime import RUNTIME
+from orca._runtime.cluster import environment
+from orca._runtime.cluster.runtime import RUNTIME
+from orca._workers.backends.local import backend as local
 from tests.support import QUICK_JVM
 
 
@@ -37,7 +37,7 @@ def spark():
     with environment.variables(QUICK_JVM):
         init_orca_context(cores=4, master="local[2,2]", conf=conf)
     # Released workers wait for the next test that needs some, however far off that is.
-    with mock.patch("orca._backends.ray.pool._WARM_SECONDS", 3600):
+    with mock.patch("orca._workers.backends.ray.pool._WARM_SECONDS", 3600):
         yield OrcaContext.get_spark_session()
     stop_orca_context()
 
@@ -52,7 +52,7 @@ def warm_nursery():
     """Local workers come from one nursery, which has imported what the test files import."""
     others = "hypothesis, pandas, pytest, scipy.stats, sklearn.metrics, torchmetrics"
     others += ", lightning" * bool(importlib.util.find_spec("lightning"))
-    imports = f"import {others}, orca.learn.pytorch.estimator, orca.learn.metrics\nmain("
+    imports = f"import {others}, orca._driver.estimator, orca.learn.metrics\nmain("
     with mock.patch.multiple(
         local, _WARM_SECONDS=3600, _PROGRAM=local._PROGRAM.replace("main(", imports)
     ):

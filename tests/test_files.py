@@ -9,8 +9,8 @@ import pytest
 import torch
 from torch import nn
 
-from orca import _files, _leftovers
-from orca._transport.staging import staging_folder
+from orca._arrow.transport.staging import staging_folder
+from orca._runtime import files, leftovers
 from tests.support import estimator, noisy_mlp, predictions, regression
 
 
@@ -31,14 +31,14 @@ def test_a_url_with_two_colons_in_its_path_is_refused(url):
 
 
 def test_a_chain_of_file_systems_is_still_a_url():
-    assert _files.normalise("simplecache::s3://bucket/m") == "simplecache::s3://bucket/m"
+    assert files.normalise("simplecache::s3://bucket/m") == "simplecache::s3://bucket/m"
 
 
 def test_dbfs_goes_through_its_mount(monkeypatch):
     monkeypatch.setattr(os.path, "isdir", lambda path: path in ("/dbfs", "/Volumes"))
-    assert _files.normalise("dbfs:/models/m") == "/dbfs/models/m"
+    assert files.normalise("dbfs:/models/m") == "/dbfs/models/m"
     for path in ("dbfs:/Volumes/c/s/v", "/Volumes/c/s/v"):
-        assert _files.normalise(path) == "/Volumes/c/s/v"
+        assert files.normalise(path) == "/Volumes/c/s/v"
 
 
 def test_dbfs_without_its_mount_is_refused(monkeypatch):
@@ -50,16 +50,16 @@ def test_dbfs_without_its_mount_is_refused(monkeypatch):
 def name_from_a_dead_process():
     with subprocess.Popen([sys.executable, "-S", "-c", ""]) as process:
         pass
-    return _leftovers.new_name().replace(f"-{os.getpid()}-", f"-{process.pid}-")
+    return leftovers.new_name().replace(f"-{os.getpid()}-", f"-{process.pid}-")
 
 
 def name_from_another_machine():
-    return "orca-" + "0" * 12 + _leftovers.new_name()[len("orca-") + 12 :]
+    return "orca-" + "0" * 12 + leftovers.new_name()[len("orca-") + 12 :]
 
 
 def test_a_save_removes_the_drafts_of_dead_processes_and_no_others(tmp_path):
     left = [name_from_a_dead_process(), name_from_another_machine()]
-    in_use = [_leftovers.new_name(), name_from_another_machine(), "notes"]
+    in_use = [leftovers.new_name(), name_from_another_machine(), "notes"]
     for name in left + in_use:
         (tmp_path / f".{name}.tmp").write_bytes(b"half")
     two_days_ago = time.time() - 2 * 24 * 3600
@@ -72,8 +72,8 @@ def test_a_save_removes_the_drafts_of_dead_processes_and_no_others(tmp_path):
 @pytest.mark.parametrize("store", ["local", "s3"])
 def test_a_job_removes_the_staged_rows_of_a_dead_driver_and_no_others(tmp_path, request, store):
     parent = str(tmp_path) if store == "local" else request.getfixturevalue("s3") + "/staging"
-    filesystem, path = _files.locate(parent)
-    kept = [_leftovers.new_name(), name_from_another_machine(), "orca-results"]
+    filesystem, path = files.locate(parent)
+    kept = [leftovers.new_name(), name_from_another_machine(), "orca-results"]
     for name in (*kept, name_from_a_dead_process()):
         filesystem.makedirs(f"{path}/{name}/0", exist_ok=True)
         filesystem.pipe_file(f"{path}/{name}/0/rows.parquet", b"rows")
@@ -86,11 +86,11 @@ def test_a_job_removes_the_staged_rows_of_a_dead_driver_and_no_others(tmp_path, 
 @pytest.mark.parametrize("store", ["local", "s3"])
 def test_a_write_that_must_not_replace_leaves_the_file(tmp_path, request, monkeypatch, store):
     folder = tmp_path if store == "local" else request.getfixturevalue("s3")
-    filesystem, path = _files.locate(location := _files.join(folder, "taken"))
-    _files.write_whole(location, b"first", replace=False)
+    filesystem, path = files.locate(location := files.join(folder, "taken"))
+    files.write_whole(location, b"first", replace=False)
     monkeypatch.setattr(filesystem, "exists", lambda path: False)  # Another writer was faster.
     with pytest.raises(FileExistsError):
-        _files.write_whole(location, b"second", replace=False)
+        files.write_whole(location, b"second", replace=False)
     assert filesystem.cat_file(path) == b"first"
 
 

@@ -12,9 +12,11 @@ HEAVY = "[name for name in ('torch', 'ray', 'pyspark') if name in sys.modules]"
 @pytest.mark.parametrize(
     "modules",
     [
-        "orca, orca.errors, orca.data, orca.learn.pytorch, orca.table, orca._encoding.in_tasks",
-        "orca._sources.spark.tasks, orca._transport.flight, orca._transport.staging",
-        "orca._backends.ray.actor, orca._backends.local.nursery",
+        "orca, orca.errors, orca.data, orca.learn.pytorch, orca.table, "
+        "orca._arrow.encoding.in_tasks",
+        "orca._driver.sources.spark.tasks, orca._arrow.transport.flight, "
+        "orca._arrow.transport.staging",
+        "orca._workers.backends.ray.actor, orca._workers.backends.local.fork_server",
     ],
 )
 def test_light_modules_load_neither_torch_nor_ray_nor_spark(modules):

@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
-from orca._encoding.encoding import Encoding
-from orca._encoding.task import Task
+from orca._arrow.encoding.encoding import Encoding
+from orca._arrow.encoding.task import Task
 from orca._model import checkpoint_file, optimizer_settings, tuning
 from orca._model.replica import Replica
 from orca._model.settings import Recipe
 from orca._model.snapshot import Snapshot
-from orca._protocol import Ends
+from orca._training.protocol import Ends
 from orca.errors import CheckpointError
 
 

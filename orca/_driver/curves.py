@@ -6,7 +6,7 @@ import sys
 import time
 from typing import Any
 
-from orca._protocol import Stats
+from orca._training.protocol import Stats
 from orca.learn.pytorch._history import History, draw
 
 # After each drawing, at least this many times as long passes before the next.

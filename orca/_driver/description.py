@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from typing import Any
 
-from orca._columnar import shards
-from orca._columnar.selection import Selection
+from orca._arrow import shards
+from orca._arrow.encoding.encoding import CATEGORIES, NUMBERS, Encoding
+from orca._arrow.encoding.preparation import encoded_name
+from orca._arrow.selection import Selection
+from orca._batches.schema import Schema
 from orca._driver.state import State
-from orca._encoding.encoding import CATEGORIES, NUMBERS, Encoding
-from orca._encoding.preparation import encoded_name
-from orca._inputs.schema import Schema
 from orca._model.settings import Recipe
 
 

@@ -7,8 +7,17 @@ import warnings
 from typing import TYPE_CHECKING
 
 from orca._driver.curves import Curves, in_notebook
-from orca._log import logger, warn_here
-from orca._protocol import Event, Notice, Printed, Progress, Received, Stage, Stats, Waiting
+from orca._runtime.log import logger, warn_here
+from orca._training.protocol import (
+    Event,
+    Notice,
+    Printed,
+    Progress,
+    Received,
+    Stage,
+    Stats,
+    Waiting,
+)
 
 if TYPE_CHECKING:
     from tqdm import tqdm

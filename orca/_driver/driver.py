@@ -10,41 +10,41 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from orca import _files, _secrets
-from orca._backends.group import Group
-from orca._cluster import spark_jobs
-from orca._columnar import nested
-from orca._columnar.selection import Selection
-from orca._distributed.replica import TrainingReplica
+from orca._arrow import nested
+from orca._arrow.selection import Selection
+from orca._arrow.transport.output_files import Output
+from orca._batches.feeds.feed import BatchOptions
+from orca._batches.feeds.identity import RowSample
 from orca._driver import (
     checkpoints,
     description,
+    encoder_fitting,
     identity,
     prediction,
     resumption,
     run_files,
-    study,
 )
-from orca._driver.chronicle import BestEpochRule
 from orca._driver.display import Display
 from orca._driver.fit_data import FitData
+from orca._driver.history_state import BestEpochRule
 from orca._driver.identity import Parts, Run
 from orca._driver.output import OutputFolder
+from orca._driver.sources.sources import Source
 from orca._driver.state import State
 from orca._driver.supervisor import Call, Supervisor
-from orca._feeds.feed import BatchOptions
-from orca._feeds.identity import RowSample
-from orca._jobs.base import Apply, TakeSnapshot
-from orca._jobs.calls import Evaluate, Fit
-from orca._jobs.identity import DescribeReplica
-from orca._log import logger
 from orca._model import checkpoint_file, structure
 from orca._model.settings import Recipe, Settings
 from orca._model.snapshot import Snapshot
-from orca._protocol import Ends, Event, FitPlan, Post, RunPlan, Saved, Stats
-from orca._sources.sources import Source
+from orca._runtime import files, redaction
+from orca._runtime.cluster import spark_jobs
+from orca._runtime.log import logger
 from orca._training import statistics
-from orca._transport.parts import Output
+from orca._training.protocol import Ends, Event, FitPlan, Post, RunPlan, Saved, Stats
+from orca._training.replica import TrainingReplica
+from orca._workers.backends.group import Group
+from orca._workers.jobs.base import Apply, TakeSnapshot
+from orca._workers.jobs.calls import Evaluate, Fit
+from orca._workers.jobs.identity import DescribeReplica
 from orca.data._xshards import XShards
 from orca.errors import CheckpointError
 from orca.learn.pytorch._history import History
@@ -105,7 +105,7 @@ class Driver:
             best_epoch_rule = BestEpochRule.of(plan.callbacks, self.state.recipe.metrics)
             run = _Fit(self.state, self.model_dir, data.selection, best_epoch_rule)
             pace = identity.of_pace(self.state.settings, batch_size, batching.shuffle)
-            pace["info"] = structure.digest(_secrets.hide(plan.info))
+            pace["info"] = structure.digest(redaction.hide(plan.info))
             driver_callbacks = _DriverCallbacks(plan.callbacks, self.supervisor)
             plan = FitPlan(**vars(_for_workers(plan)), ends=ends, snapshot_seconds=SNAPSHOT_SECONDS)
             plan = dataclasses.replace(plan, asks_driver=bool(driver_callbacks.functions))
@@ -124,7 +124,7 @@ class Driver:
                 for handler in events.handlers:
                     handler.begin(self.state.recipe.config, given)
                 while True:
-                    built = not (resume or study.is_due(self.state, data))
+                    built = not (resume or encoder_fitting.is_due(self.state, data))
                     with self.supervisor.attempt(call, built) as group:
                         delivered = FitData.deliver(group, data, validation)
                         if not run.has_begun:
@@ -251,7 +251,7 @@ class Driver:
 
 def _require_writable(folders: list[str]) -> None:
     for folder in folders:
-        _files.require_writable(folder)
+        files.require_writable(folder)
 
 
 def _for_workers(plan: RunPlan) -> RunPlan:

@@ -3,16 +3,16 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from orca._arguments import concerning
-from orca._backends.group import Group
-from orca._driver import study
+from orca._batches.feeds.holdout import Holdout
+from orca._batches.feeds.identity import RowSample
+from orca._driver import encoder_fitting
+from orca._driver.sources.sources import Source
 from orca._driver.state import State
-from orca._feeds.holdout import Holdout
-from orca._feeds.identity import RowSample
-from orca._jobs.identity import Fingerprint, PlanSplit
-from orca._jobs.rows import FeedSpec, Rows
-from orca._protocol import Stage
-from orca._sources.sources import Source
+from orca._runtime.arguments import concerning
+from orca._training.protocol import Stage
+from orca._workers.backends.group import Group
+from orca._workers.jobs.identity import Fingerprint, PlanSplit
+from orca._workers.jobs.rows import FeedSpec, Rows
 
 # The fingerprint of a data creator's batches, which cannot be read without using them up.
 UNKNOWN = "unknown"
@@ -66,7 +66,7 @@ class FitData:
         if isinstance(self.rows, Rows):
             state.split, sample = group.run(PlanSplit(self.rows, state.split, self.share))[0]
         holdout = None if self.share is None else Holdout(self.share, state.split)
-        held_out = study.settle(state, group, self.source, self.rows, holdout)
+        held_out = encoder_fitting.settle(state, group, self.source, self.rows, holdout)
         return Prepared(self.rows, held_out or self.validation, sample)
 
 

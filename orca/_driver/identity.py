@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
-from orca import _secrets
-from orca._columnar.selection import Selection
+from orca._arrow.selection import Selection
 from orca._model.instances import as_list
 from orca._model.settings import Recipe, Settings
 from orca._model.structure import digest
+from orca._runtime import redaction
 
 # A checksum or a fingerprint of each part of a job, under the name that users know it by.
 Parts = dict[str, str]
@@ -57,7 +57,7 @@ def of_arguments(recipe: Recipe, settings: Settings, selection: Selection) -> Pa
         "dtypes": settings.dtypes,
         "handle_invalid": settings.handle_invalid,
     }
-    for key, value in _secrets.hide(recipe.config).items():
+    for key, value in redaction.hide(recipe.config).items():
         parts[f"config[{key!r}]"] = value
     if settings.seed is not None:
         parts["seed"] = settings.seed

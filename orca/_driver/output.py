@@ -9,15 +9,15 @@ from typing import Any
 
 import pyarrow as pa
 
-from orca import _files
-from orca._columnar import arrays, predictions
-from orca._columnar.selection import is_name
-from orca._transport import parts
-from orca._transport.parts import DRAFTS, INDEXES, OPEN, Output, OutputFile
+from orca._arrow import arrays, predictions
+from orca._arrow.selection import is_name
+from orca._arrow.transport import output_files
+from orca._arrow.transport.output_files import DRAFTS, INDEXES, OPEN, Output, OutputFile
+from orca._runtime import files
 from orca.errors import DataError
 
 
-def output_for(folder: _files.Location | None, keep: Any, classifies: bool) -> Output | None:
+def output_for(folder: files.Location | None, keep: Any, classifies: bool) -> Output | None:
     """Check the arguments of ``predict``."""
     if folder is None:
         if keep is not None:
@@ -28,9 +28,7 @@ def output_for(folder: _files.Location | None, keep: Any, classifies: bool) -> O
         if not all(map(is_name, keep)):
             raise TypeError(f"keep_cols takes a column's name or a list of them, not {keep!r}.")
         keep = list(dict.fromkeys(map(str, keep)))
-    return Output(
-        _files.normalise(folder), keep, predictions.names_for(predictions.KEY, classifies)
-    )
+    return Output(files.normalise(folder), keep, predictions.names_for(predictions.KEY, classifies))
 
 
 class OutputFolder:
@@ -40,7 +38,7 @@ class OutputFolder:
         self.output = output
         # The drafts of each piece of the data that is done, by the piece's place.
         self.done: dict[int, list[OutputFile]] = {}
-        self._filesystem, self._path = _files.locate(output.folder)
+        self._filesystem, self._path = files.locate(output.folder)
         self._published: list[str] = []
 
     @contextlib.contextmanager
@@ -67,7 +65,7 @@ class OutputFolder:
             yield
         except BaseException:
             self._drop_drafts()
-            _files.remove_folder(_files.join(self.output.folder, INDEXES))
+            files.remove_folder(files.join(self.output.folder, INDEXES))
             for name in self._published:
                 with contextlib.suppress(OSError):
                     filesystem.rm_file(f"{path}/{name}")
@@ -79,7 +77,7 @@ class OutputFolder:
     def _drop_drafts(self) -> None:
         with contextlib.suppress(OSError):
             self._filesystem.rm_file(f"{self._path}/{OPEN}")
-        _files.remove_folder(_files.join(self.output.folder, DRAFTS))
+        files.remove_folder(files.join(self.output.folder, DRAFTS))
 
     def publish(self, empty: pa.Schema | None = None) -> list[tuple[str, OutputFile]]:
         """Give the drafts one schema and their names. Return each with its new location.
@@ -100,7 +98,7 @@ class OutputFolder:
             list(pool.map(self._move, drafts, names))
         self._drop_drafts()
         self._filesystem.pipe_file(f"{self._path}/_SUCCESS", b"")
-        located = (_files.join(self.output.folder, name) for name in names)
+        located = (files.join(self.output.folder, name) for name in names)
         return list(zip(located, drafts, strict=True))
 
     def _move(self, part: OutputFile, name: str) -> None:
@@ -126,7 +124,7 @@ class OutputFolder:
         return pa.schema(kinds, first.metadata)
 
     def _cast(self, part: OutputFile, schema: pa.Schema) -> OutputFile:
-        table, columns = parts.read(_files.join(self.output.folder, part.name)), []
+        table, columns = output_files.read(files.join(self.output.folder, part.name)), []
         for field in schema:
             column = (
                 pa.nulls(len(table))

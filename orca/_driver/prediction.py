@@ -9,27 +9,41 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import pyarrow as pa
 
-from orca import _files
-from orca._backends.group import Group
-from orca._cluster import culprits, shipping, spark_session
-from orca._cluster.runtime import RUNTIME
-from orca._columnar import batches, predictions
-from orca._columnar.selection import Selection
+from orca._arrow import batches, predictions
+from orca._arrow.selection import Selection
+from orca._arrow.transport.output_files import Output, OutputFile
 from orca._driver.output import OutputFolder, output_for
+from orca._driver.sources.sources import (
+    CreatorSource,
+    FileSource,
+    HeldSource,
+    Pieces,
+    Source,
+    TableSource,
+)
 from orca._driver.state import State
-from orca._jobs.calls import PredictBatches, PredictCreated, PredictPieces, Probe, Serve, Timings
-from orca._log import warn
-from orca._protocol import RunPlan, Written
-from orca._sources.sources import CreatorSource, FileSource, HeldSource, Pieces, Source, TableSource
-from orca._transport.parts import Output, OutputFile
+from orca._runtime import files
+from orca._runtime.cluster import shipping, spark_session, unpicklable
+from orca._runtime.cluster.runtime import RUNTIME
+from orca._runtime.log import warn
+from orca._training.protocol import RunPlan, Written
+from orca._workers.backends.group import Group
+from orca._workers.jobs.calls import (
+    PredictBatches,
+    PredictCreated,
+    PredictPieces,
+    Probe,
+    Serve,
+    Timings,
+)
 from orca.data import _written
 from orca.data._local import LocalXShards, of_files
 from orca.data._xshards import XShards
 from orca.errors import ClusterError
 
 if TYPE_CHECKING:
-    from orca._sources.spark.delivery import SparkSource
-    from orca._sources.spark.tasks import Scorer
+    from orca._driver.sources.spark.delivery import SparkSource
+    from orca._driver.sources.spark.tasks import Scorer
 
 T = TypeVar("T")
 
@@ -68,8 +82,8 @@ def instead_of_a_cache(data: Source) -> Output | None:
             "keep its result. Pass output_dir, give init_orca_context a staging_dir, or use "
             "transform."
         )
-    folder = _files.join(staging, f"orca-predictions-{uuid.uuid4().hex}")
-    RUNTIME.on_stop(lambda: _files.remove_folder(folder))
+    folder = files.join(staging, f"orca-predictions-{uuid.uuid4().hex}")
+    RUNTIME.on_stop(lambda: files.remove_folder(folder))
     return output_for(folder, None, data.recipe.classifies)
 
 
@@ -97,11 +111,11 @@ def write(
         kind = group.run(Probe(data.selection))[0] or pa.float32()
         empty = pa.RecordBatch.from_pylist([], data.data.schema)
         schema = output.beside(empty, pa.nulls(0, kind)).schema
-    files = [
+    written = [
         _written.File(location, part.form, len(output.added), part.index)
         for location, part in folder.publish(schema)
     ]
-    return _indexed_like(data, read(files)), timings
+    return _indexed_like(data, read(written)), timings
 
 
 def _indexed_like(data: Source, result: XShards) -> XShards:
@@ -178,7 +192,7 @@ def _for_tasks(plan: RunPlan) -> bytes | str | None:
     if not plan.callbacks:
         return None
     try:
-        culprits.require_picklable({"callbacks": plan.callbacks})
+        unpicklable.require_picklable({"callbacks": plan.callbacks})
     except TypeError as error:  # A worker in this process needs no pickle.
         return str(error)
     return shipping.dumps(plan)
@@ -196,7 +210,7 @@ class _Tasks:
     @classmethod
     @contextlib.contextmanager
     def of(cls, data: Any, group: Group, state: State, plan: RunPlan, size: int) -> Iterator[Self]:
-        from orca._sources.spark import scoring, tasks
+        from orca._driver.sources.spark import scoring, tasks
 
         model = scoring.ship(data.session, state.bundle())
         with data.route(group) as route:

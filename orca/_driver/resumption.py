@@ -8,9 +8,9 @@ from orca._driver import checkpoints, fit_data, identity
 from orca._driver.identity import Parts, Run
 from orca._driver.run_files import ModelDir, run_in
 from orca._driver.state import State
-from orca._log import logger, warn
 from orca._model import checkpoint_file
-from orca._protocol import Ends
+from orca._runtime.log import logger, warn
+from orca._training.protocol import Ends
 from orca.errors import CheckpointError
 
 

@@ -3,10 +3,10 @@
 import uuid
 from typing import Any
 
-from orca import _files
 from orca._driver.identity import Run
-from orca._log import logger
 from orca._model import checkpoint_file
+from orca._runtime import files
+from orca._runtime.log import logger
 from orca.learn.pytorch.callbacks._base import SaveRequest
 
 # More than one, so that a torn last file leaves another to resume from.
@@ -58,7 +58,7 @@ class ModelDir:
             # The folder may have been emptied since, and the name given out again.
             writer = run_in(checkpoint_file.read_header(location))
             if writer is not None and writer.id == self._run_id:
-                _files.remove_file(location)
+                files.remove_file(location)
         self._own = self._own[-_KEPT:]
 
     def _numbers(self) -> list[int]:
@@ -66,7 +66,7 @@ class ModelDir:
         return sorted(int(match[1]) for match in matches if match)
 
     def _location(self, number: int) -> str:
-        return _files.join(self.folder, f"checkpoint-{number:06}.ckpt")
+        return files.join(self.folder, f"checkpoint-{number:06}.ckpt")
 
 
 def save_for_callback(request: SaveRequest, state: dict[str, Any]) -> None:
@@ -83,7 +83,7 @@ def save_for_callback(request: SaveRequest, state: dict[str, Any]) -> None:
     for location in request.dropped:
         writer = run_in(checkpoint_file.read_header(location))
         if writer is None or writer.id == run.id:
-            _files.remove_file(location)
+            files.remove_file(location)
 
 
 def _is_better(header: dict[str, Any], writer: Run, request: SaveRequest, run: Run) -> bool:
@@ -110,11 +110,11 @@ def bring_back(folder: str, run: Run) -> None:
             continue
         if header is not None:
             _move_aside(location, writer)
-        _files.move_file(f"{aside}/{name}", location)
+        files.move_file(f"{aside}/{name}", location)
 
 
 def _move_aside(location: str, writer: Run | None) -> None:
     folder, _, name = location.rpartition("/")
     aside = f"{folder}/earlier-runs/{writer.id if writer else uuid.uuid4().hex[:12]}"
-    _files.move_file(location, f"{aside}/{name}")
+    files.move_file(location, f"{aside}/{name}")
     logger.info("%s is another run's. It has moved to %s.", location, aside)

@@ -9,22 +9,22 @@ from typing import Any
 
 import torch
 
-from orca._arguments import DefaultStr
-from orca._columnar.selection import Selection
+from orca._arrow.encoding.encoding import Encoding, NotFittedError
+from orca._arrow.encoding.task import Task
+from orca._arrow.selection import Selection
+from orca._batches.feeds.holdout import Split
+from orca._batches.schema import Schema
 from orca._driver import checkpoints
-from orca._driver.chronicle import HistoryState
+from orca._driver.history_state import HistoryState
 from orca._driver.identity import Run
-from orca._encoding.encoding import Encoding, NotFittedError
-from orca._encoding.task import Task
-from orca._feeds.holdout import Split
-from orca._inputs.schema import Schema
-from orca._log import warn
 from orca._model import checkpoint_file
 from orca._model.replica import CPU, Replica, build_alone
 from orca._model.settings import Recipe, Settings
 from orca._model.snapshot import Pieces, Snapshot
-from orca._protocol import Saved
+from orca._runtime.arguments import DefaultStr
+from orca._runtime.log import warn
 from orca._serving.bundle import Bundle
+from orca._training.protocol import Saved
 
 
 @dataclass

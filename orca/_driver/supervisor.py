@@ -5,16 +5,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from orca._backends.base import Backend, GroupSize, WorkerLost
-from orca._backends.choice import backend_for
-from orca._backends.group import Group
-from orca._distributed.replica import TrainingReplica
 from orca._driver.state import State
-from orca._jobs.base import Build
-from orca._jobs.rows import Drop
-from orca._log import logger
 from orca._model.snapshot import Snapshot
-from orca._protocol import Emit, Stage
+from orca._runtime.log import logger
+from orca._training.protocol import Emit, Stage
+from orca._training.replica import TrainingReplica
+from orca._workers.backends.base import Backend, GroupSize, WorkerLost
+from orca._workers.backends.choice import backend_for
+from orca._workers.backends.group import Group
+from orca._workers.jobs.base import Build
+from orca._workers.jobs.rows import Drop
 from orca.errors import WorkerError
 
 if TYPE_CHECKING:

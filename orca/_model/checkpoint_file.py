@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from orca import _files
-from orca._log import logger
+from orca._runtime import files, migrations
+from orca._runtime.log import logger
 from orca.errors import CheckpointError
 
 FORMAT_VERSION = 3
@@ -100,7 +100,7 @@ def _revive(value: Any) -> Any:
     return value
 
 
-def write(location: _files.Location, state: dict[str, Any], replace: bool = True) -> bool:
+def write(location: files.Location, state: dict[str, Any], replace: bool = True) -> bool:
     """Write a checkpoint. If that fails, an earlier file of the same name is unharmed.
 
     Return False if the name is taken and must not be replaced.
@@ -115,9 +115,9 @@ def write(location: _files.Location, state: dict[str, Any], replace: bool = True
     buffer = io.BytesIO()
     torch.save(content, buffer)
     try:
-        _files.write_whole(location, buffer.getvalue(), replace)
+        files.write_whole(location, buffer.getvalue(), replace)
     except Exception as error:
-        filesystem, path = _files.locate(location)
+        filesystem, path = files.locate(location)
         if isinstance(error, FileExistsError) and not replace and filesystem.exists(path):
             return False
         raise CheckpointError(f"Cannot write {location}: {error}") from error
@@ -144,7 +144,7 @@ class PackedHistory:
         return entries
 
 
-def read(location: _files.Location) -> dict[str, Any]:
+def read(location: files.Location) -> dict[str, Any]:
     """Read a checkpoint of orca's, one of BigDL Orca's or Lightning's, or a bare state dict."""
     return normalise(read_as_saved(location), str(location))
 
@@ -171,13 +171,13 @@ class _HeaderReader(pickle.Unpickler):
         return None
 
 
-def read_header(location: _files.Location) -> dict[str, Any] | None:
+def read_header(location: files.Location) -> dict[str, Any] | None:
     """Return a checkpoint's numbers and text without fetching its tensors.
 
     The result is None if there is no such file, and empty if it is not a whole checkpoint.
     """
     try:
-        filesystem, path = _files.locate(location)
+        filesystem, path = files.locate(location)
         with (
             filesystem.open(path, "rb", block_size=1 << 16) as file,
             zipfile.ZipFile(file) as zipped,
@@ -231,10 +231,10 @@ def _of_lightning(saved: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def read_as_saved(location: _files.Location) -> Any:
+def read_as_saved(location: files.Location) -> Any:
     """Return what a file holds, once it is known to be whole and of a known version."""
     try:
-        filesystem, path = _files.locate(location)
+        filesystem, path = files.locate(location)
         content = filesystem.cat_file(path)
     except IsADirectoryError:
         raise CheckpointError(
@@ -282,28 +282,12 @@ def normalise(saved: Any, name: str) -> dict[str, Any]:
         blocks = (io.BytesIO(b.numpy().tobytes()) for b in packed["bytes"].split(packed["sizes"]))
         earlier = (entry for each in blocks for entry in torch.load(each, weights_only=True))
         state["history"] = [*_revive(list(earlier)), *state["history"]]
-    if "split_seed" in state:  # Format 2 held rows out by a hash of their exact values.
-        state["split"] = {"seed": state.pop("split_seed"), "hash": "exact"}
-    if state.get("format_version") == 1 and state["resume"]:
-        state["resume"] = {**state["resume"], "ranks": list(map(_named, state["resume"]["ranks"]))}
-    return state
+    return migrations.upgrade_checkpoint(state)
 
 
-def _named(rank: dict[str, Any]) -> dict[str, Any]:
-    """Format 1 kept a rank's place in an epoch as two lists."""
-    if "place" not in rank:
-        return rank
-    names = {
-        "counts": ("batches", "rows", "all_rows", "last_mass"),
-        "meters": ("batches", "samples", "meters", "others"),
-    }
-    place = {key: dict(zip(names[key], rank["place"][key], strict=True)) for key in names}
-    return {**rank, "place": place}
-
-
-def names_in(folder: _files.Location) -> list[str]:
+def names_in(folder: files.Location) -> list[str]:
     """Return the names of the ``.ckpt`` files in a folder."""
-    filesystem, path = _files.locate(folder)
+    filesystem, path = files.locate(folder)
     try:
         entries = filesystem.ls(path, detail=True)
     except FileNotFoundError:
@@ -314,9 +298,9 @@ def names_in(folder: _files.Location) -> list[str]:
     return [name for name in names if name.endswith(".ckpt")]
 
 
-def in_folder(folder: _files.Location) -> list[str]:
+def in_folder(folder: files.Location) -> list[str]:
     """Return the locations of the ``.ckpt`` files in a folder, newest first."""
-    filesystem, path = _files.locate(folder)
+    filesystem, path = files.locate(folder)
     times = {}
     for name in names_in(folder):
         with contextlib.suppress(FileNotFoundError):  # A running fit has just removed it.
@@ -329,7 +313,7 @@ def in_folder(folder: _files.Location) -> list[str]:
         return times[name], name == "last.ckpt", [int(each) for each in re.findall(r"\d+", name)]
 
     ordered = sorted(times, key=age, reverse=True)
-    return [_files.join(folder, name) for name in ordered]
+    return [files.join(folder, name) for name in ordered]
 
 
 def read_if_whole(location: str) -> dict[str, Any] | None:

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from orca._cluster import culprits, torch_pickles
-from orca._log import warn
 from orca._model.weights import saved_tensors
+from orca._runtime.cluster import torch_pickles, unpicklable
+from orca._runtime.log import warn
 
 # The arguments that may be instances. A model comes first, as the others may refer to it.
 _KINDS = {"model": nn.Module, "loss": nn.Module, "optimizer": torch.optim.Optimizer}
@@ -37,7 +37,7 @@ def copy_together(parts: dict[str, Any], hollow: bool = False) -> dict[str, Any]
         copies: dict[str, Any] = attempt(given)
     except Exception:
         reason = "which has no copy. Pass a function that creates it instead."
-        culprits.require(given, attempt, "copied", reason)
+        unpicklable.require(given, attempt, "copied", reason)
         raise
     return copies
 

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from orca._encoding.labels import Label, LabelSample
-from orca._model import randomness
+from orca._arrow.encoding.labels import Label, LabelSample
 from orca._model.replica import Replica
+from orca._runtime import randomness
 from orca.learn import _losses
 
 # Trained weights keep their scale for labels that are within this factor of it.

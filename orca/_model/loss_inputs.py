@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from orca._columnar import nested
-from orca._inputs.calling import Signature
+from orca._arrow import nested
+from orca._batches.calling import Signature
 from orca._model.defaults import DefaultCrossEntropyLoss
 from orca.errors import DataError
 from orca.learn import _losses

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from orca._columnar import nested
-from orca._log import warn
-from orca._model import loss_inputs, trial
+from orca._arrow import nested
+from orca._model import loss_inputs, loss_probe
 from orca._model.loss_inputs import LabelRange
+from orca._runtime.log import warn
 from orca.learn import _broadcasts, _heads, _losses
 from orca.learn._heads import Heads
 
@@ -133,7 +133,7 @@ class Objective:
     def _custom(self, arguments: tuple[Any, ...]) -> Any:
         if self.untried and self.rows:
             self.untried = False
-            if trial.is_no_mean(self.criterion, arguments, self.rows):
+            if loss_probe.is_no_mean(self.criterion, arguments, self.rows):
                 warn(
                     "The loss is not a mean over rows: that of a batch differs from the mean over "
                     "its parts. It sees one batch at a time, so the result depends on the number "

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from orca._columnar import nested
+from orca._arrow import nested
 
 State = dict[str, Any]
 # Setting names and their values, as plain data.

@@ -1,23 +1,12 @@
 """A replica's layers and tensors, under names that are the same each time that it is built."""
 
 from collections.abc import Iterator
-from typing import Any, TypeGuard
+from typing import Any
 
 import torch
 from torch import nn
 
-
-def has_values(value: Any) -> TypeGuard[torch.Tensor]:
-    """Whether this is a dense tensor, and not one that still waits to learn its shape."""
-    dense = (
-        torch.is_tensor(value) and not nn.parameter.is_lazy(value) and value.layout == torch.strided
-    )
-    return dense and not (value.is_meta or value.is_quantized)
-
-
-def as_bytes(contiguous: torch.Tensor) -> torch.Tensor:
-    """Return a view of a tensor's bytes. One of a single value is contiguous at any stride."""
-    return contiguous.as_strided((contiguous.numel(),), (1,)).view(torch.uint8)
+from orca._runtime.tensors import has_values
 
 
 class Parts:

@@ -7,7 +7,8 @@ normalisation layer scales all its features alike, and a trained one does not.
 import torch
 from torch import nn
 
-from orca._model.parts import Parts, has_values
+from orca._model.parts import Parts
+from orca._runtime.tensors import has_values
 
 # A network from no known library counts from this many trained normalisation layers. The usual
 # rate does no harm to a shallower one.

@@ -11,23 +11,24 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from orca._columnar import nested
-from orca._inputs import calling, mistakes
-from orca._inputs.binding import Rules
-from orca._inputs.calling import Signature, Traits
-from orca._inputs.schema import Schema
-from orca._model import optimizer_settings, pretrained, randomness, scores, structure, tuning
-from orca._model.alone import as_only_rank
+from orca._arrow import nested
+from orca._batches import calling, mistakes
+from orca._batches.binding import Rules
+from orca._batches.calling import Signature, Traits
+from orca._batches.device import Uploads
+from orca._batches.schema import Schema
+from orca._model import optimizer_settings, pretrained, scores, structure, tuning
 from orca._model.defaults import DefaultCrossEntropyLoss, DefaultLoss
-from orca._model.device import Uploads
-from orca._model.drift import UntrackedState
-from orca._model.escort import ForwardRedirect, FrameworkHooks
+from orca._model.framework_hooks import ForwardRedirect, FrameworkHooks
+from orca._model.frozen_weight_cache import FrozenWeightCache
 from orca._model.instances import as_list, copy_together, is_instance
 from orca._model.objective import LossDenominator, Objective
 from orca._model.parts import Parts
 from orca._model.settings import Recipe, Settings
-from orca._model.shelf import FrozenWeightCache
+from orca._model.untracked_state import UntrackedState
 from orca._model.weights import load_weights
+from orca._parallel.single_rank import as_only_rank
+from orca._runtime import randomness
 from orca.learn import _losses
 from orca.learn._heads import Heads
 from orca.learn.pytorch._meters import Timers

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.autograd.graph import Node
 
-from orca._encoding.task import Task
+from orca._arrow.encoding.task import Task
 from orca._model.defaults import DefaultCrossEntropyLoss
 from orca.learn import _losses
 

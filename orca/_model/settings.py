@@ -11,15 +11,15 @@ from typing import Any, Self
 
 import torch
 
-from orca._arguments import DefaultStr, check_choice, check_count, check_positive
-from orca._columnar.selection import Selection
-from orca._columnar.survey import POLICIES, HandleInvalid
-from orca._encoding.encoding import Encoding
-from orca._encoding.preparation import Preparation
-from orca._encoding.task import Task, UnknownClasses
-from orca._inputs.calling import Signature
+from orca._arrow.encoding.encoding import Encoding
+from orca._arrow.encoding.preparation import Preparation
+from orca._arrow.encoding.task import Task, UnknownClasses
+from orca._arrow.selection import Selection
+from orca._arrow.table_stats import POLICIES, HandleInvalid
+from orca._batches.calling import Signature
 from orca._model.instances import copy_together, is_instance
-from orca._model.placement import Placement
+from orca._runtime.arguments import DefaultStr, check_choice, check_count, check_positive
+from orca._runtime.placement import Placement
 from orca.learn._metric_base import Metric
 from orca.learn.pytorch._operator import Overrides, TrainingOperator
 

@@ -13,7 +13,7 @@ import cloudpickle
 import numpy as np
 import torch
 
-from orca._model.parts import as_bytes, has_values
+from orca._runtime.tensors import as_bytes, has_values
 
 # The bytes of large tensors: of frozen ones by their digests, and None if they were sent before.
 Pieces = dict[str, np.ndarray | None]

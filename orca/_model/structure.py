@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from orca._model.parts import as_bytes, has_values
+from orca._runtime.tensors import as_bytes, has_values
 
 # These choose an optimizer's kernel, which depends on the device and changes no result.
 _KERNEL_KEYS = ("params", "param_names", "fused", "foreach", "capturable")

@@ -10,8 +10,8 @@ from typing import Any, TypeGuard
 import torch
 from torch import nn, optim
 
-from orca._columnar import nested
-from orca._model.parts import has_values
+from orca._arrow import nested
+from orca._runtime.tensors import has_values
 
 _FUSABLE = (optim.Adam, optim.AdamW, optim.SGD, optim.Adagrad)
 _HUGE_PAGE, _MADV_COLLAPSE = 2 << 20, 25
@@ -124,13 +124,6 @@ def _is_image_stack(module: nn.Module) -> TypeGuard[nn.Sequential]:
 def _has_hooks(layer: nn.Module) -> bool:
     kinds = ("ward_hooks", "ward_pre_hooks")  # Forward and backward. No public call lists them.
     return any(hooks for name, hooks in vars(layer).items() if name.endswith(kinds))
-
-
-def has_tensor_hooks(tensor: torch.Tensor) -> bool:
-    """Whether a hook may change a tensor's gradient."""
-    return any(
-        getattr(tensor, f"_{each}_hooks", True) for each in ("backward", "post_accumulate_grad")
-    )
 
 
 def _run_channels_last(stack: nn.Sequential, input: torch.Tensor) -> Any:

@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from orca._columnar import arrays, shards, spans, vectors
-from orca._encoding import values
+from orca._arrow import arrays, shards, spans, vectors
+from orca._arrow.encoding import values
 from orca.errors import DataError
 
 _WRONG = (pa.ArrowException, ValueError, TypeError, OverflowError)

@@ -7,13 +7,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from orca import _files
-from orca._columnar import shards
-from orca._columnar.selection import Columns
-from orca._log import warnings_to
-from orca._model import randomness
+from orca._arrow import shards
+from orca._arrow.selection import Columns
 from orca._model.replica import Replica
-from orca._secrets import HiddenSecretError
+from orca._runtime import files, randomness
+from orca._runtime.log import warnings_to
+from orca._runtime.redaction import HiddenSecretError
 from orca._serving import onnx_file
 from orca._serving.bundle import Bundle
 from orca._serving.frozen import Frozen
@@ -153,7 +152,7 @@ def _check_stored(frozen: Frozen, trial: _Trial) -> None:
 
 
 def to_onnx(
-    location: _files.Location, bundle: Bundle, features: Columns | None, example: Any
+    location: files.Location, bundle: Bundle, features: Columns | None, example: Any
 ) -> None:
     """Write the network as an ONNX file."""
     onnx_file.require_packages()

@@ -7,7 +7,7 @@ import json
 import re
 from collections.abc import Iterator
 
-from orca import _files, _leftovers
+from orca._runtime import files, leftovers
 from orca._serving import publishing
 from orca._serving.frozen import PYTHON, Frozen
 from orca.errors import CheckpointError
@@ -16,17 +16,17 @@ FORMAT_VERSION = 2
 MANIFEST = "orca-model.json"
 _PARTS = ("about", "module")
 # In format 1 a name ends with its checksum.
-_NAME = re.compile(rf"(about|module)-[0-9a-f]{{32}}(-{_leftovers.NAME.pattern})?\.pt")
+_NAME = re.compile(rf"(about|module)-[0-9a-f]{{32}}(-{leftovers.NAME.pattern})?\.pt")
 
 
 def _stem(part: str, content: bytes) -> str:
     return f"{part}-{hashlib.sha256(content).hexdigest()[:32]}"
 
 
-def write(location: _files.Location, model: Frozen) -> None:
+def write(location: files.Location, model: Frozen) -> None:
     """Write a model in the place of any other. If that fails, the other is still whole."""
-    folder = _files.normalise(location)
-    unique = _leftovers.new_name()
+    folder = files.normalise(location)
+    unique = leftovers.new_name()
     names = {part: f"{_stem(part, getattr(model, part))}-{unique}.pt" for part in _PARTS}
     manifest = {
         "format_version": FORMAT_VERSION,
@@ -35,16 +35,16 @@ def write(location: _files.Location, model: Frozen) -> None:
         "files": names,
     }
     content = json.dumps(manifest, indent=1).encode()
-    files = {name: getattr(model, part) for part, name in names.items()}
+    contents = {name: getattr(model, part) for part, name in names.items()}
     try:
-        publishing.publish(_files.join(folder, MANIFEST), content, files, _NAME)
+        publishing.publish(files.join(folder, MANIFEST), content, contents, _NAME)
     except Exception as error:
         raise CheckpointError(f"Cannot export to {location}: {error}") from error
 
 
 def _read(folder: str, name: str) -> bytes:
     try:
-        filesystem, path = _files.locate(_files.join(folder, name))
+        filesystem, path = files.locate(files.join(folder, name))
         return bytes(filesystem.cat_file(path))
     except NotADirectoryError:
         raise CheckpointError(
@@ -79,9 +79,9 @@ def _manifest(folder: str) -> dict:
     raise CheckpointError(f"{MANIFEST} in {folder} is damaged. Export or copy the model again.")
 
 
-def read(location: _files.Location) -> Frozen:
+def read(location: files.Location) -> Frozen:
     """Return a model, once it is known to be whole and able to run here."""
-    folder = _files.normalise(location)
+    folder = files.normalise(location)
     manifest = _manifest(folder)
     while True:
         try:

@@ -23,10 +23,10 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from orca._cluster import culprits, shipping, torch_pickles
-from orca._columnar import shards
-from orca._log import warn
-from orca._secrets import Secrets
+from orca._arrow import shards
+from orca._runtime.cluster import shipping, torch_pickles, unpicklable
+from orca._runtime.log import warn
+from orca._runtime.redaction import Secrets
 
 _PUBLIC = ("orca.table", "orca.learn.pytorch", "orca.learn.metrics", "orca.errors")
 # What a model can hold of orca's that has no public name. Files keep the keys: never change one.
@@ -34,12 +34,12 @@ _ALIASES = {
     "orca:table-numbers": "orca.table._input:_Numbers",
     "orca:table-ids": "orca.table._input:_Ids",
     "orca:table-units": "orca.table._net:_Units",
-    "orca:lightning": "orca._lightning.operator:LightningOperator",
-    "orca:script": "orca._cluster.torch_pickles:loaded_script",
-    "orca:script-parameter": "orca._cluster.torch_pickles:_parameter",
+    "orca:lightning": "orca._training.lightning.operator:LightningOperator",
+    "orca:script": "orca._runtime.cluster.torch_pickles:loaded_script",
+    "orca:script-parameter": "orca._runtime.cluster.torch_pickles:_parameter",
     "orca:cross-entropy": "orca._model.defaults:DefaultCrossEntropyLoss",
     "orca:squared-error": "orca._model.defaults:DefaultMSELoss",
-    "orca:hidden": "orca._secrets:Hidden",
+    "orca:hidden": "orca._runtime.redaction:Hidden",
 }
 _CLUSTERS = ("pyspark", "py4j", "ray")
 _DATA = (*_CLUSTERS, "pandas", "pyarrow", "numpy", "scipy", "torch.utils.data", "orca.data")
@@ -161,7 +161,7 @@ class Freezer:
                 raise TypeError(str(error)) from None
             except Exception:
                 reason = "which cannot be pickled. Leave it out of the code that predicts."
-                culprits.require(named, self._dumps, "exported", reason)
+                unpicklable.require(named, self._dumps, "exported", reason)
                 raise
 
     @contextlib.contextmanager

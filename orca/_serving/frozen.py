@@ -11,12 +11,12 @@ import pyarrow as pa
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from orca._columnar import nested, shards
-from orca._columnar.selection import Columns
-from orca._encoding import values
-from orca._encoding.encoding import Encoding
-from orca._encoding.task import Task
-from orca._inputs.schema import Schema
+from orca._arrow import nested, shards
+from orca._arrow.encoding import values
+from orca._arrow.encoding.encoding import Encoding
+from orca._arrow.encoding.task import Task
+from orca._arrow.selection import Columns
+from orca._batches.schema import Schema
 from orca._model.replica import Replica
 from orca._model.settings import Recipe, Settings
 from orca._serving import freezing

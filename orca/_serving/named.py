@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from orca._columnar import nested
-from orca._columnar.predictions import KEY
-from orca._encoding.encoding import CATEGORIES, NUMBERS
+from orca._arrow import nested
+from orca._arrow.encoding.encoding import CATEGORIES, NUMBERS
+from orca._arrow.predictions import KEY
 from orca._model.replica import Replica
 from orca._serving import per_row
 from orca.errors import DataError

@@ -14,11 +14,11 @@ import numpy as np
 import torch
 from torch import nn
 
-from orca import _files, _leftovers
-from orca._columnar import nested
-from orca._inputs import calling
-from orca._log import warn
+from orca._arrow import nested
+from orca._batches import calling
 from orca._model.replica import Replica
+from orca._runtime import files, leftovers
+from orca._runtime.log import warn
 from orca._serving import named, publishing
 from orca._serving.operators import predicts_by_forward
 from orca.errors import CheckpointError
@@ -71,23 +71,23 @@ def _quietly() -> Iterator[None]:
             each.setLevel(level)
 
 
-def write(location: _files.Location, replica: Replica, traced: Any, checked: list[Any]) -> None:
+def write(location: files.Location, replica: Replica, traced: Any, checked: list[Any]) -> None:
     """Trace the model with one batch of features, check it with others, and write it."""
     if len(replica.models) != 1:
         raise ValueError(f"ONNX holds one network, and there are {len(replica.models)} models.")
     if not predicts_by_forward(replica.operator):
         warn("The ONNX file holds the network alone, and not what your predict_batch does.")
-    target = _files.normalise(location)
-    filesystem, path = _files.locate(target)
+    target = files.normalise(location)
+    filesystem, path = files.locate(target)
     if filesystem.isdir(path):
-        target = _files.join(target, "model.onnx")
+        target = files.join(target, "model.onnx")
     name = target.rpartition("/")[2]
     with tempfile.TemporaryDirectory(prefix="orca-") as folder:
-        draft = Path(folder, f"{name}.{_leftovers.new_name()}")
+        draft = Path(folder, f"{name}.{leftovers.new_name()}")
         _write_checked(draft, replica, traced, checked)
         content = draft.read_bytes()
         weights = {each.name: each.read_bytes() for each in Path(folder).glob("*.data")}
-    kind = re.compile(rf"{re.escape(name)}\.{_leftovers.NAME.pattern}\.data")
+    kind = re.compile(rf"{re.escape(name)}\.{leftovers.NAME.pattern}\.data")
     try:
         publishing.publish(target, content, weights, kind)
     except Exception as error:

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from orca._cluster import shipping
-from orca._columnar import nested
-from orca._model.drift import checksum
-from orca._model.parts import has_values
+from orca._arrow import nested
+from orca._model.untracked_state import checksum
+from orca._runtime.cluster import shipping
+from orca._runtime.tensors import has_values
 from orca._serving.freezing import names_used
 from orca.learn.pytorch._operator import TrainingOperator
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from orca._columnar import nested
-from orca._model import randomness
+from orca._arrow import nested
+from orca._runtime import randomness
 
 # The keys and indices that lead to a part of the output.
 Path = tuple[object, ...]

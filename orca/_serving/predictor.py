@@ -10,14 +10,15 @@ import pyarrow as pa
 import torch
 from torch import nn
 
-from orca._columnar import arrays, nested, predictions, shards, vectors
-from orca._columnar.selection import Selection
-from orca._columnar.survey import ColumnStats, TableStats
-from orca._inputs.binding import Binding
-from orca._inputs.converter import Converter
-from orca._log import warn
-from orca._model import ahead, randomness
+from orca._arrow import arrays, nested, predictions, shards, vectors
+from orca._arrow.selection import Selection
+from orca._arrow.table_stats import ColumnStats, TableStats
+from orca._batches import ahead
+from orca._batches.binding import Binding
+from orca._batches.converter import Converter
 from orca._model.replica import Replica
+from orca._runtime import randomness
+from orca._runtime.log import warn
 from orca._serving import per_row
 from orca._serving.operators import predicts_by_forward
 from orca.learn import _losses

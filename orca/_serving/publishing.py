@@ -9,7 +9,7 @@ import re
 import threading
 from collections.abc import Mapping
 
-from orca import _files, _leftovers
+from orca._runtime import files, leftovers
 
 # A process's threads take turns, as only its end shows others that its parts are not being written.
 _turn = threading.Lock()
@@ -29,19 +29,19 @@ def publish(index: str, content: bytes, parts: Mapping[str, bytes], kind: re.Pat
         finished = set(parts)
         try:
             for name, part in parts.items():
-                _files.write_whole(_files.join(folder, name), part)
+                files.write_whole(files.join(folder, name), part)
             with contextlib.suppress(OSError):
                 finished |= _named_by(index, _names(folder, kind))
-            _files.write_whole(index, content)
+            files.write_whole(index, content)
         finally:
             with contextlib.suppress(Exception):  # Unless the index can be read, all files stay.
                 finished |= {name for name in _names(folder, kind) if _is_left(folder, name)}
                 for name in finished - _named_by(index, finished):
-                    _files.remove_file(_files.join(folder, name))
+                    files.remove_file(files.join(folder, name))
 
 
 def _names(folder: str, kind: re.Pattern[str]) -> set[str]:
-    filesystem, path = _files.locate(folder or "/")
+    filesystem, path = files.locate(folder or "/")
     names = (each.rpartition("/")[2] for each in filesystem.ls(path, detail=False))
     return set(filter(kind.fullmatch, names))
 
@@ -50,7 +50,7 @@ def _named_by(index: str, names: set[str]) -> set[str]:
     """Return those of the names that the index has now."""
     if not names:
         return set()
-    filesystem, path = _files.locate(index)
+    filesystem, path = files.locate(index)
     try:
         content = filesystem.cat_file(path)
     except FileNotFoundError:
@@ -60,11 +60,11 @@ def _named_by(index: str, names: set[str]) -> set[str]:
 
 def _is_left(folder: str, name: str) -> bool:
     """Whether the export that wrote a part cannot still be about to publish it."""
-    maker = _leftovers.NAME.search(name)
-    if maker is not None and _leftovers.has_ended(maker):
+    maker = leftovers.NAME.search(name)
+    if maker is not None and leftovers.has_ended(maker):
         return True
-    filesystem, path = _files.locate(_files.join(folder, name))
+    filesystem, path = files.locate(files.join(folder, name))
     try:
-        return _leftovers.is_stale(filesystem.modified(path).timestamp())
+        return leftovers.is_stale(filesystem.modified(path).timestamp())
     except (OSError, NotImplementedError):  # Another export may just have removed it.
         return False

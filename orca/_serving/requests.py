@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from orca._columnar import nested, shards
-from orca._columnar.arrays import leaf_type
-from orca._columnar.selection import Columns, Finder, Selection, names_in, select
-from orca._columnar.survey import STRUCTURE_KEY
-from orca._encoding.encoding import Encoding, FittedColumn
-from orca._encoding.kinds import Calendar, Numeric, Passthrough
-from orca._inputs.schema import Column, Field, Side
+from orca._arrow import nested, shards
+from orca._arrow.arrays import leaf_type
+from orca._arrow.encoding.encoding import Encoding, FittedColumn
+from orca._arrow.encoding.kinds import Calendar, Numeric, Passthrough
+from orca._arrow.selection import Columns, Finder, Selection, names_in, select
+from orca._arrow.table_stats import STRUCTURE_KEY
+from orca._batches.schema import Column, Field, Side
 from orca._serving.conforming import Expected
 from orca.errors import DataError
 

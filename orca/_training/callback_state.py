@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from orca._columnar import nested
-from orca._log import warn
+from orca._arrow import nested
 from orca._model import checkpoint_file
-from orca._model.drift import checksum
-from orca._model.parts import has_values
 from orca._model.replica import Replica, on_cpu
+from orca._model.untracked_state import checksum
+from orca._runtime.log import warn
+from orca._runtime.tensors import has_values
 from orca.learn.pytorch.callbacks._base import Callback
 
 # For each callback: the name of its class, and some of its attributes.

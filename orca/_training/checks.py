@@ -8,11 +8,11 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from orca._distributed.replica import TrainingReplica
-from orca._inputs.calling import Signature
-from orca._log import warn
+from orca._batches.calling import Signature
 from orca._model import defaults
+from orca._runtime.log import warn
 from orca._serving import operators
+from orca._training.replica import TrainingReplica
 
 # Below this share of its first value, a learning rate is as good as 0.
 _DEAD_RATE = 2e-5

@@ -9,7 +9,7 @@ from torch import nn
 from orca._model.checkpoint_file import can_hold
 from orca._model.replica import Replica
 from orca._model.weights import load_weights
-from orca._protocol import Emit, Post
+from orca._training.protocol import Emit, Post
 from orca.learn._metric_base import higher_is_better
 from orca.learn.pytorch.callbacks._base import Callback, listens_to
 from orca.learn.pytorch.callbacks._runner import Runner

@@ -8,21 +8,22 @@ from typing import Any
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from orca._arguments import concerning
-from orca._columnar.nested import plain
-from orca._distributed.replica import TrainingReplica
-from orca._feeds.feed import Feed
-from orca._inputs.calling import split_batch
-from orca._inputs.schema import Schema, Side
-from orca._log import warn
-from orca._model import label_scale, randomness, tuning
+from orca._arrow.nested import plain
+from orca._batches.calling import split_batch
+from orca._batches.feeds.feed import Feed
+from orca._batches.schema import Schema, Side
+from orca._model import label_scale, tuning
 from orca._model.defaults import Schedule
 from orca._model.instances import warn_of_training_step
-from orca._protocol import Emit, FitPlan, Progress, Stats
+from orca._runtime import randomness
+from orca._runtime.arguments import concerning
+from orca._runtime.log import warn
 from orca._serving.predictor import tidy
 from orca._training import planning, statistics
 from orca._training.checks import Checks
 from orca._training.hooks import Hooks
+from orca._training.protocol import Emit, FitPlan, Progress, Stats
+from orca._training.replica import TrainingReplica
 from orca._training.snapshots import Snapshots
 from orca._training.training import TrainingPass
 from orca._training.validation import Validation

@@ -8,14 +8,14 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
-from orca._columnar.nested import plain
-from orca._distributed.replica import TrainingReplica
-from orca._feeds.feed import Feed
-from orca._inputs.converter import BatchExtras
+from orca._arrow.nested import plain
+from orca._batches.converter import BatchExtras
+from orca._batches.feeds.feed import Feed
 from orca._model.objective import LossDenominator
 from orca._model.replica import on_cpu
-from orca._protocol import RunPlan
 from orca._training.hooks import Hooks
+from orca._training.protocol import RunPlan
+from orca._training.replica import TrainingReplica
 from orca._training.statistics import PassMeters, RankStats
 from orca.learn.pytorch._meters import NUM_SAMPLES
 

@@ -8,14 +8,14 @@ from typing import Any
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from orca._columnar import nested
-from orca._feeds.feed import Feed
-from orca._inputs.calling import Signature
+from orca._arrow import nested
+from orca._batches.calling import Signature
+from orca._batches.feeds.feed import Feed
 from orca._model import optimizer_settings, tuning
 from orca._model.defaults import Schedule
-from orca._model.escort import FitExtent
+from orca._model.framework_hooks import FitExtent
 from orca._model.replica import Replica
-from orca._protocol import Ends
+from orca._training.protocol import Ends
 from orca._training.snapshots import why_epoch_restarts
 from orca.errors import CheckpointError
 

@@ -6,15 +6,15 @@ from typing import Any
 
 import torch
 
-from orca._columnar import nested, predictions
-from orca._columnar.selection import Selection
-from orca._feeds.feed import Feed
-from orca._inputs import calling
-from orca._model import randomness
+from orca._arrow import nested, predictions
+from orca._arrow.selection import Selection
+from orca._batches import calling
+from orca._batches.feeds.feed import Feed
 from orca._model.replica import Replica
-from orca._protocol import Emit, RunPlan
+from orca._runtime import randomness
 from orca._serving.predictor import Predictor
 from orca._training.hooks import Hooks
+from orca._training.protocol import Emit, RunPlan
 
 
 class Prediction:

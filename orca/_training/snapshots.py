@@ -7,19 +7,19 @@ from typing import Any
 
 import torch
 
-from orca._columnar import nested
-from orca._distributed.replica import TrainingReplica
-from orca._feeds.feed import Feed
-from orca._log import warn
-from orca._model import randomness
-from orca._model.drift import checksum
-from orca._model.escort import FitExtent
-from orca._model.parts import has_values
+from orca._arrow import nested
+from orca._batches.feeds.feed import Feed
+from orca._model.framework_hooks import FitExtent
 from orca._model.replica import Replica, on_cpu
 from orca._model.snapshot import Snapshot
-from orca._protocol import Emit, FitPlan, Saved, Stats
+from orca._model.untracked_state import checksum
+from orca._runtime import randomness
+from orca._runtime.log import warn
+from orca._runtime.tensors import has_values
 from orca._training.callback_state import CallbackState
 from orca._training.hooks import Hooks
+from orca._training.protocol import Emit, FitPlan, Saved, Stats
+from orca._training.replica import TrainingReplica
 from orca._training.training import TrainingPass
 
 # Timed snapshots wait at least this many times as long as the last one took.

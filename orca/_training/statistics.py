@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from orca._columnar.nested import plain
+from orca._arrow.nested import plain
 from orca._model.checkpoint_file import can_hold
 from orca.learn._metric_base import free_key
 from orca.learn.pytorch._meters import BATCH_COUNT, NUM_SAMPLES, AverageMeterCollection

@@ -10,16 +10,16 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from orca._columnar.nested import plain
-from orca._distributed.replica import TrainingReplica
-from orca._feeds.feed import Feed, FeedBatch
-from orca._inputs.calling import count_rows
-from orca._log import warn
+from orca._arrow.nested import plain
+from orca._batches.calling import count_rows
+from orca._batches.feeds.feed import Feed, FeedBatch
 from orca._model.objective import LossDenominator
-from orca._protocol import FitPlan
+from orca._runtime.log import warn
 from orca._training.checks import Checks, takes_closure
 from orca._training.hooks import Hooks
 from orca._training.passes import BasePass, Counts
+from orca._training.protocol import FitPlan
+from orca._training.replica import TrainingReplica
 from orca._training.statistics import PassMeters, RankStats
 from orca._training.window import BorrowedBatch, Window
 from orca.learn.pytorch._meters import NUM_SAMPLES, discarding

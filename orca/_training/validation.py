@@ -7,14 +7,15 @@ from typing import Any
 
 import torch
 
-from orca._distributed.replica import TrainingReplica
-from orca._feeds.feed import Counted, Feed, no_rows
-from orca._inputs.calling import Signature
-from orca._model import randomness, scores
-from orca._protocol import RunPlan, Stats
+from orca._batches.calling import Signature
+from orca._batches.feeds.feed import Counted, Feed, no_rows
+from orca._model import scores
+from orca._runtime import randomness
 from orca._training import statistics
 from orca._training.hooks import Hooks
 from orca._training.passes import BasePass
+from orca._training.protocol import RunPlan, Stats
+from orca._training.replica import TrainingReplica
 from orca.learn._metric_base import MetricSet, free_key
 from orca.learn.pytorch._meters import NUM_SAMPLES
 

@@ -3,10 +3,10 @@
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from orca._distributed.replica import TrainingReplica
-from orca._feeds.feed import FeedBatch
+from orca._batches.feeds.feed import FeedBatch
 from orca._model.objective import LossDenominator
-from orca._model.parts import has_values
+from orca._runtime.tensors import has_values
+from orca._training.replica import TrainingReplica
 from orca.learn.pytorch._meters import discarding
 
 

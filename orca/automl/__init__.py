@@ -2,11 +2,11 @@
 
 from typing import TYPE_CHECKING
 
-from orca import _lazy
+from orca._runtime import lazy
 from orca.automl import hp
 
 if TYPE_CHECKING:
     from orca.automl.auto_estimator import AutoEstimator
 
 __all__ = ["AutoEstimator", "hp"]
-__getattr__, __dir__ = _lazy.exports(__name__, {"AutoEstimator": ".auto_estimator"})
+__getattr__, __dir__ = lazy.exports(__name__, {"AutoEstimator": ".auto_estimator"})

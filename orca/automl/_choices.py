@@ -9,8 +9,8 @@ from typing import Any
 import optuna
 import torch
 
-from orca._arguments import check_choice, suggest
 from orca._model.instances import is_instance
+from orca._runtime.arguments import check_choice, suggest
 from orca.automl._space import Space
 from orca.learn import _metric_base, metrics
 from orca.learn._metric_base import Metric

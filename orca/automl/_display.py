@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 import optuna
 
-from orca import _secrets
 from orca._driver.display import Display
-from orca._log import logger
-from orca._protocol import Event, Notice, Printed, Stats, Waiting
-from orca.automl._ledger import Trial, TrialStore
+from orca._runtime import redaction
+from orca._runtime.log import logger
+from orca._training.protocol import Event, Notice, Printed, Stats, Waiting
+from orca.automl._trial_store import Trial, TrialStore
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -103,7 +103,7 @@ def plot(store: TrialStore) -> "Figure":
     named = dict(zip(*reversed(turns.get_legend_handles_labels()), strict=True))
     turns.legend(named.values(), named)
     if shares := _importances(store):
-        names = list(map(_secrets.Secrets(store.space.tree).in_text, shares))[:12]
+        names = list(map(redaction.Secrets(store.space.tree).in_text, shares))[:12]
         keys.barh(range(len(names)), list(shares.values())[:12], tick_label=names)
         keys.invert_yaxis()
     else:

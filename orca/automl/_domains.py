@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from orca._arguments import check_count, check_positive
-from orca._columnar import nested
+from orca._arrow import nested
+from orca._runtime.arguments import check_count, check_positive
 
 _PLAIN = (type(None), bool, int, float, str)
 # A normal distribution is drawn through its quantiles, which must stay short of 0 and 1.

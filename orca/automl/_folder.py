@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from orca import _files
 from orca._model import checkpoint_file
+from orca._runtime import files
 from orca.errors import CheckpointError
 
 FORMAT_VERSION = 2
@@ -45,15 +45,15 @@ class SavedSearch:
 
     def checkpoint(self) -> dict[str, Any]:
         """Read the best trial's checkpoint."""
-        return checkpoint_file.read(_files.join(self.folder, self.record["best_file"]))
+        return checkpoint_file.read(files.join(self.folder, self.record["best_file"]))
 
 
 def _location(folder: str, number: int) -> str:
-    return _files.join(folder, f"search-{number}.json")
+    return files.join(folder, f"search-{number}.json")
 
 
 def _numbers(folder: str) -> list[int]:
-    filesystem, path = _files.locate(folder)
+    filesystem, path = files.locate(folder)
     if not filesystem.exists(path):
         return []
     names = [each.rpartition("/")[2] for each in filesystem.ls(path, detail=False)]
@@ -61,7 +61,7 @@ def _numbers(folder: str) -> list[int]:
 
 
 def _content(location: str) -> bytes:
-    filesystem, path = _files.locate(location)
+    filesystem, path = files.locate(location)
     content: bytes = filesystem.cat_file(path)
     return content
 
@@ -155,17 +155,17 @@ class SearchFile:
         best_file = stale
         if checkpoint is not None and (best_slot != self._best_slot or not self._has_checkpoint()):
             best_file = f"search-{number}-trial-{best_slot}-{self._writer}.ckpt"
-            checkpoint_file.write(_files.join(self._folder, best_file), checkpoint)
+            checkpoint_file.write(files.join(self._folder, best_file), checkpoint)
         self._write_record(number, {**record, "best_file": best_file}, replace=True)
         self._best_file = best_file
         self._best_slot = best_slot
         if stale is not None and stale != best_file:
-            _files.remove_file(_files.join(self._folder, stale))
+            files.remove_file(files.join(self._folder, stale))
 
     def _has_checkpoint(self) -> bool:
         if self._best_file is None:
             return False
-        filesystem, path = _files.locate(_files.join(self._folder, self._best_file))
+        filesystem, path = files.locate(files.join(self._folder, self._best_file))
         return bool(filesystem.exists(path))
 
     def _own_number(self, record: dict[str, Any]) -> int:
@@ -193,5 +193,5 @@ class SearchFile:
         whole = {"format_version": FORMAT_VERSION, "writer": self._writer, **record}
         whole["checksum"] = _checksum(whole)
         content = json.dumps(whole, indent=1).encode()
-        _files.write_whole(_location(self._folder, number), content, replace)
+        files.write_whole(_location(self._folder, number), content, replace)
         self._content = content

@@ -8,14 +8,14 @@ from typing import Any
 
 from torch import nn
 
-from orca import _secrets
-from orca._columnar import nested
-from orca._columnar.selection import Selection
+from orca._arrow import nested
+from orca._arrow.selection import Selection
 from orca._driver import identity
 from orca._driver.identity import Parts
-from orca._driver.lanes import SearchData
+from orca._driver.trial_slots import SearchData
 from orca._model.settings import Recipe, Settings
 from orca._model.structure import digest
+from orca._runtime import redaction
 from orca.automl._choices import Goal
 from orca.automl._domains import Choice, Domain, Grid
 from orca.automl._space import BATCH_SIZE, Space, dotted
@@ -48,12 +48,12 @@ class SearchJob:
             "metric_mode": self.goal.higher,
             "epochs": int(fit["epochs"]),
             "max_steps": fit.get("max_steps"),
-            "info": _secrets.hide(fit.get("info") or {}),
+            "info": redaction.hide(fit.get("info") or {}),
             "workers_per_trial": self.settings.num_workers,
             "the order of the grid": grid,
         }
         described = nested.apply(_described, self.space.tree)
-        for key, value in _secrets.hide(described).items():
+        for key, value in redaction.hide(described).items():
             own[f"search_space[{key!r}]"] = value
         pace = identity.of_pace(self.settings, fit.get(BATCH_SIZE) or 0, fit.get("shuffle", True))
         parts = identity.of_arguments(self.recipe, self.settings, self.selection) | pace

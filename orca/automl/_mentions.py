@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 
 from torch import nn
 
-from orca._cluster import shipping
+from orca._runtime.cluster import shipping
 
 # What stands for a number or a word in a name that is put together, such as "width_{}".
 _GAP = re.compile(r"\{[^{}]*\}|%[ds]")

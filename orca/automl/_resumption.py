@@ -4,18 +4,18 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from orca._arguments import DefaultInt
 from orca._driver import fit_data, identity
 from orca._driver.display import Display
 from orca._driver.identity import Parts
-from orca._log import logger
-from orca._protocol import RunPlan, Stats
+from orca._runtime.arguments import DefaultInt
+from orca._runtime.log import logger
+from orca._training.protocol import RunPlan, Stats
 from orca.automl import _identity
 from orca.automl._folder import SavedSearch, saved_searches
 from orca.automl._identity import SearchJob
-from orca.automl._ledger import configs_in
 from orca.automl._setup import Setup, driver_of
 from orca.automl._space import BATCH_SIZE
+from orca.automl._trial_store import configs_in
 from orca.errors import CheckpointError, DataError, WorkerError
 from orca.learn.pytorch._operator import TrainingOperator
 from orca.learn.pytorch.callbacks._base import Callback

@@ -9,19 +9,19 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-from orca import _files, _secrets
-from orca._arguments import suggest
-from orca._driver.chronicle import HistoryState
-from orca._driver.lanes import TrialSlot
-from orca._jobs.identity import DescribeReplica
-from orca._jobs.reads import Path, ReportReads, WatchedRecipe
-from orca._log import logger
+from orca._driver.history_state import HistoryState
+from orca._driver.trial_slots import TrialSlot
 from orca._model.snapshot import Snapshot
+from orca._runtime import files, redaction
+from orca._runtime.arguments import suggest
+from orca._runtime.log import logger
+from orca._workers.jobs.identity import DescribeReplica
+from orca._workers.jobs.reads import Path, ReportReads, WatchedRecipe
 from orca.automl._choices import Goal
 from orca.automl._display import Progress, TrialDisplay
-from orca.automl._ledger import Trial, TrialStore
 from orca.automl._setup import Setup, driver_of
 from orca.automl._space import BATCH_SIZE
+from orca.automl._trial_store import Trial, TrialStore
 from orca.automl._unread import UnreadKeys
 from orca.errors import ClusterError
 from orca.learn.pytorch.callbacks import DriverCallback, MLflowCallback, TensorBoardCallback
@@ -47,9 +47,9 @@ class SearchPlan:
     threshold: float | None
     time_limit: float | None
 
-    def secrets(self, trial: Trial) -> _secrets.Secrets:
+    def secrets(self, trial: Trial) -> redaction.Secrets:
         """Return what hides the secrets in a trial's whole config."""
-        return _secrets.Secrets({**self.config, **trial.config})
+        return redaction.Secrets({**self.config, **trial.config})
 
 
 class Search:
@@ -258,7 +258,7 @@ class Search:
         """Return a logger that keeps this trial apart from the others."""
         if isinstance(callback, TensorBoardCallback):
             callback = copy.copy(callback)
-            callback.log_dir = _files.join(callback.log_dir, f"trial-{trial.number}")
+            callback.log_dir = files.join(callback.log_dir, f"trial-{trial.number}")
         elif isinstance(callback, MLflowCallback):
             callback = copy.copy(callback)
             vars(callback)["_new_run"] = {

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from orca._driver.driver import Driver
-from orca._driver.lanes import SearchData, TrialSlot
-from orca._jobs.reads import Path, Rehearsal, Rehearse, WatchedRecipe
-from orca._protocol import Emit
+from orca._driver.estimator import PyTorchRayEstimator
+from orca._driver.trial_slots import SearchData, TrialSlot
+from orca._training.protocol import Emit
+from orca._workers.jobs.reads import Path, Rehearsal, Rehearse, WatchedRecipe
 from orca.errors import OrcaError
-from orca.learn.pytorch.estimator import PyTorchRayEstimator
 
 
 def driver_of(estimator: PyTorchRayEstimator) -> Driver:

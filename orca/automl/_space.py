@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
-from orca._arguments import check_count, suggest
-from orca._columnar import nested
-from orca._jobs.reads import Path, sequence_like
-from orca._model import randomness
+from orca._arrow import nested
+from orca._runtime import randomness
+from orca._runtime.arguments import check_count, suggest
+from orca._workers.jobs.reads import Path, sequence_like
 from orca.automl._domains import Choice, Computed, Domain, Grid
 
 BATCH_SIZE = "batch_size"

@@ -11,9 +11,9 @@ import threading
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
-from orca._arguments import suggest
-from orca._columnar import nested
-from orca._jobs.reads import Path, Rehearsal, sequence_like
+from orca._arrow import nested
+from orca._runtime.arguments import suggest
+from orca._workers.jobs.reads import Path, Rehearsal, sequence_like
 from orca.automl._mentions import Mentions
 from orca.automl._space import Space, dotted
 from orca.automl._variations import Variations

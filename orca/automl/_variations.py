@@ -6,8 +6,8 @@ import random
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
-from orca._jobs.reads import Path
 from orca._model.structure import outline
+from orca._workers.jobs.reads import Path
 from orca.automl._space import Drawn, Space
 
 _MOST_COMBINATIONS = 64

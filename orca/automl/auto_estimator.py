@@ -17,30 +17,29 @@ if importlib.util.find_spec("optuna") is None:
 
 import optuna
 
-from orca import _files, _secrets
-from orca._arguments import check_choice, check_count, check_positive, suggest
-from orca._backends.choice import backend_for
-from orca._backends.failures import BriefErrors
-from orca._cluster import shipping, spark_jobs
+from orca._batches.feeds.holdout import Split
 from orca._driver.driver import LOADER_KEYS, Driver
-from orca._driver.lanes import SearchData, TrialSlot
-from orca._feeds.holdout import Split
-from orca._model import randomness
-from orca._sources.sources import CreatorSource, Source
+from orca._driver.estimator import Estimator, PyTorchRayEstimator
+from orca._driver.sources.sources import CreatorSource, Source
+from orca._driver.trial_slots import SearchData, TrialSlot
+from orca._runtime import files, randomness, redaction
+from orca._runtime.arguments import check_choice, check_count, check_positive, suggest
+from orca._runtime.cluster import shipping, spark_jobs
+from orca._workers.backends.choice import backend_for
+from orca._workers.backends.failures import BriefErrors
 from orca.automl import _choices, _display, _identity
 from orca.automl._choices import Goal
 from orca.automl._folder import SearchFile
-from orca.automl._ledger import TrialStore, example
 from orca.automl._resumption import Resumption, users_callbacks
 from orca.automl._search import Search, SearchPlan
 from orca.automl._setup import Setup, driver_of
 from orca.automl._space import BATCH_SIZE, Space, holds
+from orca.automl._trial_store import TrialStore, example
 from orca.automl._unread import UnreadKeys
 from orca.data._cache import WorkerCache
 from orca.learn.pytorch import callbacks
 from orca.learn.pytorch._operator import TrainingOperator
 from orca.learn.pytorch.callbacks._base import check_callbacks
-from orca.learn.pytorch.estimator import Estimator, PyTorchRayEstimator
 
 if TYPE_CHECKING:
     import pandas
@@ -72,7 +71,7 @@ class AutoEstimator:
         model: Any = None,
         optimizer: Any = None,
         loss: Any = None,
-        logs_dir: _files.Location | None = None,
+        logs_dir: files.Location | None = None,
         name: str | None = None,
         resources_per_trial: Mapping[str, float] | None = None,
         workers_per_trial: int = 1,
@@ -118,7 +117,7 @@ class AutoEstimator:
         name = name or "search"
         if logs_dir:
             _check_name(name)
-        folder = logs_dir and _files.join(_files.normalise(logs_dir), name)
+        folder = logs_dir and files.join(files.normalise(logs_dir), name)
         cpus = int(resources.get("cpu", workers_per_trial)) // workers_per_trial
         return cls(keywords, folder or None, name, cpus, workers_per_trial)
 
@@ -189,7 +188,7 @@ class AutoEstimator:
         stream = randomness.derive(seed, 0) % 2**32
         sampler = _choices.sampler_for(search_alg, search_alg_params, stream)
         if self._folder is not None:
-            _files.require_writable(self._folder)
+            files.require_writable(self._folder)
         first_config = example(space)
         template = self._estimator({"metrics": goal.metrics}, first_config)
         state = driver_of(template).state
@@ -342,7 +341,7 @@ class AutoEstimator:
             values = (trial.state, trial.score, len(trial.curve), trial.seconds, trial.error)
             row = dict(zip(own, values, strict=True))
             whole = {**(self._keywords.get("config") or {}), **trial.config}
-            for key, value in _secrets.Secrets(whole).shown(trial.config).items():
+            for key, value in redaction.Secrets(whole).shown(trial.config).items():
                 row[f"config.{key}" if key in own else key] = value
             rows.append(row)
         return pandas.DataFrame(rows, pandas.Index([t.number for t in trials], name="trial"))
@@ -411,7 +410,7 @@ def _cached(source: Any, stack: contextlib.ExitStack) -> Any:
     """Have Spark compute a source's columns once, however many workers come to need them."""
     if getattr(source, "session", None) is None or isinstance(source.data, WorkerCache):
         return source
-    from orca._sources.spark.cached import CachedSource
+    from orca._driver.sources.spark.cached import CachedSource
 
     selection = source.selection
     named = selection.features is not None and not selection.inherited

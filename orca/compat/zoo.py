@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from orca._arguments import DefaultInt, check_count
-from orca._protocol import RunPlan
+from orca._driver.estimator import PyTorchRayEstimator
+from orca._runtime.arguments import DefaultInt, check_count
+from orca._training.protocol import RunPlan
 from orca.compat._accuracy import AccuracyIfClasses
 from orca.compat.raysgd import TorchTrainer
 from orca.learn._metric_base import by_name
-from orca.learn.pytorch.estimator import PyTorchRayEstimator
 
 __all__ = ["PyTorchRayEstimatorWrapper", "PyTorchTrainer"]
 

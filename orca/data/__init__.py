@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from orca import _lazy
+from orca._runtime import lazy
 
 if TYPE_CHECKING:
     from orca.data._cache import WorkerCache
@@ -11,4 +11,4 @@ if TYPE_CHECKING:
 
 __all__ = ["SharedValue", "SparkXShards", "WorkerCache", "XShards"]
 _HOMES = {"SharedValue": "._spark", "SparkXShards": "._spark", "XShards": "._xshards"}
-__getattr__, __dir__ = _lazy.exports(__name__, _HOMES | {"WorkerCache": "._cache"})
+__getattr__, __dir__ = lazy.exports(__name__, _HOMES | {"WorkerCache": "._cache"})

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, Protocol, Self, TypeVar
 
-from orca._columnar.selection import is_name
+from orca._arrow.selection import is_name
 
 
 class Holding(Protocol):

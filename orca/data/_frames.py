@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from orca._columnar import arrays, nested, predictions, shards, vectors
+from orca._arrow import arrays, nested, predictions, shards, vectors
 from orca.errors import DataError
 
 if TYPE_CHECKING:

@@ -5,8 +5,8 @@ import pickle
 from dataclasses import dataclass
 from typing import Any
 
-from orca import _files
-from orca._transport.parts import INDEXES
+from orca._arrow.transport.output_files import INDEXES
+from orca._runtime import files
 from orca.errors import DataError
 
 # A larger index goes into a file, so that the driver does not hold one entry for each row.
@@ -30,11 +30,11 @@ class KeptIndex:
         digest = hashlib.sha256(content).hexdigest()
         if len(content) <= _INLINE_BYTES:
             return cls(levels, digest, content=content)
-        filesystem, path = _files.locate(_files.join(folder, INDEXES))
+        filesystem, path = files.locate(files.join(folder, INDEXES))
         if not filesystem.async_impl:  # An object store has no folders.
             filesystem.makedirs(path, exist_ok=True)
         filesystem.pipe_file(f"{path}/{digest}", content)
-        return cls(levels, digest, location=_files.join(_files.join(folder, INDEXES), digest))
+        return cls(levels, digest, location=files.join(files.join(folder, INDEXES), digest))
 
     def restore(self, frame: Any) -> Any:
         """Return the rows of a file under this index."""
@@ -46,7 +46,7 @@ class KeptIndex:
 
     def _read(self) -> bytes:
         assert self.location is not None
-        filesystem, path = _files.locate(self.location)
+        filesystem, path = files.locate(self.location)
         content: bytes = filesystem.cat_file(path) if filesystem.exists(path) else b""
         if hashlib.sha256(content).hexdigest() != self.digest:
             raise DataError(

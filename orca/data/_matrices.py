@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
-from orca._columnar import arrays, nested, shards
+from orca._arrow import arrays, nested, shards
 from orca.errors import DataError
 
 if TYPE_CHECKING:

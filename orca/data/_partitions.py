@@ -17,9 +17,9 @@ from typing import TYPE_CHECKING, Any
 import cloudpickle
 import pyarrow as pa
 
-from orca._cluster import environment, spark_session
-from orca._cluster.runtime import RUNTIME
-from orca._cluster.spark_jobs import map_batches, readable_errors, shipped, task_origin
+from orca._runtime.cluster import environment, spark_session
+from orca._runtime.cluster.runtime import RUNTIME
+from orca._runtime.cluster.spark_jobs import map_batches, readable_errors, shipped, task_origin
 from orca.data import _frames, _rows
 from orca.errors import DataError
 

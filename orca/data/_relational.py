@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from orca._arguments import suggest
-from orca._cluster.spark_jobs import by_position, readable_errors
-from orca._columnar.selection import is_name
+from orca._arrow.selection import is_name
+from orca._runtime.arguments import suggest
+from orca._runtime.cluster.spark_jobs import by_position, readable_errors
 from orca.errors import DataError
 
 if TYPE_CHECKING:

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from orca._arguments import suggest
-from orca._columnar import nested, shards
-from orca._columnar.selection import is_name
+from orca._arrow import nested, shards
+from orca._arrow.selection import is_name
+from orca._runtime.arguments import suggest
 from orca.errors import DataError
 
 

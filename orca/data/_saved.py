@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import cloudpickle
 
-from orca import _files, _leftovers
+from orca._runtime import files, leftovers
 from orca.data._partitions import LocalPartitions, SparkPartitions
 from orca.errors import ClusterError, DataError
 
@@ -27,10 +27,10 @@ _MARK = re.compile(r"_saving-([0-9a-f]{16})")
 _PART = re.compile(r"part-\d+-[0-9a-f]{16}-[0-9a-f]{8}\.pickle")
 
 
-def save(partitions: LocalPartitions | SparkPartitions, path: _files.Location) -> None:
+def save(partitions: LocalPartitions | SparkPartitions, path: files.Location) -> None:
     """Write each partition from where it is."""
-    folder = _files.normalise(path)
-    filesystem, inner = _files.locate(folder)
+    folder = files.normalise(path)
+    filesystem, inner = files.locate(folder)
     inner = inner.rstrip("/")
     _clear_unfinished(filesystem, inner, path)
     token = secrets.token_hex(8)
@@ -43,7 +43,7 @@ def save(partitions: LocalPartitions | SparkPartitions, path: _files.Location) -
         # Each attempt of a task has a name of its own, as a late one may hold other shards.
         name = f"part-{index:05}-{token}-{secrets.token_hex(4)}.pickle"
         content = cloudpickle.dumps(list(shards), protocol=5)
-        _files.write_whole(_files.join(folder, name), content)
+        files.write_whole(files.join(folder, name), content)
         return [(index, name, hashlib.sha256(content).hexdigest())]
 
     kept: dict[str, str] = {}
@@ -65,8 +65,8 @@ def save(partitions: LocalPartitions | SparkPartitions, path: _files.Location) -
                 f"The driver cannot see {missing[0]}, which a task wrote to {path}. Choose a "
                 "folder or URL that Spark's tasks and the driver all reach."
             )
-        _files.write_whole(
-            _files.join(folder, _MANIFEST), json.dumps(manifest).encode(), replace=False
+        files.write_whole(
+            files.join(folder, _MANIFEST), json.dumps(manifest).encode(), replace=False
         )
         kept = checksums
     finally:
@@ -88,13 +88,13 @@ def _remove(filesystem: "AbstractFileSystem", folder: str, names: list[str]) -> 
             filesystem.rm_file(f"{folder}/{name}")
 
 
-def _clear_unfinished(filesystem: "AbstractFileSystem", folder: str, path: _files.Location) -> None:
+def _clear_unfinished(filesystem: "AbstractFileSystem", folder: str, path: files.Location) -> None:
     """Remove what unfinished saves have left. Raise if the folder holds anything else."""
     names = _names(filesystem, folder)
     # Without a mark, parts are those of a whole save whose manifest was lost.
     is_marked = any(map(_MARK.fullmatch, names))
     for name in names:
-        is_draft = _leftovers.NAME.fullmatch(name.removeprefix(".").removesuffix(".tmp"))
+        is_draft = leftovers.NAME.fullmatch(name.removeprefix(".").removesuffix(".tmp"))
         if not is_marked or not (_MARK.fullmatch(name) or _PART.fullmatch(name) or is_draft):
             raise FileExistsError(
                 f"{path} exists and is not empty. Remove it, or choose another path."
@@ -108,7 +108,7 @@ def _checksum_of(manifest: dict[str, Any]) -> str:
 
 
 def _read(folder: str, name: str) -> bytes:
-    filesystem, path = _files.locate(_files.join(folder, name))
+    filesystem, path = files.locate(files.join(folder, name))
     return bytes(filesystem.cat_file(path))
 
 
@@ -140,9 +140,9 @@ def _read_manifest(folder: str) -> dict[str, Any]:
     return manifest
 
 
-def load(path: _files.Location) -> SparkPartitions:
+def load(path: files.Location) -> SparkPartitions:
     """Return partitions that Spark's tasks read for themselves."""
-    folder = _files.normalise(path)
+    folder = files.normalise(path)
     manifest = _read_manifest(folder)
     checksums = manifest.get("checksums", {})
 

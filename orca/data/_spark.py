@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 from typing import TYPE_CHECKING, Any
 
-from orca._cluster.runtime import RUNTIME
-from orca._cluster.spark_jobs import by_position
-from orca._cluster.spark_session import require_context
+from orca._runtime.cluster.runtime import RUNTIME
+from orca._runtime.cluster.spark_jobs import by_position
+from orca._runtime.cluster.spark_session import require_context
 from orca.data import _frames
 from orca.data._partitions import Decoder, SparkPartitions
 from orca.data._xshards import SparkXShards  # Older pickles look for it here.

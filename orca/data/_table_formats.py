@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 
 import pyarrow.fs
 
-from orca import _files
+from orca._runtime import files
 from orca.data import _delta
 from orca.errors import DataError
 
@@ -153,7 +153,7 @@ def check_dataset(dataset: "pyarrow.dataset.Dataset") -> None:
         return
     paths = dataset.files
     if isinstance(dataset.filesystem, pyarrow.fs.LocalFileSystem):
-        filesystem = _files.locate("/")[0]
+        filesystem = files.locate("/")[0]
         paths = [os.path.abspath(path) for path in paths]
     elif not isinstance(dataset.filesystem, pyarrow.fs.PyFileSystem):
         filesystem = ArrowFSWrapper(dataset.filesystem, skip_instance_cache=True)
@@ -182,7 +182,7 @@ def check_files(filesystem: "AbstractFileSystem", paths: Iterable[str]) -> None:
 def _are_plain_and_live(filesystem: "AbstractFileSystem", table: Table, paths: set[str]) -> bool:
     if table.format is Format.STREAM:
         return set(map(posixpath.basename, paths)) <= committed_names(filesystem, table)
-    if table.format is not Format.DELTA or not _files.is_local(filesystem):
+    if table.format is not Format.DELTA or not files.is_local(filesystem):
         return False
     version = _delta.latest(table.root)
     whole = {f"{table.root}/{file.path}" for file in version.files if file.deleted is None}

@@ -9,10 +9,10 @@ from typing import Any
 
 import pyarrow as pa
 
-from orca._columnar import arrays, predictions, shards, vectors
-from orca._columnar.selection import Finder
-from orca._transport import parts
-from orca._transport.parts import Output, OutputFile
+from orca._arrow import arrays, predictions, shards, vectors
+from orca._arrow.selection import Finder
+from orca._arrow.transport import output_files
+from orca._arrow.transport.output_files import Output, OutputFile
 from orca.data import _frames
 from orca.data._index import KeptIndex
 from orca.errors import DataError
@@ -75,7 +75,7 @@ class File:
     index: KeptIndex | None = None
 
     def __iter__(self) -> Iterator[Any]:
-        table = parts.read(self.location)
+        table = output_files.read(self.location)
         if not table.num_rows:
             return
         first = table.num_columns - self.added

@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from orca._arguments import check_choice, check_count, suggest
-from orca._cluster import spark_jobs, spark_session
-from orca._columnar import nested
-from orca._columnar.shards import is_on_spark
-from orca._files import Location
+from orca._arrow import nested
+from orca._arrow.shards import is_on_spark
+from orca._runtime.arguments import check_choice, check_count, suggest
+from orca._runtime.cluster import spark_jobs, spark_session
+from orca._runtime.files import Location
 from orca.data import _frames, _matrices, _rows, _saved
 from orca.data._pandas_methods import TableMethods
 from orca.data._partitions import Decoder, PartitionFunction, SparkPartitions, default_partitions

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import numpy as np
 import pandas as pd
 
-from orca._columnar import arrays
+from orca._arrow import arrays
 from orca.data import _matrices, _rows
 from orca.data._relational import Names, listed
 from orca.data._xshards import XShards

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from orca._columnar import nested
-from orca._log import warn
+from orca._arrow import nested
+from orca._runtime.log import warn
 
 
 class _Watch(TorchFunctionMode):

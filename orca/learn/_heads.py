@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import nn
 
-from orca._arguments import suggest
-from orca._columnar import nested
+from orca._arrow import nested
+from orca._runtime.arguments import suggest
 from orca.errors import DataError
 
 # A key of a model's output, or a place in its tuple.

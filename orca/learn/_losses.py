@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from orca._columnar import nested
+from orca._arrow import nested
 from orca.errors import DataError
 
 _FUNCTIONS: dict[Any, type[nn.Module]] = {

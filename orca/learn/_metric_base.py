@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from orca._columnar import nested
-from orca._inputs.calling import Signature, count_rows
-from orca._inputs.converter import BatchExtras
-from orca._log import warn
+from orca._arrow import nested
+from orca._batches.calling import Signature, count_rows
+from orca._batches.converter import BatchExtras
+from orca._runtime.log import warn
 from orca.errors import DataError
 from orca.learn import _broadcasts, _heads, _losses, _torchmetrics
 from orca.learn._heads import Head

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from orca._arguments import check_count
+from orca._runtime.arguments import check_count
 from orca.errors import DataError
 from orca.learn import _losses
 from orca.learn._classifier import OnTensors

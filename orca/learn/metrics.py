@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from orca._columnar.nested import plain as _plain
+from orca._arrow.nested import plain as _plain
 from orca.learn import _classifier, _losses
 from orca.learn._classifier import Classifier as _Classifier
 from orca.learn._classifier import OnTensors as _OnTensors

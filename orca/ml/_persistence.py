@@ -20,7 +20,7 @@ from pyspark.ml.util import (
     MLWriter,
 )
 
-from orca import _files, _secrets
+from orca._runtime import files, redaction
 from orca.errors import CheckpointError
 
 FORMAT_VERSION = 2
@@ -52,7 +52,7 @@ class Persistent(Params, MLReadable, MLWritable):
         # Spark's reader refuses None for a column's name, and a new stage has None there anyway.
         params = {name: value for name, value in params.items() if value is not None}
         attributes = {name: getattr(self, name) for name in self._code_attributes}
-        content = _secrets.dumps(
+        content = redaction.dumps(
             {"params": code, "attributes": attributes}, code.get("config", self._config)
         )
         starts = range(0, len(content), _PIECE_BYTES)
@@ -60,7 +60,7 @@ class Persistent(Params, MLReadable, MLWritable):
         about = {"orcaFormatVersion": FORMAT_VERSION, "orcaSha256": _digest(content, params)}
         DefaultParamsWriter.saveMetadata(self, path, getattr(writer, _HANDLE), about, params)
         frame = writer.sparkSession.createDataFrame(pieces, "start long, content binary")
-        frame.coalesce(1).write.parquet(_files.join(path, "data"))
+        frame.coalesce(1).write.parquet(files.join(path, "data"))
 
     @classmethod
     def _load(cls, reader: MLReader, path: str) -> Self:
@@ -72,7 +72,7 @@ class Persistent(Params, MLReadable, MLWritable):
                 f"{path} has format version {metadata['orcaFormatVersion']}, and this orca reads "
                 f"up to {FORMAT_VERSION}. Upgrade orca."
             )
-        pieces = sorted(reader.sparkSession.read.parquet(_files.join(path, "data")).collect())
+        pieces = sorted(reader.sparkSession.read.parquet(files.join(path, "data")).collect())
         content = b"".join(piece.content for piece in pieces)
         if metadata["orcaFormatVersion"] > 1:
             if metadata.get("orcaSha256") != _digest(content, metadata["paramMap"]):

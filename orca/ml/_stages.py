@@ -17,12 +17,12 @@ from pyspark.ml.param.shared import (
 from pyspark.sql import Column, DataFrame, functions
 from torch import nn
 
-from orca._arguments import check_choice
-from orca._columnar.column_order import places_of
-from orca._columnar.selection import Finder
+from orca._arrow.column_order import places_of
+from orca._arrow.selection import Finder
+from orca._driver.sources.spark.columns import reordered, slot_names
+from orca._driver.sources.spark.scoring import require_new_column
 from orca._model.replica import make_loss
-from orca._sources.spark.columns import reordered, slot_names
-from orca._sources.spark.scoring import require_new_column
+from orca._runtime.arguments import check_choice
 from orca.errors import DataError
 from orca.learn import _losses
 from orca.learn.pytorch import Estimator

@@ -14,11 +14,11 @@ if importlib.util.find_spec("mlflow") is None:
 
 from mlflow import pyfunc
 
-from orca import _files
-from orca._cluster import shipping
-from orca._columnar import nested, shards
+from orca._arrow import nested, shards
+from orca._driver.trained_model import TrainedModel, frozen_of, load_model
+from orca._runtime import files
+from orca._runtime.cluster import shipping
 from orca._serving import folder
-from orca._trained import TrainedModel, frozen_of, load_model
 from orca.mlflow._pyfunc import Pyfunc, signature_of
 from orca.mlflow._requirements import requirements
 
@@ -36,7 +36,7 @@ def log_model(model: Any, name: str = "model", **keywords: Any) -> Any:
         return pyfunc.log_model(**{key: name}, **given)
 
 
-def save_model(model: Any, path: _files.Location, **keywords: Any) -> None:
+def save_model(model: Any, path: files.Location, **keywords: Any) -> None:
     """Write an estimator or a TrainedModel to a new local folder, as an MLflow model."""
     with _prepared(model, keywords) as given:
         pyfunc.save_model(str(path), **given)

@@ -10,10 +10,10 @@ import pyarrow as pa
 from mlflow.models import ModelSignature
 from mlflow.types.schema import AnyType, Array, ColSpec, DataType, Object, Property, Schema
 
-from orca._columnar import arrays, predictions
-from orca._encoding import values
+from orca._arrow import arrays, predictions
+from orca._arrow.encoding import values
+from orca._driver.trained_model import TrainedModel, frozen_of, outputs_of, request_of
 from orca._serving.frozen import Thawed
-from orca._trained import TrainedModel, frozen_of, outputs_of, request_of
 from orca.errors import DataError
 
 

@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING
 
-from orca import _lazy
+from orca._runtime import lazy
 
 if TYPE_CHECKING:
-    from orca._encoding.kinds import (
+    from orca._arrow.encoding.kinds import (
         Calendar,
         Categorical,
         CategoryList,
@@ -29,6 +29,6 @@ __all__ = [
     "TableNet",
 ]
 _HOMES = {"TableEncoder": "._encoder", "TableInput": "._input", "TableNet": "._net"}
-__getattr__, __dir__ = _lazy.exports(
-    __name__, dict.fromkeys(__all__, "orca._encoding.kinds") | _HOMES
+__getattr__, __dir__ = lazy.exports(
+    __name__, dict.fromkeys(__all__, "orca._arrow.encoding.kinds") | _HOMES
 )

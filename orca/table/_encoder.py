@@ -1,15 +1,15 @@
-"""The encoder as users know it. The work is that of ``orca._encoding``."""
+"""The encoder as users know it. The work is that of ``orca._arrow.encoding``."""
 
 import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
-from orca._arguments import check_count, suggest
-from orca._columnar.selection import Selection, parse_columns
-from orca._encoding import counts, fitting
-from orca._encoding.counts import Limits
-from orca._encoding.encoding import Encoding
-from orca._encoding.kinds import Calendar, Kind
+from orca._arrow.encoding import counts, fitting
+from orca._arrow.encoding.counts import Limits
+from orca._arrow.encoding.encoding import Encoding
+from orca._arrow.encoding.kinds import Calendar, Kind
+from orca._arrow.selection import Selection, parse_columns
+from orca._runtime.arguments import check_count, suggest
 
 if TYPE_CHECKING:
     import pandas
@@ -54,11 +54,13 @@ class TableEncoder:
             feature_cols: The columns to encode. By default they are all but the labels.
             label_cols: The labels. A ``TableNet`` that you build yourself starts from their scale.
         """
-        from orca.table import _alone  # A served model needs none of the sources.
+        from orca._driver import standalone_encoder  # A served model needs none of the sources.
 
         fresh = dataclasses.replace(self._encoding, codes=None, vocabularies={}, labels=())
         named = parse_columns("feature_cols", feature_cols), parse_columns("label_cols", label_cols)
-        self._encoding = _alone.fit(fresh, data, fitting.features_for(fresh, Selection(*named)))
+        self._encoding = standalone_encoder.fit(
+            fresh, data, fitting.features_for(fresh, Selection(*named))
+        )
         return self
 
     def transform(self, data: Any) -> Any:
@@ -66,9 +68,9 @@ class TableEncoder:
 
         ``numbers``, ``categories`` and the lists take their place. All other columns stay.
         """
-        from orca.table import _alone
+        from orca._driver import standalone_encoder
 
-        return _alone.transform(self._encoding, data)
+        return standalone_encoder.transform(self._encoding, data)
 
     @property
     def num_numbers(self) -> int:

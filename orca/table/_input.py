@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from orca._encoding import counts
-from orca._encoding.encoding import Encoding, FittedColumn
-from orca._encoding.kinds import CategoryList
-from orca._encoding.sizes import require_memory
+from orca._arrow.encoding import counts
+from orca._arrow.encoding.encoding import Encoding, FittedColumn
+from orca._arrow.encoding.kinds import CategoryList
+from orca._arrow.encoding.sizes import require_memory
 from orca.errors import DataError
 from orca.table._encoder import TableEncoder, encoding_of
 

@@ -8,10 +8,10 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from orca._arguments import check_count
-from orca._encoding.encoding import NotFittedError
-from orca._encoding.labels import Label
+from orca._arrow.encoding.encoding import NotFittedError
+from orca._arrow.encoding.labels import Label
 from orca._model.label_scale import Scale, ScaledOutput, UnboundedOutput
+from orca._runtime.arguments import check_count
 from orca.table._encoder import encoding_of
 from orca.table._input import TableInput
 

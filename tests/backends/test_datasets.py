@@ -6,14 +6,14 @@ import pytest
 import torch
 from torch import nn
 
-from orca._backends.choice import backend_for
-from orca._backends.group import Group
-from orca._columnar.selection import Selection
-from orca._jobs.base import Build, Job
-from orca._jobs.calls import Evaluate
-from orca._protocol import RunPlan
-from orca._sources.choice import source_for
-from orca._sources.sources import Source
+from orca._arrow.selection import Selection
+from orca._driver.sources.choice import source_for
+from orca._driver.sources.sources import Source
+from orca._training.protocol import RunPlan
+from orca._workers.backends.choice import backend_for
+from orca._workers.backends.group import Group
+from orca._workers.jobs.base import Build, Job
+from orca._workers.jobs.calls import Evaluate
 from orca.errors import WorkerError
 from orca.learn.pytorch.callbacks import Callback
 from tests.support import adam, assert_same_weights, estimator, mse, noisy_mlp, regression

@@ -53,7 +53,7 @@ def test_a_galileo_trainer_raises_while_its_group_is_still_closing(monkeypatch):
         def do_train(self):
             raise ValueError("a bad batch")
 
-    monkeypatch.setattr("orca._worker.Worker.close", close_late)
+    monkeypatch.setattr("orca._workers.worker.Worker.close", close_late)
     monkeypatch.setattr("orca.compat.galileo._processes._CLOSE_SECONDS", 0.1)
     with pytest.raises(ValueError, match="a bad batch"):
         Fails(torch.nn.Linear(1, 1)).train(inputs_fn=lambda **keywords: [])

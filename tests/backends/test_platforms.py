@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from orca._backends.local import nursery
+from orca._workers.backends.local import fork_server
 from tests.support import ROOT, estimator, is_gone, regression, run, wait_until
 
 PROGRAM = ROOT / "tests/backends/programs/spawned_loaders.py"
@@ -35,6 +35,6 @@ def test_a_dead_ranks_own_processes_are_ended_without_waitid(monkeypatch):
         child = int(rank.stdout.readline())
         ranks = {rank.pid}
         while ranks:
-            nursery._reap(ranks)
+            fork_server._reap(ranks)
             time.sleep(0.01)
     wait_until(lambda: is_gone(child))

@@ -11,9 +11,9 @@ import pytest
 import torch
 
 import orca
-from orca._backends.spark.backend import slots_of
-from orca._cluster.connections import SignedLink
-from orca._cluster.executors import Executors
+from orca._runtime.cluster.connections import SignedLink
+from orca._runtime.cluster.executors import Executors
+from orca._workers.backends.spark.backend import slots_of
 from orca.errors import ClusterError, WorkerError
 from tests.support import (
     COLUMNS,

@@ -5,12 +5,12 @@ import pytest
 import torch
 from torch.utils.data import TensorDataset
 
-from orca import _files
-from orca._backends.base import GroupSize
-from orca._backends.local.backend import LocalProcesses
-from orca._cluster import memory, spark_session
-from orca._cluster.executors import Executors
 from orca._model.settings import Recipe, Settings
+from orca._runtime import files
+from orca._runtime.cluster import memory, spark_session
+from orca._runtime.cluster.executors import Executors
+from orca._workers.backends.base import GroupSize
+from orca._workers.backends.local.backend import LocalProcesses
 from orca.errors import CheckpointError
 from orca.learn.pytorch import Estimator, TrainingOperator
 from tests.support import (
@@ -104,7 +104,7 @@ def test_a_pyspark_of_another_release_is_named(tmp_path, monkeypatch, caplog):
 
 @pytest.mark.parametrize("failures", [2, 3, 99])
 def test_an_outage_of_the_store_ends_no_training(failures, tmp_path, monkeypatch, caplog):
-    write, tries = _files.write_whole, []
+    write, tries = files.write_whole, []
 
     def out_at_first(location, *arguments):
         tries.extend([location] * location.endswith(".ckpt"))
@@ -112,7 +112,7 @@ def test_an_outage_of_the_store_ends_no_training(failures, tmp_path, monkeypatch
             raise OSError("The store is out")
         write(location, *arguments)
 
-    monkeypatch.setattr(_files, "write_whole", out_at_first)
+    monkeypatch.setattr(files, "write_whole", out_at_first)
     est = estimator(model_dir=tmp_path, timeout=0.1)
     if failures < 99:
         est.fit(regression(9), 3)

@@ -6,7 +6,7 @@ import pytest
 from ray._private import ray_constants
 from ray._private.node import Node
 
-from orca._cluster import patches
+from orca._runtime.cluster import patches
 
 
 def test_patches_last_for_one_block(monkeypatch):

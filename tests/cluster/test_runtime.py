@@ -1,4 +1,4 @@
-from orca._cluster.runtime import Runtime
+from orca._runtime.cluster.runtime import Runtime
 
 
 def test_a_stop_calls_back_once_and_the_newest_first():

@@ -8,13 +8,13 @@ import sysconfig
 import pytest
 
 from orca import init_orca_context
-from orca._backends.base import GroupSize
-from orca._backends.ray.demand import Demand, suited
-from orca._cluster import environment, ray_on_spark, shipping, spark_session
-from orca._cluster.executors import Executors
-from orca._cluster.spark_session import Options
-from orca._cluster.task_path.orca_spark_daemon import without_archives
 from orca._model.settings import Settings
+from orca._runtime.cluster import environment, ray_on_spark, shipping, spark_session
+from orca._runtime.cluster.executors import Executors
+from orca._runtime.cluster.spark_session import Options
+from orca._runtime.cluster.task_path.orca_spark_daemon import without_archives
+from orca._workers.backends.base import GroupSize
+from orca._workers.backends.ray.demand import Demand, suited
 from orca.errors import ClusterError, WorkerError
 from tests.support import run
 

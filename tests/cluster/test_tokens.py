@@ -6,10 +6,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from orca._backends import choice
-from orca._cluster import ray_token, spark_session
-from orca._cluster.runtime import RUNTIME
 from orca._model.settings import Recipe, Settings
+from orca._runtime.cluster import ray_token, spark_session
+from orca._runtime.cluster.runtime import RUNTIME
+from orca._workers.backends import choice
 from orca.learn.pytorch import TrainingOperator
 from tests.support import (
     assert_same_weights,
@@ -24,7 +24,7 @@ from tests.support import (
 @pytest.fixture
 def old_ray(monkeypatch):
     monkeypatch.setattr(ray_token, "version", lambda: "2.51.1")
-    monkeypatch.setattr("orca._cluster.runtime._ray_identity", lambda: None)
+    monkeypatch.setattr("orca._runtime.cluster.runtime._ray_identity", lambda: None)
     monkeypatch.setattr(RUNTIME, "_ray", None)
     monkeypatch.setattr(spark_session, "live_session", lambda: None)
     choice._say_once.cache_clear()
@@ -61,7 +61,7 @@ def test_an_old_ray_is_used_if_it_is_named_or_is_the_users(old_ray, monkeypatch)
     assert kind() == "ray"
     monkeypatch.setenv("RAY_ADDRESS", "local")
     assert kind() == "local"
-    monkeypatch.setattr("orca._cluster.runtime._ray_identity", lambda: ("node", "job"))
+    monkeypatch.setattr("orca._runtime.cluster.runtime._ray_identity", lambda: ("node", "job"))
     assert kind() == "ray"
 
 

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from orca._cluster import shipping
+from orca._runtime.cluster import shipping
 from tests.support import ROOT, run, run_program
 
 

@@ -5,9 +5,9 @@ import pyarrow as pa
 import pytest
 from pyspark.ml.linalg import DenseMatrix, MatrixUDT, SparseMatrix
 
-from orca._columnar import arrays, batches, vectors
-from orca._columnar.digest import Digest
-from orca._columnar.selection import Finder, arrow_fields
+from orca._arrow import arrays, batches, vectors
+from orca._arrow.digest import Digest
+from orca._arrow.selection import Finder, arrow_fields
 from orca.errors import DataError
 from tests.support import Echo, estimator
 

@@ -11,8 +11,8 @@ import pytest
 from torch import nn
 
 from orca import load_model
-from orca._columnar import shards
-from orca._sources import restoring
+from orca._arrow import shards
+from orca._driver.sources import restoring
 from orca.errors import DataError
 from orca.table import Calendar, TableEncoder, TableNet
 from tests.support import estimator, predictions

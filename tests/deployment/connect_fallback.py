@@ -8,8 +8,8 @@ import pytest
 from pyspark.sql import SparkSession
 
 from orca import init_orca_context, stop_orca_context
-from orca._sources.spark import delivery
-from orca._transport.flight import FlightRoute
+from orca._arrow.transport.flight import FlightRoute
+from orca._driver.sources.spark import delivery
 from orca.data import XShards
 from tests.support import estimator, predictions, regression
 

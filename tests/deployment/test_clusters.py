@@ -51,7 +51,7 @@ spark-submit --master spark://127.0.0.1:7077 --total-executor-cores 4 --executor
 
 SUBMITTED = """
 import psutil
-from orca._cluster import ray_on_spark
+from orca._runtime.cluster import ray_on_spark
 
 context = init_orca_context("local", cores=7, conf={"spark.executor.cores": 1})
 assert context.master == "spark://127.0.0.1:7077"

@@ -20,7 +20,7 @@ assert init_orca_context(cores=2) is None
 
 BOTH_WAYS = """
 from orca.data import SharedValue
-from orca._sources.spark import delivery
+from orca._driver.sources.spark import delivery
 from tests.support import assert_same_weights
 from orca.table import TableEncoder
 from tests.table.tables import learnt, table_estimator
@@ -62,7 +62,7 @@ catalog.Catalog.cacheTable = catalog.Catalog.clearCache = refuse
 allowed = conf.RuntimeConf.get
 conf.RuntimeConf.get = lambda self, key, *rest: (
     refuse if "caseSensitive" in key or "files." in key else allowed)(self, key, *rest)
-sys.modules["orca._cluster.spark_session"]._caching.clear()  # It did cache a moment ago.
+sys.modules["orca._runtime.cluster.spark_session"]._caching.clear()  # It did cache a moment ago.
 # And its server is older than its client.
 vars(spark).pop("version", None)
 type(spark).version, sys.modules["pyspark.sql.functions"].arrow_udf = "4.0.0", refuse

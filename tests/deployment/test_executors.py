@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from orca._cluster import ray_token
+from orca._runtime.cluster import ray_token
 from tests.deployment.test_clusters import NOTHING_IS_LEFT, SPARK
 from tests.support import run
 

@@ -129,7 +129,7 @@ def test_min_workers_keeps_the_steps_without_a_host(on_hosts, backend):
 
 
 DYNAMIC = """
-from orca._cluster import executors
+from orca._runtime.cluster import executors
 standalone(**SIZE, dynamicAllocation_enabled=True, dynamicAllocation_executorIdleTimeout="5s",
            dynamicAllocation_shuffleTracking_enabled=True)
 wait_until(lambda: not executors.live_cores(OrcaContext.get_spark_session()))

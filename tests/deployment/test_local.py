@@ -14,7 +14,7 @@ pytestmark = pytest.mark.cluster
 
 LIFE = """
 import glob, ipaddress, psutil
-from orca._cluster.runtime import RUNTIME
+from orca._runtime.cluster.runtime import RUNTIME
 from tests.support import is_gone
 
 def family():

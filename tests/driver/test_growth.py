@@ -12,11 +12,11 @@ import pyarrow as pa
 import torch
 from torch import nn
 
-from orca._backends.local.backend import LocalProcesses
-from orca._cluster import shipping
-from orca._inputs.tensors import TensorPart
+from orca._batches.tensors import TensorPart
+from orca._driver.sources import sources
 from orca._model import checkpoint_file
-from orca._sources import sources
+from orca._runtime.cluster import shipping
+from orca._workers.backends.local.backend import LocalProcesses
 from orca.learn.pytorch import Estimator
 from tests.support import as_spark, assert_same_weights, estimator, regression, wait_until
 

@@ -15,7 +15,7 @@ from torch.utils.data import (
     TensorDataset,
 )
 
-from orca._columnar import arrays
+from orca._arrow import arrays
 from orca.errors import DataError
 from orca.learn.pytorch import TrainingOperator
 from tests.support import (

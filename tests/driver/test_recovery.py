@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 import torch
 
-from orca._backends.ray import pool as ray_actors
 from orca._driver import driver
+from orca._workers.backends.ray import pool as ray_actors
 from orca.errors import ClusterError, WorkerError
 from orca.learn.pytorch import TrainingOperator
 from orca.learn.pytorch.callbacks import Callback

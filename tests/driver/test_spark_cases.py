@@ -12,8 +12,8 @@ import torch
 from pyspark.sql import types
 from torch import nn
 
-from orca._cluster import patches
-from orca._sources.spark import delivery
+from orca._driver.sources.spark import delivery
+from orca._runtime.cluster import patches
 from orca.data import XShards
 from orca.errors import DataError
 from orca.learn.pytorch.callbacks import Callback

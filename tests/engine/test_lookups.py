@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from orca._distributed.lookups import Lookups
+from orca._parallel.lookups import Lookups
 from orca.learn.pytorch.callbacks import Callback
 from tests.support import adam, assert_same_weights, estimator
 

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from orca._feeds import sharding
+from orca._batches.feeds import sharding
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from orca._distributed.shared_memory import HostGroup, Invitation, PeerLostError
+from orca._parallel.shared_memory import HostGroup, Invitation, PeerLostError
 
 
 @contextlib.contextmanager

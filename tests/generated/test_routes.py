@@ -13,7 +13,7 @@ import pyarrow.parquet
 import pytest
 from hypothesis import strategies as st
 
-from orca._columnar import nested
+from orca._arrow import nested
 from orca.data import SparkXShards
 from orca.learn.pytorch import TrainingOperator
 from orca.table import TableEncoder, TableNet

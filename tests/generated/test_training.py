@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from orca._feeds import sharding
+from orca._batches.feeds import sharding
 from orca.errors import DataError
 from orca.learn.pytorch import TrainingOperator
 from tests import support

@@ -11,7 +11,7 @@ import torch
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from orca._model.device import Uploads
+from orca._batches.device import Uploads
 
 DEVICE, aten = torch.device("meta"), torch.ops.aten
 # Their results depend on the values, so a GPU has to be waited for.
@@ -87,8 +87,8 @@ def as_the_gpu(room):
     torch.__future__.set_swap_module_params_on_conversion(True)  # As a GPU keeps its parameters.
     try:
         with (
-            mock.patch("orca._worker.Worker._choose_device", lambda *_: DEVICE),
-            mock.patch("orca._feeds.stored.room_on", lambda device: room),
+            mock.patch("orca._workers.worker.Worker._choose_device", lambda *_: DEVICE),
+            mock.patch("orca._batches.feeds.stored.room_on", lambda device: room),
             mock.patch.object(Uploads, "_sent", sent_in_any_thread),
             Mode(),
         ):

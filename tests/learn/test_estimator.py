@@ -10,9 +10,10 @@ import torch
 from torch import nn
 from torch.optim import lr_scheduler
 
+from orca._driver import construction
 from orca.errors import WorkerError
 from orca.learn.metrics import MAE
-from orca.learn.pytorch import PyTorchRayEstimator, TrainingOperator, _construction
+from orca.learn.pytorch import PyTorchRayEstimator, TrainingOperator
 from tests.support import (
     adam,
     assert_same_weights,
@@ -75,7 +76,7 @@ def test_a_wrong_argument_of_fit_is_refused(data, options, message):
 
 
 def test_old_spellings_warn():
-    _construction._warn_of_batch_size.cache_clear()
+    construction._warn_of_batch_size.cache_clear()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for _ in range(2):

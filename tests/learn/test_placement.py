@@ -9,10 +9,10 @@ import pytest
 import torch
 from torch import nn
 
-from orca._backends.choice import backend_for
-from orca._distributed.collective import Collective
-from orca._model.device import Uploads
-from orca._model.placement import Placement
+from orca._batches.device import Uploads
+from orca._parallel.collective import Collective
+from orca._runtime.placement import Placement
+from orca._workers.backends.choice import backend_for
 from orca.learn.metrics import AUC, Accuracy, F1Score
 from orca.learn.pytorch import Estimator, TrainingOperator
 from orca.learn.pytorch.callbacks import Callback, EarlyStopping

@@ -11,7 +11,7 @@ from pyspark.ml.tuning import CrossValidator, CrossValidatorModel, ParamGridBuil
 from sklearn.metrics import roc_auc_score
 from torch import nn
 
-from orca._backends.ray.pool import Pool
+from orca._workers.backends.ray.pool import Pool
 from orca.data import WorkerCache
 from orca.errors import CheckpointError, DataError
 from orca.learn.metrics import MAE

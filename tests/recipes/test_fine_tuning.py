@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 import orca
-from orca._distributed.collective import Collective
 from orca._driver.state import State
 from orca._model.snapshot import Snapshot
+from orca._parallel.collective import Collective
 from orca.errors import DataError
 from orca.learn.pytorch.callbacks import Callback, EarlyStopping, ModelCheckpoint
 from tests.support import assert_same_weights, estimator, regression

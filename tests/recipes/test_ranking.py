@@ -10,7 +10,7 @@ from sklearn import metrics as sk
 from torch import nn
 from torchmetrics import retrieval
 
-from orca._distributed.collective import Collective
+from orca._parallel.collective import Collective
 from orca.errors import DataError
 from orca.learn.metrics import MRR, NDCG, AveragePrecision, HitRate
 from orca.learn.pytorch.callbacks import Callback

@@ -11,8 +11,8 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
-from orca._jobs.reads import Rehearse, WatchedRecipe
-from orca._worker import Worker
+from orca._workers.jobs.reads import Rehearse, WatchedRecipe
+from orca._workers.worker import Worker
 from orca.automl import AutoEstimator, hp
 from orca.automl._space import Space
 from orca.automl._unread import UnreadKeys

@@ -19,8 +19,8 @@ import torch
 from torch import nn
 
 import orca
-from orca import _files
-from orca._columnar import shards
+from orca._arrow import shards
+from orca._runtime import files
 from orca._serving import onnx_file
 from orca.errors import CheckpointError, DataError
 from orca.learn.pytorch import TrainingOperator
@@ -176,14 +176,14 @@ def test_a_failed_export_leaves_the_earlier_one_whole(failing, tmp_path, monkeyp
     est, rows = models.dict_outputs()
     wanted, before = as_frame(est.predict(rows)), sorted(os.listdir(est.export(tmp_path)))
     est.fit(models.numbers())
-    calls, write = iter(range(3)), _files.write_whole
+    calls, write = iter(range(3)), files.write_whole
 
     def fill_up(*arguments):
         if next(calls) == failing:
             raise OSError("No space left on device")
         write(*arguments)
 
-    monkeypatch.setattr(_files, "write_whole", fill_up)
+    monkeypatch.setattr(files, "write_whole", fill_up)
     with pytest.raises(CheckpointError, match="No space"):
         est.export(tmp_path)
     assert sorted(os.listdir(tmp_path)) == before
@@ -288,13 +288,13 @@ def test_large_onnx_has_its_weights_beside_it_and_no_source(tmp_path, monkeypatc
     data = regression(16)
     path = tmp_path / "model.onnx"
     (tmp_path / "other.onnx.data").write_text("someone else's")
-    for limit, files in (0, 3), (0, 3), (2**20, 2):
+    for limit, count in (0, 3), (0, 3), (2**20, 2):
         monkeypatch.setattr(onnx_file, "_INLINE_BYTES", limit)
         est.fit(data, epochs=1)
         session = onnxruntime.InferenceSession(est.export(path, "onnx"))
         wanted = est.get_model()(torch.tensor(data["x"])).detach()
         np.testing.assert_allclose(session.run(None, {"x": data["x"]})[0], wanted, 1e-3)
-        assert len(os.listdir(tmp_path)) == files
+        assert len(os.listdir(tmp_path)) == count
         assert b"remark" not in path.read_bytes() and b"test_export.py" not in path.read_bytes()
 
 

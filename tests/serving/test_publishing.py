@@ -7,7 +7,7 @@ import threading
 
 import pytest
 
-from orca import _files, _leftovers
+from orca._runtime import files, leftovers
 from orca._serving import folder, publishing
 from orca._serving.frozen import Frozen
 
@@ -53,7 +53,7 @@ def test_an_export_outlives_another_in_its_midst(write, own, tmp_path, monkeypat
         assert folder.read(tmp_path) == model("other")
 
     folder.write(tmp_path, model("old"))
-    before_call(monkeypatch, _files, "write_whole", write, export)
+    before_call(monkeypatch, files, "write_whole", write, export)
     folder.write(tmp_path, model(own))
     assert folder.read(tmp_path) == model(own)
 
@@ -62,7 +62,7 @@ def test_an_export_removes_what_dead_ones_left_and_nothing_else(tmp_path):
     with subprocess.Popen([sys.executable, "--version"]) as ended:
         pass
     stem = "module-" + "0" * 32
-    live = _leftovers.new_name()
+    live = leftovers.new_name()
     dead = live.replace(f"-{os.getpid()}-", f"-{ended.pid}-")
     kept = {f"{stem}-{live}.pt", "module-mine.pt", "model.ckpt", f"notes-{dead}.pt"}
     for name in kept | {f"{stem}-{dead}.pt", f"{stem}.pt"}:

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 import orca
-from orca import _secrets
+from orca._runtime import redaction
 from orca.errors import CheckpointError
 from orca.learn.pytorch import TrainingOperator
 from orca.table import Categorical, TableEncoder, TableNet
@@ -69,20 +69,20 @@ def configs_with(secret):
 def test_logs_and_pickles_hold_no_secret(secret):
     for config in configs_with(secret):
         before = repr(config)
-        assert secret not in repr(_secrets.hide(config)), config
-        content = _secrets.dumps(config, config)
+        assert secret not in repr(redaction.hide(config)), config
+        content = redaction.dumps(config, config)
         assert secret.encode() not in content, config
         loaded = pickle.loads(content)
         assert "(hidden)" in repr(loaded)
-        assert pickle.loads(_secrets.dumps(loaded, loaded)) == loaded
+        assert pickle.loads(redaction.dumps(loaded, loaded)) == loaded
         assert repr(config) == before
 
 
 def test_only_the_secret_of_a_url_is_hidden():
     config = {"url": "mysql://me:p@ss/w0rd@host/db", "password": 123456, "lr": 0.1}
     wanted = {"url": "mysql://me:(hidden)@host/db", "password": "(hidden)", "lr": 0.1}
-    assert _secrets.hide(config) == wanted
-    assert pickle.loads(_secrets.dumps(config, config)) == wanted
+    assert redaction.hide(config) == wanted
+    assert pickle.loads(redaction.dumps(config, config)) == wanted
 
 
 def test_what_only_sounds_like_a_secret_is_kept():
@@ -104,19 +104,19 @@ def test_what_only_sounds_like_a_secret_is_kept():
         "vocabulary": {"password": 2000, "secret": 7} | {f"word{n}": n for n in range(99)},
         "lemmas": {"passwords": "password"} | {f"word{n}": "word" for n in range(99)},
     }
-    assert _secrets.hide(config) == config
-    assert pickle.loads(_secrets.dumps(config, config)) == config
+    assert redaction.hide(config) == config
+    assert pickle.loads(redaction.dumps(config, config)) == config
 
 
 def test_a_value_that_looks_random_is_a_secret_under_a_doubtful_name():
     config = {"token_prod": "Tok3nx20", "openai_key": "shortK3yx21", "tokens": ["Tok3nx22"]}
-    assert set(_secrets.hide(config).values()) == {"(hidden)"}
+    assert set(redaction.hide(config).values()) == {"(hidden)"}
 
 
 def test_a_hidden_secret_cannot_be_compared_with_text():
     config = {"password": SECRET}
     with pytest.raises(ValueError, match="looks like a secret"):
-        assert pickle.loads(_secrets.dumps(config, config))["password"] == SECRET
+        assert pickle.loads(redaction.dumps(config, config))["password"] == SECRET
 
 
 def test_columns_may_have_the_names_of_secrets(tmp_path):
@@ -132,13 +132,13 @@ def test_objects_that_all_refer_to_each_other_are_left_as_they_are():
     nodes = [argparse.Namespace() for _ in range(200)]
     for node in nodes:
         node.others = list(nodes)
-    assert _secrets.hide({"graph": nodes})["graph"] is nodes
+    assert redaction.hide({"graph": nodes})["graph"] is nodes
 
 
 def test_a_password_that_is_a_plain_word_leaves_that_word_alone_elsewhere():
     config = {"password": "password", "db_password": "admin", "roles": ["admin", "user"]}
     wanted = {"password": "(hidden)", "db_password": "(hidden)", "roles": ["admin", "user"]}
-    assert pickle.loads(_secrets.dumps(config, config)) == wanted
+    assert pickle.loads(redaction.dumps(config, config)) == wanted
 
 
 class Keeps(nn.Linear):

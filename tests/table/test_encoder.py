@@ -11,7 +11,7 @@ import pyarrow as pa
 import pytest
 from sklearn.preprocessing import RobustScaler
 
-from orca._columnar import hashing
+from orca._arrow import hashing
 from orca.data._local import LocalXShards
 from orca.errors import DataError
 from orca.table import (

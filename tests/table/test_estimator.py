@@ -13,7 +13,7 @@ from sklearn.metrics import r2_score, roc_auc_score
 from torch import nn
 from torch.nn import functional
 
-from orca._encoding.encoding import Encoding
+from orca._arrow.encoding.encoding import Encoding
 from orca.data._local import LocalXShards
 from orca.errors import CheckpointError, DataError
 from orca.learn.metrics import AUC

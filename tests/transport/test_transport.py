@@ -8,12 +8,12 @@ import pyarrow as pa
 import pytest
 from pyarrow import flight
 
-from orca._columnar import batches
-from orca._transport import routes
-from orca._transport.flight import DataPort, FlightRoute
-from orca._transport.routes import UnreachableError
-from orca._transport.staging import StagedInbox, StagedRoute, staging_folder
-from orca._transport.store import RowStore
+from orca._arrow import batches
+from orca._arrow.transport import routes
+from orca._arrow.transport.flight import DataPort, FlightRoute
+from orca._arrow.transport.routes import UnreachableError
+from orca._arrow.transport.staging import StagedInbox, StagedRoute, staging_folder
+from orca._arrow.transport.store import RowStore
 from orca.errors import ClusterError, DataError
 
 

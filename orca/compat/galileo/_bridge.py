@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from orca._log import logger
 from orca._model.instances import as_list
+from orca._runtime.log import logger
 from orca.learn.pytorch._meters import is_number
 from orca.learn.pytorch._operator import TrainingOperator
 from orca.learn.pytorch.callbacks import Callback, Runner

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from orca._arguments import check_choice, check_count
+from orca._runtime.arguments import check_choice, check_count
 
 DEFAULTS: dict[str, Any] = {
     "model_dir": "./",

@@ -10,15 +10,15 @@ from urllib.parse import urlsplit
 import psutil
 import torch
 
-from orca._backends.base import WorkerLost
-from orca._backends.group import Group
-from orca._backends.local.backend import LocalProcesses
-from orca._cluster.environment import usable_cpus
-from orca._jobs.base import Job
-from orca._model.placement import Meeting, Placement
 from orca._model.settings import Recipe, Settings
 from orca._model.weights import load_weights
-from orca._worker import Worker
+from orca._runtime.cluster.environment import usable_cpus
+from orca._runtime.placement import Meeting, Placement
+from orca._workers.backends.base import WorkerLost
+from orca._workers.backends.group import Group
+from orca._workers.backends.local.backend import LocalProcesses
+from orca._workers.jobs.base import Job
+from orca._workers.worker import Worker
 from orca.errors import WorkerError
 from orca.learn.pytorch._operator import TrainingOperator
 

@@ -8,18 +8,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from orca import _files
-from orca._arguments import DefaultInt, check_choice, check_count
-from orca._cluster.environment import usable_cpus
+from orca._batches.feeds.feed import BatchOptions
 from orca._driver.display import Display
-from orca._feeds.feed import BatchOptions
-from orca._jobs.base import Build
-from orca._jobs.calls import Evaluate, Fit
-from orca._jobs.rows import Created
-from orca._model import checkpoint_file, randomness
+from orca._model import checkpoint_file
 from orca._model.settings import Recipe, Settings
-from orca._protocol import Ends, Event, FitPlan, RunPlan, Saved
-from orca._worker import Worker
+from orca._runtime import files, randomness
+from orca._runtime.arguments import DefaultInt, check_choice, check_count
+from orca._runtime.cluster.environment import usable_cpus
+from orca._training.protocol import Ends, Event, FitPlan, RunPlan, Saved
+from orca._workers.jobs.base import Build
+from orca._workers.jobs.calls import Evaluate, Fit
+from orca._workers.jobs.rows import Created
+from orca._workers.worker import Worker
 from orca.compat.galileo import _bridge, _discovery, _options, _processes
 from orca.compat.galileo._parts import Module
 from orca.errors import CheckpointError
@@ -168,7 +168,7 @@ class Trainer:
         )
 
     def _checkpoint_path(self) -> str:
-        return _files.join(self.run_config["model_dir"], "checkpoint.pth")
+        return files.join(self.run_config["model_dir"], "checkpoint.pth")
 
     def _restore(self, location: Any) -> dict[str, Any]:
         """Load a checkpoint, which only the master's machine need have."""
@@ -192,7 +192,7 @@ class Trainer:
         replica.operator.optimizer = self.get_optimizer()
         replica.epoch = options["start_epoch"]
         resumed = self._restore(options["resume"])
-        kept = resumed and _files.normalise(options["resume"]) == _files.normalise(
+        kept = resumed and files.normalise(options["resume"]) == files.normalise(
             self._checkpoint_path()
         )
         self._best = resumed["loss"] if kept else math.inf
@@ -222,7 +222,7 @@ class Trainer:
             checkpoint_file.write(self._checkpoint_path(), parts)
 
     def _run_through(self, mode: str) -> _bridge.Hooks:
-        filesystem, path = _files.locate(self._checkpoint_path())
+        filesystem, path = files.locate(self._checkpoint_path())
         self._restore(
             self.run_config["resume"] or (filesystem.exists(path) and self._checkpoint_path())
         )
@@ -248,8 +248,8 @@ class Trainer:
             torch.cat([each[key] for each in outputs]).numpy() if outputs else np.empty(0)
             for key in ("ids", "embeddings")
         )
-        folder = _files.join(self.run_config["model_dir"], "predict_results")
-        filesystem, path = _files.locate(folder)
+        folder = files.join(self.run_config["model_dir"], "predict_results")
+        filesystem, path = files.locate(folder)
         filesystem.makedirs(path, exist_ok=True)
         save = self.run_config["save_predict_fn"] or _save_arrays
         save(ids, embeddings, folder, self.config["global_rank"])
@@ -258,4 +258,4 @@ class Trainer:
 def _save_arrays(ids: np.ndarray, embeddings: np.ndarray, folder: str, rank: int) -> None:
     for name, values in (("ids", ids), ("embedding", embeddings)):
         np.save(content := io.BytesIO(), values)
-        _files.write_whole(_files.join(folder, f"{name}_{rank}.npy"), content.getvalue())
+        files.write_whole(files.join(folder, f"{name}_{rank}.npy"), content.getvalue())

@@ -6,16 +6,16 @@ from dataclasses import dataclass
 
 import torch
 
-from orca._distributed.collective import Collective
-from orca._distributed.replica import TrainingReplica
-from orca._feeds.feed import BatchOptions, Feed, FeedBatch, Rank
-from orca._feeds.loaders import CreatorResult, OwnBatches
-from orca._inputs.schema import Schema
-from orca._jobs.rows import Created, FeedSpec
-from orca._model.placement import Placement
+from orca._batches.feeds.feed import BatchOptions, Feed, FeedBatch, Rank
+from orca._batches.feeds.loaders import CreatorResult, OwnBatches
+from orca._batches.schema import Schema
+from orca._driver.sources.sources import CreatorSource
 from orca._model.settings import Recipe, Settings
-from orca._sources.sources import CreatorSource
-from orca._worker import Worker
+from orca._parallel.collective import Collective
+from orca._runtime.placement import Placement
+from orca._training.replica import TrainingReplica
+from orca._workers.jobs.rows import Created, FeedSpec
+from orca._workers.worker import Worker
 
 
 class RecipeWithPlace(Recipe):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from orca._inputs.calling import count_rows, split_batch
+from orca._batches.calling import count_rows, split_batch
 from orca._model.instances import as_list
 from orca.compat._accuracy import are_class_scores
 from orca.compat.raysgd._operator import TrainingOperator

@@ -7,19 +7,19 @@ from typing import Any
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from orca._arguments import DefaultInt, check_choice, check_count, check_positive
-from orca._backends.choice import backend_for
-from orca._columnar.selection import Selection
+from orca._arrow.selection import Selection
+from orca._driver.construction import make_recipe
 from orca._driver.driver import Driver
 from orca._model import checkpoint_file
 from orca._model.settings import Recipe, Settings
-from orca._protocol import RunPlan
+from orca._runtime.arguments import DefaultInt, check_choice, check_count, check_positive
+from orca._training.protocol import RunPlan
+from orca._workers.backends.choice import backend_for
 from orca.compat._accuracy import AccuracyIfClasses
 from orca.compat.raysgd import _engine, _functions
 from orca.compat.raysgd._operator import BATCH_SIZE, TrainingOperator, with_data
 from orca.errors import WorkerError
 from orca.learn import pytorch
-from orca.learn.pytorch._construction import make_recipe
 
 
 def _settings(use_gpu: Any, backend: str, use_fp16: bool, **others: Any) -> Settings:

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from orca._columnar import nested
-from orca._log import logger
+from orca._arrow import nested
+from orca._runtime.log import logger
 from orca.data.pandas import _csv_quotes, _csv_rows, _listing, _numbers
 from orca.data.pandas._csv_rows import Row
 from orca.errors import DataError

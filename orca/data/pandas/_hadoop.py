@@ -10,8 +10,8 @@ from typing import IO
 import fsspec
 import pyarrow as pa
 
-from orca._cluster import spark_jobs
-from orca._cluster.runtime import RUNTIME
+from orca._runtime.cluster import spark_jobs
+from orca._runtime.cluster.runtime import RUNTIME
 from orca.data import _table_formats
 from orca.data._partitions import SparkPartitions
 from orca.data._table_formats import Format, Table

@@ -8,13 +8,13 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
-from orca import _files
+from orca._runtime import files
 from orca.data import _delta, _table_formats
 from orca.data._table_formats import Format, Table, TableFinder
 from orca.data.pandas import _folders, _text
 from orca.errors import DataError
 
-Paths = _files.Location | Iterable[_files.Location]
+Paths = files.Location | Iterable[files.Location]
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ def locations(path: Paths) -> list[str]:
     given = [path] if isinstance(path, str | os.PathLike) else list(path)
     if not given:
         raise DataError("The list of paths is empty.")
-    return [_files.normalise(each) for each in given]
+    return [files.normalise(each) for each in given]
 
 
 def is_spark_part(location: str) -> bool:
@@ -51,10 +51,10 @@ def find(paths: list[str], formats: Iterable[Format]) -> list[File]:
     Inside a table of one of the ``formats``, only the files that its log names count.
     """
     logs = _Logs(list(formats))
-    files = []
+    found = []
     for location in paths:
-        files += _Search(location, logs).files()
-    return files
+        found += _Search(location, logs).files()
+    return found
 
 
 @dataclass
@@ -74,7 +74,7 @@ class _Search:
     def __init__(self, location: str, logs: _Logs) -> None:
         self._location = location
         self._logs = logs
-        self._filesystem, path = _files.locate(location)
+        self._filesystem, path = files.locate(location)
         self._path = path.rstrip("/") or path
         self._is_glob = not self._filesystem.exists(path)
         finder = TableFinder(self._filesystem, logs.formats)
@@ -153,21 +153,21 @@ class _Search:
         location = self._url(table.root)
         if location not in self._logs.delta:
             version = _delta.latest(location)
-            files = {}
+            live = {}
             for entry in version.files:
                 if re.match(r"/|[A-Za-z][\w+.-]*:/", entry.path):  # It is another table's file.
                     path = entry.path
                     url = entry.path
                 else:
                     path = f"{table.root}/{entry.path}"
-                    url = _files.join(location, entry.path)
-                files[path] = File(url, entry.size, table=version, entry=entry)
-            self._logs.delta[location] = files
+                    url = files.join(location, entry.path)
+                live[path] = File(url, entry.size, table=version, entry=entry)
+            self._logs.delta[location] = live
         return self._logs.delta[location]
 
     def _url(self, path: str) -> str:
         """Return the location of a path nearby, with the host and the port that the user gave."""
-        if _files.is_local(self._filesystem):
+        if files.is_local(self._filesystem):
             return path
         if "://" in path:  # A web server's paths are whole URLs.
             return path
@@ -180,15 +180,17 @@ class _Search:
         return "/".join([start, *wanted[shared:]])
 
 
-def samples(files: list[File]) -> list[_text.Sample]:
+def samples(listed: list[File]) -> list[_text.Sample]:
     """Return the start of each file."""
     with ThreadPoolExecutor(16) as threads:
-        return list(threads.map(lambda file: fetch(file.location, None, _text.SAMPLE_BYTES), files))
+        return list(
+            threads.map(lambda file: fetch(file.location, None, _text.SAMPLE_BYTES), listed)
+        )
 
 
 def fetch(location: str, span: tuple[int, int] | None, size: int = -1) -> _text.Sample:
     """Return the lines that begin within a span of a file's bytes, or else up to ``size``."""
-    filesystem, path = _files.locate(location)
+    filesystem, path = files.locate(location)
     with filesystem.open(path, "rb") as stream:
         if span is None:
             return _text.read(location, stream, size)

@@ -15,8 +15,8 @@ import pyarrow.dataset as ds
 import pyarrow.fs
 import pyarrow.parquet as pq
 
-from orca import _files
-from orca._arguments import suggest
+from orca._runtime import files
+from orca._runtime.arguments import suggest
 from orca.data import _frames, _spark_parquet
 from orca.data._spark_parquet import Conversion, JulianDates
 from orca.data.pandas import _folders, _numbers
@@ -48,8 +48,8 @@ class Piece:
 
 
 def _open(location: str) -> ds.ParquetFileFragment:
-    filesystem, path = _files.locate(location)
-    if _files.is_local(filesystem):
+    filesystem, path = files.locate(location)
+    if files.is_local(filesystem):
         filesystem = pyarrow.fs.LocalFileSystem()
     else:
         filesystem = pyarrow.fs.PyFileSystem(pyarrow.fs.FSSpecHandler(filesystem))
@@ -63,7 +63,7 @@ def _open(location: str) -> ds.ParquetFileFragment:
     return fragment
 
 
-def whole_files(files: list[File]) -> list[Piece]:
+def whole_files(listed: list[File]) -> list[Piece]:
     """Return a piece for each file."""
 
     def schema_of(file: File) -> pa.Schema:
@@ -72,11 +72,11 @@ def whole_files(files: list[File]) -> list[Piece]:
         return _spark_parquet.written_schema(_open(file.location).physical_schema)
 
     with ThreadPoolExecutor(16) as threads:
-        schemas = list(threads.map(schema_of, files))
+        schemas = list(threads.map(schema_of, listed))
     stored_types = {field.name: field.type for field in schemas[0]}
-    from_folders = _folders.columns([file.folders for file in files], stored_types)
+    from_folders = _folders.columns([file.folders for file in listed], stored_types)
     pieces = []
-    for place, (file, schema) in enumerate(zip(files, schemas, strict=True)):
+    for place, (file, schema) in enumerate(zip(listed, schemas, strict=True)):
         constants = {name: values[place] for name, values in from_folders.items()}
         if file.table is None or file.entry is None:
             for name in set(schema.names) - set(file.folders):

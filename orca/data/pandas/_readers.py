@@ -9,9 +9,9 @@ from typing import IO, Any, TypeGuard
 import pandas as pd
 import pyarrow as pa
 
-from orca._arguments import parse_bytes, suggest
-from orca._cluster import spark_session
-from orca._cluster.runtime import RUNTIME
+from orca._runtime.arguments import parse_bytes, suggest
+from orca._runtime.cluster import spark_session
+from orca._runtime.cluster.runtime import RUNTIME
 from orca.data import _rows
 from orca.data._partitions import SparkPartitions, default_partitions
 from orca.data._table_formats import Format

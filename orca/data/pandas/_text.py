@@ -11,7 +11,7 @@ from typing import IO
 
 import fsspec.compression
 
-from orca._log import logger
+from orca._runtime.log import logger
 from orca.errors import DataError
 
 SAMPLE_BYTES = 1 << 18

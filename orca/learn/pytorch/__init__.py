@@ -2,12 +2,12 @@
 
 from typing import TYPE_CHECKING
 
-from orca import _lazy
+from orca._runtime import lazy
 
 if TYPE_CHECKING:
+    from orca._driver.estimator import Estimator, PyTorchRayEstimator
     from orca.learn.pytorch._meters import NUM_SAMPLES, AverageMeter, AverageMeterCollection
     from orca.learn.pytorch._operator import TrainingOperator
-    from orca.learn.pytorch.estimator import Estimator, PyTorchRayEstimator
 
 __all__ = [
     "NUM_SAMPLES",
@@ -17,11 +17,11 @@ __all__ = [
     "PyTorchRayEstimator",
     "TrainingOperator",
 ]
-__getattr__, __dir__ = _lazy.exports(
+__getattr__, __dir__ = lazy.exports(
     __name__,
     {
         **dict.fromkeys(["NUM_SAMPLES", "AverageMeter", "AverageMeterCollection"], "._meters"),
-        **dict.fromkeys(["Estimator", "PyTorchRayEstimator"], ".estimator"),
+        **dict.fromkeys(["Estimator", "PyTorchRayEstimator"], "orca._driver.estimator"),
         "TrainingOperator": "._operator",
     },
 )

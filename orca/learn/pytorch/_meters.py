@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any
 
-from orca._columnar.nested import plain
+from orca._arrow.nested import plain
 
 NUM_SAMPLES = "num_samples"
 BATCH_COUNT = "batch_count"

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import torch
 
-from orca._inputs import calling
+from orca._batches import calling
 from orca.learn.pytorch._meters import AverageMeterCollection, Timers
 
 Info = dict[str, Any]

@@ -8,8 +8,8 @@ from pathlib import Path
 import psutil
 from pyspark.sql import SparkSession
 
-from orca._cluster import ray_nodes
-from orca._cluster.runtime import RayCluster
+from orca._runtime.cluster import ray_nodes
+from orca._runtime.cluster.runtime import RayCluster
 from tests.support import (
     COLUMNS,
     as_spark,

@@ -5,8 +5,8 @@ import os
 import re
 from typing import Any
 
-from orca import _files
-from orca._arguments import check_choice, check_count, suggest
+from orca._runtime import files
+from orca._runtime.arguments import check_choice, check_count, suggest
 from orca.learn.pytorch.callbacks._base import (
     Callback,
     DriverHandler,
@@ -115,7 +115,7 @@ class ModelCheckpoint(Callback):
         check_choice("mode", mode, (None, "min", "max") if monitor else (None,))
         if monitor and not by_epoch:
             raise ValueError("monitor watches the statistics of an epoch, so it needs by_epoch.")
-        self.filepath = _files.normalise(filepath)
+        self.filepath = files.normalise(filepath)
         self.save_weights_only = save_weights_only
         self.by_epoch = by_epoch
         self.interval = interval
@@ -144,7 +144,7 @@ class ModelCheckpoint(Callback):
     def after_run(self, runner: Runner) -> None:
         """Write ``last.ckpt``."""
         if runner.num_epochs:
-            last = _files.join(_folder_of(self), "last.ckpt")
+            last = files.join(_folder_of(self), "last.ckpt")
             link_of(runner).post(
                 self, SaveRequest(last, self.save_weights_only), with_snapshot=True
             )

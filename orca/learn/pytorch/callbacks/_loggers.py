@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
-from orca import _files
-from orca._arguments import check_choice, check_count
+from orca._runtime import files
+from orca._runtime.arguments import check_choice, check_count
 from orca.learn.pytorch._meters import is_number
 from orca.learn.pytorch.callbacks._base import Callback, DriverHandler, Save, is_idle, open_handler
 from orca.learn.pytorch.callbacks._mlflow import MLflowHandler
@@ -58,7 +58,7 @@ class TensorBoardCallback(_Logger):
             check_choice("freq", freq, ("epoch", "batch"))
         else:
             check_count("freq", freq)
-        self.log_dir = _files.normalise(log_dir)
+        self.log_dir = files.normalise(log_dir)
         self.freq = freq
 
     def after_train_iter(self, runner: Runner) -> None:
@@ -71,10 +71,10 @@ class TensorBoardCallback(_Logger):
 class _TensorBoardHandler(DriverHandler):
     def __init__(self, log_dir: str) -> None:
         board = _need("torch.utils.tensorboard", "tensorboard")
-        filesystem, path = _files.locate(log_dir)
+        filesystem, path = files.locate(log_dir)
         self._log_dir = log_dir
         # Event files are appended to, which object stores and their mounts do not allow.
-        direct = _files.is_local(filesystem) and not path.startswith(("/dbfs/", "/Volumes/"))
+        direct = files.is_local(filesystem) and not path.startswith(("/dbfs/", "/Volumes/"))
         self._draft = None if direct else tempfile.TemporaryDirectory(prefix="orca-")
         self._writer = board.SummaryWriter(self._draft.name if self._draft else path)
         self._published = time.monotonic()
@@ -92,7 +92,7 @@ class _TensorBoardHandler(DriverHandler):
         self._published = time.monotonic()
         for entry in os.scandir(self._draft.name) if self._draft else ():
             with open(entry, "rb") as file:
-                _files.write_whole(_files.join(self._log_dir, entry.name), file.read())
+                files.write_whole(files.join(self._log_dir, entry.name), file.read())
 
     def close(self, succeeded: bool) -> None:
         self._writer.close()

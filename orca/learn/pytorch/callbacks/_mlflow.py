@@ -13,9 +13,9 @@ from collections.abc import Iterator, Mapping
 from types import ModuleType
 from typing import Any
 
-from orca import _secrets
-from orca._cluster import environment
-from orca._log import logger
+from orca._runtime import redaction
+from orca._runtime.cluster import environment
+from orca._runtime.log import logger
 from orca.learn.pytorch.callbacks._base import DriverHandler, Save
 
 # By itself, MLflow's client tries a dead server for minutes.
@@ -49,7 +49,7 @@ def _text(value: Any) -> str:
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(_text, value[:_VALUE_LENGTH]))}]"
     if value is None or isinstance(value, _SHOWN):
-        return _secrets.Secrets().in_text(str(value))
+        return redaction.Secrets().in_text(str(value))
     if getattr(value, "shape", None) == () or type(value).__name__ in ("dtype", "device"):
         return str(value)
     return getattr(value, "__name__", f"<{type(value).__name__}>")
@@ -70,7 +70,7 @@ class MLflowHandler(DriverHandler):
         """Log the parameters. An argument goes by another name if the config has its own."""
         named = {f"fit.{k}" if k in config else k: v for k, v in arguments.items() if v is not None}
         with self._forgiving():
-            self._parameters = dict(_flat(_secrets.hide(named | config)))
+            self._parameters = dict(_flat(redaction.hide(named | config)))
         self._send()
 
     def receive(self, message: tuple[int, dict[str, float]], save: Save) -> None:

@@ -1,0 +1,1 @@
+"""Columns, their encoding and their transport. It needs only pyarrow and NumPy."""

@@ -1,0 +1,214 @@
+"""From the summaries of all rows to a fitted encoding, with warnings of columns that look wrong."""
+
+import dataclasses
+import itertools
+import math
+import re
+
+import pyarrow as pa
+
+from orca._arrow import arrays
+from orca._arrow.encoding import kinds, text_stats, values
+from orca._arrow.encoding.counts import Census, Vocabulary
+from orca._arrow.encoding.encoding import CATEGORIES, NUMBERS, Encoding, FittedColumn
+from orca._arrow.encoding.kinds import Calendar, Categorical, CategoryList, Numeric, Passthrough
+from orca._arrow.encoding.labels import Label, LabelSample
+from orca._arrow.encoding.summary import EncoderFitRequest, Findings, Summary
+from orca._arrow.encoding.text_stats import TextStats
+from orca._arrow.selection import Selection, names_in
+from orca._runtime.arguments import suggest
+from orca._runtime.log import warn
+from orca.errors import DataError
+
+_SAMPLED_LABELS = 256
+# What pandas calls an index without a name when it becomes a column.
+_OLD_INDEX = re.compile(r"index|level_\d+")
+
+
+def features_for(encoding: Encoding, selection: Selection) -> Selection:
+    """Return a selection with an encoder's features: its own, those named, or all the rest."""
+    features = selection.features
+    if features is not None:
+        if not (isinstance(features, list) and all(isinstance(each, str) for each in features)):
+            raise DataError(
+                f"With an encoder, feature_cols is a plain list of raw columns, not {features}."
+            )
+        check_columns(encoding, names_in(features))
+    if encoding.codes is not None:
+        features = list(encoding.names)
+    return dataclasses.replace(selection, features=features, rest=features is None, apart=True)
+
+
+def check_columns(encoding: Encoding, names: list[str]) -> None:
+    """Raise unless these feature columns suit what the encoder was told, or was fitted on."""
+    if encoding.codes is not None:
+        if differing := sorted(set(names) ^ set(encoding.names)):
+            raise DataError(
+                f"feature_cols differs in {', '.join(map(repr, differing))} from the columns that "
+                "the encoder was fitted on. Leave feature_cols out, or fit a new encoder."
+            )
+        return
+    if not names:
+        raise DataError("The data has no column but the labels and the weights. Add features.")
+    for name, kind in encoding.given.items():
+        for each in filter(None, (name, kinds.owner(name, kind))):
+            if each not in names:
+                raise DataError(
+                    f"The encoder's columns name {each!r}, which is not among the features. "
+                    f"{suggest(each, names)}"
+                )
+
+
+def fitted(findings: Findings) -> Encoding:
+    """Return the encoding that all rows give. One that is fitted learns only of the labels."""
+    request, summaries, censuses = findings.request, findings.summaries, findings.censuses
+    if not any(each.rows for each in summaries.values()):
+        raise DataError("The data has no rows to fit the encoder on. Check its source and filters.")
+    labels = _labels(findings)
+    if request.encoding.codes is not None:
+        return dataclasses.replace(request.encoding, labels=labels)
+    names = sorted(set(summaries) - set(request.labels), key=lambda n: (summaries[n].place, n))
+    check_columns(request.encoding, names)
+    rows = max(each.rows for each in summaries.values())
+    codes = {
+        name: _code(request, name, summaries[name], censuses.get(name), rows) for name in names
+    }
+    vocabularies = {}
+    for code in codes.values():
+        if code.owner == code.name:
+            census = censuses.get(code.name)
+            vocabularies[code.name] = census.vocabulary if census else Vocabulary.empty()
+        elif code.owner and codes[code.owner].owner != code.owner:
+            raise DataError(
+                f"Column {code.name!r} shares the vocabulary of {code.owner!r}, which has none of "
+                f"its own. Add {code.owner!r}: Categorical() to the encoder's columns."
+            )
+        if doubt := _doubt(request, code, summaries[code.name], censuses.get(code.name)):
+            warn(f"Column {code.name!r} {doubt}")
+    return dataclasses.replace(
+        request.encoding, codes=tuple(codes.values()), vocabularies=vocabularies, labels=labels
+    )
+
+
+def label_samples(findings: Findings) -> tuple[LabelSample, ...]:
+    """Return the scale and some values of each label, or nothing if any is not made of numbers."""
+    samples = []
+    for name in findings.request.labels:
+        summary = findings.summaries[name]
+        if len(summary.shapes) != 1 or not summary.histogram.total:
+            return ()
+        spread = summary.histogram.spread()
+        label = Label(name, math.prod(*summary.shapes), spread.mean, spread.deviation)
+        some = summary.histogram.sample(_SAMPLED_LABELS)
+        samples.append(LabelSample(label, summary.histogram.total, some))
+    return tuple(samples)
+
+
+def _labels(findings: Findings) -> tuple[Label, ...]:
+    """Return the labels as the encoding stores them."""
+    labels = [each.label for each in label_samples(findings)]
+    if findings.request.raw_labels:
+        return tuple(labels)
+    return tuple(dataclasses.replace(each, mean=0.0, deviation=1.0) for each in labels)
+
+
+def _read_text(
+    request: EncoderFitRequest, name: str, text: TextStats, census: Census | None, rows: int
+) -> FittedColumn | None:
+    """Return a column of text as one of numbers or times, if all its values are such."""
+    held = pa.string()
+    if text.numbers is not None and text.numbers.total:
+        if census is not None and not text_stats.is_quantity(name, census):
+            return None
+        nulls = rows - text.numbers.total
+        return FittedColumn(name, Numeric(), held, rows, nulls, text.numbers.spread())
+    if text.times is not None and text.times.total:
+        kind = Calendar(request.zone_for(held))
+        nulls = rows - text.times.total
+        return FittedColumn(
+            name, kind, held, rows, nulls, text.times.spread(), only_dates=text.only_dates
+        )
+    return None
+
+
+def _code(
+    request: EncoderFitRequest, name: str, summary: Summary, census: Census | None, rows: int
+) -> FittedColumn:
+    if summary.rows < rows:
+        raise DataError(f"Some shards lack the column {name!r}. Add it, or name the feature_cols.")
+    held = values.common_type(name, summary.types or sorted(summary.declared, key=str)[:1])
+    kind, *others = {request.kind(name, held, marked) for marked in summary.marked}
+    if others:
+        raise DataError(f"Column {name!r} is a category in some shards only. Give it one dtype.")
+    if summary.text is not None and (code := _read_text(request, name, summary.text, census, rows)):
+        return code
+    shapes = sorted(summary.shapes)
+    if isinstance(kind, CategoryList | Passthrough) and name in (NUMBERS, CATEGORIES, "self"):
+        raise DataError(
+            f"Column {name!r} has the name of one of forward's own arguments. Rename it."
+        )
+    if isinstance(kind, CategoryList) and name not in request.encoding.given:
+        kind = CategoryList(max(min(shapes[-1][0] if shapes else 1, kind.length), 1))
+    spread = summary.histogram.spread() if isinstance(kind, Numeric | Calendar) else None
+    regular = len(shapes) == 1 and arrays.number_dtype(held) is not None
+    shape = shapes[0] if isinstance(kind, Passthrough) and regular else None
+    return FittedColumn(name, kind, held, rows, summary.nulls, spread, shape)
+
+
+def _doubt(
+    request: EncoderFitRequest, code: FittedColumn, summary: Summary, census: Census | None
+) -> str | None:
+    """Return what seems wrong with a column, or raise. A kind that the user chose is trusted."""
+    name, present = code.name, code.rows - code.nulls
+    if not present:
+        return "has no value in any training row, so the model ignores it. Fill it, or drop it."
+    if name in request.encoding.given:
+        return None
+    if isinstance(code.kind, Numeric):
+        if summary.text is not None and summary.text.may_be_codes:
+            return (
+                "is text of whole numbers that all have the same length, and is read as a "
+                f"quantity. If they are codes, pass columns={{{name!r}: Categorical()}}. If not, "
+                "Numeric() says so."
+            )
+        is_unique = summary.distinct_integers > 0.95 * present
+        if is_unique and _OLD_INDEX.fullmatch(name):
+            raise DataError(
+                f"Column {name!r} numbers the rows, as reset_index leaves it, and their order may "
+                "give the labels away. Drop it, or to use it pass "
+                f"columns={{{name!r}: Numeric()}} to the encoder."
+            )
+        if is_unique and present >= 100:
+            return (
+                "has a different whole number in nearly every row. If it is an id, leave it out "
+                f"of feature_cols. If it is a quantity, pass columns={{{name!r}: Numeric()}}."
+            )
+    if not (isinstance(code.kind, Categorical) and census and pa.types.is_string(code.type)):
+        return None
+    if summary.text is not None and (doubt := text_stats.doubt(name, summary.text, census)):
+        return doubt
+    sample = [each for each in census.sample.column(0).to_pylist() if each.strip()]
+    if present >= 20 and census.distinct > 0.9 * census.total:
+        return (
+            "has a different value in nearly every row, so a model can learn little from it. "
+            "Leave it out of feature_cols, or hand it to preprocess as a Passthrough()."
+        )
+    known = census.vocabulary.values[:1000].to_pylist()
+    if pair := values.twins([*known, *_without_respelled(name, sample, census.vocabulary)]):
+        return (
+            f"has the values {pair[0]!r} and {pair[1]!r}, which differ only in how they are typed, "
+            f"and are encoded apart. Spell them alike, or pass columns={{{name!r}: Categorical()}}."
+        )
+    if not census.common.num_rows:
+        return (
+            f"has no value that occurs {request.limits(name).min_count} times, so all get the same "
+            "id. Lower the encoder's min_count."
+        )
+    return None
+
+
+def _without_respelled(name: str, texts: list[str], vocabulary: Vocabulary) -> list[str]:
+    """Leave out the texts that take the id of a known value which is spelled otherwise."""
+    column = pa.array(texts, pa.string())
+    as_spelled = vocabulary.ids(name, column) == vocabulary.lenient_ids(name, column)
+    return list(itertools.compress(texts, as_spelled))

@@ -1,0 +1,215 @@
+"""Sums rows up where they lie. Summaries merge to the same result however the rows were cut."""
+
+import collections
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+
+from orca._arrow import arrays, batches, hashing
+from orca._arrow.encoding import counts, kinds, values
+from orca._arrow.encoding.counts import Census, Counts, Limits
+from orca._arrow.encoding.encoding import Encoding
+from orca._arrow.encoding.histogram import Histogram
+from orca._arrow.encoding.kinds import Calendar, Categorical, CategoryList, Kind, Numeric
+from orca._arrow.encoding.task import CLASS_LIMITS
+from orca._arrow.encoding.text_stats import TextStats
+from orca._arrow.shards import CATEGORIES_KEY
+
+# So many of the least hashes tell the number of distinct values to within a few percent.
+_HASHES = 4096
+_NO_NUMBERS = Histogram.of(np.zeros(0))
+
+
+@dataclass(frozen=True)
+class EncoderFitRequest:
+    """What to sum up. Each column that is no label is a feature."""
+
+    encoding: Encoding
+    labels: list[str]
+    # The Spark session's time zone, if there is a session.
+    zone: str | None = None
+    # Whether the loss gets the labels as they are, so that their scale is of use.
+    raw_labels: bool = True
+
+    def limits(self, name: str) -> Limits:
+        """Return which values of a column get an id."""
+        if name in self.labels:
+            return CLASS_LIMITS
+        kind, usual = self.encoding.given.get(name), self.encoding.limits
+        if not isinstance(kind, Categorical):
+            return usual
+        return Limits(
+            kind.min_count or usual.min_count, kind.max_categories or usual.max_categories
+        )
+
+    def kind(self, name: str, held: pa.DataType, marked: bool) -> Kind:
+        """Return the kind of a feature column of this type, which pandas may have ``marked``."""
+        kind = kinds.kind_for(
+            name, held, self.encoding.given.get(name, Categorical() if marked else None)
+        )
+        if isinstance(kind, Calendar) and kind.zone is None:
+            return Calendar(self.zone_for(held))
+        return kind
+
+    def zone_for(self, held: pa.DataType) -> str:
+        """Return the zone of a column of times for which the user has named none."""
+        return self.zone or arrays.zone_of(held) or "UTC"
+
+    def is_named(self, name: str) -> bool:
+        """Whether the user gave a column a kind, or made another share its vocabulary."""
+        given = self.encoding.given
+        return name in given or any(kinds.owner(*each) == name for each in given.items())
+
+
+@dataclass
+class Summary:
+    """What some rows show of one column, but for the counts of its values."""
+
+    place: int
+    # Whether pandas held its pieces as a category.
+    marked: set[bool]
+    rows: int = 0
+    nulls: int = 0
+    # The types of the pieces that hold values, and those of all pieces.
+    types: set[pa.DataType] = field(default_factory=set)
+    declared: set[pa.DataType] = field(default_factory=set)
+    shapes: set[arrays.Shape] = field(default_factory=set)
+    histogram: Histogram = _NO_NUMBERS
+    hashes: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint64))
+    # Only of text whose kind is still open.
+    text: TextStats | None = None
+
+    def merge(self, other: "Summary") -> "Summary":
+        """Take in the summary of other rows."""
+        self.place, self.marked = min(self.place, other.place), self.marked | other.marked
+        self.rows, self.nulls = self.rows + other.rows, self.nulls + other.nulls
+        self.types, self.declared = self.types | other.types, self.declared | other.declared
+        shapes = sorted(self.shapes | other.shapes)
+        self.shapes = set(shapes[:1] + shapes[-1:])
+        self.histogram = self.histogram.merged(other.histogram)
+        self.hashes = np.union1d(self.hashes, other.hashes)[:_HASHES]
+        if self.text is not None and other.text is not None:
+            self.text = self.text.merged(other.text)
+        else:
+            self.text = self.text or other.text
+        return self
+
+    @property
+    def distinct_integers(self) -> float:
+        """About how many distinct values a column of integers has."""
+        few = len(self.hashes) < _HASHES
+        return len(self.hashes) if few else (_HASHES - 1) * 2.0**64 / float(self.hashes[-1])
+
+    def add_numbers(self, numbers: np.ndarray) -> None:
+        """Take the numbers of a piece, of which NaN are the missing."""
+        self.histogram = Histogram.of_present(numbers)
+        self.nulls = len(numbers) - self.histogram.total
+
+
+def _look(request: EncoderFitRequest, name: str, array: pa.Array, summary: Summary) -> Kind | None:
+    """Fill in a new summary, and return the kind of a feature that has values."""
+    held = values.plain_type(array.type)
+    summary.rows, summary.nulls, summary.declared = len(array), len(array), {held}
+    if values.is_empty(array):
+        return None
+    summary.types, summary.shapes = {held}, arrays.shapes(array)
+    summary.nulls = array.null_count
+    if name in request.labels:
+        if arrays.number_dtype(held) is not None and len(summary.shapes) == 1:
+            flat = arrays.to_dense(array, *summary.shapes).ravel()
+            summary.add_numbers(values.numbers(name, arrays.from_numpy(flat)))
+        return None
+    kind = request.kind(name, held, True in summary.marked)
+    if isinstance(kind, Calendar):
+        summary.add_numbers(values.seconds(name, array, str(kind.zone)))
+    elif not isinstance(kind, Numeric):
+        summary.nulls = values.plain(array).null_count
+        if pa.types.is_string(held) and True not in summary.marked and not request.is_named(name):
+            summary.text = TextStats.of(name, values.plain(array), request.zone_for(held))
+    else:
+        summary.add_numbers(values.numbers(name, array))
+        if arrays.holds_whole(held):
+            summary.hashes = np.sort(hashing.of_values(array.drop_null().unique()))[:_HASHES]
+    return kind
+
+
+class Counter:
+    """Counts the values of some columns, and gives counts up whenever they outgrow its memory."""
+
+    def __init__(self, memory: int) -> None:
+        self._memory, self._held = memory, 0
+        self._pieces: dict[str, list[Counts]] = collections.defaultdict(list)
+
+    def add(self, name: str, array: pa.Array) -> Iterator[tuple[str, Counts]]:
+        """Count more values, and yield what there is no room for."""
+        if values.is_empty(array):
+            return
+        self._pieces[name].append(piece := counts.count(array))
+        self._held += piece.nbytes
+        if self._held > self._memory:
+            merged = dict(self.rest())
+            if (size := sum(each.nbytes for each in merged.values())) > self._memory // 2:
+                yield from merged.items()
+            else:
+                self._pieces.update({key: [each] for key, each in merged.items()})
+                self._held = size
+
+    def rest(self) -> Iterator[tuple[str, Counts]]:
+        """Yield all counts that are still here."""
+        self._held = 0
+        for name in list(self._pieces):
+            yield name, counts.merge(name, self._pieces.pop(name))
+
+
+def summarise(
+    request: EncoderFitRequest, rows: Iterable[pa.RecordBatch], memory: int
+) -> Iterator[tuple[str, Summary | Counts]]:
+    """Yield each column's summary, and pieces of the counts for each vocabulary, by name."""
+    summaries: dict[str, Summary] = {}
+    counter = Counter(memory)
+    for batch in batches.gathered(rows, memory // 2):
+        marked = json.loads((batch.schema.metadata or {}).get(CATEGORIES_KEY, b"[]"))
+        for place, (name, array) in enumerate(zip(batch.schema.names, batch.columns, strict=True)):
+            kind = _look(request, name, array, summary := Summary(place, {name in marked}))
+            summaries[name] = summaries[name].merge(summary) if name in summaries else summary
+            if kind is not None and (owner := kinds.owner(name, kind)):
+                items = array.flatten() if isinstance(kind, CategoryList) else array
+                yield from counter.add(owner, items)
+    yield from counter.rest()
+    yield from summaries.items()
+
+
+class Findings:
+    """The summaries and the censuses of all rows, as they come together."""
+
+    def __init__(self, request: EncoderFitRequest) -> None:
+        self.request = request
+        self.summaries: dict[str, Summary] = {}
+        self.censuses: dict[str, Census] = {}
+
+    def add(self, name: str, found: Summary | Census) -> None:
+        """Take in a summary of more rows, or the census of another part of the values."""
+        if isinstance(found, Summary):
+            known = self.summaries.get(name)
+            self.summaries[name] = known.merge(found) if known else found
+        elif name in self.censuses:
+            self.censuses[name] = self.censuses[name].merged(found, name, self.request.limits(name))
+        else:
+            self.censuses[name] = found
+
+    def add_all(self, pieces: Iterable[tuple[str, Summary | Counts]]) -> "Findings":
+        """Take in summaries, and counts among which are all those of any value that they have."""
+        counted: dict[str, list[Counts]] = collections.defaultdict(list)
+        for name, piece in pieces:
+            if isinstance(piece, Summary):
+                self.add(name, piece)
+            else:
+                counted[name].append(piece)
+        for name in list(counted):
+            self.add(
+                name, Census.of(counts.merge(name, counted.pop(name)), self.request.limits(name))
+            )
+        return self

@@ -1,0 +1,166 @@
+"""What the labels mean: classes as indices on the way in, and scores as classes on the way out."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import numpy as np
+import pyarrow as pa
+
+from orca._arrow import arrays
+from orca._arrow.encoding import counts, values
+from orca._arrow.encoding.counts import Census, Limits, Vocabulary
+from orca._arrow.encoding.encoding import NotFittedError
+from orca._runtime.log import warn
+from orca.errors import DataError
+
+TASKS = CLASSIFICATION, REGRESSION = "classification", "regression"
+CLASS_LIMITS = Limits(1, 1 << 20)
+
+
+def require_scalar(name: str, kind: pa.DataType) -> None:
+    """Raise unless a column of this type can hold classes."""
+    if values.family(kind) not in (*values.SCALARS, "null"):
+        raise DataError(
+            f'The label {name!r} is of type {kind}, but task="classification" needs one value a '
+            "row. For several labels a row, leave task out and pass a loss."
+        )
+
+
+def _has_fractions(classes: pa.Array) -> bool:
+    if values.family(classes.type) != "numbers":
+        return False
+    numbers = arrays.to_dense(classes, ())
+    return bool((numbers != numbers // 1).any())
+
+
+def _unknown(*given: object) -> NoReturn:
+    raise NotFittedError("The classes are not known yet. Call fit, or load a checkpoint with them.")
+
+
+class UnknownClasses:
+    """Stands for the classes before ``fit``, so that only a creator that looks at them raises."""
+
+    __len__ = __iter__ = __getitem__ = __contains__ = index = count = _unknown
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """A task, with its classes once they are known."""
+
+    kind: str
+    found: pa.Array | None = None
+    # A model that 0.2.0 trained may end in a softmax unnoticed, and must go on predicting.
+    allows_softmax: bool = False
+
+    @classmethod
+    def counted(cls, name: str, census: Census) -> "Task":
+        """Return the classification whose label has these values."""
+        classes = census.common.column(0).sort()
+        if len(classes) < 2:
+            raise DataError(
+                f"The label {name!r} has one class only, {classes[0].as_py()!r}. Classification "
+                "needs rows of at least two. Check the column, and the data's filters."
+            )
+        if census.distinct > max(census.total / 2, 20) or census.distinct > len(classes):
+            text = (
+                f"The label {name!r} has {census.distinct:,} distinct values in {census.total:,} "
+                'rows. If it is a quantity, pass task="regression".'
+            )
+            if census.distinct > len(classes):
+                raise DataError(f"{text} There can be at most {len(classes):,} classes.")
+            if _has_fractions(classes):
+                raise DataError(f"{text} If they are classes, cast them to text.")
+            warn(text)
+        if pa.types.is_string(classes.type) and (pair := values.twins(classes.to_pylist())):
+            warn(
+                f"The label {name!r} has the classes {pair[0]!r} and {pair[1]!r}, which differ "
+                "only in how they are typed. If they are one, spell them alike."
+            )
+        return cls(CLASSIFICATION, classes)
+
+    @property
+    def classifies(self) -> bool:
+        """Whether the labels are classes."""
+        return self.kind == CLASSIFICATION
+
+    @property
+    def lacks_classes(self) -> bool:
+        """Whether it is a classification whose classes are not known yet."""
+        return self.classifies and self.found is None
+
+    @property
+    def classes(self) -> pa.Array:
+        """The classes, sorted."""
+        if self.found is None:
+            _unknown()
+        return self.found
+
+    @functools.cached_property
+    def _vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.classes, np.ones(len(self.classes), np.int64), 0, 0)
+
+    def indices(self, name: str, labels: pa.Array) -> pa.Array:
+        """Return the number of each row's class, or raise for a label that is none of them."""
+        families = values.family(self.classes.type), values.family(labels.type)
+        if families[0] != families[1]:
+            raise DataError(
+                f"The label {name!r} held {families[0]} at the first fit, and now holds "
+                f"{families[1]}. Cast it back."
+            )
+        ids = self._vocabulary.ids(name, labels)
+        if (new := ids < counts.FIRST).any():
+            known = ", ".join(map(repr, self.classes[:10].to_pylist()))
+            raise DataError(
+                f"The label {name!r} holds {labels[new.argmax()].as_py()!r}, which is not among "
+                f"the classes of the first fit: {known}{', ...' * (len(self.classes) > 10)}. "
+                "Leave such rows out, or fit a new estimator on all classes."
+            )
+        return arrays.from_numpy(ids - counts.FIRST)
+
+    def require_scores(self, shape: tuple[int, ...] | None) -> None:
+        """Raise unless one row of the model's scores has this shape. None means no tensor."""
+        count = len(self.classes)
+        if shape != (count,) and not (count == 2 and shape in ((), (1,))):
+            found = "no tensor of scores" if shape is None else f"scores of shape {shape} a row"
+            raise DataError(
+                f"There are {count} classes, but the model gives {found}. It must return one "
+                f"score for each{', or one for both' * (count == 2)}, or a mapping with those as "
+                '"logits". Size its last layer by len(config["classes"]).'
+            )
+
+    def decide(self, scores: Any, are_probabilities: bool) -> tuple[pa.Array, pa.Array]:
+        """Return each row's probabilities in class order, and its likeliest class."""
+        self.require_scores(scores.shape[1:] if isinstance(scores, np.ndarray) else None)
+        dtype = np.promote_types(scores.dtype, np.float32)
+        scores = (scores[:, None] if scores.ndim == 1 else scores).astype(np.float64)
+        if not are_probabilities and scores.shape[1] > 1 and len(scores) > 1:
+            if scores.min() >= 0 and np.abs(scores.sum(1) - 1).max() < 1e-5:
+                text = (
+                    "The model's scores are probabilities already, but the task reads them as "
+                    "logits, so 'probability' is wrong. Leave the softmax out."
+                )
+                if not self.allows_softmax:
+                    raise DataError(text)
+                warn(text)
+        if scores.shape[1] == 1:
+            scores = np.hstack([1 - scores if are_probabilities else np.zeros_like(scores), scores])
+        if are_probabilities:
+            shares = scores.clip(0, 1)
+        else:
+            finite = scores.clip(-1e300, 1e300)
+            shares = np.exp(finite - finite.max(1, keepdims=True))
+            shares /= shares.sum(1, keepdims=True)
+        likeliest = pa.array(scores.argmax(1), mask=np.isnan(scores).any(1))
+        return arrays.from_numpy(shares.astype(dtype)), self.classes.take(likeliest)
+
+    def to_state(self) -> dict[str, Any]:
+        """Return it as plain data."""
+        classes = None if self.found is None else values.to_state(self.found)
+        return {"kind": self.kind, "classes": classes, "allows_softmax": self.allows_softmax}
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> "Task":
+        """Take back what ``to_state`` returned."""
+        classes = state["classes"] and values.from_state(state["classes"])
+        return cls(state["kind"], classes, state.get("allows_softmax", True))

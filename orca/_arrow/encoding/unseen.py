@@ -1,0 +1,63 @@
+"""Watches the rows that are encoded, to warn of a column that tells the model nothing."""
+
+import collections
+from collections.abc import Iterable
+
+import numpy as np
+
+from orca._arrow.encoding import counts
+from orca._runtime.log import warn
+
+# From so many values on, a column can be called mostly unseen.
+_ENOUGH_VALUES = 10
+# Rows that are all null are remarked on if training makes that less likely than this.
+_UNLIKELY = 1e-6
+
+
+class Unseen:
+    """Counts by column the values that have no id, and notes which columns have any value."""
+
+    def __init__(self) -> None:
+        self.unseen = collections.Counter[str]()
+        self.present = collections.Counter[str]()
+        self.rows = 0
+        self.with_values: set[str] = set()
+
+    def add(self, name: str, ids: np.ndarray) -> None:
+        """Count some ids of a column."""
+        self.unseen[name] += int(np.count_nonzero(ids == counts.UNSEEN))
+        self.present[name] += int(np.count_nonzero(ids))
+
+    def add_rows(self, rows: int, with_values: Iterable[str]) -> None:
+        """Count a batch of rows, in which these columns are not wholly null."""
+        self.rows += rows
+        self.with_values.update(with_values)
+
+    @staticmethod
+    def merged(parts: list["Unseen"]) -> "Unseen":
+        """Return the counts of several together."""
+        whole = Unseen()
+        for part in parts:
+            whole.unseen.update(part.unseen)
+            whole.present.update(part.present)
+            whole.add_rows(part.rows, part.with_values)
+        return whole
+
+    def warn_if_unseen(self, name: str, usual_share: float) -> None:
+        """Warn if values without an id are far more common than they were in training."""
+        present = self.present[name]
+        if present >= _ENOUGH_VALUES and self.unseen[name] / present > max(0.5, usual_share + 0.25):
+            warn(
+                f"Most values of column {name!r} are unseen: the encoder has no id "
+                "for them, so they all score alike. Spell them as at fit (see "
+                "encoder.vocabulary), or fit a new estimator on newer rows."
+            )
+
+    def warn_if_null(self, name: str, usual_share: float) -> None:
+        """Warn if several rows are all null, which training's share of nulls cannot explain."""
+        if self.rows > 1 and name not in self.with_values and usual_share**self.rows < _UNLIKELY:
+            warn(
+                f"Column {name!r} is null in every row that was looked at, though it had values in "
+                "training. The model has to do without it. Check the join or the cast that gives "
+                "the column."
+            )

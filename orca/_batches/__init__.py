@@ -1,0 +1,1 @@
+"""Turns Arrow rows into a model's tensors, batch by batch."""

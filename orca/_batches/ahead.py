@@ -1,0 +1,75 @@
+"""Cuts batches in ``preprocess_workers``, with random numbers that follow from each batch."""
+
+import contextlib
+import itertools
+import os
+import random
+from collections.abc import Iterator
+from types import FunctionType
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import torch
+
+from orca._batches import forks
+from orca._batches.converter import Converter, Held
+from orca._runtime import randomness
+
+_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
+
+
+def generators_of(converter: Converter) -> list[Any]:
+    """Return the generators that the user's functions hold, or name among their globals."""
+    found: dict[int, Any] = {}
+
+    class Finder(cloudpickle.Pickler):
+        def reducer_override(self, value: Any) -> Any:
+            if isinstance(value, _GENERATORS):
+                found[id(value)] = value
+            if isinstance(value, (*_GENERATORS, np.ndarray, torch.Tensor)):
+                return tuple, ()
+            if isinstance(value, FunctionType):
+                named = map(value.__globals__.get, value.__code__.co_names)
+                found.update((id(each), each) for each in named if isinstance(each, _GENERATORS))
+            return super().reducer_override(value)
+
+    # A function that runs in the caller's own process need not be one that can be pickled.
+    with open(os.devnull, "wb") as nowhere, contextlib.suppress(Exception):
+        Finder(nowhere).dump(converter.functions)
+    return list(found.values())
+
+
+def _seed(generator: Any, seed: int) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    elif isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)
+    else:
+        generator.seed(seed % 2**32)
+
+
+def cut(
+    converter: Converter,
+    held: Held,
+    order: np.ndarray,
+    sizes: list[int],
+    processes: int,
+    key: tuple[int, ...],
+    first: int,
+    own: list[Any] | None = None,
+) -> Iterator[Any]:
+    """Yield what the converter would, for the batches from number ``first`` of a pass.
+
+    A caller with many short passes gives ``generators_of``, as finding them pickles the functions.
+    """
+    starts = [0, *itertools.accumulate(sizes)]
+    generators = generators_of(converter) if own is None else own
+
+    def make(index: int) -> Any:
+        randomness.seed_all(randomness.derive(*key, first + index))
+        for number, generator in enumerate(generators):  # Or each fork would draw the same.
+            _seed(generator, randomness.derive(*key, first + index, number))
+        return next(converter.cut(held, order[starts[index] : starts[index + 1]], [sizes[index]]))
+
+    return forks.in_forks(make, len(sizes), processes)

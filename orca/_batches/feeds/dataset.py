@@ -1,0 +1,108 @@
+"""Rows that lie on a worker, apart from any model or batch size."""
+
+import copy
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from orca._arrow import batches
+from orca._arrow.digest import Digest
+from orca._arrow.table_stats import TableStats
+from orca._arrow.transport.store import Chunk, RowStore
+from orca._parallel.collective import Collective
+
+
+@dataclass
+class Dataset:
+    """One rank's rows, in order, as Arrow batches."""
+
+    store: RowStore
+    chunks: list[Chunk]
+    moving_seconds: float
+
+    @property
+    def rows(self) -> int:
+        """How many rows it has."""
+        return sum(chunk.rows for chunk in self.chunks)
+
+    @property
+    def working_memory(self) -> int:
+        """How many bytes of rows, or of counts, to work on at once. The work takes far more."""
+        return min(max(self.store.budget // 32, 1 << 20), 32 << 20)
+
+    def add(self, batch: pa.RecordBatch) -> None:
+        """Keep more rows."""
+        self.chunks += map(self.store.keep, batches.split(batch))
+
+    def change(self, function: Callable[[pa.RecordBatch], pa.RecordBatch]) -> None:
+        """Replace the rows by what a function makes of them."""
+        earlier, self.chunks = Dataset(self.store, self.chunks, 0.0), []
+        for batch in batches.gathered(earlier.consume(), self.working_memory // 2):
+            self.add(function(batch))
+
+    def lend(self) -> "Dataset":
+        """Return the same rows, uncopied, for a feed to use up while these stay."""
+        return Dataset(RowStore(self.store.budget), list(map(copy.copy, self.chunks)), 0.0)
+
+    def read(self) -> Iterator[pa.RecordBatch]:
+        """Yield the rows."""
+        return (chunk.read() for chunk in self.chunks)
+
+    def consume(self) -> Iterator[pa.RecordBatch]:
+        """Yield the rows and free each batch after it, so that none is in memory twice."""
+        for chunk in self.chunks:
+            yield chunk.read()
+            chunk.free()
+
+    def admit(self, own: TableStats, collective: Collective) -> tuple[TableStats, list[int]]:
+        """Drop the rows to be skipped. Return the survey of all ranks, and their counts."""
+        arrived, self.chunks = self.chunks, []
+        for chunk in arrived:
+            batch, mask = own.admit(chunk.read())
+            if mask is not None:
+                chunk.free()
+            if batch.num_rows:
+                self.chunks.append(chunk if mask is None else self.store.keep(batch))
+        return collective.combine(own.findings(), _merge)
+
+    def fingerprint(self, collective: Collective) -> int:
+        """Return a number that tells all ranks' rows from any others."""
+        digest = Digest()
+        for batch in self.read():
+            digest.update(batch)
+        return collective.combine(digest.value(), lambda each: zlib.crc32(repr(each).encode()))
+
+    def exchange(self, collective: Collective, moves: list[tuple[int, int, int]]) -> None:
+        """Send and receive rows as each ``(sender, receiver, rows)`` says."""
+        for sender, receiver, rows in moves:
+            if sender == collective.rank:
+                for batch in self._take_tail(rows):
+                    collective.send(batches.to_bytes(batch), receiver)
+            elif receiver == collective.rank:
+                while rows:
+                    batch = batches.from_bytes(collective.receive(sender))
+                    self.chunks.append(self.store.keep(batch))
+                    rows -= batch.num_rows
+
+    def _take_tail(self, rows: int) -> Iterator[pa.RecordBatch]:
+        """Remove the last ``rows`` rows, and yield them in order."""
+        tail: list[Chunk] = []
+        while rows > 0:
+            tail.append(self.chunks.pop())
+            rows -= tail[-1].rows
+        for chunk in reversed(tail):
+            batch = chunk.read()
+            chunk.free()
+            if rows < 0:
+                self.chunks.append(self.store.keep(batch[:-rows]))
+                batch, rows = batch[-rows:], 0
+            yield batch
+
+
+def _merge(all_stats: list[TableStats]) -> tuple[TableStats, list[int]]:
+    counts = [table_stats.rows for table_stats in all_stats]
+    for table_stats in all_stats[1:]:
+        all_stats[0].merge(table_stats)
+    return all_stats[0], counts

@@ -1,0 +1,147 @@
+"""What the loop sees of any data: steps that all ranks take together."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from orca._arrow.encoding.labels import LabelSample
+from orca._batches.calling import count_rows
+from orca._batches.converter import BatchExtras
+from orca._batches.device import Uploads
+from orca._batches.schema import Schema
+from orca._parallel.collective import Collective
+from orca._runtime.arguments import DefaultInt
+from orca.errors import DataError
+
+# A batch, what goes with it, and its number of rows.
+Counted = tuple[Any, BatchExtras | None, int]
+
+
+@dataclass(frozen=True)
+class BatchOptions:
+    """How a call wants its batches."""
+
+    # "train" or "validation".
+    role: str
+    batch_size: int
+    shuffle: bool = False
+    # DataLoader keywords from the config, for training on shards.
+    loader_options: dict[str, Any] = field(default_factory=dict)
+    # Whether the caller passed the batch size.
+    size_given: bool = False
+    # The rows of all ranks in a step, where fewer workers stand for more.
+    step_rows: int | None = None
+
+    @classmethod
+    def of(cls, role: str, batch_size: int, *others: Any) -> "BatchOptions":
+        """Return the intake for a ``batch_size`` argument, which may be its default."""
+        made = cls(role, int(batch_size), *others)
+        return replace(made, size_given=not isinstance(batch_size, DefaultInt))
+
+    def shared_by(self, workers: int, full: int) -> "BatchOptions":
+        """Return the intake with which some workers take the steps of a full group."""
+        rows = self.batch_size * full
+        fewer = replace(self, batch_size=-(-rows // workers), step_rows=rows)
+        return self if workers == full else fewer
+
+
+@dataclass(frozen=True)
+class Rank:
+    """All that a feed needs to know of the worker that it feeds."""
+
+    collective: Collective
+    seed: int
+    # Whether the last step must be known as such when it begins, which may take reading ahead.
+    needs_last: bool
+    # What puts batches on its GPU, if it has one, and how many processes run preprocess.
+    upload: Uploads | None = None
+    preprocess_workers: int = 0
+
+    @property
+    def number(self) -> int:
+        """This rank's number."""
+        return self.collective.rank
+
+
+class FeedBatch(NamedTuple):
+    """One rank's batch. With ``rows == 0`` it is borrowed, and counts for nothing."""
+
+    batch: Any
+    extras: BatchExtras | None
+    rows: int
+    # The rows of all ranks in this step.
+    total: int
+    last: bool
+
+
+class Feed:
+    """One call's data on one rank."""
+
+    # Tells this data from any other. None if an epoch cannot be entered halfway.
+    fingerprint: int | None = None
+    # An epoch's steps, and all ranks' rows, where known.
+    length: int | None = None
+    rows: int | None = None
+    label_range: tuple[str, int, int] | None = None
+    # What is known of the labels of encoded training rows.
+    labels: tuple[LabelSample, ...] = ()
+    # What its batches follow, if they come from columns.
+    schema: Schema | None = None
+    moving_seconds = 0.0
+
+    def steps(self, round_: int, start: int = 0) -> Iterator[FeedBatch]:
+        """Yield the steps of one pass, in the order that its number gives, from step ``start``."""
+        raise NotImplementedError
+
+    def batches(self) -> Iterator[Counted]:
+        """Yield this rank's own batches, without regard to the others."""
+        raise NotImplementedError
+
+    def count_batches(self) -> int | None:
+        """Return how many ``batches`` yields, if known."""
+        return None
+
+    def close(self) -> None:
+        """Free the data."""
+
+
+class NoData(Feed):
+    """For an operator that brings no data and is given none."""
+
+    def steps(self, round_: int, start: int = 0) -> Iterator[FeedBatch]:
+        """Raise, as the operator does want batches after all."""
+        raise no_rows("Pass data, or call register_data in the operator's setup.")
+
+
+def no_rows(detail: str = "Check its source and its filters.") -> DataError:
+    """Return the error for data without rows."""
+    return DataError(f"The data has no rows. {detail}")
+
+
+def counted(batches: Iterable[Any]) -> Iterator[Counted]:
+    """Add the row counts to a user's batches, and leave out the empty ones."""
+    return ((batch, None, rows) for batch in batches if (rows := count_rows(batch)))
+
+
+def in_step(rank: Rank, batches: Iterable[Counted]) -> Iterator[FeedBatch]:
+    """Agree each step with the other ranks, for batches whose number and sizes are unknown."""
+    collective, look_ahead, source = rank.collective, rank.needs_last, iter(batches)
+    ahead = next(source, None) if look_ahead else None
+    spare: Counted | None = None
+    for index in itertools.count():
+        current = next(source, None)
+        if look_ahead:
+            current, ahead = ahead, current
+        spare, rows = current or spare, current[2] if current else 0
+        total, more, needy = collective.sum_numbers([rows, ahead is not None, spare is None])
+        if not total:
+            if index == 0:
+                raise no_rows("Its iterable gave no batch on any worker.")
+            return
+        if needy:
+            lender = collective.combine(bool(rows), lambda have: have.index(True))
+            lent = collective.broadcast(current if collective.rank == lender else None, lender)
+            spare = spare or lent
+        assert spare is not None
+        yield FeedBatch(spare[0], spare[1], rows, int(total), look_ahead and not more)

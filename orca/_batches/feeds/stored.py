@@ -1,0 +1,346 @@
+"""Batches cut by index from a Dataset: from memory, or window by window from disk."""
+
+import dataclasses
+import functools
+import itertools
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch.utils import data
+
+from orca._arrow import batches, nested
+from orca._arrow.encoding.histogram import Histogram
+from orca._arrow.selection import Selection
+from orca._batches import ahead
+from orca._batches.binding import Binding, Rules
+from orca._batches.converter import BatchExtras, Converter, Held, require_digits
+from orca._batches.device import room_on
+from orca._batches.feeds import sharding
+from orca._batches.feeds.cached import CachedDataset, Prepared
+from orca._batches.feeds.dataset import Dataset
+from orca._batches.feeds.feed import (
+    BatchOptions,
+    Counted,
+    Feed,
+    FeedBatch,
+    Rank,
+    counted,
+    in_step,
+    no_rows,
+)
+from orca._batches.masking import Draw
+from orca._batches.schema import Schema
+from orca._parallel.collective import Collective
+from orca._runtime import randomness
+
+# So many blocks, from all over the data, are shuffled together in one window.
+_BLOCKS_A_WINDOW = 512
+
+
+def feed_of(
+    dataset: Dataset,
+    prepared: Prepared,
+    rules: Rules,
+    known: Schema,
+    rank: Rank,
+    batching: BatchOptions,
+    ready: CachedDataset | None = None,
+) -> Feed:
+    """Settle the rows' schema. If they are ``ready`` ones, so may their tensors be."""
+    rules = dataclasses.replace(rules, handle_invalid=prepared.handle_invalid)
+    binding = Binding(rules, prepared.selection, prepared.table_stats)
+    schema = binding.settle(known, dataset.read, lambda fit: rank.collective.combine(fit, all))
+    converter = Converter(schema, binding, batching.batch_size, batching.role)
+    if batching.role == "train":
+        _require_label_digits(converter, dataset, rank.collective)
+    feed = StoredFeed(dataset, converter, prepared, rank, batching, ready)
+    feed.schema = schema
+    return (
+        LoadedShards(feed, rank, batching, prepared.selection)
+        if set(batching.loader_options) - {"drop_last"}
+        else feed
+    )
+
+
+def _require_label_digits(converter: Converter, dataset: Dataset, group: Collective) -> None:
+    """Raise if the loss would get labels that float32 has rounded by much of their spread."""
+    first = list(itertools.islice(dataset.read(), 1))
+    suspects = converter.coarse_labels(first[0]) if first else []
+    # The first rows may lie close together, so all rows have the last word.
+    for name in group.combine(suspects, lambda ranks: sorted(set().union(*ranks))):
+        own = converter.label_histogram(name, dataset.read())
+        whole = group.combine(own, lambda ranks: functools.reduce(Histogram.merged, ranks))
+        require_digits(name, whole)
+
+
+class StoredFeed(Feed):
+    """This rank's share of rows whose counts all ranks know. It uses its dataset up."""
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        converter: Converter,
+        prepared: Prepared,
+        rank: Rank,
+        batching: BatchOptions,
+        ready: CachedDataset | None,
+    ) -> None:
+        shares, fingerprint = prepared.shares, prepared.fingerprint
+        self._dataset, self._converter, self._rank, self._batching = (
+            dataset,
+            converter,
+            rank,
+            batching,
+        )
+        self.count, self.moving_seconds = shares[rank.number], dataset.moving_seconds
+        self.labels = prepared.labels
+        if not min(shares):  # A rank without rows needs some to borrow.
+            lent = b"" if rank.number else batches.to_bytes(next(dataset.read())[:2]).to_pybytes()
+            self._spare = batches.from_bytes(rank.collective.broadcast(lent))
+        drop_last = bool(batching.loader_options.get("drop_last"))
+        self._sizes, self._totals = sharding.schedule(
+            shares, rank.number, batching.batch_size, drop_last, batching.step_rows
+        )
+        if not self._sizes:
+            raise no_rows(f"drop_last leaves none of {sum(shares)}; lower batch_size.")
+        self.length, self.rows = len(self._sizes), sum(self._totals)
+        store, size = dataset.store, sum(chunk.size for chunk in dataset.chunks)
+        # All the rows, converted, if they fit in memory.
+        self.held: Held | None = None
+        self._window_steps = len(self._sizes)
+        if size <= store.capacity:
+            if ready is None or not self.count:
+                self.held = self._hold(dataset.consume(), self.count)
+            else:
+                head = next(dataset.read())[:4096]
+                converter.hold([head], head.num_rows)  # It learns from the first rows.
+                convert = functools.partial(converter.hold, dataset.consume(), self.count)
+                self.held = ready.converted(converter.way, convert)
+                self.label_range = converter.label_range(self.held or [])
+            store.close()
+        else:
+            store.spill()
+            window_rows = store.budget // 3 * self.count // size
+            self._window_steps = max(window_rows // batching.batch_size, 1)
+        # Those that are left unfinished may have processes or a thread at work.
+        self._passes: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._resident = None
+        if (
+            rank.upload
+            and self.held
+            and self.count
+            and not set(batching.loader_options) - {"drop_last"}
+        ):
+            device = rank.upload.device
+            self._resident = converter.on(device, self.held, room_on(device))
+        windows = rank.collective.sum_numbers([self._window_steps])
+        order = (batching.batch_size, batching.shuffle, drop_last, int(windows[0]))
+        self.is_sorted = converter.by_length is not None
+        self.fingerprint = randomness.derive(fingerprint, *order, *[1] * self.is_sorted)
+
+    def _hold(self, pieces: Iterator[pa.RecordBatch], rows: int) -> Held:
+        held = self._converter.hold(pieces, rows)
+        self.label_range = self._converter.label_range(held)
+        return held
+
+    def steps(self, round_: int, start: int = 0) -> Iterator[FeedBatch]:
+        """Yield the steps of one pass from step ``start``."""
+        rank, sizes = self._rank, self._sizes
+        key = (rank.seed, randomness.ORDER, round_, rank.number)
+        real = [size for size in sizes if size]  # Only the last steps can be empty.
+        cut = self._cut(key if self._batching.shuffle else None, real, start, round_)
+        self._passes.add(cut)
+        for index in range(start, len(sizes)):
+            batch, extras = next(cut) if sizes[index] else self._borrow()
+            yield FeedBatch(
+                batch, extras, sizes[index], self._totals[index], index == len(sizes) - 1
+            )
+
+    def batches(self) -> Iterator[Counted]:
+        """Yield this rank's rows in order."""
+        size = self._batching.batch_size
+        sizes = [min(size, self.count - start) for start in range(0, self.count, size)]
+        self._passes.add(cut := self._cut(None, sizes, 0, None))
+        for (batch, extras), rows in zip(cut, sizes, strict=True):
+            yield batch, extras, rows
+
+    def count_batches(self) -> int:
+        """Return how many ``batches`` yields."""
+        return -(-self.count // self._batching.batch_size)
+
+    def row(self, index: int, round_: int) -> Any:
+        """Return a batch of one of the rows that are in memory, as a pass has it."""
+        held = self._masked(self.held or [], round_, 0)
+        return next(self._converter.cut(held, np.array([index]), [1]))[0]
+
+    def _masked(self, held: Held, round_: int | None, first_row: int) -> Held:
+        """Return rows as a pass of training takes them, with some ids as unseen or null."""
+        if round_ is None:
+            return held
+        rank = self._rank
+        ranks = rank.collective.size
+        # Rows are dealt in turn, so these are their numbers among those of all ranks.
+        draw = Draw(_masking_seed(rank.seed, round_), first_row * ranks + rank.number, ranks)
+        return self._converter.masked(held, draw)
+
+    def _borrow(self) -> tuple[Any, BatchExtras | None]:
+        if self.held is not None and self.count:
+            held, rows = self.held, min(self.count, 2)
+        else:
+            sample = self._dataset.chunks[0].read()[:2] if self.count else self._spare
+            held, rows = self._hold(iter([sample]), sample.num_rows), sample.num_rows
+        return next(self._converter.cut(held, np.arange(rows), [rows]))
+
+    def _cut(
+        self, key: tuple[int, ...] | None, sizes: list[int], start: int, round_: int | None
+    ) -> Iterator[tuple[Any, BatchExtras | None]]:
+        """Yield batches from number ``start`` on, shuffled by ``key`` if there is one.
+
+        ``round_`` is the number of the pass of steps, if it is one.
+        """
+        starts = [0, *itertools.accumulate(sizes)]
+        if self.held is not None:
+            order = self._order(self.held, sizes, key, 0)[starts[min(start, len(sizes))] :]
+            yield from self._made(self.held, order, sizes[start:], round_, start, 0)
+            return
+        blocks, span = self._blocks(key), self._window_steps
+        for first in range(start - start % span, len(sizes), span):
+            last, begin = min(first + span, len(sizes)), max(first, start)
+            rows = starts[last] - starts[first]
+            held = self._hold(self._read(blocks, starts[first], starts[last]), rows)
+            order = self._order(held, sizes[first:last], key, first + 1)
+            skipped = starts[begin] - starts[first]
+            yield from self._made(
+                held, order[skipped:], sizes[begin:last], round_, begin, starts[first]
+            )
+            del held  # Before the next window is read.
+
+    def _made(
+        self,
+        held: Held,
+        order: np.ndarray,
+        sizes: list[int],
+        round_: int | None,
+        first: int,
+        first_row: int,
+    ) -> Iterator[tuple[Any, BatchExtras | None]]:
+        """Return the batches of some rows, made wherever that keeps a step from waiting."""
+        rank, converter, upload = self._rank, self._converter, self._rank.upload
+        if upload and self._resident:
+            resident = self._masked(self._resident, round_, first_row)
+            return converter.cut(resident, upload(torch.from_numpy(order)), sizes)
+        held = self._masked(held, round_, first_row)
+        if rank.preprocess_workers and converter.runs_users_code:
+            training = self._batching.role == "train"
+            key = rank.seed, randomness.PREPROCESS, training, round_ or 0, rank.number
+            made = ahead.cut(converter, held, order, sizes, rank.preprocess_workers, key, first)
+        else:
+            made = converter.cut(held, order, sizes)
+            if converter.runs_users_code:  # It shares the step's random numbers, so it stays here.
+                return made
+        return upload.ahead(made) if upload else made
+
+    def _order(
+        self, held: Held, sizes: list[int], key: tuple[int, ...] | None, window: int
+    ) -> np.ndarray:
+        order = _order(sum(sizes) if window else self.count, key, window)
+        if (lengths := self._converter.lengths(held)) is None:
+            return order
+        # Evaluation mixes the lengths too, as num_steps would else see only the shortest rows.
+        unshuffled = None if self._batching.role == "train" else 0
+        seed = unshuffled if key is None else randomness.derive(*key[:-1], window)
+        return sharding.by_length(order[: sum(sizes)], lengths, sizes, len(self._sizes), seed)
+
+    def _blocks(self, key: tuple[int, ...] | None) -> np.ndarray:
+        """Return the chunk, first row and length of each block, in this pass's order."""
+        size = max(self._window_steps * self._batching.batch_size // _BLOCKS_A_WINDOW, 1)
+        size = size if key else self.count
+        blocks = np.array(
+            [
+                (index, start, min(size, chunk.rows - start))
+                for index, chunk in enumerate(self._dataset.chunks)
+                for start in range(0, chunk.rows, size)
+            ]
+        )
+        return blocks[_order(len(blocks), key, 0)]
+
+    def _read(self, blocks: np.ndarray, begin: int, end: int) -> Iterator[pa.RecordBatch]:
+        ends = np.cumsum(blocks[:, 2])
+        for place in range(np.searchsorted(ends, begin, "right"), np.searchsorted(ends, end) + 1):
+            index, start, rows = blocks[place].tolist()
+            at = int(ends[place]) - rows
+            yield self._dataset.chunks[index].read()[
+                start + max(begin - at, 0) : start + min(end - at, rows)
+            ]
+
+    def close(self) -> None:
+        """Free the rows."""
+        for each in list(self._passes):
+            each.close()
+        self.held = self._resident = None
+        self._dataset.store.close()
+
+
+@functools.lru_cache(1)  # A DataLoader asks for each row.
+def _masking_seed(seed: int, round_: int) -> int:
+    return randomness.derive(seed, randomness.ORDER, round_)
+
+
+def _order(count: int, key: tuple[int, ...] | None, window: int) -> np.ndarray:
+    order = np.arange(count, dtype=np.int32 if count < 2**31 else np.int64)
+    if key is not None:
+        np.random.default_rng(randomness.derive(*key, window)).shuffle(order)
+    return order
+
+
+class LoadedShards(Feed, data.Dataset[Any]):
+    """Stored rows behind a DataLoader, for a config that sets any of its keywords."""
+
+    def __init__(
+        self, feed: StoredFeed, rank: Rank, batching: BatchOptions, selection: Selection
+    ) -> None:
+        if feed.held is None or selection.weight or feed.is_sorted or rank.preprocess_workers:
+            raise ValueError(
+                f"The config keys {sorted(batching.loader_options)} need a DataLoader, which "
+                "does not work with weight_col, group_by_length, preprocess_workers, or rows "
+                "beyond worker_memory."
+            )
+        self._feed, self._rank, self._batching = feed, rank, batching
+        self.rows, self.label_range, self.schema = feed.rows, feed.label_range, feed.schema
+        self.moving_seconds = feed.moving_seconds
+        self.labels = feed.labels
+        self._round = 0
+
+    def __len__(self) -> int:
+        return self._feed.count
+
+    def __getitem__(self, index: int) -> Any:
+        if not 0 <= index < len(self):
+            raise IndexError(f"A sampler gave {index}, but this worker has {len(self)} rows.")
+        batch = self._feed.row(index, self._round)
+        return nested.apply(lambda leaf: leaf if leaf is None else leaf[0], batch)
+
+    def steps(self, round_: int, start: int = 0) -> Iterator[FeedBatch]:
+        """Yield the loader's batches. Its samplers index this worker's own rows."""
+        self._round = round_
+        rank, options = self._rank, dict(self._batching.loader_options)
+        if options.get("batch_sampler") is None:
+            options["batch_size"] = self._batching.batch_size
+            options["shuffle"] = self._batching.shuffle and options.get("sampler") is None
+        options["collate_fn"] = options.get("collate_fn") or _collate
+        if options.get("num_workers"):  # The rows are in this process, and only a fork has them.
+            options["multiprocessing_context"] = "fork"
+        seed = randomness.derive(rank.seed, randomness.LOADER, round_, rank.number)
+        generator = torch.Generator().manual_seed(seed)
+        loader = data.DataLoader(self, generator=generator, **options) if len(self) else ()
+        return itertools.islice(in_step(rank, counted(loader)), start, None)
+
+
+def _collate(rows: Sequence[Any]) -> Any:
+    return nested.apply(
+        lambda *leaves: None if leaves[0] is None else data.default_collate(list(leaves)), *rows
+    )

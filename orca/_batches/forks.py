@@ -1,0 +1,106 @@
+"""Runs ``preprocess`` ahead of the step, in forks that have the worker's rows already."""
+
+import contextlib
+import io
+import os
+import pickle
+import signal
+import socket
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from typing import IO, Any, NoReturn, TypeVar
+
+import cloudpickle
+import numpy as np
+import torch
+
+from orca._runtime.log import warn, warnings_to
+
+T = TypeVar("T")
+_BUFFER_BYTES = 4 << 20
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """torch's own pickle of a tensor takes many times as long as NumPy's."""
+        if type(value) is torch.Tensor and value.layout == torch.strided:
+            with contextlib.suppress(TypeError, RuntimeError):
+                return _as_tensor, (value.numpy(),)
+        return super().reducer_override(value)
+
+
+def _as_tensor(array: np.ndarray) -> torch.Tensor:
+    return torch.from_numpy(array if array.flags.writeable else array.copy())
+
+
+def in_forks(make: Callable[[int], T], count: int, processes: int) -> Iterator[T]:
+    """Yield ``make(0)``, ``make(1)`` and so on. Each fork takes every so-manyth, and runs ahead."""
+    with contextlib.ExitStack() as stack:
+        readers: list[IO[bytes]] = []
+        for first in range(min(processes, count)):
+            near, far = socket.socketpair()
+            with near, far:
+                far.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
+                readers.append(stack.enter_context(near.makefile("rb")))
+                with warnings.catch_warnings(action="ignore"):  # Of threads, as for any DataLoader.
+                    child = os.fork()
+                if child == 0:
+                    _live(make, range(first, count, processes), far, readers)
+                stack.callback(end_child, child)
+        for index in range(count):
+            try:
+                made, said, error = pickle.load(readers[index % processes])
+            except (EOFError, pickle.UnpicklingError):
+                raise RuntimeError(
+                    "A process that runs preprocess has died, perhaps for lack of memory. Lower "
+                    "preprocess_workers, or leave it out to see the error."
+                ) from None
+            for text in said:
+                warn(text)
+            if error is not None:
+                raise error
+            yield made
+
+
+def _live(
+    make: Callable[[int], Any], turns: range, end: socket.socket, readers: list[IO[bytes]]
+) -> NoReturn:
+    try:
+        for each in readers:  # So that writing fails once the worker has gone, however that went.
+            os.close(each.fileno())
+        torch.set_num_threads(1)
+        with end.makefile("wb") as writer:
+            for index in turns:
+                said: list[str] = []
+                try:
+                    with warnings_to(said.append):
+                        message = _dumps((make(index), said, None))
+                except (Exception, SystemExit) as error:
+                    message = _failure(error)
+                writer.write(message)
+                writer.flush()
+    finally:
+        os._exit(0)
+
+
+def _dumps(value: object) -> bytes:
+    _Pickler(buffer := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(value)
+    return buffer.getvalue()
+
+
+def _failure(error: BaseException) -> bytes:
+    frames = "".join(traceback.format_tb(error.__traceback__, -3)).rstrip()
+    error.add_note(f"In one of the preprocess_workers:\n{frames}")
+    try:
+        pickle.loads(message := _dumps((None, [], error)))
+    except Exception:  # Not every exception survives pickling.
+        return _dumps((None, [], RuntimeError("".join(traceback.format_exception(error)))))
+    return message
+
+
+def end_child(child: int) -> None:
+    """End a fork of this process, and reap it."""
+    with contextlib.suppress(OSError):
+        os.kill(child, signal.SIGKILL)
+        os.waitpid(child, 0)

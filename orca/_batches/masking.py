@@ -1,0 +1,139 @@
+"""Gives a few training rows the ids for unseen and null, so that any embedding learns those.
+
+Whether an id is replaced follows from a hash of the seed, the pass, the row and the column. So it
+is the same whichever batch or process takes the row, and after a restart.
+"""
+
+import zlib
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from orca._arrow.encoding import counts
+from orca._arrow.encoding.encoding import CATEGORIES, Encoding, FittedColumn
+from orca._arrow.encoding.kinds import CategoryList, Hashed
+from orca._arrow.encoding.preparation import encoded_name
+from orca._batches.tensors import HeldTensor
+
+# About so many rows of each value are masked in a pass, so that a new value scores like a rare one.
+_ROWS_A_VALUE = 20
+# A column with few values has so many rows masked all the same, within these shares of its rows.
+_ROWS_A_COLUMN = 100
+_LEAST_SHARE = 0.005
+_GREATEST_SHARE = 0.05
+# Chances and random numbers are whole numbers below this.
+_CERTAIN = 1 << 24
+
+
+@dataclass(frozen=True)
+class Draw:
+    """The random numbers of one pass, for rows whose numbers are ``first + stride * index``."""
+
+    seed: int
+    first: int
+    stride: int
+
+
+@dataclass(frozen=True)
+class _Place:
+    """How one column of ids is masked."""
+
+    # By id. The last one stands for all greater ids too.
+    chances: np.ndarray
+    # A masked id becomes either of these, with equal odds.
+    stand_ins: tuple[int, int]
+
+
+class IdMask:
+    """Masks a tensor of ids. It has a place for each of its columns, or one for them all."""
+
+    def __init__(self, name: str, places: list[_Place]) -> None:
+        self._salt = zlib.crc32(name.encode())
+        sizes = torch.tensor([len(place.chances) for place in places])
+        chances = np.concatenate([place.chances for place in places])
+        self._chances = torch.from_numpy((chances * _CERTAIN).astype(np.int32))
+        self._offsets = sizes.cumsum(0) - sizes
+        self._last_ids = sizes - 1
+        self._stand_ins = torch.tensor([place.stand_ins for place in places])
+
+    def __call__(self, ids: torch.Tensor, rows: torch.Tensor, seed: int) -> torch.Tensor:
+        """Return the ``ids`` of the rows with these numbers, with some replaced."""
+        self._move_to(ids.device)
+        width = ids.shape[1]
+        cells = rows[:, None] * width + torch.arange(width, device=ids.device)
+        random = _scrambled(cells + (seed >> 2 ^ self._salt << 28))
+        chances = self._chances[torch.minimum(ids.long(), self._last_ids) + self._offsets]
+        # The lower half of a chance gives the first stand-in, and the upper half the second.
+        first, second = self._stand_ins.unbind(1)
+        stand_ins = torch.where(random < chances >> 1, first, second)
+        return torch.where(random < chances, stand_ins.to(ids.dtype), ids)
+
+    def _move_to(self, device: torch.device) -> None:
+        self._chances = self._chances.to(device)
+        self._offsets = self._offsets.to(device)
+        self._last_ids = self._last_ids.to(device)
+        self._stand_ins = self._stand_ins.to(device)
+
+
+def _scrambled(numbers: torch.Tensor) -> torch.Tensor:
+    """Return a number below ``_CERTAIN`` for each, after SplitMix64. Products wrap around."""
+    numbers = numbers * -0x61C8864680B583EB
+    numbers = (numbers ^ (numbers >> 30)) * -0x40A7B892E31B1A47
+    numbers = (numbers ^ (numbers >> 27)) * -0x6B2FB644ECCEEE15
+    return (numbers >> 40) & (_CERTAIN - 1)
+
+
+@dataclass(frozen=True)
+class MaskedIds:
+    """Held ids, which come out masked."""
+
+    held: HeldTensor
+    mask: IdMask
+    draw: Draw
+
+    def take(self, rows: np.ndarray | torch.Tensor) -> torch.Tensor:
+        """Return a copy of some rows."""
+        numbers = self.draw.first + self.draw.stride * torch.as_tensor(rows).long()
+        return self.mask(self.held.take(rows), numbers, self.draw.seed)
+
+
+def masks_for(encoding: Encoding) -> dict[str, IdMask]:
+    """Return the mask for each encoded column that holds ids, by that column's name."""
+    if not encoding.train_unseen:
+        return {}
+    places = {}
+    if encoding.categories:
+        places[CATEGORIES] = [_scalar(encoding, code, size) for code, size in encoding.categories]
+    for code in encoding.others:
+        if isinstance(code.kind, CategoryList):
+            places[code.name] = [_listed(encoding, code)]
+    return {encoded_name(name): IdMask(name, each) for name, each in places.items()}
+
+
+def _least_chance(code: FittedColumn) -> float:
+    return min(max(_ROWS_A_COLUMN / code.rows, _LEAST_SHARE), _GREATEST_SHARE)
+
+
+def _chances(encoding: Encoding, code: FittedColumn, size: int) -> np.ndarray:
+    rows = encoding.rows_by_id(code, size)
+    chances = np.maximum(_ROWS_A_VALUE / (_ROWS_A_VALUE + rows), _least_chance(code))
+    # A null is no value that could be new, and in a list it is the filling.
+    chances[counts.NULL] = 0
+    return chances
+
+
+def _scalar(encoding: Encoding, code: FittedColumn, size: int) -> _Place:
+    # Enough real nulls train their id, and made-up ones would only blur what those mean.
+    needs_nulls = code.nulls < _ROWS_A_VALUE
+    if isinstance(code.kind, Hashed):  # A new value has a bucket like any other.
+        chance = _least_chance(code) if needs_nulls else 0
+        return _Place(np.array([0, chance]), (counts.NULL, counts.NULL))
+    chances = _chances(encoding, code, size)
+    if code.owner is None:  # The parts of a time have no id for unseen values.
+        return _Place(chances, (counts.NULL, counts.NULL))
+    return _Place(chances, (counts.UNSEEN, counts.NULL if needs_nulls else counts.UNSEEN))
+
+
+def _listed(encoding: Encoding, code: FittedColumn) -> _Place:
+    return _Place(_chances(encoding, code, 0), (counts.UNSEEN, counts.UNSEEN))

@@ -1,1 +1,0 @@
-"""Arrow to arrays and back. Needs only pyarrow and NumPy."""

@@ -1,0 +1,164 @@
+"""Checks an estimator's keywords, and sorts them into a Recipe and Settings."""
+
+import dataclasses
+import functools
+import itertools
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from orca._arrow.encoding.task import TASKS, Task
+from orca._arrow.selection import is_name
+from orca._model import defaults
+from orca._model.instances import as_list, copy_together, is_instance, warn_of_training_step
+from orca._model.settings import Recipe
+from orca._runtime.arguments import check_choice, check_positive
+from orca.learn import _metric_base
+from orca.learn.pytorch._operator import Overrides, TrainingOperator
+from orca.table._encoder import TableEncoder, as_encoder, encoding_of
+
+_REPLACED = {
+    "horovod": "the default backend, which trains with PyTorch's own DistributedDataParallel",
+    "bigdl": "the default backend, or backend='local' for workers on this machine, without Ray",
+}
+
+
+def backend_of(backend: str) -> str:
+    """Check ``backend``, and return which back end it names."""
+    if backend in _REPLACED:
+        raise ValueError(f"There is no backend={backend!r}. Use {_REPLACED[backend]}.")
+    check_choice("backend", backend, ("torch_distributed", "pytorch", "ray", "spark", "local"))
+    if backend == "ray":
+        _warn_of_batch_size()
+    return backend if backend in ("local", "spark") else "ray"
+
+
+@functools.cache
+def _warn_of_batch_size() -> None:
+    warnings.warn(
+        'backend="ray" is BigDL\'s spelling. There batch_size was a total over all workers; '
+        "here it is per worker.",
+        stacklevel=5,
+    )
+
+
+def make_recipe(
+    *, operator: Any, metrics: Any = None, config: Any = None, task: Any = None, **parts: Any
+) -> Recipe:
+    """Check the user's code as far as can be done without running it."""
+    operator = operator or TrainingOperator
+    if not (isinstance(operator, type) and issubclass(operator, TrainingOperator)):
+        raise TypeError(
+            f"training_operator_cls must be a subclass of TrainingOperator, not {operator!r}."
+        )
+    if config is not None and not isinstance(config, Mapping):
+        raise TypeError(f"config must be a dict, not a {type(config).__name__}.")
+    model, optimizer = parts.get("model"), parts.get("optimizer")
+    if model is None and not Overrides.of(operator).setup:
+        raise TypeError("Pass a model: a module, or a function f(config) that returns one.")
+    given = {"model": torch.nn.Module, "optimizer": torch.optim.Optimizer}
+    heads = parts["loss"] if isinstance(parts.get("loss"), Mapping) else None
+    if heads is not None and not (
+        heads and all(isinstance(key, str) and callable(each) for key, each in heads.items())
+    ):
+        raise TypeError(f"As a dict, loss takes a loss for each name of an output, not {heads!r}.")
+    if heads and task == "classification":
+        raise ValueError('task="classification" has one label, so leave it out for several heads.')
+    for each in () if Overrides.of(operator).anything else as_list(model):
+        warn_of_training_step(each)
+    for name, part in parts.items():
+        if part is heads:
+            continue
+        if not (part is None or callable(part) or is_instance(part, given.get(name, type(None)))):
+            raise TypeError(
+                f"{name} must be a function{' or an instance' * (name in given)}, not {part!r}."
+            )
+    if isinstance(optimizer, type):
+        raise TypeError(
+            "optimizer is a class. Pass "
+            f"lambda model, config: {optimizer.__name__}(model.parameters())."
+        )
+    if parts.get("scheduler") is not None and optimizer is None and task is None:
+        raise ValueError("scheduler_creator needs an optimizer.")
+    if is_instance(optimizer, torch.optim.Optimizer):
+        _check_owned([model, parts.get("loss")], optimizer)
+    if is_instance(model, torch.nn.Module):
+        # A copy, so that neither later changes by the user nor training reach the other.
+        parts |= copy_together(parts)
+        for module in as_list(parts["model"]):
+            module.cpu()
+    recipe = Recipe(
+        operator, metrics=_metric_base.by_name(metrics), config=dict(config or {}), **parts
+    )
+    return recipe if task is None else _with_task(recipe, task)
+
+
+def _with_task(recipe: Recipe, task: str) -> Recipe:
+    """Add a task, and its defaults for what the user has left out."""
+    check_choice("task", task, TASKS)
+    recipe = dataclasses.replace(recipe, task=Task(task))
+    if recipe.classifies:
+        _require_free("classes", recipe.config, "task")
+        if recipe.preprocess_labels is not None:
+            raise ValueError(
+                'task="classification" turns the labels into indices itself. Leave out '
+                "preprocess_labels, or else the task."
+            )
+    if recipe.loss is None:
+        loss = (
+            defaults.DefaultCrossEntropyLoss() if recipe.classifies else defaults.DefaultMSELoss()
+        )
+        recipe = dataclasses.replace(recipe, loss=loss)
+    if (
+        recipe.optimizer is not None
+        or recipe.model is None
+        or hasattr(recipe.operator, "_framework_for")
+    ):
+        return recipe
+    check_positive('config["lr"]', recipe.config.get("lr", defaults.LEARNING_RATE))
+    scheduler = recipe.scheduler or defaults.Schedule
+    return dataclasses.replace(recipe, optimizer=defaults.adamw, scheduler=scheduler)
+
+
+def with_encoder(recipe: Recipe, encoder: TableEncoder | None) -> Recipe:
+    """Add an encoder as it is now. Fitting one later changes no other."""
+    if encoder is None:
+        return recipe
+    _require_free("encoder", recipe.config, "encoder")
+    return dataclasses.replace(recipe, encoding=encoding_of(encoder), as_encoder=as_encoder)
+
+
+def counts(per_node: Any, in_all: Any) -> dict[str, Any]:
+    """Return the settings for ``workers_per_node`` and ``num_workers``."""
+    if not isinstance(per_node, str):
+        return {"workers_per_node": per_node, "num_workers": in_all}
+    check_choice("workers_per_node, unless it is a number,", per_node, ["auto"])
+    return {"per_gpu": in_all is None, "num_workers": in_all}
+
+
+def length_column(name: Any, recipe: Recipe) -> str | None:
+    """Check ``group_by_length``."""
+    if name is not None and not is_name(name):
+        raise TypeError(f"group_by_length takes a column's name, not {name!r}.")
+    if name is not None and recipe.preprocess is None:
+        raise ValueError("group_by_length has no effect without a preprocess that pads each batch.")
+    return None if name is None else str(name)
+
+
+def _require_free(key: str, config: dict[str, Any], argument: str) -> None:
+    if key in config:
+        raise ValueError(f"With {argument}=, orca sets config[{key!r}] itself. Rename your key.")
+
+
+def _check_owned(owners: list[Any], optimizer: Any) -> None:
+    instances = itertools.takewhile(lambda each: is_instance(each, torch.nn.Module), owners)
+    modules = [module for each in instances for module in as_list(each)]
+    owned = {id(parameter) for module in modules for parameter in module.parameters()}
+    groups = (group for each in as_list(optimizer) for group in each.param_groups)
+    if not all(id(parameter) in owned for group in groups for parameter in group["params"]):
+        raise ValueError(
+            "An optimizer instance must be over the parameters of the module given as model. "
+            "With a model creator, pass optimizer=lambda model, config: ... instead."
+        )

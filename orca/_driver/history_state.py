@@ -1,0 +1,101 @@
+"""The epochs of all of an estimator's fits, and which was the best."""
+
+import copy
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from orca._training.protocol import Stats
+from orca.learn._metric_base import Metric, higher_is_better
+from orca.learn.pytorch._history import History
+from orca.learn.pytorch.callbacks._base import Callback
+from orca.learn.pytorch.callbacks._best import EarlyStopping
+
+
+class Best(NamedTuple):
+    """An epoch, and its statistic signed so that lower is better."""
+
+    key: str
+    epoch: int
+    badness: float
+
+
+@dataclass(frozen=True)
+class BestEpochRule:
+    """What makes an epoch the best: as EarlyStopping has it, or else the lowest ``val_loss``."""
+
+    key: str = "val_loss"
+    higher: bool = False
+    margin: float = 0.0
+
+    @classmethod
+    def of(cls, callbacks: list[Callback], metrics: dict[str, Metric]) -> "BestEpochRule":
+        """Return that of a fit."""
+        for each in (each for each in callbacks if isinstance(each, EarlyStopping)):
+            higher = each.mode == "max" if each.mode else higher_is_better(metrics, each.monitor)
+            return cls(each.monitor, bool(higher), each.min_delta)
+        return cls()
+
+    def better(self, best: Best | None, stats: Stats) -> Best | None:
+        """Return the best, now that this epoch is over."""
+        best = best if best and best.key == self.key else None
+        if not isinstance(value := stats.get(self.key), int | float):
+            return best
+        badness = -value if self.higher else value
+        improves = badness < (best.badness if best else math.inf) - self.margin
+        return Best(self.key, stats["epoch"], badness) if improves else best
+
+
+@dataclass
+class HistoryState:
+    """One fit's epochs, which a checkpoint resumes, and those of the fits before it."""
+
+    entries: list[Any] = field(default_factory=list)
+    best: Best | None = None
+    earlier: list[Any] = field(default_factory=list)
+    earlier_best: Best | None = None
+
+    def following(self) -> "HistoryState":
+        """Return that of the next fit."""
+        return HistoryState([], None, self.earlier + self.entries, self._best_of_all())
+
+    def _best_of_all(self) -> Best | None:
+        before, last = self.earlier_best, self.best
+        if before and last and before.key == last.key and before.badness <= last.badness:
+            return before
+        return last or before
+
+    def of_last_fit(self) -> History:
+        """Return what ``fit`` does."""
+        return _history(self.entries, self.best)
+
+    def of_all(self) -> History:
+        """Return a copy of all epochs."""
+        return _history(copy.deepcopy(self.earlier + self.entries), self._best_of_all())
+
+    def to_state(self, storable: Callable[[Any], Any]) -> dict[str, Any]:
+        """Return what a checkpoint has beside the last fit's epochs."""
+        return {
+            "best": self.best and tuple(self.best),
+            "earlier": list(map(storable, self.earlier)),
+            "earlier_best": self.earlier_best and tuple(self.earlier_best),
+        }
+
+    @classmethod
+    def from_checkpoint(cls, saved: dict[str, Any]) -> "HistoryState":
+        """Read it. Files of 0.1 have only the last fit's epochs."""
+        entries, rest = list(saved["history"]), saved.get("chronicle")
+        if rest is not None:
+            best, earlier = (rest[key] and Best(*rest[key]) for key in ("best", "earlier_best"))
+            return cls(entries, best, rest["earlier"], earlier)
+        made = cls(entries)
+        for stats in (each for each in entries if isinstance(each, dict) and "epoch" in each):
+            made.best = BestEpochRule().better(made.best, stats)
+        return made
+
+
+def _history(entries: list[Any], best: Best | None) -> History:
+    history = History(entries)
+    history.best_epoch = best.epoch if best else None
+    return history

@@ -1,0 +1,279 @@
+"""Each kind of ``data`` argument that is not Spark's, and how its rows get to the workers."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+
+from orca._arrow import batches, shards
+from orca._arrow.selection import Selection, finder_for, select
+from orca._driver.sources import restoring
+from orca._model.settings import Recipe, Settings
+from orca._workers.backends.group import Group
+from orca._workers.backends.in_process import InProcess
+from orca._workers.jobs.base import RankArgument
+from orca._workers.jobs.rows import Created, FeedSpec, Read, Rows
+from orca.data._table_formats import check_dataset
+
+if TYPE_CHECKING:
+    import pyarrow.dataset
+    import ray
+    from pyspark.sql import SparkSession
+
+# The driver sends its own rows in rounds of this size, so as not to hold a second copy of all.
+_ROUND_BYTES = 32 << 20
+Reader = Callable[[Any], Iterable[pa.RecordBatch]]
+Pieces = tuple[list[Any], Reader]
+
+
+class Source:
+    """One call's data, checked as far as the driver can."""
+
+    # The SparkSession that it lives in, and whether the config's DataLoader keys apply.
+    session: "SparkSession | None" = None
+    is_shards = False
+    # Whether the classes and the encoding were fitted on it already.
+    is_studied = False
+    # Whether Spark puts the values of a vector in another order, which kept rows would lack.
+    reorders = False
+
+    def __init__(self, data: Any, selection: Selection, recipe: Recipe, settings: Settings) -> None:
+        self.data, self.selection, self.recipe, self.settings = data, selection, recipe, settings
+        # The user's code that goes to the workers with it, by name.
+        self.code: dict[str, object] = {}
+        self._check()
+
+    def _check(self) -> None:
+        """Raise for what is wrong with the data, as far as that shows without reading it."""
+
+    def warm_up(self, cold: bool) -> None:
+        """Do what is best done before, or while, the workers start. If ``cold``, none runs yet."""
+
+    def deliver(self, group: Group, share: float = 1.0) -> FeedSpec:
+        """Give every worker its rows, which may take this share of its memory."""
+        raise NotImplementedError
+
+    def _have_read(
+        self,
+        group: Group,
+        share: float,
+        read: Callable[[RankArgument], Iterable[pa.RecordBatch]],
+        rank_arguments: list[RankArgument],
+    ) -> Rows:
+        number = next(group.numbers)
+        group.run(Read(number, self.settings.worker_memory, share, read), rank_arguments)
+        return Rows(number, self.selection)
+
+
+def _read_bytes(pieces: list[pa.Buffer]) -> Iterator[pa.RecordBatch]:
+    return map(batches.from_bytes, pieces)
+
+
+class HeldSource(Source):
+    """Shards that the driver holds."""
+
+    is_shards = True
+
+    def converted(self, labelled: bool) -> "HeldSource":
+        """Turn the shards into Arrow batches, with their ``y`` only if ``labelled``."""
+        if self.data and labelled:
+            slots = shards.slots_of(self.data[0]) | self.selection.slots
+            self.selection = dataclasses.replace(self.selection, slots=slots)
+        self.batches = [shards.to_batch(s, self.selection, labelled=labelled) for s in self.data]
+        return self
+
+    def selected(self) -> Iterable[pa.RecordBatch]:
+        """Return the selected columns."""
+        return self.batches
+
+    def deliver(self, group: Group, share: float = 1.0) -> Rows:
+        """Deal the rows out, so that without shuffling the steps are those of one process."""
+        rank_arguments: list[list[pa.Buffer]] = [[] for _ in range(group.size)]
+        job = Read(next(group.numbers), self.settings.worker_memory, share, _read_bytes)
+        dealt = size = 0
+        for batch in batches.even_out(self.batches):
+            if size > _ROUND_BYTES:
+                group.run(dataclasses.replace(job, last=False), rank_arguments)
+                rank_arguments, size = [[] for _ in rank_arguments], 0
+            for argument, piece in zip(
+                rank_arguments, batches.deal(batch, group.size, dealt), strict=True
+            ):
+                argument.append(batches.to_bytes(piece))
+            dealt, size = dealt + batch.num_rows, size + batch.nbytes
+        group.run(job, rank_arguments)
+        return Rows(job.number, self.selection)
+
+
+class TableSource(Source):
+    """Arrow data in pieces that the workers fetch themselves."""
+
+    def _batches(self) -> Iterator[pa.RecordBatch]:
+        raise NotImplementedError
+
+    def pieces(self, group: Group, others: list[str] | None) -> Pieces | None:
+        """Return its pieces in order, and what reads one, if the workers can fetch them.
+
+        They have the selected columns, and these ``others``: all, for None.
+        """
+        raise NotImplementedError
+
+    def selected(self) -> Iterable[pa.RecordBatch]:
+        """Read the selected columns in this process, batch by batch."""
+        return (select(batch, self.selection) for batch in self._batches())
+
+    def held(self, labelled: bool) -> HeldSource:
+        """Read all of it into the driver."""
+        whole = HeldSource(list(self._batches()), self.selection, self.recipe, self.settings)
+        return whole.converted(labelled)
+
+
+def _read_selected(
+    read: Reader, selection: Selection, argument: list[Any]
+) -> Iterator[pa.RecordBatch]:
+    return (select(batch, selection) for piece in argument for batch in read(piece))
+
+
+def _read_fragment(
+    schema: pa.Schema,
+    tops: list[int],
+    condition: "pyarrow.dataset.Expression | None",
+    fragment: "pyarrow.dataset.Fragment",
+) -> Iterator[pa.RecordBatch]:
+    import pyarrow.dataset
+
+    if restoring.has_times(schema):
+        fragment = restoring.in_microseconds(fragment)
+    columns = {schema[top].name: pyarrow.dataset.field(schema[top].name) for top in tops}
+    options = {"batch_size": 16_384, "batch_readahead": 1, "use_threads": False}
+    for batch in fragment.to_batches(schema=schema, columns=columns, filter=condition, **options):
+        if batch.num_rows:
+            yield restoring.as_written(restoring.in_todays_calendar(batch, fragment), schema)
+
+
+class FileSource(TableSource):
+    """A ``pyarrow.dataset.Dataset``."""
+
+    def _check(self) -> None:
+        self.selection = self.selection.completed(find := finder_for(self.data.schema))
+        for name in self.selection.names:
+            find(name)
+        check_dataset(self.data)
+        # Arrow has no public way to the filter of a Dataset, nor to the pieces of a filtered one.
+        self._filter = self.data._scan_options.get("filter")  # noqa: SLF001
+        self._fragments = list(self.data._get_fragments(self._filter))  # noqa: SLF001
+        self._schema = restoring.schema_of(self.data, self._fragments)
+
+    def _batches(self) -> Iterator[pa.RecordBatch]:
+        if not restoring.has_times(self._schema):  # Then Arrow may read many files at once.
+            rows = filter(len, self.data.to_batches())
+            return (restoring.as_written(batch, self._schema) for batch in rows)
+        read = self._reader(range(len(self._schema)))
+        return (batch for fragment in self._fragments for batch in read(fragment))
+
+    def _reader(self, tops: Iterable[int]) -> Reader:
+        return functools.partial(_read_fragment, self._schema, list(tops), self._filter)
+
+    def pieces(self, group: Group, others: list[str] | None) -> Pieces | None:
+        """Return the files, or their row groups if the files are few."""
+        if not hasattr(self.data, "files") or self._filter is not None:
+            return None
+        fragments = self._fragments
+        if len(fragments) < 4 * group.size:
+            split = (getattr(f, "split_by_row_group", lambda f=f: [f])() for f in fragments)
+            fragments = list(itertools.chain(*split))
+        schema = self._schema
+        tops = {path[0] for path in map(finder_for(schema), self.selection.names + (others or []))}
+        wanted = range(len(schema)) if others is None else sorted(tops)
+        return fragments, self._reader(wanted)
+
+    def deliver(self, group: Group, share: float = 1.0) -> Rows:
+        """Share out the pieces."""
+        if (pieces := self.pieces(group, [])) is None:
+            return self.held(labelled=True).deliver(group, share)
+        rank_arguments = [pieces[0][rank :: group.size] for rank in range(group.size)]
+        read = functools.partial(_read_selected, pieces[1], self.selection)
+        return self._have_read(group, share, read, rank_arguments)
+
+
+def _read_block(notes: dict[bytes, bytes], block: "ray.ObjectRef") -> Iterator[pa.RecordBatch]:
+    import ray
+
+    table = ray.get(block)
+    table = table.replace_schema_metadata(notes | (table.schema.metadata or {}))
+    return filter(len, restoring.batches_of(restoring.with_null_partitions(table)))
+
+
+class RaySource(TableSource):
+    """A Ray Dataset."""
+
+    def _check(self) -> None:
+        from orca._driver.sources import ray_files
+
+        notes: dict[bytes, bytes] = {}
+        for dataset in ray_files.datasets_behind(self.data):
+            check_dataset(dataset)
+            notes |= dataset.schema.metadata or {}
+        self._read: Reader = functools.partial(_read_block, notes)
+
+    def warm_up(self, cold: bool) -> None:
+        """Compute the blocks first: Ray Data's tasks need CPUs that workers would hold."""
+        import ray
+
+        from orca._runtime.cluster.runtime import RUNTIME
+        from orca._workers.backends.ray.pool import Pool
+
+        pool = Pool.of(RUNTIME.ray())
+        if ray.available_resources().get("CPU", 0) < 1:
+            pool.release_idle()
+        self._blocks = self.data.materialize().to_arrow_refs()
+
+    def _batches(self) -> Iterator[pa.RecordBatch]:
+        return (batch for block in self._blocks for batch in self._read(block))
+
+    def pieces(self, group: Group, others: list[str] | None) -> Pieces | None:
+        """Return the blocks, unless the workers are processes that are not Ray's."""
+        in_ray = group.backend.kind == "ray" or isinstance(group.backend, InProcess)
+        return (self._blocks, self._read) if in_ray else None
+
+    def deliver(self, group: Group, share: float = 1.0) -> Rows:
+        """Share out the blocks. Processes that are not Ray's get them through the driver."""
+        rank_arguments = [self._blocks[rank :: group.size] for rank in range(group.size)]
+        read = functools.partial(_read_selected, self._read, self.selection)
+        if self.pieces(group, []) is not None:
+            return self._have_read(group, share, read, rank_arguments)
+        fetched = [list(map(batches.to_bytes, read(argument))) for argument in rank_arguments]
+        return self._have_read(group, share, _read_bytes, fetched)
+
+
+class CreatorSource(Source):
+    """A data creator, or None for the data that the operator registered."""
+
+    def _check(self) -> None:
+        selection = self.selection
+        given = {
+            "feature_cols and label_cols": not selection.inherited
+            and (selection.features or selection.labels)
+            and not selection.rest,
+            "weight_col": selection.weight,
+            "group_col": selection.group,
+            "preprocess_workers": self.settings.preprocess_workers,
+            "group_by_length": self.settings.group_by_length,
+            "preprocess": self.recipe.preprocess or self.recipe.preprocess_labels,
+            "dtypes": self.settings.dtypes,
+            "encoder": self.recipe.encoding,
+            'task="classification"': self.recipe.classifies,
+            "handle_invalid": self.settings.handle_invalid != "error",
+        }
+        if unused := [name for name, value in given.items() if value]:
+            raise ValueError(
+                f"{', '.join(unused)} would have no effect, as a data creator's batches have no "
+                "columns. Leave that out, and do the work in the creator."
+            )
+        self.code["The data creator"] = self.data
+
+    def deliver(self, group: Group, share: float = 1.0) -> FeedSpec:
+        """Return what has each worker call the creator."""
+        return Created(self.data)

@@ -1,0 +1,187 @@
+"""Adding a prediction column to a DataFrame, for ``predict`` and ``transform`` alike."""
+
+import functools
+import gc
+import hashlib
+import os
+import tempfile
+import weakref
+from collections.abc import Callable
+
+import pyarrow as pa
+from pyspark.sql import DataFrame, SparkSession, functions, types
+from pyspark.sql.pandas.types import from_arrow_type
+
+from orca._arrow import batches, predictions
+from orca._arrow.selection import Selection
+from orca._driver.sources.spark import tasks
+from orca._driver.sources.spark.columns import Projection, arrow_type, project
+from orca._model.settings import Recipe, Settings
+from orca._runtime.cluster import patches, shipping, spark_jobs, spark_session, unpicklable
+from orca._runtime.log import warn
+from orca._serving.bundle import Servable
+from orca._serving.predictor import Predictor
+from orca.errors import DataError
+
+_INLINE_BYTES = 1 << 20
+_COLLECT_BYTES = 8 << 20
+_SAMPLE_ROWS = 2
+# Enough to warn of a column that is mostly unseen. The tasks' own warnings stay in their logs.
+_ENCODED_SAMPLE_ROWS = 200
+
+
+class _Broadcasts:
+    """A broadcast is a file on the driver, which Spark 4 keeps until the application ends."""
+
+    def __init__(self) -> None:
+        self._last: tasks.Shipment | None = None
+        self._uncollected = 0
+        self._removers: list[Callable[[], bool]] = []
+
+    def of(self, session: SparkSession, key: str, content: bytes) -> tasks.Shipment:
+        last = self._last
+        if last is None or last.key != key:
+            last = self._last = None
+            if self._uncollected > _COLLECT_BYTES:  # By itself, Spark does so every half hour.
+                self._uncollected = 0
+                gc.collect()
+                patches.collect_garbage(session)
+                self._removers = [remove for remove in self._removers if not remove()]
+            last = tasks.Shipment(key, broadcast=session.sparkContext.broadcast(content))
+            self._removers.append(patches.file_remover(session, last.broadcast))
+            self._last, self._uncollected = last, self._uncollected + len(content)
+        return last
+
+
+_broadcasts: weakref.WeakKeyDictionary[SparkSession, _Broadcasts] = weakref.WeakKeyDictionary()
+
+
+def ship(session: SparkSession, model: Servable) -> tasks.Shipment:
+    """Send a model to Spark's tasks: within the job if small, else as a broadcast or a file."""
+    unpicklable.require_picklable(vars(model.recipe))
+    content = shipping.pack(model)
+    key = hashlib.sha256(content).hexdigest()
+    if len(content) <= _INLINE_BYTES:
+        return tasks.Shipment(key, inline=content)
+    if not spark_session.is_connect(session):
+        return _broadcasts.setdefault(session, _Broadcasts()).of(session, key, content)
+    with tempfile.TemporaryDirectory(prefix="orca-") as folder:
+        with open(path := os.path.join(folder, name := f"orca-model-{key}.bin"), "wb") as file:
+            file.write(content)
+        session.addArtifact(path, file=True)
+    return tasks.Shipment(key, file=name)
+
+
+def require_new_column(df: DataFrame, *names: str) -> None:
+    """Raise if adding these columns would shadow one of the user's."""
+    for name in (new for new in names if new.lower() in map(str.lower, df.columns)):
+        raise DataError(
+            f"The DataFrame has a column {name!r} already. Drop or rename it, or call transform "
+            "with another output_col."
+        )
+
+
+def sample(projection: Projection, recipe: Recipe, settings: Settings) -> pa.RecordBatch:
+    """Return a few rows that would not be skipped, if any, to learn the output's type from."""
+    frame, names = projection.select(), projection.names
+    table_stats = recipe.preparation(projection.selection, settings).table_stats()
+    count = _SAMPLE_ROWS if recipe.encoding is None else _ENCODED_SAMPLE_ROWS
+    usable = functools.partial(tasks.first_usable, names, table_stats, count)
+    columns = [pa.array([], arrow_type(field.dataType)) for field in frame.schema]
+    empty = pa.RecordBatch.from_arrays(columns, names)
+    with spark_jobs.readable_errors():
+        if hasattr(type(frame), "toArrow"):  # From Spark 4. It needs no Python worker.
+            head = frame.limit(2 * count).toArrow().combine_chunks().to_batches()
+            found = [batch.column(0)[0].as_py() for batch in usable(head)]
+            if found or not head:
+                return batches.from_bytes(found[0]) if found else empty
+        rows = spark_jobs.map_batches(frame, usable, "sample binary").take(1)
+    return batches.from_bytes(bytes(rows[0][0])) if rows else empty
+
+
+def spark_type(kind: pa.DataType | None) -> types.DataType:
+    """Return Spark's type for that of some predictions, or a float if there were none."""
+    if kind is None:
+        warn(
+            "There are no rows to learn the prediction's type from, so the column is of floats. "
+            "For another type use transform with output_type."
+        )
+    return types.FloatType() if kind is None else from_arrow_type(kind)
+
+
+def with_predictions(
+    df: DataFrame,
+    projection: Projection,
+    scorer: Callable[[pa.RecordBatch], pa.Array],
+    names: list[str],
+    kind: types.DataType,
+) -> DataFrame:
+    """Return the DataFrame with one more column, or with one for each field of a struct.
+
+    No row leaves its task, so nothing is joined.
+    """
+    score = tasks.ColumnScorer(scorer, projection.names, arrow_type(kind))
+    frame = projection.frame
+    # Then the other columns stay in the JVM. A Connect client may be newer than its server.
+    if hasattr(functions, "arrow_udf") and spark_session.release(df.sparkSession.version) >= (4, 1):
+        shipped = spark_jobs.shipped(score)
+        predict = functions.arrow_udf(lambda *columns: shipped(columns), kind)  # type: ignore[call-overload]
+        result = frame.select("*", predict(*projection.columns))
+    else:
+        features = (each.alias(f"s{i}") for i, each in enumerate(projection.columns))
+        added = types.StructField(f"c{len(df.columns)}", kind)
+        schema = types.StructType([*frame.schema.fields, added])
+        result = spark_jobs.map_batches(frame.select("*", *features), score.append, schema)
+    if len(names) > 1 and isinstance(kind, types.StructType):
+        *kept, last = (result := spark_jobs.by_position(result)).columns
+        result = result.select(*kept, *(functions.col(last)[each.name] for each in kind))
+    return result.toDF(*df.columns, *names)
+
+
+def warn_without_gpus(session: SparkSession, settings: Settings) -> None:
+    """Warn, for a model that runs on GPUs, if Spark gives its tasks none."""
+    if not float(spark_session.setting(session, "spark.task.resource.gpu.amount", "0")):
+        half = ', in precision="16", which is slow there' * (settings.precision == "16")
+        warn(
+            f"Spark's tasks have no GPU, so transform runs on the executors' CPUs{half}. To use "
+            "the workers' GPUs, call predict."
+        )
+
+
+def transform(
+    df: DataFrame,
+    model: Servable,
+    selection: Selection,
+    batch_size: int,
+    name: str,
+    output_type: types.DataType | str | None,
+) -> DataFrame:
+    """Return a lazy DataFrame whose tasks predict by themselves."""
+    if selection.features is None:
+        raise DataError("Say which columns the model takes: pass feature_cols=[...].")
+    require_new_column(df, *(names := predictions.names_for(name, model.recipe.classifies)))
+    projection = project(df, selection, model.recipe, model.settings)
+    if output_type is not None:
+        typed = df.sparkSession.range(0).select(functions.lit(None).cast(output_type))
+        kind = typed.schema[0].dataType
+        if (task := model.recipe.task) is not None and task.classifies:
+            kinds = kind, types.ArrayType(types.FloatType()), spark_type(task.classes.type)
+            kind = types.StructType(list(map(types.StructField, predictions.SEVERAL, kinds)))
+        if model.recipe.encoding is not None and not df.isStreaming:
+            # Only on the driver does the user see a warning of a null or unseen column.
+            preparation = model.recipe.preparation(projection.selection, model.settings)
+            raw = sample(projection, model.recipe, model.settings)
+            model.recipe.encoding.inspect(preparation.filled(raw))
+    else:
+        rows = None if df.isStreaming else sample(projection, model.recipe, model.settings)
+        found = None if rows is not None and rows.num_rows else model.output_type
+        if found is None:
+            found = Predictor(model.build(), projection.selection, batch_size).type_for(rows)
+        if found is None:
+            raise ValueError(
+                f"{'A stream' if df.isStreaming else 'This DataFrame'} has no rows to learn the "
+                'output\'s type from. Pass output_type, such as "float" or "array<float>".'
+            )
+        kind = spark_type(found)
+    scorer = tasks.Scorer(projection.selection, batch_size, ship(df.sparkSession, model))
+    return with_predictions(df, projection, scorer, names, kind)

@@ -1,0 +1,167 @@
+"""Groups that run one fit after another, side by side, on rows that were prepared once."""
+
+import collections
+import contextlib
+import dataclasses
+import secrets
+import threading
+from collections.abc import Callable
+from typing import TypeVar
+
+from orca._batches.feeds.feed import BatchOptions
+from orca._batches.feeds.identity import RowSample
+from orca._driver.driver import Driver
+from orca._driver.fit_data import FitData
+from orca._driver.identity import Parts
+from orca._driver.sources.sources import CreatorSource, Source
+from orca._driver.state import State
+from orca._driver.supervisor import Call, Supervisor
+from orca._model.settings import Settings
+from orca._runtime.arguments import concerning
+from orca._training.protocol import Emit
+from orca._training.replica import TrainingReplica
+from orca._workers.backends.group import Group
+from orca._workers.jobs.base import Job
+from orca._workers.jobs.cached_rows import FindCached, MakeCached, Refresh
+from orca._workers.jobs.rows import CachedRows, FeedSpec, Rows
+
+# Only batches of under three rows are shared out otherwise, and then only if the rows are as few.
+_USUAL_BATCH = 32
+_PLACEMENT = ("threads", "first_gpu", "cpus_per_worker", "device", "workers_per_node")
+Result = TypeVar("Result")
+
+
+class SearchData:
+    """The data of many fits. Its state has the classes and the encoding, once a lane is ready."""
+
+    def __init__(
+        self, state: State, data: Source, validation: Source | float, identifies: bool
+    ) -> None:
+        """If ``identifies``, the rows are read once more for their fingerprints."""
+        self.state = state
+        self.holds_out = not isinstance(validation, Source)
+        self.fingerprints: Parts = {}
+        # A sample of the rows that are trained on.
+        self.sample = RowSample()
+        self._data = data
+        self._validation = validation
+        self._identifies = identifies
+        self._key = secrets.token_hex(16)
+        self._studied = False
+        self._is_warm = False
+        self._first = threading.Lock()
+        self._hosts: dict[str, threading.Lock] = collections.defaultdict(threading.Lock)
+        given = {"train": data, "validation": validation}
+        self._roles = [role for role, each in given.items() if not isinstance(each, CreatorSource)]
+        self.train: Source = _CachedSource(self, "train", data)
+        if isinstance(data, CreatorSource):
+            self.train = data
+        self.held_out: Source = _CachedSource(self, "validation", data)
+        if isinstance(validation, CreatorSource):
+            self.held_out = validation
+
+    def warm_up(self) -> None:
+        """Do what is best done before any worker starts."""
+        if self._is_warm:
+            return
+        self._is_warm = True
+        for each in (self._data, self._validation):
+            if isinstance(each, Source):
+                each.warm_up(cold=True)
+
+    def feed_spec(self, group: Group, role: str) -> CachedRows:
+        """Have a group hold the rows ready, if it does not yet."""
+        if not group.kept:
+            with self._first:  # One group fits the encoder, and one on each host does the rest.
+                if not self._studied:
+                    self._prepare(group)
+                lock = self._hosts[group.places[0].hosts[0]]
+            with lock:
+                if not all(group.run(FindCached([f"{self._key} {each}" for each in self._roles]))):
+                    self._prepare(group)
+            group.kept.add(next(group.numbers))  # So a trial's error does not end these workers.
+        return CachedRows(f"{self._key} {role}")
+
+    def _prepare(self, group: Group) -> None:
+        data, state = self._data, self.state
+        data.is_studied = self._studied  # Other provisions may have had the same source.
+        delivered = FitData.deliver(group, data, self._validation)
+        if self._identifies and not self.fingerprints:
+            self.fingerprints = delivered.fingerprints(group)
+        prepared = delivered.prepare(group, state)
+        self.sample = prepared.sample
+        self._studied = True
+        for role, rows in (("train", prepared.rows), ("validation", prepared.validation)):
+            if isinstance(rows, Rows):
+                preparation = state.recipe.preparation(rows.selection, state.settings)
+                job = MakeCached(
+                    f"{self._key} {role}",
+                    rows.number,
+                    preparation,
+                    BatchOptions(role, _USUAL_BATCH),
+                )
+                with concerning("validation_data") if role != "train" else contextlib.nullcontext():
+                    group.run(job)
+
+
+class _CachedSource(Source):
+    is_studied = True
+
+    def __init__(self, search_data: SearchData, role: str, data: Source) -> None:
+        super().__init__(None, data.selection, data.recipe, data.settings)
+        self._search_data, self._role = search_data, role
+        self.session, self.is_shards = data.session, data.is_shards
+
+    def deliver(self, group: Group, share: float = 1.0) -> FeedSpec:
+        return self._search_data.feed_spec(group, self._role)
+
+
+class TrialSlot:
+    """One group, which each fit borrows in its turn."""
+
+    def __init__(self, search_data: SearchData, settings: Settings) -> None:
+        self._search_data, self.settings = search_data, settings
+        self._own = self._current = Supervisor(
+            State(search_data.state.recipe, settings), TrainingReplica
+        )
+
+    def get_ready(self, on_event: Emit) -> None:
+        """Have workers that hold the rows, and that show nothing of an earlier fit."""
+        train = self._search_data.train
+        call = Call(on_event, train.session, self.settings.max_retries)
+        while True:
+            with self._own.attempt(call, built=False) as group:
+                group.backend.pinned = True
+                self._search_data.feed_spec(group, "train")
+                group.run(Refresh())
+                return
+
+    def equip(self, state: State) -> None:
+        """Give a new estimator's state the classes, the encoding and this lane's place."""
+        fitted = self._search_data.state
+        state.settle(fitted.recipe.task, fitted.recipe.encoding)
+        state.split = fitted.split.having_trained(self._search_data.sample)
+        placed = {name: getattr(self.settings, name) for name in _PLACEMENT}
+        state.settings = dataclasses.replace(state.settings, **placed)
+
+    def ask(self, job: Job[None, Result], on_event: Emit) -> list[Result]:
+        """Run one job on the workers as they are. It runs again if one of them is lost."""
+        call = Call(on_event, self._search_data.train.session, self.settings.max_retries)
+        while True:
+            with self._own.attempt(call, built=False) as group:
+                return group.run(job)
+
+    def run(self, driver: Driver, call: Callable[[], Result]) -> Result:
+        """Lend the workers to a new estimator's driver, for one call."""
+        self.equip(driver.state)
+        driver.supervisor.take_over(self._own)
+        self._current = driver.supervisor
+        try:
+            return call()
+        finally:
+            self._own.take_over(driver.supervisor)
+            self._current = self._own
+
+    def close(self, force: bool = False) -> None:
+        """Let the workers go. Any thread may call this."""
+        self._current.release(force)

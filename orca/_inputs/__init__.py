@@ -1,1 +1,0 @@
-"""The Schema, and Arrow rows as a model's tensors."""

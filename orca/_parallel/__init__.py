@@ -1,0 +1,1 @@
+"""Collectives, and the exchange of gradients among ranks."""

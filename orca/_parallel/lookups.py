@@ -1,0 +1,85 @@
+"""Sums the gradient of an embedding table by the rows that a step looked up, as all else is 0."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.autograd.function import BackwardCFunction
+
+from orca._parallel.collective import Collective
+from orca._runtime.tensors import has_tensor_hooks
+
+# With more of a table's rows than this share, summing all of it is as fast.
+_SHARE = 1 / 4
+_MOST_NODES = 200
+
+
+class Lookups:
+    """One model's large tables. The sums have the same bits as those of the whole tables."""
+
+    def __init__(self, collective: Collective, tables: list[nn.Parameter]) -> None:
+        self._collective, self._tables = collective, tables
+        self._dtypes = {id(each): each.dtype for each in tables}
+        self._rows: dict[int, list[torch.Tensor]] = {}
+
+    def look(self, loss: torch.Tensor) -> None:
+        """Before the backward pass, find the tables that only lookups will give a gradient."""
+        self._rows = {
+            id(each): []
+            for each in self._tables
+            if each.grad is None
+            and each.dtype == self._dtypes[id(each)]
+            and not has_tensor_hooks(each)
+        }
+        seen: set[Any] = {None}
+        nodes: list[Any] = [loss.grad_fn]
+        while nodes and self._rows:
+            if (node := nodes.pop()) not in seen:
+                seen.add(node)
+                for earlier, _ in node.next_functions:
+                    nodes.append(earlier)
+                    if (key := id(getattr(earlier, "variable", None))) not in self._rows:
+                        continue
+                    if node.name() == "EmbeddingBackward0" and _are_at_hand(node):
+                        self._rows[key].append(node._saved_indices.flatten().long())  # noqa: SLF001
+                    else:
+                        del self._rows[key]
+            # Beside so large a model, the tables matter little. And a function in Python, such as
+            # a reentrant checkpoint, may run a backward pass that this graph does not show.
+            if len(seen) > _MOST_NODES or isinstance(node, BackwardCFunction):
+                self._rows = {}
+
+    def run(self, weight: float) -> set[int]:
+        """Sum the tables of which all ranks have few rows, and return their ids."""
+        group, found = self._collective, [self._rows.get(id(each)) for each in self._tables]
+        own = [torch.cat(each) if each else None for each in found]
+        counts = [0.0] * (len(own) * group.size)
+        for place, rows in enumerate(own):
+            counts[place * group.size + group.rank] = torch.inf if rows is None else len(rows)
+        counts, summed = group.sum_numbers(counts), set()
+        for place, (table, rows) in enumerate(zip(self._tables, own, strict=True)):
+            sizes = counts[place * group.size : (place + 1) * group.size]
+            if rows is not None and table.grad is not None and sum(sizes) <= _SHARE * len(table):
+                self._sum(table.grad, rows, weight, list(map(int, sizes)))
+                summed.add(id(table))
+        return summed
+
+    def _sum(
+        self, whole: torch.Tensor, rows: torch.Tensor, weight: float, sizes: list[int]
+    ) -> None:
+        values = whole.index_select(0, rows)
+        values = values.mul_(weight) if weight else values.zero_()
+        whole.index_fill_(0, rows, 0)
+        width, gather = whole.shape[1], self._collective.gather_on_host
+        all_rows, all_values = (
+            gather(rows, sizes),
+            gather(values.view(-1), [n * width for n in sizes]),
+        )
+        for index, part in zip(all_rows, all_values, strict=True):
+            # A row that was looked up twice is given the same sum twice.
+            whole.index_copy_(0, index, whole.index_select(0, index).add_(part.view(-1, width)))
+
+
+def _are_at_hand(lookup: Any) -> bool:
+    """Under a checkpoint, reading a lookup's indices would run its block again."""
+    return getattr(lookup._raw_saved_indices, "unpack_hook", True) is None  # noqa: SLF001

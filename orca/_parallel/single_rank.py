@@ -1,0 +1,67 @@
+"""Lets the user's code run in a process that is no worker's own, such as the driver."""
+
+import contextlib
+import os
+import socket
+import sys
+import threading
+from collections.abc import Iterator
+
+import torch
+import torch.distributed as dist
+
+from orca._runtime.cluster.environment import variables
+from orca._runtime.randomness import RNG_LOCK
+
+_counting = threading.Lock()
+# A mark for each block that uses the group which orca made.
+_users: list[None] = []
+
+
+@contextlib.contextmanager
+def as_only_rank() -> Iterator[None]:
+    """Give a block the random streams to itself and, if there is none, a process group of one."""
+    with RNG_LOCK.take():
+        with _counting:
+            if ours := bool(_users) or not dist.is_initialized():
+                if not dist.is_initialized():
+                    _start_group()
+                _users.append(None)
+        try:
+            yield
+        finally:
+            with _counting:
+                del _users[:ours]
+                if ours and not _users and dist.is_initialized():
+                    end_groups()
+
+
+@contextlib.contextmanager
+def without_greeting() -> Iterator[None]:
+    """Drop the line that gloo prints for each new group, in the versions of torch that have it."""
+    with contextlib.ExitStack() as stack:
+        if (2, 8) <= torch.__version__ < (2, 12):  # type: ignore[operator]
+            stack.callback(os.close, original := os.dup(1))
+            stack.callback(os.dup2, original, 1)
+            with open(os.devnull, "wb") as nowhere:
+                os.dup2(nowhere.fileno(), 1)
+        yield
+
+
+def end_groups() -> None:
+    """Destroy the default process group, and any that was made beside it."""
+    backends = []
+    if torch.__version__ < "2.8":
+        # There a group holds the GIL while it waits for gloo's threads, which may need the GIL.
+        # A backend that outlives its group does the waiting itself, and lets go of the GIL.
+        groups, cpu = dist.distributed_c10d._world.pg_map, torch.device("cpu")  # noqa: SLF001
+        backends = [g._get_backend(cpu) for g in groups if cpu in g._device_types]  # noqa: SLF001
+    dist.destroy_process_group()
+    backends.clear()
+
+
+def _start_group() -> None:
+    hook = sys.excepthook  # torch would put the rank before each line of the user's tracebacks.
+    with variables({"GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}), without_greeting():
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    sys.excepthook = hook

@@ -1,0 +1,1 @@
+"""Spark, Ray, files and logs: what orca runs on."""

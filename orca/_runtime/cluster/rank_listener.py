@@ -1,0 +1,57 @@
+"""The driver's port, at which the processes of long tasks arrive."""
+
+import contextlib
+import secrets
+import socket
+import threading
+
+from orca._runtime.cluster.connections import SignedLink
+from orca._runtime.cluster.long_task import Arrival
+
+_GREETING_SECONDS = 30
+
+
+class RankListener:
+    """It stays open while they last, so that a task that comes late is sent away in peace."""
+
+    def __init__(self, host: str, group_size: int) -> None:
+        self.token, self._group_size = secrets.token_bytes(32), group_size
+        self.arrived: list[tuple[Arrival, SignedLink]] = []
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        self._listener = socket.create_server((host.strip("[]"), 0), family=family, backlog=4096)
+        self.port: int = self._listener.getsockname()[1]
+        self._lock = threading.RLock()
+        threading.Thread(target=self._accept, name="orca-door", daemon=True).start()
+
+    def _accept(self) -> None:
+        with contextlib.suppress(OSError):
+            while True:
+                end = self._listener.accept()[0]
+                threading.Thread(target=self._greet, args=(end,), daemon=True).start()
+
+    def _greet(self, end: socket.socket) -> None:
+        with contextlib.suppress(OSError):
+            end.settimeout(_GREETING_SECONDS)
+            link = SignedLink(end, self.token, is_driver=True)
+            (arrival,) = link.receive()
+            with self._lock:
+                link.send(welcome := len(self.arrived) < self._group_size)
+                if welcome:
+                    self.arrived.append((arrival, link))
+                    return
+        with contextlib.suppress(OSError), end:
+            end.shutdown(socket.SHUT_RDWR)
+
+    def keep(self, count: int) -> list[tuple[Arrival, SignedLink]]:
+        """Return the first to arrive, and send all others away, now and later."""
+        with self._lock:
+            self._group_size, self.arrived, others = 0, self.arrived[:count], self.arrived[count:]
+        for _, link in others:
+            link.close()
+        return self.arrived
+
+    def close(self) -> None:
+        """Hang up on all."""
+        with contextlib.suppress(OSError), self._listener:
+            self._listener.shutdown(socket.SHUT_RDWR)  # That ends the wait in accept.
+        self.keep(0)

@@ -1,0 +1,153 @@
+"""Running Python in Spark's tasks: shipping the code, cancelling, and readable failures."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import signal
+import threading
+import uuid
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from orca._runtime.cluster import spark_session
+from orca._runtime.cluster.shipping import PickleWithSources
+from orca.errors import ClusterError, DataError
+
+if TYPE_CHECKING:
+    from pyspark.sql import DataFrame, SparkSession
+    from pyspark.sql.types import StructType
+
+T = TypeVar("T")
+# How a fault of the set-up shows in a task's failure, and what to say of it.
+_FAULTS = {
+    r"(?m)^\s*orca\.[\w.]*?(?:Cluster|Unreachable)Error: (.*)": "{}",
+    r"ImportError: (A worker on .* another orca .*)": "{}",
+    r"ModuleNotFoundError: No module named ('.*?')": "Spark's Python workers lack the module {}. "
+    "Install it on the executors, or point PYSPARK_PYTHON at an environment that has it.",
+    r"(?m)(Python in worker has different version.*?)(?:, PySpark|$)": "{}. Point PYSPARK_PYTHON "
+    "at the same minor version of Python as the driver's.",
+    r'Cannot run program (".*?")': "The executors have no Python at {}. "
+    "Set PYSPARK_PYTHON to theirs.",
+}
+
+
+def is_dataframe(data: object) -> bool:
+    """Whether this is a Spark DataFrame, told without importing pyspark."""
+    return hasattr(type(data), "mapInArrow")
+
+
+def shipped(function: Callable) -> Callable:
+    """Return a function that also runs where orca and the user's modules are not installed."""
+    parcel: Any = PickleWithSources(function)
+
+    def run(batches):  # type: ignore[no-untyped-def]  # Spark would act on annotations.
+        return parcel(batches)
+
+    return run
+
+
+def map_batches(frame: DataFrame, function: Callable, schema: StructType | str) -> DataFrame:
+    """Return ``frame.mapInArrow`` of a shipped function."""
+    return frame.mapInArrow(shipped(function), schema)
+
+
+def by_position(frame: DataFrame) -> DataFrame:
+    """Rename the columns ``c0``, ``c1`` and so on, so that no user's name is ever parsed."""
+    return frame.toDF(*(f"c{index}" for index in range(len(frame.columns))))
+
+
+def task_origin() -> tuple[int, int]:
+    """In a task: its partition, and a number that no other attempt has."""
+    from pyspark import TaskContext
+
+    context = TaskContext.get()
+    assert context is not None
+    return context.partitionId(), context.taskAttemptId()
+
+
+@contextlib.contextmanager
+def readable_errors() -> Iterator[None]:
+    """Raise what a task raised, where that is orca's or the set-up's, without the JVM's stack."""
+    try:
+        yield
+    except Exception as error:
+        if not type(error).__module__.startswith(("pyspark", "py4j")):
+            raise
+        if found := re.search(r"(?m)^\s*orca\.[\w.]*?DataError: (.*)", str(error)):
+            raise DataError(found[1]) from None
+        for pattern, message in _FAULTS.items():
+            if found := re.search(pattern, str(error)):
+                raise ClusterError(message.format(found[1])) from None
+        raise
+
+
+@contextlib.contextmanager
+def sparing_other_jobs() -> Iterator[None]:
+    """Set aside pyspark's handler of Ctrl-C, which would cancel every job of the application."""
+    handler = signal.getsignal(signal.SIGINT)
+    sparks = (getattr(handler, "__module__", None) or "").startswith("pyspark.")
+    if not sparks or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+
+
+def within(session: SparkSession, action: Callable[[], T], seconds: float) -> T:
+    """Return what a small job gives, or raise if Spark finds no slot for it in time."""
+    job = BackgroundJob(session, action)
+    try:
+        if wait([job.future], seconds).not_done:
+            raise no_slot(seconds)
+        return job.future.result()
+    finally:
+        job.cancel()
+
+
+def no_slot(seconds: float) -> ClusterError:
+    """Return the error for a job that Spark does not start."""
+    return ClusterError(
+        f"After {seconds:g} s Spark has no free slot for a task: the workers or other jobs hold "
+        "all executors, or none has started. Let the application have one more executor, use "
+        "fewer workers, or raise timeout."
+    )
+
+
+class BackgroundJob(Generic[T]):
+    """Spark actions on a thread of their own, which can be cancelled without touching others."""
+
+    def __init__(self, session: SparkSession, action: Callable[[], T]) -> None:
+        self.future: Future[T] = Future()
+        self._tag = f"orca-{uuid.uuid4().hex}"
+        thread: Callable[..., threading.Thread]
+        self._stop: Callable[[str], object]
+        if spark_session.is_connect(session):
+            thread, self._mark, self._stop = threading.Thread, session.addTag, session.interruptTag
+        else:
+            from pyspark import InheritableThread
+
+            thread, context = InheritableThread, session.sparkContext
+            self._mark, self._stop = context.addJobTag, context.cancelJobsWithTag
+        thread(target=self._run, args=(action,), daemon=True).start()
+
+    def _run(self, action: Callable[[], T]) -> None:
+        try:
+            with readable_errors():
+                self._mark(self._tag)
+                self.future.set_result(action())
+        except BaseException as error:
+            self.future.set_exception(error)
+
+    def cancel(self) -> None:
+        """Stop the job if it still runs."""
+        for _ in range(10):  # Again and again, as it may not have been submitted yet.
+            if self.future.done():
+                return
+            with contextlib.suppress(Exception):
+                self._stop(self._tag)
+            wait([self.future], timeout=0.3)

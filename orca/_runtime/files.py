@@ -1,0 +1,220 @@
+"""Paths and URLs as fsspec file systems, and writing that never harms the previous file."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import importlib.util
+import inspect
+import os
+import re
+import shutil
+import time
+from typing import TYPE_CHECKING
+
+from orca._runtime import leftovers
+from orca.errors import CheckpointError
+
+if TYPE_CHECKING:
+    from fsspec import AbstractFileSystem
+
+Location = str | os.PathLike[str]
+# Links of a chain, as in simplecache::s3://bucket, may come before the scheme.
+_URL = re.compile(r"(\w+::)*[A-Za-z][\w+.-]*://|file:/")
+# What file systems answer, mounts of object stores above all, for a call that they do not offer.
+_UNSUPPORTED = (errno.ENOSYS, errno.ENOTSUP, errno.EINVAL, errno.EXDEV)
+
+
+def normalise(location: Location) -> str:
+    """Return a URL or absolute path that means the same in every process."""
+    text = os.fspath(location)
+    if text.startswith("dbfs:"):
+        return _mounted(text)
+    if not _URL.match(text):
+        return os.path.abspath(os.path.expanduser(text))
+    if "::" in text and "://" not in text.rpartition("::")[2]:
+        raise ValueError(
+            f"In a URL '::' joins one file system to another, so {text!r} would name another "
+            "file. Choose a name without '::'."
+        )
+    return text
+
+
+def _mounted(url: str) -> str:
+    """Return the path of a ``dbfs:`` URL in Databricks' mount."""
+    path = "/" + url.removeprefix("dbfs:").lstrip("/")
+    if not path.startswith("/Volumes/"):
+        path = "/dbfs" + path
+    mount = "/" + path.split("/")[1]
+    if not os.path.isdir(mount):
+        raise ValueError(
+            f"{url} needs the mount {mount}, which this machine lacks, so files would go to its "
+            "own disk and be lost with it. Use a Unity Catalog volume, or the store's own URL."
+        )
+    return path
+
+
+def locate(location: Location) -> tuple[AbstractFileSystem, str]:
+    """Return the fsspec file system of a path or URL, and the path within it."""
+    import fsspec
+
+    url = normalise(location)
+    if os.path.isabs(url):  # fsspec would cut a path at '::'.
+        return fsspec.filesystem("file"), url
+    if url.startswith(("s3://", "s3a://")) and not importlib.util.find_spec("s3fs"):
+        raise ImportError(f"{url} needs the extra s3: pip install s3fs", name="s3fs")
+    filesystem, path = fsspec.core.url_to_fs(url)
+    # Listings are not cached, because other processes write to the same folders.
+    filesystem.invalidate_cache()
+    return filesystem, path
+
+
+def join(folder: Location, name: str) -> str:
+    """Return the location of ``name`` inside ``folder``."""
+    return f"{os.fspath(folder).rstrip('/')}/{name}"
+
+
+def is_local(filesystem: AbstractFileSystem) -> bool:
+    """Whether an fsspec file system is this machine's own."""
+    return bool(getattr(filesystem, "local_file", False))
+
+
+def write_whole(location: Location, content: bytes, replace: bool = True) -> None:
+    """Write a file so that a reader sees the old content or the new, and never a part.
+
+    Without ``replace``, a file that is there already raises FileExistsError.
+    """
+    filesystem, path = locate(location)
+    if not replace and filesystem.exists(path):
+        raise FileExistsError(path)
+    if filesystem.async_impl:  # An object store: an upload appears whole or not at all.
+        condition = {} if replace else _only_if_absent()
+        filesystem.pipe_file(path, content, **condition)
+        return
+    folder = path.rpartition("/")[0]
+    filesystem.makedirs(folder or "/", exist_ok=True)
+    remove_leftovers(filesystem, folder or "/")
+    draft = f"{folder}/.{leftovers.new_name()}.tmp"
+    try:
+        if is_local(filesystem):
+            _write_durably(draft, content)
+            _publish(draft, path, replace)
+        else:
+            filesystem.pipe_file(draft, content)
+            filesystem.mv(draft, path)
+    finally:
+        with contextlib.suppress(OSError):
+            filesystem.rm_file(draft)
+
+
+def _only_if_absent() -> dict[str, str]:
+    """Return the keywords of a conditional upload, which fsspec has from 2024.12."""
+    import fsspec
+
+    offered = inspect.signature(fsspec.AbstractFileSystem.pipe_file).parameters
+    return {"mode": "create"} if "mode" in offered else {}
+
+
+def remove_file(location: Location) -> None:
+    """Remove a file, if it is there and can be removed."""
+    filesystem, path = locate(location)
+    with contextlib.suppress(OSError):
+        filesystem.rm_file(path)
+
+
+def move_file(source: Location, target: Location) -> None:
+    """Move a file within one file system."""
+    filesystem, source_path = locate(source)
+    target_path = locate(target)[1]
+    filesystem.makedirs(target_path.rpartition("/")[0], exist_ok=True)
+    if is_local(filesystem):
+        shutil.move(source_path, target_path)
+    else:  # Their mv would take brackets for a pattern.
+        filesystem.cp_file(source_path, target_path)
+        filesystem.rm_file(source_path)
+
+
+def remove_leftovers(filesystem: AbstractFileSystem, folder: str) -> None:
+    """Remove the drafts and the staged rows that killed processes have left in a folder."""
+    for name in _names_in(filesystem, folder):
+        made = leftovers.NAME.fullmatch(name.removeprefix(".").removesuffix(".tmp"))
+        if made is None:
+            continue
+        path = f"{folder}/{name}"
+        with contextlib.suppress(OSError, NotImplementedError):
+            if leftovers.has_ended(made) or leftovers.is_stale(_last_write(filesystem, path)):
+                _remove(filesystem, path)
+
+
+def _names_in(filesystem: AbstractFileSystem, folder: str) -> list[str]:
+    try:
+        if is_local(filesystem):  # fsspec would look at each file.
+            return os.listdir(folder)
+        paths = filesystem.ls(folder, detail=False)
+    except OSError:
+        return []
+    return [path.rstrip("/").rpartition("/")[2] for path in paths]
+
+
+def _last_write(filesystem: AbstractFileSystem, path: str) -> float:
+    """Return when a file, or any file in a folder, was last written."""
+    times = [filesystem.modified(each).timestamp() for each in filesystem.find(path)]
+    return max(times, default=time.time())
+
+
+def _remove(filesystem: AbstractFileSystem, path: str) -> None:
+    """Remove a file or a folder."""
+    if is_local(filesystem) and os.path.isdir(path):
+        shutil.rmtree(path)
+    elif filesystem.async_impl or is_local(filesystem):
+        for name in filesystem.find(path):  # Their rm would take brackets for a pattern.
+            filesystem.rm_file(name)
+    else:
+        filesystem.rm(path, recursive=True)
+
+
+def remove_folder(location: Location) -> None:
+    """Remove a folder of orca's own, to which a cancelled task may still add its last file."""
+    for _ in range(3):
+        with contextlib.suppress(OSError):
+            _remove(*locate(location))
+            break
+
+
+def require_writable(folder: Location) -> None:
+    """Raise now, and not after training, if no checkpoint could be written into a folder."""
+    location = join(folder, f".{leftovers.new_name()}")
+    try:
+        write_whole(location, b"")
+    except Exception as error:
+        raise CheckpointError(
+            f"Cannot write checkpoints to {folder}: {error}. Choose a folder that the driver can "
+            "write to."
+        ) from error
+    remove_file(location)
+
+
+def _write_durably(path: str, content: bytes) -> None:
+    with open(path, "wb") as file:
+        file.write(content)
+        file.flush()
+        try:
+            os.fsync(file.fileno())
+        except OSError as error:
+            if error.errno not in _UNSUPPORTED:
+                raise
+
+
+def _publish(draft: str, path: str, replace: bool) -> None:
+    """Give a local draft its name."""
+    try:
+        if replace:
+            os.replace(draft, path)
+        else:
+            os.link(draft, path)  # Unlike a rename, this fails if the name is taken.
+    except OSError as error:
+        if error.errno not in (*_UNSUPPORTED, errno.EPERM):
+            raise
+        # Mounts of object stores may not rename or link. They publish a file when it is closed.
+        with open(draft, "rb") as source, open(path, "wb" if replace else "xb") as target:
+            shutil.copyfileobj(source, target)

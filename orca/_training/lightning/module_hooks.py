@@ -1,0 +1,347 @@
+"""Calls a LightningModule's hooks from orca's loop, in Lightning's order."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from orca._model.framework_hooks import FitExtent, FrameworkHooks
+from orca._model.replica import Replica
+from orca._parallel.collective import Collective
+from orca._runtime.arguments import check_choice, suggest
+from orca._runtime.log import warn
+from orca._runtime.placement import Placement
+from orca._training.lightning import hooks, inspection, schedules
+from orca._training.lightning.logbook import Logbook
+from orca._training.lightning.tallies import Changes, Tallies
+from orca._training.lightning.trainer import STAGE_NAMES, Trainer
+from orca.learn._metric_base import free_key
+from orca.learn.pytorch._meters import BATCH_COUNT, NUM_SAMPLES, discarding
+from orca.learn.pytorch.callbacks._runner import Runner
+
+# What Lightning's own checkpoints have, beside that which a module adds.
+_USUAL = (
+    "state_dict",
+    "epoch",
+    "global_step",
+    "hyper_parameters",
+    "optimizer_states",
+    "lr_schedulers",
+)
+
+
+def _apart(logged: dict[str, float]) -> dict[str, float]:
+    return {
+        free_key(key, ("epoch", NUM_SAMPLES, BATCH_COUNT)): each for key, each in logged.items()
+    }
+
+
+class LightningHooks(FrameworkHooks):
+    """The module has its trainer and its ``log`` only on workers, so all other copies are plain."""
+
+    def __init__(self, module: Any, replica: Replica) -> None:
+        inspection.check(module)
+        self.module, self._replica = module, replica
+        self._collective: Collective = vars(replica).get("collective") or Collective(Placement())
+        self.logbook = Logbook({})
+        self.trainer = module.trainer = Trainer(replica, module, self.logbook.latest)
+        hooks.call(module, "setup", "fit")
+        hooks.call(module, "configure_model")
+        module.trainer = None
+        self.tallies = Tallies(module, replica.device, replica.world_size)
+        self.logbook.metrics = self.tallies.metrics
+        self._stages = inspection.stages_named(module)
+        self._set_up_for = "fit"
+        # Lightning trains each layer in the mode that it finds it in.
+        self._modes = self._modes_now()
+        self.evaluation = "validation"
+        self.outputs: Any = None
+        self._fitting, self._mark, self._used = False, None, list[Any]()
+        self._logged: dict[str, float] = {}
+        # The plateau schedulers of an epoch's last step wait for its validation.
+        self._postponed, self._turn = False, 0
+        # The current batch; this rank's rows of the epoch, and what they changed in the module.
+        self.batch: Any = None
+        self._rows = 0
+        self._changed: Changes = {}
+
+    def _modes_now(self) -> dict[str, bool]:
+        return {name: each.training for name, each in self.module.named_modules()}
+
+    def _resume_modes(self) -> None:
+        for name, layer in self.module.named_modules():
+            layer.training = self._modes.get(name, True)
+
+    @contextlib.contextmanager
+    def _in_training(self) -> Iterator[None]:
+        self._resume_modes()
+        self.trainer.stage, self.logbook.batch = "train", -1
+        yield
+        self._modes = self._modes_now()
+
+    def set_up(self, stage: str) -> None:
+        """Call ``setup`` for a stage that it has code for, and for the next fit after that."""
+        if stage in self._stages or (stage == "fit" and self._set_up_for != "fit"):
+            hooks.set_up_again(self.module, stage)
+            self.module.to(self._replica.device)
+            self.tallies.find_metrics()
+            self._set_up_for = stage
+
+    def expect(self, info: dict[str, Any], validates: bool) -> None:
+        """Attach the module, and choose between ``validation_step`` and ``test_step``."""
+        module = self.module
+        module.trainer = self.trainer
+        for each in module.modules():
+            if inspection.base_of(type(each)):
+                vars(each)["log"] = self.logbook.log
+        has = {
+            each: inspection.overrides(module, f"{each}_step") for each in ("validation", "test")
+        }
+        only_test = has["test"] and not has["validation"]
+        self.evaluation = info.get("stage", "test" if only_test else "validation")
+        check_choice('info["stage"]', self.evaluation, has)
+        if validates and not (has[self.evaluation] or self._replica.recipe.metrics):
+            raise ValueError(
+                f"{type(module).__name__} has no {self.evaluation}_step, so there is nothing to "
+                "evaluate. Add one, or pass metrics to the estimator."
+            )
+
+    def plan(self, span: FitExtent) -> bool:
+        """Call ``configure_optimizers``."""
+        trainer, module = self.trainer, self.module
+        for name in ("training_step", "configure_optimizers"):
+            if not inspection.overrides(module, name):
+                raise ValueError(f"{type(module).__name__} has no {name}, so it cannot be trained.")
+        trainer.span, trainer.planning, trainer.was_asked = span, True, False
+        trainer.fitting = True
+        self.set_up("fit")
+        made = hooks.call(module, "configure_optimizers")
+        optimizers, trainer.lr_scheduler_configs = schedules.parse(made)
+        trainer.planning = False
+        self._replica.adopt("optimizers", optimizers)
+        self._replica.adopt("schedulers", [each.scheduler for each in trainer.lr_scheduler_configs])
+        return trainer.was_asked
+
+    def steps_a_turn(self, scheduler: Any) -> int | None:
+        """Read that from the scheduler's dict."""
+        own = next(c for c in self.trainer.lr_scheduler_configs if c.scheduler is scheduler)
+        return own.frequency if own.interval == "step" else None
+
+    def before_run(self, runner: Runner) -> None:
+        """Begin a fit."""
+        self._runner, self._fitting = runner, bool(runner.num_epochs)
+        self.trainer.fitting = self._fitting
+        if self._fitting:
+            self.trainer.should_stop = False
+            with self._in_training():
+                hooks.call(self.module, "on_fit_start")
+                hooks.call(self.module, "on_train_start")
+
+    def after_run(self, runner: Runner) -> None:
+        """End it."""
+        if self._fitting:
+            with self._in_training():
+                hooks.call(self.module, "on_train_end")
+                hooks.call(self.module, "on_fit_end")
+        self.trainer.stage = ""
+
+    def before_train_epoch(self, runner: Runner) -> None:
+        """Begin an epoch."""
+        self.logbook.drop_batches()
+        self._postponed = False
+        with self._in_training():
+            hooks.call(self.module, "on_train_epoch_start")
+        self.tallies.begin()
+
+    def _begin_batch(self, runner: Runner, training: bool) -> None:
+        book = self.logbook
+        book.batch, book.rows, book.training = (
+            runner.batch_idx,
+            self._replica.objective.rows,
+            training,
+        )
+        batch = self._replica.operator.as_given(runner.batch)  # type: ignore[attr-defined]
+        self.batch = hooks.call(self.module, "on_after_batch_transfer", batch, 0)
+
+    def before_train_iter(self, runner: Runner) -> None:
+        """Begin a batch."""
+        self._mark = self.tallies.mark() if discarding.get() else None
+        self.trainer.is_last_batch = vars(self._replica.current)["step"].last
+
+    def begin_step(self) -> None:
+        """Run the hooks before ``training_step``, once the user's callbacks have seen the batch."""
+        self._begin_batch(self._runner, training=True)
+        answer = hooks.call(self.module, "on_train_batch_start", self.batch, self._runner.batch_idx)
+        if answer == -1:
+            raise ValueError(
+                "on_train_batch_start returned -1, and orca does not skip the rest of an epoch. To "
+                "end the fit, set self.trainer.should_stop."
+            )
+
+    def before_backward(self, loss: torch.Tensor, first: bool) -> None:
+        """Call the two hooks."""
+        for optimizer in self._replica.optimizers if first else ():
+            hooks.call(self.module, "on_before_zero_grad", optimizer)
+        hooks.call(self.module, "on_before_backward", loss)
+
+    def after_backward(self) -> None:
+        """Call the hook."""
+        hooks.call(self.module, "on_after_backward")
+
+    def before_update(self, optimizer: torch.optim.Optimizer) -> None:
+        """Call the hook."""
+        hooks.call(self.module, "on_before_optimizer_step", optimizer)
+
+    def after_train_iter(self, runner: Runner) -> None:
+        """End a batch."""
+        hooks.call(self.module, "on_train_batch_end", self.outputs, self.batch, runner.batch_idx)
+        if self._mark is not None:
+            self.tallies.undo(self._mark)
+        runner.stop |= self.trainer.should_stop
+
+    def step_schedulers(self, frequency: str, last: bool) -> None:
+        """Step those that are due. After the last batch, also bring the ranks' logs together."""
+        if frequency == "batch":
+            self._turn = self._runner.batch_idx + 1
+            self._step("step", self._turn, plateau=False)
+            self._postponed = last
+            if not last:
+                self._step("step", self._turn, plateau=True)
+            return
+        self._step("epoch", self._replica.epoch + 1, plateau=False)
+        self._modes, self._rows = self._modes_now(), vars(self._replica.current)["counts"].rows
+        self._changed = self.tallies.changed(self._rows)
+        with self.tallies.metrics_of_all(self._collective):
+            self._logged = self.logbook.collect(self._collective)
+        self._used = self.logbook.take_used()
+
+    def _step(self, interval: str, turn: int, plateau: bool) -> None:
+        for each in self.trainer.lr_scheduler_configs:
+            due = each.interval == interval and turn % each.frequency == 0
+            if not due or each.reduce_on_plateau != plateau:
+                continue
+            value = (
+                self.logbook.of_this_step(str(each.monitor), self._collective) if plateau else None
+            )
+            if value is not None or not plateau:
+                hooks.call(self.module, "lr_scheduler_step", each.scheduler, value)
+                continue
+            lack = f"A scheduler watches {each.monitor!r}, which was not logged."
+            if each.strict:
+                raise ValueError(
+                    f"{lack} {suggest(str(each.monitor), self.logbook.latest)} What "
+                    "validation_step logs needs validation_data."
+                )
+            warn(f"{lack} It does not step.")
+
+    def before_val_epoch(self, runner: Runner) -> None:
+        """Begin validation, or a test."""
+        self.trainer.stage, self.logbook.batch = self.evaluation, -1
+        if not self._fitting:
+            self.set_up(STAGE_NAMES[self.evaluation])
+        self._hook("start")
+        self._hook("epoch_start")
+        self.tallies.begin()
+
+    def _hook(self, name: str, *arguments: Any) -> None:
+        hooks.call(self.module, f"on_{self.evaluation}_{name}", *arguments)
+
+    def begin_evaluating(self) -> None:
+        """Run the hooks before ``validation_step``."""
+        self._begin_batch(self._runner, training=False)
+        self._hook("batch_start", self.batch, self._runner.batch_idx)
+
+    def after_val_iter(self, runner: Runner) -> None:
+        """End a batch."""
+        self._hook("batch_end", self.outputs, self.batch, runner.batch_idx)
+
+    def end_evaluation(self, rows: int) -> dict[str, float]:
+        """Return what was logged. Within a fit, that waits for the epoch's end instead."""
+        book, collective = self.logbook, self._collective
+        book.batch, book.rows = -1, rows
+        with self.tallies.metrics_of_all(collective):
+            logged = book.collect(collective)
+            logged |= self._end(f"on_{self.evaluation}_epoch_end", self.tallies.changed(rows), [])
+            self._hook("end")
+        self._logged |= logged
+        return {} if self._fitting else _apart(logged)
+
+    def _end(self, hook: str, changed: Changes, used: list[Any]) -> dict[str, float]:
+        """Call a hook that ends a pass, and return what it logs."""
+        with self.tallies.rows_of_all(self._collective, hook, changed) as view:
+            hooks.call(self.module, hook)
+        logged = self.logbook.collect(self._collective, view.whole, view.partial)
+        for name in view.partial:
+            warn(
+                f"{hook} reads {name}, which each worker has from its own rows alone. If it is to "
+                "cover all rows, use a torchmetrics object, or keep the steps' outputs in a list."
+            )
+        for metric in (*used, *self.logbook.take_used()):
+            metric.reset()
+        return logged
+
+    def close_epoch(self, stats: dict[str, Any]) -> dict[str, Any]:
+        """Return all that was logged in an epoch."""
+        book = self.logbook
+        own = {key: each for key, each in stats.items() if key.startswith("val_")}
+        book.latest |= {k: v for k, v in own.items() if isinstance(v, float)} | self._logged
+        with self._in_training():
+            if self._postponed:
+                self._step("step", self._turn, plateau=True)
+            book.rows = self._rows
+            with self.tallies.metrics_of_all(self._collective):
+                logged = self._logged | self._end("on_train_epoch_end", self._changed, self._used)
+            self._step("epoch", self._replica.epoch + 1, plateau=True)
+        self._runner.stop |= self.trainer.should_stop
+        return _apart(logged)
+
+    def before_pred_epoch(self, runner: Runner) -> None:
+        """Have the operator call the hooks before its next batch."""
+        vars(self._replica.operator)["predicted"] = 0
+
+    def after_pred_epoch(self, runner: Runner) -> None:
+        """End a ``predict``."""
+        if vars(self._replica.operator).get("predicted"):
+            hooks.call(self.module, "on_predict_epoch_end")
+            hooks.call(self.module, "on_predict_end")
+
+    def _checkpoint(self) -> dict[str, Any]:
+        replica = self._replica
+        usual = self.module.state_dict(), replica.epoch, replica.global_step
+        return dict(zip(_USUAL, (*usual, dict(self.module.hparams), [], []), strict=True))
+
+    def extras(self) -> dict[str, Any]:
+        """Return what ``on_save_checkpoint`` adds."""
+        added: dict[str, Any] = {}
+        if inspection.overrides(self.module, "on_save_checkpoint"):
+            hooks.call(self.module, "on_save_checkpoint", added := self._checkpoint())
+        return {key: each for key, each in added.items() if key not in _USUAL}
+
+    def restore_extras(self, extras: dict[str, Any]) -> None:
+        """Call ``on_load_checkpoint``."""
+        if inspection.overrides(self.module, "on_load_checkpoint"):
+            hooks.call(self.module, "on_load_checkpoint", self._checkpoint() | extras)
+
+    def state(self) -> dict[str, Any]:
+        """Return this rank's part of a snapshot."""
+        added = self.extras()
+        return {
+            "logs": self.logbook.state(),
+            "tallies": self.tallies.state(),
+            "modes": self._modes,
+            "added": added,
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        """Take back what ``state`` returned."""
+        self.logbook.restore(state["logs"])
+        self.tallies.restore(state["tallies"])
+        self._modes = state["modes"]
+        # A hook that adds them may run on rank 0 alone.
+        self.restore_extras(self._replica.from_first(state["added"]) | state["added"])
+
+    def adapted(self, checkpoint: dict[str, Any]) -> Any:
+        """Return the weights in one of Lightning's checkpoints, once the module has seen it."""
+        hooks.call(self.module, "on_load_checkpoint", checkpoint)
+        return checkpoint["state_dict"]

@@ -1,0 +1,1 @@
+"""Launches the ranks, and gives them their jobs."""

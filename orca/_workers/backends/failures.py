@@ -1,0 +1,97 @@
+"""A job's exception on its way to the user: the cause first, and of the frames only theirs."""
+
+import contextlib
+import logging
+import pickle
+import re
+import sys
+import traceback
+from types import TracebackType
+
+import cloudpickle
+
+from orca._training.protocol import Failed
+from orca.errors import CheckpointError, ClusterError, DataError, OrcaError, WorkerError
+
+_PEER_LOST = re.compile(
+    r"PeerLostError|Another worker on this host|Connection (closed|reset) by peer|Broken pipe"
+    r"|DistNetworkError|DistStoreError|ncclRemoteError|gloo/transport"
+)
+_NOT_USERS = {"orca", "torch", *sys.stdlib_module_names}
+_MORE = 'The whole traceback is in this error\'s .details, and log_level="DEBUG" shows it here.'
+
+
+def wants_all(log_level: int | str) -> bool:
+    """Whether the user has asked for orca's frames too."""
+    return int(logging.getLevelNamesMapping().get(str(log_level), log_level)) <= logging.DEBUG
+
+
+def users_frames(frames: TracebackType | None) -> TracebackType | None:
+    """Return a traceback without the frames of orca, torch and Python."""
+    kept: list[TracebackType] = []
+    while frames is not None:
+        if str(frames.tb_frame.f_globals.get("__name__")).partition(".")[0] not in _NOT_USERS:
+            kept.append(frames)
+        frames = frames.tb_next
+    for each in reversed(kept):
+        frames = TracebackType(frames, each.tb_frame, each.tb_lasti, each.tb_lineno)
+    return frames
+
+
+def describe(error: BaseException) -> Failed:
+    """Return an exception in a form that always reaches the driver."""
+    if "finished reduction in the prior iteration" in str(error):
+        error.add_note(
+            "Call self.model(...) itself in each step, and not the module inside it. If the model "
+            'skips a branch, pass ddp_options={"find_unused_parameters": True} to the estimator.'
+        )
+    summary = f"{type(error).__name__}: {error}"
+    try:
+        pickled = cloudpickle.dumps(error)
+    except Exception:
+        pickled = None
+    secondary = isinstance(error, RuntimeError) and bool(_PEER_LOST.search(summary))
+    whole = "".join(traceback.format_exception(error))
+    return Failed(summary, _brief(error, set()), whole, pickled, secondary)
+
+
+def _brief(error: BaseException, seen: set[int]) -> str:
+    text = "".join(f"{note}\n" for note in getattr(error, "__notes__", ()))
+    if frames := users_frames(error.__traceback__):
+        text += "In your code, with the latest call last:\n" + "".join(traceback.format_tb(frames))
+    earlier = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+    if earlier is not None and id(earlier) not in seen:
+        rest = _brief(earlier, seen | {id(error)})
+        text += f"Before that came {type(earlier).__name__}: {earlier}\n{rest}"
+    return text
+
+
+def as_error(
+    rank: int, failure: Failed, whole: bool, cause: BaseException | None = None
+) -> OrcaError:
+    """Return a worker's failure as the error to raise on the driver."""
+    if cause is None and failure.pickled is not None:
+        with contextlib.suppress(Exception):  # Not every exception survives pickling.
+            cause = pickle.loads(failure.pickled)
+    for kind in (DataError, CheckpointError, ClusterError):
+        if isinstance(cause, kind):
+            return kind(str(cause))
+    rest = f"\n{failure.traceback}" if whole else failure.brief + _MORE
+    error = WorkerError(f"The worker of rank {rank} failed: {failure.summary}\n{rest}", rank)
+    error.details, error.__cause__ = failure.traceback, cause or RuntimeError(failure.summary)
+    return error
+
+
+class BriefErrors:
+    """Takes orca's frames out of the errors that it raises on purpose, and out of their causes."""
+
+    def __init__(self, log_level: int | str) -> None:
+        self._whole = wants_all(log_level)
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, frames: object) -> None:
+        if isinstance(error, OrcaError) and not self._whole:
+            for each in filter(None, (error, error.__cause__)):
+                each.__traceback__ = users_frames(each.__traceback__)

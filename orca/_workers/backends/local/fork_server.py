@@ -1,0 +1,98 @@
+"""The process that imports torch once and forks the ranks.
+
+It is no fork of the driver, and never imports the user's script. So it inherits no thread of
+Spark's or CUDA's, and a script needs no ``__main__`` guard. It ends all that it started once the
+driver has gone, however that went.
+"""
+
+import contextlib
+import importlib
+import os
+import select
+import shutil
+import signal
+import socket
+import sys
+import traceback
+from typing import NoReturn
+
+from orca._workers.backends import late_dynamo
+from orca._workers.backends.link import Link
+from orca._workers.backends.rank import serve
+from orca._workers.backends.worker_process import import_worker
+
+PLAIN, WITH_COMPILER = b"r", b"c"
+
+
+def main(descriptor: int, driver: int, folder: str) -> None:
+    """Fork a rank for each link that the driver sends."""
+    ranks: set[int] = set()
+    try:
+        with contextlib.suppress(Exception):  # A rank's first job then tells the driver why.
+            import_worker()
+        control = socket.socket(fileno=descriptor)
+        while os.getppid() == driver:
+            _reap(ranks)
+            if select.select([control], [], [], 0.2)[0]:
+                message, descriptors, *_ = socket.recv_fds(control, 1, 3)
+                if not descriptors:
+                    break
+                if message == WITH_COMPILER:  # Once, and not in each rank.
+                    with contextlib.suppress(Exception):
+                        importlib.import_module(late_dynamo.NAME)
+                if (pid := os.fork()) == 0:
+                    control.close()
+                    _live(*descriptors)
+                with contextlib.suppress(OSError):
+                    os.setpgid(pid, pid)
+                ranks.add(pid)
+                for each in descriptors:
+                    os.close(each)
+    finally:
+        for pid in ranks:
+            _kill_group(pid)
+            os.waitpid(pid, 0)
+        shutil.rmtree(folder, ignore_errors=True)
+    os._exit(0)
+
+
+def _reap(ranks: set[int]) -> None:
+    for pid in list(ranks):
+        reaped, _ = os.waitpid(pid, os.WNOHANG)
+        if reaped:
+            ranks.remove(pid)
+            _kill_group(pid)
+
+
+def _kill_group(pid: int) -> None:
+    """End a rank's DataLoader processes too. While they live, its id is not given out again."""
+    with contextlib.suppress(OSError):
+        os.killpg(pid, signal.SIGKILL)
+
+
+def _live(descriptor: int, stdout: int, stderr: int) -> NoReturn:
+    """Be a rank, with the driver's surroundings as they are now. Jobs run on the main thread."""
+    try:
+        import numpy as np
+        import torch
+
+        for given, standard in ((stdout, 1), (stderr, 2)):
+            os.dup2(given, standard)
+            os.close(given)
+        os.set_inheritable(descriptor, False)
+        link = Link(socket.socket(fileno=descriptor))
+        link.send(os.getpid())
+        environment, sys.path[:], folder, sys.argv[:] = link.receive()
+        os.environ.clear()
+        os.environ.update(environment)
+        os.chdir(folder)
+        torch.seed()  # Or all forks would draw the same numbers.
+        np.random.seed()
+        link.send()
+        serve(link)
+    except ConnectionError:
+        pass  # The driver gave up on this rank before it began.
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(0)

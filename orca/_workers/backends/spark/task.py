@@ -1,0 +1,27 @@
+"""A rank in a long task of Spark's."""
+
+import contextlib
+import os
+from dataclasses import dataclass
+
+from orca._runtime.cluster.connections import SignedLink
+from orca._runtime.cluster.long_task import Arrival, Role
+from orca._workers.backends.rank import serve
+from orca._workers.backends.worker_process import import_worker
+
+
+@dataclass(frozen=True)
+class Rank(Role):
+    """Runs the driver's jobs."""
+
+    packages = ("torch",)
+    # The driver's working folder, if the rank is on the driver's machine.
+    folder: str | None
+
+    def play(self, link: SignedLink, arrival: Arrival) -> None:
+        """Serve the driver until it hangs up."""
+        if self.folder is not None:
+            os.chdir(self.folder)
+        with contextlib.suppress(Exception):  # Its first job then tells the driver why.
+            import_worker()
+        serve(link)

@@ -1,0 +1,171 @@
+"""A worker in a process of its own: jobs run on one thread, and the driver polls on another.
+
+A poll that returns is the heartbeat, so a slow job is not mistaken for a dead worker.
+"""
+
+import contextlib
+import ctypes
+import functools
+import gc
+import logging
+import os
+import pickle
+import queue
+import socket
+import sys
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TextIO
+
+import cloudpickle
+
+from orca._training.protocol import Done, Event, Printed, Report, Saved
+from orca._workers.backends import late_dynamo, spawning
+from orca._workers.backends.failures import describe
+from orca.errors import ClusterError
+
+if TYPE_CHECKING:
+    from orca._workers.worker import Worker
+
+# M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD.
+_MALLOC = {-1: 256 << 20, -2: 64 << 20, -3: 32 << 20}
+
+
+class _Lines:
+    """Stands in for stdout or stderr, and hands each line to the driver."""
+
+    def __init__(self, host: "WorkerProcess", stream: TextIO, stderr: bool) -> None:
+        self._host, self._stream, self._stderr = host, stream, stderr
+        self._partial, self._pid = "", os.getpid()
+
+    def write(self, text: str) -> int:
+        if os.getpid() != self._pid:  # A fork has no way to the driver, and ends without flushing.
+            print(text, end="", file=self._stream, flush=True)
+            return len(text)
+        *lines, partial = (self._partial + text).split("\n")
+        self._partial = partial.rpartition("\r")[2]
+        for line in lines if self._host.forwarding else ():
+            self._host.emit(Printed(self._host.rank, line.rpartition("\r")[2], self._stderr))
+        if not self._host.forwarding:
+            self._stream.write(text)
+        return len(text)
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._stream, name)
+
+
+class WorkerProcess:
+    """Holds a process's worker. It imports torch only once it has a job."""
+
+    def __init__(self) -> None:
+        self.rank, self.forwarding = 0, False
+        self.worker: Worker | None = None
+        self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        # One snapshot at most waits for the driver, however slowly that writes its files.
+        self._room = threading.Semaphore()
+        self._pid = os.getpid()
+
+    def enlist(self, rank: int, log_level: int | str, forwarding: bool) -> None:
+        """Become a rank that logs at this level, and whose output the driver may show."""
+        self.rank, self.forwarding = rank, forwarding
+        logging.getLogger().setLevel(log_level)
+        if not isinstance(sys.stdout, _Lines):
+            sys.stdout, sys.stderr = _Lines(self, sys.stdout, False), _Lines(self, sys.stderr, True)
+            logging.getLogger().addHandler(handler := logging.StreamHandler(sys.stderr))
+            handler.setFormatter(logging.Formatter("%(levelname)s %(name)s: %(message)s"))
+
+    def emit(self, event: Event) -> None:
+        """Queue an event for the driver."""
+        if os.getpid() == self._pid:  # Not in a DataLoader's forked process.
+            if isinstance(event, Saved):
+                self._room.acquire()
+            self._events.put(event)
+
+    def run(self, packed: bytes, argument: Any, unpack: Callable[[Any], Any] | None = None) -> None:
+        """Do a pickled job. Its hand may be packed too."""
+        try:
+            try:
+                worker = self.worker = self.worker or import_worker()(self.emit)
+                job = pickle.loads(packed)
+                argument = unpack(argument) if unpack else argument
+            except ModuleNotFoundError as error:
+                raise ClusterError(
+                    f"The worker on {socket.gethostname()} lacks the module {error.name!r}. "
+                    "Install it on every machine that runs workers."
+                ) from error
+            with worker.at_work():
+                result = _Pickled(job.start(worker, argument)())
+            self.emit(Done(result))
+        except BaseException as error:
+            self.emit(describe(error))
+            if self.worker is not None:
+                self.worker.give_up()
+
+    def poll(self, seconds: float) -> Report:
+        """Return the events so far, waiting this long for the first."""
+        events = []
+        with contextlib.suppress(queue.Empty):
+            events.append(self._events.get(timeout=seconds))
+            while len(events) < 10_000:
+                events.append(self._events.get_nowait())
+        if any(isinstance(event, Saved) for event in events):
+            self._room.release()
+        if (worker := self.worker) is None:
+            return Report(events)
+        return Report(events, worker.collective.waiting_on, worker.received)
+
+    def finish(self) -> None:
+        """Tell a job that serves Spark's tasks that they are done."""
+        if self.worker is not None:
+            self.worker.finished.set()
+
+    def answer(self, stop: bool) -> None:
+        """Tell a job that has asked whether to stop."""
+        if self.worker is not None:
+            self.worker.answers.put(stop)
+
+    def interrupt(self) -> None:
+        """Have the job stop waiting for the other ranks, and for the driver."""
+        if self.worker is not None:
+            self.worker.interrupt()
+        self._room.release()
+
+    def clear(self) -> None:
+        """Drop the worker and all that it holds, on the thread of the jobs."""
+        worker, self.worker, self.forwarding = self.worker, None, False
+        if worker is not None:
+            worker.close()
+        del worker
+        gc.collect()
+        self._events, self._room = queue.SimpleQueue(), threading.Semaphore()
+
+
+class _Pickled:
+    """A result that is pickled within its job, whose failure it is if that cannot be done."""
+
+    def __init__(self, value: object) -> None:
+        self._content = cloudpickle.dumps(value)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return pickle.loads, (self._content,)
+
+
+@functools.cache
+def import_worker() -> type["Worker"]:
+    """Import the engine, and tune a process that does nothing but train."""
+    gc.disable()  # Imports make objects that last, and visiting them is a quarter of the time.
+    try:
+        import orca._workers.jobs.calls  # noqa: F401
+        from orca._workers.worker import Worker
+
+        late_dynamo.put_off()
+        spawning.send_code_along()
+    finally:
+        gc.freeze()
+        gc.enable()
+    # Each step frees and allocates the same tensors. By default glibc hands their pages back to
+    # the system in between, and takes a page fault for each.
+    with contextlib.suppress(AttributeError, OSError):
+        for setting, value in _MALLOC.items():
+            ctypes.CDLL(None).mallopt(setting, value)
+    return Worker

@@ -1,0 +1,194 @@
+"""The jobs of ``fit``, ``evaluate`` and ``predict``."""
+
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Generic
+
+import pyarrow as pa
+
+from orca._arrow import batches
+from orca._arrow.selection import Selection, select
+from orca._batches.feeds.feed import BatchOptions, Feed
+from orca._batches.feeds.loaders import SplitDataset
+from orca._batches.schema import Schema
+from orca._model.snapshot import Snapshot
+from orca._runtime.arguments import concerning
+from orca._serving.predictor import Predictor
+from orca._training.hooks import Hooks
+from orca._training.loop import Loop, add_profile
+from orca._training.prediction import Prediction
+from orca._training.protocol import FitPlan, RunPlan, Stats, Written
+from orca._training.validation import Validation
+from orca._workers.jobs.base import Job, RankArgument, Result
+from orca._workers.jobs.rows import FeedSpec
+from orca._workers.worker import Worker
+
+if TYPE_CHECKING:
+    from orca._arrow.transport.output_files import Output
+
+Timings = dict[str, float]
+
+
+def _open(worker: Worker, feed_spec: FeedSpec, batching: BatchOptions, schema: Schema) -> Feed:
+    start = time.perf_counter()
+    feed = feed_spec.open(worker, batching, schema)
+    feed.moving_seconds += time.perf_counter() - start
+    return feed
+
+
+@dataclass(frozen=True)
+class Fit(Job[None, None]):
+    """Trains. The results go to the driver as events."""
+
+    plan: FitPlan
+    data: FeedSpec
+    batching: BatchOptions
+    validation: FeedSpec | None = None
+    # A snapshot of this same fit, to go on from.
+    resume: Snapshot | None = None
+
+    def start(self, worker: Worker, argument: None) -> Callable[[], None]:
+        """Return the loop. The training rows settle the schema, for the validation rows too."""
+        replica, validation = worker.replica, None
+        feed = _open(worker, self.data, self.batching, replica.schema)
+        if self.validation is not None:
+            batching = BatchOptions(
+                "validation", self.batching.batch_size, size_given=self.batching.size_given
+            )
+            with concerning("validation_data"):
+                validation = _open(worker, self.validation, batching, feed.schema or replica.schema)
+        resumed = self.resume.open() if self.resume else None
+        return Loop(
+            replica, feed, validation, self.plan, worker.emit, resumed, worker.is_told_to_stop
+        ).run
+
+
+@dataclass(frozen=True)
+class Evaluate(Job[None, Stats | list[Stats]]):
+    """Computes the loss and the metrics."""
+
+    plan: RunPlan
+    data: FeedSpec
+    batch_size: int
+
+    def run(self, worker: Worker, argument: None) -> Stats | list[Stats]:
+        """Return the statistics, on rank 0."""
+        replica, plan = worker.replica, self.plan
+        feed = _open(
+            worker, self.data, BatchOptions.of("validation", self.batch_size), replica.schema
+        )
+        hooks = Hooks(replica, plan.callbacks, worker.emit)
+        if replica.framework:
+            replica.framework.expect(plan.info, True)
+        replica.timers.drain()
+        hooks.fire("before_run")
+        stats, by_rank = Validation(replica, feed, hooks, plan).run()
+        if plan.profile:
+            add_profile(replica, feed.moving_seconds, stats, by_rank)
+        hooks.fire("after_run")
+        return [] if replica.rank else stats if plan.reduce_results else by_rank
+
+
+@dataclass(frozen=True)
+class Probe(Job[pa.RecordBatch | None, pa.DataType | None]):
+    """Learns the type of the predictions from a few rows, without running any callback."""
+
+    selection: Selection
+
+    def run(self, worker: Worker, argument: pa.RecordBatch | None) -> pa.DataType | None:
+        """Return the type, if it can be known."""
+        worker.replica.share_buffers()  # Or DDP might do so in rank 0's forward, and wait there.
+        worker.replica.set_training(False)
+        return Predictor(worker.replica, self.selection, 2).type_for(argument)
+
+
+@dataclass(frozen=True)
+class Predicted(Generic[Result]):
+    """What one rank gives for ``predict``."""
+
+    values: Result
+    timings: Timings
+
+
+@dataclass(frozen=True)
+class _Predict(Job[RankArgument, Predicted[Result]], Generic[RankArgument, Result]):
+    plan: RunPlan
+    selection: Selection
+    batch_size: int
+
+    def _prediction(self, worker: Worker) -> Prediction:
+        return Prediction(worker.replica, self.selection, self.batch_size, self.plan, worker.emit)
+
+
+class PredictBatches(_Predict[list[pa.Buffer], list[pa.Array]]):
+    """Predicts the Arrow batches that a rank is dealt."""
+
+    def run(self, worker: Worker, argument: list[pa.Buffer]) -> Predicted[list[pa.Array]]:
+        """Return a column for each."""
+        with self._prediction(worker).running() as predictor:
+            columns = [predictor.predict(batches.from_bytes(piece)) for piece in argument]
+        return Predicted(columns, worker.replica.timers.drain())
+
+
+@dataclass(frozen=True)
+class PredictPieces(_Predict[dict[int, Any], None]):
+    """Reads files or blocks, which a rank is dealt by their places, and writes them predicted."""
+
+    read: Callable[[Any], Iterable[pa.RecordBatch]]
+    output: "Output"
+
+    def run(self, worker: Worker, argument: dict[int, Any]) -> Predicted[None]:
+        """Report each piece at once, so that it is not done again if a worker is lost."""
+        with self._prediction(worker).running() as predictor:
+            for place, piece in argument.items():
+                scored = (
+                    self.output.beside(rows, predictor.predict(select(rows, self.selection)))
+                    for batch in self.read(piece)
+                    for rows in batches.split(batch, self.batch_size)
+                )
+                worker.emit(Written(place, self.output.write(scored)))
+        return Predicted(None, worker.replica.timers.drain())
+
+
+class Serve(_Predict[None, int]):
+    """Answers Spark's tasks until the driver says that their job is over."""
+
+    def run(self, worker: Worker, argument: None) -> Predicted[int]:
+        """Return how many rows it has answered, once they are done."""
+        rows = 0
+        inbox = worker.inbox
+        assert inbox is not None
+        with self._prediction(worker).running() as predictor:
+            while not worker.finished.is_set():
+                if (request := inbox.next_request(0.02)) is not None:
+                    rows += request.batch.num_rows
+                    request.reply(pa.record_batch([predictor.predict(request.batch)], ["answer"]))
+        worker.close_inbox()
+        return Predicted(rows, worker.replica.timers.drain())
+
+
+@dataclass(frozen=True)
+class Shards:
+    """A shard for each of one rank's batches."""
+
+    shards: list[dict[str, Any]]
+    # Whether the ranks took a loader's batches in turn.
+    in_turn: bool
+
+
+@dataclass(frozen=True)
+class PredictCreated(_Predict[None, Shards]):
+    """Predicts a data creator's batches."""
+
+    data: FeedSpec
+
+    def run(self, worker: Worker, argument: None) -> Predicted[Shards]:
+        """Return them with their predictions."""
+        feed = self.data.open(
+            worker, BatchOptions.of("validation", self.batch_size), worker.replica.schema
+        )
+        prediction = self._prediction(worker)
+        with prediction.running():
+            shards = Shards(prediction.shards_of(feed), isinstance(feed, SplitDataset))
+        return Predicted(shards, worker.replica.timers.drain())

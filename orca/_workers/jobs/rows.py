@@ -1,0 +1,190 @@
+"""The jobs that bring rows to a worker, and the supplies that later jobs take their feeds from."""
+
+import contextlib
+import inspect
+import itertools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, Generic
+
+import pyarrow as pa
+
+from orca._arrow import batches
+from orca._arrow.encoding.preparation import Preparation
+from orca._arrow.selection import Selection
+from orca._arrow.transport.store import Origin
+from orca._batches.feeds import loaders, stored
+from orca._batches.feeds.cached import Prepared
+from orca._batches.feeds.feed import BatchOptions, Feed, NoData, Rank
+from orca._batches.schema import Schema
+from orca._workers.jobs.base import Job, RankArgument, Result
+from orca._workers.worker import Worker
+from orca.errors import DataError
+
+
+class _OnRows(Job[RankArgument, Result]):
+    runs_users_code = False
+
+
+@dataclass(frozen=True)
+class OpenInbox(_OnRows[None, str]):
+    """Expects Spark's tasks: at a port with a token, or in a staging folder."""
+
+    memory: int | None
+    share: float
+    token: str = ""
+    host: str | None = None
+    folder: str | None = None
+
+    def run(self, worker: Worker, argument: None) -> str:
+        """Return the port's address, or the folder."""
+        worker.close_inbox()
+        worker.finished.clear()
+        store = worker.new_store(self.memory, self.share)
+        if self.folder is not None:
+            from orca._arrow.transport.staging import StagedInbox
+
+            worker.inbox = StagedInbox(self.folder, worker.collective.rank, store)
+            return self.folder
+        port = worker.data_port(self.host)
+        worker.inbox = port.open(self.token, store)
+        return port.address
+
+
+@dataclass(frozen=True)
+class Collect(_OnRows[None, int]):
+    """Makes a dataset of the rows that these attempts of Spark's tasks sent."""
+
+    number: int
+    winners: list[Origin]
+
+    def run(self, worker: Worker, argument: None) -> int:
+        """Return how many rows it has."""
+        inbox = worker.inbox
+        assert inbox is not None
+        inbox.collect(self.winners)
+        worker.close_inbox()
+        return worker.keep(self.number, inbox.store, self.winners)
+
+
+@dataclass(frozen=True)
+class Read(_OnRows[RankArgument, int], Generic[RankArgument]):
+    """Makes a dataset of what a rank is dealt: files, blocks or batches."""
+
+    number: int
+    memory: int | None
+    share: float
+    read: Callable[[RankArgument], Iterable[pa.RecordBatch]]
+    # Otherwise another job of this kind brings more of the same dataset.
+    last: bool = True
+
+    def run(self, worker: Worker, argument: RankArgument) -> int:
+        """Return how many rows it has."""
+        store, rest = worker.arriving or (worker.new_store(self.memory, self.share), [])
+        worker.arriving = None if self.last else (store, [])
+        pieces = itertools.chain(rest, self.read(argument))
+        for batch in batches.even_out(pieces, worker.arriving[1] if worker.arriving else None):
+            store.add((0, 0), batch)
+        return worker.keep(self.number, store, [(0, 0)]) if self.last else store.received
+
+
+@dataclass(frozen=True)
+class Drop(_OnRows[None, None]):
+    """Frees all datasets but these."""
+
+    kept: set[int]
+
+    def run(self, worker: Worker, argument: None) -> None:
+        """Free them."""
+        for number in set(worker.datasets) - self.kept:
+            worker.datasets.pop(number).store.close()
+
+
+class FeedSpec:
+    """Where a job's batches come from."""
+
+    def open(self, worker: Worker, batching: BatchOptions, schema: Schema) -> Feed:
+        """Return this rank's feed. All ranks call this together."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Rows(FeedSpec):
+    """Some columns of a dataset. Unless the group keeps that, the feed uses it up."""
+
+    number: int
+    selection: Selection
+    kept: bool = False
+
+    def open(self, worker: Worker, batching: BatchOptions, schema: Schema) -> Feed:
+        """Return a feed that applies the schema, where the rows fit it."""
+        datasets, rules = worker.datasets, worker.replica.rules
+        dataset = datasets[self.number].lend() if self.kept else datasets.pop(self.number)
+        preparation = Preparation(rules.encoding, rules.task, self.selection, rules.handle_invalid)
+        prepared = Prepared.of(dataset, preparation, batching, worker.collective)
+        worker.feeds.append(
+            stored.feed_of(dataset, prepared, rules, schema, _rank(worker), batching)
+        )
+        return worker.feeds[-1]
+
+
+@dataclass(frozen=True)
+class CachedRows(FeedSpec):
+    """Rows that the workers have made ready under a key."""
+
+    key: str
+
+    def open(self, worker: Worker, batching: BatchOptions, schema: Schema) -> Feed:
+        """Return a feed that leaves them as they are."""
+        ready, rules = worker.ready[self.key], worker.replica.rules
+        feed = stored.feed_of(*ready.lend(), rules, schema, _rank(worker), batching, ready)
+        worker.feeds.append(feed)
+        return feed
+
+
+@dataclass(frozen=True)
+class Created(FeedSpec):
+    """What a data creator gives. With None, it is the data that the operator registered."""
+
+    creator: Callable[..., Any] | None
+
+    def open(self, worker: Worker, batching: BatchOptions, schema: Schema) -> Feed:
+        """Call the creator, or go on with the registered data's feed, which has its place."""
+        rank, replica, role = _rank(worker), worker.replica, batching.role
+        config = replica.operator.config
+        if self.creator is not None:
+            return self.feed_of(
+                loaders.CreatorResult.by(self.creator, config, rank, batching), rank, batching
+            )
+        given = replica.loaders.get(role)
+        known, earlier, feed = worker.registered.get(role, (None, None, None))
+        if feed is not None and known is given and earlier == batching:
+            return feed
+        with contextlib.suppress(loaders.NothingCreatedError):
+            lazy = inspect.isfunction(given)
+            made = (
+                loaders.CreatorResult.by(given, config, rank, batching)
+                if lazy
+                else loaders.CreatorResult(given, batching).checked(batching, "The registered")
+            )
+            worker.registered[role] = given, batching, self.feed_of(made, rank, batching)
+            return worker.registered[role][2]
+        if role == "train" and replica.overrides.epoch:
+            return NoData()  # It may make up its own.
+        raise DataError(
+            f"There is no {role} data. Pass data, or call register_data({role}_loader=...) in the "
+            "operator's setup."
+        )
+
+    def feed_of(self, made: loaders.CreatorResult, rank: Rank, batching: BatchOptions) -> Feed:
+        """Return the feed for a creator's result."""
+        if made.can_be_split:
+            return loaders.SplitDataset(made.batches, rank, batching)
+        return loaders.OwnBatches(made, rank)
+
+
+def _rank(worker: Worker) -> Rank:
+    replica = worker.replica
+    settings, upload = replica.settings, replica.upload if replica.on_gpu else None
+    needs_last = settings.accumulate_steps > 1
+    return Rank(worker.collective, replica.seed, needs_last, upload, settings.preprocess_workers)

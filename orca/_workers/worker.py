@@ -1,0 +1,188 @@
+"""One rank, as a plain object: its place in a group, its rows, and the replica built on them."""
+
+import contextlib
+import queue
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import pyarrow as pa
+import torch
+from lightning_utilities.core.rank_zero import rank_zero_only
+
+from orca._arrow.transport.routes import Inbox
+from orca._arrow.transport.store import Origin, RowStore, trim_memory
+from orca._batches.feeds.cached import CachedDataset
+from orca._batches.feeds.dataset import Dataset
+from orca._batches.feeds.feed import BatchOptions, Feed
+from orca._model.replica import CPU
+from orca._model.settings import Recipe, Settings
+from orca._model.switches import Switches
+from orca._parallel.collective import Collective
+from orca._runtime.cluster import memory
+from orca._runtime.log import warn, warnings_to
+from orca._runtime.placement import Placement
+from orca._training.protocol import Emit, Notice
+from orca._training.replica import TrainingReplica
+from orca.errors import ClusterError
+
+if TYPE_CHECKING:
+    from orca._arrow.transport.flight import DataPort
+
+
+class Worker:
+    """Jobs act on it. Its rows outlast replicas, and a job that fails."""
+
+    replica: TrainingReplica
+
+    def __init__(self, emit: Emit) -> None:
+        self.emit = emit
+        self.collective = Collective(Placement())
+        self.device = CPU
+        # Where the ranks are to meet, if that is at this one.
+        self.listener: socket.socket | None = None
+        self.datasets: dict[int, Dataset] = {}
+        # The store of a dataset that comes in several jobs, and the rows that it has yet to take.
+        self.arriving: tuple[RowStore, list[pa.RecordBatch]] | None = None
+        # The feeds of the current job, and by role those of the operator's own data.
+        self.feeds: list[Feed] = []
+        self.registered: dict[str, tuple[object, BatchOptions, Feed]] = {}
+        self.inbox: Inbox | None = None
+        # Set once Spark's tasks have no more to ask.
+        self.finished = threading.Event()
+        # The driver's word on whether to stop, or None if it has given up on the job.
+        self.answers: queue.SimpleQueue[bool | None] = queue.SimpleQueue()
+        self.switches: Switches | None = None
+        # Rows that are ready for one fit after another, by their keys.
+        self.ready: dict[str, CachedDataset] = {}
+        self._port: DataPort | None = None
+        self._opened = 0.0
+        self._initialised = False
+        # This rank's share of the memory of its machine or its container.
+        self.memory = 0
+
+    def join(self, place: Placement, recipe: Recipe, settings: Settings) -> None:
+        """Take a device, and meet the other ranks."""
+        self.leave()
+        if place.cores is not None:
+            torch.set_num_threads(settings.threads or max(place.cores // place.local_size, 1))
+        self.device = self._choose_device(place, settings)
+        # Lightning's @rank_zero_only reads this, in creators and callbacks too.
+        vars(rank_zero_only)["rank"] = place.rank
+        if not self._initialised:
+            recipe.initialise(place)
+            self._initialised = True
+        self.collective = Collective(place)
+        backend = "cpu:gloo,cuda:nccl" if self.device != CPU and settings.nccl else "gloo"
+        self.collective.join(backend, settings.timeout, self.listener)
+        limits = memory.limits() | dict([place.container] if place.container else ())
+        self.memory = self.collective.combine(limits, memory.shares)[place.rank]
+
+    def _choose_device(self, place: Placement, settings: Settings) -> torch.device:
+        if place.gpu is not None and torch.cuda.is_available():
+            torch.cuda.set_device(place.gpu)
+            return torch.device("cuda", place.gpu)
+        if settings.device == "cuda":
+            raise ClusterError(
+                f'device="cuda", but torch {torch.__version__} finds no GPU on '
+                f'{socket.gethostname()}. Install a CUDA build of torch, or pass device="cpu".'
+            )
+        if place.gpu is not None and place.rank == 0:
+            warn("The workers were given GPUs that torch cannot use. The CPU trains.")
+        return CPU
+
+    def new_store(self, budget: int | None, share: float) -> RowStore:
+        """Return a store for rows that are about to arrive, with a share of a worker's memory."""
+        self._opened = time.perf_counter()
+        return RowStore(int((budget or self.memory // 2) * share))
+
+    def keep(self, number: int, store: RowStore, origins: list[Origin]) -> int:
+        """Make a dataset of what came from these origins, and return how many rows that is."""
+        self.datasets[number] = Dataset(
+            store, store.seal(origins), time.perf_counter() - self._opened
+        )
+        trim_memory()
+        return self.datasets[number].rows
+
+    def data_port(self, host: str | None) -> "DataPort":
+        """Return the port that Spark's tasks send rows to."""
+        if self._port is None:
+            from orca._arrow.transport.flight import DataPort
+
+            self._port = DataPort(host or self.collective.place.address)
+        return self._port
+
+    def close_inbox(self) -> None:
+        """Refuse whatever else Spark's tasks send."""
+        inbox, self.inbox = self.inbox, None
+        if inbox is not None:
+            inbox.close()
+
+    @property
+    def received(self) -> int:
+        """How many rows are in the inbox. It may be read from any thread."""
+        return inbox.store.received if (inbox := self.inbox) else 0
+
+    @contextlib.contextmanager
+    def at_work(self) -> Iterator[None]:
+        """Surround one job. If it fails, report the error, and only then call ``give_up``."""
+        with warnings_to(lambda text: self.emit(Notice(text))):
+            yield
+        self._close_feeds()
+
+    def give_up(self) -> None:
+        """Leave the group after a failed job, so that no other rank goes on waiting for this one.
+
+        It may never return: to destroy a group, NCCL waits for the other ranks.
+        """
+        self.interrupt()
+        with contextlib.suppress(Exception):  # The job's own error is the one that counts.
+            self.leave()
+        with contextlib.suppress(Exception):
+            self._close_feeds()
+
+    def _close_feeds(self) -> None:
+        while self.feeds:
+            self.feeds.pop().close()
+            trim_memory()
+
+    def is_told_to_stop(self) -> bool:
+        """Wait for the driver's answer to an epoch."""
+        if (answer := self.answers.get()) is None:
+            raise InterruptedError("The driver has given up on this call.")
+        return answer
+
+    def interrupt(self) -> None:
+        """Stop waiting for anyone. It may be called from any thread."""
+        self.finished.set()
+        self.answers.put(None)
+        self.collective.interrupt()
+
+    def drop_replica(self) -> None:
+        """Forget the model, and the data that its operator registered."""
+        self.registered.clear()
+        if replica := vars(self).pop("replica", None):
+            # Left to the collector of cycles, the operator's open files would lose their buffers.
+            vars(replica).pop("operator", None)
+
+    def leave(self) -> None:
+        """Give up the replica and the group, and keep the rows."""
+        self.arriving, self.answers = None, queue.SimpleQueue()
+        self.close_inbox()
+        self.drop_replica()
+        self.collective.close()
+
+    def close(self) -> None:
+        """Give up everything."""
+        self.leave()
+        while self.ready:
+            self.ready.popitem()[1].close()
+        while self.datasets:
+            self.datasets.popitem()[1].store.close()
+        if self._port is not None:  # It waits for callers that are still there, so not here.
+            closing = threading.Thread(target=self._port.shutdown, daemon=True)
+            closing.start()
+            closing.join(1)
+            self._port = None
