@@ -7,7 +7,7 @@ import copy
 import hashlib
 import mmap
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -46,6 +46,10 @@ class FrozenWeightCache:
                 trains = own.requires_grad and (id(own) in stepped or not stepped)
                 if not trains and _is_large(saved.get(name)):
                     yield saved[name]
+
+    def note_sent(self, digests: Iterable[str]) -> None:
+        """Say which weights the driver has already."""
+        self.sent = set(digests)
 
     def snapshot(self, state: dict[str, Any]) -> Snapshot:
         """Return a snapshot that lacks the pieces which the last one had."""

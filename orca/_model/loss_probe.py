@@ -1,72 +1,175 @@
-"""Tries whether a user's loss is a mean over rows, as summing the ranks' gradients assumes."""
+"""Tries a user's loss on one batch, to learn how it takes its labels and what its mean divides by.
+
+The trial runs in a fork, so it leaves no trace in the random streams or in any state of the loss.
+"""
 
 import contextlib
 import math
+import multiprocessing
 import os
-import select
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 
 from orca._arrow import nested
 from orca._batches.forks import end_child
+from orca.learn import _broadcasts, _losses
 
-# A loss that asks the other ranks gets no answer in the trial, which then ends without a verdict.
-_SECONDS = 2.0
+_SECONDS = 20.0
+# The labels that losses commonly leave out: torch's own, and two for padding.
+_IGNORED_LABELS = (-100, -1, 0)
 
 
-def is_no_mean(loss: Callable[..., Any], arguments: Any, rows: int) -> bool:
-    """Whether the loss of a batch is seen to differ from the mean over the parts of it.
+class LossForm(NamedTuple):
+    """What a trial has shown of a loss."""
 
-    It runs in a fork, so it leaves no trace in the random streams or in any state of the loss.
-    """
-    arguments = nested.apply(lambda t: t.detach().cpu() if torch.is_tensor(t) else t, arguments)
-    reader, writer = os.pipe()
-    with contextlib.ExitStack() as stack:
-        stack.callback(os.close, reader)
-        try:
-            with warnings.catch_warnings(action="ignore"):  # Of threads, as for any DataLoader.
-                child = os.fork()
+    # Whether it wants the labels in the shape of the "output", as "given", or "flat".
+    labels: str = "output"
+    # "rows", the "labels" but for the ignored one, "nothing" for a sum, or "unknown".
+    mean_over: str = "rows"
+    ignored: int | None = None
+
+    def arguments(self, output: Any, target: Any) -> tuple[Any, ...]:
+        """Return what the loss is called with."""
+        if isinstance(output, torch.Tensor):
+            return output, self._shaped(output, _losses.side_by_side(target))
+        if nested.is_sequence(output) and nested.is_sequence(target):
+            if len(target) == len(output):
+                return (*output, *map(self._shaped, output, target))
+            return (*output, *target)
+        return output, target
+
+    def _shaped(self, output: Any, target: Any) -> Any:
+        if self.labels == "output":
+            return _losses.aligned(output, target)
+        if self.labels == "flat" and isinstance(target, torch.Tensor):
+            return target.reshape(len(target), *_losses.without_unit_axes(target.shape[1:]))
+        return target
+
+
+def form_of(loss: Callable[..., Any], output: Any, target: Any, rows: int) -> LossForm:
+    """Return what a batch shows of a loss. That is the usual form if the trial fails."""
+    if not rows:
+        return LossForm()
+    output, target = nested.apply(_on_cpu, (output, target))
+    reader, writer = multiprocessing.Pipe(duplex=False)
+    with reader, contextlib.suppress(OSError, EOFError):
+        with writer, warnings.catch_warnings(action="ignore"):  # Of threads, as for a DataLoader.
+            child = os.fork()
             if child == 0:
                 try:
-                    torch.set_num_threads(1)
-                    os.write(writer, bytes([_differs(loss, arguments, rows)]))
+                    writer.send(_Trial(loss, output, target, rows).run())
                 finally:
                     os._exit(0)
-        except OSError:
-            return False
+        try:
+            if reader.poll(_SECONDS):
+                form: LossForm = reader.recv()
+                return form
         finally:
-            os.close(writer)
-        stack.callback(end_child, child)
-        return bool(select.select([reader], [], [], _SECONDS)[0]) and os.read(reader, 1) == b"\1"
+            end_child(child)
+    return LossForm()
 
 
-@torch.no_grad()
-def _differs(loss: Callable[..., Any], arguments: Any, rows: int) -> bool:
-    def by_row(leaf: Any) -> bool:
-        return torch.is_tensor(leaf) and leaf.shape[:1] == (rows,)
+def _on_cpu(leaf: Any) -> Any:
+    return leaf.detach().cpu() if torch.is_tensor(leaf) else leaf
 
-    if rows == 1:  # A sum shows only over two rows.
-        arguments = nested.apply(lambda t: torch.cat([t, t]) if by_row(t) else t, arguments)
-        rows = 2
 
-    def of(start: int, stop: int) -> float:
-        part = nested.apply(lambda t: t[start:stop].clone() if by_row(t) else t, arguments)
-        value = loss(*part)
-        return float((value["loss"] if isinstance(value, Mapping) else value).mean())
+class _Trial:
+    def __init__(self, loss: Callable[..., Any], output: Any, target: Any, rows: int) -> None:
+        self._loss = loss
+        self._batch = (output, target)
+        self._rows = rows
+        if rows == 1:  # A sum and a broadcast show only over two rows.
+            self._batch = self._with_rows(self._batch, lambda tensor: torch.cat([tensor, tensor]))
+            self._rows = 2
 
-    tensors = list(filter(by_row, nested.leaves(arguments)))
-    whole = of(0, rows)
-    # One that draws random numbers, or counts its calls, differs even from itself.
-    if not tensors or not math.isfinite(whole) or of(0, rows) != whole:
-        return False
-    coarsest = max((torch.finfo(t.dtype).eps for t in tensors if t.is_floating_point()), default=0)
-    for cut in {rows // 2, max(rows // 3, 1), rows - max(rows // 3, 1)}:
-        with contextlib.suppress(Exception):
-            first, second = of(0, cut), of(cut, rows)
-            margin = max(1e-4, 4 * coarsest) * (abs(first) + abs(second)) + 1e-6
-            if not abs((first * cut + second * (rows - cut)) / rows - whole) <= margin:
-                return True
-    return False
+    def _is_by_row(self, leaf: Any) -> bool:
+        return torch.is_tensor(leaf) and leaf.shape[:1] == (self._rows,)
+
+    def _with_rows(self, values: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+        return nested.apply(lambda leaf: change(leaf) if self._is_by_row(leaf) else leaf, values)
+
+    def _part(self, arguments: Any, start: int, stop: int) -> Any:
+        return self._with_rows(arguments, lambda tensor: tensor[start:stop].clone())
+
+    def _value(self, arguments: Any) -> float:
+        result = self._loss(*arguments)
+        return float((result["loss"] if isinstance(result, Mapping) else result).mean())
+
+    @torch.no_grad()
+    def run(self) -> LossForm:
+        torch.set_num_threads(1)
+        dist.GroupMember.WORLD = None  # A loss that asks the other ranks would wait for good.
+        for labels in ("output", "given", "flat"):
+            form = LossForm(labels)
+            arguments = form.arguments(*self._batch)
+            if self._compares_row_by_row(arguments):
+                return self._with_denominator(form, arguments)
+        return self._with_denominator(LossForm(), LossForm().arguments(*self._batch))
+
+    def _compares_row_by_row(self, arguments: Any) -> bool:
+        try:
+            copies = self._part(arguments, 0, self._rows)
+            return not _broadcasts.happens_in(self._loss, copies, self._rows)
+        except Exception:
+            return False
+
+    def _with_denominator(self, form: LossForm, arguments: Any) -> LossForm:
+        """Compare the loss of the batch with those of its two parts, for a few cuts."""
+        rows = self._rows
+        tensors = list(filter(self._is_by_row, nested.leaves(arguments)))
+        whole = self._value(self._part(arguments, 0, rows))
+        # One that draws random numbers, or counts its calls, differs even from itself.
+        is_repeatable = self._value(self._part(arguments, 0, rows)) == whole
+        if not (tensors and math.isfinite(whole) and is_repeatable):
+            return form
+
+        precisions = [torch.finfo(each.dtype).eps for each in tensors if each.is_floating_point()]
+        tolerance = max(1e-4, 4 * max(precisions, default=0))
+        splits = []
+        for cut in {rows // 2, max(rows // 3, 1), rows - max(rows // 3, 1)}:
+            with contextlib.suppress(Exception):
+                parts = [self._part(arguments, 0, cut), self._part(arguments, cut, rows)]
+                splits.append([(self._value(each), each) for each in parts])
+
+        for candidate in self._candidates(form, arguments[-1]):
+            if all(_adds_up(candidate, split, whole, tolerance) for split in splits):
+                return candidate
+        return form._replace(mean_over="unknown")
+
+    def _candidates(self, form: LossForm, labels: Any) -> list[LossForm]:
+        candidates = [form, form._replace(mean_over="nothing")]
+        if self._is_by_row(labels) and not labels.is_floating_point():
+            for ignored in _IGNORED_LABELS:
+                if (labels == ignored).any():
+                    # Equally padded rows fit a mean over rows too, and only -100 is surely padding.
+                    place = 0 if ignored == -100 else len(candidates)
+                    candidates.insert(place, form._replace(mean_over="labels", ignored=ignored))
+        return candidates
+
+
+def _adds_up(
+    form: LossForm, split: list[tuple[float, Any]], whole: float, tolerance: float
+) -> bool:
+    """Whether the losses of a batch's parts give the whole's, if the loss has this form."""
+    total = 0.0
+    counted = 0
+    for value, arguments in split:
+        count = _count(form, arguments)
+        total += value * count if count else 0.0
+        counted += count
+    if form.mean_over != "nothing":
+        total /= max(counted, 1)
+    size = sum(abs(value) for value, _ in split if math.isfinite(value))
+    return abs(total - whole) <= tolerance * size + 1e-6
+
+
+def _count(form: LossForm, arguments: Any) -> int:
+    if form.mean_over == "nothing":
+        return 1
+    if form.mean_over == "labels":
+        return int((arguments[-1] != form.ignored).sum())
+    return min(len(each) for each in nested.leaves(arguments) if getattr(each, "ndim", 0))

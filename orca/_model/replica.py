@@ -5,7 +5,7 @@ import contextlib
 import copy
 import functools
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Self, TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
 import torch
 from torch import nn
@@ -22,7 +22,8 @@ from orca._model.defaults import DefaultCrossEntropyLoss, DefaultLoss
 from orca._model.framework_hooks import ForwardRedirect, FrameworkHooks
 from orca._model.frozen_weight_cache import FrozenWeightCache
 from orca._model.instances import as_list, copy_together, is_instance
-from orca._model.objective import LossDenominator, Objective
+from orca._model.losses import BatchContext, Loss
+from orca._model.objective import Objective
 from orca._model.parts import Parts
 from orca._model.settings import Recipe, Settings
 from orca._model.untracked_state import UntrackedState
@@ -32,7 +33,7 @@ from orca._runtime import randomness
 from orca.learn import _losses
 from orca.learn._heads import Heads
 from orca.learn.pytorch._meters import Timers
-from orca.learn.pytorch._operator import Overrides, Pass
+from orca.learn.pytorch._operator import Overrides, Pass, TrainingOperator
 
 CPU = torch.device("cpu")
 T = TypeVar("T")
@@ -49,12 +50,24 @@ def unwrap(model: nn.Module) -> nn.Module:
     )
 
 
+class _BatchLosses(Protocol):
+    context: BatchContext
+
+    def weigh_gradient(self, loss: Loss) -> None: ...
+
+
+class RunningPass(Pass, Protocol):
+    """A pass of training or validation, as a replica sees it."""
+
+    @property
+    def losses(self) -> _BatchLosses:
+        """What takes the losses of the current batch."""
+
+
 class Replica:
     """The models, optimizers, schedulers, loss and operator of one process."""
 
     rank, local_rank, world_size = 0, 0, 1
-    # Set only while the operator is given batches.
-    current: Pass
 
     def __init__(self, recipe: Recipe, settings: Settings, device: torch.device = CPU) -> None:
         self.recipe, self.settings, self.device = recipe, settings, device
@@ -80,7 +93,9 @@ class Replica:
         self.frozen_weights = FrozenWeightCache(self.parts)
         self.loaders: dict[str, Any] = {}
         self.criterion: Any = None
-        self.objective = Objective(None, self._weigh)
+        self.objective = Objective(None, self._in_batch)
+        self._running: RunningPass | None = None
+        self._has_checked_scores = False
         # The settled schema, and the one that the current batch follows.
         self.schema = Schema()
         self.applied: Schema | None = None
@@ -132,7 +147,7 @@ class Replica:
         if trainable:
             self.pretrained = pretrained.find(self.parts())
         if self.optimizers:
-            self.built_with = optimizer_settings.record(self.optimizers, self.schedulers)
+            self.record_optimizer_settings()
         if recipe.schedules_by_steps:
             self.first_groups = [list(map(_rates, each.param_groups)) for each in self.optimizers]
         # What the creators made, before any checkpoint or training changes it.
@@ -140,6 +155,60 @@ class Replica:
             self.modules, self.optimizers, self.schedulers, self.objective.loss
         )
         return self
+
+    @classmethod
+    def of_exported(
+        cls, recipe: Recipe, settings: Settings, device: torch.device, parts: dict[str, Any]
+    ) -> Self:
+        """Return a replica around the built parts of an export."""
+        replica = cls(recipe, settings, device)
+        replica.adopt("models", parts["model"])
+        replica.adopt("criterion", parts.get("loss"))
+        replica.operator = parts.get("operator") or object.__new__(recipe.operator)
+        TrainingOperator.__init__(replica.operator, parts.get("operator_config", {}), replica)
+        return replica
+
+    def record_optimizer_settings(self) -> None:
+        """Note the settings of optimizers and schedulers that have not yet stepped."""
+        self.built_with = optimizer_settings.record(self.optimizers, self.schedulers)
+
+    def set_progress(self, epoch: int, global_step: int) -> None:
+        """Say how many epochs and steps lie behind the weights."""
+        self.epoch = epoch
+        self.global_step = global_step
+
+    def count_step(self) -> None:
+        """Count an optimizer step."""
+        self.global_step += 1
+
+    def count_epoch(self) -> None:
+        """Count a finished epoch."""
+        self.epoch += 1
+
+    def settle(self, schema: Schema) -> None:
+        """Take the schema that later calls and snapshots go by."""
+        self.schema = schema
+
+    def follow(self, schema: Schema | None) -> None:
+        """Say which schema the next batches have. A creator's have none."""
+        self.applied = schema
+
+    @contextlib.contextmanager
+    def running(self, batches: RunningPass) -> Iterator[None]:
+        """Make a pass the one that the operator and the criterion report to."""
+        self._running = batches
+        self._has_checked_scores = False
+        try:
+            yield
+        finally:
+            self._running = None
+
+    @property
+    def current(self) -> RunningPass:
+        """The pass that is running."""
+        if self._running is None:
+            raise RuntimeError("An operator can take batches only within fit or evaluate.")
+        return self._running
 
     def schedule(self, *total: int, **named: int) -> None:
         """Have the creator make new schedulers."""
@@ -173,7 +242,8 @@ class Replica:
                 criterion = Heads({key: _losses.as_module(each) for key, each in parts.items()})
             if isinstance(criterion, nn.Module):
                 criterion.to(self.device)
-            self.objective = Objective(criterion, self._weigh)
+            splits_batches = self.world_size * self.settings.accumulate_steps > 1
+            self.objective = Objective(criterion, self._in_batch, splits_batches)
             self.criterion = self.objective.criterion
             return self.criterion
         items = as_list(parts)
@@ -213,6 +283,10 @@ class Replica:
     def share_buffers(self) -> None:
         """Give every rank the buffers of rank 0."""
 
+    def from_all(self, value: T) -> list[T]:
+        """Return all ranks' values on every rank."""
+        return [value]
+
     def from_first(self, value: T) -> T:
         """Return rank 0's value on every rank."""
         return value
@@ -224,7 +298,7 @@ class Replica:
         ignored = _losses.ignored_class(self.criterion)
         return Rules(
             self.traits,
-            self.objective.kind,
+            self.objective.label_kind,
             -100 if ignored is None else ignored,
             settings.dtypes,
             settings.handle_invalid,
@@ -238,19 +312,18 @@ class Replica:
             by_heads=bool(self.objective.heads),
         )
 
-    @contextlib.contextmanager
-    def calling(self, features: Any, method: str) -> Iterator[Callable[[], Any]]:
-        """Give what calls the only model with a batch's features, and explain its failure."""
+    def forward(self, features: Any, method: str) -> Any:
+        """Return the only model's output for a batch's features, or explain its failure."""
         if len(self.models) != 1:
             raise ValueError(
                 f"The default TrainingOperator handles one model, and there are {len(self.models)}"
                 f". Subclass it, override train_batch and {method}, and pass training_operator_cls."
             )
-        forward = calling.bound(self.models[0], self.traits.signature, features)
+        call = calling.bound(self.models[0], self.traits.signature, features)
         if self.settings.compile and self._awaits_scores():  # Compiling hides the last operation.
-            forward = torch.compiler.set_stance("force_eager")(forward)
+            call = torch.compiler.set_stance("force_eager")(call)
         try:
-            yield self.in_precision(forward)
+            return self.widened(self.in_precision(call)())
         except Exception as error:
             with contextlib.suppress(Exception):  # The model's own error is the one to report.
                 mistakes.explain(error, self.modules[0], features, self.applied)
@@ -264,23 +337,44 @@ class Replica:
         """Return a model's output with what mixed precision made of it as float32."""
         return self._mixed.widened(output) if self._mixed else output
 
+    def compute_loss(self, output: Any, target: Any, context: BatchContext) -> Loss | None:
+        """Return the loss of a batch, with its denominators on this rank."""
+        objective = self.objective
+        own = False
+        if self.recipe.task is not None:
+            self._inspect_scores(output, target)
+            labels = self.applied.labels if self.applied else None
+            model_gets_labels = bool(labels and labels.basis and labels.basis.keywords)
+            own = model_gets_labels and isinstance(objective.loss, DefaultLoss)
+            is_default = isinstance(objective.loss, DefaultCrossEntropyLoss)
+            if is_default and self.gives_probabilities and not own:
+                output = scores.as_logits(output, target)
+        return objective.compute(output, target, context, self.from_all, own)
+
     def loss(self, output: Any, target: Any) -> torch.Tensor | None:
-        """Return the scalar loss of a batch."""
-        task, objective = self.recipe.task, self.objective
-        if task is None:
-            return objective(output, target)
-        if task.classifies and not self.overrides.output:
-            scores.check(task, output, target, objective.loss)
+        """Return the scalar loss of a batch to an operator, weighted as ``criterion`` does."""
+        return self._in_batch(functools.partial(self.compute_loss, output, target))
+
+    def _in_batch(self, compute: Callable[[BatchContext], Loss | None]) -> torch.Tensor | None:
+        losses = None if self._running is None else self._running.losses
+        loss = compute(BatchContext() if losses is None else losses.context)
+        if loss is None:
+            return None
+        if losses is not None:
+            losses.weigh_gradient(loss)
+        return loss.value
+
+    def _inspect_scores(self, output: Any, target: Any) -> None:
+        """See in a classifier's first batch whether its scores suit, and how they are read."""
+        if not self._has_checked_scores:
+            task = self.recipe.task
+            if task is not None and task.classifies and not self.overrides.output:
+                scores.check(task, output, target, self.objective.loss)
+            self._has_checked_scores = True
         if self._awaits_scores():
+            loss = self.objective.loss
             before = self.schema.probabilities
-            self._probabilities = scores.gives_probabilities(output, target, objective.loss, before)
-        labels = self.applied.labels if self.applied else None
-        to_model = bool(labels and labels.basis and labels.basis.keywords)
-        if to_model and isinstance(objective.loss, DefaultLoss):
-            return objective(output, target, own=True)
-        if isinstance(objective.loss, DefaultCrossEntropyLoss) and self.gives_probabilities:
-            output = scores.as_logits(output, target)
-        return objective(output, target)
+            self._probabilities = scores.gives_probabilities(output, target, loss, before)
 
     def _awaits_scores(self) -> bool:
         """Whether this is a classifier's first training batch."""
@@ -297,10 +391,6 @@ class Replica:
             return self.schema.probabilities
         takes_logits = _losses.takes_logits(self.objective.loss)
         return self.schema.probabilities if takes_logits is None else not takes_logits
-
-    def _weigh(self, loss: torch.Tensor, denominator: LossDenominator) -> None:
-        if hasattr(self, "current"):
-            self.current.weigh(loss, denominator)
 
     def set_training(self, training: bool) -> None:
         """Put the models in training or evaluation mode."""

@@ -1,8 +1,7 @@
-"""What leaves a model's structure alone: fused optimizers, clipping, memory layout, precision."""
+"""What leaves a model's structure alone: fused optimizers, memory layout, precision."""
 
 import contextlib
 import ctypes
-import functools
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TypeGuard
@@ -103,13 +102,13 @@ def channels_last(models: list[nn.Module]) -> Iterator[None]:
     A user's ``view`` would fail on that layout, so it stays within a Sequential of torch's layers.
     """
     stacks = {each for model in models for each in model.modules() if _is_image_stack(each)}
-    for stack in stacks:
-        vars(stack)["forward"] = functools.partial(_run_channels_last, stack)
-    try:
-        yield
-    finally:
+    with contextlib.ExitStack() as hooks:
         for stack in stacks:
-            del vars(stack)["forward"]
+            hooks.enter_context(stack.register_forward_hook(_in_layout_of_input))
+            for layer in stack:
+                if type(layer) is nn.Conv2d:
+                    hooks.enter_context(layer.register_forward_pre_hook(_with_channels_last))
+        yield
 
 
 def _is_image_stack(module: nn.Module) -> TypeGuard[nn.Sequential]:
@@ -126,14 +125,18 @@ def _has_hooks(layer: nn.Module) -> bool:
     return any(hooks for name, hooks in vars(layer).items() if name.endswith(kinds))
 
 
-def _run_channels_last(stack: nn.Sequential, input: torch.Tensor) -> Any:
-    if not input.is_contiguous():  # The user has chosen a layout.
-        return nn.Sequential.forward(stack, input)
-    for layer in stack:
-        if type(layer) is nn.Conv2d and input.ndim == 4:
-            input = input.to(memory_format=torch.channels_last)
-        input = layer(input)
-    return input.contiguous()
+def _with_channels_last(layer: nn.Module, inputs: tuple[torch.Tensor, ...]) -> Any:
+    if len(inputs) != 1 or inputs[0].ndim != 4:
+        return None
+    return inputs[0].to(memory_format=torch.channels_last)
+
+
+def _in_layout_of_input(stack: nn.Module, inputs: tuple[torch.Tensor, ...], output: Any) -> Any:
+    """A user who gives images with their channels last gets them back so."""
+    if inputs and not inputs[0].is_contiguous():
+        if inputs[0].ndim == 4 and inputs[0].is_contiguous(memory_format=torch.channels_last):
+            return output
+    return output.contiguous()
 
 
 class MixedPrecision:
@@ -178,18 +181,3 @@ def on_huge_pages(optimizer: optim.Optimizer) -> None:
                 start, size = each.data_ptr() + -each.data_ptr() % _HUGE_PAGE, each.nbytes
                 span = ctypes.c_void_p(start), ctypes.c_size_t(size - _HUGE_PAGE)
                 ctypes.CDLL(None).madvise(*span, _MADV_COLLAPSE)  # Before 6.1 it is refused.
-
-
-def clip(parameters: list[torch.Tensor], limit: float) -> None:
-    """Scale gradients down to a norm, sparse ones too."""
-    if not any(each.grad is not None and each.grad.is_sparse for each in parameters):
-        nn.utils.clip_grad_norm_(parameters, limit)
-        return
-    values = []
-    for each in parameters:
-        if each.grad is not None:  # A sparse one may hold a row several times.
-            each.grad = each.grad.coalesce() if each.grad.is_sparse else each.grad
-            values.append(each.grad.values() if each.grad.is_sparse else each.grad)
-    factor = (limit / (nn.utils.get_total_norm(values) + 1e-6)).clamp(max=1.0)
-    for each in values:
-        each.mul_(factor)

@@ -21,7 +21,7 @@ from orca._runtime.tensors import as_bytes, has_values
 _PLAIN = (type(None), bool, int, float, str)
 TORCHS_OWN = frozenset(vars(nn.Module()))
 # What orca and lazy layers set for a while.
-_PASSING = ("forward", "log", "_trainer", "_initialize_hook", "_load_hook")
+_PASSING = ("log", "_trainer", "_initialize_hook", "_load_hook")
 # A larger constant, such as an attention mask, is not worth a copy.
 _SPARE_BYTES = 8 << 10
 

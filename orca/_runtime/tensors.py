@@ -1,4 +1,4 @@
-"""Small questions about tensors."""
+"""Small helpers for tensors."""
 
 from typing import Any, TypeGuard
 
@@ -24,3 +24,18 @@ def has_tensor_hooks(tensor: torch.Tensor) -> bool:
     return any(
         getattr(tensor, f"_{each}_hooks", True) for each in ("backward", "post_accumulate_grad")
     )
+
+
+def clip_gradients(parameters: list[torch.Tensor], limit: float) -> None:
+    """Scale gradients down to a norm, sparse ones too."""
+    if not any(each.grad is not None and each.grad.is_sparse for each in parameters):
+        nn.utils.clip_grad_norm_(parameters, limit)
+        return
+    values = []
+    for each in parameters:
+        if each.grad is not None:  # A sparse one may hold a row several times.
+            each.grad = each.grad.coalesce() if each.grad.is_sparse else each.grad
+            values.append(each.grad.values() if each.grad.is_sparse else each.grad)
+    factor = (limit / (nn.utils.get_total_norm(values) + 1e-6)).clamp(max=1.0)
+    for each in values:
+        each.mul_(factor)

@@ -53,7 +53,7 @@ class _Trial:
         rows = request.batch(example)
         answer = _predicted(replica, request, rows)
         if side is None and replica.applied is not None:
-            replica.schema = replica.applied
+            replica.settle(replica.applied)
         return cls(replica, request, rows, answer)
 
     def repeated_with(self, replica: Replica) -> "_Trial":

@@ -157,10 +157,7 @@ class Thawed:
         parts: dict[str, Any] = freezing.loads(self.module)
         own = {key: parts[key] for key in ("preprocess", "config")}
         recipe = dataclasses.replace(self.recipe, **own)
-        replica = Replica(recipe, self.settings, device_for(self.settings, gpu))
-        replica.schema, replica.global_step = self.schema, self.global_step
-        replica.adopt("models", parts["model"])
-        replica.adopt("criterion", parts.get("loss"))
-        replica.operator = parts.get("operator") or object.__new__(recipe.operator)
-        TrainingOperator.__init__(replica.operator, parts.get("operator_config", {}), replica)
+        replica = Replica.of_exported(recipe, self.settings, device_for(self.settings, gpu), parts)
+        replica.settle(self.schema)
+        replica.set_progress(0, self.global_step)
         return replica

@@ -95,7 +95,7 @@ class Predictor:
         # Rows that do not fit the model's schema are bound afresh, for the rest of this call.
         self._schema = binding.settle(self._schema, lambda: [kept])
         converter = Converter(self._schema, binding, size, "predict")
-        self._replica.applied = self._schema
+        self._replica.follow(self._schema)
         sizes = [min(size, rows - start) for start in range(0, rows, size)]
         lengths = converter.lengths(held := converter.hold([kept], rows))
         order = np.argsort(lengths, kind="stable") if sort and lengths is not None else None

@@ -1,6 +1,7 @@
 """Notices a ``fit`` that runs, but cannot learn what its user thinks it does."""
 
 import collections
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -30,6 +31,8 @@ class Checks:
         # The steps so far, and how many of the latest were taken without a learning rate.
         self._steps = self._dead_steps = 0
         self._unsaved = self._unsaved_state()
+        # The checks of a step run until an epoch's first update has passed them.
+        self._awaits_update = True
         # The optimizers that only a custom step is seen to take, and the hooks that see it.
         self._stepped_others: set[torch.optim.Optimizer] = set()
         self._watches: list[RemovableHandle] = []
@@ -50,6 +53,7 @@ class Checks:
 
     def begin_epoch(self) -> None:
         """Raise if the hooks before an epoch have left it unable to train as asked."""
+        self._awaits_update = True
         self.check_components()
         self._check_default_rate()
         if self._replica.overrides.step:
@@ -130,9 +134,11 @@ class Checks:
                     "batch, so the result depends on the number of workers."
                 )
 
-    def check_optimizers(self) -> None:
-        """Make sure that the default step can take them all, one after the other."""
+    def before_step(self) -> None:
+        """Make sure that the default step can take all the optimizers, one after the other."""
         replica = self._replica
+        if len(replica.optimizers) == 1 or not self._awaits_update:
+            return
         if len(replica.models) > 1 or not replica.optimizers:
             raise ValueError(
                 "The default TrainingOperator handles one optimizer, or several for one model, "
@@ -151,8 +157,22 @@ class Checks:
                 "optimizer its own parameters."
             )
 
-    def check_graph(self, loss: torch.Tensor) -> None:
+    def before_line_search(self, loss_terms: int) -> None:
+        """Make sure that an optimizer can have the loss of one batch computed again."""
+        replica = self._replica
+        name = type(replica.optimizers[0]).__name__
+        if replica.settings.accumulate_steps > 1 or replica.scaler is not None:
+            raise ValueError(
+                f"{name} computes the loss of one batch several times, so it works neither with "
+                'accumulate_steps nor with precision="16".'
+            )
+        if loss_terms > 1 and replica.world_size > 1:
+            raise ValueError(f"{name} on several workers needs one loss, not one a head.")
+
+    def before_backward(self, loss: torch.Tensor) -> None:
         """Make sure that the default step's optimizer and the loss are about the same weights."""
+        if not self._awaits_update:
+            return
         parts = self._replica.parts()
         reached, stepped = list(_parameters_of(loss)), list(parts.stepped())
         own = (name for name in map(parts.name_of, stepped) if not str(name).startswith("loose."))
@@ -169,8 +189,11 @@ class Checks:
                 "the model, so reach that through forward_batch; or else freeze the parameter."
             )
 
-    def check_gradients(self) -> None:
-        """After a step, warn of parameters that have a gradient and that nothing steps."""
+    def after_update(self) -> None:
+        """Warn of parameters that have a gradient and that nothing steps."""
+        if not self._awaits_update:
+            return
+        self._awaits_update = False
         parts = self._replica.parts()
         stepped = set(map(id, parts.stepped()))
         named = parts.parameters.items() if stepped else ()
@@ -236,7 +259,12 @@ def _share_rates(first: Any, second: Any) -> bool:
 
 def takes_closure(optimizer: torch.optim.Optimizer) -> bool:
     """Whether it computes the loss again within a step, as LBFGS does."""
-    return "closure" in Signature.of(type(optimizer).step).required
+    return _requires_closure(type(optimizer))
+
+
+@functools.cache
+def _requires_closure(kind: type[torch.optim.Optimizer]) -> bool:
+    return "closure" in Signature.of(kind.step).required
 
 
 def _parameters_of(loss: torch.Tensor) -> Iterator[nn.Parameter]:

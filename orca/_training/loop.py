@@ -1,6 +1,7 @@
 """The one training loop."""
 
 import contextlib
+import functools
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -21,11 +22,12 @@ from orca._runtime.log import warn
 from orca._serving.predictor import tidy
 from orca._training import planning, statistics
 from orca._training.checks import Checks
+from orca._training.epoch import Epoch
 from orca._training.hooks import Hooks
+from orca._training.passes import BatchIterator
 from orca._training.protocol import Emit, FitPlan, Progress, Stats
 from orca._training.replica import TrainingReplica
 from orca._training.snapshots import Snapshots
-from orca._training.training import TrainingPass
 from orca._training.validation import Validation
 from orca.learn._metric_base import are_particular
 from orca.learn.pytorch._meters import BATCH_COUNT, discarding
@@ -88,18 +90,79 @@ class Loop:
 
     def run(self) -> None:
         """Train to the plan's end."""
-        replica, plan = self._replica, self._plan
+        replica = self._replica
         with randomness.seeded(randomness.derive(replica.seed, randomness.STEPS, replica.rank)):
             self._begin()
             while not self._is_over():
-                with self._epoch() as current:
-                    result = replica.operator.train_epoch(current, dict(plan.info))
-                self._end_epoch(current, result)
+                epoch = self._begin_epoch()
+                with self._training(epoch):
+                    if replica.overrides.epoch:
+                        result = self._run_users_epoch(epoch)
+                    else:
+                        result = self._run_epoch(epoch)
+                self._end_epoch(epoch, result)
             if self._hooks.listeners:
                 self._snapshots.note_onward(None)
                 self._hooks.fire("after_run")
                 self._checks.check_components()
                 self._snapshots.take()
+
+    def _run_epoch(self, epoch: Epoch) -> Stats:
+        train_batch: Callable[[Any, Stats], Stats] = epoch.run_batch
+        if self._replica.overrides.step:
+            train_batch = self._replica.operator.train_batch
+        meters = epoch.open_meters()
+        for item in epoch.items():
+            batch = epoch.begin_batch(item)
+            stats = train_batch(batch, epoch.batch_info(self._plan.info))
+            epoch.record(stats)
+            epoch.step_schedulers("batch")
+            if self._end_batch(epoch):
+                break
+        epoch.step_schedulers("epoch")
+        return meters.summary()
+
+    def _run_users_epoch(self, epoch: Epoch) -> Any:
+        """A user's ``train_epoch`` has the loop, so its iterator begins and ends each batch."""
+        iterator = BatchIterator(epoch, functools.partial(self._end_batch, epoch))
+        result = self._replica.operator.train_epoch(iterator, dict(self._plan.info))
+        iterator.finish()
+        return result
+
+    def _end_batch(self, epoch: Epoch) -> bool:
+        """Call the hooks, take a snapshot if one is due, and return whether the fit is over."""
+        has_updated = epoch.end_batch()
+        if not self._has_stepped:
+            self._has_stepped = True
+            self._settle_schema(epoch)
+        if not has_updated:
+            return False
+        self._after_update()
+        if epoch.has_hooks:
+            self._agree_to_stop()
+
+        is_over = self._is_over()
+        self._steps_to_check -= 1
+        is_due = self._steps_to_check <= 0 and self._report_progress(epoch)
+        # Where the epoch's own snapshot is about to follow, only a callback's is taken.
+        if self._hooks.held_posts or (is_due and not (is_over or epoch.item.last)):
+            epoch.check_losses()
+            self._checks.check_components()
+            self._snapshots.take(epoch)
+        if is_over and not (epoch.item.last or epoch.counts.batches == self._feed.length):
+            self._snapshots.note_onward(epoch)
+        return is_over
+
+    def _after_update(self) -> None:
+        replica = self._replica
+        if not self._has_updated:
+            self._has_updated = True
+            for optimizer in replica.optimizers:
+                tuning.on_huge_pages(optimizer)
+        if replica.schedulers:
+            self._checks.note_rate()
+        for schedule in self._schedules:
+            schedule.move_to(replica.global_step)
 
     def _begin(self) -> None:
         replica = self._replica
@@ -113,8 +176,6 @@ class Loop:
         self._snapshots.begin(self._resumed)
         self._plan_schedule()
         self._checks = Checks(replica, optimizers)
-        batches_a_step = replica.world_size * replica.settings.accumulate_steps
-        replica.objective.untried = batches_a_step > 1 and replica.rank == 0
         if self._resumed is not None:
             self._runner.stop = self._stopped = self._resumed["resume"]["stopped"]
         if self._plan.stopped:
@@ -144,9 +205,10 @@ class Loop:
         replica = self._replica
         return self._stopped or self._plan.ends.reached(replica.epoch, replica.global_step)
 
-    @contextlib.contextmanager
-    def _epoch(self) -> Iterator[TrainingPass]:
-        replica, resumed, self._resumed = self._replica, self._resumed, None
+    def _begin_epoch(self) -> Epoch:
+        replica = self._replica
+        resumed = self._resumed
+        self._resumed = None
         randomness.seed_all(
             randomness.derive(replica.seed, randomness.STEPS, replica.epoch, replica.rank)
         )
@@ -156,38 +218,42 @@ class Loop:
             self._snapshots.before_hooks("epoch", resumed)
             self._hooks.fire("before_train_epoch")
             replica.untracked_state.note()
-        current = TrainingPass(
-            replica, self._feed, self._hooks, self._plan, self._checks, self._after_step
-        )
+        epoch = Epoch(replica, self._feed, self._hooks, self._plan, self._checks)
         if resumed is not None:
-            self._snapshots.resume(resumed, current)
+            self._snapshots.resume(resumed, epoch)
         self._checks.begin_epoch()
         for schedule in self._schedules:  # A hook may have thawed pretrained weights.
             schedule.move_to(replica.global_step)
-        replica.current = current
-        if current.counts.rate is None:  # An operator may run an epoch without taking a batch.
-            current.counts.rate = replica.rate()
-        eager_on_cpu = [] if replica.on_gpu or replica.settings.compile else replica.modules
+        if epoch.counts.rate is None:  # An operator may run an epoch without taking a batch.
+            epoch.counts.rate = replica.rate()
+        return epoch
+
+    @contextlib.contextmanager
+    def _training(self, epoch: Epoch) -> Iterator[None]:
+        replica = self._replica
+        is_eager_on_cpu = not (replica.on_gpu or replica.settings.compile)
         try:
-            with replica.timers.record("train_epoch"), tuning.channels_last(eager_on_cpu):
-                yield current
-                current.finish()
+            with (
+                replica.running(epoch),
+                replica.timers.record("train_epoch"),
+                tuning.channels_last(replica.modules if is_eager_on_cpu else []),
+            ):
+                yield
         finally:
-            del replica.current
-            replica.exchange.weight = 1 / replica.world_size
+            replica.strategy.set_weight(1 / replica.world_size)
             discarding.set(False)
 
-    def _end_epoch(self, current: TrainingPass, result: Any) -> None:
+    def _end_epoch(self, epoch: Epoch, result: Any) -> None:
         replica, plan = self._replica, self._plan
-        current.check_losses()
+        epoch.check_losses()
         self._checks.end_epoch()
         replica.share_buffers()
-        own = current.rank_stats(result, "train_epoch")
+        own = epoch.rank_stats(result, "train_epoch")
         stats, by_rank = replica.collective.combine(own, self._merge)
-        counts = {"epoch": replica.epoch + 1, "num_samples": 0, BATCH_COUNT: current.counts.batches}
-        rate = {} if current.counts.rate is None else {"lr": float(current.counts.rate)}
+        counts = {"epoch": replica.epoch + 1, "num_samples": 0, BATCH_COUNT: epoch.counts.batches}
+        rate = {} if epoch.counts.rate is None else {"lr": float(epoch.counts.rate)}
         stats, *by_rank = ({**counts, **each, **rate, **each} for each in (stats, *by_rank))
-        stats, *by_rank = map(current.with_total, (stats, *by_rank))
+        stats, *by_rank = map(epoch.with_total, (stats, *by_rank))
         if self._validation is not None:
             self._validate(self._validation, stats, by_rank)
         if replica.framework:
@@ -195,7 +261,7 @@ class Loop:
             stats, *by_rank = (each | added for each in (stats, *by_rank))
         if plan.profile:
             add_profile(replica, self._feed.moving_seconds, stats, by_rank)
-        replica.epoch += 1
+        replica.count_epoch()
         self._runner.epoch_stats = stats
         self._hooks.fire("after_train_epoch")
         self._checks.check_components()
@@ -206,17 +272,17 @@ class Loop:
             self._runner.stop |= replica.rank == 0 and self._is_told_to_stop()
             self._agree_to_stop()
 
-    def _settle_schema(self, current: TrainingPass) -> None:
+    def _settle_schema(self, epoch: Epoch) -> None:
         """Make the feed's schema the replica's, with what the first step has shown."""
-        replica, (features, target) = self._replica, split_batch(current.step.batch)
+        replica, (features, target) = self._replica, split_batch(epoch.item.batch)
         schema, outputs = self._feed.schema or replica.schema, None
         if schema.features is None or schema.features.basis is None:
             schema = Schema(Side.seen(features), None if target is None else Side.seen(target))
         if not replica.overrides.output:
             with contextlib.suppress(TypeError, ValueError):  # Then it makes no prediction.
-                outputs = Side.seen(tidy(self._runner.output, current.step.rows))
+                outputs = Side.seen(tidy(self._runner.output, epoch.item.rows))
         probabilities = replica.gives_probabilities
-        replica.schema = Schema(schema.features, schema.labels, outputs, probabilities)
+        replica.settle(Schema(schema.features, schema.labels, outputs, probabilities))
 
     def _merge(self, ranks: list[statistics.RankStats]) -> tuple[Stats, list[Stats]]:
         by_rank = [] if self._plan.reduce_results else [each.own() for each in ranks]
@@ -235,52 +301,27 @@ class Loop:
             (votes,) = self._replica.collective.sum_numbers([bool(self._runner.stop)])
             self._runner.stop = self._stopped = votes > 0
 
-    def _after_step(self, current: TrainingPass, updated: bool) -> bool:
-        if not self._has_stepped:
-            self._has_stepped = True
-            self._settle_schema(current)
-        if not updated:
-            return False
-        if not self._has_updated:
-            self._has_updated = True
-            for optimizer in self._replica.optimizers:
-                tuning.on_huge_pages(optimizer)
-        if self._replica.schedulers:
-            self._checks.note_rate()
-        for schedule in self._schedules:
-            schedule.move_to(self._replica.global_step)
-        if current.has_hooks:
-            self._agree_to_stop()
-        over = self._is_over()
-        self._steps_to_check -= 1
-        # Where the epoch's own snapshot is about to follow, only a callback's is taken.
-        due = self._steps_to_check <= 0 and self._check(current)
-        if self._hooks.held_posts or (due and not (over or current.step.last)):
-            current.check_losses()
-            self._checks.check_components()
-            self._snapshots.take(current)
-        if over and not (current.step.last or current.counts.batches == self._feed.length):
-            self._snapshots.note_onward(current)
-        return over
-
-    def _check(self, current: TrainingPass) -> bool:
+    def _report_progress(self, epoch: Epoch) -> bool:
         """Report progress, and return whether a snapshot is due. Rank 0's clock decides."""
         randomness.RNG_LOCK.give_way()
-        replica, now = self._replica, time.monotonic()
-        current.check_losses()
-        sums = current.meters.totals(current.loss_key) if current.meters else [0.0, 0.0]
-        pace = _CHECK_SECONDS / max(now - self._checked, 1e-6)
-        steps = max(int(self._steps_between_checks * min(pace, 2)), 1)
-        decision = [self._snapshots.is_due(), steps] if replica.rank == 0 else [0, 0]
-        due, steps, loss, denominator = map(
-            float, replica.collective.sum_numbers([*decision, *sums])
-        )  # type: ignore[assignment]
-        self._steps_to_check = self._steps_between_checks = int(steps)
+        replica = self._replica
+        now = time.monotonic()
+        epoch.check_losses()
+        sums = epoch.meters.totals(epoch.loss_key) if epoch.meters else [0.0, 0.0]
+        decision = [0.0, 0.0]
+        if replica.rank == 0:
+            pace = _CHECK_SECONDS / max(now - self._checked, 1e-6)
+            wanted_steps = max(int(self._steps_between_checks * min(pace, 2)), 1)
+            decision = [self._snapshots.is_due(), wanted_steps]
+        is_due, steps, loss, denominator = replica.collective.sum_numbers([*decision, *sums])
+
+        self._steps_between_checks = int(steps)
+        self._steps_to_check = int(steps)
         self._checked = now
         if replica.rank == 0:
-            mean = loss / denominator if denominator else None
-            self._emit(Progress(replica.epoch + 1, current.counts.all_rows, self._feed.rows, mean))
-        return bool(due)
+            mean = float(loss / denominator) if denominator else None
+            self._emit(Progress(replica.epoch + 1, epoch.counts.all_rows, self._feed.rows, mean))
+        return bool(is_due)
 
 
 def add_profile(

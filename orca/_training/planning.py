@@ -106,7 +106,7 @@ def _replace_all(replica: Replica, span: FitExtent, resuming: bool) -> bool:
         if not (anew or resuming):
             before = optimizer_settings.adapt(before, replica.optimizers, replica.schedulers)
     if not (resuming and replica.built_with):
-        replica.built_with = optimizer_settings.record(replica.optimizers, replica.schedulers)
+        replica.record_optimizer_settings()
     for optimizer, saved in zip(replica.optimizers, before["optimizers"], strict=False):
         parts, layout = replica.parts(), saved.get("layout", [])
         built = len(optimizer.param_groups)

@@ -66,7 +66,7 @@ class Prediction:
         """Return a shard for each of a creator's batches."""
         shards, seen = [], self._replica.schema.features
         trained_with = len(seen.tree) if seen and isinstance(seen.tree, tuple) else None
-        self._replica.applied = None
+        self._replica.follow(None)
         for batch, _, rows in feed.batches():
             features = calling.features_of(batch, self._replica.traits.signature, trained_with)
             given = nested.apply(_to_numpy, features)

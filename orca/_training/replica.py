@@ -1,22 +1,20 @@
 """A replica that trains in step with those of the other ranks."""
 
 import contextlib
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parallel import DistributedDataParallel
 
-from orca._model import tuning
 from orca._model.framework_hooks import ForwardRedirect
 from orca._model.instances import as_list
 from orca._model.replica import Replica
 from orca._model.settings import Recipe, Settings
 from orca._parallel.collective import Collective
-from orca._parallel.exchange import Exchange
+from orca._parallel.strategies import DataParallel, Independent, SharedMemory, Strategy
 from orca._runtime import randomness
-from orca._runtime.tensors import has_values
 
 T = TypeVar("T")
 
@@ -38,34 +36,45 @@ class TrainingReplica(Replica):
         self.collective = collective
         self.rank, self.world_size = collective.rank, collective.size
         self.local_rank = collective.place.local_rank
-        self.exchange = Exchange(collective, self.kept_equal)
+        self.strategy = self._first_strategy()
+        # The ids of the optimizers whose gradients are clipped for their next step.
+        self._clipped: set[int] = set()
         self.scaler = torch.amp.GradScaler(device.type) if settings.precision == "16" else None
         # The pass through the data, and the step in it, at which a fixed-length epoch begins.
         self.cursor = (0, 0)
 
+    def build(self, *, trainable: bool = True, creation: randomness.Start | None = None) -> Self:
+        """Run the creators. All ranks call this together, and take the seed of rank 0."""
+        super().build(trainable=trainable, creation=creation)
+        self.seed = self.from_first(self.seed)
+        return self
+
+    def _first_strategy(self) -> Strategy:
+        """Return the strategy that suits any model."""
+        if self.world_size == 1:
+            return Strategy(self.collective)
+        if not self.kept_equal:
+            return Independent(self.collective, {})
+        return DataParallel(self.collective, self.settings.ddp_options, self._for_ddp)
+
+    def _for_ddp(self, model: nn.Module) -> nn.Module:
+        return ForwardRedirect(model) if self.framework else model
+
     def distribute(self, model: nn.Module) -> nn.Module:
-        """Have a model's gradients exchanged, if there are other ranks and it has any."""
-        if isinstance(model, DistributedDataParallel):  # The user wrapped it.
-            return self.exchange.hook_into(model)
-        lazy = [each for each in model.modules() if isinstance(each, LazyModuleMixin)]
-        for index, layer in enumerate(lazy):
+        """Hand a model to the strategy, and return what training calls in its place."""
+        lazy_layers = [each for each in model.modules() if isinstance(each, LazyModuleMixin)]
+        for index, layer in enumerate(lazy_layers):
             self._seed_when_called(layer, index)
-        if self.world_size == 1 or not self.kept_equal:
-            return model
-        if any(layer.has_uninitialized_params() for layer in lazy):
-            # DDP needs the shapes now. The exchange sums whatever the optimizer has beside DDP's.
-            self.collective.broadcast_(list(filter(has_values, model.state_dict().values())))
-            return model
-        # Only an operator or ddp_options could tell that DDP is missing.
-        unseen = not ((self.overrides.anything and not self.framework) or self.settings.ddp_options)
-        if unseen and self.exchange.take_directly(model):
-            return model
-        if not any(parameter.requires_grad for parameter in model.parameters()):
-            self.collective.broadcast_([*model.parameters(), *model.buffers()])
-            return model
-        return self.exchange.wrap(
-            ForwardRedirect(model) if self.framework else model, self.settings.ddp_options
-        )
+        if self._may_do_without_ddp() and SharedMemory.suits(model, self.collective):
+            self.strategy = SharedMemory(self.collective)
+        return self.strategy.wrap(model)
+
+    def _may_do_without_ddp(self) -> bool:
+        """Only a user's operator or ``ddp_options`` could tell that DDP is missing."""
+        has_own_operator = self.overrides.anything and not self.framework
+        if has_own_operator or self.settings.ddp_options:
+            return False
+        return self.world_size > 1 and self.kept_equal
 
     def _seed_when_called(self, layer: Any, index: int) -> None:
         """Have a lazy layer draw the same weights on every rank."""
@@ -83,20 +92,32 @@ class TrainingReplica(Replica):
         for optimizer in (each for each in given if each not in self.optimizers):
             if self.overrides.step and self.kept_equal and self.world_size > 1:
                 with contextlib.suppress(AttributeError):  # One that wraps another has no hooks.
-                    optimizer.register_step_pre_hook(self.exchange.before_step)
+                    optimizer.register_step_pre_hook(self._sum_before_step)
             if self.settings.max_grad_norm is not None:
-                optimizer.register_step_pre_hook(self.clip)
+                optimizer.register_step_pre_hook(self._clip_before_step)
         return super().adopt(kind, parts)
 
-    def clip(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
-        """Apply ``max_grad_norm``, if there is one."""
-        self.clip_together([optimizer])
+    def _sum_before_step(self, optimizer: torch.optim.Optimizer, *arguments: object) -> None:
+        self.strategy.before_custom_update(optimizer)
 
-    def clip_together(self, optimizers: list[torch.optim.Optimizer]) -> None:
-        """Apply it to the norm of all these optimizers' gradients."""
-        if (limit := self.settings.max_grad_norm) is not None:
-            groups = (group for each in optimizers for group in each.param_groups)
-            tuning.clip([each for group in groups for each in group["params"]], limit)
+    def _clip_before_step(self, optimizer: torch.optim.Optimizer, *arguments: object) -> None:
+        if id(optimizer) not in self._clipped:
+            self.clip([optimizer])
+        self._clipped.discard(id(optimizer))
+
+    def clip(self, optimizers: list[torch.optim.Optimizer]) -> None:
+        """Apply ``max_grad_norm``, if there is one, to these optimizers' gradients together."""
+        if self.settings.max_grad_norm is not None:
+            self.strategy.clip(optimizers, self.settings.max_grad_norm)
+            self._clipped.update(map(id, optimizers))
+
+    def move_cursor(self, cursor: tuple[int, int]) -> None:
+        """Say where the next epoch of a fixed length begins."""
+        self.cursor = cursor
+
+    def from_all(self, value: T) -> list[T]:
+        """Return all ranks' values on every rank."""
+        return self.collective.combine(value, list)
 
     def from_first(self, value: T) -> T:
         """Return rank 0's value on every rank."""

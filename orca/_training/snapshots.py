@@ -17,10 +17,10 @@ from orca._runtime import randomness
 from orca._runtime.log import warn
 from orca._runtime.tensors import has_values
 from orca._training.callback_state import CallbackState
+from orca._training.epoch import Epoch
 from orca._training.hooks import Hooks
 from orca._training.protocol import Emit, FitPlan, Saved, Stats
 from orca._training.replica import TrainingReplica
-from orca._training.training import TrainingPass
 
 # Timed snapshots wait at least this many times as long as the last one took.
 _WORK_PER_SNAPSHOT = 100
@@ -83,7 +83,7 @@ class Snapshots:
             ranks, self._onward = resumed["resume"]["ranks"], resumed["resume"].get("onward")
             self._callbacks.restore(ranks[self._replica.rank % len(ranks)]["callbacks"])
 
-    def _state(self, within: TrainingPass | None) -> dict[str, Any] | None:
+    def _state(self, within: Epoch | None) -> dict[str, Any] | None:
         """Return the state of all ranks on rank 0. All ranks call this together."""
         replica, parts = self._replica, self._replica.parts()
         own: dict[str, Any] = {"callbacks": self._callbacks.state(), "operator": None}
@@ -97,7 +97,7 @@ class Snapshots:
             sums = [checksum(each) for each in gradients if has_values(each)]
             own |= {"gradients": gradients} if replica.from_first(sums) != sums else {}
         if within is not None:
-            own |= {"place": within.state(), "random": randomness.capture()}
+            own |= {"place": within.state_dict(), "random": randomness.capture()}
             own["buffers"] = list(parts.buffers.values()) if replica.rank else []
             own["modes"] = {name: layer.training for name, layer in parts.layers.items()}
         total, infinite = self._inspect()
@@ -121,7 +121,7 @@ class Snapshots:
 
     def take(
         self,
-        within: TrainingPass | None = None,
+        within: Epoch | None = None,
         entry: Stats | list[Stats] | None = None,
         stats: Stats | None = None,
     ) -> None:
@@ -135,7 +135,7 @@ class Snapshots:
         now = time.monotonic()
         self._due = now + max(seconds, _WORK_PER_SNAPSHOT * (now - start) * bool(seconds))
 
-    def note_onward(self, within: TrainingPass | None) -> None:
+    def note_onward(self, within: Epoch | None) -> None:
         """Keep what ending the run changes: an epoch cut short is closed, and hooks may act."""
         if self._onward is None and (state := self._state(within)) is not None:
             groups = [each["param_groups"] for each in state.pop("optimizers")]
@@ -188,7 +188,7 @@ class Snapshots:
         parameters = self._replica.parts().parameters.values()
         return [None if each.grad is None else each.grad.cpu() for each in parameters]
 
-    def resume(self, state: dict[str, Any], within: TrainingPass) -> None:
+    def resume(self, state: dict[str, Any], within: Epoch) -> None:
         """Put this rank where a snapshot was taken, or else at the start of that epoch."""
         replica, resume, self._onward = self._replica, state["resume"], None
         alike = len(resume["ranks"]) == replica.world_size
@@ -202,7 +202,7 @@ class Snapshots:
         for each, saved in zip(replica.parts().parameters.values(), gradients, strict=False):
             each.grad = None if saved is None else saved.to(each.device)
 
-    def _enter(self, own: dict[str, Any], within: TrainingPass) -> None:
+    def _enter(self, own: dict[str, Any], within: Epoch) -> None:
         parts = self._replica.parts()
         self._callbacks.restore(own["callbacks"])
         for buffer, saved in zip(parts.buffers.values(), own["buffers"], strict=False):
@@ -210,7 +210,7 @@ class Snapshots:
                 buffer.data.copy_(saved)
         for name, layer in parts.layers.items():
             layer.training = own.get("modes", {}).get(name, layer.training)
-        within.resume(own["place"])
+        within.load_state_dict(own["place"])
         randomness.restore(own["random"])
 
 

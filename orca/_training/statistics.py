@@ -1,13 +1,42 @@
 """Counts a rank's statistics, and combines those of all ranks."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
+
+import torch
 
 from orca._arrow.nested import plain
 from orca._model.checkpoint_file import can_hold
 from orca.learn._metric_base import free_key
-from orca.learn.pytorch._meters import BATCH_COUNT, NUM_SAMPLES, AverageMeterCollection
+from orca.learn.pytorch._meters import BATCH_COUNT, NUM_SAMPLES, AverageMeterCollection, Timers
+
+_UNTIMED = contextlib.nullcontext()
+
+
+class Stopwatch:
+    """Times the parts of a step if a profile was asked for, and otherwise costs nothing."""
+
+    def __init__(self, timers: Timers, on_gpu: bool, is_wanted: bool) -> None:
+        self._timers = timers
+        self._on_gpu = on_gpu
+        self._is_wanted = is_wanted
+
+    def __call__(self, name: str) -> contextlib.AbstractContextManager[None]:
+        """Return a context that times its block."""
+        return self._timed(name) if self._is_wanted else _UNTIMED
+
+    @contextlib.contextmanager
+    def _timed(self, name: str) -> Iterator[None]:
+        self._wait_for_device()
+        with self._timers.record(name):
+            yield
+            self._wait_for_device()
+
+    def _wait_for_device(self) -> None:
+        if self._on_gpu:
+            torch.cuda.synchronize()
 
 
 class PassMeters(AverageMeterCollection):
@@ -16,7 +45,7 @@ class PassMeters(AverageMeterCollection):
     def weigh_in(
         self, stats: Mapping[str, Any], rows: int, denominators: Mapping[str, Any]
     ) -> None:
-        """Add one batch's values. Those in ``masses`` are means over that, and not over rows."""
+        """Add one batch's values. Each is a mean over its denominator, or else over the rows."""
         self._update(stats, rows, denominators)
 
     def denominators(self) -> dict[str, float]:

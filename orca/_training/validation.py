@@ -13,9 +13,10 @@ from orca._model import scores
 from orca._runtime import randomness
 from orca._training import statistics
 from orca._training.hooks import Hooks
-from orca._training.passes import BasePass
+from orca._training.passes import BasePass, BatchIterator
 from orca._training.protocol import RunPlan, Stats
 from orca._training.replica import TrainingReplica
+from orca._training.weighting import BatchLosses
 from orca.learn._metric_base import MetricSet, free_key
 from orca.learn.pytorch._meters import NUM_SAMPLES
 
@@ -49,8 +50,9 @@ class Validation(BasePass[Counted]):
             self._hooks.fire("before_val_epoch")
             with replica.timers.record("validation"):
                 given = [self._tally.metrics] if self._takes_metrics else []
-                result = replica.operator.validate(self, dict(self._plan.info), *given)
-                self.finish()
+                iterator = BatchIterator(self, self._end_batch)
+                result = replica.operator.validate(iterator, dict(self._plan.info), *given)
+                iterator.finish()
         self._tally.deal(replica.collective.exchange, replica.world_size)
         own = (self.rank_stats(result, "validate"), self._tally.states(), self._started)
         combined, by_rank = replica.collective.combine(own, self._merge)
@@ -63,21 +65,15 @@ class Validation(BasePass[Counted]):
         replica = self._replica
         replica.share_buffers()
         replica.set_training(False)
-        replica.current, replica.objective.optional = self, bool(self._tally.metrics)
         seed = randomness.derive(replica.seed, randomness.EVALUATION, replica.rank)
-        try:
-            with randomness.seeded(seed), torch.no_grad():
-                yield
-        finally:
-            del replica.current
-            replica.objective.optional = False
+        with replica.running(self), randomness.seeded(seed), torch.no_grad():
+            yield
 
     def rehearse(self) -> None:
         """Give the metrics one batch, so that a mistake in them shows before any training."""
         with self._evaluating():
             for item in itertools.islice(self._feed.batches(), 1):
-                batch, info = self._begin(item), self.batch_info(self._plan.info)
-                self.follow_up(*self._replica.operator.forward_batch(batch, info))
+                self._measure(self.begin_batch(item), self.batch_info(self._plan.info))
 
     def _merge(
         self, ranks: list[tuple[statistics.RankStats, Stats, bool]]
@@ -98,35 +94,42 @@ class Validation(BasePass[Counted]):
         self._started = True
         return itertools.islice(self._feed.batches(), self._plan.num_steps)
 
-    def _length(self) -> int | None:
+    def length(self) -> int | None:
+        """Return the number of batches, if it is known."""
         count = self._feed.count_batches()
         return count and min(count, self._plan.num_steps or count)
 
-    def _begin(self, item: Counted) -> Any:
+    def begin_batch(self, item: Counted) -> Any:
+        """Call the hooks before a batch, and return it as they have left it."""
+        batch, extras, rows = item
         self._updates = self._tally.updates
-        self._tally.begin(item[2], item[1], self._label_names)
-        return self._present(*item)
+        self._tally.begin(rows, extras, self._label_names)
+        has_metrics = bool(self._tally.metrics)
+        batch, context = self._on_device(batch, extras, rows, training=False, optional=has_metrics)
+        self.losses = BatchLosses(context)
+        return self._show_to_callbacks(batch)
 
-    def computing(self, *given: Any) -> contextlib.AbstractContextManager[object]:
-        """Time a batch, if the plan asks for that."""
-        timers = self._replica.timers
-        return timers.record("eval_fwd") if self._plan.profile else contextlib.nullcontext()
+    def run_batch(self, batch: Any, info: dict[str, Any]) -> Stats:
+        """Compute a batch's loss and metrics, and return its statistics."""
+        if not self._plan.profile:
+            return self._measure(batch, info)
+        with self._replica.timers.record("eval_fwd"):
+            return self._measure(batch, info)
 
-    def follow_up(self, output: Any, target: Any, loss: Any) -> Stats:
-        """Give the metrics a batch's output."""
+    def _measure(self, batch: Any, info: dict[str, Any]) -> Stats:
+        output, target, loss = self._replica.operator.forward_batch(batch, info)
         for metric in self._tally.metrics.values():
             metric(output, target)
         return self._batch_stats(output, target, loss)
 
-    def _end(self) -> bool:
-        unfed = self._tally.needs_every_batch and self._updates == self._tally.updates
+    def _end_batch(self) -> bool:
+        is_unmeasured = self._tally.needs_every_batch and self._updates == self._tally.updates
         # An operator that is handed the metrics and runs its own loop feeds them when it likes.
-        if unfed and (self.meters is not None or not self._takes_metrics):
-            info = self.batch_info(self._plan.info)
-            self.follow_up(*self._replica.operator.forward_batch(self._runner.batch, info))
+        if is_unmeasured and (self.meters is not None or not self._takes_metrics):
+            self._measure(self._runner.batch, self.batch_info(self._plan.info))
         self._require_weights_used()
-        if self._after:
-            self._after()
+        if self._after_batch:
+            self._after_batch()
         self.counts.batches += 1
-        self.counts.rows += self._rows
+        self.counts.rows += self.losses.context.rows
         return False

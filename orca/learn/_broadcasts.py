@@ -50,6 +50,13 @@ class _Watch(TorchFunctionMode):
         return (*long[:extra], *map(max, long[extra:], short))
 
 
+def happens_in(function: Callable[..., Any], arguments: Any, rows: int) -> bool:
+    """Whether ``function(*arguments)`` spreads each row over all the others."""
+    with _Watch(arguments, rows) as watch:
+        function(*arguments)
+    return bool(watch.shapes)
+
+
 def watched(name: str, function: Callable[..., Any], arguments: Any, rows: int) -> Any:
     """Return ``function(*arguments)``, and warn if it spreads each row over all the others."""
     with _Watch(arguments, rows) as watch:

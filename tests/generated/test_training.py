@@ -169,12 +169,8 @@ def compare(draw, make_task, give_loss=lambda draw, task: task.loss):
         expected, trained_loss = train_plainly(net, task, features, steps, OPTIMIZERS[name], clip)
         support.assert_same_weights(est.get_model().net, expected, 1e-7)
         value = plain_loss(expected, task, trained_loss, features, slice(None)).item()
-        if task.loss.reduction == "sum" and loss is task.loss:
+        if task.loss.reduction == "sum":
             value /= rows
-        elif task.loss.reduction == "sum":  # A user's own is averaged over the batches, by rows.
-            batches = np.split(np.arange(rows), range(size, rows, size))
-            sums = [plain_loss(expected, task, trained_loss, features, b).item() for b in batches]
-            value = np.average(sums, weights=list(map(len, batches)))
         assert found == {"num_samples": rows, "val_loss": pytest.approx(value, 1e-7, 1e-7)}
 
     return said, check
@@ -211,11 +207,9 @@ def test_a_custom_loss_is_exact_or_warned_of():
             return losses.Task(loss, (1,), losses.same, given, [labels[:, None]])
 
         said, check = compare(draw, make_task, lambda draw, task: custom[kind])
-        if kind in ("mean", "by row"):
-            assert not said
-        elif said:
-            assert ("broadcasts" if kind == "spread" else "not a mean over rows") in " ".join(said)
-            return f"warned: the loss is a {kind}"
+        if said:
+            assert kind == "spread" and "broadcasts" in " ".join(said)
+            return "warned: the loss broadcasts with labels of any shape"
         check()
         return RIGHT
 

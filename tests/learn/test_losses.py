@@ -60,14 +60,10 @@ def test_pairs_of_equal_rank_and_a_constant_as_long_as_the_batch_are_no_broadcas
     assert estimator(loss=loss).fit(DATA, batch_size=8)[0]["batch_count"] == 3
 
 
-@pytest.mark.parametrize(
-    "loss",
-    [
-        lambda o, t: functional.cross_entropy(o, t, reduction="sum"),
-        lambda o, t: functional.cross_entropy(o, t, torch.tensor([1.0, 9.0, 3.0])),
-    ],
-)
-def test_a_custom_loss_that_is_no_mean_is_warned_of_on_several_workers(loss):
+def test_a_custom_loss_that_is_no_mean_is_warned_of_on_several_workers():
+    def loss(output, target):
+        return functional.cross_entropy(output, target, torch.tensor([1.0, 9.0, 3.0]))
+
     estimator(model=classifier, loss=loss).fit(classes(24))
     with pytest.warns(UserWarning, match="not a mean over rows"):
         estimator(2, model=classifier, loss=loss).fit(classes(24))

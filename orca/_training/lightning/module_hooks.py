@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
@@ -19,6 +19,9 @@ from orca._training.lightning.trainer import STAGE_NAMES, Trainer
 from orca.learn._metric_base import free_key
 from orca.learn.pytorch._meters import BATCH_COUNT, NUM_SAMPLES, discarding
 from orca.learn.pytorch.callbacks._runner import Runner
+
+if TYPE_CHECKING:
+    from orca._training.epoch import Epoch
 
 # What Lightning's own checkpoints have, beside that which a module adds.
 _USUAL = (
@@ -65,6 +68,10 @@ class LightningHooks(FrameworkHooks):
         self.batch: Any = None
         self._rows = 0
         self._changed: Changes = {}
+
+    @property
+    def _epoch(self) -> "Epoch":
+        return cast("Epoch", self._replica.current)
 
     def _modes_now(self) -> dict[str, bool]:
         return {name: each.training for name, each in self.module.named_modules()}
@@ -158,7 +165,7 @@ class LightningHooks(FrameworkHooks):
         book = self.logbook
         book.batch, book.rows, book.training = (
             runner.batch_idx,
-            self._replica.objective.rows,
+            self._replica.current.losses.context.rows,
             training,
         )
         batch = self._replica.operator.as_given(runner.batch)  # type: ignore[attr-defined]
@@ -167,7 +174,7 @@ class LightningHooks(FrameworkHooks):
     def before_train_iter(self, runner: Runner) -> None:
         """Begin a batch."""
         self._mark = self.tallies.mark() if discarding.get() else None
-        self.trainer.is_last_batch = vars(self._replica.current)["step"].last
+        self.trainer.is_last_batch = self._epoch.item.last
 
     def begin_step(self) -> None:
         """Run the hooks before ``training_step``, once the user's callbacks have seen the batch."""
@@ -210,7 +217,7 @@ class LightningHooks(FrameworkHooks):
                 self._step("step", self._turn, plateau=True)
             return
         self._step("epoch", self._replica.epoch + 1, plateau=False)
-        self._modes, self._rows = self._modes_now(), vars(self._replica.current)["counts"].rows
+        self._modes, self._rows = self._modes_now(), self._epoch.counts.rows
         self._changed = self.tallies.changed(self._rows)
         with self.tallies.metrics_of_all(self._collective):
             self._logged = self.logbook.collect(self._collective)

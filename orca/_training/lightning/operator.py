@@ -93,7 +93,7 @@ class LightningOperator(TrainingOperator):
         step = functools.partial(
             _call, framework.module, "training_step", index=batch_info["batch_idx"]
         )
-        if not self._watched and (rows := services.objective.rows) > 1:
+        if not self._watched and (rows := services.current.losses.context.rows) > 1:
             self._watched = True
             action = functools.partial(
                 _broadcasts.watched, "training_step", step, [framework.batch], rows
@@ -144,7 +144,7 @@ class LightningOperator(TrainingOperator):
         index, self.predicted = self.predicted, self.predicted + 1
         if not index:
             if self._services.framework is None:
-                self._services.epoch = self.epochs
+                self._services.set_progress(self.epochs, self._services.global_step)
             own = self._services.framework and self._framework.trainer
             module.trainer = own or Trainer(self._services, module, {})
             module.trainer.stage = "predict"

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from orca._model import tuning
 from orca._model.framework_hooks import FitExtent
 from orca._model.replica import Replica
 from orca._runtime.arguments import check_choice
+from orca._runtime.tensors import clip_gradients
 from orca._training.lightning import hooks, inspection
 from orca._training.lightning.schedules import SchedulerConfig
 
@@ -130,7 +130,7 @@ class Trainer:
         """Serve the module's own ``clip_gradients``."""
         parameters = [each for group in optimizer.param_groups for each in group["params"]]
         if limit > 0:
-            clip = torch.nn.utils.clip_grad_value_ if algorithm == "value" else tuning.clip
+            clip = torch.nn.utils.clip_grad_value_ if algorithm == "value" else clip_gradients
             clip(parameters, limit)
 
     @property

@@ -100,11 +100,10 @@ class Build(Job[None, Snapshot | None]):
         state = self.snapshot.open() if self.snapshot else None
         replica = self.kind(self.recipe, self.settings, worker.device, collective)
         worker.replica = replica.build(creation=state["creation"] if state else None)
-        worker.replica.seed = collective.broadcast(worker.replica.seed)
         if state is None:
             return TakeSnapshot().run(worker, None)
         worker.replica.load_state(state)
-        worker.replica.frozen_weights.sent = set(self.snapshot.pieces if self.snapshot else ())
+        worker.replica.frozen_weights.note_sent(self.snapshot.pieces if self.snapshot else ())
         return None
 
 

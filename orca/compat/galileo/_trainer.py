@@ -189,8 +189,8 @@ class Trainer:
     def do_train(self) -> dict[str, Any]:
         """Train for ``num_epochs`` more."""
         options, replica = self.run_config, self._worker.replica
-        replica.operator.optimizer = self.get_optimizer()
-        replica.epoch = options["start_epoch"]
+        replica.adopt("optimizers", self.get_optimizer())
+        replica.set_progress(options["start_epoch"], replica.global_step)
         resumed = self._restore(options["resume"])
         kept = resumed and files.normalise(options["resume"]) == files.normalise(
             self._checkpoint_path()

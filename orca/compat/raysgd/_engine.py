@@ -86,6 +86,6 @@ class _Cycled(Feed):
             if (step := next(steps, None)) is None:
                 number, offset = number + 1, 0
                 step = next(steps := self._feed.steps(number))
-            replica.cursor = (number, offset + 1)
+            replica.move_cursor((number, offset + 1))
             kept["open_pass"] = (replica.cursor, steps)
             yield step._replace(last=not left)

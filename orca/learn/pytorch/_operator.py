@@ -1,7 +1,6 @@
 """The TrainingOperator: what one worker computes."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -25,17 +24,11 @@ class Pass(Protocol):
     def record(self, stats: Mapping[str, Any]) -> None:
         """Count the statistics of the current batch."""
 
-    def computing(self, *given: Any) -> AbstractContextManager[object]:
-        """Prepare for ``forward_batch(*given)``, which runs in the block with ``follow_up``."""
-
-    def follow_up(self, output: Any, target: Any, loss: Any) -> Info:
-        """Do what the pass requires after ``forward_batch``, and return the statistics."""
+    def run_batch(self, batch: Any, info: Info) -> Info:
+        """Take the default step of training or of validation, and return its statistics."""
 
     def step_schedulers(self, frequency: str) -> None:
         """Step the schedulers if this is their ``scheduler_step_freq``."""
-
-    def weigh(self, loss: torch.Tensor, denominator: float | torch.Tensor | None) -> None:
-        """Hear of a loss that is not a mean over rows."""
 
 
 class Services(Protocol):
@@ -52,16 +45,16 @@ class Services(Protocol):
     criterion: Any
     loaders: dict[str, Any]
     container: type | None
-    current: Pass
+
+    @property
+    def current(self) -> Pass:
+        """The pass that is running."""
 
     def adopt(self, kind: str, parts: Any) -> Any:
         """Take over models, optimizers, schedulers or a criterion, and return them prepared."""
 
-    def calling(self, features: Any, method: str) -> AbstractContextManager[Callable[[], Any]]:
-        """Give what calls the only model with a batch's features, and explain its failure."""
-
-    def widened(self, output: Any) -> Any:
-        """Return a model's output with what mixed precision made of it as float32."""
+    def forward(self, features: Any, method: str) -> Any:
+        """Return the only model's output for a batch's features."""
 
     def loss(self, output: Any, target: Any) -> torch.Tensor | None:
         """Return the scalar loss of a batch."""
@@ -147,8 +140,7 @@ class TrainingOperator:
 
     def train_batch(self, batch: Any, batch_info: Info) -> Info:
         """Take one step, and return at least ``train_loss`` and ``num_samples``."""
-        with (current := self._services.current).computing(batch, batch_info):
-            return current.follow_up(*self.forward_batch(batch, batch_info))
+        return self._services.current.run_batch(batch, batch_info)
 
     def validate(self, val_iterator: Iterable[Any], info: Info, metrics: Any = None) -> Info:
         """Call ``validate_batch`` on each batch, and return ``val_loss`` and the like.
@@ -166,20 +158,17 @@ class TrainingOperator:
 
     def validate_batch(self, batch: Any, batch_info: Info) -> Info:
         """Return at least ``val_loss`` and ``num_samples`` for one batch."""
-        with (current := self._services.current).computing(batch, batch_info):
-            return current.follow_up(*self.forward_batch(batch, batch_info))
+        return self._services.current.run_batch(batch, batch_info)
 
     def forward_batch(self, batch: Any, batch_info: Info) -> tuple[Any, Any, Any]:
         """Return ``(output, target, loss)`` for one batch."""
         features, target = calling.split_batch(batch)
-        with self._services.calling(features, "forward_batch or validate_batch") as forward:
-            output = self._services.widened(forward())
+        output = self._services.forward(features, "forward_batch or validate_batch")
         return output, target, self._services.loss(output, target)
 
     def predict_batch(self, batch: Sequence[Any]) -> Any:
         """Return the output for one batch, which is a tuple of the model's inputs."""
-        with self._services.calling(batch, "predict_batch") as forward:
-            return self._services.widened(forward())
+        return self._services.forward(batch, "predict_batch")
 
     def state_dict(self) -> dict[str, Any]:
         """Return extra state to keep in checkpoints: tensors, arrays and plain values."""
@@ -199,6 +188,8 @@ class Overrides:
     # It runs the loop of an epoch; it, or that loop, steps the optimizer.
     epoch: bool
     step: bool
+    # It computes the output and the loss.
+    forward: bool
     # Its predictions need not be what training shows of the model's output.
     output: bool
 
@@ -215,5 +206,6 @@ class Overrides:
             setup=own("setup"),
             epoch=own("train_epoch"),
             step=own("train_epoch", "train_batch"),
+            forward=own("forward_batch"),
             output=own("forward_batch", "predict_batch"),
         )

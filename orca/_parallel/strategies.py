@@ -1,0 +1,265 @@
+"""How a model lies on the ranks, and how their gradients become one.
+
+To add a strategy, subclass ``Strategy``, and have ``TrainingReplica`` choose it.
+"""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.lazy import LazyModuleMixin
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from orca._parallel.collective import Collective
+from orca._parallel.direct_sum import UNUSED_PARAMETERS, DirectSum
+from orca._runtime.tensors import clip_gradients, has_values
+
+_BYPASSED = (
+    "This step did not call the wrapped model, so the workers cannot exchange their gradients. "
+    "Call self.model(...) itself, and not self.model.module or one of its layers."
+)
+
+
+class Strategy:
+    """The strategy of a single rank, which the others build on."""
+
+    def __init__(self, collective: Collective) -> None:
+        self._collective = collective
+        self._weight = 1 / collective.size
+
+    def wrap(self, model: nn.Module) -> nn.Module:
+        """Prepare a model, and return what training calls in its place."""
+        return model
+
+    def set_weight(self, weight: float) -> None:
+        """Say what this rank's gradients are multiplied by in the next sum."""
+        self._weight = weight
+
+    def accumulating(self) -> contextlib.AbstractContextManager[object]:
+        """Return a context for a forward and a backward pass that no update follows."""
+        return contextlib.nullcontext()
+
+    def backward(self, loss: torch.Tensor, optimizers: list[Optimizer]) -> None:
+        """Run the backward pass before an update, and leave the gradients of all ranks."""
+        loss.backward()
+
+    def before_custom_update(self, optimizer: Optimizer) -> None:
+        """Finish the exchange, for a user's step that ran its own backward pass."""
+
+    def clip(self, optimizers: list[Optimizer], max_norm: float) -> None:
+        """Scale the gradients of these optimizers down to a common norm."""
+        parameters = [each for optimizer in optimizers for each in _parameters_of(optimizer)]
+        clip_gradients(parameters, max_norm)
+
+    def may_lack_gradient(self, parameter: torch.Tensor) -> bool:
+        """Whether a rank may leave a parameter without a gradient."""
+        return True
+
+
+class _Replicated(Strategy):
+    """Each rank has the whole model. Subclasses sum its gradients, and this sums any others."""
+
+    def __init__(self, collective: Collective) -> None:
+        super().__init__(collective)
+        # The parameters whose gradients the subclass sums, by their ids.
+        self._covered: dict[int, torch.Tensor] = {}
+        # The ids of the optimizers whose other gradients are summed for the next update.
+        self._summed_optimizers: set[int] = set()
+
+    def may_lack_gradient(self, parameter: torch.Tensor) -> bool:
+        return id(parameter) not in self._covered
+
+    def before_custom_update(self, optimizer: Optimizer) -> None:
+        if id(optimizer) not in self._summed_optimizers:
+            self._sum_uncovered(optimizer)
+        self._summed_optimizers.discard(id(optimizer))
+
+    def _finish_backward(self, optimizers: list[Optimizer]) -> None:
+        for optimizer in optimizers:
+            self._sum_uncovered(optimizer)
+        self._summed_optimizers = set(map(id, optimizers))
+
+    def _sum_uncovered(self, optimizer: Optimizer) -> None:
+        """Sum the gradients of a loss's parameters, a lazy layer's, and those thawed later."""
+        parameters = [
+            each
+            for each in _parameters_of(optimizer)
+            if id(each) not in self._covered and each.requires_grad
+        ]
+        if not parameters:
+            return
+        gradients = [each.grad if self._weight else None for each in parameters]
+        is_present = [each is not None for each in gradients]
+        is_sparse = [each is not None and each.is_sparse for each in gradients]
+        votes = self._collective.sum_numbers([*is_present, *is_sparse])
+        for index, (parameter, gradient) in enumerate(zip(parameters, gradients, strict=True)):
+            parameter.grad = None
+            if not votes[index]:
+                continue
+            dense = torch.zeros_like(parameter) if gradient is None else gradient.to_dense()
+            flat = self._collective.start_sum(dense.flatten(), self._weight).wait()
+            total = torch.empty_like(parameter).copy_(flat.view(parameter.shape))
+            parameter.grad = total.to_sparse(1) if votes[len(parameters) + index] else total
+
+
+class SharedMemory(_Replicated):
+    """The ranks of one CPU host sum a model's gradients after the backward pass.
+
+    There nothing could overlap that pass, so DDP would only add its own work. The bits are DDP's.
+    """
+
+    @staticmethod
+    def suits(model: nn.Module, collective: Collective) -> bool:
+        """Whether it can take a model. All ranks call this together."""
+        if not collective.on_one_host or _awaits_shapes(model):
+            return False
+        layout = None
+        if _is_dense_on_cpu(model):
+            layout = tuple((each.shape, each.dtype) for each in _tensors_of(model))
+        # If the ranks' models differ, DDP says how.
+        layouts = collective.combine(layout, set)
+        return None not in layouts and len(layouts) == 1
+
+    def wrap(self, model: nn.Module) -> nn.Module:
+        """Give all ranks the weights of rank 0."""
+        self._collective.broadcast_(_tensors_of(model))
+        self._sum = DirectSum(self._collective, model)
+        self._covered |= {id(each): each for each in model.parameters()}
+        return model
+
+    def backward(self, loss: torch.Tensor, optimizers: list[Optimizer]) -> None:
+        """Run the backward pass, and then sum."""
+        self._sum.look(loss)
+        loss.backward()
+        self._sum.run(self._weight)
+        self._finish_backward(optimizers)
+
+
+class DataParallel(_Replicated):
+    """torch's DistributedDataParallel, with a hook that weights each rank's gradients."""
+
+    def __init__(
+        self,
+        collective: Collective,
+        options: dict[str, Any],
+        adapt: Callable[[nn.Module], nn.Module] | None = None,
+    ) -> None:
+        """``options`` are DDP's keywords, and ``adapt`` makes the module that DDP wraps."""
+        super().__init__(collective)
+        self._options = _with_defaults(options)
+        self._adapt = adapt
+        self._wrapped: list[DistributedDataParallel] = []
+        # The ids of the parameters that DDP lets go unused.
+        self._optional: set[int] = set()
+        self._was_called = False
+        self._has_summed = False
+
+    def wrap(self, model: nn.Module) -> nn.Module:
+        """Put a model inside DDP, unless it has no gradients or no shapes yet."""
+        if isinstance(model, DistributedDataParallel):  # The user wrapped it.
+            return self._hook_into(model)
+        if _awaits_shapes(model):
+            self._collective.broadcast_(list(filter(has_values, model.state_dict().values())))
+            return model
+        if not any(each.requires_grad for each in model.parameters()):
+            self._collective.broadcast_(_tensors_of(model))
+            return model
+        if self._adapt is not None:
+            model = self._adapt(model)
+        with self._collective.waiting():
+            return self._hook_into(DistributedDataParallel(model, **self._options))
+
+    def _hook_into(self, model: DistributedDataParallel) -> DistributedDataParallel:
+        model.register_comm_hook(None, self._sum_bucket)
+        model.register_forward_pre_hook(self._note_call)
+        self._wrapped.append(model)
+        trained = {id(each): each for each in model.parameters() if each.requires_grad}
+        self._covered |= trained
+        if model.find_unused_parameters:
+            self._optional.update(trained)
+        return model
+
+    def _note_call(self, model: nn.Module, arguments: object) -> None:
+        self._was_called = True
+
+    def _sum_bucket(self, state, bucket):  # type: ignore[no-untyped-def]  # DDP checks annotations.
+        self._has_summed |= bucket.is_last()
+        return self._collective.start_sum(bucket.buffer(), self._weight)
+
+    def may_lack_gradient(self, parameter: torch.Tensor) -> bool:
+        """Whether DDP does not know a parameter, or looks for unused ones."""
+        return id(parameter) in self._optional or super().may_lack_gradient(parameter)
+
+    @contextlib.contextmanager
+    def accumulating(self) -> Iterator[None]:
+        """Keep DDP from summing."""
+        with contextlib.ExitStack() as stack:
+            for model in self._wrapped:
+                stack.enter_context(model.no_sync())
+            yield
+
+    def backward(self, loss: torch.Tensor, optimizers: list[Optimizer]) -> None:
+        """Run the backward pass, during which DDP sums."""
+        self._has_summed = False
+        loss.backward()
+        if self._wrapped and not self._has_summed:
+            raise RuntimeError(UNUSED_PARAMETERS if self._was_called else _BYPASSED)
+        self._was_called = False
+        self._finish_backward(optimizers)
+
+
+class Independent(DataParallel):
+    """The ranks exchange only the gradients of models that the user has wrapped in DDP."""
+
+    def wrap(self, model: nn.Module) -> nn.Module:
+        """Leave a bare model alone."""
+        if isinstance(model, DistributedDataParallel):
+            return self._hook_into(model)
+        return model
+
+    def _sum_uncovered(self, optimizer: Optimizer) -> None:
+        pass
+
+
+def _with_defaults(options: dict[str, Any]) -> dict[str, Any]:
+    options = {"gradient_as_bucket_view": True, **options}
+    # Buffers are made equal once an epoch, which spares each forward pass a collective.
+    if not {"broadcast_buffers", "forward_sync_buffers"} & set(options):
+        if "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters:
+            options["forward_sync_buffers"] = False
+        else:
+            options["broadcast_buffers"] = False
+    return options
+
+
+def _parameters_of(optimizer: Optimizer) -> Iterator[torch.Tensor]:
+    for group in optimizer.param_groups:
+        yield from group["params"]
+
+
+def _tensors_of(model: nn.Module) -> list[torch.Tensor]:
+    return [*model.parameters(), *model.buffers()]
+
+
+def _awaits_shapes(model: nn.Module) -> bool:
+    return any(
+        isinstance(layer, LazyModuleMixin) and layer.has_uninitialized_params()  # type: ignore[misc]
+        for layer in model.modules()
+    )
+
+
+def _is_dense_on_cpu(model: nn.Module) -> bool:
+    if isinstance(model, DistributedDataParallel):
+        return False
+    if hasattr(model, "_ddp_params_and_buffers_to_ignore"):
+        return False
+    if any(getattr(layer, "sparse", False) is True for layer in model.modules()):
+        return False
+    return all(
+        type(each) is nn.Parameter and each.is_cpu and not each.is_sparse
+        for each in model.parameters()
+    )

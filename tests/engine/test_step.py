@@ -1,0 +1,121 @@
+"""The default step: its loss asks no other rank, it compiles, and it weights any loss exactly."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+from orca._training.checks import Checks
+from orca._training.step import Step
+from orca.learn.pytorch.callbacks import Callback
+from tests.support import (
+    assert_same_weights,
+    classes,
+    classifier,
+    estimator,
+    in_batches,
+    regression,
+    train_plainly,
+)
+
+
+class CompilesTheStep(Callback):
+    def after_train_iter(self, runner):
+        replica = vars(vars(runner)["_link"])["_replica"]
+        step = Step(replica, Checks(replica, []), profile=False)
+        context = replica.current.losses.context
+        torch.compiler.reset()
+        compiled = torch.compile(step.forward_and_loss, fullgraph=True, backend="eager")
+        found = compiled(runner.batch, context)[2]
+        torch.testing.assert_close(found, step.forward_and_loss(runner.batch, context)[2])
+
+
+@pytest.mark.parametrize(
+    ("data", "options"),
+    [
+        (regression(8), {}),
+        (regression(8), {"loss": lambda output, target: (output - target).abs().mean()}),
+        (classes(8), {"model": classifier, "loss": nn.CrossEntropyLoss(torch.rand(3))}),
+        (classes(8), {"model": classifier, "loss": None, "task": "classification"}),
+    ],
+    ids=["mse", "custom", "class weights", "task"],
+)
+def test_forward_and_loss_compile_into_one_graph(data, options):
+    assert estimator(**options).fit(data, callbacks=CompilesTheStep())[0]["batch_count"] == 1
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda output, target: functional.cross_entropy(output, target, reduction="sum") / 8,
+        lambda output, target: functional.cross_entropy(output, target, ignore_index=0),
+    ],
+    ids=["sum", "ignored label"],
+)
+def test_a_custom_loss_trains_as_in_one_process(workers, loss, accumulate):
+    data = classes(24)
+    data["y"] = np.tile([0, 1, 2, 1, 2, 1, 0, 2], 3)
+    est = estimator(workers, model=classifier, loss=loss, accumulate_steps=accumulate)
+    expected, _ = train_plainly(est.get_model(), in_batches(data, 12), loss)
+    est.fit(data, batch_size=12 // workers // accumulate, shuffle=False)
+    assert_same_weights(est.get_model(), expected)
+
+
+def test_a_summed_loss_is_reported_by_row_at_any_batch_size():
+    data = regression(64)
+    est = estimator(loss=lambda output, target: (output - target).square().sum())
+    errors = est.get_model()(torch.tensor(data["x"])).detach().numpy().ravel() - data["y"]
+    for batch_size in 1, 5, 64:
+        found = est.evaluate(data, batch_size)["val_loss"]
+        assert found == pytest.approx(np.mean(errors**2), 1e-5)
+
+
+def test_a_loss_for_flat_labels_gets_them_flat(workers):
+    def loss(output, target):
+        return (output.squeeze(1) - target).square().mean()
+
+    data = regression(24)
+    est = estimator(workers, loss=loss)
+    expected, _ = train_plainly(est.get_model(), in_batches(data, 8), loss)
+    est.fit(data, batch_size=8 // workers, shuffle=False)
+    assert_same_weights(est.get_model(), expected)
+
+
+class Tagger(nn.Module):
+    """Returns its own mean over labelled tokens, as Hugging Face's models do."""
+
+    def __init__(self, skipped):
+        super().__init__()
+        self.scores = nn.Embedding(6, 6)
+        self.skipped = skipped
+
+    def forward(self, ids, labels):
+        logits = self.scores(ids)
+        scored = logits[:, : ids.shape[1] - self.skipped].flatten(0, 1)
+        loss = functional.cross_entropy(scored, labels[:, self.skipped :].flatten())
+        return {"loss": loss, "logits": logits}
+
+
+@pytest.mark.parametrize("skipped", [0, 1], ids=["tokens", "next tokens"])
+def test_a_models_own_mean_over_tokens_is_weighted_by_them(skipped):
+    ids = torch.randint(6, (8, 7), generator=torch.Generator().manual_seed(0))
+    labels = torch.where(
+        torch.arange(7) < torch.tensor([2, 7, 3, 7, 2, 6, 2, 7])[:, None], ids, -100
+    )
+    est = estimator(2, model=Tagger(skipped), loss=None)
+    expected = est.get_model()
+    loss = expected(ids, labels)["loss"]
+    loss.backward()
+    torch.optim.SGD(expected.parameters(), lr=0.05).step()
+
+    def batches(config, batch_size):
+        return [{"ids": row, "labels": wanted} for row, wanted in zip(ids, labels, strict=True)]
+
+    def creator(config, batch_size):
+        return torch.utils.data.DataLoader(batches(config, batch_size), batch_size)
+
+    history = est.fit(creator, batch_size=4)
+    assert history[0]["train_loss"] == pytest.approx(loss.item(), 1e-5)
+    assert_same_weights(est.get_model(), expected)
