@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from orca._arrow.encoding import counts
-from orca._arrow.encoding.encoding import CATEGORIES, Encoding, FittedColumn
-from orca._arrow.encoding.kinds import CategoryList, Hashed
+from orca._arrow.encoding.encoding import CATEGORIES, Encoding
+from orca._arrow.encoding.kinds.base import FittedColumn
 from orca._arrow.encoding.preparation import encoded_name
 from orca._batches.tensors import HeldTensor
 
@@ -104,36 +104,38 @@ def masks_for(encoding: Encoding) -> dict[str, IdMask]:
         return {}
     places = {}
     if encoding.categories:
-        places[CATEGORIES] = [_scalar(encoding, code, size) for code, size in encoding.categories]
-    for code in encoding.others:
-        if isinstance(code.kind, CategoryList):
-            places[code.name] = [_listed(encoding, code)]
+        places[CATEGORIES] = [
+            _scalar(encoding, column, size) for column, size in encoding.categories
+        ]
+    for column in encoding.others:
+        if column.codec.gives_id_list:
+            places[column.name] = [_listed(encoding, column)]
     return {encoded_name(name): IdMask(name, each) for name, each in places.items()}
 
 
-def _least_chance(code: FittedColumn) -> float:
-    return min(max(_ROWS_A_COLUMN / code.rows, _LEAST_SHARE), _GREATEST_SHARE)
+def _least_chance(column: FittedColumn) -> float:
+    return min(max(_ROWS_A_COLUMN / column.rows, _LEAST_SHARE), _GREATEST_SHARE)
 
 
-def _chances(encoding: Encoding, code: FittedColumn, size: int) -> np.ndarray:
-    rows = encoding.rows_by_id(code, size)
-    chances = np.maximum(_ROWS_A_VALUE / (_ROWS_A_VALUE + rows), _least_chance(code))
+def _chances(encoding: Encoding, column: FittedColumn, size: int) -> np.ndarray:
+    rows = encoding.rows_by_id(column, size)
+    chances = np.maximum(_ROWS_A_VALUE / (_ROWS_A_VALUE + rows), _least_chance(column))
     # A null is no value that could be new, and in a list it is the filling.
     chances[counts.NULL] = 0
     return chances
 
 
-def _scalar(encoding: Encoding, code: FittedColumn, size: int) -> _Place:
+def _scalar(encoding: Encoding, column: FittedColumn, size: int) -> _Place:
     # Enough real nulls train their id, and made-up ones would only blur what those mean.
-    needs_nulls = code.nulls < _ROWS_A_VALUE
-    if isinstance(code.kind, Hashed):  # A new value has a bucket like any other.
-        chance = _least_chance(code) if needs_nulls else 0
+    needs_nulls = column.nulls < _ROWS_A_VALUE
+    if column.codec.hashes_values:  # A new value has a bucket like any other.
+        chance = _least_chance(column) if needs_nulls else 0
         return _Place(np.array([0, chance]), (counts.NULL, counts.NULL))
-    chances = _chances(encoding, code, size)
-    if code.owner is None:  # The parts of a time have no id for unseen values.
+    chances = _chances(encoding, column, size)
+    if column.owner is None:  # The parts of a time have no id for unseen values.
         return _Place(chances, (counts.NULL, counts.NULL))
     return _Place(chances, (counts.UNSEEN, counts.NULL if needs_nulls else counts.UNSEEN))
 
 
-def _listed(encoding: Encoding, code: FittedColumn) -> _Place:
-    return _Place(_chances(encoding, code, 0), (counts.UNSEEN, counts.UNSEEN))
+def _listed(encoding: Encoding, column: FittedColumn) -> _Place:
+    return _Place(_chances(encoding, column, 0), (counts.UNSEEN, counts.UNSEEN))

@@ -31,11 +31,11 @@ def describe(schema: Schema, recipe: Recipe) -> Iterator[dict[str, Any]]:
 def _sources(encoding: Encoding) -> dict[str, dict[str, object]]:
     made = {
         NUMBERS: (encoding.numeric, "0, with a flag"),
-        CATEGORIES: ([code for code, _ in encoding.categories], "the id 0"),
-        **{code.name: ([code], "the id 0") for code in encoding.others},
+        CATEGORIES: ([column for column, _ in encoding.categories], "the id 0"),
+        **{column.name: ([column], "the id 0") for column in encoding.others},
     }
     return {
-        encoded_name(name): {"columns": list({code.name: 0 for code in codes}), "nulls": nulls}
+        encoded_name(name): {"columns": list({column.name: 0 for column in codes}), "nulls": nulls}
         for name, (codes, nulls) in made.items()
     }
 

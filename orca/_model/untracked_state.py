@@ -5,11 +5,13 @@ the loss or outside a model's state dict. Only changes are kept, so a file does 
 later estimator is built with.
 """
 
+import copy
 import math
 import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -19,6 +21,8 @@ from orca._runtime.log import warn
 from orca._runtime.tensors import as_bytes, has_values
 
 _PLAIN = (type(None), bool, int, float, str)
+# A larger list, dict or array is data, such as a vocabulary, and not worth a copy each snapshot.
+_MOST_ITEMS = 1000
 TORCHS_OWN = frozenset(vars(nn.Module()))
 # What orca and lazy layers set for a while.
 _PASSING = ("log", "_trainer", "_initialize_hook", "_load_hook")
@@ -78,7 +82,9 @@ class UntrackedState:
             values[f"{path}:held"] = layer in self._held
             # A number may describe a cache, and must not come back without that.
             if _marks(layer) == self._others.get(path):
-                values |= {f"{path}:{n}": v for n, v in _attributes(layer) if type(v) in _PLAIN}
+                for name, value in _attributes(layer):
+                    if _is_plain(value):
+                        values[f"{path}:{name}"] = copy.deepcopy(value)
         for name, parameter in parts.parameters.items():
             values[f"{name}:requires_grad"] = parameter.requires_grad
         for index, optimizer in enumerate(parts.optimizers):
@@ -179,10 +185,35 @@ class UntrackedState:
                 (self._held.add if value else self._held.discard)(layer)
                 layer.train(not value)
         elif layer is not None:
-            setattr(layer, name, value)
+            setattr(layer, name, copy.deepcopy(value))
+
+
+def _is_plain(value: object, depth: int = 3) -> bool:
+    """Whether a value is a number, a text, or a small array or container of those."""
+    if type(value) in _PLAIN:
+        return True
+    if isinstance(value, np.generic | np.ndarray):
+        return value.dtype.kind in "biuf" and value.size <= _MOST_ITEMS
+    if isinstance(value, dict) and type(value) is dict:
+        value = [*value, *value.values()]
+    if not (isinstance(value, list | tuple) and type(value) in (list, tuple)):
+        return False
+    if depth == 0 or len(value) > _MOST_ITEMS:
+        return False
+    return all(_is_plain(each, depth - 1) for each in value)
 
 
 def _differ(first: Any, second: Any) -> bool:
+    """NaN does not differ from NaN."""
+    if isinstance(first, np.ndarray) or isinstance(second, np.ndarray):
+        both_arrays = type(first) is type(second)
+        return not (both_arrays and np.array_equal(first, second, equal_nan=True))
+    if isinstance(first, dict) and isinstance(second, dict):
+        return _differ(list(first.items()), list(second.items()))
+    if isinstance(first, list | tuple) and isinstance(second, list | tuple):
+        return len(first) != len(second) or any(map(_differ, first, second))
+    if isinstance(first, list | tuple | dict) or isinstance(second, list | tuple | dict):
+        return True
     return bool(first != second and (first == first or second == second))
 
 
@@ -203,9 +234,11 @@ def _marks(layer: nn.Module) -> dict[str, object]:
     """Return what shows that a layer has gained or grown something that cannot be kept."""
     marks: dict[str, object] = {}
     for name, value in _attributes(layer):
+        if _is_plain(value):
+            continue
         if isinstance(value, dict | list | set):
             marks[name] = len(value)
-        elif type(value) not in _PLAIN and name not in _PASSING:
+        elif name not in _PASSING:
             marks[name] = value.shape if _is_statistic(value) else None
     return marks
 

@@ -10,8 +10,8 @@ import pyarrow as pa
 
 from orca._arrow import nested, shards
 from orca._arrow.arrays import leaf_type
-from orca._arrow.encoding.encoding import Encoding, FittedColumn
-from orca._arrow.encoding.kinds import Calendar, Numeric, Passthrough
+from orca._arrow.encoding.encoding import Encoding
+from orca._arrow.encoding.kinds.base import FittedColumn
 from orca._arrow.selection import Columns, Finder, Selection, names_in, select
 from orca._arrow.table_stats import STRUCTURE_KEY
 from orca._batches.schema import Column, Field, Side
@@ -114,21 +114,21 @@ class ServingRequest:
 def _known(encoding: Encoding, code: FittedColumn) -> list[Any]:
     if code.owner is not None:
         return list(encoding.vocabularies[code.owner].values[:100].to_pylist())
-    numeric = isinstance(code.kind, Numeric) and pa.types.is_floating(code.type)
+    numeric = code.codec.gives_number and pa.types.is_floating(code.type)
     return code.spread.quartiles if numeric and code.spread else []
 
 
 def _of_code(code: FittedColumn) -> Expected:
     # The encoder has its own way from a float32 to the float64 that it has an id for.
     floats = pa.types.is_floating(leaf_type(code.type))
+    codec = code.codec
     return Expected(
         code.name,
         None if code.nulls == code.rows else code.type,
         code.shape,
-        as_float=isinstance(code.kind, Numeric)
-        or (floats and not isinstance(code.kind, Passthrough)),
-        zone=code.kind.zone if isinstance(code.kind, Calendar) else None,
-        parsed=isinstance(code.kind, Calendar | Numeric),
+        as_float=codec.reads_text_as == "numbers" or (floats and not codec.passes_through),
+        zone=codec.zone,
+        parsed=codec.reads_text_as is not None,
     )
 
 

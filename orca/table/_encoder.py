@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 from orca._arrow.encoding import counts, fitting
 from orca._arrow.encoding.counts import Limits
 from orca._arrow.encoding.encoding import Encoding
-from orca._arrow.encoding.kinds import Calendar, Kind
+from orca._arrow.encoding.kinds import Kind
 from orca._arrow.selection import Selection, parse_columns
 from orca._runtime.arguments import check_count, suggest
 
@@ -128,8 +128,8 @@ def _described(encoding: Encoding) -> Iterator[dict[str, object]]:
         kind, spread = code.kind, code.spread
         row = {"column": code.name, "kind": type(kind).__name__, "type": str(code.type)}
         found: dict[str, object] = {"rows": code.rows, "nulls": code.nulls}
-        if isinstance(kind, Calendar):
-            found["zone"] = kind.zone
+        if code.codec.zone is not None:
+            found["zone"] = code.codec.zone
         elif spread is not None and code.nulls < code.rows:
             least, _, median, _, greatest = spread.quartiles
             found |= {"min": least, "median": median, "max": greatest, "scale": spread.scale}

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from orca._arrow.encoding import counts
-from orca._arrow.encoding.encoding import Encoding, FittedColumn
-from orca._arrow.encoding.kinds import CategoryList
+from orca._arrow.encoding.encoding import Encoding
+from orca._arrow.encoding.kinds.base import FittedColumn
 from orca._arrow.encoding.sizes import require_memory
 from orca.errors import DataError
 from orca.table._encoder import TableEncoder, encoding_of
@@ -34,7 +34,7 @@ class TableInput(nn.Module):
         """Build it for a fitted encoder, such as ``config["encoder"]``."""
         super().__init__()
         encoding = encoding_of(encoder)
-        self._lists = [c.name for c in encoding.others if isinstance(c.kind, CategoryList)]
+        self._lists = list(encoding.lists)
         self._passed = {name: _width(encoding.by_name[name]) for name in encoding.passed}
         id_columns = len(encoding.categories) + len(self._lists)
         self.numbers = _Numbers(encoding.numeric) if encoding.numeric else None
@@ -55,13 +55,13 @@ class TableInput(nn.Module):
         return torch.cat(parts, 1)
 
 
-def _width(code: FittedColumn) -> int:
-    if code.shape is None:
+def _width(column: FittedColumn) -> int:
+    if column.shape is None:
         raise DataError(
-            f"Column {code.name!r} is passed through, but does not hold numbers in rows of one "
+            f"Column {column.name!r} is passed through, but does not hold numbers in rows of one "
             "shape, so TableInput cannot join it. Give it another kind, or use your own model."
         )
-    return math.prod(code.shape)
+    return math.prod(column.shape)
 
 
 def add_buffers(module: nn.Module, **arrays: np.ndarray) -> None:
@@ -80,16 +80,16 @@ class _Numbers(nn.Module):
 
     def __init__(self, codes: list[FittedColumn]) -> None:
         super().__init__()
-        spreads = [code.spread for code in codes if code.spread is not None]
+        spreads = [column.spread for column in codes if column.spread is not None]
         knots = [np.unique(s.scaled(np.array(s.knots or [0.0])).astype("f4")) for s in spreads]
         count, pieces = len(codes), max(max(map(len, knots)) - 1, 1)
         starts, steepness, gains = np.zeros((3, count, pieces))
         apart = torch.zeros(count, 1, 1)
-        for place, (code, spread, own) in enumerate(zip(codes, spreads, knots, strict=True)):
+        for place, (column, spread, own) in enumerate(zip(codes, spreads, knots, strict=True)):
             used = slice(len(own) - 1)
             starts[place, used], steepness[place, used] = own[:-1], 1 / np.diff(own).clip(1e-30)
             gains[place, used] = _SLOPE_GAIN / math.sqrt(max(len(own) - 1, 1))
-            rows = (code.rows - code.nulls) / len(own)
+            rows = (column.rows - column.nulls) / len(own)
             apart[place] = spread.discrete * rows / (rows + _MANY_ROWS) / _KNOT_GAIN
         add_buffers(self, starts=starts, steepness=steepness, gains=gains[..., None])
         # A slope moves all greater values with it, and a knot only its own.
@@ -123,12 +123,12 @@ class _Ids(nn.Module):
         rows: list[np.ndarray] = []
         homes = []
         offsets = []
-        for place, (code, size) in enumerate(places):
-            if (key := code.owner or place) not in starts:
+        for place, (column, size) in enumerate(places):
+            if (key := column.owner or place) not in starts:
                 start = starts[key] = sum(map(len, rows))
-                rows.append(encoding.rows_by_id(code, size))
+                rows.append(encoding.rows_by_id(column, size))
                 homes.append(np.arange(len(rows[-1])) + start)
-                if code.owner and not rows[-1][counts.NULL]:  # Then null is as new as any value.
+                if column.owner and not rows[-1][counts.NULL]:  # Then null is as new as any value.
                     homes[-1][counts.NULL] = start + counts.UNSEEN
             offsets.append(starts[key])
         seen = np.concatenate(rows)
@@ -151,7 +151,7 @@ class _Ids(nn.Module):
 
 
 def _require_room(places: list[tuple[FittedColumn, int]]) -> None:
-    sizes = {code.owner or place: size for place, (code, size) in enumerate(places) if size}
+    sizes = {column.owner or place: size for place, (column, size) in enumerate(places) if size}
     largest, size = max(places, key=lambda place: place[1])
     require_memory(
         sum(sizes.values()) * _BYTES_AN_ID,

@@ -10,8 +10,9 @@ import pyarrow as pa
 from orca._arrow import arrays
 from orca._arrow.encoding import kinds, text_stats, values
 from orca._arrow.encoding.counts import Census, Vocabulary
-from orca._arrow.encoding.encoding import CATEGORIES, NUMBERS, Encoding, FittedColumn
-from orca._arrow.encoding.kinds import Calendar, Categorical, CategoryList, Numeric, Passthrough
+from orca._arrow.encoding.encoding import CATEGORIES, NUMBERS, Encoding
+from orca._arrow.encoding.kinds import Calendar, Categorical, Numeric
+from orca._arrow.encoding.kinds.base import FittedColumn, codec_of
 from orca._arrow.encoding.labels import Label, LabelSample
 from orca._arrow.encoding.summary import EncoderFitRequest, Findings, Summary
 from orca._arrow.encoding.text_stats import TextStats
@@ -143,15 +144,16 @@ def _code(
     if summary.text is not None and (code := _read_text(request, name, summary.text, census, rows)):
         return code
     shapes = sorted(summary.shapes)
-    if isinstance(kind, CategoryList | Passthrough) and name in (NUMBERS, CATEGORIES, "self"):
+    codec = codec_of(kind)
+    if (codec.gives_id_list or codec.passes_through) and name in (NUMBERS, CATEGORIES, "self"):
         raise DataError(
             f"Column {name!r} has the name of one of forward's own arguments. Rename it."
         )
-    if isinstance(kind, CategoryList) and name not in request.encoding.given:
-        kind = CategoryList(max(min(shapes[-1][0] if shapes else 1, kind.length), 1))
-    spread = summary.histogram.spread() if isinstance(kind, Numeric | Calendar) else None
+    if name not in request.encoding.given:
+        kind = codec.sized_for(shapes)
+    spread = summary.histogram.spread() if codec.gives_number else None
     regular = len(shapes) == 1 and arrays.number_dtype(held) is not None
-    shape = shapes[0] if isinstance(kind, Passthrough) and regular else None
+    shape = shapes[0] if codec.passes_through and regular else None
     return FittedColumn(name, kind, held, rows, summary.nulls, spread, shape)
 
 
@@ -164,7 +166,7 @@ def _doubt(
         return "has no value in any training row, so the model ignores it. Fill it, or drop it."
     if name in request.encoding.given:
         return None
-    if isinstance(code.kind, Numeric):
+    if code.kind == Numeric():
         if summary.text is not None and summary.text.may_be_codes:
             return (
                 "is text of whole numbers that all have the same length, and is read as a "
@@ -183,7 +185,7 @@ def _doubt(
                 "has a different whole number in nearly every row. If it is an id, leave it out "
                 f"of feature_cols. If it is a quantity, pass columns={{{name!r}: Numeric()}}."
             )
-    if not (isinstance(code.kind, Categorical) and census and pa.types.is_string(code.type)):
+    if not (code.kind == Categorical() and census and pa.types.is_string(code.type)):
         return None
     if summary.text is not None and (doubt := text_stats.doubt(name, summary.text, census)):
         return doubt

@@ -10,7 +10,7 @@ import pyarrow as pa
 from orca._arrow import arrays
 from orca._arrow.encoding import kinds, values
 from orca._arrow.encoding.encoding import CATEGORIES, NUMBERS, Encoding
-from orca._arrow.encoding.kinds import Passthrough
+from orca._arrow.encoding.kinds.base import codec_of
 from orca._arrow.encoding.task import Task
 from orca._arrow.encoding.unseen import Unseen
 from orca._arrow.selection import Selection, names_in
@@ -73,8 +73,9 @@ class Preparation:
         if name == self._selection.group and name not in names_in(self._selection.features):
             return False
         if encoding.codes is None:
-            return not isinstance(kinds.kind_for(name, held, encoding.given.get(name)), Passthrough)
-        return name not in encoding.by_name or encoding.by_name[name].kind != Passthrough()
+            kind = kinds.kind_for(name, held, encoding.given.get(name))
+            return not codec_of(kind).passes_through
+        return name not in encoding.passed
 
     def label_in(self, nesting: bytes) -> str | None:
         """Return the name of the column of classes, given how the columns of shards nest."""
@@ -105,7 +106,7 @@ class Preparation:
             return self._selection
         features = {name: encoded_name(name) for name in (NUMBERS, CATEGORIES)}
         for code in self._encoding.others:
-            passed = isinstance(code.kind, Passthrough)
+            passed = code.codec.passes_through
             features[code.name] = code.name if passed else encoded_name(code.name)
         encoded = tuple(column for name, column in features.items() if column != name)
         return dataclasses.replace(self._selection, features=dict(features), encoded=encoded)

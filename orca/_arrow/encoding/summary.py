@@ -13,7 +13,8 @@ from orca._arrow.encoding import counts, kinds, values
 from orca._arrow.encoding.counts import Census, Counts, Limits
 from orca._arrow.encoding.encoding import Encoding
 from orca._arrow.encoding.histogram import Histogram
-from orca._arrow.encoding.kinds import Calendar, Categorical, CategoryList, Kind, Numeric
+from orca._arrow.encoding.kinds import Categorical, Kind
+from orca._arrow.encoding.kinds.base import codec_of
 from orca._arrow.encoding.task import CLASS_LIMITS
 from orca._arrow.encoding.text_stats import TextStats
 from orca._arrow.shards import CATEGORIES_KEY
@@ -38,21 +39,17 @@ class EncoderFitRequest:
         """Return which values of a column get an id."""
         if name in self.labels:
             return CLASS_LIMITS
-        kind, usual = self.encoding.given.get(name), self.encoding.limits
-        if not isinstance(kind, Categorical):
-            return usual
-        return Limits(
-            kind.min_count or usual.min_count, kind.max_categories or usual.max_categories
-        )
+        kind = self.encoding.given.get(name)
+        if kind is None:
+            return self.encoding.limits
+        return codec_of(kind).limits(self.encoding.limits)
 
     def kind(self, name: str, held: pa.DataType, marked: bool) -> Kind:
         """Return the kind of a feature column of this type, which pandas may have ``marked``."""
         kind = kinds.kind_for(
             name, held, self.encoding.given.get(name, Categorical() if marked else None)
         )
-        if isinstance(kind, Calendar) and kind.zone is None:
-            return Calendar(self.zone_for(held))
-        return kind
+        return codec_of(kind).in_zone(self.zone_for(held))
 
     def zone_for(self, held: pa.DataType) -> str:
         """Return the zone of a column of times for which the user has named none."""
@@ -123,16 +120,15 @@ def _look(request: EncoderFitRequest, name: str, array: pa.Array, summary: Summa
             summary.add_numbers(values.numbers(name, arrays.from_numpy(flat)))
         return None
     kind = request.kind(name, held, True in summary.marked)
-    if isinstance(kind, Calendar):
-        summary.add_numbers(values.seconds(name, array, str(kind.zone)))
-    elif not isinstance(kind, Numeric):
+    codec = codec_of(kind)
+    if codec.gives_number:
+        summary.add_numbers(codec.numbers(name, array))
+        if arrays.holds_whole(held):
+            summary.hashes = np.sort(hashing.of_values(array.drop_null().unique()))[:_HASHES]
+    else:
         summary.nulls = values.plain(array).null_count
         if pa.types.is_string(held) and True not in summary.marked and not request.is_named(name):
             summary.text = TextStats.of(name, values.plain(array), request.zone_for(held))
-    else:
-        summary.add_numbers(values.numbers(name, array))
-        if arrays.holds_whole(held):
-            summary.hashes = np.sort(hashing.of_values(array.drop_null().unique()))[:_HASHES]
     return kind
 
 
@@ -176,8 +172,7 @@ def summarise(
             kind = _look(request, name, array, summary := Summary(place, {name in marked}))
             summaries[name] = summaries[name].merge(summary) if name in summaries else summary
             if kind is not None and (owner := kinds.owner(name, kind)):
-                items = array.flatten() if isinstance(kind, CategoryList) else array
-                yield from counter.add(owner, items)
+                yield from counter.add(owner, codec_of(kind).counted_values(array))
     yield from counter.rest()
     yield from summaries.items()
 

@@ -1,0 +1,76 @@
+"""The ways in which a column can be encoded, and which of them a column gets by default."""
+
+import dataclasses
+from typing import Any
+
+import pyarrow as pa
+
+from orca._arrow import arrays
+from orca._arrow.encoding import values
+from orca._arrow.encoding.kinds.base import CODECS, Kind, codec_of
+from orca._arrow.encoding.kinds.calendar import Calendar
+from orca._arrow.encoding.kinds.categorical import Categorical
+from orca._arrow.encoding.kinds.category_list import CategoryList
+from orca._arrow.encoding.kinds.hashed import Hashed
+from orca._arrow.encoding.kinds.numeric import Numeric
+from orca._arrow.encoding.kinds.passthrough import Passthrough
+from orca.errors import DataError
+
+__all__ = ["Calendar", "Categorical", "CategoryList", "Hashed", "Kind", "Numeric", "Passthrough"]
+# Without a length of the user's, an array of strings keeps at most so many.
+_LONGEST_LIST = 32
+_DEFAULTS: dict[str, Kind] = {
+    "numbers": Numeric(),
+    "durations": Numeric(),
+    "times of day": Numeric(),
+    "times": Calendar(),
+    "text": Categorical(),
+    "booleans": Categorical(),
+    "null": Categorical(),
+    "arrays of text": CategoryList(_LONGEST_LIST),
+    "arrays of null": CategoryList(_LONGEST_LIST),
+}
+
+
+def kind_for(name: str, held: pa.DataType, given: Kind | None) -> Kind:
+    """Return the kind that the user gave a column, or else that of its type, or raise."""
+    family = values.family(held)
+    if given is not None:
+        takes = codec_of(given).takes
+        if takes is not None and family not in takes and not family.endswith("null"):
+            raise DataError(
+                f"Column {name!r} is of type {held}, but {given} takes {' or '.join(takes)}. "
+                "Cast it, or give it another kind."
+            )
+        return given
+    if family in _DEFAULTS:
+        return _DEFAULTS[family]
+    if family.startswith("arrays") and arrays.number_dtype(held) is not None:
+        return Passthrough()
+    fields = ""
+    if family.startswith("struct"):
+        fields = f' name its fields, as in "{name}.{held[0].name}",'
+    raise DataError(
+        f"Column {name!r} is of type {held}, which the encoder has no kind for. Leave it out of "
+        f"feature_cols,{fields} cast it, or hand it to preprocess with "
+        f"columns={{{name!r}: Passthrough()}}."
+    )
+
+
+def owner(name: str, kind: Kind) -> str | None:
+    """Return the column whose vocabulary a column uses, if it uses any."""
+    return codec_of(kind).vocabulary_owner(name)
+
+
+def to_state(kind: Kind) -> dict[str, Any]:
+    """Return a kind as plain data."""
+    return {"kind": type(kind).__name__, **dataclasses.asdict(kind)}
+
+
+def from_state(state: dict[str, Any]) -> Kind:
+    """Take back what ``to_state`` returned."""
+    by_name = {each.__name__: each for each in CODECS}
+    # Not by the constructor, whose limits were wider in the release that may have stored it.
+    kind = object.__new__(by_name[state["kind"]])
+    vars(kind).update({key: each for key, each in state.items() if key != "kind"})
+    return kind

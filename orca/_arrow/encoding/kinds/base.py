@@ -1,0 +1,171 @@
+"""What a column kind is.
+
+A kind is a frozen dataclass with the user's settings, and a ``Codec`` that does its work. To add
+one, write both in one file, and put ``@codec_for(TheKind)`` on the codec.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+from orca._arrow import arrays
+from orca._arrow.encoding import values
+from orca._arrow.encoding.counts import Limits, Vocabulary
+from orca._arrow.encoding.histogram import Spread
+from orca.errors import DataError
+
+
+@dataclass(frozen=True)
+class Kind:
+    """The settings of one way to encode a column."""
+
+
+K = TypeVar("K", bound=Kind)
+
+
+class Encoded(NamedTuple):
+    """What a kind makes of some rows of a column. ``TableInput`` has a module for each part."""
+
+    # Raw numbers, with NaN for null. The encoder scales them, and puts them into ``numbers``.
+    number: np.ndarray | None = None
+    # The ids for each of its places in ``categories``.
+    ids: tuple[np.ndarray, ...] = ()
+    # A matrix of ids, which the model gets by the column's name.
+    id_list: np.ndarray | None = None
+
+
+class Codec(Generic[K]):
+    """Sums up and encodes the columns of one kind."""
+
+    # The families of types that it takes, as ``values.family`` names them. None is any.
+    takes: tuple[str, ...] | None = None
+    # The family that it reads text as, if it does not take text as it is.
+    reads_text_as: str | None = None
+    # Whether it gives a number or a list of ids, or else leaves the column as it is.
+    gives_number = False
+    gives_id_list = False
+    passes_through = False
+    # Whether a value that training never saw gets an id like any other.
+    hashes_values = False
+
+    def __init__(self, kind: K) -> None:
+        self.kind = kind
+
+    @property
+    def zone(self) -> str | None:
+        """The time zone that it reads times in, if it reads any."""
+        return None
+
+    def in_zone(self, zone: str) -> Kind:
+        """Return the kind for a table in this zone."""
+        return self.kind
+
+    def vocabulary_owner(self, name: str) -> str | None:
+        """Return the column whose vocabulary a column uses, if it uses any."""
+        return None
+
+    def limits(self, usual: Limits) -> Limits:
+        """Return which values get an id."""
+        return usual
+
+    def counted_values(self, array: pa.Array) -> pa.Array:
+        """Return the values that are counted for the vocabulary."""
+        return array
+
+    def numbers(self, name: str, array: pa.Array) -> np.ndarray:
+        """Return the numbers whose distribution sets the scale, if it ``gives_number``."""
+        raise NotImplementedError
+
+    def sized_for(self, shapes: list[arrays.Shape]) -> Kind:
+        """Return the kind for rows of these shapes, where the user has named none."""
+        return self.kind
+
+    def id_counts(self, column: "FittedColumn", vocabulary: Vocabulary | None) -> list[int]:
+        """Return how many ids each of a column's places in ``categories`` has."""
+        return []
+
+    def encode(
+        self, column: "FittedColumn", array: pa.Array, vocabulary: Vocabulary | None
+    ) -> Encoded:
+        """Encode some rows of a column."""
+        return Encoded()
+
+
+CODECS: dict[type[Kind], type[Codec[Any]]] = {}
+C = TypeVar("C", bound=type[Codec[Any]])
+
+
+def codec_for(kind: type[Kind]) -> Callable[[C], C]:
+    """Return a decorator that registers a kind's codec."""
+
+    def register(codec: C) -> C:
+        CODECS[kind] = codec
+        return codec
+
+    return register
+
+
+def codec_of(kind: Kind) -> Codec[Any]:
+    """Return what does a kind's work."""
+    registered = next(each for each in type(kind).__mro__ if each in CODECS)
+    return CODECS[registered](kind)
+
+
+@dataclass(frozen=True)
+class FittedColumn:
+    """One feature column, as ``fit`` found it."""
+
+    name: str
+    kind: Kind
+    type: pa.DataType
+    rows: int
+    nulls: int
+    spread: Spread | None = None
+    # Of an array that is passed through, if all its rows have the same.
+    shape: arrays.Shape | None = None
+    # Whether it is text that was found to hold dates without a time of day.
+    only_dates: bool = False
+
+    @property
+    def codec(self) -> Codec[Any]:
+        """What does its kind's work."""
+        return codec_of(self.kind)
+
+    @property
+    def owner(self) -> str | None:
+        """The column whose vocabulary it uses, if it uses any."""
+        return self.codec.vocabulary_owner(self.name)
+
+    def check_type(self, now: pa.DataType) -> None:
+        """Raise unless values of this type can stand for those that ``fit`` saw."""
+        fitted = values.family(self.type)
+        found = values.family(now)
+        if fitted == "text" and found == self.codec.reads_text_as:  # It has been converted since.
+            return
+        if fitted != found and self.nulls < self.rows and "null" not in found:
+            raise DataError(
+                f"Column {self.name!r} held {fitted} ({self.type}) when the encoder was "
+                f"fitted, and now holds {found} ({now}). Cast it back, or fit a new encoder."
+            )
+
+    def checked(self, array: pa.Array) -> pa.Array:
+        """Return a column that is known to be like the one that ``fit`` saw."""
+        if array.type == self.type and self.nulls < self.rows and self.shape is None:
+            return array
+        if self.codec.passes_through:
+            self._check_shape(array)
+        elif self.nulls == self.rows or values.is_empty(array):
+            return pa.nulls(len(array))
+        if not values.is_empty(array):
+            self.check_type(array.type)
+        return array
+
+    def _check_shape(self, array: pa.Array) -> None:
+        if self.shape is not None and (others := arrays.shapes(array) - {self.shape}):
+            raise DataError(
+                f"Column {self.name!r} had rows of shape {self.shape} when the encoder was "
+                f"fitted, and now has one of {others.pop()}. Give them the same shape."
+            )

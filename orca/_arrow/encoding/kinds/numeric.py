@@ -1,0 +1,40 @@
+"""Columns of numbers."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from orca._arrow.encoding import values
+from orca._arrow.encoding.counts import Vocabulary
+from orca._arrow.encoding.kinds.base import Codec, Encoded, FittedColumn, Kind, codec_for
+
+
+@dataclass(frozen=True)
+class Numeric(Kind):
+    """A number, centred on the median, divided by the interquartile range and smoothly clipped.
+
+    Null, NaN and infinity become 0, and set a flag.
+
+    Example:
+        >>> import pandas as pd
+        >>> from orca.table import Numeric, TableEncoder
+        >>> rows = pd.DataFrame({"age": ["20", "30", "40"]})
+        >>> TableEncoder({"age": Numeric()}).fit(rows).describe()["median"].tolist()
+        [30.0]
+    """
+
+
+@codec_for(Numeric)
+class _NumericCodec(Codec[Numeric]):
+    takes = ("numbers", "booleans", "text", "durations", "times of day")
+    reads_text_as = "numbers"
+    gives_number = True
+
+    def numbers(self, name: str, array: pa.Array) -> np.ndarray:
+        return values.numbers(name, array)
+
+    def encode(
+        self, column: FittedColumn, array: pa.Array, vocabulary: Vocabulary | None
+    ) -> Encoded:
+        return Encoded(number=values.floats(column.name, array))

@@ -1,0 +1,23 @@
+"""Columns that the encoder leaves as they are."""
+
+from dataclasses import dataclass
+
+from orca._arrow.encoding.kinds.base import Codec, Kind, codec_for
+
+
+@dataclass(frozen=True)
+class Passthrough(Kind):
+    """The column as the model would get it without an encoder, passed by its name.
+
+    Example:
+        >>> import pandas as pd
+        >>> from orca.table import Passthrough, TableEncoder
+        >>> rows = pd.DataFrame({"age": [20, 30], "review": ["Good", "Too small"]})
+        >>> TableEncoder({"review": Passthrough()}).fit(rows).transform(rows)["review"].tolist()
+        ['Good', 'Too small']
+    """
+
+
+@codec_for(Passthrough)
+class _PassthroughCodec(Codec[Passthrough]):
+    passes_through = True
