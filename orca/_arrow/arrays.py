@@ -67,7 +67,8 @@ def shapes(array: pa.Array) -> set[Shape]:
     if not is_list(array.type):
         return {()}
     sizes = lengths(array)
-    shortest, longest = int(sizes.min()), int(sizes.max())
+    shortest = int(sizes.min())
+    longest = int(sizes.max())
     if shortest != longest or not is_list(array.type.value_type):
         return {(shortest,), (longest,)}
     return {(longest, *inner) for inner in shapes(array.flatten()) or {(0,)}}

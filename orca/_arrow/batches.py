@@ -71,12 +71,14 @@ def even_out(
         for piece in split(batch):
             if run and not piece.schema.equals(run[0].schema, check_metadata=True):
                 yield concatenate(run)
-                run, size = [], 0
+                run = []
+                size = 0
             run.append(piece)
             size += piece.nbytes
             if size >= _piece_bytes(piece) // 8:
                 yield concatenate(run)
-                run, size = [], 0
+                run = []
+                size = 0
     if rest is not None:
         rest += run
     elif run:
@@ -96,7 +98,8 @@ def deal(batch: pa.RecordBatch, rank_arguments: int, first: int = 0) -> list[pa.
 
 
 def _deal_column(column: pa.Array, starts: list[int]) -> list[pa.Array]:
-    kind, step = column.type, len(starts)
+    kind = column.type
+    step = len(starts)
     levels = [column]
     while arrays.is_list(levels[-1].type):
         levels.append(levels[-1].flatten())
@@ -124,7 +127,8 @@ def gathered(batches: Iterable[pa.RecordBatch], size: int) -> Iterator[pa.Record
     for batch in batches:
         if run and (held >= size or not batch.schema.equals(run[0].schema, check_metadata=True)):
             yield concatenate(run)
-            run, held = [], 0
+            run = []
+            held = 0
         run.append(batch)
         held += batch.nbytes
     if run:

@@ -7,7 +7,8 @@ import pyarrow as pa
 
 from orca._arrow import arrays
 
-_NULL, _FRACTION = np.uint64(0x6F7263616E756C6C), np.uint64(0x6F72636172656131)
+_NULL = np.uint64(0x6F7263616E756C6C)
+_FRACTION = np.uint64(0x6F72636172656131)
 # A long column is hashed in pieces of so many items, as each item takes several 8-byte temporaries.
 _ITEMS = 1 << 18
 

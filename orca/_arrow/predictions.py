@@ -105,7 +105,8 @@ def batch_to_dict(batch: pa.RecordBatch) -> dict[str, np.ndarray]:
     """Return arrays by column name. A repeated name is numbered as pandas does: ``id.1``."""
     shard: dict[str, np.ndarray] = {}
     for name, column in zip(batch.schema.names, batch.columns, strict=True):
-        key, repeat = name, 0
+        key = name
+        repeat = 0
         while key in shard:
             repeat += 1
             key = f"{name}.{repeat}"

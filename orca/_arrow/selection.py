@@ -141,7 +141,9 @@ class Finder(Generic[Kind]):
         schema: pa.Schema | None = None,
     ) -> None:
         self.schema = schema
-        self.fields, self._children, self._case_sensitive = fields, children, case_sensitive
+        self.fields = fields
+        self._children = children
+        self._case_sensitive = case_sensitive
         self._exact: dict[str, list[int]] = {}
         self._folded: dict[str, list[int]] = {}
         self._inner: dict[int, Finder[Kind]] = {}

@@ -194,7 +194,8 @@ def to_whole_batch(shard: Any, columns: list[str] | None) -> pa.RecordBatch:
 
 def part(whole: pa.RecordBatch, selection: Selection) -> pa.RecordBatch:
     """Return what ``to_batch`` would have made of the shard or the table behind a whole batch."""
-    notes, names = whole.schema.metadata or {}, whole.schema.names
+    notes = whole.schema.metadata or {}
+    names = whole.schema.names
     named = selection.features is not None and all(name in names for name in selection.names)
     if STRUCTURE_KEY in notes and not selection.rest:
         if selection.features is None or (selection.inherited and not named):
@@ -202,7 +203,8 @@ def part(whole: pa.RecordBatch, selection: Selection) -> pa.RecordBatch:
             return select(whole, Selection(own)).replace_schema_metadata(notes)
     if selection.features is None and not selection.rest:
         raise _no_features()
-    batch, find = select(whole, selection), finder_for(whole.schema)
+    batch = select(whole, selection)
+    find = finder_for(whole.schema)
     categories = json.loads(notes.get(CATEGORIES_KEY, "[]"))
     marked = [name for name in batch.schema.names if names[find(name)[0]] in categories]
     return with_categories(batch, marked)

@@ -89,7 +89,9 @@ class Binding:
     """Some surveyed rows, as they meet one model."""
 
     def __init__(self, rules: Rules, selection: Selection, table_stats: TableStats) -> None:
-        self.rules, self.table_stats, self._weight = rules, table_stats, selection.weight
+        self.rules = rules
+        self.table_stats = table_stats
+        self._weight = selection.weight
         self._packed = {
             name: (column, index)
             for column, members in selection.packed.items()
@@ -98,8 +100,10 @@ class Binding:
         structure = json.loads(next(iter(table_stats.structures)) or "null")
         self._from_shards = shards = structure is not None
         named = structure or {"x": selection.features, "y": selection.labels}
-        floats, parameters = _name(rules.traits.float_dtype), rules.traits.signature.positional
-        self._encoded, preprocessed = selection.encoded, bool(rules.preprocess)
+        floats = _name(rules.traits.float_dtype)
+        parameters = rules.traits.signature.positional
+        self._encoded = selection.encoded
+        preprocessed = bool(rules.preprocess)
         self._features = Basis(
             named["x"], shards, preprocessed, floats, parameters, encoded=bool(self._encoded)
         )
@@ -139,11 +143,13 @@ class Binding:
             # The loss is to see the labels, not what a 16-bit model would make of them.
             if field.dtype not in ("bfloat16", "float16") or self.is_asked(field):
                 return field
-            dtype, parts = getattr(torch, field.dtype), self.parts(field)
+            dtype = getattr(torch, field.dtype)
+            parts = self.parts(field)
             exact = not any(part.rounding(batch, dtype)[0] for batch in rows() for part in parts)
             return field if agree(exact) else dataclasses.replace(field, dtype="float32")
 
-        features, labels = settled(known.features, self._features, self._bind_features), None
+        features = settled(known.features, self._features, self._bind_features)
+        labels = None
         if self._labels.columns is not None:
             labels = settled(known.labels, self._labels, self._bind_labels)
             labels = Side(nested.apply(unrounded, labels.tree), labels.basis)
@@ -185,7 +191,8 @@ class Binding:
         parts: list[TensorPart] = []
         for column in field.columns:
             source, start = self._packed.get(column.name, (column.name, None))
-            facts, asked = self._facts(column.name), self._asked(column.name)
+            facts = self._facts(column.name)
+            asked = self._asked(column.name)
             if not facts.shapes and column.shape:  # Nulls alone show no shape.
                 facts = dataclasses.replace(facts, shapes={column.shape})
             if field.dtype is None and facts.dtype is not None and raw_columns.is_number(column):
@@ -209,9 +216,11 @@ class Binding:
 
     def _raw_field(self, names: list[str], known: Side | None) -> Field:
         """Return the columns for one of the user's functions, in the form that it knows them."""
-        earlier, columns = _columns(known), []
+        earlier = _columns(known)
+        columns = []
         for name in names:
-            column, facts = self._column(name), self._facts(name)
+            column = self._column(name)
+            facts = self._facts(name)
             before = earlier.get(name, column)
             whole = facts.dtype is not None and facts.dtype.kind in "biu" and column.shape == ()
             if whole and column.nulls == "keep" and (facts.has_null or before.dtype == "object"):
@@ -226,7 +235,8 @@ class Binding:
         return setting_for(self.rules.dtypes, name, None)
 
     def _column(self, name: str) -> Column:
-        facts, policy = self._facts(name), policy_for(self.rules.handle_invalid, name)
+        facts = self._facts(name)
+        policy = policy_for(self.rules.handle_invalid, name)
         if isinstance(policy, str | bytes) and policy not in POLICIES and facts.dtype is not None:
             raise ValueError(
                 f"handle_invalid gives the numeric column {name!r} {policy!r}. "
@@ -239,7 +249,8 @@ class Binding:
             )
         shapes = {()} if name in self._packed else facts.shapes or {()}
         shape = next(iter(shapes)) if len(shapes) == 1 else None
-        dtype, kind = "float32" if facts.dtype is None else facts.dtype.name, facts.type
+        dtype = "float32" if facts.dtype is None else facts.dtype.name
+        kind = facts.type
         # Without a shape, or as decimals or vectors, numbers are not told by their dtype alone.
         told = shape is not None and (kind is None or pa.types.is_primitive(arrays.leaf_type(kind)))
         if told or kind is None:
@@ -249,7 +260,8 @@ class Binding:
 
     def _fits(self, field: Field) -> bool:
         for known in field.columns:
-            now, facts = self._column(known.name), self._facts(known.name)
+            now = self._column(known.name)
+            facts = self._facts(known.name)
             if now.shape != known.shape and (facts.shapes or facts.foreign):
                 return False
             if self._asked(known.name) not in (None, getattr(torch, str(field.dtype))):
@@ -289,8 +301,10 @@ class Binding:
             else (key, self._field(name, "feature"))
             for key, name in columns.items()
         )
-        traits, keywords = self.rules.traits, [*list(columns)[2:], *self._labels.keywords]
-        signature, named = traits.signature, [*traits.signature.positional[:2], *keywords]
+        traits = self.rules.traits
+        keywords = [*list(columns)[2:], *self._labels.keywords]
+        signature = traits.signature
+        named = [*traits.signature.positional[:2], *keywords]
         takes_two = signature.takes_args or len(signature.positional) > 1
         fits = signature.is_named_by(named) if takes_two else traits.has_table_input
         if self.rules.strict and not (raw or fits):
@@ -310,7 +324,8 @@ class Binding:
             tree = nested.apply(lambda name: self._field(name, "feature"), columns)
             return tuple(tree) if isinstance(tree, list) else (tree,)
         if isinstance(columns, Mapping):
-            keys, signature = [*columns, *self._labels.keywords], traits.signature
+            keys = [*columns, *self._labels.keywords]
+            signature = traits.signature
             if self.rules.strict and not signature.is_named_by(keys):
                 raise DataError(
                     f"feature_cols names the inputs {keys}, but the model's forward takes "
@@ -325,7 +340,8 @@ class Binding:
 
     def _arguments(self, columns: list[Group]) -> list[Group]:
         """Return the positional arguments that a list of columns stands for."""
-        signature, count = self.rules.traits.signature, len(columns)
+        signature = self.rules.traits.signature
+        count = len(columns)
         required = [name for name in signature.required if name not in self._labels.keywords]
         positional = [name for name in signature.positional if name not in self._labels.keywords]
         fits = len(required) <= count and (signature.takes_args or count <= len(positional))
@@ -371,7 +387,9 @@ class Binding:
         return Field(columns, dtype, shapes[0] if isinstance(group, str) else (width,))
 
     def _regular_shape(self, column: Column, role: str) -> Shape:
-        name, facts, label = column.name, self._facts(column.name), role == "label"
+        name = column.name
+        facts = self._facts(column.name)
+        label = role == "label"
         if facts.foreign:
             raise needs_preprocess({name: facts.foreign}, label)
         if column.shape is None:
@@ -394,7 +412,8 @@ class Binding:
             )
         if asked:
             return asked.pop()
-        traits, first = self.rules.traits, np.dtype(columns[0].dtype)
+        traits = self.rules.traits
+        first = np.dtype(columns[0].dtype)
         integers = all(np.dtype(each.dtype).kind in "biu" for each in columns)
         wanted = self.rules.label_kind if role == "label" else None
         if role == "weight":

@@ -123,7 +123,8 @@ def features_of(batch: Any, signature: Signature, trained_with: int | None) -> S
     """
     if not nested.is_sequence(batch):
         return (batch,)
-    count, least = len(batch), max(len(signature.required), 1)
+    count = len(batch)
+    least = max(len(signature.required), 1)
     if nested.is_sequence(batch[0]) and (count <= 2 or not signature.accepts(count - 1)):
         return batch[0]
     if isinstance(batch[0], Mapping) and signature.is_named_by(batch[0]):

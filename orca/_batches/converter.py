@@ -29,7 +29,8 @@ _SLAB_BYTES = 1 << 19
 # Converted rows, field by field.
 Held = list[HeldTensor | HeldColumns | MaskedIds]
 # Of the labels' spread: rounding by this share shows in a metric, and by that in training.
-_NOTICEABLE, _HARMFUL = 1e-5, 1e-2
+_NOTICEABLE = 1e-5
+_HARMFUL = 1e-2
 
 
 class BatchExtras(NamedTuple):
@@ -63,14 +64,17 @@ class Converter:
     def __init__(self, schema: Schema, binding: Binding, batch_size: int, role: str) -> None:
         """``role`` is ``"train"``, ``"validation"`` or ``"predict"``."""
         assert schema.features is not None
-        self._binding, self._rules, self._labelled = binding, binding.rules, role != "predict"
+        self._binding = binding
+        self._rules = binding.rules
+        self._labelled = role != "predict"
         self._features = schema.features.tree
         self._encoded = schema.features.basis is not None and schema.features.basis.encoded
         self._labels = schema.labels.tree if schema.labels else None
         self._keywords = (
             schema.labels.basis.keywords if schema.labels and schema.labels.basis else []
         )
-        self._weight, self._groups = binding.weight, binding.groups
+        self._weight = binding.weight
+        self._groups = binding.groups
         self._narrowed = list(filter(self._is_narrowed, nested.leaves(self._labels or ())))
         self._trains = role == "train"
         self._masks: dict[str, IdMask] = {}
@@ -153,7 +157,8 @@ class Converter:
 
     def hold(self, batches: Iterable[pa.RecordBatch], rows: int) -> Held:
         """Convert ``rows`` rows, one Arrow batch at a time, into what ``cut`` takes."""
-        binding, plans = self._binding, iter(self._plans)
+        binding = self._binding
+        plans = iter(self._plans)
         growing: list[HeldTensor | HeldColumns] = [
             HeldColumns(binding.parts(field))
             if field.dtype is None

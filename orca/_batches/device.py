@@ -14,7 +14,8 @@ from orca._arrow import nested
 
 T = TypeVar("T")
 # How many batches are ready at most, and the share of a GPU's free memory that rows may take.
-_AHEAD, _SHARE = 2, 1 / 8
+_AHEAD = 2
+_SHARE = 1 / 8
 
 
 def room_on(device: torch.device) -> int:

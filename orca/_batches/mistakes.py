@@ -16,7 +16,8 @@ _Input = tuple[torch.Tensor, Field | None]
 
 def explain(error: Exception, model: nn.Module, features: Any, schema: Schema | None) -> None:
     """Add notes to an error that the model's ``forward`` raised."""
-    inputs, text = _inputs(features, schema), str(error)
+    inputs = _inputs(features, schema)
+    text = str(error)
     if not inputs:
         return
     name, layer, given = _failed_layer(error, model)
@@ -61,7 +62,8 @@ def _failed_layer(
     """Return the innermost of the model's layers in the traceback, and its input."""
     names = {id(layer): name for name, layer in model.named_modules()}
     for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
-        layer, given = frame.f_locals.get("self"), frame.f_locals.get("input")
+        layer = frame.f_locals.get("self")
+        given = frame.f_locals.get("input")
         if frame.f_code.co_name == "forward" and id(layer) in names:
             return names[id(layer)], layer, given if torch.is_tensor(given) else None
     return "", None, None

@@ -72,7 +72,8 @@ class HeldColumns:
     """Columns that stay Arrow until a batch of them goes to ``preprocess``."""
 
     def __init__(self, parts: list[TensorPart]) -> None:
-        self._parts, self.names = parts, [part.column for part in parts]
+        self._parts = parts
+        self.names = [part.column for part in parts]
         self._batches: list[pa.RecordBatch] = []
         self._starts = [0]
         self._bounds = np.zeros(0)
@@ -137,7 +138,8 @@ def _present(part: TensorPart, pieces: list[pa.Array], order: np.ndarray) -> Any
 
 def _filled_dtype(part: TensorPart) -> np.dtype:
     """Return the column's own dtype if that holds its fill value, and else a wider one."""
-    dtype, fill = part.dtype, part.fill
+    dtype = part.dtype
+    fill = part.fill
     if fill is None or dtype.kind == "f" or not part.facts.has_null:
         return dtype
     if not float(fill).is_integer():

@@ -107,7 +107,8 @@ class Side:
 
     def to_state(self) -> dict[str, Any]:
         """Return plain data, in which the fields' numbers stand in their places."""
-        numbers, basis = itertools.count(), self.basis and asdict(self.basis)
+        numbers = itertools.count()
+        basis = self.basis and asdict(self.basis)
         if basis and not basis["encoded"]:
             del basis["encoded"]
         return {
@@ -196,17 +197,21 @@ class Schema:
         if basis is not None and basis.encoded:
             name = str(path[1]) if path[1:] else list(basis.columns)[int(path[0])]
             way = "to the model, by keyword" if path[1:] else "to the model, by position"
-            passed, path = "to preprocess" if basis.preprocessed else way, []
+            passed = "to preprocess" if basis.preprocessed else way
+            path = []
         elif basis is not None and basis.preprocessed:
             passed = "to preprocess" + "_labels" * (role == "label")
         elif basis is not None and basis.keywords:
-            name, passed, path = str(path[0]), "to the model, by keyword", []
+            name = str(path[0])
+            passed = "to the model, by keyword"
+            path = []
         elif basis is not None and role == "input":
             taken = self.labels.basis.keywords if self.labels and self.labels.basis else []
             free = [each for each in basis.parameters if each not in taken]
             passed = "to the model, by position"
             if int(path[0]) < len(free):
-                name, path = free[int(path[0])], path[1:]
+                name = free[int(path[0])]
+                path = path[1:]
         elif basis is not None:
             passed = _LABEL_USES.get(basis.loss or "", passed)
         return name + "".join(f"[{step!r}]" for step in path), passed

@@ -242,7 +242,8 @@ class HeldTensor:
         return torch.from_numpy(values.reshape(len(rows), *self.plan.shape)).to(self.plan.dtype)
 
     def _with_sparse(self, dense: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        blocks, at = [], 0
+        blocks = []
+        at = 0
         for index, part in enumerate(self.plan.parts):
             if pieces := self._pieces.get(index):
                 if len(pieces) > 1:

@@ -18,7 +18,10 @@ from orca._runtime.cluster.runtime import RUNTIME
 from orca._runtime.log import logger
 from orca.errors import OrcaError
 
-_ROWS, _STEPS, _RATE, _TOLERANCE = 512, 20, 0.1, 1e-4
+_ROWS = 512
+_STEPS = 20
+_RATE = 0.1
+_TOLERANCE = 1e-4
 _SHOWN = ("python", "torch", "ray", "pyspark", "pyarrow", "numpy", "pandas")
 
 
@@ -90,14 +93,17 @@ def _look_at_workers(report: dict[str, Any], estimator: Any) -> None:
 
 def _try_a_fit(report: dict[str, Any], estimator: Any, model: nn.Module) -> None:
     columns = "float(sin(id)) a", "float(cos(id)) b", "float(sin(2 * id)) y"
-    df, start = RUNTIME.session().range(0, _ROWS, 1, 4).selectExpr(*columns), time.monotonic()
+    df = RUNTIME.session().range(0, _ROWS, 1, 4).selectExpr(*columns)
+    start = time.monotonic()
     with contextlib.ExitStack() as stack:
         stack.callback(logger.setLevel, logger.level)
         logger.setLevel(max(logger.level, logging.WARNING))  # Or each step would be a line.
         estimator.fit(df, _STEPS, _ROWS, feature_cols=[["a", "b"]], label_cols="y")
     report["reach"].append("Spark's tasks and every worker")
-    ids, plain = torch.arange(_ROWS, dtype=torch.float64), copy.deepcopy(model)
-    x, y = torch.stack([ids.sin(), ids.cos()], 1).float(), (2 * ids).sin().float()
+    ids = torch.arange(_ROWS, dtype=torch.float64)
+    plain = copy.deepcopy(model)
+    x = torch.stack([ids.sin(), ids.cos()], 1).float()
+    y = (2 * ids).sin().float()
     optimizer = torch.optim.SGD(plain.parameters(), _RATE)
     for _ in range(_STEPS):
         optimizer.zero_grad()
@@ -114,7 +120,8 @@ def _try_a_fit(report: dict[str, Any], estimator: Any, model: nn.Module) -> None
 
 
 def _differences(report: dict[str, Any]) -> list[str]:
-    own, found = report["driver"], set()
+    own = report["driver"]
+    found = set()
     for other in report["executors"] + report["workers"]:
         for name in ("torch", "pyarrow", "numpy"):
             if spark_session.release(other[name] or "") != spark_session.release(own[name] or ""):

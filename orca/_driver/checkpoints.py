@@ -88,7 +88,8 @@ def with_fitted_parts(state: dict[str, Any], recipe: Recipe, name: str) -> Recip
 def to_snapshot(state: dict[str, Any], replica: Replica, name: str) -> Snapshot:
     """Try a checkpoint on a spare replica, so that a bad one changes nothing."""
     for kind in ("models", "optimizers", "schedulers"):
-        saved, own = len(state[kind]), len(getattr(replica, kind))
+        saved = len(state[kind])
+        own = len(getattr(replica, kind))
         if saved != own and (kind == "models" or (saved and own)):
             raise CheckpointError(f"{name} holds {saved} {kind}, and this estimator has {own}.")
     if replica.framework and state.get("foreign"):

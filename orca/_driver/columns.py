@@ -53,7 +53,8 @@ def select(
 
 def with_labels(state: State, data: Any, selection: Selection, holds_out: bool) -> Selection:
     """Add the labels that a loss by heads names, and the last fit's group if that is of use."""
-    recipe, has_columns = state.recipe, not (data is None or callable(data))
+    recipe = state.recipe
+    has_columns = not (data is None or callable(data))
     if isinstance(recipe.loss, Mapping) and (selection.features or selection.rest):
         selection = dataclasses.replace(selection, labels=selection.labels or list(recipe.loss))
         names = [each for each in selection.labels or () if isinstance(each, str)]

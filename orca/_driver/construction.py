@@ -55,7 +55,8 @@ def make_recipe(
         )
     if config is not None and not isinstance(config, Mapping):
         raise TypeError(f"config must be a dict, not a {type(config).__name__}.")
-    model, optimizer = parts.get("model"), parts.get("optimizer")
+    model = parts.get("model")
+    optimizer = parts.get("optimizer")
     if model is None and not Overrides.of(operator).setup:
         raise TypeError("Pass a model: a module, or a function f(config) that returns one.")
     given = {"model": torch.nn.Module, "optimizer": torch.optim.Optimizer}

@@ -24,7 +24,9 @@ class Curves:
 
     def __init__(self) -> None:
         self._possible = in_notebook() and importlib.util.find_spec("matplotlib") is not None
-        self._epochs, self._drawn, self._due = History(), 0, 0.0
+        self._epochs = History()
+        self._drawn = 0
+        self._due = 0.0
         self._picture: Any = None
 
     def add(self, stats: Stats) -> None:
@@ -41,12 +43,14 @@ class Curves:
         from IPython import display
         from matplotlib.figure import Figure
 
-        start, content = time.monotonic(), io.BytesIO()
+        start = time.monotonic()
+        content = io.BytesIO()
         draw(self._epochs, Figure(layout="constrained")).savefig(content, format="png", dpi=72)
         image = display.Image(content.getvalue())
         if self._picture is None:
             self._picture = display.display(image, display_id=True)
         else:
             self._picture.update(image)
-        self._drawn, now = len(self._epochs), time.monotonic()
+        self._drawn = len(self._epochs)
+        now = time.monotonic()
         self._due = now + _WORK_PER_DRAWING * (now - start)

@@ -19,7 +19,8 @@ def describe(schema: Schema, recipe: Recipe) -> Iterator[dict[str, Any]]:
     for row in rows:
         yield row | sources.get(next(iter(row["columns"]), ""), {})
     if rows and recipe.task is not None and recipe.classifies:
-        classes, scores = recipe.task.classes, "probabilities" if schema.probabilities else "logits"
+        classes = recipe.task.classes
+        scores = "probabilities" if schema.probabilities else "logits"
         blank: dict[str, Any] = {**rows[-1], "role": "output", "columns": [], "nulls": None}
         _, probability, label = shards.ADDED
         blank["passed"] = f"from the scores, as {scores}"
@@ -42,7 +43,8 @@ def _sources(encoding: Encoding) -> dict[str, dict[str, object]]:
 
 def parameters(state: State, selection: Selection) -> dict[str, Any]:
     """Return what sets one fit apart from another, but for the config."""
-    recipe, settings = state.recipe, vars(state.settings)
+    recipe = state.recipe
+    settings = vars(state.settings)
     parts = {name: getattr(recipe, name) for name in ("model", "optimizer", "loss", "scheduler")}
     found = {
         name: getattr(each, "__name__", type(each).__name__)

@@ -45,7 +45,8 @@ class Display:
     """Handles the events that are only there to be shown."""
 
     def __init__(self, use_tqdm: bool | None = False, first_epoch: int = 0, last_epoch: int = 0):
-        self._first, self._last = first_epoch, last_epoch
+        self._first = first_epoch
+        self._last = last_epoch
         self._bar: tqdm | None = None
         self._training = False
         self._epoch_rows: int | None = None
@@ -148,8 +149,10 @@ class Display:
 
     def end_epoch(self, epoch: int, stats: Stats) -> None:
         """Report a finished epoch."""
-        rows, now = stats["num_samples"], time.monotonic()
-        seconds, self._since = now - self._since, now
+        rows = stats["num_samples"]
+        now = time.monotonic()
+        seconds = now - self._since
+        self._since = now
         if not self._wanted:
             rate = f"{rows / max(seconds, 1e-6):,.0f} rows/s"
             logger.info("Epoch %d/%d: %s (%s)", epoch, self._last, _headline(stats), rate)

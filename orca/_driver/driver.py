@@ -230,14 +230,16 @@ class Driver:
         events: "_Events | None" = None,
         retries: int | None = None,
     ) -> Iterator[Call]:
-        settings, given = self.state.settings, list(filter(None, sources))
+        settings = self.state.settings
+        given = list(filter(None, sources))
         events = events or _Events(Display(bool(given) and settings.use_tqdm))
         parts = {name: part for source in given for name, part in source.code.items()}
         parts |= {"callbacks": plan.callbacks, "info": plan.info}
         for source in given:
             source.warm_up(self.supervisor.group is None)
         self.supervisor.new_backend().require_sendable(parts)
-        session, succeeded = given[0].session if given else None, False
+        session = given[0].session if given else None
+        succeeded = False
         try:
             with self._calls, spark_jobs.sparing_other_jobs():
                 events.handlers.extend(map(open_handler, plan.callbacks))
@@ -264,7 +266,8 @@ class _DriverCallbacks:
 
     def __init__(self, callbacks: list[Callback], supervisor: Supervisor) -> None:
         self.functions = [each.function for each in callbacks if isinstance(each, DriverCallback)]
-        self._supervisor, self.stopped = supervisor, False
+        self._supervisor = supervisor
+        self.stopped = False
         self.error: Exception | None = None
 
     def hear(self, stats: Stats) -> None:
@@ -273,7 +276,8 @@ class _DriverCallbacks:
                 verdict = function(copy.deepcopy(stats))
                 self.stopped |= nested.plain(verdict) is True
         except Exception as error:  # Such as Optuna's TrialPruned. The workers end in good order.
-            self.error, self.stopped = error, True
+            self.error = error
+            self.stopped = True
         if self.functions and (group := self._supervisor.group):
             group.backend.answer(self.stopped)
 
@@ -288,8 +292,11 @@ class _Fit:
         selection: Selection,
         best_epoch_rule: BestEpochRule,
     ) -> None:
-        self._state, self._selection, self._folder = state, selection, folder
-        self.history_state, self._best_epoch_rule = state.history_state.following(), best_epoch_rule
+        self._state = state
+        self._selection = selection
+        self._folder = folder
+        self.history_state = state.history_state.following()
+        self._best_epoch_rule = best_epoch_rule
         self._packed = checkpoint_file.PackedHistory()
         # The snapshot of this fit that new workers go on from.
         self.resume: Snapshot | None = None
@@ -361,7 +368,9 @@ class _Events:
         run: _Fit | None = None,
         driver_callbacks: _DriverCallbacks | None = None,
     ) -> None:
-        self.display, self._run, self._driver_callbacks = display, run, driver_callbacks
+        self.display = display
+        self._run = run
+        self._driver_callbacks = driver_callbacks
         self.handlers: list[DriverHandler] = []
 
     def __call__(self, event: Event) -> None:

@@ -18,7 +18,8 @@ from orca._workers.jobs.rows import FeedSpec, Rows
 
 def request_for(state: State, data: Source) -> EncoderFitRequest | None:
     """Return what the encoder has still to learn: all, or only the scale of these labels."""
-    recipe, selection = state.recipe, data.selection
+    recipe = state.recipe
+    selection = data.selection
     if (encoding := recipe.encoding) is None or data.is_studied:
         return None
     labels = [] if recipe.classifies else names_in(selection.labels)
@@ -54,7 +55,8 @@ def _study(
     holdout: Holdout | None,
 ) -> Rows | None:
     assert isinstance(rows, Rows)
-    number, recipe = next(group.numbers), state.recipe
+    number = next(group.numbers)
+    recipe = state.recipe
     split = None if holdout is None else (holdout, number)
     job = FitEncoder(
         rows, recipe.task, recipe.encoding, state.settings.handle_invalid, request, split

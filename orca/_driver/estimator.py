@@ -37,7 +37,9 @@ if TYPE_CHECKING:
     import pandas
 
 __all__ = ["Estimator", "PyTorchRayEstimator"]
-_ONE, _ROWS, _RAISE = DefaultInt(1), DefaultInt(32), DefaultStr("error")
+_ONE = DefaultInt(1)
+_ROWS = DefaultInt(32)
+_RAISE = DefaultStr("error")
 T = TypeVar("T")
 
 
@@ -45,7 +47,8 @@ class _Shown(Generic[T]):
     """A property that gives way to an attribute of its name, which older programs may set."""
 
     def __init__(self, get: Callable[[Any], T]) -> None:
-        self._get, self.__doc__ = get, get.__doc__
+        self._get = get
+        self.__doc__ = get.__doc__
 
     def __get__(self, estimator: object, kind: type | None = None) -> T:
         return self if estimator is None else self._get(estimator)  # type: ignore[return-value]

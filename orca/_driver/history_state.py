@@ -61,7 +61,8 @@ class HistoryState:
         return HistoryState([], None, self.earlier + self.entries, self._best_of_all())
 
     def _best_of_all(self) -> Best | None:
-        before, last = self.earlier_best, self.best
+        before = self.earlier_best
+        last = self.best
         if before and last and before.key == last.key and before.badness <= last.badness:
             return before
         return last or before
@@ -85,7 +86,8 @@ class HistoryState:
     @classmethod
     def from_checkpoint(cls, saved: dict[str, Any]) -> "HistoryState":
         """Read it. Files of 0.1 have only the last fit's epochs."""
-        entries, rest = list(saved["history"]), saved.get("chronicle")
+        entries = list(saved["history"])
+        rest = saved.get("chronicle")
         if rest is not None:
             best, earlier = (rest[key] and Best(*rest[key]) for key in ("best", "earlier_best"))
             return cls(entries, best, rest["earlier"], earlier)

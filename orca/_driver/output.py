@@ -44,7 +44,8 @@ class OutputFolder:
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
         """Let drafts be written during a block. If it fails, all that it wrote is removed."""
-        filesystem, path = self._filesystem, self._path
+        filesystem = self._filesystem
+        path = self._path
         existed = filesystem.exists(path)
         # An object store may list the folder's own marker.
         listed = filesystem.ls(path, detail=False) if filesystem.isdir(path) else []
@@ -124,7 +125,8 @@ class OutputFolder:
         return pa.schema(kinds, first.metadata)
 
     def _cast(self, part: OutputFile, schema: pa.Schema) -> OutputFile:
-        table, columns = output_files.read(files.join(self.output.folder, part.name)), []
+        table = output_files.read(files.join(self.output.folder, part.name))
+        columns = []
         for field in schema:
             column = (
                 pa.nulls(len(table))

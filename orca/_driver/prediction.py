@@ -91,7 +91,9 @@ def write(
     data: Source, group: Group, state: State, plan: RunPlan, size: int, folder: OutputFolder
 ) -> tuple[XShards, list[Timings]]:
     """Write the data with its predictions. Return shards that read them, and the timings."""
-    output, schema, read = folder.output, None, of_files
+    output = folder.output
+    schema = None
+    read = of_files
     if isinstance(data, TableSource) and (pieces := data.pieces(group, output.keep)):
         timings = _of_pieces(pieces, data.selection, group, plan, size, folder)
     elif isinstance(data, CreatorSource):
@@ -138,10 +140,8 @@ def _of_pieces(
 ) -> list[Timings]:
     """Have the workers read and write the pieces that no earlier attempt has finished."""
     left = [each for each in enumerate(pieces[0]) if each[0] not in folder.done]
-    rank_arguments, others = (
-        [dict(left[rank :: group.size]) for rank in range(group.size)],
-        group.on_event,
-    )
+    rank_arguments = [dict(left[rank :: group.size]) for rank in range(group.size)]
+    others = group.on_event
     group.on_event = lambda event: (
         folder.done.update({event.place: event.parts})
         if isinstance(event, Written)
@@ -174,7 +174,8 @@ def _of_shards(
     table_stats.check_nulls()
     share = -(-sum(batch.num_rows for batch in data.batches) // (group.size * size)) * size
     rank_arguments: list[list[pa.Buffer]] = [[] for _ in range(group.size)]
-    owners, dealt = [], 0
+    owners = []
+    dealt = 0
     for index, batch in enumerate(data.batches):
         for start in range(0, batch.num_rows, share or 1):
             for piece in batches.split(batch[start : start + share], size):

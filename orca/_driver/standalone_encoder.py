@@ -58,7 +58,8 @@ def transform(encoding: Encoding, data: Any) -> Any:
             "transform takes a Spark DataFrame, a pandas frame or an Arrow table, not a "
             f"{type(data).__name__}."
         )
-    table, unseen = isinstance(data, pa.Table), Unseen()
+    table = isinstance(data, pa.Table)
+    unseen = Unseen()
     names = list(map(str, data.column_names if table else data.columns))
     kept = _kept(encoding, names)
     pieces = (data.to_batches() or [_no_rows(data.schema)]) if table else [data]
@@ -79,7 +80,8 @@ def _no_rows(schema: pa.Schema) -> pa.RecordBatch:
 
 def _kept(encoding: Encoding, names: list[str]) -> list[int]:
     """Return the places of the columns that stay. So does a struct with an encoded field."""
-    find, made = Finder([(name, None) for name in names]), encoding.made
+    find = Finder([(name, None) for name in names])
+    made = encoding.made
     passed = set(encoding.passed)
     found = (find.follow([name], name) for name in encoding.names if name not in passed)
     used = {path[0] for path in found if path}
@@ -94,7 +96,8 @@ def _transform_lazily(encoding: Encoding, df: Any, selection: Selection) -> Any:
     from orca._driver.sources.spark.columns import project
 
     projection = project(df, selection, _recipe(encoding), Settings())
-    kept, count = _kept(encoding, df.columns), len(df.columns)
+    kept = _kept(encoding, df.columns)
+    count = len(df.columns)
     if not df.isStreaming:
         with_nulls = Settings(handle_invalid="keep")
         encoding.inspect(scoring.sample(projection, _recipe(encoding), with_nulls))

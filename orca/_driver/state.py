@@ -71,7 +71,8 @@ class State:
             selection = Selection(
                 list(encoding.names), selection.labels, group=selection.group, slots=selection.slots
             )
-        self.selection, self.history_state = selection, history_state
+        self.selection = selection
+        self.history_state = history_state
         self.snapshot = saved.snapshot if saved.exact else self.snapshot
 
     def draw_split_seed(self) -> None:
@@ -97,7 +98,8 @@ class State:
         if encoding and self.snapshot:  # A user's buffers may follow from the earlier encoding.
             self.snapshot = Snapshot.of({**self.snapshot.open(), "drift": None})
         if task or encoding:
-            task, encoding = task or self.recipe.task, encoding or self.recipe.encoding
+            task = task or self.recipe.task
+            encoding = encoding or self.recipe.encoding
             self.recipe = dataclasses.replace(self.recipe, task=task, encoding=encoding)
         if self.waiting is not None:
             self.load(*self.waiting)
@@ -121,10 +123,12 @@ class State:
 
     def load(self, saved: dict[str, Any], name: str, resume: bool = False) -> None:
         """Take over a checkpoint's content, or change nothing."""
-        own, columns = self.given, saved["columns"]
+        own = self.given
+        columns = saved["columns"]
         checkpoints.require_functions(saved, self.recipe, name)
         seed = None if own.seed is not None and not resume else saved["seed"]
-        recipe, bare = self.recipe, "format_version" not in saved
+        recipe = self.recipe
+        bare = "format_version" not in saved
         if not bare:
             recipe = checkpoints.with_fitted_parts(saved, recipe, name)
         elif recipe.encoding is not None and recipe.encoding.codes is None:
@@ -143,9 +147,11 @@ class State:
         # Unless the run is resumed, this estimator's own optimizer settings take effect.
         saved = {**saved, "seed": seed, "adapt": not resume}
         self.snapshot = checkpoints.to_snapshot(saved, spare, name)
-        self.recipe, self.waiting = recipe, None
+        self.recipe = recipe
+        self.waiting = None
         self.split = self._split_after_loading(saved)
-        self.history_state, self._pieces = HistoryState.from_checkpoint(saved), {}
+        self.history_state = HistoryState.from_checkpoint(saved)
+        self._pieces = {}
         if columns:
             self.selection = Selection(
                 columns["feature_cols"],
@@ -201,7 +207,8 @@ class State:
         self, snapshot: Snapshot | None = None, packed: checkpoint_file.PackedHistory | None = None
     ) -> dict[str, Any]:
         """Return all that a checkpoint would hold, perhaps with its earlier epochs packed."""
-        policy, storable = self.settings.handle_invalid, checkpoints.storable_entry
+        policy = self.settings.handle_invalid
+        storable = checkpoints.storable_entry
         columns = {
             "feature_cols": self.selection.features,
             "label_cols": self.selection.labels,

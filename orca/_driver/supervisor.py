@@ -35,7 +35,8 @@ class Supervisor:
     """Workers can be replaced at any time, as they hold nothing that the snapshot lacks."""
 
     def __init__(self, state: State, replica: type[TrainingReplica]) -> None:
-        self._state, self._replica = state, replica
+        self._state = state
+        self._replica = replica
         self._group: Group | None = None
         # Whether the ranks have met, the snapshot that their replicas are equal to, and its recipe.
         self._joined = False
@@ -94,7 +95,9 @@ class Supervisor:
                 "%s. Restarting the workers (%d of %d).", lost, call.restarts, call.retries
             )
         except BaseException as error:
-            self._joined, self._built, failed = False, None, self.group
+            self._joined = False
+            self._built = None
+            failed = self.group
             if not (isinstance(error, Exception) and failed and failed.kept and not failed.running):
                 self.release(force=not isinstance(error, Exception))
             raise
@@ -107,13 +110,15 @@ class Supervisor:
             backend.earlier = self._earlier
             backend.require_sendable(vars(self._state.recipe))
             stack.enter_context(backend.in_use)
-            self._joined, self._built = False, None
+            self._joined = False
+            self._built = None
             call.on_event(Stage("starting the workers"))
             try:
                 group = self._group = Group(backend, call.session, call.on_event)
             finally:
                 self._caveat = backend.caveat
-            self._earlier, self.had_gpus = backend.full, group.places[0].gpu is not None
+            self._earlier = backend.full
+            self.had_gpus = group.places[0].gpu is not None
         return group
 
     def _join(self, group: Group) -> None:
@@ -131,7 +136,8 @@ class Supervisor:
             build = Build(recipe, state.settings, state.snapshot, self._replica)
             group.on_event(Stage("building the model"))
             state.take(group.run(build)[0])
-            self._built, self._by = state.snapshot, state.recipe
+            self._built = state.snapshot
+            self._by = state.recipe
 
     def take_over(self, other: "Supervisor") -> None:
         """Have another's workers, which will build this one's replicas."""
@@ -140,6 +146,9 @@ class Supervisor:
 
     def release(self, force: bool = False) -> None:
         """Let the workers go. The next call that needs some starts them from the snapshot."""
-        group, self._group, self._built, self._earlier = self._group, None, None, None
+        group = self._group
+        self._group = None
+        self._built = None
+        self._earlier = None
         if group is not None:
             group.backend.end(force)

@@ -38,9 +38,11 @@ class TrainedModel:
     def __init__(self, frozen: Frozen) -> None:
         if not isinstance(frozen, Frozen):
             raise TypeError("Call orca.load_model(path) to get a TrainedModel.")
-        self._frozen, self._model = frozen, frozen.open()
+        self._frozen = frozen
+        self._model = frozen.open()
         self._model.recipe.initialise(Placement())
-        self._replica, recipe = self._model.build(), self._model.recipe
+        self._replica = self._model.build()
+        recipe = self._model.recipe
         self._request = ServingRequest.of(
             self._model.schema.features, recipe.encoding, self._model.features
         )
@@ -58,7 +60,8 @@ class TrainedModel:
     @property
     def module(self) -> Any:
         """The module in evaluation mode, or all the modules."""
-        modules, container = self._replica.modules, self._replica.container
+        modules = self._replica.modules
+        container = self._replica.container
         return modules[0] if container is None else container(modules)
 
     @property
@@ -142,7 +145,8 @@ class TrainedModel:
         from orca._driver.sources.choice import require_dataframe
 
         check_count("batch_size", batch_size)
-        df, given = require_dataframe(df), parse_columns("feature_cols", feature_cols)
+        df = require_dataframe(df)
+        given = parse_columns("feature_cols", feature_cols)
         selection = Selection(given or self._model.features)
         if (encoding := self._model.recipe.encoding) is not None:
             selection = fitting.features_for(encoding, Selection(given))

@@ -83,7 +83,8 @@ class SearchData:
         return CachedRows(f"{self._key} {role}")
 
     def _prepare(self, group: Group) -> None:
-        data, state = self._data, self.state
+        data = self._data
+        state = self.state
         data.is_studied = self._studied  # Other provisions may have had the same source.
         delivered = FitData.deliver(group, data, self._validation)
         if self._identifies and not self.fingerprints:
@@ -109,8 +110,10 @@ class _CachedSource(Source):
 
     def __init__(self, search_data: SearchData, role: str, data: Source) -> None:
         super().__init__(None, data.selection, data.recipe, data.settings)
-        self._search_data, self._role = search_data, role
-        self.session, self.is_shards = data.session, data.is_shards
+        self._search_data = search_data
+        self._role = role
+        self.session = data.session
+        self.is_shards = data.is_shards
 
     def deliver(self, group: Group, share: float = 1.0) -> FeedSpec:
         return self._search_data.feed_spec(group, self._role)
@@ -120,7 +123,8 @@ class TrialSlot:
     """One group, which each fit borrows in its turn."""
 
     def __init__(self, search_data: SearchData, settings: Settings) -> None:
-        self._search_data, self.settings = search_data, settings
+        self._search_data = search_data
+        self.settings = settings
         self._own = self._current = Supervisor(
             State(search_data.state.recipe, settings), TrainingReplica
         )

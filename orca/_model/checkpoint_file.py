@@ -128,7 +128,8 @@ class PackedHistory:
     """Packs a run's earlier epochs once, so that a late file costs no more than an early one."""
 
     def __init__(self) -> None:
-        self._content, self._sizes = bytearray(), list[int]()
+        self._content = bytearray()
+        self._sizes = list[int]()
 
     def entries(self, history: list[Any], storable: Callable[[Any], Any]) -> dict[str, Any]:
         """Return a checkpoint's entries for a history that only grows."""

@@ -16,7 +16,8 @@ LEARNING_RATE = 5e-3
 FINE_TUNING_RATE = 5e-5
 WEIGHT_DECAY = 0.05
 # The share of a fit in which the rate rises, and the steps that take if its length is unknown.
-_WARM_UP, _WARM_UP_STEPS = 0.05, 100
+_WARM_UP = 0.05
+_WARM_UP_STEPS = 100
 _START = {"first_epoch": 0, "first_step": 0, "factor": 1.0}
 
 
@@ -55,7 +56,8 @@ class Schedule:
     """
 
     def __init__(self, optimizer: torch.optim.Optimizer, config: dict[str, Any]) -> None:
-        self.optimizer, self._rate = optimizer, config.get("lr", LEARNING_RATE)
+        self.optimizer = optimizer
+        self._rate = config.get("lr", LEARNING_RATE)
         self._state = dict(_START)
         self._total = math.inf
         self._rate_is_given = "lr" in config
@@ -86,7 +88,8 @@ class Schedule:
 
     def move_to(self, step: int) -> None:
         """Set the rate for the step that follows so many."""
-        done, total = step - self._state["first_step"], self._total
+        done = step - self._state["first_step"]
+        total = self._total
         rising = max(_WARM_UP * total, 1) if math.isfinite(total) else _WARM_UP_STEPS
         # Afterwards it is whole again, as another optimizer may load this one's state.
         falling = (total - done) / max(total - rising + 1, 1) if done < total < math.inf else 1

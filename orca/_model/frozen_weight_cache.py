@@ -55,7 +55,8 @@ class FrozenWeightCache:
         """Return a snapshot that lacks the pieces which the last one had."""
         frozen = list(self._frozen(state["models"]))
         digests = {id(each): _digest(each) for each in frozen}
-        known, shapes = self.sent | set(digests.values()), {each.shape for each in frozen}
+        known = self.sent | set(digests.values())
+        shapes = {each.shape for each in frozen}
         for leaf in nested.leaves(state.get("resume")) if known else ():  # Callbacks' copies.
             if _is_large(leaf) and leaf.shape in shapes and (digest := _digest(leaf)) in known:
                 digests[id(leaf)] = digest
@@ -71,7 +72,8 @@ class FrozenWeightCache:
     def copy(self, state: dict[str, Any], models: bool = True) -> dict[str, Any]:
         """Return a copy on the CPU. Frozen weights go to a file, once for all such copies."""
         frozen = {id(t): (_digest(t), t) for t in (self._frozen(state["models"]) if models else ())}
-        wanted, state = dict(frozen.values()), state if models else {**state, "models": None}
+        wanted = dict(frozen.values())
+        state = state if models else {**state, "models": None}
         filed = {each.data_ptr() for each in self._kept.values()}
         self._kept = {digest: each for digest, each in self._kept.items() if digest in wanted}
         self._kept |= _filed({d: each for d, each in wanted.items() if d not in self._kept})

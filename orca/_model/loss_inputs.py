@@ -58,7 +58,8 @@ def fitted(loss: nn.Module, arguments: list[Any], labels: LabelRange | None) -> 
     """Return a loss's arguments in shapes that it compares row by row, and in its dtypes."""
     first, second, *more = arguments
     if not more:
-        first, second = _losses.scores_of(first), _losses.side_by_side(second)
+        first = _losses.scores_of(first)
+        second = _losses.side_by_side(second)
         if not (torch.is_tensor(first) and torch.is_tensor(second)):
             raise TypeError(
                 f"{type(loss).__name__} takes two tensors, not a {type(first).__name__} and a "

@@ -15,7 +15,8 @@ class Parts:
     def __init__(
         self, models: list[nn.Module], loss: Any, optimizers: list[torch.optim.Optimizer]
     ) -> None:
-        self.models, self.optimizers = models, optimizers
+        self.models = models
+        self.optimizers = optimizers
         roots = {f"model{index or ''}": model for index, model in enumerate(models)}
         roots |= {"loss": loss} if isinstance(loss, nn.Module) else {}
         seen: set[nn.Module] = set()

@@ -67,11 +67,16 @@ class RunningPass(Pass, Protocol):
 class Replica:
     """The models, optimizers, schedulers, loss and operator of one process."""
 
-    rank, local_rank, world_size = 0, 0, 1
+    rank = 0
+    local_rank = 0
+    world_size = 1
 
     def __init__(self, recipe: Recipe, settings: Settings, device: torch.device = CPU) -> None:
-        self.recipe, self.settings, self.device = recipe, settings, device
-        self.precision, self.use_tqdm = settings.precision, bool(settings.use_tqdm)
+        self.recipe = recipe
+        self.settings = settings
+        self.device = device
+        self.precision = settings.precision
+        self.use_tqdm = bool(settings.use_tqdm)
         self.overrides = recipe.overrides
         self._mixed = None
         if self.precision != "32":
@@ -250,7 +255,8 @@ class Replica:
         several = type(parts) if isinstance(parts, list | tuple) else None
         if kind == "models":
             items = [each if each in self.models else self._prepare(each) for each in items]
-            self.container, self.traits = several, Traits.of(list(map(unwrap, items)))
+            self.container = several
+            self.traits = Traits.of(list(map(unwrap, items)))
         elif kind == "optimizers":
             for optimizer in items:
                 if self.settings.fuse_optimizer:
@@ -294,7 +300,8 @@ class Replica:
     @property
     def rules(self) -> Rules:
         """What binding columns to this replica goes by."""
-        recipe, settings = self.recipe, self.settings
+        recipe = self.recipe
+        settings = self.settings
         ignored = _losses.ignored_class(self.criterion)
         return Rules(
             self.traits,
@@ -434,7 +441,8 @@ class Replica:
         """Take over what ``state`` returned. Parts that either side lacks are left as they are."""
         if state.get("adapt"):  # It is another run's, and this replica is new.
             state = optimizer_settings.adapt(state, self.optimizers, self.schedulers)
-        self.epoch, self.global_step = state["epoch"], state["global_step"]
+        self.epoch = state["epoch"]
+        self.global_step = state["global_step"]
         self.seed = self.seed if state["seed"] is None else state["seed"]
         self.schema = Schema.from_state(state["schema"])
         for module, saved in zip(self.modules, state["models"], strict=True):

@@ -49,7 +49,8 @@ class Snapshot:
         pieces: Pieces | None = None,
     ) -> "Snapshot":
         """Freeze a replica's state. The tensors with these ids are among the pieces."""
-        own, prefix = dict(pieces or {}), uuid.uuid4().hex
+        own = dict(pieces or {})
+        prefix = uuid.uuid4().hex
 
         def piece_of(value: Any) -> str | None:
             if digests and id(value) in digests:
@@ -90,7 +91,8 @@ class Snapshot:
 
     def open(self) -> dict[str, Any]:
         """Return a copy of the state."""
-        pieces, opened = self.pieces, dict[tuple[str, int], torch.Tensor]()
+        pieces = self.pieces
+        opened = dict[tuple[str, int], torch.Tensor]()
 
         def piece(digest: str, home: int, dtype: torch.dtype, shape: torch.Size) -> torch.Tensor:
             if (digest, home) not in opened:  # Tied weights stay tied, and equal ones apart.
@@ -106,7 +108,8 @@ class Snapshot:
         try:
             return dict(torch.load(io.BytesIO(self.content), "cpu", module, weights_only=False))
         finally:  # The classes are in a cycle, and must not keep the weights until it is collected.
-            pieces, opened = {}, {}
+            pieces = {}
+            opened = {}
 
     def for_inference(self) -> "Snapshot":
         """Return only what prediction needs, in one piece."""

@@ -13,7 +13,8 @@ from orca._arrow import nested
 from orca._runtime.tensors import has_values
 
 _FUSABLE = (optim.Adam, optim.AdamW, optim.SGD, optim.Adagrad)
-_HUGE_PAGE, _MADV_COLLAPSE = 2 << 20, 25
+_HUGE_PAGE = 2 << 20
+_MADV_COLLAPSE = 25
 _CHOICES = ("fused", "foreach", "differentiable", "capturable")
 # The settings by which torch's optimizers can be told apart.
 _TELLING_SETTINGS = {"betas", "amsgrad", "momentum_decay", "dampening", "alpha", "lr_decay", "rho"}
@@ -143,10 +144,8 @@ class MixedPrecision:
     """Runs a model in a narrow dtype, and gives its output as float32."""
 
     def __init__(self, device: torch.device, precision: str) -> None:
-        self._device, self._dtype = (
-            device.type,
-            torch.bfloat16 if precision == "bf16" else torch.half,
-        )
+        self._device = device.type
+        self._dtype = torch.bfloat16 if precision == "bf16" else torch.half
         self._active: list[torch.autocast] = []
 
     def around(self, forward: Callable[[], Any]) -> Callable[[], Any]:
@@ -178,6 +177,7 @@ def on_huge_pages(optimizer: optim.Optimizer) -> None:
     for table in (each for each in tables if each.grad.is_sparse and each.is_cpu):
         for each in filter(has_values, [table, *optimizer.state.get(table, {}).values()]):
             if each.nbytes > 32 * _HUGE_PAGE and each.is_contiguous() and sys.platform == "linux":
-                start, size = each.data_ptr() + -each.data_ptr() % _HUGE_PAGE, each.nbytes
+                start = each.data_ptr() + -each.data_ptr() % _HUGE_PAGE
+                size = each.nbytes
                 span = ctypes.c_void_p(start), ctypes.c_size_t(size - _HUGE_PAGE)
                 ctypes.CDLL(None).madvise(*span, _MADV_COLLAPSE)  # Before 6.1 it is refused.

@@ -39,7 +39,8 @@ class UntrackedState:
     """Compares a replica with how it was built. Keys are ``"owner:attribute"``."""
 
     def __init__(self, look: Callable[[], Parts]) -> None:
-        self._look, parts = look, look()
+        self._look = look
+        parts = look()
         # The frozen normalisation layers that stay in evaluation mode while their model trains.
         self._held: set[nn.Module] = set()
         stored = (t for model in parts.models for t in saved_tensors(model))
@@ -135,13 +136,15 @@ class UntrackedState:
 
     def attributes(self) -> dict[str, Any]:
         """Return the layers' plain attributes that have changed."""
-        layers, changed = self._look().layers, self.note()
+        layers = self._look().layers
+        changed = self.note()
         places = {key: key.rsplit(":", 1) for key in changed}
         return {k: changed[k][1] for k, (at, n) in places.items() if at in layers and n != "held"}
 
     def set_attributes(self, earlier: dict[str, Any]) -> None:
         """Go back to what ``attributes`` returned. What changed only later becomes as built."""
-        parts, wanted = self._look(), self._built | earlier
+        parts = self._look()
+        wanted = self._built | earlier
         for key in self.attributes().keys() & wanted.keys():
             self._set(parts, key, wanted[key])
 

@@ -40,7 +40,8 @@ class Collective:
     """This rank's part in the group. Alone, each operation returns at once."""
 
     def __init__(self, place: Placement) -> None:
-        self.rank, self.size = place.rank, len(place.hosts)
+        self.rank = place.rank
+        self.size = len(place.hosts)
         self.place = place
         self._hosts = _Hosts()
         self._joined = False
@@ -114,12 +115,15 @@ class Collective:
 
     def _share_memory(self, patience: datetime.timedelta) -> None:
         place = self.place
-        index, size = place.local_rank, place.local_size
+        index = place.local_rank
+        size = place.local_size
         firsts: dict[str, int] = {}
         for rank, host in enumerate(place.hosts):
             firsts.setdefault(host, rank)
         with contextlib.ExitStack() as stack:
-            invitation, links, failed = None, [], False
+            invitation = None
+            links = []
+            failed = False
             if index == 0 and size > 1:
                 with contextlib.suppress(OSError):
                     invitation = Invitation(size)
@@ -305,10 +309,12 @@ class Collective:
 
     def _sum_sparse(self, own: torch.Tensor) -> torch.Tensor:
         """Add in rank order, as gloo does, which takes several times as long."""
-        indices, values = own.indices(), own.values()
+        indices = own.indices()
+        values = own.values()
         marks = [len(values) * (rank == self.rank) for rank in range(self.size)]
         counts = list(map(int, self.sum_numbers(list(map(float, marks)))))
-        row, axes = values.shape[1:], len(indices)
+        row = values.shape[1:]
+        axes = len(indices)
         all_indices = self.gather_on_host(indices.flatten(), [n * axes for n in counts])
         all_values = self.gather_on_host(values.flatten(), [n * row.numel() for n in counts])
         options: dict[str, Any] = {"is_coalesced": True, "check_invariants": False}
@@ -342,7 +348,8 @@ class Collective:
         """Leave the group."""
         if self._hosts.local is not None:
             self._hosts.local.close()
-        self._hosts, self._begun = _Hosts(), []
+        self._hosts = _Hosts()
+        self._begun = []
         if self._joined and dist.is_initialized():
             with self.waiting():  # NCCL waits here for the other ranks.
                 end_groups()

@@ -20,7 +20,8 @@ class DirectSum:
     """Sums one model's gradients. A callback may freeze, thaw or convert parameters meanwhile."""
 
     def __init__(self, collective: Collective, model: nn.Module) -> None:
-        self._collective, self._parameters = collective, list(model.parameters())
+        self._collective = collective
+        self._parameters = list(model.parameters())
         tables = {each.weight: 0 for each in model.modules() if type(each) is nn.Embedding}
         large = [t for t in tables if isinstance(t, nn.Parameter) and _is_large(t)]
         self._lookups = Lookups(collective, large) if large else None
@@ -36,7 +37,9 @@ class DirectSum:
             self._lookups.look(loss)
 
     def _lay_out(self) -> None:
-        self._large, self._small, self._buffers = [], [], []
+        self._large = []
+        self._small = []
+        self._buffers = []
         by_dtype = defaultdict(list)
         for parameter in filter(lambda each: each.requires_grad, self._parameters):
             if _is_large(parameter):

@@ -18,7 +18,8 @@ class Lookups:
     """One model's large tables. The sums have the same bits as those of the whole tables."""
 
     def __init__(self, collective: Collective, tables: list[nn.Parameter]) -> None:
-        self._collective, self._tables = collective, tables
+        self._collective = collective
+        self._tables = tables
         self._dtypes = {id(each): each.dtype for each in tables}
         self._rows: dict[int, list[torch.Tensor]] = {}
 
@@ -51,12 +52,14 @@ class Lookups:
 
     def run(self, weight: float) -> set[int]:
         """Sum the tables of which all ranks have few rows, and return their ids."""
-        group, found = self._collective, [self._rows.get(id(each)) for each in self._tables]
+        group = self._collective
+        found = [self._rows.get(id(each)) for each in self._tables]
         own = [torch.cat(each) if each else None for each in found]
         counts = [0.0] * (len(own) * group.size)
         for place, rows in enumerate(own):
             counts[place * group.size + group.rank] = torch.inf if rows is None else len(rows)
-        counts, summed = group.sum_numbers(counts), set()
+        counts = group.sum_numbers(counts)
+        summed = set()
         for place, (table, rows) in enumerate(zip(self._tables, own, strict=True)):
             sizes = counts[place * group.size : (place + 1) * group.size]
             if rows is not None and table.grad is not None and sum(sizes) <= _SHARE * len(table):
@@ -70,11 +73,10 @@ class Lookups:
         values = whole.index_select(0, rows)
         values = values.mul_(weight) if weight else values.zero_()
         whole.index_fill_(0, rows, 0)
-        width, gather = whole.shape[1], self._collective.gather_on_host
-        all_rows, all_values = (
-            gather(rows, sizes),
-            gather(values.view(-1), [n * width for n in sizes]),
-        )
+        width = whole.shape[1]
+        gather = self._collective.gather_on_host
+        all_rows = gather(rows, sizes)
+        all_values = gather(values.view(-1), [n * width for n in sizes])
         for index, part in zip(all_rows, all_values, strict=True):
             # A row that was looked up twice is given the same sum twice.
             whole.index_copy_(0, index, whole.index_select(0, index).add_(part.view(-1, width)))

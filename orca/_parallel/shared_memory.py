@@ -23,7 +23,9 @@ _SPIN_SECONDS = 0.003
 # Above this many values in all, each rank sums a part instead of every rank summing the whole.
 _SPLIT_ABOVE = 1 << 17
 _TAG = struct.Struct("<qq")
-GRADIENTS, NUMBERS, OBJECTS = 1, 2, 3
+GRADIENTS = 1
+NUMBERS = 2
+OBJECTS = 3
 
 
 class PeerLostError(RuntimeError):
@@ -68,7 +70,8 @@ class HostGroup:
         spin: bool,
         waiting: Callable[[], contextlib.AbstractContextManager[None]],
     ) -> None:
-        self.index, self.size = index, size
+        self.index = index
+        self.size = size
         self._links = links
         self._polls = {link: select.poll() for link in links}
         for link, poll in self._polls.items():
@@ -83,7 +86,8 @@ class HostGroup:
 
     def barrier(self, kind: int, count: int = 0) -> None:
         """Wait for all ranks, and make sure that they came for the same thing."""
-        tag, links = _TAG.pack(kind, count), self._links
+        tag = _TAG.pack(kind, count)
+        links = self._links
         try:
             # The last peer need not arrive before it is told that all the others have.
             for link in links[:-1]:
@@ -133,7 +137,8 @@ class HostGroup:
         """Replace a flat tensor, or else ``out``, by the sum over ranks of ``weight * tensor``."""
         pieces = self._pieces(tensor)
         for piece, total in zip(pieces, pieces if out is None else self._pieces(out), strict=True):
-            slots, count = self._slots(piece), piece.numel()
+            slots = self._slots(piece)
+            count = piece.numel()
             if weight:
                 torch.mul(piece, weight, out=slots[self.index])
             else:  # Not a product, in case a borrowed batch gave NaN.
@@ -178,7 +183,8 @@ class HostGroup:
     def sum_numbers(self, numbers: list[float]) -> list[float]:
         """Return the sums over ranks of a few numbers."""
         self._turn ^= 1
-        layout, first = f"{len(numbers)}d", self._turn * self.size
+        layout = f"{len(numbers)}d"
+        first = self._turn * self.size
         struct.pack_into(layout, self._memory, (first + self.index) * _SLOT_BYTES, *numbers)
         self.barrier(NUMBERS, len(numbers))
         starts = range(first * _SLOT_BYTES, (first + self.size) * _SLOT_BYTES, _SLOT_BYTES)

@@ -73,7 +73,8 @@ class RngLock:
 
     def __init__(self) -> None:
         # Whoever waits stands in the door, which the last holder must pass to get back in.
-        self._listener, self._lock = threading.Lock(), threading.Lock()
+        self._listener = threading.Lock()
+        self._lock = threading.Lock()
         self._holder: int | None = None
 
     def _enter(self) -> None:

@@ -56,7 +56,8 @@ class Bundle:
 
     def build(self, gpu: int | None = None) -> Replica:
         """Build the model, in evaluation mode, on a GPU if one is given and wanted."""
-        state, device = self.snapshot.open(), device_for(self.settings, gpu)
+        state = self.snapshot.open()
+        device = device_for(self.settings, gpu)
         replica = build_alone(self.recipe, self.settings, device, False, state)
         replica.load_state(state)
         replica.set_training(False)

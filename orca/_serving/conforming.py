@@ -87,7 +87,8 @@ class Expected:
     def _as(self, array: pa.Array, kind: pa.DataType) -> pa.Array:
         if array.type == kind:
             return array
-        wanted, found = values.family(kind), values.family(array.type)
+        wanted = values.family(kind)
+        found = values.family(array.type)
         if found == wanted == "numbers" and self.as_float:
             return array
         if not arrays.is_list(array.type) and values.is_empty(array):
@@ -140,10 +141,8 @@ class Expected:
                 if each is not None and each.time() != datetime.time():
                     raise ValueError(f"{each} has a time of day")
             return pa.array([each and each.date() for each in times], kind)
-        zone, aware = (
-            self.zone or kind.tz,
-            [each if each and each.tzinfo else None for each in times],
-        )
+        zone = self.zone or kind.tz
+        aware = [each if each and each.tzinfo else None for each in times]
         local = pa.array(
             [None if a else t for t, a in zip(times, aware, strict=True)], "timestamp[us]"
         )

@@ -162,7 +162,9 @@ def to_onnx(
             "ONNX is traced with rows, and this model does not take made-up ones. Pass example: a "
             "few rows."
         ) from trial.failure
-    usable, batches, start = trial.rows.filter(trial.answer.is_valid()), [], 0
+    usable = trial.rows.filter(trial.answer.is_valid())
+    batches = []
+    start = 0
     for size in (onnx_file.TRACED, *onnx_file.CHECKED):
         rows = usable.take(np.arange(start, start + size) % usable.num_rows)
         batches.append(Predictor(trial.replica, trial.request.selection, size).inputs(rows)[0][0])

@@ -153,7 +153,8 @@ class Freezer:
         with self._by_value():
             try:
                 while True:  # Until no function has turned up that uses more of a module.
-                    known, self._parts = sum(map(len, self._wanted.values())), {}
+                    known = sum(map(len, self._wanted.values()))
+                    self._parts = {}
                     content = self._dumps(named)
                     if known == sum(map(len, self._wanted.values())):
                         return content
@@ -231,7 +232,9 @@ class Freezer:
 
     def _for_serving(self, function: FunctionType, slots: dict[str, Any]) -> dict[str, Any]:
         """Check a function that goes by value, and leave out what only building the model used."""
-        self.needs.bytecode, names, scope = True, names_used(function), slots["__globals__"]
+        self.needs.bytecode = True
+        names = names_used(function)
+        scope = slots["__globals__"]
         if function.__name__ == "__init__":
             scope = {name: each for name, each in scope.items() if not _is_data(each)}
             if cells := slots["__closure__"]:

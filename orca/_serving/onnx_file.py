@@ -24,7 +24,8 @@ from orca._serving.operators import predicts_by_forward
 from orca.errors import CheckpointError
 
 # The rows that the model is traced with, and those that the file is checked with.
-TRACED, CHECKED = 3, (1, 7)
+TRACED = 3
+CHECKED = (1, 7)
 _LENGTHS = (2, 40, 600)
 # Protobuf holds 2 GB at most. Above this size, the weights go into a file of their own.
 _INLINE_BYTES = 1536 << 20
@@ -44,7 +45,8 @@ class _Flat(nn.Module):
 
     def __init__(self, replica: Replica, features: Any) -> None:
         super().__init__()
-        self.model, self._signature = replica.modules[0], replica.traits.signature
+        self.model = replica.modules[0]
+        self._signature = replica.traits.signature
         self._layout = nested.apply(lambda t: ... if torch.is_tensor(t) else t, features)
         self.training = False
 
@@ -172,7 +174,8 @@ def _check(session: Any, flat: _Flat, given: dict[str, torch.Tensor]) -> None:
     found = session.run(None, {name: each.numpy() for name, each in given.items()})
     wanted = flat.named(*(each.clone() for each in given.values()))
     for (name, expected), actual in zip(wanted.items(), found, strict=True):
-        right, shape = expected.numpy(), tuple(next(iter(given.values())).shape)
+        right = expected.numpy()
+        shape = tuple(next(iter(given.values())).shape)
         scale = float(np.abs(right[np.isfinite(right)].astype(float)).max(initial=0))
         if right.shape != actual.shape or not np.allclose(
             actual, right, 1e-3, 1e-4 * scale + 1e-7, True

@@ -34,7 +34,8 @@ class OperatorUsage:
         if _has_default_step(operator):
             return None
         scopes = [vars(operator), *map(vars, _own_classes(operator))]
-        names, seen = {"predict_batch"}, set[FunctionType]()
+        names = {"predict_batch"}
+        seen = set[FunctionType]()
         while new := {f for s in scopes for n in names & set(s) for f in _functions(s[n])} - seen:
             for function in new:
                 names |= names_used(function)

@@ -38,9 +38,11 @@ class Predictor:
     ) -> None:
         """Predictors of one replica may share their ``row_parts``, which then learn only once."""
         self._row_parts = row_parts or per_row.RowParts()
-        self._processes, self._cut = preprocess_workers, 0
+        self._processes = preprocess_workers
+        self._cut = 0
         self._generators: list[Any] | None = None
-        self._replica, self._schema = replica, replica.schema
+        self._replica = replica
+        self._schema = replica.schema
         self._preparation = preparation = replica.recipe.preparation(selection, replica.settings)
         self._rules = dataclasses.replace(replica.rules, handle_invalid=preparation.handle_invalid)
         self._selection = preparation.selection
@@ -89,8 +91,10 @@ class Predictor:
         for name, facts in table_stats.columns.items():
             seen = self._seen.setdefault(name, ColumnStats())
             seen.merge(facts)
-            facts.shapes, facts.has_null = seen.shapes, seen.has_null
-        rows, size = kept.num_rows, self._batch_size
+            facts.shapes = seen.shapes
+            facts.has_null = seen.has_null
+        rows = kept.num_rows
+        size = self._batch_size
         binding = Binding(self._rules, self._selection, table_stats)
         # Rows that do not fit the model's schema are bound afresh, for the rest of this call.
         self._schema = binding.settle(self._schema, lambda: [kept])

@@ -92,7 +92,8 @@ class ServingRequest:
 
     def made_up(self, rows: int, encoding: Encoding | None) -> pa.RecordBatch | None:
         """Return some rows to try the model on, always the same, if all types are known."""
-        random, arrays = np.random.default_rng(0), []
+        random = np.random.default_rng(0)
+        arrays = []
         for name, expected in self.columns.items():
             if expected.type is None and encoding is not None:  # It had only nulls in training.
                 arrays.append(pa.nulls(rows))
@@ -138,7 +139,8 @@ def _of_column(column: Column, field: Field, key: str) -> Expected:
         kind = pa.from_numpy_dtype(np.dtype(column.dtype))
         for _ in column.shape:
             kind = pa.list_(kind)
-    as_float, joined = "float" in str(field.dtype), bool(field.dtype) and len(field.columns) > 1
+    as_float = "float" in str(field.dtype)
+    joined = bool(field.dtype) and len(field.columns) > 1
     return Expected(key, kind, column.shape, as_float, column.zone, side_by_side=joined)
 
 

@@ -12,7 +12,8 @@ class BorrowedBatch:
     """A batch that a rank without rows runs to keep step. It must leave no trace."""
 
     def __init__(self, replica: TrainingReplica) -> None:
-        self._replica, parts = replica, replica.parts()
+        self._replica = replica
+        parts = replica.parts()
         self._buffers = {name: buffer.clone() for name, buffer in parts.buffers.items()}
         self._hooks: list[RemovableHandle] = []
         for each in filter(replica.strategy.may_lack_gradient, parts.parameters.values()):

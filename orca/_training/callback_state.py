@@ -18,7 +18,8 @@ from orca.learn.pytorch.callbacks._base import Callback
 # For each callback: the name of its class, and some of its attributes.
 Saved = list[tuple[str, dict[str, Any]]]
 # These begin the tuples that stand for one of the replica's objects, and for another's state dict.
-_LIVE, _STATE = "orca.live", "orca.state_dict"
+_LIVE = "orca.live"
+_STATE = "orca.state_dict"
 
 
 class CallbackState:
@@ -26,7 +27,8 @@ class CallbackState:
 
     def __init__(self, replica: Replica, callbacks: list[Callback]) -> None:
         """Look at the callbacks before any hook has run."""
-        self._replica, self._callbacks = replica, callbacks
+        self._replica = replica
+        self._callbacks = callbacks
         self._initial = self._attributes()
         self._given = [_checksums(each) for each in self._initial]
 
@@ -38,10 +40,12 @@ class CallbackState:
         ]
 
     def _live(self) -> dict[str, Any]:
-        replica, parts = self._replica, self._replica.parts()
+        replica = self._replica
+        parts = self._replica.parts()
         live: dict[str, Any] = {**parts.layers, **parts.parameters, **parts.buffers}
         for index, optimizer in enumerate(replica.optimizers):
-            name, groups = f"optimizer{index}", optimizer.param_groups
+            name = f"optimizer{index}"
+            groups = optimizer.param_groups
             live |= {name: optimizer, f"{name}.groups": groups}
             live |= {f"{name}.groups.{number}": group for number, group in enumerate(groups)}
         live |= {f"scheduler{index}": each for index, each in enumerate(replica.schedulers)}
@@ -85,7 +89,8 @@ class CallbackState:
 
     def restore(self, state: Saved) -> None:
         """Give each callback what was saved of one of its class."""
-        saved, live = list(state), self._live()
+        saved = list(state)
+        live = self._live()
 
         def unmark(value: Any) -> Any:
             if not _is_marked(value, _LIVE) or value[1] not in live:
@@ -93,9 +98,11 @@ class CallbackState:
             return live[value[1]].detach().as_strided(*value[2:]) if value[2:] else live[value[1]]
 
         for callback in self._callbacks:
-            names, name = [each for each, _ in saved], type(callback).__name__
+            names = [each for each, _ in saved]
+            name = type(callback).__name__
             for key, value in saved.pop(names.index(name))[1].items() if name in names else ():
-                own, value = vars(callback).get(key), _replaced(value, unmark)
+                own = vars(callback).get(key)
+                value = _replaced(value, unmark)
                 if not _is_marked(value, _STATE):
                     vars(callback)[key] = value
                 elif hasattr(own, "load_state_dict"):

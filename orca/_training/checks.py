@@ -174,7 +174,8 @@ class Checks:
         if not self._awaits_update:
             return
         parts = self._replica.parts()
-        reached, stepped = list(_parameters_of(loss)), list(parts.stepped())
+        reached = list(_parameters_of(loss))
+        stepped = list(parts.stepped())
         own = (name for name in map(parts.name_of, stepped) if not str(name).startswith("loose."))
         if not any(own) and not set(map(id, stepped)) & set(map(id, reached)):
             raise ValueError(

@@ -21,7 +21,9 @@ class Hooks:
     def __init__(
         self, replica: Replica, callbacks: list[Callback], emit: Emit, num_epochs: int = 0
     ) -> None:
-        self._replica, self._callbacks, self._emit = replica, callbacks, emit
+        self._replica = replica
+        self._callbacks = callbacks
+        self._emit = emit
         # All whose hooks are called. Only the user's have desks and saved attributes.
         self.listeners: list[Callback] = [*filter(None, [replica.framework]), *callbacks]
         self.runner = Runner(replica.operator, self, num_epochs)
@@ -82,7 +84,8 @@ class Hooks:
 
     def restore_weights(self, weights: dict[str, Any] | None) -> None:
         """Give all ranks the weights that rank 0 copied, and each its own attributes."""
-        replica, own = self._replica, weights or {}
+        replica = self._replica
+        own = weights or {}
         shared = replica.from_first(replica.frozen_weights.changed(own) if "models" in own else {})
         for module, saved in zip(self.modules, shared["models"], strict=True):
             whole = module.state_dict()

@@ -51,8 +51,12 @@ class Loop:
         is_told_to_stop: Callable[[], bool] = bool,
     ) -> None:
         self._is_told_to_stop = is_told_to_stop
-        self._replica, self._feed, self._validation = replica, feed, validation
-        self._plan, self._emit, self._resumed = plan, emit, resumed
+        self._replica = replica
+        self._feed = feed
+        self._validation = validation
+        self._plan = plan
+        self._emit = emit
+        self._resumed = resumed
         if replica.framework:
             replica.framework.expect(plan.info, validation is not None)
         label_scale.settle(replica, feed.labels)
@@ -66,7 +70,8 @@ class Loop:
         self._check_setup()
 
     def _check_setup(self) -> None:
-        replica, custom = self._replica, self._replica.overrides.step
+        replica = self._replica
+        custom = self._replica.overrides.step
         if not replica.overrides.anything:
             for module in replica.modules:
                 warn_of_training_step(module)
@@ -183,7 +188,8 @@ class Loop:
         self._rehearse()
 
     def _rehearse(self) -> None:
-        replica, feed = self._replica, self._validation
+        replica = self._replica
+        feed = self._validation
         own = (
             type(replica.operator).validate is not TrainingOperator.validate
             and not replica.framework
@@ -195,7 +201,8 @@ class Loop:
                 Validation(replica, feed, hooks, self._plan).rehearse()
 
     def _plan_schedule(self) -> None:
-        replica, batches = self._replica, self._feed.length
+        replica = self._replica
+        batches = self._feed.length
         steps = -(-batches // replica.settings.accumulate_steps) if batches else math.inf
         for schedule in self._schedules:
             schedule.end_at(*self._plan.ends, steps)
@@ -244,7 +251,8 @@ class Loop:
             discarding.set(False)
 
     def _end_epoch(self, epoch: Epoch, result: Any) -> None:
-        replica, plan = self._replica, self._plan
+        replica = self._replica
+        plan = self._plan
         epoch.check_losses()
         self._checks.end_epoch()
         replica.share_buffers()
@@ -274,8 +282,10 @@ class Loop:
 
     def _settle_schema(self, epoch: Epoch) -> None:
         """Make the feed's schema the replica's, with what the first step has shown."""
-        replica, (features, target) = self._replica, split_batch(epoch.item.batch)
-        schema, outputs = self._feed.schema or replica.schema, None
+        replica = self._replica
+        (features, target) = split_batch(epoch.item.batch)
+        schema = self._feed.schema or replica.schema
+        outputs = None
         if schema.features is None or schema.features.basis is None:
             schema = Schema(Side.seen(features), None if target is None else Side.seen(target))
         if not replica.overrides.output:

@@ -97,7 +97,8 @@ def _replace_all(replica: Replica, span: FitExtent, resuming: bool) -> bool:
     before: dict[str, Any] = replica.steering()
     anew = replica.framework.plan(span)
     for kind in ("optimizers", "schedulers"):
-        saved, own = len(before[kind]), len(getattr(replica, kind))
+        saved = len(before[kind])
+        own = len(getattr(replica, kind))
         if saved not in (0, own) and not (anew and kind == "schedulers"):
             raise CheckpointError(f"The checkpoint holds {saved} {kind}, and the model has {own}.")
     before["built_with"] = replica.built_with
@@ -108,7 +109,8 @@ def _replace_all(replica: Replica, span: FitExtent, resuming: bool) -> bool:
     if not (resuming and replica.built_with):
         replica.record_optimizer_settings()
     for optimizer, saved in zip(replica.optimizers, before["optimizers"], strict=False):
-        parts, layout = replica.parts(), saved.get("layout", [])
+        parts = replica.parts()
+        layout = saved.get("layout", [])
         built = len(optimizer.param_groups)
         if set(nested.leaves(parts.layout(optimizer))) <= set(nested.leaves(layout)):
             parts.regroup(optimizer, layout)

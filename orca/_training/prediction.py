@@ -28,7 +28,8 @@ class Prediction:
         self._before = self._hooks.each_batch("before_pred_iter")
         self._after = self._hooks.each_batch("after_pred_iter")
         watched = self._before or self._after or plan.profile
-        step, processes = self._step if watched else None, replica.settings.preprocess_workers
+        step = self._step if watched else None
+        processes = replica.settings.preprocess_workers
         self._predictor = Predictor(replica, selection, size, step, processes)
 
     def begin(self) -> Predictor:
@@ -40,7 +41,8 @@ class Prediction:
     @contextlib.contextmanager
     def running(self) -> Iterator[Predictor]:
         """Surround the batches with the hooks of a run."""
-        replica, hooks = self._replica, self._hooks
+        replica = self._replica
+        hooks = self._hooks
         replica.share_buffers()
         replica.set_training(False)
         replica.timers.drain()
@@ -64,7 +66,8 @@ class Prediction:
 
     def shards_of(self, feed: Feed) -> list[dict[str, Any]]:
         """Return a shard for each of a creator's batches."""
-        shards, seen = [], self._replica.schema.features
+        shards = []
+        seen = self._replica.schema.features
         trained_with = len(seen.tree) if seen and isinstance(seen.tree, tuple) else None
         self._replica.follow(None)
         for batch, _, rows in feed.batches():

@@ -34,7 +34,8 @@ class TrainingReplica(Replica):
     ) -> None:
         super().__init__(recipe, settings, device)
         self.collective = collective
-        self.rank, self.world_size = collective.rank, collective.size
+        self.rank = collective.rank
+        self.world_size = collective.size
         self.local_rank = collective.place.local_rank
         self.strategy = self._first_strategy()
         # The ids of the optimizers whose gradients are clipped for their next step.

@@ -39,9 +39,13 @@ class Snapshots:
         span: FitExtent | None,
     ) -> None:
         self._span = span and tuple(span)
-        self._replica, self._hooks, self._plan, self._emit = replica, hooks, plan, emit
+        self._replica = replica
+        self._hooks = hooks
+        self._plan = plan
+        self._emit = emit
         self._callbacks = CallbackState(replica, plan.callbacks)
-        self._feed, self._can_seek = feed, _can_seek(replica, feed)
+        self._feed = feed
+        self._can_seek = _can_seek(replica, feed)
         self._due = time.monotonic() + plan.snapshot_seconds
         # Masks and constraints may be infinite on purpose.
         self._infinite = self._inspect()[1]
@@ -80,12 +84,14 @@ class Snapshots:
         self._replica.untracked_state.note()
         if resumed is not None:
             self._replica.load_state(resumed)
-            ranks, self._onward = resumed["resume"]["ranks"], resumed["resume"].get("onward")
+            ranks = resumed["resume"]["ranks"]
+            self._onward = resumed["resume"].get("onward")
             self._callbacks.restore(ranks[self._replica.rank % len(ranks)]["callbacks"])
 
     def _state(self, within: Epoch | None) -> dict[str, Any] | None:
         """Return the state of all ranks on rank 0. All ranks call this together."""
-        replica, parts = self._replica, self._replica.parts()
+        replica = self._replica
+        parts = self._replica.parts()
         own: dict[str, Any] = {"callbacks": self._callbacks.state(), "operator": None}
         gradients = self._gradients()
         if replica.rank:
@@ -126,8 +132,11 @@ class Snapshots:
         stats: Stats | None = None,
     ) -> None:
         """Send the driver a snapshot. All ranks call this together."""
-        start, seconds, state = time.monotonic(), self._plan.snapshot_seconds, self._state(within)
-        posts, self._hooks.held_posts = self._hooks.held_posts, []
+        start = time.monotonic()
+        seconds = self._plan.snapshot_seconds
+        state = self._state(within)
+        posts = self._hooks.held_posts
+        self._hooks.held_posts = []
         if state is not None:
             state["resume"]["onward"] = self._onward_from(state)
             snapshot = self._replica.frozen_weights.snapshot(state)
@@ -156,7 +165,9 @@ class Snapshots:
 
     def _inspect(self) -> tuple[float, set[str]]:
         """Return a sum over the weights, and the names of the tensors that are not finite."""
-        parts, total, infinite = self._replica.parts(), 0.0, set()
+        parts = self._replica.parts()
+        total = 0.0
+        infinite = set()
         named = {**parts.parameters, **parts.buffers}
         named = {n: t.detach() for n, t in named.items() if has_values(t) and t.is_floating_point()}
         sums = [_size(each).cpu() for each in named.values()]
@@ -190,7 +201,9 @@ class Snapshots:
 
     def resume(self, state: dict[str, Any], within: Epoch) -> None:
         """Put this rank where a snapshot was taken, or else at the start of that epoch."""
-        replica, resume, self._onward = self._replica, state["resume"], None
+        replica = self._replica
+        resume = state["resume"]
+        self._onward = None
         alike = len(resume["ranks"]) == replica.world_size
         own = resume["ranks"][replica.rank] if alike else {}
         if why := why_epoch_restarts(replica, self._feed, resume):

@@ -68,7 +68,8 @@ class PassMeters(AverageMeterCollection):
 
     def restore(self, state: dict[str, Any]) -> None:
         """Take back what ``state`` returned."""
-        self._batches, self._samples = state["batches"], state["samples"]
+        self._batches = state["batches"]
+        self._samples = state["samples"]
         self._others = state["others"]
         for key, values in state["meters"].items():
             vars(self._meters[key]).update(values)

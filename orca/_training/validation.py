@@ -87,7 +87,8 @@ class Validation(BasePass[Counted]):
         return combined, [self._with_metrics(each.own(), [own]) for each, own, _ in ranks]
 
     def _with_metrics(self, stats: Stats, states: list[Stats]) -> Stats:
-        kept, stats = {self.loss_key, NUM_SAMPLES} & set(stats), self.with_total(stats)
+        kept = {self.loss_key, NUM_SAMPLES} & set(stats)
+        stats = self.with_total(stats)
         return stats | {free_key(k, kept): v for k, v in self._tally.values(states).items()}
 
     def _source(self) -> Iterator[Counted]:

@@ -116,7 +116,8 @@ class Worker:
 
     def close_inbox(self) -> None:
         """Refuse whatever else Spark's tasks send."""
-        inbox, self.inbox = self.inbox, None
+        inbox = self.inbox
+        self.inbox = None
         if inbox is not None:
             inbox.close()
 
@@ -169,7 +170,8 @@ class Worker:
 
     def leave(self) -> None:
         """Give up the replica and the group, and keep the rows."""
-        self.arriving, self.answers = None, queue.SimpleQueue()
+        self.arriving = None
+        self.answers = queue.SimpleQueue()
         self.close_inbox()
         self.drop_replica()
         self.collective.close()

@@ -48,7 +48,8 @@ class Goal:
         heads = loss if isinstance(loss, Mapping) else ()
         losses = [*_LOSSES, *(f"{side}_{head}_loss" for side in ("val", "train") for head in heads)]
         if isinstance(metric, str) and (own := {metric, f"val_{metric}"} & set(losses)):
-            key, metric = own.pop(), None
+            key = own.pop()
+            metric = None
         elif metric is None or isinstance(metric, str):
             key, metric = _by_name(metric or "val_loss", named, open_ended and mode is not None)
         else:
@@ -59,7 +60,8 @@ class Goal:
                 metrics.OnAllRows(metric) if bare else metric
             ).items()
             named = {n: each for n, each in named.items() if n.lower() != name.lower()}
-            named[name], key = metric, name if name.startswith("val_") else f"val_{name.lower()}"
+            named[name] = metric
+            key = name if name.startswith("val_") else f"val_{name.lower()}"
         higher = False if key in losses else metric and metric.higher_is_better
         if higher is None and mode is None:
             raise ValueError(f"Pass metric_mode='min' or 'max', to say which way {key!r} improves.")

@@ -25,9 +25,11 @@ class Progress(Display):
 
     def __init__(self, store: TrialStore, use_tqdm: bool | None) -> None:
         super().__init__(use_tqdm)
-        self._store, self._training = store, True
+        self._store = store
+        self._training = True
         self.news: queue.SimpleQueue[Event | Trial] = queue.SimpleQueue()
-        self._unit, self._formats = " trials", (None, None)
+        self._unit = " trials"
+        self._formats = (None, None)
 
     def note(self, trial: Trial) -> None:
         """Hear that a trial has ended."""
@@ -61,7 +63,8 @@ class TrialDisplay(Display):
 
     def __init__(self, progress: Progress, check: Callable[[], None]) -> None:
         super().__init__()
-        self._progress, self._check = progress, check
+        self._progress = progress
+        self._check = check
 
     def __call__(self, event: Event) -> None:
         """Pass on what is for the user to read."""

@@ -172,7 +172,8 @@ class Subset(Choice):
         check_count("max_items", most, least)
         if most > len(self._values):
             raise ValueError(f"max_items is {most}, but there are {len(self._values)} values.")
-        self.least, self.most = least, most
+        self.least = least
+        self.most = most
 
     def draw(self, trial: Any, name: str) -> list[Any]:
         """Return the values with the highest of a trial's weights."""

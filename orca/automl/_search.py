@@ -67,7 +67,8 @@ class Search:
         self._deadline = time.monotonic() + (plan.time_limit or math.inf)
         # Once it is enough no trial begins, and once it is halted none goes on.
         self._enough = store.best is not None and self._reaches(store.best.score)
-        self._halted, self._retired = False, 0
+        self._halted = False
+        self._retired = 0
         self._busy: set[TrialSlot] = set()
         self._raised: list[Exception] = []
         self._fault: BaseException | None = None
@@ -76,13 +77,15 @@ class Search:
         self._has_begun = False
 
     def _reaches(self, score: float | None) -> bool:
-        sign, threshold = self._store.goal.sign, self._plan.threshold
+        sign = self._store.goal.sign
+        threshold = self._plan.threshold
         return threshold is not None and score is not None and sign(score) >= sign(threshold)
 
     def run(self) -> None:
         """Run the trials that are left. After Ctrl-C, the ledger has those that finished."""
         loggers = [each for each in self._plan.fit["callbacks"] if isinstance(each, MLflowCallback)]
-        handler, succeeded = open_handler(loggers[0]) if loggers else None, False
+        handler = open_handler(loggers[0]) if loggers else None
+        succeeded = False
         threads = [
             threading.Thread(target=self._drive, args=(each,), daemon=True)
             for each in self._trial_slots
@@ -183,10 +186,13 @@ class Search:
         ):
             logger.warning("Fewer trials run at once than planned. %s", error)
         else:
-            self._fault, self._halted = self._fault or error, True
+            self._fault = self._fault or error
+            self._halted = True
 
     def _try(self, trial: Trial, trial_slot: TrialSlot, display: TrialDisplay) -> None:
-        plan, store, start = self._plan, self._store, time.monotonic()
+        plan = self._plan
+        store = self._store
+        start = time.monotonic()
         best: list[tuple[Snapshot, HistoryState]] = []
         pruned = False
         watched = plan.unread.paths
@@ -252,7 +258,8 @@ class Search:
         trial.seconds = time.monotonic() - start
         store.finish(trial, ending, checkpoint)
         if len(self._raised) == len(store.finished) == _FIRST:
-            self._fault, self._halted = self._raised[0], True
+            self._fault = self._raised[0]
+            self._halted = True
 
     def _own(self, callback: Any, trial: Trial) -> Any:
         """Return a logger that keeps this trial apart from the others."""

@@ -56,8 +56,11 @@ class AutoEstimator:
         self, keywords: dict[str, Any], folder: str | None, name: str, cpus: int, workers: int
     ) -> None:
         """Called by ``from_torch``."""
-        self._keywords, self._folder, self._name = keywords, folder, name
-        self._cpus, self._workers = cpus, workers
+        self._keywords = keywords
+        self._folder = folder
+        self._name = name
+        self._cpus = cpus
+        self._workers = workers
         self._store: TrialStore | None = None
         # Makes an estimator of one of that search's configs.
         self._make: Callable[..., PyTorchRayEstimator] = functools.partial(self._estimator, {})
@@ -175,10 +178,12 @@ class AutoEstimator:
             raise ValueError("A search needs validation_data: data, or a share such as 0.2.")
         if resume and self._folder is None:
             raise ValueError("resume=True needs logs_dir.")
-        space, fit = Space(search_space), _for_fit(fit_keywords, search_space)
+        space = Space(search_space)
+        fit = _for_fit(fit_keywords, search_space)
         fit |= {"epochs": epochs, "feature_cols": feature_cols, "label_cols": label_cols}
         own_code = "training_operator_cls" in self._keywords or bool(fit["callbacks"])
-        metrics, loss = self._keywords.get("metrics"), self._keywords.get("loss")
+        metrics = self._keywords.get("metrics")
+        loss = self._keywords.get("loss")
         goal = Goal.of(metric, metric_mode, metrics, loss, own_code)
         pruner = _choices.pruner_for(scheduler, scheduler_params, epochs)
         _choices.check_rate(space, self._keywords["optimizer"])

@@ -51,7 +51,8 @@ class WorkerCache:
     def release(self) -> None:
         """Free the rows' memory and files. If it is used again, they move again."""
         with self._lock:
-            holding, self._holding = self._holding, None
+            holding = self._holding
+            self._holding = None
         if holding is not None:
             holding.close()
 

@@ -120,7 +120,8 @@ class TableMethods:
                 raise DataError(f"A shard repeats a column name: {list(shard)}. Rename one.")
             return len(shard), shard.count().to_dict()
 
-        rows, present = 0, collections.Counter[Any]()
+        rows = 0
+        present = collections.Counter[Any]()
         for length, counts in self._of_each(counted).take():
             rows += length
             present.update(counts)

@@ -87,7 +87,8 @@ class SparkPartitions:
     @classmethod
     def of(cls, partitions: list[list[Any]]) -> SparkPartitions:
         """Return the driver's shards, partitioned as given."""
-        session, count = RUNTIME.session(), len(partitions)
+        session = RUNTIME.session()
+        count = len(partitions)
         blobs = [[_dumps(shard) for shard in partition] for partition in partitions]
         if not spark_session.is_connect(session):
             rdd = session.sparkContext.parallelize(blobs, count)
@@ -182,7 +183,8 @@ class SparkPartitions:
     def cache(self) -> DataFrame:
         """Have Spark keep the shards, and return the DataFrame that it keeps."""
         if self.df is None:
-            self.frame, self.decode = self.pickled().cache(), _unpickled
+            self.frame = self.pickled().cache()
+            self.decode = _unpickled
             return self.frame
         if self.caches_df:
             return self.df.cache()
@@ -212,12 +214,14 @@ def _dumps(shard: Any) -> bytes:
 
 
 def _as_batches(rows: Iterable[dict[str, Any]]) -> Iterator[pa.RecordBatch]:
-    run, size = [], 0
+    run = []
+    size = 0
     for row in rows:
         run.append(row)
         if (size := size + len(row["shard"])) > _BATCH_BYTES:
             yield pa.RecordBatch.from_pylist(run)
-            run, size = [], 0
+            run = []
+            size = 0
     if run:
         yield pa.RecordBatch.from_pylist(run)
 
@@ -228,7 +232,8 @@ def _keys_for(session: SparkSession, partitions: int) -> list[int]:
     span = 32 * partitions
     while len(keys) < partitions:
         homes = session.range(0, span, 1, 1).selectExpr(f"pmod(hash(id), {partitions}) home", "id")
-        keys, span = dict(map(tuple, homes.groupBy("home").min("id").collect())), span * 2
+        keys = dict(map(tuple, homes.groupBy("home").min("id").collect()))
+        span = span * 2
     return [keys[partition] for partition in range(partitions)]
 
 

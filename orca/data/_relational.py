@@ -85,7 +85,8 @@ def _named(df: DataFrame, names: list[str], method: str) -> DataFrame:
 
 def join(left: DataFrame, right: DataFrame, how: str, on: Names | None) -> DataFrame:
     """Return Spark's join of two frames on the columns named."""
-    keys, theirs = _places(left, on), _places(right, on)
+    keys = _places(left, on)
+    theirs = _places(right, on)
     if not keys and (shared := [name for name in left.columns if name in right.columns]):
         raise DataError(
             f"Both sides have the columns {shared}, and without on= every row meets every row. "
@@ -135,7 +136,9 @@ def _aggregate(function: str, place: str) -> Column:
 
 def group(df: DataFrame, columns: Names | None, agg: Aggregates, join: bool) -> DataFrame:
     """Return aggregates by group under Spark's names, alone or beside the rows of each group."""
-    frame, keys, names = _table(df), _places(df, columns), df.columns
+    frame = _table(df)
+    keys = _places(df, columns)
+    names = df.columns
     if isinstance(agg, Mapping):
         asked = [
             (function, "*" if name == "*" and name not in names else _places(df, name)[0])

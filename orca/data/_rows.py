@@ -138,7 +138,8 @@ def as_frame(shard: Any, method: str) -> Any:
 
 def columns(shard: Any, cols: Any, method: str) -> Any:
     """Return one column or several of a pandas shard, as a frame."""
-    frame, names = as_frame(shard, method), [cols] if is_name(cols) else list(cols)
+    frame = as_frame(shard, method)
+    names = [cols] if is_name(cols) else list(cols)
     for name in names:
         if name not in frame:
             raise DataError(f"There is no column {name!r}. {suggest(str(name), frame.columns)}")

@@ -79,7 +79,8 @@ class File:
         if not table.num_rows:
             return
         first = table.num_columns - self.added
-        kept, added = table.select(range(first)), list(map(arrays.whole, table.columns[first:]))
+        kept = table.select(range(first))
+        added = list(map(arrays.whole, table.columns[first:]))
         if self.form == "frame":
             import pandas
 

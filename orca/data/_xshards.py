@@ -155,7 +155,8 @@ class XShards(TableMethods):
         def deal(index: int, shards: Iterator[Any]) -> Iterator[tuple[int, Any]]:
             at = starts.get(index, 0)
             for shard in shards:
-                begin, end = at, at + weigh(shard)
+                begin = at
+                end = at + weigh(shard)
                 while at < end:
                     # A random transformation may give more rows now than were counted.
                     target = min(bisect.bisect_right(ends, at), num_partitions) - 1
@@ -210,10 +211,12 @@ class XShards(TableMethods):
             raise TypeError(
                 f"zip takes {type(self).__name__} like these, not {type(other).__name__}."
             )
-        (mine, count), (theirs, other_count) = self._starts(lambda _: 1), other._starts(lambda _: 1)
+        (mine, count) = self._starts(lambda _: 1)
+        (theirs, other_count) = other._starts(lambda _: 1)
         if count != other_count:
             raise DataError(f"zip needs equally many shards, not {count} and {other_count}.")
-        homes, firsts = list(mine), list(mine.values())
+        homes = list(mine)
+        firsts = list(mine.values())
 
         def numbered(starts: dict[int, int], side: int) -> PartitionFunction:
             return lambda index, shards: (

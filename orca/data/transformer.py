@@ -34,7 +34,8 @@ class _Transformer:
 
     def setInputCol(self, inputCol: Names) -> None:
         """Name other columns, and forget what was fitted."""
-        self.inputCol, self._fitted = inputCol, None
+        self.inputCol = inputCol
+        self._fitted = None
 
     def _names(self) -> list[Any]:
         if not (names := listed(self.inputCol)):
@@ -99,7 +100,8 @@ class _Types:
 
     @classmethod
     def of(cls, name: Any, column: pd.Series) -> _Types:
-        values, kinds = column.dropna(), set()
+        values = column.dropna()
+        kinds = set()
         cells = values if values.dtype.name in ("object", "category") else values.iloc[:1]
         for kind, zoned in {(type(v), getattr(v, "tzinfo", None) is not None) for v in cells}:
             if not issubclass(kind, Hashable):
@@ -155,7 +157,8 @@ class _Moments:
         return cls(count, mean, squares, np.fmin.reduce(numbers), np.fmax.reduce(numbers))
 
     def merged(self, other: _Moments) -> _Moments:
-        count, gap = self.count + other.count, other.mean - self.mean
+        count = self.count + other.count
+        gap = other.mean - self.mean
         share = other.count / np.maximum(count, 1)
         return _Moments(
             count,
@@ -211,7 +214,9 @@ class _Scaler(_Transformer):
     def transform(self, shard: Shards) -> Shards:
         """Return the shards with the scaled numbers as one column of arrays. Null gives NaN."""
         fitted, widths = self._require_fit()
-        names, output, width = self._names(), self.outputCol, len(fitted.count)
+        names = self._names()
+        output = self.outputCol
+        width = len(fitted.count)
         origin, factor, offset = self._line(fitted)
 
         def scale(frame: Any) -> pd.DataFrame:
@@ -239,7 +244,8 @@ class MinMaxScaler(_Scaler):
         if not min < max:
             raise ValueError(f"min must be below max, but they are {min} and {max}.")
         super().__init__(inputCol, outputCol)
-        self.min, self.max = min, max
+        self.min = min
+        self.max = max
 
     def _line(self, moments: _Moments) -> tuple[Any, Any, Any]:
         span = moments.high - moments.low
@@ -258,7 +264,8 @@ class StandardScaler(_Scaler):
         outputCol: str | None = None,
     ) -> None:
         super().__init__(inputCol, outputCol)
-        self.withMean, self.withStd = withMean, withStd
+        self.withMean = withMean
+        self.withStd = withStd
 
     def _line(self, moments: _Moments) -> tuple[Any, Any, Any]:
         deviation = np.sqrt(moments.squares / np.maximum(moments.count - 1, 1))

@@ -118,7 +118,8 @@ class Classifier(OnTensors):
         return {}
 
     def _count_held(self) -> None:
-        held, self._held = vars(self).get("_held"), []
+        held = vars(self).get("_held")
+        self._held = []
         if held:
             self._add(self._totals_of(*map(torch.cat, zip(*held, strict=True))))
 
@@ -197,10 +198,12 @@ class Classifier(OnTensors):
             labels = self._only_class(hot, lenient=scores.ndim == 2 and not self._independent)
         elif _losses.without_unit_axes(labels.shape) != _losses.without_unit_axes(moved.shape[:-1]):
             raise self._mismatch(scores, labels)
-        scores, labels = moved.reshape(-1, classes), labels.reshape(-1)
+        scores = moved.reshape(-1, classes)
+        labels = labels.reshape(-1)
         if self._ignored is not None:
             counted = labels.double() != self._ignored
-            scores, labels = scores[counted], labels[counted]
+            scores = scores[counted]
+            labels = labels[counted]
         self._check_range(labels, max(classes, 2))
         return scores, labels.long()
 
@@ -278,7 +281,8 @@ class OnDistributions(Classifier):
     higher_is_better = False
 
     def _arranged(self, scores: torch.Tensor, labels: torch.Tensor, axis: int) -> Pair:
-        labels, classes = _losses.aligned(scores, labels).double(), scores.shape[axis]
+        labels = _losses.aligned(scores, labels).double()
+        classes = scores.shape[axis]
         if labels.shape != scores.shape or classes == 1:
             raise self._mismatch(scores, labels)
         flat, wanted = (each.movedim(axis, -1).reshape(-1, classes) for each in (scores, labels))

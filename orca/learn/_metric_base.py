@@ -83,9 +83,11 @@ class Metric:
         self._batches += 1
         if self._head is not None:
             output, target = _heads.pick(self._name, self._head, output, target, self._batch.labels)
-        output, extras = _losses.scores_of(output), self._batch.extras
+        output = _losses.scores_of(output)
+        extras = self._batch.extras
         if extras and extras.given and (self._takes_doubles or extras.rounded):
-            output, target = nested.apply(_doubled, output), self._batch.as_given(target)
+            output = nested.apply(_doubled, output)
+            target = self._batch.as_given(target)
         self._add(self._measure(output, target))
 
     update = __call__

@@ -34,7 +34,8 @@ class Ranked:
     def of(cls, groups: np.ndarray, scores: np.ndarray, gains: np.ndarray) -> "Ranked":
         """Sort some whole groups."""
         order = np.lexsort((-scores, groups))
-        groups, scores = groups[order], scores[order]
+        groups = groups[order]
+        scores = scores[order]
         begins = np.r_[True, groups[1:] != groups[:-1]]
         steps = begins | np.r_[True, scores[1:] != scores[:-1]]
         group = begins.cumsum() - 1
@@ -43,13 +44,17 @@ class Ranked:
 
     def first_hits(self) -> np.ndarray:
         """Return the chance that each place holds its group's first relevant row."""
-        sizes, hits = np.bincount(self.run), np.bincount(self.run, self.gain > 0)
+        sizes = np.bincount(self.run)
+        hits = np.bincount(self.run, self.gain > 0)
         with_hits = np.flatnonzero(hits)
         earliest = with_hits[np.unique(self.group[self.firsts[with_hits]], return_index=True)[1]]
-        size, count = sizes[self.run], hits[self.run]
+        size = sizes[self.run]
+        count = hits[self.run]
         later = size - 1 - (np.arange(len(self.run)) - self.firsts[self.run])
         rows = np.isin(self.run, earliest) & (later >= count - 1)
-        chances, size, count = np.zeros(len(rows)), size[rows], count[rows]
+        chances = np.zeros(len(rows))
+        size = size[rows]
+        count = count[rows]
         chances[rows] = np.exp(_log_choices(later[rows], count - 1) - _log_choices(size, count))
         return chances
 
@@ -114,7 +119,8 @@ class Ranking(OnTensors):
                 f"{self._name} got an output of shape {tuple(scores.shape)}. Pass group_col to "
                 "rank the rows of each group, or have the model score all items in each row."
             )
-        (rows, items), totals = scores.shape, {"nan": int(scores.isnan().sum())}
+        (rows, items) = scores.shape
+        totals = {"nan": int(scores.isnan().sum())}
         if labels.shape == scores.shape:
             flat = np.arange(rows).repeat(items), scores.flatten().numpy(), self._gains(labels)
             return {**totals, "sum": self._total(Ranked.of(*flat)), "count": rows}
@@ -122,14 +128,16 @@ class Ranking(OnTensors):
             raise self._mismatch(scores, labels)
         if self._ignored is not None:
             counted = labels.flatten() != self._ignored
-            scores, labels = scores[counted], labels.flatten()[counted]
+            scores = scores[counted]
+            labels = labels.flatten()[counted]
         if len(wrong := labels[(labels < 0) | (labels >= items) | (labels != labels.long())]):
             raise DataError(
                 f"{self._name} found the label {wrong[0].item()}, but the items are 0 to "
                 f"{items - 1}. Number them from 0."
             )
         own = scores.gather(1, labels.long().reshape(-1, 1))
-        above, tied = (scores > own).sum(1).numpy(), (scores == own).sum(1).clamp_min(1).numpy()
+        above = (scores > own).sum(1).numpy()
+        tied = (scores == own).sum(1).clamp_min(1).numpy()
         sums = np.r_[0, self._cut(np.arange(items)).cumsum()]
         total = float(((sums[above + tied] - sums[above]) / tied).sum())
         return {**totals, "sum": total, "count": len(own)}

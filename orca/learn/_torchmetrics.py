@@ -66,4 +66,5 @@ def clear(metric: Any) -> None:
     for name, default in metric._defaults.items():
         fresh: Any = default.detach().clone().to(metric.device) if torch.is_tensor(default) else []
         setattr(metric, name, fresh)
-    metric._computed, metric._update_count = None, 0
+    metric._computed = None
+    metric._update_count = 0

@@ -141,7 +141,8 @@ class OnAllRows(_Metric):
             )
         output = _losses.with_batch_axis(output, target).detach()
         if self._classifies:
-            scores, target = output.double().reshape(len(output), -1), target.long()
+            scores = output.double().reshape(len(output), -1)
+            target = target.long()
             if self._logits:
                 scores = scores.sigmoid() if scores.shape[1] == 1 else scores.softmax(1)
             output = scores[:, -1] if scores.shape[1] <= 2 else scores
@@ -296,7 +297,8 @@ class AUC(_Classifier):
 
     def _value(self, totals: _Totals) -> float:
         """Return the area, leaving out classes that no row or every row has."""
-        scores, labels = torch.cat(totals["scores"]), torch.cat(totals["labels"])
+        scores = torch.cat(totals["scores"])
+        labels = torch.cat(totals["labels"])
         classes = [1] if scores.shape[1] == 1 else range(scores.shape[1])
         columns = zip(classes, scores.T, strict=True)
         return float(torch.stack([self._area(each, labels == k) for k, each in columns]).nanmean())
@@ -325,10 +327,12 @@ class NDCG(_Ranking):
         return 1 / np.log2(places + 2)
 
     def _total(self, ranked: _Ranked) -> float:
-        group, worth = ranked.group, self._cut(ranked.place)
+        group = ranked.group
+        worth = self._cut(ranked.place)
         shared = (np.bincount(ranked.run, ranked.gain) / np.bincount(ranked.run))[ranked.run]
         best = ranked.gain[np.lexsort((-ranked.gain, group))]
-        found, ideal = np.bincount(group, shared * worth), np.bincount(group, best * worth)
+        found = np.bincount(group, shared * worth)
+        ideal = np.bincount(group, best * worth)
         return float((found[ideal > 0] / ideal[ideal > 0]).sum())
 
 

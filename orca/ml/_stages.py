@@ -121,7 +121,8 @@ class TorchEstimator(ml.Estimator, _Columns, HasWeightCol, HasValidationIndicato
     def _fit(self, dataset: DataFrame) -> "TorchModel":
         get = self.getOrDefault
         usual = nn.CrossEntropyLoss if get("task") == "classification" else nn.MSELoss
-        loss, config = get("loss") or usual, get("config") or {}
+        loss = get("loss") or usual
+        config = get("config") or {}
         train, validation = self._split(dataset)
         with Estimator.from_torch(
             model=get("model"),
@@ -148,7 +149,8 @@ class _Classifies(nn.Module):
 
     def __init__(self, model: nn.Module, from_logits: bool) -> None:
         super().__init__()
-        self.model, self.from_logits = model, from_logits
+        self.model = model
+        self.from_logits = from_logits
 
     def forward(self, features: torch.Tensor) -> dict[str, torch.Tensor]:
         raw = _losses.scores_of(self.model(features)).double().reshape(len(features), -1)
@@ -171,7 +173,8 @@ class TorchModel(ml.Model, _Columns, Persistent):
 
     def __init__(self, module: nn.Module | None = None, from_logits: bool = True) -> None:
         super().__init__()
-        self.module, self._from_logits = module, from_logits
+        self.module = module
+        self._from_logits = from_logits
         # The names of the feature vector's values in training, if Spark knew them.
         self._slots: list[str] | None = None
         self._setDefault(task="regression")
@@ -186,7 +189,8 @@ class TorchModel(ml.Model, _Columns, Persistent):
 
     def _scored(self, dataset: DataFrame, features: str) -> DataFrame:
         assert self.module is not None
-        name, classifies = self.getPredictionCol(), self.getOrDefault("task") == "classification"
+        name = self.getPredictionCol()
+        classifies = self.getOrDefault("task") == "classification"
         for column in ("rawPrediction", "probability") * classifies:
             require_new_column(dataset, column)
         module = _Classifies(self.module, self._from_logits) if classifies else self.module

@@ -50,7 +50,8 @@ def _load_pyfunc(path: str) -> Pyfunc:
 @contextlib.contextmanager
 def _prepared(model: Any, keywords: dict[str, Any]) -> Iterator[dict[str, Any]]:
     with tempfile.TemporaryDirectory(prefix="orca-") as temporary:
-        data, code = Path(temporary, "model"), Path(temporary, "orca")
+        data = Path(temporary, "model")
+        code = Path(temporary, "orca")
         if isinstance(model, TrainedModel):
             folder.write(data, frozen_of(model))
         elif hasattr(model, "export") and hasattr(model, "fit"):

@@ -126,7 +126,8 @@ class Pyfunc:
             if zoned and each.name in rows and rows[each.name].dtype.kind == "M":
                 rows = rows.assign(**{each.name: _in_zone(rows[each.name], zone)})
         outputs = outputs_of(self._model, rows)
-        frame, last = _frame(outputs), list(outputs.values())[-1]
+        frame = _frame(outputs)
+        last = list(outputs.values())[-1]
         if last.null_count and _output(last.type) not in (DataType.float, DataType.double):
             raise DataError(
                 "handle_invalid skips a row, and MLflow's spark_udf cannot give it a null of "

@@ -125,7 +125,8 @@ def encoding_of(encoder: TableEncoder) -> Encoding:
 
 def _described(encoding: Encoding) -> Iterator[dict[str, object]]:
     for code in encoding.fitted:
-        kind, spread = code.kind, code.spread
+        kind = code.kind
+        spread = code.spread
         row = {"column": code.name, "kind": type(kind).__name__, "type": str(code.type)}
         found: dict[str, object] = {"rows": code.rows, "nulls": code.nulls}
         if code.codec.zone is not None:

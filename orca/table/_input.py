@@ -21,7 +21,9 @@ _MANY_ROWS = 3000
 # Building the table takes its float32 weights twice, and a few numbers more for each id.
 _BYTES_AN_ID = 3 * _SIZE * 4
 # Adam moves all weights alike, so these factors set how fast each kind learns beside the layers.
-_ID_GAIN, _SLOPE_GAIN, _KNOT_GAIN = 2.0, 8.0, 0.5
+_ID_GAIN = 2.0
+_SLOPE_GAIN = 8.0
+_KNOT_GAIN = 0.5
 
 
 class TableInput(nn.Module):
@@ -82,12 +84,14 @@ class _Numbers(nn.Module):
         super().__init__()
         spreads = [column.spread for column in codes if column.spread is not None]
         knots = [np.unique(s.scaled(np.array(s.knots or [0.0])).astype("f4")) for s in spreads]
-        count, pieces = len(codes), max(max(map(len, knots)) - 1, 1)
+        count = len(codes)
+        pieces = max(max(map(len, knots)) - 1, 1)
         starts, steepness, gains = np.zeros((3, count, pieces))
         apart = torch.zeros(count, 1, 1)
         for place, (column, spread, own) in enumerate(zip(codes, spreads, knots, strict=True)):
             used = slice(len(own) - 1)
-            starts[place, used], steepness[place, used] = own[:-1], 1 / np.diff(own).clip(1e-30)
+            starts[place, used] = own[:-1]
+            steepness[place, used] = 1 / np.diff(own).clip(1e-30)
             gains[place, used] = _SLOPE_GAIN / math.sqrt(max(len(own) - 1, 1))
             rows = (column.rows - column.nulls) / len(own)
             apart[place] = spread.discrete * rows / (rows + _MANY_ROWS) / _KNOT_GAIN

@@ -32,7 +32,8 @@ class TableNet(nn.Module, UnboundedOutput):
         super().__init__()
         if "encoder" not in config:
             raise ValueError("TableNet needs an encoder. Pass encoder=TableEncoder() beside it.")
-        width, depth = config.get("width", 128), config.get("depth", 2)
+        width = config.get("width", 128)
+        depth = config.get("depth", 2)
         check_count('config["width"]', width)
         check_count('config["depth"]', depth)
         self.input = TableInput(config["encoder"])

@@ -16,7 +16,9 @@ from orca.errors import DataError
 
 # Distinct values, and how often each occurs.
 Counts: TypeAlias = pa.RecordBatch
-NULL, UNSEEN, FIRST = 0, 1, 2
+NULL = 0
+UNSEEN = 1
+FIRST = 2
 _SAMPLE = 256
 # For so few rows, as in a request, a dict is faster than hashing them together.
 _FEW_ROWS = 16
@@ -57,7 +59,8 @@ def merge(name: str, pieces: list[Counts]) -> Counts:
 def split(counts: Counts, parts: int) -> Iterable[tuple[int, Counts]]:
     """Yield numbered parts. A value is in the part of the same number wherever it is counted."""
     homes = (hashing.of_values(counts.column(0)) % np.uint64(parts)).astype(np.int64)
-    order, sizes = np.argsort(homes), np.bincount(homes)
+    order = np.argsort(homes)
+    sizes = np.bincount(homes)
     for part, rows in enumerate(np.split(order, np.cumsum(sizes)[:-1])):
         if len(rows):
             yield part, counts.take(rows)
@@ -195,7 +198,8 @@ class Vocabulary:
         if not len(self.values):
             return np.full(len(distinct), UNSEEN)
         distinct = as_fitted(name, distinct, self.values.type)
-        (known, ids), hashes = self._index, hashing.of_values(distinct)
+        (known, ids) = self._index
+        hashes = hashing.of_values(distinct)
         places = np.searchsorted(known, hashes).clip(max=len(known) - 1)
         return np.where(known[places] == hashes, ids[places], UNSEEN)
 

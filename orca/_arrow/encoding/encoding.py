@@ -18,7 +18,8 @@ from orca._arrow.encoding.unseen import Unseen
 from orca.errors import CheckpointError, DataError
 
 VERSION = 2
-NUMBERS, CATEGORIES = "numbers", "categories"
+NUMBERS = "numbers"
+CATEGORIES = "categories"
 _CACHED_VALUES = 1 << 14
 
 
@@ -176,10 +177,8 @@ class Encoding:
 
     def _scaled(self, columns: list[np.ndarray], rows: int) -> np.ndarray:
         """Return the values and then their flags, for as many columns at once as fit a cache."""
-        result, step = (
-            np.empty((2, len(columns), rows), np.float32),
-            _CACHED_VALUES // (rows or 1) + 1,
-        )
+        result = np.empty((2, len(columns), rows), np.float32)
+        step = _CACHED_VALUES // (rows or 1) + 1
         for block in (slice(start, start + step) for start in range(0, len(columns), step)):
             raw = values.bounded(columns[block])
             result[1, block] = missing = np.isnan(raw)
@@ -226,6 +225,7 @@ def _column_to_state(column: FittedColumn) -> dict[str, Any]:
 
 
 def _column_from_state(state: dict[str, Any]) -> FittedColumn:
-    kind, held = kinds.from_state(state["kind"]), values.from_state(state["type"]).type
+    kind = kinds.from_state(state["kind"])
+    held = values.from_state(state["type"]).type
     spread = state["spread"] and Spread(**state["spread"])
     return FittedColumn(**{**state, "kind": kind, "type": held, "spread": spread})

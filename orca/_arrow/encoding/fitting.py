@@ -62,7 +62,9 @@ def check_columns(encoding: Encoding, names: list[str]) -> None:
 
 def fitted(findings: Findings) -> Encoding:
     """Return the encoding that all rows give. One that is fitted learns only of the labels."""
-    request, summaries, censuses = findings.request, findings.summaries, findings.censuses
+    request = findings.request
+    summaries = findings.summaries
+    censuses = findings.censuses
     if not any(each.rows for each in summaries.values()):
         raise DataError("The data has no rows to fit the encoder on. Check its source and filters.")
     labels = _labels(findings)
@@ -161,7 +163,8 @@ def _doubt(
     request: EncoderFitRequest, code: FittedColumn, summary: Summary, census: Census | None
 ) -> str | None:
     """Return what seems wrong with a column, or raise. A kind that the user chose is trusted."""
-    name, present = code.name, code.rows - code.nulls
+    name = code.name
+    present = code.rows - code.nulls
     if not present:
         return "has no value in any training row, so the model ignores it. Fill it, or drop it."
     if name in request.encoding.given:

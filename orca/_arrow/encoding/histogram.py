@@ -60,10 +60,8 @@ class Histogram:
         low, high, counts = map(np.concatenate, pairs)
         order = np.argsort(low, kind="stable")
         shift, starts = _buckets(low := low[order], max(self.shift, other.shift))
-        high, counts = (
-            np.maximum.reduceat(high[order], starts),
-            np.add.reduceat(counts[order], starts),
-        )
+        high = np.maximum.reduceat(high[order], starts)
+        counts = np.add.reduceat(counts[order], starts)
         return Histogram(shift, low[starts], high, counts)
 
     def spread(self) -> "Spread":
@@ -74,7 +72,8 @@ class Histogram:
         ranks = np.column_stack([ends - self.counts, ends - 1]).ravel()
         edges = np.column_stack([self.low, self.high]).ravel()
         quartiles = np.interp(_QUARTILES * (ends[-1] - 1), ranks, edges)
-        median, shares = quartiles[2], self.counts / ends[-1]
+        median = quartiles[2]
+        shares = self.counts / ends[-1]
         unit = (edges[-1] - edges[0]) or 1.0  # So that no square overflows.
         middles = ((self.low + self.high) / 2 - median) / unit
         mean = (middles * shares).sum()

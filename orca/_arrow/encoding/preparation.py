@@ -40,7 +40,9 @@ class Preparation:
         selection: Selection,
         handle_invalid: HandleInvalid,
     ) -> None:
-        self._encoding, self._selection, self._given = encoding, selection, handle_invalid
+        self._encoding = encoding
+        self._selection = selection
+        self._given = handle_invalid
         self._task = task if task is not None and task.classifies else None
         self._labels = names_in(selection.labels)
         self.acts = encoding is not None or self._task is not None
@@ -88,7 +90,8 @@ class Preparation:
 
     def filled(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         """Return raw rows with the fill values of the columns that are to be encoded."""
-        label, columns = self.label_in(_nesting(batch)), _by_name(batch)
+        label = self.label_in(_nesting(batch))
+        columns = _by_name(batch)
         if label and _nesting(batch) and arrays.shapes(columns[label]) == {(1,)}:
             columns[label] = columns[label].flatten()  # The shards' y may be a column vector.
         elif not isinstance(self._given, Mapping):

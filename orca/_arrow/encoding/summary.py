@@ -81,9 +81,12 @@ class Summary:
 
     def merge(self, other: "Summary") -> "Summary":
         """Take in the summary of other rows."""
-        self.place, self.marked = min(self.place, other.place), self.marked | other.marked
-        self.rows, self.nulls = self.rows + other.rows, self.nulls + other.nulls
-        self.types, self.declared = self.types | other.types, self.declared | other.declared
+        self.place = min(self.place, other.place)
+        self.marked = self.marked | other.marked
+        self.rows += other.rows
+        self.nulls += other.nulls
+        self.types = self.types | other.types
+        self.declared = self.declared | other.declared
         shapes = sorted(self.shapes | other.shapes)
         self.shapes = set(shapes[:1] + shapes[-1:])
         self.histogram = self.histogram.merged(other.histogram)
@@ -109,10 +112,13 @@ class Summary:
 def _look(request: EncoderFitRequest, name: str, array: pa.Array, summary: Summary) -> Kind | None:
     """Fill in a new summary, and return the kind of a feature that has values."""
     held = values.plain_type(array.type)
-    summary.rows, summary.nulls, summary.declared = len(array), len(array), {held}
+    summary.rows = len(array)
+    summary.nulls = len(array)
+    summary.declared = {held}
     if values.is_empty(array):
         return None
-    summary.types, summary.shapes = {held}, arrays.shapes(array)
+    summary.types = {held}
+    summary.shapes = arrays.shapes(array)
     summary.nulls = array.null_count
     if name in request.labels:
         if arrays.number_dtype(held) is not None and len(summary.shapes) == 1:
@@ -136,7 +142,8 @@ class Counter:
     """Counts the values of some columns, and gives counts up whenever they outgrow its memory."""
 
     def __init__(self, memory: int) -> None:
-        self._memory, self._held = memory, 0
+        self._memory = memory
+        self._held = 0
         self._pieces: dict[str, list[Counts]] = collections.defaultdict(list)
 
     def add(self, name: str, array: pa.Array) -> Iterator[tuple[str, Counts]]:

@@ -176,7 +176,8 @@ def require_one_day(name: str, array: pa.Array, times: np.ndarray) -> None:
     """Raise if a column's own midnights are on another day in the ``times`` read from it."""
     own = seconds(name, array, zone_name(str(arrays.zone_of(array.type))))
     present = ~np.isnan(times)
-    own, times = own[present], times[present]
+    own = own[present]
+    times = times[present]
     if ((own // _DAY != times // _DAY) & (own % _DAY == 0)).any():
         raise DataError(
             f"Column {name!r} held dates when the encoder was fitted, and now holds times whose "
@@ -193,7 +194,8 @@ def calendar(times: np.ndarray) -> dict[str, np.ndarray]:
     count, within = np.divmod(np.nan_to_num(times).astype(np.int64), _DAY)
     days = count.astype("M8[D]")
     months = days.astype("M8[M]")
-    month, day = months.astype(np.int64) % 12, (days - months).astype(np.int64)
+    month = months.astype(np.int64) % 12
+    day = (days - months).astype(np.int64)
     # As in a leap year, so that a date has the same number in all years.
     starts = np.cumsum([0, 31, 29, 31, 30, 31, 30, 31, 31, 30, 31, 30])
     parts = month, day, (count + 3) % 7, starts[month] + day, within // 3600

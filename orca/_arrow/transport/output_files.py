@@ -102,7 +102,8 @@ class Output:
                 f"A worker or a Spark task cannot see {self.folder}. output_dir must be a folder "
                 "or URL that they and the driver all reach, and as the same user."
             )
-        name, rows = f"{DRAFTS}/{uuid.uuid4().hex}.parquet", 0
+        name = f"{DRAFTS}/{uuid.uuid4().hex}.parquet"
+        rows = 0
         blank = frozenset(schema.names)
         # Floats seldom repeat, and trying a dictionary takes most of the time of writing them.
         repeating = [each.name for each in schema if _may_repeat(each.type)]
@@ -134,13 +135,15 @@ def _may_repeat(kind: pa.DataType) -> bool:
 
 
 def _groups(rows: Iterable[pa.RecordBatch]) -> Iterator[pa.Table]:
-    run, size = [], 0
+    run = []
+    size = 0
     for batch in rows:
         for piece in batches.split(batch):
             run.append(piece)
             if (size := size + piece.nbytes) >= _GROUP_BYTES:
                 yield pa.Table.from_batches(run)
-                run, size = [], 0
+                run = []
+                size = 0
     if run:
         yield pa.Table.from_batches(run)
 

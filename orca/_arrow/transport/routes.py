@@ -87,7 +87,8 @@ def send(route: Route, ranks: list[int], origin: Origin, rows: Iterable[pa.Recor
             if schema is None or not batch.schema.equals(schema, check_metadata=True):
                 while streams:
                     streams.popitem()[1].close()
-                schema, opened = batch.schema, opened + 1
+                schema = batch.schema
+                opened = opened + 1
             for rank, argument in zip(ranks, batches.deal(batch, len(ranks), sent), strict=True):
                 if argument.num_rows:
                     if rank not in streams:

@@ -26,7 +26,8 @@ class Shared:
     """A value. Until it is closed, other processes get the same memory by its key."""
 
     def __init__(self, value: Any, cleanup: contextlib.ExitStack | None = None) -> None:
-        self.value, self._cleanup = value, cleanup or contextlib.ExitStack()
+        self.value = value
+        self._cleanup = cleanup or contextlib.ExitStack()
 
     def close(self) -> None:
         """Stop handing it out. The memory goes with the last view of it."""
@@ -84,7 +85,8 @@ def _hand_out(listener: socket.socket, file: IO[bytes]) -> None:
 
 def _written(value: Any, on_disk: bool) -> IO[bytes]:
     buffers: list[pickle.PickleBuffer] = []
-    outline, spans = pickle.dumps(value, 5, buffer_callback=buffers.append), []
+    outline = pickle.dumps(value, 5, buffer_callback=buffers.append)
+    spans = []
     in_memory = not on_disk and hasattr(os, "memfd_create")
     file = open(os.memfd_create("orca-rows"), "w+b") if in_memory else tempfile.TemporaryFile()  # noqa: SIM115
     try:

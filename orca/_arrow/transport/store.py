@@ -113,14 +113,17 @@ class RowStore:
                     f"written to {tempfile.gettempdir()}: {error.strerror}. Free space there, set "
                     "TMPDIR on the workers to a larger disk, raise worker_memory or add workers."
                 ) from None
-            self._in_memory, self._held = [], 0
+            self._in_memory = []
+            self._held = 0
 
     def _write(self, descriptor: int, chunk: Chunk) -> None:
         # Written rather than mapped: a full disk is then an error instead of a bus error.
-        view, done = memoryview(chunk.content or b""), 0
+        view = memoryview(chunk.content or b"")
+        done = 0
         while done < chunk.size:
             done += os.pwrite(descriptor, view[done:], self._written + done)
-        chunk.offset, chunk.content = self._written, None
+        chunk.offset = self._written
+        chunk.content = None
         self._written += -(-chunk.size // 64) * 64
 
     def mapped(self, offset: int, size: int) -> pa.Buffer:
@@ -136,7 +139,8 @@ class RowStore:
             self.seal([])
             for chunk in self._in_memory:
                 chunk.free()
-            self._in_memory, self._map = [], pa.py_buffer(b"")
+            self._in_memory = []
+            self._map = pa.py_buffer(b"")
             if self._file is not None:
                 self._file.close()
 

@@ -62,7 +62,8 @@ class Prepared:
     ) -> "Prepared":
         """Prepare a dataset in place. All ranks raise alike for bad data."""
         table_stats, held = admit(dataset, preparation.table_stats(), collective)
-        selection, policy = preparation.selection, preparation.handle_invalid
+        selection = preparation.selection
+        policy = preparation.handle_invalid
         if preparation.acts:
             dataset.change(preparation.apply)
             preparation.warn(Unseen.merged(collective.gather(preparation.unseen)))
@@ -82,7 +83,8 @@ class CachedDataset:
     """One rank's prepared rows, for one fit after another. A host has them once."""
 
     def __init__(self, key: str, shared: Shared) -> None:
-        self._key, self._shared = key, shared
+        self._key = key
+        self._shared = shared
         self._converted: dict[str, Shared] = {}
 
     @classmethod

@@ -38,7 +38,8 @@ class Dataset:
 
     def change(self, function: Callable[[pa.RecordBatch], pa.RecordBatch]) -> None:
         """Replace the rows by what a function makes of them."""
-        earlier, self.chunks = Dataset(self.store, self.chunks, 0.0), []
+        earlier = Dataset(self.store, self.chunks, 0.0)
+        self.chunks = []
         for batch in batches.gathered(earlier.consume(), self.working_memory // 2):
             self.add(function(batch))
 
@@ -58,7 +59,8 @@ class Dataset:
 
     def admit(self, own: TableStats, collective: Collective) -> tuple[TableStats, list[int]]:
         """Drop the rows to be skipped. Return the survey of all ranks, and their counts."""
-        arrived, self.chunks = self.chunks, []
+        arrived = self.chunks
+        self.chunks = []
         for chunk in arrived:
             batch, mask = own.admit(chunk.read())
             if mask is not None:
@@ -97,7 +99,8 @@ class Dataset:
             chunk.free()
             if rows < 0:
                 self.chunks.append(self.store.keep(batch[:-rows]))
-                batch, rows = batch[-rows:], 0
+                batch = batch[-rows:]
+                rows = 0
             yield batch
 
 

@@ -47,7 +47,8 @@ def encoding(
     group: Collective,
 ) -> Encoding | None:
     """Return the encoding that these columns give."""
-    wanted, memory = set(names), dataset.working_memory
+    wanted = set(names)
+    memory = dataset.working_memory
 
     def rows() -> Iterator[pa.RecordBatch]:
         for batch in map(preparation.filled, dataset.read()):
@@ -73,7 +74,8 @@ def _combined(
     group: Collective,
 ) -> Findings:
     """Bring the ranks' pieces together on rank 0, no more of them at a time than fit its memory."""
-    findings, summaries = Findings(request), {}
+    findings = Findings(request)
+    summaries = {}
     counted: dict[str, list[Chunk]] = collections.defaultdict(list)
     with contextlib.closing(RowStore(memory)) as store:
         for name, piece in pieces:

@@ -126,14 +126,17 @@ def counted(batches: Iterable[Any]) -> Iterator[Counted]:
 
 def in_step(rank: Rank, batches: Iterable[Counted]) -> Iterator[FeedBatch]:
     """Agree each step with the other ranks, for batches whose number and sizes are unknown."""
-    collective, look_ahead, source = rank.collective, rank.needs_last, iter(batches)
+    collective = rank.collective
+    look_ahead = rank.needs_last
+    source = iter(batches)
     ahead = next(source, None) if look_ahead else None
     spare: Counted | None = None
     for index in itertools.count():
         current = next(source, None)
         if look_ahead:
             current, ahead = ahead, current
-        spare, rows = current or spare, current[2] if current else 0
+        spare = current or spare
+        rows = current[2] if current else 0
         total, more, needy = collective.sum_numbers([rows, ahead is not None, spare is None])
         if not total:
             if index == 0:

@@ -28,7 +28,8 @@ def number(dataset: Dataset, name: str, table_stats: TableStats, collective: Col
         raise DataError(f"group_col {name!r} is of floats in some rows only. Give it one type.")
     kind = pa.large_string() if pa.types.is_string(kind) else kind
     own = pc.dictionary_encode(_joined([piece.cast(kind) for piece in pieces], kind))
-    ids, at = _ids(own.dictionary, collective)[own.indices.to_numpy()], 0
+    ids = _ids(own.dictionary, collective)[own.indices.to_numpy()]
+    at = 0
 
     def with_ids(batch: pa.RecordBatch) -> pa.RecordBatch:
         nonlocal at

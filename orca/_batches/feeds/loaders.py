@@ -85,7 +85,8 @@ class CreatorResult:
                 "A data creator must return one DataLoader, Dataset or iterable of batches, "
                 f"not a {type(made).__name__}."
             )
-        self.batches, self.again = made, again
+        self.batches = made
+        self.again = again
 
     def checked(self, batching: BatchOptions, whose: str) -> "CreatorResult":
         """Raise if a loader would train with another ``batch_size`` than the caller passed."""
@@ -136,7 +137,9 @@ class OwnBatches(Feed):
     """An iterable that holds this rank's batches, however many."""
 
     def __init__(self, made: CreatorResult, rank: Rank) -> None:
-        self._rank, self._batches, self._again = rank, made.batches, made.again
+        self._rank = rank
+        self._batches = made.batches
+        self._again = made.again
         self._used = False
         self.length = rank.collective.combine(
             self.count_batches(), lambda all_: None if None in all_ else max(n or 0 for n in all_)
@@ -183,7 +186,8 @@ class SplitDataset(Feed):
     """A map-style dataset that every rank has, split among them without padding."""
 
     def __init__(self, loader: Any, rank: Rank, batching: BatchOptions) -> None:
-        self._rank, self._given = rank, loader
+        self._rank = rank
+        self._given = loader
         self._may_shuffle = batching.shuffle
         self._step_rows = batching.step_rows if loader.batch_size == batching.batch_size else None
         self._count = len(loader.dataset)
@@ -194,7 +198,8 @@ class SplitDataset(Feed):
                 "another. Return the whole dataset on each, as orca splits it; or, to split it "
                 "yourself, return iter(loader)."
             )
-        self._indices, self._generator = _Indices(), torch.Generator()
+        self._indices = _Indices()
+        self._generator = torch.Generator()
         options = {key: getattr(loader, key) for key in _KEPT_OPTIONS}
         if loader.batch_sampler is None:  # The dataset's items are batches already.
             options |= {"sampler": self._indices, "batch_size": None}
@@ -206,13 +211,15 @@ class SplitDataset(Feed):
             sampler = loader.batch_sampler.sampler
             whole = isinstance(sampler, data.DistributedSampler)
             sizes, totals = self._schedule(self._count if whole else len(sampler))[1:]
-            self.length, self.rows = len(sizes), sum(totals)
+            self.length = len(sizes)
+            self.rows = sum(totals)
             if not loader.num_workers:  # The random streams of loader processes cannot be saved.
                 shape = (self._count, self.length, rank.collective.size, batching.shuffle)
                 self.fingerprint = randomness.derive(*shape)
 
     def _schedule(self, rows: int) -> tuple[list[int], list[int], list[int]]:
-        rank, batch_sampler = self._rank, self._given.batch_sampler
+        rank = self._rank
+        batch_sampler = self._given.batch_sampler
         shares = sharding.shares(rows, rank.collective.size, batch_sampler.batch_size)
         plan = sharding.schedule(
             shares, rank.number, batch_sampler.batch_size, batch_sampler.drop_last, self._step_rows
@@ -238,20 +245,20 @@ class SplitDataset(Feed):
         return np.random.default_rng(seed).permutation(order) if shuffled and shuffle else order
 
     def _fetch(self, batches: list[Any], round_: int) -> Iterator[Any]:
-        rank, self._indices.batches = self._rank, batches
+        rank = self._rank
+        self._indices.batches = batches
         seed = randomness.derive(rank.seed, randomness.LOADER, round_, rank.number)
         self._generator.manual_seed(seed)
         return iter(self._loader)
 
     def _whole_batches(self, round_: int, shuffle: bool) -> list[Any]:
         """Return every so-manyth of the loader's own batches."""
-        given, rank = self._given, self._rank
+        given = self._given
+        rank = self._rank
         if self._by_rows:
             batch_sampler = given.batch_sampler
-            order, size = (
-                self._draw(batch_sampler.sampler, round_, shuffle),
-                batch_sampler.batch_size,
-            )
+            order = self._draw(batch_sampler.sampler, round_, shuffle)
+            size = batch_sampler.batch_size
             drawn = [order[start : start + size] for start in range(0, len(order), size)]
             if batch_sampler.drop_last and len(order) % size:
                 drawn.pop()
@@ -275,7 +282,8 @@ class SplitDataset(Feed):
         ends = list(itertools.accumulate(sizes))
         wanted = [own[e - n : e] if n else order[:2] for e, n in zip(ends, sizes, strict=True)]
         for index, batch in enumerate(self._fetch(wanted[start:], round_), start):
-            rows, total = sizes[index], totals[index]
+            rows = sizes[index]
+            total = totals[index]
             if self._given.collate_fn is not data.default_collate:  # It may leave rows out.
                 rows = min(rows, count_rows(batch, rows))
                 total = int(rank.collective.sum_numbers([rows])[0])

@@ -18,7 +18,8 @@ def shares(rows: int, ranks: int, batch_size: int) -> list[int]:
 def transfers(held: list[int], wanted: list[int]) -> list[tuple[int, int, int]]:
     """Return the ``(sender, receiver, rows)`` that turn one set of counts into another."""
     balance = [have - want for have, want in zip(held, wanted, strict=True)]
-    moves, receiver = [], 0
+    moves = []
+    receiver = 0
     for sender in range(len(balance)):
         while balance[sender] > 0:
             while balance[receiver] >= 0:
@@ -54,7 +55,8 @@ def schedule(
     if step_rows is not None:
         return _dealt(held, rank, step_rows, drop_last)
     steps = min(held) // batch_size if drop_last else -(-max(held) // batch_size)
-    totals, usual = [0] * steps, [batch_size] * steps
+    totals = [0] * steps
+    usual = [batch_size] * steps
     for rows, ranks in Counter(held).items():
         sizes = batch_sizes(rows, usual)
         totals = [total + ranks * size for total, size in zip(totals, sizes, strict=True)]
@@ -62,7 +64,8 @@ def schedule(
 
 
 def _dealt(held: list[int], rank: int, rows: int, drop_last: bool) -> tuple[list[int], list[int]]:
-    steps, ranks = sum(held) // rows if drop_last else -(-sum(held) // rows), sum(map(bool, held))
+    steps = sum(held) // rows if drop_last else -(-sum(held) // rows)
+    ranks = sum(map(bool, held))
     sizes = []
     for number, own in enumerate(held):
         ends = [(rows * step + ranks - 1 - number) // ranks for step in range(steps + 1)]
@@ -79,7 +82,8 @@ def by_length(
     waits for another's long rows.
     """
     span = min(max(steps // 4, _SORTED_STEPS[0]), _SORTED_STEPS[1])
-    starts, result = [0, *itertools.accumulate(sizes)], np.empty_like(order)
+    starts = [0, *itertools.accumulate(sizes)]
+    result = np.empty_like(order)
     random = np.random.default_rng(seed)
     for first in range(0, len(sizes), span):
         count = min(span, len(sizes) - first)
@@ -87,5 +91,6 @@ def by_length(
         rows = rows[np.argsort(lengths[rows], kind="stable")]
         turns = np.arange(count) if seed is None else random.random(span)[:count].argsort()
         for step in first + turns:
-            result[starts[step] : starts[step + 1]], rows = rows[: sizes[step]], rows[sizes[step] :]
+            result[starts[step] : starts[step + 1]] = rows[: sizes[step]]
+            rows = rows[sizes[step] :]
     return result

@@ -89,14 +89,14 @@ class StoredFeed(Feed):
         batching: BatchOptions,
         ready: CachedDataset | None,
     ) -> None:
-        shares, fingerprint = prepared.shares, prepared.fingerprint
-        self._dataset, self._converter, self._rank, self._batching = (
-            dataset,
-            converter,
-            rank,
-            batching,
-        )
-        self.count, self.moving_seconds = shares[rank.number], dataset.moving_seconds
+        shares = prepared.shares
+        fingerprint = prepared.fingerprint
+        self._dataset = dataset
+        self._converter = converter
+        self._rank = rank
+        self._batching = batching
+        self.count = shares[rank.number]
+        self.moving_seconds = dataset.moving_seconds
         self.labels = prepared.labels
         if not min(shares):  # A rank without rows needs some to borrow.
             lent = b"" if rank.number else batches.to_bytes(next(dataset.read())[:2]).to_pybytes()
@@ -107,8 +107,10 @@ class StoredFeed(Feed):
         )
         if not self._sizes:
             raise no_rows(f"drop_last leaves none of {sum(shares)}; lower batch_size.")
-        self.length, self.rows = len(self._sizes), sum(self._totals)
-        store, size = dataset.store, sum(chunk.size for chunk in dataset.chunks)
+        self.length = len(self._sizes)
+        self.rows = sum(self._totals)
+        store = dataset.store
+        size = sum(chunk.size for chunk in dataset.chunks)
         # All the rows, converted, if they fit in memory.
         self.held: Held | None = None
         self._window_steps = len(self._sizes)
@@ -149,7 +151,8 @@ class StoredFeed(Feed):
 
     def steps(self, round_: int, start: int = 0) -> Iterator[FeedBatch]:
         """Yield the steps of one pass from step ``start``."""
-        rank, sizes = self._rank, self._sizes
+        rank = self._rank
+        sizes = self._sizes
         key = (rank.seed, randomness.ORDER, round_, rank.number)
         real = [size for size in sizes if size]  # Only the last steps can be empty.
         cut = self._cut(key if self._batching.shuffle else None, real, start, round_)
@@ -189,10 +192,12 @@ class StoredFeed(Feed):
 
     def _borrow(self) -> tuple[Any, BatchExtras | None]:
         if self.held is not None and self.count:
-            held, rows = self.held, min(self.count, 2)
+            held = self.held
+            rows = min(self.count, 2)
         else:
             sample = self._dataset.chunks[0].read()[:2] if self.count else self._spare
-            held, rows = self._hold(iter([sample]), sample.num_rows), sample.num_rows
+            held = self._hold(iter([sample]), sample.num_rows)
+            rows = sample.num_rows
         return next(self._converter.cut(held, np.arange(rows), [rows]))
 
     def _cut(
@@ -207,9 +212,11 @@ class StoredFeed(Feed):
             order = self._order(self.held, sizes, key, 0)[starts[min(start, len(sizes))] :]
             yield from self._made(self.held, order, sizes[start:], round_, start, 0)
             return
-        blocks, span = self._blocks(key), self._window_steps
+        blocks = self._blocks(key)
+        span = self._window_steps
         for first in range(start - start % span, len(sizes), span):
-            last, begin = min(first + span, len(sizes)), max(first, start)
+            last = min(first + span, len(sizes))
+            begin = max(first, start)
             rows = starts[last] - starts[first]
             held = self._hold(self._read(blocks, starts[first], starts[last]), rows)
             order = self._order(held, sizes[first:last], key, first + 1)
@@ -229,7 +236,9 @@ class StoredFeed(Feed):
         first_row: int,
     ) -> Iterator[tuple[Any, BatchExtras | None]]:
         """Return the batches of some rows, made wherever that keeps a step from waiting."""
-        rank, converter, upload = self._rank, self._converter, self._rank.upload
+        rank = self._rank
+        converter = self._converter
+        upload = self._rank.upload
         if upload and self._resident:
             resident = self._masked(self._resident, round_, first_row)
             return converter.cut(resident, upload(torch.from_numpy(order)), sizes)
@@ -309,8 +318,12 @@ class LoadedShards(Feed, data.Dataset[Any]):
                 "does not work with weight_col, group_by_length, preprocess_workers, or rows "
                 "beyond worker_memory."
             )
-        self._feed, self._rank, self._batching = feed, rank, batching
-        self.rows, self.label_range, self.schema = feed.rows, feed.label_range, feed.schema
+        self._feed = feed
+        self._rank = rank
+        self._batching = batching
+        self.rows = feed.rows
+        self.label_range = feed.label_range
+        self.schema = feed.schema
         self.moving_seconds = feed.moving_seconds
         self.labels = feed.labels
         self._round = 0
@@ -327,7 +340,8 @@ class LoadedShards(Feed, data.Dataset[Any]):
     def steps(self, round_: int, start: int = 0) -> Iterator[FeedBatch]:
         """Yield the loader's batches. Its samplers index this worker's own rows."""
         self._round = round_
-        rank, options = self._rank, dict(self._batching.loader_options)
+        rank = self._rank
+        options = dict(self._batching.loader_options)
         if options.get("batch_sampler") is None:
             options["batch_size"] = self._batching.batch_size
             options["shuffle"] = self._batching.shuffle and options.get("sampler") is None

@@ -53,7 +53,8 @@ def source_for(
         selection = for_encoding(selection, recipe.encoding)
     if isinstance(data, WorkerCache) and labelled:
         return _cached(data, selection, recipe, settings)
-    data, given = as_dataframe(data), (selection, recipe, settings)
+    data = as_dataframe(data)
+    given = (selection, recipe, settings)
     if isinstance(data, LocalXShards):
         return HeldSource(data.collect(), *given).converted(labelled)
     if isinstance(data, Mapping) or shards.is_frame(data):

@@ -41,7 +41,10 @@ class Source:
     reorders = False
 
     def __init__(self, data: Any, selection: Selection, recipe: Recipe, settings: Settings) -> None:
-        self.data, self.selection, self.recipe, self.settings = data, selection, recipe, settings
+        self.data = data
+        self.selection = selection
+        self.recipe = recipe
+        self.settings = settings
         # The user's code that goes to the workers with it, by name.
         self.code: dict[str, object] = {}
         self._check()
@@ -97,12 +100,14 @@ class HeldSource(Source):
         for batch in batches.even_out(self.batches):
             if size > _ROUND_BYTES:
                 group.run(dataclasses.replace(job, last=False), rank_arguments)
-                rank_arguments, size = [[] for _ in rank_arguments], 0
+                rank_arguments = [[] for _ in rank_arguments]
+                size = 0
             for argument, piece in zip(
                 rank_arguments, batches.deal(batch, group.size, dealt), strict=True
             ):
                 argument.append(batches.to_bytes(piece))
-            dealt, size = dealt + batch.num_rows, size + batch.nbytes
+            dealt = dealt + batch.num_rows
+            size = size + batch.nbytes
         group.run(job, rank_arguments)
         return Rows(job.number, self.selection)
 

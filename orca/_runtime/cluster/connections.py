@@ -22,7 +22,8 @@ class Connection(abc.ABC):
 
     def __init__(self, end: socket.socket) -> None:
         self.end = end
-        self._reader, self._writer = end.makefile("rb"), end.makefile("wb")
+        self._reader = end.makefile("rb")
+        self._writer = end.makefile("wb")
         self._sending = threading.Lock()
 
     def fileno(self) -> int:
@@ -61,7 +62,8 @@ class SignedLink(Connection):
         other = self._read(_DIGEST)
         self._own_key = hmac.digest(token, bytes([is_driver]) + own + other, "sha256")
         self._other_key = hmac.digest(token, bytes([not is_driver]) + other + own, "sha256")
-        self._sent, self._received = itertools.count(), itertools.count()
+        self._sent = itertools.count()
+        self._received = itertools.count()
         self.send()
         self.receive()
 

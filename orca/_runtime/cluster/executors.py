@@ -70,7 +70,8 @@ class Executors:
         master = self.conf["spark.master"]
         if master.startswith("local-cluster["):
             return int(master.split("[")[1].split(",")[0])
-        total, each = self._number("cores.max"), self._number("executor.cores")
+        total = self._number("cores.max")
+        each = self._number("executor.cores")
         known = master.startswith("spark://") and total and each
         return max(1, int(total // each)) if known else None
 
@@ -129,7 +130,8 @@ def live_cores(session: SparkSession) -> list[int]:
 
 def await_expected(session: SparkSession, timeout: float) -> list[int]:
     """Give the executors that Spark has asked for time to come, and return their cores."""
-    executors, deadline = Executors.of(session), time.monotonic() + min(timeout, _WAIT_SECONDS)
+    executors = Executors.of(session)
+    deadline = time.monotonic() + min(timeout, _WAIT_SECONDS)
     expected = 0 if executors.dynamic or spark_session.is_local(session) else executors.expected
     while len(cores := live_cores(session)) < expected and time.monotonic() < deadline:
         time.sleep(0.2)

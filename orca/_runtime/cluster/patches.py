@@ -21,7 +21,8 @@ if TYPE_CHECKING:
     from pyspark import SparkConf, SparkContext
     from pyspark.sql import DataFrame, SparkSession
 
-_NODE, _CONSTANTS = "ray._private.node:Node", "ray._private.ray_constants"
+_NODE = "ray._private.node:Node"
+_CONSTANTS = "ray._private.ray_constants"
 
 
 @contextlib.contextmanager
@@ -119,7 +120,8 @@ def collect_garbage(session: SparkSession) -> None:
 def file_remover(session: SparkSession, broadcast: Any) -> Callable[[], bool]:
     """Return what removes a broadcast's file, and says so, once the JVM has freed the broadcast."""
     jvm: Any = session._jvm
-    reference, path = jvm.java.lang.ref.WeakReference(broadcast._jbroadcast), Path(broadcast._path)
+    reference = jvm.java.lang.ref.WeakReference(broadcast._jbroadcast)
+    path = Path(broadcast._path)
 
     def remove() -> bool:
         if unused := reference.get() is None:
@@ -159,7 +161,8 @@ def partitions_and_bytes(frame: DataFrame) -> tuple[int, int] | None:
     """Return a DataFrame's partitions and Spark's estimate of its size, if its plan tells both."""
     with contextlib.suppress(Exception):  # Spark Connect has no plan here.
         query = frame._jdf.queryExecution()
-        size, node = int(str(query.optimizedPlan().stats().sizeInBytes())), query.sparkPlan()
+        size = int(str(query.optimizedPlan().stats().sizeInBytes()))
+        node = query.sparkPlan()
         while (name := node.nodeName()) in ("Project", "Filter"):
             node = node.child()
         if name == "Exchange" and str(node.shuffleOrigin().toString()) == "REPARTITION_BY_NUM":

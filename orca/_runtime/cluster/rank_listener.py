@@ -15,7 +15,8 @@ class RankListener:
     """It stays open while they last, so that a task that comes late is sent away in peace."""
 
     def __init__(self, host: str, group_size: int) -> None:
-        self.token, self._group_size = secrets.token_bytes(32), group_size
+        self.token = secrets.token_bytes(32)
+        self._expected = group_size
         self.arrived: list[tuple[Arrival, SignedLink]] = []
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         self._listener = socket.create_server((host.strip("[]"), 0), family=family, backlog=4096)
@@ -35,7 +36,7 @@ class RankListener:
             link = SignedLink(end, self.token, is_driver=True)
             (arrival,) = link.receive()
             with self._lock:
-                link.send(welcome := len(self.arrived) < self._group_size)
+                link.send(welcome := len(self.arrived) < self._expected)
                 if welcome:
                     self.arrived.append((arrival, link))
                     return
@@ -45,7 +46,9 @@ class RankListener:
     def keep(self, count: int) -> list[tuple[Arrival, SignedLink]]:
         """Return the first to arrive, and send all others away, now and later."""
         with self._lock:
-            self._group_size, self.arrived, others = 0, self.arrived[:count], self.arrived[count:]
+            self._expected = 0
+            others = self.arrived[count:]
+            self.arrived = self.arrived[:count]
         for _, link in others:
             link.close()
         return self.arrived

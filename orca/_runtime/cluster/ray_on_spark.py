@@ -28,7 +28,8 @@ def plan(executors: Executors, cores: list[int]) -> Size:
             f"Spark was asked for {wanted} executors and has {len(cores)}. Add machines to the "
             "cluster, or ask for fewer nodes, cores or memory."
         )
-    task, least = executors.task_cpus, min(cores)
+    task = executors.task_cpus
+    least = min(cores)
     if least <= task and not (executors.dynamic and executors.cap != wanted):
         raise ClusterError(
             f"An executor has {least} core(s) and a task takes {task}, so a Ray node would leave "
@@ -42,7 +43,8 @@ def plan(executors: Executors, cores: list[int]) -> Size:
             "spark.task.resource.gpu.amount to 0."
         )
     nodes = wanted if executors.dynamic else len(cores)
-    most, cpus = max(nodes, executors.most or 0), max(least - max(task, least // 4), 1)
+    most = max(nodes, executors.most or 0)
+    cpus = max(least - max(task, least // 4), 1)
     if not executors.dynamic or executors.cap is None:
         return Size(nodes, cpus, gpus, most)
     # Here a node's executor takes no other tasks, so those that feed it need one more.
@@ -62,7 +64,8 @@ def require_free_slot(session: SparkSession, ray_nodes: list[dict[str, Any]]) ->
     held = sum(each.get("CPU", 0) for each in resources if each.get("NODE_ID_AS_RESOURCE", 0) > 0)
     if not held or not spark_session.has_executors(session):
         return
-    executors, total = Executors.of(session), sum(live_cores(session))
+    executors = Executors.of(session)
+    total = sum(live_cores(session))
     if total - held < executors.task_cpus and not executors.most:
         raise ClusterError(
             f"Ray holds {held:g} of the executors' {total} cores, so Spark cannot run the tasks "

@@ -121,7 +121,8 @@ def possible_nodes() -> list[dict[str, float]] | None:
                     return []
                 with open(os.path.expanduser(files[0])) as file:
                     config = yaml.safe_load(file)
-                most, head = min(config.get("max_workers", 2), 1000), config.get("head_node_type")
+                most = min(config.get("max_workers", 2), 1000)
+                head = config.get("head_node_type")
                 return [
                     {"CPU": 1000, **(kind.get("resources") or {})}  # Unless given, they are found.
                     for name, kind in config["available_node_types"].items()

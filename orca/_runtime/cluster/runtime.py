@@ -81,7 +81,8 @@ class Runtime:
     def configure(self, options: Options) -> None:
         """Take the arguments of ``init_orca_context``."""
         with self._lock:
-            old, running = self.options, self._current_ray() is not None
+            old = self.options
+            running = self._current_ray() is not None
             if running and options.ray_address not in (None, old.ray_address):
                 raise ValueError("Ray is running. Call stop_orca_context() to change ray_address.")
             if self._own_session and spark_session.is_alive(self._own_session):
@@ -96,7 +97,8 @@ class Runtime:
         """Return the live SparkSession, starting one if there is none."""
         with self._lock:
             if self._session is None or not spark_session.is_alive(self._session):
-                self._session, self._own_session = spark_session.live_session(), None
+                self._session = spark_session.live_session()
+                self._own_session = None
                 if self._session is not None and not spark_session.is_connect(self._session):
                     spark_session.warn_of_mismatch(self._session.version)
             if self._session is None:

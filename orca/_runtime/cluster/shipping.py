@@ -164,7 +164,8 @@ def _make_unpacker() -> Callable[..., object]:
         def use_one_orca(orca: Sources) -> None:
             found: Any = importlib.util.find_spec("orca")
             try:
-                there, here = os.path.dirname(orca["orca"][0]), os.path.dirname(found.origin)
+                there = os.path.dirname(orca["orca"][0])
+                here = os.path.dirname(found.origin)
                 read = found.loader.get_data
                 if all(read(here + f.removeprefix(there)) == text for f, text in orca.values()):
                     return  # The installed files are compiled already.

@@ -127,12 +127,16 @@ class BackgroundJob(Generic[T]):
         thread: Callable[..., threading.Thread]
         self._stop: Callable[[str], object]
         if spark_session.is_connect(session):
-            thread, self._mark, self._stop = threading.Thread, session.addTag, session.interruptTag
+            thread = threading.Thread
+            self._mark = session.addTag
+            self._stop = session.interruptTag
         else:
             from pyspark import InheritableThread
 
-            thread, context = InheritableThread, session.sparkContext
-            self._mark, self._stop = context.addJobTag, context.cancelJobsWithTag
+            thread = InheritableThread
+            context = session.sparkContext
+            self._mark = context.addJobTag
+            self._stop = context.cancelJobsWithTag
         thread(target=self._run, args=(action,), daemon=True).start()
 
     def _run(self, action: Callable[[], T]) -> None:

@@ -166,7 +166,8 @@ def is_submitted() -> bool:
 
 def settings_for(options: Options) -> dict[str, str]:
     """Return the Spark settings of a cluster mode."""
-    mode, master = options.cluster_mode, options.master
+    mode = options.cluster_mode
+    master = options.master
     cores = options.cores or environment.usable_cpus()
     memory = f"{max(options.memory >> 20, 1)}m"
     settings = {"spark.app.name": "orca", "spark.ui.showConsoleProgress": "false"}
@@ -239,7 +240,8 @@ def start(options: Options) -> SparkSession:
 @contextlib.contextmanager
 def _without_banner() -> Iterator[None]:
     """Hold back what a JVM writes while it starts, unless it fails. Pass on all that follows."""
-    original, terminal = os.dup(2), os.dup(2)
+    original = os.dup(2)
+    terminal = os.dup(2)
     reading, writing = os.pipe()
     end_of_banner = b"\0orca: started\n"
 
@@ -250,7 +252,8 @@ def _without_banner() -> Iterator[None]:
             passed.set()
             sink.writelines(lines)
 
-    failed, passed = True, threading.Event()
+    failed = True
+    passed = threading.Event()
     threading.Thread(target=relay, name="orca-jvm-stderr", daemon=True).start()
     os.dup2(writing, 2)
     try:

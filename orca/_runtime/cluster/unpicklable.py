@@ -48,7 +48,8 @@ def _find(attempt: Attempt, value: Any, seen: set[int]) -> tuple[list[str], Any]
 
 def _parts(value: Any) -> dict[Any, Any]:
     if isinstance(value, FunctionType):
-        scope, parameters = value.__globals__, inspect.signature(value, follow_wrapped=False)
+        scope = value.__globals__
+        parameters = inspect.signature(value, follow_wrapped=False)
         used = {name: scope[name] for name in _globals_in(value.__code__) if name in scope}
         defaults = {name: each.default for name, each in parameters.parameters.items()}
         return {**used, **inspect.getclosurevars(value).nonlocals, **defaults, **vars(value)}

@@ -99,7 +99,8 @@ def _own_members(module: nn.Module) -> list[tuple[str, FunctionType]]:
 
 def names_reached(module: nn.Module, hook: str) -> set[str]:
     """Return every name that a hook uses, itself or through the methods that it names."""
-    members, names = _own_members(module), {hook}
+    members = _own_members(module)
+    names = {hook}
     while new := {each for n, f in members if n in names for each in names_used(f)} - names:
         names |= new
     return names
@@ -149,7 +150,8 @@ def items_expected(kind: type, method: str, place: int = 1, depth: int = 3) -> i
     """Return into how many names a step unpacks its batch: 0 if it indexes it, or else None."""
     if (code := getattr(inspect.unwrap(getattr(kind, method)), "__code__", None)) is None:
         return None
-    batch, called = code.co_varnames[place : place + 1], None
+    batch = code.co_varnames[place : place + 1]
+    called = None
     steps = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
     for first, second, third in zip(steps, steps[1:], steps[2:], strict=False):
         named = first.argval[-1:] if isinstance(first.argval, tuple) else (first.argval,)

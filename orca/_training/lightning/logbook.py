@@ -47,7 +47,9 @@ class Logbook:
         # The torchmetrics objects that were logged, and are to be reset with the pass.
         self._used: set[str] = set()
         # The current batch's number (-1 outside batches) and rows, and whether it trains.
-        self.batch, self.rows, self.training = -1, 0, False
+        self.batch = -1
+        self.rows = 0
+        self.training = False
 
     def __deepcopy__(self, memo: object) -> "Logbook":
         return self
@@ -104,7 +106,9 @@ class Logbook:
         self, name: str, entry: _Entry, value: torch.Tensor, weight: float, step: bool
     ) -> None:
         if entry.on_step and step:
-            entry.last, entry.last_weight, entry.last_at = value, weight, self.batch
+            entry.last = value
+            entry.last_weight = weight
+            entry.last_at = self.batch
             self.latest |= dict.fromkeys([name, *[f"{name}_step"] * entry.on_epoch], value)
         part = value * weight if entry.how == "mean" else value
         fold = _FOLDS.get(entry.how, torch.add)
@@ -131,7 +135,8 @@ class Logbook:
         With ``whole``, hooks outside the batches have seen the outputs of all ranks. ``partial``
         names what they have read that covers one rank's rows alone.
         """
-        own, self._entries = self._plain(), {}
+        own = self._plain()
+        self._entries = {}
         values: dict[str, float] = {}
         ranks = collective.combine((own, self.rows), list)
         for name in dict.fromkeys(name for entries, _ in ranks for name in entries):
@@ -152,7 +157,8 @@ class Logbook:
 
     def take_used(self) -> list[Any]:
         """Return the torchmetrics objects that were logged since this was last called."""
-        used, self._used = self._used, set()
+        used = self._used
+        self._used = set()
         return [self.metrics[path] for path in sorted(used)]
 
     def drop_batches(self) -> None:

@@ -45,7 +45,8 @@ class LightningHooks(FrameworkHooks):
 
     def __init__(self, module: Any, replica: Replica) -> None:
         inspection.check(module)
-        self.module, self._replica = module, replica
+        self.module = module
+        self._replica = replica
         self._collective: Collective = vars(replica).get("collective") or Collective(Placement())
         self.logbook = Logbook({})
         self.trainer = module.trainer = Trainer(replica, module, self.logbook.latest)
@@ -60,10 +61,13 @@ class LightningHooks(FrameworkHooks):
         self._modes = self._modes_now()
         self.evaluation = "validation"
         self.outputs: Any = None
-        self._fitting, self._mark, self._used = False, None, list[Any]()
+        self._fitting = False
+        self._mark = None
+        self._used = list[Any]()
         self._logged: dict[str, float] = {}
         # The plateau schedulers of an epoch's last step wait for its validation.
-        self._postponed, self._turn = False, 0
+        self._postponed = False
+        self._turn = 0
         # The current batch; this rank's rows of the epoch, and what they changed in the module.
         self.batch: Any = None
         self._rows = 0
@@ -83,7 +87,8 @@ class LightningHooks(FrameworkHooks):
     @contextlib.contextmanager
     def _in_training(self) -> Iterator[None]:
         self._resume_modes()
-        self.trainer.stage, self.logbook.batch = "train", -1
+        self.trainer.stage = "train"
+        self.logbook.batch = -1
         yield
         self._modes = self._modes_now()
 
@@ -116,11 +121,14 @@ class LightningHooks(FrameworkHooks):
 
     def plan(self, span: FitExtent) -> bool:
         """Call ``configure_optimizers``."""
-        trainer, module = self.trainer, self.module
+        trainer = self.trainer
+        module = self.module
         for name in ("training_step", "configure_optimizers"):
             if not inspection.overrides(module, name):
                 raise ValueError(f"{type(module).__name__} has no {name}, so it cannot be trained.")
-        trainer.span, trainer.planning, trainer.was_asked = span, True, False
+        trainer.span = span
+        trainer.planning = True
+        trainer.was_asked = False
         trainer.fitting = True
         self.set_up("fit")
         made = hooks.call(module, "configure_optimizers")
@@ -137,7 +145,8 @@ class LightningHooks(FrameworkHooks):
 
     def before_run(self, runner: Runner) -> None:
         """Begin a fit."""
-        self._runner, self._fitting = runner, bool(runner.num_epochs)
+        self._runner = runner
+        self._fitting = bool(runner.num_epochs)
         self.trainer.fitting = self._fitting
         if self._fitting:
             self.trainer.should_stop = False
@@ -163,11 +172,9 @@ class LightningHooks(FrameworkHooks):
 
     def _begin_batch(self, runner: Runner, training: bool) -> None:
         book = self.logbook
-        book.batch, book.rows, book.training = (
-            runner.batch_idx,
-            self._replica.current.losses.context.rows,
-            training,
-        )
+        book.batch = runner.batch_idx
+        book.rows = self._replica.current.losses.context.rows
+        book.training = training
         batch = self._replica.operator.as_given(runner.batch)  # type: ignore[attr-defined]
         self.batch = hooks.call(self.module, "on_after_batch_transfer", batch, 0)
 
@@ -217,7 +224,8 @@ class LightningHooks(FrameworkHooks):
                 self._step("step", self._turn, plateau=True)
             return
         self._step("epoch", self._replica.epoch + 1, plateau=False)
-        self._modes, self._rows = self._modes_now(), self._epoch.counts.rows
+        self._modes = self._modes_now()
+        self._rows = self._epoch.counts.rows
         self._changed = self.tallies.changed(self._rows)
         with self.tallies.metrics_of_all(self._collective):
             self._logged = self.logbook.collect(self._collective)
@@ -244,7 +252,8 @@ class LightningHooks(FrameworkHooks):
 
     def before_val_epoch(self, runner: Runner) -> None:
         """Begin validation, or a test."""
-        self.trainer.stage, self.logbook.batch = self.evaluation, -1
+        self.trainer.stage = self.evaluation
+        self.logbook.batch = -1
         if not self._fitting:
             self.set_up(STAGE_NAMES[self.evaluation])
         self._hook("start")
@@ -265,8 +274,10 @@ class LightningHooks(FrameworkHooks):
 
     def end_evaluation(self, rows: int) -> dict[str, float]:
         """Return what was logged. Within a fit, that waits for the epoch's end instead."""
-        book, collective = self.logbook, self._collective
-        book.batch, book.rows = -1, rows
+        book = self.logbook
+        collective = self._collective
+        book.batch = -1
+        book.rows = rows
         with self.tallies.metrics_of_all(collective):
             logged = book.collect(collective)
             logged |= self._end(f"on_{self.evaluation}_epoch_end", self.tallies.changed(rows), [])

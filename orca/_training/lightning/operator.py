@@ -58,7 +58,8 @@ class LightningOperator(TrainingOperator):
     _framework_for = LightningHooks
     _services: Replica
     # How many batches this call has predicted, and whether a step was watched for broadcasting.
-    predicted, _watched = 0, False
+    predicted = 0
+    _watched = False
     # The epochs that the weights were trained for, which an export has nowhere else.
     epochs = 0
     # Whether the module's setup has code for predicting.
@@ -88,7 +89,8 @@ class LightningOperator(TrainingOperator):
         if not torch.is_grad_enabled():
             features, target = calling.split_batch(batch)
             return self._output(features, batch_info["batch_idx"]), target, None
-        framework, services = self._framework, self._services
+        framework = self._framework
+        services = self._services
         framework.begin_step()
         step = functools.partial(
             _call, framework.module, "training_step", index=batch_info["batch_idx"]
@@ -141,7 +143,8 @@ class LightningOperator(TrainingOperator):
     def predict_batch(self, batch: Sequence[Any]) -> Any:
         """Run ``predict_step`` with its hooks, or else ``forward``."""
         module: Any = unwrap(self.model)
-        index, self.predicted = self.predicted, self.predicted + 1
+        index = self.predicted
+        self.predicted = self.predicted + 1
         if not index:
             if self._services.framework is None:
                 self._services.set_progress(self.epochs, self._services.global_step)

@@ -49,10 +49,8 @@ def parse(made: Any) -> tuple[list[Any], list[SchedulerConfig]]:
     """Return the optimizers and the schedules."""
     items = as_list(made)
     if len(items) == 2 and isinstance(items[0], list | tuple):
-        optimizers, schedules = (
-            list(items[0]),
-            [SchedulerConfig.of(s, None) for s in as_list(items[1])],
-        )
+        optimizers = list(items[0])
+        schedules = [SchedulerConfig.of(s, None) for s in as_list(items[1])]
     elif items and all(isinstance(each, Mapping) for each in items):
         for key in (key for each in items for key in each):
             check_choice(
@@ -65,7 +63,8 @@ def parse(made: Any) -> tuple[list[Any], list[SchedulerConfig]]:
             if each.get("lr_scheduler") is not None
         ]
     else:
-        optimizers, schedules = items, []
+        optimizers = items
+        schedules = []
     if not optimizers or not all(hasattr(each, "param_groups") for each in optimizers):
         raise TypeError(
             f"configure_optimizers gave {made!r:.80}. It must return an optimizer, a list of them, "

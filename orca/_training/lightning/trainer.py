@@ -55,14 +55,18 @@ class Trainer:
     log_every_n_steps = 50
 
     def __init__(self, replica: Replica, module: Any, latest: dict[str, float]) -> None:
-        self._replica, self._latest, self.strategy = replica, latest, self
+        self._replica = replica
+        self._latest = latest
+        self.strategy = self
         self.model = self.lightning_module = module
         self.precision_plugin = self
         self.precision = _PRECISIONS[replica.settings.precision]
         self.root_device = replica.device
-        self.global_rank, self.local_rank = replica.rank, replica.local_rank
+        self.global_rank = replica.rank
+        self.local_rank = replica.local_rank
         self.world_size = self.num_devices = replica.world_size
-        self.num_nodes, self.is_global_zero = 1, not replica.rank
+        self.num_nodes = 1
+        self.is_global_zero = not replica.rank
         self.accumulate_grad_batches = replica.settings.accumulate_steps
         self.gradient_clip_val = replica.settings.max_grad_norm
         self.lr_scheduler_configs: list[SchedulerConfig] = []

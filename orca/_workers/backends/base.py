@@ -60,7 +60,8 @@ class Backend(abc.ABC):
     full: GroupSize | None = None
 
     def __init__(self, recipe: Recipe, settings: Settings) -> None:
-        self.recipe, self.settings = recipe, settings
+        self.recipe = recipe
+        self.settings = settings
         # Held during a call. Between calls the workers may be ended, to make way for others.
         self.in_use = threading.Lock()
         self.ended = False

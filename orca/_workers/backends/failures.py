@@ -78,7 +78,8 @@ def as_error(
             return kind(str(cause))
     rest = f"\n{failure.traceback}" if whole else failure.brief + _MORE
     error = WorkerError(f"The worker of rank {rank} failed: {failure.summary}\n{rest}", rank)
-    error.details, error.__cause__ = failure.traceback, cause or RuntimeError(failure.summary)
+    error.details = failure.traceback
+    error.__cause__ = cause or RuntimeError(failure.summary)
     return error
 
 

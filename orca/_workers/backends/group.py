@@ -51,7 +51,8 @@ class Group:
 
     def join(self) -> None:
         """Have the ranks meet: at first, and again after a job has failed."""
-        backend, first = self.backend, self.places[0]
+        backend = self.backend
+        first = self.places[0]
         meeting: Meeting | None = backend.new_meeting()
         if not backend.on_loopback:
             self._require_reach()
@@ -113,7 +114,8 @@ class Group:
         """Pass on the events of the ranks that report, and raise if one has been silent."""
         for rank in ranks:
             self._due.setdefault(rank, time.monotonic() + seconds)
-        reports, now = self.backend.poll(ranks, seconds), time.monotonic()
+        reports = self.backend.poll(ranks, seconds)
+        now = time.monotonic()
         for rank, report in reports.items():
             del self._due[rank]
             for event in report.events:
@@ -131,7 +133,8 @@ class Group:
 
         Where rows are to be kept, all ranks get time to give up the job.
         """
-        deadline, heard = time.monotonic() + self._idle + _CAUSE_SECONDS, 0
+        deadline = time.monotonic() + self._idle + _CAUSE_SECONDS
+        heard = 0
         with contextlib.suppress(WorkerLost):
             while self.running and (self.kept or (0 in self.running and heard < 2)):
                 heard += 0 in self._poll(self.running, self._brief if self.kept else 0)
@@ -160,7 +163,8 @@ class _Blame:
     """Decides when a job has failed, and whose failure is the cause."""
 
     def __init__(self, size: int, timeout: float) -> None:
-        self._timeout, self._moved = timeout, time.monotonic()
+        self._timeout = timeout
+        self._moved = time.monotonic()
         # What each rank that still runs is waiting for, if anything.
         self._waits: dict[int, int | None] = dict.fromkeys(range(size))
         self.cause: tuple[int, Failed] | None = None

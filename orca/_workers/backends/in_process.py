@@ -45,7 +45,8 @@ class InProcess(Backend):
 
     def poll(self, ranks: Collection[int], seconds: float) -> dict[int, Report]:
         """Return the last job's result."""
-        events, self._events = self._events, []
+        events = self._events
+        self._events = []
         return {0: Report(events, None, self._worker.received)}
 
     def finish(self) -> None:

@@ -17,7 +17,8 @@ Jobs = queue.SimpleQueue[tuple[bytes, object] | None]
 
 def serve(link: Connection) -> None:
     """Run jobs on this thread until the driver hangs up. The process is to exit then."""
-    host, jobs = WorkerProcess(), Jobs()
+    host = WorkerProcess()
+    jobs = Jobs()
     threading.Thread(target=_answer, args=(link, host, jobs), daemon=True).start()
     while job := jobs.get():
         host.run(*job)

@@ -35,8 +35,11 @@ class _Lines:
     """Stands in for stdout or stderr, and hands each line to the driver."""
 
     def __init__(self, host: "WorkerProcess", stream: TextIO, stderr: bool) -> None:
-        self._host, self._stream, self._stderr = host, stream, stderr
-        self._partial, self._pid = "", os.getpid()
+        self._host = host
+        self._stream = stream
+        self._stderr = stderr
+        self._partial = ""
+        self._pid = os.getpid()
 
     def write(self, text: str) -> int:
         if os.getpid() != self._pid:  # A fork has no way to the driver, and ends without flushing.
@@ -58,7 +61,8 @@ class WorkerProcess:
     """Holds a process's worker. It imports torch only once it has a job."""
 
     def __init__(self) -> None:
-        self.rank, self.forwarding = 0, False
+        self.rank = 0
+        self.forwarding = False
         self.worker: Worker | None = None
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         # One snapshot at most waits for the driver, however slowly that writes its files.
@@ -67,10 +71,12 @@ class WorkerProcess:
 
     def enlist(self, rank: int, log_level: int | str, forwarding: bool) -> None:
         """Become a rank that logs at this level, and whose output the driver may show."""
-        self.rank, self.forwarding = rank, forwarding
+        self.rank = rank
+        self.forwarding = forwarding
         logging.getLogger().setLevel(log_level)
         if not isinstance(sys.stdout, _Lines):
-            sys.stdout, sys.stderr = _Lines(self, sys.stdout, False), _Lines(self, sys.stderr, True)
+            sys.stdout = _Lines(self, sys.stdout, False)
+            sys.stderr = _Lines(self, sys.stderr, True)
             logging.getLogger().addHandler(handler := logging.StreamHandler(sys.stderr))
             handler.setFormatter(logging.Formatter("%(levelname)s %(name)s: %(message)s"))
 
@@ -132,12 +138,15 @@ class WorkerProcess:
 
     def clear(self) -> None:
         """Drop the worker and all that it holds, on the thread of the jobs."""
-        worker, self.worker, self.forwarding = self.worker, None, False
+        worker = self.worker
+        self.worker = None
+        self.forwarding = False
         if worker is not None:
             worker.close()
         del worker
         gc.collect()
-        self._events, self._room = queue.SimpleQueue(), threading.Semaphore()
+        self._events = queue.SimpleQueue()
+        self._room = threading.Semaphore()
 
 
 class _Pickled:

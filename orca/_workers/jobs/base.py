@@ -40,7 +40,8 @@ class Listen(Job[str | None, int]):
 
     def run(self, worker: Worker, argument: str | None) -> int:
         """Return the port."""
-        listener, worker.listener = worker.listener, None
+        listener = worker.listener
+        worker.listener = None
         if listener is not None:
             listener.close()
         if argument is None:

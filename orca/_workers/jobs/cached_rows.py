@@ -45,7 +45,8 @@ class Keep(Job[None, Kept]):
         inbox.collect(self.winners)
         worker.close_inbox()
         partitions = {each[0]: own for each in self.winners if (own := inbox.store.of(each))}
-        rows, digests = worker.keep(0, inbox.store, self.winners), {}
+        rows = worker.keep(0, inbox.store, self.winners)
+        digests = {}
         for number, chunks in partitions.items():
             digest = Digest()
             for chunk in chunks:
@@ -63,7 +64,8 @@ def _dealt(
     rank, size, wanted = json.loads(ticket)
     for number, chunks in partitions.items():
         if rank in (ranks := routes.ranks_for(number, size)):
-            dealt, rows = 0, (shards.part(each.read(), Selection(**wanted)) for each in chunks)
+            dealt = 0
+            rows = (shards.part(each.read(), Selection(**wanted)) for each in chunks)
             for batch in batches.even_out(rows):
                 if len(argument := batches.deal(batch, len(ranks), dealt)[ranks.index(rank)]):
                     yield number, argument
@@ -86,9 +88,11 @@ class Fetch(Job[None, int]):
         """Return how many rows it has."""
         from orca._arrow.transport.flight import FlightRoute
 
-        store, own = worker.new_store(self.memory, self.share), worker.collective
+        store = worker.new_store(self.memory, self.share)
+        own = worker.collective
         ticket = json.dumps([own.rank, own.size, dataclasses.asdict(self.selection)]).encode()
-        route, origins = FlightRoute(self.addresses, self.token), set()
+        route = FlightRoute(self.addresses, self.token)
+        origins = set()
         for keeper in range(route.workers):
             for partition, batch in route.fetch((own.rank + keeper) % route.workers, ticket):
                 store.add((partition, 0), batch)

@@ -50,7 +50,8 @@ class Fit(Job[None, None]):
 
     def start(self, worker: Worker, argument: None) -> Callable[[], None]:
         """Return the loop. The training rows settle the schema, for the validation rows too."""
-        replica, validation = worker.replica, None
+        replica = worker.replica
+        validation = None
         feed = _open(worker, self.data, self.batching, replica.schema)
         if self.validation is not None:
             batching = BatchOptions(
@@ -74,7 +75,8 @@ class Evaluate(Job[None, Stats | list[Stats]]):
 
     def run(self, worker: Worker, argument: None) -> Stats | list[Stats]:
         """Return the statistics, on rank 0."""
-        replica, plan = worker.replica, self.plan
+        replica = worker.replica
+        plan = self.plan
         feed = _open(
             worker, self.data, BatchOptions.of("validation", self.batch_size), replica.schema
         )

@@ -33,9 +33,13 @@ class FitEncoder(Job[None, tuple[Task | None, Encoding | None]]):
 
     def run(self, worker: Worker, argument: None) -> tuple[Task | None, Encoding | None]:
         """Return on rank 0 what is new of the task and of the encoding."""
-        selection, number, group = self.rows.selection, self.rows.number, worker.collective
+        selection = self.rows.selection
+        number = self.rows.number
+        group = worker.collective
         preparation = Preparation(self.encoding, self.task, selection, self.handle_invalid)
-        dataset, task, encoding = worker.datasets[number], None, None
+        dataset = worker.datasets[number]
+        task = None
+        encoding = None
         table_stats, _ = cached.admit(dataset, preparation.table_stats(), group)
         if self.task is not None and self.task.lacks_classes:
             if not (label := preparation.label_in(next(iter(table_stats.structures)))):

@@ -118,7 +118,8 @@ class Rows(FeedSpec):
 
     def open(self, worker: Worker, batching: BatchOptions, schema: Schema) -> Feed:
         """Return a feed that applies the schema, where the rows fit it."""
-        datasets, rules = worker.datasets, worker.replica.rules
+        datasets = worker.datasets
+        rules = worker.replica.rules
         dataset = datasets[self.number].lend() if self.kept else datasets.pop(self.number)
         preparation = Preparation(rules.encoding, rules.task, self.selection, rules.handle_invalid)
         prepared = Prepared.of(dataset, preparation, batching, worker.collective)
@@ -136,7 +137,8 @@ class CachedRows(FeedSpec):
 
     def open(self, worker: Worker, batching: BatchOptions, schema: Schema) -> Feed:
         """Return a feed that leaves them as they are."""
-        ready, rules = worker.ready[self.key], worker.replica.rules
+        ready = worker.ready[self.key]
+        rules = worker.replica.rules
         feed = stored.feed_of(*ready.lend(), rules, schema, _rank(worker), batching, ready)
         worker.feeds.append(feed)
         return feed
@@ -150,7 +152,9 @@ class Created(FeedSpec):
 
     def open(self, worker: Worker, batching: BatchOptions, schema: Schema) -> Feed:
         """Call the creator, or go on with the registered data's feed, which has its place."""
-        rank, replica, role = _rank(worker), worker.replica, batching.role
+        rank = _rank(worker)
+        replica = worker.replica
+        role = batching.role
         config = replica.operator.config
         if self.creator is not None:
             return self.feed_of(
@@ -185,6 +189,7 @@ class Created(FeedSpec):
 
 def _rank(worker: Worker) -> Rank:
     replica = worker.replica
-    settings, upload = replica.settings, replica.upload if replica.on_gpu else None
+    settings = replica.settings
+    upload = replica.upload if replica.on_gpu else None
     needs_last = settings.accumulate_steps > 1
     return Rank(worker.collective, replica.seed, needs_last, upload, settings.preprocess_workers)

@@ -56,7 +56,9 @@ class Hooks(Callback):
     """Calls the user's hooks, and logs."""
 
     def __init__(self, options: dict[str, Any], operator: Steps, steps: int | None) -> None:
-        self._options, self.operator, self._steps = options, operator, steps
+        self._options = options
+        self.operator = operator
+        self._steps = steps
         self.stats: dict[str, Any] = {}
         fewest = -(-(steps or 0) // options["log_max_times_per_epoch"])
         self._interval = max(options["log_steps"], fewest)
@@ -108,7 +110,9 @@ class Batches:
     """A process's batches for every epoch. A generator is asked for again."""
 
     def __init__(self, get: Callable[[], Any], limit: int | None) -> None:
-        self._get, self._made, self._used = get, get(), False
+        self._get = get
+        self._made = get()
+        self._used = False
         try:
             self.steps: int | None = len(self._made)
             self._limit = None

@@ -45,7 +45,8 @@ class Machines:
         gpu = local_rank % gpus if gpus else None
         if len(hosts) == 1:
             return Placement(gpu=gpu), None
-        address, listener = "127.0.0.1", None
+        address = "127.0.0.1"
+        listener = None
         if isinstance(self.meeting, tuple):
             with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
                 probe.connect(self.meeting)  # It sends nothing, and shows the way to the master.
@@ -65,10 +66,8 @@ def find_meeting(dist_url: str | None, machines: int) -> Meeting | None:
         raise ValueError(
             f"dist_url must be tcp://host:port, file://path or env://, not {dist_url!r}."
         )
-    host, port = (
-        os.environ.get("MASTER_ADDR", url.hostname),
-        os.environ.get("MASTER_PORT", url.port),
-    )
+    host = os.environ.get("MASTER_ADDR", url.hostname)
+    port = os.environ.get("MASTER_PORT", url.port)
     if host and port:
         return host, int(port)
     if url.scheme != "file" and machines > 1:
@@ -104,7 +103,8 @@ class _RunWorker(Job[int, tuple[Any, dict[str, Any]] | None]):
 def spawn(trainer: Any, machines: Machines) -> Any:
     """Call ``run_worker`` in new processes. The model takes the first one's weights."""
     settings = Settings(device="cpu", num_workers=machines.processes, timeout=_PATIENCE_SECONDS)
-    backend, failed = _Processes(Recipe(TrainingOperator), settings), True
+    backend = _Processes(Recipe(TrainingOperator), settings)
+    failed = True
     offset = machines.rank * machines.processes
     try:
         group = Group(backend)

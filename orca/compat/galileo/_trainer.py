@@ -59,7 +59,9 @@ class Trainer:
         check_choice("dist_backend", dist_backend, (None, "gloo", "nccl"))
         device = "cuda" if dist_backend == "nccl" else "auto"
         self._settings = Settings(seed=seed, device=device, nccl=dist_backend != "gloo")
-        self.model, self.inputs, self.module = model, inputs, module or Module()
+        self.model = model
+        self.inputs = inputs
+        self.module = module or Module()
         self.run_config: dict[str, Any] = {}
         self.config: dict[str, Any] = {
             "multiprocessing_distributed": multiprocessing_distributed or world_size > 1,
@@ -188,7 +190,8 @@ class Trainer:
 
     def do_train(self) -> dict[str, Any]:
         """Train for ``num_epochs`` more."""
-        options, replica = self.run_config, self._worker.replica
+        options = self.run_config
+        replica = self._worker.replica
         replica.adopt("optimizers", self.get_optimizer())
         replica.set_progress(options["start_epoch"], replica.global_step)
         resumed = self._restore(options["resume"])
@@ -208,11 +211,14 @@ class Trainer:
         if not isinstance(event, Saved) or event.stats is None:
             Display()(event)
             return
-        options, epoch, loss = self.run_config, event.snapshot.epoch, event.stats.get("loss")
+        options = self.run_config
+        epoch = event.snapshot.epoch
+        loss = event.stats.get("loss")
         if options["save_best_model"]:
             if loss is None:
                 raise ValueError("save_best_model needs a 'loss' from train_step.")
-            due, self._best = loss < self._best, min(loss, self._best)
+            due = loss < self._best
+            self._best = min(loss, self._best)
         else:
             due = epoch % options["save_checkpoint_epochs"] == 0 or epoch == self._last_epoch
         if due:

@@ -73,18 +73,22 @@ class _Cycled(Feed):
     """Epochs of a fixed length, each going on where the last one stopped and wrapping round."""
 
     def __init__(self, feed: Feed, length: int, replica: TrainingReplica) -> None:
-        self._feed, self.length, self._replica = feed, length, replica
+        self._feed = feed
+        self.length = length
+        self._replica = replica
 
     def steps(self, round_: int, start: int = 0) -> Iterator[FeedBatch]:
         """Yield the next steps. The open pass stays with the feed, from call to call."""
-        replica, kept = self._replica, vars(self._feed)
+        replica = self._replica
+        kept = vars(self._feed)
         for left in reversed(range(self.length or 0)):
             number, offset = replica.cursor
             cursor, steps = kept.get("open_pass", (None, None))
             if cursor != replica.cursor:
                 steps = self._feed.steps(number, offset)
             if (step := next(steps, None)) is None:
-                number, offset = number + 1, 0
+                number = number + 1
+                offset = 0
                 step = next(steps := self._feed.steps(number))
             replica.move_cursor((number, offset + 1))
             kept["open_pass"] = (replica.cursor, steps)

@@ -43,7 +43,9 @@ def train(
 ) -> dict[str, Any]:
     """Step one model through the batches. ``batch_processed`` counts rows."""
     _require_one(model, "train_function")
-    losses, batch_time, data_time = AverageMeter(), AverageMeter(), AverageMeter()
+    losses = AverageMeter()
+    batch_time = AverageMeter()
+    data_time = AverageMeter()
     model.train()
     start = time.perf_counter()
     for batch in train_iterator:
@@ -71,7 +73,9 @@ def validate(
 ) -> dict[str, Any]:
     """Evaluate one model. ``mean_accuracy`` is NaN unless it gives class scores."""
     _require_one(model, "validation_function")
-    losses, accuracy, batch_time = AverageMeter(), AverageMeter(), AverageMeter()
+    losses = AverageMeter()
+    accuracy = AverageMeter()
+    batch_time = AverageMeter()
     model.eval()
     start = time.perf_counter()
     with torch.no_grad():
@@ -104,7 +108,8 @@ def operator_for(train_function: Any, validation_function: Any) -> type[Training
             return parts if several and parts else next(iter(parts), None)
 
         def train_epoch(self, iterator: Any, info: Any) -> Any:
-            models, optimizers = self._given(self.models), self._given(self.optimizers)
+            models = self._given(self.models)
+            optimizers = self._given(self.optimizers)
             schedulers = self._given(self.schedulers)
             arguments = (self.config, models, iterator, self.criterion, optimizers)
             return (train_function or train)(*arguments, scheduler=schedulers)

@@ -48,13 +48,15 @@ class BaseTrainer:
     _split = True
 
     def _data(self, steps: int | None = None) -> _engine.RegisteredSource:
-        state, data = self._driver.state, _engine.Registered(None, self._split, steps)
+        state = self._driver.state
+        data = _engine.Registered(None, self._split, steps)
         return _engine.RegisteredSource(data, Selection(), state.recipe, state.settings)
 
     def _train(self, plan: RunPlan, retries: int | None, epochs: int = 1) -> list[Any]:
         check_count("num_steps", plan.num_steps, optional=True)
         check_count("max_retries", retries, 0, optional=True)
-        data, size = self._data(plan.num_steps), DefaultInt(self._batch_size)
+        data = self._data(plan.num_steps)
+        size = DefaultInt(self._batch_size)
         return self._driver.fit(data, None, plan, epochs=epochs, batch_size=size, retries=retries)
 
     def _validate(self, plan: RunPlan) -> Any:
@@ -143,10 +145,8 @@ class TorchTrainer(BaseTrainer):
         operator = training_operator_cls or TrainingOperator
         recipe = make_recipe(operator=operator, metrics=metrics, config=config, **parts)
         recipe = dataclasses.replace(recipe, operator=with_data(operator, data_creator))
-        replica, self._split = (
-            _engine.Replica if wrap_ddp else _engine.UnwrappedReplica,
-            add_dist_sampler,
-        )
+        replica = _engine.Replica if wrap_ddp else _engine.UnwrappedReplica
+        self._split = add_dist_sampler
         self._driver = Driver(recipe, settings, replica=replica)
 
     def train(

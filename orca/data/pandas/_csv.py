@@ -179,7 +179,8 @@ def _restore_whole(frame: pd.DataFrame, text: str, options: dict[str, Any]) -> N
         cells = again[key].str.replace(options.get("thousands") or " ", "", regex=False)
         if cells.dropna().str.fullmatch(r"[+-]?\d+").all():
             whole = [None if pd.isna(cell) else int(cell) for cell in cells]
-            known, gaps = [each or 0 for each in whole], cells.isna().to_numpy()
+            known = [each or 0 for each in whole]
+            gaps = cells.isna().to_numpy()
             kind = np.int64 if max(known) < 2**63 else np.uint64
             if np.iinfo(kind).min <= min(known) and max(known) <= np.iinfo(kind).max:
                 frame[key] = pd.arrays.IntegerArray(np.array(known, kind), gaps)
@@ -187,7 +188,8 @@ def _restore_whole(frame: pd.DataFrame, text: str, options: dict[str, Any]) -> N
 
 def _without_blank_rows(text: str, options: dict[str, Any]) -> str:
     """Drop rows of nothing but separators, which would turn integer columns into floats."""
-    separator, quote = options.get("sep") or ",", re.escape(options.get("quotechar", '"'))
+    separator = options.get("sep") or ","
+    quote = re.escape(options.get("quotechar", '"'))
     if len(separator) > 1 or separator not in text:
         return text
     each = re.escape(separator)
@@ -222,7 +224,9 @@ def _usual_width(rows: list[Row]) -> tuple[int, int]:
 
 
 def _find_separator(text: str, given: dict[str, Any]) -> str:
-    best, support, in_header = None, 0, []
+    best = None
+    support = 0
+    in_header = []
     for separator in _SEPARATORS:
         rows = _split(text, separator, given)
         width, count = _usual_width(rows)
@@ -230,7 +234,8 @@ def _find_separator(text: str, given: dict[str, Any]) -> str:
         # Under a one-word header, "1,5" is a number and no new header.
         numbers_only = start and all(map(_numbers.is_number, rows[start][0]))
         if width > 1 and count > support and not numbers_only:
-            best, support = separator, count
+            best = separator
+            support = count
         if rows and len(rows[0][0]) > 1:
             in_header.append(separator)
     return best or next(iter(in_header), "\x1f")  # One column: nothing separates.
@@ -268,7 +273,8 @@ def sniff(name: str, text: str, whole: bool, given: dict[str, Any]) -> CsvForm:
     if whole and not given.get("skipfooter"):
         text = _csv_rows.without_closing_fence(text)
     if hint := re.match(r'"?sep=(.)"?\n', text):  # Excel's own way to say it.
-        text, form.preamble = text[hint.end() :], 1
+        text = text[hint.end() :]
+        form.preamble = 1
         given.setdefault("sep", hint[1])
     skipped = given.get("skiprows")
     body = "".join(text.split("\n", skipped)[skipped:]) if isinstance(skipped, int) else text
@@ -334,7 +340,8 @@ def _has_space_after_separators(body: str, separator: str, rows: list[Row]) -> b
 
 def _set_header(name: str, form: CsvForm, cells: list[str], rows: list[Row]) -> list[str]:
     """Put a clean header in the form, and return the names as pandas will give them."""
-    options, names = form.options, [cell.strip() for cell in cells]
+    options = form.options
+    names = [cell.strip() for cell in cells]
     used = {place for each, _ in rows for place in _filled(each)}
     if rows and max(_filled(rows[0][0])) >= len(names) and "index_col" not in options:
         raise DataError(
@@ -344,7 +351,8 @@ def _set_header(name: str, form: CsvForm, cells: list[str], rows: list[Row]) -> 
         )
     if rows and max(_filled(rows[0][0])) < len(names):
         names += [""] * (len(rows[0][0]) - len(names))
-    line, dialect = io.StringIO(), _dialect(options)
+    line = io.StringIO()
+    dialect = _dialect(options)
     csv.writer(line, delimiter=options["sep"], lineterminator="\n", **dialect).writerow(names)
     form.header = line.getvalue()
     final = list(pd.read_csv(io.StringIO(form.header), sep=options["sep"], nrows=0, **dialect))

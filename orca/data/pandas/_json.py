@@ -124,7 +124,8 @@ def _fault(parts: list[str]) -> str | None:
 
 
 def _values(text: str) -> Iterator[Any]:
-    decoder, at = json.JSONDecoder(), 0
+    decoder = json.JSONDecoder()
+    at = 0
     while (at := _BETWEEN.match(text, at).end()) < len(text):  # type: ignore[union-attr]
         value, at = decoder.raw_decode(text, at)
         yield value
@@ -144,7 +145,8 @@ def _no_guessing(given: dict[str, Any]) -> dict[str, Any]:
 
 def sniff(name: str, text: str, whole: bool, given: dict[str, Any]) -> JsonForm:
     """Return a file's form. What the user has ``given`` is never guessed."""
-    values, whole_value = [], False
+    values = []
+    whole_value = False
     with contextlib.suppress(json.JSONDecodeError):  # The sample ends in it, or parsing says why.
         for value in itertools.islice(_values(text), 2):
             values.append(value)

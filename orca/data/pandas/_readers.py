@@ -88,7 +88,8 @@ def _repeated(value: pa.Scalar, rows: int) -> Any:
 
 def _read_text(path: Paths, sniff: Callable, keywords: dict[str, Any]) -> SparkXShards:
     given = dict(keywords)
-    encoding, errors = given.pop("encoding", None), given.pop("encoding_errors", "strict")
+    encoding = given.pop("encoding", None)
+    errors = given.pop("encoding_errors", "strict")
 
     def examine(name: str, sample: _text.Sample, in_folders: set[str]) -> _Reading | None:
         used = encoding or _text.find_encoding(name, sample)

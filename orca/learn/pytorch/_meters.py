@@ -80,7 +80,8 @@ class AverageMeterCollection:
         """Return ``batch_count``, ``num_samples``, and ``k`` and ``last_k`` for each key."""
         summary = {BATCH_COUNT: self._batches, NUM_SAMPLES: plain(self._samples)}
         for key, meter in self._meters.items():
-            summary[key], summary[f"last_{key}"] = plain(meter.avg), plain(meter.val)
+            summary[key] = plain(meter.avg)
+            summary[f"last_{key}"] = plain(meter.val)
         return {**summary, **self._others}
 
 
@@ -107,5 +108,6 @@ class Timers:
 
     def drain(self) -> dict[str, float]:
         """Return the means, and start afresh."""
-        timed, self._seconds = self._seconds, {}
+        timed = self._seconds
+        self._seconds = {}
         return {f"mean_{name}_s": total / count for name, (total, count) in timed.items()}

@@ -79,9 +79,12 @@ class TrainingOperator:
     handed a borrowed batch, whose gradients, buffer updates and meter updates are discarded.
     """
 
-    model, models = _parts("models", single=True), _parts("models")
-    optimizer, optimizers = _parts("optimizers", single=True), _parts("optimizers")
-    scheduler, schedulers = _parts("schedulers", single=True), _parts("schedulers")
+    model = _parts("models", single=True)
+    models = _parts("models")
+    optimizer = _parts("optimizers", single=True)
+    optimizers = _parts("optimizers")
+    scheduler = _parts("schedulers", single=True)
+    schedulers = _parts("schedulers")
 
     def __init__(self, config: dict[str, Any], services: Services) -> None:
         """Called by orca. Put your own initialisation in ``setup``."""

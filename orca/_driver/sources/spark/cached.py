@@ -33,7 +33,8 @@ class CacheWorkers:
     """Those of one cache."""
 
     def __init__(self) -> None:
-        self.token, self.kept = secrets.token_hex(32), list[Kept]()
+        self.token = secrets.token_hex(32)
+        self.kept = list[Kept]()
         self._groups: list[Group] = []
         self._digests: dict[int, int] | None = None
         self._rows: int | None = None
@@ -110,7 +111,8 @@ def _end(groups: list[Group]) -> None:
 
 
 def _backend_beside(workers: Backend, source: SparkSource) -> Backend:
-    given, count = workers.settings, workers.cache_workers(source.session)
+    given = workers.settings
+    count = workers.cache_workers(source.session)
     settings = Settings(
         device="cpu", timeout=given.timeout, num_workers=count or 1, cpus_per_worker=0
     )
@@ -125,7 +127,9 @@ class CachedSource(Source):
     def __init__(self, cache: WorkerCache, source: SparkSource) -> None:
         selection: Selection = dataclasses.replace(source.selection, packed={})
         super().__init__(cache, selection, source.recipe, source.settings)
-        self.inner, self.session, self.is_shards = source, source.session, source.is_shards
+        self.inner = source
+        self.session = source.session
+        self.is_shards = source.is_shards
 
     def warm_up(self, cold: bool) -> None:
         """Start Spark's Python workers, if it is going to need them."""
@@ -133,10 +137,8 @@ class CachedSource(Source):
 
     def deliver(self, group: Group, share: float = 1.0) -> Rows:
         """Have each worker fetch what Spark's tasks would have sent it."""
-        cache_workers, memory = (
-            self.data.__orca_holding__(CacheWorkers),
-            self.settings.worker_memory,
-        )
+        cache_workers = self.data.__orca_holding__(CacheWorkers)
+        memory = self.settings.worker_memory
         addresses = [
             each.address for each in cache_workers.provide(self.inner, self.data.columns, group)
         ]

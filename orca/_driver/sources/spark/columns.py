@@ -87,7 +87,8 @@ def _array(paths: list[list[str]]) -> Column:
 
 def kept_columns(df: DataFrame, output: Output) -> dict[str, Column]:
     """Return the columns that go into the files, for the DataFrame as ``by_position`` names it."""
-    fields, kept = _children(df.schema), {}
+    fields = _children(df.schema)
+    kept = {}
     for name, place in output.kept(Finder(fields, _children)).items():
         path, kind = _follow(fields, place)
         _arrow_type(name, kind, "keep_cols")
@@ -107,7 +108,8 @@ def cached_columns(df: DataFrame, columns: list[str] | None) -> dict[int, str]:
 def _follow(
     fields: list[tuple[str, types.DataType]], place: list[int]
 ) -> tuple[list[str], types.DataType]:
-    path, kind = [f"c{place[0]}"], fields[place[0]][1]
+    path = [f"c{place[0]}"]
+    kind = fields[place[0]][1]
     for step in place[1:]:
         child, kind = _children(kind)[step]
         path.append(child)
@@ -149,12 +151,16 @@ def _check_assembled(df: DataFrame, selection: Selection, find: Finder[types.Dat
 
 def project(df: DataFrame, selection: Selection, recipe: Recipe, settings: Settings) -> Projection:
     """Find the selected columns, and pack the scalar features."""
-    frame, fields = by_position(df), _children(df.schema)
+    frame = by_position(df)
+    fields = _children(df.schema)
     exact = setting(df.sparkSession, "spark.sql.caseSensitive", "false").lower() == "true"
-    paths, packable, find = {}, defaultdict(list), Finder(fields, _children, exact)
+    paths = {}
+    packable = defaultdict(list)
+    find = Finder(fields, _children, exact)
     selection = selection.completed(find)
     _check_assembled(df, selection, find)
-    features, labels = set(names_in(selection.features)), set(names_in(selection.labels))
+    features = set(names_in(selection.features))
+    labels = set(names_in(selection.labels))
     dense = (set() if recipe.preprocess or recipe.encoding else features) | (
         set() if recipe.preprocess_labels or recipe.classifies else labels
     )

@@ -37,7 +37,8 @@ Convert = Callable[[tasks.Batches], tasks.Batches]
 TypeFor = Callable[[pa.RecordBatch | None], pa.DataType | None]
 _PATIENCE_SECONDS = 10
 # Partitions are merged if there are more than so many for each slot, of fewer bytes than this.
-_TASKS_A_SLOT, _TINY_BYTES = 4, 1 << 20
+_TASKS_A_SLOT = 4
+_TINY_BYTES = 1 << 20
 _warmed: weakref.WeakSet[SparkSession] = weakref.WeakSet()
 
 
@@ -94,9 +95,11 @@ class SparkSource(Source):
     @contextlib.contextmanager
     def route(self, group: Group, share: float = 1.0) -> Iterator[Route]:
         """Open the way from the tasks to the workers for one job."""
-        session, staging = self.session, RUNTIME.options.staging_dir
+        session = self.session
+        staging = RUNTIME.options.staging_dir
         group.backend.require_room_for(session)
-        local, memory = spark_session.is_local(session), self.settings.worker_memory
+        local = spark_session.is_local(session)
+        memory = self.settings.worker_memory
         with contextlib.ExitStack() as stack:
             route: Route
             if staging is not None:
@@ -104,7 +107,9 @@ class SparkSource(Source):
                 group.run(OpenInbox(memory, share, folder=folder))
                 route = StagedRoute(folder, group.size)
             else:
-                host, public, token = None, "", secrets.token_hex(32)
+                host = None
+                public = ""
+                token = secrets.token_hex(32)
                 if group.backend.on_loopback and not (local or spark_session.is_connect(session)):
                     conf = session.sparkContext.getConf()  # Executors reach the driver there.
                     public = str(conf.get("spark.driver.host"))
@@ -134,7 +139,8 @@ class SparkSource(Source):
 
     def deliver(self, group: Group, share: float = 1.0) -> Rows:
         """Run the job that feeds the workers, and tell them which of its attempts count."""
-        (frame, convert), number = self.rows(), next(group.numbers)
+        (frame, convert) = self.rows()
+        number = next(group.numbers)
         merged = None if self.is_shards else _merged(frame)
         frame, feed = (frame, tasks.feed) if merged is None else (merged, tasks.feed_merged)
         with self.route(group, share) as route:
@@ -169,7 +175,8 @@ def _merged(frame: DataFrame) -> DataFrame | None:
     """
     if (found := patches.partitions_and_bytes(frame)) is None:
         return None
-    (count, size), slots = found, frame.sparkSession.sparkContext.defaultParallelism
+    (count, size) = found
+    slots = frame.sparkSession.sparkContext.defaultParallelism
     if count <= _TASKS_A_SLOT * slots or size > count * _TINY_BYTES:
         return None
     placed = frame.withColumn("place", functions.monotonically_increasing_id())

@@ -49,7 +49,8 @@ class _Broadcasts:
                 self._removers = [remove for remove in self._removers if not remove()]
             last = tasks.Shipment(key, broadcast=session.sparkContext.broadcast(content))
             self._removers.append(patches.file_remover(session, last.broadcast))
-            self._last, self._uncollected = last, self._uncollected + len(content)
+            self._last = last
+            self._uncollected += len(content)
         return last
 
 
@@ -83,7 +84,8 @@ def require_new_column(df: DataFrame, *names: str) -> None:
 
 def sample(projection: Projection, recipe: Recipe, settings: Settings) -> pa.RecordBatch:
     """Return a few rows that would not be skipped, if any, to learn the output's type from."""
-    frame, names = projection.select(), projection.names
+    frame = projection.select()
+    names = projection.names
     table_stats = recipe.preparation(projection.selection, settings).table_stats()
     count = _SAMPLE_ROWS if recipe.encoding is None else _ENCODED_SAMPLE_ROWS
     usable = functools.partial(tasks.first_usable, names, table_stats, count)

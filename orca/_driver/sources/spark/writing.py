@@ -46,7 +46,8 @@ def of_frame(
     output: Output,
 ) -> Writing:
     """Return the job for a DataFrame. Its files tell Spark their types, such as ML vectors."""
-    kept, session = kept_columns(df, output), df.sparkSession
+    kept = kept_columns(df, output)
+    session = df.sparkSession
     chosen = [*kept.values(), *projection.columns]
     frame = projection.frame.select(*(each.alias(f"s{i}") for i, each in enumerate(chosen)))
     several = len(output.added) > 1 and isinstance(kind, types.StructType)

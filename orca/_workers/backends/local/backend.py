@@ -90,7 +90,8 @@ class _ForkServer:
         with self._lock:
             for user in list(self._users):
                 user.end(force=True)
-            process, self._process = self._process, None
+            process = self._process
+            self._process = None
             if process is not None:
                 Link(self._control).close()
                 with contextlib.suppress(subprocess.TimeoutExpired):
@@ -123,7 +124,8 @@ class LocalProcesses(Linked):
 
     def launch(self, session: object, emit: Emit) -> list[Placement]:
         """Start the processes, each with a GPU if there are any."""
-        count, settings = self.count(), self.settings
+        count = self.count()
+        settings = self.settings
         gpus = 0 if settings.device == "cpu" else torch.cuda.device_count()
         self.full = GroupSize(count, bool(gpus))
         if gpus < count and (gpus or settings.device == "cuda"):

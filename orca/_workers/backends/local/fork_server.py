@@ -21,7 +21,8 @@ from orca._workers.backends.link import Link
 from orca._workers.backends.rank import serve
 from orca._workers.backends.worker_process import import_worker
 
-PLAIN, WITH_COMPILER = b"r", b"c"
+PLAIN = b"r"
+WITH_COMPILER = b"c"
 
 
 def main(descriptor: int, driver: int, folder: str) -> None:

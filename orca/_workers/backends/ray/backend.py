@@ -75,17 +75,21 @@ class RayActors(Backend):
 
     def _reserve(self, gpu: bool, emit: Emit) -> Demand:
         """Reserve what the group needs, or else what the settings let it go on with."""
-        settings, cluster, pool = self.settings, self._cluster, self._pool
+        settings = self.settings
+        cluster = self._cluster
+        pool = self._pool
         live = suited(cluster.nodes(), gpu)
         nodes = max(len(live), cluster.size.nodes if cluster.size else 1)
         usual = self.earlier.workers if self.earlier else settings.workers_per_node * nodes
         self.full = GroupSize(settings.num_workers or usual, gpu)
-        demand, waited = Demand.of(settings, self.full, nodes), ""
+        demand = Demand.of(settings, self.full, nodes)
+        waited = ""
         if demand.lacking(live) is None or self._may_come(demand, live):
             if (reservation := pool.reserve(demand, settings.timeout, emit)) is not None:
                 self._reservation = reservation
                 return demand
-            live, waited = suited(cluster.nodes(), gpu), f"After {settings.timeout:g} s: "
+            live = suited(cluster.nodes(), gpu)
+            waited = f"After {settings.timeout:g} s: "
         free = ray.available_resources()
         key, lack = demand.lacking(live) or ("", _not_free(demand, free))
         room = min(sum(map(demand.room, live)), demand.room(free) if waited else math.inf)
@@ -118,12 +122,15 @@ class RayActors(Backend):
 
     def launch(self, session: "SparkSession | None", emit: Emit) -> list[Placement]:
         """Reserve the resources, and start or reuse the actors."""
-        settings, cluster = self.settings, RUNTIME.ray(session, self.settings.timeout)
+        settings = self.settings
+        cluster = RUNTIME.ray(session, self.settings.timeout)
         self._pool = pool = Pool.of(cluster)
         self._actors: list[Actor] = []
         # The polls that have not been answered, by rank.
         self._polls: dict[int, ray.ObjectRef] = {}
-        self.folder, self.on_loopback, self._cluster = pool.folder, pool.embedded, cluster
+        self.folder = pool.folder
+        self.on_loopback = pool.embedded
+        self._cluster = cluster
         if cluster.on_spark is not None:
             self.holds_slots = True
             self.caveat = cluster.on_spark.executors.address_limit

@@ -28,7 +28,8 @@ class Demand:
         need = {"CPU": settings.cpus_per_worker} | ({"GPU": 1} if group_size.gpu else {})
         if not settings.cpus_per_worker:  # Ray refuses a bundle of nothing.
             return cls({"memory": 1}, [1] * group_size.workers, nodes >= group_size.workers)
-        per_node, total = settings.workers_per_node, group_size.workers
+        per_node = settings.workers_per_node
+        total = group_size.workers
         bundles = [min(per_node, total - start) for start in range(0, total, per_node)]
         if settings.num_workers and (per_node == 1 or len(bundles) > nodes):
             return cls(need, [1] * total, False)

@@ -122,7 +122,8 @@ class Pool:
         reservation = ray.util.placement_group(
             bundles, "STRICT_SPREAD" if demand.spread else "PACK"
         )
-        start, met = time.monotonic(), False
+        start = time.monotonic()
+        met = False
         try:
             while not (met := reservation.wait(0.2)) and time.monotonic() < start + timeout:
                 self.release_idle()

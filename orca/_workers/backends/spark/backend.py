@@ -73,7 +73,8 @@ class SparkTasks(Linked):
         return self.settings.num_workers or self._for_each_executor(_session(None))
 
     def _for_each_executor(self, session: "SparkSession") -> int:
-        spec, live = Executors.of(session), executors.await_expected(session, self.settings.timeout)
+        spec = Executors.of(session)
+        live = executors.await_expected(session, self.settings.timeout)
         self.fit_to([spec.gpus] * bool(spec.gpus))
         nodes = len(live) if spark_session.is_local(session) else spec.expected
         if not spec.dynamic:
@@ -104,7 +105,8 @@ class SparkTasks(Linked):
     def launch(self, session: "SparkSession | None", emit: Emit) -> list[Placement]:
         """Start the tasks, and wait for their ranks."""
         self._spark = session = _session(session)
-        self._spec, settings = Executors.of(session), self.settings
+        self._spec = Executors.of(session)
+        settings = self.settings
         self.caveat = self._spec.address_limit
         if settings.device == "cuda" and not self._spec.gpus:
             raise ClusterError(
@@ -135,7 +137,8 @@ class SparkTasks(Linked):
 
     def _possible(self, wanted: GroupSize) -> int:
         """Return how many workers to ask for, or raise if Spark could never hold enough."""
-        spec, cores = self._spec, executors.await_expected(self._spark, self.settings.timeout)
+        spec = self._spec
+        cores = executors.await_expected(self._spark, self.settings.timeout)
         named = int(spec.conf.get("spark.executor.cores", 0))
         if not spark_session.is_local(self._spark):
             if not (each := named or min(cores, default=0)):
@@ -188,7 +191,8 @@ class SparkTasks(Linked):
 
     def _await(self, count: int, emit: Emit) -> int:
         """Return how many workers there are to be, once they are there and a slot is free."""
-        start, timeout = time.monotonic(), self.settings.timeout
+        start = time.monotonic()
+        timeout = self.settings.timeout
         with contextlib.ExitStack() as stack:
             probe = None
             while (waited := time.monotonic() - start) < timeout:
@@ -219,8 +223,10 @@ class SparkTasks(Linked):
         raise ClusterError(f"{lack} {remedy}")
 
     def _places(self) -> list[Placement]:
-        hosts, allowance = tuple(each.host for each in self._arrivals), self._spec.allowance()
-        cores, places = min(executors.live_cores(self._spark), default=1), []
+        hosts = tuple(each.host for each in self._arrivals)
+        allowance = self._spec.allowance()
+        cores = min(executors.live_cores(self._spark), default=1)
+        places = []
         for rank, own in enumerate(self._arrivals):
             beside = {each.executor for each in self._arrivals if each.host == own.host}
             place = Placement(

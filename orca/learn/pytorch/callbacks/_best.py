@@ -20,7 +20,9 @@ from orca.learn.pytorch.callbacks._runner import Runner, link_of
 
 def _badness(callback: "EarlyStopping | ModelCheckpoint", runner: Runner) -> float:
     """Return the watched statistic of this epoch, signed so that lower is better."""
-    name, key, stats = type(callback).__name__, str(callback.monitor), runner.epoch_stats
+    name = type(callback).__name__
+    key = str(callback.monitor)
+    stats = runner.epoch_stats
     if key not in stats:
         hint = " Pass validation_data to fit." * (
             key.startswith("val_") and "val_loss" not in stats
@@ -62,14 +64,16 @@ class EarlyStopping(Callback):
 
     def before_run(self, runner: Runner) -> None:
         """Start afresh."""
-        self._best, self._waited = math.inf, 0
+        self._best = math.inf
+        self._waited = 0
         self._weights: dict[str, Any] | None = None
 
     def after_train_epoch(self, runner: Runner) -> None:
         """Note an improvement, or run out of patience."""
         value = _badness(self, runner)
         if value < self._best - self.min_delta:
-            self._best, self._waited = value, 0
+            self._best = value
+            self._waited = 0
             self._weights = link_of(runner).copy_weights() if self.restore_best else None
         else:
             self._waited += 1
@@ -130,7 +134,8 @@ class ModelCheckpoint(Callback):
 
     def after_train_iter(self, runner: Runner) -> None:
         """Write a checkpoint if steps are counted and one is due."""
-        step, self._last_step = self._last_step, runner.global_step
+        step = self._last_step
+        self._last_step = runner.global_step
         due = step != runner.global_step and runner.global_step % abs(self.interval) == 0
         if due and not self.by_epoch:
             self._save(runner, runner.epochs + 1, -runner.global_step)

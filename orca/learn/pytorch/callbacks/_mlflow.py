@@ -24,7 +24,8 @@ _IMPATIENT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "MLFLOW_HTTP_REQUEST_TIMEO
 _variables = threading.RLock()
 _PAUSE_SECONDS = 30.0
 _SHOWN = str | numbers.Number | os.PathLike | enum.Enum | datetime.date | datetime.timedelta
-_KEY_LENGTH, _VALUE_LENGTH = 250, 500
+_KEY_LENGTH = 250
+_VALUE_LENGTH = 500
 
 
 def _key(name: str) -> str:
@@ -60,11 +61,13 @@ class MLflowHandler(DriverHandler):
 
     def __init__(self, mlflow: ModuleType, new_run: dict[str, Any] | None = None) -> None:
         """``new_run`` has the keywords for a run of its own."""
-        self._mlflow, self._own_run = mlflow, mlflow.active_run() is None
+        self._mlflow = mlflow
+        self._own_run = mlflow.active_run() is None
         self._new_run = new_run or {}
         self._parameters: dict[str, str] = {}
         self._metrics: list[tuple[int, dict[str, float]]] = []
-        self._next_try, self._warned = 0.0, False
+        self._next_try = 0.0
+        self._warned = False
 
     def begin(self, config: dict[str, Any], arguments: dict[str, Any]) -> None:
         """Log the parameters. An argument goes by another name if the config has its own."""

@@ -56,15 +56,19 @@ class Runner:
         stop: Set it on any worker to end ``fit`` on all.
     """
 
-    optimizer, optimizers = _of_operator("optimizer"), _of_operator("optimizers")
-    scheduler, schedulers = _of_operator("scheduler"), _of_operator("schedulers")
+    optimizer = _of_operator("optimizer")
+    optimizers = _of_operator("optimizers")
+    scheduler = _of_operator("scheduler")
+    schedulers = _of_operator("schedulers")
     criterion = _of_operator("criterion")
 
     def __init__(self, operator: TrainingOperator, link: RunnerBackend, num_epochs: int) -> None:
         """Called by orca."""
-        self._operator, self._link = operator, link
+        self._operator = operator
+        self._link = link
         self.config = operator.config
-        self.rank, self.size = operator.world_rank, operator.world_size
+        self.rank = operator.world_rank
+        self.size = operator.world_size
         self.num_epochs = num_epochs
         self.batch: Any = None
         self.batch_idx = 0
