@@ -40,7 +40,21 @@ fi
 # The tests start many processes. Where Python is told not to keep bytecode, each would compile these.
 python -m compileall -qq orca tests
 status=0
-pytest ${arguments[@]+"${arguments[@]}"} || status=$?
+if [ ${#arguments[@]} -gt 0 ]; then
+    pytest "${arguments[@]}" || status=$?
+else
+    # The tests of Spark and Ray often wait, and the others fill the second core meanwhile.
+    log=$(mktemp)
+    # A job in the background would ignore Ctrl-C, which some tests send.
+    python -c 'import os, signal, sys
+signal.signal(signal.SIGINT, signal.SIG_DFL)
+os.execvp("pytest", ["pytest", *sys.argv[1:]])' -m "not cluster" -p no:cacheprovider >"$log" 2>&1 &
+    others=$!
+    pytest -m cluster || status=$?
+    wait "$others" || status=$?
+    cat "$log"
+    rm -f "$log"
+fi
 if [ -n "$types" ]; then
     wait "$types" || status=$?
     echo "mypy: $(cat "$report")"

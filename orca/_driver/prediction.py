@@ -17,8 +17,8 @@ from orca._driver.sources.sources import (
     CreatorSource,
     FileSource,
     HeldSource,
-    Pieces,
     Source,
+    Splits,
     TableSource,
 )
 from orca._driver.state import State
@@ -94,8 +94,8 @@ def write(
     output = folder.output
     schema = None
     read = of_files
-    if isinstance(data, TableSource) and (pieces := data.pieces(group, output.keep)):
-        timings = _of_pieces(pieces, data.selection, group, plan, size, folder)
+    if isinstance(data, TableSource) and (splits := data.splits(group, output.keep)):
+        timings = _of_splits(splits, data.selection, group, plan, size, folder)
     elif isinstance(data, CreatorSource):
         shards, timings = _of_batches(data, group, plan, size)
         scored = [(each, predictions.to_column(each.pop(predictions.KEY))) for each in shards]
@@ -130,16 +130,16 @@ def _rows_in(done: dict[int, list[OutputFile]]) -> int:
     return sum(part.rows for parts in done.values() for part in parts)
 
 
-def _of_pieces(
-    pieces: Pieces,
+def _of_splits(
+    splits: Splits,
     selection: Selection,
     group: Group,
     plan: RunPlan,
     size: int,
     folder: OutputFolder,
 ) -> list[Timings]:
-    """Have the workers read and write the pieces that no earlier attempt has finished."""
-    left = [each for each in enumerate(pieces[0]) if each[0] not in folder.done]
+    """Have the workers read and write the splits that no earlier attempt has finished."""
+    left = [each for each in enumerate(splits[0]) if each[0] not in folder.done]
     rank_arguments = [dict(left[rank :: group.size]) for rank in range(group.size)]
     others = group.on_event
     group.on_event = lambda event: (
@@ -148,7 +148,7 @@ def _of_pieces(
         else others(event)
     )
     answers = group.run(
-        PredictPieces(plan, selection, size, pieces[1], folder.output), rank_arguments
+        PredictPieces(plan, selection, size, splits[1], folder.output), rank_arguments
     )
     return [answer.timings for answer in answers]
 
@@ -178,10 +178,10 @@ def _of_shards(
     dealt = 0
     for index, batch in enumerate(data.batches):
         for start in range(0, batch.num_rows, share or 1):
-            for piece in batches.split(batch[start : start + share], size):
-                rank_arguments[min(dealt // share, group.size - 1)].append(batches.to_bytes(piece))
+            for split in batches.split(batch[start : start + share], size):
+                rank_arguments[min(dealt // share, group.size - 1)].append(batches.to_bytes(split))
                 owners.append(index)
-                dealt += piece.num_rows
+                dealt += split.num_rows
     answers = group.run(PredictBatches(plan, data.selection, size), rank_arguments)
     columns: list[list[pa.Array]] = [[] for _ in data.batches]
     for owner, column in zip(owners, (c for each in answers for c in each.values), strict=True):

@@ -180,6 +180,7 @@ assert 5 < est.get_state_dict()["global_step"] <= 20
 """
 
 
+@pytest.mark.long
 @pytest.mark.skipif(not shutil.which("nsenter"), reason="needs nsenter")
 def test_two_ray_nodes_equal_one_process_and_a_cut_link_ends(tmp_path, isolated, without_orca):
     prefix = [*isolated, "bash", "-ec", TWO_HOSTS, "bash"]

@@ -184,9 +184,8 @@ wait_until(lambda: sum(line[0].endswith("/raylet") for line in lines()) == 2)
 """
 
 
-@pytest.mark.parametrize(
-    "address", ["ray://10.88.0.2:10001", pytest.param("10.88.0.2:6379", marks=LONG)]
-)
+@LONG
+@pytest.mark.parametrize("address", ["ray://10.88.0.2:10001", "10.88.0.2:6379"])
 def test_a_driver_that_is_on_no_ray_node(on_hosts, address):
     done = on_hosts(f"ADDRESS, ABORTS = {address!r}, {ABORTS!r}{ELSEWHERE}")
     assert f"Using the Ray cluster at {address}" in done.stderr

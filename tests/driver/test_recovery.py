@@ -300,7 +300,8 @@ def test_a_released_process_ends_after_a_while(ray_cluster, monkeypatch):
 
 
 @pytest.mark.cluster
-@pytest.mark.parametrize("count", [2, pytest.param(3, marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("count", [2, 3])
 @pytest.mark.parametrize("where", ["ray", "local"])
 def test_random_kills_of_workers_and_the_driver(count, where):
     command = [

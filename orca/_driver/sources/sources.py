@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 # The driver sends its own rows in rounds of this size, so as not to hold a second copy of all.
 _ROUND_BYTES = 32 << 20
 Reader = Callable[[Any], Iterable[pa.RecordBatch]]
-Pieces = tuple[list[Any], Reader]
+Splits = tuple[list[Any], Reader]
 
 
 class Source:
@@ -118,7 +118,7 @@ class TableSource(Source):
     def _batches(self) -> Iterator[pa.RecordBatch]:
         raise NotImplementedError
 
-    def pieces(self, group: Group, others: list[str] | None) -> Pieces | None:
+    def splits(self, group: Group, others: list[str] | None) -> Splits | None:
         """Return its pieces in order, and what reads one, if the workers can fetch them.
 
         They have the selected columns, and these ``others``: all, for None.
@@ -181,7 +181,7 @@ class FileSource(TableSource):
     def _reader(self, tops: Iterable[int]) -> Reader:
         return functools.partial(_read_fragment, self._schema, list(tops), self._filter)
 
-    def pieces(self, group: Group, others: list[str] | None) -> Pieces | None:
+    def splits(self, group: Group, others: list[str] | None) -> Splits | None:
         """Return the files, or their row groups if the files are few."""
         if not hasattr(self.data, "files") or self._filter is not None:
             return None
@@ -196,7 +196,7 @@ class FileSource(TableSource):
 
     def deliver(self, group: Group, share: float = 1.0) -> Rows:
         """Share out the pieces."""
-        if (pieces := self.pieces(group, [])) is None:
+        if (pieces := self.splits(group, [])) is None:
             return self.held(labelled=True).deliver(group, share)
         rank_arguments = [pieces[0][rank :: group.size] for rank in range(group.size)]
         read = functools.partial(_read_selected, pieces[1], self.selection)
@@ -238,7 +238,7 @@ class RaySource(TableSource):
     def _batches(self) -> Iterator[pa.RecordBatch]:
         return (batch for block in self._blocks for batch in self._read(block))
 
-    def pieces(self, group: Group, others: list[str] | None) -> Pieces | None:
+    def splits(self, group: Group, others: list[str] | None) -> Splits | None:
         """Return the blocks, unless the workers are processes that are not Ray's."""
         in_ray = group.backend.kind == "ray" or isinstance(group.backend, InProcess)
         return (self._blocks, self._read) if in_ray else None
@@ -247,7 +247,7 @@ class RaySource(TableSource):
         """Share out the blocks. Processes that are not Ray's get them through the driver."""
         rank_arguments = [self._blocks[rank :: group.size] for rank in range(group.size)]
         read = functools.partial(_read_selected, self._read, self.selection)
-        if self.pieces(group, []) is not None:
+        if self.splits(group, []) is not None:
             return self._have_read(group, share, read, rank_arguments)
         fetched = [list(map(batches.to_bytes, read(argument))) for argument in rank_arguments]
         return self._have_read(group, share, _read_bytes, fetched)
