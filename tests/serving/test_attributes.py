@@ -37,8 +37,9 @@ def test_an_attribute_that_training_changed_is_kept(holder, tmp_path):
     expected = predictions(est.predict(data))
     assert HOLDERS[holder][1](est.get_model().scale) == pytest.approx(0.9**4)
 
-    served = orca.load_model(est.export(tmp_path / "export")).predict({"x": data["x"]})
-    np.testing.assert_allclose(np.ravel(served["prediction"]), expected.ravel(), atol=1e-5)
+    rows = [{"x": each} for each in data["x"]]
+    served = orca.load_model(est.export(tmp_path / "export")).predict(rows)
+    np.testing.assert_allclose(np.hstack(served["prediction"]), expected.ravel(), atol=1e-5)
     other = estimator(model=lambda config: Annealed(holder))
     other.load(est.save(tmp_path / "model.ckpt"))
     np.testing.assert_allclose(predictions(other.predict(data)), expected, atol=1e-5)

@@ -39,4 +39,4 @@ def test_a_kind_of_one_file_trains_and_is_served(tmp_path):
     est.fit(rows, epochs=4, label_cols="long")
     assert est.encoder.describe()["median"][0] == np.median(lengths)
     served = orca.load_model(est.export(tmp_path)).predict([{"note": "ab"}, {"note": "ab" * 18}])
-    assert [row["predicted_label"] for row in served] == [False, True]
+    assert served["predicted_label"].tolist() == [False, True]
