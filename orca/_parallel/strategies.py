@@ -247,7 +247,7 @@ def _tensors_of(model: nn.Module) -> list[torch.Tensor]:
 
 def _awaits_shapes(model: nn.Module) -> bool:
     return any(
-        isinstance(layer, LazyModuleMixin) and layer.has_uninitialized_params()  # type: ignore[misc]
+        isinstance(layer, LazyModuleMixin) and layer.has_uninitialized_params()
         for layer in model.modules()
     )
 

@@ -2,7 +2,7 @@
 
 import collections
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -260,12 +260,12 @@ def _share_rates(first: Any, second: Any) -> bool:
 
 def takes_closure(optimizer: torch.optim.Optimizer) -> bool:
     """Whether it computes the loss again within a step, as LBFGS does."""
-    return _requires_closure(type(optimizer))
+    return _requires_closure(type(optimizer).step)
 
 
 @functools.cache
-def _requires_closure(kind: type[torch.optim.Optimizer]) -> bool:
-    return "closure" in Signature.of(kind.step).required
+def _requires_closure(step: Callable[..., Any]) -> bool:
+    return "closure" in Signature.of(step).required
 
 
 def _parameters_of(loss: torch.Tensor) -> Iterator[nn.Parameter]:
