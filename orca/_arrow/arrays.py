@@ -1,4 +1,4 @@
-"""One Arrow column as a NumPy array or a list, and a NumPy array as a column."""
+"""Converts Arrow columns to NumPy arrays or Python lists, and back."""
 
 import datetime
 import functools
@@ -53,7 +53,7 @@ def lengths(array: pa.Array) -> np.ndarray:
 
 
 def shapes(array: pa.Array) -> set[Shape]:
-    """Return the shape of a column's rows: one, two that differ, or none if all are null."""
+    """Return the shapes of a column's rows: one if all agree, two if not, none if all are null."""
     if array.null_count == len(array):
         return set()
     if not pa.types.is_nested(array.type):
@@ -151,9 +151,9 @@ def to_objects(array: pa.Array) -> list[Any]:
 
 
 def _by_local_clock(array: pa.Array) -> list[datetime.datetime | None]:
-    """Return zoned times with fixed offsets.
+    """Convert zoned timestamps to datetimes with fixed offsets, without passing through UTC.
 
-    Arrow's way to Python leads through UTC, where New York's 9999-12-31 23:59 is in the year 10000.
+    Arrow converts through UTC, where New York's 9999-12-31 23:59 overflows into the year 10000.
     """
     import pyarrow.compute as pc
 
@@ -164,7 +164,7 @@ def _by_local_clock(array: pa.Array) -> list[datetime.datetime | None]:
 
 
 def to_numpy(array: pa.Array) -> np.ndarray:
-    """Return any column as a writable array that loses nothing: of objects if it must be."""
+    """Return any column as a writable array without loss, using the object dtype if necessary."""
     dtype = number_dtype(array.type)
     if dtype is not None and not pa.types.is_decimal(leaf_type(array.type)):
         found = shapes(array)
@@ -180,16 +180,16 @@ def to_numpy(array: pa.Array) -> np.ndarray:
 
 
 def object_array(cells: list[Any]) -> np.ndarray:
-    """Return one cell a row, without NumPy looking inside the cells."""
+    """Return a 1-D object array of the cells, without letting NumPy unpack nested ones."""
     return np.fromiter(cells, dtype=object, count=len(cells))
 
 
 def from_objects(
     cells: Any, kind: pa.DataType | None = None, from_pandas: bool = False
 ) -> pa.Array:
-    """Return ``pa.array`` of Python's objects, in which a zoned time stays the same instant.
+    """Call ``pa.array`` on Python objects, keeping each zoned time at the same instant.
 
-    Under PYARROW_IGNORE_TIMEZONE, which pandas-on-Spark sets, Arrow takes its clock for UTC's.
+    Under PYARROW_IGNORE_TIMEZONE, which pandas-on-Spark sets, Arrow reads local times as UTC.
     """
     array = pa.array(cells, kind, from_pandas=from_pandas)
     if kind is None and pa.types.is_timestamp(leaf_type(array.type)) and len(_zones(cells)) > 1:
@@ -256,7 +256,7 @@ def _from_cells(cells: np.ndarray) -> pa.Array:
         cells = object_array([spans.plain(cell) for cell in cells])
     if datetime.date in kinds and any(isinstance(c, datetime.datetime) and c == c for c in cells):
         midnight = functools.partial(datetime.datetime.combine, time=datetime.time())
-        # Arrow would go by the first, and drop the others' times.
+        # Arrow would infer the type from the first cell, and drop the others' times of day.
         cells = object_array([midnight(c) if type(c) is datetime.date else c for c in cells])
     if hasattr(first, "toArray") and not hasattr(first, "numRows"):
         return vectors.from_objects(cells)
@@ -303,7 +303,10 @@ def _from_shaped(storage: pa.StructArray) -> pa.Array:
 
 
 def _plain_lists(kind: pa.DataType) -> pa.DataType:
-    """Arrow's ``take`` reads the wrong memory from a slice of nested fixed-size lists."""
+    """Replace fixed-size list types with ordinary lists.
+
+    Arrow's ``take`` reads the wrong memory from a slice of nested fixed-size lists.
+    """
     if not is_list(kind) or "fixed_size_list" not in str(kind):
         return kind
     return pa.list_(_plain_lists(kind.value_type))
@@ -324,4 +327,8 @@ def invalid_rows(array: pa.Array) -> np.ndarray | None:
         values = array.to_numpy(zero_copy_only=False)
         if np.isnan(values.min()):  # NaN spreads through min, which needs no temporary.
             inner = np.isnan(values)
-    return inner if mask is None else mask if inner is None else mask | inner
+    if mask is None:
+        return inner
+    if inner is None:
+        return mask
+    return mask | inner

@@ -10,7 +10,7 @@ from orca.errors import DataError
 
 MAX_ROW_BYTES = 1 << 30
 _PIECE_BYTES = 4 << 20
-# Each column of a piece costs a fixed time, so pieces of a wide table must not get ever shorter.
+# Each column of a piece has a fixed cost, so a wide table gets larger pieces.
 _COLUMN_BYTES = 16 << 10
 
 
@@ -61,9 +61,10 @@ def split(batch: pa.RecordBatch, multiple: int = 1) -> Iterator[pa.RecordBatch]:
 def even_out(
     batches: Iterable[pa.RecordBatch], rest: list[pa.RecordBatch] | None = None
 ) -> Iterator[pa.RecordBatch]:
-    """Yield the same rows with large batches cut up and runs of small ones joined.
+    """Yield the same rows with large batches split and runs of small ones joined.
 
-    If more are to come, the last small ones are left in ``rest``.
+    If ``rest`` is given, the last small batches are appended to it and not yielded, so that the
+    caller can join them with later rows.
     """
     run: list[pa.RecordBatch] = []
     size = 0
@@ -86,14 +87,14 @@ def even_out(
 
 
 def deal(batch: pa.RecordBatch, rank_arguments: int, first: int = 0) -> list[pa.RecordBatch]:
-    """Deal rows out one by one like cards, starting with hand number ``first``."""
+    """Split rows round-robin into ``rank_arguments`` batches. Row 0 goes to batch ``first``."""
     if rank_arguments == 1:
         return [batch]
-    starts = [(argument - first) % rank_arguments for argument in range(rank_arguments)]
+    starts = [(index - first) % rank_arguments for index in range(rank_arguments)]
     columns = [_deal_column(column, starts) for column in batch.columns]
     return [
-        pa.RecordBatch.from_arrays(list(argument), schema=batch.schema)
-        for argument in zip(*columns, strict=True)
+        pa.RecordBatch.from_arrays(list(share), schema=batch.schema)
+        for share in zip(*columns, strict=True)
     ]
 
 
@@ -108,8 +109,8 @@ def _deal_column(column: pa.Array, starts: list[int]) -> list[pa.Array]:
         if len(shapes := arrays.shapes(column)) == 1:
             # Arrow's take goes value by value. NumPy copies whole rows, many times faster.
             rows = arrays.to_dense(column, shapes.pop())
-            rank_arguments = (arrays.from_numpy(rows[start::step]) for start in starts)
-            return [_retyped(argument, kind) for argument in rank_arguments]
+            shares = (arrays.from_numpy(rows[start::step]) for start in starts)
+            return [_retyped(share, kind) for share in shares]
     return [column.take(np.arange(start, len(column), step)) for start in starts]
 
 
@@ -121,7 +122,7 @@ def _retyped(array: pa.Array, kind: pa.DataType) -> pa.Array:
 
 
 def gathered(batches: Iterable[pa.RecordBatch], size: int) -> Iterator[pa.RecordBatch]:
-    """Yield the same rows in batches of about ``size`` bytes, for work with a cost a column."""
+    """Join batches to about ``size`` bytes each, for work that has a fixed cost per column."""
     run: list[pa.RecordBatch] = []
     held = 0
     for batch in batches:

@@ -1,4 +1,4 @@
-"""Puts the columns that a call names in the places that they had in training."""
+"""Reorders the columns that a call names to match their order in training."""
 
 from collections.abc import Mapping
 
@@ -31,7 +31,7 @@ def as_trained(
 
 
 def places_of(name: str, given: list[str] | None, trained: list[str] | None) -> list[int] | None:
-    """Return where each value that a column had in training is now, or None if none has moved."""
+    """Return the current position of each of a column's trained slots, or None if none moved."""
     if given is None or trained is None or len(set(given)) < len(given):
         return None
     order = _matched(f"Column {name!r}", given, trained, by_name=False)

@@ -1,4 +1,4 @@
-"""A fingerprint of rows that does not depend on how they are cut into batches."""
+"""Computes a checksum of rows that does not depend on how they are split into batches."""
 
 import zlib
 
@@ -15,7 +15,7 @@ class Digest:
         self._sums: dict[str, int] = {}
 
     def update(self, batch: pa.RecordBatch) -> None:
-        """Take in the next rows."""
+        """Add the next batch of rows to the checksum."""
         for index, array in enumerate(batch.columns):
             self._walk(str(index), array)
 
@@ -27,7 +27,7 @@ class Digest:
         self._sums[path] = zlib.crc32(content, self._sums.get(path, 0))  # type: ignore[arg-type]
 
     def _walk(self, path: str, array: pa.Array) -> None:
-        # What lies under a null is undefined, so only its place counts.
+        # The bytes under a null are undefined, so only its position is hashed.
         if array.null_count:
             self._add(path + "?", array.is_null().to_numpy(zero_copy_only=False))
             array = array.drop_null()

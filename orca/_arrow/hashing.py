@@ -1,4 +1,7 @@
-"""64-bit hashes of values, whatever their width. Stored models depend on them: never change one."""
+"""Computes 64-bit hashes of values, independent of their type's width.
+
+Stored models depend on these hashes: never change one.
+"""
 
 import contextlib
 
@@ -9,7 +12,7 @@ from orca._arrow import arrays
 
 _NULL = np.uint64(0x6F7263616E756C6C)
 _FRACTION = np.uint64(0x6F72636172656131)
-# A long column is hashed in pieces of so many items, as each item takes several 8-byte temporaries.
+# A long column is hashed this many items at a time, as each takes several 8-byte temporaries.
 _ITEMS = 1 << 18
 
 
@@ -23,7 +26,7 @@ def mix(numbers: np.ndarray) -> np.ndarray:
 
 
 def of_values(array: pa.Array) -> np.ndarray:
-    """Return a hash for each row. 1 and 1.0 have the same, and so have null and NaN."""
+    """Return a hash for each row. 1 and 1.0 hash alike, and so do null and NaN."""
     array = arrays.whole(array)
     hashes = np.full(len(array), _NULL)
     if array.null_count < len(array):
@@ -33,7 +36,7 @@ def of_values(array: pa.Array) -> np.ndarray:
 
 
 def of_rows(columns: dict[str, pa.Array], seed: int) -> np.ndarray:
-    """Return a hash for each row of some columns, in whichever order they are given."""
+    """Return a hash for each row of several columns, independent of the columns' order."""
     salts = of_values(pa.array(list(columns)))
     parts = (
         mix(of_values(each) ^ salt) for each, salt in zip(columns.values(), salts, strict=True)

@@ -1,4 +1,4 @@
-"""Lists, tuples and mappings of arrays, to any depth."""
+"""Walks and maps nested lists, tuples and mappings of arrays."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -45,7 +45,10 @@ def paths(tree: Tree) -> Iterator[tuple[list[int | str], Any]]:
 
 
 def plain(value: Any, arrays: bool = False) -> Any:
-    """Return NumPy's and torch's numbers as Python's, also in a dict; if asked, arrays as lists."""
+    """Convert NumPy and torch scalars to Python numbers, also inside a dict.
+
+    With ``arrays``, arrays become lists too, or a number if they have one element.
+    """
     if isinstance(value, Mapping):
         return {key: plain(each, arrays) for key, each in value.items()}
     if arrays and isinstance(value, list | tuple):

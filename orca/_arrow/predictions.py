@@ -1,4 +1,4 @@
-"""Predictions as an Arrow column, and as what a shard gains."""
+"""Converts model outputs to and from Arrow columns, and adds predictions to shards."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -58,7 +58,7 @@ def _is_tuple(names: list[str]) -> bool:
 
 
 def join(columns: list[pa.Array]) -> pa.Array:
-    """Put pieces end to end. A piece of skipped rows alone has no type of its own."""
+    """Concatenate pieces of predictions. A piece of only skipped rows takes the others' type."""
     kind = next((c.type for c in columns if not pa.types.is_null(c.type)), pa.null())
     return pa.concat_arrays([cast(column, kind) for column in columns] or [pa.nulls(0)])
 
@@ -77,7 +77,10 @@ def cast(column: pa.Array, kind: pa.DataType) -> pa.Array:
 
 
 def attach(shard: Any, column: pa.Array, like: pa.Array | None = None) -> Any:
-    """Return a copy of a shard with its predictions. If it has none, they are ``like`` these."""
+    """Return a copy of a shard with its predictions added.
+
+    If the column is empty or has the null type, ``like`` supplies the type of the predictions.
+    """
     if pa.types.is_null(column.type):
         column = pa.nulls(len(column), pa.float32() if like is None else like.type)
     source = column if len(column) or like is None else like[:1]

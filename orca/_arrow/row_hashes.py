@@ -1,8 +1,8 @@
-"""Hashes of rows that are the same by every route: Spark, pandas, CSV, or a cast to float32.
+"""Hashes rows so that they match whether they come from Spark, pandas, CSV or a cast to float32.
 
-A coarse hash sees only what all routes keep: numbers as float32, whether or not they came as text,
-and no times, as ``toPandas()`` shifts those by the session's zone. A detailed hash adds the times
-on the clock and the last digits of large numbers. Stored splits depend on both: never change one.
+The coarse hash uses only what all those sources preserve: numbers as float32, even if they came as
+text, and no times, as ``toPandas()`` shifts those by the session's zone. The detailed hash adds
+local times and the last digits of large numbers. Stored splits depend on both: never change one.
 """
 
 from typing import NamedTuple
@@ -24,7 +24,7 @@ _EXACT_IN_FLOAT32 = 2.0**24
 
 
 class RowHashes(NamedTuple):
-    """Two hashes for each row."""
+    """The coarse and the detailed hash of each row."""
 
     coarse: np.ndarray
     detailed: np.ndarray
@@ -98,7 +98,7 @@ def _seconds_on_the_clock(column: pa.Array, zone: str | None) -> np.ndarray:
 
 
 def _of_text(column: pa.Array) -> tuple[np.ndarray, np.ndarray]:
-    """Hash text that spells a number, a time or a null as that would be hashed."""
+    """Hash text. Text that spells a number, a time or a null hashes as that value does."""
     encoded = column.fill_null("").dictionary_encode()
     words = encoded.dictionary.cast(pa.string())
     words = pc.if_else(pc.is_in(words, pa.array(_TRUE)), "1", words)

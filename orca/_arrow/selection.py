@@ -1,4 +1,4 @@
-"""Which columns a call uses, and how their names are found in a table."""
+"""Describes the columns that a call uses, and finds them by name in a table."""
 
 import json
 import numbers
@@ -27,17 +27,19 @@ class Selection:
     features: Columns | None = None
     labels: Columns | None = None
     weight: str | None = None
-    # Taken over from the last fit, so data that brings its own x and y may ignore it.
+    # Whether the names come from the last fit. Data with its own x and y may then ignore them.
     inherited: bool = False
-    # Scalar columns that travel side by side as one array column: its name to theirs.
+    # Scalar columns that are packed into one array column: maps its name to their names.
     packed: dict[str, list[str]] = field(default_factory=dict)
-    # Whether the features are all columns that have no other role, and those that an encoder made.
+    # Whether the features are all the columns that have no other role.
     rest: bool = False
+    # The columns that an encoder made.
     encoded: tuple[str, ...] = ()
     # Whether it is a mistake for a label to be a feature too.
     apart: bool = False
     group: str | None = None
-    # The columns that the encoder was told of. They count among the rest even if they are an index.
+    # The columns declared to the encoder. With ``rest`` they are features even if they are an
+    # index.
     described: tuple[str, ...] = ()
     # The columns that the model knows as integers. A pandas period there stays its ordinal.
     ordinals: tuple[str, ...] = ()
@@ -47,16 +49,16 @@ class Selection:
 
     @property
     def extra_columns(self) -> list[str]:
-        """The columns that go with the rows, and not to the model."""
+        """The weight and group columns, which stay with the rows but are not model inputs."""
         return names_in([self.weight, self.group])
 
     @property
     def names(self) -> list[str]:
-        """Each column once, in order."""
+        """The names of all selected columns, in order and without duplicates."""
         return names_in([self.features, self.labels, self.extra_columns])
 
     def completed(self, find: "Finder[Any]") -> "Selection":
-        """Return it checked against a table, with the features by name if they are the rest."""
+        """Check the selection against a table, and fill in the features if ``rest`` is set."""
         self._check_labels(find)
         if not self.rest or self.features is not None:
             return self
@@ -70,9 +72,9 @@ class Selection:
         return replace(self, features=[name for name in names if name not in taken])
 
     def _check_labels(self, find: "Finder[Any]") -> None:
-        """Raise for a label among the features, as far as the names show that it is a mistake.
+        """Raise if a label is also a feature, where the names alone show it to be a mistake.
 
-        Where both are spelled alike it may be an autoencoder, which only the Binding can tell.
+        A name that is spelled identically in both may be an autoencoder's, so the Binding decides.
         """
         spellings = set(names_in(self.labels))
         if not spellings:
@@ -127,10 +129,10 @@ def parse_columns(argument: str, value: Any) -> Columns | None:
 
 
 class Finder(Generic[Kind]):
-    """Finds columns among ``(name, type)`` pairs, in the same time however many there are.
+    """Looks up columns by name among ``(name, type)`` pairs, in constant time.
 
-    A column that is called exactly so wins. Otherwise dots step into structs, and backticks
-    quote, as in Spark.
+    A column with exactly that name wins. Otherwise dots step into structs and backticks quote, as
+    in Spark.
     """
 
     def __init__(
@@ -191,7 +193,7 @@ def arrow_fields(kind: pa.Schema | pa.DataType) -> list[tuple[str, pa.DataType]]
 
 
 def finder_for(schema: pa.Schema) -> Finder[pa.DataType]:
-    """Return what finds the columns of an Arrow table."""
+    """Return a Finder for the columns of an Arrow schema."""
     return Finder(arrow_fields(schema), arrow_fields, schema=schema)
 
 
@@ -216,7 +218,7 @@ def select(batch: pa.RecordBatch, selection: Selection) -> pa.RecordBatch:
 
 
 def with_categories(batch: pa.RecordBatch, names: list[str]) -> pa.RecordBatch:
-    """Return a batch with the note that these columns are categories."""
+    """Return the batch with metadata that marks these columns as categorical."""
     if not names:
         return batch
     return batch.replace_schema_metadata({CATEGORIES_KEY: json.dumps(names)})

@@ -1,4 +1,4 @@
-"""Shards (pandas frames and dicts of arrays) as Arrow batches."""
+"""Converts shards (pandas frames and dicts of arrays) to Arrow batches."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -19,20 +19,20 @@ from orca._arrow.selection import (
 from orca._arrow.table_stats import STRUCTURE_KEY
 from orca.errors import DataError
 
-# What predicting adds: the model's output, and with classes also the other two.
+# The columns that prediction adds: the model's output, and for a classifier the other two.
 PREDICTION = "prediction"
 ADDED = PREDICTION, "probability", "predicted_label"
-# Marks the rows of a shard that has some of those already, and says which.
+# The metadata key that lists which of those columns a shard already has.
 REPLACES_KEY = b"orca.replaces"
 
 
 def is_frame(shard: Any) -> bool:
-    """Whether this is a pandas frame, told without importing pandas."""
+    """Whether this is a pandas frame. It does not import pandas."""
     return hasattr(type(shard), "iloc") and not is_on_spark(shard) and shard.ndim == 2
 
 
 def is_on_spark(data: object) -> bool:
-    """Whether this is one of ``pyspark.pandas``, which only looks like pandas."""
+    """Whether this is a ``pyspark.pandas`` object, which only looks like pandas."""
     return type(data).__module__.startswith("pyspark.pandas")
 
 
@@ -76,7 +76,7 @@ def _from_series(series: Any, ordinals: bool) -> pa.Array:
 
 
 def to_batch(shard: Any, selection: Selection, *, labelled: bool) -> pa.RecordBatch:
-    """Return the part of a shard that a call uses: with its ``y`` only if ``labelled``."""
+    """Convert the columns of a shard that a call uses. ``y`` is included only if ``labelled``."""
     batch = _used(shard, selection, labelled)
     names = shard.schema.names if isinstance(shard, pa.RecordBatch) else shard
     if not labelled and (had := " ".join(each for each in ADDED if each in names)):
@@ -180,7 +180,7 @@ def _equal_rows(columns: dict[str, pa.Array]) -> pa.RecordBatch:
 
 
 def to_whole_batch(shard: Any, columns: list[str] | None) -> pa.RecordBatch:
-    """Return these columns of a shard, or all, in a form that ``part`` takes a call's from."""
+    """Convert these columns of a shard, or all, to a batch that ``part`` can select from later."""
     if not (isinstance(shard, Mapping) and "x" in shard and (columns is None or "x" in columns)):
         every = tuple(map(str, shard)) if isinstance(shard, Mapping) or is_frame(shard) else ()
         selection = Selection([*columns] if columns else None, rest=True, described=every)
@@ -193,7 +193,7 @@ def to_whole_batch(shard: Any, columns: list[str] | None) -> pa.RecordBatch:
 
 
 def part(whole: pa.RecordBatch, selection: Selection) -> pa.RecordBatch:
-    """Return what ``to_batch`` would have made of the shard or the table behind a whole batch."""
+    """Select from a ``to_whole_batch`` result or a table what ``to_batch`` would have given."""
     notes = whole.schema.metadata or {}
     names = whole.schema.names
     named = selection.features is not None and all(name in names for name in selection.names)

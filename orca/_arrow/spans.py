@@ -1,4 +1,4 @@
-"""pandas' periods and intervals, which Arrow would give as bare numbers.
+"""Converts pandas periods and intervals ("spans"), which Arrow would give as bare numbers.
 
 A period becomes the time at which it starts, and an interval its text, such as ``"(0, 30]"``.
 """
@@ -12,7 +12,7 @@ EXTENSIONS = ("pandas.period", "pandas.interval")
 
 
 def is_span(kind: type) -> bool:
-    """Whether a class is Period or Interval, told without importing pandas."""
+    """Whether a class is pandas' Period or Interval. It does not import pandas."""
     return kind.__module__.startswith("pandas") and kind.__name__ in ("Period", "Interval")
 
 
@@ -48,5 +48,5 @@ def to_column(values: Any) -> pa.Array:
 
 
 def from_extension(column: pa.ExtensionArray) -> pa.Array:
-    """Return a column that has one of pandas' own Arrow types."""
+    """Convert a column of pandas' Arrow extension type for periods or intervals."""
     return to_column(column.to_pandas().array)

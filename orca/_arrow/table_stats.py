@@ -1,4 +1,4 @@
-"""What a set of rows holds: each column's dtype and shape, and its nulls and NaNs."""
+"""Collects each column's dtype and shape, and applies ``handle_invalid`` to nulls and NaNs."""
 
 import copy
 from collections import Counter
@@ -17,7 +17,7 @@ POLICIES = ("error", "skip", "keep")
 STRUCTURE_KEY = b"orca.structure"
 # The column in which the workers number the values of group_col.
 GROUP_IDS = "<group ids>"
-# One of the POLICIES, or a value to fill in; and the argument, which may give one by column.
+# A Policy is one of the POLICIES or a fill value. ``handle_invalid`` may give one per column.
 Policy = str | bytes | float
 HandleInvalid = str | Mapping[str, Policy]
 T = TypeVar("T")
@@ -37,23 +37,23 @@ def policy_for(handle_invalid: HandleInvalid, name: str) -> Policy:
 
 @dataclass
 class ColumnStats:
-    """What is known of one column."""
+    """The type, the row shapes and the nulls that have been seen in one column."""
 
     dtype: np.dtype | None = None
     shapes: set[arrays.Shape] = field(default_factory=set)
-    # The type and a value, if it holds anything but numbers.
+    # For a column that is not numeric, its type and an example value, for error messages.
     foreign: str | None = None
     # How many numbers its ML vectors store, or None if it has no vectors.
     stored: int | None = None
     # Whether a row is null, and the zone of its timestamps.
     has_null: bool = False
     zone: str | None = None
-    # Arrow's type, as the last piece that showed one had it.
+    # The Arrow type of the last piece that had one.
     type: pa.DataType | None = None
 
     @classmethod
     def of(cls, array: pa.Array) -> "ColumnStats":
-        """Look at one piece of a column."""
+        """Return the statistics of one piece of a column."""
         dtype = arrays.number_dtype(array.type)
         if dtype is not None:
             ml = vectors.is_ml(array.type)
@@ -68,7 +68,7 @@ class ColumnStats:
         )
 
     def merge(self, other: "ColumnStats") -> None:
-        """Take in what another piece showed."""
+        """Merge the statistics of another piece into these."""
         if other.dtype is not None:
             known = other.dtype if self.dtype is None else self.dtype
             self.dtype = np.promote_types(known, other.dtype)
@@ -88,11 +88,19 @@ def _example_fill(kind: pa.DataType) -> Policy | None:
     leaf = arrays.leaf_type(kind)
     if arrays.number_dtype(kind) is not None:
         return 0
-    return "" if "string" in str(leaf)[:12] else b"" if "binary" in str(leaf)[:12] else None
+    type_name = str(leaf)[:12]
+    if "string" in type_name:
+        return ""
+    if "binary" in type_name:
+        return b""
+    return None
 
 
 class TableStats:
-    """Looks at batches one by one, applying ``handle_invalid``. Surveys of parts merge."""
+    """Collects column statistics batch by batch, and applies ``handle_invalid``.
+
+    The statistics of separate sets of rows can be merged.
+    """
 
     def __init__(
         self,
@@ -111,20 +119,20 @@ class TableStats:
         self.skipped = 0
 
     def admit(self, batch: pa.RecordBatch) -> tuple[pa.RecordBatch, np.ndarray | None]:
-        """Return the rows to use, and a mask of them if any were skipped."""
+        """Record a batch. Return the rows to use, and a mask of them if any were skipped."""
         batch, keep = self.screen(batch)
         if batch.num_rows:
             self.rows += batch.num_rows
             self.structures.add((batch.schema.metadata or {}).get(STRUCTURE_KEY, b""))
             for name, array in zip(batch.schema.names, batch.columns, strict=True):
-                if (
-                    known := self.columns.setdefault(name, facts := ColumnStats.of(array))
-                ) is not facts:
+                facts = ColumnStats.of(array)
+                known = self.columns.setdefault(name, facts)
+                if known is not facts:
                     known.merge(facts)
         return batch, keep
 
     def screen(self, batch: pa.RecordBatch) -> tuple[pa.RecordBatch, np.ndarray | None]:
-        """Do as ``admit`` does about nulls, and note nothing else."""
+        """Apply the null policies as ``admit`` does, without recording column statistics."""
         keep = None
         for name, array in zip(batch.schema.names, batch.columns, strict=True):
             given = self._handle_invalid
@@ -148,13 +156,13 @@ class TableStats:
             self.fills[name] = _example_fill(array.type)
 
     def findings(self) -> "TableStats":
-        """Return a copy to merge, which is small to send: without what chooses the policies."""
+        """Return a copy for merging that is small to send, as it omits the policy function."""
         found = copy.copy(self)
         vars(found).update(_handle_invalid="error")
         return found
 
     def merge(self, other: "TableStats") -> None:
-        """Take in the survey of other rows."""
+        """Merge the statistics of other rows into these."""
         for name, facts in other.columns.items():
             self.columns.setdefault(name, ColumnStats()).merge(facts)
         self.structures |= other.structures
@@ -164,7 +172,7 @@ class TableStats:
         self.skipped += other.skipped
 
     def check_nulls(self, complete: bool = True) -> None:
-        """Raise for nulls that are errors. Only a ``complete`` survey can count their rows."""
+        """Raise for nulls under the "error" policy, with a row count if ``complete``."""
         if self.invalid:
             (name, count), *others = self.invalid.items()
             rows = f" in {count:,} row{'s' * (count > 1)}" * complete
@@ -177,7 +185,7 @@ class TableStats:
             )
 
     def check(self, complete: bool = True) -> None:
-        """Raise for what no model could take."""
+        """Raise for nulls under the "error" policy, and for shards that differ in structure."""
         self.check_nulls(complete)
         if len(self.structures) > 1:
             first, second = (each.decode() or "a table" for each in sorted(self.structures)[:2])

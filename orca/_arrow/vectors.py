@@ -1,4 +1,7 @@
-"""Spark ML vectors and matrices, which reach Arrow as structs, sparse or dense row by row."""
+"""Reads Spark ML vectors and matrices, which reach Arrow as structs.
+
+Each row may be sparse or dense.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -129,7 +132,7 @@ def _matrix_positions(
 
 
 def to_dense(array: pa.StructArray, shape: tuple[int, ...]) -> np.ndarray:
-    """Return the rows of an array of one ``shape`` in full."""
+    """Return the rows, which all have this ``shape``, as a dense array."""
     fields = fields_of(array)
     if len(shape) == 1 and (_numbers(fields["type"]) == _DENSE).all():
         values = fields["values"].flatten().to_numpy(zero_copy_only=False)

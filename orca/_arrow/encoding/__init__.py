@@ -1,1 +1,1 @@
-"""Raw columns as a model's inputs, and labels as classes. It needs only pyarrow and NumPy."""
+"""Encodes raw columns as model inputs, and labels as classes. It needs only pyarrow and NumPy."""

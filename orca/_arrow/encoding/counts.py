@@ -1,4 +1,4 @@
-"""Exact counts of a column's values, in parts that each fit in memory, and their vocabulary."""
+"""Counts a column's values exactly, in parts that fit in memory, and builds its vocabulary."""
 
 import functools
 import itertools
@@ -57,7 +57,7 @@ def merge(name: str, pieces: list[Counts]) -> Counts:
 
 
 def split(counts: Counts, parts: int) -> Iterable[tuple[int, Counts]]:
-    """Yield numbered parts. A value is in the part of the same number wherever it is counted."""
+    """Split counts by hash into numbered parts, so that a value always lands in the same part."""
     homes = (hashing.of_values(counts.column(0)) % np.uint64(parts)).astype(np.int64)
     order = np.argsort(homes)
     sizes = np.bincount(homes)
@@ -68,7 +68,7 @@ def split(counts: Counts, parts: int) -> Iterable[tuple[int, Counts]]:
 
 @dataclass(frozen=True)
 class Limits:
-    """Which values get an id."""
+    """The limits that decide which values get an id of their own."""
 
     min_count: int
     max_categories: int
@@ -76,7 +76,11 @@ class Limits:
 
 @dataclass(frozen=True)
 class Census:
-    """What is kept of some complete parts: the commonest values, and a sample of the distinct."""
+    """Summarises final value counts: the most common values, a sample, and the totals.
+
+    The sample is of the distinct values. ``distinct`` is their number, and ``total`` is the sum of
+    their counts.
+    """
 
     common: Counts
     sample: Counts
@@ -85,12 +89,12 @@ class Census:
 
     @classmethod
     def of(cls, counts: Counts, limits: Limits) -> "Census":
-        """Sum up a part to which nothing more will be added."""
+        """Summarise a part whose counts are final."""
         total = int(counts.column(1).to_numpy().sum())
         return cls(_commonest(counts, limits), _sample(counts), counts.num_rows, total)
 
     def merged(self, other: "Census", name: str, limits: Limits) -> "Census":
-        """Return the census of the parts of both."""
+        """Combine this census with that of other parts, which share no value with it."""
         return Census(
             _commonest(_joined(name, [self.common, other.common]), limits),
             _sample(_joined(name, [self.sample, other.sample])),
@@ -100,7 +104,7 @@ class Census:
 
     @functools.cached_property
     def vocabulary(self) -> "Vocabulary":
-        """The common values by falling count, and by value where counts are equal."""
+        """The vocabulary of the common values, ordered by descending count and then by value."""
         distinct, counts = self.common.take(_order(self.common)).columns
         return Vocabulary(distinct, counts.to_numpy(), self.distinct, self.total)
 
@@ -116,6 +120,7 @@ def _commonest(counts: Counts, limits: Limits) -> Counts:
 
 
 def _sample(counts: Counts) -> Counts:
+    """Sample the values with the smallest hashes, so that the order of the rows does not matter."""
     hashes = hashing.of_values(counts.column(0))
     least = np.argpartition(hashes, min(_SAMPLE, len(hashes)) - 1)[:_SAMPLE]
     return counts.take(least[np.argsort(hashes[least])])
@@ -123,7 +128,7 @@ def _sample(counts: Counts) -> Counts:
 
 @dataclass(frozen=True, eq=False)
 class Vocabulary:
-    """The values that have ids of their own, in the order of those."""
+    """Maps a column's known values to ids. ``values`` and ``counts`` are in id order."""
 
     values: pa.Array
     counts: np.ndarray
@@ -133,7 +138,7 @@ class Vocabulary:
 
     @classmethod
     def empty(cls) -> "Vocabulary":
-        """Return that of a column without values."""
+        """Return the vocabulary of a column that has no values."""
         return cls(pa.nulls(0), np.zeros(0, np.int64), 0, 0)
 
     @property
@@ -164,7 +169,7 @@ class Vocabulary:
         return {None: NULL, **dict(zip(known, itertools.count(FIRST), strict=False))}
 
     def ids(self, name: str, array: pa.Array) -> np.ndarray:
-        """Return each row's id. Only the very same value has that of a known one."""
+        """Return each row's id. A value must match a known one exactly to get its id."""
         if len(array) <= _FEW_ROWS and array.type == self._listed_type:
             return np.array(
                 [self._listed.get(each, UNSEEN) for each in array.to_pylist()], np.int64
@@ -172,7 +177,7 @@ class Vocabulary:
         return values.by_distinct(array, functools.partial(self._of_distinct, name))
 
     def lenient_ids(self, name: str, array: pa.Array) -> np.ndarray:
-        """Return each row's id, which unknown text takes from a known value spelled nearly so."""
+        """Return each row's id, also matching text that differs in case, spaces or Unicode form."""
         ids = self.ids(name, array)
         if not pa.types.is_string(self.values.type):
             return ids
@@ -204,20 +209,20 @@ class Vocabulary:
         return np.where(known[places] == hashes, ids[places], UNSEEN)
 
     def to_state(self) -> dict[str, Any]:
-        """Return it as plain data."""
+        """Return the vocabulary as plain data."""
         stored = {"values": self.values, "counts": pa.array(self.counts)}
         totals = {"distinct": self.distinct, "total": self.total}
         return {key: values.to_state(each) for key, each in stored.items()} | totals
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "Vocabulary":
-        """Take back what ``to_state`` returned."""
+        """Rebuild a vocabulary from the result of ``to_state``."""
         known, counts = (values.from_state(state[key]) for key in ("values", "counts"))
         return cls(known, counts.to_numpy(), state["distinct"], state["total"])
 
 
 def as_fitted(name: str, distinct: pa.Array, fitted: pa.DataType) -> pa.Array:
-    """Return floats as the values that they were at ``fit``, or raise if they have lost digits."""
+    """Convert floats so that they match the values seen at ``fit``, or raise if digits are lost."""
     if not pa.types.is_floating(distinct.type) or distinct.type == fitted:
         return distinct
     numbers = distinct.to_numpy(zero_copy_only=False)
@@ -228,5 +233,5 @@ def as_fitted(name: str, distinct: pa.Array, fitted: pa.DataType) -> pa.Array:
             f"Column {name!r} was of type {fitted} at fit, and is {distinct.type} now, which has "
             f'rounded an id such as {lossy[0]:.0f}. Keep it whole: in pandas, read it as "Int64".'
         )
-    # Through text, so that a float32's 0.1 is a float64's.
+    # Cast through text, so that float32's 0.1 becomes float64's 0.1.
     return distinct.cast(pa.string()).cast(pa.float64()) if numbers.itemsize < 8 else distinct

@@ -1,4 +1,4 @@
-"""An encoder's settings and what it has learnt, and the one transform of raw rows."""
+"""An encoder's settings and fitted state, and the transform that encodes raw rows."""
 
 import dataclasses
 import functools
@@ -24,12 +24,15 @@ _CACHED_VALUES = 1 << 14
 
 
 class NotFittedError(ValueError):
-    """The classes or the encoder are needed before anything has fitted them."""
+    """Raised when the classes or the encoder are needed before they have been fitted."""
 
 
 @dataclass(frozen=True, eq=False)
 class Encoding:
-    """It never changes: fitting gives a new one."""
+    """Holds an encoder's settings and fitted state, and encodes raw rows with them.
+
+    It is immutable: fitting returns a new Encoding. ``codes`` is None until then.
+    """
 
     given: dict[str, Kind]
     limits: Limits
@@ -41,7 +44,7 @@ class Encoding:
 
     @property
     def fitted(self) -> tuple[FittedColumn, ...]:
-        """The feature columns."""
+        """The fitted feature columns. It raises NotFittedError before fitting."""
         if self.codes is None:
             raise NotFittedError(
                 "The encoder is not fitted yet. Call fit, or load a checkpoint that has it."
@@ -65,7 +68,7 @@ class Encoding:
 
     @functools.cached_property
     def categories(self) -> list[tuple[FittedColumn, int]]:
-        """The column behind each place in ``categories``, and how many ids that place has."""
+        """For each position in ``categories``, its source column and its number of ids."""
         return [
             (column, size)
             for column in self.fitted
@@ -93,7 +96,7 @@ class Encoding:
 
     @property
     def made(self) -> list[str]:
-        """The names of what ``apply`` returns."""
+        """The keys of the dict that ``apply`` returns."""
         return [NUMBERS, CATEGORIES, *self.lists]
 
     @functools.cached_property
@@ -151,7 +154,10 @@ class Encoding:
                 unseen.warn_if_null(column.name, column.nulls / column.rows)
 
     def inspect(self, sample: pa.RecordBatch) -> None:
-        """Warn as ``warn`` does, by some raw rows. Spark's tasks warn only in their own logs."""
+        """Encode a sample of raw rows, and warn about it as ``warn`` does.
+
+        The driver needs this because warnings in Spark's tasks reach only the tasks' logs.
+        """
         unseen = Unseen()
         self.apply(sample, unseen)
         self.warn(unseen)
@@ -176,7 +182,10 @@ class Encoding:
         )
 
     def _scaled(self, columns: list[np.ndarray], rows: int) -> np.ndarray:
-        """Return the values and then their flags, for as many columns at once as fit a cache."""
+        """Return the scaled values, followed by a flag for each that says if it is missing.
+
+        Columns are processed in blocks that fit in the CPU's cache.
+        """
         result = np.empty((2, len(columns), rows), np.float32)
         step = _CACHED_VALUES // (rows or 1) + 1
         for block in (slice(start, start + step) for start in range(0, len(columns), step)):
@@ -186,7 +195,7 @@ class Encoding:
         return np.ascontiguousarray(result.reshape(2 * len(columns), rows).T)
 
     def to_state(self) -> dict[str, Any]:
-        """Return it as plain data."""
+        """Return the encoding as plain data."""
         return {
             "version": VERSION,
             "given": {name: kinds.to_state(kind) for name, kind in self.given.items()},
@@ -199,7 +208,7 @@ class Encoding:
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "Encoding":
-        """Take back what ``to_state`` returned."""
+        """Rebuild an encoding from the result of ``to_state``."""
         if state["version"] > VERSION:
             raise CheckpointError(
                 f"The encoder has format version {state['version']}, and this orca reads up to "

@@ -1,4 +1,4 @@
-"""From the summaries of all rows to a fitted encoding, with warnings of columns that look wrong."""
+"""Builds a fitted encoding from the column summaries, and warns of columns that look wrong."""
 
 import dataclasses
 import itertools
@@ -27,7 +27,10 @@ _OLD_INDEX = re.compile(r"index|level_\d+")
 
 
 def features_for(encoding: Encoding, selection: Selection) -> Selection:
-    """Return a selection with an encoder's features: its own, those named, or all the rest."""
+    """Return the selection with the encoder's features filled in.
+
+    Those are the columns it was fitted on, or else the named ones, or else all remaining columns.
+    """
     features = selection.features
     if features is not None:
         if not (isinstance(features, list) and all(isinstance(each, str) for each in features)):
@@ -41,7 +44,7 @@ def features_for(encoding: Encoding, selection: Selection) -> Selection:
 
 
 def check_columns(encoding: Encoding, names: list[str]) -> None:
-    """Raise unless these feature columns suit what the encoder was told, or was fitted on."""
+    """Raise unless these feature columns match the encoder's declared or fitted columns."""
     if encoding.codes is not None:
         if differing := sorted(set(names) ^ set(encoding.names)):
             raise DataError(
@@ -61,7 +64,7 @@ def check_columns(encoding: Encoding, names: list[str]) -> None:
 
 
 def fitted(findings: Findings) -> Encoding:
-    """Return the encoding that all rows give. One that is fitted learns only of the labels."""
+    """Return the fitted encoding. If it was fitted already, only its labels are updated."""
     request = findings.request
     summaries = findings.summaries
     censuses = findings.censuses
@@ -137,6 +140,7 @@ def _read_text(
 def _code(
     request: EncoderFitRequest, name: str, summary: Summary, census: Census | None, rows: int
 ) -> FittedColumn:
+    """Choose a column's kind from its summary, and return the fitted column."""
     if summary.rows < rows:
         raise DataError(f"Some shards lack the column {name!r}. Add it, or name the feature_cols.")
     held = values.common_type(name, summary.types or sorted(summary.declared, key=str)[:1])
@@ -162,7 +166,7 @@ def _code(
 def _doubt(
     request: EncoderFitRequest, code: FittedColumn, summary: Summary, census: Census | None
 ) -> str | None:
-    """Return what seems wrong with a column, or raise. A kind that the user chose is trusted."""
+    """Return a warning if a column looks wrong, or raise. A kind that the user chose is trusted."""
     name = code.name
     present = code.rows - code.nulls
     if not present:
@@ -213,7 +217,7 @@ def _doubt(
 
 
 def _without_respelled(name: str, texts: list[str], vocabulary: Vocabulary) -> list[str]:
-    """Leave out the texts that take the id of a known value which is spelled otherwise."""
+    """Drop the texts that lenient matching maps to a known value with another spelling."""
     column = pa.array(texts, pa.string())
     as_spelled = vocabulary.ids(name, column) == vocabulary.lenient_ids(name, column)
     return list(itertools.compress(texts, as_spelled))

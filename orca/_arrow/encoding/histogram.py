@@ -1,17 +1,17 @@
-"""The distribution of a column of numbers, in bounded memory and the same in any order."""
+"""A mergeable histogram of a numeric column, with bounded memory and independent of row order."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
-# Up to so many distinct values are kept exactly.
+# Up to this many distinct values are kept exactly.
 _BUCKETS = 1 << 14
 _QUARTILES = np.linspace(0, 1, 5)
 KNOTS = 128
 
 
 def _buckets(ordered: np.ndarray, shift: int) -> tuple[int, np.ndarray]:
-    """Return the least shift from this one on that leaves few enough buckets, and their starts."""
+    """Return the smallest shift, at least ``shift``, with few enough buckets, and their starts."""
     bits = ordered.view(np.uint64)
     steps = bits[1:] ^ bits[:-1]
     if len(steps) >= _BUCKETS:
@@ -21,9 +21,10 @@ def _buckets(ordered: np.ndarray, shift: int) -> tuple[int, np.ndarray]:
 
 @dataclass(frozen=True)
 class Histogram:
-    """Buckets of the floats that agree but for their last ``shift`` bits.
+    """Counts floats in buckets whose members differ only in their last ``shift`` bits.
 
-    The shift is the least that leaves few enough, and so follows from the set of values alone.
+    The shift is the smallest that leaves at most ``_BUCKETS`` buckets, so it depends only on the
+    set of values.
     """
 
     shift: int
@@ -34,7 +35,8 @@ class Histogram:
     @classmethod
     def of(cls, values: np.ndarray) -> "Histogram":
         """Count finite float64 values."""
-        (ordered := values + 0.0).sort()  # -0.0 becomes 0.0.
+        ordered = values + 0.0  # -0.0 becomes 0.0.
+        ordered.sort()
         shift, starts = _buckets(ordered, 0)
         ends = np.append(starts, len(ordered))[1:]
         return cls(shift, ordered[starts], ordered[ends - 1], ends - starts)
@@ -50,7 +52,7 @@ class Histogram:
         return int(self.counts.sum())
 
     def sample(self, size: int) -> np.ndarray:
-        """Return counted values at evenly spaced ranks, from the least on."""
+        """Return ``size`` values at evenly spaced ranks, in ascending order."""
         ranks = np.linspace(0, self.total - 1, size).round()
         return self.low[np.searchsorted(np.cumsum(self.counts), ranks, side="right")]
 
@@ -82,24 +84,22 @@ class Histogram:
         return Spread(quartiles.tolist(), *moments, self._knots(), len(self.low) <= KNOTS)
 
     def _knots(self) -> list[float]:
-        """Return all values if they are few, and else some with equal numbers of rows between."""
+        """Return all values if there are few, or else some with equal row counts between them."""
         if len(self.low) <= KNOTS:
             return list(self.low.tolist())
         # A value that most rows have, such as 0, takes one knot and leaves the others to the rest.
         falling = np.sort(self.counts)[::-1]
         caps = (falling.sum() - np.cumsum(falling) + falling)[:KNOTS] / np.arange(KNOTS, 0, -1)
-        denominator = np.cumsum(np.minimum(self.counts, caps.min()))
-        places = np.searchsorted(
-            denominator, np.arange(1, KNOTS - 1) / (KNOTS - 1) * denominator[-1]
-        )
+        cumulative = np.cumsum(np.minimum(self.counts, caps.min()))
+        places = np.searchsorted(cumulative, np.arange(1, KNOTS - 1) / (KNOTS - 1) * cumulative[-1])
         return list(np.unique([self.low[0], *self.low[places], self.high[-1]]).tolist())
 
 
 @dataclass(frozen=True)
 class Spread:
-    """What is kept of a column of numbers."""
+    """The statistics that an encoder stores for a numeric column."""
 
-    # From the least value to the greatest.
+    # Five values: the minimum, the three quartiles and the maximum.
     quartiles: list[float]
     mean: float
     deviation: float
@@ -119,7 +119,10 @@ class Spread:
 
 
 def scaled(values: np.ndarray, medians: np.ndarray, scales: np.ndarray) -> np.ndarray:
-    """Scale columns at once. One without a scale gives 0: training shows no other value of it."""
+    """Centre, scale and smoothly clip several columns at once.
+
+    A column with a scale of 0 gives 0, because it was constant in training.
+    """
     with np.errstate(over="ignore"):
         standard = ((values - medians) / np.where(scales, scales, np.inf)).clip(-1e9, 1e9)
     return standard / np.sqrt(1 + standard * standard / 9)

@@ -1,4 +1,8 @@
-"""An encoder by itself in Spark's tasks: one job with a shuffle fits it, and its rows stay."""
+"""Fits and applies a standalone encoder inside Spark's tasks, so that the rows stay in Spark.
+
+Fitting is one job with a shuffle: ``summarised`` maps, ``reduced`` reduces, and ``findings`` merges
+the results.
+"""
 
 import pickle
 import zlib
@@ -25,7 +29,7 @@ def _piece(key: int, value: object) -> pa.RecordBatch:
 def summarised(
     request: EncoderFitRequest, convert: Callable[[Batches], Batches], rows: Batches
 ) -> Batches:
-    """Yield the pieces of a partition, keyed so that all counts of a value meet in one task."""
+    """Yield a partition's summaries and counts, keyed so that a value's counts meet in one task."""
     for name, found in summarise(request, convert(rows), MEMORY):
         first = zlib.crc32(name.encode()) * _PARTS
         parts = [(0, found)] if isinstance(found, Summary) else counts.split(found, _PARTS)
@@ -33,14 +37,14 @@ def summarised(
 
 
 def reduced(request: EncoderFitRequest, rows: Batches) -> Iterator[pa.RecordBatch]:
-    """Yield what some keys' pieces come to."""
+    """Merge the pieces that the shuffle brought to this task, and yield the results."""
     cells = (cell.as_py() for batch in rows for cell in batch.column(1))
     found = Findings(request).add_all(map(pickle.loads, cells))
     return (_piece(0, each) for each in (*found.summaries.items(), *found.censuses.items()))
 
 
 def findings(request: EncoderFitRequest, pieces: Iterable[bytes]) -> Findings:
-    """Return what all tasks have found together."""
+    """Merge the results of all tasks."""
     found = Findings(request)
     for piece in pieces:
         found.add(*pickle.loads(piece))
@@ -48,6 +52,6 @@ def findings(request: EncoderFitRequest, pieces: Iterable[bytes]) -> Findings:
 
 
 def encoded(encoding: Encoding, batch: pa.RecordBatch, unseen: Unseen | None = None) -> pa.Array:
-    """Return all that an encoding makes of some rows, as one struct."""
+    """Encode a batch, and return the results as one struct column."""
     made = encoding.apply(batch, unseen or Unseen())
     return pa.StructArray.from_arrays(list(map(arrays.from_numpy, made.values())), list(made))

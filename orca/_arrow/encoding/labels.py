@@ -1,4 +1,4 @@
-"""What is known of a label column of numbers."""
+"""The statistics of numeric label columns."""
 
 from dataclasses import dataclass
 
@@ -18,7 +18,7 @@ class Label:
 
 @dataclass(frozen=True)
 class LabelSample:
-    """A label column as the training rows of one ``fit`` have it."""
+    """A label column's statistics and sample values, from the training rows of one ``fit``."""
 
     label: Label
     # How many values it has.

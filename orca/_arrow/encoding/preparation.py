@@ -1,4 +1,4 @@
-"""One call's raw rows as those that a Schema is bound to: encoded, and with classes as indices."""
+"""Prepares raw rows for binding to a Schema: encodes the features and numbers the classes."""
 
 import dataclasses
 import json
@@ -26,12 +26,15 @@ from orca.errors import DataError
 
 
 def encoded_name(name: str) -> str:
-    """Return what one of the encoder's results is called among the user's columns."""
+    """Return the column name for one of the encoder's results, set apart from the user's names."""
     return f"<{name}>"
 
 
 class Preparation:
-    """Without an encoder or classes it changes nothing."""
+    """Applies the encoder and the class indices to the raw rows of one call.
+
+    Without an encoder or classes it changes nothing, and ``acts`` is False.
+    """
 
     def __init__(
         self,
@@ -49,11 +52,11 @@ class Preparation:
         self.unseen = Unseen()
 
     def table_stats(self) -> TableStats:
-        """Return a new survey for the raw rows."""
+        """Return a new TableStats that applies the null policies of the raw rows."""
         return TableStats(self._selection, self._raw_policy if self.acts else self._given)
 
     def _raw_policy(self, name: str, held: pa.DataType) -> Policy:
-        """Return what is done about a raw column's nulls. The encoder has its own way."""
+        """Return a raw column's null policy. By default the encoder handles nulls itself."""
         policy = policy_for(self._given, name)
         if self._is_class(name):
             return "error" if policy == "keep" else policy
@@ -89,7 +92,7 @@ class Preparation:
         return structure.get("y")
 
     def filled(self, batch: pa.RecordBatch) -> pa.RecordBatch:
-        """Return raw rows with the fill values of the columns that are to be encoded."""
+        """Return raw rows with ``handle_invalid``'s fill values in the columns to be encoded."""
         label = self.label_in(_nesting(batch))
         columns = _by_name(batch)
         if label and _nesting(batch) and arrays.shapes(columns[label]) == {(1,)}:
@@ -116,13 +119,13 @@ class Preparation:
 
     @property
     def handle_invalid(self) -> HandleInvalid:
-        """What is done about the nulls of the prepared rows."""
+        """The null policies that apply to the prepared rows."""
         if not isinstance(self._given, Mapping):
             return self._given
         return {name: each for name, each in self._given.items() if not self._is_class(name)}
 
     def apply(self, raw: pa.RecordBatch) -> pa.RecordBatch:
-        """Return the prepared rows, for raw ones that a survey has admitted."""
+        """Encode raw rows that have passed the null checks of ``table_stats``."""
         raw = self.filled(raw)
         columns = _by_name(raw)
         if self._encoding is not None:

@@ -1,4 +1,4 @@
-"""Refuses an array that this machine cannot hold, before it is made."""
+"""Checks that an array fits in this machine's memory before it is allocated."""
 
 import os
 

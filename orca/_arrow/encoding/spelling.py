@@ -43,7 +43,7 @@ def folded(texts: pa.Array, folds: Sequence[Fold]) -> pa.Array:
 
 
 def harmless_folds(known: pa.Array) -> list[Fold]:
-    """Return the folds whose kind of difference tells no two of some distinct texts apart."""
+    """Return the folds that can be applied without merging any of the ``known`` texts."""
     groups = _count_folded(known, _FOLDS)
     if groups == len(known):
         return list(_FOLDS)

@@ -1,4 +1,7 @@
-"""Sums rows up where they lie. Summaries merge to the same result however the rows were cut."""
+"""Summarises rows for fitting an encoder, in the process that holds them.
+
+Summaries merge to the same result however the rows were partitioned.
+"""
 
 import collections
 import json
@@ -19,14 +22,14 @@ from orca._arrow.encoding.task import CLASS_LIMITS
 from orca._arrow.encoding.text_stats import TextStats
 from orca._arrow.shards import CATEGORIES_KEY
 
-# So many of the least hashes tell the number of distinct values to within a few percent.
+# Keeping this many of the smallest hashes estimates the distinct count to within a few percent.
 _HASHES = 4096
 _NO_NUMBERS = Histogram.of(np.zeros(0))
 
 
 @dataclass(frozen=True)
 class EncoderFitRequest:
-    """What to sum up. Each column that is no label is a feature."""
+    """Describes what to summarise to fit an encoder. Every column but the labels is a feature."""
 
     encoding: Encoding
     labels: list[str]
@@ -36,7 +39,7 @@ class EncoderFitRequest:
     raw_labels: bool = True
 
     def limits(self, name: str) -> Limits:
-        """Return which values of a column get an id."""
+        """Return the limits that decide which of a column's values get an id."""
         if name in self.labels:
             return CLASS_LIMITS
         kind = self.encoding.given.get(name)
@@ -45,7 +48,7 @@ class EncoderFitRequest:
         return codec_of(kind).limits(self.encoding.limits)
 
     def kind(self, name: str, held: pa.DataType, marked: bool) -> Kind:
-        """Return the kind of a feature column of this type, which pandas may have ``marked``."""
+        """Return a feature column's kind. ``marked`` says that pandas held it as a category."""
         kind = kinds.kind_for(
             name, held, self.encoding.given.get(name, Categorical() if marked else None)
         )
@@ -63,7 +66,7 @@ class EncoderFitRequest:
 
 @dataclass
 class Summary:
-    """What some rows show of one column, but for the counts of its values."""
+    """Mergeable statistics of one column. The counts of its values are kept separately."""
 
     place: int
     # Whether pandas held its pieces as a category.
@@ -76,11 +79,11 @@ class Summary:
     shapes: set[arrays.Shape] = field(default_factory=set)
     histogram: Histogram = _NO_NUMBERS
     hashes: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint64))
-    # Only of text whose kind is still open.
+    # Set only for a text column whose kind is not decided yet.
     text: TextStats | None = None
 
     def merge(self, other: "Summary") -> "Summary":
-        """Take in the summary of other rows."""
+        """Merge the summary of other rows into this one, and return this one."""
         self.place = min(self.place, other.place)
         self.marked = self.marked | other.marked
         self.rows += other.rows
@@ -104,7 +107,7 @@ class Summary:
         return len(self.hashes) if few else (_HASHES - 1) * 2.0**64 / float(self.hashes[-1])
 
     def add_numbers(self, numbers: np.ndarray) -> None:
-        """Take the numbers of a piece, of which NaN are the missing."""
+        """Set the histogram and the null count from one batch's numbers. NaN means missing."""
         self.histogram = Histogram.of_present(numbers)
         self.nulls = len(numbers) - self.histogram.total
 
@@ -139,7 +142,7 @@ def _look(request: EncoderFitRequest, name: str, array: pa.Array, summary: Summa
 
 
 class Counter:
-    """Counts the values of some columns, and gives counts up whenever they outgrow its memory."""
+    """Counts the values of several columns, and flushes the counts when they outgrow ``memory``."""
 
     def __init__(self, memory: int) -> None:
         self._memory = memory
@@ -147,7 +150,7 @@ class Counter:
         self._pieces: dict[str, list[Counts]] = collections.defaultdict(list)
 
     def add(self, name: str, array: pa.Array) -> Iterator[tuple[str, Counts]]:
-        """Count more values, and yield what there is no room for."""
+        """Count more values. If memory runs short, yield the counts so far and forget them."""
         if values.is_empty(array):
             return
         self._pieces[name].append(piece := counts.count(array))
@@ -161,7 +164,7 @@ class Counter:
                 self._held = size
 
     def rest(self) -> Iterator[tuple[str, Counts]]:
-        """Yield all counts that are still here."""
+        """Yield and forget all remaining counts."""
         self._held = 0
         for name in list(self._pieces):
             yield name, counts.merge(name, self._pieces.pop(name))
@@ -176,7 +179,8 @@ def summarise(
     for batch in batches.gathered(rows, memory // 2):
         marked = json.loads((batch.schema.metadata or {}).get(CATEGORIES_KEY, b"[]"))
         for place, (name, array) in enumerate(zip(batch.schema.names, batch.columns, strict=True)):
-            kind = _look(request, name, array, summary := Summary(place, {name in marked}))
+            summary = Summary(place, {name in marked})
+            kind = _look(request, name, array, summary)
             summaries[name] = summaries[name].merge(summary) if name in summaries else summary
             if kind is not None and (owner := kinds.owner(name, kind)):
                 yield from counter.add(owner, codec_of(kind).counted_values(array))
@@ -185,7 +189,7 @@ def summarise(
 
 
 class Findings:
-    """The summaries and the censuses of all rows, as they come together."""
+    """Accumulates the summary and the census of each column over all rows."""
 
     def __init__(self, request: EncoderFitRequest) -> None:
         self.request = request
@@ -193,7 +197,7 @@ class Findings:
         self.censuses: dict[str, Census] = {}
 
     def add(self, name: str, found: Summary | Census) -> None:
-        """Take in a summary of more rows, or the census of another part of the values."""
+        """Merge in a summary of more rows, or the census of another part of the values."""
         if isinstance(found, Summary):
             known = self.summaries.get(name)
             self.summaries[name] = known.merge(found) if known else found
@@ -203,7 +207,7 @@ class Findings:
             self.censuses[name] = found
 
     def add_all(self, pieces: Iterable[tuple[str, Summary | Counts]]) -> "Findings":
-        """Take in summaries, and counts among which are all those of any value that they have."""
+        """Merge in summaries and counts. All counts of any one value must come in the same call."""
         counted: dict[str, list[Counts]] = collections.defaultdict(list)
         for name, piece in pieces:
             if isinstance(piece, Summary):

@@ -1,4 +1,4 @@
-"""What the labels mean: classes as indices on the way in, and scores as classes on the way out."""
+"""Converts class labels to indices for training, and a model's scores back to classes."""
 
 import functools
 from dataclasses import dataclass
@@ -39,14 +39,14 @@ def _unknown(*given: object) -> NoReturn:
 
 
 class UnknownClasses:
-    """Stands for the classes before ``fit``, so that only a creator that looks at them raises."""
+    """A placeholder for the classes before ``fit``. It raises only if a creator reads it."""
 
     __len__ = __iter__ = __getitem__ = __contains__ = index = count = _unknown
 
 
 @dataclass(frozen=True, eq=False)
 class Task:
-    """A task, with its classes once they are known."""
+    """Says whether a model does classification or regression, and holds the classes once known."""
 
     kind: str
     found: pa.Array | None = None
@@ -55,7 +55,7 @@ class Task:
 
     @classmethod
     def counted(cls, name: str, census: Census) -> "Task":
-        """Return the classification whose label has these values."""
+        """Return a classification task whose classes are the values counted in the label column."""
         classes = census.common.column(0).sort()
         if len(classes) < 2:
             raise DataError(
@@ -101,7 +101,7 @@ class Task:
         return Vocabulary(self.classes, np.ones(len(self.classes), np.int64), 0, 0)
 
     def indices(self, name: str, labels: pa.Array) -> pa.Array:
-        """Return the number of each row's class, or raise for a label that is none of them."""
+        """Return each row's class index, or raise for a label that is not a known class."""
         families = values.family(self.classes.type), values.family(labels.type)
         if families[0] != families[1]:
             raise DataError(
@@ -119,7 +119,7 @@ class Task:
         return arrays.from_numpy(ids - counts.FIRST)
 
     def require_scores(self, shape: tuple[int, ...] | None) -> None:
-        """Raise unless one row of the model's scores has this shape. None means no tensor."""
+        """Raise unless ``shape`` suits one row of class scores. None means there was no tensor."""
         count = len(self.classes)
         if shape != (count,) and not (count == 2 and shape in ((), (1,))):
             found = "no tensor of scores" if shape is None else f"scores of shape {shape} a row"
@@ -155,12 +155,12 @@ class Task:
         return arrays.from_numpy(shares.astype(dtype)), self.classes.take(likeliest)
 
     def to_state(self) -> dict[str, Any]:
-        """Return it as plain data."""
+        """Return the task as plain data."""
         classes = None if self.found is None else values.to_state(self.found)
         return {"kind": self.kind, "classes": classes, "allows_softmax": self.allows_softmax}
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "Task":
-        """Take back what ``to_state`` returned."""
+        """Rebuild a task from the result of ``to_state``."""
         classes = state["classes"] and values.from_state(state["classes"])
         return cls(state["kind"], classes, state.get("allows_softmax", True))

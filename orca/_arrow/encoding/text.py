@@ -1,4 +1,4 @@
-"""Reads text as numbers or as times. Each row is read by itself, whatever the others hold."""
+"""Parses text as numbers or times. A row's result never depends on the other rows."""
 
 import pyarrow as pa
 import pyarrow.compute as pc

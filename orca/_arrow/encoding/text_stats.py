@@ -11,7 +11,7 @@ from orca._arrow.encoding.counts import Census
 from orca._arrow.encoding.histogram import Histogram
 from orca.errors import DataError
 
-# So few values lose little as categories, whatever they mean.
+# With this few distinct values, treating them as categories loses little, whatever they mean.
 _FEW_VALUES = 20
 _MOST = 0.8
 _REPEATS = 5
@@ -39,7 +39,7 @@ _LOOKS = {
 
 @dataclass(frozen=True)
 class TextStats:
-    """How all the texts of some rows can be read. Surveys merge alike in any order."""
+    """Records whether a text column parses as numbers or times. Merging is independent of order."""
 
     # The values as numbers, and as seconds. Each is None if any text cannot be read so.
     numbers: Histogram | None
@@ -50,7 +50,7 @@ class TextStats:
 
     @classmethod
     def of(cls, name: str, texts: pa.Array, zone: str) -> "TextStats":
-        """Survey a piece of a column, whose times are on the clocks of ``zone``."""
+        """Examine one piece of a column. Times are measured as local times in ``zone``."""
         clean = text.cleaned(texts.unique())
         has_codes = text.has_codes(clean)
         numbers = None
@@ -72,7 +72,7 @@ class TextStats:
         return bool(are_whole and least >= 10_000 and len(f"{least:.0f}") == len(f"{greatest:.0f}"))
 
     def merged(self, other: "TextStats") -> "TextStats":
-        """Return the survey of the rows of both."""
+        """Return the statistics of both sets of rows together."""
         return TextStats(
             _merged(self.numbers, other.numbers),
             _merged(self.times, other.times),
@@ -95,9 +95,10 @@ def _merged(first: Histogram | None, second: Histogram | None) -> Histogram | No
 
 
 def is_quantity(name: str, census: Census) -> bool:
-    """Whether text that is all numbers is to be read as numbers. Raise if two readings fit.
+    """Whether numeric text is a quantity and not a category. Raise if that is ambiguous.
 
-    Whole numbers that repeat may be ids. Then categories lose little even of a quantity.
+    Whole numbers that repeat may be ids. Even if they are a quantity, encoding them as categories
+    loses little.
     """
     clean = text.cleaned(census.sample.column(0)).drop_null().unique()
     _refuse_dots_for_thousands(name, clean.to_pylist())
@@ -128,9 +129,10 @@ def _refuse_dots_for_thousands(name: str, texts: list[str]) -> None:
 
 
 def doubt(name: str, table_stats: TextStats, census: Census) -> str | None:
-    """Raise if text that could not be read is mostly numbers or dates all the same.
+    """Check text that is encoded as categories but mostly looks like numbers or dates.
 
-    With few values it may well be meant as categories, and the result is what to warn of.
+    If parsing failed and there are many distinct values, this raises. With few values, categories
+    may well be intended, so it returns a warning. It returns None if nothing looks wrong.
     """
     if table_stats.numbers is not None and table_stats.numbers.total:
         return (

@@ -1,4 +1,4 @@
-"""Watches the rows that are encoded, to warn of a column that tells the model nothing."""
+"""Tracks unseen and null values during encoding, to warn of columns that carry no information."""
 
 import collections
 from collections.abc import Iterable
@@ -8,9 +8,9 @@ import numpy as np
 from orca._arrow.encoding import counts
 from orca._runtime.log import warn
 
-# From so many values on, a column can be called mostly unseen.
+# The fewest values that a column needs before it can be reported as mostly unseen.
 _ENOUGH_VALUES = 10
-# Rows that are all null are remarked on if training makes that less likely than this.
+# An all-null column is reported if its probability, at training's null rate, is below this.
 _UNLIKELY = 1e-6
 
 
@@ -35,7 +35,7 @@ class Unseen:
 
     @staticmethod
     def merged(parts: list["Unseen"]) -> "Unseen":
-        """Return the counts of several together."""
+        """Return the sum of several ``Unseen`` counts."""
         whole = Unseen()
         for part in parts:
             whole.unseen.update(part.unseen)

@@ -15,7 +15,7 @@ from orca._arrow.encoding import text
 from orca.errors import DataError
 
 SCALARS = ("numbers", "booleans", "text", "bytes", "times", "durations", "times of day")
-# Larger numbers are taken as this one, so that no difference of two overflows.
+# Larger numbers are clipped to this, so that the difference of two never overflows.
 _LARGEST = 1e300
 _DAY = 86_400
 _STRAIGHT = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2014", "''\"\"--")
@@ -69,7 +69,7 @@ def plain(array: pa.Array) -> pa.Array:
 
 
 def plain_type(kind: pa.DataType) -> pa.DataType:
-    """Return the type of a plain column, with lists of one form whichever source made them."""
+    """Return the type that ``plain`` gives, with every kind of list as Arrow's standard list."""
     if arrays.is_list(kind):
         return pa.list_(plain_type(kind.value_type))
     return plain(pa.nulls(0, kind)).type
@@ -110,7 +110,7 @@ def twins(texts: Iterable[str]) -> tuple[str, str] | None:
 
 
 def by_distinct(array: pa.Array, ids: Callable[[pa.Array], np.ndarray]) -> np.ndarray:
-    """Return 0 for each null, and for the other rows what ``ids`` gives their distinct values."""
+    """Return each row's id, calling ``ids`` only on the distinct values. A null gets 0."""
     if is_empty(array):
         return np.zeros(len(array), np.int64)
     coded = plain(array).dictionary_encode(null_encoding="encode")
@@ -135,7 +135,7 @@ def bounded(values: np.ndarray | list[np.ndarray]) -> np.ndarray:
 
 
 def numbers(name: str, array: pa.Array) -> np.ndarray:
-    """Return a column as the encoder counts it."""
+    """Return a column as bounded float64 values, with NaN for null and infinity."""
     return bounded(floats(name, array))
 
 
@@ -156,7 +156,7 @@ def zone_name(zone: str) -> str:
 
 
 def seconds(name: str, array: pa.Array, zone: str) -> np.ndarray:
-    """Return the seconds since 1970 on a zone's clocks. Times without a zone are on those."""
+    """Return the seconds since 1970 in the local time of ``zone``. Naive times count as local."""
     if is_empty(array):
         return np.full(len(array), np.nan)
     if family(array.type) == "text":
@@ -173,7 +173,7 @@ def seconds(name: str, array: pa.Array, zone: str) -> np.ndarray:
 
 
 def require_one_day(name: str, array: pa.Array, times: np.ndarray) -> None:
-    """Raise if a column's own midnights are on another day in the ``times`` read from it."""
+    """Raise if a midnight in the column's own zone falls on another day in ``times``."""
     own = seconds(name, array, zone_name(str(arrays.zone_of(array.type))))
     present = ~np.isnan(times)
     own = own[present]
@@ -208,6 +208,7 @@ def to_state(array: pa.Array) -> bytes:
 
 
 def from_state(content: bytes) -> pa.Array:
-    """Take back what ``to_state`` returned."""
-    (array := batches.from_bytes(content).column(0)).validate(full=True)
+    """Rebuild an array from the result of ``to_state``."""
+    array = batches.from_bytes(content).column(0)
+    array.validate(full=True)
     return array

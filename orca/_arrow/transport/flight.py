@@ -1,4 +1,7 @@
-"""Streaming over Arrow Flight. Only Arrow and two integers cross the wire, behind a token."""
+"""Streams rows over Arrow Flight. Every call needs a token.
+
+Rows are sent as Arrow data, with only two integers to say which task attempt they are from.
+"""
 
 import contextlib
 import functools
@@ -22,7 +25,7 @@ _HEADER = "x-orca-token"
 _ORIGIN = struct.Struct("<qq")
 _CONNECT_SECONDS = 10
 _CELLS = pa.schema({"place": pa.int64(), "rows": pa.large_binary()})
-# It stands on both sides of a DataError's text, in the error that crosses the wire.
+# This marker surrounds a DataError's text in a Flight error, so that the client can raise it again.
 _OF_DATA = "<DataError>"
 _CLIENT_OPTIONS = [
     ("grpc.enable_http_proxy", 0),  # Rows go to the worker, whatever http_proxy says.
@@ -31,30 +34,30 @@ _CLIENT_OPTIONS = [
 
 
 class FlightInbox:
-    """What arrives at a worker's port under one token."""
+    """Receives the rows and prediction requests that reach a worker's port under one token."""
 
     def __init__(self, store: RowStore) -> None:
         self.store = store
-        # Gives the numbered batches that a ticket asks for, if rows are kept here for others.
+        # Yields the numbered batches that a ticket asks for, if this process holds cached rows.
         self.offer: Callable[[bytes], Iterator[tuple[int, pa.RecordBatch]]] = lambda _: iter(())
         self.failure: Exception | None = None
         self.closed = threading.Event()
         self.requests: queue.SimpleQueue[PredictRequest] = queue.SimpleQueue()
 
     def collect(self, winners: list[Origin]) -> None:
-        """Raise if rows could not be kept. They are in the store already."""
+        """Raise if storing any rows failed. The rows themselves are already in the store."""
         if self.failure is not None:
             raise self.failure
 
     def next_request(self, wait: float) -> PredictRequest | None:
-        """Return a task's question, if one comes within ``wait`` seconds."""
+        """Return the next prediction request, or None if none comes within ``wait`` seconds."""
         try:
             return self.requests.get(timeout=wait)
         except queue.Empty:
             return None
 
     def close(self) -> None:
-        """Refuse whatever else comes."""
+        """Refuse any further rows and requests."""
         self.closed.set()
 
 
@@ -64,7 +67,7 @@ class _Admission(flight.ServerMiddleware):
 
 
 class _Gate(flight.ServerMiddlewareFactory):
-    """Runs on the headers, before any of a call's rows are read."""
+    """Checks the token in a call's headers, before any of its rows are read."""
 
     def __init__(self) -> None:
         self.inboxes: dict[str, FlightInbox] = {}
@@ -87,7 +90,7 @@ class DataPort(flight.FlightServerBase):
         self.address = f"grpc://{host}:{self.port}"
 
     def open(self, token: str, store: RowStore) -> FlightInbox:
-        """Accept callers that have ``token``."""
+        """Start accepting callers that have ``token``, and return their inbox."""
         inbox = FlightInbox(store)
         live = {key: old for key, old in self._gate.inboxes.items() if not old.closed.is_set()}
         self._gate.inboxes = {**live, token: inbox}
@@ -104,7 +107,7 @@ class DataPort(flight.FlightServerBase):
         reader: flight.MetadataRecordBatchReader,
         writer: object,
     ) -> None:
-        """Keep a stream of rows."""
+        """Add an incoming stream of rows to the store."""
         inbox = context.get_middleware("gate").inbox
         origin = _ORIGIN.unpack(descriptor.command)
         for chunk in reader:
@@ -117,7 +120,7 @@ class DataPort(flight.FlightServerBase):
                 raise flight.FlightServerError(str(error)) from None
 
     def do_get(self, context: flight.ServerCallContext, ticket: flight.Ticket) -> object:
-        """Hand out kept rows. Each batch is one cell, as those of shards may differ in type."""
+        """Stream cached rows. Each batch is one binary cell, as shards may differ in schema."""
 
         def cells() -> Iterator[pa.RecordBatch]:
             try:
@@ -162,6 +165,7 @@ def _clients(group: tuple[str, ...]) -> Callable[[str], flight.FlightClient]:
 
 @contextlib.contextmanager
 def _reaching(address: str) -> Iterator[None]:
+    """Turn a failed Flight call to ``address`` into an UnreachableError."""
     try:
         yield
     except flight.FlightServerError as error:
@@ -191,7 +195,7 @@ class _FlightStream:
 
 @dataclass(frozen=True)
 class FlightRoute:
-    """The workers' addresses, by rank, and the token of one call."""
+    """A Route over Arrow Flight. It holds the workers' addresses by rank, and one call's token."""
 
     addresses: list[str]
     token: str = field(repr=False)
@@ -223,7 +227,7 @@ class FlightRoute:
         return _FlightStream(address, writer)
 
     def fetch(self, rank: int, ticket: bytes) -> Iterator[tuple[int, pa.RecordBatch]]:
-        """Yield the numbered batches that a keeper has for a ticket."""
+        """Yield the numbered batches that a ``WorkerCache`` process holds for a ticket."""
         address = self.addresses[rank]
         try:
             for chunk in self._client(address).do_get(flight.Ticket(ticket), self._options()):

@@ -1,6 +1,7 @@
-"""The Parquet files of ``predict(output_dir=...)``, as whoever has the rows writes them.
+"""Writes the Parquet files of ``predict(output_dir=...)``, from a worker or a Spark task.
 
-Each attempt writes drafts under names of its own. The driver publishes those that it was told of.
+Each attempt writes draft files under unique names. The driver publishes only the drafts that
+finished attempts report to it.
 """
 
 import contextlib
@@ -29,22 +30,22 @@ _FILE_BYTES = 256 << 20
 
 @dataclass(frozen=True)
 class OutputFile:
-    """A whole draft."""
+    """Describes a draft file that has been written completely."""
 
     name: str
     rows: int
     schema: pa.Schema
-    # What its rows came as: "frame", "dict" or "table".
+    # The form of the input rows: "frame", "dict" or "table".
     form: str
-    # The columns of nothing but nulls, whose types say little.
+    # The columns that hold only nulls, whose types are therefore unreliable.
     blank: frozenset[str]
-    # What gives a frame its index back.
+    # The information needed to restore a pandas frame's index.
     index: Any = None
 
 
 @dataclass(frozen=True)
 class Output:
-    """Where one call writes, which of the data's columns it keeps, and which it adds."""
+    """Writes one call's predictions to ``folder``, with the input columns in ``keep``."""
 
     folder: str
     keep: list[str] | None
@@ -69,7 +70,7 @@ class Output:
         return dict(zip(names, paths, strict=True))
 
     def beside(self, rows: pa.RecordBatch, column: pa.Array) -> pa.RecordBatch:
-        """Return the columns of some rows that are kept, with their predictions."""
+        """Return the kept columns of ``rows``, followed by the predictions."""
         columns = {}
         for name, (top, *steps) in self.kept(finder_for(rows.schema)).items():
             columns[name] = rows.column(top)
@@ -95,7 +96,7 @@ class Output:
         return parts
 
     def draft(self, schema: pa.Schema, groups: Iterable[pa.Table], form: str) -> OutputFile:
-        """Write one file."""
+        """Write one draft file, and return its description."""
         filesystem, path = files.locate(self.folder)
         if not filesystem.exists(f"{path}/{OPEN}"):
             raise ClusterError(
@@ -149,7 +150,10 @@ def _groups(rows: Iterable[pa.RecordBatch]) -> Iterator[pa.Table]:
 
 
 def _for_spark(column: pa.Array) -> pa.Array:
-    """Spark refuses a file with nanoseconds, which pandas gives all times, so drop unused ones."""
+    """Cast nanoseconds to microseconds if nothing is lost.
+
+    pandas gives times in nanoseconds, and Spark refuses to read a file that has them.
+    """
     if getattr(arrays.leaf_type(column.type), "unit", None) == "ns":
         with contextlib.suppress(pa.ArrowInvalid):
             return column.cast(_in_microseconds(column.type))

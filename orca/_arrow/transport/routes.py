@@ -1,4 +1,4 @@
-"""The two ends of a way between Spark's tasks and the workers, and dealing rows over one."""
+"""Defines the two ends of a transport from Spark's tasks to the workers, and sends rows."""
 
 import contextlib
 from collections.abc import Callable, Iterable
@@ -16,11 +16,11 @@ FAN_OUT = 8
 
 
 class UnreachableError(ClusterError):
-    """The worker at the other end is not there, or no longer expects this call."""
+    """Raised when a worker cannot be reached, or no longer expects this call."""
 
 
 class Stream(Protocol):
-    """Batches of one schema on their way to one worker."""
+    """Sends batches of one schema to one worker."""
 
     def write(self, batch: pa.RecordBatch) -> None:
         """Send a batch."""
@@ -30,7 +30,7 @@ class Stream(Protocol):
 
 
 class Route(Protocol):
-    """The tasks' end. It is pickled into Spark's job."""
+    """The sending end of a transport, which is pickled into Spark's tasks."""
 
     @property
     def workers(self) -> int:
@@ -48,14 +48,14 @@ class Route(Protocol):
 
 @dataclass
 class PredictRequest:
-    """A batch that a task wants an answer to."""
+    """A batch that a Spark task wants predictions for, and the function that returns them."""
 
     batch: pa.RecordBatch
     reply: Callable[[pa.RecordBatch], None]
 
 
 class Inbox(Protocol):
-    """A worker's end, for one call."""
+    """The receiving end of a transport, in one worker and for one call."""
 
     store: RowStore
 
@@ -63,14 +63,14 @@ class Inbox(Protocol):
         """Make sure that the store holds what these attempts sent."""
 
     def next_request(self, wait: float) -> PredictRequest | None:
-        """Return a task's question, if one comes within about ``wait`` seconds."""
+        """Return the next prediction request, or None after about ``wait`` seconds without one."""
 
     def close(self) -> None:
-        """Refuse whatever else comes."""
+        """Refuse any further rows and requests."""
 
 
 def ranks_for(partition: int, workers: int) -> list[int]:
-    """Return the ranks that a partition feeds, in the order in which it deals to them."""
+    """Return the ranks that a partition sends rows to, in round-robin order."""
     count = min(workers, FAN_OUT)
     ranks = [(partition * count + step) % workers for step in range(count)]
     turn = partition % count  # The odd rows of many small partitions then spread evenly.
@@ -78,7 +78,7 @@ def ranks_for(partition: int, workers: int) -> list[int]:
 
 
 def send(route: Route, ranks: list[int], origin: Origin, rows: Iterable[pa.RecordBatch]) -> int:
-    """Deal a partition's rows to ``ranks``, and return how many there were."""
+    """Send a partition's rows round-robin to ``ranks``, and return the number of rows."""
     sent = opened = 0
     schema = None
     streams: dict[int, Stream] = {}
@@ -89,11 +89,11 @@ def send(route: Route, ranks: list[int], origin: Origin, rows: Iterable[pa.Recor
                     streams.popitem()[1].close()
                 schema = batch.schema
                 opened = opened + 1
-            for rank, argument in zip(ranks, batches.deal(batch, len(ranks), sent), strict=True):
-                if argument.num_rows:
+            for rank, share in zip(ranks, batches.deal(batch, len(ranks), sent), strict=True):
+                if share.num_rows:
                     if rank not in streams:
                         streams[rank] = route.stream(rank, origin, opened, schema)
-                    streams[rank].write(argument)
+                    streams[rank].write(share)
             sent += batch.num_rows
         while streams:
             streams.popitem()[1].close()

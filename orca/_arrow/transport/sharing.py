@@ -1,7 +1,8 @@
-"""One copy of a large value for all of a user's processes on a host.
+"""Shares one copy of a large value among a user's processes on a host.
 
-Its arrays lie in a nameless file that each maps. Whoever made it hands the file out, at a socket
-that is no file either, so nothing outlasts the processes. Off Linux, each has its own copy.
+The value's arrays are in an unnamed file that each process maps. The process that made the value
+passes the file descriptor over an abstract Unix socket, so nothing is left on disk when the
+processes end. On systems other than Linux, each process makes its own copy.
 """
 
 import contextlib
@@ -23,14 +24,14 @@ _LENGTH = struct.Struct("<Q")
 
 
 class Shared:
-    """A value. Until it is closed, other processes get the same memory by its key."""
+    """A handle to a shared value. Until its maker closes it, other processes can map it by key."""
 
     def __init__(self, value: Any, cleanup: contextlib.ExitStack | None = None) -> None:
         self.value = value
         self._cleanup = cleanup or contextlib.ExitStack()
 
     def close(self) -> None:
-        """Stop handing it out. The memory goes with the last view of it."""
+        """Stop offering the value. Its memory is freed when the last view of it is gone."""
         self.value = None
         self._cleanup.close()
 
@@ -40,6 +41,7 @@ def _address(key: str) -> str:
 
 
 def _is_own(peer: socket.socket) -> bool:
+    """Whether the process at the other end of a socket belongs to the same user."""
     credentials = peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
     return bool(struct.unpack("3i", credentials)[1] == os.getuid())
 
@@ -55,10 +57,10 @@ def find(key: str) -> Shared | None:
 
 
 def share(key: str, make: Callable[[], Any], on_disk: bool) -> Shared:
-    """Return a value, which is made only if no other process on this host has it."""
-    for _ in range(
-        3 * (sys.platform == "linux")
-    ):  # Its maker may fail, or be just about to listen.
+    """Return the value for ``key``, calling ``make`` only if no process on this host has it."""
+    # Try several times, as the process that makes the value may fail, or not be listening yet.
+    attempts = 3 if sys.platform == "linux" else 0
+    for _ in range(attempts):
         if found := find(key):
             return found
         with contextlib.ExitStack() as stack:

@@ -1,7 +1,8 @@
-"""Rows and answers as Parquet files in a shared folder, where tasks cannot reach the workers.
+"""Carries rows and predictions as Parquet files, for when tasks cannot reach the workers.
 
-One call has one folder, with a subfolder a rank. Nothing is renamed or appended to, because
-mounts of object stores allow neither: an empty marker file says that a Parquet file is whole.
+Each call has one shared folder, with a subfolder for each rank. Nothing is renamed or appended to,
+because mounts of object stores allow neither. Instead, an empty marker file shows that a Parquet
+file is complete.
 """
 
 import contextlib
@@ -30,7 +31,7 @@ _OPEN = "open"
 
 @contextlib.contextmanager
 def staging_folder(parent: str, workers: int) -> Iterator[str]:
-    """Make the folder of one call, and remove it afterwards. Those of killed drivers go too."""
+    """Create one call's folder and remove it afterwards, as well as any left by killed drivers."""
     files.remove_leftovers(*files.locate(parent))
     folder = files.join(parent, leftovers.new_name())
     filesystem, path = files.locate(folder)
@@ -91,7 +92,7 @@ class _ParquetStream:
 
 @dataclass(frozen=True)
 class StagedRoute:
-    """The folder of one call."""
+    """A Route through Parquet files in one call's staging folder."""
 
     folder: str
     workers: int
@@ -101,14 +102,14 @@ class StagedRoute:
         _require_open(self.folder, "A Spark task")
 
     def stream(self, rank: int, origin: Origin, number: int, schema: pa.Schema) -> _ParquetStream:
-        """Open a file that a worker will read if this attempt wins."""
+        """Open a file that the worker will read if Spark accepts this attempt."""
         self.check(rank)
         filesystem, path = files.locate(self.folder)
         name = f"{path}/{rank}/rows-{origin[0]}-{origin[1]}-{number:06}.parquet"
         return _ParquetStream(filesystem.open(name, "wb"), schema)
 
     def ask(self, rank: int, batch: pa.RecordBatch) -> pa.RecordBatch:
-        """Leave a batch for a worker, and wait for its answer."""
+        """Write a batch for a worker to predict, and wait for its answer."""
         self.check(rank)
         filesystem, path = files.locate(self.folder)
         name = uuid.uuid4().hex
@@ -127,7 +128,7 @@ class StagedRoute:
 
 
 class StagedInbox:
-    """One rank's subfolder."""
+    """An Inbox that reads from one rank's subfolder of the staging folder."""
 
     def __init__(self, folder: str, rank: int, store: RowStore) -> None:
         _require_open(folder, f"The worker of rank {rank}")
@@ -143,7 +144,7 @@ class StagedInbox:
         return sorted(name.rpartition("/")[2] for name in found)
 
     def collect(self, winners: list[Origin]) -> None:
-        """Read the files of the attempts that won into the store."""
+        """Read the files of the attempts that Spark accepted into the store."""
         prefixes = {f"rows-{origin[0]}-{origin[1]}": origin for origin in winners}
         for name in self._names():
             if origin := prefixes.get(name.rpartition("-")[0]):
@@ -154,7 +155,7 @@ class StagedInbox:
                             self.store.add(origin, batch)
 
     def next_request(self, wait: float) -> PredictRequest | None:
-        """Return a task's question if there is one, and otherwise wait a little."""
+        """Return a pending prediction request, or else sleep ``wait`` seconds and return None."""
         for name in self._names():
             if name.startswith("question-") and name.endswith(".ready"):
                 key = name.removeprefix("question-").removesuffix(".ready")

@@ -1,4 +1,4 @@
-"""Where a worker keeps the rows that it was sent: in memory, or beyond a budget on local disk."""
+"""Stores the rows that a worker receives: in memory, or on local disk once over a budget."""
 
 import contextlib
 import ctypes
@@ -21,7 +21,7 @@ _OWN_MAPPING_BYTES = 64 << 10
 
 
 class Chunk:
-    """One batch in a store."""
+    """One serialised batch of a RowStore, held in memory or in the spill file."""
 
     def __init__(self, store: "RowStore", content: bytes | mmap.mmap, rows: int) -> None:
         self._store = store
@@ -37,18 +37,18 @@ class Chunk:
     def buffer(self) -> pa.Buffer:
         """Return its bytes, without copying them."""
         content = self.content
-        return (
-            self._store.mapped(self.offset, self.size) if content is None else pa.py_buffer(content)
-        )
+        if content is None:
+            return self._store.mapped(self.offset, self.size)
+        return pa.py_buffer(content)
 
     def free(self) -> None:
-        """Give up the batch. Its memory goes when the last view of it does."""
+        """Release the batch. Its memory is freed when the last view of it is gone."""
         self.content = None
         self.size = 0
 
 
 class RowStore:
-    """Takes batches from several threads, and hands them back in the order of their partitions."""
+    """Stores batches that arrive on several threads, and returns them in partition order."""
 
     def __init__(self, budget: int) -> None:
         self.budget = budget
@@ -83,7 +83,7 @@ class RowStore:
         return chunk
 
     def of(self, origin: Origin) -> list[Chunk]:
-        """Return the chunks that have come from an origin, before they are sealed."""
+        """Return the chunks received so far from one task attempt. Call it before ``seal``."""
         with self._lock:
             return list(self._streams.get(origin, ()))
 
@@ -158,7 +158,7 @@ def _copy(batch: pa.RecordBatch) -> bytes | mmap.mmap:
 
 
 def trim_memory() -> None:
-    """Hand back to the system what the allocators kept of rows that only passed through."""
+    """Return to the operating system the freed memory that the allocators still hold."""
     pa.default_memory_pool().release_unused()
     with contextlib.suppress(AttributeError, OSError):  # Only glibc has it.
         ctypes.CDLL(None).malloc_trim(0)
