@@ -1,1 +1,1 @@
-"""Predicts from a Bundle. It needs neither Spark nor Ray."""
+"""Runs prediction and writes exports. It needs neither Spark nor Ray."""

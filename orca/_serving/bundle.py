@@ -1,4 +1,4 @@
-"""A model as it was at one moment, which can predict wherever it is unpickled."""
+"""A picklable copy of a model at one point in training, from which any process can predict."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -13,15 +13,15 @@ from orca._model.snapshot import Snapshot
 
 
 class Servable(Protocol):
-    """A Bundle, or an exported model."""
+    """The interface that prediction needs. A Bundle and an opened export both provide it."""
 
     @property
     def recipe(self) -> Recipe:
-        """What says how columns are read. Its hook is to run before ``build``."""
+        """The recipe that says how columns are read. Run its hook before calling ``build``."""
 
     @property
     def settings(self) -> Settings:
-        """The settings."""
+        """The settings that the model runs with, such as its device and precision."""
 
     @property
     def output_type(self) -> pa.DataType | None:
@@ -32,14 +32,14 @@ class Servable(Protocol):
 
 
 def device_for(settings: Settings, gpu: int | None) -> torch.device:
-    """Return the GPU that a process was given, if it is wanted, and else the CPU."""
+    """Return the process's GPU if it has one and the settings allow it, and otherwise the CPU."""
     wanted = gpu is not None and settings.device != "cpu" and torch.cuda.is_available()
     return torch.device("cuda", gpu or 0) if wanted else CPU
 
 
 @dataclass(frozen=True)
 class Bundle:
-    """The code, and a snapshot with the Schema and the weights."""
+    """Holds the user's creators, and a snapshot with the Schema and the weights."""
 
     recipe: Recipe
     settings: Settings
@@ -48,7 +48,7 @@ class Bundle:
 
     @classmethod
     def of(cls, recipe: Recipe, settings: Settings, snapshot: Snapshot) -> "Bundle":
-        """Keep only what prediction needs."""
+        """Return a bundle that keeps only what prediction needs."""
         recipe = dataclasses.replace(recipe, metrics={}, preprocess_labels=None)
         if not recipe.overrides.anything:  # Another operator's setup may use any of these.
             recipe = dataclasses.replace(recipe, optimizer=None, scheduler=None, loss=None)

@@ -1,4 +1,4 @@
-"""One column of a request, in the type that it had in training, or an error that names it."""
+"""Converts one column of a request to its type in training, or raises an error that names it."""
 
 import datetime
 import functools
@@ -14,13 +14,16 @@ from orca._arrow.encoding import values
 from orca.errors import DataError
 
 _WRONG = (pa.ArrowException, ValueError, TypeError, OverflowError)
-# Python's values that Arrow takes as they are, for the commonest types.
+# For the most common Arrow types, the Python type that converts to it without further checks.
 _PLAIN = {"string": str, "double": float, "bool": bool}
 
 
 @dataclass(frozen=True)
 class Expected:
-    """A raw column. Without a type it is taken as it comes."""
+    """Describes a raw column that the model expects, and converts a request's values to it.
+
+    If ``type`` is None, the values are accepted as they are.
+    """
 
     name: str
     type: pa.DataType | None = None
@@ -31,7 +34,7 @@ class Expected:
     zone: str | None = None
     # Whether the encoder reads text in it as numbers or times.
     parsed: bool = False
-    # Whether it shares a tensor, in which a row of another length would shift the others.
+    # Whether it shares a tensor with other columns, which a row of another length would shift.
     side_by_side: bool = False
 
     @functools.cached_property
@@ -39,7 +42,7 @@ class Expected:
         return (_PLAIN.get(str(self.type)), type(None))
 
     def of_cells(self, cells: list[Any]) -> pa.Array:
-        """Return Python's values as the column."""
+        """Convert a list of Python values to an Arrow column of the expected type."""
         kind = self.type
         try:
             if kind is not None and all(type(cell) in self._plain for cell in cells):
@@ -52,12 +55,12 @@ class Expected:
                 _require_numbers(cells)
         except _WRONG as error:
             raise self._error(str(error)) from None
-        # NumPy calls an empty array one of floats, whatever the other rows hold.
+        # An empty NumPy array defaults to floats, whatever the other rows hold.
         cells = [[] if getattr(cell, "shape", None) == (0,) else cell for cell in cells]
         return self._converted(cells)
 
     def of_series(self, series: Any) -> pa.Array:
-        """Return a pandas column, or a list, as the column."""
+        """Convert a pandas Series, or a list, to an Arrow column of the expected type."""
         if isinstance(series, list) or series.dtype == object:
             return self.of_cells(list(series))
         return self._converted(series)
@@ -85,6 +88,7 @@ class Expected:
         )
 
     def _as(self, array: pa.Array, kind: pa.DataType) -> pa.Array:
+        """Convert ``array`` to ``kind`` or to an equivalent type, or raise with the reason."""
         if array.type == kind:
             return array
         wanted = values.family(kind)
@@ -105,11 +109,9 @@ class Expected:
         if pa.types.is_duration(kind) and found == "text":
             import pandas
 
-            if bare := [
-                each
-                for each in array.to_pylist()
-                if each and each[-1].isdigit() and ":" not in each
-            ]:
+            texts = array.to_pylist()
+            bare = [each for each in texts if each and each[-1].isdigit() and ":" not in each]
+            if bare:
                 raise ValueError(f"{bare[0]!r} has no unit")
             return pa.array(pandas.to_timedelta(array.to_pandas())).cast(kind)
         if pa.types.is_decimal(kind) and found in ("text", "numbers"):  # JSON has no decimals.
@@ -135,6 +137,7 @@ class Expected:
         return pa.ListArray.from_arrays(offsets, items, mask=array.is_null())
 
     def _times(self, cells: list[Any], kind: pa.DataType) -> pa.Array:
+        """Convert times or ISO strings to ``kind``. Naive times are read in the column's zone."""
         times = list(map(_time, cells))
         if pa.types.is_date(kind):
             for each in times:
@@ -156,7 +159,7 @@ class Expected:
         return local.cast(pa.timestamp("us", kind.tz))
 
     def made_up(self, rows: int, known: list[Any], random: np.random.Generator) -> pa.Array:
-        """Return some values of its type: known ones if there are any, and else harmless ones."""
+        """Return synthetic values of the column's type, drawn from ``known`` if it has any."""
 
         def cell(kind: pa.DataType, shape: arrays.Shape) -> Any:
             if vectors.is_ml(kind):
@@ -180,12 +183,13 @@ class Expected:
 
 
 def _require_numbers(cells: list[Any]) -> None:
-    """Beside a float, Arrow would take True for 1."""
+    """Raise for a boolean, which Arrow would silently read as a number next to a float."""
     for cell in (each for each in cells if isinstance(each, bool | np.bool_)):
         raise TypeError(f"it holds booleans, such as {cell}")
 
 
 def _numbers(array: pa.Array, kind: pa.DataType) -> pa.Array:
+    """Cast numbers to ``kind``. Raise for an overflow, or a float that is no exact integer."""
     if pa.types.is_floating(kind):
         with np.errstate(over="ignore"):
             wide = arrays.to_dense(array, ())

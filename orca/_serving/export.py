@@ -1,4 +1,4 @@
-"""``export``: builds the model, tries it on some rows, and writes what gives the same answers."""
+"""Implements ``export``: stores the model, and checks the stored copy's predictions."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -25,13 +25,13 @@ _ROWS = onnx_file.TRACED + max(onnx_file.CHECKED)
 
 @dataclasses.dataclass
 class _Trial:
-    """A replica in full precision, and what it has made of some rows."""
+    """A test run: a full-precision replica, some rows, and its predictions for them."""
 
     replica: Replica
     request: ServingRequest
     rows: pa.RecordBatch | None
     answer: pa.Array | None = None
-    # Why there is no answer. Only made-up rows may fail.
+    # Why there is no answer. An error on the user's example rows is raised instead.
     failure: Exception | None = None
 
     @classmethod
@@ -57,7 +57,7 @@ class _Trial:
         return cls(replica, request, rows, answer)
 
     def repeated_with(self, replica: Replica) -> "_Trial":
-        """Return what another replica makes of the same rows."""
+        """Return the test run of another replica on the same rows."""
         trial = _Trial(replica, self.request, self.rows)
         if self.rows is not None:
             try:
@@ -69,7 +69,7 @@ class _Trial:
 
     @property
     def outcome(self) -> str:
-        """The predictions or the kind of failure. As text, so that NaN equals NaN."""
+        """The predictions, or the name of the error. It is text, so that NaN equals NaN."""
         if self.answer is None:
             return type(self.failure).__name__
         return repr(self.answer.to_pylist())
@@ -101,7 +101,7 @@ def _columns_of(example: Any) -> Columns:
 
 
 def freeze(bundle: Bundle, features: Columns | None, example: Any = None) -> Frozen:
-    """Return the model as ``export`` stores it, checked against the one that was built."""
+    """Return the model as ``export`` stores it, after checking that it predicts the same."""
     trial = _Trial.of(bundle, features, example)
     if trial.answer is None and not _rows_are_to_blame(trial, bundle):
         reason = "No rows can be made up for it."
@@ -124,7 +124,11 @@ def freeze(bundle: Bundle, features: Columns | None, example: Any = None) -> Fro
 
 
 def _rows_are_to_blame(trial: _Trial, bundle: Bundle) -> bool:
-    """Whether ``fit`` saw the model predict real rows, in a way that fails on made-up ones too."""
+    """Whether the test run failed because its rows are synthetic, and not because of the model.
+
+    That is assumed if ``fit`` saw the model give outputs without taking labels, and the same rows
+    fail in the same way in training mode.
+    """
     schema = trial.replica.schema
     took_labels = schema.labels and schema.labels.basis and schema.labels.basis.keywords
     if schema.outputs is None or took_labels:
@@ -135,7 +139,7 @@ def _rows_are_to_blame(trial: _Trial, bundle: Bundle) -> bool:
 
 
 def _check_stored(frozen: Frozen, trial: _Trial) -> None:
-    """Raise unless the stored model does with the trial's rows what the one that was built did."""
+    """Raise unless the stored model gives the same outcome as the original on the test rows."""
     try:
         copy = dataclasses.replace(frozen.open(), settings=trial.replica.settings).build()
         repeated = trial.repeated_with(copy)

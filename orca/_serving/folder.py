@@ -1,4 +1,4 @@
-"""An exported model's folder: two files named by their checksums, and a manifest."""
+"""Reads and writes an export's folder: a manifest, and two files named by their checksums."""
 
 import contextlib
 import hashlib
@@ -24,7 +24,7 @@ def _stem(part: str, content: bytes) -> str:
 
 
 def write(location: files.Location, model: Frozen) -> None:
-    """Write a model in the place of any other. If that fails, the other is still whole."""
+    """Write a model, replacing any earlier export. If that fails, the earlier one stays intact."""
     folder = files.normalise(location)
     unique = leftovers.new_name()
     names = {part: f"{_stem(part, getattr(model, part))}-{unique}.pt" for part in _PARTS}
@@ -80,7 +80,7 @@ def _manifest(folder: str) -> dict:
 
 
 def read(location: files.Location) -> Frozen:
-    """Return a model, once it is known to be whole and able to run here."""
+    """Read an export, after checking its checksums and the Python version that it needs."""
     folder = files.normalise(location)
     manifest = _manifest(folder)
     while True:
@@ -110,7 +110,7 @@ def _read_parts(folder: str, manifest: dict) -> Frozen:
 
 @contextlib.contextmanager
 def opening(model: Frozen, location: object) -> Iterator[None]:
-    """Say what is missing here, if a whole model cannot be unpickled."""
+    """Turn an import failure during unpickling into an error that says what to install."""
     try:
         yield
     except (ImportError, AttributeError) as error:

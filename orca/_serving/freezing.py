@@ -1,6 +1,7 @@
-"""Pickles that open without the user's source files, and in later releases of orca.
+"""Writes pickles that load without the user's source files, and in later releases of orca.
 
-The user's own code goes in by value, installed packages by name, and orca's by a lasting name.
+The user's own code is pickled by value, and installed packages by name. orca's own classes and
+functions are pickled by a public name or an alias that stays valid across releases.
 """
 
 import contextlib
@@ -29,7 +30,7 @@ from orca._runtime.log import warn
 from orca._runtime.redaction import Secrets
 
 _PUBLIC = ("orca.table", "orca.learn.pytorch", "orca.learn.metrics", "orca.errors")
-# What a model can hold of orca's that has no public name. Files keep the keys: never change one.
+# Aliases for private names that a model may refer to. Exports store the keys: never change one.
 _ALIASES = {
     "orca:table-numbers": "orca.table._input:_Numbers",
     "orca:table-ids": "orca.table._input:_Ids",
@@ -49,19 +50,19 @@ _registry = threading.Lock()
 
 
 class _RefusedError(TypeError):
-    """Something would pickle, but not open or run where the model is served."""
+    """Raised for a value that would pickle, but not load or run where the model is served."""
 
 
 @dataclass
 class Needs:
-    """What some pickles ask of the process that opens them."""
+    """Records what a set of pickles requires of the process that loads them."""
 
     packages: set[str] = field(default_factory=set)
     # Whether they hold bytecode, which only one minor version of Python runs.
     bytecode: bool = False
     # The names and keys by which the functions in them, constructors aside, could reach a value.
     names: set[str] = field(default_factory=set)
-    # The tables in them, in words.
+    # A description of each pandas or Arrow table in them, by its ``id``, for a warning.
     tables: dict[int, str] = field(default_factory=dict)
 
 
@@ -78,6 +79,7 @@ def names_used(function: FunctionType) -> set[str]:
 
 
 def _imports(function: FunctionType) -> Iterator[str]:
+    """Yield the top-level package of each import statement inside a function."""
     for code in _codes(function.__code__):
         steps = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
         for level, step in zip(steps, steps[2:], strict=False):
@@ -101,6 +103,7 @@ def _without_data(cell: CellType) -> CellType:
 
 
 def _lasting_name(value: Any) -> str:
+    """Return the alias or public name of one of orca's classes or functions, or raise."""
     place = f"{value.__module__}:{value.__qualname__}"
     for alias in (alias for alias, home in _ALIASES.items() if home == place):
         return alias
@@ -122,7 +125,7 @@ def _cached(function: FunctionType, options: dict[str, Any]) -> tuple[Any, ...]:
 
 
 class Freezer:
-    """Makes the pickles of one model, and notes what they need."""
+    """Pickles the parts of one exported model, and records in ``needs`` what they require."""
 
     def __init__(
         self,
@@ -130,9 +133,10 @@ class Freezer:
         unused: Mapping[type, Collection[str]],
         bare: Mapping[int, Any],
     ) -> None:
-        """Hide the config's secrets, wherever they are.
+        """Set what the pickles leave out.
 
-        Classes lose their ``unused`` members. Objects in ``bare`` have that state alone.
+        ``config`` has the secrets to hide wherever they occur. ``unused`` lists the members to drop
+        from each class. ``bare`` maps an object's ``id`` to the only state that is stored for it.
         """
         self.needs = Needs()
         self._config = config
@@ -140,14 +144,14 @@ class Freezer:
         self._bare = bare
         self._plain: list[object] = []
         self._own = shipping.users_modules()
-        # By the name of each of the user's modules: what is used of it, and what stands for it.
+        # For each of the user's modules: the names used from it, and its pruned replacement.
         self._wanted: dict[str, set[str]] = {}
         self._parts: dict[str, ModuleType] = {}
 
     def dumps(self, named: dict[str, Any], plain: Collection[str] = ()) -> bytes:
-        """Return one pickle of all these values, or raise a TypeError that names the culprit.
+        """Pickle all these values together, or raise a TypeError that names the one that fails.
 
-        The ``plain`` ones describe the table, and so hold no secret.
+        The values whose keys are in ``plain`` describe the table, so no secret is hidden in them.
         """
         self._plain = [named[key] for key in plain]
         with self._by_value():
@@ -190,6 +194,7 @@ class Freezer:
         return buffer.getvalue()
 
     def _reduce(self, value: Any, usual: Any) -> Any:
+        """Return how to pickle one value. ``usual`` is cloudpickle's own ``reducer_override``."""
         kind = type(value)
         if id(value) in self._bare:
             return object.__new__, (kind,), self._bare[id(value)]
@@ -231,7 +236,7 @@ class Freezer:
             self.needs.packages.add(module.partition(".")[0])
 
     def _for_serving(self, function: FunctionType, slots: dict[str, Any]) -> dict[str, Any]:
-        """Check a function that goes by value, and leave out what only building the model used."""
+        """Check a function that is pickled by value, and drop what only building the model used."""
         self.needs.bytecode = True
         names = names_used(function)
         scope = slots["__globals__"]
@@ -264,7 +269,7 @@ class Freezer:
             )
 
     def _pruned(self, value: Any, names: set[str]) -> Any:
-        """Return one of the user's modules with only what the stored functions name of it."""
+        """Reduce a user's module to the names that stored functions use. Other values pass."""
         if not (inspect.ismodule(value) and self._is_own(value.__name__)):
             return value
         whole = names & {"getattr", "vars", "__dict__"} or not names & set(vars(value))
@@ -279,7 +284,10 @@ class Freezer:
         return self._parts[value.__name__]
 
     def check(self, content: bytes) -> Any:
-        """Open a pickle as a process without the user's files would, and return its values."""
+        """Load a pickle as a process without the user's files would, and return its values.
+
+        It also warns if the pickles need Spark or Ray, or contain a table.
+        """
         if self.needs.packages & set(_CLUSTERS):
             found = " and ".join(sorted(self.needs.packages & set(_CLUSTERS)))
             warn(f"The model's code uses {found}, so that must be installed where it is loaded.")
@@ -297,7 +305,10 @@ def _resolve(name: str) -> Any:
 
 
 def loads(content: bytes, missing: Collection[str] = ()) -> Any:
-    """Open what ``Freezer.dumps`` returned, on the CPU. It runs the code in there."""
+    """Load what ``Freezer.dumps`` returned onto the CPU. This runs the code in the pickle.
+
+    A reference by name to one of the ``missing`` modules raises a TypeError.
+    """
 
     class Unpickler(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:

@@ -1,4 +1,4 @@
-"""An exported model: the built modules with their code, and all that says what rows mean."""
+"""An exported model in memory: the built modules, their code, and how to read input rows."""
 
 import dataclasses
 import math
@@ -30,12 +30,15 @@ _LARGEST_SETTING = 1024
 
 
 class _Custom(TrainingOperator):
-    """Stands for an operator that changed only the training."""
+    """A placeholder that marks the model as having a custom operator, until that is loaded."""
 
 
 @dataclass(frozen=True)
 class Frozen:
-    """Unlike a Bundle it has no creators, and its bytes open in later releases."""
+    """An exported model in its serialised form.
+
+    Unlike a Bundle it holds no creators, and later releases of orca can load its bytes.
+    """
 
     # Two pickles. The first has plain values and the hook, which runs before the second is opened.
     about: bytes
@@ -48,7 +51,7 @@ class Frozen:
     def of(
         cls, replica: Replica, settings: Settings, features: Columns | None, output: pa.DataType
     ) -> "Frozen":
-        """Freeze a replica that was built on the CPU in full precision. ``output`` may be None."""
+        """Serialise a full-precision replica that was built on the CPU. ``output`` may be None."""
         recipe = replica.recipe
         operator = replica.operator
         policy = nested.plain(settings.handle_invalid)
@@ -85,7 +88,7 @@ class Frozen:
         return cls(*pickles, packages, PYTHON if freezer.needs.bytecode else None)
 
     def open(self) -> "Thawed":
-        """Read the plain values."""
+        """Load the metadata. The modules stay pickled until ``Thawed.build`` is called."""
         about = freezing.loads(self.about)
         recipe = Recipe(
             _Custom if about["custom_operator"] else TrainingOperator,
@@ -142,7 +145,11 @@ def _unless_rows(value: object) -> object:
 
 @dataclass(frozen=True)
 class Thawed:
-    """It serves wherever a Bundle does. Its recipe shows only whether there is a ``preprocess``."""
+    """An export whose metadata has been loaded. It can be used wherever a Bundle can.
+
+    The recipe's ``preprocess`` is only a placeholder that shows whether there is one. ``build``
+    loads the real function.
+    """
 
     recipe: Recipe
     settings: Settings

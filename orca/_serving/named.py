@@ -1,4 +1,4 @@
-"""A batch's tensors and a model's outputs under flat names, for ``encode`` and ONNX alike."""
+"""Gives flat names to a model's input and output tensors, for both ``encode`` and ONNX."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -30,7 +30,7 @@ def _flat(tree: Any, positional: Sequence[str], default: str) -> dict[str, torch
 
 
 def inputs(replica: Replica, features: Sequence[Any]) -> dict[str, torch.Tensor]:
-    """Name a batch's tensors: by their keys, or else as the encoder or ``forward`` does."""
+    """Return a batch's tensors by name: their keys, or else the encoder's or ``forward``'s."""
     for leaf in nested.leaves(features):
         if not (leaf is None or torch.is_tensor(leaf) or isinstance(leaf, int | float)):
             raise DataError(
@@ -43,5 +43,5 @@ def inputs(replica: Replica, features: Sequence[Any]) -> dict[str, torch.Tensor]
 
 
 def outputs(output: Any) -> dict[str, torch.Tensor]:
-    """Name a model's output: ``"prediction"``, or by its keys."""
+    """Return a model's output tensors by name: their keys, or else ``"prediction"``."""
     return _flat(per_row.arrays_of(output), (), KEY)

@@ -1,4 +1,4 @@
-"""The network alone as an ONNX file, which is kept only if it gives the module's numbers."""
+"""Exports the bare network to ONNX, and keeps the file only if it matches the module's outputs."""
 
 import contextlib
 import importlib.util
@@ -23,7 +23,7 @@ from orca._serving import named, publishing
 from orca._serving.operators import predicts_by_forward
 from orca.errors import CheckpointError
 
-# The rows that the model is traced with, and those that the file is checked with.
+# The batch size that the model is traced with, and those that the file is checked with.
 TRACED = 3
 CHECKED = (1, 7)
 _LENGTHS = (2, 40, 600)
@@ -33,7 +33,7 @@ _PACKAGES = ("onnx", "onnxscript", "onnxruntime")
 
 
 def require_packages() -> None:
-    """Raise unless the extra is installed."""
+    """Raise unless the packages of the ``onnx`` extra are installed."""
     if missing := [name for name in _PACKAGES if importlib.util.find_spec(name) is None]:
         raise ImportError(
             f'format="onnx" needs the extra onnx: pip install {" ".join(missing)}', name=missing[0]
@@ -41,7 +41,7 @@ def require_packages() -> None:
 
 
 class _Flat(nn.Module):
-    """Takes and gives plain tensors, in the order of their names."""
+    """Wraps a model so that it takes and returns flat tuples of tensors, as ONNX requires."""
 
     def __init__(self, replica: Replica, features: Any) -> None:
         super().__init__()
@@ -61,7 +61,7 @@ class _Flat(nn.Module):
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    """The exporter talks of its own workings, such as of packages that this model does not use."""
+    """Silence the exporter's internal messages, such as those about unused packages."""
     loggers = {each: each.level for each in map(logging.getLogger, ("torch.onnx", *_PACKAGES))}
     try:
         for each in loggers:

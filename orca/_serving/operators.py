@@ -1,4 +1,4 @@
-"""What an exported model keeps of a custom operator: that which ``predict_batch`` can reach."""
+"""Finds the parts of a custom operator that ``predict_batch`` uses, which an export must keep."""
 
 import inspect
 from collections.abc import Iterator
@@ -23,14 +23,17 @@ _GIVEN = names_used(TrainingOperator.__init__)  # type: ignore[arg-type]
 
 @dataclass(frozen=True)
 class OperatorUsage:
-    """The names that predicting may use. Its ``setup`` is not run again, as it may read data."""
+    """The attribute and method names that an operator's ``predict_batch`` may use.
+
+    An export stores their values and does not run ``setup`` again, as that may read data.
+    """
 
     operator: TrainingOperator
     names: set[str]
 
     @classmethod
     def of(cls, operator: TrainingOperator) -> "OperatorUsage | None":
-        """Follow ``predict_batch`` through the methods and functions it names, if it is custom."""
+        """Collect the names that ``predict_batch`` can reach. None if it is the default."""
         if _has_default_step(operator):
             return None
         scopes = [vars(operator), *map(vars, _own_classes(operator))]
@@ -47,7 +50,7 @@ class OperatorUsage:
         return cls(operator, names)
 
     def unused(self) -> dict[type, list[str]]:
-        """Return the methods of each of its classes that only training runs."""
+        """Return the methods that prediction never calls, for each of the operator's classes."""
         return {
             kind: [
                 name
@@ -59,7 +62,10 @@ class OperatorUsage:
         }
 
     def attributes(self) -> dict[str, Any]:
-        """Return the operator's own attributes, without such as its data loaders."""
+        """Return the attributes to store: those that prediction uses, scalars and modules.
+
+        This leaves out values that only training needs, such as data loaders.
+        """
         return {
             name: value
             for name, value in vars(self.operator).items()
@@ -78,7 +84,7 @@ def _has_default_step(operator: TrainingOperator) -> bool:
 
 
 def unsaved_state(operator: TrainingOperator, saved: set[int]) -> dict[str, object]:
-    """Return a mark of each value that ``predict_batch`` uses and that no snapshot would hold."""
+    """Return a fingerprint of each attribute that ``predict_batch`` uses and snapshots omit."""
     own = type(operator).state_dict is not TrainingOperator.state_dict
     if own or (reach := OperatorUsage.of(operator)) is None:
         return {}

@@ -1,4 +1,4 @@
-"""Tells the predictions in a model's output from its other parts, such as a cache or a penalty."""
+"""Separates per-row predictions from the rest of a model's output, such as a cache or a penalty."""
 
 import contextlib
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -43,7 +43,7 @@ def _arrays(part: Any, path: Path = ()) -> Iterator[tuple[Path, Shape]]:
 
 
 def arrays_of(output: Any, without: Collection[Path] = ()) -> Any:
-    """Return an output with its arrays alone, or None if it has none."""
+    """Return an output's arrays, except those at the paths ``without``, or None if it has none."""
 
     def kept(part: Any, path: Path) -> Any:
         children = _children(part)
@@ -60,10 +60,10 @@ def arrays_of(output: Any, without: Collection[Path] = ()) -> Any:
 
 
 class RowParts:
-    """Learns once which of a model's arrays have one entry a row.
+    """Finds which of a model's output arrays have one entry per row, and remembers the answer.
 
-    One batch cannot show that: an LSTM's state of two layers looks like two rows. So a model with
-    several outputs is also given a small batch of another size.
+    One batch cannot show that: the state of a two-layer LSTM looks like two rows. So a model with
+    several outputs is also run once on a small batch of another size.
     """
 
     def __init__(self) -> None:
@@ -79,7 +79,10 @@ class RowParts:
 def _not_per_row(
     shapes: dict[Path, Shape], features: Any, rows: int, forward: Callable[[Any], Any]
 ) -> set[Path]:
-    """Return the arrays to leave out. In doubt there are none, and a wrong shape is an error."""
+    """Return the paths of the arrays that do not have one entry per row.
+
+    If that cannot be determined, the result is empty, and a wrong shape raises an error later.
+    """
     if len(shapes) < 2 or not all(_has_rows(each, rows) for each in nested.leaves(features)):
         return set()
     other_rows = 3 if rows == 2 else 2

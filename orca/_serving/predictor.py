@@ -1,4 +1,4 @@
-"""The one inference routine."""
+"""Runs inference on Arrow batches. Every way of predicting goes through this module."""
 
 import contextlib
 import dataclasses
@@ -36,7 +36,7 @@ class Predictor:
         preprocess_workers: int = 0,
         row_parts: per_row.RowParts | None = None,
     ) -> None:
-        """Predictors of one replica may share their ``row_parts``, which then learn only once."""
+        """Predictors of one replica may share ``row_parts``, so that the model is probed once."""
         self._row_parts = row_parts or per_row.RowParts()
         self._processes = preprocess_workers
         self._cut = 0
@@ -72,7 +72,12 @@ class Predictor:
     def _batches(
         self, batch: pa.RecordBatch, sort: bool
     ) -> tuple[Iterable[Any], list[int], np.ndarray | None, np.ndarray | None]:
-        """Return the batches, their sizes, which rows they have, and in what order if another."""
+        """Validate, encode and convert rows into the model's input batches.
+
+        Returns the batches, their sizes, a mask of the rows that were kept, and the order in which
+        the rows were taken. The mask is None if no row was skipped, and the order is None unless
+        the rows were sorted by length.
+        """
         preparation = self._preparation
         table_stats = preparation.table_stats()
         kept, mask = table_stats.screen(batch) if preparation.acts else table_stats.admit(batch)
@@ -101,7 +106,8 @@ class Predictor:
         converter = Converter(self._schema, binding, size, "predict")
         self._replica.follow(self._schema)
         sizes = [min(size, rows - start) for start in range(0, rows, size)]
-        lengths = converter.lengths(held := converter.hold([kept], rows))
+        held = converter.hold([kept], rows)
+        lengths = converter.lengths(held)
         order = np.argsort(lengths, kind="stable") if sort and lengths is not None else None
         taken = np.arange(rows) if order is None else order
         batches = converter.cut(held, taken, sizes)
@@ -116,7 +122,7 @@ class Predictor:
         return (features for features, _ in batches), sizes, mask, order
 
     def _column(self, outputs: list[Any]) -> pa.Array:
-        """Return the outputs of some batches, with the probabilities and the classes if any."""
+        """Join the batches' outputs, adding probabilities and classes for a classifier."""
         if self._task is None:
             return _join(outputs)
         scores = list(map(_losses.scores_of, outputs))
@@ -135,9 +141,10 @@ class Predictor:
             return tidy(output, rows)
 
     def type_for(self, sample: pa.RecordBatch | None) -> pa.DataType | None:
-        """Return the type of the predictions: as a sample shows it, or else as ``fit`` saw it.
+        """Return the Arrow type of the predictions, or None if it cannot be determined.
 
-        A sample without rows shows the columns' types, for which rows are then made up.
+        A sample with rows is predicted. Otherwise the type comes from the outputs that ``fit``
+        recorded, or failing that from synthetic rows with the column types of the empty sample.
         """
         if sample is not None and sample.num_rows:
             return self.predict(sample).type

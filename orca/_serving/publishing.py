@@ -1,7 +1,7 @@
-"""Replaces an export of several files at one stroke, whoever else reads or writes the folder.
+"""Atomically replaces an export of several files, even while others read or write the folder.
 
-The parts come first, under names that no other export has. Then the one file that names them, the
-index, is replaced. So a part that the index has stopped naming is never needed again.
+The parts are written first, under names that no other export has. Then the index, the one file that
+lists them, is replaced. A part that the index no longer lists is never needed again.
 """
 
 import contextlib
@@ -11,7 +11,8 @@ from collections.abc import Mapping
 
 from orca._runtime import files, leftovers
 
-# A process's threads take turns, as only its end shows others that its parts are not being written.
+# Threads publish one at a time: a part's name identifies its process, not its thread, so only the
+# end of the process shows that the part is no longer being written.
 _turn = threading.Lock()
 
 
@@ -21,7 +22,7 @@ def publish(index: str, content: bytes, parts: Mapping[str, bytes], kind: re.Pat
     Args:
         index: The location of the file that readers open first.
         content: Its content, which has the name of each part.
-        parts: The other files by name. Each name has a ``_leftovers.new_name()`` in it.
+        parts: The other files by name. Each name has a ``leftovers.new_name()`` in it.
         kind: Matches the names of such parts. No other file is removed.
     """
     folder = index.rpartition("/")[0]
@@ -47,7 +48,7 @@ def _names(folder: str, kind: re.Pattern[str]) -> set[str]:
 
 
 def _named_by(index: str, names: set[str]) -> set[str]:
-    """Return those of the names that the index has now."""
+    """Return the names that currently appear in the index file."""
     if not names:
         return set()
     filesystem, path = files.locate(index)
@@ -59,7 +60,7 @@ def _named_by(index: str, names: set[str]) -> set[str]:
 
 
 def _is_left(folder: str, name: str) -> bool:
-    """Whether the export that wrote a part cannot still be about to publish it."""
+    """Whether a part is abandoned: the process that wrote it has ended, or the file is stale."""
     maker = leftovers.NAME.search(name)
     if maker is not None and leftovers.has_ended(maker):
         return True

@@ -1,4 +1,4 @@
-"""Rows as a web service gets them, as the Arrow batch that the model was trained on."""
+"""Converts rows as a web service receives them to an Arrow batch with the types of training."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -21,9 +21,10 @@ from orca.errors import DataError
 
 @dataclass(frozen=True)
 class ServingRequest:
-    """The raw columns that a model takes."""
+    """Describes the raw columns that a model takes, and builds Arrow batches of them."""
 
-    # By what the engine calls them, which for a model of ``{"x": ...}`` shards is not their key.
+    # Keyed by the internal column name. For a model trained on ``{"x": ...}`` shards, that may
+    # differ from the key in a request.
     columns: dict[str, Expected]
     selection: Selection
     metadata: dict[bytes, str] | None = None
@@ -32,7 +33,10 @@ class ServingRequest:
     def of(
         cls, side: Side | None, encoding: Encoding | None, named: Columns | None
     ) -> "ServingRequest":
-        """Return what a schema's features or an encoder ask for. Other types stay unknown."""
+        """Take the columns from the encoder, or else from the schema's features.
+
+        Without either, the ``named`` columns are used, and their types stay unknown.
+        """
         if encoding is not None:
             columns = {code.name: _of_code(code) for code in encoding.fitted}
             return cls(columns, Selection(list(encoding.names)))
@@ -46,7 +50,10 @@ class ServingRequest:
 
     @classmethod
     def _of_arrays(cls, side: Side) -> "ServingRequest":
-        """A model of shards or of a data creator takes ``"x"``, ``"x[0]"`` or its dict's keys."""
+        """Describe the inputs of a model that was trained on shards or with a data creator.
+
+        A request calls them ``"x"``, ``"x[0]"`` and so on, or uses the keys of the input dict.
+        """
         if side.basis is not None:
             structure = side.basis.columns
             found = {c.name: (c, f) for f in nested.leaves(side.tree) for c in f.columns}
@@ -67,11 +74,11 @@ class ServingRequest:
 
     @property
     def keys(self) -> list[str]:
-        """What the user calls the columns."""
+        """The names of the columns as they appear in a request."""
         return [each.name for each in self.columns.values()]
 
     def batch(self, rows: Any) -> pa.RecordBatch:
-        """Return a list of dicts, a pandas frame or an Arrow table with the types of training."""
+        """Convert a list of dicts, a pandas frame or an Arrow table to the types of training."""
         expected = self.columns.values()
         if isinstance(rows, pa.Table):
             whole = [each.combine_chunks() for each in rows.columns]
@@ -91,7 +98,7 @@ class ServingRequest:
         return pa.RecordBatch.from_arrays(arrays, list(self.columns), metadata=self.metadata)
 
     def made_up(self, rows: int, encoding: Encoding | None) -> pa.RecordBatch | None:
-        """Return some rows to try the model on, always the same, if all types are known."""
+        """Return fixed synthetic rows to test the model on, or None if a type prevents it."""
         random = np.random.default_rng(0)
         arrays = []
         for name, expected in self.columns.items():
@@ -103,12 +110,8 @@ class ServingRequest:
             known = _known(encoding, encoding.by_name[name]) if encoding else []
             try:
                 arrays.append(expected.made_up(rows, known, random))
-            except (
-                pa.ArrowException,
-                TypeError,
-                ValueError,
-            ):  # No number can be cast to that type.
-                return None
+            except (pa.ArrowException, TypeError, ValueError):
+                return None  # No number can be cast to that type.
         return pa.RecordBatch.from_arrays(arrays, list(self.columns), metadata=self.metadata)
 
 
