@@ -1,4 +1,4 @@
-"""Checkpoint files: the one writer and the one reader. Reading runs no code from the file."""
+"""Writes and reads checkpoint files. Reading runs no code from the file."""
 
 import collections
 import contextlib
@@ -71,7 +71,8 @@ def _storable(value: Any, where: str = "the checkpoint") -> Any:
     if isinstance(value, Mapping):
         items = {_storable(k, where): _storable(v, f"{where}[{k!r}]") for k, v in value.items()}
         mapping = type(value)(items) if type(value) in _MAPPINGS else items  # type: ignore[call-arg]
-        if type(value) is collections.OrderedDict:  # A state dict has its layers' versions there.
+        # A state dict keeps its layers' versions in an attribute.
+        if type(value) is collections.OrderedDict:
             vars(mapping).update(vars(value))
         return mapping
     for kind in (list, tuple, set):
@@ -125,7 +126,10 @@ def write(location: files.Location, state: dict[str, Any], replace: bool = True)
 
 
 class PackedHistory:
-    """Packs a run's earlier epochs once, so that a late file costs no more than an early one."""
+    """Serialises a run's history in blocks of epochs, each block only once.
+
+    This keeps a checkpoint late in a long run as cheap to write as an early one.
+    """
 
     def __init__(self) -> None:
         self._content = bytearray()
@@ -151,7 +155,7 @@ def read(location: files.Location) -> dict[str, Any]:
 
 
 class _Skipped(dict[object, object]):
-    """Stands for a tensor, or for any other object that a header leaves out."""
+    """A placeholder for a tensor, or for any other object that ``read_header`` leaves out."""
 
     __hash__ = object.__hash__  # type: ignore[assignment]
 
@@ -194,7 +198,7 @@ def read_header(location: files.Location) -> dict[str, Any] | None:
 
 
 class _Unopened:
-    """Stands for an object in one of Lightning's files, such as a hyperparameter."""
+    """A placeholder for an object in a Lightning checkpoint, such as a hyperparameter."""
 
     def __init__(self, *arguments: object) -> None:
         pass
@@ -207,7 +211,7 @@ def _stand_ins(content: bytes) -> list[Any]:
     if _LIGHTNING.encode() not in content[: 1 << 16]:
         return []
     names = torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(content))
-    # torch fills no other kind of mapping than its own.
+    # With weights_only, torch fills only the mapping types that it knows.
     return [
         (
             collections.OrderedDict
@@ -220,7 +224,11 @@ def _stand_ins(content: bytes) -> list[Any]:
 
 
 def _of_lightning(saved: dict[str, Any]) -> dict[str, Any]:
-    """Its ``epoch`` is one behind in the files that it writes at an epoch's end."""
+    """Convert a Lightning checkpoint to orca's layout.
+
+    The epoch comes from the loop's progress, because the file's ``epoch`` is one behind when
+    Lightning writes it at the end of an epoch.
+    """
     progress = saved.get("loops", {}).get("fit_loop", {}).get("epoch_progress", {})
     return {
         "models": [saved["state_dict"]],
@@ -233,7 +241,7 @@ def _of_lightning(saved: dict[str, Any]) -> dict[str, Any]:
 
 
 def read_as_saved(location: files.Location) -> Any:
-    """Return what a file holds, once it is known to be whole and of a known version."""
+    """Return a file's content in its saved layout, after checking its checksums and version."""
     try:
         filesystem, path = files.locate(location)
         content = filesystem.cat_file(path)
@@ -268,7 +276,7 @@ def read_as_saved(location: files.Location) -> Any:
 
 
 def normalise(saved: Any, name: str) -> dict[str, Any]:
-    """Return any of the accepted layouts as today's."""
+    """Convert a checkpoint in any accepted layout to the current one."""
     if isinstance(saved, dict) and saved and all(map(torch.is_tensor, saved.values())):
         saved = {"models": [saved]}
     if isinstance(saved, dict) and _LIGHTNING in saved:
@@ -306,7 +314,7 @@ def in_folder(folder: files.Location) -> list[str]:
     for name in names_in(folder):
         with contextlib.suppress(FileNotFoundError):  # A running fit has just removed it.
             times[name] = filesystem.modified(f"{path}/{name}")
-    # Those of a model_dir go by their numbers, whatever has touched or copied them since.
+    # Numbered checkpoints sort by their numbers, as touching or copying changes a file's time.
     numbered = list(filter(NUMBERED.fullmatch, times))
     times |= dict.fromkeys(numbered, max(map(times.__getitem__, numbered), default=None))
 
@@ -318,7 +326,7 @@ def in_folder(folder: files.Location) -> list[str]:
 
 
 def read_if_whole(location: str) -> dict[str, Any] | None:
-    """Return a checkpoint, or None for a file that is torn or has just been removed."""
+    """Return a checkpoint, or None for a file that is incomplete or has just been removed."""
     try:
         return read(location)
     except _NotWholeError:  # An outage or a newer format must not restart training.

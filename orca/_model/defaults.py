@@ -1,4 +1,4 @@
-"""The loss, the optimizer and the schedule that a task brings, where the user gives none."""
+"""The default loss, optimizer and learning rate schedule of a task."""
 
 import math
 from collections.abc import Sequence
@@ -15,18 +15,18 @@ LEARNING_RATE = 5e-3
 # The rate while pretrained weights train. It is that of transformers' Trainer.
 FINE_TUNING_RATE = 5e-5
 WEIGHT_DECAY = 0.05
-# The share of a fit in which the rate rises, and the steps that take if its length is unknown.
+# The warm-up: its share of a fit, or its number of steps if the fit's length is unknown.
 _WARM_UP = 0.05
 _WARM_UP_STEPS = 100
 _START = {"first_epoch": 0, "first_step": 0, "factor": 1.0}
 
 
 class DefaultLoss:
-    """Marks a loss that gives way to the model's own, if the labels go to the model."""
+    """Marks a default loss. If the model is given the labels, its own loss is used instead."""
 
 
 class DefaultCrossEntropyLoss(DefaultLoss, nn.CrossEntropyLoss):
-    """Cross-entropy. A single score stands against 0, which makes it BCE with logits."""
+    """Cross-entropy. A single score is paired with a score of 0, which gives BCE with logits."""
 
 
 class DefaultMSELoss(DefaultLoss, nn.MSELoss):
@@ -50,9 +50,11 @@ def default_rate(pretrained_weights: Sequence[torch.Tensor]) -> float:
 
 
 class Schedule:
-    """Over each ``fit`` the rate rises briefly to ``config["lr"]``, and falls evenly towards 0.
+    """The default learning rate schedule: a short warm-up, then a linear decay towards 0.
 
-    The loop moves it, whatever the operator does. It multiplies, so a callback's change stays.
+    It starts again with each ``fit``, and peaks at ``config["lr"]``. The training loop advances it,
+    whatever the operator does. It multiplies the current rate, so a callback's change to the rate
+    is kept.
     """
 
     def __init__(self, optimizer: torch.optim.Optimizer, config: dict[str, Any]) -> None:
@@ -64,7 +66,7 @@ class Schedule:
         self._pretrained: Sequence[torch.Tensor] = ()
 
     def begin(self, epoch: int, step: int, pretrained_weights: Sequence[torch.Tensor]) -> None:
-        """Start anew, with a ``fit`` that follows so many epochs and steps."""
+        """Restart the schedule for a ``fit`` that begins at this epoch and step."""
         if not self._rate_is_given:
             self._pretrained = pretrained_weights
         self._state = {"first_epoch": epoch, "first_step": step, "factor": self._peak()}
@@ -72,26 +74,26 @@ class Schedule:
             group["lr"] = self._rate * self._peak()
 
     def _peak(self) -> float:
-        """Return the highest factor for now. A callback may thaw pretrained weights at any time."""
+        """Return the current peak factor. Callbacks may unfreeze pretrained weights at any time."""
         return default_rate(self._pretrained) / LEARNING_RATE
 
     def end_at(self, epoch: int, step: int | None, steps_an_epoch: float) -> None:
-        """Learn where this ``fit`` ends."""
+        """Set the epoch, and the step if there is a limit, at which this ``fit`` ends."""
         by_epochs = (epoch - self._state["first_epoch"]) * steps_an_epoch
         self._total = min(by_epochs, (step or math.inf) - self._state["first_step"])
 
     @staticmethod
     def skip(state: dict[str, Any], steps: int) -> None:
-        """Move a saved place on by so many steps. The state may be another scheduler's."""
+        """Advance a saved state by ``steps``. Another scheduler's state is left unchanged."""
         if state.keys() == _START.keys():
             state["first_step"] -= steps
 
     def move_to(self, step: int) -> None:
-        """Set the rate for the step that follows so many."""
+        """Set the learning rate for the next step, given that ``step`` steps have been taken."""
         done = step - self._state["first_step"]
         total = self._total
         rising = max(_WARM_UP * total, 1) if math.isfinite(total) else _WARM_UP_STEPS
-        # Afterwards it is whole again, as another optimizer may load this one's state.
+        # After the last step the full rate returns, as another optimizer may load this one's state.
         falling = (total - done) / max(total - rising + 1, 1) if done < total < math.inf else 1
         factor = min((done + 1) / rising, falling, 1) * self._peak()
         for group in self.optimizer.param_groups:
@@ -99,16 +101,16 @@ class Schedule:
         self._state["factor"] = factor
 
     def step(self) -> None:
-        """Do nothing, for an operator that steps all schedulers."""
+        """Do nothing. This exists for operators that call ``step`` on every scheduler."""
 
     def get_last_lr(self) -> list[float]:
         """Return each group's rate, as torch's schedulers do."""
         return [group["lr"] for group in self.optimizer.param_groups]
 
     def state_dict(self) -> dict[str, float]:
-        """Return its place."""
+        """Return the position in the schedule."""
         return dict(self._state)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take back its place. The state may be another scheduler's."""
+        """Restore the position, or go to the start if the state is another scheduler's."""
         self._state = dict(state if state.keys() == _START.keys() else _START)

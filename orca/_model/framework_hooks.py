@@ -1,4 +1,7 @@
-"""What a front end adds to the loop, for a model that brings its own steps and hooks."""
+"""Hooks through which a front end, such as Lightning's, extends the training loop.
+
+They serve models that define their own steps and hooks.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,12 +14,12 @@ from orca.learn.pytorch.callbacks._base import Callback
 
 
 class FitExtent(NamedTuple):
-    """The extent of one ``fit``."""
+    """Where one ``fit`` starts, and how long it runs."""
 
     # How many epochs and optimizer steps came before it. Resuming may shift the steps.
     first_epoch: int
     first_step: int
-    # What it was asked for.
+    # The limits that were passed to fit.
     epochs: int
     max_steps: int | None
     # The batches and the optimizer steps of an epoch, if they are known.
@@ -24,7 +27,7 @@ class FitExtent(NamedTuple):
     epoch_steps: int | None
 
     def steps(self, asker: str) -> int:
-        """Return how many optimizer steps it takes."""
+        """Return the fit's number of optimizer steps, or raise an error that names ``asker``."""
         known = [self.max_steps, self.epoch_steps and self.epoch_steps * self.epochs]
         if not any(known):
             raise ValueError(
@@ -35,65 +38,67 @@ class FitExtent(NamedTuple):
 
 
 class FrameworkHooks(Callback):
-    """Its hooks run before the user's callbacks. The operator keeps its state."""
+    """The callback through which a front end takes part in the training loop.
+
+    Its hooks run before the user's callbacks. The operator saves its state.
+    """
 
     def plan(self, span: FitExtent) -> bool:
-        """Give the replica new optimizers and schedulers. Return whether they go by the span."""
+        """Give the replica new optimizers and schedulers. Return whether they use ``span``."""
         raise NotImplementedError
 
     def steps_a_turn(self, scheduler: Any) -> int | None:
-        """Return after how many optimizer steps a scheduler steps, or None if it goes by epochs."""
+        """Return a scheduler's interval in optimizer steps, or None if it steps by epochs."""
         raise NotImplementedError
 
     def extras(self) -> dict[str, Any]:
-        """Return what the model itself keeps beside its weights."""
+        """Return the state that the model saves in addition to its weights."""
         raise NotImplementedError
 
     def restore_extras(self, extras: dict[str, Any]) -> None:
-        """Give that back to it."""
+        """Give the model back the state that ``extras`` returned."""
         raise NotImplementedError
 
     def expect(self, info: dict[str, Any], validates: bool) -> None:
-        """Hear of the call that is about to begin, and raise if the model is not fit for it."""
+        """Prepare for the call that is about to begin, and raise if the model cannot serve it."""
 
     def before_backward(self, loss: torch.Tensor, first: bool) -> None:
         """Run before each backward pass, which may be the ``first`` of an update."""
 
     def after_backward(self) -> None:
-        """Run after it."""
+        """Run after each backward pass."""
 
     def before_update(self, optimizer: torch.optim.Optimizer) -> None:
-        """Run once the gradients are whole, before they are clipped."""
+        """Run once an update's gradients are complete, before they are clipped."""
 
     def step_schedulers(self, frequency: str, last: bool) -> None:
         """Run after each update, which may be an epoch's ``last``, and after each epoch."""
 
     def close_epoch(self, stats: dict[str, Any]) -> dict[str, Any]:
-        """Return more statistics for an epoch that is trained and validated, alike on all ranks."""
+        """Return extra statistics for a trained and validated epoch, the same on all ranks."""
         raise NotImplementedError
 
     def adapted(self, checkpoint: dict[str, Any]) -> Any:
-        """Return the weights in a file of the front end's own library."""
+        """Return the weights from a checkpoint that the front end's own library wrote."""
         raise NotImplementedError
 
 
 @dataclass(frozen=True)
 class RedirectedCall:
-    """Given to a ForwardRedirect in the place of the model's inputs."""
+    """A function for ``ForwardRedirect`` to run, passed in place of the model's inputs."""
 
     action: Callable[[], Any]
 
 
 class ForwardRedirect(nn.Module):
-    """DDP sees only what runs within a ``forward``. Through this, any method of a model can."""
+    """Runs any method of a model inside ``forward``, because DDP sees only what runs there."""
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
         self.module = module
 
     def forward(self, *inputs: Any, **named: Any) -> Any:
-        """Pay a visit, or else call the model."""
-        visit = inputs[0] if inputs else None
-        return (
-            visit.action() if isinstance(visit, RedirectedCall) else self.module(*inputs, **named)
-        )
+        """Run the action of a ``RedirectedCall``, or pass any other inputs to the model."""
+        if inputs and isinstance(inputs[0], RedirectedCall):
+            return inputs[0].action()
+        return self.module(*inputs, **named)

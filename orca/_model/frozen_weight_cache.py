@@ -1,6 +1,7 @@
-"""A replica's frozen weights, which snapshots and copies refer to and do not repeat.
+"""Lets snapshots and copies of the state refer to frozen weights instead of repeating them.
 
-They are known by their content, as nothing shows a change that was made through ``.data``.
+A weight is identified by a hash of its content, because nothing else reveals a change that was made
+through ``.data``.
 """
 
 import copy
@@ -17,7 +18,7 @@ from orca._model.parts import Parts
 from orca._model.snapshot import Snapshot, content_of, is_plain
 from orca._runtime.tensors import has_values
 
-# A smaller tensor is not worth a piece of its own.
+# Smaller tensors are not worth tracking separately.
 _LEAST_BYTES = 8 << 10
 
 
@@ -30,7 +31,11 @@ def _is_large(value: Any) -> bool:
 
 
 class FrozenWeightCache:
-    """What the driver has of them already, and the one copy that a worker may have to keep."""
+    """Tracks frozen weights by hash, so that each is sent to the driver once.
+
+    It also keeps a single copy of each, in a mapped file, for the copies of the state that a worker
+    holds.
+    """
 
     def __init__(self, look: Callable[[], Parts]) -> None:
         self._look = look
@@ -48,11 +53,11 @@ class FrozenWeightCache:
                     yield saved[name]
 
     def note_sent(self, digests: Iterable[str]) -> None:
-        """Say which weights the driver has already."""
+        """Record the hashes of the weights that the driver already has."""
         self.sent = set(digests)
 
     def snapshot(self, state: dict[str, Any]) -> Snapshot:
-        """Return a snapshot that lacks the pieces which the last one had."""
+        """Return a snapshot that omits the bytes of the frozen weights that were already sent."""
         frozen = list(self._frozen(state["models"]))
         digests = {id(each): _digest(each) for each in frozen}
         known = self.sent | set(digests.values())
@@ -70,7 +75,7 @@ class FrozenWeightCache:
         return Snapshot.of(state, digests, pieces)
 
     def copy(self, state: dict[str, Any], models: bool = True) -> dict[str, Any]:
-        """Return a copy on the CPU. Frozen weights go to a file, once for all such copies."""
+        """Return a copy of the state on the CPU. Copies share their frozen weights, in a file."""
         frozen = {id(t): (_digest(t), t) for t in (self._frozen(state["models"]) if models else ())}
         wanted = dict(frozen.values())
         state = state if models else {**state, "models": None}
@@ -88,7 +93,7 @@ class FrozenWeightCache:
         return copy.deepcopy(state, memo)
 
     def changed(self, state: dict[str, Any]) -> dict[str, Any]:
-        """Return a copy's state without the frozen weights that the models have as they were."""
+        """Return a saved state without the frozen weights that still equal those in the models."""
         now = [module.state_dict() for module in self._look().models]
         frozen = set(map(id, self._frozen(now)))
         models = [
@@ -103,7 +108,10 @@ class FrozenWeightCache:
 
 
 def _filed(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """Return the bytes of tensors in a file without a name, which the system need not cache."""
+    """Write tensors to an unnamed temporary file, and return their bytes as mapped from it.
+
+    The operating system is then free to drop them from memory.
+    """
     if not tensors:
         return {}
     places = {}
@@ -114,7 +122,7 @@ def _filed(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
             file.write(bytes(-each.nbytes % 64))
         file.flush()
         mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-    # A storage each, as the pickle of a view holds all of its storage.
+    # Each tensor gets its own storage, because pickling a view pickles all of its storage.
     return {
         digest: torch.frombuffer(
             mapped, dtype=torch.uint8, count=each.nbytes, offset=places[digest]

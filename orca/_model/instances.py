@@ -1,4 +1,4 @@
-"""Components that the user gave as instances, and not by their creators."""
+"""Copies and checks the components that the user passed as instances rather than creators."""
 
 import copy
 import functools
@@ -17,7 +17,11 @@ _KINDS = {"model": nn.Module, "loss": nn.Module, "optimizer": torch.optim.Optimi
 
 def as_list(parts: Any) -> list[Any]:
     """Return none, one or several components as a list."""
-    return [] if parts is None else list(parts) if isinstance(parts, list | tuple) else [parts]
+    if parts is None:
+        return []
+    if isinstance(parts, list | tuple):
+        return list(parts)
+    return [parts]
 
 
 def is_instance(parts: Any, kind: type) -> bool:
@@ -26,9 +30,10 @@ def is_instance(parts: Any, kind: type) -> bool:
 
 
 def copy_together(parts: dict[str, Any], hollow: bool = False) -> dict[str, Any]:
-    """Return copies of the instances among these arguments, which stay tied to each other.
+    """Copy the instances among these arguments together, keeping the references between them.
 
-    A ``hollow`` model has no values for the weights that its state dict would bring.
+    With ``hollow``, the model's weight matrices become zeros that take no memory. Use it when a
+    state dict will be loaded into the copy.
     """
     given = {name: parts[name] for name in _KINDS if is_instance(parts.get(name), _KINDS[name])}
     modules = [*as_list(given.get("model")), *as_list(given.get("loss"))]
@@ -48,15 +53,16 @@ def _copy(modules: list[nn.Module], hollow: list[nn.Module], value: Any) -> Any:
         _prepare(module, memo)
     for weight in (each for model in hollow for each in saved_tensors(model)):
         plain = type(weight) is nn.Parameter and not weight.is_sparse and weight.is_contiguous()
-        # Biases and scales stay, as they show what is pretrained.
+        # Biases and scales keep their values, which show whether a network is pretrained.
         if plain and weight.ndim > 1 and weight.numel() > 1:
-            zeros = weight.new_zeros(()).expand(weight.shape)  # Its own copy is whole again.
+            # Copying this view gives a full tensor again.
+            zeros = weight.new_zeros(()).expand(weight.shape)
             memo.setdefault(id(weight), nn.Parameter(zeros, weight.requires_grad))
     return copy.deepcopy(value, memo)
 
 
 def _prepare(module: nn.Module, memo: dict[int, Any]) -> None:
-    """Copy ahead what ``deepcopy`` would refuse or spoil."""
+    """Put into ``memo`` copies of the parts that ``deepcopy`` would refuse or break."""
     if id(module) in memo:
         return
     if isinstance(module, torch.jit.ScriptModule):  # Its parameters would no longer be leaves.
@@ -73,7 +79,7 @@ def _prepare(module: nn.Module, memo: dict[int, Any]) -> None:
 
 
 def warn_of_training_step(model: Any) -> None:
-    """Warn if a module, or its class, has a step of its own that orca's would replace."""
+    """Warn if a module, or a module class, defines a ``training_step`` that orca will ignore."""
     kinds = (model if isinstance(model, type) else type(model)).__mro__
     home = next((kind for kind in kinds if "training_step" in vars(kind)), None)
     if home is not None and home.__name__ != "LightningModule":

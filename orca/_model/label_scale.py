@@ -1,4 +1,4 @@
-"""Gives a model that scales its output the scale in which this fit's loss reads these labels."""
+"""Sets the output scale of models that have one, to suit the labels and the loss of a fit."""
 
 import copy
 import zlib
@@ -18,7 +18,7 @@ from orca.learn import _losses
 _NEAR = 10
 # Fewer labels than these may lie close together by chance.
 _ENOUGH_LABELS = 30
-# The best outputs are sought up to the sinh of this, about 1e13, by so many halvings.
+# The bisection for the best outputs covers +-sinh(_REACH), about 1e13, in _HALVINGS steps.
 _REACH = 31.0
 _HALVINGS = 48
 _BOUNDED_LOSSES = (nn.BCELoss, nn.NLLLoss, nn.KLDivLoss)
@@ -29,7 +29,7 @@ _Loss = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
 @dataclass(frozen=True)
 class Scale:
-    """Where each of a model's outputs should lie."""
+    """The mean and the standard deviation that each of a model's outputs should have."""
 
     names: tuple[str, ...]
     means: list[float]
@@ -52,7 +52,7 @@ class Scale:
 
     @property
     def key(self) -> int:
-        """A number that tells which labels it is for, and how they are read.
+        """A checksum of the labels' names, and of how the loss reads the output.
 
         State dicts hold it. It is small enough to survive being averaged as a float32.
         """
@@ -64,7 +64,7 @@ class Scale:
         return replace(self, means=[0.0] * width, deviations=[1.0] * width, in_units=False)
 
     def is_near(self, means: list[float], deviations: list[float]) -> bool:
-        """Whether a model that has another scale can learn these outputs with it."""
+        """Whether a model with these means and deviations is close enough to keep them."""
         shifts = np.abs(np.array(self.means) - means) / deviations
         if (shifts >= _NEAR).any():
             return False
@@ -81,16 +81,16 @@ class ScaledOutput:
 
     @property
     def width(self) -> int:
-        """How many numbers it gives a row."""
+        """The number of outputs for each row."""
         raise NotImplementedError
 
     def fit_scale(self, scale: Scale) -> bool:
-        """Hear of the scale that a ``fit`` calls for. Return whether it replaces a trained one."""
+        """Take the scale that a ``fit`` needs. Return whether it replaced a trained scale."""
         raise NotImplementedError
 
 
 def settle(replica: Replica, samples: Sequence[LabelSample]) -> None:
-    """Tell a replica's scaling layers of a fit's labels. All ranks come to the same result."""
+    """Fit a replica's scaling layers to the labels of a fit. All ranks get the same result."""
     _require_suitable_loss(replica)
     layers = [
         layer
@@ -108,7 +108,7 @@ def settle(replica: Replica, samples: Sequence[LabelSample]) -> None:
 
 
 def _forget_gradients(optimizer: torch.optim.Optimizer) -> None:
-    """Drop an optimizer's averages, as those of far larger gradients would stall it."""
+    """Reset an optimizer's running averages, as those of far larger gradients would stall it."""
     if isinstance(optimizer, torch.optim.Adagrad):  # It makes its state only when it is built.
         for state in optimizer.state.values():
             state["sum"].fill_(optimizer.defaults["initial_accumulator_value"])
@@ -141,10 +141,10 @@ def _scale_for(replica: Replica, samples: Sequence[LabelSample]) -> Scale:
     columns = [each.values for each in samples for _ in range(each.label.width)]
     labels = torch.tensor(np.column_stack(columns), device=replica.device)
     try:
-        # Neither the loss's own state nor the random streams may show that it was tried.
+        # Probing must not change the loss's own state or the random streams.
         with randomness.seeded(0), torch.enable_grad():
             return _as_read_by(_scalar(copy.deepcopy(loss)), labels.float(), scale)
-    except Exception:  # It takes something else than one output a label, so it tells nothing.
+    except Exception:  # The loss does not take one output for each label, so it reveals nothing.
         return scale
 
 
@@ -153,7 +153,7 @@ def _scalar(loss: _Loss) -> _Loss:
 
 
 def _as_read_by(loss: _Loss, labels: torch.Tensor, scale: Scale) -> Scale:
-    """Return the scale of the outputs that a loss likes best for some rows of labels."""
+    """Return the scale of the outputs that minimise a loss for some rows of labels."""
     deviations = labels.new_tensor(scale.deviations)
     if _reads_units(loss, labels, deviations):
         negative = -deviations.expand_as(labels) - 1
@@ -168,7 +168,7 @@ def _as_read_by(loss: _Loss, labels: torch.Tensor, scale: Scale) -> Scale:
 
 
 def _reads_units(loss: _Loss, labels: torch.Tensor, deviations: torch.Tensor) -> bool:
-    """Whether the labels themselves are as good an output as those at a distance from them."""
+    """Whether a loss reads outputs in the labels' units: no other output tried beats the labels."""
     # A little above them, as a loss that takes the output's logarithm cannot have it at 0.
     exact = labels + deviations * 1e-3
     others = [labels + deviations, labels - deviations, labels * 2, labels / 2, labels * 0]
@@ -184,7 +184,7 @@ def _best_outputs(loss: _Loss, labels: torch.Tensor, shape: torch.Size) -> torch
         middle = (low + high) / 2
         outputs = middle.sinh().requires_grad_()
         (slope,) = torch.autograd.grad(loss(outputs.expand_as(labels), labels), outputs)
-        # Where the loss overflows or is flat, the way leads back towards 0.
+        # Where the loss overflows or is flat, search towards 0.
         is_known = slope.isfinite() & (slope != 0)
         is_too_high = torch.where(is_known, slope > 0, middle > 0)
         high = torch.where(is_too_high, middle, high)
@@ -193,7 +193,10 @@ def _best_outputs(loss: _Loss, labels: torch.Tensor, shape: torch.Size) -> torch
 
 
 def _spread(best: torch.Tensor, labels: torch.Tensor) -> float:
-    """Return how much the best outputs vary, but for the ends: that for a count of 0 is -inf."""
+    """Return the standard deviation of the best outputs, without those of the extreme labels.
+
+    The extremes are left out because the best output for a count of 0 is -inf.
+    """
     inner = (labels > labels.min()) & (labels < labels.max())
     if len(labels[inner].unique()) < 2:
         return 1.0

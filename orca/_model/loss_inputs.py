@@ -1,4 +1,4 @@
-"""Fits a model's outputs and the labels to what each of torch's losses takes, or refuses them."""
+"""Adapts outputs and labels to the arguments of torch's losses, or raises if they cannot fit."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -19,9 +19,14 @@ _HALVES = (torch.bfloat16, torch.float16)
 
 
 def in_order(loss: nn.Module, names: tuple[str, ...], output: Any, target: Any) -> list[Any]:
-    """Return the outputs and the labels as the arguments ``names`` of the loss."""
+    """Arrange the outputs and the labels as the loss's arguments, whose names are ``names``."""
     name = type(loss).__name__
-    targets = list(target) if nested.is_sequence(target) else [] if target is None else [target]
+    if nested.is_sequence(target):
+        targets = list(target)
+    elif target is None:
+        targets = []
+    else:
+        targets = [target]
     if len(names) == 2 and torch.is_tensor(output):
         if not targets:
             raise DataError(
@@ -43,19 +48,19 @@ def in_order(loss: nn.Module, names: tuple[str, ...], output: Any, target: Any) 
             f"{name} takes ({', '.join(names)}), but there are {len(outputs)} output(s) and "
             f"{len(targets)} label(s). Change either, or pass a function as the loss."
         )
-    # These two take the labels between what the model gives.
+    # These two losses take the labels between the model's two outputs.
     if isinstance(loss, nn.GaussianNLLLoss | nn.CTCLoss) and len(outputs) == 2:
         return [outputs[0], targets[0], outputs[1], *targets[1:]]
     return [*outputs, *targets]
 
 
 def names_of(loss: nn.Module) -> tuple[str, ...]:
-    """Return what a loss calls its arguments."""
+    """Return the names of a loss's positional parameters."""
     return Signature.of(loss.forward).positional
 
 
 def fitted(loss: nn.Module, arguments: list[Any], labels: LabelRange | None) -> list[Any]:
-    """Return a loss's arguments in shapes that it compares row by row, and in its dtypes."""
+    """Reshape and cast a loss's arguments, so that it compares them row by row."""
     first, second, *more = arguments
     if not more:
         first = _losses.scores_of(first)
@@ -70,9 +75,9 @@ def fitted(loss: nn.Module, arguments: list[Any], labels: LabelRange | None) -> 
         first = _losses.with_batch_axis(first, second)
         if isinstance(loss, nn.MultiLabelMarginLoss):
             return [first, _class_lists(loss, first, second)]
-        return (
-            _classes(loss, first, second, labels) if _losses.label_kind(loss) else [first, second]
-        )
+        if _losses.label_kind(loss):
+            return _classes(loss, first, second, labels)
+        return [first, second]
     if isinstance(loss, nn.GaussianNLLLoss):
         return [first, _within(loss, first, second), aligned(first, more[0])]
     if isinstance(loss, nn.MarginRankingLoss):
@@ -109,7 +114,7 @@ def _elements(loss: nn.Module, output: torch.Tensor, target: torch.Tensor) -> li
 
 
 def _within(loss: nn.Module, output: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
-    """Return a tensor that has the output's shape, but for axes that it spreads along."""
+    """Return ``other`` aligned with the output, or raise unless it broadcasts to that shape."""
     other = aligned(output, other)
     sizes = zip(other.shape, output.shape, strict=False)
     if other.ndim not in (0, output.ndim) or any(own not in (1, size) for own, size in sizes):

@@ -1,6 +1,6 @@
-"""Tries a user's loss on one batch, to learn how it takes its labels and what its mean divides by.
+"""Probes a user's loss on one batch, to learn its label shape and what its mean divides by.
 
-The trial runs in a fork, so it leaves no trace in the random streams or in any state of the loss.
+The probe runs in a forked process, so it changes neither the random streams nor the loss's state.
 """
 
 import contextlib
@@ -24,16 +24,17 @@ _IGNORED_LABELS = (-100, -1, 0)
 
 
 class LossForm(NamedTuple):
-    """What a trial has shown of a loss."""
+    """How a loss takes its labels, and what it averages over, as found by probing it."""
 
     # Whether it wants the labels in the shape of the "output", as "given", or "flat".
     labels: str = "output"
-    # "rows", the "labels" but for the ignored one, "nothing" for a sum, or "unknown".
+    # What the mean divides by: "rows", "labels" (except the ignored one), "nothing" for a sum, or
+    # "unknown".
     mean_over: str = "rows"
     ignored: int | None = None
 
     def arguments(self, output: Any, target: Any) -> tuple[Any, ...]:
-        """Return what the loss is called with."""
+        """Return the arguments with which to call the loss."""
         if isinstance(output, torch.Tensor):
             return output, self._shaped(output, _losses.side_by_side(target))
         if nested.is_sequence(output) and nested.is_sequence(target):
@@ -51,13 +52,14 @@ class LossForm(NamedTuple):
 
 
 def form_of(loss: Callable[..., Any], output: Any, target: Any, rows: int) -> LossForm:
-    """Return what a batch shows of a loss. That is the usual form if the trial fails."""
+    """Probe a loss on one batch and return its form, or the default form if the probe fails."""
     if not rows:
         return LossForm()
     output, target = nested.apply(_on_cpu, (output, target))
     reader, writer = multiprocessing.Pipe(duplex=False)
     with reader, contextlib.suppress(OSError, EOFError):
-        with writer, warnings.catch_warnings(action="ignore"):  # Of threads, as for a DataLoader.
+        # Ignore the warning about forking with threads, which a DataLoader risks too.
+        with writer, warnings.catch_warnings(action="ignore"):
             child = os.fork()
             if child == 0:
                 try:
@@ -102,7 +104,7 @@ class _Trial:
     @torch.no_grad()
     def run(self) -> LossForm:
         torch.set_num_threads(1)
-        dist.GroupMember.WORLD = None  # A loss that asks the other ranks would wait for good.
+        dist.GroupMember.WORLD = None  # A loss that calls a collective would wait forever.
         for labels in ("output", "given", "flat"):
             form = LossForm(labels)
             arguments = form.arguments(*self._batch)
@@ -118,11 +120,11 @@ class _Trial:
             return False
 
     def _with_denominator(self, form: LossForm, arguments: Any) -> LossForm:
-        """Compare the loss of the batch with those of its two parts, for a few cuts."""
+        """Find the denominator by comparing the batch's loss with those of a few two-way splits."""
         rows = self._rows
         tensors = list(filter(self._is_by_row, nested.leaves(arguments)))
         whole = self._value(self._part(arguments, 0, rows))
-        # One that draws random numbers, or counts its calls, differs even from itself.
+        # A loss that draws random numbers, or counts its calls, gives a different value each time.
         is_repeatable = self._value(self._part(arguments, 0, rows)) == whole
         if not (tensors and math.isfinite(whole) and is_repeatable):
             return form
@@ -154,7 +156,7 @@ class _Trial:
 def _adds_up(
     form: LossForm, split: list[tuple[float, Any]], whole: float, tolerance: float
 ) -> bool:
-    """Whether the losses of a batch's parts give the whole's, if the loss has this form."""
+    """Whether the losses of a batch's parts combine to ``whole``, assuming this form."""
     total = 0.0
     counted = 0
     for value, arguments in split:

@@ -1,4 +1,7 @@
-"""Computes each kind of loss, and says what it is a mean over. Nothing here asks another rank."""
+"""Computes each kind of loss with its denominator, from this rank alone.
+
+Only ``settle``, on a first batch, compares what the ranks have found.
+"""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -15,7 +18,7 @@ from orca._runtime.log import warn
 from orca.learn import _broadcasts, _heads, _losses
 from orca.learn._heads import Heads
 
-# What a loss's mean divides by. A GPU's stays a tensor, and a sum has None.
+# What a loss's mean divides by. It stays a tensor on a GPU, and is None for a sum.
 LossDenominator = float | torch.Tensor | None
 # Given what this rank has found, returns what all ranks have found.
 Gather = Callable[[Any], list[Any]]
@@ -25,12 +28,12 @@ _IGNORED = -100
 class BatchContext(NamedTuple):
     """What a loss needs to know of its batch, beside the output and the labels."""
 
-    # This rank's real rows, which a borrowed batch has none of, and their weight_col.
+    # This rank's number of real rows (0 for a borrowed batch), and their values in weight_col.
     rows: int = 0
     weights: torch.Tensor | None = None
     label_range: LabelRange | None = None
     label_names: tuple[str, ...] = ()
-    # Whether rows may differ in their number of labels, so that a mean is one over those.
+    # Whether rows may differ in their number of labels, in which case the mean is over labels.
     ragged: bool = False
     training: bool = False
     # Whether the model may give no loss, as in evaluation by metrics alone.
@@ -38,13 +41,13 @@ class BatchContext(NamedTuple):
 
 
 class LossTerm(NamedTuple):
-    """A loss, with what it is a mean over."""
+    """A loss value, with the denominator of its mean."""
 
     value: torch.Tensor
     denominator: LossDenominator
 
     def on_host(self) -> "LossTerm":
-        """Return it with a CPU's denominator as a number. A GPU is not waited for."""
+        """Return the term with a CPU denominator as a number. It never waits for a GPU."""
         if isinstance(self.denominator, torch.Tensor) and self.denominator.is_cpu:
             return LossTerm(self.value, self.denominator.item())
         return self
@@ -56,12 +59,12 @@ class Loss(NamedTuple):
     value: torch.Tensor
     # These add up to the value. A plain mean over rows has none.
     terms: tuple[LossTerm, ...]
-    # What it is reported in, such as its heads.
+    # Values that are only reported, such as the loss of each head.
     parts: dict[str, LossTerm]
 
 
 class LossKind:
-    """How one loss is called."""
+    """The base class of the adapters that call each kind of loss."""
 
     def settle(self, output: Any, target: Any, context: BatchContext, gather: Gather) -> None:
         """Learn from a first batch what cannot be known of the loss beforehand."""
@@ -72,7 +75,11 @@ class LossKind:
 
 
 def kind_of(loss: Any, splits_batches: bool) -> LossKind:
-    """Return what calls a loss. ``splits_batches`` says whether an update sees several batches."""
+    """Return the adapter for a loss.
+
+    ``splits_batches`` says whether one update covers several batches, through several ranks or
+    gradient accumulation.
+    """
     if loss is None:
         return ModelsOwnLoss()
     if isinstance(loss, Heads):
@@ -105,7 +112,7 @@ class TorchLoss(LossKind):
         return Loss(mean, tuple(LossTerm(mean, each.denominator) for each in loss.terms), {})
 
     def as_criterion(self, context: BatchContext, *arguments: Any, **keywords: Any) -> Loss:
-        """Call it with the loss's own arguments, as a user's step does."""
+        """Call the loss with its own arguments, as a user's training step does."""
         if keywords or len(arguments) != len(self._names):
             arguments = inspect.signature(self._loss.forward).bind(*arguments, **keywords).args
         return self._of_arguments(list(arguments), context._replace(ragged=False))
@@ -147,7 +154,7 @@ class TorchLoss(LossKind):
 
 
 class CustomLoss(LossKind):
-    """A user's function. A trial on the first batch shows how it takes labels, and its mean."""
+    """A user's loss function. The first batch is probed for its label shape and its denominator."""
 
     def __init__(self, loss: Callable[..., Any], splits_batches: bool) -> None:
         self._loss = loss
@@ -156,7 +163,7 @@ class CustomLoss(LossKind):
         self._is_watched = False
 
     def settle(self, output: Any, target: Any, context: BatchContext, gather: Gather) -> None:
-        """Try the loss. Any rank's finding counts, as another's rows may show nothing."""
+        """Probe the loss. Any rank's finding counts, as another rank's rows may show nothing."""
         found = loss_probe.form_of(self._loss, output, target, context.rows)
         telling = [each for each in gather(found) if each != LossForm()]
         self._form = telling[0] if telling else LossForm()
@@ -195,7 +202,7 @@ class ModelsOwnLoss(LossKind):
     """The loss that a model returns, as Hugging Face's do."""
 
     def __init__(self) -> None:
-        # If it is a mean over labelled tokens: how many at the start of each row do not count.
+        # For a mean over labelled tokens: how many tokens at the start of each row do not count.
         self._skipped_tokens: int | None = None
 
     def settle(self, output: Any, target: Any, context: BatchContext, gather: Gather) -> None:
@@ -258,7 +265,10 @@ class HeadLosses(LossKind):
 
 
 def view_of(loss: nn.Module, members: dict[str, Any], bases: tuple[type, ...] = ()) -> Any:
-    """Return a loss with other members. It shares all attributes, so later changes reach both."""
+    """Return a view of a loss with some members overridden.
+
+    The view shares the loss's attributes, so a later change to either affects both.
+    """
     kind = type(type(loss).__name__, (*bases, type(loss)), members)
     view: Any = object.__new__(kind)
     object.__setattr__(view, "__dict__", vars(loss))
@@ -270,7 +280,7 @@ def _with_denominator(value: torch.Tensor, denominator: LossDenominator) -> Loss
 
 
 def _mean(total: torch.Tensor, count: torch.Tensor) -> Loss:
-    """A batch with nothing to count gives 0, and not 0 / 0."""
+    """Return ``total / count`` as a loss. A count of 0 gives 0 rather than NaN."""
     count = count.detach()
     divisor = (count + (count == 0)).to(torch.promote_types(total.dtype, torch.float32))
     return _with_denominator((total / divisor).to(total.dtype), count)
@@ -334,7 +344,7 @@ def _labels_of(target: Any) -> Any:
 
 @torch.no_grad()
 def _skipped_tokens(output: Any, labels: Any) -> int | None:
-    """Return 0 if a model's loss is that of its tokens, 1 for the next tokens, and else None."""
+    """Return 0 if a model's loss predicts each token, 1 if the next token, and otherwise None."""
     loss = _loss_in(output)
     logits = _losses.scores_of(output)
     if loss is None or loss.ndim or not (torch.is_tensor(logits) and torch.is_tensor(labels)):

@@ -1,4 +1,4 @@
-"""The estimator's loss: as the default step computes it, and as an operator's ``criterion``."""
+"""Wraps the estimator's loss, both for the default step and as an operator's ``criterion``."""
 
 import copy
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from orca._model.losses import BatchContext, Gather, HeadLosses, Loss, ModelsOwn
 from orca.learn import _losses
 from orca.learn._heads import Heads
 
-# Runs a loss in the context of the current batch, has it weighted, and returns its value.
+# Computes a loss in the context of the current batch, weights its gradient, and returns its value.
 InBatch = Callable[[Callable[[BatchContext], Loss | None]], Any]
 
 
@@ -26,7 +26,7 @@ class _Criterion:
 
 
 class Objective:
-    """Stands between the operator and its loss.
+    """Computes the estimator's loss, and provides the ``criterion`` that an operator calls.
 
     A custom step that calls ``criterion`` gets the same fitting of labels and the same exact
     weighting as the default step, if the loss is one of torch's.
@@ -51,7 +51,7 @@ class Objective:
     def compute(
         self, output: Any, target: Any, context: BatchContext, gather: Gather, own: bool = False
     ) -> Loss | None:
-        """Return the loss of a batch: with ``own``, the one that the model gave.
+        """Return the loss of a batch, or with ``own`` the loss that the model returned.
 
         Only the first batch of training calls ``gather``. In evaluation each rank goes at its own
         pace, and so settles the loss by itself.

@@ -1,8 +1,9 @@
-"""Gives a loaded checkpoint the optimizer settings of the estimator that goes on with it.
+"""Adapts a loaded checkpoint to the optimizer settings of the estimator that continues it.
 
 A saved learning rate may be the one that the run was built with, or one that a scheduler or a
-callback made of it. So a checkpoint also records what its run was built with. Whatever the new
-estimator is built with alike goes on as it was saved, and whatever differs is the new estimator's.
+callback has changed since. So a checkpoint also records the settings that its run was built with.
+Where the new estimator is built with the same setting, the saved value continues. Where it is built
+with a different one, the new setting wins.
 """
 
 import collections
@@ -66,9 +67,10 @@ def require_same_kinds(built: State | None, optimizers: list[Optimizer]) -> None
 
 
 def left_to_workers(state: State, optimizers: list[Optimizer]) -> State:
-    """Return the entries that have a snapshot of this checkpoint adapted wherever it is loaded.
+    """Return the snapshot entries that let each worker adapt this checkpoint when it loads it.
 
-    The driver cannot do so for good, as a creator's rate may depend on the number of workers.
+    The driver cannot adapt it once for all, because the learning rate that a creator chooses may
+    depend on the number of workers.
     """
     entries: State = {"adapt": state["adapt"]}
     if state["adapt"] and state["optimizers"] and optimizers:
@@ -79,7 +81,7 @@ def left_to_workers(state: State, optimizers: list[Optimizer]) -> State:
 
 
 def adapt(state: State, optimizers: list[Optimizer], schedulers: list[Any]) -> State:
-    """Return a saved state with the settings in which these new components differ from its run's.
+    """Return a saved state, updated with the settings that differ from those of its run.
 
     Another learning rate or another scheduler also starts the schedule anew. The optimizers keep
     their moments.
@@ -149,7 +151,10 @@ def _same_schedule(built: State, own: State) -> bool:
 
 
 def _differences(first: Values, second: Values) -> set[str]:
-    """A setting that only one side has came or went with a version of torch."""
+    """Return the names of the settings that differ.
+
+    A setting that only one side has is ignored, as a version of torch added or removed it.
+    """
     return {name for name in first.keys() & second.keys() if _differ(first[name], second[name])}
 
 
@@ -166,7 +171,7 @@ def _first_rate(group: Values) -> float:
 
 
 def _kind(optimizer: Optimizer) -> str:
-    """Return the name of its class, or of the optimizer of torch's that it extends."""
+    """Return the name of the torch optimizer that this one is or extends, or else its own."""
     for kind in type(optimizer).__mro__:
         if kind is not Optimizer and kind.__module__.startswith("torch.optim"):
             return kind.__name__
@@ -178,7 +183,7 @@ def _values(settings: Mapping[str, Any]) -> Values:
 
 
 def _plain(value: object) -> object:
-    """Return a value in lists, dicts and scalars. Any other object counts as None."""
+    """Convert a value to lists, dicts and scalars. Any other object becomes None."""
     if isinstance(value, collections.Counter):  # MultiStepLR's milestones.
         return _plain(sorted(value.elements()))
     if isinstance(value, Mapping):
@@ -199,7 +204,7 @@ def _scheduler_values(scheduler: Any) -> Values:
 
 
 def _inferred_record(state: State, own: State) -> State:
-    """Return the record for a checkpoint that has none: one of 0.1, 0.2, BigDL or Lightning."""
+    """Infer the record for a checkpoint without one: from orca 0.1 or 0.2, BigDL or Lightning."""
     # Format 2 has the groups as its last fit found them, before any callback changed them.
     at_start = (state.get("resume") or {}).get("groups", {}).get("run")
     optimizers = []
@@ -232,7 +237,7 @@ def _inferred_group(group: State, own: Values, schedulers: list[State]) -> Value
 
 
 def _may_have_reduced(scheduler: State, built: Values, saved: Values) -> bool:
-    """Whether this is a ReduceLROnPlateau that can lead from one group's rate to the other's."""
+    """Whether a scheduler is a ReduceLROnPlateau that could have led to the saved rate."""
     if "min_lrs" not in scheduler or not 0 < saved["lr"] < built["lr"]:
         return False
     reductions = math.log(saved["lr"] / built["lr"], scheduler["factor"])

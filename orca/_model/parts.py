@@ -1,4 +1,4 @@
-"""A replica's layers and tensors, under names that are the same each time that it is built."""
+"""Gives a replica's layers and tensors names that are the same each time that it is built."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -10,7 +10,7 @@ from orca._runtime.tensors import has_values
 
 
 class Parts:
-    """One look at the models, the loss and the optimizers."""
+    """An index by name of the current layers and parameters of the models, loss and optimizers."""
 
     def __init__(
         self, models: list[nn.Module], loss: Any, optimizers: list[torch.optim.Optimizer]
@@ -34,7 +34,7 @@ class Parts:
         self._names = {key: name for key, (name, _) in names.items()}
 
     def name_of(self, parameter: torch.Tensor) -> str | None:
-        """Return a parameter's name, if it is one of these."""
+        """Return a parameter's name, or None if it is not in this index."""
         return self._names.get(id(parameter))
 
     def stepped(self) -> Iterator[torch.Tensor]:

@@ -1,4 +1,4 @@
-"""Recognises the weights of a pretrained network, which a rate for new weights would destroy.
+"""Recognises pretrained weights, which the learning rate for new weights would destroy.
 
 Most libraries do not mark a network whose weights they have loaded, but the weights show it: a new
 normalisation layer scales all its features alike, and a trained one does not.
@@ -10,8 +10,8 @@ from torch import nn
 from orca._model.parts import Parts
 from orca._runtime.tensors import has_values
 
-# A network from no known library counts from this many trained normalisation layers. The usual
-# rate does no harm to a shallower one.
+# A network from an unknown library counts as pretrained if it has this many trained normalisation
+# layers. The usual rate does no harm to a shallower one.
 _DEEP = 8
 
 
@@ -50,12 +50,18 @@ def _is_from_library(module: nn.Module) -> bool:
 
 
 def _came_from_pretrained(module: nn.Module) -> bool:
-    """``from_config`` may give a name too, but only ``from_pretrained`` gives evaluation mode."""
+    """Whether ``from_pretrained`` made a module.
+
+    ``from_config`` may set a name too, but only ``from_pretrained`` sets evaluation mode.
+    """
     return bool(getattr(module, "name_or_path", "")) and not module.training
 
 
 def _body_without_norms(layers: list[nn.Module]) -> list[nn.Module]:
-    """These libraries start the biases of a network such as VGG at a constant."""
+    """Return the body of a network without normalisation layers, such as VGG, if it is trained.
+
+    The known libraries initialise its biases to a constant, so varying biases show training.
+    """
     biased = [layer for layer in layers if has_values(getattr(layer, "bias", None))]
     trained = [layer for layer in biased if _varies(layer.bias)]
     if len(biased) > 1 and len(trained) == len(biased):
@@ -69,7 +75,10 @@ def _is_norm(layer: nn.Module) -> bool:
 
 
 def _is_trained_norm(layer: nn.Module) -> bool:
-    """A random start leaves the shift at 0, or else draws the scale around 0."""
+    """Whether a normalisation layer has been trained.
+
+    A random initialisation either leaves the shift at 0, or draws the scale around 0.
+    """
     scale = layer.weight
     shift = getattr(layer, "bias", None)
     if not _varies(scale) or (has_values(shift) and not _varies(shift)):

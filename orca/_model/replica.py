@@ -1,4 +1,4 @@
-"""One copy of the user's components, built from the recipe. The engine adds training to it."""
+"""Builds one copy of the user's components from a recipe. ``orca._training`` extends it."""
 
 import collections
 import contextlib
@@ -43,11 +43,9 @@ _TARGET_NAMES = ("target", "targets", "y", "y_true", "label", "labels")
 
 def unwrap(model: nn.Module) -> nn.Module:
     """Return a model without DDP around it."""
-    return (
-        unwrap(model.module)
-        if isinstance(model, DistributedDataParallel | ForwardRedirect)
-        else model
-    )
+    if isinstance(model, DistributedDataParallel | ForwardRedirect):
+        return unwrap(model.module)
+    return model
 
 
 class _BatchLosses(Protocol):
@@ -57,11 +55,11 @@ class _BatchLosses(Protocol):
 
 
 class RunningPass(Pass, Protocol):
-    """A pass of training or validation, as a replica sees it."""
+    """The interface that a replica needs of a running pass of training or validation."""
 
     @property
     def losses(self) -> _BatchLosses:
-        """What takes the losses of the current batch."""
+        """The object that receives the losses of the current batch."""
 
 
 class Replica:
@@ -86,7 +84,7 @@ class Replica:
         self.models: list[nn.Module] = []
         self.optimizers: list[torch.optim.Optimizer] = []
         self.schedulers: list[Any] = []
-        # The states of those two kinds, while they wait for a fit to be built.
+        # Loaded states of optimizers and schedulers that only the next fit will build.
         self._unbuilt: dict[str, list[Any]] = {"optimizers": [], "schedulers": []}
         # The settings that the run's optimizers and schedulers had before their first step.
         self.built_with: dict[str, Any] | None = None
@@ -106,11 +104,14 @@ class Replica:
         self.applied: Schema | None = None
         self.traits = Traits.of([])
         self.epoch = self.global_step = 0
-        # What get_model returns: one module, or a list or tuple of them.
+        # The list or tuple type in which get_model returns the models, or None for one module.
         self.container: type | None = None
 
     def build(self, *, trainable: bool = True, creation: randomness.Start | None = None) -> Self:
-        """Run the creators and the operator's ``setup``, with an earlier build's random numbers."""
+        """Run the creators and the operator's ``setup``.
+
+        ``creation`` replays the random numbers of an earlier build.
+        """
         recipe = self.recipe
         config = recipe.creators_config()
         trainable = trainable or self.overrides.anything
@@ -165,7 +166,7 @@ class Replica:
     def of_exported(
         cls, recipe: Recipe, settings: Settings, device: torch.device, parts: dict[str, Any]
     ) -> Self:
-        """Return a replica around the built parts of an export."""
+        """Return a replica that wraps the already built parts of an exported model."""
         replica = cls(recipe, settings, device)
         replica.adopt("models", parts["model"])
         replica.adopt("criterion", parts.get("loss"))
@@ -178,7 +179,7 @@ class Replica:
         self.built_with = optimizer_settings.record(self.optimizers, self.schedulers)
 
     def set_progress(self, epoch: int, global_step: int) -> None:
-        """Say how many epochs and steps lie behind the weights."""
+        """Set how many epochs and optimizer steps the weights have been trained for."""
         self.epoch = epoch
         self.global_step = global_step
 
@@ -191,16 +192,16 @@ class Replica:
         self.epoch += 1
 
     def settle(self, schema: Schema) -> None:
-        """Take the schema that later calls and snapshots go by."""
+        """Set the schema that later calls and snapshots use."""
         self.schema = schema
 
     def follow(self, schema: Schema | None) -> None:
-        """Say which schema the next batches have. A creator's have none."""
+        """Set the schema of the coming batches. Batches from a data creator have none."""
         self.applied = schema
 
     @contextlib.contextmanager
     def running(self, batches: RunningPass) -> Iterator[None]:
-        """Make a pass the one that the operator and the criterion report to."""
+        """Make a pass the current one, to which the operator and the criterion report."""
         self._running = batches
         self._has_checked_scores = False
         try:
@@ -216,7 +217,7 @@ class Replica:
         return self._running
 
     def schedule(self, *total: int, **named: int) -> None:
-        """Have the creator make new schedulers."""
+        """Call the scheduler creator, and replace the schedulers with its result."""
         schedulers = self.recipe.scheduler(*self._scheduled, *total, **named)
         _require(schedulers, object, "scheduler creator", "step")
         self.adopt("schedulers", schedulers)
@@ -240,7 +241,7 @@ class Replica:
         return [unwrap(model) for model in self.models]
 
     def adopt(self, kind: str, parts: Any) -> Any:
-        """Take over models, optimizers, schedulers or a criterion, and return them prepared."""
+        """Register models, optimizers, schedulers or a criterion, and return them prepared."""
         if kind == "criterion":
             criterion = _losses.as_module(parts)
             if isinstance(parts, Mapping | nn.ModuleDict):
@@ -261,7 +262,8 @@ class Replica:
             for optimizer in items:
                 if self.settings.fuse_optimizer:
                     tuning.fuse(optimizer)
-                if self.on_gpu and optimizer.state:  # An instance's was made on the CPU.
+                # The state of an optimizer instance was made on the CPU.
+                if self.on_gpu and optimizer.state:
                     tuning.load_optimizer(optimizer, optimizer.state_dict())
         setattr(self, kind, items)
         if kind in self._unbuilt:
@@ -283,7 +285,7 @@ class Replica:
         return self.distribute(model)
 
     def distribute(self, model: nn.Module) -> nn.Module:
-        """Wrap a model for training with other ranks. Alone there is nothing to do."""
+        """Wrap a model for training with other ranks. A single process needs no wrapper."""
         return model
 
     def share_buffers(self) -> None:
@@ -299,7 +301,7 @@ class Replica:
 
     @property
     def rules(self) -> Rules:
-        """What binding columns to this replica goes by."""
+        """The rules by which columns are converted for this replica."""
         recipe = self.recipe
         settings = self.settings
         ignored = _losses.ignored_class(self.criterion)
@@ -337,11 +339,11 @@ class Replica:
             raise
 
     def in_precision(self, forward: Callable[[], Any]) -> Callable[[], Any]:
-        """Return a call that runs in the estimator's precision."""
+        """Return ``forward`` wrapped to run in the estimator's precision."""
         return self._mixed.around(forward) if self._mixed else forward
 
     def widened(self, output: Any) -> Any:
-        """Return a model's output with what mixed precision made of it as float32."""
+        """Return a model's output with its mixed-precision tensors cast to float32."""
         return self._mixed.widened(output) if self._mixed else output
 
     def compute_loss(self, output: Any, target: Any, context: BatchContext) -> Loss | None:
@@ -372,7 +374,7 @@ class Replica:
         return loss.value
 
     def _inspect_scores(self, output: Any, target: Any) -> None:
-        """See in a classifier's first batch whether its scores suit, and how they are read."""
+        """Check a classifier's scores on its first batch, and detect if they are probabilities."""
         if not self._has_checked_scores:
             task = self.recipe.task
             if task is not None and task.classifies and not self.overrides.output:
@@ -405,11 +407,11 @@ class Replica:
 
     @property
     def on_gpu(self) -> bool:
-        """Whether reading a value means waiting for a device."""
+        """Whether the replica is on a GPU, where reading a value means waiting for the device."""
         return self.device != CPU
 
     def state(self) -> dict[str, Any]:
-        """Return what all ranks have in common, on the CPU. It shares memory with the models."""
+        """Return the state that all ranks share, on the CPU. It may share the models' memory."""
         state = {
             "epoch": self.epoch,
             "global_step": self.global_step,
@@ -438,8 +440,8 @@ class Replica:
         return {kind: states[kind] or waiting for kind, waiting in self._unbuilt.items()}
 
     def load_state(self, state: dict[str, Any]) -> None:
-        """Take over what ``state`` returned. Parts that either side lacks are left as they are."""
-        if state.get("adapt"):  # It is another run's, and this replica is new.
+        """Restore what ``state`` returned. Parts that either side lacks are left as they are."""
+        if state.get("adapt"):  # The state comes from another run, and this replica is new.
             state = optimizer_settings.adapt(state, self.optimizers, self.schedulers)
         self.epoch = state["epoch"]
         self.global_step = state["global_step"]
@@ -473,7 +475,7 @@ def build_alone(
     trainable: bool,
     state: dict[str, Any] | None = None,
 ) -> Replica:
-    """Build a replica outside any group, as the one that gave a state was built."""
+    """Build a replica outside any process group, replaying the build that ``state`` records."""
     with as_only_rank():
         creation = state["creation"] if state else None
         return Replica(recipe, settings, device).build(trainable=trainable, creation=creation)
@@ -489,7 +491,7 @@ def on_cpu(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def _rates(group: dict[str, Any]) -> dict[str, Any]:
-    """Return what schedulers change of a group."""
+    """Return the settings of a parameter group that schedulers change."""
     return {key: copy.copy(group[key]) for key in ("lr", "momentum", "betas") if key in group}
 
 
@@ -516,7 +518,8 @@ def make_loss(loss: Any, config: dict[str, Any]) -> Any:
         return loss
     if len(signature.positional) < 2 or signature.positional[0] in _CONFIG_NAMES:
         return loss(config)
-    # Its second parameter has a default, so it may be either. Only a creator gives a function.
+    # The second parameter has a default, so this may be a loss or a creator. Call it to see: only a
+    # creator returns a callable.
     if signature.positional[1] not in _TARGET_NAMES:
         with contextlib.suppress(AttributeError, KeyError, TypeError):
             if callable(made := loss(config)):

@@ -1,4 +1,4 @@
-"""How a model's scores are read, when the task is a classification."""
+"""Checks a classifier's scores, and detects whether they are logits or probabilities."""
 
 from typing import Any
 
@@ -38,7 +38,7 @@ _PASSING = {
     "_DDPSink",
 }
 _SQUASHING = {"Sigmoid", "Hardsigmoid", "Softmax"}
-# What these give never changes its sign, so as a single logit it always means the same class.
+# The results of these never change sign, so as a single logit they always mean the same class.
 _ONE_SIDED = {"Exp", "LogSigmoid", "LogSoftmax", "Softplus"}
 _LINEAR = {"Addmm", "Mm"}
 # With these a model builds one probability from others, or writes a sigmoid out.
@@ -48,7 +48,7 @@ _TINY = 1e-12
 
 
 def are_probabilities(loss: Any) -> bool:
-    """Whether a loss tells that the scores are probabilities."""
+    """Whether a loss is known to take probabilities."""
     return _losses.takes_logits(loss) is False
 
 
@@ -60,7 +60,7 @@ def loss_for_metrics(loss: Any, probabilities: bool) -> Any:
 
 
 def check(task: Task, output: Any, target: Any, loss: Any) -> None:
-    """Raise unless a model's output has the shape, and the loss the labels, that the task needs."""
+    """Raise unless the output has the shape that the task needs, and the loss takes its labels."""
     scores = _losses.with_batch_axis(_losses.scores_of(output), target)
     task.require_scores(tuple(scores.shape[1:]) if torch.is_tensor(scores) else None)
     if isinstance(loss, nn.SoftMarginLoss | nn.HingeEmbeddingLoss):

@@ -1,4 +1,4 @@
-"""What an estimator was given: the user's code as a Recipe, and plain values as Settings."""
+"""The estimator's arguments: a Recipe holds the user's code, and Settings the plain values."""
 
 import copy
 import dataclasses
@@ -26,7 +26,7 @@ from orca.learn.pytorch._operator import Overrides, TrainingOperator
 
 @dataclass(frozen=True)
 class Recipe:
-    """The creators, and all else that holds the user's code."""
+    """The creators, and every other argument that holds the user's code."""
 
     operator: type[TrainingOperator]
     # Each is a creator or an instance.
@@ -42,7 +42,7 @@ class Recipe:
     # The first fit, or a checkpoint, replaces these two by fitted ones.
     task: Task | None = None
     encoding: Encoding | None = None
-    # Makes of an encoding the object that users know.
+    # Wraps an encoding in the public encoder class.
     as_encoder: Callable[[Encoding], object] | None = None
 
     @property
@@ -52,12 +52,12 @@ class Recipe:
 
     @property
     def schedules_by_steps(self) -> bool:
-        """Whether the scheduler's creator wants the length of each ``fit``."""
+        """Whether the scheduler creator takes the length of each ``fit`` as a third argument."""
         return self.scheduler is not None and len(Signature.of(self.scheduler).required) == 3
 
     @property
     def is_fitted(self) -> bool:
-        """Whether the classes and the encoding are known, as far as there are any."""
+        """Whether the classes and the encoding, where the recipe has them, are fitted."""
         unfitted = self.encoding is not None and self.encoding.codes is None
         return not (unfitted or (self.task is not None and self.task.lacks_classes))
 
@@ -71,20 +71,20 @@ class Recipe:
         return config
 
     def preparation(self, selection: Selection, settings: "Settings") -> Preparation:
-        """Return what prepares a call's raw rows."""
+        """Return the ``Preparation`` that fills and encodes a call's raw rows."""
         return Preparation(self.encoding, self.task, selection, settings.handle_invalid)
 
     @property
     def overrides(self) -> Overrides:
-        """What the operator's class does in its own way."""
+        """Which methods the operator's class overrides."""
         return Overrides.of(self.operator)
 
     def only_hook(self) -> Self:
-        """Return a recipe without the code that must not be unpickled before the hook has run."""
+        """Return a recipe with only the hook, which must run before other code is unpickled."""
         return type(self)(TrainingOperator, initialization_hook=self.initialization_hook)
 
     def hollow(self) -> Self:
-        """Return a recipe to go with a snapshot, without the weights that this would replace."""
+        """Return a recipe to send with a snapshot, without the weights that the snapshot holds."""
         if self.overrides.anything or not is_instance(self.model, torch.nn.Module):
             return self  # An operator's setup may read them.
         return dataclasses.replace(self, **copy_together(vars(self), hollow=True))
@@ -97,7 +97,7 @@ class Recipe:
 
 @dataclass(frozen=True)
 class Settings:
-    """The values that steer a worker. See ``Estimator.from_torch`` for their meaning."""
+    """The plain values that configure a worker. ``Estimator.from_torch`` explains them."""
 
     scheduler_step_freq: str = "batch"
     seed: int | None = None
@@ -123,12 +123,13 @@ class Settings:
     # Whether the user wrote backend="ray". The default starts no Ray that lacks a token.
     ray_by_name: bool = False
     workers_per_node: int = 1
-    # Whether that is to become the number of a node's GPUs, once a back end knows it.
+    # Whether workers_per_node becomes a node's number of GPUs, once a back end knows that.
     per_gpu: bool = False
     num_workers: int | None = None
     min_workers: int | None = None
     cpus_per_worker: float = 1
-    # For a group that has others beside it: each worker's torch threads, and its first local GPU.
+    # For a group that shares its hosts with others: each worker's torch threads, and the group's
+    # first local GPU.
     threads: int | None = None
     first_gpu: int = 0
     # Whether GPUs exchange their gradients through NCCL, rather than gloo.

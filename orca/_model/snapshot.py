@@ -1,4 +1,4 @@
-"""Training state as bytes, on its way between the driver and its own workers."""
+"""Serialises training state, to send it between the driver and its own workers."""
 
 import dataclasses
 import io
@@ -15,14 +15,15 @@ import torch
 
 from orca._runtime.tensors import as_bytes, has_values
 
-# The bytes of large tensors: of frozen ones by their digests, and None if they were sent before.
+# The bytes of large tensors, by name. A frozen tensor's name is its digest, and its value is None
+# if it was sent before.
 Pieces = dict[str, np.ndarray | None]
 # NumPy copies a tensor this large several times as fast as torch.save, as it asks for huge pages.
 _APART_BYTES = 1 << 20
 
 
 def is_plain(value: Any) -> bool:
-    """Whether a value is a tensor that its bytes, its dtype and its shape tell whole."""
+    """Whether a value is a tensor that its bytes, dtype and shape describe completely."""
     dense = type(value) is torch.Tensor and has_values(value) and value.is_contiguous()
     return dense and not (value.is_conj() or value.is_neg() or value.requires_grad or vars(value))
 
@@ -48,7 +49,10 @@ class Snapshot:
         digests: Mapping[int, str] | None = None,
         pieces: Pieces | None = None,
     ) -> "Snapshot":
-        """Freeze a replica's state. The tensors with these ids are among the pieces."""
+        """Serialise a replica's state.
+
+        ``digests`` maps the ids of the tensors that are already in ``pieces`` to their names.
+        """
         own = dict(pieces or {})
         prefix = uuid.uuid4().hex
 
@@ -59,7 +63,7 @@ class Snapshot:
                 return None
             if (name := f"{prefix} {value.data_ptr()} {value.nbytes}") not in own:
                 own[name] = content_of(value).copy()
-                seen.append(value)  # So that no other tensor comes to have its address.
+                seen.append(value)  # Keep it alive, so that no other tensor reuses its address.
             return name
 
         class Pickler(cloudpickle.Pickler):
@@ -72,12 +76,13 @@ class Snapshot:
         seen: list[torch.Tensor] = []
         torch.save(state, buffer := io.BytesIO(), module)
         made = cls(state["epoch"], state["global_step"], buffer.getvalue(), dict(own))
-        own.clear()  # The class is in a cycle, which must not keep the weights.
+        # The Pickler class is in a reference cycle, which must not keep the weights alive.
+        own.clear()
         seen.clear()
         return made
 
     def completed(self, earlier: Pieces) -> "Snapshot":
-        """Return it with the pieces that were sent before."""
+        """Return the snapshot with its omitted pieces filled in from ``earlier``."""
         pieces = {
             name: earlier[name] if each is None else each for name, each in self.pieces.items()
         }
@@ -107,25 +112,25 @@ class Snapshot:
         module = SimpleNamespace(__name__="pickle", Unpickler=Unpickler)
         try:
             return dict(torch.load(io.BytesIO(self.content), "cpu", module, weights_only=False))
-        finally:  # The classes are in a cycle, and must not keep the weights until it is collected.
+        finally:  # The classes are in a reference cycle, which must not keep the weights alive.
             pieces = {}
             opened = {}
 
     def for_inference(self) -> "Snapshot":
-        """Return only what prediction needs, in one piece."""
+        """Return a snapshot of only what prediction needs, with no separate pieces."""
         state: dict[str, Any] = {**self.open(), "optimizers": [], "schedulers": [], "resume": None}
         torch.save(state, buffer := io.BytesIO(), cloudpickle)  # Equal states give equal bytes.
         return Snapshot(self.epoch, self.global_step, buffer.getvalue())
 
 
 def _piece(*place: object) -> None:
-    """Stands in a snapshot's pickle for what only ``open`` can look up."""
+    """A placeholder in a snapshot's pickle for a tensor that only ``open`` can look up."""
     raise pickle.UnpicklingError(f"Only Snapshot.open can find the piece {place}.")
 
 
 def _received(epoch: int, step: int, content: memoryview, pieces: dict[str, Any]) -> Snapshot:
     def own(piece: Any) -> Any:
-        """Ray's own memory goes when Ray does."""
+        """Copy a piece out of Ray's memory, which is freed when Ray stops."""
         kept = piece is None or isinstance(piece, np.ndarray)
         return piece if kept else np.frombuffer(piece, np.uint8).copy()
 

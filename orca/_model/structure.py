@@ -1,4 +1,4 @@
-"""Describes a model and a config in a way that a later process would repeat, to compare runs."""
+"""Describes models and configs in a way that is the same in any process, to compare runs."""
 
 import argparse
 import contextlib
@@ -25,9 +25,9 @@ _DEPTH = 3
 
 
 def outline(value: object, depth: int = _DEPTH) -> str:
-    """Return a text for a value that holds no address, and that follows no accidental order.
+    """Describe a value as text that has no memory address and depends on no accidental order.
 
-    Objects and functions are looked into, down to ``depth`` of them.
+    Objects and functions are described by their contents, down to ``depth`` levels.
     """
     if isinstance(value, Mapping):
         items = (f"{outline(key, depth)}: {outline(each, depth)}" for key, each in value.items())
@@ -49,7 +49,7 @@ def outline(value: object, depth: int = _DEPTH) -> str:
 
 
 def _contents(value: object) -> object:
-    """Return what says more of an object than its ``repr``, or None."""
+    """Return the contents that describe an object better than its ``repr``, or None."""
     if isinstance(value, functools.partial):
         return [value.func, value.args, value.keywords]
     if isinstance(value, types.FunctionType):
@@ -77,7 +77,10 @@ def _function_contents(function: types.FunctionType) -> list[object]:
 
 
 def _is_setting(value: object) -> bool:
-    """A path may differ from launch to launch, and so does not count."""
+    """Whether a value is a number, a string that is not a path, or a tuple of those.
+
+    Paths do not count, because they may differ from launch to launch.
+    """
     if type(value) is tuple:
         return all(map(_is_setting, value))
     return isinstance(value, numbers.Real) or (isinstance(value, str) and os.sep not in value)
@@ -134,7 +137,7 @@ def _layer_settings(layer: nn.Module) -> dict[str, object]:
             held = {
                 key: each
                 for key, each in items
-                if isinstance(key, str) and _is_setting(each)  # Hooks go by numbers.
+                if isinstance(key, str) and _is_setting(each)  # Hooks have integer keys.
             }
             if held:
                 settings[name] = held
@@ -152,7 +155,7 @@ def _shapes(layer: nn.Module) -> dict[str, object]:
 
 
 def _scheduler_settings(scheduler: object) -> list[object]:
-    """LambdaLR leaves its functions out of its state."""
+    """Return a scheduler's type and state, and the functions that LambdaLR omits from its state."""
     state = scheduler.state_dict() if hasattr(scheduler, "state_dict") else None
     return [type(scheduler), state, getattr(scheduler, "lr_lambdas", None)]
 

@@ -1,4 +1,7 @@
-"""What a user's code commonly sets for its whole process, and so for whatever runs there next."""
+"""Saves and restores the process-wide settings that a user's code commonly changes.
+
+Such a change would otherwise affect whatever runs in the process next.
+"""
 
 import os
 from dataclasses import dataclass
@@ -18,18 +21,18 @@ _OF_TORCH = [
 
 @dataclass(frozen=True)
 class Switches:
-    """The environment, and torch's global settings."""
+    """The environment variables and torch's global settings at one moment."""
 
     environment: dict[str, str]
     of_torch: list[Any]
 
     @classmethod
     def now(cls) -> "Switches":
-        """Return them as they are."""
+        """Capture the current settings."""
         return cls(dict(os.environ), [get() for get, _ in _OF_TORCH])
 
     def restore(self) -> None:
-        """Put back those that have changed."""
+        """Restore the settings that have changed since."""
         for name in set(os.environ) - set(self.environment):
             del os.environ[name]
         os.environ.update(self.environment)

@@ -1,4 +1,4 @@
-"""What leaves a model's structure alone: fused optimizers, memory layout, precision."""
+"""Speed-ups that keep a model's structure: fused optimizers, memory layout, mixed precision."""
 
 import contextlib
 import ctypes
@@ -69,7 +69,10 @@ def fuse(optimizer: optim.Optimizer) -> None:
 
 
 def check_optimizer(optimizer: optim.Optimizer, saved: dict[str, Any]) -> None:
-    """torch loads another optimizer's state without complaint, and fails at the next step."""
+    """Raise ValueError if a saved state does not fit this optimizer.
+
+    torch loads another optimizer's state without complaint, and fails only at the next step.
+    """
     for own, group in zip(optimizer.param_groups, saved["param_groups"], strict=True):
         if _TELLING_SETTINGS & (set(own) ^ set(group)):
             raise ValueError(f"its optimizer is not a {type(optimizer).__name__}")
@@ -81,7 +84,7 @@ def check_optimizer(optimizer: optim.Optimizer, saved: dict[str, Any]) -> None:
 
 
 def load_optimizer(optimizer: optim.Optimizer, state: dict[str, Any]) -> None:
-    """Load a saved state, with this optimizer's kernel, which suits its device, left in force."""
+    """Load a saved state, but keep this optimizer's choice of kernel, which suits its device."""
     groups = optimizer.param_groups
     pairs = zip(state["param_groups"], groups, strict=True)
     saved = [{**each, **{key: own[key] for key in _CHOICES if key in own}} for each, own in pairs]
@@ -133,7 +136,7 @@ def _with_channels_last(layer: nn.Module, inputs: tuple[torch.Tensor, ...]) -> A
 
 
 def _in_layout_of_input(stack: nn.Module, inputs: tuple[torch.Tensor, ...], output: Any) -> Any:
-    """A user who gives images with their channels last gets them back so."""
+    """Return the output as contiguous, unless the user's input had its channels last too."""
     if inputs and not inputs[0].is_contiguous():
         if inputs[0].ndim == 4 and inputs[0].is_contiguous(memory_format=torch.channels_last):
             return output
@@ -158,7 +161,7 @@ class MixedPrecision:
         return nested.apply(lambda t: t.float() if getattr(t, "dtype", 0) == narrow else t, output)
 
     def hook_into(self, model: nn.Module) -> None:
-        """Do both whoever calls the model, for an operator that may do so itself."""
+        """Add hooks that do ``around`` and ``widened``, for an operator that calls the model."""
         model.register_forward_pre_hook(self._enter, prepend=True)
         model.register_forward_hook(self._leave, always_call=True)
 
@@ -172,7 +175,10 @@ class MixedPrecision:
 
 
 def on_huge_pages(optimizer: optim.Optimizer) -> None:
-    """Have Linux remap the sparse tables and their state, whose rows a step reads far apart."""
+    """Ask Linux to move large tables with sparse gradients, and their state, to huge pages.
+
+    This helps because a step reads rows that lie far apart.
+    """
     tables = (p for group in optimizer.param_groups for p in group["params"] if p.grad is not None)
     for table in (each for each in tables if each.grad.is_sparse and each.is_cpu):
         for each in filter(has_values, [table, *optimizer.state.get(table, {}).values()]):

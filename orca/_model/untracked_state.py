@@ -1,4 +1,4 @@
-"""What training has changed in a replica that no state dict holds.
+"""Tracks the changes that training makes to a replica outside its state dicts.
 
 That is ``requires_grad``, the optimizers' groups, the layers' plain attributes, and the tensors of
 the loss or outside a model's state dict. Only changes are kept, so a file does not override what a
@@ -24,7 +24,7 @@ _PLAIN = (type(None), bool, int, float, str)
 # A larger list, dict or array is data, such as a vocabulary, and not worth a copy each snapshot.
 _MOST_ITEMS = 1000
 TORCHS_OWN = frozenset(vars(nn.Module()))
-# What orca and lazy layers set for a while.
+# Attributes that orca and lazy layers set temporarily.
 _PASSING = ("log", "_trainer", "_initialize_hook", "_load_hook")
 # A larger constant, such as an attention mask, is not worth a copy.
 _SPARE_BYTES = 8 << 10
@@ -36,7 +36,7 @@ def checksum(tensor: torch.Tensor) -> int:
 
 
 class UntrackedState:
-    """Compares a replica with how it was built. Keys are ``"owner:attribute"``."""
+    """Records how a replica differs from when it was built. Keys are ``"owner:attribute"``."""
 
     def __init__(self, look: Callable[[], Parts]) -> None:
         self._look = look
@@ -50,7 +50,8 @@ class UntrackedState:
         self._built = self._values(parts)
         tensors = self._tensors(parts)
         self._checksums = {key: checksum(tensor) for key, tensor in tensors.items()}
-        # How large the models' other tensors are, which a rebuild has to bring about by itself.
+        # The size and absolute sum of the model tensors that no state dict holds. They show whether
+        # a rebuild has reproduced those tensors.
         self._sizes = {
             key: [tensor.numel(), float(tensor.detach().abs().double().nan_to_num(0, 0, 0).sum())]
             for key, tensor in tensors.items()
@@ -60,7 +61,7 @@ class UntrackedState:
         self._touched: set[str] = set()
 
     def set_training(self, models: list[nn.Module], training: bool) -> None:
-        """Put wrapped models in a mode, and leave frozen normalisation layers as they were put."""
+        """Set the models' mode. Frozen normalisation layers in evaluation mode stay in it."""
         self._note_held(self._look())
         for model in models:
             model.train(training)
@@ -81,7 +82,7 @@ class UntrackedState:
         values: dict[str, Any] = {}
         for path, layer in parts.layers.items():
             values[f"{path}:held"] = layer in self._held
-            # A number may describe a cache, and must not come back without that.
+            # A number may describe a cache, so it must not be restored without that cache.
             if _marks(layer) == self._others.get(path):
                 for name, value in _attributes(layer):
                     if _is_plain(value):
@@ -102,13 +103,13 @@ class UntrackedState:
         return {key: tensor for key, tensor in (tensors | loose).items() if has_values(tensor)}
 
     def note(self) -> dict[str, Any]:
-        """Return each value that has changed so far, beside the one that it was built with."""
+        """Return ``[value when built, value now]`` for each value that has changed so far."""
         now = self._values(self._look())
         self._touched |= {key for key, value in now.items() if _differ(value, self._built.get(key))}
         return {key: [self._built.get(key), now[key]] for key in now if key in self._touched}
 
     def state(self) -> dict[str, Any]:
-        """Return what a snapshot keeps."""
+        """Return the changed values and tensors, for a snapshot."""
         tensors = self._tensors(self._look())
         for key, tensor in tensors.items():
             if key not in self._touched and checksum(tensor) != self._checksums.get(key):
@@ -118,7 +119,7 @@ class UntrackedState:
         return {"values": self.note(), "tensors": changed, "sizes": sizes}
 
     def load(self, state: dict[str, Any], device: torch.device) -> None:
-        """Make the same changes, wherever this replica was built as that one was."""
+        """Apply saved changes. A value is skipped if this replica was built with another one."""
         parts = self._look()
         self._put_all(parts, state["tensors"], device)
         for key, (built, value) in state["values"].items():
@@ -142,7 +143,7 @@ class UntrackedState:
         return {k: changed[k][1] for k, (at, n) in places.items() if at in layers and n != "held"}
 
     def set_attributes(self, earlier: dict[str, Any]) -> None:
-        """Go back to what ``attributes`` returned. What changed only later becomes as built."""
+        """Restore what ``attributes`` returned. Later changes revert to the values as built."""
         parts = self._look()
         wanted = self._built | earlier
         for key in self.attributes().keys() & wanted.keys():
@@ -158,7 +159,7 @@ class UntrackedState:
     def put_back(
         self, tensors: dict[str, Any], spares: dict[str, Any], device: torch.device
     ) -> None:
-        """Go back to the tensors that ``state`` and ``spares`` returned."""
+        """Restore the tensors that ``state`` and ``spares`` returned."""
         later = (self.state()["tensors"].keys() & self._checksums.keys()) - tensors.keys()
         for key in sorted(later - spares.keys()):
             warn(
@@ -207,7 +208,7 @@ def _is_plain(value: object, depth: int = 3) -> bool:
 
 
 def _differ(first: Any, second: Any) -> bool:
-    """NaN does not differ from NaN."""
+    """Whether two plain values differ. Two NaNs count as equal."""
     if isinstance(first, np.ndarray) or isinstance(second, np.ndarray):
         both_arrays = type(first) is type(second)
         return not (both_arrays and np.array_equal(first, second, equal_nan=True))
@@ -234,7 +235,7 @@ def _attributes(layer: nn.Module) -> Iterator[tuple[str, Any]]:
 
 
 def _marks(layer: nn.Module) -> dict[str, object]:
-    """Return what shows that a layer has gained or grown something that cannot be kept."""
+    """Summarise a layer's attributes that cannot be saved, to notice when one appears or grows."""
     marks: dict[str, object] = {}
     for name, value in _attributes(layer):
         if _is_plain(value):
