@@ -1,4 +1,4 @@
-"""Cuts batches in ``preprocess_workers``, with random numbers that follow from each batch."""
+"""Builds batches ahead of the step in ``preprocess_workers`` processes, seeding each batch."""
 
 import contextlib
 import itertools
@@ -20,7 +20,7 @@ _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.
 
 
 def generators_of(converter: Converter) -> list[Any]:
-    """Return the generators that the user's functions hold, or name among their globals."""
+    """Return the random generators that the user's functions hold, or use as globals."""
     found: dict[int, Any] = {}
 
     class Finder(cloudpickle.Pickler):
@@ -59,16 +59,19 @@ def cut(
     first: int,
     own: list[Any] | None = None,
 ) -> Iterator[Any]:
-    """Yield what the converter would, for the batches from number ``first`` of a pass.
+    """Yield the batches of ``converter.cut``, built in forked processes.
 
-    A caller with many short passes gives ``generators_of``, as finding them pickles the functions.
+    The random numbers of a batch follow from ``key`` and its number in the pass, counted from
+    ``first``. A caller with many short passes gives the result of ``generators_of`` as ``own``,
+    because finding the generators pickles the user's functions.
     """
     starts = [0, *itertools.accumulate(sizes)]
     generators = generators_of(converter) if own is None else own
 
     def make(index: int) -> Any:
         randomness.seed_all(randomness.derive(*key, first + index))
-        for number, generator in enumerate(generators):  # Or each fork would draw the same.
+        # Otherwise each fork would draw the same numbers.
+        for number, generator in enumerate(generators):
             _seed(generator, randomness.derive(*key, first + index, number))
         return next(converter.cut(held, order[starts[index] : starts[index + 1]], [sizes[index]]))
 

@@ -1,4 +1,4 @@
-"""Settles a Schema: which tensors a model gets from which columns, and in which dtypes."""
+"""Decides which tensors a model gets from which columns, and their dtypes: the ``Schema``."""
 
 import dataclasses
 import functools
@@ -36,7 +36,7 @@ from orca.errors import DataError
 
 @dataclass(frozen=True)
 class Rules:
-    """What the model, the loss and the user's settings say of columns."""
+    """What the model, the loss and the user's settings require of the columns."""
 
     traits: Traits
     # What the loss wants as labels, and the class that it ignores.
@@ -51,9 +51,9 @@ class Rules:
     has_metrics: bool
     encoding: Encoding | None
     task: Task | None
-    # The column whose length puts rows together.
+    # The column by whose length rows are grouped into batches.
     by_length: str | None = None
-    # Whether the loss is a dict with one for each label.
+    # Whether the loss is a dict with one loss for each label.
     by_heads: bool = False
 
 
@@ -86,7 +86,7 @@ def _is_reconstructed(column: Column, field: Field, targets: set[str]) -> bool:
 
 
 class Binding:
-    """Some surveyed rows, as they meet one model."""
+    """Matches a table's columns to one model's inputs and labels, using the table's statistics."""
 
     def __init__(self, rules: Rules, selection: Selection, table_stats: TableStats) -> None:
         self.rules = rules
@@ -117,9 +117,10 @@ class Binding:
         rows: Callable[[], Iterable[pa.RecordBatch]],
         agree: Callable[[bool], bool] = bool,
     ) -> Schema:
-        """Return the known schema where these rows fit it, and else one that is bound afresh.
+        """Return the known schema where these rows fit it, and bind the rest afresh.
 
-        Whether values fit is tried on ``rows``, and ``agree`` says if they did on all ranks.
+        ``rows()`` yields the batches on which values are checked. ``agree`` takes this rank's
+        result, and returns whether the check passed on all ranks.
         """
 
         def settled(side: Side | None, basis: Basis, bind: Callable[[Tree], Tree]) -> Side:
@@ -140,7 +141,7 @@ class Binding:
             return Side(bind(basis.columns), basis)
 
         def unrounded(field: Field) -> Field:
-            # The loss is to see the labels, not what a 16-bit model would make of them.
+            # The loss must see the labels as given, not rounded to a 16-bit model's dtype.
             if field.dtype not in ("bfloat16", "float16") or self.is_asked(field):
                 return field
             dtype = getattr(torch, field.dtype)
@@ -177,17 +178,17 @@ class Binding:
 
     @property
     def weight(self) -> Field | None:
-        """The rows' weights. They belong to one call, and so to no schema."""
+        """The field for the rows' weights. It belongs to one call, so no schema holds it."""
         return self._field(self._weight, "weight") if self._weight else None
 
     @property
     def groups(self) -> Field | None:
-        """The ids of the rows' groups, if they were numbered."""
+        """The field for the ids of the rows' groups, if the groups were numbered."""
         known = GROUP_IDS in self.table_stats.columns
         return Field((Column(GROUP_IDS, "int64", (), "error"),), "int64", ()) if known else None
 
     def parts(self, field: Field) -> list[TensorPart]:
-        """Return where a field's columns lie in these rows."""
+        """Return the parts of the Arrow batches that a field's columns are read from."""
         parts: list[TensorPart] = []
         for column in field.columns:
             source, start = self._packed.get(column.name, (column.name, None))
@@ -215,7 +216,7 @@ class Binding:
         return any(self._asked(column.name) is not None for column in field.columns)
 
     def _raw_field(self, names: list[str], known: Side | None) -> Field:
-        """Return the columns for one of the user's functions, in the form that it knows them."""
+        """Return the field of columns for a user's function, typed as ``known`` had them."""
         earlier = _columns(known)
         columns = []
         for name in names:
@@ -251,7 +252,7 @@ class Binding:
         shape = next(iter(shapes)) if len(shapes) == 1 else None
         dtype = "float32" if facts.dtype is None else facts.dtype.name
         kind = facts.type
-        # Without a shape, or as decimals or vectors, numbers are not told by their dtype alone.
+        # The dtype alone does not describe rows without a fixed shape, decimals or vectors.
         told = shape is not None and (kind is None or pa.types.is_primitive(arrays.leaf_type(kind)))
         if told or kind is None:
             return Column(name, dtype, shape, policy)
@@ -266,7 +267,7 @@ class Binding:
                 return False
             if self._asked(known.name) not in (None, getattr(torch, str(field.dtype))):
                 return False
-        # The arrays of shards keep their dtypes, which a model may go by.
+        # The arrays of shards keep their dtypes, because a model may depend on them.
         return not (self._from_shards and self._has_other_dtypes(field))
 
     def _has_other_dtypes(self, field: Field) -> bool:

@@ -1,4 +1,4 @@
-"""What a model's ``forward`` takes, and calling it with a batch."""
+"""Inspects a model's ``forward``, and calls it with the features of a batch."""
 
 import functools
 import inspect
@@ -33,7 +33,7 @@ class Signature:
 
     @classmethod
     def of(cls, function: Callable[..., Any]) -> "Signature":
-        """Read a function. One that cannot be read is taken to accept anything."""
+        """Inspect a function. One without a readable signature is taken to accept anything."""
         if isinstance(function, torch.ScriptMethod):
             arguments = function.schema.arguments[1:]
             names = tuple(each.name for each in arguments)
@@ -78,7 +78,7 @@ class Traits:
 
     @classmethod
     def of(cls, models: list[nn.Module]) -> "Traits":
-        """Look at unwrapped models. The first one takes the features."""
+        """Inspect unwrapped models. The first one takes the features."""
         layers = [layer for model in models for layer in model.modules()]
         floats = (p.dtype for model in models for p in model.parameters() if p.is_floating_point())
         first = next((each for each in layers if list(each.parameters(recurse=False))), None)
@@ -147,7 +147,7 @@ def features_of(batch: Any, signature: Signature, trained_with: int | None) -> S
 
 
 def bound(model: Callable[..., Any], signature: Signature, features: Any) -> Callable[[], Any]:
-    """Return a model with a batch's features as its arguments."""
+    """Return a function without arguments that calls the model on a batch's features."""
     if len(features) != 1:
         if len(signature.positional) == 1 and not signature.takes_args and features:
             return functools.partial(model, features)  # It can only mean the sequence itself.

@@ -1,4 +1,4 @@
-"""The one conversion from Arrow rows to batches, for training, evaluation and prediction."""
+"""Converts Arrow rows to batches. Training, evaluation and prediction all use this code."""
 
 import dataclasses
 import math
@@ -26,18 +26,20 @@ from orca.errors import DataError
 MAX_BATCH_BYTES = 8 << 30
 # Rows for many batches are gathered at once, up to what the processor's cache holds.
 _SLAB_BYTES = 1 << 19
-# Converted rows, field by field.
+# Converted rows, with one entry for each field.
 Held = list[HeldTensor | HeldColumns | MaskedIds]
-# Of the labels' spread: rounding by this share shows in a metric, and by that in training.
+# Rounding errors as a share of the labels' spread: the first shows in a metric, and the second
+# harms training.
 _NOTICEABLE = 1e-5
 _HARMFUL = 1e-2
 
 
 class BatchExtras(NamedTuple):
-    """What goes with a batch, and is no part of it."""
+    """Data that accompanies a batch but is not part of it, such as the rows' weights."""
 
     weights: torch.Tensor | None
-    # The float64 labels that the batch holds in a narrower dtype, and whether that shows.
+    # The original float64 values of labels that the batch holds in a narrower dtype, and whether
+    # the rounding is noticeable.
     given: tuple[torch.Tensor, ...]
     rounded: bool
     groups: torch.Tensor | None = None
@@ -59,7 +61,7 @@ def _rounded(name: str) -> str:
 
 
 class Converter:
-    """Applies a Schema to the rows that one survey covers."""
+    """Converts a table's Arrow rows to tensors as a ``Schema`` says, and cuts them into batches."""
 
     def __init__(self, schema: Schema, binding: Binding, batch_size: int, role: str) -> None:
         """``role`` is ``"train"``, ``"validation"`` or ``"predict"``."""
@@ -111,7 +113,7 @@ class Converter:
 
     @property
     def way(self) -> str:
-        """Text that is equal for converters whose ``hold`` gives the same."""
+        """A cache key that is equal for converters whose ``hold`` gives the same result."""
         return repr((self._fields, sorted(self._rules.dtypes.items())))
 
     def _is_narrowed(self, field: Field) -> bool:
@@ -123,13 +125,13 @@ class Converter:
         return [part for field in self._narrowed for part in self._binding.parts(field)]
 
     def _roundings(self, batch: pa.RecordBatch) -> Iterator[tuple[str, float, float]]:
-        """Yield each narrowed label, with how much its first rows change and their spread."""
+        """Yield the name, rounding error and spread of each narrowed label, from the first rows."""
         for part in self._narrowed_parts:
             first = batch[: max(4096 // max(part.width, 1), 2)]
             yield part.column, *part.rounding(first, torch.float32)
 
     def _shows_rounding(self, batch: pa.RecordBatch) -> bool:
-        if not self._trains:  # Training refuses such labels, by all its rows.
+        if not self._trains:  # Training checks all its rows, and refuses such labels.
             for name in self.coarse_labels(batch):
                 warn(_rounded(name))
         return any(
@@ -146,7 +148,7 @@ class Converter:
         ]
 
     def label_histogram(self, name: str, batches: Iterable[pa.RecordBatch]) -> Histogram:
-        """Count the values of one of ``coarse_labels``, as they are before they are rounded."""
+        """Return a histogram of the unrounded values of a column that ``coarse_labels`` named."""
         parts = [part for part in self._narrowed_parts if part.column == name]
         histogram = Histogram.of(np.zeros(0))
         for batch in batches:
@@ -192,9 +194,9 @@ class Converter:
             return None
         labels = self._values(held, field)
         labels = labels[labels != np.int64(self._rules.ignored_class)]
-        return (
-            (field.columns[0].name, int(labels.min()), int(labels.max())) if labels.size else None
-        )
+        if not labels.size:
+            return None
+        return field.columns[0].name, int(labels.min()), int(labels.max())
 
     @property
     def runs_users_code(self) -> bool:
@@ -202,13 +204,13 @@ class Converter:
         return bool(self._rules.preprocess) or len(self._plans) < len(self._fields)
 
     def on(self, device: torch.device, held: Held, room: int) -> Held | None:
-        """Return the rows on a device, if they are plain tensors within ``room`` bytes."""
+        """Return the rows on a device, or None unless they are plain tensors that fit ``room``."""
         dense = [each for each in held if isinstance(each, HeldTensor) and each.is_dense]
         fits = len(dense) == len(held) and sum(each.dense.nbytes for each in dense) <= room
         return [each.on(device) for each in dense] if fits and not self.runs_users_code else None
 
     def masked(self, held: Held, draw: Draw) -> Held:
-        """Return rows for ``cut`` to take with some ids as unseen or null, if they are to train."""
+        """Wrap the columns of ids, so that in training ``cut`` gives some as unseen or null."""
         masked = list(held)
         for place, each in enumerate(held):
             name = self._fields[place].columns[0].name
@@ -231,7 +233,7 @@ class Converter:
     def cut(
         self, held: Held, order: np.ndarray | torch.Tensor, sizes: Sequence[int]
     ) -> Iterator[tuple[Any, BatchExtras | None]]:
-        """Yield a batch and what goes with it for each of ``sizes``, taking rows in ``order``."""
+        """Yield a batch and its extras for each of ``sizes``, taking the rows in ``order``."""
         batch_bytes = max(self._row_bytes * max(sizes, default=1), 1)
         count = max(_SLAB_BYTES // batch_bytes, 1) if len(self._plans) == len(held) else 1
         at = 0
@@ -268,7 +270,7 @@ class Converter:
         if target is None and len(features) == 1 and not nested.is_sequence(features[0]):
             return features[0], extras
         if len(features) == 1 and nested.is_sequence(features[0]):
-            features = (features,)  # Or it would be read as ([features], target).
+            features = (features,)  # Otherwise it would be read as ([features], target).
         return (*features, target), extras
 
     def _from_encoder(

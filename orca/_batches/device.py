@@ -1,4 +1,4 @@
-"""Getting batches onto a GPU beside its work, and not between its steps."""
+"""Uploads batches to a GPU while it computes, so that steps do not wait for them."""
 
 import contextlib
 import dataclasses
@@ -13,18 +13,18 @@ import torch
 from orca._arrow import nested
 
 T = TypeVar("T")
-# How many batches are ready at most, and the share of a GPU's free memory that rows may take.
+# The most batches to upload ahead, and the share of a GPU's free memory that rows may take.
 _AHEAD = 2
 _SHARE = 1 / 8
 
 
 def room_on(device: torch.device) -> int:
-    """Return how many bytes of rows may stay on a device. The model has yet to grow."""
+    """Return how many bytes of rows may stay on a device, leaving room for the model to grow."""
     return int(torch.cuda.mem_get_info(device)[0] * _SHARE) if device.type == "cuda" else 0
 
 
 class Uploads:
-    """Copies to one device, on a stream of their own."""
+    """Copies batches to one device, on a separate CUDA stream."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -35,7 +35,7 @@ class Uploads:
         return batch if self.device.type == "cpu" else self._arrived(*self._sent(batch))
 
     def _sent(self, batch: Any) -> tuple[Any, list[torch.Tensor], Any]:
-        """Return the batch, its new tensors, and the event that follows their copies."""
+        """Start a batch's upload. Return the batch, its new tensors, and an event for the end."""
         made: list[torch.Tensor] = []
         others = False
 
@@ -44,11 +44,11 @@ class Uploads:
             if not torch.is_tensor(leaf) or leaf.layout != torch.strided:
                 others = True
             elif leaf.is_cpu:
-                leaf = (
-                    leaf.contiguous() if 0 in leaf.stride() else leaf
-                )  # Expanded ones do not pin.
+                if 0 in leaf.stride():  # An expanded tensor cannot be pinned.
+                    leaf = leaf.contiguous()
                 pinned = leaf.pin_memory() if self._stream else leaf
-                made.append(leaf := pinned.to(self.device, non_blocking=True))
+                leaf = pinned.to(self.device, non_blocking=True)
+                made.append(leaf)
             return leaf
 
         with torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext():
@@ -57,7 +57,10 @@ class Uploads:
         return (nested.apply(self._by_itself, batch) if others else batch), made, event
 
     def _by_itself(self, leaf: Any) -> Any:
-        """Move what has its own way, as a PackedSequence or a graph has, on the usual stream."""
+        """Move a dataclass, or an object with its own ``to``, on the default stream.
+
+        A PackedSequence and a graph are such objects.
+        """
         if callable(getattr(leaf, "to", None)) and not isinstance(leaf, type):
             moved = leaf.to(self.device)
             return leaf if moved is None else moved
@@ -71,7 +74,8 @@ class Uploads:
 
     def _arrived(self, batch: Any, made: list[torch.Tensor], event: Any) -> Any:
         if event is not None:
-            (working := torch.cuda.current_stream(self.device)).wait_event(event)
+            working = torch.cuda.current_stream(self.device)
+            working.wait_event(event)
             for each in made:
                 each.record_stream(working)
         return batch

@@ -1,4 +1,4 @@
-"""Runs ``preprocess`` ahead of the step, in forks that have the worker's rows already."""
+"""Runs ``preprocess`` ahead of the step, in forked processes that share the worker's rows."""
 
 import contextlib
 import io
@@ -23,7 +23,7 @@ _BUFFER_BYTES = 4 << 20
 
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        """torch's own pickle of a tensor takes many times as long as NumPy's."""
+        """Pickle tensors as NumPy arrays, which is many times faster than torch's own way."""
         if type(value) is torch.Tensor and value.layout == torch.strided:
             with contextlib.suppress(TypeError, RuntimeError):
                 return _as_tensor, (value.numpy(),)
@@ -35,7 +35,10 @@ def _as_tensor(array: np.ndarray) -> torch.Tensor:
 
 
 def in_forks(make: Callable[[int], T], count: int, processes: int) -> Iterator[T]:
-    """Yield ``make(0)``, ``make(1)`` and so on. Each fork takes every so-manyth, and runs ahead."""
+    """Yield ``make(0)`` to ``make(count - 1)`` in order, computed ahead by forked processes.
+
+    The processes take the indices in turn.
+    """
     with contextlib.ExitStack() as stack:
         readers: list[IO[bytes]] = []
         for first in range(min(processes, count)):
@@ -43,7 +46,8 @@ def in_forks(make: Callable[[int], T], count: int, processes: int) -> Iterator[T
             with near, far:
                 far.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
                 readers.append(stack.enter_context(near.makefile("rb")))
-                with warnings.catch_warnings(action="ignore"):  # Of threads, as for any DataLoader.
+                # Ignore the warning about forking with threads, which a DataLoader risks too.
+                with warnings.catch_warnings(action="ignore"):
                     child = os.fork()
                 if child == 0:
                     _live(make, range(first, count, processes), far, readers)
@@ -67,7 +71,8 @@ def _live(
     make: Callable[[int], Any], turns: range, end: socket.socket, readers: list[IO[bytes]]
 ) -> NoReturn:
     try:
-        for each in readers:  # So that writing fails once the worker has gone, however that went.
+        # Close the read ends, so that writing fails once the worker has gone for any reason.
+        for each in readers:
             os.close(each.fileno())
         torch.set_num_threads(1)
         with end.makefile("wb") as writer:

@@ -1,4 +1,4 @@
-"""Gives a few training rows the ids for unseen and null, so that any embedding learns those.
+"""Replaces a few training ids by those for unseen and null, so that embeddings learn them.
 
 Whether an id is replaced follows from a hash of the seed, the pass, the row and the column. So it
 is the same whichever batch or process takes the row, and after a restart.
@@ -16,19 +16,19 @@ from orca._arrow.encoding.kinds.base import FittedColumn
 from orca._arrow.encoding.preparation import encoded_name
 from orca._batches.tensors import HeldTensor
 
-# About so many rows of each value are masked in a pass, so that a new value scores like a rare one.
+# About this many rows of each value are masked in a pass, so a new value scores like a rare one.
 _ROWS_A_VALUE = 20
-# A column with few values has so many rows masked all the same, within these shares of its rows.
+# A column with few values still has this many rows masked, within the two shares below.
 _ROWS_A_COLUMN = 100
 _LEAST_SHARE = 0.005
 _GREATEST_SHARE = 0.05
-# Chances and random numbers are whole numbers below this.
+# Probabilities and random numbers are scaled to integers, on which this stands for 1.
 _CERTAIN = 1 << 24
 
 
 @dataclass(frozen=True)
 class Draw:
-    """The random numbers of one pass, for rows whose numbers are ``first + stride * index``."""
+    """The seed of one pass, and the rows' global numbers, which are ``first + stride * index``."""
 
     seed: int
     first: int
@@ -39,14 +39,14 @@ class Draw:
 class _Place:
     """How one column of ids is masked."""
 
-    # By id. The last one stands for all greater ids too.
+    # The probability of masking each id. The last entry applies to all greater ids too.
     chances: np.ndarray
     # A masked id becomes either of these, with equal odds.
     stand_ins: tuple[int, int]
 
 
 class IdMask:
-    """Masks a tensor of ids. It has a place for each of its columns, or one for them all."""
+    """Masks a tensor of ids, with one ``_Place`` for each column or a single one for all."""
 
     def __init__(self, name: str, places: list[_Place]) -> None:
         self._salt = zlib.crc32(name.encode())
@@ -77,7 +77,7 @@ class IdMask:
 
 
 def _scrambled(numbers: torch.Tensor) -> torch.Tensor:
-    """Return a number below ``_CERTAIN`` for each, after SplitMix64. Products wrap around."""
+    """Hash each number to one below ``_CERTAIN``, after SplitMix64. Products wrap around."""
     numbers = numbers * -0x61C8864680B583EB
     numbers = (numbers ^ (numbers >> 30)) * -0x40A7B892E31B1A47
     numbers = (numbers ^ (numbers >> 27)) * -0x6B2FB644ECCEEE15
@@ -86,7 +86,7 @@ def _scrambled(numbers: torch.Tensor) -> torch.Tensor:
 
 @dataclass(frozen=True)
 class MaskedIds:
-    """Held ids, which come out masked."""
+    """Wraps a ``HeldTensor`` of ids, and masks the rows that are taken from it."""
 
     held: HeldTensor
     mask: IdMask
@@ -120,13 +120,13 @@ def _least_chance(column: FittedColumn) -> float:
 def _chances(encoding: Encoding, column: FittedColumn, size: int) -> np.ndarray:
     rows = encoding.rows_by_id(column, size)
     chances = np.maximum(_ROWS_A_VALUE / (_ROWS_A_VALUE + rows), _least_chance(column))
-    # A null is no value that could be new, and in a list it is the filling.
+    # Nulls are never masked: a null cannot be a new value, and in a list it is the padding.
     chances[counts.NULL] = 0
     return chances
 
 
 def _scalar(encoding: Encoding, column: FittedColumn, size: int) -> _Place:
-    # Enough real nulls train their id, and made-up ones would only blur what those mean.
+    # If there are enough real nulls to train their id, artificial ones would only blur its meaning.
     needs_nulls = column.nulls < _ROWS_A_VALUE
     if column.codec.hashes_values:  # A new value has a bucket like any other.
         chance = _least_chance(column) if needs_nulls else 0

@@ -1,4 +1,4 @@
-"""Says what a model that has failed was given, in the user's own terms."""
+"""Explains a failure in the model's ``forward`` in terms of the user's columns and layers."""
 
 import traceback
 from collections.abc import Iterator, Mapping
@@ -78,7 +78,7 @@ def _of_embedding(
         yield f"An embedding needs whole numbers. {_casting(column, 'int64')}"
     elif ids.is_cpu and len(wrong := ids[(ids < 0) | (ids >= layer.num_embeddings)]):
         value = int(wrong[0])
-        # An input that is the layer's own is surely the one. Others only hold the same value.
+        # If the layer got one of the inputs itself, blame that. Otherwise name any with the value.
         sources = [each for each in inputs if each[0] is ids] or inputs
         names = [name for each in sources for name in _holding(value, *each)]
         where = f"Column {' or '.join(map(repr, names[:4]))} holds" if names else "It was given"

@@ -1,4 +1,4 @@
-"""Columns as ``preprocess`` gets them: of one type from batch to batch, and from call to call."""
+"""Prepares columns for ``preprocess``, with types that stay the same across batches and calls."""
 
 import dataclasses
 from collections.abc import Callable, Iterable
@@ -51,7 +51,7 @@ def as_trained(
 
 def _fits(piece: pa.Array, dtype: np.dtype, nulls: Policy) -> bool:
     """Whether a dtype holds these numbers. A narrower float may round floats."""
-    if pa.types.is_null(piece.type):  # It shows no dtype, so the known one stays.
+    if pa.types.is_null(piece.type):  # A column of only nulls has no dtype, so the known one stays.
         return True
     whole = pa.types.is_integer(piece.type)
     given = arrays.to_whole(piece.drop_null(), ()) if whole else arrays.to_dense(piece, ())

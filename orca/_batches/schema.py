@@ -1,4 +1,4 @@
-"""The settled mapping from columns to a model's tensors, and from its output back."""
+"""The ``Schema``, which records how columns map to a model's inputs, labels and outputs."""
 
 import dataclasses
 import itertools
@@ -19,7 +19,7 @@ _LABEL_USES = {"index": "to the loss, as classes", "float": "to the loss, as val
 
 @dataclass(frozen=True)
 class Column:
-    """One of the user's columns as it arrived. Text and rows of any length have no shape."""
+    """Describes one of the user's columns. Text and rows of varying length have no shape."""
 
     name: str
     dtype: str
@@ -27,28 +27,29 @@ class Column:
     nulls: Policy
     # The zone that its timestamps are shown in.
     zone: str | None = None
-    # Arrow's type, where the dtype and the shape do not tell it. An exported model asks for that.
+    # The Arrow type, where the dtype and the shape do not determine it. An exported model needs it.
     type: pa.DataType | None = dataclasses.field(default=None, compare=False)
 
     def to_state(self) -> dict[str, Any]:
-        """Return it as plain data."""
+        """Return the column as plain data."""
         state = {key: value for key, value in vars(self).items() if key != "type"}
-        return (
-            state
-            if self.type is None
-            else state | {"type": values.to_state(pa.nulls(0, self.type))}
-        )
+        if self.type is None:
+            return state
+        return state | {"type": values.to_state(pa.nulls(0, self.type))}
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "Column":
-        """Take back what ``to_state`` returned."""
+        """Rebuild a column from what ``to_state`` returned."""
         kind = values.from_state(state["type"]).type if "type" in state else None
         return cls(**{key: each for key, each in state.items() if key != "type"}, type=kind)
 
 
 @dataclass(frozen=True)
 class Field:
-    """One tensor. Without a dtype, it is the columns that one of the user's functions is given."""
+    """Describes one tensor, and the columns that it is made of.
+
+    A field without a dtype is the set of columns that is passed to one of the user's functions.
+    """
 
     columns: tuple[Column, ...]
     dtype: str | None = None
@@ -58,7 +59,7 @@ class Field:
 
 @dataclass(frozen=True)
 class Basis:
-    """What a side was decided from. It holds only while all of this stays the same."""
+    """The conditions under which a ``Side`` was bound. It is valid only while they are the same."""
 
     # The names as the user nested them, and whether they are those of {"x", "y"} shards.
     columns: Tree
@@ -80,13 +81,13 @@ class Basis:
 
 @dataclass(frozen=True)
 class Side:
-    """The features, the labels or the output: Fields, nested as their tensors are.
+    """Describes the features, the labels or the output, as Fields nested like their tensors.
 
-    Features are a tuple if they go by position, and a dict if by keyword.
+    Features are a tuple if they are passed by position, and a dict if by keyword.
     """
 
     tree: Tree
-    # None if the tensors were only seen to pass, and come from no columns.
+    # None if the side was described from a batch's tensors, and not bound from columns.
     basis: Basis | None = None
 
     @classmethod
@@ -106,7 +107,7 @@ class Side:
         return cls(describe(batch))
 
     def to_state(self) -> dict[str, Any]:
-        """Return plain data, in which the fields' numbers stand in their places."""
+        """Return the side as plain data: a list of fields, and a tree of indices into it."""
         numbers = itertools.count()
         basis = self.basis and asdict(self.basis)
         if basis and not basis["encoded"]:
@@ -122,7 +123,7 @@ class Side:
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "Side":
-        """Take back what ``to_state`` returned."""
+        """Rebuild a side from what ``to_state`` returned."""
         fields = [
             Field(tuple(map(Column.from_state, saved["columns"])), saved["dtype"], saved["shape"])
             for saved in state["fields"]
@@ -133,7 +134,10 @@ class Side:
 
 @dataclass(frozen=True)
 class Schema:
-    """``fit`` settles it, snapshots keep it, and scoring applies it."""
+    """Describes a model's features, labels and outputs, and the columns that they come from.
+
+    ``fit`` settles it, snapshots keep it, and scoring applies it.
+    """
 
     features: Side | None = None
     labels: Side | None = None
@@ -143,7 +147,7 @@ class Schema:
 
     @property
     def label_names(self) -> tuple[str, ...]:
-        """What the parts of the target are called, if each is a column or has a keyword."""
+        """The names of the target's parts, where each is a column or has a keyword."""
         basis = self.labels and self.labels.basis
         if not basis or basis.from_shards or basis.preprocessed:
             return ()
@@ -157,13 +161,13 @@ class Schema:
         return tuple(column.name for column in columns if column.dtype == "int64")
 
     def to_state(self) -> dict[str, Any] | None:
-        """Return it as a checkpoint holds it."""
+        """Return the schema as plain data for a checkpoint, or None if it is empty."""
         known = {name: each for name, each in vars(self).items() if each}
         return {k: v.to_state() if isinstance(v, Side) else v for k, v in known.items()} or None
 
     @classmethod
     def from_state(cls, state: dict[str, Any] | None) -> "Schema":
-        """Take back what ``to_state`` returned."""
+        """Rebuild a schema from what ``to_state`` returned."""
         sides = dict(state or {})
         probabilities = sides.pop("probabilities", False)
         made = {name: Side.from_state(side) for name, side in sides.items()}

@@ -1,4 +1,4 @@
-"""One tensor of a batch: the columns that make it up, and their conversion."""
+"""Converts Arrow columns into the tensors of a batch, checking that no value is corrupted."""
 
 import contextlib
 import copy
@@ -23,14 +23,17 @@ def numpy_dtype(dtype: torch.dtype) -> np.dtype:
 
 
 def torch_dtype(dtype: np.dtype) -> torch.dtype:
-    """Return torch's dtype for NumPy's. It can do little with the wide unsigned ones."""
+    """Return torch's dtype for a NumPy one.
+
+    Unsigned types wider than a byte become int64, because torch can do little with them.
+    """
     wide_unsigned = dtype.kind == "u" and dtype.itemsize > 1
     return torch.int64 if wide_unsigned else getattr(torch, dtype.name)
 
 
 @dataclass
 class TensorPart:
-    """A column, or a run of the scalar columns that are packed into one."""
+    """One source of a tensor's values: a column, or adjacent members of a packed column."""
 
     column: str
     names: list[str]
@@ -40,7 +43,8 @@ class TensorPart:
     # A policy or a fill value, and the dtype that the user asked for.
     invalid: Policy
     asked: torch.dtype | None
-    # For ``preprocess``: the zone of timestamps, and whether integers come as objects, or None.
+    # For preprocess: the time zone of timestamps, and whether integers come as Python objects, so
+    # that a null can be None.
     zone: str | None = None
     as_objects: bool = False
 
@@ -79,7 +83,7 @@ class TensorPart:
         return values.reshape(batch.num_rows, self.width)
 
     def read(self, batch: pa.RecordBatch, dtype: torch.dtype) -> np.ndarray:
-        """Return the values as ``(rows, width)``, filled in and known to survive the cast."""
+        """Return the values as ``(rows, width)``, filled in and checked to survive the cast."""
         values = self._own(batch, arrays.to_dense)
         # Nulls and decimals arrive as floats, in which large whole numbers are rounded already.
         lossy = values.dtype.kind == "f" and arrays.holds_whole(batch.column(self.column).type)
@@ -115,7 +119,7 @@ class TensorPart:
 
     @contextlib.contextmanager
     def narrowing(self, dtype: torch.dtype) -> Iterator[None]:
-        """Raise if a cast in the block turns a number into infinity, unasked."""
+        """Raise if a cast in the block overflows to infinity, unless the user chose the dtype."""
         try:
             with np.errstate(over="raise" if self.asked is None else "ignore"):
                 yield
@@ -166,7 +170,7 @@ class TensorPart:
 
 @dataclass
 class TensorPlan:
-    """Parts side by side, as one tensor."""
+    """Describes one tensor: the parts that lie side by side in it, its dtype and its row shape."""
 
     parts: list[TensorPart]
     dtype: torch.dtype
@@ -179,7 +183,7 @@ class TensorPlan:
 
     @property
     def storage(self) -> np.dtype:
-        """The dtype to hold rows in. Narrow values, such as pixels, stay so until they are cut."""
+        """The dtype in which rows are stored. Narrow values, such as pixels, widen per batch."""
         final = numpy_dtype(self.dtype)
         source = np.result_type(*(part.dtype for part in self.parts))
         complete = all(part.invalid in ("error", "skip") for part in self.parts)
@@ -188,7 +192,7 @@ class TensorPlan:
 
 
 class HeldTensor:
-    """The rows of one tensor, ready to be cut by index."""
+    """Stores the converted rows of one tensor, from which batches are taken by index."""
 
     def __init__(self, plan: TensorPlan, rows: int, surveyed_rows: int) -> None:
         self.plan = plan
@@ -221,13 +225,14 @@ class HeldTensor:
 
     @property
     def is_dense(self) -> bool:
-        """Whether ``dense`` has all its values."""
+        """Whether ``dense`` holds all the values, with none stored in sparse form."""
         return not self._pieces
 
     def on(self, device: torch.device) -> "HeldTensor":
-        """Return the same rows on a device. Their ``take`` wants its indices there too."""
+        """Return a copy with the rows on a device. Its ``take`` needs indices on that device."""
         twin = copy.copy(self)
-        with warnings.catch_warnings(action="ignore"):  # Of rows that a search maps read-only.
+        # torch warns about the read-only rows that a search maps.
+        with warnings.catch_warnings(action="ignore"):
             vars(twin)["_resident"] = torch.from_numpy(self.dense).to(device)
         return twin
 

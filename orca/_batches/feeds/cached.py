@@ -1,4 +1,7 @@
-"""Rows that have had all done to them that no model has a say in."""
+"""Validates and encodes a rank's rows, and caches them for the trials of a search.
+
+Nothing here depends on the model.
+"""
 
 import copy
 import dataclasses
@@ -21,14 +24,17 @@ from orca._batches.feeds.feed import BatchOptions, no_rows
 from orca._parallel.collective import Collective
 from orca._runtime.log import warn
 
-# How many ways of converting its rows a search holds at a time.
+# How many differently converted copies of its rows a search keeps at a time.
 _CONVERSIONS = 2
 
 
 def admit(
     dataset: Dataset, own: TableStats, collective: Collective
 ) -> tuple[TableStats, list[int]]:
-    """Drop the rows to be skipped, and raise for bad ones. Return all ranks' survey and counts."""
+    """Drop the rows to be skipped, and raise for invalid ones.
+
+    Return the statistics of all ranks' rows, and each rank's number of rows.
+    """
     table_stats, held = dataset.admit(own, collective)
     table_stats.check()
     if not table_stats.rows:
@@ -42,14 +48,14 @@ def admit(
 
 @dataclass(frozen=True)
 class Prepared:
-    """What is known of all ranks' rows, once they are checked, encoded and evened out."""
+    """Describes all ranks' rows after they have been validated, encoded and evened out."""
 
     selection: Selection
     handle_invalid: HandleInvalid
     table_stats: TableStats
     shares: list[int]
     fingerprint: int
-    # Only of encoded training rows whose labels are numbers.
+    # Empty unless these are encoded training rows with numeric labels.
     labels: tuple[LabelSample, ...]
 
     @classmethod
@@ -60,7 +66,7 @@ class Prepared:
         batching: BatchOptions,
         collective: Collective,
     ) -> "Prepared":
-        """Prepare a dataset in place. All ranks raise alike for bad data."""
+        """Prepare a dataset in place. For invalid data, all ranks raise the same error."""
         table_stats, held = admit(dataset, preparation.table_stats(), collective)
         selection = preparation.selection
         policy = preparation.handle_invalid
@@ -80,7 +86,7 @@ class Prepared:
 
 
 class CachedDataset:
-    """One rank's prepared rows, for one fit after another. A host has them once."""
+    """One rank's prepared rows, which successive fits reuse. A host stores them only once."""
 
     def __init__(self, key: str, shared: Shared) -> None:
         self._key = key
@@ -89,7 +95,10 @@ class CachedDataset:
 
     @classmethod
     def of(cls, key: str, dataset: Dataset, prepared: Prepared) -> "CachedDataset":
-        """Use a dataset up. It goes to a file, which the system caches as far as there is room."""
+        """Move a dataset's rows to a file, which the system caches as far as there is room.
+
+        The dataset cannot be used afterwards.
+        """
 
         def contents() -> Any:
             chunks = [(pickle.PickleBuffer(each.buffer()), each.rows) for each in dataset.chunks]
@@ -100,7 +109,7 @@ class CachedDataset:
         return cls(key, shared)
 
     def lend(self) -> tuple[Dataset, Prepared]:
-        """Return the same rows, uncopied, for a feed to use up."""
+        """Return a view of the rows that a feed may consume, and their description."""
         prepared, budget, chunks = self._shared.value
         store = RowStore(budget)
         dataset = Dataset(store, [Chunk(store, *each) for each in chunks], 0.0)
@@ -109,7 +118,10 @@ class CachedDataset:
         )
 
     def converted(self, way: str, convert: Callable[[], Any]) -> Any:
-        """Return the rows as tensors, which are made only if no process here has them that way."""
+        """Return the rows as tensors, cached under the key ``way``.
+
+        ``convert`` is called only if no process on this host has that conversion yet.
+        """
         known = self._converted.pop(way, None)
         self._converted[way] = known or sharing.share(f"{self._key} {way}", convert, on_disk=False)
         if len(self._converted) > _CONVERSIONS:

@@ -1,4 +1,4 @@
-"""Rows that lie on a worker, apart from any model or batch size."""
+"""Holds a worker's rows, independently of any model or batch size."""
 
 import copy
 import zlib
@@ -24,7 +24,7 @@ class Dataset:
 
     @property
     def rows(self) -> int:
-        """How many rows it has."""
+        """The number of rows on this rank."""
         return sum(chunk.rows for chunk in self.chunks)
 
     @property
@@ -33,18 +33,18 @@ class Dataset:
         return min(max(self.store.budget // 32, 1 << 20), 32 << 20)
 
     def add(self, batch: pa.RecordBatch) -> None:
-        """Keep more rows."""
+        """Append a batch of rows."""
         self.chunks += map(self.store.keep, batches.split(batch))
 
     def change(self, function: Callable[[pa.RecordBatch], pa.RecordBatch]) -> None:
-        """Replace the rows by what a function makes of them."""
+        """Replace each batch of rows by the result of ``function``."""
         earlier = Dataset(self.store, self.chunks, 0.0)
         self.chunks = []
         for batch in batches.gathered(earlier.consume(), self.working_memory // 2):
             self.add(function(batch))
 
     def lend(self) -> "Dataset":
-        """Return the same rows, uncopied, for a feed to use up while these stay."""
+        """Return a view of the rows that a feed may consume without affecting this dataset."""
         return Dataset(RowStore(self.store.budget), list(map(copy.copy, self.chunks)), 0.0)
 
     def read(self) -> Iterator[pa.RecordBatch]:
@@ -58,7 +58,7 @@ class Dataset:
             chunk.free()
 
     def admit(self, own: TableStats, collective: Collective) -> tuple[TableStats, list[int]]:
-        """Drop the rows to be skipped. Return the survey of all ranks, and their counts."""
+        """Drop the rows to be skipped. Return all ranks' statistics, and each rank's row count."""
         arrived = self.chunks
         self.chunks = []
         for chunk in arrived:
@@ -70,7 +70,7 @@ class Dataset:
         return collective.combine(own.findings(), _merge)
 
     def fingerprint(self, collective: Collective) -> int:
-        """Return a number that tells all ranks' rows from any others."""
+        """Return a checksum of all ranks' rows."""
         digest = Digest()
         for batch in self.read():
             digest.update(batch)

@@ -1,6 +1,7 @@
-"""What a ``fit`` learns from its rows before there is a model: the classes and the encoding.
+"""Fits the classes and the encoding to the rows of a ``fit``, before the model is built.
 
-All ranks call these functions together, and rank 0 gets the result unless they say otherwise.
+All ranks call these functions together. Only rank 0 gets the result, unless a function says
+otherwise.
 """
 
 import collections
@@ -25,7 +26,7 @@ from orca._parallel.collective import Collective
 def classes(
     dataset: Dataset, preparation: Preparation, label: str, group: Collective
 ) -> Task | None:
-    """Return the classification that a label's values give."""
+    """Return the classification task whose classes are the values of a label column."""
 
     def pieces() -> Iterator[tuple[str, Counts]]:
         counter = Counter(dataset.working_memory)
@@ -46,7 +47,7 @@ def encoding(
     names: list[str],
     group: Collective,
 ) -> Encoding | None:
-    """Return the encoding that these columns give."""
+    """Return the encoding fitted to the columns ``names``."""
     wanted = set(names)
     memory = dataset.working_memory
 
@@ -73,7 +74,7 @@ def _combined(
     memory: int,
     group: Collective,
 ) -> Findings:
-    """Bring the ranks' pieces together on rank 0, no more of them at a time than fit its memory."""
+    """Merge all ranks' summaries and counts on rank 0, in parts that fit within ``memory``."""
     findings = Findings(request)
     summaries = {}
     counted: dict[str, list[Chunk]] = collections.defaultdict(list)

@@ -1,4 +1,4 @@
-"""What the loop sees of any data: steps that all ranks take together."""
+"""The ``Feed`` interface, through which the loop reads any data in steps that ranks share."""
 
 import itertools
 from collections.abc import Iterable, Iterator
@@ -14,13 +14,13 @@ from orca._parallel.collective import Collective
 from orca._runtime.arguments import DefaultInt
 from orca.errors import DataError
 
-# A batch, what goes with it, and its number of rows.
+# A batch, its extras, and its number of rows.
 Counted = tuple[Any, BatchExtras | None, int]
 
 
 @dataclass(frozen=True)
 class BatchOptions:
-    """How a call wants its batches."""
+    """The options with which one call's rows are batched."""
 
     # "train" or "validation".
     role: str
@@ -30,17 +30,17 @@ class BatchOptions:
     loader_options: dict[str, Any] = field(default_factory=dict)
     # Whether the caller passed the batch size.
     size_given: bool = False
-    # The rows of all ranks in a step, where fewer workers stand for more.
+    # The rows of all ranks in one step. It is set when fewer workers stand in for a full group.
     step_rows: int | None = None
 
     @classmethod
     def of(cls, role: str, batch_size: int, *others: Any) -> "BatchOptions":
-        """Return the intake for a ``batch_size`` argument, which may be its default."""
+        """Return the options for a ``batch_size`` argument, noting whether it is the default."""
         made = cls(role, int(batch_size), *others)
         return replace(made, size_given=not isinstance(batch_size, DefaultInt))
 
     def shared_by(self, workers: int, full: int) -> "BatchOptions":
-        """Return the intake with which some workers take the steps of a full group."""
+        """Return options with which ``workers`` take as many rows a step as ``full`` would."""
         rows = self.batch_size * full
         fewer = replace(self, batch_size=-(-rows // workers), step_rows=rows)
         return self if workers == full else fewer
@@ -52,9 +52,9 @@ class Rank:
 
     collective: Collective
     seed: int
-    # Whether the last step must be known as such when it begins, which may take reading ahead.
+    # Whether the loop must know that a step is the last before it runs. That may need read-ahead.
     needs_last: bool
-    # What puts batches on its GPU, if it has one, and how many processes run preprocess.
+    # The uploader for its GPU, if it has one, and how many processes run preprocess.
     upload: Uploads | None = None
     preprocess_workers: int = 0
 
@@ -65,7 +65,7 @@ class Rank:
 
 
 class FeedBatch(NamedTuple):
-    """One rank's batch. With ``rows == 0`` it is borrowed, and counts for nothing."""
+    """One rank's batch for one step. With ``rows == 0`` it is borrowed, and has weight 0."""
 
     batch: Any
     extras: BatchExtras | None
@@ -76,22 +76,22 @@ class FeedBatch(NamedTuple):
 
 
 class Feed:
-    """One call's data on one rank."""
+    """The base class of the batch sources. A feed serves one call's data on one rank."""
 
-    # Tells this data from any other. None if an epoch cannot be entered halfway.
+    # Identifies this data. It is None if an epoch cannot be resumed halfway.
     fingerprint: int | None = None
     # An epoch's steps, and all ranks' rows, where known.
     length: int | None = None
     rows: int | None = None
     label_range: tuple[str, int, int] | None = None
-    # What is known of the labels of encoded training rows.
+    # The scale and some values of the labels, for encoded training rows.
     labels: tuple[LabelSample, ...] = ()
-    # What its batches follow, if they come from columns.
+    # The schema of the batches, if they come from columns.
     schema: Schema | None = None
     moving_seconds = 0.0
 
     def steps(self, round_: int, start: int = 0) -> Iterator[FeedBatch]:
-        """Yield the steps of one pass, in the order that its number gives, from step ``start``."""
+        """Yield the steps of pass number ``round_``, which sets their order, from ``start`` on."""
         raise NotImplementedError
 
     def batches(self) -> Iterator[Counted]:
@@ -107,10 +107,10 @@ class Feed:
 
 
 class NoData(Feed):
-    """For an operator that brings no data and is given none."""
+    """The feed for an operator that runs its own epoch, and was given no data."""
 
     def steps(self, round_: int, start: int = 0) -> Iterator[FeedBatch]:
-        """Raise, as the operator does want batches after all."""
+        """Raise, because the operator asked for batches and there are none."""
         raise no_rows("Pass data, or call register_data in the operator's setup.")
 
 
@@ -125,7 +125,10 @@ def counted(batches: Iterable[Any]) -> Iterator[Counted]:
 
 
 def in_step(rank: Rank, batches: Iterable[Counted]) -> Iterator[FeedBatch]:
-    """Agree each step with the other ranks, for batches whose number and sizes are unknown."""
+    """Yield steps in lockstep with the other ranks, for batches of unknown number and size.
+
+    A rank that has run out repeats its last batch, or borrows one, with ``rows == 0``.
+    """
     collective = rank.collective
     look_ahead = rank.needs_last
     source = iter(batches)

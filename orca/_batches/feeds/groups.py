@@ -1,4 +1,4 @@
-"""Numbers the values of ``group_col`` alike on all ranks. No rank sees all of them."""
+"""Gives each value of ``group_col`` the same id on all ranks, without gathering the values."""
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +13,7 @@ from orca.errors import DataError
 
 
 def number(dataset: Dataset, name: str, table_stats: TableStats, collective: Collective) -> None:
-    """Add a column of ids. An id's remainder by the number of ranks is the rank that gave it."""
+    """Add a column of group ids. An id modulo the number of ranks is the rank that assigned it."""
     pieces = [values.plain(batch.column(name)) for batch in dataset.read()]
     found = {piece.type for piece in pieces}, sum(piece.null_count for piece in pieces)
     kinds, nulls = collective.combine(
@@ -47,7 +47,10 @@ def _joined(pieces: list[pa.Array], kind: pa.DataType) -> pa.Array:
 
 
 def _ids(distinct: pa.Array, collective: Collective) -> np.ndarray:
-    """Ask the rank that a value's hash names. It compares the values themselves."""
+    """Return an id for each distinct value, assigned by the rank that its hash selects.
+
+    That rank compares the values themselves, so equal hashes do not merge groups.
+    """
     size = collective.size
     if size == 1:
         return np.arange(len(distinct))

@@ -1,4 +1,4 @@
-"""Holds a share of the rows out, by a hash of what they hold."""
+"""Holds out a share of the rows for validation, chosen by a hash of their content."""
 
 import collections
 import dataclasses
@@ -41,11 +41,11 @@ class Split:
     trained: RowSample = field(default_factory=RowSample)
 
     def having_trained(self, rows: RowSample) -> "Split":
-        """Return it with more rows that were trained on."""
+        """Return the split with ``rows`` added to the rows that were trained on."""
         return dataclasses.replace(self, trained=self.trained.merged(rows))
 
     def to_state(self) -> dict[str, Any]:
-        """Return it for a checkpoint."""
+        """Return the split as plain data for a checkpoint."""
         return {**vars(self), "trained": self.trained.to_state()}
 
     @classmethod
@@ -59,7 +59,10 @@ class Split:
 
 @dataclass(frozen=True)
 class Holdout:
-    """Neither partitions nor order change which rows it takes, and equal rows stay together."""
+    """Selects a share of the rows for validation.
+
+    The selection depends on neither partitions nor order, and equal rows stay together.
+    """
 
     share: float
     rule: Split
@@ -80,7 +83,7 @@ class Holdout:
     def split(
         self, dataset: Dataset, selection: Selection, group: Collective
     ) -> tuple[Dataset, Dataset]:
-        """Use a dataset up, and return the rows for training and those that are held out."""
+        """Consume a dataset, and return the training rows and the held-out rows."""
         budget = dataset.store.budget
         training = Dataset(RowStore(int(budget * (1 - self.share))), [], dataset.moving_seconds)
         held_out = Dataset(RowStore(int(budget * self.share)), [], dataset.moving_seconds)
@@ -190,7 +193,7 @@ def _deciding_columns(batch: pa.RecordBatch, selection: Selection) -> dict[str, 
 
 
 def _row_identities(batch: pa.RecordBatch, selection: Selection, split: Split) -> np.ndarray:
-    """Columns count by their places, so a row stays the same if one of them is renamed."""
+    """Return a hash of each row. It takes columns by position, so renaming one changes nothing."""
     columns = identity.features_and_labels(batch, selection)
     labels = [name for name in names_in(selection.labels) if name in columns]
     features = [name for name in names_in(selection.features) if name in columns]
@@ -214,7 +217,7 @@ def _smallest(hashes: list[np.ndarray]) -> np.ndarray:
 
 
 def _count_distinct(smallest: np.ndarray) -> float:
-    """Hashes are spread evenly, so how small the smallest are tells how many there are."""
+    """Estimate the number of distinct hashes from the smallest ones, as hashes are uniform."""
     if len(smallest) < _COUNTED_HASHES:
         return len(smallest)
     return _COUNTED_HASHES * 2.0**64 / float(smallest[-1])

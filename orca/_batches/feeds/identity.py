@@ -1,4 +1,4 @@
-"""Tells one table from another, whatever its order, its partitions and the number of workers."""
+"""Fingerprints a table regardless of order, partitions and workers, and samples its rows."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -11,11 +11,11 @@ from orca._arrow.selection import Selection, names_in
 from orca._batches.feeds.dataset import Dataset
 from orca._parallel.collective import Collective
 
-# A sample has so many rows of each fit, or fewer if they are large.
+# The rows that are sampled from each fit. There are fewer if the rows are large.
 _SAMPLE_ROWS = 1024
 _FEWEST_SAMPLE_ROWS = 64
 _SAMPLE_BYTES = 4 << 20
-# And at most so many of all fits together.
+# The limit for the samples of all fits together.
 _MOST_SAMPLE_ROWS = 4096
 
 
@@ -31,11 +31,10 @@ def columns_of(batch: pa.RecordBatch, selection: Selection) -> dict[str, pa.Arra
 
 
 def features_and_labels(batch: pa.RecordBatch, selection: Selection) -> dict[str, pa.Array]:
-    """Return the columns that make two rows the same row."""
+    """Return the features and the labels, which decide whether two rows are the same."""
     columns = columns_of(batch, selection)
-    for name in set(selection.extra_columns) - set(
-        names_in([selection.features, selection.labels])
-    ):
+    wanted = set(names_in([selection.features, selection.labels]))
+    for name in set(selection.extra_columns) - wanted:
         del columns[name]
     return columns
 
@@ -46,7 +45,7 @@ def in_large_batches(dataset: Dataset) -> Iterator[pa.RecordBatch]:
 
 
 def fingerprint(dataset: Dataset, selection: Selection, collective: Collective) -> str:
-    """Return a text that other rows would not have. All ranks call this together."""
+    """Return a row count and a checksum that identify the rows. All ranks call this together."""
     total = 0
     for batch in in_large_batches(dataset):
         total += int(row_hashes.of_rows(columns_of(batch, selection)).detailed.sum())
@@ -82,7 +81,7 @@ class RowSample:
     rows_by_hash: dict[int, float] = field(default_factory=dict)
 
     def scaled(self, share: float) -> "RowSample":
-        """Return it for when only a share of the rows counts."""
+        """Return the sample with each row count multiplied by ``share``."""
         return RowSample({key: rows * share for key, rows in self.rows_by_hash.items()})
 
     def merged(self, other: "RowSample") -> "RowSample":
@@ -99,7 +98,7 @@ class RowSample:
         return np.fromiter(self.rows_by_hash, np.uint64, len(self.rows_by_hash))
 
     def to_state(self) -> dict[str, np.ndarray]:
-        """Return it for a checkpoint."""
+        """Return the sample as arrays for a checkpoint."""
         return {"hashes": self.hashes(), "rows": np.array(list(self.rows_by_hash.values()))}
 
     @classmethod

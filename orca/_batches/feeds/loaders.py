@@ -1,4 +1,4 @@
-"""Batches from a data creator: a dataset that orca splits, or an iterable that the user did."""
+"""Feeds batches from a data creator: a dataset that orca splits, or a rank's own iterable."""
 
 import inspect
 import itertools
@@ -51,7 +51,7 @@ def _takes_size(creator: Any) -> bool:
 
 
 def _require_known_size(creator: Any, made: Any) -> None:
-    """Raise if a parameter that kept its default may be the batch size, and nothing shows it."""
+    """Raise if it is unclear whether a creator's optional second parameter is the batch size."""
     names = Signature.of(creator).positional
     if len(names) < 2:
         return
@@ -65,7 +65,7 @@ def _require_known_size(creator: Any, made: Any) -> None:
 
 
 class CreatorResult:
-    """What a data creator gave, as an iterable of batches."""
+    """The result of a data creator, as an iterable of batches."""
 
     def __init__(
         self, made: Any, batching: BatchOptions, again: Callable[[int], Any] | None = None
@@ -99,7 +99,7 @@ class CreatorResult:
             f"{whose} DataLoader takes {own} rows at a time, so batch_size={batching.batch_size} "
             "has no effect. Give a Dataset, or a function f(config, batch_size)"
         )
-        # Scores do not depend on the size, and a group that has lost a worker must train on.
+        # Only warn: scores do not depend on the size, and a group that lost a worker must go on.
         if batching.role != "train" or batching.step_rows:
             warn(f"{conflict}.")
             return self
@@ -134,7 +134,7 @@ class CreatorResult:
 
 
 class OwnBatches(Feed):
-    """An iterable that holds this rank's batches, however many."""
+    """A feed for an iterable of this rank's own batches, whose number may differ between ranks."""
 
     def __init__(self, made: CreatorResult, rank: Rank) -> None:
         self._rank = rank
@@ -183,7 +183,7 @@ class _Indices:
 
 
 class SplitDataset(Feed):
-    """A map-style dataset that every rank has, split among them without padding."""
+    """A feed that splits a map-style dataset, which every rank has, without padding."""
 
     def __init__(self, loader: Any, rank: Rank, batching: BatchOptions) -> None:
         self._rank = rank
@@ -252,7 +252,7 @@ class SplitDataset(Feed):
         return iter(self._loader)
 
     def _whole_batches(self, round_: int, shuffle: bool) -> list[Any]:
-        """Return every so-manyth of the loader's own batches."""
+        """Return this rank's share of the loader's own batches, which the ranks take in turn."""
         given = self._given
         rank = self._rank
         if self._by_rows:

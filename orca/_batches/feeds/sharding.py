@@ -1,11 +1,11 @@
-"""The arithmetic of sharing rows out among ranks and steps."""
+"""Computes how many rows each rank holds, and how many it takes in each step."""
 
 import itertools
 from collections import Counter
 
 import numpy as np
 
-# So many batches at least and at most are sorted by length together.
+# The least and the greatest number of batches that are sorted by length together.
 _SORTED_STEPS = 8, 50
 
 
@@ -32,7 +32,7 @@ def transfers(held: list[int], wanted: list[int]) -> list[tuple[int, int, int]]:
 
 
 def batch_sizes(rows: int, usual: list[int]) -> list[int]:
-    """Return one rank's rows for each step, given what it would take if it had enough."""
+    """Return one rank's batch size for each step. ``usual`` gives the sizes if rows were ample."""
     starts = itertools.accumulate(usual, initial=0)
     sizes = [max(0, min(size, rows - start)) for size, start in zip(usual, starts, strict=False)]
     # BatchNorm refuses a single row, and an empty step would have to borrow a batch.
@@ -76,10 +76,10 @@ def _dealt(held: list[int], rank: int, rows: int, drop_last: bool) -> tuple[list
 def by_length(
     order: np.ndarray, lengths: np.ndarray, sizes: list[int], steps: int, seed: int | None
 ) -> np.ndarray:
-    """Return an order in which each batch has rows of like length. An epoch has so many ``steps``.
+    """Return an order in which each batch has rows of similar length.
 
-    The seed says which step gets the shortest, and so on. Where all ranks have the same, none
-    waits for another's long rows.
+    ``steps`` is the number of steps in an epoch. The seed decides which step gets the shortest
+    rows, and so on. If all ranks use the same seed, none waits for another's long rows.
     """
     span = min(max(steps // 4, _SORTED_STEPS[0]), _SORTED_STEPS[1])
     starts = [0, *itertools.accumulate(sizes)]

@@ -1,4 +1,4 @@
-"""Batches cut by index from a Dataset: from memory, or window by window from disk."""
+"""Feeds batches taken by index from a Dataset: in memory, or window by window from disk."""
 
 import dataclasses
 import functools
@@ -37,7 +37,7 @@ from orca._batches.schema import Schema
 from orca._parallel.collective import Collective
 from orca._runtime import randomness
 
-# So many blocks, from all over the data, are shuffled together in one window.
+# This many blocks, from all over the data, are shuffled together in one window.
 _BLOCKS_A_WINDOW = 512
 
 
@@ -50,7 +50,10 @@ def feed_of(
     batching: BatchOptions,
     ready: CachedDataset | None = None,
 ) -> Feed:
-    """Settle the rows' schema. If they are ``ready`` ones, so may their tensors be."""
+    """Settle the schema of prepared rows, and return their feed.
+
+    ``ready`` is the cache that the rows came from, if any. It may hold their tensors too.
+    """
     rules = dataclasses.replace(rules, handle_invalid=prepared.handle_invalid)
     binding = Binding(rules, prepared.selection, prepared.table_stats)
     schema = binding.settle(known, dataset.read, lambda fit: rank.collective.combine(fit, all))
@@ -59,18 +62,16 @@ def feed_of(
         _require_label_digits(converter, dataset, rank.collective)
     feed = StoredFeed(dataset, converter, prepared, rank, batching, ready)
     feed.schema = schema
-    return (
-        LoadedShards(feed, rank, batching, prepared.selection)
-        if set(batching.loader_options) - {"drop_last"}
-        else feed
-    )
+    if set(batching.loader_options) - {"drop_last"}:
+        return LoadedShards(feed, rank, batching, prepared.selection)
+    return feed
 
 
 def _require_label_digits(converter: Converter, dataset: Dataset, group: Collective) -> None:
     """Raise if the loss would get labels that float32 has rounded by much of their spread."""
     first = list(itertools.islice(dataset.read(), 1))
     suspects = converter.coarse_labels(first[0]) if first else []
-    # The first rows may lie close together, so all rows have the last word.
+    # The first rows may lie close together by chance, so decide on all the rows.
     for name in group.combine(suspects, lambda ranks: sorted(set().union(*ranks))):
         own = converter.label_histogram(name, dataset.read())
         whole = group.combine(own, lambda ranks: functools.reduce(Histogram.merged, ranks))
@@ -78,7 +79,10 @@ def _require_label_digits(converter: Converter, dataset: Dataset, group: Collect
 
 
 class StoredFeed(Feed):
-    """This rank's share of rows whose counts all ranks know. It uses its dataset up."""
+    """A feed for this rank's stored rows, where every rank's row count is known.
+
+    It consumes its dataset.
+    """
 
     def __init__(
         self,
@@ -119,7 +123,7 @@ class StoredFeed(Feed):
                 self.held = self._hold(dataset.consume(), self.count)
             else:
                 head = next(dataset.read())[:4096]
-                converter.hold([head], head.num_rows)  # It learns from the first rows.
+                converter.hold([head], head.num_rows)  # The converter checks these for rounding.
                 convert = functools.partial(converter.hold, dataset.consume(), self.count)
                 self.held = ready.converted(converter.way, convert)
                 self.label_range = converter.label_range(self.held or [])
@@ -128,7 +132,7 @@ class StoredFeed(Feed):
             store.spill()
             window_rows = store.budget // 3 * self.count // size
             self._window_steps = max(window_rows // batching.batch_size, 1)
-        # Those that are left unfinished may have processes or a thread at work.
+        # Unfinished passes may still have processes or a thread running, which close must stop.
         self._passes: weakref.WeakSet[Any] = weakref.WeakSet()
         self._resident = None
         if (
@@ -176,17 +180,17 @@ class StoredFeed(Feed):
         return -(-self.count // self._batching.batch_size)
 
     def row(self, index: int, round_: int) -> Any:
-        """Return a batch of one of the rows that are in memory, as a pass has it."""
+        """Return a batch of a single in-memory row, masked as in pass ``round_``."""
         held = self._masked(self.held or [], round_, 0)
         return next(self._converter.cut(held, np.array([index]), [1]))[0]
 
     def _masked(self, held: Held, round_: int | None, first_row: int) -> Held:
-        """Return rows as a pass of training takes them, with some ids as unseen or null."""
+        """Return the rows with some ids masked as unseen or null, as in pass ``round_``."""
         if round_ is None:
             return held
         rank = self._rank
         ranks = rank.collective.size
-        # Rows are dealt in turn, so these are their numbers among those of all ranks.
+        # Rows are assigned to ranks in turn, so this gives their global numbers.
         draw = Draw(_masking_seed(rank.seed, round_), first_row * ranks + rank.number, ranks)
         return self._converter.masked(held, draw)
 
@@ -205,7 +209,7 @@ class StoredFeed(Feed):
     ) -> Iterator[tuple[Any, BatchExtras | None]]:
         """Yield batches from number ``start`` on, shuffled by ``key`` if there is one.
 
-        ``round_`` is the number of the pass of steps, if it is one.
+        ``round_`` is the number of the pass when ``steps`` calls this, and None for ``batches``.
         """
         starts = [0, *itertools.accumulate(sizes)]
         if self.held is not None:
@@ -235,7 +239,7 @@ class StoredFeed(Feed):
         first: int,
         first_row: int,
     ) -> Iterator[tuple[Any, BatchExtras | None]]:
-        """Return the batches of some rows, made wherever that keeps a step from waiting."""
+        """Return batches of some rows, built on the GPU, in forks or on a thread if possible."""
         rank = self._rank
         converter = self._converter
         upload = self._rank.upload
@@ -249,7 +253,8 @@ class StoredFeed(Feed):
             made = ahead.cut(converter, held, order, sizes, rank.preprocess_workers, key, first)
         else:
             made = converter.cut(held, order, sizes)
-            if converter.runs_users_code:  # It shares the step's random numbers, so it stays here.
+            # The user's code shares the step's random numbers, so it stays on this thread.
+            if converter.runs_users_code:
                 return made
         return upload.ahead(made) if upload else made
 
@@ -307,7 +312,7 @@ def _order(count: int, key: tuple[int, ...] | None, window: int) -> np.ndarray:
 
 
 class LoadedShards(Feed, data.Dataset[Any]):
-    """Stored rows behind a DataLoader, for a config that sets any of its keywords."""
+    """A feed that serves stored rows through a DataLoader, if the config has loader keywords."""
 
     def __init__(
         self, feed: StoredFeed, rank: Rank, batching: BatchOptions, selection: Selection
