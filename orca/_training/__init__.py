@@ -1,1 +1,1 @@
-"""What a rank does with its batches: the loop, a step, validation and hooks."""
+"""The code that runs on each rank: the training loop and step, validation and snapshots."""

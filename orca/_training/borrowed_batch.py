@@ -9,7 +9,7 @@ from orca.learn.pytorch._meters import discarding
 
 
 class BorrowedBatch:
-    """A batch that a rank without rows runs to keep step. It must leave no trace."""
+    """Keeps a batch that a rank without rows runs from affecting the model or the statistics."""
 
     def __init__(self, replica: TrainingReplica) -> None:
         self._replica = replica
@@ -22,7 +22,10 @@ class BorrowedBatch:
         discarding.set(True)
 
     def _leave_unused(self, parameter: torch.Tensor) -> None:
-        """Even a gradient of zero would have Adam step a branch that no real row took."""
+        """Keep this batch from giving a gradient to a parameter that has none.
+
+        Even a gradient of zero would make Adam update a branch that no real row took.
+        """
         unused = False
 
         def before(_: torch.Tensor) -> None:
@@ -37,7 +40,7 @@ class BorrowedBatch:
         self._hooks.append(parameter.register_post_accumulate_grad_hook(after))
 
     def undo(self) -> None:
-        """Put the buffers back."""
+        """Remove the gradient hooks, and restore the buffers."""
         for hook in self._hooks:
             hook.remove()
         for name, buffer in self._replica.parts().buffers.items():

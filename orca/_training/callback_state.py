@@ -1,4 +1,4 @@
-"""Keeps the callbacks' attributes for snapshots, with their ties to the replica."""
+"""Saves and restores the callbacks' attributes, including their references into the replica."""
 
 import copy
 from collections.abc import Callable
@@ -17,29 +17,34 @@ from orca.learn.pytorch.callbacks._base import Callback
 
 # For each callback: the name of its class, and some of its attributes.
 Saved = list[tuple[str, dict[str, Any]]]
-# These begin the tuples that stand for one of the replica's objects, and for another's state dict.
+# Tags of the tuples that replace a reference to one of the replica's objects, and any other
+# object that has a state dict.
 _LIVE = "orca.live"
 _STATE = "orca.state_dict"
 
 
 class CallbackState:
-    """It saves only what changes, so that resuming keeps new constructor values."""
+    """Tracks the callbacks' attributes for snapshots.
+
+    Only attributes that have changed are saved, so a resumed run keeps new constructor arguments.
+    """
 
     def __init__(self, replica: Replica, callbacks: list[Callback]) -> None:
-        """Look at the callbacks before any hook has run."""
+        """Record the callbacks' attributes before any hook has run."""
         self._replica = replica
         self._callbacks = callbacks
         self._initial = self._attributes()
         self._given = [_checksums(each) for each in self._initial]
 
     def note_start(self) -> None:
-        """Look again after ``before_run``, which also runs when training is resumed."""
+        """Record the attributes again after ``before_run``, which also runs on resuming."""
         self._initial = [
             {key: copy.deepcopy(each) for key, each in own.items() if not _has_arrays(each)}
             for own in self._attributes()
         ]
 
     def _live(self) -> dict[str, Any]:
+        """Return, by name, the replica's objects that a callback may refer to."""
         replica = self._replica
         parts = self._replica.parts()
         live: dict[str, Any] = {**parts.layers, **parts.parameters, **parts.buffers}
@@ -88,7 +93,7 @@ class CallbackState:
         return state
 
     def restore(self, state: Saved) -> None:
-        """Give each callback what was saved of one of its class."""
+        """Restore each callback from the next saved state with the same class name."""
         saved = list(state)
         live = self._live()
 
@@ -112,6 +117,7 @@ class CallbackState:
 
 
 def _home(tensor: torch.Tensor) -> tuple[int, torch.dtype]:
+    """Return a key that all views of a tensor's storage with the same dtype share."""
     return tensor.untyped_storage().data_ptr(), tensor.dtype
 
 
@@ -124,7 +130,7 @@ def _has_arrays(value: Any) -> bool:
 
 
 def _checksums(attributes: dict[str, Any]) -> dict[str, list[object]]:
-    """Return what shows a change in each state dict, which may be a whole model's."""
+    """Return checksums that detect a change in each state dict, which may be a whole model's."""
     return {
         key: [checksum(leaf) if has_values(leaf) else repr(leaf) for leaf in nested.leaves(each)]
         for key, each in attributes.items()
@@ -133,7 +139,7 @@ def _checksums(attributes: dict[str, Any]) -> dict[str, list[object]]:
 
 
 def _replaced(value: Any, replace: Callable[[Any], Any], within: tuple[int, ...] = ()) -> Any:
-    """Return nested values with some parts replaced, keys too, and all else as it is."""
+    """Apply ``replace`` to a nested value, keys included. Where it gives None, keep the part."""
     if (replacement := replace(value)) is not None:
         return replacement
     if id(value) in within or not isinstance(value, dict | list | tuple | set):

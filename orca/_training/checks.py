@@ -1,4 +1,4 @@
-"""Notices a ``fit`` that runs, but cannot learn what its user thinks it does."""
+"""Detects mistakes that let a ``fit`` run without learning what its user expects."""
 
 import collections
 import functools
@@ -31,9 +31,9 @@ class Checks:
         # The steps so far, and how many of the latest were taken without a learning rate.
         self._steps = self._dead_steps = 0
         self._unsaved = self._unsaved_state()
-        # The checks of a step run until an epoch's first update has passed them.
+        # The per-step checks run only until the first update of each epoch.
         self._awaits_update = True
-        # The optimizers that only a custom step is seen to take, and the hooks that see it.
+        # The unregistered optimizers that a custom step has stepped, and the hooks that detect it.
         self._stepped_others: set[torch.optim.Optimizer] = set()
         self._watches: list[RemovableHandle] = []
         if replica.world_size > 1:
@@ -52,7 +52,7 @@ class Checks:
         return operators.unsaved_state(replica.operator, saved)
 
     def begin_epoch(self) -> None:
-        """Raise if the hooks before an epoch have left it unable to train as asked."""
+        """Raise if the before-epoch hooks have left the optimizers or schedulers unusable."""
         self._awaits_update = True
         self.check_components()
         self._check_default_rate()
@@ -62,7 +62,7 @@ class Checks:
             self._check_schedulers()
 
     def _watch_other_optimizers(self) -> None:
-        """A custom step may take an optimizer that it has not registered."""
+        """Watch the schedulers' unregistered optimizers, since a custom step may step them."""
         for scheduler in self._users_schedulers():
             optimizer = getattr(scheduler, "optimizer", None)
             if isinstance(optimizer, torch.optim.Optimizer) and not self._is_stepped(optimizer):
@@ -77,7 +77,7 @@ class Checks:
         return any(_share_rates(optimizer, each) for each in self._replica.optimizers)
 
     def check_components(self) -> None:
-        """Raise if a replica that is built anew could not load a snapshot of this one."""
+        """Raise if a rebuilt replica could not load a snapshot of this one."""
         if _kinds(self._replica.optimizers) != self._optimizer_kinds:
             raise ValueError(
                 "The optimizer was replaced by one of another kind during fit. New workers and "
@@ -91,7 +91,11 @@ class Checks:
             )
 
     def _check_default_rate(self) -> None:
-        """The task's own schedule follows a thaw or a load, and a user's scheduler cannot."""
+        """Raise if a user's scheduler would train pretrained weights at the default rate.
+
+        The task's own schedule adapts when weights are unfrozen or loaded. A user's scheduler
+        cannot.
+        """
         replica = self._replica
         recipe = replica.recipe
         if recipe.optimizer is not defaults.adamw or "lr" in recipe.config:
@@ -135,7 +139,7 @@ class Checks:
                 )
 
     def before_step(self) -> None:
-        """Make sure that the default step can take all the optimizers, one after the other."""
+        """Raise unless the default step can step all the optimizers, one after the other."""
         replica = self._replica
         if len(replica.optimizers) == 1 or not self._awaits_update:
             return
@@ -158,7 +162,7 @@ class Checks:
             )
 
     def before_line_search(self, loss_terms: int) -> None:
-        """Make sure that an optimizer can have the loss of one batch computed again."""
+        """Raise unless the loss of one batch can be recomputed, as a line search needs."""
         replica = self._replica
         name = type(replica.optimizers[0]).__name__
         if replica.settings.accumulate_steps > 1 or replica.scaler is not None:
@@ -170,7 +174,7 @@ class Checks:
             raise ValueError(f"{name} on several workers needs one loss, not one a head.")
 
     def before_backward(self, loss: torch.Tensor) -> None:
-        """Make sure that the default step's optimizer and the loss are about the same weights."""
+        """Check that the optimizers hold the parameters that the loss depends on."""
         if not self._awaits_update:
             return
         parts = self._replica.parts()
@@ -191,7 +195,7 @@ class Checks:
             )
 
     def after_update(self) -> None:
-        """Warn of parameters that have a gradient and that nothing steps."""
+        """Warn of parameters that have a gradient but are in no optimizer."""
         if not self._awaits_update:
             return
         self._awaits_update = False
@@ -214,7 +218,7 @@ class Checks:
         )
 
     def note_rate(self) -> None:
-        """Count an optimizer step that a scheduler has a say in."""
+        """Count a step under a scheduler, and whether the learning rate has fallen to about 0."""
         self._steps += 1
         self._dead_steps = self._dead_steps + 1 if self._has_no_rate() else 0
 
@@ -225,9 +229,9 @@ class Checks:
         self._check_schedulers()
         if self._dead_steps >= max(2, self._steps / 10) and self._has_no_rate():
             frequency = self._replica.settings.scheduler_step_freq
-            hint = ' If it counts epochs, pass scheduler_step_freq="epoch".' * (
-                frequency == "batch"
-            )
+            hint = ""
+            if frequency == "batch":
+                hint = ' If it counts epochs, pass scheduler_step_freq="epoch".'
             warn(
                 "The scheduler has brought the learning rate to about 0, so the model has stopped "
                 f"learning. Make its schedule as long as all calls of fit together.{hint}"
@@ -259,7 +263,7 @@ def _share_rates(first: Any, second: Any) -> bool:
 
 
 def takes_closure(optimizer: torch.optim.Optimizer) -> bool:
-    """Whether it computes the loss again within a step, as LBFGS does."""
+    """Whether an optimizer recomputes the loss within a step, as LBFGS does."""
     return _requires_closure(type(optimizer).step)
 
 

@@ -1,4 +1,4 @@
-"""One epoch of training on one rank: its place in the data, and its statistics."""
+"""One epoch of training on one rank: its position in the data, and its statistics."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -23,7 +23,11 @@ from orca.learn.pytorch._meters import NUM_SAMPLES, discarding
 
 
 class Epoch(BasePass[FeedBatch]):
-    """All ranks take the same number of batches. One that has run out of rows borrows a batch."""
+    """Runs the batches of one training epoch on one rank.
+
+    All ranks take the same number of batches. A rank that has run out of rows trains on a borrowed
+    batch, which does not count.
+    """
 
     loss_key = "train_loss"
 
@@ -40,19 +44,19 @@ class Epoch(BasePass[FeedBatch]):
         self._ran_default_step = False
         self._borrowed: BorrowedBatch | None = None
         self._borrowed_rows = 0
-        # Where a resumed epoch goes on, and its meters so far.
+        # The batch at which a resumed epoch continues, and its meters so far.
         self._first_batch = 0
         self._resumed_meters: PassMeters | None = None
         # The losses that are still on a GPU, each with its step.
         self._unchecked_losses: list[tuple[int, torch.Tensor]] = []
 
     def state_dict(self) -> dict[str, Any]:
-        """Return this rank's place in the epoch."""
+        """Return this rank's position in the epoch, and its meters."""
         meters = self.meters or PassMeters()
         return {"counts": plain(vars(self.counts)), "meters": meters.state()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Go on from what ``state_dict`` returned."""
+        """Resume from what ``state_dict`` returned."""
         self.counts = Counts(**state["counts"])
         self._first_batch = self.counts.batches
         self._resumed_meters = PassMeters()
@@ -74,14 +78,14 @@ class Epoch(BasePass[FeedBatch]):
         return self._feed.steps(self._replica.epoch, start)
 
     def begin_batch(self, item: FeedBatch) -> Any:
-        """Call the hooks before a batch, and return it as they have left it."""
+        """Call the before-batch hooks, and return the batch, which they may have replaced."""
         replica = self._replica
         self.item = item
         self._ran_default_step = False
         self._accumulation.begin(item)
         if self._accumulation.length == 1:
             replica.strategy.set_weight(item.rows / item.total)
-        else:  # The sum comes only once, so each batch's loss is scaled instead.
+        else:  # Gradients are exchanged once per update, so each batch's loss is scaled instead.
             replica.strategy.set_weight(1.0)
         self._borrowed = None
         if not item.rows:
@@ -128,7 +132,7 @@ class Epoch(BasePass[FeedBatch]):
         return has_updated
 
     def step_schedulers(self, frequency: str) -> None:
-        """Step the schedulers if this is their frequency, and an update was made."""
+        """Step the schedulers of this frequency, "batch" or "epoch", if an update was made."""
         replica = self._replica
         if frequency == "batch" and not self._accumulation.is_last:
             return
@@ -140,7 +144,7 @@ class Epoch(BasePass[FeedBatch]):
                     scheduler.step()
 
     def record(self, stats: Mapping[str, Any]) -> None:
-        """Count the statistics of the current batch, and watch its loss."""
+        """Add the current batch's statistics to the meters, and check that its loss is finite."""
         super().record(stats)
         loss = stats.get(self.loss_key)
         if loss is None or not self.item.rows:
@@ -154,7 +158,7 @@ class Epoch(BasePass[FeedBatch]):
             self._require_finite(step, float(torch.as_tensor(loss).detach()))
 
     def check_losses(self) -> None:
-        """Look at the losses that were left on a GPU."""
+        """Raise if a loss is not finite, among those left on the GPU to avoid waiting for it."""
         unchecked = self._unchecked_losses
         self._unchecked_losses = []
         if unchecked:

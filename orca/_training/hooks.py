@@ -16,7 +16,10 @@ from orca.learn.pytorch.callbacks._runner import Runner
 
 
 class Hooks:
-    """The callbacks of one call on one rank. It is also their runner's link to the engine."""
+    """Calls the callbacks' hooks on one rank, during one ``fit``, ``evaluate`` or ``predict``.
+
+    The callbacks' ``Runner`` also reaches the replica and the driver through this object.
+    """
 
     def __init__(
         self, replica: Replica, callbacks: list[Callback], emit: Emit, num_epochs: int = 0
@@ -24,14 +27,15 @@ class Hooks:
         self._replica = replica
         self._callbacks = callbacks
         self._emit = emit
-        # All whose hooks are called. Only the user's have desks and saved attributes.
+        # The framework's hooks, then the user's callbacks. Only the latter have a DriverHandler
+        # and saved attributes.
         self.listeners: list[Callback] = [*filter(None, [replica.framework]), *callbacks]
         self.runner = Runner(replica.operator, self, num_epochs)
         # The messages that wait for the next snapshot.
         self.held_posts: list[Post] = []
 
     def each_batch(self, name: str) -> Callable[[], None] | None:
-        """Return what calls a hook that runs each batch, or None if no callback has it."""
+        """Return a function that calls a per-batch hook, or None if no callback defines it."""
         methods = [getattr(each, name) for each in self.listeners if listens_to(each, name)]
 
         def call() -> None:
@@ -56,7 +60,11 @@ class Hooks:
         return self._replica.epoch
 
     def post(self, callback: object, message: object, with_snapshot: bool = False) -> None:
-        """Send a message to a callback's desk: now, or with a snapshot that all ranks then take."""
+        """Send a message to a callback's ``DriverHandler``.
+
+        With ``with_snapshot`` the message is held, and all ranks then take a snapshot that carries
+        it. Otherwise rank 0 sends it at once.
+        """
         post = Post(next(i for i, each in enumerate(self._callbacks) if each is callback), message)
         if with_snapshot:
             self.held_posts.append(post)
@@ -68,7 +76,7 @@ class Hooks:
         return higher_is_better(self._replica.recipe.metrics, key)
 
     def copy_weights(self) -> dict[str, Any]:
-        """Return the weights of the models and the loss on rank 0, and each rank's attributes."""
+        """Copy this rank's attributes and, on rank 0, the weights of the models and the loss."""
         replica = self._replica
         own: dict[str, Any] = {"attributes": replica.untracked_state.attributes()}
         if replica.framework and can_hold(extras := replica.framework.extras()):

@@ -1,4 +1,4 @@
-"""The one training loop."""
+"""The training loop, which every back end and front end uses."""
 
 import contextlib
 import functools
@@ -38,7 +38,10 @@ _CHECK_SECONDS = 0.5
 
 
 class Loop:
-    """One ``fit`` on one rank, which goes on from a snapshot of that same ``fit`` if given one."""
+    """Runs one ``fit`` call on one rank.
+
+    If ``resumed`` is given, it is a snapshot of that same ``fit``, and training continues from it.
+    """
 
     def __init__(
         self,
@@ -71,18 +74,18 @@ class Loop:
 
     def _check_setup(self) -> None:
         replica = self._replica
-        custom = self._replica.overrides.step
+        has_custom_step = self._replica.overrides.step
         if not replica.overrides.anything:
             for module in replica.modules:
                 warn_of_training_step(module)
-        if not (replica.optimizers or custom or replica.framework):
+        if not (replica.optimizers or has_custom_step or replica.framework):
             raise ValueError("fit needs an optimizer. Pass optimizer= to the estimator.")
         if self._plateau_schedulers() and self._validation is None:
             raise ValueError(
                 "ReduceLROnPlateau steps on val_loss. Pass validation_data to fit, or "
                 'scheduler_step_freq="manual".'
             )
-        if custom and replica.scaler is not None:
+        if has_custom_step and replica.scaler is not None:
             warn(
                 'With precision="16" only the default train_batch scales the loss. A step that '
                 'calls backward itself should use its own GradScaler, or precision="bf16".'
@@ -94,7 +97,7 @@ class Loop:
         return [each for each in self._replica.schedulers if isinstance(each, ReduceLROnPlateau)]
 
     def run(self) -> None:
-        """Train to the plan's end."""
+        """Train until the plan's last epoch or step, or until a callback stops the run."""
         replica = self._replica
         with randomness.seeded(randomness.derive(replica.seed, randomness.STEPS, replica.rank)):
             self._begin()
@@ -128,7 +131,7 @@ class Loop:
         return meters.summary()
 
     def _run_users_epoch(self, epoch: Epoch) -> Any:
-        """A user's ``train_epoch`` has the loop, so its iterator begins and ends each batch."""
+        """Run a custom ``train_epoch``. It owns the loop, so its iterator calls the batch hooks."""
         iterator = BatchIterator(epoch, functools.partial(self._end_batch, epoch))
         result = self._replica.operator.train_epoch(iterator, dict(self._plan.info))
         iterator.finish()
@@ -149,7 +152,7 @@ class Loop:
         is_over = self._is_over()
         self._steps_to_check -= 1
         is_due = self._steps_to_check <= 0 and self._report_progress(epoch)
-        # Where the epoch's own snapshot is about to follow, only a callback's is taken.
+        # Skip a timed snapshot just before the end-of-epoch one, but never a callback's.
         if self._hooks.held_posts or (is_due and not (is_over or epoch.item.last)):
             epoch.check_losses()
             self._checks.check_components()
@@ -173,7 +176,7 @@ class Loop:
         replica = self._replica
         replica.set_training(True)
         self._schedules = [each for each in replica.schedulers if isinstance(each, Schedule)]
-        for schedule in self._schedules:  # A snapshot of this fit puts it back in its place.
+        for schedule in self._schedules:  # When resuming, the snapshot overrides this below.
             schedule.begin(replica.epoch, replica.global_step, replica.pretrained_weights())
         optimizers = list(replica.optimizers)
         self._snapshots.before_hooks("run", self._resumed)
@@ -188,13 +191,14 @@ class Loop:
         self._rehearse()
 
     def _rehearse(self) -> None:
+        """Try metrics that need a head or a ranking on one batch, so they fail before training."""
         replica = self._replica
         feed = self._validation
-        own = (
+        has_custom_validate = (
             type(replica.operator).validate is not TrainingOperator.validate
             and not replica.framework
         )
-        if feed is not None and are_particular(replica.recipe.metrics) and not own:
+        if feed is not None and are_particular(replica.recipe.metrics) and not has_custom_validate:
             hooks = Hooks(replica, [], self._emit)
             hooks.listeners.clear()
             with concerning("validation_data"):
@@ -229,7 +233,7 @@ class Loop:
         if resumed is not None:
             self._snapshots.resume(resumed, epoch)
         self._checks.begin_epoch()
-        for schedule in self._schedules:  # A hook may have thawed pretrained weights.
+        for schedule in self._schedules:  # A hook may have unfrozen pretrained weights.
             schedule.move_to(replica.global_step)
         if epoch.counts.rate is None:  # An operator may run an epoch without taking a batch.
             epoch.counts.rate = replica.rate()
@@ -281,7 +285,7 @@ class Loop:
             self._agree_to_stop()
 
     def _settle_schema(self, epoch: Epoch) -> None:
-        """Make the feed's schema the replica's, with what the first step has shown."""
+        """Record the schema on the replica, completed from the first step's batch and output."""
         replica = self._replica
         (features, target) = split_batch(epoch.item.batch)
         schema = self._feed.schema or replica.schema
@@ -289,7 +293,7 @@ class Loop:
         if schema.features is None or schema.features.basis is None:
             schema = Schema(Side.seen(features), None if target is None else Side.seen(target))
         if not replica.overrides.output:
-            with contextlib.suppress(TypeError, ValueError):  # Then it makes no prediction.
+            with contextlib.suppress(TypeError, ValueError):  # The output is no prediction.
                 outputs = Side.seen(tidy(self._runner.output, epoch.item.rows))
         probabilities = replica.gives_probabilities
         replica.settle(Schema(schema.features, schema.labels, outputs, probabilities))
@@ -307,6 +311,7 @@ class Loop:
             scheduler.step(stats["val_loss"])
 
     def _agree_to_stop(self) -> None:
+        """Stop all ranks if a callback on any rank has asked to stop."""
         if self._hooks.listeners:
             (votes,) = self._replica.collective.sum_numbers([bool(self._runner.stop)])
             self._runner.stop = self._stopped = votes > 0
@@ -337,7 +342,7 @@ class Loop:
 def add_profile(
     replica: TrainingReplica, moving: float, stats: Stats, by_rank: list[Stats]
 ) -> None:
-    """Add the timers' means to the statistics: over all ranks, and for each."""
+    """Add the mean timings to ``stats``, and each rank's own timings to ``by_rank``."""
     stats["profile"], timings = replica.collective.combine(
         {**replica.timers.drain(), "data_move_s": moving},
         lambda ranks: (statistics.mean_timings(ranks), ranks if by_rank else []),

@@ -25,20 +25,20 @@ Item = TypeVar("Item")
 
 @dataclass
 class Counts:
-    """How far a pass has come. Checkpoints hold these names."""
+    """The progress of a pass. Checkpoints store these field names, so do not rename them."""
 
     batches: int = 0
     # This rank's real rows, and those of all ranks.
     rows: int = 0
     all_rows: int = 0
-    # What the last loss was a mean over.
+    # The denominator of the last batch's loss.
     last_mass: LossDenominator = 0
     # The learning rate of the last batch.
     rate: Any = None
 
 
 class BasePass(Generic[Item]):
-    """Presents batches to the callbacks, and counts their statistics."""
+    """One pass over a feed, which shows each batch to the callbacks and collects statistics."""
 
     loss_key: str
 
@@ -68,7 +68,7 @@ class BasePass(Generic[Item]):
         raise NotImplementedError
 
     def begin_batch(self, item: Item) -> Any:
-        """Call the hooks before a batch, and return it as they have left it."""
+        """Call the before-batch hooks, and return the batch, which they may have replaced."""
         raise NotImplementedError
 
     def items(self) -> Iterator[Item]:
@@ -151,13 +151,13 @@ class BasePass(Generic[Item]):
             key = self.loss_key.removesuffix("loss") + name
             stats[key] = _reported(part.value)
             self._part_denominators[key] = part.denominator
-            if part.denominator is None:  # A sum is reported by row.
+            if part.denominator is None:  # A summed loss is reported per row.
                 stats[key] = stats[key] / max(rows, 1)
                 self._part_denominators[key] = rows
         return stats
 
     def with_total(self, stats: dict[str, Any]) -> dict[str, Any]:
-        """Return statistics in which the loss is the sum of its heads', each an exact mean."""
+        """Return the statistics with the loss recomputed as the sum of its heads' exact means."""
         prefix = self.loss_key.removesuffix("loss")
         keys = [f"{prefix}{name}_loss" for name in self._replica.objective.heads]
         if self._replica.overrides.output or not keys or not stats.keys() >= set(keys):
@@ -168,7 +168,7 @@ class BasePass(Generic[Item]):
         return stats | {self.loss_key: total}
 
     def record(self, stats: Mapping[str, Any]) -> None:
-        """Count the statistics of the current batch, the loss by its own denominator."""
+        """Add the current batch's statistics to the meters. The loss has its own denominator."""
         key = self.loss_key
         if type(stats) is not dict and not isinstance(stats, Mapping):
             raise TypeError(
@@ -192,7 +192,7 @@ class BasePass(Generic[Item]):
         self.meters.weigh_in(stats, rows, {key: denominator, **self._part_denominators})
 
     def rank_stats(self, result: Any, method: str) -> RankStats:
-        """Return what the operator's method returned, with the weights to combine it by."""
+        """Return the result of the operator's ``method``, with weights for combining the ranks."""
         if result is not None and not isinstance(result, Mapping):
             raise TypeError(f"{method} must return a dict, not a {type(result).__name__}.")
         denominators = {} if self.meters is None else self.meters.denominators()
@@ -209,7 +209,10 @@ class BasePass(Generic[Item]):
 
 
 class BatchIterator(Generic[Item]):
-    """A pass as an operator's own loop takes it. Iterating again after its end starts over."""
+    """The iterator over a pass that an operator's ``train_epoch`` or ``validate`` receives.
+
+    It runs the hooks around each batch. Iterating again after its end starts over.
+    """
 
     def __init__(self, batches: BasePass[Item], end_batch: Callable[[], bool]) -> None:
         """``end_batch`` runs after each batch, and returns whether to stop."""
@@ -251,7 +254,7 @@ class BatchIterator(Generic[Item]):
 
 
 def _may_be_ragged(feed: Feed) -> bool:
-    """Only a creator or ``preprocess_labels`` can vary the number of labels in a row."""
+    """Whether the number of labels may vary by row, as with a creator or ``preprocess_labels``."""
     if feed.schema is None:
         return True
     labels = feed.schema.labels
@@ -259,5 +262,5 @@ def _may_be_ragged(feed: Feed) -> bool:
 
 
 def _reported(loss: torch.Tensor) -> Any:
-    """A GPU's loss stays a tensor, so that no step waits for it."""
+    """Return a loss for the statistics. On a GPU it stays a tensor, so that no step waits."""
     return loss.item() if loss.is_cpu else loss.detach()

@@ -1,4 +1,4 @@
-"""Builds, as a ``fit`` begins, the schedulers and optimizers that may go by its length."""
+"""Builds the schedulers and optimizers that may depend on a ``fit``'s length, as it begins."""
 
 import contextlib
 import copy
@@ -23,7 +23,11 @@ from orca.errors import CheckpointError
 def plan(
     replica: Replica, feed: Feed, ends: Ends, resumed: dict[str, Any] | None
 ) -> FitExtent | None:
-    """Return the span, if anything goes by it. ``resumed`` is changed to suit it."""
+    """Build whatever depends on the length of this ``fit``, and return its ``FitExtent``.
+
+    The result is None if nothing can depend on the length. The scheduler and optimizer states in
+    ``resumed`` are changed in place to match the new length.
+    """
     by_default = any(isinstance(each, Schedule) for each in replica.schedulers)
     if not (replica.framework or replica.recipe.schedules_by_steps or by_default):
         return None
@@ -52,28 +56,29 @@ def plan(
 
 
 def _lead(replica: Replica, feed: Feed, span: FitExtent, resume: dict[str, Any]) -> int:
-    """Return how many steps a resumed schedule skips, or below 0 repeats, to end with the fit.
+    """Return how many steps a resumed schedule must skip in order to end with the fit.
 
-    The steps so far mislead it if an epoch has another number now, or if one starts again.
+    A negative result is a number of steps to repeat. The steps taken so far no longer give the
+    position in the schedule if the steps per epoch have changed, or if an epoch restarts.
     """
     place = resume["ranks"][0].get("place")
-    again = place is not None and why_epoch_restarts(replica, feed, resume)
+    restarts = place is not None and why_epoch_restarts(replica, feed, resume)
     if not span.epoch_steps or (
-        FitExtent(*resume["span"]).epoch_steps == span.epoch_steps and not again
+        FitExtent(*resume["span"]).epoch_steps == span.epoch_steps and not restarts
     ):
         return 0
-    batches = 0 if again or place is None else place["counts"]["batches"]
+    batches = 0 if restarts or place is None else place["counts"]["batches"]
     reached = (replica.epoch - span.first_epoch) * span.epoch_steps
     reached += batches // replica.settings.accumulate_steps
     done = replica.global_step - span.first_step
     left = span.epochs * span.epoch_steps - reached
     if span.max_steps and span.max_steps <= min(done + left, reached + left):
-        return 0  # That ends the fit, and counts as it did.
+        return 0  # max_steps ends the fit, and it still counts the steps that were taken.
     return reached - done
 
 
 def _schedule(replica: Replica, span: FitExtent) -> None:
-    """Begin with the rates that the optimizers were built with."""
+    """Reset the optimizers to their initial rates, and call the scheduler creator."""
     for optimizer, built in zip(replica.optimizers, replica.first_groups, strict=False):
         for index, group in enumerate(optimizer.param_groups):
             group["lr"] = group.pop("initial_lr", group["lr"])
@@ -92,7 +97,11 @@ def _schedule(replica: Replica, span: FitExtent) -> None:
 
 
 def _replace_all(replica: Replica, span: FitExtent, resuming: bool) -> bool:
-    """The optimizers go on from their state. So do the rates, unless they go by the span."""
+    """Have the framework build new optimizers and schedulers, and load the old state into them.
+
+    The learning rates and schedules carry over too, unless they depend on the length of the fit.
+    Return whether they do.
+    """
     assert replica.framework is not None
     before: dict[str, Any] = replica.steering()
     anew = replica.framework.plan(span)
@@ -127,6 +136,7 @@ def _replace_all(replica: Replica, span: FitExtent, resuming: bool) -> bool:
 
 @contextlib.contextmanager
 def _suiting() -> Iterator[None]:
+    """Report a ValueError as a saved optimizer that does not match the model's."""
     try:
         yield
     except ValueError as error:
@@ -137,20 +147,18 @@ def _suiting() -> Iterator[None]:
 
 
 def _catch_up(replica: Replica, resumed: dict[str, Any], lead: int) -> None:
-    """The run has another length now, so take the new schedule to the step that the old had."""
+    """Advance the new schedulers to the saved step, after the run's length has changed."""
     for scheduler, saved in zip(replica.schedulers, resumed["schedulers"], strict=False):
-        done = (
-            next(iter(saved.get("_schedulers") or ()), saved)
-            if "last_epoch" not in saved
-            else saved
-        )
+        done = saved
+        if "last_epoch" not in saved:  # A chain of schedulers: ask its first member.
+            done = next(iter(saved.get("_schedulers") or ()), saved)
         if isinstance(scheduler, ReduceLROnPlateau) or "last_epoch" not in done:
             return
         if replica.framework:
             pace = replica.framework.steps_a_turn(scheduler)
         else:
             pace = None if replica.settings.scheduler_step_freq == "epoch" else 1
-        with warnings.catch_warnings(action="ignore"):  # That the optimizer has not stepped.
+        with warnings.catch_warnings(action="ignore"):  # torch warns of no optimizer step.
             for _ in range(done["last_epoch"] + (lead // pace if pace else 0)):
                 scheduler.step()
     now = copy.deepcopy({"schedulers": [each.state_dict() for each in replica.schedulers]})

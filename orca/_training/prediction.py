@@ -18,7 +18,7 @@ from orca._training.protocol import Emit, RunPlan
 
 
 class Prediction:
-    """One ``predict`` on one rank."""
+    """Runs one ``predict`` call on one rank."""
 
     def __init__(
         self, replica: Replica, selection: Selection, size: int, plan: RunPlan, emit: Emit
@@ -33,14 +33,14 @@ class Prediction:
         self._predictor = Predictor(replica, selection, size, step, processes)
 
     def begin(self) -> Predictor:
-        """Call the hooks that come before the batches."""
+        """Call the hooks that come before the batches, and return the predictor."""
         self._hooks.fire("before_run")
         self._hooks.fire("before_pred_epoch")
         return self._predictor
 
     @contextlib.contextmanager
     def running(self) -> Iterator[Predictor]:
-        """Surround the batches with the hooks of a run."""
+        """Yield the predictor in evaluation mode, between the hooks that begin and end a run."""
         replica = self._replica
         hooks = self._hooks
         replica.share_buffers()
@@ -65,7 +65,7 @@ class Prediction:
         return runner.output
 
     def shards_of(self, feed: Feed) -> list[dict[str, Any]]:
-        """Return a shard for each of a creator's batches."""
+        """Predict a data creator's batches, and return one shard for each, with its inputs."""
         shards = []
         seen = self._replica.schema.features
         trained_with = len(seen.tree) if seen and isinstance(seen.tree, tuple) else None

@@ -1,4 +1,7 @@
-"""The plans that the driver gives the workers, and what they tell it. It is light to import."""
+"""The plans that the driver sends to the workers, and the events that they send back.
+
+This module is kept cheap to import.
+"""
 
 import math
 from collections.abc import Callable
@@ -15,7 +18,7 @@ Stats = dict[str, Any]
 
 @dataclass(frozen=True)
 class RunPlan:
-    """What ``fit``, ``evaluate`` and ``predict`` have in common."""
+    """The options that ``fit``, ``evaluate`` and ``predict`` have in common."""
 
     callbacks: list["Callback"] = field(default_factory=list)
     info: dict[str, Any] = field(default_factory=dict)
@@ -26,7 +29,10 @@ class RunPlan:
 
 
 class Ends(NamedTuple):
-    """Where a ``fit`` ends. It counts from the estimator's first step, to hold after a restart."""
+    """The epoch, and optionally the step, at which a ``fit`` ends.
+
+    Both count from the estimator's first step, so they stay valid after a restart.
+    """
 
     epoch: int
     step: int | None = None
@@ -36,23 +42,24 @@ class Ends(NamedTuple):
         return epoch >= self.epoch or step >= (self.step or math.inf)
 
     def exceed(self, other: "Ends") -> bool:
-        """Whether either is later than the other's."""
+        """Whether this epoch limit or this step limit is later than that of ``other``."""
         return self.epoch > other.epoch or (self.step or math.inf) > (other.step or math.inf)
 
 
 @dataclass(frozen=True)
 class FitPlan(RunPlan):
-    """What ``fit`` adds."""
+    """The options of one ``fit`` call."""
 
     ends: Ends = Ends(1)  # noqa: RUF009
     snapshot_seconds: float = 60.0
-    # Whether the driver answers each epoch's snapshot with whether to stop; and if it has said so.
+    # Whether the driver replies to each epoch's snapshot with a decision to stop or continue.
     asks_driver: bool = False
+    # Whether the driver has already decided to stop.
     stopped: bool = False
 
 
 class Event:
-    """Something that a worker tells the driver."""
+    """The base class of the messages that a worker sends to the driver."""
 
 
 Emit = Callable[[Event], None]
@@ -70,7 +77,7 @@ class Progress(Event):
 
 @dataclass(frozen=True)
 class Post(Event):
-    """A message from the callback with this index to its desk on the driver."""
+    """A message from the callback at this index to its ``DriverHandler``."""
 
     callback: int
     message: object
@@ -78,10 +85,10 @@ class Post(Event):
 
 @dataclass(frozen=True)
 class Saved(Event):
-    """A snapshot, with what must be recorded together with it."""
+    """A snapshot, and the messages and statistics that must be recorded together with it."""
 
     snapshot: "Snapshot"
-    # Whether training can go on from it as if nothing had happened.
+    # Whether training can resume from it exactly as if it had not been interrupted.
     exact: bool
     posts: list[Post]
     # The statistics of the epoch that it ends: as fit returns them, and over all ranks.
@@ -98,14 +105,14 @@ class Notice(Event):
 
 @dataclass(frozen=True)
 class Waiting(Event):
-    """What a call cannot go on without, such as "2 more workers", if that takes a while."""
+    """Names a resource that a call has been waiting for, such as "2 more workers"."""
 
     awaited: str
 
 
 @dataclass(frozen=True)
 class Stage(Event):
-    """What a call is busy with before its first batch, such as "starting the workers"."""
+    """Names what a call is doing before its first batch, such as "starting the workers"."""
 
     doing: str
 
@@ -128,7 +135,7 @@ class Received(Event):
 
 @dataclass(frozen=True)
 class Written(Event):
-    """The predictions of the piece of data at this place are whole, in these files."""
+    """Reports that the predictions for the input piece at ``place`` are complete in ``parts``."""
 
     place: int
     parts: list["OutputFile"]
@@ -146,11 +153,11 @@ class Failed(Event):
     """A job's exception."""
 
     summary: str
-    # Its notes and the user's own frames; and the whole traceback.
+    # The exception's notes and the user's own frames. ``traceback`` has all the frames.
     brief: str
     traceback: str
     pickled: bytes | None
-    # It only follows from the loss of another rank.
+    # Whether the error is only a consequence of losing another rank.
     secondary: bool
 
 
@@ -159,6 +166,6 @@ class Report:
     """A worker's answer to a poll, which is also its heartbeat."""
 
     events: list[Event]
-    # While it waits for other ranks: a number that differs from wait to wait.
+    # Set while the worker waits for other ranks. Each wait has a different number.
     waiting_on: int | None = None
     received: int = 0

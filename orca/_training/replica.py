@@ -20,9 +20,9 @@ T = TypeVar("T")
 
 
 class TrainingReplica(Replica):
-    """Adds the exchange of gradients, clipping and loss scaling."""
+    """A replica with gradient exchange, gradient clipping and loss scaling."""
 
-    # Whether it is orca that keeps the ranks' weights equal.
+    # Whether orca is responsible for keeping the ranks' weights equal.
     kept_equal = True
 
     def __init__(
@@ -62,7 +62,7 @@ class TrainingReplica(Replica):
         return ForwardRedirect(model) if self.framework else model
 
     def distribute(self, model: nn.Module) -> nn.Module:
-        """Hand a model to the strategy, and return what training calls in its place."""
+        """Choose the strategy for a model, and return the model as that strategy wraps it."""
         lazy_layers = [each for each in model.modules() if isinstance(each, LazyModuleMixin)]
         for index, layer in enumerate(lazy_layers):
             self._seed_when_called(layer, index)
@@ -71,14 +71,14 @@ class TrainingReplica(Replica):
         return self.strategy.wrap(model)
 
     def _may_do_without_ddp(self) -> bool:
-        """Only a user's operator or ``ddp_options`` could tell that DDP is missing."""
+        """Whether DDP may be left out. A custom operator or ``ddp_options`` could notice that."""
         has_own_operator = self.overrides.anything and not self.framework
         if has_own_operator or self.settings.ddp_options:
             return False
         return self.world_size > 1 and self.kept_equal
 
     def _seed_when_called(self, layer: Any, index: int) -> None:
-        """Have a lazy layer draw the same weights on every rank."""
+        """Make a lazy layer initialise to the same weights on every rank."""
 
         def initialise(module: Any, args: Any, kwargs: Any) -> None:
             handle.remove()
@@ -88,7 +88,11 @@ class TrainingReplica(Replica):
         handle = layer.register_forward_pre_hook(initialise, prepend=True, with_kwargs=True)
 
     def adopt(self, kind: str, parts: Any) -> Any:
-        """Take over components. Optimizers sum and clip before each step, whoever takes it."""
+        """Register components, such as the optimizers.
+
+        Where needed, an optimizer gets hooks that sum and clip the gradients before its step, so
+        that this also happens when a user's code calls ``step``.
+        """
         given = as_list(parts) if kind == "optimizers" else []
         for optimizer in (each for each in given if each not in self.optimizers):
             if self.overrides.step and self.kept_equal and self.world_size > 1:
@@ -113,7 +117,7 @@ class TrainingReplica(Replica):
             self._clipped.update(map(id, optimizers))
 
     def move_cursor(self, cursor: tuple[int, int]) -> None:
-        """Say where the next epoch of a fixed length begins."""
+        """Set the position in the data at which the next fixed-length epoch begins."""
         self.cursor = cursor
 
     def from_all(self, value: T) -> list[T]:
@@ -137,12 +141,12 @@ class TrainingReplica(Replica):
                 model.require_forward_param_sync = False
 
     def state(self) -> dict[str, Any]:
-        """Return what all ranks have in common."""
+        """Return the state that all ranks have in common."""
         scaler = None if self.scaler is None else self.scaler.state_dict()
         return {**super().state(), "scaler": scaler, "cursor": self.cursor}
 
     def load_state(self, state: dict[str, Any]) -> None:
-        """Take over a state, with this rank's own part of it if the group is of the same size."""
+        """Load a state, including this rank's own part if the number of ranks is unchanged."""
         ranks = (state.get("resume") or {}).get("ranks", ())
         if self.rank and len(ranks) == self.world_size:
             state = {**state, "operator": ranks[self.rank]["operator"]}

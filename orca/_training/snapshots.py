@@ -1,4 +1,4 @@
-"""Taking snapshots during ``fit``, and going on from one."""
+"""Takes snapshots during ``fit``, and resumes from them."""
 
 import copy
 import math
@@ -27,7 +27,11 @@ _WORK_PER_SNAPSHOT = 100
 
 
 class Snapshots:
-    """Between epochs the random streams follow from the seed; within one they are saved."""
+    """Takes and restores the snapshots of one ``fit`` on one rank.
+
+    Only a snapshot within an epoch holds the random state. Between epochs, that follows from the
+    seed.
+    """
 
     def __init__(
         self,
@@ -49,9 +53,9 @@ class Snapshots:
         self._due = time.monotonic() + plan.snapshot_seconds
         # Masks and constraints may be infinite on purpose.
         self._infinite = self._inspect()[1]
-        # The optimizers' groups as the hooks before the run, and before the epoch, found them.
+        # The optimizers' parameter groups just before the "run" hooks and the "epoch" hooks.
         self._groups: dict[str, list[list[dict[str, Any]]]] = {}
-        # Where a longer run would have gone on from, if that is not where this one ends.
+        # The state that a longer run would have continued from, if it is not the final state.
         self._onward: dict[str, Any] | None = None
 
     def is_due(self) -> bool:
@@ -59,13 +63,17 @@ class Snapshots:
         return time.monotonic() >= self._due
 
     def before_hooks(self, moment: str, resumed: dict[str, Any] | None) -> None:
-        """Let the hooks before the run or an epoch find the groups as they did the first time."""
+        """Record the optimizers' parameter groups before the "run" or the "epoch" hooks.
+
+        When resuming, first restore the recorded groups, so that the hooks find them as they did
+        the first time.
+        """
         parts = self._replica.parts()
         earlier = resumed["resume"].get("groups", {}).get(moment, ()) if resumed else ()
         for optimizer, groups in zip(parts.optimizers, earlier, strict=False):
             parts.regroup(optimizer, [group["params"] for group in groups])
             for own, group in zip(optimizer.param_groups, groups, strict=False):
-                if moment == "run":  # The snapshot's own values follow at once.
+                if moment == "run":  # begin() loads the snapshot's own values right after.
                     own.update({k: v for k, v in group.items() if k not in ("params", "fused")})
         self._groups[moment] = [
             [
@@ -79,7 +87,7 @@ class Snapshots:
         ]
 
     def begin(self, resumed: dict[str, Any] | None) -> None:
-        """After ``before_run``, take up the state that a snapshot of this ``fit`` had."""
+        """Record the state after ``before_run``, and load the snapshot if this is a resumed fit."""
         self._callbacks.note_start()
         self._replica.untracked_state.note()
         if resumed is not None:
@@ -145,7 +153,10 @@ class Snapshots:
         self._due = now + max(seconds, _WORK_PER_SNAPSHOT * (now - start) * bool(seconds))
 
     def note_onward(self, within: Epoch | None) -> None:
-        """Keep what ending the run changes: an epoch cut short is closed, and hooks may act."""
+        """Save the state from just before the run ends, so that a longer run can resume there.
+
+        Ending the run changes the state: an epoch that was cut short is closed, and hooks may act.
+        """
         if self._onward is None and (state := self._state(within)) is not None:
             groups = [each["param_groups"] for each in state.pop("optimizers")]
             kept = {"models": state["models"], "resume": state["resume"]}
@@ -155,6 +166,7 @@ class Snapshots:
         self._onward = self._onward or {}
 
     def _onward_from(self, state: dict[str, Any]) -> dict[str, Any] | None:
+        """Return what ``note_onward`` saved, if its weights or its epoch differ from ``state``."""
         if not (onward := self._onward):
             return None
         if onward["models"] is not None and _checksums(onward["models"]) != _checksums(
@@ -193,19 +205,19 @@ class Snapshots:
             )
 
     def _gradients(self) -> list[torch.Tensor | None] | None:
-        """A custom step may be accumulating by itself."""
+        """Return the gradients if there is a custom step, which may be accumulating them."""
         if not self._replica.overrides.step:
             return None
         parameters = self._replica.parts().parameters.values()
         return [None if each.grad is None else each.grad.cpu() for each in parameters]
 
     def resume(self, state: dict[str, Any], within: Epoch) -> None:
-        """Put this rank where a snapshot was taken, or else at the start of that epoch."""
+        """Move this rank to the snapshot's position, or else to the start of that epoch."""
         replica = self._replica
         resume = state["resume"]
         self._onward = None
-        alike = len(resume["ranks"]) == replica.world_size
-        own = resume["ranks"][replica.rank] if alike else {}
+        same_world_size = len(resume["ranks"]) == replica.world_size
+        own = resume["ranks"][replica.rank] if same_world_size else {}
         if why := why_epoch_restarts(replica, self._feed, resume):
             warn(f"{why}, so epoch {replica.epoch + 1} starts from its beginning.")
         elif "place" in own:
@@ -228,12 +240,15 @@ class Snapshots:
 
 
 def _can_seek(replica: Replica, feed: Feed) -> bool:
-    """A custom train_epoch keeps its place in local variables, which no snapshot holds."""
+    """Whether an epoch can be resumed in the middle.
+
+    A custom ``train_epoch`` keeps its position in local variables, which no snapshot holds.
+    """
     return feed.fingerprint is not None and not replica.overrides.epoch
 
 
 def why_epoch_restarts(replica: Replica, feed: Feed, resume: dict[str, Any]) -> str:
-    """Return what keeps a resumed epoch from going on where it was, if anything does."""
+    """Return why a resumed epoch must start from its beginning, or "" if it can continue."""
     if len(resume["ranks"]) != replica.world_size:
         return "The number of workers has changed"
     if feed.fingerprint is not None and resume["data"] != feed.fingerprint:

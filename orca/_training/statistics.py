@@ -40,7 +40,7 @@ class Stopwatch:
 
 
 class PassMeters(AverageMeterCollection):
-    """The meters of a pass, with what the engine needs beyond a user's view."""
+    """The meters of one pass, extended with per-value denominators and snapshot support."""
 
     def weigh_in(
         self, stats: Mapping[str, Any], rows: int, denominators: Mapping[str, Any]
@@ -49,11 +49,11 @@ class PassMeters(AverageMeterCollection):
         self._update(stats, rows, denominators)
 
     def denominators(self) -> dict[str, float]:
-        """Return what each value is a mean over."""
+        """Return the total weight behind each mean."""
         return {key: plain(meter.count) for key, meter in self._meters.items()}
 
     def totals(self, key: str) -> list[float]:
-        """Return the weighted sum of a value, and its weights' sum."""
+        """Return the weighted sum of a value, and the sum of its weights."""
         meter = self._meters.get(key)
         return [float(meter.sum), float(meter.count)] if meter else [0.0, 0.0]
 
@@ -67,7 +67,7 @@ class PassMeters(AverageMeterCollection):
         }
 
     def restore(self, state: dict[str, Any]) -> None:
-        """Take back what ``state`` returned."""
+        """Restore what ``state`` returned."""
         self._batches = state["batches"]
         self._samples = state["samples"]
         self._others = state["others"]
@@ -82,7 +82,7 @@ class RankStats:
     values: dict[str, Any]
     # The real rows that the rank was given.
     rows: int
-    # What a value is a mean over, where that is not num_samples.
+    # The denominator of each mean, where that is not num_samples.
     denominators: dict[str, float] = field(default_factory=dict)
 
     def own(self) -> dict[str, Any]:
@@ -122,6 +122,6 @@ def as_validation(stats: dict[str, Any]) -> dict[str, Any]:
     renamed: dict[str, Any] = {}
     for key, value in stats.items():
         name = key if key.startswith("val_") else f"val_{key.lower()}"
-        # What has that name already, such as the loss, keeps it.
+        # On a clash, the key that already has the name, such as val_loss, keeps it.
         renamed[name if name == key else free_key(name, {*stats, *renamed})] = value
     return renamed

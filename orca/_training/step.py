@@ -16,7 +16,7 @@ from orca._training.weighting import Accumulation, RankShare
 
 
 class StepResult(NamedTuple):
-    """What a step has computed. The loss is this rank's own, as it is reported."""
+    """The output, target and loss of a step. The loss is this rank's own, before weighting."""
 
     output: Any
     target: Any
@@ -121,7 +121,7 @@ class Step:
     def _line_search(
         self, batch: Any, info: dict[str, Any], share: RankShare, first_loss: torch.Tensor
     ) -> None:
-        """Step an optimizer such as LBFGS, which asks for the loss of all ranks again and again."""
+        """Step an optimizer such as LBFGS, whose closure recomputes the loss over all ranks."""
         replica = self._replica
         self._checks.before_line_search(share.terms)
         known = [first_loss]

@@ -22,7 +22,7 @@ from orca.learn.pytorch._meters import NUM_SAMPLES
 
 
 class Validation(BasePass[Counted]):
-    """Each rank goes through its own rows at its own pace."""
+    """Evaluates the model on one rank's rows. The ranks need not take equally many batches."""
 
     loss_key = "val_loss"
 
@@ -101,7 +101,7 @@ class Validation(BasePass[Counted]):
         return count and min(count, self._plan.num_steps or count)
 
     def begin_batch(self, item: Counted) -> Any:
-        """Call the hooks before a batch, and return it as they have left it."""
+        """Call the before-batch hooks, and return the batch, which they may have replaced."""
         batch, extras, rows = item
         self._updates = self._tally.updates
         self._tally.begin(rows, extras, self._label_names)
@@ -125,7 +125,7 @@ class Validation(BasePass[Counted]):
 
     def _end_batch(self) -> bool:
         is_unmeasured = self._tally.needs_every_batch and self._updates == self._tally.updates
-        # An operator that is handed the metrics and runs its own loop feeds them when it likes.
+        # An operator that takes the metrics and runs its own loop updates them itself.
         if is_unmeasured and (self.meters is not None or not self._takes_metrics):
             self._measure(self._runner.batch, self.batch_info(self._plan.info))
         self._require_weights_used()

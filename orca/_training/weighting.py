@@ -9,24 +9,24 @@ from orca._runtime.log import warn
 
 
 class BatchLosses:
-    """Notes the losses that are computed for one batch, for its statistics."""
+    """Records the losses that are computed for one batch, for its statistics."""
 
     def __init__(self, context: BatchContext) -> None:
         self.context = context
         # The denominator of each loss that is not a plain mean over rows.
         self.denominators: list[LossDenominator] = []
-        # What the last loss is reported in, such as its heads.
+        # The parts of the last loss that are reported separately, such as its heads.
         self.parts: dict[str, LossTerm] = {}
 
     def note(self, loss: Loss) -> list[LossTerm]:
-        """Note a loss, and return its terms."""
+        """Record a loss, and return its terms."""
         terms = [term.on_host() for term in loss.terms]
         self.denominators += [term.denominator for term in terms]
         self.parts = {name: term.on_host() for name, term in loss.parts.items()}
         return terms
 
     def weigh_gradient(self, loss: Loss) -> None:
-        """Take a loss that a user's code has computed. Only training weights it."""
+        """Record a loss that a user's code has computed. In training, ``RankShare`` weights it."""
         self.note(loss)
 
 
@@ -54,7 +54,7 @@ class RankShare(BatchLosses):
         return len(self.totals)
 
     def reset(self) -> None:
-        """Forget the losses so far, as the batch is computed anew."""
+        """Forget the losses so far, before the batch is computed again."""
         self.denominators = []
         self.totals = []
         self._factor = 1.0
@@ -69,7 +69,7 @@ class RankShare(BatchLosses):
         return loss.value if weighted is None else weighted
 
     def weigh_gradient(self, loss: Loss) -> None:
-        """Weight a loss where its gradient passes, as its value belongs to the user's code."""
+        """Weight a loss with gradient hooks, as the user's code must see its value unchanged."""
         for term in self.note(loss):
             if self.is_stepping and term.value.requires_grad:
                 factor = self._factor_for(term.denominator)
@@ -98,7 +98,7 @@ class RankShare(BatchLosses):
 
 
 class Accumulation:
-    """The batches whose gradients make up one update."""
+    """Tracks the batches whose gradients are accumulated into one optimizer update."""
 
     def __init__(self, length: int) -> None:
         self.length = length
@@ -115,15 +115,15 @@ class Accumulation:
         return self._batches == 0
 
     def begin(self, item: FeedBatch) -> None:
-        """Take in the next batch."""
+        """Start a batch, and decide whether it is the last before an update."""
         self.is_last = item.last or self._batches + 1 == self.length
 
     def end(self) -> None:
-        """Finish with a batch."""
+        """Count the current batch, or start over if it ended with an update."""
         self._batches = 0 if self.is_last else self._batches + 1
 
     def scaled(self, loss: torch.Tensor, share: RankShare) -> torch.Tensor:
-        """Return a batch's loss as its part of the update, but for what ``rescale`` applies."""
+        """Scale a batch's loss by its share of the update. ``rescale`` applies the last factor."""
         if self.length == 1:
             return loss
         if self.is_first:
@@ -138,7 +138,7 @@ class Accumulation:
         return loss * (of_rows * denominator / self._unit)
 
     def rescale(self, optimizer: torch.optim.Optimizer) -> None:
-        """Make the summed gradients those of the mean over all the batches."""
+        """Scale the accumulated gradients to those of the mean loss over all the batches."""
         if self.length == 1:
             return
         factor = self._unit / (self._denominator + (self._denominator == 0))
@@ -149,7 +149,7 @@ class Accumulation:
 
 
 def _one_denominator(share: RankShare) -> LossDenominator:
-    """Return what a batch counts by among the batches of an update."""
+    """Return the weight of a batch among the batches of an update, or None for a summed loss."""
     if not share.totals:
         return share.all_rows
     if (
@@ -166,5 +166,5 @@ def _one_denominator(share: RankShare) -> LossDenominator:
 
 
 def _is_one(factor: float | torch.Tensor) -> bool:
-    """A GPU's factor is not looked at, as that would wait for the device."""
+    """Whether a factor is 1. A tensor is not compared, as that would wait for the GPU."""
     return not torch.is_tensor(factor) and abs(factor - 1) <= 1e-12

@@ -1,1 +1,1 @@
-"""Translates a LightningModule onto the one loop. It never imports Lightning itself."""
+"""Runs a LightningModule in orca's training loop. Importing this does not import Lightning."""

@@ -1,4 +1,4 @@
-"""Calls a LightningModule's steps and hooks, and explains what they miss of a real Trainer."""
+"""Calls a LightningModule's methods, and explains errors that come from having no real Trainer."""
 
 import traceback
 from typing import Any

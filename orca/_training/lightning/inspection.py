@@ -1,4 +1,4 @@
-"""What a LightningModule overrides, and what of that orca cannot run."""
+"""Inspects a LightningModule's code: which hooks it overrides, and what they read and write."""
 
 import dis
 import importlib
@@ -89,7 +89,7 @@ def check(module: Any) -> None:
 
 
 def _own_members(module: nn.Module) -> list[tuple[str, FunctionType]]:
-    """Return the functions and properties of a module's classes and its layers', but libraries'."""
+    """Return the methods and properties of a module and its layers, except those of libraries."""
     kinds = {kind for layer in module.modules() for kind in type(layer).__mro__}
     own = (each for each in kinds if not each.__module__.startswith(_LIBRARIES))
     members = ((n, getattr(m, "fget", m)) for kind in own for n, m in vars(kind).items())
@@ -142,12 +142,16 @@ def only_added_to(module: nn.Module, hooks: list[str]) -> set[str]:
 
 
 def _is_subscript(step: dis.Instruction) -> bool:
-    """Python 3.14 has no opcode of its own for it."""
+    """Whether an instruction is ``a[b]``, which has no opcode of its own in Python 3.14."""
     return step.opname == "BINARY_SUBSCR" or (step.opname == "BINARY_OP" and step.argrepr == "[]")
 
 
 def items_expected(kind: type, method: str, place: int = 1, depth: int = 3) -> int | None:
-    """Return into how many names a step unpacks its batch: 0 if it indexes it, or else None."""
+    """Return how many names a step unpacks its batch into, judging by its bytecode.
+
+    The result is 0 if the step indexes the batch or unpacks it with a star, and None if it does
+    neither.
+    """
     if (code := getattr(inspect.unwrap(getattr(kind, method)), "__code__", None)) is None:
         return None
     batch = code.co_varnames[place : place + 1]

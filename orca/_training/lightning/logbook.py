@@ -1,4 +1,4 @@
-"""What ``self.log`` was given, reduced as Lightning does and over all ranks."""
+"""Collects the values of ``self.log``, and reduces them as Lightning does, over all ranks."""
 
 import math
 import numbers
@@ -19,7 +19,7 @@ _FOLDS = {"max": torch.maximum, "min": torch.minimum}
 
 @dataclass
 class _Entry:
-    """One name on one rank."""
+    """The values that one rank has logged under one name."""
 
     how: str
     on_step: bool
@@ -38,7 +38,10 @@ class _Entry:
 
 
 class Logbook:
-    """The values since ``collect``. ``latest`` has those of all time."""
+    """Holds the values logged since the last ``collect``.
+
+    ``latest`` keeps the most recent value of every name that was ever logged.
+    """
 
     def __init__(self, metrics: dict[str, Any]) -> None:
         self.metrics = metrics
@@ -117,7 +120,7 @@ class Logbook:
         entry.weight += weight
 
     def of_this_step(self, name: str, collective: Collective) -> float | None:
-        """Return a value over all ranks' current batches, or else its latest."""
+        """Return a name's mean over all ranks' current batches, or else its latest value."""
         entry = self._entries.get(name) or self._entries.get(name.removesuffix("_step"))
         own = [0.0, 0.0]
         if entry is not None and entry.last_at == self.batch >= 0:
@@ -162,7 +165,7 @@ class Logbook:
         return [self.metrics[path] for path in sorted(used)]
 
     def drop_batches(self) -> None:
-        """Forget an epoch that was begun, and is to start again."""
+        """Forget what the batches of an unfinished epoch have logged, as it starts again."""
         self._entries = {name: each for name, each in self._entries.items() if each.alone}
         for metric in self.take_used():
             metric.reset()
@@ -175,7 +178,7 @@ class Logbook:
         return {"entries": self._plain(), "latest": plain(self.latest), "used": sorted(self._used)}
 
     def restore(self, state: dict[str, Any]) -> None:
-        """Take back what ``state`` returned."""
+        """Restore what ``state`` returned."""
         self._entries = {name: _Entry(**each) for name, each in state["entries"].items()}
         self._used = set(state["used"]) & set(self.metrics)
         self.latest.clear()
@@ -208,6 +211,7 @@ def _reduced(how: str, pairs: list[tuple[float, float]]) -> float:
 def _of_epoch(
     name: str, found: list[tuple[_Entry, int]], whole: bool, partial: Sequence[str]
 ) -> float:
+    """Reduce the ranks' entries for one name to the value of the epoch."""
     first = found[0][0]
     means = [e.total / e.weight if first.how == "mean" and e.weight else e.total for e, _ in found]
     if not first.alone:

@@ -23,7 +23,7 @@ from orca.learn.pytorch.callbacks._runner import Runner
 if TYPE_CHECKING:
     from orca._training.epoch import Epoch
 
-# What Lightning's own checkpoints have, beside that which a module adds.
+# The standard keys of a Lightning checkpoint. Any other key was added by the module.
 _USUAL = (
     "state_dict",
     "epoch",
@@ -35,13 +35,18 @@ _USUAL = (
 
 
 def _apart(logged: dict[str, float]) -> dict[str, float]:
+    """Rename the logged values whose keys clash with orca's own statistics."""
     return {
         free_key(key, ("epoch", NUM_SAMPLES, BATCH_COUNT)): each for key, each in logged.items()
     }
 
 
 class LightningHooks(FrameworkHooks):
-    """The module has its trainer and its ``log`` only on workers, so all other copies are plain."""
+    """Translates the events of orca's loop into calls of a LightningModule's hooks.
+
+    The module is given its trainer and its ``log`` only on workers, so all other copies of it stay
+    plain modules.
+    """
 
     def __init__(self, module: Any, replica: Replica) -> None:
         inspection.check(module)
@@ -93,7 +98,7 @@ class LightningHooks(FrameworkHooks):
         self._modes = self._modes_now()
 
     def set_up(self, stage: str) -> None:
-        """Call ``setup`` for a stage that it has code for, and for the next fit after that."""
+        """Call ``setup`` again if it has code for this stage, or on returning to "fit"."""
         if stage in self._stages or (stage == "fit" and self._set_up_for != "fit"):
             hooks.set_up_again(self.module, stage)
             self.module.to(self._replica.device)
@@ -101,7 +106,7 @@ class LightningHooks(FrameworkHooks):
             self._set_up_for = stage
 
     def expect(self, info: dict[str, Any], validates: bool) -> None:
-        """Attach the module, and choose between ``validation_step`` and ``test_step``."""
+        """Attach the trainer and ``log``, and choose ``validation_step`` or ``test_step``."""
         module = self.module
         module.trainer = self.trainer
         for each in module.modules():
@@ -120,7 +125,7 @@ class LightningHooks(FrameworkHooks):
             )
 
     def plan(self, span: FitExtent) -> bool:
-        """Call ``configure_optimizers``."""
+        """Call ``configure_optimizers``, and return whether it read the length of the fit."""
         trainer = self.trainer
         module = self.module
         for name in ("training_step", "configure_optimizers"):
@@ -139,12 +144,12 @@ class LightningHooks(FrameworkHooks):
         return trainer.was_asked
 
     def steps_a_turn(self, scheduler: Any) -> int | None:
-        """Read that from the scheduler's dict."""
+        """Return the optimizer steps per scheduler step, or None if it steps by epoch."""
         own = next(c for c in self.trainer.lr_scheduler_configs if c.scheduler is scheduler)
         return own.frequency if own.interval == "step" else None
 
     def before_run(self, runner: Runner) -> None:
-        """Begin a fit."""
+        """Call ``on_fit_start`` and ``on_train_start``, if this run is a fit."""
         self._runner = runner
         self._fitting = bool(runner.num_epochs)
         self.trainer.fitting = self._fitting
@@ -155,7 +160,7 @@ class LightningHooks(FrameworkHooks):
                 hooks.call(self.module, "on_train_start")
 
     def after_run(self, runner: Runner) -> None:
-        """End it."""
+        """Call ``on_train_end`` and ``on_fit_end``, if this run is a fit."""
         if self._fitting:
             with self._in_training():
                 hooks.call(self.module, "on_train_end")
@@ -163,7 +168,7 @@ class LightningHooks(FrameworkHooks):
         self.trainer.stage = ""
 
     def before_train_epoch(self, runner: Runner) -> None:
-        """Begin an epoch."""
+        """Drop the logs of an unfinished epoch, and call ``on_train_epoch_start``."""
         self.logbook.drop_batches()
         self._postponed = False
         with self._in_training():
@@ -179,7 +184,7 @@ class LightningHooks(FrameworkHooks):
         self.batch = hooks.call(self.module, "on_after_batch_transfer", batch, 0)
 
     def before_train_iter(self, runner: Runner) -> None:
-        """Begin a batch."""
+        """Note whether this is the last batch, and prepare to undo it if it is borrowed."""
         self._mark = self.tallies.mark() if discarding.get() else None
         self.trainer.is_last_batch = self._epoch.item.last
 
@@ -194,28 +199,28 @@ class LightningHooks(FrameworkHooks):
             )
 
     def before_backward(self, loss: torch.Tensor, first: bool) -> None:
-        """Call the two hooks."""
+        """Call ``on_before_zero_grad`` in an update's first batch, then ``on_before_backward``."""
         for optimizer in self._replica.optimizers if first else ():
             hooks.call(self.module, "on_before_zero_grad", optimizer)
         hooks.call(self.module, "on_before_backward", loss)
 
     def after_backward(self) -> None:
-        """Call the hook."""
+        """Call ``on_after_backward``."""
         hooks.call(self.module, "on_after_backward")
 
     def before_update(self, optimizer: torch.optim.Optimizer) -> None:
-        """Call the hook."""
+        """Call ``on_before_optimizer_step``."""
         hooks.call(self.module, "on_before_optimizer_step", optimizer)
 
     def after_train_iter(self, runner: Runner) -> None:
-        """End a batch."""
+        """Call ``on_train_batch_end``, and undo what a borrowed batch has accumulated."""
         hooks.call(self.module, "on_train_batch_end", self.outputs, self.batch, runner.batch_idx)
         if self._mark is not None:
             self.tallies.undo(self._mark)
         runner.stop |= self.trainer.should_stop
 
     def step_schedulers(self, frequency: str, last: bool) -> None:
-        """Step those that are due. After the last batch, also bring the ranks' logs together."""
+        """Step the schedulers that are due. At the end of an epoch, also merge the ranks' logs."""
         if frequency == "batch":
             self._turn = self._runner.batch_idx + 1
             self._step("step", self._turn, plateau=False)
@@ -236,9 +241,9 @@ class LightningHooks(FrameworkHooks):
             due = each.interval == interval and turn % each.frequency == 0
             if not due or each.reduce_on_plateau != plateau:
                 continue
-            value = (
-                self.logbook.of_this_step(str(each.monitor), self._collective) if plateau else None
-            )
+            value = None
+            if plateau:
+                value = self.logbook.of_this_step(str(each.monitor), self._collective)
             if value is not None or not plateau:
                 hooks.call(self.module, "lr_scheduler_step", each.scheduler, value)
                 continue
@@ -251,7 +256,7 @@ class LightningHooks(FrameworkHooks):
             warn(f"{lack} It does not step.")
 
     def before_val_epoch(self, runner: Runner) -> None:
-        """Begin validation, or a test."""
+        """Call the hooks that begin a validation or test pass."""
         self.trainer.stage = self.evaluation
         self.logbook.batch = -1
         if not self._fitting:
@@ -269,11 +274,14 @@ class LightningHooks(FrameworkHooks):
         self._hook("batch_start", self.batch, self._runner.batch_idx)
 
     def after_val_iter(self, runner: Runner) -> None:
-        """End a batch."""
+        """Call ``on_validation_batch_end`` or ``on_test_batch_end``."""
         self._hook("batch_end", self.outputs, self.batch, runner.batch_idx)
 
     def end_evaluation(self, rows: int) -> dict[str, float]:
-        """Return what was logged. Within a fit, that waits for the epoch's end instead."""
+        """Call the hooks that end a validation or test pass, and return what was logged.
+
+        Within a fit the result is empty, and ``close_epoch`` returns the logged values instead.
+        """
         book = self.logbook
         collective = self._collective
         book.batch = -1
@@ -300,7 +308,7 @@ class LightningHooks(FrameworkHooks):
         return logged
 
     def close_epoch(self, stats: dict[str, Any]) -> dict[str, Any]:
-        """Return all that was logged in an epoch."""
+        """Call ``on_train_epoch_end``, step the plateau schedulers, and return the epoch's logs."""
         book = self.logbook
         own = {key: each for key, each in stats.items() if key.startswith("val_")}
         book.latest |= {k: v for k, v in own.items() if isinstance(v, float)} | self._logged
@@ -315,11 +323,11 @@ class LightningHooks(FrameworkHooks):
         return _apart(logged)
 
     def before_pred_epoch(self, runner: Runner) -> None:
-        """Have the operator call the hooks before its next batch."""
+        """Make the operator call the prediction start hooks before its next batch."""
         vars(self._replica.operator)["predicted"] = 0
 
     def after_pred_epoch(self, runner: Runner) -> None:
-        """End a ``predict``."""
+        """Call the prediction end hooks, if any batch was predicted."""
         if vars(self._replica.operator).get("predicted"):
             hooks.call(self.module, "on_predict_epoch_end")
             hooks.call(self.module, "on_predict_end")
@@ -352,7 +360,7 @@ class LightningHooks(FrameworkHooks):
         }
 
     def restore(self, state: dict[str, Any]) -> None:
-        """Take back what ``state`` returned."""
+        """Restore what ``state`` returned."""
         self.logbook.restore(state["logs"])
         self.tallies.restore(state["tallies"])
         self._modes = state["modes"]
@@ -360,6 +368,6 @@ class LightningHooks(FrameworkHooks):
         self.restore_extras(self._replica.from_first(state["added"]) | state["added"])
 
     def adapted(self, checkpoint: dict[str, Any]) -> Any:
-        """Return the weights in one of Lightning's checkpoints, once the module has seen it."""
+        """Pass a Lightning checkpoint to ``on_load_checkpoint``, and return its weights."""
         hooks.call(self.module, "on_load_checkpoint", checkpoint)
         return checkpoint["state_dict"]

@@ -30,7 +30,10 @@ _OF_THE_MODULE = {
 
 
 def keywords_for(module: Any, keywords: dict[str, Any]) -> dict[str, Any]:
-    """Return the keywords of ``from_torch``. What a function gives is checked once it has run."""
+    """Translate the arguments of ``from_lightning`` into keywords for ``from_torch``.
+
+    A module or a class is checked here. A creator's module is checked once it has been built.
+    """
     for key in set(keywords) & set(_OF_THE_MODULE):
         raise TypeError(f"from_lightning takes no {key}, as that comes from {_OF_THE_MODULE[key]}.")
     if isinstance(module, torch.nn.Module | type) or not callable(module):
@@ -53,14 +56,17 @@ def _call(module: Any, name: str, batch: Any, index: int) -> Any:
 
 
 class LightningOperator(TrainingOperator):
-    """Exports keep it, and ``predict_batch`` needs nothing of it but the model."""
+    """A ``TrainingOperator`` that runs the steps of a LightningModule.
+
+    Exports include this operator, so ``predict_batch`` must work with the model alone.
+    """
 
     _framework_for = LightningHooks
     _services: Replica
     # How many batches this call has predicted, and whether a step was watched for broadcasting.
     predicted = 0
     _watched = False
-    # The epochs that the weights were trained for, which an export has nowhere else.
+    # How many epochs the weights were trained for. An export has no other record of it.
     epochs = 0
     # Whether the module's setup has code for predicting.
     _sets_up_prediction = False
@@ -74,13 +80,13 @@ class LightningOperator(TrainingOperator):
         return framework
 
     def setup(self, config: dict[str, Any]) -> None:
-        """Note what predicting with this module takes."""
+        """Note whether prediction needs the module's ``setup``, or a check for probabilities."""
         self._sets_up_prediction = "predict" in inspection.stages_named(self._framework.module)
         if self._services.recipe.classifies:
             self._gives_probabilities = None
 
     def as_given(self, batch: Any) -> Any:
-        """Return a batch as a step takes it. With labels by keyword, that is one dict."""
+        """Return a batch in the form that a step expects: one dict if labels go by keyword."""
         labels = self._services.applied and self._services.applied.labels
         return dict(batch[0]) if labels and labels.basis and labels.basis.keywords else batch
 
@@ -103,11 +109,10 @@ class LightningOperator(TrainingOperator):
         else:
             action = functools.partial(step, framework.batch)
         action = services.in_precision(action)  # type: ignore[assignment]
-        result = (
-            self.model(RedirectedCall(action))
-            if isinstance(self.model, DistributedDataParallel)
-            else action()
-        )
+        if isinstance(self.model, DistributedDataParallel):
+            result = self.model(RedirectedCall(action))
+        else:
+            result = action()
         outputs = dict(result) if isinstance(result, Mapping) else {"loss": result}
         if not torch.is_tensor(loss := outputs.get("loss")) or loss.numel() != 1:
             raise TypeError(
@@ -124,7 +129,8 @@ class LightningOperator(TrainingOperator):
 
     def validate_batch(self, batch: Any, batch_info: Info) -> Info:
         """Run ``validation_step`` or ``test_step``. What it logs is the result."""
-        (framework := self._framework).begin_evaluating()
+        framework = self._framework
+        framework.begin_evaluating()
         step = f"{framework.evaluation}_step"
         action = functools.partial(
             _call, framework.module, step, framework.batch, batch_info["batch_idx"]
@@ -202,7 +208,7 @@ class LightningOperator(TrainingOperator):
         return {"lightning": self._framework.state()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take that back, unless the checkpoint is of another kind of estimator."""
+        """Restore ``state_dict``'s result, unless it comes from another kind of estimator."""
         self.epochs = self._services.epoch
         if "lightning" in state:
             self._framework.restore(state["lightning"])

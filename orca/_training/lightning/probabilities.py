@@ -40,7 +40,7 @@ class Tracer(TorchFunctionMode):
         return result
 
     def gave_probabilities(self, output: Any) -> bool:
-        """Tell that of a traced prediction, or raise if it is of classes, and no scores at all."""
+        """Whether a traced prediction holds probabilities. Raise if it holds class ids."""
         if not isinstance(output, torch.Tensor | np.ndarray):
             return False
         scores = torch.as_tensor(output)

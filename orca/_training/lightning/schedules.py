@@ -1,4 +1,4 @@
-"""What ``configure_optimizers`` returns, in any of its forms."""
+"""Parses the result of ``configure_optimizers``, in any of its forms."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
@@ -24,7 +24,7 @@ class SchedulerConfig:
 
     @classmethod
     def of(cls, given: Any, monitor: str | None) -> "SchedulerConfig":
-        """Read a scheduler, or its dict."""
+        """Build a validated config from a scheduler, or from Lightning's scheduler dict."""
         options = dict(given) if isinstance(given, Mapping) else {"scheduler": given}
         for key in options:
             check_choice("A key of a scheduler's dict", key, [each.name for each in fields(cls)])

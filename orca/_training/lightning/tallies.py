@@ -1,4 +1,4 @@
-"""What a module counts from batch to batch: torchmetrics objects, lists of outputs and sums."""
+"""Merges what a module accumulates over batches: torchmetrics objects, output lists and sums."""
 
 import contextlib
 import copy
@@ -38,10 +38,11 @@ _COUNTER_SIZE = 10_000
 
 
 class Change(NamedTuple):
-    """What a pass has made of one list or counter on one rank."""
+    """How a pass has changed one list or counter on one rank."""
 
     # Its length, its value, or the checksum of its values.
     mark: float
+    # Whether it grew by exactly the number of rows in the pass.
     counts_rows: bool
 
 
@@ -49,10 +50,11 @@ Changes = dict[Place, Change]
 
 
 class View(NamedTuple):
-    """What a hook that ends a pass is shown."""
+    """Describes which rows lie behind the attributes that an epoch-end hook reads."""
 
-    # Whether that covers all ranks' rows, and the names of what covers this rank's alone.
+    # Whether the hook sees values from all ranks.
     whole: bool
+    # The names of the attributes that cover only this rank's rows.
     partial: list[str]
 
 
@@ -90,13 +92,16 @@ def _copied(value: Any) -> Any:
 
 
 def _differs_by_rank(place: Place, ranks: list[Changes]) -> bool:
-    """A count of steps is the same on all ranks. A count of rows may be so by chance."""
+    """Whether a counter depends on the rank's own rows.
+
+    A count of steps is equal on all ranks. A count of rows may be equal too, but only by chance.
+    """
     changes = [each.get(place) for each in ranks]
     return len(set(changes)) > 1 or any(each.counts_rows for each in changes if each)
 
 
 def _are_copies(ranks: list[list[Any]]) -> bool:
-    """Whether all ranks have the very same floats, which then are weights, and no rows' outputs."""
+    """Whether all ranks hold identical float tensors, which are then weights and not outputs."""
 
     def sums(items: list[Any]) -> list[int | None]:
         fit = (has_values(t) and t.is_floating_point() and t.ndim > 0 for t in items)
@@ -107,7 +112,10 @@ def _are_copies(ranks: list[list[Any]]) -> bool:
 
 
 class Tallies:
-    """Each rank has counted its own rows. The hooks that end an epoch are shown those of all."""
+    """Tracks the metrics, lists and counters that a module fills from this rank's rows.
+
+    While an epoch-end hook runs, they are replaced with the values over all ranks.
+    """
 
     def __init__(self, module: nn.Module, device: torch.device, ranks: int) -> None:
         self._module = module
@@ -128,7 +136,7 @@ class Tallies:
             _torchmetrics.keep_apart(self.metrics.values())
 
     def _slots(self) -> Iterator[tuple[Place, Any, Any]]:
-        """Yield the place of each of the layers' own values, with its dict and its key in that."""
+        """Yield the place, the containing dict and the key of each custom attribute of a layer."""
         for path, layer in self._module.named_modules():
             if path not in self.metrics:
                 for name in [name for name in vars(layer) if name not in TORCHS_OWN]:
@@ -160,7 +168,7 @@ class Tallies:
         return {place: each for place, each in marks.items() if each is not None} | self._lengths()
 
     def begin(self) -> None:
-        """Note how things stand before a pass."""
+        """Record the lists' lengths and the counters' values before a pass."""
         self._before = self._marks()
 
     def changed(self, rows: int) -> Changes:
@@ -185,7 +193,10 @@ class Tallies:
 
     @contextlib.contextmanager
     def metrics_of_all(self, collective: Collective) -> Iterator[None]:
-        """Merge the torchmetrics objects for a block. What it does not reset stays with rank 0."""
+        """Merge the torchmetrics objects over all ranks within a ``with`` block.
+
+        Afterwards, only rank 0 keeps the state that the block did not reset.
+        """
         if collective.size > 1 and self.metrics:
             self._take(collective.combine(_on("cpu", self._states()), list))
         yield
@@ -194,7 +205,7 @@ class Tallies:
 
     @contextlib.contextmanager
     def rows_of_all(self, collective: Collective, hook: str, changed: Changes) -> Iterator[View]:
-        """Show a hook, while it runs, all ranks' part of the lists and the sums that it reads."""
+        """Merge the lists and sums that a hook reads over all ranks, within a ``with`` block."""
         if collective.size == 1 or self._asks_other_ranks(hook):
             yield View(True, [])
             return
@@ -221,7 +232,7 @@ class Tallies:
 
     @contextlib.contextmanager
     def _joined(self, collective: Collective, places: list[Place]) -> Iterator[bool]:
-        """Join some lists for a block, rank after rank. It gives whether any was joined."""
+        """Concatenate lists in rank order within a block, and yield whether any was joined."""
         lists = self._lists()
         own = {p: lists[p][self._built.get(p, 0) :] for p in places if p in lists}
         ranks = collective.combine(_on("cpu", own), list)
@@ -245,7 +256,7 @@ class Tallies:
 
     @contextlib.contextmanager
     def _added_up(self, collective: Collective, places: list[Place]) -> Iterator[None]:
-        """Give some counters their sum over all ranks for a block."""
+        """Replace counters with their sums over all ranks, within a ``with`` block."""
         if not places:
             yield
             return
@@ -260,7 +271,7 @@ class Tallies:
         yield
         now = {place: self._attributes(place).get(place[1]) for place in places}
         reset = {p: each for p, each in now.items() if _mark(each) != _mark(totals[p])}
-        # Here too the others follow rank 0. What it has not reset is each rank's own again.
+        # A counter that rank 0 has reset is reset everywhere. The others get their own value back.
         reset = _on(self._device, collective.broadcast(_on("cpu", reset)))
         for place in places:
             self._attributes(place)[place[1]] = reset.get(place, own.get(place, 0))
@@ -274,14 +285,14 @@ class Tallies:
         return holder[place[-1]]
 
     def mark(self) -> Any:
-        """Return what ``undo`` needs to take a batch back."""
+        """Return the current state, so that ``undo`` can revert a batch."""
         numbers = [
             (own, key, own[key]) for _, own, key in self._slots() if type(own[key]) in (int, float)
         ]
         return self._states(), self._lengths(), numbers, self._sums()
 
     def undo(self, mark: Any) -> None:
-        """Go back to a mark."""
+        """Revert to the state that ``mark`` returned."""
         states, lengths, numbers, sums = mark
         self._take([states])
         for own, key, value in numbers:
@@ -300,7 +311,7 @@ class Tallies:
         return {"metrics": self._states(), "lists": lists, "before": self._before}
 
     def restore(self, state: dict[str, Any]) -> None:
-        """Take back what ``state`` returned."""
+        """Restore what ``state`` returned."""
         self._take([state["metrics"]])
         self._before = dict(state["before"])
         for place, items in state["lists"].items():

@@ -41,7 +41,10 @@ class _NoLoggers(list[Any]):
 
 
 class Trainer:
-    """The values that modules ask Lightning's Trainer for. It stands for its parts too."""
+    """A stand-in for Lightning's Trainer, with the attributes that modules commonly read.
+
+    It also serves as its own ``strategy`` and ``precision_plugin``.
+    """
 
     sanity_checking = fast_dev_run = barebones = interrupted = False
     logger = datamodule = progress_bar_callback = gradient_clip_algorithm = None
@@ -75,7 +78,8 @@ class Trainer:
         self.stage = ""
         self.fitting = True
         self.span: FitExtent | None = None
-        # While the optimizers are made, the lengths are this fit's alone; and whether one was read.
+        # While ``planning`` (in configure_optimizers), lengths such as max_epochs count this fit
+        # alone. ``was_asked`` records whether the module has read one.
         self.planning = self.was_asked = False
 
     def __getattr__(self, name: str) -> Any:
@@ -127,11 +131,11 @@ class Trainer:
         return [wrapper._to_lightning_optimizer(each, self) for each in self.optimizers]  # noqa: SLF001
 
     def optimizer_step(self, optimizer: Any, closure: Callable[[], Any], **options: Any) -> Any:
-        """Serve that wrapper's ``step``."""
+        """Step an optimizer. Lightning's optimizer wrapper calls this from its ``step``."""
         return optimizer.step(closure, **options)
 
     def clip_gradients(self, optimizer: Any, limit: float, algorithm: str) -> None:
-        """Serve the module's own ``clip_gradients``."""
+        """Clip by value or by norm. ``LightningModule.clip_gradients`` calls this."""
         parameters = [each for group in optimizer.param_groups for each in group["params"]]
         if limit > 0:
             clip = torch.nn.utils.clip_grad_value_ if algorithm == "value" else clip_gradients
@@ -146,7 +150,7 @@ class Trainer:
 
     @property
     def progress_bar_metrics(self) -> dict[str, float]:
-        """The same as numbers."""
+        """The latest of each logged value, as a float."""
         return {name: float(each) for name, each in self._latest.items()}
 
     def print(self, *values: Any, **options: Any) -> None:
