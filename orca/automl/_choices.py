@@ -1,4 +1,4 @@
-"""What a search's arguments name: its metric, sampler and pruner, optimizer and loss."""
+"""Resolves a search's arguments into its metric, sampler, pruner, optimizer and loss."""
 
 import functools
 import warnings
@@ -30,7 +30,7 @@ class Goal:
     metrics: dict[str, Metric]
 
     def sign(self, score: float) -> float:
-        """Return a score so that higher is better."""
+        """Return the score, negated if necessary so that higher is better."""
         return score if self.higher else -score
 
     def score_in(self, stats: Mapping[str, Any]) -> float | None:
@@ -42,7 +42,10 @@ class Goal:
 
     @classmethod
     def of(cls, metric: Any, mode: str | None, given: Any, loss: Any, open_ended: bool) -> "Goal":
-        """If ``open_ended``, the user's own code may report statistics under other names."""
+        """Build the goal from a search's ``metric``, its mode, and the other metrics ``given``.
+
+        If ``open_ended``, the user's own code may report statistics under other names.
+        """
         check_choice("metric_mode", mode, (None, "min", "max"))
         named = _metric_base.by_name(given)
         heads = loss if isinstance(loss, Mapping) else ()
@@ -91,14 +94,14 @@ def _by_name(name: str, named: dict[str, Metric], any_name: bool) -> tuple[str, 
 
 def _made(argument: str, kind: Any, usual: dict[str, Any], given: Mapping[str, Any] | None) -> Any:
     try:
-        with warnings.catch_warnings(action="ignore"):  # It calls some of them experimental.
+        with warnings.catch_warnings(action="ignore"):  # Optuna marks some as experimental.
             return kind(**{**usual, **(given or {})})
     except TypeError as error:
         raise TypeError(f"{argument} goes to Optuna's {kind.__name__}: {error}") from None
 
 
 def sampler_for(name: Any, given: Mapping[str, Any] | None, seed: int) -> Any:
-    """Return Optuna's sampler."""
+    """Return the Optuna sampler for ``search_alg`` and ``search_alg_params``."""
     if isinstance(name, optuna.samplers.BaseSampler):
         if given:
             raise ValueError("search_alg is a sampler already, so search_alg_params has no effect.")
@@ -106,12 +109,12 @@ def sampler_for(name: Any, given: Mapping[str, Any] | None, seed: int) -> Any:
     check_choice("search_alg, unless it is an Optuna sampler,", name or "tpe", ("tpe", "random"))
     if name == "random":
         return _made("search_alg_params", optuna.samplers.RandomSampler, {"seed": seed}, given)
-    usual = {"seed": seed, "constant_liar": True}  # So that trials side by side differ.
+    usual = {"seed": seed, "constant_liar": True}  # So that concurrent trials differ.
     return _made("search_alg_params", optuna.samplers.TPESampler, usual, given)
 
 
 def pruner_for(name: Any, given: Mapping[str, Any] | None, epochs: int) -> Any:
-    """Return Optuna's pruner."""
+    """Return the Optuna pruner for ``scheduler`` and ``scheduler_params``."""
     pruners = optuna.pruners
     if name is None or isinstance(name, pruners.BasePruner):
         if given:
@@ -151,7 +154,7 @@ def _optimizer(kind: type, model: Any, config: dict[str, Any]) -> Any:
 
 
 def check_rate(space: Space, optimizer: Any) -> None:
-    """Refuse a search over the learning rate in which every trial would have the same."""
+    """Raise if ``lr`` is searched but the optimizer is an instance, whose rate is fixed."""
     if "lr" in space.domains and is_instance(optimizer, torch.optim.Optimizer):
         raise ValueError(
             "search_space has 'lr', but optimizer is an instance, which keeps its own rate. Pass "
@@ -160,7 +163,7 @@ def check_rate(space: Space, optimizer: Any) -> None:
 
 
 def with_classes(optimizer: Any, loss: Any) -> dict[str, Any]:
-    """Return the estimator's two arguments, either of which may be the name of torch's class."""
+    """Return the ``optimizer`` and ``loss`` keywords, resolving the names of torch's classes."""
     if isinstance(optimizer, str):
         kind = _of_torch("optimizer", optimizer, torch.optim, torch.optim.Optimizer)
         optimizer = functools.partial(_optimizer, kind)

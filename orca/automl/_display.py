@@ -1,4 +1,4 @@
-"""What people see of a search: one bar or a line a trial, and a figure."""
+"""Shows a search's progress, as one bar or one line per trial, and plots its results."""
 
 import contextlib
 import queue
@@ -21,7 +21,7 @@ _COLOURS = {"complete": "C0", "pruned": "0.7"}
 
 
 class Progress(Display):
-    """The lanes' threads leave things here, and the caller's thread shows them."""
+    """Shows a search's progress. The slots' threads queue events for the caller's thread."""
 
     def __init__(self, store: TrialStore, use_tqdm: bool | None) -> None:
         super().__init__(use_tqdm)
@@ -32,11 +32,11 @@ class Progress(Display):
         self._formats = (None, None)
 
     def note(self, trial: Trial) -> None:
-        """Hear that a trial has ended."""
+        """Queue a trial that has ended."""
         self.news.put(trial)
 
     def flush(self) -> None:
-        """Show what has happened."""
+        """Show the queued events and trials, and update the bar."""
         store = self._store
         best = f"best {store.goal.key} {store.best.score:.4g}" if store.best else ""
         while not self.news.empty():
@@ -53,13 +53,13 @@ class Progress(Display):
         self._show("search", len(store.finished), store.total, best)
 
     def close(self) -> None:
-        """Show the rest, and leave the bar."""
+        """Show what is still queued, and close the bar."""
         self.flush()
         super().close()
 
 
 class TrialDisplay(Display):
-    """Stands in for each fit's own. It also is where a lane hears that the search is over."""
+    """Replaces the display of a trial's ``fit``, and aborts the trial if the search has halted."""
 
     def __init__(self, progress: Progress, check: Callable[[], None]) -> None:
         super().__init__()
@@ -67,7 +67,7 @@ class TrialDisplay(Display):
         self._check = check
 
     def __call__(self, event: Event) -> None:
-        """Pass on what is for the user to read."""
+        """Forward warnings, printed lines and waiting notices to the search's display."""
         self._check()
         if isinstance(event, Notice | Printed | Waiting):
             self._progress.news.put(event)
@@ -118,7 +118,7 @@ def plot(store: TrialStore) -> "Figure":
 
 
 def _importances(store: TrialStore) -> dict[str, Any]:
-    # This one needs no scikit-learn.
+    # Unlike fANOVA, PED-ANOVA needs no scikit-learn.
     with contextlib.suppress(ValueError, RuntimeError), warnings.catch_warnings(action="ignore"):
         evaluator = optuna.importance.PedAnovaImportanceEvaluator()
         shares = optuna.importance.get_param_importances(store.study, evaluator=evaluator)

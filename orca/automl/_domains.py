@@ -1,4 +1,4 @@
-"""What ``hp``'s functions return. Each checks itself, and asks an Optuna trial for its value."""
+"""The domains that ``hp``'s functions return. Each validates its arguments, and draws values."""
 
 import copy
 import inspect
@@ -30,7 +30,7 @@ class Domain:
         raise NotImplementedError
 
     def variant(self) -> str:
-        """Return what tells it from the domains that Optuna takes under no common name."""
+        """Return a tag that separates domains which Optuna cannot sample under the same name."""
         return type(self).__name__
 
     def __repr__(self) -> str:
@@ -53,12 +53,12 @@ def _require_finite(**named: Any) -> None:
 
 
 def _multiple(count: int, q: Any) -> Any:
-    """Three times 0.1 is to be 0.3."""
+    """Return ``count * q`` in decimal arithmetic, so that 3 times 0.1 is exactly 0.3."""
     return count * int(q) if isinstance(q, numbers.Integral) else float(count * Decimal(str(q)))
 
 
 class Range(Domain):
-    """Numbers between two bounds."""
+    """The numbers between two bounds, optionally on a log scale or in multiples of ``q``."""
 
     def __init__(self, lower: Any, upper: Any, q: Any = None, base: float | None = None) -> None:
         _require_finite(lower=lower, upper=upper)
@@ -113,7 +113,7 @@ class Normal(Domain):
 
 
 class Choice(Domain):
-    """One of some values. Optuna knows each by a plain label."""
+    """A choice of one value from a list. Optuna sees only a plain label for each value."""
 
     def __init__(self, values: Iterable[Any]) -> None:
         if isinstance(values, str | Mapping | set) or not isinstance(values, Iterable):
@@ -153,18 +153,18 @@ class Choice(Domain):
 
 
 def _label(value: Any, place: int) -> str:
-    """No address is in it, so that a later process gives the same."""
+    """Return a value's label. It holds no memory address, so it is the same in every process."""
     plain = all(type(leaf) in _PLAIN for leaf in nested.leaves(value))
     name = repr(value) if plain else getattr(value, "__name__", type(value).__name__)
     return f"{place}: {name:.60}"
 
 
 class Grid(Choice):
-    """Each of some values in turn."""
+    """A list of values that the search tries exhaustively."""
 
 
 class Subset(Choice):
-    """Some of some values."""
+    """A choice of between ``least`` and ``most`` values from a list."""
 
     def __init__(self, values: Iterable[Any], least: int, most: int) -> None:
         super().__init__(values)
@@ -176,7 +176,7 @@ class Subset(Choice):
         self.most = most
 
     def draw(self, trial: Any, name: str) -> list[Any]:
-        """Return the values with the highest of a trial's weights."""
+        """Draw a count and a weight for each value, and return that many with the top weights."""
         count = trial.suggest_int(name, self.least, self.most)
         weights = [trial.suggest_float(f"{name}[{label}]", 0, 1) for label in self.labels]
         places = sorted(range(len(weights)), key=weights.__getitem__, reverse=True)[:count]
@@ -184,7 +184,7 @@ class Subset(Choice):
 
 
 class Computed(Domain):
-    """What a function gives, once the other values are drawn."""
+    """A value that a ``sample_from`` function computes, once the other values are drawn."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         if not callable(function):

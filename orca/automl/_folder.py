@@ -1,4 +1,4 @@
-"""The files of the searches in one folder: for each a list of trials, and its best checkpoint."""
+"""Reads and writes the searches in a folder. Each has a list of trials and a best checkpoint."""
 
 import hashlib
 import json
@@ -17,7 +17,7 @@ _FILE = re.compile(r"search-(\d+)\.json")
 
 
 def stored_name(parameter: str) -> str:
-    """Return a parameter's name for the file. What is in its brackets may quote a secret."""
+    """Return a parameter's saved name. The part in brackets may quote a secret, so it is hashed."""
     key, bracket, rest = parameter.partition("[")
     if not bracket:
         return key
@@ -31,7 +31,7 @@ def _checksum(record: dict[str, Any]) -> str:
 
 @dataclass(frozen=True)
 class SavedSearch:
-    """A search's file as it was read, with the record in today's format."""
+    """A search's file as it was read, with its record converted to the current format."""
 
     folder: str
     number: int
@@ -67,7 +67,7 @@ def _content(location: str) -> bytes:
 
 
 def saved_searches(folder: str) -> Iterator[SavedSearch]:
-    """Yield the searches in a folder, newest first. A damaged file raises in its turn."""
+    """Yield the searches in a folder, newest first. A damaged file raises when it is reached."""
     for number in reversed(_numbers(folder)):
         location = _location(folder, number)
         try:
@@ -96,7 +96,7 @@ def _parse(content: bytes, location: str, number: int) -> dict[str, Any]:
 
 
 def _from_format_1(record: dict[str, Any], number: int) -> dict[str, Any]:
-    """Format 1 has ``facts`` in the place of an identity, and each choice by its label."""
+    """Convert a format 1 record, which has ``facts`` for an identity, and choices by label."""
     trials = []
     for row in record["trials"]:
         params = {}
@@ -125,9 +125,10 @@ def _from_format_1(record: dict[str, Any], number: int) -> dict[str, Any]:
 
 
 class SearchFile:
-    """Writes one search, and only ever to a file that holds what it last wrote or read there.
+    """Writes one search, without overwriting a file that another process has changed.
 
-    A new search takes the next free number. So does one whose file another process has resumed.
+    It replaces a file only if that still holds what it last wrote or read there. A new search takes
+    the next free number. So does one whose file another process has resumed.
     """
 
     def __init__(self, folder: str, resumed: SavedSearch | None) -> None:

@@ -1,4 +1,4 @@
-"""What makes two searches the same job: what a fit's identity has, with the space and the goal."""
+"""Describes a search so that ``resume`` can recognise it: a fit's identity, space and goal."""
 
 import numbers
 import re
@@ -24,7 +24,7 @@ from orca.learn._metric_base import Metric
 
 @dataclass(frozen=True)
 class SearchJob:
-    """A search as it was asked for."""
+    """The arguments of a search, as the user gave them."""
 
     # The recipe's config and the settings' seed are the user's own, without a trial's.
     recipe: Recipe
@@ -38,7 +38,7 @@ class SearchJob:
     total: int
 
     def arguments(self) -> Parts:
-        """Describe it as far as that needs neither its rows nor a built model."""
+        """Return the parts of the identity that need neither the rows nor a built model."""
         fit = self.fit
         metrics = {f"val_{name.lower()}": each for name, each in self.goal.metrics.items()}
         metric = metrics.get(self.goal.key)
@@ -60,7 +60,7 @@ class SearchJob:
         return parts | {name: digest(value) for name, value in own.items()}
 
     def facts(self) -> dict[str, Any]:
-        """Describe it as format 1 of the file did, but for the seed."""
+        """Describe the search as format 1 of the file did, without the seed."""
         facts = {
             "metric": self.goal.key,
             "metric_mode": "max" if self.goal.higher else "min",
@@ -83,7 +83,7 @@ def of_rows(search_data: SearchData) -> Parts:
 
 
 def _described(leaf: object) -> object:
-    """A choice shows only short labels of its values."""
+    """Expand a choice to its full values, since its ``repr`` shows only short labels."""
     if not isinstance(leaf, Choice):
         return leaf
     counts = {name: each for name, each in vars(leaf).items() if isinstance(each, int)}

@@ -1,4 +1,4 @@
-"""Whether the user's code spells out a key, and so may read it in a branch that has not run."""
+"""Finds a key's name in the user's code, which may then read it in a branch that has not run."""
 
 import functools
 import gc
@@ -11,7 +11,7 @@ from torch import nn
 
 from orca._runtime.cluster import shipping
 
-# What stands for a number or a word in a name that is put together, such as "width_{}".
+# A placeholder in a format string, such as the braces in "width_{}".
 _GAP = re.compile(r"\{[^{}]*\}|%[ds]")
 _CONTAINERS = (dict, list, tuple, set, frozenset)
 _WRAPPERS = (
@@ -28,7 +28,7 @@ _MOST_ITEMS = 1000
 
 
 class Mentions:
-    """The texts in some functions, classes and objects, and in the user's code that they use."""
+    """The strings in some functions, classes and objects, and in the user's code that they use."""
 
     def __init__(self, roots: Iterable[object]) -> None:
         pending = list(roots)
@@ -45,7 +45,7 @@ class Mentions:
                 pending.extend(self._parts(value))
 
     def __contains__(self, key: str) -> bool:
-        """Whether the texts and digits can be joined to give a key."""
+        """Whether a key can be put together from these strings and digits."""
         reached = {0}
         for end in range(1, len(key) + 1):
             pieces = [key[start:end] for start in reached]

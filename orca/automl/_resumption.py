@@ -1,4 +1,4 @@
-"""Finds the search in ``logs_dir`` that ``resume=True`` goes on from."""
+"""Finds the saved search in ``logs_dir`` that ``resume=True`` continues."""
 
 import math
 from collections.abc import Callable
@@ -32,10 +32,10 @@ def users_callbacks(callbacks: list[Callback]) -> list[Callback]:
 
 
 class Resumption:
-    """Compares a job with the searches in a folder, newest first, on one lane."""
+    """Compares a job with the saved searches in a folder, newest first, on one trial slot."""
 
     def __init__(self, job: SearchJob, setup: Setup, set_up: Callable[[int, bool], Setup]) -> None:
-        """``set_up(seed, has_old_split)`` gives the setup for a search that had another."""
+        """``set_up(seed, has_old_split)`` builds the setup for another seed or split."""
         self.setup = setup
         self._job = job
         self._set_up = set_up
@@ -44,7 +44,10 @@ class Resumption:
         self._display = Display()
 
     def find(self, folder: str) -> SavedSearch | None:
-        """Return the newest search of the same job. ``setup`` then suits it, or a new search."""
+        """Return the newest saved search of the same job, or None.
+
+        Afterwards ``setup`` has the seed and split for that search, or else those for a new one.
+        """
         reasons = []
         for saved in saved_searches(folder):
             if saved.record["best"] is None:  # It has nothing that is worth keeping.
@@ -94,6 +97,7 @@ class Resumption:
         return self._other_score(saved, configs)
 
     def _other_arguments(self, record: dict[str, Any]) -> list[str]:
+        """Return the names of the arguments that differ from those of the saved search."""
         if record["job"] is not None:
             return identity.differences(self._arguments, record["job"])
         facts = self._job.facts()
@@ -104,7 +108,10 @@ class Resumption:
     def _other_structure(
         self, trials: list[dict[str, Any]], configs: list[dict[str, Any]]
     ) -> list[str]:
-        """Build each scored trial's model again, since a config may choose among several."""
+        """Rebuild each scored trial's model, and return what differs from the saved structure.
+
+        One trial is not enough, since a config may choose among several models.
+        """
         for row, config in zip(trials, configs, strict=True):
             if row["structure"] is None:
                 continue
@@ -116,7 +123,10 @@ class Resumption:
         return []
 
     def _other_score(self, saved: SavedSearch, configs: list[dict[str, Any]]) -> list[str]:
-        """Score the best weights again. That shows changed code, which no checksum does."""
+        """Evaluate the best weights again, and return a reason if their score has changed.
+
+        This detects changed code, which no checksum does.
+        """
         job = self._job
         has_own_steps = job.recipe.operator is not TrainingOperator
         may_differ = has_own_steps or bool(users_callbacks(job.fit["callbacks"]))
@@ -157,7 +167,7 @@ class Resumption:
         return rows is not None and fit_data.UNKNOWN not in rows.values()
 
     def _doubt(self, saved: SavedSearch) -> str:
-        """Return why a finished search cannot be given as this one's result, if it cannot."""
+        """Return why a finished search cannot be trusted as this job's result, or "" if it can."""
         record = saved.record
         is_finished = max(len(record["trials"]), record["ended_at"]) >= self._job.total
         if not is_finished or self._knows_rows(saved):

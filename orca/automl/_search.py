@@ -1,4 +1,4 @@
-"""Runs a search: one thread a lane, which asks for a trial, fits it and tells how it went."""
+"""Runs a search. Each trial slot has a thread that takes trials, fits them and records them."""
 
 import copy
 import dataclasses
@@ -27,18 +27,18 @@ from orca.errors import ClusterError
 from orca.learn.pytorch.callbacks import DriverCallback, MLflowCallback, TensorBoardCallback
 from orca.learn.pytorch.callbacks._base import open_handler
 
-# If so many trials have ended, and all by raising, the fault is not in their configs.
+# If this many trials have ended and all of them raised, their configs are not the cause.
 _FIRST = 3
 _JOIN_SECONDS = 10.0
 
 
 class _HaltedError(BaseException):
-    """Ends a lane's call, which the search no longer needs."""
+    """Aborts a trial slot's current call once the search has halted."""
 
 
 @dataclass(frozen=True)
 class SearchPlan:
-    """What each trial is, and when the search ends early."""
+    """The settings that all trials share, and the conditions that end the search early."""
 
     # What all trials have in their config, and the keywords of their ``fit``.
     config: dict[str, Any]
@@ -48,12 +48,12 @@ class SearchPlan:
     time_limit: float | None
 
     def secrets(self, trial: Trial) -> redaction.Secrets:
-        """Return what hides the secrets in a trial's whole config."""
+        """Return the redactor for the secrets in a trial's full config."""
         return redaction.Secrets({**self.config, **trial.config})
 
 
 class Search:
-    """One ``fit`` of an AutoEstimator."""
+    """Runs the trials of one ``AutoEstimator.fit`` call."""
 
     def __init__(
         self, plan: SearchPlan, store: TrialStore, setup: Setup, progress: Progress
@@ -65,7 +65,8 @@ class Search:
         self._trial_slots = setup.trial_slots[: max(store.total - len(store.finished), 1)]
         self._progress = progress
         self._deadline = time.monotonic() + (plan.time_limit or math.inf)
-        # Once it is enough no trial begins, and once it is halted none goes on.
+        # ``_enough`` keeps new trials from starting, and ends running ones after their epoch.
+        # ``_halted`` aborts them.
         self._enough = store.best is not None and self._reaches(store.best.score)
         self._halted = False
         self._retired = 0
@@ -82,7 +83,7 @@ class Search:
         return threshold is not None and score is not None and sign(score) >= sign(threshold)
 
     def run(self) -> None:
-        """Run the trials that are left. After Ctrl-C, the ledger has those that finished."""
+        """Run the remaining trials. After Ctrl-C, the store keeps those that finished."""
         loggers = [each for each in self._plan.fit["callbacks"] if isinstance(each, MLflowCallback)]
         handler = open_handler(loggers[0]) if loggers else None
         succeeded = False
@@ -147,6 +148,7 @@ class Search:
             raise _HaltedError
 
     def _drive(self, trial_slot: TrialSlot) -> None:
+        """Run trials on one slot until the search is over. This is the body of its thread."""
         display = TrialDisplay(self._progress, self._check_halted)
         try:
             trial_slot.get_ready(display)
@@ -168,7 +170,7 @@ class Search:
             trial_slot.close(force=self._halted)
 
     def _begin(self, trial_slot: TrialSlot, display: TrialDisplay) -> None:
-        """Have the first lane that is ready check the space's keys, while the others wait."""
+        """Check for unread keys on the first slot that is ready, while the other slots wait."""
         with self._beginning:
             self._check_halted()
             if not self._has_begun:
@@ -177,7 +179,7 @@ class Search:
                 self._has_begun = True
 
     def _lost(self, trial_slot: TrialSlot, error: BaseException) -> None:
-        """Go on with the other lanes if this one only found no room, and else end the search."""
+        """Handle a slot's failure: continue if the cluster only lacked room, or else halt."""
         self._retired += 1
         if (
             isinstance(error, ClusterError)
@@ -190,6 +192,7 @@ class Search:
             self._halted = True
 
     def _try(self, trial: Trial, trial_slot: TrialSlot, display: TrialDisplay) -> None:
+        """Fit one trial, and record its outcome in the store."""
         plan = self._plan
         store = self._store
         start = time.monotonic()
@@ -203,14 +206,9 @@ class Search:
             self._check_halted()
             if store.report(trial, _score(stats, store.goal)):
                 assert state.snapshot is not None
-                best[:] = [
-                    (
-                        state.snapshot,
-                        dataclasses.replace(
-                            state.history_state, entries=[*state.history_state.entries]
-                        ),
-                    )
-                ]
+                entries = [*state.history_state.entries]
+                history = dataclasses.replace(state.history_state, entries=entries)
+                best[:] = [(state.snapshot, history)]
             self._enough |= self._reaches(trial.score) or time.monotonic() > self._deadline
             if not self._enough and len(trial.curve) < plan.fit["epochs"]:
                 pruned = store.should_prune(trial)
@@ -243,7 +241,12 @@ class Search:
                 trial.structure = trial_slot.ask(DescribeReplica(), display)[0]
             if watched:
                 read = trial_slot.ask(ReportReads(), display)
-            ending = "pruned" if pruned else "complete" if best else "failed"
+            if pruned:
+                ending = "pruned"
+            elif best:
+                ending = "complete"
+            else:
+                ending = "failed"
             trial.error = None if best else f"{store.goal.key} was not finite in any epoch."
         except Exception as error:
             self._check_halted()
@@ -262,7 +265,7 @@ class Search:
             self._halted = True
 
     def _own(self, callback: Any, trial: Trial) -> Any:
-        """Return a logger that keeps this trial apart from the others."""
+        """Return the callback for one trial. A logger is copied to log that trial separately."""
         if isinstance(callback, TensorBoardCallback):
             callback = copy.copy(callback)
             callback.log_dir = files.join(callback.log_dir, f"trial-{trial.number}")

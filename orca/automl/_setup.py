@@ -1,4 +1,4 @@
-"""What all trials of a search share: the seed, the rows, and the lanes that hold them."""
+"""What all trials of a search share: the seed, the data, and the trial slots that hold it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,16 +13,16 @@ from orca.errors import OrcaError
 
 
 def driver_of(estimator: PyTorchRayEstimator) -> Driver:
-    """Return what runs an estimator's calls."""
+    """Return an estimator's ``Driver``."""
     return estimator._driver  # noqa: SLF001
 
 
 @dataclass(frozen=True)
 class Setup:
-    """It starts no worker until a lane is asked to get ready."""
+    """The shared resources of a search. No worker starts until a slot's ``get_ready``."""
 
     seed: int
-    # Whether rows are held out as orca 0.2 did, for a search that it began.
+    # Whether rows are held out as orca 0.2 did, to resume a search from that version.
     has_old_split: bool
     # Makes an estimator of a trial's config; if ``apart``, one that may build on the driver.
     estimator: Callable[..., PyTorchRayEstimator]
@@ -32,7 +32,10 @@ class Setup:
     def rehearse(
         self, trial_slot: TrialSlot, on_event: Emit, config: dict[str, Any], paths: list[Path]
     ) -> Rehearsal | None:
-        """Build a config's model on a lane, and watch some keys. Return None if that fails."""
+        """Build a config's model on a slot, and note which of ``paths`` its creators read.
+
+        Return None if the model cannot be built.
+        """
         trial_slot.get_ready(on_event)
         try:
             state = driver_of(self.estimator(config)).state
@@ -45,6 +48,6 @@ class Setup:
         return Rehearsal(read, any(rank.is_kept for rank in ranks), ranks[0].structure)
 
     def close(self) -> None:
-        """Let the workers go."""
+        """Release the workers of all trial slots."""
         for trial_slot in self.trial_slots:
             trial_slot.close()

@@ -1,4 +1,4 @@
-"""A search space as a whole: its grid, and a trial's config."""
+"""Validates a search space, enumerates its grid, and draws each trial's config from it."""
 
 import argparse
 import dataclasses
@@ -24,12 +24,12 @@ def dotted(path: Sequence[object]) -> str:
 
 
 def holds(tree: nested.Tree, kind: type = Domain) -> bool:
-    """Whether any leaf is of a kind."""
+    """Whether any leaf of a tree is an instance of ``kind``."""
     return any(isinstance(leaf, kind) for leaf in nested.leaves(tree))
 
 
 def _require_drawable(tree: nested.Tree, describe: Callable[[str], str]) -> None:
-    """Raise for what is meant to be drawn, but would reach the config as it is."""
+    """Raise for a value that is meant to be sampled, but would reach the config unchanged."""
     for path, leaf in nested.paths(tree):
         where = describe(dotted(path))
         is_foreign = type(leaf).__module__.startswith(("ray.tune", "optuna", "hyperopt"))
@@ -65,7 +65,10 @@ class Drawn:
 
 
 class Space:
-    """Dicts, lists and tuples may nest. What is none of ``hp``'s is the same in all trials."""
+    """A validated search space of nested dicts, lists and tuples.
+
+    A leaf that does not come from ``hp`` is a constant, the same in all trials.
+    """
 
     def __init__(self, given: Any) -> None:
         if given is None:
@@ -117,12 +120,12 @@ class Space:
         return key in self.tree
 
     def choices(self) -> list[Any]:
-        """Return the fixed values, and the lists of those that are chosen from."""
+        """Return the space's leaves, with each choice replaced by the list of its values."""
         leaves = nested.leaves(self.tree)
         return [each.values if isinstance(each, Choice) else each for each in leaves]
 
     def fixed(self, slot: int) -> dict[str, Any]:
-        """Return the labels of the grid's values for the trial with this place in the search."""
+        """Return the grid point, as labels by name, for the trial at this position."""
         point = {}
         for name, labels in reversed(self._grids.items()):  # The last key changes fastest.
             slot, index = divmod(slot, len(labels))
@@ -134,7 +137,7 @@ class Space:
         return self.draw(trial, seed).config
 
     def draw(self, trial: Any, seed: int) -> Drawn:
-        """Return a trial's values, with how ``sample_from`` came to its own."""
+        """Return a trial's config, with what each ``sample_from`` returned and read."""
         drawing = _Drawing(self, trial)
         with randomness.RNG_LOCK.take(), randomness.seeded(seed):
             config = {key: drawing.value((key,), node) for key, node in self.tree.items()}
@@ -146,7 +149,7 @@ class Space:
 
 
 class _Drawing:
-    """One trial's values. Each ``sample_from`` runs once, when its value is first needed."""
+    """Draws one trial's values. Each ``sample_from`` runs once, when its value is first needed."""
 
     def __init__(self, space: Space, trial: Any) -> None:
         self._space = space
@@ -201,7 +204,7 @@ class _Drawing:
         return self.computed[name]
 
     def _result(self, name: str, path: Path, node: Any) -> Any:
-        """Return what a ``sample_from`` gave as plain values, with each of ``hp``'s drawn."""
+        """Convert a ``sample_from`` result to plain values, drawing any domains that it holds."""
         if isinstance(node, Computed):
             spec = SimpleNamespace(config=_DictView(self, (), self._space.tree))
             result = self._result(name, path, node.compute(spec))
@@ -225,7 +228,7 @@ class _Drawing:
 
 
 class _DictView(dict[Any, Any]):
-    """``spec.config``, or a dict in it. Its keys are attributes too."""
+    """A lazy view of ``spec.config``, or of a dict in it. Its keys are also attributes."""
 
     def __init__(self, drawing: _Drawing, path: Path, nodes: Mapping[Any, Any]) -> None:
         super().__init__(nodes)
@@ -242,7 +245,7 @@ class _DictView(dict[Any, Any]):
         return self[name]
 
     def __iter__(self) -> Iterator[Any]:
-        """Yield the keys, but for those whose ``sample_from`` is the one that asks."""
+        """Yield the keys, except those whose ``sample_from`` is still running."""
         for key in super().__iter__():
             if not self._drawing.is_computing((*self._path, key)):
                 yield key

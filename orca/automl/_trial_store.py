@@ -1,4 +1,4 @@
-"""A search's trials: Optuna's study, what each came to, and the record that ``resume`` reads."""
+"""Keeps a search's trials: the Optuna study, their results, and the record for ``resume``."""
 
 import contextlib
 import math
@@ -27,7 +27,11 @@ _EXHAUSTIVE = (optuna.samplers.GridSampler, optuna.samplers.BruteForceSampler)
 
 @dataclass
 class Trial:
-    """One trial. Its slot is its place in the search, which another takes if it is interrupted."""
+    """One trial of a search.
+
+    ``slot`` is its position in the search, and has nothing to do with a ``TrialSlot``. If the trial
+    is interrupted, another trial takes that position on resuming.
+    """
 
     slot: int
     number: int
@@ -38,7 +42,7 @@ class Trial:
     score: float | None = None
     seconds: float = 0.0
     error: str | None = None
-    # What its creators made, if it has a score and the search has a file.
+    # A description of what its creators built, if it has a score and the search has a file.
     structure: dict[str, str] | None = None
 
     @property
@@ -58,7 +62,10 @@ def _quietly() -> Iterator[None]:
 
 
 class _StoppableStudy(optuna.Study):
-    """A sampler that has no config left calls ``stop``, which Optuna allows only in its loop."""
+    """A study whose ``stop`` only sets a flag.
+
+    A sampler that has no config left calls ``stop``, which Optuna allows only within ``optimize``.
+    """
 
     is_stopped = False
 
@@ -67,7 +74,7 @@ class _StoppableStudy(optuna.Study):
 
 
 class _Replay:
-    """Stands in for an Optuna trial, and gives the values that a file has for one."""
+    """Stands in for an Optuna trial, and returns the parameter values of a saved trial."""
 
     def __init__(self, stored: Mapping[str, Any]) -> None:
         self._stored = stored
@@ -101,7 +108,7 @@ def _computed(drawn: Drawn) -> str:
 
 
 def example(space: Space) -> dict[str, Any]:
-    """Return a config that is no trial's, to show a space's faults before any row moves."""
+    """Draw a throwaway config, so that errors in a space show before any data is moved."""
     with _quietly():
         spare = optuna.create_study(sampler=optuna.samplers.RandomSampler(0))
         return space.config(spare.ask(), 0)
@@ -122,7 +129,7 @@ def configs_in(space: Space, saved: SavedSearch) -> list[dict[str, Any]] | None:
 
 
 class TrialStore:
-    """Any thread may ask for a trial, report on it and finish it."""
+    """Hands out trials and records their results. Any thread may ask, report and finish."""
 
     def __init__(
         self,
@@ -147,7 +154,7 @@ class TrialStore:
         self._running: dict[int, optuna.Trial] = {}
         self._file: SearchFile | None = None
         self._heading: Callable[[], dict[str, Any]] = dict
-        # What the file has: so many trials, and the total if it ended short of that by design.
+        # The number of trials in the file, and ``total`` if the search ended early on purpose.
         self._saved = (0, 0)
         self._lock = threading.RLock()
         storage = optuna.storages.InMemoryStorage()
@@ -163,17 +170,17 @@ class TrialStore:
         self._study = _StoppableStudy(name, storage, sampler, pruner)
 
     def keep_in(self, file: SearchFile, heading: Callable[[], dict[str, Any]]) -> None:
-        """From now on write the finished trials to a file, after what tells the search apart."""
+        """Save finished trials to ``file`` from now on. ``heading`` gives the search's identity."""
         self._file = file
         self._heading = heading
 
     @property
     def has_file(self) -> bool:
-        """Whether the trials are written."""
+        """Whether the trials are saved to a file."""
         return self._file is not None
 
     def take_up(self, saved: SavedSearch) -> None:
-        """Go on from the trials of a file."""
+        """Load the trials of a saved search, in order to resume it."""
         for row in saved.record["trials"]:
             replay, drawn = _replay(self.space, self._seed, row)
             stored = {key: row[key] for key in _STORED}
@@ -229,7 +236,7 @@ class TrialStore:
             return None
 
     def _is_repeat(self, asked: optuna.Trial) -> bool:
-        """Whether a sampler that is to try each config once has given one again."""
+        """Whether an exhaustive sampler has returned a config that was already tried."""
         if not isinstance(self._study.sampler, _EXHAUSTIVE):
             return False
         earlier = self._study.get_trials(deepcopy=False)[: asked.number]
@@ -277,7 +284,7 @@ class TrialStore:
                 logger.warning("logs_dir cannot be written, and is tried again later: %s", error)
 
     def save(self, has_ended: bool = False) -> None:
-        """Write the finished trials, if there is a file and it lacks anything."""
+        """Write the finished trials, if there is a file and it is out of date."""
         with self._lock:
             finished = self.finished
             ended_at = self.total if has_ended and len(finished) < self.total else 0

@@ -1,9 +1,9 @@
 """Refuses a searched key that nothing reads, since its best value would mean nothing.
 
-Before the first trial the creators run with a watched config, and with other values for the keys
-that they read, until each searched key has been read. A key that is left is refused, unless code
-that runs later may read it. Then it is accepted if that code spells it out, and otherwise the
-first whole trial is watched.
+Before the first trial, the creators run with a config that records which keys they read. The values
+of those keys are then varied, until each searched key has been read. A key that is still unread is
+refused, unless code that runs later may read it. In that case it is accepted if that code contains
+its name. Otherwise the first trial that runs to its end decides.
 """
 
 import functools
@@ -25,15 +25,15 @@ _MOST_FAILURES = 8
 
 
 class UnreadKeys:
-    """The searched keys that nothing has been seen to read."""
+    """Tracks the searched keys that no code has been seen to read."""
 
     def __init__(
         self, space: Space, own: Collection[str], code: Iterable[object], reads_later: bool
     ) -> None:
-        """Run nothing yet.
+        """Collect the searched keys. No creator runs yet.
 
         Args:
-            space: The search's.
+            space: The search space.
             own: The keys that orca itself reads on the driver.
             code: The user's creators, operator and callbacks, and the config that they get.
             reads_later: Whether any of that code is given the config after the model is built.
@@ -63,7 +63,8 @@ class UnreadKeys:
         is_certain = self._all_built and self._variations.is_exhaustive(self._unread)
         if self._reads_later or not is_certain:
             self._note({path for path in self._unread if self._is_mentioned(path)})
-        # Compiled code, such as pydantic's, reads a dict unseen. It rejects a value of no type.
+        # Reads by compiled code, such as pydantic's, are not recorded. If the creators fail on
+        # a bare object() as the value, the key counts as read.
         for path in self.paths:
             if rehearse(_with_value(self._built, path, object()), self.paths) is None:
                 self._note({path})
@@ -71,7 +72,7 @@ class UnreadKeys:
             raise self._refusal()
 
     def check_trial(self, read: set[Path], is_whole: bool) -> None:
-        """Take what a trial has read. If it ran to its end, raise for the keys that are left."""
+        """Record the keys that a trial read. If it ran to its end, raise for any still unread."""
         self._note(read)
         if is_whole and self._unread:
             raise self._refusal()
@@ -82,7 +83,10 @@ class UnreadKeys:
             self._unread -= read
 
     def _vary_until_read(self, rehearse: Rehearse) -> bool:
-        """Return whether any key was read. Its values may then lead to others."""
+        """Run the creators on varied configs until an unread key is read. Return whether one was.
+
+        Varying that key in turn may lead the creators to read further keys.
+        """
         held = set(self._unread)
         for seed, point in enumerate(self._variations.points(held)):
             if self._built is None and seed == _MOST_FAILURES:
@@ -109,7 +113,7 @@ class UnreadKeys:
         return Mentions(self._code)
 
     def _is_mentioned(self, path: Path) -> bool:
-        """Whether the code names the first step of a path that it has not been seen to take."""
+        """Whether the user's code names the first part of a path that has not been read."""
         for depth, step in enumerate(path, 1):
             is_index = isinstance(step, int) and depth < len(path)
             if path[:depth] not in self._read and not is_index:

@@ -56,7 +56,7 @@ class Point:
 
 
 class Variations:
-    """Tells which keys of a space are searched, and varies some while others stay as they are."""
+    """Finds the keys of a space that vary, and makes configs that hold some of them fixed."""
 
     def __init__(self, space: Space) -> None:
         self._space = space
@@ -85,7 +85,7 @@ class Variations:
             return None
 
     def searched(self) -> set[Path]:
-        """Return the keys that are drawn from several values. Others only follow from them."""
+        """Return the keys that are drawn from several values, not those derived from others."""
         drawn = {self._space.key_of(name) for name, size in self._sizes.items() if size > 1}
         return drawn | self._random
 
