@@ -1,1 +1,1 @@
-"""Runs a call from the user's process: its state, recovery, files and display."""
+"""The code that runs in the user's process: an estimator's state, recovery, files and display."""

@@ -1,4 +1,4 @@
-"""Between the driver's snapshots and checkpoint files: saving, and checked loading."""
+"""Converts checkpoint contents to snapshots, and checks that they suit the estimator."""
 
 import dataclasses
 from typing import Any
@@ -16,22 +16,22 @@ from orca.errors import CheckpointError
 
 
 def storable_entry(entry: Any) -> Any:
-    """Return an epoch's statistics without those that no checkpoint can hold."""
+    """Return an epoch's statistics without the values that a checkpoint cannot store."""
     if isinstance(entry, list):
         return list(map(storable_entry, entry))
     return {key: value for key, value in entry.items() if checkpoint_file.can_hold(value)}
 
 
 def weights_only(state: dict[str, Any]) -> dict[str, Any]:
-    """Return a checkpoint without what only further training needs."""
+    """Return a checkpoint without the state that only further training needs."""
     return {**state, "optimizers": [], "schedulers": [], "scaler": None, "resume": None}
 
 
 def continued(state: dict[str, Any], ends: Ends) -> dict[str, Any]:
-    """Return a checkpoint as a run with these ends goes on from it.
+    """Return the state from which a run with the limits ``ends`` continues a checkpoint.
 
-    A shorter run has closed the epoch that it cut short, and its callbacks have had their last
-    word. Neither counts if there is more to do.
+    A shorter run has closed the epoch that it cut short, and has run its callbacks' final hooks.
+    Both are undone if there is more to train.
     """
     if not (resume := state["resume"]):
         return state
@@ -50,13 +50,13 @@ def continued(state: dict[str, Any], ends: Ends) -> dict[str, Any]:
 
 
 def is_finished(state: dict[str, Any], ends: Ends) -> bool:
-    """Whether a run with these ends would train nothing, given what ``continued`` returned."""
+    """Whether a run with these limits would train nothing. ``state`` comes from ``continued``."""
     stopped = bool(state["resume"] and state["resume"]["stopped"])
     return stopped or ends.reached(state["epoch"], state["global_step"])
 
 
 def require_functions(state: dict[str, Any], recipe: Recipe, name: str) -> None:
-    """Raise if a checkpoint was trained with a function that the estimator lacks."""
+    """Raise if a checkpoint was trained with a preprocessing function that the recipe lacks."""
     columns = state["columns"] or {}
     for function in ("preprocess", "preprocess_labels"):
         needed = function == "preprocess" or recipe.optimizer is not None
@@ -68,7 +68,7 @@ def require_functions(state: dict[str, Any], recipe: Recipe, name: str) -> None:
 
 
 def with_fitted_parts(state: dict[str, Any], recipe: Recipe, name: str) -> Recipe:
-    """Return a recipe with a checkpoint's classes and encoding, or raise if they do not suit."""
+    """Return the recipe with a checkpoint's classes and encoding, or raise on a mismatch."""
     task = state["task"] and Task.from_state(state["task"])
     encoding = state["encoder"] and Encoding.from_state(state["encoder"])
     theirs, own = (
@@ -86,7 +86,10 @@ def with_fitted_parts(state: dict[str, Any], recipe: Recipe, name: str) -> Recip
 
 
 def to_snapshot(state: dict[str, Any], replica: Replica, name: str) -> Snapshot:
-    """Try a checkpoint on a spare replica, so that a bad one changes nothing."""
+    """Load a checkpoint into a spare replica, and return that replica's snapshot.
+
+    Using a spare means that a bad checkpoint changes nothing.
+    """
     for kind in ("models", "optimizers", "schedulers"):
         saved = len(state[kind])
         own = len(getattr(replica, kind))
@@ -98,7 +101,7 @@ def to_snapshot(state: dict[str, Any], replica: Replica, name: str) -> Snapshot:
         _without_wrapper(*pair) for pair in zip(state["models"], replica.modules, strict=True)
     ]
     try:
-        # The shapes of lazy layers, and groups that were added, come before the optimizers' turn.
+        # Lazy layers' shapes and added parameter groups must exist before optimizers are checked.
         replica.load_state({**weights_only(state), "models": models, "operator": None})
         for optimizer, saved in zip(replica.optimizers, state["optimizers"], strict=False):
             tuning.check_optimizer(optimizer, saved)

@@ -1,4 +1,4 @@
-"""Which columns a call uses: those that it names, the last fit's, or the encoder's."""
+"""Chooses and checks a call's columns, from its arguments, the last fit or the encoder."""
 
 import dataclasses
 from collections.abc import Iterator, Mapping
@@ -20,7 +20,10 @@ from orca.learn import _metric_base
 def select(
     state: State, features: Any, labels: Any, weight: Any, group: Any = None, new: bool = False
 ) -> Selection:
-    """Return the selection for a call's arguments. If ``new``, the last fit's are no defaults."""
+    """Return the selection for a call's column arguments.
+
+    Omitted features and labels default to those of the last fit, unless ``new``.
+    """
     last = Selection() if new else state.selection
     for argument, name in (("weight_col", weight), ("group_col", group)):
         if name is not None and not is_name(name):
@@ -52,7 +55,11 @@ def select(
 
 
 def with_labels(state: State, data: Any, selection: Selection, holds_out: bool) -> Selection:
-    """Add the labels that a loss by heads names, and the last fit's group if that is of use."""
+    """Return the selection with default labels and a default group column.
+
+    A dict of losses names the labels. The last fit's group column is reused if a ranking metric or
+    a holdout needs one.
+    """
     recipe = state.recipe
     has_columns = not (data is None or callable(data))
     if isinstance(recipe.loss, Mapping) and (selection.features or selection.rest):
@@ -73,7 +80,7 @@ def with_labels(state: State, data: Any, selection: Selection, holds_out: bool) 
 
 
 def require_groups(state: State, selection: Selection) -> None:
-    """Raise if a metric that is about to run cannot do without groups."""
+    """Raise if a metric needs a group column and the selection has none."""
     for name in _metric_base.grouped(state.recipe.metrics, needed=True):
         if selection.group is None:
             raise DataError(f"The metric {name} ranks the rows of each group. Pass group_col.")
@@ -97,7 +104,7 @@ def _check_label(labels: Columns | None) -> None:
 
 
 def check_for_fit(state: State, selection: Selection) -> None:
-    """Raise for what a fit lacks, and for settings by column that would have no effect."""
+    """Raise if a fit lacks labels, or if a per-column setting would have no effect."""
     recipe = state.recipe
     if recipe.classifies and (selection.features or selection.rest) and not selection.labels:
         raise DataError("A task needs labels. Pass label_cols.")
@@ -122,7 +129,7 @@ def check_for_fit(state: State, selection: Selection) -> None:
 
 
 def _unused_settings(state: State, columns: list[str], selection: Selection) -> Iterator[str]:
-    """Yield a sentence for each key of a setting by column that names none of these."""
+    """Yield a message for each key of ``dtypes`` or ``handle_invalid`` that is no column in use."""
     names = dict.fromkeys(columns if selection.features else ["x", "y", *columns])
     for argument in ("dtypes", "handle_invalid"):
         by_column = getattr(state.given, argument)
@@ -135,7 +142,10 @@ def _unused_settings(state: State, columns: list[str], selection: Selection) -> 
 
 
 def warn_of_unused_settings(state: State, data: Any, selection: Selection) -> None:
-    """Only warn, as a key may be meant for a label, which this call does without."""
+    """Warn of per-column settings that name no known column.
+
+    This is not an error, as a key may be meant for a label that this call does not use.
+    """
     if state.given.dtypes or isinstance(state.given.handle_invalid, Mapping):
         present = data if isinstance(data, Mapping) else getattr(data, "column_names", None)
         present = data.columns if is_dataframe(data) or is_frame(data) else present or ()

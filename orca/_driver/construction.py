@@ -1,4 +1,4 @@
-"""Checks an estimator's keywords, and sorts them into a Recipe and Settings."""
+"""Validates an estimator's keyword arguments, and turns them into a Recipe and Settings."""
 
 import dataclasses
 import functools
@@ -26,7 +26,7 @@ _REPLACED = {
 
 
 def backend_of(backend: str) -> str:
-    """Check ``backend``, and return which back end it names."""
+    """Validate ``backend``, and return its canonical name: "ray", "spark" or "local"."""
     if backend in _REPLACED:
         raise ValueError(f"There is no backend={backend!r}. Use {_REPLACED[backend]}.")
     check_choice("backend", backend, ("torch_distributed", "pytorch", "ray", "spark", "local"))
@@ -47,7 +47,7 @@ def _warn_of_batch_size() -> None:
 def make_recipe(
     *, operator: Any, metrics: Any = None, config: Any = None, task: Any = None, **parts: Any
 ) -> Recipe:
-    """Check the user's code as far as can be done without running it."""
+    """Return a Recipe of the user's code, checked as far as possible without running it."""
     operator = operator or TrainingOperator
     if not (isinstance(operator, type) and issubclass(operator, TrainingOperator)):
         raise TypeError(
@@ -86,7 +86,7 @@ def make_recipe(
     if is_instance(optimizer, torch.optim.Optimizer):
         _check_owned([model, parts.get("loss")], optimizer)
     if is_instance(model, torch.nn.Module):
-        # A copy, so that neither later changes by the user nor training reach the other.
+        # Copy them, so that training and the user's later changes do not affect each other.
         parts |= copy_together(parts)
         for module in as_list(parts["model"]):
             module.cpu()
@@ -97,7 +97,7 @@ def make_recipe(
 
 
 def _with_task(recipe: Recipe, task: str) -> Recipe:
-    """Add a task, and its defaults for what the user has left out."""
+    """Return the recipe with a task, and its default loss and optimizer where none is given."""
     check_choice("task", task, TASKS)
     recipe = dataclasses.replace(recipe, task=Task(task))
     if recipe.classifies:
@@ -124,7 +124,10 @@ def _with_task(recipe: Recipe, task: str) -> Recipe:
 
 
 def with_encoder(recipe: Recipe, encoder: TableEncoder | None) -> Recipe:
-    """Add an encoder as it is now. Fitting one later changes no other."""
+    """Return the recipe with an encoder's current encoding.
+
+    Fitting the encoder or the estimator later does not change the other.
+    """
     if encoder is None:
         return recipe
     _require_free("encoder", recipe.config, "encoder")
@@ -140,7 +143,7 @@ def counts(per_node: Any, in_all: Any) -> dict[str, Any]:
 
 
 def length_column(name: Any, recipe: Recipe) -> str | None:
-    """Check ``group_by_length``."""
+    """Validate ``group_by_length``, and return the column's name or None."""
     if name is not None and not is_name(name):
         raise TypeError(f"group_by_length takes a column's name, not {name!r}.")
     if name is not None and recipe.preprocess is None:
@@ -154,6 +157,7 @@ def _require_free(key: str, config: dict[str, Any], argument: str) -> None:
 
 
 def _check_owned(owners: list[Any], optimizer: Any) -> None:
+    """Raise unless all of an optimizer instance's parameters belong to the given modules."""
     instances = itertools.takewhile(lambda each: is_instance(each, torch.nn.Module), owners)
     modules = [module for each in instances for module in as_list(each)]
     owned = {id(parameter) for module in modules for parameter in module.parameters()}

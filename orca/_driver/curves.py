@@ -1,4 +1,4 @@
-"""The curves that a notebook shows while they grow."""
+"""Live training curves for notebooks."""
 
 import importlib.util
 import io
@@ -9,7 +9,7 @@ from typing import Any
 from orca._training.protocol import Stats
 from orca.learn.pytorch._history import History, draw
 
-# After each drawing, at least this many times as long passes before the next.
+# The pause after a drawing is at least this many times as long as the drawing took.
 _WORK_PER_DRAWING = 10
 
 
@@ -20,7 +20,10 @@ def in_notebook() -> bool:
 
 
 class Curves:
-    """One picture, replaced in its place. Without a notebook or matplotlib it does nothing."""
+    """Plots the training curves in one image, which is updated in place.
+
+    Without a notebook or matplotlib it does nothing.
+    """
 
     def __init__(self) -> None:
         self._possible = in_notebook() and importlib.util.find_spec("matplotlib") is not None
@@ -30,14 +33,14 @@ class Curves:
         self._picture: Any = None
 
     def add(self, stats: Stats) -> None:
-        """Take in an epoch."""
+        """Add an epoch's statistics, and redraw if enough time has passed."""
         if self._possible:
             self._epochs.append(stats)
             if time.monotonic() >= self._due:
                 self.draw()
 
     def draw(self) -> None:
-        """Show all epochs so far."""
+        """Plot all epochs so far, unless the image is up to date."""
         if len(self._epochs) == self._drawn:
             return
         from IPython import display

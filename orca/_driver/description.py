@@ -1,4 +1,4 @@
-"""What an estimator tells of itself: the rows of ``describe()``, and a run's parameters."""
+"""Describes an estimator: the rows of ``describe()``, and the parameters logged for a run."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -30,6 +30,7 @@ def describe(schema: Schema, recipe: Recipe) -> Iterator[dict[str, Any]]:
 
 
 def _sources(encoding: Encoding) -> dict[str, dict[str, object]]:
+    """Return the raw columns behind each encoded input, and what their nulls become."""
     made = {
         NUMBERS: (encoding.numeric, "0, with a flag"),
         CATEGORIES: ([column for column, _ in encoding.categories], "the id 0"),
@@ -42,7 +43,7 @@ def _sources(encoding: Encoding) -> dict[str, dict[str, object]]:
 
 
 def parameters(state: State, selection: Selection) -> dict[str, Any]:
-    """Return what sets one fit apart from another, but for the config."""
+    """Return the parameters that distinguish one fit from another, apart from the config."""
     recipe = state.recipe
     settings = vars(state.settings)
     parts = {name: getattr(recipe, name) for name in ("model", "optimizer", "loss", "scheduler")}

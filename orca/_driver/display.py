@@ -1,4 +1,4 @@
-"""What people see of a call: one progress bar, or one line an epoch, and the workers' prints."""
+"""Shows a call's progress, as a bar or as one log line per epoch, and the workers' prints."""
 
 import logging
 import sys
@@ -32,7 +32,7 @@ def _is_watched() -> bool:
 
 
 def _headline(stats: Stats, *others: str) -> str:
-    """Return an epoch's statistics in a line, but for the ``others``."""
+    """Format an epoch's statistics as one line, leaving out the keys in ``others``."""
     shown = {
         key: value
         for key, value in stats.items()
@@ -42,7 +42,7 @@ def _headline(stats: Stats, *others: str) -> str:
 
 
 class Display:
-    """Handles the events that are only there to be shown."""
+    """Shows the workers' progress, prints and warnings to the user."""
 
     def __init__(self, use_tqdm: bool | None = False, first_epoch: int = 0, last_epoch: int = 0):
         self._first = first_epoch
@@ -54,7 +54,7 @@ class Display:
         self._said: set[str] = set()
         self._since = time.monotonic()
         self._unit = " rows"
-        # How the bar looks with and without a known end.
+        # The bar's formats with and without a known total.
         self._formats: tuple[str | None, str | None] = _FORMAT, _OPEN_FORMAT
         self._wanted = _is_watched() if use_tqdm is None else use_tqdm
         self._curves = Curves() if self._wanted and last_epoch > first_epoch + 1 else None
@@ -63,9 +63,9 @@ class Display:
     def _show(self, description: str, done: int, total: int | None, note: str = "") -> None:
         if not self._wanted:
             return
-        layout = (
-            _STAGE_FORMAT if description == self._stage and not done else self._formats[not total]
-        )
+        layout = self._formats[not total]
+        if description == self._stage and not done:
+            layout = _STAGE_FORMAT
         if self._bar is None:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # Without ipywidgets it falls back on text.
@@ -96,7 +96,7 @@ class Display:
             self._bar.refresh()
 
     def resume_at(self, epoch: int) -> None:
-        """Count the epochs that are left from a checkpoint's."""
+        """Make the bar start from the epoch of a resumed checkpoint."""
         self._first = epoch
 
     def begin_training(self) -> None:
@@ -136,16 +136,15 @@ class Display:
             self._bar.clear()
 
     def _before_record(self, _: logging.LogRecord) -> bool:
-        """Give a log record a line of its own, whichever handler prints it."""
+        """Clear the bar before a log record, so that any handler prints it on its own line."""
         self._clear()
         return True
 
     def _show_epoch(self, epoch: int, rows: int, note: str) -> None:
-        each = self._epoch_rows or 0
-        done = each * (epoch - 1 - self._first) + min(rows, each or rows)
-        self._show(
-            f"epoch {epoch}/{self._last}", done, each * (self._last - self._first) or None, note
-        )
+        per_epoch = self._epoch_rows or 0
+        done = per_epoch * (epoch - 1 - self._first) + min(rows, per_epoch or rows)
+        total = per_epoch * (self._last - self._first) or None
+        self._show(f"epoch {epoch}/{self._last}", done, total, note)
 
     def end_epoch(self, epoch: int, stats: Stats) -> None:
         """Report a finished epoch."""
@@ -159,14 +158,15 @@ class Display:
             return
         self._epoch_rows = self._epoch_rows or rows
         ordered = dict(sorted(stats.items(), key=lambda item: not item[0].startswith("val")))
-        self._validation = (line := _headline(ordered, "train_loss", "lr")) and f", {line}"
+        line = _headline(ordered, "train_loss", "lr")
+        self._validation = f", {line}" if line else ""
         if self._curves is not None:
             self._curves.add(stats)
         loss = f"loss {stats['train_loss']:.4g}" if "train_loss" in stats else ""
         self._show_epoch(epoch, rows, loss + self._validation)
 
     def close(self) -> None:
-        """Leave the bar as it stands, if it shows training."""
+        """Draw the final curves and close the bar, which stays visible only after training."""
         if self._curves is not None:
             self._curves.draw()
         if self._bar is not None:

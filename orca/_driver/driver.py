@@ -1,4 +1,4 @@
-"""Carries out ``fit``, ``evaluate`` and ``predict``. The estimator and the front ends use it."""
+"""Runs ``fit``, ``evaluate`` and ``predict`` for the estimator and the front ends."""
 
 import contextlib
 import copy
@@ -59,7 +59,7 @@ LOADER_KEYS = ("drop_last", "collate_fn", "sampler", "batch_sampler", "num_worke
 
 
 class Driver:
-    """Runs one call at a time, and starts it again whenever its workers are replaced."""
+    """Runs one call at a time on the workers, and retries it whenever they are replaced."""
 
     def __init__(
         self,
@@ -71,7 +71,7 @@ class Driver:
         self.state = State(recipe, settings)
         self.supervisor = Supervisor(self.state, replica)
         self.model_dir = None if model_dir is None else run_files.ModelDir(model_dir)
-        # What shows its fits in the place of their own progress bars.
+        # If set, fits report to this display instead of opening their own progress bars.
         self.display: Display | None = None
         self._calls = threading.RLock()
         weakref.finalize(self, self.supervisor.release).atexit = False
@@ -89,11 +89,11 @@ class Driver:
         resume: bool = False,
         retries: int | None = None,
     ) -> History:
-        """Train, going on from the latest snapshot whenever the workers are replaced.
+        """Train the model, and continue from the latest snapshot whenever a worker is lost.
 
-        ``validation`` is data of its own, or the share of ``data`` to hold out.
+        ``validation`` is a separate source, or the fraction of ``data`` to hold out.
         """
-        apart = None if isinstance(validation, float) else validation
+        validation_source = None if isinstance(validation, float) else validation
         config = self.state.recipe.config if data.is_shards else {}
         options = {key: config[key] for key in LOADER_KEYS if config.get(key) not in (None, 0)}
         batching = BatchOptions.of(
@@ -113,7 +113,7 @@ class Driver:
                 self.state.settings.use_tqdm, self.state.progress[0], ends.epoch
             )
             events = _Events(display, run, driver_callbacks)
-            with self._call(plan, [data, apart], events, retries) as call:
+            with self._call(plan, [data, validation_source], events, retries) as call:
                 folders = [handler.folder for handler in events.handlers if handler.folder]
                 if self.model_dir is not None:
                     folders.append(self.model_dir.folder)
@@ -152,7 +152,10 @@ class Driver:
             return run.history_state.of_last_fit()
 
     def _identify(self, group: Group, data: FitData, pace: Parts, writes_files: bool) -> None:
-        """Note which job this fit is. That reads all rows, so only checkpoints are worth it."""
+        """Record the identity of this fit in ``state.run``.
+
+        Fingerprinting reads all rows, so it is done only if the fit writes checkpoints.
+        """
         state = self.state
         job: Parts = {}
         if writes_files:
@@ -162,6 +165,7 @@ class Driver:
         state.run = state.run.beginning(job, pace, state.progress[1])
 
     def _resume(self, group: Group, run: "_Fit", ends: Ends, folders: list[str]) -> None:
+        """Load this job's newest checkpoint from ``model_dir``, if there is one."""
         assert self.model_dir is not None
         structure_of_state = functools.partial(self._structure, group)
         saved = resumption.resume(self.state, self.model_dir, ends, structure_of_state)
@@ -172,11 +176,12 @@ class Driver:
                 run_files.bring_back(folder, self.state.run)
 
     def _structure(self, group: Group) -> Parts:
+        """Build the replicas, and return checksums of what the creators made."""
         self.supervisor.build(group)
         return group.run(DescribeReplica())[0]
 
     def evaluate(self, data: Source, plan: RunPlan, batch_size: int) -> Stats | list[Stats]:
-        """Return the loss and the metrics."""
+        """Evaluate the model on ``data``, and return the loss and the metrics."""
         plan = _for_workers(plan)
         with self._call(plan, [data]) as call:
             while True:
@@ -186,7 +191,7 @@ class Driver:
     def predict(
         self, data: Source, plan: RunPlan, batch_size: int, output: Output | None = None
     ) -> XShards:
-        """Return the data with its predictions, which are written to an ``output`` if given."""
+        """Return the data with its predictions. If ``output`` is given, write them there."""
         plan = _for_workers(plan)
         output = output or prediction.instead_of_a_cache(data)
         folder = output and OutputFolder(output)
@@ -197,16 +202,20 @@ class Driver:
             while True:
                 with self.supervisor.attempt(call) as group:
                     given = data, group, self.state, plan, batch_size
-                    result, timings = (
-                        prediction.write(*given, folder) if folder else prediction.predict(*given)
-                    )
+                    if folder:
+                        result, timings = prediction.write(*given, folder)
+                    else:
+                        result, timings = prediction.predict(*given)
                     if plan.profile:
                         result.profile = statistics.mean_timings(timings)
                         logger.info("Profile of predict: %s", result.profile)
                     return result
 
     def apply(self, function: Callable[[TrainingOperator], Any], keep: bool = True) -> list[Any]:
-        """Return ``function(operator)`` of each worker, and ``keep`` what it has changed."""
+        """Run ``function(operator)`` on each worker, and return the results.
+
+        If ``keep``, a new snapshot saves what the function changed.
+        """
         with self._call(RunPlan(), []) as call:
             while True:
                 with self.supervisor.attempt(call) as group:
@@ -215,7 +224,7 @@ class Driver:
                     return results
 
     def load(self, saved: dict[str, Any], name: str) -> None:
-        """Take over a checkpoint's content, between calls."""
+        """Load a checkpoint's content as the start of a new run, once no call is running."""
         with self._calls:
             self.state.load(saved, name)
             source = run_files.run_in(saved)
@@ -230,6 +239,7 @@ class Driver:
         events: "_Events | None" = None,
         retries: int | None = None,
     ) -> Iterator[Call]:
+        """Prepare a call's sources and callback handlers, and hold the lock while it runs."""
         settings = self.state.settings
         given = list(filter(None, sources))
         events = events or _Events(Display(bool(given) and settings.use_tqdm))
@@ -257,12 +267,13 @@ def _require_writable(folders: list[str]) -> None:
 
 
 def _for_workers(plan: RunPlan) -> RunPlan:
+    """Return the plan with each DriverCallback replaced by a no-op, so indices stay the same."""
     kept = [Callback() if isinstance(each, DriverCallback) else each for each in plan.callbacks]
     return dataclasses.replace(plan, callbacks=kept)
 
 
 class _DriverCallbacks:
-    """The functions of a fit's DriverCallbacks, and what they have said."""
+    """Runs a fit's DriverCallbacks after each epoch, and records whether they stopped it."""
 
     def __init__(self, callbacks: list[Callback], supervisor: Supervisor) -> None:
         self.functions = [each.function for each in callbacks if isinstance(each, DriverCallback)]
@@ -271,11 +282,12 @@ class _DriverCallbacks:
         self.error: Exception | None = None
 
     def hear(self, stats: Stats) -> None:
+        """Call the functions with an epoch's statistics, and tell the workers whether to stop."""
         try:
             for function in self.functions:
                 verdict = function(copy.deepcopy(stats))
                 self.stopped |= nested.plain(verdict) is True
-        except Exception as error:  # Such as Optuna's TrialPruned. The workers end in good order.
+        except Exception as error:  # Such as Optuna's TrialPruned. The workers stop cleanly.
             self.error = error
             self.stopped = True
         if self.functions and (group := self._supervisor.group):
@@ -283,7 +295,7 @@ class _DriverCallbacks:
 
 
 class _Fit:
-    """What one ``fit`` has achieved so far."""
+    """Tracks the progress of one ``fit``, and writes its checkpoints."""
 
     def __init__(
         self,
@@ -298,17 +310,19 @@ class _Fit:
         self.history_state = state.history_state.following()
         self._best_epoch_rule = best_epoch_rule
         self._packed = checkpoint_file.PackedHistory()
-        # The snapshot of this fit that new workers go on from.
+        # The snapshot of this fit that replacement workers continue from.
         self.resume: Snapshot | None = None
         self._unwritten: Snapshot | None = None
-        # Whether its identity is settled, so that new workers need not find it out again.
+        # Whether the fit's identity is recorded, so that a retry need not compute it again.
         self.has_begun = False
         self.sample = RowSample()
 
     def whole(self, saved: Saved) -> Saved:
+        """Return the event with the frozen weights that the worker did not send again."""
         return dataclasses.replace(saved, snapshot=self._state.receive(saved.snapshot))
 
     def take(self, saved: Saved) -> None:
+        """Record a snapshot and its statistics, and write a checkpoint to ``model_dir``."""
         if saved.stats is not None:
             self.history_state.entries.append(saved.entry)
             self.history_state.best = self._best_epoch_rule.better(
@@ -329,7 +343,10 @@ class _Fit:
                 self._unwritten = saved.snapshot
 
     def _note_trained_rows(self, saved: Saved) -> None:
-        """An epoch that ``max_steps`` cut short has trained on only a share of the rows."""
+        """Record in the split which rows were trained on.
+
+        An epoch that ``max_steps`` cut short has trained on only a fraction of the rows.
+        """
         rows = sum(self.sample.rows_by_hash.values())
         seen = (saved.stats or {}).get("num_samples") or rows
         if rows:
@@ -339,7 +356,7 @@ class _Fit:
             self.sample = RowSample()
 
     def finish(self) -> None:
-        """Write the last checkpoint, if the folder's store was out at the time."""
+        """Retry the last checkpoint if writing it failed, as during a storage outage."""
         for pause in _RETRY_SECONDS:
             if self._unwritten is None or self._folder is None:
                 return
@@ -353,6 +370,7 @@ class _Fit:
         ) from failure
 
     def write(self, snapshot: Snapshot, request: SaveRequest) -> None:
+        """Write the checkpoint that a callback requested."""
         saved = self._state.contents(snapshot, self._packed)
         if request.weights_only:
             saved = checkpoints.weights_only(saved)
@@ -360,7 +378,7 @@ class _Fit:
 
 
 class _Events:
-    """Sends each of the workers' events where it belongs."""
+    """Routes the workers' events to the fit, the callbacks' handlers and the display."""
 
     def __init__(
         self,
@@ -375,7 +393,8 @@ class _Events:
 
     def __call__(self, event: Event) -> None:
         if isinstance(event, Saved) and self._run is not None:
-            self._run.take(event := self._run.whole(event))
+            event = self._run.whole(event)
+            self._run.take(event)
             for post in event.posts:
                 save = functools.partial(self._run.write, event.snapshot)
                 self.handlers[post.callback].receive(post.message, save)

@@ -1,4 +1,4 @@
-"""Has the workers fit the classes and the encoder, and hold rows out, at the start of a ``fit``."""
+"""Has the workers fit the classes and the encoder, and hold out rows, as a ``fit`` starts."""
 
 import dataclasses
 
@@ -17,16 +17,19 @@ from orca._workers.jobs.rows import FeedSpec, Rows
 
 
 def request_for(state: State, data: Source) -> EncoderFitRequest | None:
-    """Return what the encoder has still to learn: all, or only the scale of these labels."""
+    """Return the request for fitting the encoder, or None if it has nothing to learn.
+
+    An unfitted encoder learns everything. A fitted one learns only the scale of these labels.
+    """
     recipe = state.recipe
     selection = data.selection
     if (encoding := recipe.encoding) is None or data.is_studied:
         return None
     labels = [] if recipe.classifies else names_in(selection.labels)
     if encoding.codes is not None:
-        if not selection.rest:  # A checkpoint may have brought it since the call was checked.
+        if not selection.rest:  # A checkpoint may have loaded it since the call was checked.
             fitting.check_columns(encoding, names_in(selection.features))
-        # A model that has not trained is built for these labels, whichever the encoder saw.
+        # An untrained model is built for these labels, even if the encoder was fitted on others.
         if not labels or state.progress != (0, 0):
             return None
     zone = spark_session.time_zone(data.session)
@@ -34,14 +37,14 @@ def request_for(state: State, data: Source) -> EncoderFitRequest | None:
 
 
 def is_due(state: State, data: Source) -> bool:
-    """Whether the rows must be studied before a model can be built."""
+    """Whether the classes or the encoder must be fitted before a model can be built."""
     return request_for(state, data) is not None or not state.recipe.is_fitted
 
 
 def settle(
     state: State, group: Group, data: Source, rows: FeedSpec, holdout: Holdout | None
 ) -> Rows | None:
-    """Have the workers find what the state lacks. Return the rows that are held out, if any."""
+    """Fit the classes and the encoder if needed, and return the held-out rows, if any."""
     if holdout is None and not is_due(state, data):
         return None
     return _study(state, group, rows, request_for(state, data), holdout)
@@ -54,6 +57,7 @@ def _study(
     request: EncoderFitRequest | None,
     holdout: Holdout | None,
 ) -> Rows | None:
+    """Run the FitEncoder job, store its result in the state, and return the held-out rows."""
     assert isinstance(rows, Rows)
     number = next(group.numbers)
     recipe = state.recipe

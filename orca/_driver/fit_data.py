@@ -1,4 +1,4 @@
-"""Brings a fit's rows to the workers, and has a share of them held out."""
+"""Delivers a fit's rows to the workers, and holds out a fraction of them for validation."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -19,7 +19,7 @@ UNKNOWN = "unknown"
 
 
 class Prepared(NamedTuple):
-    """What a fit trains on and validates on."""
+    """A fit's training and validation data, after any rows were held out."""
 
     rows: FeedSpec
     validation: FeedSpec | None
@@ -29,7 +29,7 @@ class Prepared(NamedTuple):
 
 @dataclass(frozen=True)
 class FitData:
-    """A fit's data as it has reached the workers."""
+    """Refers to a fit's data once it has been delivered to the workers."""
 
     source: Source
     rows: FeedSpec
@@ -39,7 +39,7 @@ class FitData:
 
     @classmethod
     def deliver(cls, group: Group, data: Source, validation: Source | float | None) -> "FitData":
-        """Give the workers the rows. ``validation`` is data of its own, or a share of ``data``."""
+        """Send the rows to the workers. ``validation`` is a source, or a fraction of ``data``."""
         group.on_event(Stage("moving data"))
         if not isinstance(validation, Source):
             return cls(data, data.deliver(group, 1.0), None, validation)
@@ -48,7 +48,7 @@ class FitData:
             return cls(data, rows, validation.deliver(group, 0.25), None)
 
     def fingerprints(self, group: Group) -> dict[str, str]:
-        """Return what tells the rows from any others. Call this before ``prepare``."""
+        """Return fingerprints of the training and validation rows. Call it before ``prepare``."""
         data = _fingerprint(group, self.rows)
         if self.validation is not None:
             validation = _fingerprint(group, self.validation)
@@ -59,7 +59,7 @@ class FitData:
         return {"data": data, "validation_data": validation}
 
     def prepare(self, group: Group, state: State) -> Prepared:
-        """Hold rows out, and have the state's classes and encoder fitted if they are not yet."""
+        """Hold out the validation rows, and fit the classes and the encoder if needed."""
         sample = RowSample()
         if self.share is not None:
             state.draw_split_seed()

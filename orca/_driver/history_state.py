@@ -1,4 +1,4 @@
-"""The epochs of all of an estimator's fits, and which was the best."""
+"""Tracks the per-epoch statistics of all of an estimator's fits, and the best epoch."""
 
 import copy
 import math
@@ -14,7 +14,7 @@ from orca.learn.pytorch.callbacks._best import EarlyStopping
 
 
 class Best(NamedTuple):
-    """An epoch, and its statistic signed so that lower is better."""
+    """The best epoch so far. ``badness`` is its statistic, signed so that lower is better."""
 
     key: str
     epoch: int
@@ -23,7 +23,7 @@ class Best(NamedTuple):
 
 @dataclass(frozen=True)
 class BestEpochRule:
-    """What makes an epoch the best: as EarlyStopping has it, or else the lowest ``val_loss``."""
+    """Picks the best epoch: by EarlyStopping's criterion, or else the lowest ``val_loss``."""
 
     key: str = "val_loss"
     higher: bool = False
@@ -31,14 +31,14 @@ class BestEpochRule:
 
     @classmethod
     def of(cls, callbacks: list[Callback], metrics: dict[str, Metric]) -> "BestEpochRule":
-        """Return that of a fit."""
+        """Return the rule of the first EarlyStopping among the callbacks, or the default."""
         for each in (each for each in callbacks if isinstance(each, EarlyStopping)):
             higher = each.mode == "max" if each.mode else higher_is_better(metrics, each.monitor)
             return cls(each.monitor, bool(higher), each.min_delta)
         return cls()
 
     def better(self, best: Best | None, stats: Stats) -> Best | None:
-        """Return the best, now that this epoch is over."""
+        """Return the better of ``best`` and the epoch that produced ``stats``."""
         best = best if best and best.key == self.key else None
         if not isinstance(value := stats.get(self.key), int | float):
             return best
@@ -49,7 +49,7 @@ class BestEpochRule:
 
 @dataclass
 class HistoryState:
-    """One fit's epochs, which a checkpoint resumes, and those of the fits before it."""
+    """Holds the epochs of the latest fit, which a checkpoint resumes, and those of earlier fits."""
 
     entries: list[Any] = field(default_factory=list)
     best: Best | None = None
@@ -57,7 +57,7 @@ class HistoryState:
     earlier_best: Best | None = None
 
     def following(self) -> "HistoryState":
-        """Return that of the next fit."""
+        """Return the state for the next fit, in which all epochs so far count as earlier."""
         return HistoryState([], None, self.earlier + self.entries, self._best_of_all())
 
     def _best_of_all(self) -> Best | None:
@@ -68,15 +68,15 @@ class HistoryState:
         return last or before
 
     def of_last_fit(self) -> History:
-        """Return what ``fit`` does."""
+        """Return the latest fit's History, which is the result of ``fit``."""
         return _history(self.entries, self.best)
 
     def of_all(self) -> History:
-        """Return a copy of all epochs."""
+        """Return a copy of the History of all fits."""
         return _history(copy.deepcopy(self.earlier + self.entries), self._best_of_all())
 
     def to_state(self, storable: Callable[[Any], Any]) -> dict[str, Any]:
-        """Return what a checkpoint has beside the last fit's epochs."""
+        """Return what a checkpoint stores in addition to the last fit's epochs."""
         return {
             "best": self.best and tuple(self.best),
             "earlier": list(map(storable, self.earlier)),
@@ -85,7 +85,7 @@ class HistoryState:
 
     @classmethod
     def from_checkpoint(cls, saved: dict[str, Any]) -> "HistoryState":
-        """Read it. Files of 0.1 have only the last fit's epochs."""
+        """Read the state from a checkpoint. Files from orca 0.1 hold only the last fit's epochs."""
         entries = list(saved["history"])
         rest = saved.get("chronicle")
         if rest is not None:

@@ -1,4 +1,4 @@
-"""What makes two fits the same job. A search uses the same description for its trials."""
+"""Describes a fit by checksums, to tell whether two fits or two trials are the same job."""
 
 import uuid
 from collections.abc import Mapping
@@ -18,22 +18,22 @@ Parts = dict[str, str]
 
 @dataclass(frozen=True)
 class Run:
-    """One line of training, as its checkpoints record it."""
+    """The identity of a training run, which may span several fits. Checkpoints record it."""
 
     id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
     # The id of the run that this one took its weights from.
     parent: str | None = None
-    # A checksum of what the weights had been through before its latest job: a load, or other jobs.
+    # A checksum of where the weights came from before the latest job: a load, or other jobs.
     origin: str | None = None
-    # Its latest fit: the arguments and the data, and what the creators made. These are empty
-    # unless the fit wrote checkpoints.
+    # Checksums of the latest fit's arguments and data, and of what the creators made. Both are
+    # empty unless the fit wrote checkpoints.
     job: Parts = field(default_factory=dict)
     structure: Parts = field(default_factory=dict)
     # Settings such as the batch size, which may change while a run is unfinished.
     pace: Parts = field(default_factory=dict)
 
     def beginning(self, job: Parts, pace: Parts, global_step: int) -> "Run":
-        """Return it as a fit begins, after so many steps."""
+        """Return the run updated for a fit that starts after ``global_step`` steps."""
         origin = self.origin
         if self.job and global_step and differences(job, self.job):
             origin = digest([origin, self.job["data"], global_step])
@@ -41,7 +41,7 @@ class Run:
 
 
 def of_arguments(recipe: Recipe, settings: Settings, selection: Selection) -> Parts:
-    """Describe a job as far as that needs neither its rows nor a built model."""
+    """Return checksums of the parts of a job that need neither its rows nor a built model."""
     encoding = recipe.encoding
     parts: dict[str, object] = {
         # An encoder takes its columns by name, and the data's fingerprint covers their names.
@@ -65,7 +65,7 @@ def of_arguments(recipe: Recipe, settings: Settings, selection: Selection) -> Pa
 
 
 def of_pace(settings: Settings, batch_size: int, shuffle: bool) -> Parts:
-    """Describe how a fit takes its steps."""
+    """Return checksums of the settings that shape each step, such as the batch size."""
     parts = {
         "batch_size": int(batch_size),
         "shuffle": bool(shuffle),
@@ -78,13 +78,16 @@ def of_pace(settings: Settings, batch_size: int, shuffle: bool) -> Parts:
 
 
 def of_given_weights(recipe: Recipe) -> Parts:
-    """Describe a model that was given as an instance. Without a seed it differs at each launch."""
+    """Return a checksum of the initial weights of a model that was given as an instance.
+
+    Without a seed, it differs each time the program runs.
+    """
     modules = [each for each in as_list(recipe.model) if isinstance(each, nn.Module)]
     return {"the model's first weights": digest([each.state_dict() for each in modules])}
 
 
 def differences(own: Mapping[str, str], earlier: Mapping[str, str]) -> list[str]:
-    """Return the names of the parts that differ. A job without a seed takes any earlier one."""
+    """Return the names of the parts that differ. If ``own`` has no seed, any seed matches."""
     names = {**own, **earlier}
     if "seed" not in own:
         names.pop("seed", None)

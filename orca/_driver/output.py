@@ -1,4 +1,7 @@
-"""The folder of ``predict(output_dir=...)``: it gets all rows once, or is left as it was."""
+"""Manages the folder of ``predict(output_dir=...)``.
+
+The folder either gets every row exactly once, or is left as it was.
+"""
 
 import contextlib
 import dataclasses
@@ -18,7 +21,7 @@ from orca.errors import DataError
 
 
 def output_for(folder: files.Location | None, keep: Any, classifies: bool) -> Output | None:
-    """Check the arguments of ``predict``."""
+    """Validate ``output_dir`` and ``keep_cols``, and return their Output, or None without one."""
     if folder is None:
         if keep is not None:
             raise ValueError("keep_cols says what is written to output_dir, so pass that too.")
@@ -32,18 +35,18 @@ def output_for(folder: files.Location | None, keep: Any, classifies: bool) -> Ou
 
 
 class OutputFolder:
-    """The driver's side of an Output, over all attempts of a call."""
+    """Collects the draft files of all attempts of a ``predict``, and publishes them."""
 
     def __init__(self, output: Output) -> None:
         self.output = output
-        # The drafts of each piece of the data that is done, by the piece's place.
+        # The draft files of each finished piece of the data, by the piece's index.
         self.done: dict[int, list[OutputFile]] = {}
         self._filesystem, self._path = files.locate(output.folder)
         self._published: list[str] = []
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
-        """Let drafts be written during a block. If it fails, all that it wrote is removed."""
+        """Open the folder for draft files. If the block fails, remove all that it wrote."""
         filesystem = self._filesystem
         path = self._path
         existed = filesystem.exists(path)
@@ -81,15 +84,16 @@ class OutputFolder:
         files.remove_folder(files.join(self.output.folder, DRAFTS))
 
     def publish(self, empty: pa.Schema | None = None) -> list[tuple[str, OutputFile]]:
-        """Give the drafts one schema and their names. Return each with its new location.
+        """Cast the drafts to one schema, rename them, and return each with its final location.
 
-        Without rows, one file shows the columns: those of ``empty``, or only the added ones.
+        If there are no rows, one empty file is written. It has the columns of ``empty``, or else
+        only the prediction columns.
         """
         drafts = [part for place in sorted(self.done) for part in self.done[place]]
         if not drafts:
             bare = pa.schema(dict.fromkeys(self.output.added, pa.float32()))
             drafts = [self.output.draft(empty or bare, [], "table")]
-        # By their bytes, as an older pyarrow cannot hash a schema that has metadata.
+        # Keyed by their bytes, as an older pyarrow cannot hash a schema that has metadata.
         forms = {(part.schema.serialize().to_pybytes(), part.blank): part for part in drafts}
         schema = self._common([(part.schema, part.blank) for part in forms.values()])
         drafts = [part if part.schema == schema else self._cast(part, schema) for part in drafts]
@@ -103,11 +107,12 @@ class OutputFolder:
         return list(zip(located, drafts, strict=True))
 
     def _move(self, part: OutputFile, name: str) -> None:
-        # Not mv, which on an object store takes brackets in a path for a pattern.
+        # On an object store, mv would read brackets in a path as a glob pattern.
         move = self._filesystem.cp_file if self._filesystem.async_impl else self._filesystem.mv
         move(f"{self._path}/{part.name}", f"{self._path}/{name}")
 
     def _common(self, schemas: list[tuple[pa.Schema, frozenset[str]]]) -> pa.Schema:
+        """Return a schema that all drafts can be cast to, or raise if there is none."""
         first = schemas[0][0]
         for schema, _ in schemas:
             if different := set(schema.names) ^ set(first.names):
@@ -125,14 +130,14 @@ class OutputFolder:
         return pa.schema(kinds, first.metadata)
 
     def _cast(self, part: OutputFile, schema: pa.Schema) -> OutputFile:
+        """Rewrite a draft with the given schema."""
         table = output_files.read(files.join(self.output.folder, part.name))
         columns = []
         for field in schema:
-            column = (
-                pa.nulls(len(table))
-                if field.name in part.blank
-                else table[field.name].combine_chunks()
-            )
+            if field.name in part.blank:
+                column = pa.nulls(len(table))
+            else:
+                column = table[field.name].combine_chunks()
             try:
                 columns.append(predictions.cast(column, field.type))
             except pa.ArrowException as error:
@@ -142,6 +147,7 @@ class OutputFolder:
 
 
 def _wider(name: str, first: pa.DataType, second: pa.DataType) -> pa.DataType:
+    """Return a type that holds both of a column's types, or raise if there is none."""
     if name == predictions.KEY and arrays.leaf_type(first) == arrays.leaf_type(second):
         return first if arrays.is_list(first) else second  # An output of length 1 has no axis.
     try:

@@ -1,4 +1,4 @@
-"""``predict`` on the driver: getting each kind of rows to a worker, and the answers back."""
+"""The driver's side of ``predict``: sends each kind of data to the workers, and gets results."""
 
 import contextlib
 import itertools
@@ -55,7 +55,7 @@ def predict(
     if isinstance(data, CreatorSource):
         shards, timings = _of_batches(data, group, plan, size)
         return LocalXShards(shards), timings
-    if isinstance(data, TableSource):  # The driver is to hold every column of the result anyway.
+    if isinstance(data, TableSource):  # The driver will hold every column of the result anyway.
         data = data.held(labelled=False)
     if isinstance(data, HeldSource):
         columns, timings = _of_shards(data, group, plan, size)
@@ -73,7 +73,10 @@ def predict(
 
 
 def instead_of_a_cache(data: Source) -> Output | None:
-    """Return where the predictions are kept until the context stops, if Spark refuses to cache."""
+    """Return a temporary Output for the predictions if Spark cannot cache, or else None.
+
+    Its folder is under ``staging_dir``, and is removed when the context stops.
+    """
     if data.session is None or spark_session.can_cache(data.session):
         return None
     if (staging := RUNTIME.options.staging_dir) is None:
@@ -138,7 +141,7 @@ def _of_splits(
     size: int,
     folder: OutputFolder,
 ) -> list[Timings]:
-    """Have the workers read and write the splits that no earlier attempt has finished."""
+    """Have the workers predict and write the splits that no earlier attempt has finished."""
     left = [each for each in enumerate(splits[0]) if each[0] not in folder.done]
     rank_arguments = [dict(left[rank :: group.size]) for rank in range(group.size)]
     others = group.on_event
@@ -156,7 +159,11 @@ def _of_splits(
 def _of_batches(
     data: CreatorSource, group: Group, plan: RunPlan, size: int
 ) -> tuple[list[dict[str, Any]], list[Timings]]:
-    """Return a shard a batch, in the loader's order, or else rank after rank."""
+    """Predict a data creator's batches, and return one shard per batch, and the timings.
+
+    The shards are in the loader's order if the ranks took its batches in turn, and otherwise rank
+    after rank.
+    """
     answers = group.run(PredictCreated(plan, data.selection, size, data.deliver(group)))
     by_rank = [answer.values.shards for answer in answers]
     in_turn = answers[0].values.in_turn
@@ -167,21 +174,25 @@ def _of_batches(
 def _of_shards(
     data: HeldSource, group: Group, plan: RunPlan, size: int
 ) -> tuple[list[pa.Array], list[Timings]]:
-    """Give each worker a run of whole batches, and return a column for each shard."""
+    """Predict shards that the driver holds, and return a column for each, and the timings.
+
+    Each worker gets a contiguous range of whole batches.
+    """
     table_stats = data.recipe.preparation(data.selection, data.settings).table_stats()
-    for batch in data.batches:  # Only here are all rows at hand, to be counted.
+    for batch in data.batches:  # Only the driver sees all rows, so it counts the nulls.
         table_stats.admit(batch)
     table_stats.check_nulls()
     share = -(-sum(batch.num_rows for batch in data.batches) // (group.size * size)) * size
     rank_arguments: list[list[pa.Buffer]] = [[] for _ in range(group.size)]
     owners = []
-    dealt = 0
+    assigned = 0
     for index, batch in enumerate(data.batches):
         for start in range(0, batch.num_rows, share or 1):
             for split in batches.split(batch[start : start + share], size):
-                rank_arguments[min(dealt // share, group.size - 1)].append(batches.to_bytes(split))
+                rank = min(assigned // share, group.size - 1)
+                rank_arguments[rank].append(batches.to_bytes(split))
                 owners.append(index)
-                dealt += split.num_rows
+                assigned += split.num_rows
     answers = group.run(PredictBatches(plan, data.selection, size), rank_arguments)
     columns: list[list[pa.Array]] = [[] for _ in data.batches]
     for owner, column in zip(owners, (c for each in answers for c in each.values), strict=True):
@@ -190,6 +201,7 @@ def _of_shards(
 
 
 def _for_tasks(plan: RunPlan) -> bytes | str | None:
+    """Return the pickled plan, the reason why it cannot be pickled, or None without callbacks."""
     if not plan.callbacks:
         return None
     try:
@@ -201,7 +213,7 @@ def _for_tasks(plan: RunPlan) -> bytes | str | None:
 
 @dataclass(frozen=True)
 class _Tasks:
-    """Spark's tasks stream each partition through a worker and back."""
+    """A prediction in which Spark's tasks stream each partition through a worker and back."""
 
     data: "SparkSource"
     group: Group
@@ -220,10 +232,14 @@ class _Tasks:
             yield cls(data, group, plan, scorer)
 
     def probe(self, sample: pa.RecordBatch | None) -> pa.DataType | None:
+        """Have a worker predict a sample, and return the type of the predictions."""
         return self.group.run(Probe(self.data.selection), self.group.for_first(sample))[0]
 
     def serve(self, action: Callable[[], T], count: Callable[[T], int]) -> tuple[T, list[Timings]]:
-        """Answer the tasks of a Spark action. ``count`` tells how many rows its result has."""
+        """Run a Spark action while the workers answer its tasks. Return its result and timings.
+
+        ``count`` returns the number of rows in the action's result.
+        """
         with self.data.job(action) as future:
             job = Serve(self.plan, self.data.selection, self.scorer.batch_size)
             answers = self.group.run(job, until=future)

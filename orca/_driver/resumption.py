@@ -1,4 +1,4 @@
-"""Finds the checkpoint in ``model_dir`` that ``resume=True`` goes on from."""
+"""Finds the checkpoint in ``model_dir`` that ``resume=True`` continues from."""
 
 import dataclasses
 from collections.abc import Callable
@@ -17,13 +17,13 @@ from orca.errors import CheckpointError
 def resume(
     state: State, folder: ModelDir, ends: Ends, build: Callable[[], Parts]
 ) -> dict[str, Any] | None:
-    """Load the newest checkpoint of the job in ``state.run``, and return it.
+    """Load the newest checkpoint of the job in ``state.run``, and return its content.
 
-    If there is none, the state begins a new run. ``build`` has the workers build the state's
+    If there is none, start a new run and return None. ``build`` has the workers build the state's
     model, and returns its structure.
     """
     own = state.run
-    # Why the newest files were passed over, and the structures that need not be tried again.
+    # Why the newest files were skipped, and the structures that need not be tried again.
     reasons: list[str] = []
     other_structures: list[Parts] = []
     for location in folder.newest_first():
@@ -32,7 +32,7 @@ def resume(
         if differing := _differences(own, earlier, header or {}):
             reasons.append(f"{location} is from another job, as these differ: {differing}")
             continue
-        # A file that does not tell its job counts only as long as no other has followed it.
+        # A file that does not record its job is used only if no other job wrote a newer one.
         if (reasons and not earlier.job) or earlier.structure in other_structures:
             continue
         saved = checkpoint_file.read_if_whole(location)
@@ -60,6 +60,7 @@ def resume(
 
 
 def _differences(own: Run, earlier: Run, header: dict[str, Any]) -> str:
+    """Return the parts in which an earlier run's job differs, as text. Empty means none."""
     if not earlier.job:
         return ""
     names = identity.differences(own.job, earlier.job)
@@ -78,7 +79,7 @@ def _was_interrupted(header: dict[str, Any]) -> bool:
 
 
 def _doubt(own: Run, earlier: Run) -> str:
-    """Return why a finished run cannot be given as this fit's result, if it cannot."""
+    """Return why a finished run cannot stand in for this fit, or "" if it can."""
     if not earlier.job:
         return "does not record which data it was trained on"
     if fit_data.UNKNOWN in (own.job["data"], own.job["validation_data"]):
@@ -91,7 +92,10 @@ def _doubt(own: Run, earlier: Run) -> str:
 def _load_if_built_alike(
     state: State, saved: dict[str, Any], location: str, earlier: Run, build: Callable[[], Parts]
 ) -> str:
-    """Load a checkpoint. If the creators made something else then, undo that and say what."""
+    """Load a checkpoint, and return "" if the creators still build the structure it recorded.
+
+    Otherwise undo the load, and return what differs.
+    """
     before = state.copy()
     try:
         state.load(saved, location, resume=True)
@@ -123,7 +127,7 @@ def _tell_if_stopped(saved: dict[str, Any], ends: Ends) -> None:
 
 
 def _require_work(state: State, ends: Ends, reasons: list[str]) -> None:
-    """Raise if a new run would train nothing, and so pass an earlier model off as its own."""
+    """Raise if a new run would train nothing, and so present an earlier model as its result."""
     epoch, step = state.progress
     if ends.reached(epoch, step):
         why = reasons[0] if reasons else "model_dir holds no checkpoint"

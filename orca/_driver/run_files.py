@@ -1,4 +1,4 @@
-"""The checkpoints that a fit writes by itself. No run replaces or removes another run's files."""
+"""Manages the checkpoint files that a fit writes. No run replaces or removes another's files."""
 
 import uuid
 from typing import Any
@@ -9,19 +9,19 @@ from orca._runtime import files
 from orca._runtime.log import logger
 from orca.learn.pytorch.callbacks._base import SaveRequest
 
-# More than one, so that a torn last file leaves another to resume from.
+# More than one, so that a partly written last file leaves another to resume from.
 _KEPT = 3
 
 
 def run_in(header: dict[str, Any] | None) -> Run | None:
-    """Return the run that wrote a checkpoint. Files of before format 3 do not tell."""
+    """Return the run that wrote a checkpoint, or None. Formats before 3 do not record it."""
     if header is None or not header.get("run"):
         return None
     return Run(**header["run"])
 
 
 class ModelDir:
-    """The numbered checkpoints in ``model_dir``, of this run and of any others."""
+    """Manages the numbered checkpoints in ``model_dir``, which several runs may share."""
 
     def __init__(self, folder: str) -> None:
         self.folder = folder
@@ -30,11 +30,11 @@ class ModelDir:
         self._own: list[str] = []
 
     def newest_first(self) -> list[str]:
-        """Return the locations of all the numbered checkpoints."""
+        """Return the locations of all numbered checkpoints, newest first."""
         return [self._location(number) for number in reversed(self._numbers())]
 
     def take_over(self, run: Run) -> None:
-        """Count the files of a resumed run as this estimator's own."""
+        """Adopt the files of a resumed run, so that ``add`` removes them as they get old."""
         self._run_id = run.id
         self._own = []
         for location in self.newest_first():
@@ -55,7 +55,7 @@ class ModelDir:
         written = self._location(number)
         self._own = [each for each in self._own if each != written] + [written]
         for location in self._own[:-_KEPT]:
-            # The folder may have been emptied since, and the name given out again.
+            # The folder may have been emptied since, and the name reused by another run.
             writer = run_in(checkpoint_file.read_header(location))
             if writer is not None and writer.id == self._run_id:
                 files.remove_file(location)
@@ -87,7 +87,10 @@ def save_for_callback(request: SaveRequest, state: dict[str, Any]) -> None:
 
 
 def _is_better(header: dict[str, Any], writer: Run, request: SaveRequest, run: Run) -> bool:
-    """Whether a file holds a better epoch of the same model, judged on the same rows."""
+    """Whether an existing file holds an epoch of this model that is at least as good.
+
+    Scores are compared only if they are of the same statistic on the same rows.
+    """
     if request.score is None or not header.get("score") or writer.id not in (run.id, run.parent):
         return False
     monitor, badness = request.score
@@ -100,7 +103,7 @@ def _is_better(header: dict[str, Any], writer: Run, request: SaveRequest, run: R
 
 
 def bring_back(folder: str, run: Run) -> None:
-    """Give a resumed run's files their names again, if another run has moved them aside."""
+    """Move a resumed run's files back from ``earlier-runs``, if another run moved them there."""
     aside = f"{folder}/earlier-runs/{run.id}"
     for name in checkpoint_file.names_in(aside):
         location = f"{folder}/{name}"

@@ -20,12 +20,12 @@ from orca.learn.pytorch._operator import TrainingOperator
 
 
 def _recipe(encoding: Encoding) -> Recipe:
-    # With a function for the labels, they are taken whatever their type.
+    # With preprocess_labels set, labels of any type are accepted.
     return Recipe(TrainingOperator, encoding=encoding, preprocess_labels=dict)
 
 
 def fit(encoding: Encoding, data: Any, selection: Selection) -> Encoding:
-    """Return what an unfitted encoding learns from some data."""
+    """Fit an encoding on ``data``, and return the fitted encoding."""
     if data is None or callable(data):
         raise TypeError("An encoder is fitted on named columns, which a data creator lacks.")
     source: Any = source_for(data, selection, _recipe(encoding), Settings(), labelled=True)
@@ -48,7 +48,7 @@ def fit(encoding: Encoding, data: Any, selection: Selection) -> Encoding:
 
 
 def transform(encoding: Encoding, data: Any) -> Any:
-    """Return a table of the same kind, with the encoded columns in the place of the raw."""
+    """Return a table of the same kind, with the raw columns replaced by the encoded ones."""
     selection = for_encoding(Selection(list(encoding.names)), encoding)
     data = as_dataframe(data)
     if spark_jobs.is_dataframe(data):
@@ -79,7 +79,10 @@ def _no_rows(schema: pa.Schema) -> pa.RecordBatch:
 
 
 def _kept(encoding: Encoding, names: list[str]) -> list[int]:
-    """Return the places of the columns that stay. So does a struct with an encoded field."""
+    """Return the indices of the columns that ``transform`` keeps.
+
+    A struct is kept even if one of its fields is encoded.
+    """
     find = Finder([(name, None) for name in names])
     made = encoding.made
     passed = set(encoding.passed)

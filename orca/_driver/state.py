@@ -1,4 +1,4 @@
-"""All that an estimator knows on the driver. Workers hold nothing that this lacks."""
+"""An estimator's state on the driver, from which any worker can be rebuilt."""
 
 import contextlib
 import copy
@@ -29,44 +29,44 @@ from orca._training.protocol import Saved
 
 @dataclass
 class State:
-    """Only its own methods change it."""
+    """Holds an estimator's recipe, settings, latest snapshot and history."""
 
     recipe: Recipe
     settings: Settings
-    # None until the creators have run, anywhere.
+    # None until the creators have run, on a worker or on the driver.
     snapshot: Snapshot | None = None
-    # The columns of the last fit, and the statistics of all.
+    # The columns of the last fit, and the statistics of all fits.
     selection: Selection = field(default_factory=Selection)
     history_state: HistoryState = field(default_factory=HistoryState)
     split: Split = field(default_factory=Split)
     run: Run = field(default_factory=Run)
-    # Bare weights and their file's name, which wait for the classes or the encoder.
+    # Weights and their file's name, to be loaded once the classes or the encoder are fitted.
     waiting: tuple[dict[str, Any], str] | None = None
 
     def __post_init__(self) -> None:
-        # The settings as the user gave them, without those that a checkpoint has brought.
+        # The settings as the user gave them, without those loaded from a checkpoint.
         self.given = self.settings
-        # Likewise the recipe, before any fit or checkpoint has replaced its encoder.
+        # The recipe as the user gave it, before any fit or checkpoint has replaced its encoder.
         self.given_recipe = self.recipe
         self._pieces: Pieces = {}
 
     @property
     def progress(self) -> tuple[int, int]:
-        """How many epochs and steps are done."""
+        """The numbers of completed epochs and steps."""
         return (self.snapshot.epoch, self.snapshot.global_step) if self.snapshot else (0, 0)
 
     def receive(self, snapshot: Snapshot) -> Snapshot:
-        """Return a worker's snapshot with the frozen weights that it did not send again."""
+        """Return a worker's snapshot, completed with the frozen weights that it sent earlier."""
         whole = snapshot.completed((self.snapshot.pieces if self.snapshot else {}) | self._pieces)
         self._pieces = whole.pieces
         return whole
 
     def take(self, snapshot: Snapshot | None) -> None:
-        """Take the workers' state, if they gave it."""
+        """Make a worker's snapshot the current one. None changes nothing."""
         self.snapshot = self.receive(snapshot) if snapshot else self.snapshot
 
     def record(self, saved: Saved, selection: Selection, history_state: HistoryState) -> None:
-        """Take what a ``fit`` has achieved so far."""
+        """Record a running fit's columns and history, and its snapshot if that resumes exactly."""
         if (encoding := self.recipe.encoding) is not None:
             selection = Selection(
                 list(encoding.names), selection.labels, group=selection.group, slots=selection.slots
@@ -86,16 +86,16 @@ class State:
         self.split = dataclasses.replace(self.split, seed=int(seed))
 
     def copy(self) -> "State":
-        """Return what ``restore`` goes back to."""
+        """Return a shallow copy, for ``restore``."""
         return copy.copy(self)
 
     def restore(self, earlier: "State") -> None:
-        """Undo all changes since a copy was made."""
+        """Undo all changes since ``earlier`` was copied."""
         vars(self).update(vars(earlier))
 
     def settle(self, task: Task | None, encoding: Encoding | None) -> None:
-        """Take the classes and the encoding that the workers have found, if any."""
-        if encoding and self.snapshot:  # A user's buffers may follow from the earlier encoding.
+        """Store the fitted classes and encoding, and load any weights that waited for them."""
+        if encoding and self.snapshot:  # A user's buffers may depend on the earlier encoding.
             self.snapshot = Snapshot.of({**self.snapshot.open(), "drift": None})
         if task or encoding:
             task = task or self.recipe.task
@@ -106,7 +106,7 @@ class State:
 
     @contextlib.contextmanager
     def first_fit(self) -> Iterator[None]:
-        """Forget the classes and the encoding of a fit that fails before it has trained."""
+        """Undo the fitting of the classes and the encoder if the block fails before training."""
         before = self.copy()
         try:
             yield
@@ -122,7 +122,7 @@ class State:
             raise NotFittedError(f"{call} needs {needs}. Call fit first, or load a checkpoint.")
 
     def load(self, saved: dict[str, Any], name: str, resume: bool = False) -> None:
-        """Take over a checkpoint's content, or change nothing."""
+        """Load a checkpoint's content. If it does not suit, raise and change nothing."""
         own = self.given
         columns = saved["columns"]
         checkpoints.require_functions(saved, self.recipe, name)
@@ -160,8 +160,8 @@ class State:
                 slots=columns.get("slots", {}),
                 ordinals=Schema.from_state(saved["schema"]).integer_features,
             )
-            unsaid = isinstance(own.handle_invalid, DefaultStr)
-            policy = columns["handle_invalid"] if unsaid else own.handle_invalid
+            is_default = isinstance(own.handle_invalid, DefaultStr)
+            policy = columns["handle_invalid"] if is_default else own.handle_invalid
             dtypes = {**columns["dtypes"], **own.dtypes}
             self.settings = dataclasses.replace(own, dtypes=dtypes, handle_invalid=policy)
 
@@ -177,25 +177,25 @@ class State:
         state: dict[str, Any] | None = None,
         recipe: Recipe | None = None,
     ) -> Replica:
-        """Return a new replica on the driver's CPU, as the creators make it."""
+        """Run the creators, and return a new replica on the driver's CPU."""
         plain = dataclasses.replace(self.settings, precision="32", compile=False)
         return build_alone(recipe or self.recipe, plain, CPU, trainable, state)
 
     def _current(self) -> Snapshot:
-        """Return the snapshot. Before any call, the creators run here to make the first."""
+        """Return the snapshot. If there is none yet, run the creators here to make one."""
         self.snapshot = self.snapshot or Snapshot.of(self._build().state())
         return self.snapshot
 
     def schema(self) -> Schema:
-        """Return the schema, which is empty until ``fit`` has settled one."""
+        """Return the schema, which is empty until ``fit`` has determined it."""
         return Schema.from_state(self.snapshot.open()["schema"] if self.snapshot else None)
 
     def bundle(self) -> Bundle:
-        """Return the model as it is now."""
+        """Return the current model as a Bundle, for prediction and export."""
         return Bundle.of(self.recipe, self.settings, self._current())
 
     def get_model(self) -> Any:
-        """Return a copy of the module, or of all the modules."""
+        """Return a copy of the module, or of all the modules, in eval mode."""
         replica = self._build(False, saved := self._current().open())
         replica.load_state(saved)
         modules = replica.modules
@@ -206,7 +206,10 @@ class State:
     def contents(
         self, snapshot: Snapshot | None = None, packed: checkpoint_file.PackedHistory | None = None
     ) -> dict[str, Any]:
-        """Return all that a checkpoint would hold, perhaps with its earlier epochs packed."""
+        """Return the content of a checkpoint, for ``snapshot`` or else the current one.
+
+        If ``packed`` is given, it packs the history's earlier epochs.
+        """
         policy = self.settings.handle_invalid
         storable = checkpoints.storable_entry
         columns = {

@@ -1,4 +1,4 @@
-"""Keeps a group of workers in line with the driver's state, and replaces it when one is lost."""
+"""Keeps a group of workers in sync with the driver's state, and replaces it if one is lost."""
 
 import contextlib
 from collections.abc import Iterator
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 @dataclass
 class Call:
-    """One call, over all its attempts."""
+    """A call's event handler, Spark session and restart count, shared by all its attempts."""
 
     on_event: Emit
     session: "SparkSession | None"
@@ -32,24 +32,27 @@ class Call:
 
 
 class Supervisor:
-    """Workers can be replaced at any time, as they hold nothing that the snapshot lacks."""
+    """Starts, rebuilds and replaces an estimator's workers.
+
+    Workers can be replaced at any time, as they hold nothing that the snapshot lacks.
+    """
 
     def __init__(self, state: State, replica: type[TrainingReplica]) -> None:
         self._state = state
         self._replica = replica
         self._group: Group | None = None
-        # Whether the ranks have met, the snapshot that their replicas are equal to, and its recipe.
+        # Whether the ranks have joined, and the snapshot and the recipe that their replicas match.
         self._joined = False
         self._built: Snapshot | None = None
         self._by = state.recipe
-        # The group that was lost or taken, which the next one is to be like.
+        # The size of the previous group, which its replacement should match.
         self._earlier: GroupSize | None = None
         self._caveat = ""
         self.had_gpus = False
 
     @property
     def group(self) -> Group | None:
-        """The workers, if a call would find them running."""
+        """The running group of workers, or None if there is none or it was lost."""
         return None if self._group is None or self._group.backend.is_lost() else self._group
 
     def new_backend(self) -> Backend:
@@ -58,9 +61,10 @@ class Supervisor:
 
     @contextlib.contextmanager
     def attempt(self, call: Call, built: bool = True) -> Iterator[Group]:
-        """Give workers that have met and, if ``built``, have their replicas.
+        """Yield workers that have joined their process group and, if ``built``, have replicas.
 
-        If one is lost, the block ends early, to be run again.
+        If a worker is lost and retries remain, the block ends early without an error. The caller
+        runs it again in a loop.
         """
         ready = False
         while not ready:  # One may be lost before the block begins.
@@ -77,7 +81,10 @@ class Supervisor:
 
     @contextlib.contextmanager
     def _surviving(self, call: Call) -> Iterator[None]:
-        """Let the workers go after a failure, and raise it unless it is a loss to recover from."""
+        """Handle a failure in the block: swallow a lost worker while retries remain, else raise.
+
+        The workers are released, except idle ones that hold cached rows after an ordinary error.
+        """
         try:
             yield
         except WorkerLost as lost:
@@ -103,6 +110,7 @@ class Supervisor:
             raise
 
     def _running(self, call: Call, stack: contextlib.ExitStack) -> Group:
+        """Return the running group, or start one. It is marked in use until ``stack`` closes."""
         if self._group is not None:  # Another estimator may be taking idle workers just now.
             stack.enter_context(self._group.backend.in_use)
         if (group := self.group) is None:
@@ -129,7 +137,7 @@ class Supervisor:
                 group.run(Drop(group.kept))
 
     def build(self, group: Group) -> None:
-        """Have the workers build their replicas, unless these are equal to the state already."""
+        """Have the workers build their replicas, unless these already match the state."""
         state = self._state
         if self._built is None or self._built is not state.snapshot or self._by is not state.recipe:
             recipe = state.recipe.hollow() if state.snapshot else state.recipe
@@ -140,12 +148,12 @@ class Supervisor:
             self._by = state.recipe
 
     def take_over(self, other: "Supervisor") -> None:
-        """Have another's workers, which will build this one's replicas."""
+        """Take another supervisor's workers. They build new replicas when next needed."""
         self._group, self._joined, self._earlier = other._group, other._joined, other._earlier  # noqa: SLF001
         self._built = other._group = None  # noqa: SLF001
 
     def release(self, force: bool = False) -> None:
-        """Let the workers go. The next call that needs some starts them from the snapshot."""
+        """Release the workers. The next call that needs some starts them from the snapshot."""
         group = self._group
         self._group = None
         self._built = None

@@ -1,4 +1,4 @@
-"""Groups that run one fit after another, side by side, on rows that were prepared once."""
+"""Worker groups that run a search's trials in parallel, on rows that were encoded once."""
 
 import collections
 import contextlib
@@ -25,14 +25,18 @@ from orca._workers.jobs.base import Job
 from orca._workers.jobs.cached_rows import FindCached, MakeCached, Refresh
 from orca._workers.jobs.rows import CachedRows, FeedSpec, Rows
 
-# Only batches of under three rows are shared out otherwise, and then only if the rows are as few.
+# The batch size that rows are cached for. Only a size under three would divide the rows among the
+# ranks differently, and then only if there are that few rows.
 _USUAL_BATCH = 32
 _PLACEMENT = ("threads", "first_gpu", "cpus_per_worker", "device", "workers_per_node")
 Result = TypeVar("Result")
 
 
 class SearchData:
-    """The data of many fits. Its state has the classes and the encoding, once a lane is ready."""
+    """The training and validation data that all trials of a search share.
+
+    Its ``state`` has the fitted classes and encoding once the first TrialSlot is ready.
+    """
 
     def __init__(
         self, state: State, data: Source, validation: Source | float, identifies: bool
@@ -61,7 +65,7 @@ class SearchData:
             self.held_out = validation
 
     def warm_up(self) -> None:
-        """Do what is best done before any worker starts."""
+        """Warm up the sources once, before any worker starts."""
         if self._is_warm:
             return
         self._is_warm = True
@@ -70,9 +74,9 @@ class SearchData:
                 each.warm_up(cold=True)
 
     def feed_spec(self, group: Group, role: str) -> CachedRows:
-        """Have a group hold the rows ready, if it does not yet."""
+        """Return the cached rows for ``role``, after caching them on the group if needed."""
         if not group.kept:
-            with self._first:  # One group fits the encoder, and one on each host does the rest.
+            with self._first:  # One group fits the encoder, and one per host caches the rows.
                 if not self._studied:
                     self._prepare(group)
                 lock = self._hosts[group.places[0].hosts[0]]
@@ -83,9 +87,10 @@ class SearchData:
         return CachedRows(f"{self._key} {role}")
 
     def _prepare(self, group: Group) -> None:
+        """Deliver the rows to a group, fit the encoder if needed, and cache the encoded rows."""
         data = self._data
         state = self.state
-        data.is_studied = self._studied  # Other provisions may have had the same source.
+        data.is_studied = self._studied  # Another SearchData may have used the same source.
         delivered = FitData.deliver(group, data, self._validation)
         if self._identifies and not self.fingerprints:
             self.fingerprints = delivered.fingerprints(group)
@@ -106,6 +111,8 @@ class SearchData:
 
 
 class _CachedSource(Source):
+    """The source that gives a trial the cached rows of a SearchData."""
+
     is_studied = True
 
     def __init__(self, search_data: SearchData, role: str, data: Source) -> None:
@@ -120,7 +127,7 @@ class _CachedSource(Source):
 
 
 class TrialSlot:
-    """One group, which each fit borrows in its turn."""
+    """Owns one group of workers, and lends it to one trial after another."""
 
     def __init__(self, search_data: SearchData, settings: Settings) -> None:
         self._search_data = search_data
@@ -130,7 +137,7 @@ class TrialSlot:
         )
 
     def get_ready(self, on_event: Emit) -> None:
-        """Have workers that hold the rows, and that show nothing of an earlier fit."""
+        """Make sure that the workers run, hold the rows, and have no state from an earlier fit."""
         train = self._search_data.train
         call = Call(on_event, train.session, self.settings.max_retries)
         while True:
@@ -141,7 +148,7 @@ class TrialSlot:
                 return
 
     def equip(self, state: State) -> None:
-        """Give a new estimator's state the classes, the encoding and this lane's place."""
+        """Give a new estimator's state the classes, encoding, split and this slot's placement."""
         fitted = self._search_data.state
         state.settle(fitted.recipe.task, fitted.recipe.encoding)
         state.split = fitted.split.having_trained(self._search_data.sample)
@@ -149,7 +156,7 @@ class TrialSlot:
         state.settings = dataclasses.replace(state.settings, **placed)
 
     def ask(self, job: Job[None, Result], on_event: Emit) -> list[Result]:
-        """Run one job on the workers as they are. It runs again if one of them is lost."""
+        """Run one job on the workers without building a model, and retry if a worker is lost."""
         call = Call(on_event, self._search_data.train.session, self.settings.max_retries)
         while True:
             with self._own.attempt(call, built=False) as group:
@@ -167,5 +174,5 @@ class TrialSlot:
             self._current = self._own
 
     def close(self, force: bool = False) -> None:
-        """Let the workers go. Any thread may call this."""
+        """Release the workers. Any thread may call this."""
         self._current.release(force)

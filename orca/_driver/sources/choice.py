@@ -1,4 +1,4 @@
-"""Which source a ``data`` argument is."""
+"""Chooses the Source class for a ``data`` argument."""
 
 import dataclasses
 import sys
@@ -21,7 +21,7 @@ from orca.errors import DataError
 
 
 def as_dataframe(data: Any) -> Any:
-    """Return what is under a WorkerCache or a ``pyspark.pandas`` frame, and all else as it is."""
+    """Unwrap a WorkerCache or a ``pyspark.pandas`` frame. Return other data unchanged."""
     data = data.data if isinstance(data, WorkerCache) else data
     return data.spark.frame() if shards.is_on_spark(data) and data.ndim == 2 else data
 
@@ -38,7 +38,7 @@ def require_dataframe(data: Any) -> Any:
 
 
 def for_encoding(selection: Selection, encoding: Encoding) -> Selection:
-    """Return a selection with what an encoder knows of the columns."""
+    """Return the selection with the columns that an encoder was given or fitted as integers."""
     integers = (code.name for code in encoding.codes or () if code.type == pa.int64())
     return dataclasses.replace(selection, described=tuple(encoding.given), ordinals=tuple(integers))
 
@@ -46,7 +46,10 @@ def for_encoding(selection: Selection, encoding: Encoding) -> Selection:
 def source_for(
     data: Any, selection: Selection, recipe: Recipe, settings: Settings, labelled: bool
 ) -> Source:
-    """Return the source for a ``data`` argument. It imports only what the user has imported."""
+    """Return the Source for a ``data`` argument.
+
+    It imports Spark, Ray or ``pyarrow.dataset`` only if the user has imported it already.
+    """
     if isinstance(data, Source):
         return data
     if recipe.encoding is not None:
@@ -88,6 +91,7 @@ def source_for(
 
 
 def _cached(cache: WorkerCache, selection: Selection, recipe: Recipe, settings: Settings) -> Source:
+    """Return the source for a WorkerCache, after checking that it keeps the selected columns."""
     if cache.columns is not None:
         kept = Finder([(name, None) for name in cache.columns])
         for name in () if selection.inherited else selection.names:

@@ -1,4 +1,7 @@
-"""Finds the Parquet files behind a Ray Dataset. Ray drops their notes, and ignores any log."""
+"""Finds the Parquet files behind a Ray Dataset.
+
+They are needed because Ray drops the files' metadata, and ignores a table's transaction log.
+"""
 
 import os
 from collections.abc import Iterator
@@ -12,11 +15,11 @@ if TYPE_CHECKING:
 
 
 def datasets_behind(data: "ray.data.Dataset") -> Iterator[pyarrow.dataset.Dataset]:
-    """Yield a pyarrow Dataset for each reading of Parquet files that Ray still knows of."""
-    # Ray tells these without their file system, so only those on this machine can be opened.
+    """Yield a pyarrow Dataset for each Parquet read that the Ray Dataset still records."""
+    # Ray lists these without their file system, so only local ones can be opened.
     local = [str(path) for path in data.input_files() if os.path.isabs(path)]
     readings = [(pyarrow.fs.LocalFileSystem(), local)]
-    # Its newer reader leaves input_files empty, and has no public way to the paths.
+    # Its newer reader leaves input_files empty, and has no public API for the paths.
     for step in data._logical_plan.dag.post_order_iter():  # noqa: SLF001
         if step.name == "ListFiles":
             readings.append((step.filesystem.unwrap(), step.paths))

@@ -1,4 +1,4 @@
-"""Gives Arrow data the values that Spark or pandas wrote, where Arrow by itself reads others."""
+"""Restores the types and values that Spark or pandas wrote, where Arrow reads them differently."""
 
 import json
 from typing import TYPE_CHECKING
@@ -12,14 +12,14 @@ from orca.data._spark_parquet import Conversion, JulianDates, written_schema
 if TYPE_CHECKING:
     from pyarrow.dataset import Dataset, Fragment
 
-# The note in which Spark's Parquet files have Spark's own types.
+# The metadata key under which Spark's Parquet files store their Spark schema.
 SPARK_SCHEMA = b"org.apache.spark.sql.parquet.row.metadata"
-# 64 bits of nanoseconds span 584 years, so the years 1 to 9999 overflow them so many times.
+# 64 bits of nanoseconds span 584 years, so the years 1 to 9999 overflow this many times.
 _OVERFLOWS = range(-4, 15)
 
 
 def in_microseconds(fragment: "Fragment") -> "Fragment":
-    """Return a piece of a Dataset that reads Parquet's INT96 timestamps as microseconds.
+    """Return a Dataset fragment that reads Parquet's INT96 timestamps as microseconds.
 
     By default Arrow reads them as nanoseconds, in which 9999-12-31 overflows into 1816.
     """
@@ -38,7 +38,7 @@ def in_microseconds(fragment: "Fragment") -> "Fragment":
 
 
 def schema_of(dataset: "Dataset", fragments: list["Fragment"]) -> pa.Schema:
-    """Return a Dataset's schema with the types that ``in_microseconds`` gives its first piece."""
+    """Return a Dataset's schema, with the types ``in_microseconds`` gives its first fragment."""
     schema = dataset.schema
     if not (fragments and has_times(schema)):
         return schema
@@ -57,12 +57,12 @@ def has_times(schema: pa.Schema) -> bool:
 
 
 def batches_of(table: pa.Table) -> list[pa.RecordBatch]:
-    """Return the rows of a table that someone else has read, as they were written."""
+    """Return the batches of a table that was read elsewhere, restored by ``as_written``."""
     return [as_written(batch, table.schema) for batch in table.to_batches()]
 
 
 def with_null_partitions(table: pa.Table) -> pa.Table:
-    """Return a table with null where Ray gives the name of the folder for null values."""
+    """Replace Hive's folder name for a null partition, which Ray reads as text, by null."""
     import pyarrow.compute as pc
 
     for place, field in enumerate(table.schema):
@@ -75,7 +75,7 @@ def with_null_partitions(table: pa.Table) -> pa.Table:
 
 
 def as_written(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
-    """Return rows with what the notes in the schema of their table say of them."""
+    """Return a batch with the types that the metadata of its table's ``schema`` records."""
     written = written_schema(batch.schema.with_metadata(schema.metadata or {}))
     spans_by_name = {field.name: field for field in schema if _is_unregistered_span(field)}
     if written.types == batch.schema.types and not spans_by_name:
@@ -90,7 +90,7 @@ def as_written(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
 
 
 def in_todays_calendar(batch: pa.RecordBatch, fragment: "Fragment") -> pa.RecordBatch:
-    """Return rows of a file with the dates that were meant, if Spark wrote Julian ones."""
+    """Return a batch with its dates converted, if Spark wrote the file in the Julian calendar."""
     import pyarrow.dataset as ds
 
     if not (isinstance(fragment, ds.ParquetFileFragment) and has_times(batch.schema)):
@@ -137,10 +137,10 @@ def _offsets(lists: pa.Array) -> pa.Array:
 
 
 def _without_overflow(column: pa.Array) -> pa.Array:
-    """Return Spark's timestamps in microseconds, although others have read them as nanoseconds.
+    """Return Spark's timestamps in microseconds, undoing overflows from a read as nanoseconds.
 
-    Spark has only whole microseconds. Each overflow takes 2**64 nanoseconds away, which is no whole
-    number of those, so a value's last three digits tell how often it has overflowed.
+    Spark stores only whole microseconds. Each overflow subtracts 2**64 nanoseconds, which is not a
+    whole number of microseconds, so a value's last three digits show how often it overflowed.
     """
     if column.type.unit != "ns":
         return column
@@ -158,11 +158,15 @@ def _without_overflow(column: pa.Array) -> pa.Array:
 
 
 def _is_unregistered_span(field: pa.Field) -> bool:
-    """Arrow gives bare numbers for pandas' types until pandas has used them in the process."""
+    """Whether a field's metadata names pandas' period or interval type.
+
+    Arrow reads these as plain numbers until pandas has used them in the process.
+    """
     return (field.metadata or {}).get(b"ARROW:extension:name", b"").decode() in spans.EXTENSIONS
 
 
 def _registered(column: pa.Array, field: pa.Field) -> pa.Array:
+    """Return a column of plain numbers as the pandas extension type that its field names."""
     import pandas as pd
 
     if isinstance(column, pa.ExtensionArray):

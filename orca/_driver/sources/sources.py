@@ -1,4 +1,4 @@
-"""Each kind of ``data`` argument that is not Spark's, and how its rows get to the workers."""
+"""The Source base class, and the sources for data that is not in Spark."""
 
 import dataclasses
 import functools
@@ -23,21 +23,21 @@ if TYPE_CHECKING:
     import ray
     from pyspark.sql import SparkSession
 
-# The driver sends its own rows in rounds of this size, so as not to hold a second copy of all.
+# The driver sends its own rows in rounds of this size, to avoid holding a second full copy.
 _ROUND_BYTES = 32 << 20
 Reader = Callable[[Any], Iterable[pa.RecordBatch]]
 Splits = tuple[list[Any], Reader]
 
 
 class Source:
-    """One call's data, checked as far as the driver can."""
+    """Wraps one call's data: checks it on the driver, and delivers it to the workers."""
 
-    # The SparkSession that it lives in, and whether the config's DataLoader keys apply.
+    # The data's SparkSession, and whether the config's DataLoader keys apply.
     session: "SparkSession | None" = None
     is_shards = False
     # Whether the classes and the encoding were fitted on it already.
     is_studied = False
-    # Whether Spark puts the values of a vector in another order, which kept rows would lack.
+    # Whether Spark reorders the values of an ML vector. Cached rows would lack that order.
     reorders = False
 
     def __init__(self, data: Any, selection: Selection, recipe: Recipe, settings: Settings) -> None:
@@ -45,18 +45,21 @@ class Source:
         self.selection = selection
         self.recipe = recipe
         self.settings = settings
-        # The user's code that goes to the workers with it, by name.
+        # The user's code that is sent to the workers with the data, by name.
         self.code: dict[str, object] = {}
         self._check()
 
     def _check(self) -> None:
-        """Raise for what is wrong with the data, as far as that shows without reading it."""
+        """Raise for any problem with the data that shows without reading it."""
 
     def warm_up(self, cold: bool) -> None:
-        """Do what is best done before, or while, the workers start. If ``cold``, none runs yet."""
+        """Do the work that is best done before or while the workers start.
+
+        ``cold`` means that no worker is running yet.
+        """
 
     def deliver(self, group: Group, share: float = 1.0) -> FeedSpec:
-        """Give every worker its rows, which may take this share of its memory."""
+        """Give every worker its rows. They may use the fraction ``share`` of its memory budget."""
         raise NotImplementedError
 
     def _have_read(
@@ -66,6 +69,7 @@ class Source:
         read: Callable[[RankArgument], Iterable[pa.RecordBatch]],
         rank_arguments: list[RankArgument],
     ) -> Rows:
+        """Have each rank call ``read`` on its own argument, and keep the rows."""
         number = next(group.numbers)
         group.run(Read(number, self.settings.worker_memory, share, read), rank_arguments)
         return Rows(number, self.selection)
@@ -76,12 +80,12 @@ def _read_bytes(pieces: list[pa.Buffer]) -> Iterator[pa.RecordBatch]:
 
 
 class HeldSource(Source):
-    """Shards that the driver holds."""
+    """Shards that are in the driver's memory."""
 
     is_shards = True
 
     def converted(self, labelled: bool) -> "HeldSource":
-        """Turn the shards into Arrow batches, with their ``y`` only if ``labelled``."""
+        """Convert the shards to Arrow batches, with labels if ``labelled``, and return self."""
         if self.data and labelled:
             slots = shards.slots_of(self.data[0]) | self.selection.slots
             self.selection = dataclasses.replace(self.selection, slots=slots)
@@ -89,39 +93,40 @@ class HeldSource(Source):
         return self
 
     def selected(self) -> Iterable[pa.RecordBatch]:
-        """Return the selected columns."""
+        """Return batches of the selected columns."""
         return self.batches
 
     def deliver(self, group: Group, share: float = 1.0) -> Rows:
-        """Deal the rows out, so that without shuffling the steps are those of one process."""
+        """Divide the rows among the ranks, so that unshuffled steps match a single process's."""
         rank_arguments: list[list[pa.Buffer]] = [[] for _ in range(group.size)]
         job = Read(next(group.numbers), self.settings.worker_memory, share, _read_bytes)
-        dealt = size = 0
+        rows_so_far = 0
+        size = 0
         for batch in batches.even_out(self.batches):
             if size > _ROUND_BYTES:
                 group.run(dataclasses.replace(job, last=False), rank_arguments)
                 rank_arguments = [[] for _ in rank_arguments]
                 size = 0
-            for argument, piece in zip(
-                rank_arguments, batches.deal(batch, group.size, dealt), strict=True
-            ):
+            pieces = batches.deal(batch, group.size, rows_so_far)
+            for argument, piece in zip(rank_arguments, pieces, strict=True):
                 argument.append(batches.to_bytes(piece))
-            dealt = dealt + batch.num_rows
+            rows_so_far = rows_so_far + batch.num_rows
             size = size + batch.nbytes
         group.run(job, rank_arguments)
         return Rows(job.number, self.selection)
 
 
 class TableSource(Source):
-    """Arrow data in pieces that the workers fetch themselves."""
+    """Arrow data in splits, such as files or blocks, that the workers can read themselves."""
 
     def _batches(self) -> Iterator[pa.RecordBatch]:
         raise NotImplementedError
 
     def splits(self, group: Group, others: list[str] | None) -> Splits | None:
-        """Return its pieces in order, and what reads one, if the workers can fetch them.
+        """Return the splits in order and a function that reads one, or None.
 
-        They have the selected columns, and these ``others``: all, for None.
+        None means that the workers cannot read them. The function gives at least the selected
+        columns and ``others``, or all columns if ``others`` is None.
         """
         raise NotImplementedError
 
@@ -130,7 +135,7 @@ class TableSource(Source):
         return (select(batch, self.selection) for batch in self._batches())
 
     def held(self, labelled: bool) -> HeldSource:
-        """Read all of it into the driver."""
+        """Read all the data into the driver's memory."""
         whole = HeldSource(list(self._batches()), self.selection, self.recipe, self.settings)
         return whole.converted(labelled)
 
@@ -159,14 +164,14 @@ def _read_fragment(
 
 
 class FileSource(TableSource):
-    """A ``pyarrow.dataset.Dataset``."""
+    """The source for a ``pyarrow.dataset.Dataset``."""
 
     def _check(self) -> None:
         self.selection = self.selection.completed(find := finder_for(self.data.schema))
         for name in self.selection.names:
             find(name)
         check_dataset(self.data)
-        # Arrow has no public way to the filter of a Dataset, nor to the pieces of a filtered one.
+        # Arrow has no public API for a Dataset's filter, or for a filtered Dataset's fragments.
         self._filter = self.data._scan_options.get("filter")  # noqa: SLF001
         self._fragments = list(self.data._get_fragments(self._filter))  # noqa: SLF001
         self._schema = restoring.schema_of(self.data, self._fragments)
@@ -182,7 +187,7 @@ class FileSource(TableSource):
         return functools.partial(_read_fragment, self._schema, list(tops), self._filter)
 
     def splits(self, group: Group, others: list[str] | None) -> Splits | None:
-        """Return the files, or their row groups if the files are few."""
+        """Return the files as splits, or their row groups if there are few files."""
         if not hasattr(self.data, "files") or self._filter is not None:
             return None
         fragments = self._fragments
@@ -195,7 +200,7 @@ class FileSource(TableSource):
         return fragments, self._reader(wanted)
 
     def deliver(self, group: Group, share: float = 1.0) -> Rows:
-        """Share out the pieces."""
+        """Divide the splits among the ranks. Without splits, send the rows from the driver."""
         if (pieces := self.splits(group, [])) is None:
             return self.held(labelled=True).deliver(group, share)
         rank_arguments = [pieces[0][rank :: group.size] for rank in range(group.size)]
@@ -212,7 +217,7 @@ def _read_block(notes: dict[bytes, bytes], block: "ray.ObjectRef") -> Iterator[p
 
 
 class RaySource(TableSource):
-    """A Ray Dataset."""
+    """The source for a Ray Dataset."""
 
     def _check(self) -> None:
         from orca._driver.sources import ray_files
@@ -239,12 +244,12 @@ class RaySource(TableSource):
         return (batch for block in self._blocks for batch in self._read(block))
 
     def splits(self, group: Group, others: list[str] | None) -> Splits | None:
-        """Return the blocks, unless the workers are processes that are not Ray's."""
+        """Return the blocks as splits, or None if the workers cannot reach Ray's objects."""
         in_ray = group.backend.kind == "ray" or isinstance(group.backend, InProcess)
         return (self._blocks, self._read) if in_ray else None
 
     def deliver(self, group: Group, share: float = 1.0) -> Rows:
-        """Share out the blocks. Processes that are not Ray's get them through the driver."""
+        """Divide the blocks among the ranks. Workers outside Ray get them through the driver."""
         rank_arguments = [self._blocks[rank :: group.size] for rank in range(group.size)]
         read = functools.partial(_read_selected, self._read, self.selection)
         if self.splits(group, []) is not None:
@@ -254,7 +259,7 @@ class RaySource(TableSource):
 
 
 class CreatorSource(Source):
-    """A data creator, or None for the data that the operator registered."""
+    """The source for a data creator, or for the data that the operator registered (None)."""
 
     def _check(self) -> None:
         selection = self.selection
@@ -280,5 +285,5 @@ class CreatorSource(Source):
         self.code["The data creator"] = self.data
 
     def deliver(self, group: Group, share: float = 1.0) -> FeedSpec:
-        """Return what has each worker call the creator."""
+        """Return a FeedSpec that makes each worker call the creator."""
         return Created(self.data)

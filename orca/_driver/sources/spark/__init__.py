@@ -1,1 +1,1 @@
-"""DataFrames and SparkXShards, and what runs in Spark's tasks."""
+"""The sources for DataFrames and SparkXShards, and the code that runs in Spark's tasks."""

@@ -1,7 +1,7 @@
-"""A WorkerCache: keepers hold Spark's partitions whole, and deal them to any group that asks.
+"""Implements WorkerCache: cache workers hold Spark's partitions whole, and serve any group.
 
-Cache workers never build a model. Where all workers are on the driver's machine, the
-driver's own process is the one keeper.
+Cache workers never build a model. If all workers are on the driver's machine, the driver's own
+process is the only cache worker.
 """
 
 import contextlib
@@ -30,7 +30,7 @@ from orca.learn.pytorch._operator import TrainingOperator
 
 
 class CacheWorkers:
-    """Those of one cache."""
+    """The processes that hold one WorkerCache's partitions."""
 
     def __init__(self) -> None:
         self.token = secrets.token_hex(32)
@@ -43,11 +43,11 @@ class CacheWorkers:
         weakref.finalize(self, _end, self._groups).atexit = False
 
     def close(self) -> None:
-        """End them."""
+        """Stop the cache workers."""
         _end(self._groups)
 
     def serve(self, group: Group) -> bool:
-        """Whether they are all there, and where a group can reach them."""
+        """Whether all cache workers are running, and ``group`` can reach them."""
         with self._lock, contextlib.suppress(WorkerLost):
             for own in self._groups:
                 reachable = group.backend.on_loopback or not own.backend.on_loopback
@@ -55,7 +55,10 @@ class CacheWorkers:
         return False
 
     def provide(self, source: SparkSource, columns: list[str] | None, group: Group) -> list[Kept]:
-        """Return what each holds, after Spark has sent it if they do not serve this group."""
+        """Return what each cache worker holds.
+
+        If they cannot serve ``group``, new ones are started and filled from Spark first.
+        """
         with self._lock:
             if self.serve(group):
                 return self.kept
@@ -82,7 +85,11 @@ class CacheWorkers:
             return self.kept
 
     def _require_as_many_rows(self) -> None:
-        """Scores on other rows cannot be compared, and a split that is drawn anew leaks."""
+        """Raise if refilling the cache gave a different number of rows.
+
+        Scores on different rows cannot be compared, and a split that is drawn again leaks
+        validation rows into training.
+        """
         rows = sum(each.rows for each in self.kept)
         if self._rows not in (None, rows):
             self.close()
@@ -94,8 +101,9 @@ class CacheWorkers:
         self._rows = rows
 
     def _fill(self, own: Group, source: SparkSource, columns: list[str] | None) -> list[Kept]:
+        """Have Spark send each partition whole to one cache worker."""
         frame, convert = source.whole_rows(columns)
-        # By default a worker may take half of its machine, and so may this.
+        # By default a worker may use half of its machine's memory, and so may the cache.
         with source.route(own, 1.0 if source.settings.worker_memory else 0.5) as route:
             winners, sent = source.send(
                 own, frame, functools.partial(tasks.feed_one, route, convert)
@@ -111,6 +119,7 @@ def _end(groups: list[Group]) -> None:
 
 
 def _backend_beside(workers: Backend, source: SparkSource) -> Backend:
+    """Return the back end for the cache workers that serve ``workers``."""
     given = workers.settings
     count = workers.cache_workers(source.session)
     settings = Settings(
@@ -122,7 +131,7 @@ def _backend_beside(workers: Backend, source: SparkSource) -> Backend:
 
 
 class CachedSource(Source):
-    """Some columns of a cache's rows."""
+    """The source for selected columns of a WorkerCache."""
 
     def __init__(self, cache: WorkerCache, source: SparkSource) -> None:
         selection: Selection = dataclasses.replace(source.selection, packed={})
@@ -132,11 +141,11 @@ class CachedSource(Source):
         self.is_shards = source.is_shards
 
     def warm_up(self, cold: bool) -> None:
-        """Start Spark's Python workers, if it is going to need them."""
+        """Start Spark's Python workers, unless the cache is filled already."""
         self.inner.warm_up(cold and not self.data.__orca_holding__(CacheWorkers).kept)
 
     def deliver(self, group: Group, share: float = 1.0) -> Rows:
-        """Have each worker fetch what Spark's tasks would have sent it."""
+        """Have each worker fetch from the cache the rows that Spark would have sent it."""
         cache_workers = self.data.__orca_holding__(CacheWorkers)
         memory = self.settings.worker_memory
         addresses = [

@@ -1,4 +1,4 @@
-"""Selects a DataFrame's columns in the JVM, after checking what its schema can tell."""
+"""Checks a DataFrame's schema, and selects a call's columns in the JVM."""
 
 import dataclasses
 import inspect
@@ -19,22 +19,22 @@ from orca._runtime.cluster.spark_jobs import by_position
 from orca._runtime.cluster.spark_session import setting
 from orca.errors import DataError
 
-# From this many scalar columns of one type on, Spark hands over one array faster.
+# With at least this many scalar columns of one type, Spark transfers them faster as one array.
 _PACK_FROM = 4
 _NUMBERS = (types.NumericType, types.BooleanType, types.NullType)
 
 
 @dataclass(frozen=True)
 class Projection:
-    """The columns that a call needs."""
+    """The Spark column expressions that a call needs, and their names."""
 
     # The user's DataFrame with its columns named by position.
     frame: DataFrame
     columns: list[Column]
-    # What to call the columns once they are Arrow.
+    # The columns' names after conversion to Arrow.
     names: list[str]
     selection: Selection
-    # Whether the values of an ML vector are put in the order of training.
+    # Whether the values of an ML vector are reordered to match the order in training.
     reorders: bool = False
 
     def select(self) -> DataFrame:
@@ -56,7 +56,7 @@ def _is_numeric(kind: types.DataType) -> bool:
 
 
 def arrow_type(kind: types.DataType) -> pa.DataType:
-    """Return Arrow's type for Spark's. Newer versions want to be told the zone of timestamps."""
+    """Return the Arrow type for a Spark type. Newer pyspark needs a time zone for timestamps."""
     zoned = "timezone" in inspect.signature(to_arrow_type).parameters
     return to_arrow_type(kind, timezone="UTC") if zoned else to_arrow_type(kind)
 
@@ -86,7 +86,7 @@ def _array(paths: list[list[str]]) -> Column:
 
 
 def kept_columns(df: DataFrame, output: Output) -> dict[str, Column]:
-    """Return the columns that go into the files, for the DataFrame as ``by_position`` names it."""
+    """Return the columns to copy to the output files, as expressions on ``by_position(df)``."""
     fields = _children(df.schema)
     kept = {}
     for name, place in output.kept(Finder(fields, _children)).items():
@@ -97,7 +97,7 @@ def kept_columns(df: DataFrame, output: Output) -> dict[str, Column]:
 
 
 def cached_columns(df: DataFrame, columns: list[str] | None) -> dict[int, str]:
-    """Return the names of the columns that a WorkerCache keeps, by their places."""
+    """Return the names of the columns that a WorkerCache keeps, by position."""
     find = Finder(fields := _children(df.schema), _children)
     places = sorted({find(name)[0] for name in columns} if columns else range(len(fields)))
     for place in places:
@@ -108,6 +108,7 @@ def cached_columns(df: DataFrame, columns: list[str] | None) -> dict[int, str]:
 def _follow(
     fields: list[tuple[str, types.DataType]], place: list[int]
 ) -> tuple[list[str], types.DataType]:
+    """Return the path of names and the type of the nested field at the indices ``place``."""
     path = [f"c{place[0]}"]
     kind = fields[place[0]][1]
     for step in place[1:]:
@@ -127,7 +128,7 @@ def slot_names(field: types.StructField) -> list[str] | None:
 
 
 def reordered(vector: Column, places: list[int]) -> Column:
-    """Return the values at these places of an ML vector, as a vector."""
+    """Return an ML vector made of the values of ``vector`` at the indices ``places``."""
     from pyspark.ml.functions import array_to_vector, vector_to_array
 
     values = vector_to_array(vector)
@@ -150,7 +151,10 @@ def _check_assembled(df: DataFrame, selection: Selection, find: Finder[types.Dat
 
 
 def project(df: DataFrame, selection: Selection, recipe: Recipe, settings: Settings) -> Projection:
-    """Find the selected columns, and pack the scalar features."""
+    """Return the Projection of the selected columns, after checking their types.
+
+    Scalar features of one type are packed into an array, which Spark transfers faster.
+    """
     frame = by_position(df)
     fields = _children(df.schema)
     exact = setting(df.sparkSession, "spark.sql.caseSensitive", "false").lower() == "true"
@@ -164,7 +168,7 @@ def project(df: DataFrame, selection: Selection, recipe: Recipe, settings: Setti
     dense = (set() if recipe.preprocess or recipe.encoding else features) | (
         set() if recipe.preprocess_labels or recipe.classifies else labels
     )
-    # The types of the columns that are not numeric: of features, and of the others.
+    # The types of columns that must be numeric and are not: features under False, others True.
     foreign: dict[bool, dict[str, str]] = {False: {}, True: {}}
     for name in selection.names:
         path, kind = _follow(fields, find(name))

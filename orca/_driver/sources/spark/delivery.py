@@ -1,4 +1,4 @@
-"""DataFrames and SparkXShards: their tasks send rows straight to the workers."""
+"""The sources for DataFrames and SparkXShards, whose tasks send rows straight to the workers."""
 
 import contextlib
 import functools
@@ -33,32 +33,32 @@ from orca.errors import DataError
 
 T = TypeVar("T")
 Convert = Callable[[tasks.Batches], tasks.Batches]
-# Gives the type of the predictions for a few rows, or for none.
+# Returns the type of the predictions, given a sample of rows or None.
 TypeFor = Callable[[pa.RecordBatch | None], pa.DataType | None]
 _PATIENCE_SECONDS = 10
-# Partitions are merged if there are more than so many for each slot, of fewer bytes than this.
+# Partitions are merged if each slot has more than _TASKS_A_SLOT, averaging at most _TINY_BYTES.
 _TASKS_A_SLOT = 4
 _TINY_BYTES = 1 << 20
 _warmed: weakref.WeakSet[SparkSession] = weakref.WeakSet()
 
 
 class SparkSource(Source):
-    """Rows that Spark computes."""
+    """The base class of the sources whose rows Spark computes."""
 
     session: SparkSession
 
     def rows(self) -> tuple[DataFrame, Convert]:
-        """Return a DataFrame, and what turns its batches into those that the workers get."""
+        """Return a DataFrame, and a function that converts its batches for the workers."""
         raise NotImplementedError
 
     def scored(self, group: Group, scorer: tasks.Scorer, type_for: TypeFor) -> SparkXShards:
-        """Return the data with what a scorer makes of each row, lazily."""
+        """Return lazy shards of the data with the scorer's prediction for each row."""
         raise NotImplementedError
 
     def written(
         self, group: Group, scorer: tasks.Scorer, type_for: TypeFor, output: Output
     ) -> writing.Writing:
-        """Return the job that writes the data with what a scorer makes of each row."""
+        """Return the job that writes the data with the scorer's prediction for each row."""
         raise NotImplementedError
 
     def count(self, scored: SparkXShards) -> int:
@@ -70,7 +70,7 @@ class SparkSource(Source):
         return spark_jobs.map_batches(frame, function, "id long").collect()
 
     def warm_up(self, cold: bool) -> None:
-        """Start Spark's Python workers while orca's start."""
+        """Start Spark's Python workers in the background while orca's workers start."""
         if cold and self.session not in _warmed:
             _warmed.add(self.session)
             local = spark_session.is_local(self.session)
@@ -80,7 +80,7 @@ class SparkSource(Source):
 
     @contextlib.contextmanager
     def job(self, action: Callable[[], T]) -> Iterator[Future[T]]:
-        """Run a Spark action beside the block, and no longer."""
+        """Run a Spark action in the background, and cancel it when the block ends."""
         job = BackgroundJob(self.session, action)
         try:
             yield job.future
@@ -94,7 +94,7 @@ class SparkSource(Source):
 
     @contextlib.contextmanager
     def route(self, group: Group, share: float = 1.0) -> Iterator[Route]:
-        """Open the way from the tasks to the workers for one job."""
+        """Open a route from Spark's tasks to the workers for one job: Flight, or staged files."""
         session = self.session
         staging = RUNTIME.options.staging_dir
         group.backend.require_room_for(session)
@@ -123,7 +123,10 @@ class SparkSource(Source):
             yield route
 
     def _check_route(self, group: Group, route: Route) -> None:
-        """It also shows whether the workers have left a slot for Spark's tasks."""
+        """Run a tiny job to check that Spark's tasks can reach the workers.
+
+        It also shows whether the workers have left a slot free for those tasks.
+        """
         classic = not spark_session.is_connect(self.session)
         count = max(len(executors.live_cores(self.session)), 1) if classic else 1
         check = functools.partial(tasks.check_route, route)
@@ -138,25 +141,28 @@ class SparkSource(Source):
             future.result()
 
     def deliver(self, group: Group, share: float = 1.0) -> Rows:
-        """Run the job that feeds the workers, and tell them which of its attempts count."""
-        (frame, convert) = self.rows()
+        """Run the Spark job that feeds the workers, and tell them which task attempts to keep."""
+        frame, convert = self.rows()
         number = next(group.numbers)
         merged = None if self.is_shards else _merged(frame)
-        frame, feed = (frame, tasks.feed) if merged is None else (merged, tasks.feed_merged)
+        feed = tasks.feed
+        if merged is not None:
+            frame = merged
+            feed = tasks.feed_merged
         with self.route(group, share) as route:
             winners, sent = self.send(group, frame, functools.partial(feed, route, convert))
             self.require_all(sent, sum(group.run(Collect(number, winners))))
         return Rows(number, self.selection)
 
     def send(self, group: Group, frame: DataFrame, feed: Convert) -> tuple[list[Origin], int]:
-        """Run a job that feeds. Return the attempts that count, and how many rows they sent."""
+        """Run ``feed`` on each partition. Return the successful attempts and their row total."""
         receipts = self._run(group, spark_jobs.map_batches(frame, feed, tasks.RECEIPT).collect)
         winners = [(each.partition, each.attempt) for each in receipts if each.rows]
         return winners, sum(each.rows for each in receipts)
 
     @staticmethod
     def require_all(sent: int, arrived: int) -> None:
-        """Raise if rows were lost on the way."""
+        """Raise if the workers received a different number of rows than Spark sent."""
         if arrived != sent:
             raise DataError(
                 f"Spark sent {sent:,} rows, but {arrived:,} reached the workers. "
@@ -164,18 +170,19 @@ class SparkSource(Source):
             )
 
     def whole_rows(self, columns: list[str] | None) -> tuple[DataFrame, Convert]:
-        """Return the same as ``rows``, but with these columns, or all, as the user has them."""
+        """Like ``rows``, but return ``columns`` (all, for None) as the user has them, to cache."""
         raise NotImplementedError
 
 
 def _merged(frame: DataFrame) -> DataFrame | None:
-    """Return many tiny partitions as few, with each row's place, as a task in Python is costly.
+    """Merge many tiny partitions into a few, or return None if that does not apply.
 
-    A shuffle, unlike ``coalesce``, leaves the stages before it as wide as they were.
+    Each Python task has a high fixed cost. An added last column records each row's original
+    partition and position. A shuffle, unlike ``coalesce``, keeps the earlier stages' parallelism.
     """
     if (found := patches.partitions_and_bytes(frame)) is None:
         return None
-    (count, size) = found
+    count, size = found
     slots = frame.sparkSession.sparkContext.defaultParallelism
     if count <= _TASKS_A_SLOT * slots or size > count * _TINY_BYTES:
         return None
@@ -185,7 +192,7 @@ def _merged(frame: DataFrame) -> DataFrame | None:
 
 
 class FrameSource(SparkSource):
-    """A Spark DataFrame."""
+    """The source for a Spark DataFrame."""
 
     def _check(self) -> None:
         if self.data.isStreaming:
@@ -196,11 +203,11 @@ class FrameSource(SparkSource):
         self.reorders = self._projection.reorders
 
     def rows(self) -> tuple[DataFrame, Convert]:
-        """Return the selected columns."""
+        """Return a DataFrame of the selected columns, and a function that names them."""
         return self._projection.select(), functools.partial(tasks.renamed, self._projection.names)
 
     def whole_rows(self, columns: list[str] | None) -> tuple[DataFrame, Convert]:
-        """Return these columns, or all."""
+        """Return a DataFrame of ``columns`` (all, for None), and a function that names them."""
         kept = cached_columns(self.data, columns)
         frame = self._projection.frame.select(*(f"c{place}" for place in kept))
         return frame, functools.partial(tasks.renamed, list(kept.values()))
@@ -214,7 +221,7 @@ class FrameSource(SparkSource):
         return of_predictions(scoring.with_predictions(self.data, projection, scorer, names, kind))
 
     def count(self, scored: SparkXShards) -> int:
-        """Count them in the JVM."""
+        """Count the rows of ``scored`` in the JVM."""
         return scored.to_spark_df().count()
 
     def _output_type(self, group: Group, type_for: TypeFor) -> types.DataType:
@@ -230,7 +237,7 @@ class FrameSource(SparkSource):
 
 
 class ShardSource(SparkSource):
-    """SparkXShards."""
+    """The source for SparkXShards."""
 
     is_shards = True
 
@@ -238,12 +245,12 @@ class ShardSource(SparkSource):
         self.session = plan_of(self.data)[0].sparkSession
 
     def rows(self) -> tuple[DataFrame, Convert]:
-        """Return the DataFrame under the shards."""
+        """Return the shards' DataFrame, and a function that decodes the selected columns."""
         frame, decode = plan_of(self.data)
         return frame, functools.partial(tasks.shards_to_batches, decode, self.selection)
 
     def whole_rows(self, columns: list[str] | None) -> tuple[DataFrame, Convert]:
-        """Return the DataFrame under the shards."""
+        """Return the shards' DataFrame, and a function that decodes ``columns`` for a cache."""
         frame, decode = plan_of(self.data)
         return frame, functools.partial(tasks.shards_to_whole_batches, decode, columns)
 

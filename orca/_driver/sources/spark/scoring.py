@@ -1,4 +1,4 @@
-"""Adding a prediction column to a DataFrame, for ``predict`` and ``transform`` alike."""
+"""Adds prediction columns to a DataFrame, for both ``predict`` and ``transform``."""
 
 import functools
 import gc
@@ -26,12 +26,15 @@ from orca.errors import DataError
 _INLINE_BYTES = 1 << 20
 _COLLECT_BYTES = 8 << 20
 _SAMPLE_ROWS = 2
-# Enough to warn of a column that is mostly unseen. The tasks' own warnings stay in their logs.
+# Enough rows to warn of a column of mostly unseen values. The tasks' warnings stay in their logs.
 _ENCODED_SAMPLE_ROWS = 200
 
 
 class _Broadcasts:
-    """A broadcast is a file on the driver, which Spark 4 keeps until the application ends."""
+    """Reuses a session's latest model broadcast, and removes the files of unused ones.
+
+    Each broadcast is a file on the driver, which Spark 4 keeps until the application ends.
+    """
 
     def __init__(self) -> None:
         self._last: tasks.Shipment | None = None
@@ -42,7 +45,7 @@ class _Broadcasts:
         last = self._last
         if last is None or last.key != key:
             last = self._last = None
-            if self._uncollected > _COLLECT_BYTES:  # By itself, Spark does so every half hour.
+            if self._uncollected > _COLLECT_BYTES:  # Spark itself collects only every half hour.
                 self._uncollected = 0
                 gc.collect()
                 patches.collect_garbage(session)
@@ -67,7 +70,9 @@ def ship(session: SparkSession, model: Servable) -> tasks.Shipment:
     if not spark_session.is_connect(session):
         return _broadcasts.setdefault(session, _Broadcasts()).of(session, key, content)
     with tempfile.TemporaryDirectory(prefix="orca-") as folder:
-        with open(path := os.path.join(folder, name := f"orca-model-{key}.bin"), "wb") as file:
+        name = f"orca-model-{key}.bin"
+        path = os.path.join(folder, name)
+        with open(path, "wb") as file:
             file.write(content)
         session.addArtifact(path, file=True)
     return tasks.Shipment(key, file=name)
@@ -83,7 +88,7 @@ def require_new_column(df: DataFrame, *names: str) -> None:
 
 
 def sample(projection: Projection, recipe: Recipe, settings: Settings) -> pa.RecordBatch:
-    """Return a few rows that would not be skipped, if any, to learn the output's type from."""
+    """Return a few rows that ``handle_invalid`` keeps, if any, to infer the output's type from."""
     frame = projection.select()
     names = projection.names
     table_stats = recipe.preparation(projection.selection, settings).table_stats()
@@ -102,7 +107,7 @@ def sample(projection: Projection, recipe: Recipe, settings: Settings) -> pa.Rec
 
 
 def spark_type(kind: pa.DataType | None) -> types.DataType:
-    """Return Spark's type for that of some predictions, or a float if there were none."""
+    """Return the Spark type for the predictions' Arrow type. If it is None, warn and use float."""
     if kind is None:
         warn(
             "There are no rows to learn the prediction's type from, so the column is of floats. "
@@ -124,7 +129,8 @@ def with_predictions(
     """
     score = tasks.ColumnScorer(scorer, projection.names, arrow_type(kind))
     frame = projection.frame
-    # Then the other columns stay in the JVM. A Connect client may be newer than its server.
+    # With an Arrow UDF the other columns stay in the JVM. The server's version is checked too,
+    # as a Connect client may be newer than its server.
     if hasattr(functions, "arrow_udf") and spark_session.release(df.sparkSession.version) >= (4, 1):
         shipped = spark_jobs.shipped(score)
         predict = functions.arrow_udf(lambda *columns: shipped(columns), kind)  # type: ignore[call-overload]
@@ -135,7 +141,8 @@ def with_predictions(
         schema = types.StructType([*frame.schema.fields, added])
         result = spark_jobs.map_batches(frame.select("*", *features), score.append, schema)
     if len(names) > 1 and isinstance(kind, types.StructType):
-        *kept, last = (result := spark_jobs.by_position(result)).columns
+        result = spark_jobs.by_position(result)
+        *kept, last = result.columns
         result = result.select(*kept, *(functions.col(last)[each.name] for each in kind))
     return result.toDF(*df.columns, *names)
 
@@ -158,10 +165,11 @@ def transform(
     name: str,
     output_type: types.DataType | str | None,
 ) -> DataFrame:
-    """Return a lazy DataFrame whose tasks predict by themselves."""
+    """Return a lazy DataFrame with predictions, which Spark's tasks compute without workers."""
     if selection.features is None:
         raise DataError("Say which columns the model takes: pass feature_cols=[...].")
-    require_new_column(df, *(names := predictions.names_for(name, model.recipe.classifies)))
+    names = predictions.names_for(name, model.recipe.classifies)
+    require_new_column(df, *names)
     projection = project(df, selection, model.recipe, model.settings)
     if output_type is not None:
         typed = df.sparkSession.range(0).select(functions.lit(None).cast(output_type))

@@ -1,4 +1,7 @@
-"""What runs in Spark's tasks. It imports neither torch nor Ray, unless it predicts by itself."""
+"""The code that runs in Spark's tasks.
+
+It imports neither torch nor Ray, unless a task has to run the model itself.
+"""
 
 import collections
 import itertools
@@ -30,7 +33,7 @@ if TYPE_CHECKING:
 
 Batches = Iterable[pa.RecordBatch]
 RECEIPT = "partition long, attempt long, rows long"
-# Spark's id of a row has its partition above so many bits.
+# monotonically_increasing_id() puts the partition's number above this many bits.
 ROW_BITS = 33
 _MODELS_KEPT = 2
 # The models that this Python worker has loaded, by their keys.
@@ -38,31 +41,37 @@ _models: collections.OrderedDict[str, "Replica"] = collections.OrderedDict()
 
 
 def renamed(names: list[str], rows: Batches) -> Iterator[pa.RecordBatch]:
-    """Give batches the names that Spark was kept from seeing."""
+    """Give batches their real column names, in place of the positional ones that Spark saw."""
     return (pa.RecordBatch.from_arrays(batch.columns, names) for batch in rows)
 
 
 def shards_to_batches(
     decode: Callable[[Batches], Iterable[Any]], selection: Selection, rows: Batches
 ) -> Batches:
-    """Turn a partition of shards into what the workers get."""
+    """Convert a partition of shards to batches of the selected columns, for the workers."""
     return (shards.to_batch(shard, selection, labelled=True) for shard in decode(rows))
 
 
 def shards_to_whole_batches(
     decode: Callable[[Batches], Iterable[Any]], columns: list[str] | None, rows: Batches
 ) -> Batches:
-    """Turn a partition of shards into what a keeper gets."""
+    """Convert a partition of shards to batches for a cache worker."""
     return (shards.to_whole_batch(shard, columns) for shard in decode(rows))
 
 
 def feed(route: Route, convert: Callable[[Batches], Batches], rows: Batches) -> Batches:
-    """Deal a partition to the workers. The receipt shows the driver which attempt won."""
+    """Divide a partition's rows among the workers, and yield a receipt.
+
+    The receipt names the task attempt, so that the driver learns which attempt succeeded.
+    """
     return _send(route, routes.ranks_for(task_origin()[0], route.workers), convert, rows)
 
 
 def feed_merged(route: Route, convert: Callable[[Batches], Batches], rows: Batches) -> Batches:
-    """Deal several partitions as their own tasks would have. The last column tells them apart."""
+    """Send merged partitions to the workers, each as its own task would have.
+
+    The last column identifies each row's original partition.
+    """
     for partition, pieces in itertools.groupby(_by_partition(rows), lambda each: each[0]):
         ranks = routes.ranks_for(partition, route.workers)
         yield from _send(route, ranks, convert, (each for _, each in pieces), partition)
@@ -78,7 +87,7 @@ def _by_partition(rows: Batches) -> Iterator[tuple[int, pa.RecordBatch]]:
 
 
 def feed_one(route: Route, convert: Callable[[Batches], Batches], rows: Batches) -> Batches:
-    """Send a partition whole to one keeper."""
+    """Send a whole partition to one cache worker."""
     return _send(route, [task_origin()[0] % route.workers], convert, rows)
 
 
@@ -95,14 +104,14 @@ def _send(
 
 
 def warm_up(rows: Batches) -> Batches:
-    """Import what feeding needs."""
+    """Import the modules that ``feed`` needs, so that later tasks start faster."""
     import orca._arrow.transport.flight  # noqa: F401
 
     return rows
 
 
 def check_route(route: Route, rows: Batches) -> Batches:
-    """Raise unless the workers can be reached: all by the first task, and some by each other."""
+    """Raise if a worker is unreachable. The first task checks all, and the others their own."""
     partition = task_origin()[0]
     for rank in routes.ranks_for(partition, route.workers) if partition else range(route.workers):
         route.check(rank)
@@ -110,14 +119,14 @@ def check_route(route: Route, rows: Batches) -> Batches:
 
 
 def counter(session: "SparkSession") -> "Accumulator[int]":
-    """Return a number that tasks can add to."""
+    """Return a Spark accumulator that starts at 0."""
     return session.sparkContext.accumulator(0)
 
 
 def first_usable(
     names: list[str], table_stats: TableStats, count: int, rows: Batches
 ) -> Iterator[pa.RecordBatch]:
-    """Yield one cell that holds the first rows that ``handle_invalid`` lets through."""
+    """Yield the first rows that ``handle_invalid`` keeps, serialised in a single cell."""
     for batch in renamed(names, rows):
         kept, _ = table_stats.admit(batch)
         table_stats.check(complete=False)
@@ -130,7 +139,7 @@ def first_usable(
 
 @dataclass(frozen=True)
 class Shipment:
-    """A pickled Bundle, and the way that it gets to the tasks."""
+    """A pickled Bundle for Spark's tasks, held inline, in a broadcast or in a file."""
 
     key: str
     inline: bytes = b""
@@ -167,7 +176,11 @@ class Shipment:
 
 @dataclass
 class Scorer:
-    """Predicts through a worker while the call lasts, and otherwise from the call's own weights."""
+    """Predicts batches in a Spark task.
+
+    It sends them to a worker while ``route`` is reachable. Otherwise it runs the model itself, with
+    the weights that the call had.
+    """
 
     selection: Selection
     batch_size: int
@@ -180,7 +193,7 @@ class Scorer:
     _predictor: "Predictor | None" = None
 
     def __call__(self, batch: pa.RecordBatch) -> pa.Array:
-        """Return one prediction a row."""
+        """Return one prediction for each row."""
         return predictions.join([self._score(p) for p in batches.split(batch, self.batch_size)])
 
     def _score(self, batch: pa.RecordBatch) -> pa.Array:
@@ -214,7 +227,7 @@ class Scorer:
 
 @dataclass
 class ColumnScorer:
-    """A scorer for the feature columns of a DataFrame, whose answer has the declared type."""
+    """Applies a scorer to a DataFrame's feature columns, and casts to the declared type."""
 
     scorer: Callable[[pa.RecordBatch], pa.Array]
     names: list[str]
@@ -246,7 +259,10 @@ def score_shard(shard: Any, scorer: Scorer) -> Any:
 
 
 def with_receipt(write: Callable[[Batches], list["OutputFile"]], rows: Batches) -> Batches:
-    """Write a partition. Spark returns the receipt of one attempt alone."""
+    """Write a partition, and return a receipt that lists its files.
+
+    Spark returns the receipt of only one attempt of each task.
+    """
     receipt = {"partition": task_origin()[0], "parts": pickle.dumps(write(rows))}
     return iter([pa.RecordBatch.from_pylist([receipt])])
 
@@ -254,7 +270,7 @@ def with_receipt(write: Callable[[Batches], list["OutputFile"]], rows: Batches) 
 def write_rows(
     output: "Output", score: ColumnScorer, names: list[str], note: dict[bytes, str], rows: Batches
 ) -> list["OutputFile"]:
-    """Write the first columns under these names, with what is predicted from the others."""
+    """Write the first columns under ``names``, with predictions from the remaining ones."""
     scored = (
         output.joined(dict(zip(names, b.columns, strict=False)), score(b.columns[len(names) :]))
         for b in rows
@@ -275,7 +291,7 @@ def write_shards(
 
 
 def read_files(locations: list[str], schema: pa.Schema, places: Batches) -> Batches:
-    """Yield the rows of the files at some places, with columns named by position."""
+    """Yield the rows of the files whose indices are in ``places``, with positional names."""
     from orca._arrow.transport import output_files
 
     names = [f"c{index}" for index in range(len(schema))]

@@ -1,4 +1,4 @@
-"""``predict(output_dir=...)`` in Spark: each task writes its rows, and later tasks read them."""
+"""Runs ``predict(output_dir=...)`` in Spark: tasks write the rows, and later tasks read them."""
 
 import functools
 import pickle
@@ -22,14 +22,14 @@ from orca.data._xshards import SparkXShards
 
 @dataclass(frozen=True)
 class Writing:
-    """A job that has yet to run, and what makes shards of its files once they are published."""
+    """A lazy job that writes predictions, and a function that reads its published files."""
 
     receipts: DataFrame
     read: Callable[[list[_written.File]], SparkXShards]
     schema: pa.Schema | None = None
 
     def run(self) -> dict[int, list[OutputFile]]:
-        """Return the drafts of the attempts that Spark accepted, by partition."""
+        """Run the job, and return the draft files of the successful attempts, by partition."""
         return {row.partition: pickle.loads(row.parts) for row in self.receipts.collect()}
 
 
@@ -45,7 +45,10 @@ def of_frame(
     kind: types.DataType,
     output: Output,
 ) -> Writing:
-    """Return the job for a DataFrame. Its files tell Spark their types, such as ML vectors."""
+    """Return the job that writes a DataFrame with its predictions.
+
+    The files record their Spark schema, so that Spark reads back types such as ML vectors.
+    """
     kept = kept_columns(df, output)
     session = df.sparkSession
     chosen = [*kept.values(), *projection.columns]
@@ -69,7 +72,7 @@ def of_frame(
 
 
 def of_shards(frame: DataFrame, decode: Decoder, scorer: tasks.Scorer, output: Output) -> Writing:
-    """Return the job for SparkXShards."""
+    """Return the job that writes SparkXShards with their predictions."""
     session = frame.sparkSession
 
     def read(files: list[_written.File]) -> SparkXShards:
