@@ -29,6 +29,8 @@ V = TypeVar("V")
 
 @dataclass
 class _Hosts:
+    """How this rank communicates within its host and between hosts."""
+
     local: HostGroup | None = None
     # The first ranks of all hosts, where there are several.
     leaders: dist.ProcessGroup | None = None
@@ -37,7 +39,7 @@ class _Hosts:
 
 
 class Collective:
-    """This rank's part in the group. Alone, each operation returns at once."""
+    """Runs collective operations for one rank. In a group of one, they return at once."""
 
     def __init__(self, place: Placement) -> None:
         self.rank = place.rank
@@ -47,12 +49,12 @@ class Collective:
         self._joined = False
         self._waiting: int | None = None
         self._waits = itertools.count()
-        # Sums that were begun, by their numbers. A GPU's is only enqueued when its future is done.
+        # Started sums, with their wait numbers. On a GPU, a done future means only "enqueued".
         self._begun: list[tuple[int, dist.Work]] = []
 
     @property
     def waiting_on(self) -> int | None:
-        """While this rank waits for others: a number that differs from wait to wait."""
+        """A number that identifies this rank's current wait for others, or None."""
         unfinished = (number for number, work in self._begun if not work.is_completed())
         return next(unfinished, None) if self._waiting is None else self._waiting
 
@@ -63,7 +65,7 @@ class Collective:
         return work
 
     def join(self, backend: str, timeout: float, listener: socket.socket | None) -> None:
-        """Meet the other ranks. Rank 0 may bring the socket that they meet at."""
+        """Join the process group. Rank 0 may pass a listening socket for the rendezvous."""
         place = self.place
         if place.meeting is None:
             return
@@ -101,7 +103,7 @@ class Collective:
                     master_listen_fd=listener.detach() if listener else None,
                     use_libuv=torch.__version__ >= "2.8",  # Before that, it takes no socket.
                 )
-                # On a port that the user fixed, the store of the last meeting may still be open.
+                # On a port that the user fixed, the previous group's store may still be open.
                 if self.rank == 0 or store.add("orca/guests", 1) < self.size:
                     return store
             except dist.DistError:
@@ -114,6 +116,7 @@ class Collective:
             time.sleep(0.05)
 
     def _share_memory(self, patience: datetime.timedelta) -> None:
+        """Set up shared memory among each host's ranks. If any cannot connect, none uses it."""
         place = self.place
         index = place.local_rank
         size = place.local_size
@@ -135,7 +138,7 @@ class Collective:
                     links[0].connect(paths[firsts[place.hosts[self.rank]]])
                 except OSError:
                     failed = True
-            if self.combine(failed, any):  # Then all take torch's own collective.
+            if self.combine(failed, any):  # All ranks fall back on torch's collectives.
                 for link in links:
                     link.close()
                 return
@@ -157,7 +160,7 @@ class Collective:
 
     @contextlib.contextmanager
     def waiting(self) -> Iterator[None]:
-        """Mark a wait for other ranks. If all wait for too long, the driver steps in."""
+        """Mark the block as a wait for other ranks, so that the driver can detect a deadlock."""
         self._waiting = next(self._waits)
         try:
             yield
@@ -165,11 +168,12 @@ class Collective:
             self._waiting = None
 
     def _meet(self) -> None:
+        """Check that this host's ranks are all about to exchange objects, if they share memory."""
         if self._hosts.local is not None:
             self._hosts.local.barrier(shared_memory.OBJECTS)
 
     def gather(self, value: T) -> list[T]:
-        """Return all ranks' values on rank 0, and nothing on the others."""
+        """Return all ranks' values on rank 0, and an empty list on the others."""
         if self.size == 1:
             return [value]
         self._meet()
@@ -187,7 +191,7 @@ class Collective:
         return list(map(self._opened, contents))
 
     def broadcast(self, value: T, source: int = 0) -> T:
-        """Return one rank's value on all."""
+        """Return the value of rank ``source`` on all ranks."""
         if self.size == 1:
             return value
         self._meet()
@@ -212,12 +216,16 @@ class Collective:
         return list(map(self._opened, received.split(sizes.tolist())))
 
     def _signed(self, value: object) -> torch.Tensor:
+        """Pickle a value, and prefix it with an HMAC under the group's secret."""
         content = pickle.dumps(value)
         signed = bytearray(hmac.digest(self.place.secret, content, "sha256") + content)
         return torch.frombuffer(signed, dtype=torch.uint8).clone()
 
     def _opened(self, signed: torch.Tensor) -> Any:
-        """gloo lets anyone in who can reach it, so check before unpickling."""
+        """Verify a message's signature, and unpickle it.
+
+        gloo accepts anyone who can reach its port, so unsigned bytes must never be unpickled.
+        """
         view = signed.numpy().data
         if not hmac.compare_digest(view[:32], hmac.digest(self.place.secret, view[32:], "sha256")):
             raise RuntimeError(
@@ -227,12 +235,12 @@ class Collective:
         return pickle.loads(view[32:])
 
     def combine(self, value: V, merge: Callable[[list[V]], T]) -> T:
-        """Return, on all ranks, what ``merge`` makes of their values on rank 0."""
+        """Apply ``merge`` to all ranks' values on rank 0, and return the result on all ranks."""
         values = self.gather(value)
         return self.broadcast([merge(values)] if values else [])[0]
 
     def broadcast_(self, tensors: list[torch.Tensor]) -> None:
-        """Replace tensors by rank 0's."""
+        """Overwrite tensors in place with those of rank 0."""
         if self.size > 1 and tensors:
             self._meet()
             with self.waiting(), torch.no_grad():
@@ -252,7 +260,7 @@ class Collective:
             return self.start_sum(tensor, 1.0).wait().tolist()
 
     def sum_value(self, value: float | torch.Tensor) -> float | torch.Tensor:
-        """Return the sum over all ranks of a number, or of a GPU's tensor without waiting."""
+        """Return the sum over all ranks of a number or a tensor. It does not wait for a GPU."""
         if not isinstance(value, torch.Tensor):
             return self.sum_numbers([value])[0]
         total = value.float().clone()
@@ -268,19 +276,22 @@ class Collective:
     def sum_on_host(
         self, tensor: torch.Tensor, weight: float, out: torch.Tensor | None = None
     ) -> None:
-        """Put the sum over this host's ranks of a flat ``weight * tensor`` in it, or in ``out``."""
+        """Sum a flat ``weight * tensor`` over this host's ranks, in place or into ``out``."""
         assert self._hosts.local is not None
         self._hosts.local.sum_(tensor, weight, out)
 
     def gather_on_host(self, tensor: torch.Tensor, sizes: list[int]) -> list[torch.Tensor]:
-        """Return the flat tensors of all ranks, which share one host, and have these sizes."""
+        """Return every rank's flat tensor, given their sizes. All ranks must be on one host."""
         assert self._hosts.local is not None
         return self._hosts.local.gather(tensor, sizes)
 
     def start_sum(
         self, tensor: torch.Tensor, weight: float
     ) -> "torch.futures.Future[torch.Tensor]":
-        """Replace a flat tensor by the sum over all ranks of ``weight * tensor``."""
+        """Start summing a flat ``weight * tensor`` over all ranks, and return a future of it.
+
+        ``tensor`` is overwritten.
+        """
         hosts = self._hosts
         through_memory = hosts.shared and tensor.is_cpu and not tensor.is_sparse
         if through_memory and hosts.local is not None:
@@ -291,7 +302,7 @@ class Collective:
             tensor.mul_(weight)
         if tensor.is_sparse and tensor.is_cpu and self.on_one_host:
             tensor = self._sum_sparse(tensor.coalesce())
-        elif tensor.is_sparse and not tensor.is_cpu:  # NCCL has no sum of these, and gloo has.
+        elif tensor.is_sparse and not tensor.is_cpu:  # NCCL cannot sum these, but gloo can.
             with self.waiting():
                 dist.all_reduce(total := tensor.cpu())
             tensor = total.to(tensor.device)
@@ -308,7 +319,7 @@ class Collective:
         return done
 
     def _sum_sparse(self, own: torch.Tensor) -> torch.Tensor:
-        """Add in rank order, as gloo does, which takes several times as long."""
+        """Sum sparse tensors in rank order, as gloo does, but several times faster."""
         indices = own.indices()
         values = own.values()
         marks = [len(values) * (rank == self.rank) for rank in range(self.size)]
@@ -340,12 +351,12 @@ class Collective:
         return content.numpy().data
 
     def interrupt(self) -> None:
-        """Let the peers on this host, and any wait here, know that this rank has given up."""
+        """Make the waits on shared memory fail, in this rank and in its peers on the host."""
         if self._hosts.local is not None:
             self._hosts.local.interrupt()
 
     def close(self) -> None:
-        """Leave the group."""
+        """Leave the process group."""
         if self._hosts.local is not None:
             self._hosts.local.close()
         self._hosts = _Hosts()
@@ -357,7 +368,10 @@ class Collective:
 
 
 def _interface_of(address: str) -> str | None:
-    """Left alone, gloo binds whatever the host's name resolves to."""
+    """Return the name of the network interface that has ``address``, if any.
+
+    Without it, gloo binds to whatever the host's name resolves to.
+    """
     import psutil  # An exported LightningModule imports this file, and need not have psutil.
 
     for name, addresses in psutil.net_if_addrs().items():

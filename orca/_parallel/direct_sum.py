@@ -17,7 +17,10 @@ _ALONE_BYTES = 256 << 10
 
 
 class DirectSum:
-    """Sums one model's gradients. A callback may freeze, thaw or convert parameters meanwhile."""
+    """Sums one model's gradients over the ranks of a host.
+
+    A callback may freeze, unfreeze or convert parameters between steps.
+    """
 
     def __init__(self, collective: Collective, model: nn.Module) -> None:
         self._collective = collective
@@ -32,11 +35,12 @@ class DirectSum:
         self._buffers: list[torch.Tensor] = []
 
     def look(self, loss: torch.Tensor) -> None:
-        """See what the backward pass is about to do."""
+        """Before the backward pass, record which rows of large embedding tables were looked up."""
         if self._lookups:
             self._lookups.look(loss)
 
     def _lay_out(self) -> None:
+        """Allocate the buffers that receive the summed gradients."""
         self._large = []
         self._small = []
         self._buffers = []
@@ -48,14 +52,15 @@ class DirectSum:
                 by_dtype[parameter.dtype].append(parameter)
         for dtype, members in by_dtype.items():
             sizes = [each.numel() for each in members]
-            self._buffers.append(buffer := torch.empty(sum(sizes), dtype=dtype))
+            buffer = torch.empty(sum(sizes), dtype=dtype)
+            self._buffers.append(buffer)
             for parameter, part in zip(members, buffer.split(sizes), strict=True):
-                # Fused optimizers take a gradient to be laid out as its parameter is.
+                # Fused optimizers assume that a gradient has its parameter's strides.
                 strides = torch.empty_like(parameter).stride()
                 self._small.append((parameter, part.as_strided(parameter.shape, strides)))
 
     def run(self, weight: float) -> None:
-        """Replace each gradient by the weighted sum of all ranks'."""
+        """Replace each gradient by its weighted sum over all ranks."""
         forms = [(each.requires_grad, each.dtype, each.stride()) for each in self._parameters]
         if forms != self._forms:
             self._forms = forms

@@ -1,4 +1,7 @@
-"""Sums the gradient of an embedding table by the rows that a step looked up, as all else is 0."""
+"""Sums an embedding table's gradient by exchanging only the rows that a step looked up.
+
+All other rows of the gradient are zero.
+"""
 
 from typing import Any
 
@@ -9,13 +12,16 @@ from torch.autograd.function import BackwardCFunction
 from orca._parallel.collective import Collective
 from orca._runtime.tensors import has_tensor_hooks
 
-# With more of a table's rows than this share, summing all of it is as fast.
+# If more than this fraction of a table's rows was looked up, summing all of it is as fast.
 _SHARE = 1 / 4
 _MOST_NODES = 200
 
 
 class Lookups:
-    """One model's large tables. The sums have the same bits as those of the whole tables."""
+    """Sums the gradients of one model's large embedding tables row by row.
+
+    The results are bit for bit the same as those of summing the whole tables.
+    """
 
     def __init__(self, collective: Collective, tables: list[nn.Parameter]) -> None:
         self._collective = collective
@@ -24,7 +30,7 @@ class Lookups:
         self._rows: dict[int, list[torch.Tensor]] = {}
 
     def look(self, loss: torch.Tensor) -> None:
-        """Before the backward pass, find the tables that only lookups will give a gradient."""
+        """Before the backward pass, record the rows of tables that only lookups give gradients."""
         self._rows = {
             id(each): []
             for each in self._tables
@@ -45,13 +51,13 @@ class Lookups:
                         self._rows[key].append(node._saved_indices.flatten().long())  # noqa: SLF001
                     else:
                         del self._rows[key]
-            # Beside so large a model, the tables matter little. And a function in Python, such as
+            # In a graph this large, the tables matter little. And a function in Python, such as
             # a reentrant checkpoint, may run a backward pass that this graph does not show.
             if len(seen) > _MOST_NODES or isinstance(node, BackwardCFunction):
                 self._rows = {}
 
     def run(self, weight: float) -> set[int]:
-        """Sum the tables of which all ranks have few rows, and return their ids."""
+        """Sum the gradients of the tables in which few rows were used, and return their ids."""
         group = self._collective
         found = [self._rows.get(id(each)) for each in self._tables]
         own = [torch.cat(each) if each else None for each in found]
@@ -83,5 +89,8 @@ class Lookups:
 
 
 def _are_at_hand(lookup: Any) -> bool:
-    """Under a checkpoint, reading a lookup's indices would run its block again."""
+    """Whether a lookup's saved indices can be read without recomputing anything.
+
+    Under activation checkpointing, reading them would run the block again.
+    """
     return getattr(lookup._raw_saved_indices, "unpack_hook", True) is None  # noqa: SLF001

@@ -1,8 +1,8 @@
-"""Sums among the ranks of one host, through memory that they all map.
+"""Collectives among the ranks of one host, through shared memory.
 
 The memory has no name, so nothing can be left behind or opened by another user, and the size of
-/dev/shm does not matter. Ranks signal through sockets: a system call orders memory on any CPU,
-and a closed socket shows at once that a peer has died.
+/dev/shm does not matter. Ranks signal through sockets: a system call orders memory on any CPU, and
+a closed socket shows at once that a peer has died.
 """
 
 import contextlib
@@ -29,11 +29,11 @@ OBJECTS = 3
 
 
 class PeerLostError(RuntimeError):
-    """Another rank has gone. That one's failure is the cause."""
+    """Raised when another rank has stopped. That rank's failure is the real cause."""
 
 
 class Invitation:
-    """The memory and the listening socket of a host's first rank, before the others join."""
+    """The shared memory and the listening socket that a host's first rank offers the others."""
 
     def __init__(self, size: int) -> None:
         self.cleanup = contextlib.ExitStack()
@@ -59,7 +59,10 @@ class Invitation:
 
 
 class HostGroup:
-    """The ranks of one host. Sums run in rank order, so every run gives the same bits."""
+    """Runs collectives among the ranks of one host.
+
+    Sums are done in rank order, so the results are the same bit for bit in every run.
+    """
 
     def __init__(
         self,
@@ -77,7 +80,7 @@ class HostGroup:
         for link, poll in self._polls.items():
             poll.register(link, select.POLLIN)
         self._memory = mmap.mmap(memory, 2 * size * _SLOT_BYTES)
-        # Two sets of slots take turns, so that one barrier a sum is enough.
+        # Two sets of slots alternate, so that one barrier per sum is enough.
         self._bytes = torch.frombuffer(self._memory, dtype=torch.uint8).view(2, size, _SLOT_BYTES)
         self._turn = 0
         self._views: dict[tuple[int, torch.dtype, int], tuple[torch.Tensor, ...]] = {}
@@ -85,7 +88,7 @@ class HostGroup:
         self._waiting = waiting
 
     def barrier(self, kind: int, count: int = 0) -> None:
-        """Wait for all ranks, and make sure that they came for the same thing."""
+        """Wait for all ranks, and raise unless they passed the same ``kind`` and ``count``."""
         tag = _TAG.pack(kind, count)
         links = self._links
         try:
@@ -102,7 +105,7 @@ class HostGroup:
     def _expect(self, link: socket.socket, tag: bytes) -> None:
         ready = self._polls[link].poll
         if not ready(0):
-            # Peers are usually microseconds away, far less than it takes to wake a sleeper.
+            # Spin first: peers usually arrive in microseconds, and waking up takes far longer.
             deadline = time.perf_counter() + self._spin
             while not ready(0):
                 if time.perf_counter() > deadline:
@@ -134,14 +137,14 @@ class HostGroup:
         return tensor.split(_SLOT_BYTES // tensor.itemsize)
 
     def sum_(self, tensor: torch.Tensor, weight: float, out: torch.Tensor | None = None) -> None:
-        """Replace a flat tensor, or else ``out``, by the sum over ranks of ``weight * tensor``."""
+        """Sum a flat ``weight * tensor`` over the ranks, in place or into ``out``."""
         pieces = self._pieces(tensor)
         for piece, total in zip(pieces, pieces if out is None else self._pieces(out), strict=True):
             slots = self._slots(piece)
             count = piece.numel()
             if weight:
                 torch.mul(piece, weight, out=slots[self.index])
-            else:  # Not a product, in case a borrowed batch gave NaN.
+            else:  # Multiplying by 0 would keep a NaN from a borrowed batch.
                 slots[self.index].zero_()
             self.barrier(GRADIENTS, count)
             if self.size > 2 and count * self.size > _SPLIT_ABOVE:
@@ -171,7 +174,7 @@ class HostGroup:
         return parts
 
     def share_first_(self, tensor: torch.Tensor) -> None:
-        """Replace a flat tensor by that of the host's first rank."""
+        """Overwrite a flat tensor with that of the host's first rank."""
         for piece in self._pieces(tensor):
             slot = self._slots(piece)[0]
             if self.index == 0:
@@ -198,6 +201,6 @@ class HostGroup:
                 link.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
-        """Close the links. The memory goes with the last view of it."""
+        """Close the sockets. The memory is freed with the last view of it."""
         for link in self._links:
             link.close()

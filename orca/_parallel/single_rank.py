@@ -1,4 +1,4 @@
-"""Lets the user's code run in a process that is no worker's own, such as the driver."""
+"""Runs the user's code as a single rank in a process that is not a worker, such as the driver."""
 
 import contextlib
 import os
@@ -14,13 +14,13 @@ from orca._runtime.cluster.environment import variables
 from orca._runtime.randomness import RNG_LOCK
 
 _counting = threading.Lock()
-# A mark for each block that uses the group which orca made.
+# One entry for each running block that uses the process group that orca created.
 _users: list[None] = []
 
 
 @contextlib.contextmanager
 def as_only_rank() -> Iterator[None]:
-    """Give a block the random streams to itself and, if there is none, a process group of one."""
+    """Run a block under the RNG lock, in a process group of one rank if none exists."""
     with RNG_LOCK.take():
         with _counting:
             if ours := bool(_users) or not dist.is_initialized():
@@ -38,7 +38,7 @@ def as_only_rank() -> Iterator[None]:
 
 @contextlib.contextmanager
 def without_greeting() -> Iterator[None]:
-    """Drop the line that gloo prints for each new group, in the versions of torch that have it."""
+    """Silence the line that gloo prints for each new group in torch 2.8 to 2.11."""
     with contextlib.ExitStack() as stack:
         if (2, 8) <= torch.__version__ < (2, 12):  # type: ignore[operator]
             stack.callback(os.close, original := os.dup(1))
@@ -49,10 +49,10 @@ def without_greeting() -> Iterator[None]:
 
 
 def end_groups() -> None:
-    """Destroy the default process group, and any that was made beside it."""
+    """Destroy the default process group and all others."""
     backends = []
     if torch.__version__ < "2.8":
-        # There a group holds the GIL while it waits for gloo's threads, which may need the GIL.
+        # Here a group holds the GIL while it waits for gloo's threads, which may need the GIL.
         # A backend that outlives its group does the waiting itself, and lets go of the GIL.
         groups, cpu = dist.distributed_c10d._world.pg_map, torch.device("cpu")  # noqa: SLF001
         backends = [g._get_backend(cpu) for g in groups if cpu in g._device_types]  # noqa: SLF001

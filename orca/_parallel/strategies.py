@@ -1,4 +1,4 @@
-"""How a model lies on the ranks, and how their gradients become one.
+"""Strategies that place a model on the ranks and sum their gradients.
 
 To add a strategy, subclass ``Strategy``, and have ``TrainingReplica`` choose it.
 """
@@ -25,33 +25,33 @@ _BYPASSED = (
 
 
 class Strategy:
-    """The strategy of a single rank, which the others build on."""
+    """The base class of the strategies. By itself it trains on a single rank."""
 
     def __init__(self, collective: Collective) -> None:
         self._collective = collective
         self._weight = 1 / collective.size
 
     def wrap(self, model: nn.Module) -> nn.Module:
-        """Prepare a model, and return what training calls in its place."""
+        """Prepare a model, and return the module that training calls in its place."""
         return model
 
     def set_weight(self, weight: float) -> None:
-        """Say what this rank's gradients are multiplied by in the next sum."""
+        """Set the factor by which this rank's gradients are multiplied in the next sum."""
         self._weight = weight
 
     def accumulating(self) -> contextlib.AbstractContextManager[object]:
-        """Return a context for a forward and a backward pass that no update follows."""
+        """Return a context for a forward and backward pass that only accumulates gradients."""
         return contextlib.nullcontext()
 
     def backward(self, loss: torch.Tensor, optimizers: list[Optimizer]) -> None:
-        """Run the backward pass before an update, and leave the gradients of all ranks."""
+        """Run the last backward pass before an update, and sum the gradients over all ranks."""
         loss.backward()
 
     def before_custom_update(self, optimizer: Optimizer) -> None:
-        """Finish the exchange, for a user's step that ran its own backward pass."""
+        """Finish summing the gradients, for a user's step that ran its own backward pass."""
 
     def clip(self, optimizers: list[Optimizer], max_norm: float) -> None:
-        """Scale the gradients of these optimizers down to a common norm."""
+        """Clip the gradients of these optimizers' parameters by their joint norm."""
         parameters = [each for optimizer in optimizers for each in _parameters_of(optimizer)]
         clip_gradients(parameters, max_norm)
 
@@ -61,7 +61,10 @@ class Strategy:
 
 
 class _Replicated(Strategy):
-    """Each rank has the whole model. Subclasses sum its gradients, and this sums any others."""
+    """The base class of the strategies in which each rank has the whole model.
+
+    Subclasses sum the model's gradients. This class sums those of any other optimized parameters.
+    """
 
     def __init__(self, collective: Collective) -> None:
         super().__init__(collective)
@@ -84,7 +87,10 @@ class _Replicated(Strategy):
         self._summed_optimizers = set(map(id, optimizers))
 
     def _sum_uncovered(self, optimizer: Optimizer) -> None:
-        """Sum the gradients of a loss's parameters, a lazy layer's, and those thawed later."""
+        """Sum the gradients that the subclass does not.
+
+        These belong to a loss's parameters, to lazy layers, and to parameters unfrozen later.
+        """
         parameters = [
             each
             for each in _parameters_of(optimizer)
@@ -107,20 +113,21 @@ class _Replicated(Strategy):
 
 
 class SharedMemory(_Replicated):
-    """The ranks of one CPU host sum a model's gradients after the backward pass.
+    """Sums gradients through shared memory after the backward pass, on one CPU host.
 
-    There nothing could overlap that pass, so DDP would only add its own work. The bits are DDP's.
+    There communication cannot overlap the backward pass, so DDP would only add overhead. The
+    results are bit for bit the same as DDP's.
     """
 
     @staticmethod
     def suits(model: nn.Module, collective: Collective) -> bool:
-        """Whether it can take a model. All ranks call this together."""
+        """Whether this strategy can train ``model``. All ranks must call this together."""
         if not collective.on_one_host or _awaits_shapes(model):
             return False
         layout = None
         if _is_dense_on_cpu(model):
             layout = tuple((each.shape, each.dtype) for each in _tensors_of(model))
-        # If the ranks' models differ, DDP says how.
+        # If the ranks' models differ, leave them to DDP, whose error says how.
         layouts = collective.combine(layout, set)
         return None not in layouts and len(layouts) == 1
 
@@ -132,7 +139,7 @@ class SharedMemory(_Replicated):
         return model
 
     def backward(self, loss: torch.Tensor, optimizers: list[Optimizer]) -> None:
-        """Run the backward pass, and then sum."""
+        """Run the backward pass, and then sum the gradients."""
         self._sum.look(loss)
         loss.backward()
         self._sum.run(self._weight)
@@ -140,7 +147,7 @@ class SharedMemory(_Replicated):
 
 
 class DataParallel(_Replicated):
-    """torch's DistributedDataParallel, with a hook that weights each rank's gradients."""
+    """Uses torch's DistributedDataParallel, with a hook that weights each rank's gradients."""
 
     def __init__(
         self,
@@ -153,13 +160,13 @@ class DataParallel(_Replicated):
         self._options = _with_defaults(options)
         self._adapt = adapt
         self._wrapped: list[DistributedDataParallel] = []
-        # The ids of the parameters that DDP lets go unused.
+        # The ids of the parameters that DDP allows to be unused.
         self._optional: set[int] = set()
         self._was_called = False
         self._has_summed = False
 
     def wrap(self, model: nn.Module) -> nn.Module:
-        """Put a model inside DDP, unless it has no gradients or no shapes yet."""
+        """Wrap a model in DDP, unless it has nothing to train or has uninitialised lazy layers."""
         if isinstance(model, DistributedDataParallel):  # The user wrapped it.
             return self._hook_into(model)
         if _awaits_shapes(model):
@@ -191,19 +198,19 @@ class DataParallel(_Replicated):
         return self._collective.start_sum(bucket.buffer(), self._weight)
 
     def may_lack_gradient(self, parameter: torch.Tensor) -> bool:
-        """Whether DDP does not know a parameter, or looks for unused ones."""
+        """Whether DDP does not manage a parameter, or allows it to be unused."""
         return id(parameter) in self._optional or super().may_lack_gradient(parameter)
 
     @contextlib.contextmanager
     def accumulating(self) -> Iterator[None]:
-        """Keep DDP from summing."""
+        """Turn off DDP's gradient sums within the block."""
         with contextlib.ExitStack() as stack:
             for model in self._wrapped:
                 stack.enter_context(model.no_sync())
             yield
 
     def backward(self, loss: torch.Tensor, optimizers: list[Optimizer]) -> None:
-        """Run the backward pass, during which DDP sums."""
+        """Run the backward pass, during which DDP sums the gradients."""
         self._has_summed = False
         loss.backward()
         if self._wrapped and not self._has_summed:
@@ -213,10 +220,10 @@ class DataParallel(_Replicated):
 
 
 class Independent(DataParallel):
-    """The ranks exchange only the gradients of models that the user has wrapped in DDP."""
+    """Sums only the gradients of models that the user has wrapped in DDP."""
 
     def wrap(self, model: nn.Module) -> nn.Module:
-        """Leave a bare model alone."""
+        """Add the hooks to a model that is in DDP, and return any other unchanged."""
         if isinstance(model, DistributedDataParallel):
             return self._hook_into(model)
         return model
