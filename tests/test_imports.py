@@ -24,16 +24,7 @@ def test_light_modules_load_neither_torch_nor_ray_nor_spark(modules):
 
 
 def test_local_backend_works_with_ray_and_spark_absent():
-    program = """if True:
-        import sys
-        sys.modules.update(ray=None, pyspark=None)
-        import pyarrow, pyarrow.dataset
-        from tests.support import *
-        data, est = regression(20), estimator()
-        files = pyarrow.dataset.dataset(pyarrow.Table.from_pandas(as_pandas(data)))
-        for each, columns in (data, {}), (as_pandas(data), COLUMNS), (files, COLUMNS):
-            print(est.fit(each, **columns)[0]["num_samples"], len(est.predict(each)))
-    """
+    program = (ROOT / "tests/programs/without_ray_and_spark.py").read_text()
     assert run([sys.executable, "-c", program]).stdout == "20 20\n" * 3
 
 

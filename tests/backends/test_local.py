@@ -33,24 +33,7 @@ from tests.support import (
 )
 
 DATA = regression(100)
-PROGRAM = """
-import os, sys
-import numpy as np, torch
-from orca.learn.pytorch import Estimator
-
-print("the script runs")
-class Net(torch.nn.Linear):
-    def forward(self, x):
-        open(f"pid-{os.getpid()}", "w").close()
-        return super().forward(x)
-
-est = Estimator.from_torch(
-    model=Net(2, 1), optimizer=lambda m, c: torch.optim.SGD(m.parameters(), lr=0.1),
-    loss=torch.nn.MSELoss(), backend="local", num_workers=2,
-)
-data = {"x": np.eye(2).repeat(8, 0), "y": np.ones(16)}
-print("rows", est.fit(data)[0]["num_samples"], "ray" in sys.modules, flush=True)
-"""
+PROGRAM = ROOT / "tests/backends/programs/unguarded_script.py"
 
 
 def pids_in(folder):
@@ -60,7 +43,7 @@ def pids_in(folder):
 def test_a_script_needs_no_guard_and_no_ray_and_leaves_nothing(tmp_path):
     (scratch := tmp_path / "tmp").mkdir()
     (tmp_path / "ray.py").write_text("raise SystemExit('Ray was imported')")
-    done = run_program(tmp_path, PROGRAM, TMPDIR=str(scratch))
+    done = run_program(tmp_path, PROGRAM.read_text(), TMPDIR=str(scratch))
     assert done.stdout == "the script runs\nrows 16 False\n"
     assert len(pids_in(tmp_path)) == 2
     wait_until(lambda: all(map(is_gone, pids_in(tmp_path))))
@@ -69,7 +52,7 @@ def test_a_script_needs_no_guard_and_no_ray_and_leaves_nothing(tmp_path):
 
 def test_a_killed_driver_takes_its_workers_along_even_stopped_ones(tmp_path):
     (scratch := tmp_path / "tmp").mkdir()
-    command = [sys.executable, "-c", PROGRAM + "print('idle', flush=True); input()"]
+    command = [sys.executable, "-c", PROGRAM.read_text() + "print('idle', flush=True); input()"]
     pipes = {"stdin": -1, "stdout": -1, "text": True}
     with psutil.Popen(
         command, cwd=tmp_path, env=clean_environment(TMPDIR=str(scratch)), **pipes
@@ -85,7 +68,7 @@ def test_a_killed_driver_takes_its_workers_along_even_stopped_ones(tmp_path):
 @pytest.mark.cluster
 def test_in_a_notebook(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(PROGRAM)])
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(PROGRAM.read_text())])
     nbclient.NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
     assert "rows 16 False" in "".join(each.get("text", "") for each in notebook.cells[0].outputs)
     wait_until(lambda: all(map(is_gone, pids_in(tmp_path))))
@@ -156,21 +139,5 @@ def test_more_gpus_than_the_machine_has():
 
 
 def test_a_plain_fit_never_imports_the_compiler_and_gives_the_same_once_it_is_there(tmp_path):
-    program = """
-        import sys
-        from tests.support import *
-
-        def has_it(operator):
-            return "torch._dynamo" in sys.modules
-
-        def importing(config):
-            import torch._dynamo
-            return mlp()
-
-        plain, other = (estimator(2, model=each, optimizer=adam) for each in (mlp, importing))
-        for est in plain, other:
-            est.fit(regression(20), 2, 4)
-            print(on_workers(est, has_it))
-        assert_same_weights(plain.get_model(), other.get_model(), tolerance=0)
-    """
+    program = (ROOT / "tests/backends/programs/without_compiler.py").read_text()
     assert run_program(tmp_path, program).stdout == "[False, False]\n[True, True]\n"

@@ -16,7 +16,7 @@ from orca._runtime.cluster.task_path.orca_spark_daemon import without_archives
 from orca._workers.backends.base import GroupSize
 from orca._workers.backends.ray.demand import Demand, suited
 from orca.errors import ClusterError, WorkerError
-from tests.support import run
+from tests.support import ROOT, run
 
 STANDALONE = {"spark.master": "spark://h:1", "spark.cores.max": "16", "spark.executor.cores": "8"}
 
@@ -134,12 +134,7 @@ def test_a_parcel_brings_orca_and_the_users_modules_and_their_edits(tmp_path, mo
         (tmp_path / str(number)).write_bytes(shipping.pack(mine.answer))
     del sys.modules["mine"]
     os.rename(home, tmp_path / "gone")
-    program = """if True:
-        import pickle, socket, sys
-        sys.path.append(sys.argv[1])  # The installed packages, among which orca is only a link.
-        socket.gethostname = lambda: "elsewhere"
-        print([pickle.load(open(name, "rb"))() for name in "12"])
-    """
+    program = (ROOT / "tests/cluster/programs/parcels_on_another_host.py").read_text()
     assert (
         run(
             [sys.executable, "-I", "-S", "-c", program, sysconfig.get_paths()["purelib"]], tmp_path

@@ -78,25 +78,13 @@ def test_saved_embeddings_separate_the_two_communities(tmp_path, way):
     assert (vectors[ids < 30] @ direction).min() > (vectors[ids >= 30] @ direction).max()
 
 
-LINGERS = """
-import time
-from tests.compat.test_galileo import Inputs, Line, Trainer
-
-class Lingers(Trainer):
-    def do_train(self):
-        result = super().do_train()
-        time.sleep(3 * self.config["is_master"])
-        return result
-
-trainer = Lingers(Line(), Inputs({}), num_procs_per_shard=1)
-print([trainer.train()["loss"] for _ in range(2)])
-"""
+LINGERS = ROOT / "tests/compat/programs/lingering_master.py"
 
 
 @pytest.mark.cluster
 def test_a_machine_that_is_ahead_does_not_join_the_last_calls_meeting():
     shared = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    command = [sys.executable, "-c", LINGERS]
+    command = [sys.executable, "-c", LINGERS.read_text()]
     with ThreadPoolExecutor() as threads:
         first, second = threads.map(lambda rank: run(command, None, 90, RANK=rank, **shared), "01")
     assert first.stdout == second.stdout != ""

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from orca.compat import raysgd, zoo
 from orca.compat.raysgd import BATCH_SIZE, LinearDataset, PyTorchTrainer, TorchTrainer
 from orca.errors import ClusterError, WorkerError
-from tests.support import assert_same_weights, classes, classifier, predictions, run_program
+from tests.support import ROOT, assert_same_weights, classes, classifier, predictions, run_program
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 
@@ -299,11 +299,5 @@ def test_the_estimator_wrapper(tmp_path, count):
 
 @pytest.mark.long
 def test_none_of_them_starts_a_jvm(tmp_path):
-    program = """
-        import sys
-        sys.modules["pyspark"] = None
-        from tests.compat.test_raysgd import *
-        print([bool(make(1).train()) for make in STYLES.values()])
-        print(len(zoo.PyTorchRayEstimatorWrapper(**CLASSES).predict(class_data)))
-    """
+    program = (ROOT / "tests/compat/programs/without_spark.py").read_text()
     assert run_program(tmp_path, program).stdout == f"{[True] * 5}\n200\n"

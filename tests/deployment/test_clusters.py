@@ -8,7 +8,7 @@ import pyspark
 import pytest
 
 from tests.deployment.programs import DIGITS, MODULE
-from tests.support import run, run_program
+from tests.support import ROOT, run, run_program
 
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(600)]
 
@@ -18,23 +18,7 @@ SPARK = {
     "SPARK_LOCAL_HOSTNAME": "localhost",
 }
 
-# Run after a program. Its namespace shows no processes but those that the test started.
-NOTHING_IS_LEFT = """
-import os, psutil, time
-
-def left():
-    found = [each.info for each in psutil.process_iter(["pid", "cmdline"])]
-    own = {os.getpid(), *(each.pid for each in psutil.Process().parents())}
-    lines = [" ".join(each["cmdline"] or ()) for each in found if each["pid"] not in own]
-    return [line for line in lines if line and "spark.deploy.master.Master" not in line
-            and "spark.deploy.worker.Worker" not in line]
-
-assert not [line for line in left() if "--head" in line or "/gcs_server " in line], left()
-deadline = time.monotonic() + 30  # Spark ends its executors in its own time.
-while left():
-    assert time.monotonic() < deadline, left()
-    time.sleep(0.2)
-"""
+NOTHING_IS_LEFT = ROOT / "tests/deployment/jobs/nothing_is_left.py"
 
 STANDALONE = """
 spark-class org.apache.spark.deploy.master.Master --host 127.0.0.1 >master.log 2>&1 &
@@ -77,28 +61,14 @@ def test_a_submitted_job_with_ray_on_two_executors_ends_by_itself(tmp_path, isol
     (tmp_path / "job" / "program.py").write_text(DIGITS + SUBMITTED)
     pythons = {"DRIVER": sys.executable, "EXECUTORS": str(without_orca), "PYTHONPATH": ""}
     command = [*isolated, "bash", "-ec", STANDALONE]
-    done = run(command, tmp_path, 500, AFTERWARDS=NOTHING_IS_LEFT, **SPARK, **pythons)
+    done = run(command, tmp_path, 500, AFTERWARDS=NOTHING_IS_LEFT.read_text(), **SPARK, **pythons)
     output, _, token = done.stdout.rpartition("finished ")
     assert "Started Ray on 2 executors" in output
     logs = [path.read_text() for path in tmp_path.glob("work/*/*/std*")]
     assert logs and not any(token.split()[0] in text for text in [output, done.stderr, *logs])
 
 
-WITH_A_THREAD = """
-import sys, threading
-from pyspark.sql import SparkSession
-from tests.support import *
-
-spark = SparkSession.builder.master("local-cluster[1,2,1024]").getOrCreate()
-est, df = estimator(backend="ray"), as_spark(spark, regression(9), [9])
-est.evaluate(df, **COLUMNS)
-
-def train():
-    threading.main_thread().join()
-    print("trained on", est.fit(df, **COLUMNS)[0]["num_samples"])
-
-threading.Thread(target=train).start()
-"""
+WITH_A_THREAD = ROOT / "tests/deployment/jobs/with_a_thread.py"
 
 
 @pytest.mark.parametrize(
@@ -107,8 +77,12 @@ threading.Thread(target=train).start()
 def test_ray_on_spark_lasts_as_long_as_the_users_threads(tmp_path, isolated, end, status):
     script = 'timeout 240 "$@"; echo "status $?"; "$1" -c "$AFTERWARDS"'
     prefix = [*isolated, "bash", "-c", script, "bash"]
-    variables = {"AFTERWARDS": NOTHING_IS_LEFT, "PYSPARK_PYTHON": sys.executable, **SPARK}
-    done = run_program(tmp_path, WITH_A_THREAD + end, prefix=prefix, **variables)
+    variables = {
+        "AFTERWARDS": NOTHING_IS_LEFT.read_text(),
+        "PYSPARK_PYTHON": sys.executable,
+        **SPARK,
+    }
+    done = run_program(tmp_path, WITH_A_THREAD.read_text(), end, prefix=prefix, **variables)
     assert "Started Ray on 1 executors" in done.stderr
     assert "trained on 9\n" in done.stdout and f"status {status}\n" in done.stdout, done.stderr
 
@@ -135,54 +109,12 @@ there 'node 10.77.0.2 --address 10.77.0.1:6379'
 "$@"
 """
 
-ON_TWO_HOSTS = """
-import pytest, socket
-from orca import *
-from orca.errors import *
-from orca.learn.pytorch.callbacks import Callback
-from tests.support import *
-
-socket.gethostname = lambda: "driver"  # As on real hosts, the workers cannot use this one's files.
-init_orca_context(cores=2, ray_address="10.77.0.1:6379")
-data, loss = classes(203), nn.CrossEntropyLoss(torch.tensor([1.0, 2.0, 3.0]))
-df = as_spark(OrcaContext.get_spark_session(), data, [150, 0, 53])
-est = on_ray(2, model=classifier, loss=loss, timeout=20, max_retries=0)
-expected, _ = train_plainly(est.get_model(), in_batches(data, 203) * 5, loss)
-est.fit(df, epochs=5, batch_size=64, **COLUMNS)
-assert est.num_workers == 4
-assert_same_weights(est.get_model(), expected)
-assert_replicas_equal(est)
-assert len(est.predict(df)) == 203
-
-def describe(operator):
-    hosts = operator._services.collective._hosts
-    node = os.path.basename(os.environ["HOME"])
-    return node, operator.local_rank, hosts.local.size, hosts.several
-
-places = [(f"10.77.0.{node}", rank, 2, True) for node in (1, 2) for rank in (0, 1)]
-assert sorted(on_workers(est, describe)) == places
-
-class Missing:
-    def __reduce__(self):
-        return __import__, ("not_installed",)
-
-with pytest.raises(ClusterError, match="lacks the module 'not_installed'"):
-    est.evaluate(df, info={"needs": Missing()})
-
-class Cut(Callback):
-    def after_train_iter(self, runner):
-        if runner.global_step == 20 and os.environ["HOME"].endswith(".1"):
-            os.system("ip link set near down")
-
-with pytest.raises(WorkerError, match="Gave up after 0"):
-    est.fit(df, epochs=1000, batch_size=8, callbacks=[Cut()])
-assert 5 < est.get_state_dict()["global_step"] <= 20
-"""
+ON_TWO_HOSTS = ROOT / "tests/deployment/jobs/on_two_hosts.py"
 
 
 @pytest.mark.long
 @pytest.mark.skipif(not shutil.which("nsenter"), reason="needs nsenter")
 def test_two_ray_nodes_equal_one_process_and_a_cut_link_ends(tmp_path, isolated, without_orca):
     prefix = [*isolated, "bash", "-ec", TWO_HOSTS, "bash"]
-    done = run_program(tmp_path, ON_TWO_HOSTS, prefix=prefix, NODES=str(without_orca))
+    done = run_program(tmp_path, ON_TWO_HOSTS.read_text(), prefix=prefix, NODES=str(without_orca))
     assert "Using the Ray cluster at 10.77.0.1:6379" in done.stderr

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from tests.support import run_program
+from tests.support import ROOT, run_program
 
 pytestmark = [
     pytest.mark.cluster,
@@ -152,15 +152,7 @@ def test_dynamic_allocation_from_no_executors(on_hosts, backend, size):
 
 
 # gRPC's fork handlers abort some of a head's forks by chance. Here only the first one aborts.
-ABORTS = """
-import os, sys
-def abort_once():
-    if not os.path.exists("/tmp/aborted"):
-        os.mkdir("/tmp/aborted")
-        os.abort()
-if "--mode=proxy" in sys.orig_argv:
-    os.register_at_fork(after_in_child=abort_once)
-"""
+ABORTS = ROOT / "tests/deployment/jobs/abort_once.py"
 ELSEWHERE = """
 import shlex
 os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=os.urandom(16).hex())
@@ -187,7 +179,7 @@ wait_until(lambda: sum(line[0].endswith("/raylet") for line in lines()) == 2)
 @LONG
 @pytest.mark.parametrize("address", ["ray://10.88.0.2:10001", "10.88.0.2:6379"])
 def test_a_driver_that_is_on_no_ray_node(on_hosts, address):
-    done = on_hosts(f"ADDRESS, ABORTS = {address!r}, {ABORTS!r}{ELSEWHERE}")
+    done = on_hosts(f"ADDRESS, ABORTS = {address!r}, {ABORTS.read_text()!r}{ELSEWHERE}")
     assert f"Using the Ray cluster at {address}" in done.stderr
 
 

@@ -83,32 +83,12 @@ def test_local_mode_stays_on_loopback_contacts_nothing_and_leaves_nothing(tmp_pa
     assert done.stderr.count("Started Ray on this machine") == 1
 
 
-ADOPTED = """
-import os, ray, torch, pytest
-from pyspark.sql import SparkSession
-from orca import *
-from orca.errors import ClusterError
-from tests.support import *
-
-spark = SparkSession.builder.master("local[1]").config("spark.ui.enabled", "false").getOrCreate()
-ray.init(address="local", num_cpus=3, num_gpus=2, include_dashboard=False)
-assert init_orca_context() is spark.sparkContext
-est = on_ray(2, device="auto")
-if not torch.cuda.is_available():
-    with pytest.warns(UserWarning, match="GPUs that torch cannot use"):
-        est.fit(as_spark(spark, regression(9), [9]), **COLUMNS)
-assert sorted(on_workers(est, lambda _: os.environ["CUDA_VISIBLE_DEVICES"])) == ["0", "1"]
-with pytest.raises(ClusterError, match="3 workers need 3 GPUs.*has 2"):
-    on_ray(3, device="cuda").fit(regression(9))
-stop_orca_context()
-assert spark.range(3).count() == 3
-wait_until(lambda: ray.available_resources().get("GPU") == 2)
-"""
+ADOPTED = ROOT / "tests/deployment/jobs/adopted_clusters.py"
 
 
 @pytest.mark.long
 def test_the_users_spark_and_ray_are_adopted_and_each_worker_gets_a_gpu(tmp_path, isolated):
-    done = run_program(tmp_path, ADOPTED, prefix=isolated)
+    done = run_program(tmp_path, ADOPTED.read_text(), prefix=isolated)
     assert "Using the Ray that is already initialised" in done.stderr
 
 
@@ -135,22 +115,8 @@ def test_the_notebook_under_a_real_kernel_with_its_cell_run_again(tmp_path):
     assert "prediction" in scores[0].text
 
 
-WITHOUT_FILENO = """
-import contextlib
-from tests.support import *
-
-class Console:
-    def write(self, text):
-        return len(text)
-
-    def flush(self):
-        pass
-
-with contextlib.redirect_stdout(Console()), contextlib.redirect_stderr(Console()):
-    losses = [make().evaluate(regression(9))["val_loss"] for make in (on_ray, estimator)]
-print(losses[0] == losses[1])
-"""
+WITHOUT_FILENO = ROOT / "tests/deployment/jobs/without_fileno.py"
 
 
 def test_ray_starts_where_the_console_is_no_file(tmp_path):
-    assert run_program(tmp_path, WITHOUT_FILENO).stdout == "True\n"
+    assert run_program(tmp_path, WITHOUT_FILENO.read_text()).stdout == "True\n"

@@ -75,18 +75,13 @@ def test_a_log_record_does_not_share_the_line_of_the_bar(capsys, monkeypatch):
     assert "orca: Ready." in capsys.readouterr().err.splitlines() and not log.filters
 
 
-CELL = """
-from orca.learn.metrics import MAE
-from tests.support import estimator, regression
-import orca._driver.curves
-orca._driver.curves._WORK_PER_DRAWING = 0
-history = estimator(metrics=MAE()).fit(regression(99), 3, validation_data=0.3)
-"""
+CELL = ROOT / "tests/recipes/programs/curves_cell.py"
 
 
 def test_a_notebook_shows_one_picture_of_the_curves_that_grows(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    notebook, pictures = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(CELL)]), []
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(CELL.read_text())])
+    pictures = []
 
     class Watching(nbclient.NotebookClient):
         def process_message(self, message, *arguments):

@@ -15,19 +15,7 @@ from tests.serving import models
 from tests.support import ROOT, run
 from tests.table.tables import as_frame
 
-PROGRAM = """
-import importlib.util, json, shutil, socket, sys
-assert not any(map(importlib.util.find_spec, ["pyspark", "ray", "torchmetrics", "tests"]))
-assert shutil.which("java") is None
-def offline(event, arguments):
-    assert event not in ("socket.connect", "socket.getaddrinfo"), arguments
-sys.addaudithook(offline)
-import orca
-print(json.dumps({
-    name: list(map(orca.load_model(name).predict, json.load(open(f"{name}.json"))))
-    for name in sys.argv[1:]
-}))
-"""
+PROGRAM = ROOT / "tests/serving/programs/predict_offline.py"
 
 
 def new_environment(folder, names):
@@ -66,6 +54,6 @@ def test_without_spark_ray_java_a_network_or_the_sources(makers, more, tmp_path)
         (tmp_path / f"{make.__name__}.json").write_text(json.dumps(records, default=str))
         wanted[make.__name__] = as_frame(est.predict(rows[:5]))
     bare = {"PATH": str(python.parent), "PYTHONPATH": "", "HOME": str(tmp_path), "HF_HOME": "empty"}
-    found = json.loads(run([python, "-c", PROGRAM, *wanted], tmp_path, **bare).stdout)
+    found = json.loads(run([python, "-c", PROGRAM.read_text(), *wanted], tmp_path, **bare).stdout)
     for name in wanted:
         models.assert_same(pd.DataFrame(found[name]), wanted[name])

@@ -1,1 +1,1 @@
-"""Programs that the tests run, each as ``python -m tests.deployment.jobs.NAME``."""
+"""Programs that the tests run, as ``python -m tests.deployment.jobs.NAME`` or from their text."""
