@@ -86,11 +86,11 @@ def even_out(
         yield concatenate(run)
 
 
-def deal(batch: pa.RecordBatch, rank_arguments: int, first: int = 0) -> list[pa.RecordBatch]:
-    """Split rows round-robin into ``rank_arguments`` batches. Row 0 goes to batch ``first``."""
-    if rank_arguments == 1:
+def deal(batch: pa.RecordBatch, parts: int, first: int = 0) -> list[pa.RecordBatch]:
+    """Split rows round-robin into ``parts`` batches. Row 0 goes to batch ``first``."""
+    if parts == 1:
         return [batch]
-    starts = [(index - first) % rank_arguments for index in range(rank_arguments)]
+    starts = [(index - first) % parts for index in range(parts)]
     columns = [_deal_column(column, starts) for column in batch.columns]
     return [
         pa.RecordBatch.from_arrays(list(share), schema=batch.schema)

@@ -128,13 +128,13 @@ def _refuse_dots_for_thousands(name: str, texts: list[str]) -> None:
         )
 
 
-def doubt(name: str, table_stats: TextStats, census: Census) -> str | None:
+def doubt(name: str, stats: TextStats, census: Census) -> str | None:
     """Check text that is encoded as categories but mostly looks like numbers or dates.
 
     If parsing failed and there are many distinct values, this raises. With few values, categories
     may well be intended, so it returns a warning. It returns None if nothing looks wrong.
     """
-    if table_stats.numbers is not None and table_stats.numbers.total:
+    if stats.numbers is not None and stats.numbers.total:
         return (
             "is text of numbers that repeat, and is encoded as categories. If they are a quantity, "
             f"pass columns={{{name!r}: Numeric()}}. If not, Categorical() says so."
