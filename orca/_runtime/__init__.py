@@ -1,1 +1,1 @@
-"""Spark, Ray, files and logs: what orca runs on."""
+"""The infrastructure that orca runs on: Spark, Ray, files and logs."""

@@ -10,16 +10,16 @@ from orca.errors import DataError
 
 
 class DefaultInt(int):
-    """A default that can be told from the same number, passed by the caller."""
+    """An int that marks a default, to tell it apart from the same number passed by the caller."""
 
 
 class DefaultStr(str):
-    """A default that can be told from the same text, passed by the caller."""
+    """A str that marks a default, to tell it apart from the same text passed by the caller."""
 
 
 @contextlib.contextmanager
 def concerning(argument: str, *kinds: type[Exception]) -> Iterator[None]:
-    """Have the errors about data in a block, and those of these kinds, name the argument."""
+    """Add ``argument`` to the message of a DataError, or an error of ``kinds``, from the block."""
     caught: tuple[type[Exception], ...] = (DataError, *kinds)
     try:
         yield

@@ -1,4 +1,4 @@
-"""Paths and URLs as fsspec file systems, and writing that never harms the previous file."""
+"""Resolves paths and URLs to fsspec file systems, and writes files atomically."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 Location = str | os.PathLike[str]
 # Links of a chain, as in simplecache::s3://bucket, may come before the scheme.
 _URL = re.compile(r"(\w+::)*[A-Za-z][\w+.-]*://|file:/")
-# What file systems answer, mounts of object stores above all, for a call that they do not offer.
+# The errors that file systems, mainly mounted object stores, give for an unsupported call.
 _UNSUPPORTED = (errno.ENOSYS, errno.ENOTSUP, errno.EINVAL, errno.EXDEV)
 
 
@@ -135,14 +135,14 @@ def move_file(source: Location, target: Location) -> None:
 
 
 def remove_leftovers(filesystem: AbstractFileSystem, folder: str) -> None:
-    """Remove the drafts and the staged rows that killed processes have left in a folder."""
+    """Remove the temporary files and staged rows that killed processes have left in a folder."""
     for name in _names_in(filesystem, folder):
-        made = leftovers.NAME.fullmatch(name.removeprefix(".").removesuffix(".tmp"))
-        if made is None:
+        match = leftovers.NAME.fullmatch(name.removeprefix(".").removesuffix(".tmp"))
+        if match is None:
             continue
         path = f"{folder}/{name}"
         with contextlib.suppress(OSError, NotImplementedError):
-            if leftovers.has_ended(made) or leftovers.is_stale(_last_write(filesystem, path)):
+            if leftovers.has_ended(match) or leftovers.is_stale(_last_write(filesystem, path)):
                 _remove(filesystem, path)
 
 
@@ -174,7 +174,7 @@ def _remove(filesystem: AbstractFileSystem, path: str) -> None:
 
 
 def remove_folder(location: Location) -> None:
-    """Remove a folder of orca's own, to which a cancelled task may still add its last file."""
+    """Remove one of orca's own folders. It retries, as a cancelled task may still add a file."""
     for _ in range(3):
         with contextlib.suppress(OSError):
             _remove(*locate(location))
@@ -206,7 +206,7 @@ def _write_durably(path: str, content: bytes) -> None:
 
 
 def _publish(draft: str, path: str, replace: bool) -> None:
-    """Give a local draft its name."""
+    """Move or link a local temporary file to its final path, or copy it where neither works."""
     try:
         if replace:
             os.replace(draft, path)

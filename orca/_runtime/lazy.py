@@ -8,7 +8,7 @@ from collections.abc import Callable
 def exports(
     package: str, homes: dict[str, str]
 ) -> tuple[Callable[[str], object], Callable[[], list[str]]]:
-    """Return a package's ``__getattr__`` and ``__dir__``, given each name's module."""
+    """Return a package's ``__getattr__`` and ``__dir__``. ``homes`` maps names to modules."""
 
     def find(name: str) -> object:
         if name not in homes:

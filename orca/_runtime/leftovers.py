@@ -1,4 +1,4 @@
-"""Names temporary files after their process, so that a later one can tell what a dead one left."""
+"""Names temporary files after their process, so that the files of dead processes can be found."""
 
 import hashlib
 import os
@@ -8,7 +8,7 @@ import time
 import uuid
 
 NAME = re.compile(r"orca-(?P<machine>[0-9a-f]{12})-(?P<pid>\d{1,9})-[0-9a-f]{16}")
-# Nothing shows whether another machine's process lives, so its files count as left after this.
+# Another machine's process cannot be checked, so its files count as abandoned after this.
 _IDLE_SECONDS = 24 * 3600
 
 
@@ -18,7 +18,7 @@ def new_name() -> str:
 
 
 def has_ended(name: re.Match[str]) -> bool:
-    """Whether the process that made a name ran on this machine, and runs no more."""
+    """Whether the process that made a name ran on this machine and has exited."""
     if name["machine"] != _machine():
         return False
     try:
@@ -36,6 +36,9 @@ def is_stale(modified: float) -> bool:
 
 
 def _machine() -> str:
-    """Containers may share a host name and yet not see each other's processes."""
+    """Return an id for this host and its PID namespace.
+
+    Containers may share a host name and yet not see each other's processes.
+    """
     process_namespace = os.path.realpath("/proc/self/ns/pid").rpartition("/")[2]
     return hashlib.sha256(f"{socket.gethostname()} {process_namespace}".encode()).hexdigest()[:12]

@@ -1,4 +1,4 @@
-"""The ``orca`` logger, which speaks to stderr until logging is configured, and warnings."""
+"""The ``orca`` logger, which prints to stderr until logging is configured, and orca's warnings."""
 
 import contextlib
 import inspect
@@ -24,7 +24,7 @@ if logger.level == logging.NOTSET:
 
 
 def warn_here(text: str) -> None:
-    """Warn in this process, at the user's own call."""
+    """Issue a warning in this process, attributed to the user's calling line."""
     frames = traceback.walk_stack(inspect.currentframe())
     names = (frame.f_globals.get("__name__", "") for frame, _ in frames)
     ours = ("orca.", "contextlib")
@@ -42,7 +42,7 @@ def warn(text: str) -> None:
 
 @contextlib.contextmanager
 def warnings_to(listener: Callable[[str], None]) -> Iterator[None]:
-    """Hand each different warning of a block to a function, once."""
+    """Send the block's ``warn`` calls to ``listener``, each distinct text once."""
     said: set[str] = set()
 
     def once(text: str) -> None:

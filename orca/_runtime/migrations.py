@@ -17,7 +17,7 @@ _MOVED_MODULES = {
     "orca._encoding.kinds": "orca._arrow.encoding.kinds",
     "orca._trained": "orca._driver.trained_model",
 }
-# Checkpoints of format 1 kept a rank's place in an epoch as two lists, of these values.
+# Checkpoints of format 1 stored a rank's position in an epoch as two lists of these values.
 _PLACE_OF_FORMAT_1 = {
     "counts": ("batches", "rows", "all_rows", "last_mass"),
     "meters": ("batches", "samples", "meters", "others"),

@@ -1,14 +1,17 @@
-"""Where one rank stands in its group."""
+"""Describes where one rank runs within its group."""
 
 from dataclasses import dataclass, field
 
-# Where ranks meet: a file, or an address and a port.
+# The rendezvous point of the ranks: a file, or an address and a port.
 Meeting = str | tuple[str, int]
 
 
 @dataclass(frozen=True)
 class Placement:
-    """The default is a single rank in the caller's process."""
+    """One rank's position in its group, and the resources that it may use.
+
+    The default is a single rank in the caller's process.
+    """
 
     rank: int = 0
     # For each rank, a name that ranks on the same host share.

@@ -11,7 +11,7 @@ import torch
 
 from orca._runtime.log import warn
 
-# Keep the streams that come from one seed apart.
+# Tags that keep the streams derived from one seed distinct.
 STEPS, ORDER, CREATOR, EVALUATION, LOADER, LAZY, PREPROCESS = range(7)
 # What fixes the streams: a seed, or what ``capture`` returned.
 Start = int | dict[str, Any]
@@ -43,7 +43,7 @@ def capture() -> dict[str, Any]:
 
 
 def restore(state: dict[str, Any]) -> None:
-    """Go back to what ``capture`` returned."""
+    """Restore every stream to a state that ``capture`` returned."""
     random.setstate(state["python"])
     np.random.set_state(state["numpy"])
     torch.set_rng_state(state["torch"])
@@ -53,7 +53,7 @@ def restore(state: dict[str, Any]) -> None:
 
 @contextlib.contextmanager
 def seeded(seed: Start | None) -> Iterator[None]:
-    """Fix the streams for a block and put them back afterwards. None leaves them alone."""
+    """Seed the streams for a block, and restore them afterwards. None leaves them alone."""
     if seed is None:
         yield
         return
@@ -69,10 +69,13 @@ def seeded(seed: Start | None) -> Iterator[None]:
 
 
 class RngLock:
-    """The streams belong to the whole process, so estimators on its threads take turns."""
+    """Makes estimators on different threads take turns with the process-wide random streams.
+
+    A thread that waits too long warns, and goes on without the lock.
+    """
 
     def __init__(self) -> None:
-        # Whoever waits stands in the door, which the last holder must pass to get back in.
+        # A waiting thread holds this outer lock, so the last holder cannot get back in ahead of it.
         self._listener = threading.Lock()
         self._lock = threading.Lock()
         self._holder: int | None = None
@@ -94,7 +97,7 @@ class RngLock:
 
     @contextlib.contextmanager
     def take(self) -> Iterator[None]:
-        """Have the streams for a block."""
+        """Hold the lock for a block. A thread that holds it already may enter again."""
         if self._holder == threading.get_ident():
             yield
             return
@@ -105,7 +108,7 @@ class RngLock:
             self._leave()
 
     def give_way(self) -> None:
-        """Let a thread that waits have its turn, and then go on with the streams as they were."""
+        """Let a waiting thread take its turn, then take the lock back and restore the streams."""
         if self._listener.locked() and self._holder == threading.get_ident():
             state = capture()
             self._leave()

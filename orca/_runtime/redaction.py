@@ -26,7 +26,7 @@ _SECRET_NAME = re.compile(
     rf"(?:{_PASSWORD}|{_KEY}|secret|credential|creds|authorization|cookie$|token$|(?<![a-z])auth$)"
     r"s?(?![a-z])"
 )
-# Under these names a value is a secret only if it looks like one: sort_key="age" is none.
+# Under these names a value is a secret only if it looks like one: sort_key="age" is not.
 _DOUBTFUL_NAME = re.compile(r"(?<![a-z])(?:tokens?|key|pass)(?![a-z])|(?:token|key)$")
 # Names that only say where a secret is, and the names of a tokenizer's special tokens.
 _HARMLESS_NAME = re.compile(
@@ -62,7 +62,7 @@ class HiddenSecretError(ValueError):
 
 
 class Hidden(str):
-    """Stands for a secret in a pickle. It can be shown, but code that computes with it fails."""
+    """Replaces a secret in a pickle. It can be printed, but code that computes with it fails."""
 
     name: str
 
@@ -87,7 +87,7 @@ class Hidden(str):
         )
 
     def __eq__(self, other: object) -> bool:
-        """Compared with what it stood for, it would silently give the other answer."""
+        """Raise when compared with ordinary text, as the answer could be silently wrong."""
         if isinstance(other, str) and HIDDEN not in str.__str__(other):
             self._refuse()
         return str.__eq__(self, other) is True
@@ -131,7 +131,7 @@ def _looks_random(value: str) -> bool:
 
 
 def _is_distinctive(secret: object) -> bool:
-    """Whether a secret could not be a plain word or number that means something else elsewhere."""
+    """Whether a secret is unusual enough not to occur elsewhere as an ordinary word or number."""
     if isinstance(secret, bytes):
         return len(secret) >= 6
     if not isinstance(secret, str) or len(secret) < 6:
@@ -141,7 +141,10 @@ def _is_distinctive(secret: object) -> bool:
 
 
 def _is_exempt(value: object) -> bool:
-    """An encoder and its layers hold columns' names and values, and never the config."""
+    """Whether a value needs no redaction: a Hidden, or an object from ``orca.table``.
+
+    An encoder and its layers hold the names and values of columns, and never the config.
+    """
     return isinstance(value, Hidden) or type(value).__module__.startswith("orca.table.")
 
 
@@ -150,7 +153,11 @@ def _is_named_tuple(value: object) -> bool:
 
 
 def _names_of_items(items: list[object] | tuple[object, ...]) -> list[str | None]:
-    """An item has a name in a pair such as ``("password", x)``, and after ``"--password"``."""
+    """Return a name or None for each item of a sequence.
+
+    An item has a name in a pair such as ``("password", x)``, and after an option such as
+    ``"--password"``.
+    """
     names: list[str | None] = [None] * len(items)
     for place, item in enumerate(items[:-1]):
         if type(item) is str and (
@@ -206,13 +213,13 @@ def _find(
 
 
 class Secrets:
-    """Hides a config's secrets, and any others that their names give away."""
+    """Hides the secrets found in a config, and any other values whose names mark them as secret."""
 
     def __init__(self, config: Mapping[str, Any] | None = None) -> None:
         self._known = set(_find(config, False, {}))
         texts = [each for each in self._known if isinstance(each, str) and _is_distinctive(each)]
         self._distinctive = sorted(texts, key=len, reverse=True)
-        # The containers that a pickle has had, so that those that were shared stay shared.
+        # The containers already processed for a pickle, so that shared ones stay shared.
         self._copies: dict[int, tuple[object, object]] = {}
 
     def in_text(self, text: str) -> str:
@@ -243,7 +250,7 @@ class Secrets:
         return None
 
     def shown(self, value: Any) -> Any:
-        """Return a value for a log. An object that holds a secret becomes a dict or a list."""
+        """Return a value redacted for a log. An object with a secret becomes a dict or a list."""
         return self._shown(value, False, {}, 0)
 
     def _shown(
@@ -272,11 +279,14 @@ class Secrets:
         return {name: new for new, (name, _) in zip(shown, entries, strict=True)}
 
     def exempt(self, container: object) -> None:
-        """Have ``stored`` leave orca's own data alone, in which "token" may be a column's name."""
+        """Make ``stored`` skip a container of orca's own data, where "token" may name a column."""
         self._copies[id(container)] = container, container
 
     def stored(self, value: Any, name: object = None, is_secret: bool = False) -> Any:
-        """Return plain containers for a pickle. The objects in them are left to ``reduced``."""
+        """Return a value with the secrets in its plain containers replaced by ``Hidden``.
+
+        Other objects are left as they are. ``reduced`` handles those while they are pickled.
+        """
         kind = type(value)
         if kind in (str, bytes, int):
             text = self._leaf(value, is_secret, guess=name is not None)
@@ -304,7 +314,10 @@ class Secrets:
         return type(container)(values)
 
     def reduced(self, value: Any, reduction: Any) -> Any:
-        """Finish a pickler's ``reducer_override``, whose answer so far is ``reduction``."""
+        """Redact an object for a pickler's ``reducer_override``.
+
+        ``reduction`` is what the pickler's base class returned for the object.
+        """
         if reduction is NotImplemented:
             if isinstance(value, type) or inspect.isfunction(value) or _is_exempt(value):
                 return NotImplemented

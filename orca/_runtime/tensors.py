@@ -7,7 +7,7 @@ from torch import nn
 
 
 def has_values(value: Any) -> TypeGuard[torch.Tensor]:
-    """Whether this is a dense tensor, and not one that still waits to learn its shape."""
+    """Whether a value is a dense tensor that holds data: not lazy, meta or quantized."""
     dense = (
         torch.is_tensor(value) and not nn.parameter.is_lazy(value) and value.layout == torch.strided
     )
@@ -15,7 +15,10 @@ def has_values(value: Any) -> TypeGuard[torch.Tensor]:
 
 
 def as_bytes(contiguous: torch.Tensor) -> torch.Tensor:
-    """Return a view of a tensor's bytes. One of a single value is contiguous at any stride."""
+    """Return a flat view of a contiguous tensor's bytes.
+
+    The stride is set explicitly, as a tensor of one element counts as contiguous at any stride.
+    """
     return contiguous.as_strided((contiguous.numel(),), (1,)).view(torch.uint8)
 
 
@@ -27,7 +30,7 @@ def has_tensor_hooks(tensor: torch.Tensor) -> bool:
 
 
 def clip_gradients(parameters: list[torch.Tensor], limit: float) -> None:
-    """Scale gradients down to a norm, sparse ones too."""
+    """Scale gradients, including sparse ones, so that their total norm is at most ``limit``."""
     if not any(each.grad is not None and each.grad.is_sparse for each in parameters):
         nn.utils.clip_grad_norm_(parameters, limit)
         return

@@ -1,4 +1,4 @@
-"""One rank, as a plain object: its place in a group, its rows, and the replica built on them."""
+"""The state of one rank: its place in a group, its rows, and its replica of the model."""
 
 import contextlib
 import queue
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 
 class Worker:
-    """Jobs act on it. Its rows outlast replicas, and a job that fails."""
+    """The state that jobs act on. Its rows survive a change of replica, and a failed job."""
 
     replica: TrainingReplica
 
@@ -41,21 +41,21 @@ class Worker:
         self.emit = emit
         self.collective = Collective(Placement())
         self.device = CPU
-        # Where the ranks are to meet, if that is at this one.
+        # The socket that the other ranks connect to, if this rank hosts the rendezvous.
         self.listener: socket.socket | None = None
         self.datasets: dict[int, Dataset] = {}
-        # The store of a dataset that comes in several jobs, and the rows that it has yet to take.
+        # For a dataset that arrives in several jobs: its store, and the rows not yet added.
         self.arriving: tuple[RowStore, list[pa.RecordBatch]] | None = None
         # The feeds of the current job, and by role those of the operator's own data.
         self.feeds: list[Feed] = []
         self.registered: dict[str, tuple[object, BatchOptions, Feed]] = {}
         self.inbox: Inbox | None = None
-        # Set once Spark's tasks have no more to ask.
+        # Set once Spark's tasks will send no more prediction requests.
         self.finished = threading.Event()
-        # The driver's word on whether to stop, or None if it has given up on the job.
+        # The driver's answers on whether to stop. None means that it abandoned the job.
         self.answers: queue.SimpleQueue[bool | None] = queue.SimpleQueue()
         self.switches: Switches | None = None
-        # Rows that are ready for one fit after another, by their keys.
+        # Prepared datasets that successive fits reuse, by key.
         self.ready: dict[str, CachedDataset] = {}
         self._port: DataPort | None = None
         self._opened = 0.0
@@ -64,7 +64,7 @@ class Worker:
         self.memory = 0
 
     def join(self, place: Placement, recipe: Recipe, settings: Settings) -> None:
-        """Take a device, and meet the other ranks."""
+        """Leave any earlier group, choose a device, and connect to the other ranks."""
         self.leave()
         if place.cores is not None:
             torch.set_num_threads(settings.threads or max(place.cores // place.local_size, 1))
@@ -99,7 +99,7 @@ class Worker:
         return RowStore(int((budget or self.memory // 2) * share))
 
     def keep(self, number: int, store: RowStore, origins: list[Origin]) -> int:
-        """Make a dataset of what came from these origins, and return how many rows that is."""
+        """Register the rows from these origins as dataset ``number``, and return their count."""
         self.datasets[number] = Dataset(
             store, store.seal(origins), time.perf_counter() - self._opened
         )
@@ -115,7 +115,7 @@ class Worker:
         return self._port
 
     def close_inbox(self) -> None:
-        """Refuse whatever else Spark's tasks send."""
+        """Close the inbox, so that anything more from Spark's tasks is refused."""
         inbox = self.inbox
         self.inbox = None
         if inbox is not None:
@@ -128,7 +128,10 @@ class Worker:
 
     @contextlib.contextmanager
     def at_work(self) -> Iterator[None]:
-        """Surround one job. If it fails, report the error, and only then call ``give_up``."""
+        """Wrap one job: send its warnings to the driver, and close its feeds when it succeeds.
+
+        If the job fails, the caller must report the error first and then call ``give_up``.
+        """
         with warnings_to(lambda text: self.emit(Notice(text))):
             yield
         self._close_feeds()
@@ -150,13 +153,13 @@ class Worker:
             trim_memory()
 
     def is_told_to_stop(self) -> bool:
-        """Wait for the driver's answer to an epoch."""
+        """Wait for the driver to say, after an epoch, whether training should stop."""
         if (answer := self.answers.get()) is None:
             raise InterruptedError("The driver has given up on this call.")
         return answer
 
     def interrupt(self) -> None:
-        """Stop waiting for anyone. It may be called from any thread."""
+        """Stop waiting for Spark's tasks, the driver and other ranks. Any thread may call this."""
         self.finished.set()
         self.answers.put(None)
         self.collective.interrupt()
@@ -165,11 +168,12 @@ class Worker:
         """Forget the model, and the data that its operator registered."""
         self.registered.clear()
         if replica := vars(self).pop("replica", None):
-            # Left to the collector of cycles, the operator's open files would lose their buffers.
+            # Free the operator now: under the cycle collector, its open files would lose their
+            # buffered data.
             vars(replica).pop("operator", None)
 
     def leave(self) -> None:
-        """Give up the replica and the group, and keep the rows."""
+        """Drop the replica and leave the group, but keep the rows."""
         self.arriving = None
         self.answers = queue.SimpleQueue()
         self.close_inbox()
@@ -177,13 +181,14 @@ class Worker:
         self.collective.close()
 
     def close(self) -> None:
-        """Give up everything."""
+        """Leave the group, free all rows, and shut down the data port."""
         self.leave()
         while self.ready:
             self.ready.popitem()[1].close()
         while self.datasets:
             self.datasets.popitem()[1].store.close()
-        if self._port is not None:  # It waits for callers that are still there, so not here.
+        # Shutdown waits for connected clients, so it runs on another thread.
+        if self._port is not None:
             closing = threading.Thread(target=self._port.shutdown, daemon=True)
             closing.start()
             closing.join(1)

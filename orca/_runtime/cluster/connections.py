@@ -18,7 +18,10 @@ _DIGEST = 32
 
 
 class Connection(abc.ABC):
-    """One end of a socket. With a timeout on it, a silent peer is a TimeoutError."""
+    """One end of a socket that carries messages.
+
+    If the socket has a timeout, a silent peer raises TimeoutError.
+    """
 
     def __init__(self, end: socket.socket) -> None:
         self.end = end
@@ -27,7 +30,7 @@ class Connection(abc.ABC):
         self._sending = threading.Lock()
 
     def fileno(self) -> int:
-        """Return the descriptor, to wait for."""
+        """Return the socket's file descriptor, for use with a selector."""
         return self.end.fileno()
 
     @abc.abstractmethod
@@ -39,7 +42,7 @@ class Connection(abc.ABC):
         """Return the values of the next message, or raise OSError."""
 
     def close(self) -> None:
-        """Hang up. The peer sees that even if a forked process has inherited this end."""
+        """Close the connection. The peer sees that even if a forked process inherited this end."""
         with contextlib.suppress(OSError):
             self.end.shutdown(socket.SHUT_RDWR)
         for each in (self._reader, self._writer, self.end):
@@ -48,10 +51,13 @@ class Connection(abc.ABC):
 
 
 class SignedLink(Connection):
-    """One end of a TCP connection. It unpickles only what the other end signed for this turn."""
+    """One end of a TCP connection whose messages are signed with an HMAC.
+
+    A message is unpickled only if the other end signed it for this position in the stream.
+    """
 
     def __init__(self, end: socket.socket, token: bytes, is_driver: bool) -> None:
-        """Raise OSError unless the other end shows that it has the token, which is never sent."""
+        """Raise OSError unless the other end proves that it has the token, which is never sent."""
         super().__init__(end)
         end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         end.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)  # So that no rank is orphaned.

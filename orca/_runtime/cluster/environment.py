@@ -1,4 +1,4 @@
-"""This process's surroundings: its CPUs, its Java, its variables and its console."""
+"""Helpers for this process's environment: its CPUs, its Java, its variables and its console."""
 
 import contextlib
 import io
@@ -23,7 +23,7 @@ def usable_cpus() -> int:
 
 
 def require_java(minimum: int) -> None:
-    """Raise a one-line remedy unless Spark will find a Java that is new enough."""
+    """Raise ClusterError, with a one-line remedy, unless Spark will find a recent enough Java."""
     home = os.environ.get("JAVA_HOME")
     java = shutil.which(os.path.join(home, "bin", "java") if home else "java")
     remedy = f"Install it (such as openjdk-{max(minimum, 17)}-jre-headless) or correct JAVA_HOME."
@@ -37,7 +37,7 @@ def require_java(minimum: int) -> None:
 
 @contextlib.contextmanager
 def variables(values: dict[str, str]) -> Iterator[None]:
-    """Set environment variables, for the processes started meanwhile to inherit."""
+    """Set environment variables for a block, so that processes started in it inherit them."""
     before = {name: os.environ.get(name) for name in values}
     os.environ.update(values)
     try:
@@ -63,7 +63,7 @@ class _Console(io.TextIOBase):
 
 @contextlib.contextmanager
 def whole_streams() -> Iterator[None]:
-    """Give stdout and stderr all of a file's methods, which some notebooks' lack and Ray calls."""
+    """Wrap stdout and stderr if they lack file methods that Ray calls, as in some notebooks."""
     with contextlib.ExitStack() as stack:
         if not all(hasattr(sys.stdout, name) for name in ("fileno", "isatty")):
             stack.enter_context(contextlib.redirect_stdout(_Console(sys.stdout)))

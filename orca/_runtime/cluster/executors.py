@@ -1,4 +1,4 @@
-"""What a classic Spark session's settings and scheduler say of its executors."""
+"""Describes the executors of a classic Spark session, from its settings and its scheduler."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _LEAST_BYTES = 1 << 30
 
 @dataclass(frozen=True)
 class Executors:
-    """A view of Spark's settings."""
+    """A read-only view of the Spark settings that concern executors."""
 
     conf: dict[str, str]
 
@@ -61,7 +61,7 @@ class Executors:
 
     @property
     def heap(self) -> int:
-        """The bytes of an executor's JVM."""
+        """The size of an executor's JVM heap, in bytes."""
         return self._bytes("executor.memory", "1g")
 
     @property
@@ -82,11 +82,13 @@ class Executors:
         if self.dynamic:
             keys += ["dynamicAllocation.initialExecutors", "dynamicAllocation.minExecutors"]
         named = int(max(map(self._number, keys)))
-        return min(named, self.cap or named) if self.dynamic and named else self.cap or named or 1
+        if self.dynamic and named:
+            return min(named, self.cap or named)
+        return self.cap or named or 1
 
     @property
     def most(self) -> int | None:
-        """How many executors there may come to be, or None if the cluster does not grow."""
+        """The most executors that the cluster can grow to, or None if it does not grow."""
         if self.dynamic:
             limit = self._number("dynamicAllocation.maxExecutors", _MANY)
             return int(min(limit, self.cap or _MANY))
@@ -105,7 +107,10 @@ class Executors:
         )
 
     def allowance(self) -> int | None:
-        """Return the bytes that a container leaves to Python, where exceeding them kills it."""
+        """Return the bytes that a YARN or Kubernetes container leaves to Python, or else None.
+
+        The container is killed if it exceeds them, so this warns if they are too few for a worker.
+        """
         master = self.conf["spark.master"]
         if not master.startswith(("yarn", "k8s")):
             return None
@@ -122,14 +127,14 @@ class Executors:
 
 
 def live_cores(session: SparkSession) -> list[int]:
-    """Return the cores of each executor that is there now. In local mode that is the driver."""
+    """Return the core count of each live executor. In local mode that is the driver."""
     if spark_session.is_local(session):
         return [int(patches.local_cores(session))]
     return patches.executor_cores(session)
 
 
 def await_expected(session: SparkSession, timeout: float) -> list[int]:
-    """Give the executors that Spark has asked for time to come, and return their cores."""
+    """Wait a limited time for the executors that Spark asked for, and return their core counts."""
     executors = Executors.of(session)
     deadline = time.monotonic() + min(timeout, _WAIT_SECONDS)
     expected = 0 if executors.dynamic or spark_session.is_local(session) else executors.expected

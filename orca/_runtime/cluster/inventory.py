@@ -1,4 +1,7 @@
-"""What a process has, for ``check_cluster``. It imports none of the packages that it lists."""
+"""Lists a process's resources and package versions for ``check_cluster``.
+
+It finds the versions without importing the packages.
+"""
 
 import contextlib
 import glob
@@ -36,12 +39,12 @@ def of_this_process() -> dict[str, Any]:
 
 
 def of_a_worker(operator: Any) -> dict[str, Any]:
-    """Return the same, with a worker's rank and device."""
+    """Return ``of_this_process()`` with a worker's rank and device added."""
     return {"rank": operator.world_rank, "device": str(operator.device), **of_this_process()}
 
 
 def in_task(_: object) -> Iterator[Any]:
-    """Yield the same as one row."""
+    """Yield ``of_this_process()`` as one row of JSON, from a Spark task."""
     import pyarrow as pa
 
     yield pa.RecordBatch.from_pylist([{"facts": json.dumps(of_this_process())}])

@@ -1,4 +1,4 @@
-"""Ending the processes that orca started: when it stops, and also if the driver is killed."""
+"""Ends the processes that orca started, both when orca stops and when the driver is killed."""
 
 import contextlib
 import os
@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 
 import psutil
 
-# psutil never signals a process id that was given out again.
+# The watchdog's program. It uses psutil, which never signals a reused process id.
 _PROGRAM = """
 import contextlib, os, shutil, sys, time, psutil
 folder, driver, *pids = sys.argv[1:]
@@ -42,7 +42,7 @@ def kill(processes: Iterable[psutil.Process]) -> None:
 
 @contextlib.contextmanager
 def ending(process: subprocess.Popen) -> Iterator[None]:
-    """Wait for a process that the block tells to end, and kill what is left of its family."""
+    """Wait for a process that the block tells to exit, then kill it and any descendants left."""
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(psutil.Error):
             parent = psutil.Process(process.pid)
@@ -54,9 +54,10 @@ def ending(process: subprocess.Popen) -> Iterator[None]:
 
 @contextlib.contextmanager
 def watching(folder: str) -> Iterator[None]:
-    """Remove the folder, and end the processes that were started for it, should this one die.
+    """Run a watchdog that cleans up if this process dies during the block.
 
-    Left alone, Ray's agents spend a minute trying to report to a head that is gone.
+    The watchdog kills the processes that were started for the folder, and removes the folder.
+    Without it, Ray's agents spend a minute trying to report to a head that is gone.
     """
     pids = []
     for child in psutil.Process().children():

@@ -21,7 +21,10 @@ if TYPE_CHECKING:
 
 
 class LongTasks:
-    """One job of Spark's. Its processes call the driver, as executors can always reach that."""
+    """A Spark job whose long-running tasks each start one process.
+
+    The processes connect to the driver, because executors can always reach it.
+    """
 
     def __init__(
         self,
@@ -68,7 +71,7 @@ class LongTasks:
         return self._job.future.done()
 
     def raise_failure(self) -> None:
-        """Raise what has ended the job, if that was an error."""
+        """Raise the error that ended the job, if there was one."""
         try:
             self._job.future.result()
         except Exception as error:
@@ -78,13 +81,13 @@ class LongTasks:
             raise ClusterError(f"{reason} {self._executors.address_limit}") from None
 
     def cancel(self, after: float = 0) -> None:
-        """Stop the tasks that still run or wait after so many seconds."""
+        """Give the job ``after`` seconds to end, then cancel the tasks that still run or wait."""
         wait([self._job.future], after)
         self._job.cancel()
 
 
 def profile_for(executors: Executors, cpus: int, gpus: int) -> ResourceProfile:
-    """Return the resource profile of tasks that hold so many cores and GPUs."""
+    """Return the resource profile for tasks that each hold ``cpus`` cores and ``gpus`` GPUs."""
     from pyspark import resource
 
     task = resource.TaskResourceRequests().cpus(cpus)

@@ -1,7 +1,7 @@
-"""What runs on an executor: a task that holds a slot, and the process that it starts beside it.
+"""The executor's side of a long task: the task holds a slot, and starts a child process.
 
-Spark reuses its Python processes. So a rank or a Ray node, which takes over stdout and exits as it
-likes, gets one of its own. It ends when the task does, however that goes.
+Spark reuses its Python processes. A rank or a Ray node takes over stdout and may exit at any time,
+so it gets a process of its own. That process ends when the task does, for whatever reason.
 """
 
 import abc
@@ -25,7 +25,7 @@ from orca._runtime.cluster.environment import usable_cpus
 _CONNECT_SECONDS = 10
 # The address space that threads and their heaps take, once the packages are loaded.
 _SPARE_ADDRESSES = 1 << 30
-# The last that a process writes to its task, unless it fails to reach the driver.
+# A process writes this to its task last, once it has connected to the driver.
 _CONNECTED = b"\0"
 _PROGRAM = f"""{shipping.BARE}
 import sys
@@ -36,9 +36,9 @@ unpack(content).live(*given)
 
 @dataclass(frozen=True)
 class Arrival:
-    """What a task's process tells the driver of itself."""
+    """The first message from a task's process to the driver, which says where the process runs."""
 
-    # Names that processes share if they can share memory, and if they are on one executor.
+    # Processes with the same host can share memory. Those with the same executor run on one.
     host: str
     executor: str
     address: str
@@ -48,19 +48,19 @@ class Arrival:
 
 
 class Role(abc.ABC):
-    """What a task's process does once the driver has let it in."""
+    """The work that a task's process does once the driver has accepted its connection."""
 
     # The packages that an executor must have for it.
     packages: ClassVar[tuple[str, ...]]
 
     @abc.abstractmethod
     def play(self, link: SignedLink, arrival: Arrival) -> None:
-        """Work until the driver hangs up."""
+        """Do the work until the driver disconnects."""
 
 
 @dataclass(frozen=True)
 class RankLaunchSpec:
-    """Where the driver waits for its tasks' processes, and what they are to do."""
+    """Tells a task's process how to connect to the driver, and which role to run."""
 
     address: tuple[str, int]
     token: bytes = field(repr=False)
@@ -68,7 +68,7 @@ class RankLaunchSpec:
     gpus: int
 
     def live(self, executor: str, assigned: list[str], log: int) -> None:
-        """Be a task's process. What keeps it from the driver is written to stderr.
+        """Connect to the driver and run the role. Errors before connecting go to stderr.
 
         Args:
             executor: A name that only the tasks of this executor have.
@@ -91,7 +91,7 @@ class RankLaunchSpec:
                 host, f"{host} {executor}", address, os.getpid(), usable_cpus(), bool(gpus)
             )
             link.send(arrival)
-            if link.receive() == (True,):  # Or the driver has no use for it.
+            if link.receive() == (True,):  # Otherwise the driver does not need this process.
                 self.role.play(link, arrival)
         except ConnectionError:
             pass  # The driver gave up on this process before it began.
@@ -115,7 +115,7 @@ class RankLaunchSpec:
 
 
 def _device_of(address: str) -> str:
-    """Return CUDA's name for a GPU. Spark's addresses count within those that it can see."""
+    """Return CUDA's name for a GPU. Spark's addresses are indices into the visible devices."""
     shown = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
     if shown != [""] and address.isdigit() and int(address) < len(shown):
         return shown[int(address)]
@@ -141,7 +141,7 @@ def _require(packages: tuple[str, ...]) -> None:
 
 
 def end_with_its_children() -> None:
-    """Kill a task's process, which calls this, and those that it has started."""
+    """Kill the calling process, which a task started, and the rest of its process group."""
     os.killpg(0, signal.SIGKILL)
 
 
@@ -151,7 +151,7 @@ def _end_with_the_task() -> None:
 
 
 def task_for(launch_spec: RankLaunchSpec) -> Callable[[object], Iterator[None]]:
-    """Return the function of Spark's tasks. It imports nothing of orca's."""
+    """Return the function that Spark runs in each task. That function imports nothing from orca."""
     program = _PROGRAM
     connected = _CONNECTED
     content = shipping.pack_bare(launch_spec)
@@ -183,7 +183,7 @@ def task_for(launch_spec: RankLaunchSpec) -> Callable[[object], Iterator[None]]:
                 process.wait()
             finally:
                 os.close(log)
-                # What it has started goes too. A group's id is not reused while it has members.
+                # Kill its children too. A group's id is not reused while the group has members.
                 with contextlib.suppress(OSError):
                     os.killpg(process.pid, signal.SIGKILL)
         if connected not in said:

@@ -1,4 +1,4 @@
-"""How much memory this process may take: of its machine, its control groups and its addresses."""
+"""Finds this process's memory limits: of its machine, its control groups and its address space."""
 
 import contextlib
 import os
@@ -26,7 +26,7 @@ def free_addresses() -> int | None:
 
 
 def limits(root: Path = Path("/")) -> dict[str, int]:
-    """Return each limit, under a name that is the same for all processes that it holds."""
+    """Return each memory limit in bytes, under a key shared by all processes under that limit."""
     name = machine()
     found = {name: int(psutil.virtual_memory().total)}
     if (free := free_addresses()) is not None:
@@ -46,6 +46,6 @@ def limits(root: Path = Path("/")) -> dict[str, int]:
 
 
 def shares(workers: list[dict[str, int]]) -> list[int]:
-    """Return what each worker may take, if all that are under one limit share it evenly."""
+    """Return each worker's bytes, given its ``limits()``, if every limit is shared evenly."""
     sharing = Counter(name for each in workers for name in each)
     return [min(size // sharing[name] for name, size in each.items()) for each in workers]

@@ -27,7 +27,11 @@ _CONSTANTS = "ray._private.ray_constants"
 
 @contextlib.contextmanager
 def _patched(owner: object, name: str, wrap: Callable, loss: str = "") -> Iterator[None]:
-    """Put ``wrap(original)`` in a name's place. If it is gone, tell of any ``loss`` but speed."""
+    """Replace an attribute with ``wrap(original)`` for a block.
+
+    If the attribute does not exist, nothing is patched, and a warning gives ``loss`` as the
+    consequence. Leave ``loss`` empty if only speed is lost.
+    """
     with contextlib.ExitStack() as stack:
         try:
             target = pkgutil.resolve_name(owner) if isinstance(owner, str) else owner
@@ -82,7 +86,10 @@ def _skipped(_: object) -> Callable[..., None]:
 
 
 def _not_in_forks(shut: Callable[[object], object]) -> Callable[[object], object]:
-    """Ray forks, and in the child py4j would shut the sockets of the parent's other threads."""
+    """Wrap py4j's socket shutdown so that it does nothing in a forked child.
+
+    Ray forks, and in the child py4j would shut the sockets of the parent's other threads.
+    """
     parent = os.getpid()
     return lambda socket: os.getpid() == parent and shut(socket)
 
@@ -118,7 +125,10 @@ def collect_garbage(session: SparkSession) -> None:
 
 
 def file_remover(session: SparkSession, broadcast: Any) -> Callable[[], bool]:
-    """Return what removes a broadcast's file, and says so, once the JVM has freed the broadcast."""
+    """Return a function that removes a broadcast's file if the JVM has freed the broadcast.
+
+    The function returns whether the broadcast was freed.
+    """
     jvm: Any = session._jvm
     reference = jvm.java.lang.ref.WeakReference(broadcast._jbroadcast)
     path = Path(broadcast._path)

@@ -1,4 +1,4 @@
-"""The driver's port, at which the processes of long tasks arrive."""
+"""The driver's listening port, which the processes of long tasks connect to."""
 
 import contextlib
 import secrets
@@ -12,7 +12,10 @@ _GREETING_SECONDS = 30
 
 
 class RankListener:
-    """It stays open while they last, so that a task that comes late is sent away in peace."""
+    """Accepts authenticated connections from the tasks' processes, up to the group's size.
+
+    It stays open while the tasks run, so that a late process is turned away without an error.
+    """
 
     def __init__(self, host: str, group_size: int) -> None:
         self.token = secrets.token_bytes(32)
@@ -44,7 +47,7 @@ class RankListener:
             end.shutdown(socket.SHUT_RDWR)
 
     def keep(self, count: int) -> list[tuple[Arrival, SignedLink]]:
-        """Return the first to arrive, and send all others away, now and later."""
+        """Return the first ``count`` connections, and turn away all others, now and later."""
         with self._lock:
             self._expected = 0
             others = self.arrived[count:]
@@ -54,7 +57,7 @@ class RankListener:
         return self.arrived
 
     def close(self) -> None:
-        """Hang up on all."""
+        """Stop listening, and close all connections."""
         with contextlib.suppress(OSError), self._listener:
             self._listener.shutdown(socket.SHUT_RDWR)  # That ends the wait in accept.
         self.keep(0)

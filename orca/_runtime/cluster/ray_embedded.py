@@ -1,4 +1,7 @@
-"""Ray on the driver's machine: alone on loopback, or as a head. It contacts nothing outside."""
+"""Starts Ray on the driver's machine, either alone on loopback or as the head of a cluster.
+
+This Ray contacts no outside service.
+"""
 
 import contextlib
 import logging
@@ -46,7 +49,7 @@ def _private_home(stack: contextlib.ExitStack) -> dict[str, str]:
 
 
 def start(cores: int, stack: contextlib.ExitStack) -> str:
-    """Start Ray on loopback, leave on ``stack`` what stops it, and return its private folder."""
+    """Start Ray on loopback, push its cleanup onto ``stack``, and return its private folder."""
     folder, _ = _start(stack, {"num_cpus": cores}, on_network=False)
     return folder
 
@@ -109,7 +112,10 @@ def _reap(folder: str) -> None:
 
 
 def _on_lasting_thread(action: Callable[[], object]) -> None:
-    """Ray's processes die with the thread that started them, so that must not be a pool's."""
+    """Run ``action`` on a thread that never exits.
+
+    Ray's processes die with the thread that started them, so a pool's thread will not do.
+    """
     if threading.current_thread() is threading.main_thread():
         action()
         return

@@ -1,4 +1,4 @@
-"""A Ray node in a long task of Spark's."""
+"""Runs a Ray node inside a long-running Spark task."""
 
 import contextlib
 import os
@@ -18,7 +18,10 @@ _MOST_STORE_BYTES = 2 << 30
 
 @dataclass(frozen=True)
 class RayNode(Role):
-    """Runs ``ray start``. The driver sends the head's address, and hears only of a failure."""
+    """The role of a task's process that runs ``ray start``.
+
+    The driver sends it the head's address. It replies only to report a failure.
+    """
 
     packages = ("ray", "torch")
     # The driver's version of Ray.
@@ -27,11 +30,11 @@ class RayNode(Role):
     gpus: int
     # The bytes that the executor's container leaves to the node, if it is in one.
     allowance: int | None
-    # Among them is Ray's token.
+    # Environment variables for the node, including Ray's token.
     variables: dict[str, str] = field(repr=False)
 
     def play(self, link: SignedLink, arrival: Arrival) -> None:
-        """Be a node until the driver hangs up, or Ray fails."""
+        """Run a Ray node until the driver disconnects or Ray fails."""
         os.environ.update(self.variables)
         folder = tempfile.mkdtemp(prefix="orca-", dir="/tmp")  # Short, as it holds Unix sockets.
         os.environ["RAY_TMPDIR"] = folder
@@ -54,17 +57,17 @@ class RayNode(Role):
             )
         head, name = link.receive()
         threading.Thread(target=_end_with_the_link, args=(link,), daemon=True).start()
-        room = min(memory.limits().values())
-        room = min(room, self.allowance or room)
-        store = min(max(room // 16, _LEAST_STORE_BYTES), _MOST_STORE_BYTES)
+        memory_bytes = min(memory.limits().values())
+        memory_bytes = min(memory_bytes, self.allowance or memory_bytes)
+        store_bytes = min(max(memory_bytes // 16, _LEAST_STORE_BYTES), _MOST_STORE_BYTES)
         options = {
             "address": head,
             "node-name": name,
             "node-ip-address": arrival.address,
             "num-cpus": self.cpus,
             "num-gpus": self.gpus,
-            "memory": room // 4,
-            "object-store-memory": store,
+            "memory": memory_bytes // 4,
+            "object-store-memory": store_bytes,
             # The system chooses the workers' ports, as a machine may have several nodes.
             "min-worker-port": 0,
             "max-worker-port": 0,

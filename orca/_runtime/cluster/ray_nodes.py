@@ -23,7 +23,7 @@ from orca.errors import ClusterError
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
 
-# How often the nodes are looked at: while some are on their way, and otherwise.
+# How often the nodes are checked: while some are starting, and otherwise.
 _BUSY_SECONDS = 0.1
 _CALM_SECONDS = 1.0
 # Ray gets this long to place a group on a new node, before another is added.
@@ -43,7 +43,7 @@ class Size:
     nodes: int
     cpus: int
     gpus: int
-    # How many there may come to be.
+    # The most nodes that the cluster may grow to.
     most: int
     # Whether each is a task like any other, which takes one slot on any executor.
     plain: bool = False
@@ -53,7 +53,7 @@ class Size:
 
 @dataclass
 class _Job:
-    """Some nodes' tasks, and how many of their processes have been seen to arrive."""
+    """A Spark job that launches nodes, and how many of its connected processes were handled."""
 
     tasks: LongTasks
     seen: int = 0
@@ -69,7 +69,7 @@ class _Node:
     joined: bool = False
 
     def last_words(self) -> str | None:
-        """Return why its process has ended, or None if it has not."""
+        """Return why the node's process has ended, or None if it still runs."""
         with selectors.PollSelector() as waiting:
             waiting.register(self.link, selectors.EVENT_READ)
             if not waiting.select(0):
@@ -81,7 +81,7 @@ class _Node:
 
 
 class Nodes:
-    """The Ray nodes that orca runs on a session's executors. Making it launches their tasks."""
+    """Manages the Ray nodes on a session's executors. Creating it launches their tasks."""
 
     def __init__(self, session: SparkSession, size: Size, token: dict[str, str]) -> None:
         self.session = session
@@ -102,7 +102,7 @@ class Nodes:
 
     @contextlib.contextmanager
     def joining(self, head: str) -> Iterator[None]:
-        """Have the nodes join a head, and look after them for as long as the block lasts."""
+        """Have the nodes join a head, and supervise them on a thread while the block runs."""
         over = threading.Event()
         thread = threading.Thread(
             target=self._watch, args=(head, over), name="orca-ray-nodes", daemon=True
@@ -126,7 +126,7 @@ class Nodes:
             return self._count_joined()
 
     def grow(self, more: int) -> None:
-        """Add up to so many nodes, unless some are still on their way or have only just come."""
+        """Ask for up to ``more`` extra nodes, unless some are starting or have just joined."""
         with self._changed:
             self._used_at = time.monotonic()
             settled = time.monotonic() > self._joined_at + _SETTLE_SECONDS
@@ -134,7 +134,7 @@ class Nodes:
                 self._wanted = min(self._wanted + more, self.size.most)
 
     def end(self) -> None:
-        """Hang up, at which the nodes exit and their tasks end."""
+        """Close the connections, which makes the nodes exit and their tasks end."""
         with self._changed:
             jobs = self._jobs
             self._jobs = []
@@ -199,7 +199,7 @@ class Nodes:
                     continue
                 node = _Node(link, arrival.executor)
                 self._nodes.append(node)
-                with contextlib.suppress(OSError):  # Its last words tell why.
+                with contextlib.suppress(OSError):  # _drop_lost reports the reason.
                     link.send(head, node.name)
             if ended:
                 self._drop_lost()  # Before their links are closed.
@@ -242,6 +242,7 @@ class Nodes:
                 self._note(ClusterError(f"Ray did not start on an executor: {reason} {remedy}"))
 
     def _note(self, failure: Exception) -> None:
+        """Record a failure, log it if it is new and some nodes run, and delay the next try."""
         if self._count_joined() and str(failure) != str(self._failure):
             logger.warning("A Ray node is missing, and orca will try again. %s", failure)
         self._failure = failure

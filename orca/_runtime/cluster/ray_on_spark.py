@@ -1,4 +1,4 @@
-"""Ray on Spark's executors, sized so that task slots stay free to feed it."""
+"""Starts Ray on Spark's executors, sized so that task slots stay free to feed it."""
 
 from __future__ import annotations
 
@@ -76,7 +76,7 @@ def require_free_slot(session: SparkSession, ray_nodes: list[dict[str, Any]]) ->
 def start(
     session: SparkSession, token: dict[str, str], timeout: float, stack: contextlib.ExitStack
 ) -> Nodes:
-    """Start a head here and nodes on the executors, and leave on ``stack`` what stops them.
+    """Start a head here and nodes on the executors, and push their cleanup onto ``stack``.
 
     Args:
         session: The session whose executors run the nodes.
@@ -109,7 +109,7 @@ def start(
 
 
 def _cores(session: SparkSession, executors: Executors, timeout: float) -> list[int]:
-    """Return the cores of each executor, of which there is at least one."""
+    """Return the core count of each executor. If there is none yet, try to get one started."""
     if cores := await_expected(session, timeout):
         return cores
     if executors.dynamic and "spark.executor.cores" in executors.conf:

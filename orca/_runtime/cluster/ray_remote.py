@@ -1,4 +1,4 @@
-"""A Ray cluster of the user's: joining it from anywhere, and what its autoscaler could add."""
+"""Joins the user's own Ray cluster from any machine, and finds what its autoscaler could add."""
 
 import contextlib
 import logging
@@ -29,7 +29,7 @@ _CLIENT_ATTEMPTS = 8
 
 
 def join(address: str, timeout: float, stack: contextlib.ExitStack) -> None:
-    """Connect to a cluster, and leave on ``stack`` what disconnects."""
+    """Connect to a cluster, and push the cleanup that disconnects onto ``stack``."""
     import ray
 
     ray_token.present(stack)
@@ -53,7 +53,7 @@ def join(address: str, timeout: float, stack: contextlib.ExitStack) -> None:
 
 
 def _connect(address: str, options: dict[str, Any]) -> None:
-    """Ask again when the process that a head forks for a ``ray://`` driver dies as it starts.
+    """Call ``ray.init``, and retry if the process that a head forks for a ``ray://`` driver dies.
 
     The head forks while gRPC's threads run, which now and then aborts the child.
     """
@@ -70,7 +70,7 @@ def _connect(address: str, options: dict[str, Any]) -> None:
 
 
 def _has_node(port: str) -> bool:
-    """Whether a node of the cluster runs here, and not only in a container that shows from here."""
+    """Whether a node of the cluster runs here, and not just in a container visible from here."""
     for process in psutil.process_iter(["cmdline"]):
         options = dict(each.partition("=")[::2] for each in process.info["cmdline"] or ())
         if options.get("--gcs-address", "").endswith(f":{port}"):
@@ -80,7 +80,7 @@ def _has_node(port: str) -> bool:
 
 
 def _start_node(address: str, own: str, timeout: float, stack: contextlib.ExitStack) -> None:
-    """A driver needs a node beside it. This one offers nothing, so no worker comes to it."""
+    """Start the local node that a driver needs. It has no CPUs or GPUs, so it gets no workers."""
     options = ["--num-cpus=0", "--num-gpus=0", f"--object-store-memory={1 << 30}", "--block"]
     options.append(f"--node-ip-address={own}")
     options.append(ray_embedded.NO_JOB_AGENT)
@@ -124,7 +124,8 @@ def possible_nodes() -> list[dict[str, float]] | None:
                 most = min(config.get("max_workers", 2), 1000)
                 head = config.get("head_node_type")
                 return [
-                    {"CPU": 1000, **(kind.get("resources") or {})}  # Unless given, they are found.
+                    # Ray detects the CPUs if the config gives none, so assume many.
+                    {"CPU": 1000, **(kind.get("resources") or {})}
                     for name, kind in config["available_node_types"].items()
                     for _ in range(min(kind.get("max_workers", most), most) + (name == head))
                 ]

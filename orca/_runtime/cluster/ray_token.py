@@ -1,4 +1,4 @@
-"""Ray's token, without which anyone who reaches Ray's ports can run code."""
+"""Manages Ray's authentication token, without which anyone who reaches its ports can run code."""
 
 import contextlib
 import functools
@@ -20,7 +20,7 @@ def version() -> str:
 
 
 def exists() -> bool:
-    """Whether the installed Ray has tokens."""
+    """Whether the installed Ray supports token authentication."""
     return spark_session.release(version()) >= (2, 52)
 
 
@@ -39,7 +39,7 @@ def turn_on(stack: contextlib.ExitStack) -> dict[str, str]:
 
 
 def present(stack: contextlib.ExitStack) -> None:
-    """Have this process show the token that the user has named to the cluster that it joins."""
+    """Turn on token authentication for joining a cluster, if the user has set a token."""
     if exists() and {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} & set(os.environ):
         _set({"RAY_AUTH_MODE": os.environ.get("RAY_AUTH_MODE", "token")}, stack)
 

@@ -1,4 +1,4 @@
-"""The one Spark session and the one Ray of this process, and which of them orca must stop."""
+"""Holds this process's Spark session and Ray cluster, and tracks which of them orca must stop."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class RayCluster:
         self._stack = stack
 
     def is_running(self) -> bool:
-        """Whether it has not been shut down, nor has the Spark whose executors it runs on."""
+        """Whether this Ray is still up, along with any Spark whose executors it runs on."""
         if self.on_spark is not None and not spark_session.is_alive(self.on_spark.session):
             return False
         return self.identity == _ray_identity()
@@ -61,7 +61,7 @@ class RayCluster:
         return [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
 
     def on_stop(self, callback: Callable[[], object]) -> None:
-        """Have the context's stop call this, unless this Ray has been shut down by then."""
+        """Register a callback for when the context stops. It is skipped if this Ray is down."""
         self._stack.callback(lambda: self.is_running() and callback())
 
 
@@ -159,7 +159,7 @@ class Runtime:
         return RayCluster(folder, stack, None)
 
     def on_stop(self, callback: Callable[[], object]) -> None:
-        """Have the next stop, or else the program's exit, call this before Ray and Spark end."""
+        """Register a callback for the next stop or the program's exit, before Ray and Spark end."""
         self._callbacks.callback(callback)
         self._stop_at_exit()
 

@@ -1,8 +1,9 @@
-"""Pickles that bring their own source code: orca's, and the user's modules that are not installed.
+"""Pickles that carry source code: orca's, and that of the user's modules that are not installed.
 
-The same parcel serves Ray workers, classic Spark and Spark Connect. It changes no session and
-writes no file, and a module that was edited since the last parcel is imported afresh. A worker
-uses its installed orca only if that has the driver's very text, and else the shipped one whole.
+The same pickle works on Ray workers, classic Spark and Spark Connect. It changes no session and
+writes no file, and a module that was edited since the last pickle is imported afresh. A worker uses
+its installed orca only if the source matches the driver's exactly. Otherwise it uses the shipped
+orca for every module.
 """
 
 from __future__ import annotations
@@ -30,13 +31,13 @@ import cloudpickle
 
 from orca._runtime.cluster import torch_pickles
 
-# A module's name to its file name and its text.
+# Maps a module's name to its file name and its source text.
 Sources = dict[str, tuple[str, bytes]]
 _Files = Iterator[tuple[tuple[str, ...], str, bytes]]
 # How to pickle the instances of some types, as in a pickler's dispatch table.
 Reducers = Mapping[type, Callable[[Any], Any]]
 _MAX_PACKAGE_BYTES = 4 << 20
-# Defines, in a program's text, the function that opens what ``pack_bare`` gives.
+# Source text that defines ``unpack``, which loads what ``pack_bare`` returns.
 BARE = """
 import marshal, types
 def unpack(content):
@@ -47,7 +48,7 @@ _NEVER_SHIPPED = {"__main__", "__mp_main__", "pyspark", "py4j", "ray", "orca", "
 
 
 class PickleWithSources:
-    """Wraps a value. Unpickling installs the sources, and gives the value itself."""
+    """Wraps a value so that unpickling it installs the sources, and returns the plain value."""
 
     def __init__(self, value: object) -> None:
         self._value = value
@@ -94,23 +95,24 @@ def _payload(value: object, reducers: Reducers) -> bytes:
     """Return a pickle of a value, and of the script's classes that it uses."""
     buffer = io.BytesIO()
     pickler = _Pickler(buffer, reducers)
-    pickler.dump((value, pickler.script_classes))  # The list is full by the time of its turn.
+    # The list is filled while the value is pickled, before its own turn.
+    pickler.dump((value, pickler.script_classes))
     return buffer.getvalue()
 
 
 def pack(value: object) -> bytes:
-    """Return a pickle of ``value`` that opens where the sources are missing."""
+    """Return a pickle of ``value`` that loads even where the sources are not installed."""
     return cloudpickle.dumps(PickleWithSources(value))
 
 
 def pack_bare(value: object) -> bytes:
-    """Return what ``BARE`` opens in a new Python of this version, with no package at all."""
+    """Return bytes that ``BARE`` loads in a new Python of this version, with no packages."""
     unpack, arguments = PickleWithSources(value).__reduce__()
     return marshal.dumps((unpack.__code__, arguments))
 
 
 def pack_onward(value: object, reducers: Reducers) -> bytes:
-    """Return what ``pack_bare`` would, on a worker: with the sources that this was last sent."""
+    """Act like ``pack_bare`` on a worker, using the sources that the worker last received."""
     finders: Any = (each for each in sys.meta_path if type(each).__name__ == "ShippedSourceFinder")
     finder = next(each for each in finders if "orca" not in each.sources)
     arguments = (finder.own, finder.user, finder.home, _payload(value, reducers))
@@ -245,9 +247,8 @@ def _is_own_place(path: object) -> bool:
 
 def users_modules() -> set[str]:
     """Return the names of the top-level modules that are loaded, and not installed."""
-    return {name for name in sys.modules.copy() if "." not in name and is_users_module(name)} - {
-        "__main__"
-    }
+    names = {name for name in sys.modules.copy() if "." not in name and is_users_module(name)}
+    return names - {"__main__"}
 
 
 def is_users_module(name: str) -> bool:
@@ -295,7 +296,7 @@ def _user_sources() -> tuple[list[str], Sources]:
 
 
 def _named(files: _Files) -> Sources:
-    """Name files by their path. Packages too large to be a user's own code are left out."""
+    """Key source files by their module names. A package too large to be user code is left out."""
     sources: Sources = {}
     size = 0
     with contextlib.suppress(OSError, zipfile.BadZipFile):

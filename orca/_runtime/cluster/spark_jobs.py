@@ -1,4 +1,4 @@
-"""Running Python in Spark's tasks: shipping the code, cancelling, and readable failures."""
+"""Runs Python in Spark's tasks: ships the code, cancels jobs, and makes failures readable."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from pyspark.sql.types import StructType
 
 T = TypeVar("T")
-# How a fault of the set-up shows in a task's failure, and what to say of it.
+# Maps the pattern of a setup problem in a task's failure to the message to raise.
 _FAULTS = {
     r"(?m)^\s*orca\.[\w.]*?(?:Cluster|Unreachable)Error: (.*)": "{}",
     r"ImportError: (A worker on .* another orca .*)": "{}",
@@ -40,10 +40,10 @@ def is_dataframe(data: object) -> bool:
 
 def shipped(function: Callable) -> Callable:
     """Return a function that also runs where orca and the user's modules are not installed."""
-    parcel: Any = PickleWithSources(function)
+    packed: Any = PickleWithSources(function)
 
     def run(batches):  # type: ignore[no-untyped-def]  # Spark would act on annotations.
-        return parcel(batches)
+        return packed(batches)
 
     return run
 
@@ -59,7 +59,7 @@ def by_position(frame: DataFrame) -> DataFrame:
 
 
 def task_origin() -> tuple[int, int]:
-    """In a task: its partition, and a number that no other attempt has."""
+    """Return the running task's partition, and a number that is unique to its attempt."""
     from pyspark import TaskContext
 
     context = TaskContext.get()
@@ -69,7 +69,7 @@ def task_origin() -> tuple[int, int]:
 
 @contextlib.contextmanager
 def readable_errors() -> Iterator[None]:
-    """Raise what a task raised, where that is orca's or the set-up's, without the JVM's stack."""
+    """Re-raise a task's orca error or setup problem as an orca error, without the JVM's stack."""
     try:
         yield
     except Exception as error:
@@ -85,10 +85,10 @@ def readable_errors() -> Iterator[None]:
 
 @contextlib.contextmanager
 def sparing_other_jobs() -> Iterator[None]:
-    """Set aside pyspark's handler of Ctrl-C, which would cancel every job of the application."""
+    """Suspend pyspark's Ctrl-C handler, which would cancel every job of the application."""
     handler = signal.getsignal(signal.SIGINT)
-    sparks = (getattr(handler, "__module__", None) or "").startswith("pyspark.")
-    if not sparks or threading.current_thread() is not threading.main_thread():
+    is_pysparks = (getattr(handler, "__module__", None) or "").startswith("pyspark.")
+    if not is_pysparks or threading.current_thread() is not threading.main_thread():
         yield
         return
     signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -99,7 +99,7 @@ def sparing_other_jobs() -> Iterator[None]:
 
 
 def within(session: SparkSession, action: Callable[[], T], seconds: float) -> T:
-    """Return what a small job gives, or raise if Spark finds no slot for it in time."""
+    """Run a small Spark job and return its result, or raise if it gets no slot in time."""
     job = BackgroundJob(session, action)
     try:
         if wait([job.future], seconds).not_done:
@@ -119,7 +119,7 @@ def no_slot(seconds: float) -> ClusterError:
 
 
 class BackgroundJob(Generic[T]):
-    """Spark actions on a thread of their own, which can be cancelled without touching others."""
+    """Runs Spark actions on a thread, tagged so that cancelling them affects no other job."""
 
     def __init__(self, session: SparkSession, action: Callable[[], T]) -> None:
         self.future: Future[T] = Future()
@@ -149,7 +149,7 @@ class BackgroundJob(Generic[T]):
 
     def cancel(self) -> None:
         """Stop the job if it still runs."""
-        for _ in range(10):  # Again and again, as it may not have been submitted yet.
+        for _ in range(10):  # Retry, as the job may not have been submitted yet.
             if self.future.done():
                 return
             with contextlib.suppress(Exception):

@@ -113,7 +113,7 @@ def can_cache(session: SparkSession) -> bool:
 
 @contextlib.contextmanager
 def coalescing_caches(session: SparkSession) -> Iterator[None]:
-    """Have what is cached meanwhile merge small partitions, as it would if it were not cached."""
+    """Let DataFrames cached in the block merge small partitions, as uncached ones do."""
     key = "spark.sql.optimizer.canChangeCachedPlanOutputPartitioning"
     before = str(session.conf.get(key))
     session.conf.set(key, "true")
@@ -135,7 +135,7 @@ def release(version: str) -> tuple[int, ...]:
 
 
 def warn_of_mismatch(jvm: str | None = None) -> None:
-    """Name a pyspark that is not of this Spark's release, or else of the one in SPARK_HOME."""
+    """Warn if pyspark's release differs from ``jvm``, or else from the Spark in SPARK_HOME."""
     import pyspark
 
     home = glob.escape(os.environ.get("SPARK_HOME", os.devnull))
@@ -154,7 +154,7 @@ def warn_of_mismatch(jvm: str | None = None) -> None:
 
 
 def time_zone(session: SparkSession | None) -> str | None:
-    """Return a session's time zone, or else that of the one that runs, if any does."""
+    """Return the time zone of this session, or else of the live session, or else None."""
     session = session or live_session()
     return None if session is None else session.conf.get("spark.sql.session.timeZone")
 
@@ -239,7 +239,7 @@ def start(options: Options) -> SparkSession:
 
 @contextlib.contextmanager
 def _without_banner() -> Iterator[None]:
-    """Hold back what a JVM writes while it starts, unless it fails. Pass on all that follows."""
+    """Hide what a JVM writes to stderr while it starts, unless it fails. Later output shows."""
     original = os.dup(2)
     terminal = os.dup(2)
     reading, writing = os.pipe()

@@ -1,4 +1,4 @@
-"""Pickles the modules of torch's that refuse it. It imports torch only to load one."""
+"""Pickles the torch modules that refuse plain pickling. It imports torch only to load one."""
 
 import copyreg
 import io
@@ -13,7 +13,7 @@ def saved_script(module: Any) -> bytes:
 
 
 def loaded_script(content: bytes) -> Any:
-    """Take back what ``saved_script`` returned."""
+    """Load a TorchScript module from the bytes that ``saved_script`` returned."""
     import torch
 
     return torch.jit.load(io.BytesIO(content))
@@ -24,14 +24,14 @@ def _parameter(module: Any, name: str) -> Any:
 
 
 class Reducer:
-    """Serves one pickle."""
+    """Reduces TorchScript and parametrized modules for a pickler. Use one for each pickle."""
 
     def __init__(self) -> None:
-        # A script's parameters come back with it, and an optimizer must be given those.
+        # Loading a scripted module recreates its parameters, and an optimizer must refer to those.
         self._owners: dict[int, tuple[Any, str, object]] = {}
 
     def __call__(self, value: Any) -> tuple[Any, ...] | None:
-        """Return how to rebuild a value, if it needs help."""
+        """Return the reduce tuple for a value, or None if it needs no special handling."""
         torch = sys.modules.get("torch")
         if id(value) in self._owners:
             return _parameter, self._owners[id(value)][:2]

@@ -1,4 +1,4 @@
-"""Finds the variable for whose sake one of the user's values cannot be pickled or copied."""
+"""Finds the variable that keeps one of the user's values from being pickled or copied."""
 
 import dis
 import functools
@@ -13,7 +13,7 @@ Attempt = Callable[[Any], object]
 
 
 def require_picklable(named: Mapping[str, object]) -> None:
-    """Raise a TypeError that names the argument, and the variable in it, that cannot travel."""
+    """Raise a TypeError that names the argument, and the variable in it, that cannot be pickled."""
     remedy = "Create that inside the function, or pass plain values through config."
     require(named, shipping.dumps, "sent to the workers", f"which cannot be pickled. {remedy}")
 
@@ -39,6 +39,7 @@ def _error_of(attempt: Attempt, value: object) -> Exception | None:
 
 
 def _find(attempt: Attempt, value: Any, seen: set[int]) -> tuple[list[str], Any]:
+    """Return the chain of names to the innermost part that the attempt fails on, and that part."""
     for name, part in _parts(value).items():
         if id(part) not in seen and _error_of(attempt, part) is not None:
             trail, culprit = _find(attempt, part, seen | {id(part)})
@@ -73,7 +74,10 @@ def _parts(value: Any) -> dict[Any, Any]:
 
 
 def _globals_in(code: CodeType) -> Iterator[str]:
-    """Unlike ``co_names``, this leaves out attributes, and looks into inner functions."""
+    """Yield the global names that some code loads.
+
+    Unlike ``co_names``, this leaves out attributes, and looks into inner functions.
+    """
     loads = ("LOAD_GLOBAL", "LOAD_NAME")
     yield from (each.argval for each in dis.get_instructions(code) if each.opname in loads)
     for inner in filter(inspect.iscode, code.co_consts):

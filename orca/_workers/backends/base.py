@@ -1,4 +1,4 @@
-"""What a back end is: it launches workers, sends them jobs, polls them and ends them."""
+"""The interface of a back end, which launches workers, sends them jobs, polls and ends them."""
 
 import abc
 import contextlib
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 
 class WorkerLost(Exception):  # noqa: N818
-    """A worker died or fell silent. Unlike an error in its code, that is worth another try."""
+    """A worker died or stopped responding. Unlike an error in its code, this is worth a retry."""
 
     def __init__(self, rank: int, reason: str) -> None:
         super().__init__(f"The worker of rank {rank} {reason}")
@@ -41,22 +41,26 @@ class GroupSize(NamedTuple):
 
 
 class Backend(abc.ABC):
-    """The workers of one group. Making it starts nothing. Watching them is the Group's job."""
+    """Launches the workers of one group, and communicates with them.
 
-    # What its workers are. The default back end may be any of the three.
+    Creating a back end starts nothing. Monitoring the workers is left to ``Group``.
+    """
+
+    # The kind of workers. The default back end may resolve to any of the three.
     kind: Literal["ray", "spark", "local"] = "local"
     # A private folder for the ranks to meet in, if they all run on this machine.
     folder: str | None = None
-    # Whether they listen on this machine's loopback only.
+    # Whether the workers listen only on this machine's loopback interface.
     on_loopback = True
-    # Whether they take slots that Spark's tasks would have.
+    # Whether the workers occupy Spark's task slots.
     holds_slots = False
     # A setting of the cluster that may be why a worker fails. Errors name it.
     caveat = ""
-    # Whether they stay between calls, however short others are of resources.
+    # Whether the workers stay between calls even if other groups need their resources.
     pinned = False
-    # The group that this one is to replace; and, once launched, that which it stands for.
+    # The size of the group that this one replaces, if any.
     earlier: GroupSize | None = None
+    # The size that was wanted, set at launch. With min_workers, fewer workers may run.
     full: GroupSize | None = None
 
     def __init__(self, recipe: Recipe, settings: Settings) -> None:
@@ -71,7 +75,7 @@ class Backend(abc.ABC):
         return self.settings.num_workers or self.settings.workers_per_node
 
     def fit_to(self, gpus: list[int]) -> None:
-        """Settle ``workers_per_node="auto"``, given how many GPUs each node has that has any."""
+        """Resolve ``workers_per_node="auto"``, given the GPU count of each node that has GPUs."""
         if (settings := self.settings).per_gpu and gpus and settings.device != "cpu":
             alike = len(set(gpus)) == 1
             counts: Any = {"workers_per_node": gpus[0]} if alike else {"num_workers": sum(gpus)}
@@ -80,19 +84,22 @@ class Backend(abc.ABC):
     def warn_of_idle(self, gpus: int, workers: int) -> None:
         """Warn if the default count of workers leaves GPUs unused."""
         settings = self.settings
-        unsaid = isinstance(settings.workers_per_node, DefaultInt) and not settings.num_workers
-        if unsaid and gpus > workers and not (self.earlier or settings.threads):
+        is_default = isinstance(settings.workers_per_node, DefaultInt) and not settings.num_workers
+        if is_default and gpus > workers and not (self.earlier or settings.threads):
             warn(
                 f"There are {gpus} GPUs, and {gpus - workers} of them stay idle. Pass "
                 'workers_per_node="auto" to use them all, or a number to silence this.'
             )
 
     def is_lost(self) -> bool:
-        """Whether a call would not find the workers, as they or their cluster were ended."""
+        """Whether the workers are gone, because they or their cluster were shut down."""
         return self.ended
 
     def settles_for(self, workers: int, lack: str) -> bool:
-        """Return whether to go on with fewer workers than ``full``, and warn if so."""
+        """Return whether to go on with fewer workers than ``full``, and warn if so.
+
+        ``lack`` is a sentence that says which resources are missing.
+        """
         assert self.full is not None
         wanted = self.full.workers
         least = self.settings.min_workers
@@ -111,16 +118,16 @@ class Backend(abc.ABC):
         self.full = self.full and self.full._replace(gpu=False)
 
     def capacity(self, cpus: int) -> GroupSize:
-        """Return how many workers it could hold: one a GPU, or else one for so many cores."""
+        """Return how many workers would fit: one for each GPU, or else one per ``cpus`` cores."""
         gpus = 0 if self.settings.device == "cpu" else torch.cuda.device_count()
         return GroupSize(gpus or (RUNTIME.options.cores or usable_cpus()) // cpus, bool(gpus))
 
     def cache_workers(self, session: "SparkSession") -> int:
-        """Return how many processes would hold a WorkerCache, or 0 for the driver's own."""
+        """Return how many processes would hold a WorkerCache, or 0 if the driver would hold it."""
         return 0
 
     def new_meeting(self) -> str | None:
-        """Return a file that ranks can meet at once, if they have a folder."""
+        """Return the path of a new single-use rendezvous file, or None if there is no folder."""
         return self.folder and f"{self.folder}/ranks-{uuid.uuid4().hex}"
 
     def require_sendable(self, named: Mapping[str, object]) -> None:
@@ -132,15 +139,18 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def launch(self, session: "SparkSession | None", emit: Emit) -> list[Placement]:
-        """Start the workers. Only events that no poll could wait for go to ``emit``."""
+        """Start the workers, and return each rank's placement.
+
+        ``emit`` receives only the events that cannot wait for a poll.
+        """
 
     @abc.abstractmethod
     def send(self, job: Job[RankArgument, Result], rank_arguments: Sequence[RankArgument]) -> None:
-        """Start a job on all ranks. It ends with a Done or a Failed among each one's events."""
+        """Start a job on all ranks. Each rank reports its end with a Done or a Failed event."""
 
     @abc.abstractmethod
     def poll(self, ranks: Collection[int], seconds: float) -> dict[int, Report]:
-        """Return those reports that come within a moment, or raise WorkerLost.
+        """Wait briefly and return the reports that have arrived, by rank, or raise WorkerLost.
 
         A rank reports at its next event, or ``seconds`` after it was first asked.
         """
@@ -151,15 +161,15 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def answer(self, stop: bool) -> None:
-        """Tell rank 0, which waits for that after an epoch, whether to stop."""
+        """Tell rank 0 whether to stop training. It waits for this answer after an epoch."""
 
     @abc.abstractmethod
     def end(self, force: bool = False) -> None:
-        """Release the workers. It waits for nothing, as the garbage collector may call it."""
+        """Release the workers. This must not block, as the garbage collector may call it."""
 
 
 def later(seconds: float, action: Callable[[], None]) -> None:
-    """Do something after a while, unless the program ends first."""
+    """Call ``action`` on a timer thread after ``seconds``, unless the program ends first."""
     timer = threading.Timer(seconds, action)
     timer.daemon = True
     with contextlib.suppress(RuntimeError):  # Python is exiting, and the workers go with it.

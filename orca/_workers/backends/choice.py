@@ -1,4 +1,4 @@
-"""Which back end the settings ask for."""
+"""Chooses the back end that the settings ask for."""
 
 import functools
 import importlib.util
@@ -15,7 +15,7 @@ from orca.errors import ClusterError
 
 
 def backend_for(recipe: Recipe, settings: Settings) -> Backend:
-    """Return a back end that has launched nothing yet. Only Ray's imports Ray."""
+    """Return a back end that has launched nothing yet. Ray is imported only if it is chosen."""
     if settings.backend == "ray":
         if importlib.util.find_spec("ray") is None:
             raise ClusterError(
@@ -30,10 +30,13 @@ def backend_for(recipe: Recipe, settings: Settings) -> Backend:
     if settings.backend == "spark":
         return SparkTasks(recipe, settings)
     processes = LocalProcesses(recipe, settings)
-    return processes if processes.count() > 1 or settings.threads else InProcess(recipe, settings)
+    if processes.count() > 1 or settings.threads:
+        return processes
+    return InProcess(recipe, settings)
 
 
 def _instead_of_ray(recipe: Recipe, settings: Settings) -> Backend:
+    """Return the fallback for a Ray that has no token: Spark's tasks, or local processes."""
     session = spark_session.live_session()
     if session is not None and spark_session.has_executors(session):
         _say_once("in Spark's tasks")

@@ -1,4 +1,4 @@
-"""A job's exception on its way to the user: the cause first, and of the frames only theirs."""
+"""Turns a job's exception into the user's error: the cause first, and only the user's frames."""
 
 import contextlib
 import logging
@@ -22,7 +22,7 @@ _MORE = 'The whole traceback is in this error\'s .details, and log_level="DEBUG"
 
 
 def wants_all(log_level: int | str) -> bool:
-    """Whether the user has asked for orca's frames too."""
+    """Whether the log level is DEBUG or lower, at which errors show orca's frames too."""
     return int(logging.getLevelNamesMapping().get(str(log_level), log_level)) <= logging.DEBUG
 
 
@@ -39,7 +39,7 @@ def users_frames(frames: TracebackType | None) -> TracebackType | None:
 
 
 def describe(error: BaseException) -> Failed:
-    """Return an exception in a form that always reaches the driver."""
+    """Return an exception as a Failed event, which reaches the driver even if pickling fails."""
     if "finished reduction in the prior iteration" in str(error):
         error.add_note(
             "Call self.model(...) itself in each step, and not the module inside it. If the model "
@@ -56,6 +56,7 @@ def describe(error: BaseException) -> Failed:
 
 
 def _brief(error: BaseException, seen: set[int]) -> str:
+    """Return an error's notes and the user's frames, followed by those of its causes."""
     text = "".join(f"{note}\n" for note in getattr(error, "__notes__", ()))
     if frames := users_frames(error.__traceback__):
         text += "In your code, with the latest call last:\n" + "".join(traceback.format_tb(frames))
@@ -84,7 +85,7 @@ def as_error(
 
 
 class BriefErrors:
-    """Takes orca's frames out of the errors that it raises on purpose, and out of their causes."""
+    """A context manager that strips all but the user's frames from an OrcaError and its cause."""
 
     def __init__(self, log_level: int | str) -> None:
         self._whole = wants_all(log_level)

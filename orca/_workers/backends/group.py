@@ -1,4 +1,4 @@
-"""The workers that a back end launched: runs jobs on them, watches them, and lays the blame."""
+"""Runs jobs on a back end's workers, monitors them, and finds the rank that caused a failure."""
 
 import contextlib
 import dataclasses
@@ -19,12 +19,12 @@ from orca._workers.jobs.base import CheckPorts, Job, Join, Listen, RankArgument,
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
 
-# After an error that only follows from another rank's, the cause gets this long to show.
+# How long to wait for the root cause after an error that follows from another rank's.
 _CAUSE_SECONDS = 5.0
 
 
 class Group:
-    """Workers that run each job together, and the datasets that lie on them."""
+    """A set of workers that run each job together. It also tracks the datasets that they hold."""
 
     def __init__(
         self, backend: Backend, session: "SparkSession | None" = None, on_event: Emit | None = None
@@ -33,9 +33,9 @@ class Group:
         self.on_event: Emit = on_event or (lambda event: None)
         self.places = backend.launch(session, lambda event: self.on_event(event))
         self.size = len(self.places)
-        # How many workers it stands for, which with min_workers may be more than it has.
+        # How many workers were wanted. With min_workers, the group may have fewer.
         self.full_size = backend.full.workers if backend.full else self.size
-        # The numbers that datasets are given, and those that outlast the call that brought them.
+        # A counter that numbers the datasets, and the numbers of those kept between calls.
         self.numbers = itertools.count()
         self.kept: set[int] = set()
         # The ranks that have not ended the last job.
@@ -45,12 +45,12 @@ class Group:
         self._brief = min(max(0.1, self.size / 500), self._timeout / 4)
         # A poll returns at any event. Idle ones are rare, as each takes the core from a rank.
         self._idle = min(max(1.0, self._brief), self._timeout / 4)
-        # When each open poll should be answered, which is when its rank's silence begins.
+        # When each pending poll is due. A rank's silence is measured from then.
         self._due: dict[int, float] = {}
         self._serving: Future[Any] | None = None
 
     def join(self) -> None:
-        """Have the ranks meet: at first, and again after a job has failed."""
+        """Connect the ranks into a process group: at the start, and again after a failed job."""
         backend = self.backend
         first = self.places[0]
         meeting: Meeting | None = backend.new_meeting()
@@ -64,6 +64,7 @@ class Group:
         self.run(Join(backend.recipe.only_hook(), backend.settings), places)
 
     def _require_reach(self) -> None:
+        """Raise unless the first rank of each host can connect to those of the other hosts."""
         firsts = [place.local_rank == 0 for place in self.places]
         if sum(firsts) > 1:
             addresses = [place.address if place.local_rank == 0 else None for place in self.places]
@@ -71,7 +72,7 @@ class Group:
             self.run(CheckPorts([(address, port) for address, port in ports if address]), firsts)
 
     def for_first(self, argument: RankArgument) -> list[RankArgument | None]:
-        """Return hands that give rank 0 something, and the others nothing."""
+        """Return one argument for each rank: this one for rank 0, and None for the others."""
         return [argument, *[None] * (self.size - 1)]
 
     def run(
@@ -80,9 +81,9 @@ class Group:
         rank_arguments: Sequence[RankArgument] | None = None,
         until: Future[Any] | None = None,
     ) -> list[Result]:
-        """Run a job, passing on the ranks' events until all are done, and return their results.
+        """Run a job on all ranks, forward their events, and return their results in rank order.
 
-        The workers are told when ``until``, which is Spark's job, is over.
+        ``until`` is the future of a Spark job. The workers are told when it completes.
         """
         self._serving = until
         if until is not None:
@@ -91,7 +92,7 @@ class Group:
         self.running = set(range(self.size))
         results: dict[int, Result] = {}
         blame = _Blame(self.size, self._timeout)
-        # While Spark's job runs, a poll must not hold up the word that it is over.
+        # While Spark's job runs, polls are short so as not to delay the news of its end.
         seconds = self._idle if until is None else self._brief
         while self.running:
             for rank, report in self._poll(self.running, seconds).items():
@@ -129,9 +130,9 @@ class Group:
         return reports
 
     def _hear_out(self) -> None:
-        """Take what rank 0 has still to say, such as the snapshot of an epoch that it finished.
+        """After a failure, collect rank 0's last events, such as a finished epoch's snapshot.
 
-        Where rows are to be kept, all ranks get time to give up the job.
+        If the group keeps datasets between calls, all ranks get time to abandon the job.
         """
         deadline = time.monotonic() + self._idle + _CAUSE_SECONDS
         heard = 0
@@ -142,7 +143,7 @@ class Group:
                     break
 
     def watch(self, future: Future[Any], seconds: float = math.inf) -> None:
-        """Wait for a future, at most so long, and raise WorkerLost if a worker goes meanwhile."""
+        """Wait up to ``seconds`` for a future, and raise WorkerLost if a worker dies meanwhile."""
         deadline = time.monotonic() + seconds
         while wait([future], max(0.2, self._brief)).not_done:
             self._heartbeat()
@@ -153,6 +154,7 @@ class Group:
             self._heartbeat()
 
     def _heartbeat(self) -> None:
+        """Poll every rank once, and emit the total number of rows that they have received."""
         reports: dict[int, Report] = {}
         while len(reports) < self.size:
             reports |= self._poll(set(range(self.size)) - set(reports), 0)
@@ -172,6 +174,7 @@ class _Blame:
         self.follower: tuple[int, Failed, float] | None = None
 
     def hear(self, rank: int, report: Report, running: bool) -> None:
+        """Record one rank's report: what it waits for, and any failure."""
         if report.waiting_on is None or report.waiting_on != self._waits[rank]:
             self._moved = time.monotonic()
         self._waits[rank] = report.waiting_on
@@ -183,11 +186,13 @@ class _Blame:
             self.follower = self.follower or (rank, failure, time.monotonic() + _CAUSE_SECONDS)
 
     def check(self, running: bool) -> None:
+        """Raise WorkerLost if a failure's cause never arrived, or if all ranks are deadlocked."""
         now = time.monotonic()
         if self.follower is not None and (now > self.follower[2] or not running):
             rank, failure, _ = self.follower
             raise WorkerLost(rank, f"lost its link to the others ({failure.summary})")
-        # Longer than a silence, so that a silent rank is named rather than one that waits for it.
+        # Wait longer than the heartbeat's timeout, so that a silent rank is named rather than one
+        # that waits for it.
         if running and None not in self._waits.values() and now - self._moved > self._timeout + 3:
             raise WorkerLost(
                 min(self._waits),

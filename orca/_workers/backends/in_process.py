@@ -1,4 +1,4 @@
-"""One worker on the caller's own thread, where a debugger works."""
+"""The back end that runs one worker on the caller's own thread, where a debugger works."""
 
 import bdb
 import contextlib
@@ -17,7 +17,7 @@ from orca.errors import OrcaError
 
 
 class InProcess(Backend):
-    """Sending a job runs it."""
+    """Runs a single worker in the driver's process. ``send`` runs each job to its end."""
 
     def require_sendable(self, named: Mapping[str, object]) -> None:
         """Accept anything, as nothing is pickled."""
@@ -31,7 +31,7 @@ class InProcess(Backend):
         return [Placement(gpu=torch.cuda.current_device() if gpu else None)]
 
     def send(self, job: Job[RankArgument, Result], rank_arguments: Sequence[RankArgument]) -> None:
-        """Run a job, and raise its error as one that still has its frames."""
+        """Run a job now. If it fails, the error that is raised keeps the original frames."""
         try:
             alone = as_only_rank() if job.runs_users_code else contextlib.nullcontext()
             with self._worker.at_work(), alone:

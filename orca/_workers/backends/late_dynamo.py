@@ -1,6 +1,7 @@
 """Keeps torch's optimizers from importing its compiler, which takes as long as torch itself.
 
-They import it only to hide from it. So until something else has, their methods run unwrapped.
+The optimizers import ``torch._dynamo`` only to exclude their methods from compilation. So until
+something else imports it, those methods can run without their wrappers.
 """
 
 import functools
@@ -12,14 +13,14 @@ NAME = "torch._dynamo"
 
 
 def put_off() -> None:
-    """Change the optimizers' classes, in a process that is a worker's own."""
+    """Patch the optimizer classes. Call this only in a process that is dedicated to a worker."""
     import torch
 
     base = torch.optim.Optimizer
     kinds = [k for k in vars(torch.optim).values() if isinstance(k, type) and issubclass(k, base)]
     for kind in kinds:
         for name, method in list(vars(kind).items()):
-            # If torch ever wraps them otherwise, nothing matches, and a start is only slower.
+            # If torch changes its wrappers, nothing matches, and startup is merely slower.
             wrapper = getattr(getattr(method, "__code__", None), "co_qualname", "")
             if wrapper == "_disable_dynamo.<locals>.inner":
                 setattr(kind, name, _until_imported(method, method.__wrapped__))
@@ -38,6 +39,8 @@ def _in_grad_mode(step: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _until_imported(original: Callable[..., Any], plain: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a method that calls ``plain`` until the compiler is imported, then ``original``."""
+
     @functools.wraps(original)
     def method(*arguments: Any, **keywords: Any) -> Any:
         return (original if NAME in sys.modules else plain)(*arguments, **keywords)

@@ -1,4 +1,4 @@
-"""Messages between the driver and one of its ranks."""
+"""The connection between the driver and a rank on the same machine."""
 
 import pickle
 from typing import Any
@@ -7,26 +7,27 @@ import cloudpickle
 
 from orca._runtime.cluster.connections import Connection
 
-# A buffer this large is sent as it is, and read into NumPy's memory, which has huge pages.
+# A buffer this large is sent outside the pickle, and read into NumPy's memory, which has huge
+# pages.
 _APART_BYTES = 1 << 20
 
 
 class Link(Connection):
-    """One end of a private socket."""
+    """One end of a private socket, which carries pickled messages without signing them."""
 
     def send(self, *message: object) -> None:
         """Send some values. Any thread may call this."""
-        apart: list[memoryview] = []
+        large_buffers: list[memoryview] = []
 
         def is_small(buffer: pickle.PickleBuffer) -> bool:
             if large := buffer.raw().nbytes >= _APART_BYTES and not buffer.raw().readonly:
-                apart.append(buffer.raw())
+                large_buffers.append(buffer.raw())
             return not large
 
         content = cloudpickle.dumps(message, pickle.HIGHEST_PROTOCOL, is_small)
         with self._sending:
-            pickle.dump((content, [each.nbytes for each in apart]), self._writer)
-            self._writer.writelines(apart)
+            pickle.dump((content, [each.nbytes for each in large_buffers]), self._writer)
+            self._writer.writelines(large_buffers)
             self._writer.flush()
 
     def receive(self) -> tuple[Any, ...]:
@@ -40,6 +41,6 @@ class Link(Connection):
     def _read_large(self, size: int) -> Any:
         import numpy as np
 
-        if self._reader.readinto((room := np.empty(size, np.uint8)).data) < size:
+        if self._reader.readinto((buffer := np.empty(size, np.uint8)).data) < size:
             raise EOFError
-        return room
+        return buffer

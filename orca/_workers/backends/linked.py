@@ -1,4 +1,4 @@
-"""What the back ends share whose ranks each have a link to the driver."""
+"""The base class of the back ends whose ranks each have a socket connection to the driver."""
 
 import contextlib
 import selectors
@@ -13,7 +13,7 @@ from orca._workers.jobs.base import Job, RankArgument, Result
 
 
 class Linked(Backend):
-    """A subclass launches the ranks, and ends them."""
+    """Sends jobs and polls over a connection to each rank. Subclasses launch and end the ranks."""
 
     def __init__(self, recipe: Recipe, settings: Settings) -> None:
         super().__init__(recipe, settings)
@@ -22,7 +22,7 @@ class Linked(Backend):
         self._asked: set[int] = set()
 
     def _fate(self, rank: int) -> str:
-        """Say what has become of a rank whose link is closed."""
+        """Describe, for an error message, what happened to a rank whose connection closed."""
         raise NotImplementedError
 
     def _is_running(self, rank: int) -> bool:
@@ -30,6 +30,7 @@ class Linked(Backend):
 
     @contextlib.contextmanager
     def _reaching(self, rank: int) -> Iterator[None]:
+        """Turn a timeout or a socket error in the block into WorkerLost for this rank."""
         try:
             yield
         except TimeoutError:
@@ -45,7 +46,7 @@ class Linked(Backend):
                 link.send("run", packed, argument)
 
     def poll(self, ranks: Collection[int], seconds: float) -> dict[int, Report]:
-        """Return the reports that come within a moment."""
+        """Wait briefly, and return the reports that have arrived."""
         reports = {}
         with selectors.PollSelector() as waiting:
             for rank in ranks:
@@ -63,7 +64,7 @@ class Linked(Backend):
         return reports
 
     def finish(self) -> None:
-        """Tell the workers that Spark's tasks are done. The next poll shows any that has gone."""
+        """Tell the workers that Spark's tasks are done. A lost worker shows at the next poll."""
         for link in self._links:
             with contextlib.suppress(OSError, ValueError):
                 link.send("finish")

@@ -1,4 +1,4 @@
-"""The life of a rank whose process is its own, and that hears from the driver over a link."""
+"""The main loop of a rank that has its own process and a socket connection to the driver."""
 
 import contextlib
 import os
@@ -16,17 +16,18 @@ Jobs = queue.SimpleQueue[tuple[bytes, object] | None]
 
 
 def serve(link: Connection) -> None:
-    """Run jobs on this thread until the driver hangs up. The process is to exit then."""
-    host = WorkerProcess()
+    """Run jobs on this thread until the driver disconnects. The process should then exit."""
+    process = WorkerProcess()
     jobs = Jobs()
-    threading.Thread(target=_answer, args=(link, host, jobs), daemon=True).start()
+    threading.Thread(target=_answer, args=(link, process, jobs), daemon=True).start()
     while job := jobs.get():
-        host.run(*job)
+        process.run(*job)
         del job
-    host.clear()
+    process.clear()
 
 
 def _answer(link: Connection, host: WorkerProcess, jobs: Jobs) -> None:
+    """Handle the driver's messages until it disconnects, and then make the process exit."""
     try:
         with contextlib.suppress(OSError):
             while True:

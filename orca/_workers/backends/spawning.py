@@ -17,12 +17,12 @@ _PROCESS_CLASSES = (
     multiprocessing.context.SpawnProcess,
     multiprocessing.context.ForkServerProcess,
 )
-# The new process may have neither orca nor cloudpickle, so a builtin opens the parcel.
+# The new process may have neither orca nor cloudpickle, so a builtin does the unpacking.
 _OPEN = "exec(program, scope) or scope['unpack'](content)"
 
 
 def send_code_along() -> None:
-    """Have the processes that this one starts pickled as its own jobs were."""
+    """Make ``multiprocessing`` pickle each child process with the source code, as jobs are."""
     for kind in _PROCESS_CLASSES:
         ForkingPickler.register(kind, _reduce_process)
 

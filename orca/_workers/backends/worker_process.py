@@ -32,7 +32,7 @@ _MALLOC = {-1: 256 << 20, -2: 64 << 20, -3: 32 << 20}
 
 
 class _Lines:
-    """Stands in for stdout or stderr, and hands each line to the driver."""
+    """Replaces stdout or stderr, and sends each line to the driver while forwarding is on."""
 
     def __init__(self, host: "WorkerProcess", stream: TextIO, stderr: bool) -> None:
         self._host = host
@@ -42,7 +42,8 @@ class _Lines:
         self._pid = os.getpid()
 
     def write(self, text: str) -> int:
-        if os.getpid() != self._pid:  # A fork has no way to the driver, and ends without flushing.
+        # A forked child cannot reach the driver, and exits without flushing.
+        if os.getpid() != self._pid:
             print(text, end="", file=self._stream, flush=True)
             return len(text)
         *lines, partial = (self._partial + text).split("\n")
@@ -58,7 +59,10 @@ class _Lines:
 
 
 class WorkerProcess:
-    """Holds a process's worker. It imports torch only once it has a job."""
+    """Runs jobs on a process's Worker, and queues their events for the driver.
+
+    It does not import torch until it has a job.
+    """
 
     def __init__(self) -> None:
         self.rank = 0
@@ -70,7 +74,7 @@ class WorkerProcess:
         self._pid = os.getpid()
 
     def enlist(self, rank: int, log_level: int | str, forwarding: bool) -> None:
-        """Become a rank that logs at this level, and whose output the driver may show."""
+        """Set this process's rank, its log level, and whether its output goes to the driver."""
         self.rank = rank
         self.forwarding = forwarding
         logging.getLogger().setLevel(log_level)
@@ -88,7 +92,7 @@ class WorkerProcess:
             self._events.put(event)
 
     def run(self, packed: bytes, argument: Any, unpack: Callable[[Any], Any] | None = None) -> None:
-        """Do a pickled job. Its hand may be packed too."""
+        """Run a pickled job, and emit Done or Failed. ``unpack`` decodes a packed argument."""
         try:
             try:
                 worker = self.worker = self.worker or import_worker()(self.emit)
@@ -108,7 +112,7 @@ class WorkerProcess:
                 self.worker.give_up()
 
     def poll(self, seconds: float) -> Report:
-        """Return the events so far, waiting this long for the first."""
+        """Return a report of the queued events, waiting up to ``seconds`` for the first."""
         events = []
         with contextlib.suppress(queue.Empty):
             events.append(self._events.get(timeout=seconds))
@@ -126,7 +130,7 @@ class WorkerProcess:
             self.worker.finished.set()
 
     def answer(self, stop: bool) -> None:
-        """Tell a job that has asked whether to stop."""
+        """Give the running job the driver's answer on whether to stop."""
         if self.worker is not None:
             self.worker.answers.put(stop)
 
@@ -137,7 +141,7 @@ class WorkerProcess:
         self._room.release()
 
     def clear(self) -> None:
-        """Drop the worker and all that it holds, on the thread of the jobs."""
+        """Drop the worker and all that it holds. Call this on the thread that runs the jobs."""
         worker = self.worker
         self.worker = None
         self.forwarding = False
@@ -150,7 +154,7 @@ class WorkerProcess:
 
 
 class _Pickled:
-    """A result that is pickled within its job, whose failure it is if that cannot be done."""
+    """A job's result, pickled early so that a pickling error counts as a failure of that job."""
 
     def __init__(self, value: object) -> None:
         self._content = cloudpickle.dumps(value)
@@ -161,8 +165,9 @@ class _Pickled:
 
 @functools.cache
 def import_worker() -> type["Worker"]:
-    """Import the engine, and tune a process that does nothing but train."""
-    gc.disable()  # Imports make objects that last, and visiting them is a quarter of the time.
+    """Import and return the Worker class, and tune this process for training alone."""
+    # Imports create long-lived objects, and scanning them takes a quarter of the time.
+    gc.disable()
     try:
         import orca._workers.jobs.calls  # noqa: F401
         from orca._workers.worker import Worker

@@ -1,1 +1,1 @@
-"""What the driver has its workers do. Each job is a typed value, which acts on a Worker."""
+"""The jobs that the driver sends to its workers. Each is a typed command that acts on a Worker."""

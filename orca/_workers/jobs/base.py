@@ -1,4 +1,4 @@
-"""What a job is, and the jobs that set a worker up."""
+"""The base class of all jobs, and the jobs that set up a worker and its replica."""
 
 import functools
 import socket
@@ -21,25 +21,28 @@ Result = TypeVar("Result")
 
 
 class Job(Generic[RankArgument, Result]):
-    """All ranks run it together. Each is dealt its own hand, and gives its own result."""
+    """A command that every rank runs, with an argument and a result for each rank."""
 
     # Whether it runs the model, the creators or the callbacks, which may ask torch for their rank.
     runs_users_code = True
 
     def run(self, worker: Worker, argument: RankArgument) -> Result:
-        """Do the job."""
+        """Run the job on one worker, and return that rank's result."""
         raise NotImplementedError
 
     def start(self, worker: Worker, argument: RankArgument) -> Callable[[], Result]:
-        """Return what does the job. A back end calls that, so this is in no traceback of it."""
+        """Return a callable that runs the job.
+
+        The back end calls it, which keeps this method out of the job's tracebacks.
+        """
         return functools.partial(self.run, worker, argument)
 
 
 class Listen(Job[str | None, int]):
-    """Opens a port for the ranks to meet at, on the rank that is dealt its address."""
+    """Opens a port for the other ranks to connect to, on each rank that is given its address."""
 
     def run(self, worker: Worker, argument: str | None) -> int:
-        """Return the port."""
+        """Close any earlier listener and return the new port, or 0 if no address is given."""
         listener = worker.listener
         worker.listener = None
         if listener is not None:
@@ -53,12 +56,15 @@ class Listen(Job[str | None, int]):
 
 @dataclass(frozen=True)
 class CheckPorts(Job[bool, None]):
-    """Has the ranks that are dealt True try these ports. gloo itself would wait, or name none."""
+    """Checks that these ports can be reached from each rank whose argument is True.
+
+    Left to itself, gloo would hang or fail without naming the port.
+    """
 
     ports: list[tuple[str, int]]
 
     def run(self, worker: Worker, argument: bool) -> None:
-        """Raise for one that cannot be reached."""
+        """Raise ClusterError for the first port that cannot be reached."""
         for address, port in self.ports if argument else ():
             try:
                 socket.create_connection((address, port), _CONNECT_SECONDS).close()
@@ -72,20 +78,20 @@ class CheckPorts(Job[bool, None]):
 
 @dataclass(frozen=True)
 class Join(Job[Placement, None]):
-    """Makes the workers a group. Of the recipe it needs only the hook."""
+    """Joins the workers into one process group. It uses only the recipe's initialization hook."""
 
     runs_users_code = False
     recipe: Recipe
     settings: Settings
 
     def run(self, worker: Worker, argument: Placement) -> None:
-        """Meet the others."""
+        """Connect to the other ranks, at the given placement."""
         worker.join(argument, self.recipe, self.settings)
 
 
 @dataclass(frozen=True)
 class Build(Job[None, Snapshot | None]):
-    """Builds a replica, in the place of any other."""
+    """Builds a replica on each worker, replacing any earlier one."""
 
     recipe: Recipe
     settings: Settings
@@ -93,7 +99,7 @@ class Build(Job[None, Snapshot | None]):
     kind: type[TrainingReplica] = TrainingReplica
 
     def run(self, worker: Worker, argument: None) -> Snapshot | None:
-        """Return its state on rank 0, if none was given."""
+        """Load the given snapshot. Without one, return a snapshot of the new replica on rank 0."""
         collective = worker.collective
         worker.drop_replica()
         if self.settings.seed is None and collective.size > 1:  # Random splits in setup must agree.
@@ -109,23 +115,21 @@ class Build(Job[None, Snapshot | None]):
 
 
 class TakeSnapshot(Job[None, Snapshot | None]):
-    """Freezes the replica's state."""
+    """Takes a snapshot of the replica's state."""
 
     def run(self, worker: Worker, argument: None) -> Snapshot | None:
-        """Return it on rank 0."""
-        return (
-            None
-            if worker.replica.rank
-            else worker.replica.frozen_weights.snapshot(worker.replica.state())
-        )
+        """Return the snapshot on rank 0, and None on the other ranks."""
+        if worker.replica.rank:
+            return None
+        return worker.replica.frozen_weights.snapshot(worker.replica.state())
 
 
 @dataclass(frozen=True)
 class Apply(Job[None, Any]):
-    """Calls one of the user's functions."""
+    """Calls a function of the user's with each worker's operator."""
 
     function: Callable[[TrainingOperator], Any]
 
     def run(self, worker: Worker, argument: None) -> Any:
-        """Return what it makes of the operator."""
+        """Return the function's result."""
         return self.function(worker.replica.operator)

@@ -23,7 +23,7 @@ from orca._workers.worker import Worker
 
 @dataclass(frozen=True)
 class Kept:
-    """What one keeper holds, and where it hands that out."""
+    """The result of ``Keep``: a cache worker's address, row count and digest of each partition."""
 
     address: str
     rows: int
@@ -32,14 +32,17 @@ class Kept:
 
 @dataclass(frozen=True)
 class Keep(Job[None, Kept]):
-    """Holds the partitions that these attempts of Spark's tasks sent, for workers to fetch."""
+    """Makes a worker hold cached partitions, and serve them to other workers.
+
+    Only the rows from ``winners``, the attempts of Spark's tasks that succeeded, are kept.
+    """
 
     runs_users_code = False
     winners: list[Origin]
     token: str = field(repr=False)
 
     def run(self, worker: Worker, argument: None) -> Kept:
-        """Open the port for that."""
+        """Store the partitions, and open the port that serves them."""
         inbox = worker.inbox
         assert inbox is not None
         inbox.collect(self.winners)
@@ -60,21 +63,25 @@ class Keep(Job[None, Kept]):
 def _dealt(
     partitions: dict[int, list[Chunk]], ticket: bytes
 ) -> Iterator[tuple[int, pa.RecordBatch]]:
-    """Yield the rows that a rank would have got from Spark's tasks themselves."""
+    """Yield the rows that a rank would have received directly from Spark's tasks.
+
+    The ticket gives the rank, the group's size and the columns. Each batch is yielded with the
+    number of its partition.
+    """
     rank, size, wanted = json.loads(ticket)
     for number, chunks in partitions.items():
         if rank in (ranks := routes.ranks_for(number, size)):
-            dealt = 0
+            rows_before = 0
             rows = (shards.part(each.read(), Selection(**wanted)) for each in chunks)
             for batch in batches.even_out(rows):
-                if len(argument := batches.deal(batch, len(ranks), dealt)[ranks.index(rank)]):
-                    yield number, argument
-                dealt += batch.num_rows
+                if len(own_rows := batches.deal(batch, len(ranks), rows_before)[ranks.index(rank)]):
+                    yield number, own_rows
+                rows_before += batch.num_rows
 
 
 @dataclass(frozen=True)
 class Fetch(Job[None, int]):
-    """Makes a dataset of some columns of what keepers hold."""
+    """Builds a dataset by fetching the selected columns from the workers of a WorkerCache."""
 
     runs_users_code = False
     number: int
@@ -85,16 +92,16 @@ class Fetch(Job[None, int]):
     token: str = field(repr=False)
 
     def run(self, worker: Worker, argument: None) -> int:
-        """Return how many rows it has."""
+        """Return the number of rows that this rank fetched."""
         from orca._arrow.transport.flight import FlightRoute
 
         store = worker.new_store(self.memory, self.share)
-        own = worker.collective
-        ticket = json.dumps([own.rank, own.size, dataclasses.asdict(self.selection)]).encode()
+        group = worker.collective
+        ticket = json.dumps([group.rank, group.size, dataclasses.asdict(self.selection)]).encode()
         route = FlightRoute(self.addresses, self.token)
         origins = set()
-        for keeper in range(route.workers):
-            for partition, batch in route.fetch((own.rank + keeper) % route.workers, ticket):
+        for offset in range(route.workers):
+            for partition, batch in route.fetch((group.rank + offset) % route.workers, ticket):
                 store.add((partition, 0), batch)
                 origins.add((partition, 0))
         return worker.keep(self.number, store, sorted(origins))
@@ -106,13 +113,13 @@ def _own_key(key: str, worker: Worker) -> str:
 
 @dataclass(frozen=True)
 class FindCached(Job[None, bool]):
-    """Takes up rows that another group on the same hosts has made ready."""
+    """Attaches to cached datasets that another group on the same hosts has prepared."""
 
     runs_users_code = False
     keys: list[str]
 
     def run(self, worker: Worker, argument: None) -> bool:
-        """Return whether this rank has them all."""
+        """Return whether this rank now has a dataset for every key."""
         for key in set(self.keys) - set(worker.ready):
             if found := sharing.find(_own_key(key, worker)):
                 worker.ready[key] = CachedDataset(_own_key(key, worker), found)
@@ -121,7 +128,7 @@ class FindCached(Job[None, bool]):
 
 @dataclass(frozen=True)
 class MakeCached(Job[None, None]):
-    """Prepares a dataset, and keeps it under a key."""
+    """Validates and encodes a dataset, and caches it under a key."""
 
     runs_users_code = False
     key: str
@@ -130,7 +137,7 @@ class MakeCached(Job[None, None]):
     batching: BatchOptions
 
     def run(self, worker: Worker, argument: None) -> None:
-        """Use the dataset up."""
+        """Consume the dataset. If the key is cached already, the earlier rows stay."""
         dataset = worker.datasets.pop(self.number)
         prepared = Prepared.of(dataset, self.preparation, self.batching, worker.collective)
         if self.key in worker.ready:
@@ -141,10 +148,10 @@ class MakeCached(Job[None, None]):
 
 
 class Refresh(Job[None, None]):
-    """Undoes what an earlier model's code may have done to its process."""
+    """Resets the process-wide switches that an earlier model's code may have changed."""
 
     def run(self, worker: Worker, argument: None) -> None:
-        """Go back to the switches that the process had when it first came here."""
+        """Drop the replica, and restore the switches as they were at the first Refresh."""
         worker.drop_replica()
         worker.switches = worker.switches or Switches.now()
         worker.switches.restore()

@@ -31,6 +31,7 @@ Timings = dict[str, float]
 
 
 def _open(worker: Worker, feed_spec: FeedSpec, batching: BatchOptions, schema: Schema) -> Feed:
+    """Open a feed, and count the time that takes as time spent moving data."""
     start = time.perf_counter()
     feed = feed_spec.open(worker, batching, schema)
     feed.moving_seconds += time.perf_counter() - start
@@ -39,17 +40,20 @@ def _open(worker: Worker, feed_spec: FeedSpec, batching: BatchOptions, schema: S
 
 @dataclass(frozen=True)
 class Fit(Job[None, None]):
-    """Trains. The results go to the driver as events."""
+    """Runs the training loop. The results go to the driver as events."""
 
     plan: FitPlan
     data: FeedSpec
     batching: BatchOptions
     validation: FeedSpec | None = None
-    # A snapshot of this same fit, to go on from.
+    # A snapshot of this same fit, to resume from.
     resume: Snapshot | None = None
 
     def start(self, worker: Worker, argument: None) -> Callable[[], None]:
-        """Return the loop. The training rows settle the schema, for the validation rows too."""
+        """Open the feeds, and return the loop's ``run`` method.
+
+        The training rows determine the schema, which the validation rows then use too.
+        """
         replica = worker.replica
         validation = None
         feed = _open(worker, self.data, self.batching, replica.schema)
@@ -89,25 +93,28 @@ class Evaluate(Job[None, Stats | list[Stats]]):
         if plan.profile:
             add_profile(replica, feed.moving_seconds, stats, by_rank)
         hooks.fire("after_run")
-        return [] if replica.rank else stats if plan.reduce_results else by_rank
+        if replica.rank:
+            return []
+        return stats if plan.reduce_results else by_rank
 
 
 @dataclass(frozen=True)
 class Probe(Job[pa.RecordBatch | None, pa.DataType | None]):
-    """Learns the type of the predictions from a few rows, without running any callback."""
+    """Infers the Arrow type of the predictions from a few rows, without running any callback."""
 
     selection: Selection
 
     def run(self, worker: Worker, argument: pa.RecordBatch | None) -> pa.DataType | None:
         """Return the type, if it can be known."""
-        worker.replica.share_buffers()  # Or DDP might do so in rank 0's forward, and wait there.
+        # Otherwise DDP might broadcast the buffers in rank 0's forward, and block there.
+        worker.replica.share_buffers()
         worker.replica.set_training(False)
         return Predictor(worker.replica, self.selection, 2).type_for(argument)
 
 
 @dataclass(frozen=True)
 class Predicted(Generic[Result]):
-    """What one rank gives for ``predict``."""
+    """One rank's result of a prediction job, with its timings."""
 
     values: Result
     timings: Timings
@@ -124,10 +131,10 @@ class _Predict(Job[RankArgument, Predicted[Result]], Generic[RankArgument, Resul
 
 
 class PredictBatches(_Predict[list[pa.Buffer], list[pa.Array]]):
-    """Predicts the Arrow batches that a rank is dealt."""
+    """Runs the model on the serialised Arrow batches that each rank is given."""
 
     def run(self, worker: Worker, argument: list[pa.Buffer]) -> Predicted[list[pa.Array]]:
-        """Return a column for each."""
+        """Return one column of predictions for each batch."""
         with self._prediction(worker).running() as predictor:
             columns = [predictor.predict(batches.from_bytes(piece)) for piece in argument]
         return Predicted(columns, worker.replica.timers.drain())
@@ -135,7 +142,10 @@ class PredictBatches(_Predict[list[pa.Buffer], list[pa.Array]]):
 
 @dataclass(frozen=True)
 class PredictPieces(_Predict[dict[int, Any], None]):
-    """Reads files or blocks, which a rank is dealt by their places, and writes them predicted."""
+    """Reads files or blocks, and writes their rows out with the predictions.
+
+    Each rank's argument maps the position of a piece in the input to that piece.
+    """
 
     read: Callable[[Any], Iterable[pa.RecordBatch]]
     output: "Output"
@@ -154,10 +164,10 @@ class PredictPieces(_Predict[dict[int, Any], None]):
 
 
 class Serve(_Predict[None, int]):
-    """Answers Spark's tasks until the driver says that their job is over."""
+    """Answers prediction requests from Spark's tasks until the driver says their job is over."""
 
     def run(self, worker: Worker, argument: None) -> Predicted[int]:
-        """Return how many rows it has answered, once they are done."""
+        """Serve requests until the tasks are done, and return the number of rows predicted."""
         rows = 0
         inbox = worker.inbox
         assert inbox is not None
@@ -172,7 +182,7 @@ class Serve(_Predict[None, int]):
 
 @dataclass(frozen=True)
 class Shards:
-    """A shard for each of one rank's batches."""
+    """One rank's predictions, as one shard for each batch."""
 
     shards: list[dict[str, Any]]
     # Whether the ranks took a loader's batches in turn.
@@ -181,12 +191,12 @@ class Shards:
 
 @dataclass(frozen=True)
 class PredictCreated(_Predict[None, Shards]):
-    """Predicts a data creator's batches."""
+    """Runs the model on the batches of a data creator."""
 
     data: FeedSpec
 
     def run(self, worker: Worker, argument: None) -> Predicted[Shards]:
-        """Return them with their predictions."""
+        """Return the batches with their predictions, as shards."""
         feed = self.data.open(
             worker, BatchOptions.of("validation", self.batch_size), worker.replica.schema
         )

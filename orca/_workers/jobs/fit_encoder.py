@@ -1,4 +1,4 @@
-"""The job that looks at a fit's rows before there is a model, and holds some of them out."""
+"""The job that fits the classes and the encoder before there is a model, and holds rows out."""
 
 from dataclasses import dataclass
 
@@ -19,20 +19,23 @@ from orca.errors import DataError
 
 @dataclass(frozen=True)
 class FitEncoder(Job[None, tuple[Task | None, Encoding | None]]):
-    """The classes come from all rows, and the encoding from those that are not held out."""
+    """Finds the task's classes, holds out validation rows and fits the encoding.
+
+    The classes come from all rows, and the encoding only from those that are not held out.
+    """
 
     runs_users_code = False
     rows: Rows
     task: Task | None
     encoding: Encoding | None
     handle_invalid: HandleInvalid
-    # What to learn of the encoding, if anything.
+    # Which parts of the encoding to fit, or None to fit nothing.
     request: EncoderFitRequest | None
     # What to hold out, and the number of the dataset that it becomes.
     holdout: tuple[Holdout, int] | None
 
     def run(self, worker: Worker, argument: None) -> tuple[Task | None, Encoding | None]:
-        """Return on rank 0 what is new of the task and of the encoding."""
+        """Return, on rank 0, the newly fitted task and encoding. Each is None if not fitted."""
         selection = self.rows.selection
         number = self.rows.number
         group = worker.collective

@@ -1,4 +1,4 @@
-"""The jobs that find out which rows and which model a fit has."""
+"""The jobs that identify a fit's rows and model, and plan its validation split."""
 
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ from orca._workers.worker import Worker
 
 @dataclass(frozen=True)
 class Fingerprint(Job[None, str]):
-    """Reads all rows, to tell them from any others."""
+    """Computes a fingerprint of all rows, which tells them apart from any other rows."""
 
     runs_users_code = False
     rows: Rows
@@ -25,7 +25,7 @@ class Fingerprint(Job[None, str]):
 
 @dataclass(frozen=True)
 class PlanSplit(Job[None, tuple[Split, RowSample]]):
-    """Settles how rows are held out, if a share is to be, and samples the others."""
+    """Decides how to hold out rows, if ``share`` is given, and samples the training rows."""
 
     runs_users_code = False
     rows: Rows
@@ -44,7 +44,7 @@ class PlanSplit(Job[None, tuple[Split, RowSample]]):
 
 
 class DescribeReplica(Job[None, dict[str, str]]):
-    """Asks what the creators have made."""
+    """Reports the structure of what the creators built."""
 
     runs_users_code = False
 

@@ -20,7 +20,7 @@ Path = tuple[Hashable, ...]
 
 
 class ReadLog:
-    """Notes the paths that are looked up. A pickled copy starts empty."""
+    """Records which paths of a config are looked up. A pickled copy starts empty."""
 
     def __init__(self, watched: Sequence[Path] = ()) -> None:
         self.watched = list(watched)
@@ -39,20 +39,20 @@ class ReadLog:
             self._flags[self.watched.index(path)] = 1
 
     def read(self) -> set[Path]:
-        """Return all that were, whether the config has them or not."""
+        """Return every path that was looked up, whether or not the config contains it."""
         flagged = {path for index, path in enumerate(self.watched) if self._flags[index]}
         return self._read | flagged
 
 
 class WatchedConfig(dict[Any, Any]):
-    """A dict that tells a log of each value that it hands out. Its own copies do so too."""
+    """A dict that records each read of a value in a ReadLog. Its copies use the same log."""
 
     _log = ReadLog()
     _path: Path = ()
 
     @classmethod
     def of(cls, items: Iterable[tuple[Any, Any]], log: ReadLog, path: Path) -> "WatchedConfig":
-        """Return the dict that lies at a path of the whole config."""
+        """Create the watched dict for the given path within the whole config."""
         config = cls(items)
         config._log = log
         config._path = path
@@ -72,33 +72,33 @@ class WatchedConfig(dict[Any, Any]):
         return super().__iter__()
 
     def get(self, key: Any, default: Any = None) -> Any:
-        """Read one key."""
+        """Act like ``dict.get``, and record the key as read."""
         self._note([key])
         return super().get(key, default)
 
     def pop(self, key: Any, *default: Any) -> Any:
-        """Read one key."""
+        """Act like ``dict.pop``, and record the key as read."""
         self._note([key])
         return super().pop(key, *default)
 
     def setdefault(self, key: Any, default: Any = None) -> Any:
-        """Read one key."""
+        """Act like ``dict.setdefault``, and record the key as read."""
         self._note([key])
         return super().setdefault(key, default)
 
     def popitem(self) -> tuple[Any, Any]:
-        """Read the last key."""
+        """Act like ``dict.popitem``, and record the key as read."""
         key, value = super().popitem()
         self._note([key])
         return key, value
 
     def items(self) -> Any:
-        """Read all keys."""
+        """Act like ``dict.items``, and record all keys as read."""
         self._note(self)
         return super().items()
 
     def values(self) -> Any:
-        """Read all keys."""
+        """Act like ``dict.values``, and record all keys as read."""
         self._note(self)
         return super().values()
 
@@ -107,17 +107,17 @@ class WatchedConfig(dict[Any, Any]):
         return super().__eq__(other)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
-        # Nobody can see what becomes of a pickle, so it reads all keys.
+        # Reads of an unpickled copy cannot be tracked, so pickling counts as reading all keys.
         return dict, (list(self.items()),)
 
     def update(self, other: Any = (), /, **named: Any) -> None:
-        """Take over values. Those of one of its own copies are not read by that."""
+        """Act like ``dict.update``. Merging in a copy of this dict does not count as a read."""
         if isinstance(other, WatchedConfig) and other._path == self._path:  # noqa: SLF001
             other = dict.items(other)
         super().update(other, **named)
 
     def copy(self) -> "WatchedConfig":
-        """Return a copy that tells the same log."""
+        """Return a shallow copy that records to the same log."""
         return WatchedConfig.of(super().items(), self._log, self._path)
 
     __copy__ = copy
@@ -136,7 +136,7 @@ class WatchedConfig(dict[Any, Any]):
 
 
 def _watched(value: Any, path: Path, log: ReadLog) -> Any:
-    """Return a value with a WatchedConfig for each dict on the way to a watched path."""
+    """Return ``value`` with each dict on the way to a watched path replaced by a WatchedConfig."""
     depth = len(path)
     if not any(len(each) > depth and each[:depth] == path for each in log.watched):
         return value
@@ -156,7 +156,7 @@ def sequence_like(sequence: nested.Tree, parts: list[Any]) -> nested.Tree:
 
 @dataclass(frozen=True)
 class WatchedRecipe(Recipe):
-    """A recipe whose code gets a WatchedConfig."""
+    """A recipe that passes a WatchedConfig to the user's code."""
 
     log: ReadLog = field(default_factory=ReadLog)
 
@@ -167,31 +167,31 @@ class WatchedRecipe(Recipe):
         return cls(**parts, log=ReadLog(paths))
 
     def creators_config(self) -> dict[str, Any]:
-        """Return the config, watched."""
+        """Return the config, wrapped so that reads are recorded."""
         config: dict[str, Any] = _watched(super().creators_config(), (), self.log)
         return config
 
 
 @dataclass(frozen=True)
 class Rehearsal:
-    """What building a replica has shown."""
+    """The result of ``Rehearse``: which paths of the config were read while building a replica."""
 
     read: set[Path]
     # Whether the model or another part has kept the config, and so may read more in training.
     is_kept: bool
-    # What the creators made, as a run's identity has it.
+    # Checksums of what the creators made, as recorded in a run's identity.
     structure: dict[str, str]
 
 
 @dataclass(frozen=True)
 class Rehearse(Job[None, Rehearsal]):
-    """Runs the creators and the operator's setup, and keeps nothing."""
+    """Runs the creators and the operator's setup as a dry run, and discards the replica."""
 
     recipe: WatchedRecipe
     settings: Settings
 
     def run(self, worker: Worker, argument: None) -> Rehearsal:
-        """Return what this rank has read."""
+        """Return what this rank read of the config, and what it built."""
         log = self.recipe.log
         replica = TrainingReplica(self.recipe, self.settings, worker.device, worker.collective)
         worker.replica = replica.build()
@@ -199,17 +199,17 @@ class Rehearse(Job[None, Rehearsal]):
         structure = replica.structure
         del replica
         worker.drop_replica()
-        gc.collect()  # Only what the parts refer to is left of the config.
+        gc.collect()  # After this, a config survives only if one of the parts refers to it.
         is_kept = any(config() is not None for config in log.configs)
         del parts
         return Rehearsal(log.read(), is_kept, structure)
 
 
 class ReportReads(Job[None, set[Path]]):
-    """Asks what a fit with a WatchedRecipe has read."""
+    """Reports which paths of the config a fit with a WatchedRecipe has read."""
 
     def run(self, worker: Worker, argument: None) -> set[Path]:
-        """Return this rank's paths."""
+        """Return the paths that this rank has read."""
         recipe = worker.replica.recipe
         assert isinstance(recipe, WatchedRecipe)
         return recipe.log.read()

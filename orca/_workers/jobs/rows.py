@@ -1,4 +1,4 @@
-"""The jobs that bring rows to a worker, and the supplies that later jobs take their feeds from."""
+"""The jobs that bring rows to a worker, and the feed specs that say where batches come from."""
 
 import contextlib
 import inspect
@@ -23,12 +23,14 @@ from orca.errors import DataError
 
 
 class _OnRows(Job[RankArgument, Result]):
+    """A job that only handles rows, and so runs no model, creator or callback."""
+
     runs_users_code = False
 
 
 @dataclass(frozen=True)
 class OpenInbox(_OnRows[None, str]):
-    """Expects Spark's tasks: at a port with a token, or in a staging folder."""
+    """Opens an inbox for rows from Spark's tasks: a port with a token, or a staging folder."""
 
     memory: int | None
     share: float
@@ -53,13 +55,13 @@ class OpenInbox(_OnRows[None, str]):
 
 @dataclass(frozen=True)
 class Collect(_OnRows[None, int]):
-    """Makes a dataset of the rows that these attempts of Spark's tasks sent."""
+    """Builds a dataset from the rows that the successful attempts of Spark's tasks sent."""
 
     number: int
     winners: list[Origin]
 
     def run(self, worker: Worker, argument: None) -> int:
-        """Return how many rows it has."""
+        """Return the number of rows in this rank's dataset."""
         inbox = worker.inbox
         assert inbox is not None
         inbox.collect(self.winners)
@@ -69,17 +71,17 @@ class Collect(_OnRows[None, int]):
 
 @dataclass(frozen=True)
 class Read(_OnRows[RankArgument, int], Generic[RankArgument]):
-    """Makes a dataset of what a rank is dealt: files, blocks or batches."""
+    """Builds a dataset by reading each rank's argument: files, blocks or batches."""
 
     number: int
     memory: int | None
     share: float
     read: Callable[[RankArgument], Iterable[pa.RecordBatch]]
-    # Otherwise another job of this kind brings more of the same dataset.
+    # False if a later Read job adds more rows to the same dataset.
     last: bool = True
 
     def run(self, worker: Worker, argument: RankArgument) -> int:
-        """Return how many rows it has."""
+        """Return the number of rows that this rank has stored so far."""
         store, rest = worker.arriving or (worker.new_store(self.memory, self.share), [])
         worker.arriving = None if self.last else (store, [])
         pieces = itertools.chain(rest, self.read(argument))
@@ -90,18 +92,18 @@ class Read(_OnRows[RankArgument, int], Generic[RankArgument]):
 
 @dataclass(frozen=True)
 class Drop(_OnRows[None, None]):
-    """Frees all datasets but these."""
+    """Frees every dataset whose number is not in ``kept``."""
 
     kept: set[int]
 
     def run(self, worker: Worker, argument: None) -> None:
-        """Free them."""
+        """Close the stores of the other datasets."""
         for number in set(worker.datasets) - self.kept:
             worker.datasets.pop(number).store.close()
 
 
 class FeedSpec:
-    """Where a job's batches come from."""
+    """Describes where a job's batches come from. A worker opens it to get a Feed."""
 
     def open(self, worker: Worker, batching: BatchOptions, schema: Schema) -> Feed:
         """Return this rank's feed. All ranks call this together."""
@@ -110,7 +112,7 @@ class FeedSpec:
 
 @dataclass(frozen=True)
 class Rows(FeedSpec):
-    """Some columns of a dataset. Unless the group keeps that, the feed uses it up."""
+    """Feeds the selected columns of a dataset. The feed consumes the dataset unless ``kept``."""
 
     number: int
     selection: Selection
@@ -131,12 +133,12 @@ class Rows(FeedSpec):
 
 @dataclass(frozen=True)
 class CachedRows(FeedSpec):
-    """Rows that the workers have made ready under a key."""
+    """Feeds the rows that ``MakeCached`` has prepared under a key."""
 
     key: str
 
     def open(self, worker: Worker, batching: BatchOptions, schema: Schema) -> Feed:
-        """Return a feed that leaves them as they are."""
+        """Return a feed that borrows the cached rows and leaves them unchanged."""
         ready = worker.ready[self.key]
         rules = worker.replica.rules
         feed = stored.feed_of(*ready.lend(), rules, schema, _rank(worker), batching, ready)
@@ -146,12 +148,12 @@ class CachedRows(FeedSpec):
 
 @dataclass(frozen=True)
 class Created(FeedSpec):
-    """What a data creator gives. With None, it is the data that the operator registered."""
+    """Feeds what a data creator returns or, without a creator, the operator's registered data."""
 
     creator: Callable[..., Any] | None
 
     def open(self, worker: Worker, batching: BatchOptions, schema: Schema) -> Feed:
-        """Call the creator, or go on with the registered data's feed, which has its place."""
+        """Call the creator, or reuse the registered data's feed so that it keeps its position."""
         rank = _rank(worker)
         replica = worker.replica
         role = batching.role
@@ -165,16 +167,14 @@ class Created(FeedSpec):
         if feed is not None and known is given and earlier == batching:
             return feed
         with contextlib.suppress(loaders.NothingCreatedError):
-            lazy = inspect.isfunction(given)
-            made = (
-                loaders.CreatorResult.by(given, config, rank, batching)
-                if lazy
-                else loaders.CreatorResult(given, batching).checked(batching, "The registered")
-            )
+            if inspect.isfunction(given):
+                made = loaders.CreatorResult.by(given, config, rank, batching)
+            else:
+                made = loaders.CreatorResult(given, batching).checked(batching, "The registered")
             worker.registered[role] = given, batching, self.feed_of(made, rank, batching)
             return worker.registered[role][2]
         if role == "train" and replica.overrides.epoch:
-            return NoData()  # It may make up its own.
+            return NoData()  # The operator's own epoch method may produce its data itself.
         raise DataError(
             f"There is no {role} data. Pass data, or call register_data({role}_loader=...) in the "
             "operator's setup."

@@ -1,4 +1,4 @@
-"""One process of this machine a rank."""
+"""The back end that runs each rank as a process on this machine."""
 
 import contextlib
 import os
@@ -24,9 +24,9 @@ from orca._workers.backends.link import Link
 from orca._workers.backends.linked import Linked
 from orca._workers.backends.local import fork_server
 
-# The nursery stays this long without ranks, as importing torch is most of what starting costs.
+# An idle fork server stays this long, as importing torch is most of the startup time.
 _WARM_SECONDS = 30.0
-# By then a rank that was released has ended, unless it is stuck.
+# A released rank that still runs after this long is stuck, and is killed.
 _KILL_SECONDS = 10.0
 _PROGRAM = """
 import sys
@@ -47,7 +47,7 @@ class _ForkServer:
         self._lock = threading.RLock()
 
     def fork(self, user: "LocalProcesses", output: list[int]) -> socket.socket:
-        """Have a rank started that writes to these descriptors, and return the way to it."""
+        """Start a rank whose stdout and stderr are ``output``, and return a socket to it."""
         with self._lock:
             if self._process is None or self._process.poll() is not None:
                 self._start()
@@ -75,7 +75,7 @@ class _ForkServer:
             )
 
     def leave(self, user: "LocalProcesses") -> None:
-        """Note that a group needs it no longer."""
+        """Record that a group no longer needs the server, which stops after a time unused."""
         self._users.discard(user)
         self._idle_since = time.monotonic()
         later(_WARM_SECONDS, self._expire)
@@ -86,7 +86,7 @@ class _ForkServer:
                 self.stop()
 
     def stop(self) -> None:
-        """End it, and all ranks."""
+        """Stop the fork server and all its ranks."""
         with self._lock:
             for user in list(self._users):
                 user.end(force=True)
@@ -105,7 +105,7 @@ _FORK_SERVER = _ForkServer()
 
 
 class LocalProcesses(Linked):
-    """The ranks are forked from one process that has imported torch."""
+    """Runs each rank in a local process, forked from a server that has already imported torch."""
 
     # Whether their output goes through the driver, which marks each line with its rank.
     relays_output = True
@@ -144,13 +144,13 @@ class LocalProcesses(Linked):
         cores = min(RUNTIME.options.cores or cpus, cpus)
         return [
             Placement(
-                r,
+                rank,
                 ("here",) * count,
                 cores=cores,
-                gpu=settings.first_gpu + r if gpus else None,
+                gpu=settings.first_gpu + rank if gpus else None,
                 spin=count <= cpus,
             )
-            for r in range(count)
+            for rank in range(count)
         ]
 
     def _start(self, count: int) -> None:
@@ -178,11 +178,11 @@ class LocalProcesses(Linked):
         return f"(pid {self._processes[rank].pid}) died" if started else "could not start"
 
     def _is_running(self, rank: int) -> bool:
-        """A DataLoader's processes hold a dead rank's link open."""
+        """Check the process itself, as a DataLoader's children keep a dead rank's socket open."""
         return bool(self._processes[rank].is_running())
 
     def end(self, force: bool = False) -> None:
-        """Hang up, at which the processes exit."""
+        """Close the connections, which makes the processes exit. ``force`` kills them at once."""
         if self.ended:
             return
         self.ended = True
@@ -196,5 +196,5 @@ class LocalProcesses(Linked):
 
     def _kill(self) -> None:
         for process in self._processes:
-            with contextlib.suppress(psutil.Error):  # It never signals an id given out again.
+            with contextlib.suppress(psutil.Error):  # psutil never signals a reused process id.
                 process.kill()

@@ -1,8 +1,8 @@
 """The process that imports torch once and forks the ranks.
 
-It is no fork of the driver, and never imports the user's script. So it inherits no thread of
-Spark's or CUDA's, and a script needs no ``__main__`` guard. It ends all that it started once the
-driver has gone, however that went.
+It is not a fork of the driver, and never imports the user's script. So it inherits no Spark or CUDA
+threads, and a script needs no ``__main__`` guard. It kills everything that it started once the
+driver exits, for whatever reason.
 """
 
 import contextlib
@@ -26,7 +26,7 @@ WITH_COMPILER = b"c"
 
 
 def main(descriptor: int, driver: int, folder: str) -> None:
-    """Fork a rank for each link that the driver sends."""
+    """Fork a rank for each socket that the driver sends, until the driver is gone."""
     ranks: set[int] = set()
     try:
         with contextlib.suppress(Exception):  # A rank's first job then tells the driver why.
@@ -66,13 +66,19 @@ def _reap(ranks: set[int]) -> None:
 
 
 def _kill_group(pid: int) -> None:
-    """End a rank's DataLoader processes too. While they live, its id is not given out again."""
+    """Kill a rank's process group, which includes its DataLoader processes.
+
+    This is safe after the rank has exited, as a group's id is not reused while it has members.
+    """
     with contextlib.suppress(OSError):
         os.killpg(pid, signal.SIGKILL)
 
 
 def _live(descriptor: int, stdout: int, stderr: int) -> NoReturn:
-    """Be a rank, with the driver's surroundings as they are now. Jobs run on the main thread."""
+    """Run a forked rank with the driver's current environment, path, folder and arguments.
+
+    Jobs run on the main thread.
+    """
     try:
         import numpy as np
         import torch

@@ -1,4 +1,4 @@
-"""What runs in a Ray actor, which may serve one group after another."""
+"""The code that runs in a Ray actor. One actor may serve several groups in turn."""
 
 import os
 import pickle
@@ -22,24 +22,24 @@ _POLL_SECONDS = 30.0
 
 @dataclass(frozen=True)
 class _Errand(Event):
-    """What only the main thread may do. It never leaves this process."""
+    """An action that a job asks the main thread to run. This event never leaves the process."""
 
     action: Callable[[], object]
     outcome: Future[object]
 
 
 class ActorProcess(WorkerProcess):
-    """Ray calls it on the main thread, so its jobs run on another."""
+    """The WorkerProcess in a Ray actor. Ray calls it on the main thread, so jobs run on another."""
 
     def __init__(self, sealed: bool) -> None:
-        """If ``sealed``, hands come and reports go as pickles."""
+        """If ``sealed``, job arguments arrive and reports leave as pickled bytes."""
         super().__init__()
         self._sealed = sealed
         self._thread = ThreadPoolExecutor(1, "orca-job")
         self._job: Future[None] | None = None
         self._environment = dict(os.environ)
         self._signal = signal.signal
-        # Some modules call it as they are imported.
+        # Some modules set a signal handler on import, which only the main thread may do.
         signal.signal = self._set_handler  # type: ignore[assignment]
 
     def _set_handler(self, *arguments: Any) -> Any:
@@ -49,7 +49,7 @@ class ActorProcess(WorkerProcess):
         return errand.outcome.result(_POLL_SECONDS)
 
     def poll(self, seconds: float) -> Any:
-        """Run the job's errands, and return its other events."""
+        """Run the actions that the job queued for the main thread, and report its other events."""
         report = super().poll(seconds)
         for errand in (each for each in report.events if isinstance(each, _Errand)):
             try:
@@ -60,7 +60,7 @@ class ActorProcess(WorkerProcess):
         return cloudpickle.dumps(report) if self._sealed else report
 
     def enter(self, folder: str) -> None:
-        """Work in the driver's folder."""
+        """Change to the driver's working folder."""
         os.chdir(folder)
 
     def submit(self, packed: bytes, argument: Any) -> Any:
@@ -72,7 +72,7 @@ class ActorProcess(WorkerProcess):
         return self.poll(0.1)
 
     def reset(self) -> None:
-        """Become as new for the next group, or exit if that cannot be done at once."""
+        """Reset the process for the next group, or exit if that cannot be done promptly."""
         self.interrupt()
         if self._job is not None and wait([self._job], _GRACE_SECONDS).not_done:
             os._exit(0)

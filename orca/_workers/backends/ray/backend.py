@@ -1,4 +1,4 @@
-"""One Ray actor a rank."""
+"""The back end that runs each rank as a Ray actor."""
 
 import contextlib
 import math
@@ -24,12 +24,12 @@ if TYPE_CHECKING:
 
 
 class RayActors(Backend):
-    """It starts or joins Ray when it first needs to know the cluster."""
+    """Runs each rank in a Ray actor. It starts or joins Ray when it first needs the cluster."""
 
     kind = "ray"
 
     def count(self) -> int:
-        """Return how many workers the cluster as it is now would get."""
+        """Return how many workers it would launch on the cluster as it is now."""
         if self.settings.num_workers:
             return self.settings.num_workers
         self._cluster = RUNTIME.ray(timeout=self.settings.timeout)
@@ -39,13 +39,13 @@ class RayActors(Backend):
         return self.settings.num_workers or each * max(len(with_gpus or nodes), 1)
 
     def _gpus(self) -> list[int]:
-        """Return the GPUs of each node that has some, or else of the largest that may come."""
+        """Return the GPU count of each live GPU node, or else of the largest that may be added."""
         coming = sorted(int(node.get("GPU", 0)) for node in self._cluster.possible or ())
         live = [int(node["GPU"]) for node in suited(self._cluster.nodes(), gpu=True)]
         return list(filter(None, live or coming[-1:]))
 
     def capacity(self, cpus: int) -> GroupSize:
-        """Return how many workers of so many cores the nodes that are there could hold."""
+        """Return how many workers with ``cpus`` cores each would fit on the live nodes."""
         self._cluster = RUNTIME.ray(timeout=self.settings.timeout)
         nodes = suited(self._cluster.nodes(), gpu := self._wants_gpus())
         demand = Demand({"CPU": cpus} | ({"GPU": 1} if gpu else {}), [], False)
@@ -61,8 +61,10 @@ class RayActors(Backend):
         return self.ended or not self._cluster.is_running()
 
     def _wants_gpus(self) -> bool:
-        if self.earlier or self.settings.device != "auto":
-            return self.earlier.gpu if self.earlier else self.settings.device == "cuda"
+        if self.earlier:
+            return self.earlier.gpu
+        if self.settings.device != "auto":
+            return self.settings.device == "cuda"
         live = suited(self._cluster.nodes(), gpu=True)
         return bool(live) or any(node.get("GPU") for node in self._cluster.possible or ())
 
@@ -74,7 +76,10 @@ class RayActors(Backend):
         return demand.lacking(possible or live) is None
 
     def _reserve(self, gpu: bool, emit: Emit) -> Demand:
-        """Reserve what the group needs, or else what the settings let it go on with."""
+        """Reserve resources for the whole group, or else for a fallback that the settings allow.
+
+        The fallback is a smaller group, or a group without GPUs.
+        """
         settings = self.settings
         cluster = self._cluster
         pool = self._pool
@@ -116,7 +121,10 @@ class RayActors(Backend):
         raise ClusterError(f"{waited}{lack} Use fewer workers, {remedy}.")
 
     def require_room_for(self, session: "SparkSession") -> None:
-        """Raise if the user's Ray on Spark has all slots. With orca's, an executor may return."""
+        """Raise if a Ray on Spark that the user started holds all task slots.
+
+        A Ray that orca started is not checked, as a lost executor may still return.
+        """
         if not self.holds_slots:
             ray_on_spark.require_free_slot(session, RUNTIME.ray().nodes())
 
@@ -137,7 +145,7 @@ class RayActors(Backend):
         self.fit_to(gpus := self._gpus())
         demand = self._reserve(self._wants_gpus(), emit)
         self.warn_of_idle(sum(gpus) * ("GPU" in demand.need), sum(demand.bundles))
-        # A hook may change its process for good, and must find it unused.
+        # A hook may change its process permanently, and needs an unused one.
         fresh = self.recipe.initialization_hook is not None or "GPU" in demand.need
         self._reuse = pool.embedded and not fresh
         pool.backends.add(self)
@@ -150,9 +158,8 @@ class RayActors(Backend):
             if getattr(error, "actor_init_failed", False) or "ModuleNotFound" in str(error):
                 raise ClusterError(f"A worker could not start: {error} {self.caveat}") from None
             raise WorkerLost(0, f"or another was lost while starting: {error}") from None
-        self._actors = sorted(
-            actors, key=lambda actor: actor.node
-        )  # A host's ranks are neighbours.
+        # The ranks of one host get consecutive numbers.
+        self._actors = sorted(actors, key=lambda actor: actor.node)
         for rank, actor in enumerate(self._actors):
             actor.call("enlist", rank, settings.log_level, settings.log_to_driver)
             if pool.embedded:
@@ -182,7 +189,7 @@ class RayActors(Backend):
             self._polls[rank] = actor.call("submit", shared, given)
 
     def poll(self, ranks: Collection[int], seconds: float) -> dict[int, Report]:
-        """Return the reports that come within a moment."""
+        """Wait briefly, and return the reports that have arrived."""
         for rank in ranks:
             if rank not in self._polls:
                 self._polls[rank] = self._actors[rank].call("poll", seconds)
@@ -212,7 +219,7 @@ class RayActors(Backend):
         self._actors[0].call("answer", stop)
 
     def end(self, force: bool = False) -> None:
-        """Give the resources back."""
+        """Release the placement group, and kill the actors or keep them for reuse."""
         if self.ended:
             return
         self.ended = True

@@ -1,4 +1,4 @@
-"""What a group needs of a Ray cluster."""
+"""Computes the resources that a group needs from a Ray cluster."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +16,10 @@ def suited(nodes: list[dict[str, Any]], gpu: bool) -> list[Node]:
 
 @dataclass(frozen=True)
 class Demand:
-    """The resources of one worker, and how many workers each bundle has."""
+    """A group's request for resources: what one worker needs, and the workers in each bundle.
+
+    With ``spread``, each bundle must be on a different node.
+    """
 
     need: dict[str, float]
     bundles: list[int]
@@ -24,7 +27,7 @@ class Demand:
 
     @classmethod
     def of(cls, settings: Settings, group_size: GroupSize, nodes: int) -> "Demand":
-        """Lay a group out over so many nodes."""
+        """Divide a group into bundles for a cluster of ``nodes`` nodes."""
         need = {"CPU": settings.cpus_per_worker} | ({"GPU": 1} if group_size.gpu else {})
         if not settings.cpus_per_worker:  # Ray refuses a bundle of nothing.
             return cls({"memory": 1}, [1] * group_size.workers, nodes >= group_size.workers)
@@ -36,11 +39,11 @@ class Demand:
         return cls(need, bundles, True)
 
     def room(self, node: Node) -> int:
-        """Return how many workers some resources hold."""
+        """Return how many workers fit into the given resources."""
         return int(min(node.get(key, 0) // amount for key, amount in self.need.items()))
 
     def lacking(self, nodes: list[Node]) -> tuple[str, str] | None:
-        """Return the resource that these nodes are short of, if any, and a sentence on that."""
+        """Return the resource that these nodes lack and a message about it, or None."""
         total = sum(self.bundles)
         for key, amount in reversed(self.need.items()):
             room = sorted((int(each.get(key, 0) // amount) for each in nodes), reverse=True)

@@ -1,4 +1,4 @@
-"""Getting Ray actors for a group: reserving their resources, and keeping processes warm."""
+"""Provides Ray actors for a group: reserves their resources, and keeps idle ones for reuse."""
 
 import collections
 import contextlib
@@ -30,7 +30,7 @@ _QUIET_SECONDS = 3.0
 
 @dataclass
 class Actor:
-    """A worker's process."""
+    """The driver's handle on a worker's Ray actor, and where that actor runs."""
 
     handle: ray.actor.ActorHandle
     node: str = ""
@@ -74,7 +74,9 @@ def _actor_class() -> ray.actor.ActorClass:
             # Ray usually shows an actor its own GPU alone, but can be told not to.
             own = str(next(iter(ray.get_gpu_ids()), ""))
             shown = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
-            gpu = None if not own else shown.index(own) if own in shown else int(own)
+            gpu: int | None = None
+            if own:
+                gpu = shown.index(own) if own in shown else int(own)
             return node, ray.util.get_node_ip_address(), os.getpid(), usable_cpus(), gpu
 
         def run(self, method: str, *arguments: object) -> object:
@@ -84,7 +86,7 @@ def _actor_class() -> ray.actor.ActorClass:
 
 
 class Pool:
-    """This process's workers on one Ray cluster."""
+    """Tracks the driver's actors on one Ray cluster, both those in use and those kept for reuse."""
 
     _of: ClassVar["weakref.WeakKeyDictionary[RayCluster, Pool]"] = weakref.WeakKeyDictionary()
 
@@ -108,7 +110,7 @@ class Pool:
         cluster.on_stop(self.close)
 
     def release_idle(self) -> None:
-        """Take the workers of estimators that are between calls. They restart from snapshots."""
+        """End the unpinned workers of estimators between calls. They restart from snapshots."""
         for backend in list(self.backends):
             if not backend.pinned and backend.in_use.acquire(blocking=False):
                 try:
@@ -117,7 +119,7 @@ class Pool:
                     backend.in_use.release()
 
     def reserve(self, demand: Demand, timeout: float, emit: Emit) -> PlacementGroup | None:
-        """Return a placement group, which an autoscaler can see, if it is met in time."""
+        """Reserve a placement group, which an autoscaler can see. Return None on a timeout."""
         bundles = [{key: n * count for key, n in demand.need.items()} for count in demand.bundles]
         reservation = ray.util.placement_group(
             bundles, "STRICT_SPREAD" if demand.spread else "PACK"
@@ -142,11 +144,11 @@ class Pool:
         if self._on_spark is None:
             return
         size = self._on_spark.size
-        each = demand.room({"CPU": size.cpus, "GPU": size.gpus, "memory": 1})
-        if not each:
+        per_node = demand.room({"CPU": size.cpus, "GPU": size.gpus, "memory": 1})
+        if not per_node:
             return
-        unseated = sum(demand.bundles) - demand.room(ray.available_resources())
-        more = math.ceil(unseated / each)
+        unplaced = sum(demand.bundles) - demand.room(ray.available_resources())
+        more = math.ceil(unplaced / per_node)
         if demand.spread:
             more = max(more, len(demand.bundles) - len(RayCluster.nodes()))
         self._on_spark.grow(max(more, 1))  # What is free may be split among the nodes.
@@ -154,13 +156,13 @@ class Pool:
     def start(
         self, reservation: PlacementGroup, demand: Demand, reuse: bool, timeout: float
     ) -> list[Actor]:
-        """Return an actor for each seat in the bundles."""
+        """Return an actor for each worker in the bundles. With ``reuse``, idle actors go first."""
         need = demand.need
-        group_size = [index for index, count in enumerate(demand.bundles) for _ in range(count)]
+        bundle_indices = [index for index, count in enumerate(demand.bundles) for _ in range(count)]
         host_class = shipping.pack(ActorProcess)
 
         def create(seat: int) -> Actor:
-            # A process that may outlast its group stands outside the reservation made for it.
+            # A reusable actor may outlive its group, so it runs outside the placement group.
             options: dict[str, object] = {"num_cpus": 0}
             if not reuse:
                 strategy = PlacementGroupSchedulingStrategy(reservation, seat)
@@ -168,7 +170,7 @@ class Pool:
                 options["scheduling_strategy"] = strategy
             return Actor(self._class.options(**options).remote(host_class, self.sealed))
 
-        actors = [(reuse and self._take_warm()) or create(seat) for seat in group_size]
+        actors = [(reuse and self._take_warm()) or create(seat) for seat in bundle_indices]
         try:
             answers = [actor.handle.where.remote() for actor in actors]
             for index, actor in enumerate(actors):
@@ -178,7 +180,7 @@ class Pool:
                     if not actor.pid:
                         raise
                     actor.kill()  # It did not survive its last group.
-                    actor = actors[index] = create(group_size[index])
+                    actor = actors[index] = create(bundle_indices[index])
                     found = ray.get(actor.handle.where.remote(), timeout=max(timeout, 60))
                 actor.node, actor.address, actor.pid, actor.cpus, actor.gpu = found
                 with contextlib.suppress(psutil.Error):
@@ -195,7 +197,7 @@ class Pool:
         return None
 
     def keep_warm(self, actors: list[Actor]) -> None:
-        """Empty the actors of a released group, and keep their processes for a while."""
+        """Reset the actors of a released group, and keep their processes for a while."""
         for actor in actors:
             actor.call("reset")
             self._warm.append((actor, time.monotonic() + _WARM_SECONDS))

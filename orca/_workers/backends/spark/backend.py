@@ -1,4 +1,7 @@
-"""One long task of Spark's a rank. Unlike a barrier stage, those work under dynamic allocation."""
+"""The back end that runs each rank in a long-running Spark task.
+
+These are ordinary tasks. Unlike a barrier stage, they work under dynamic allocation.
+"""
 
 import contextlib
 import os
@@ -25,7 +28,7 @@ if TYPE_CHECKING:
     from pyspark.sql import SparkSession
 
 _QUIET_SECONDS = 5.0
-# By then a rank that was released has ended, unless it is stuck.
+# A released rank that still runs after this long is stuck, and its task is cancelled.
 _CANCEL_SECONDS = 10.0
 _running: "weakref.WeakSet[SparkTasks]" = weakref.WeakSet()
 
@@ -45,9 +48,9 @@ def _session(given: "SparkSession | None") -> "SparkSession":
 
 
 def slots_of(spec: Executors, cores: list[int], gpu: bool) -> int:
-    """Return how many workers some executors hold, with one slot left for other tasks."""
+    """Return how many workers fit on executors with these cores, leaving one task slot free."""
     slots = [each // spec.task_cpus for each in cores]
-    if spec.task_gpus:  # Then the others need a GPU too.
+    if spec.task_gpus:  # The tasks that feed the workers then need a GPU too.
         each = spec.gpus // max(spec.task_gpus, 1) if gpu else spec.gpus / spec.task_gpus
         return sum(min(n, int(each)) for n in slots) - 1
     return min(sum(slots) - 1, sum(min(n, spec.gpus) for n in slots) if gpu else sum(slots))
@@ -58,12 +61,13 @@ def _most_with_gpus(spec: Executors) -> int:
     most = spec.most or spec.expected
     if spec.cap is None or spec.task_gpus >= 1:
         return most
-    # Tasks that ask for more than others get their own executors. The others need one too.
+    # Tasks with a larger resource profile get their own executors, so one must be left for ordinary
+    # tasks.
     return min(most, spec.cap - 1)
 
 
 class SparkTasks(Linked):
-    """The ranks call the driver, as executors can always reach that."""
+    """Runs each rank in a Spark task. Ranks connect to the driver, which executors always reach."""
 
     kind = "spark"
     holds_slots = True
@@ -84,7 +88,7 @@ class SparkTasks(Linked):
         return self.settings.workers_per_node * nodes
 
     def capacity(self, cpus: int) -> GroupSize:
-        """Return how many workers of so many cores the executors could hold."""
+        """Return how many workers with ``cpus`` cores each would fit on the executors."""
         spec = Executors.of(session := _session(None))
         cores = executors.await_expected(session, self.settings.timeout)
         cores += [int(spec.conf.get("spark.executor.cores", 1))] * (spec.expected - len(cores))
@@ -92,7 +96,7 @@ class SparkTasks(Linked):
         return GroupSize(min(slots_of(spec, cores, gpu), sum(each // cpus for each in cores)), gpu)
 
     def cache_workers(self, session: "SparkSession") -> int:
-        """Return one for each executor, as far as that takes at most a quarter of the slots."""
+        """Return one for each executor, capped at a quarter of the slots, or 0 in local mode."""
         if spark_session.is_local(_session(session)):
             return 0
         cores = executors.live_cores(session)
@@ -171,7 +175,7 @@ class SparkTasks(Linked):
         return slots_of(self._spec, executors.live_cores(self._spark), gpu) - self._held_by_others()
 
     def _make_room(self, count: int) -> None:
-        """Take the workers of estimators that are between calls. They restart from snapshots."""
+        """End the workers of idle estimators until ``count`` fit. They restart from snapshots."""
         for other in list(_running):
             short = other is not self and not other.pinned and self._room() < count
             if short and other.in_use.acquire(blocking=False):
@@ -190,7 +194,7 @@ class SparkTasks(Linked):
         RUNTIME.on_stop(_end_all)
 
     def _await(self, count: int, emit: Emit) -> int:
-        """Return how many workers there are to be, once they are there and a slot is free."""
+        """Wait for the ranks to connect and for a slot to be free, and return how many to use."""
         start = time.monotonic()
         timeout = self.settings.timeout
         with contextlib.ExitStack() as stack:
@@ -227,16 +231,18 @@ class SparkTasks(Linked):
         allowance = self._spec.allowance()
         cores = min(executors.live_cores(self._spark), default=1)
         places = []
-        for rank, own in enumerate(self._arrivals):
-            beside = {each.executor for each in self._arrivals if each.host == own.host}
+        for rank, arrival in enumerate(self._arrivals):
+            executors_on_host = {
+                each.executor for each in self._arrivals if each.host == arrival.host
+            }
             place = Placement(
                 rank,
                 hosts,
-                own.address,
-                cores=min(cores * len(beside), own.cpus),
-                gpu=0 if own.has_gpu else None,
-                spin=hosts.count(own.host) <= own.cpus,
-                container=(own.executor, allowance) if allowance else None,
+                arrival.address,
+                cores=min(cores * len(executors_on_host), arrival.cpus),
+                gpu=0 if arrival.has_gpu else None,
+                spin=hosts.count(arrival.host) <= arrival.cpus,
+                container=(arrival.executor, allowance) if allowance else None,
             )
             places.append(place)
         return places
@@ -245,7 +251,7 @@ class SparkTasks(Linked):
         return f"(pid {self._arrivals[rank].pid} on {self._arrivals[rank].address}) died"
 
     def end(self, force: bool = False) -> None:
-        """Hang up, at which the ranks exit and their tasks end."""
+        """Close the connections, which makes the ranks exit and their tasks end."""
         if self.ended:
             return
         self.ended = True

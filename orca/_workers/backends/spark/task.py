@@ -1,4 +1,4 @@
-"""A rank in a long task of Spark's."""
+"""The code that runs a rank inside a long-running Spark task."""
 
 import contextlib
 import os
@@ -12,14 +12,14 @@ from orca._workers.backends.worker_process import import_worker
 
 @dataclass(frozen=True)
 class Rank(Role):
-    """Runs the driver's jobs."""
+    """The role of a task's process that serves as a rank, and runs the driver's jobs."""
 
     packages = ("torch",)
     # The driver's working folder, if the rank is on the driver's machine.
     folder: str | None
 
     def play(self, link: SignedLink, arrival: Arrival) -> None:
-        """Serve the driver until it hangs up."""
+        """Run the driver's jobs until it disconnects."""
         if self.folder is not None:
             os.chdir(self.folder)
         with contextlib.suppress(Exception):  # Its first job then tells the driver why.
