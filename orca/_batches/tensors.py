@@ -194,13 +194,13 @@ class TensorPlan:
 class HeldTensor:
     """Stores the converted rows of one tensor, from which batches are taken by index."""
 
-    def __init__(self, plan: TensorPlan, rows: int, surveyed_rows: int) -> None:
+    def __init__(self, plan: TensorPlan, rows: int, total_rows: int) -> None:
         self.plan = plan
         self._storage = plan.storage
         self._compressed = [
             part.facts.stored is not None
             and plan.dtype.is_floating_point
-            and part.facts.stored * 4 < part.width * surveyed_rows
+            and part.facts.stored * 4 < part.width * total_rows
             for part in plan.parts
         ]
         self._pieces: dict[int, list[vectors.SparseRows]] = {}

@@ -52,9 +52,9 @@ def parameters(state: State, selection: Selection) -> dict[str, Any]:
         for name, each in parts.items()
         if each is not None
     }
-    steering = ("seed", "precision", "accumulate_steps", "max_grad_norm", "backend")
+    training = ("seed", "precision", "accumulate_steps", "max_grad_norm", "backend")
     counts = ("num_workers",) if settings["num_workers"] else ("workers_per_node",)
-    found |= {name: settings[name] for name in steering + counts}
+    found |= {name: settings[name] for name in training + counts}
     found |= {"workers_per_node": "auto"} if settings["per_gpu"] else {}
     found |= {"feature_cols": selection.features, "label_cols": selection.labels}
     found |= {

@@ -420,14 +420,14 @@ class Replica:
             "drift": self.untracked_state.state(),
             "schema": self.schema.to_state(),
             "models": [module.state_dict() for module in self.modules],
-            **self.steering(),
+            **self.optimization_state(),
             "built_with": self.built_with,
             "pretrained": sorted(self.pretrained),
             "operator": self.operator.state_dict(),
         }
         return state if self.device == CPU else on_cpu(state)
 
-    def steering(self) -> dict[str, list[Any]]:
+    def optimization_state(self) -> dict[str, list[Any]]:
         """Return the states of the optimizers and the schedulers, also of those not yet built."""
         states = {
             kind: [each.state_dict() for each in getattr(self, kind)] for kind in self._unbuilt

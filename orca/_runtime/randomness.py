@@ -76,12 +76,12 @@ class RngLock:
 
     def __init__(self) -> None:
         # A waiting thread holds this outer lock, so the last holder cannot get back in ahead of it.
-        self._listener = threading.Lock()
+        self._entry_lock = threading.Lock()
         self._lock = threading.Lock()
         self._holder: int | None = None
 
     def _enter(self) -> None:
-        with self._listener:
+        with self._entry_lock:
             if self._lock.acquire(timeout=_PATIENCE_SECONDS):
                 self._holder = threading.get_ident()
                 return
@@ -109,7 +109,7 @@ class RngLock:
 
     def give_way(self) -> None:
         """Let a waiting thread take its turn, then take the lock back and restore the streams."""
-        if self._listener.locked() and self._holder == threading.get_ident():
+        if self._entry_lock.locked() and self._holder == threading.get_ident():
             state = capture()
             self._leave()
             self._enter()

@@ -103,7 +103,7 @@ def _replace_all(replica: Replica, span: FitExtent, resuming: bool) -> bool:
     Return whether they do.
     """
     assert replica.framework is not None
-    before: dict[str, Any] = replica.steering()
+    before: dict[str, Any] = replica.optimization_state()
     anew = replica.framework.plan(span)
     for kind in ("optimizers", "schedulers"):
         saved = len(before[kind])

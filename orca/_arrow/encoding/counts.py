@@ -75,7 +75,7 @@ class Limits:
 
 
 @dataclass(frozen=True)
-class Census:
+class ValueStats:
     """Summarises final value counts: the most common values, a sample, and the totals.
 
     The sample is of the distinct values. ``distinct`` is their number, and ``total`` is the sum of
@@ -88,14 +88,14 @@ class Census:
     total: int
 
     @classmethod
-    def of(cls, counts: Counts, limits: Limits) -> "Census":
+    def of(cls, counts: Counts, limits: Limits) -> "ValueStats":
         """Summarise a part whose counts are final."""
         total = int(counts.column(1).to_numpy().sum())
         return cls(_commonest(counts, limits), _sample(counts), counts.num_rows, total)
 
-    def merged(self, other: "Census", name: str, limits: Limits) -> "Census":
-        """Combine this census with that of other parts, which share no value with it."""
-        return Census(
+    def merged(self, other: "ValueStats", name: str, limits: Limits) -> "ValueStats":
+        """Combine these statistics with those of other parts, which share no value with it."""
+        return ValueStats(
             _commonest(_joined(name, [self.common, other.common]), limits),
             _sample(_joined(name, [self.sample, other.sample])),
             self.distinct + other.distinct,

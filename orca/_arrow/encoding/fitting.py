@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from orca._arrow import arrays
 from orca._arrow.encoding import kinds, text_stats, values
-from orca._arrow.encoding.counts import Census, Vocabulary
+from orca._arrow.encoding.counts import ValueStats, Vocabulary
 from orca._arrow.encoding.encoding import CATEGORIES, NUMBERS, Encoding
 from orca._arrow.encoding.kinds import Calendar, Categorical, Numeric
 from orca._arrow.encoding.kinds.base import FittedColumn, codec_of
@@ -67,7 +67,7 @@ def fitted(findings: Findings) -> Encoding:
     """Return the fitted encoding. If it was fitted already, only its labels are updated."""
     request = findings.request
     summaries = findings.summaries
-    censuses = findings.censuses
+    all_value_stats = findings.all_value_stats
     if not any(each.rows for each in summaries.values()):
         raise DataError("The data has no rows to fit the encoder on. Check its source and filters.")
     labels = _labels(findings)
@@ -77,19 +77,20 @@ def fitted(findings: Findings) -> Encoding:
     check_columns(request.encoding, names)
     rows = max(each.rows for each in summaries.values())
     codes = {
-        name: _code(request, name, summaries[name], censuses.get(name), rows) for name in names
+        name: _code(request, name, summaries[name], all_value_stats.get(name), rows)
+        for name in names
     }
     vocabularies = {}
     for code in codes.values():
         if code.owner == code.name:
-            census = censuses.get(code.name)
-            vocabularies[code.name] = census.vocabulary if census else Vocabulary.empty()
+            value_stats = all_value_stats.get(code.name)
+            vocabularies[code.name] = value_stats.vocabulary if value_stats else Vocabulary.empty()
         elif code.owner and codes[code.owner].owner != code.owner:
             raise DataError(
                 f"Column {code.name!r} shares the vocabulary of {code.owner!r}, which has none of "
                 f"its own. Add {code.owner!r}: Categorical() to the encoder's columns."
             )
-        if doubt := _doubt(request, code, summaries[code.name], censuses.get(code.name)):
+        if doubt := _doubt(request, code, summaries[code.name], all_value_stats.get(code.name)):
             warn(f"Column {code.name!r} {doubt}")
     return dataclasses.replace(
         request.encoding, codes=tuple(codes.values()), vocabularies=vocabularies, labels=labels
@@ -119,12 +120,16 @@ def _labels(findings: Findings) -> tuple[Label, ...]:
 
 
 def _read_text(
-    request: EncoderFitRequest, name: str, text: TextStats, census: Census | None, rows: int
+    request: EncoderFitRequest,
+    name: str,
+    text: TextStats,
+    value_stats: ValueStats | None,
+    rows: int,
 ) -> FittedColumn | None:
     """Return a column of text as one of numbers or times, if all its values are such."""
     held = pa.string()
     if text.numbers is not None and text.numbers.total:
-        if census is not None and not text_stats.is_quantity(name, census):
+        if value_stats is not None and not text_stats.is_quantity(name, value_stats):
             return None
         nulls = rows - text.numbers.total
         return FittedColumn(name, Numeric(), held, rows, nulls, text.numbers.spread())
@@ -138,7 +143,11 @@ def _read_text(
 
 
 def _code(
-    request: EncoderFitRequest, name: str, summary: Summary, census: Census | None, rows: int
+    request: EncoderFitRequest,
+    name: str,
+    summary: Summary,
+    value_stats: ValueStats | None,
+    rows: int,
 ) -> FittedColumn:
     """Choose a column's kind from its summary, and return the fitted column."""
     if summary.rows < rows:
@@ -147,7 +156,9 @@ def _code(
     kind, *others = {request.kind(name, held, marked) for marked in summary.marked}
     if others:
         raise DataError(f"Column {name!r} is a category in some shards only. Give it one dtype.")
-    if summary.text is not None and (code := _read_text(request, name, summary.text, census, rows)):
+    if summary.text is not None and (
+        code := _read_text(request, name, summary.text, value_stats, rows)
+    ):
         return code
     shapes = sorted(summary.shapes)
     codec = codec_of(kind)
@@ -164,7 +175,7 @@ def _code(
 
 
 def _doubt(
-    request: EncoderFitRequest, code: FittedColumn, summary: Summary, census: Census | None
+    request: EncoderFitRequest, code: FittedColumn, summary: Summary, value_stats: ValueStats | None
 ) -> str | None:
     """Return a warning if a column looks wrong, or raise. A kind that the user chose is trusted."""
     name = code.name
@@ -192,23 +203,23 @@ def _doubt(
                 "has a different whole number in nearly every row. If it is an id, leave it out "
                 f"of feature_cols. If it is a quantity, pass columns={{{name!r}: Numeric()}}."
             )
-    if not (code.kind == Categorical() and census and pa.types.is_string(code.type)):
+    if not (code.kind == Categorical() and value_stats and pa.types.is_string(code.type)):
         return None
-    if summary.text is not None and (doubt := text_stats.doubt(name, summary.text, census)):
+    if summary.text is not None and (doubt := text_stats.doubt(name, summary.text, value_stats)):
         return doubt
-    sample = [each for each in census.sample.column(0).to_pylist() if each.strip()]
-    if present >= 20 and census.distinct > 0.9 * census.total:
+    sample = [each for each in value_stats.sample.column(0).to_pylist() if each.strip()]
+    if present >= 20 and value_stats.distinct > 0.9 * value_stats.total:
         return (
             "has a different value in nearly every row, so a model can learn little from it. "
             "Leave it out of feature_cols, or hand it to preprocess as a Passthrough()."
         )
-    known = census.vocabulary.values[:1000].to_pylist()
-    if pair := values.twins([*known, *_without_respelled(name, sample, census.vocabulary)]):
+    known = value_stats.vocabulary.values[:1000].to_pylist()
+    if pair := values.twins([*known, *_without_respelled(name, sample, value_stats.vocabulary)]):
         return (
             f"has the values {pair[0]!r} and {pair[1]!r}, which differ only in how they are typed, "
             f"and are encoded apart. Spell them alike, or pass columns={{{name!r}: Categorical()}}."
         )
-    if not census.common.num_rows:
+    if not value_stats.common.num_rows:
         return (
             f"has no value that occurs {request.limits(name).min_count} times, so all get the same "
             "id. Lower the encoder's min_count."

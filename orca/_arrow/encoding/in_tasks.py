@@ -40,7 +40,7 @@ def reduced(request: EncoderFitRequest, rows: Batches) -> Iterator[pa.RecordBatc
     """Merge the pieces that the shuffle brought to this task, and yield the results."""
     cells = (cell.as_py() for batch in rows for cell in batch.column(1))
     found = Findings(request).add_all(map(pickle.loads, cells))
-    return (_piece(0, each) for each in (*found.summaries.items(), *found.censuses.items()))
+    return (_piece(0, each) for each in (*found.summaries.items(), *found.all_value_stats.items()))
 
 
 def findings(request: EncoderFitRequest, pieces: Iterable[bytes]) -> Findings:

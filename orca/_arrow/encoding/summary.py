@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from orca._arrow import arrays, batches, hashing
 from orca._arrow.encoding import counts, kinds, values
-from orca._arrow.encoding.counts import Census, Counts, Limits
+from orca._arrow.encoding.counts import Counts, Limits, ValueStats
 from orca._arrow.encoding.encoding import Encoding
 from orca._arrow.encoding.histogram import Histogram
 from orca._arrow.encoding.kinds import Categorical, Kind
@@ -189,22 +189,24 @@ def summarise(
 
 
 class Findings:
-    """Accumulates the summary and the census of each column over all rows."""
+    """Accumulates the summary and the value statistics of each column over all rows."""
 
     def __init__(self, request: EncoderFitRequest) -> None:
         self.request = request
         self.summaries: dict[str, Summary] = {}
-        self.censuses: dict[str, Census] = {}
+        self.all_value_stats: dict[str, ValueStats] = {}
 
-    def add(self, name: str, found: Summary | Census) -> None:
-        """Merge in a summary of more rows, or the census of another part of the values."""
+    def add(self, name: str, found: Summary | ValueStats) -> None:
+        """Merge in a summary of more rows, or the value statistics of another part of the values."""
         if isinstance(found, Summary):
             known = self.summaries.get(name)
             self.summaries[name] = known.merge(found) if known else found
-        elif name in self.censuses:
-            self.censuses[name] = self.censuses[name].merged(found, name, self.request.limits(name))
+        elif name in self.all_value_stats:
+            self.all_value_stats[name] = self.all_value_stats[name].merged(
+                found, name, self.request.limits(name)
+            )
         else:
-            self.censuses[name] = found
+            self.all_value_stats[name] = found
 
     def add_all(self, pieces: Iterable[tuple[str, Summary | Counts]]) -> "Findings":
         """Merge in summaries and counts. All counts of any one value must come in the same call."""
@@ -216,6 +218,7 @@ class Findings:
                 counted[name].append(piece)
         for name in list(counted):
             self.add(
-                name, Census.of(counts.merge(name, counted.pop(name)), self.request.limits(name))
+                name,
+                ValueStats.of(counts.merge(name, counted.pop(name)), self.request.limits(name)),
             )
         return self

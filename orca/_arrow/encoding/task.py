@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from orca._arrow import arrays
 from orca._arrow.encoding import counts, values
-from orca._arrow.encoding.counts import Census, Limits, Vocabulary
+from orca._arrow.encoding.counts import Limits, ValueStats, Vocabulary
 from orca._arrow.encoding.encoding import NotFittedError
 from orca._runtime.log import warn
 from orca.errors import DataError
@@ -54,20 +54,22 @@ class Task:
     allows_softmax: bool = False
 
     @classmethod
-    def counted(cls, name: str, census: Census) -> "Task":
+    def counted(cls, name: str, value_stats: ValueStats) -> "Task":
         """Return a classification task whose classes are the values counted in the label column."""
-        classes = census.common.column(0).sort()
+        classes = value_stats.common.column(0).sort()
         if len(classes) < 2:
             raise DataError(
                 f"The label {name!r} has one class only, {classes[0].as_py()!r}. Classification "
                 "needs rows of at least two. Check the column, and the data's filters."
             )
-        if census.distinct > max(census.total / 2, 20) or census.distinct > len(classes):
+        if value_stats.distinct > max(value_stats.total / 2, 20) or value_stats.distinct > len(
+            classes
+        ):
             text = (
-                f"The label {name!r} has {census.distinct:,} distinct values in {census.total:,} "
+                f"The label {name!r} has {value_stats.distinct:,} distinct values in {value_stats.total:,} "
                 'rows. If it is a quantity, pass task="regression".'
             )
-            if census.distinct > len(classes):
+            if value_stats.distinct > len(classes):
                 raise DataError(f"{text} There can be at most {len(classes):,} classes.")
             if _has_fractions(classes):
                 raise DataError(f"{text} If they are classes, cast them to text.")

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from orca._arrow.encoding import text, values
-from orca._arrow.encoding.counts import Census
+from orca._arrow.encoding.counts import ValueStats
 from orca._arrow.encoding.histogram import Histogram
 from orca.errors import DataError
 
@@ -94,19 +94,19 @@ def _merged(first: Histogram | None, second: Histogram | None) -> Histogram | No
     return first.merged(second)
 
 
-def is_quantity(name: str, census: Census) -> bool:
+def is_quantity(name: str, value_stats: ValueStats) -> bool:
     """Whether numeric text is a quantity and not a category. Raise if that is ambiguous.
 
     Whole numbers that repeat may be ids. Even if they are a quantity, encoding them as categories
     loses little.
     """
-    clean = text.cleaned(census.sample.column(0)).drop_null().unique()
+    clean = text.cleaned(value_stats.sample.column(0)).drop_null().unique()
     _refuse_dots_for_thousands(name, clean.to_pylist())
     numbers = text.to_numbers(name, clean).to_numpy(zero_copy_only=False)
     are_whole = not any("." in each for each in clean.to_pylist())
     spelling_matters = len(np.unique(numbers)) < len(numbers)  # As for the versions 3.1 and 3.10.
-    counts = census.vocabulary.counts
-    repeated = counts[counts >= _REPEATS].sum() / census.total
+    counts = value_stats.vocabulary.counts
+    repeated = counts[counts >= _REPEATS].sum() / value_stats.total
     if not (are_whole or spelling_matters) or repeated < 1 - _MOST:
         return True
     if repeated > _MOST:
@@ -128,7 +128,7 @@ def _refuse_dots_for_thousands(name: str, texts: list[str]) -> None:
         )
 
 
-def doubt(name: str, stats: TextStats, census: Census) -> str | None:
+def doubt(name: str, stats: TextStats, value_stats: ValueStats) -> str | None:
     """Check text that is encoded as categories but mostly looks like numbers or dates.
 
     If parsing failed and there are many distinct values, this raises. With few values, categories
@@ -139,15 +139,15 @@ def doubt(name: str, stats: TextStats, census: Census) -> str | None:
             "is text of numbers that repeat, and is encoded as categories. If they are a quantity, "
             f"pass columns={{{name!r}: Numeric()}}. If not, Categorical() says so."
         )
-    clean = text.cleaned(census.sample.column(0))
+    clean = text.cleaned(value_stats.sample.column(0))
     present = clean.is_valid()
     texts = clean.filter(present).to_pylist()
-    counts = census.sample.column(1).filter(present).to_numpy()
+    counts = value_stats.sample.column(1).filter(present).to_numpy()
     for what, pattern in _LOOKS.items():
         alike = np.array([pattern.fullmatch(each) is not None for each in texts], bool)
         if alike.sum() <= _MOST * len(alike) and counts[alike].sum() <= _MOST * counts.sum():
             continue
-        if what == "numbers" and table_stats.has_codes:
+        if what == "numbers" and stats.has_codes:
             return None
         found = f"is text that reads as {what}, such as {texts[alike.argmax()]!r}"
         if not alike.all():
@@ -156,7 +156,7 @@ def doubt(name: str, stats: TextStats, census: Census) -> str | None:
             f"Convert it to {what}, with null for what is missing, or pass "
             f"columns={{{name!r}: Categorical()}} to the encoder."
         )
-        if census.distinct > _FEW_VALUES and alike.sum() > _FEW_VALUES / 2:
+        if value_stats.distinct > _FEW_VALUES and alike.sum() > _FEW_VALUES / 2:
             raise DataError(
                 f"Column {name!r} {found}, but not every row is written as plainly as 1234.5 or "
                 f"2026-03-01 14:30:00, so its meaning is in doubt. {remedy}"

@@ -37,7 +37,7 @@ def classes(
 
     request = EncoderFitRequest(Encoding({}, Limits(1, 1)), [label])
     findings = _combined(request, pieces(), dataset.working_memory, group)
-    return None if group.rank else Task.counted(label, findings.censuses[label])
+    return None if group.rank else Task.counted(label, findings.all_value_stats[label])
 
 
 def encoding(

@@ -25,7 +25,7 @@ class RankListener:
         self._listener = socket.create_server((host.strip("[]"), 0), family=family, backlog=4096)
         self.port: int = self._listener.getsockname()[1]
         self._lock = threading.RLock()
-        threading.Thread(target=self._accept, name="orca-door", daemon=True).start()
+        threading.Thread(target=self._accept, name="orca-rank-listener", daemon=True).start()
 
     def _accept(self) -> None:
         with contextlib.suppress(OSError):

@@ -21,7 +21,7 @@ _POLL_SECONDS = 30.0
 
 
 @dataclass(frozen=True)
-class _Errand(Event):
+class _MainThreadCall(Event):
     """An action that a job asks the main thread to run. This event never leaves the process."""
 
     action: Callable[[], object]
@@ -45,18 +45,20 @@ class ActorProcess(WorkerProcess):
     def _set_handler(self, *arguments: Any) -> Any:
         if threading.current_thread() is threading.main_thread():
             return self._signal(*arguments)
-        self.emit(errand := _Errand(lambda: self._signal(*arguments), Future()))
-        return errand.outcome.result(_POLL_SECONDS)
+        self.emit(main_call := _MainThreadCall(lambda: self._signal(*arguments), Future()))
+        return main_call.outcome.result(_POLL_SECONDS)
 
     def poll(self, seconds: float) -> Any:
         """Run the actions that the job queued for the main thread, and report its other events."""
         report = super().poll(seconds)
-        for errand in (each for each in report.events if isinstance(each, _Errand)):
+        for main_call in (each for each in report.events if isinstance(each, _MainThreadCall)):
             try:
-                errand.outcome.set_result(errand.action())
+                main_call.outcome.set_result(main_call.action())
             except Exception as error:
-                errand.outcome.set_exception(error)
-        report = replace(report, events=[e for e in report.events if not isinstance(e, _Errand)])
+                main_call.outcome.set_exception(error)
+        report = replace(
+            report, events=[e for e in report.events if not isinstance(e, _MainThreadCall)]
+        )
         return cloudpickle.dumps(report) if self._sealed else report
 
     def enter(self, folder: str) -> None:

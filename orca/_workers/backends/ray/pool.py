@@ -161,16 +161,18 @@ class Pool:
         bundle_indices = [index for index, count in enumerate(demand.bundles) for _ in range(count)]
         host_class = shipping.pack(ActorProcess)
 
-        def create(seat: int) -> Actor:
+        def create(bundle_index: int) -> Actor:
             # A reusable actor may outlive its group, so it runs outside the placement group.
             options: dict[str, object] = {"num_cpus": 0}
             if not reuse:
-                strategy = PlacementGroupSchedulingStrategy(reservation, seat)
+                strategy = PlacementGroupSchedulingStrategy(reservation, bundle_index)
                 options = {"num_cpus": need.get("CPU", 0), "num_gpus": need.get("GPU", 0)}
                 options["scheduling_strategy"] = strategy
             return Actor(self._class.options(**options).remote(host_class, self.sealed))
 
-        actors = [(reuse and self._take_warm()) or create(seat) for seat in bundle_indices]
+        actors = [
+            (reuse and self._take_warm()) or create(bundle_index) for bundle_index in bundle_indices
+        ]
         try:
             answers = [actor.handle.where.remote() for actor in actors]
             for index, actor in enumerate(actors):
