@@ -44,7 +44,7 @@ T = TypeVar("T")
 
 
 class _Shown(Generic[T]):
-    """A property that gives way to an attribute of its name, which older programs may set."""
+    """A read-only property that an instance attribute can shadow, as older programs set some."""
 
     def __init__(self, get: Callable[[Any], T]) -> None:
         self._get = get
@@ -55,7 +55,7 @@ class _Shown(Generic[T]):
 
 
 class Estimator:
-    """Makes estimators."""
+    """Creates estimators. Start with ``from_torch`` or ``from_lightning``."""
 
     @staticmethod
     def from_torch(
@@ -98,58 +98,82 @@ class Estimator:
         group_by_length: str | None = None,
         preprocess_workers: int = 0,
     ) -> "PyTorchRayEstimator":
-        """Return an estimator for a PyTorch model. Nothing is started.
+        """Create an estimator for a PyTorch model. No worker starts until a call needs one.
+
+        A *creator* is a function that builds a component, such as the model, on each worker.
 
         Args:
-            model: A module, or ``f(config)`` that gives one or a list or tuple of them.
-            optimizer: ``f(model, config)`` that gives one or several, or instances over the
-                given module. Needed only to train, and only without a task.
-            loss: An instance, a loss class, ``f(config)`` or ``f(output, target)``; or a dict with
-                one of these for each key of the output, against the label of that name. With None
-                the task's is used, or else the model gives its own.
-            metrics: One metric, a list, or a dict by name.
-            scheduler_creator: ``f(optimizer, config)``, or ``f(optimizer, config, total_steps)``
-                for a new scheduler in each ``fit``.
-            scheduler_step_freq: ``"batch"``, ``"epoch"`` or ``"manual"``.
+            model: A module, or a creator ``f(config)`` that returns a module, or a list or tuple
+                of modules.
+            optimizer: A creator ``f(model, config)`` that returns one or more optimizers. If
+                ``model`` is a module, it can also be optimizers over that module's parameters.
+                It is needed only for training without a ``task``.
+            loss: A loss instance, a loss class, a creator ``f(config)`` or a function
+                ``f(output, target)``. For a model that returns a dict, pass a dict of these: each
+                output is compared with the label of the same name. With None, the task's loss is
+                used, and without a task the model must return its own loss.
+            metrics: A metric, a list of metrics, or a dict from name to metric.
+            scheduler_creator: A creator ``f(optimizer, config)`` of a learning rate scheduler.
+                With ``f(optimizer, config, total_steps)``, each ``fit`` gets a new scheduler.
+            scheduler_step_freq: When the scheduler steps: ``"batch"``, ``"epoch"`` or ``"manual"``.
             training_operator_cls: A subclass of TrainingOperator, to change the computation.
             initialization_hook: Runs on each worker, without arguments, before any creator.
             config: Passed to the creators. It must not have ``"batch_size"``.
-            workers_per_node: Workers on each node, which share its cores as torch threads.
-                ``"auto"`` is one for each GPU, and one where there is none.
-            num_workers: Workers in all, instead of ``workers_per_node`` for every node.
-            backend: The default runs on Ray. ``"spark"`` runs in Spark's own tasks, and
-                ``"local"`` on this machine: one worker in this process, or several beside it.
-                The default starts no Ray before 2.52, which has no token, and ``"ray"`` does.
-            use_tqdm: Show a progress bar. None means in a terminal or notebook.
+            workers_per_node: The number of workers on each node. They share its cores as torch
+                threads. ``"auto"`` starts one worker per GPU, or one on a node without GPUs.
+            num_workers: The total number of workers, as an alternative to ``workers_per_node``.
+            backend: Where the workers run. The default is Ray. ``"spark"`` uses Spark's own tasks.
+                ``"local"`` uses this machine: this process for one worker, or subprocesses for
+                several. The default does not start a Ray older than 2.52, as those have no token
+                authentication. Pass ``"ray"`` to start one anyway.
+            use_tqdm: Show a progress bar. None shows it only in a terminal or notebook.
             seed: Fixes the weights, the shuffling and each rank's random numbers.
-            device: ``"auto"`` takes one GPU a worker where there are GPUs; ``"cpu"``; ``"cuda"``.
+            device: ``"cpu"``, ``"cuda"``, or ``"auto"`` for one GPU per worker if there are GPUs.
             precision: ``"32"``, or mixed precision with ``"bf16"`` or ``"16"``.
-            accumulate_steps: Batches for each optimizer step.
+            accumulate_steps: The number of batches whose gradients make up one optimizer step.
             max_grad_norm: Clip the gradients to this norm.
             compile: Run the models through ``torch.compile``.
-            ddp_options: Keywords for DistributedDataParallel.
+            ddp_options: Keyword arguments for DistributedDataParallel.
             fuse_optimizer: Use torch's fused kernel where the optimizer has one.
-            preprocess: Turns a batch's feature columns, by name, into the model's input.
-            preprocess_labels: Turns its label columns into the target.
-            dtypes: The torch dtype of a column, by name.
-            handle_invalid: For null and NaN: ``"error"``, ``"skip"``, ``"keep"``, or a dict with
-                one of these or a fill value by column.
+            preprocess: A function from a dict of a batch's feature columns to the model's input.
+            preprocess_labels: A function from a dict of a batch's label columns to the target.
+            dtypes: A dict from column name to the torch dtype that the column is converted to.
+            handle_invalid: What to do with null and NaN: ``"error"``, ``"skip"`` or ``"keep"``.
+                A dict sets one of these, or a fill value, for each column.
             log_level: The level of the workers' logging.
             log_to_driver: Show what the workers print.
-            sync_stats: Statistics always cover all workers; False only warns of that.
+            sync_stats: Has no effect, as statistics always cover all workers. False warns.
             model_dir: A folder or URL where ``fit`` keeps checkpoints.
-            max_retries: How often a call restarts after losing a worker.
+            max_retries: How many times a call restarts after losing a worker.
             timeout: Seconds to wait for resources or for a heartbeat.
             worker_memory: How much data a worker keeps in memory, such as ``"4g"``.
-            task: ``"classification"`` or ``"regression"``. It brings a loss and an optimizer,
-                and with classes takes labels of any type and predicts them.
+            task: ``"classification"`` or ``"regression"``. It supplies a default loss and
+                optimizer. A classification accepts labels of any type, and predicts those labels.
             encoder: A TableEncoder, which turns raw columns into the model's inputs.
-            min_workers: If the cluster cannot give all workers within ``timeout``, go on with as
-                few as this. Each step keeps the rows of the full count.
-            group_by_length: A column of text or arrays. Each batch then has rows of like length,
+            min_workers: If the cluster cannot start all workers within ``timeout``, continue with
+                as few as this. Each step still takes as many rows as it would with all workers.
+            group_by_length: A column of text or arrays. Each batch then has rows of similar length,
                 so that ``preprocess`` pads less.
-            preprocess_workers: Processes beside each worker that run ``preprocess`` ahead of the
-                step. Each batch then has random numbers of its own.
+            preprocess_workers: The number of extra processes per worker that run ``preprocess``
+                ahead of the training step. Each batch then gets its own random number stream.
+
+        Returns:
+            The estimator. Use it in a ``with`` block, or call ``shutdown`` to release its workers.
+
+        Example:
+            >>> import pandas as pd
+            >>> import torch
+            >>> from orca.learn.pytorch import Estimator
+            >>> rows = pd.DataFrame({"x": [0.0, 1.0, 2.0], "y": [1.0, 3.0, 5.0]})
+            >>> with Estimator.from_torch(
+            ...     model=lambda config: torch.nn.Linear(1, 1),
+            ...     optimizer=lambda model, config: torch.optim.SGD(model.parameters(), lr=0.2),
+            ...     loss=torch.nn.MSELoss(),
+            ...     backend="local",
+            ... ) as est:
+            ...     history = est.fit(rows, epochs=50, feature_cols="x", label_cols="y")
+            >>> round(est.get_model().weight.item(), 1)
+            2.0
         """
         given = dict(locals())
         creators = {f"{name}_creator": given.pop(name) for name in ("model", "optimizer", "loss")}
@@ -157,12 +181,15 @@ class Estimator:
 
     @staticmethod
     def from_lightning(module: Any, **keywords: Any) -> "PyTorchRayEstimator":
-        """Return an estimator that runs a LightningModule's own steps, optimizers and hooks.
+        """Create an estimator that runs a LightningModule's own steps, optimizers and hooks.
 
         Args:
-            module: A LightningModule, or ``f(config)`` that gives one.
-            **keywords: Those of ``from_torch``, but for what the module itself says: the loss, the
-                optimizer, the scheduler and the operator.
+            module: A LightningModule, or a creator ``f(config)`` that returns one.
+            **keywords: The arguments of ``from_torch``, except those that the module defines
+                itself: the loss, the optimizer, the scheduler and the operator.
+
+        Returns:
+            The estimator, with the same methods as one from ``from_torch``.
         """
         from orca._training.lightning.operator import keywords_for
 
@@ -170,7 +197,17 @@ class Estimator:
 
     @staticmethod
     def latest_checkpoint(directory: files.Location) -> str:
-        """Return the newest whole ``.ckpt`` file in a folder or URL, or raise CheckpointError."""
+        """Find the newest complete ``.ckpt`` file in a folder.
+
+        Args:
+            directory: A folder or an fsspec URL.
+
+        Returns:
+            The file's path or URL, which ``load`` accepts.
+
+        Raises:
+            CheckpointError: If the folder has no complete checkpoint.
+        """
         for location in checkpoint_file.in_folder(directory):
             if checkpoint_file.read_if_whole(location) is not None:
                 return location
@@ -178,9 +215,10 @@ class Estimator:
 
 
 class PyTorchRayEstimator(Estimator):
-    """Trains, evaluates and predicts data-parallel. Its workers start when a call needs them.
+    """Trains, evaluates and applies a model on data-parallel workers, which start on demand.
 
-    It takes the keywords of ``Estimator.from_torch``, and spells the first three
+    ``Estimator.from_torch`` creates one. The constructor takes the same arguments, but calls the
+    first three
     ``model_creator``, ``optimizer_creator`` and ``loss_creator``.
     """
 
@@ -225,7 +263,7 @@ class PyTorchRayEstimator(Estimator):
         group_by_length: str | None = None,
         preprocess_workers: int = 0,
     ) -> None:
-        """Takes the arguments of ``Estimator.from_torch``, whose first three end in _creator."""
+        """See ``Estimator.from_torch`` for the arguments."""
         recipe = construction.make_recipe(
             operator=training_operator_cls,
             model=model_creator,
@@ -287,25 +325,25 @@ class PyTorchRayEstimator(Estimator):
 
     @property
     def num_workers(self) -> int:
-        """How many workers a call runs on."""
+        """The number of workers that a call runs on."""
         supervisor = self._driver.supervisor
         return supervisor.group.size if supervisor.group else supervisor.new_backend().count()
 
     @_Shown
     def classes(self) -> list[Any] | None:
-        """The classes in the order of their indices, once ``fit`` or ``load`` has found them."""
+        """The class labels in index order, or None until ``fit`` or ``load`` has found them."""
         task = self._driver.state.recipe.task
         return None if task is None or task.found is None else list(task.found.to_pylist())
 
     @_Shown
     def encoder(self) -> TableEncoder | None:
-        """The estimator's own copy of the encoder, which ``fit`` or ``load`` has fitted."""
+        """The estimator's copy of the encoder, or None. ``fit`` or ``load`` fits this copy."""
         encoding = self._driver.state.recipe.encoding
         return None if encoding is None else as_encoder(encoding)
 
     @_Shown
     def history(self) -> History:
-        """A copy of all epochs so far, of all fits, also after Ctrl-C or an error."""
+        """A copy of the statistics of every epoch of every ``fit``, even an interrupted one."""
         return self._driver.state.history_state.of_all()
 
     def fit(
@@ -327,29 +365,47 @@ class PyTorchRayEstimator(Estimator):
         resume: bool = False,
         group_col: str | None = None,
     ) -> History:
-        """Train, and return a list with a dict of statistics an epoch. A second call trains on.
+        """Train the model. A second call continues from the weights of the first.
 
         Args:
             data: A Spark DataFrame, XShards, a pandas frame, an ``{"x", "y"}`` dict, a pyarrow or
-                Ray Dataset, or ``f(config, batch_size)`` that gives a DataLoader, a Dataset or
-                batches. None stands for the data that the operator registered.
-            epochs: Passes over the data.
-            batch_size: Rows a worker and step.
-            profile: Add timings under ``"profile"``.
-            reduce_results: With False each entry is a list, with a dict a worker.
-            info: Passed to the operator's methods.
-            feature_cols: The model's inputs: a name, a list (where an inner list goes side by
-                side), or a dict by keyword. With an encoder it lists raw columns, by default all.
-            label_cols: The labels, likewise.
-            validation_data: Evaluated after each epoch: data, or the share of ``data`` to hold out.
+                Ray Dataset, or a creator ``f(config, batch_size)`` that returns a DataLoader, a
+                Dataset or batches. None uses the data that the operator registered.
+            epochs: The number of passes over the data.
+            batch_size: The number of rows that each worker takes in one step.
+            profile: Add timings to the statistics, under ``"profile"``.
+            reduce_results: With False, each epoch's entry is a list with one dict per worker.
+            info: A dict that is passed to the operator's methods.
+            feature_cols: The columns that are the model's inputs: a name, a list, or a dict from
+                ``forward``'s keyword to columns. The columns of an inner list are joined into one
+                tensor. With an encoder, this lists the raw columns, and defaults to all of them.
+            label_cols: The columns that are the labels, in the same forms as ``feature_cols``.
+            validation_data: The data to evaluate after each epoch, or the fraction of ``data``
+                to hold out for that.
             callbacks: Instances of Callback.
-            max_steps: Stop after this many optimizer steps, if the epochs last that long.
+            max_steps: Stop after this many optimizer steps, unless the epochs end first.
             weight_col: A column that weights each row's loss.
             shuffle: Take the rows in a new order each epoch.
-            resume: Go on from this job's newest checkpoint in ``model_dir``, up to ``epochs`` and
-                ``max_steps`` in all. With other data, columns, config or model, a new run begins.
-            group_col: A column whose equal values make a group, such as a query. Ranking metrics
-                go by it, and a share that is held out takes whole groups.
+            resume: Continue from this job's newest checkpoint in ``model_dir``. ``epochs`` and
+                ``max_steps`` then count from the start of that run. If the data, columns, config
+                or model differ, a new run begins.
+            group_col: A column that groups the rows, such as a query id. Ranking metrics rank
+                within each group, and a held-out fraction takes whole groups.
+
+        Returns:
+            A list with one dict of statistics per epoch. It also has ``to_pandas`` and ``plot``.
+
+        Example:
+            >>> import pandas as pd
+            >>> from torch import nn
+            >>> from orca.learn.pytorch import Estimator
+            >>> rows = pd.DataFrame({"x": [0.0, 1.0, 2.0], "y": [1.0, 3.0, 5.0]})
+            >>> model = nn.Linear(1, 1)
+            >>> est = Estimator.from_torch(model=model, task="regression", backend="local")
+            >>> history = est.fit(rows, epochs=2, feature_cols="x", label_cols="y")
+            >>> [(stats["epoch"], stats["num_samples"]) for stats in history]
+            [(1, 3), (2, 3)]
+            >>> est.shutdown()
         """
         check_count("epochs", epochs)
         check_count("batch_size", batch_size)
@@ -387,10 +443,35 @@ class PyTorchRayEstimator(Estimator):
         weight_col: str | None = None,
         group_col: str | None = None,
     ) -> Any:
-        """Return ``val_loss``, ``num_samples`` and each metric, exact over all rows.
+        """Compute the loss and the metrics, exactly, over all rows of the data.
 
-        The arguments are those of ``fit``, and the columns default to its last ones. With
-        ``num_steps`` each worker evaluates at most that many batches.
+        Args:
+            data: The data, in any form that ``fit`` accepts.
+            batch_size: The number of rows that each worker takes in one step.
+            num_steps: The most batches that each worker evaluates. None evaluates all.
+            profile: Add timings to the result, under ``"profile"``.
+            info: A dict that is passed to the operator's methods.
+            feature_cols: As in ``fit``. The default is the last ``fit``'s columns.
+            label_cols: As in ``fit``. The default is the last ``fit``'s columns.
+            reduce_results: With False, return a list with one dict per worker.
+            callbacks: Instances of Callback.
+            weight_col: A column that weights each row's loss.
+            group_col: A column that groups the rows for ranking metrics.
+
+        Returns:
+            A dict with ``val_loss``, ``num_samples`` and the value of each metric.
+
+        Example:
+            >>> import pandas as pd
+            >>> from torch import nn
+            >>> from orca.learn.pytorch import Estimator
+            >>> rows = pd.DataFrame({"x": [1.0, 2.0], "y": [1.0, 4.0]})
+            >>> model = nn.Linear(1, 1, bias=False)
+            >>> _ = nn.init.ones_(model.weight)
+            >>> with Estimator.from_torch(model=model, loss=nn.MSELoss(), backend="local") as est:
+            ...     stats = est.evaluate(rows, feature_cols="x", label_cols="y")
+            >>> stats["val_loss"], stats["num_samples"]
+            (2.0, 2)
         """
         check_count("batch_size", batch_size)
         check_count("num_steps", num_steps, optional=True)
@@ -417,15 +498,31 @@ class PyTorchRayEstimator(Estimator):
         output_dir: files.Location | None = None,
         keep_cols: Any = None,
     ) -> XShards:
-        """Return the data as XShards, each with ``"prediction"`` beside what it came with.
+        """Predict every row now. The result stays readable after ``shutdown``.
 
-        With classes they also have ``"probability"`` and ``"predicted_label"``.
-        They are computed before this returns, and stay readable after ``shutdown``. For a
-        DataFrame, ``to_spark_df()`` gives its columns and the prediction. With ``profile`` the
-        result's ``profile`` holds the timings.
+        Args:
+            data: The rows to predict, such as a Spark DataFrame, XShards or a pandas frame.
+            batch_size: The number of rows that each worker takes in one step.
+            feature_cols: As in ``fit``. The default is the last ``fit``'s columns.
+            profile: Record timings in the result's ``profile`` attribute.
+            callbacks: Instances of Callback.
+            output_dir: A new or empty folder or URL to write the predictions to, as Parquet.
+                The returned shards then read those files.
+            keep_cols: The input columns to write to ``output_dir`` too. The default is all.
 
-        With ``output_dir``, a new or empty folder or URL, the predictions are written there as
-        Parquet beside ``keep_cols``, by default all columns. The shards then read those files.
+        Returns:
+            XShards that hold the input and ``"prediction"``. A classification also adds
+                ``"probability"`` and ``"predicted_label"``. If the input was a Spark DataFrame,
+                ``to_spark_df()`` turns the result into one.
+
+        Example:
+            >>> import numpy as np
+            >>> from torch import nn
+            >>> from orca.learn.pytorch import Estimator
+            >>> with Estimator.from_torch(model=nn.Linear(4, 2), backend="local") as est:
+            ...     shards = est.predict({"x": np.ones((3, 4), "float32")})
+            >>> shards.collect()[0]["prediction"].shape
+            (3, 2)
         """
         check_count("batch_size", batch_size)
         plan = RunPlan(check_callbacks(callbacks), profile=profile)
@@ -445,11 +542,21 @@ class PyTorchRayEstimator(Estimator):
         output_col: str = "prediction",
         output_type: Any = None,
     ) -> Any:
-        """Return a lazy DataFrame with predictions from the weights as they are now.
+        """Add predictions to a Spark DataFrame lazily, using the current weights.
 
-        It runs inside Spark's tasks, without Ray. Unless ``output_type`` gives the new column's
-        Spark type, a few rows are predicted at once to learn it. Without rows, as in a stream, it
-        is the type that ``fit`` saw.
+        The model runs inside Spark's tasks, without Ray.
+
+        Args:
+            df: A Spark DataFrame, which may be a stream.
+            feature_cols: As in ``fit``. The default is the last ``fit``'s columns.
+            batch_size: The number of rows that the model gets at a time.
+            output_col: The name of the new column.
+            output_type: The Spark type of the new column. By default a few rows are predicted
+                right away to find it. If there are none, as in a stream, it is the type that
+                ``fit`` saw.
+
+        Returns:
+            A lazy DataFrame with the columns of ``df`` and the predictions.
         """
         check_count("batch_size", batch_size)
         df = require_dataframe(df)
@@ -482,7 +589,7 @@ class PyTorchRayEstimator(Estimator):
 
     def _source(self, data: Any, selection: Selection, labelled: bool = True) -> Source:
         state = self._driver.state
-        # What a checkpoint says of columns is no reason to refuse data that has none.
+        # Column settings from a checkpoint must not reject data that has no columns.
         settings = state.given if data is None or callable(data) else state.settings
         return source_for(data, selection, state.recipe, settings, labelled)
 
@@ -490,10 +597,15 @@ class PyTorchRayEstimator(Estimator):
         return BriefErrors(self._driver.state.settings.log_level)
 
     def describe(self) -> "pandas.DataFrame":
-        """Return the schema that ``fit`` settled: a row for each input, label and output.
+        """Show how ``fit`` turned the columns into tensors.
 
-        A row tells its ``columns``, its ``dtype`` and the ``shape`` of one row's value, what is
-        done about ``nulls``, and how it is ``passed``.
+        Returns:
+            A pandas frame with one row per input, label and output. Each row has the ``columns``,
+                the ``dtype``, the ``shape`` of one value, how ``nulls`` are handled, and how the
+                tensor is ``passed``.
+
+        Raises:
+            ValueError: If neither ``fit`` nor ``load`` has set a schema yet.
         """
         import pandas
 
@@ -507,7 +619,7 @@ class PyTorchRayEstimator(Estimator):
         return self._driver.state.get_model()
 
     def get_state_dict(self) -> dict[str, Any]:
-        """Return what ``save`` would write."""
+        """Return the checkpoint that ``save`` would write, as a dict."""
         return self._driver.state.contents()
 
     def save(
@@ -517,9 +629,26 @@ class PyTorchRayEstimator(Estimator):
         model_path: files.Location | None = None,
         entire: bool = False,
     ) -> Any:
-        """Write a checkpoint to a path or an fsspec URL, and return that.
+        """Write a checkpoint, from which ``load`` restores the training state.
 
-        BigDL's ``entire=True`` is refused: ``export`` writes a model together with its code.
+        Args:
+            checkpoint: The file to write, as a path or an fsspec URL.
+            model_path: Another name for ``checkpoint``. Pass only one of them.
+            entire: BigDL's option to save the model's code too. True is refused: use ``export``.
+
+        Returns:
+            The path or URL that was given.
+
+        Example:
+            >>> from torch import nn
+            >>> from orca.learn.pytorch import Estimator
+            >>> with Estimator.from_torch(model=nn.Linear(4, 2), backend="local") as first:
+            ...     first.save("model.ckpt")
+            'model.ckpt'
+            >>> with Estimator.from_torch(model=nn.Linear(4, 2), backend="local") as second:
+            ...     second.load("model.ckpt")
+            >>> second.get_model().weight.equal(first.get_model().weight)
+            True
         """
         if entire:
             raise ValueError(
@@ -537,19 +666,30 @@ class PyTorchRayEstimator(Estimator):
         *,
         model_path: files.Location | None = None,
     ) -> None:
-        """Read a checkpoint, also BigDL's or Lightning's, or a state dict; or change nothing."""
+        """Restore the estimator from a checkpoint. If that fails, the estimator is unchanged.
+
+        Args:
+            checkpoint: The path or fsspec URL of a checkpoint from orca, BigDL or Lightning, or
+                of a saved state dict.
+            model_path: Another name for ``checkpoint``. Pass only one of them.
+        """
         location = _one_location(checkpoint, model_path)
         self._driver.load(checkpoint_file.read(location), str(location))
 
     def export(self, path: files.Location, format: str = "orca", *, example: Any = None) -> Any:
-        """Write all that predicting needs to a path or an fsspec URL, and return that.
+        """Write the model with everything that prediction needs, including its code.
+
+        See ``orca.load_model`` for an example.
 
         Args:
-            path: A folder for ``orca.load_model``, or else the ONNX file. An earlier export there
-                is replaced only once the new one is whole.
+            path: A path or an fsspec URL: a folder for ``orca.load_model``, or the ONNX file.
+                An earlier export there is replaced only once the new one is complete.
             format: ``"orca"``, or ``"onnx"`` for the network alone.
-            example: A few raw rows to try the export with, in the place of made-up ones. Without a
-                ``fit``, their columns are the model's features.
+            example: A few raw rows to test the export with, instead of generated ones. If there
+                has been no ``fit``, their columns become the model's features.
+
+        Returns:
+            The path or URL that was given.
         """
         from orca._serving import export, folder
 
@@ -566,7 +706,11 @@ class PyTorchRayEstimator(Estimator):
     load_checkpoint = load
 
     def shutdown(self, force: bool = False) -> None:
-        """Release the workers; with ``force``, by ending their processes. The weights are kept."""
+        """Release the workers. The weights are kept, and a later call starts new workers.
+
+        Args:
+            force: End the workers' processes at once, rather than let them exit or be reused.
+        """
         self._driver.supervisor.release(force)
 
     def __enter__(self) -> Self:

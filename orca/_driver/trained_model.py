@@ -1,4 +1,4 @@
-"""An exported model as users know it."""
+"""Loads an exported model, and predicts with it."""
 
 import threading
 from collections.abc import Mapping
@@ -26,14 +26,43 @@ _BATCH_SIZE = 1024
 
 
 def load_model(path: files.Location) -> "TrainedModel":
-    """Read what ``export`` wrote. It runs the code that is stored there, so trust the folder."""
+    """Load a model that an estimator's ``export`` wrote.
+
+    Loading runs the code that is stored in the folder, so load only folders that you trust.
+
+    Args:
+        path: The export's folder, as a path or an fsspec URL.
+
+    Returns:
+        The model, ready to predict without Spark or Ray.
+
+    Example:
+        >>> import pandas as pd
+        >>> import orca
+        >>> from orca.learn.pytorch import Estimator
+        >>> from orca.table import TableEncoder, TableNet
+        >>> rows = pd.DataFrame({"age": [20, 30, 40, 50], "buys": ["no", "no", "yes", "yes"]})
+        >>> with Estimator.from_torch(
+        ...     model=TableNet, encoder=TableEncoder(), task="classification", backend="local"
+        ... ) as est:
+        ...     history = est.fit(rows, label_cols="buys")
+        ...     folder = est.export("model")
+        >>> model = orca.load_model(folder)
+        >>> model.classes
+        ['no', 'yes']
+        >>> sorted(model.predict({"age": 35}))
+        ['predicted_label', 'prediction', 'probability']
+    """
     frozen = folder.read(path)
     with folder.opening(frozen, path):
         return TrainedModel(frozen)
 
 
 class TrainedModel:
-    """Scores raw rows on the CPU, without Spark or Ray. ``orca.load_model`` gives one."""
+    """An exported model, which predicts raw rows on the CPU without Spark or Ray.
+
+    Get one from ``orca.load_model``, which has an example.
+    """
 
     def __init__(self, frozen: Frozen) -> None:
         if not isinstance(frozen, Frozen):
@@ -59,14 +88,14 @@ class TrainedModel:
 
     @property
     def module(self) -> Any:
-        """The module in evaluation mode, or all the modules."""
+        """The PyTorch module in evaluation mode, or all modules if there are several."""
         modules = self._replica.modules
         container = self._replica.container
         return modules[0] if container is None else container(modules)
 
     @property
     def config(self) -> dict[str, Any]:
-        """The estimator's config."""
+        """The config of the estimator that exported the model."""
         return self._replica.recipe.config
 
     @property
@@ -77,15 +106,22 @@ class TrainedModel:
 
     @property
     def classes(self) -> list[Any] | None:
-        """The classes in the order of ``probability``, if there are any."""
+        """The class labels in the order of ``probability``, or None if there are no classes."""
         task = self._model.recipe.task
         return None if task is None or task.found is None else list(task.found.to_pylist())
 
     def predict(self, rows: Any, *, batch_size: int = _BATCH_SIZE) -> Any:
-        """Return the outputs of raw rows: ``prediction``, and with classes also the other two.
+        """Predict raw rows. It is safe to call this from several threads.
 
-        A dict is one row, and gives a dict of plain values. A list of dicts, a pandas frame or an
-        Arrow table gives a pandas frame. Any thread may call this.
+        The outputs are ``prediction`` and, for a classification, ``probability`` and
+        ``predicted_label``.
+
+        Args:
+            rows: One row as a dict, or many as a list of dicts, a pandas frame or an Arrow table.
+            batch_size: The number of rows that the model gets at a time.
+
+        Returns:
+            The outputs, as a dict of plain values for one dict, and otherwise as a pandas frame.
         """
         check_count("batch_size", batch_size)
         if isinstance(rows, Mapping):
@@ -112,7 +148,17 @@ class TrainedModel:
         return pa.nulls(len(column), kind) if pa.types.is_null(column.type) else column
 
     def encode(self, rows: Any) -> dict[str, np.ndarray]:
-        """Return the model's inputs for raw rows, as one batch of NumPy arrays by name."""
+        """Turn raw rows into the model's inputs, for example to feed an ONNX export.
+
+        Args:
+            rows: The rows, in any form that ``predict`` accepts.
+
+        Returns:
+            One batch, as a dict from input name to NumPy array.
+
+        Raises:
+            DataError: If there are no rows, or if ``handle_invalid`` would skip one.
+        """
         batch = self._request.batch([rows] if isinstance(rows, Mapping) else rows)
         with self._lock:
             predictor = Predictor(self._replica, self._request.selection, max(batch.num_rows, 1))
@@ -138,9 +184,17 @@ class TrainedModel:
         output_col: str = "prediction",
         output_type: Any = None,
     ) -> Any:
-        """Return a lazy Spark DataFrame, or a stream, with predictions from the exported weights.
+        """Add predictions to a Spark DataFrame lazily, using the exported weights.
 
-        The arguments are those of the estimator's ``transform``.
+        Args:
+            df: A Spark DataFrame, which may be a stream.
+            feature_cols: The model's input columns. The default is those that it was trained on.
+            batch_size: The number of rows that the model gets at a time.
+            output_col: The name of the new column.
+            output_type: The Spark type of the new column, as in the estimator's ``transform``.
+
+        Returns:
+            A lazy DataFrame with the columns of ``df`` and the predictions.
         """
         from orca._driver.sources.choice import require_dataframe
 
@@ -156,15 +210,15 @@ class TrainedModel:
 
 
 def frozen_of(model: TrainedModel) -> Frozen:
-    """Return what a model was loaded from."""
+    """Return the serialised export that a model was loaded from."""
     return model._frozen  # noqa: SLF001
 
 
 def request_of(model: TrainedModel) -> ServingRequest:
-    """Return the columns that a model takes."""
+    """Return the description of a model's input columns."""
     return model._request  # noqa: SLF001
 
 
 def outputs_of(model: TrainedModel, rows: Any) -> dict[str, pa.Array]:
-    """Return what ``predict`` does, as Arrow columns by name."""
+    """Predict the rows, and return the outputs as Arrow columns by name."""
     return model._outputs(rows, _BATCH_SIZE)  # noqa: SLF001

@@ -1,4 +1,4 @@
-"""The AutoEstimator: checks a search's arguments, and gives its results."""
+"""The AutoEstimator, which checks a search's arguments, runs it and returns its results."""
 
 import contextlib
 import copy
@@ -50,7 +50,35 @@ _COLUMNS = ("feature_cols", "label_cols", "weight_col", "group_col")
 
 
 class AutoEstimator:
-    """Tries configs side by side, on rows that move once. ``from_torch`` makes one."""
+    """Searches for hyperparameters by training many configs in parallel.
+
+    Create one with ``from_torch``. The rows are sent to the workers once, and all trials reuse
+    them.
+
+    Example:
+        >>> import pandas as pd
+        >>> from torch import nn
+        >>> from orca.automl import AutoEstimator, hp
+        >>> rows = pd.DataFrame({"x": [0.0, 1.0, 2.0], "y": [1.0, 3.0, 5.0]})
+        >>> search = AutoEstimator.from_torch(
+        ...     model=lambda config: nn.Linear(1, 1),
+        ...     optimizer="SGD",
+        ...     loss="MSELoss",
+        ...     backend="local",
+        ...     num_workers=1,
+        ...     seed=0,
+        ... )
+        >>> search.fit(
+        ...     rows,
+        ...     epochs=3,
+        ...     validation_data=rows,
+        ...     search_space={"lr": hp.grid_search([0.001, 0.1])},
+        ...     feature_cols="x",
+        ...     label_cols="y",
+        ... )
+        >>> search.get_best_config()
+        {'lr': 0.1}
+    """
 
     def __init__(
         self, keywords: dict[str, Any], folder: str | None, name: str, cpus: int, workers: int
@@ -62,7 +90,7 @@ class AutoEstimator:
         self._cpus = cpus
         self._workers = workers
         self._store: TrialStore | None = None
-        # Makes an estimator of one of that search's configs.
+        # Builds an estimator for a config of the last search.
         self._make: Callable[..., PyTorchRayEstimator] = functools.partial(self._estimator, {})
         self._best: PyTorchRayEstimator | None = None
 
@@ -80,20 +108,23 @@ class AutoEstimator:
         workers_per_trial: int = 1,
         **estimator_keywords: Any,
     ) -> Self:
-        """Return a search for a PyTorch model. Nothing is started.
+        """Create a search for a PyTorch model. No worker starts until ``fit``.
 
         Args:
-            model_creator: ``f(config)`` that gives the module. BigDL's name for ``model``.
-            model: The same, or a module. Give exactly one of the two.
-            optimizer: As for an estimator, or the name of one of torch's, which reads
-                ``config["lr"]``.
-            loss: As for an estimator, or the name of one of torch's.
+            model_creator: BigDL's name for ``model``. Pass exactly one of the two.
+            model: A creator ``f(config)`` that returns the module, or a module.
+            optimizer: As in ``Estimator.from_torch``, or the name of a torch optimizer, such as
+                ``"Adam"``. A named optimizer takes its learning rate from ``config["lr"]``.
+            loss: As in ``Estimator.from_torch``, or a torch loss's name, such as ``"MSELoss"``.
             logs_dir: A folder or URL that keeps the finished trials, for ``resume``.
             name: The name of the study, and of its folder in ``logs_dir``.
-            resources_per_trial: ``{"cpu": n}`` gives each trial so many cores.
+            resources_per_trial: ``{"cpu": n}`` gives each trial ``n`` cores.
             workers_per_trial: How many workers train each trial together.
-            **estimator_keywords: Those of ``Estimator.from_torch``. ``num_workers`` counts the
-                workers of all trials together, and by default is as many as there is room for.
+            **estimator_keywords: Other arguments of ``Estimator.from_torch``. ``num_workers``
+                counts the workers of all trials together, and defaults to as many as fit.
+
+        Returns:
+            The search, ready for ``fit``.
         """
         if (model is None) == (model_creator is None):
             raise TypeError("Give exactly one of model and model_creator.")
@@ -114,7 +145,7 @@ class AutoEstimator:
             keywords["device"] = "cuda" if resources["gpu"] else "cpu"
         keywords |= {**estimator_keywords, **_choices.with_classes(optimizer, loss)}
         keywords["model"] = model_creator if model is None else model
-        Estimator.from_torch(**keywords)  # It checks them.
+        Estimator.from_torch(**keywords)  # Only to validate the arguments.
         if holds(keywords.get("config")):
             raise TypeError("config holds one of hp's, which is drawn only in search_space.")
         name = name or "search"
@@ -145,29 +176,34 @@ class AutoEstimator:
         resume: bool = False,
         **fit_keywords: Any,
     ) -> None:
-        """Search. A trial's score is that of its best epoch.
+        """Run the search. Each trial is scored by its best epoch.
+
+        Read the results with ``get_best_config``, ``get_best_estimator`` and ``get_trials``.
 
         Args:
-            data: As for an estimator, or a pair of arrays ``(x, y)``.
-            epochs: The most that a trial trains.
-            validation_data: What scores the trials: data, or the share of ``data`` to hold out.
-            metric: A name such as ``"auc"``, a metric, or ``f(y_true, y_pred)``. By default
-                ``"val_loss"``.
-            metric_mode: ``"min"`` or ``"max"``. None follows the metric.
+            data: Any data that an estimator's ``fit`` accepts, or a pair of arrays ``(x, y)``.
+            epochs: The most epochs that a trial trains for.
+            validation_data: The data that scores the trials, or the fraction of ``data`` to hold
+                out for that. It is required.
+            metric: The score to optimise: a name such as ``"auc"``, a metric, or a function
+                ``f(y_true, y_pred)``. The default is ``"val_loss"``.
+            metric_mode: ``"min"`` or ``"max"``. None infers it from the metric.
             metric_threshold: End the search once a trial reaches this score.
-            n_sampling: How many trials to run, for each point of the space's grid.
-            search_space: Values or ``hp``'s by key. They go to ``config``, and ``batch_size`` to
-                ``fit``.
+            n_sampling: The number of trials, for each combination of ``hp.grid_search`` values.
+            search_space: A dict of fixed values and ``hp`` domains. A trial's values go into its
+                ``config``, except ``batch_size``, which goes to its ``fit``.
             search_alg: ``"tpe"``, which is the default, ``"random"`` or an Optuna sampler.
-            search_alg_params: Keywords for that sampler.
-            scheduler: What prunes: ``"asha"``, ``"hyperband"``, ``"median"`` or an Optuna pruner.
-            scheduler_params: Keywords for that pruner.
-            feature_cols: As for an estimator.
-            label_cols: Likewise.
-            time_limit: After so many seconds no trial begins, and each ends with its epoch.
-            resume: Go on with the newest search in ``logs_dir`` that had the same arguments, data
+            search_alg_params: Keyword arguments for that sampler.
+            scheduler: The pruner that ends poor trials early: ``"asha"``, ``"hyperband"``,
+                ``"median"`` or an Optuna pruner. By default no trial is pruned.
+            scheduler_params: Keyword arguments for that pruner.
+            feature_cols: The input columns, as in an estimator's ``fit``.
+            label_cols: The label columns, as in an estimator's ``fit``.
+            time_limit: After this many seconds no new trial starts, and running trials stop at
+                the end of their epoch.
+            resume: Continue the newest search in ``logs_dir`` that had the same arguments, data
                 and model. If there is none, begin a new one.
-            **fit_keywords: Others of the estimator's ``fit``, such as ``callbacks``.
+            **fit_keywords: Other arguments of an estimator's ``fit``, such as ``callbacks``.
         """
         check_count("epochs", epochs)
         check_count("n_sampling", n_sampling)
@@ -245,7 +281,7 @@ class AutoEstimator:
         seed: int,
         has_old_split: bool,
     ) -> Setup:
-        """Return the rows and the lanes for a seed. ``config`` is any of the space's."""
+        """Prepare the data and the trial slots for a seed. ``config`` can be any trial's."""
         make = functools.partial(self._estimator, {"seed": seed, "metrics": job.goal.metrics})
         driver = driver_of(make(config))
         if has_old_split:
@@ -261,14 +297,14 @@ class AutoEstimator:
         keywords = {**self._keywords, **fixed, "num_workers": self._workers}
         own = {key: each for key, each in config.items() if key != BATCH_SIZE}
         keywords["config"] = {**(keywords.get("config") or {}), **own}
-        if apart:  # As on a worker, so that no weights go into a module that a creator refers to.
+        if apart:  # Copy, so that loading weights cannot change a module that a creator refers to.
             keywords = pickle.loads(shipping.dumps(keywords))
         return Estimator.from_torch(**{**keywords, "workers_per_node": 1})
 
     def _trial_slots(
         self, driver: Driver, search_data: SearchData, data: Source, trials: int
     ) -> list[TrialSlot]:
-        """Return as many as the workers allow, and as there are trials."""
+        """Return one slot for each trial that can run at once, but no more than ``trials``."""
         counts = {
             key: self._keywords[key]
             for key in ("num_workers", "workers_per_node")
@@ -329,14 +365,14 @@ class AutoEstimator:
         return self._best
 
     def get_best_model(self) -> Any:
-        """Return a copy of that estimator's module, in evaluation mode."""
+        """Return a copy of the best trial's module from its best epoch, in evaluation mode."""
         model = self.get_best_estimator().get_model()
         for module in model if isinstance(model, list | tuple) else [model]:
             module.eval()
         return model
 
     def get_trials(self) -> "pandas.DataFrame":
-        """Return a row a trial: its state, score, epochs, seconds and error, and its config."""
+        """Return a pandas frame of each trial's state, score, epochs, seconds, error and config."""
         import pandas
 
         trials = self._searched().trials
@@ -352,7 +388,7 @@ class AutoEstimator:
         return pandas.DataFrame(rows, pandas.Index([t.number for t in trials], name="trial"))
 
     def plot(self) -> "Figure":
-        """Draw the trials' curves and scores, and how much each key mattered."""
+        """Return a figure of the trials' curves and scores, and of each key's importance."""
         return _display.plot(self._searched())
 
 
@@ -369,13 +405,13 @@ def _check_name(name: str) -> None:
 
 
 def _heading(arguments: dict[str, str], setup: Setup) -> dict[str, Any]:
-    """Return what tells a search from others in its file. The rows are known once a trial ran."""
+    """Return what identifies a search in its file. The rows are known only after a trial."""
     rows = _identity.of_rows(setup.search_data)
     return {"job": arguments, "rows": rows, "has_old_split": setup.has_old_split}
 
 
 def _unread_keys(job: _identity.SearchJob, sources: list[Source | float]) -> UnreadKeys:
-    """Return the check of a space's keys against all the code that is given the config."""
+    """Return the check that each searched key is read by some code that gets the config."""
     recipe = job.recipe
     creators = [each.data for each in sources if isinstance(each, CreatorSource)]
     hooks = users_callbacks(job.fit["callbacks"])
@@ -406,13 +442,13 @@ def _for_fit(keywords: dict[str, Any], space: Mapping[str, Any] | None) -> dict[
 
 
 def _as_data(data: Any) -> Any:
-    """Return BigDL's pair of arrays as a shard."""
+    """Turn BigDL's pair of arrays ``(x, y)`` into a dict. Return other data unchanged."""
     pair = isinstance(data, tuple | list) and len(data) == 2
     return {"x": data[0], "y": data[1]} if pair else data
 
 
 def _cached(source: Any, stack: contextlib.ExitStack) -> Any:
-    """Have Spark compute a source's columns once, however many workers come to need them."""
+    """Cache a Spark source, so that Spark computes it once however many workers need it."""
     if getattr(source, "session", None) is None or isinstance(source.data, WorkerCache):
         return source
     from orca._driver.sources.spark.cached import CachedSource

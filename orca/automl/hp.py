@@ -1,4 +1,18 @@
-"""The values that a search may give a key of its space."""
+"""Describes the values that a search may try for each key of its ``search_space``.
+
+Each function returns a domain, from which every trial draws its own value.
+
+Example:
+    >>> from orca.automl import hp
+    >>> search_space = {
+    ...     "lr": hp.loguniform(1e-4, 1e-1),
+    ...     "dropout": hp.quniform(0.0, 0.5, 0.1),
+    ...     "depth": hp.randint(1, 5),
+    ...     "batch_size": hp.choice([64, 256]),
+    ...     "optimizer": hp.grid_search(["sgd", "adam"]),
+    ...     "width": hp.sample_from(lambda spec: 32 * spec.config.depth),
+    ... }
+"""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -23,37 +37,77 @@ __all__ = [
 
 
 def uniform(lower: float, upper: float) -> _Domain:
-    """A float between two bounds."""
+    """Draw a float uniformly between two bounds.
+
+    Args:
+        lower: The lower bound.
+        upper: The upper bound.
+    """
     return _domains.Range(lower, upper)
 
 
 def quniform(lower: float, upper: float, q: float) -> _Domain:
-    """A multiple of ``q`` between two bounds, which are included."""
+    """Draw a multiple of ``q`` uniformly between two bounds.
+
+    Args:
+        lower: The lower bound, inclusive.
+        upper: The upper bound, inclusive.
+        q: The step between values.
+    """
     return _domains.Range(lower, upper, q)
 
 
 def loguniform(lower: float, upper: float, base: float = 10) -> _Domain:
-    """A float whose logarithm is uniform. The bounds are the values, and no ``base`` changes it."""
+    """Draw a float whose logarithm is uniform, as suits a learning rate.
+
+    Args:
+        lower: The lower bound, above 0. It is a value such as ``1e-4``, not an exponent.
+        upper: The upper bound.
+        base: The base of the logarithm. It does not change the distribution.
+    """
     return _domains.Range(lower, upper, base=base)
 
 
 def qloguniform(lower: float, upper: float, q: float, base: float = 10) -> _Domain:
-    """The same, rounded to a multiple of ``q`` between the bounds."""
+    """Draw a float like ``loguniform``, and round it to a multiple of ``q`` within the bounds.
+
+    Args:
+        lower: The lower bound, above 0. It is a value, not an exponent.
+        upper: The upper bound.
+        q: The step between values.
+        base: The base of the logarithm. It does not change the distribution.
+    """
     return _domains.Range(lower, upper, q, base)
 
 
 def randn(mean: float = 0.0, std: float = 1.0) -> _Domain:
-    """A float from a normal distribution."""
+    """Draw a float from a normal distribution.
+
+    Args:
+        mean: The mean.
+        std: The standard deviation.
+    """
     return _domains.Normal(mean, std)
 
 
 def qrandn(mean: float, std: float, q: float) -> _Domain:
-    """The same, rounded to a multiple of ``q``."""
+    """Draw from a normal distribution, and round to a multiple of ``q``.
+
+    Args:
+        mean: The mean.
+        std: The standard deviation.
+        q: The step between values.
+    """
     return _domains.Normal(mean, std, q)
 
 
 def randint(lower: int, upper: int) -> _Domain:
-    """A whole number from ``lower`` up to, but without, ``upper``."""
+    """Draw an integer uniformly from ``range(lower, upper)``.
+
+    Args:
+        lower: The lower bound, inclusive.
+        upper: The upper bound, exclusive.
+    """
     _domains.require_whole(lower=lower, upper=upper)
     if upper <= lower:
         raise ValueError(f"randint leaves out upper, so {upper} must be above {lower}.")
@@ -61,26 +115,51 @@ def randint(lower: int, upper: int) -> _Domain:
 
 
 def qrandint(lower: int, upper: int, q: int = 1) -> _Domain:
-    """A whole multiple of ``q`` between two bounds, which are included."""
+    """Draw an integer multiple of ``q`` uniformly between two bounds.
+
+    Args:
+        lower: The lower bound, inclusive.
+        upper: The upper bound. Unlike in ``randint``, it is inclusive.
+        q: The step between values.
+    """
     _domains.require_whole(lower=lower, upper=upper, q=q)
     return _domains.Range(lower, upper, q)
 
 
 def choice(categories: Iterable[Any]) -> _Domain:
-    """One of some values of any kind."""
+    """Draw one value from a list.
+
+    Args:
+        categories: The values to choose from, which may be of any type.
+    """
     return _domains.Choice(categories)
 
 
 def choice_n(categories: Iterable[Any], min_items: int, max_items: int) -> _Domain:
-    """A list of so many different values, in the order of ``categories``."""
+    """Draw a list of different values, which keep the order of ``categories``.
+
+    Args:
+        categories: The values to choose from.
+        min_items: The fewest values to draw.
+        max_items: The most values to draw.
+    """
     return _domains.Subset(categories, min_items, max_items)
 
 
 def sample_from(func: Callable[..., Any]) -> _Domain:
-    """What ``func(spec)`` gives. ``spec.config`` has the other values, also as attributes."""
+    """Compute a value from the trial's other values.
+
+    Args:
+        func: A function ``f(spec)``. ``spec.config`` holds the other values, by key and as
+            attributes. If it returns a domain, the value is drawn from that.
+    """
     return _domains.Computed(func)
 
 
 def grid_search(values: Iterable[Any]) -> _Domain:
-    """Each of some values in turn. Each point of a space's grid is run ``n_sampling`` times."""
+    """Try every value of a list. Each combination of grid values runs ``n_sampling`` times.
+
+    Args:
+        values: The values to try.
+    """
     return _domains.Grid(values)

@@ -1,4 +1,7 @@
-"""Watches one call of a user's loss or metric for rows that meet other rows by broadcasting."""
+"""Detects accidental broadcasting in a user's loss or metric.
+
+Subtracting shape ``(N,)`` from ``(N, 1)``, for example, compares every row with every other.
+"""
 
 import itertools
 import weakref
@@ -13,7 +16,7 @@ from orca._runtime.log import warn
 
 
 class _Watch(TorchFunctionMode):
-    """Follows what is computed from a batch. It changes no result."""
+    """Tracks the tensors computed from a batch, and notes a broadcast. It changes no result."""
 
     def __init__(self, batch: Any, rows: int) -> None:
         super().__init__()
@@ -42,7 +45,7 @@ class _Watch(TorchFunctionMode):
         return result
 
     def _spread(self, first: torch.Size, second: torch.Size) -> tuple[int, ...] | None:
-        """Return the shape in which each row of one would meet every row of the other."""
+        """Return the broadcast shape if it pairs every row with every other, and else None."""
         short, long = sorted((first, second), key=len)
         extra = len(long) - len(short)
         if not (extra and short[:1] == long[:1] == (self._rows,) and long[extra] == 1):
@@ -51,14 +54,14 @@ class _Watch(TorchFunctionMode):
 
 
 def happens_in(function: Callable[..., Any], arguments: Any, rows: int) -> bool:
-    """Whether ``function(*arguments)`` spreads each row over all the others."""
+    """Whether ``function(*arguments)`` broadcasts each row against all the others."""
     with _Watch(arguments, rows) as watch:
         function(*arguments)
     return bool(watch.shapes)
 
 
 def watched(name: str, function: Callable[..., Any], arguments: Any, rows: int) -> Any:
-    """Return ``function(*arguments)``, and warn if it spreads each row over all the others."""
+    """Return ``function(*arguments)``, and warn if it broadcasts each row against the others."""
     with _Watch(arguments, rows) as watch:
         result = function(*arguments)
     if watch.shapes:

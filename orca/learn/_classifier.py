@@ -19,7 +19,7 @@ _HELD_BYTES = 16 << 20
 
 
 class OnTensors(Metric):
-    """A metric of one output and one label."""
+    """The base of the metrics that compare one output tensor with one label tensor."""
 
     _takes_doubles = True
 
@@ -47,11 +47,15 @@ class OnTensors(Metric):
 
 
 class Classifier(OnTensors):
-    """Counts each batch for every axis that could hold the classes, and decides at the end."""
+    """The base of the classification metrics.
+
+    An output with more than two axes may have its classes second or last. Each batch is counted
+    both ways, and ``compute`` decides between them.
+    """
 
     higher_is_better = True
-    # What the loss tells: that each score stands alone, that the classes are second, and how many
-    # there are if it makes the scores itself.
+    # Inferred from the loss: whether the scores are independent, whether the classes are on the
+    # second axis, and the number of classes if the loss computes the scores itself.
     _independent = _classes_second = False
     _own_classes: int | None = None
     # The shapes of the batches that wait to be counted.
@@ -68,11 +72,16 @@ class Classifier(OnTensors):
         output: Head | None = None,
         class_axis: int | None = None,
     ) -> None:
-        """Say whether the model gives logits (None follows the loss), and where 1 begins.
+        """Create the metric.
 
-        ``output`` picks one of a model's outputs, and the label of that name or place.
-        ``class_axis`` names the output's axis that has the classes, such as 1 or -1. It is needed
-        only for tokens or pixels, and only where the shapes fit both.
+        Args:
+            from_logits: Whether the model outputs logits rather than probabilities. None infers
+                it from the loss.
+            threshold: The probability above which a binary prediction counts as class 1.
+            output: For a model with several outputs, the key or position of the one to measure.
+                It is compared with the label of the same name or position.
+            class_axis: The output's axis that holds the classes, such as 1 or -1. It is needed
+                only for tokens or pixels, and only if the labels' shape fits both axes.
         """
         super().__init__(output=output)
         if not 0 <= threshold <= 1:
@@ -263,7 +272,7 @@ class Classifier(OnTensors):
 
 
 class OnElements(Classifier):
-    """Each score is a yes or a no by itself."""
+    """The base of the metrics that treat each score as a separate yes-or-no prediction."""
 
     def _tensors(self, output: Any, target: Any) -> Pair:
         scores, labels = super()._tensors(output, target)
@@ -276,7 +285,7 @@ class OnElements(Classifier):
 
 
 class OnDistributions(Classifier):
-    """The labels are one-hot, or probabilities of the classes."""
+    """The base of the metrics whose labels are one-hot, or probabilities of the classes."""
 
     higher_is_better = False
 

@@ -1,4 +1,4 @@
-"""A model with several outputs: which label and which loss belongs to each."""
+"""Matches each output, or head, of a model with several outputs to its label and its loss."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -14,7 +14,7 @@ Head = str | int
 
 
 class Heads(nn.Module):
-    """A loss for each key of the output. As a module it has their parameters."""
+    """Holds a loss for each key of the output. It is a module, to expose their parameters."""
 
     def __init__(self, losses: Mapping[str, Any]) -> None:
         super().__init__()
@@ -29,7 +29,10 @@ class Heads(nn.Module):
 def pick(
     asker: str, head: Head, output: Any, target: Any, labels: tuple[str, ...], named: bool = False
 ) -> tuple[Any, Any]:
-    """Return a head's output and label. Unless it must be ``named`` so, an only label will do."""
+    """Return the output and the label of one head. ``asker`` names the caller in errors.
+
+    A single label serves any head. With ``named``, a label that has a key must have the head's.
+    """
     outputs = _keyed(output)
     if head not in outputs:
         found = suggest(str(head), outputs) if outputs else "Have forward return a dict by name."

@@ -36,7 +36,7 @@ _FUNCTIONS: dict[Any, type[nn.Module]] = {
     functional.ctc_loss: nn.CTCLoss,
 }
 CLASS_INDEX = (nn.CrossEntropyLoss, nn.NLLLoss, nn.MultiMarginLoss)
-# It makes the scores itself, from the model's features. Older versions of torch lack it.
+# This loss computes the scores from the model's features. Older versions of torch lack it.
 WITH_HEAD: tuple[type, ...] = tuple(filter(None, [getattr(nn, "LinearCrossEntropyLoss", None)]))
 # Each score is a yes or a no by itself, so a row may have several labels or none.
 INDEPENDENT = (nn.BCELoss, nn.BCEWithLogitsLoss, nn.SoftMarginLoss, nn.MultiLabelSoftMarginLoss)
@@ -119,7 +119,7 @@ def aligned(output: Any, target: Any) -> Any:
 
 
 def with_batch_axis(output: Any, target: Any) -> Any:
-    """Give the output for a single row the first axis that a ``squeeze()`` has taken."""
+    """Restore the batch axis that ``squeeze()`` removed from the output for a single row."""
     if isinstance(target, torch.Tensor) and target.shape[:1] == (1,):
         if isinstance(output, torch.Tensor) and 1 not in output.shape:
             return output[None]

@@ -1,4 +1,4 @@
-"""What every metric is to the engine, and the adapters for functions and torchmetrics."""
+"""The Metric base class, and the adapters for functions and for torchmetrics."""
 
 import copy
 import math
@@ -16,13 +16,13 @@ from orca.errors import DataError
 from orca.learn import _broadcasts, _heads, _losses, _torchmetrics
 from orca.learn._heads import Head
 
-# Sends each rank its own value, and returns what they have sent.
+# An all-to-all: sends one value to each rank, and returns the value that each rank sent here.
 Exchange = Callable[[list[Any]], list[Any]]
 
 
 @dataclass(frozen=True)
 class _Batch:
-    """What the engine knows of the batch that is being measured."""
+    """What the loop knows about the batch that is being measured."""
 
     rows: int = 0
     extras: BatchExtras | None = None
@@ -30,7 +30,7 @@ class _Batch:
     labels: tuple[str, ...] = ()
 
     def as_given(self, target: Any) -> Any:
-        """Return labels that are the batch's own as they were before they became float32."""
+        """Return the target with the batch's labels as they were before the cast to float32."""
         unused = list(self.extras.given) if self.extras else []
 
         def restored(leaf: Any) -> Any:
@@ -50,19 +50,24 @@ class Metric:
 
     higher_is_better: bool | None = None
     _batch = _Batch()
-    # Whether it works in float64. A user's own code gets that only where float32 would show.
+    # Whether it works in float64. A user's metric gets that only if float32 is too coarse.
     _takes_doubles = False
     # Whether the estimator's task is a classification.
     _classifies = False
     # Whether the loss is given the output as the metric is. A custom step may rearrange it.
     _loss_gets_output = True
 
-    # Whether it takes the groups of group_col, and whether it is nothing without them.
+    # Whether it takes the groups of group_col, and whether it requires them.
     _takes_groups = _needs_groups = False
     _head: Head | None = None
 
     def __init__(self, *, output: Head | None = None) -> None:
-        """``output`` picks one of a model's outputs, and the label of that name or place."""
+        """Create the metric.
+
+        Args:
+            output: For a model with several outputs, the key or position of the one to measure.
+                It is compared with the label of the same name or position.
+        """
         if not isinstance(output, str | int | None):
             raise TypeError(f"output takes a key of the model's output, not {output!r}.")
         self._head = output
@@ -74,7 +79,7 @@ class Metric:
         self._batches = 0
 
     def __call__(self, output: Any, target: Any) -> None:
-        """Take in a batch."""
+        """Add one batch's output and labels to the totals."""
         if target is None:
             raise ValueError(
                 f"The metric {self._name} needs labels, and the data has none. "
@@ -103,7 +108,7 @@ class Metric:
 
     @property
     def _key(self) -> str:
-        """What it is reported as, unless the user names it."""
+        """The key that it is reported under, unless the user names it."""
         return self._name if self._head is None else f"{self._head}_{self._name}"
 
     def _deal(self, exchange: Exchange, ranks: int) -> None:
@@ -118,10 +123,10 @@ class Metric:
         raise NotImplementedError
 
     def _follow(self, loss: Any) -> None:
-        """Learn from the loss how to read the model's output."""
+        """Infer from the loss how to read the model's output, such as whether it is logits."""
 
     def _needs_every_batch(self) -> bool:
-        """Whether orca runs the model again where an operator's own step does not feed it."""
+        """Whether orca must rerun the model if a custom step does not update this metric."""
         return True
 
     def _add(self, totals: dict[str, Any]) -> None:
@@ -156,7 +161,7 @@ def _doubled(leaf: Any) -> Any:
 
 
 class MetricSet:
-    """The engine's side of the metrics: fresh ones for one pass on one rank."""
+    """Holds fresh copies of the metrics, for one pass over the data on one rank."""
 
     def __init__(
         self,
@@ -173,12 +178,12 @@ class MetricSet:
         self.needs_every_batch = any(each._needs_every_batch() for each in metrics.values())
 
     def begin(self, rows: int, extras: BatchExtras | None, labels: tuple[str, ...]) -> None:
-        """Tell the metrics of the next batch."""
+        """Give the metrics the row count, the extras and the label names of the next batch."""
         for metric in self.metrics.values():
             metric._batch = _Batch(rows, extras, labels)
 
     def deal(self, exchange: Exchange, ranks: int) -> None:
-        """Bring the rows of each group together. All ranks call this after their last batch."""
+        """Move each group's rows to one rank. All ranks call this after their last batch."""
         for metric in self.metrics.values():
             metric._deal(exchange, ranks)
 
@@ -188,7 +193,7 @@ class MetricSet:
         return sum(each._batches for each in self.metrics.values())
 
     def states(self) -> dict[str, Any]:
-        """Return what ``values`` needs of this rank."""
+        """Return this rank's state of each metric, for ``values`` to merge."""
         return {name: each._export() for name, each in self.metrics.items()}
 
     def values(self, ranks: list[dict[str, Any]]) -> dict[str, Any]:
@@ -203,12 +208,12 @@ class MetricSet:
 
 
 def grouped(metrics: dict[str, Metric], needed: bool = False) -> list[str]:
-    """Return the names of the metrics that take groups, or of those that cannot do without."""
+    """Return the names of the metrics that take groups or, with ``needed``, that require them."""
     return [n for n, m in metrics.items() if (m._needs_groups if needed else m._takes_groups)]
 
 
 def are_particular(metrics: dict[str, Metric]) -> bool:
-    """Whether any asks for a head or a ranking, which only a batch can show to be there."""
+    """Whether any metric needs a head or a ranking, which only a real batch can confirm."""
     return any(each._head is not None or each._takes_groups for each in metrics.values())
 
 
@@ -221,7 +226,7 @@ def higher_is_better(metrics: dict[str, Metric], key: str) -> bool | None:
 
 
 def free_key(key: str, taken: Container[str]) -> str:
-    """Return the key for a metric's value, which must replace no other statistic."""
+    """Return a key for a metric's value, with a suffix and a warning if ``key`` is taken."""
     free = key
     while free in taken:
         free += "_metric"
@@ -242,7 +247,7 @@ def name_of(function: Callable[..., Any]) -> str:
 
 
 class FunctionMetric(Metric):
-    """``f(output, target)``, averaged over batches by their rows."""
+    """Wraps a function ``f(output, target)``, and averages it over batches, weighted by rows."""
 
     def __init__(self, function: Callable[[Any, Any], Any]) -> None:
         super().__init__()
@@ -275,14 +280,14 @@ class _TorchState:
     # The state of each metric within it.
     parts: list[_torchmetrics.State]
     are_logits: bool
-    # The parts in case its scores, all from 0 to 1, are logits.
+    # The alternative state, to use if its scores, all from 0 to 1, turn out to be logits.
     if_logits: list[_torchmetrics.State] | None
 
 
 class TorchMetric(Metric):
-    """A ``torchmetrics.Metric``. Its own syncing hangs on a rank without rows, so orca merges."""
+    """Wraps a ``torchmetrics.Metric``. orca merges it, as its syncing hangs on an empty rank."""
 
-    # While nothing has told logits from probabilities, this one reads the same batches as logits.
+    # Until it is known whether the scores are logits, this copy counts the batches as if they are.
     _if_logits: "TorchMetric | None" = None
 
     def __init__(self, metric: Any) -> None:
@@ -345,7 +350,7 @@ class TorchMetric(Metric):
     def _probabilities(
         self, output: torch.Tensor, target: torch.Tensor, names: str
     ) -> torch.Tensor:
-        """torchmetrics would guess anew from each batch whether it holds logits."""
+        """Turn logits into probabilities, as torchmetrics would guess anew for each batch."""
         if "Hinge" in names or not output.is_floating_point():
             return output
         if "Multiclass" in names:
@@ -355,7 +360,7 @@ class TorchMetric(Metric):
         return output.sigmoid() if self._logits else output
 
     def _count_both_readings(self, output: torch.Tensor, target: torch.Tensor) -> None:
-        """Scores from 0 to 1 may be logits too, which only a later batch or another rank shows."""
+        """Also count scores from 0 to 1 as logits, until a batch or a rank shows which they are."""
         if ((output < 0) | (output > 1)).any():
             self._logits = True
             if self._if_logits is not None:

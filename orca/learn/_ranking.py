@@ -1,4 +1,4 @@
-"""What the ranking metrics share. Tied rows count by the mean over all their orders."""
+"""The base of the ranking metrics. Tied scores count as the mean over all their orders."""
 
 import math
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ _SORTED_ROWS = 1 << 15
 
 @dataclass(frozen=True)
 class Ranked:
-    """Rows by group, and in each from the highest score down."""
+    """Rows sorted by group, and within each group from the highest score down."""
 
     # For each row: its group's number from 0, its place in that from 0, and its relevance.
     group: np.ndarray
@@ -65,13 +65,23 @@ def _log_choices(among: np.ndarray, chosen: np.ndarray) -> np.ndarray:
 
 
 class Ranking(OnTensors):
-    """A mean over groups. One without a relevant row counts as 0."""
+    """A metric that is averaged over groups. A group without a relevant row counts as 0."""
 
     higher_is_better = _takes_groups = True
     _ignored: int | None = None
 
     def __init__(self, k: int | None = None, *, output: Head | None = None) -> None:
-        """Look at the ``k`` highest scores of each group, or at all."""
+        """Create the metric.
+
+        With ``group_col``, the rows of each group are ranked, and a row's label is its relevance.
+        Without it, each row holds a score for every item, and its label is the index of the
+        relevant item, or the relevance of each item.
+
+        Args:
+            k: Count only the ``k`` highest scores of each group. None counts all.
+            output: For a model with several outputs, the key or position of the one to measure.
+                It is compared with the label of the same name or position.
+        """
         check_count("k", k, optional=True)
         super().__init__(output=output)
         self.k = k
@@ -113,7 +123,7 @@ class Ranking(OnTensors):
         return labels.flatten().double().numpy().copy()
 
     def _of_items(self, scores: torch.Tensor, labels: torch.Tensor) -> dict[str, Any]:
-        """Each row is a group of all items. Its label is the relevant one, or each one's gain."""
+        """Measure rows that score all items. A label is the relevant item, or each item's gain."""
         if scores.ndim != 2 or scores.shape[1] == 1:
             raise DataError(
                 f"{self._name} got an output of shape {tuple(scores.shape)}. Pass group_col to "

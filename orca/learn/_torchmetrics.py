@@ -1,4 +1,4 @@
-"""The state of torchmetrics' objects. Their own syncing hangs on a rank without rows."""
+"""Reads and merges torchmetrics' state, as its own syncing hangs on a rank without rows."""
 
 import sys
 from collections.abc import Iterable
@@ -22,23 +22,23 @@ def within(module: nn.Module) -> dict[str, Any]:
 
 
 def keep_apart(metrics: Iterable[Any]) -> None:
-    """Have metrics never ask the other ranks."""
+    """Turn off the metrics' own syncing between ranks."""
     for each in metrics:
         each.sync_on_compute = each._to_sync = each.dist_sync_on_step = False
 
 
 def is_used(metric: Any) -> bool:
-    """Whether it has had a batch since its last reset."""
+    """Whether a metric has seen a batch since its last reset."""
     return bool(metric._update_count)
 
 
 def of_last_batch(metric: Any) -> Any:
-    """Return what calling it last gave, or None if it was only updated."""
+    """Return the value of a metric's last call, or None if only ``update`` was called."""
     return metric._forward_cache
 
 
 def state_of(metric: Any) -> State:
-    """Return a state that later batches leave as it is."""
+    """Return a copy of a metric's state, which later batches do not change."""
     return {
         name: each.detach().clone() if torch.is_tensor(each) else list(each)
         for name, each in metric.metric_state.items()
@@ -46,7 +46,7 @@ def state_of(metric: Any) -> State:
 
 
 def merge(metric: Any, states: list[State]) -> None:
-    """Give a metric the state of all batches that some states have seen."""
+    """Set a metric's state to the combination of several ranks' states."""
     for name, reduce in metric._reductions.items():
         values: Any = [state[name] for state in states]
         if isinstance(values[0], list):

@@ -1,4 +1,8 @@
-"""Metrics that are exact over all workers' rows. Labels count from 0."""
+"""Metrics that are exact over the rows of all workers. Class labels count from 0.
+
+Pass instances as an estimator's ``metrics``. You can also call one on tensors, once per batch,
+and then read its value with ``compute``.
+"""
 
 import math
 from collections.abc import Callable
@@ -47,7 +51,16 @@ __all__ = [
 
 
 class MAE(_OnTensors):
-    """The mean absolute error over all elements."""
+    """The mean absolute error over all elements.
+
+    Example:
+        >>> from torch import tensor
+        >>> from orca.learn.metrics import MAE
+        >>> metric = MAE()
+        >>> metric(tensor([1.0, 2.0, 5.0]), tensor([1.0, 2.0, 3.0]))
+        >>> round(metric.compute(), 3)
+        0.667
+    """
 
     higher_is_better = False
 
@@ -57,7 +70,16 @@ class MAE(_OnTensors):
 
 
 class MSE(_OnTensors):
-    """The mean squared error over all elements."""
+    """The mean squared error over all elements.
+
+    Example:
+        >>> from torch import tensor
+        >>> from orca.learn.metrics import MSE
+        >>> metric = MSE()
+        >>> metric(tensor([1.0, 2.0, 5.0]), tensor([1.0, 2.0, 3.0]))
+        >>> round(metric.compute(), 3)
+        1.333
+    """
 
     higher_is_better = False
 
@@ -67,7 +89,16 @@ class MSE(_OnTensors):
 
 
 class RMSE(MSE):
-    """The root of the mean squared error. Of several outputs, it is the mean of each one's."""
+    """The root mean squared error. With several outputs, it is the mean of their RMSEs.
+
+    Example:
+        >>> from torch import tensor
+        >>> from orca.learn.metrics import RMSE
+        >>> metric = RMSE()
+        >>> metric(tensor([1.0, 2.0, 5.0]), tensor([1.0, 2.0, 3.0]))
+        >>> round(metric.compute(), 3)
+        1.155
+    """
 
     def _measure(self, output: Any, target: Any) -> dict[str, Any]:
         output, target = self._alike(output, target)
@@ -81,7 +112,16 @@ class RMSE(MSE):
 
 
 class R2(_OnTensors):
-    """The share of the labels' variance that is explained, averaged over the outputs."""
+    """The share of the labels' variance that is explained, averaged over the outputs.
+
+    Example:
+        >>> from torch import tensor
+        >>> from orca.learn.metrics import R2
+        >>> metric = R2()
+        >>> metric(tensor([1.0, 2.0, 4.0]), tensor([1.0, 2.0, 3.0]))
+        >>> round(metric.compute(), 3)
+        0.5
+    """
 
     higher_is_better = True
 
@@ -112,10 +152,23 @@ def _by_output(values: torch.Tensor) -> torch.Tensor:
 
 
 class OnAllRows(_Metric):
-    """``function(y_true, y_pred)`` on NumPy arrays of all rows, as scikit-learn's are called.
+    """Computes a function of all rows at once, such as one of scikit-learn's metrics.
 
-    With ``task="classification"`` it gets class indices and probabilities: of two classes, only
-    the second's. One worker gathers all labels and outputs, in no particular order.
+    One worker gathers all labels and outputs, in no particular order.
+
+    Args:
+        function: A function ``f(y_true, y_pred)`` of NumPy arrays. With
+            ``task="classification"`` it gets class indices and probabilities. With two classes,
+            it gets only the second class's probability.
+        output: For a model with several outputs, the key or position of the one to measure.
+
+    Example:
+        >>> from torch import tensor
+        >>> from orca.learn.metrics import OnAllRows
+        >>> metric = OnAllRows(lambda y_true, y_pred: abs(y_true - y_pred).max())
+        >>> metric(tensor([1.0, 2.0, 5.0]), tensor([1.0, 2.0, 3.0]))
+        >>> round(metric.compute(), 3)
+        2.0
     """
 
     _takes_doubles = True
@@ -161,7 +214,18 @@ class OnAllRows(_Metric):
 
 
 class Poisson(_OnTensors):
-    """The mean of ``rate - target * log(rate)``. The loss tells if the output is a log."""
+    """The Poisson loss: the mean of ``rate - target * log(rate)``.
+
+    The output is the rate, or its logarithm if the loss is a ``PoissonNLLLoss`` with ``log_input``.
+
+    Example:
+        >>> from torch import tensor
+        >>> from orca.learn.metrics import Poisson
+        >>> metric = Poisson()
+        >>> metric(tensor([1.0, 2.0]), tensor([1.0, 0.0]))
+        >>> round(metric.compute(), 3)
+        1.5
+    """
 
     higher_is_better = False
     _logs = False
@@ -176,22 +240,60 @@ class Poisson(_OnTensors):
 
 
 class Accuracy(_Classifier):
-    """The share of right answers: the argmax of several scores, or one score over ``threshold``."""
+    """The fraction of rows whose class is predicted correctly.
+
+    The prediction is the highest of several scores, or whether a single one exceeds ``threshold``.
+
+    Example:
+        >>> from torch import tensor
+        >>> from orca.learn.metrics import Accuracy
+        >>> metric = Accuracy()
+        >>> metric(tensor([[0.8, 0.2], [0.6, 0.4]]), tensor([0, 1]))
+        >>> round(metric.compute(), 3)
+        0.5
+    """
 
     def _count(self, scores: torch.Tensor, labels: torch.Tensor) -> _Totals:
         return _mean_of(self._decide(scores) == labels)
 
 
 class SparseCategoricalAccuracy(Accuracy):
-    """Accuracy for labels that are class indices."""
+    """Accuracy for labels that are class indices.
+
+    Example:
+        >>> from torch import tensor
+        >>> from orca.learn.metrics import SparseCategoricalAccuracy
+        >>> metric = SparseCategoricalAccuracy()
+        >>> metric(tensor([[0.8, 0.2], [0.6, 0.4]]), tensor([0, 1]))
+        >>> round(metric.compute(), 3)
+        0.5
+    """
 
 
 class CategoricalAccuracy(Accuracy):
-    """Accuracy for one-hot labels."""
+    """Accuracy for one-hot labels.
+
+    Example:
+        >>> from torch import tensor
+        >>> from orca.learn.metrics import CategoricalAccuracy
+        >>> metric = CategoricalAccuracy()
+        >>> metric(tensor([[0.8, 0.2], [0.6, 0.4]]), tensor([[1, 0], [0, 1]]))
+        >>> round(metric.compute(), 3)
+        0.5
+    """
 
 
 class BinaryAccuracy(_classifier.OnElements):
-    """The share of scores that are on the same side of ``threshold`` as their 0 or 1 label."""
+    """The share of scores that are on the same side of ``threshold`` as their 0 or 1 label.
+
+    Example:
+        >>> from torch import tensor
+        >>> from orca.learn.metrics import BinaryAccuracy
+        >>> metric = BinaryAccuracy(from_logits=False)
+        >>> metric(tensor([0.9, 0.6, 0.7, 0.2]), tensor([1, 1, 0, 0]))
+        >>> round(metric.compute(), 3)
+        0.75
+    """
 
     def _count(self, scores: torch.Tensor, labels: torch.Tensor) -> _Totals:
         self._check_range(labels, 2)
@@ -199,7 +301,16 @@ class BinaryAccuracy(_classifier.OnElements):
 
 
 class Top5Accuracy(_Classifier):
-    """The share of rows whose label is among the five highest scores."""
+    """The share of rows whose label is among the five highest scores.
+
+    Example:
+        >>> from torch import tensor
+        >>> from orca.learn.metrics import Top5Accuracy
+        >>> metric = Top5Accuracy()
+        >>> metric(tensor([[6.0, 5.0, 4.0, 3.0, 2.0, 1.0]]), tensor([4]))
+        >>> round(metric.compute(), 3)
+        1.0
+    """
 
     def _count(self, scores: torch.Tensor, labels: torch.Tensor) -> _Totals:
         if scores.shape[1] == 1:
@@ -209,7 +320,16 @@ class Top5Accuracy(_Classifier):
 
 
 class BinaryCrossEntropy(_classifier.OnElements):
-    """The mean binary cross-entropy over all elements."""
+    """The mean binary cross-entropy over all elements.
+
+    Example:
+        >>> from torch import tensor
+        >>> from orca.learn.metrics import BinaryCrossEntropy
+        >>> metric = BinaryCrossEntropy(from_logits=False)
+        >>> metric(tensor([0.5, 0.5]), tensor([0, 1]))
+        >>> round(metric.compute(), 3)
+        0.693
+    """
 
     higher_is_better = False
 
@@ -221,14 +341,32 @@ class BinaryCrossEntropy(_classifier.OnElements):
 
 
 class CategoricalCrossEntropy(_classifier.OnDistributions):
-    """The mean cross-entropy, for labels that are one-hot or probabilities."""
+    """The mean cross-entropy, for labels that are one-hot or probabilities.
+
+    Example:
+        >>> from torch import tensor
+        >>> from orca.learn.metrics import CategoricalCrossEntropy
+        >>> metric = CategoricalCrossEntropy(from_logits=False)
+        >>> metric(tensor([[0.8, 0.2], [0.6, 0.4]]), tensor([[1, 0], [0, 1]]))
+        >>> round(metric.compute(), 3)
+        0.57
+    """
 
     def _count(self, scores: torch.Tensor, labels: torch.Tensor) -> _Totals:
         return _mean_of(-(labels * self._log_probabilities(scores)).sum(1))
 
 
 class SparseCategoricalCrossEntropy(_Classifier):
-    """The mean cross-entropy, for labels that are class indices."""
+    """The mean cross-entropy, for labels that are class indices.
+
+    Example:
+        >>> from torch import tensor
+        >>> from orca.learn.metrics import SparseCategoricalCrossEntropy
+        >>> metric = SparseCategoricalCrossEntropy(from_logits=False)
+        >>> metric(tensor([[0.8, 0.2], [0.6, 0.4]]), tensor([0, 1]))
+        >>> round(metric.compute(), 3)
+        0.57
+    """
 
     higher_is_better = False
 
@@ -239,7 +377,16 @@ class SparseCategoricalCrossEntropy(_Classifier):
 
 
 class KLDivergence(_classifier.OnDistributions):
-    """The mean over rows of the sum of ``label * log(label / probability)``."""
+    """The Kullback-Leibler divergence: each row's ``sum(label * log(label / p))``, averaged.
+
+    Example:
+        >>> from torch import tensor
+        >>> from orca.learn.metrics import KLDivergence
+        >>> metric = KLDivergence(from_logits=False)
+        >>> metric(tensor([[0.8, 0.2]]), tensor([[0.5, 0.5]]))
+        >>> round(metric.compute(), 3)
+        0.223
+    """
 
     def _count(self, scores: torch.Tensor, labels: torch.Tensor) -> _Totals:
         logs = self._log_probabilities(scores)
@@ -266,28 +413,70 @@ class _FromCounts(_Classifier):
 
 
 class Precision(_FromCounts):
-    """Precision: binary for one or two scores a row, else the macro average."""
+    """The fraction of predicted positives that are correct.
+
+    It is binary for one or two scores per row, and otherwise the macro average over the classes.
+
+    Example:
+        >>> from torch import tensor
+        >>> from orca.learn.metrics import Precision
+        >>> metric = Precision(from_logits=False)
+        >>> metric(tensor([0.9, 0.6, 0.7, 0.2]), tensor([1, 1, 0, 0]))
+        >>> round(metric.compute(), 3)
+        0.667
+    """
 
     def _denominator(self, chosen: torch.Tensor, actual: torch.Tensor) -> torch.Tensor:
         return chosen
 
 
 class Recall(_FromCounts):
-    """Recall: binary for one or two scores a row, else the macro average."""
+    """The fraction of actual positives that are found.
+
+    It is binary for one or two scores per row, and otherwise the macro average over the classes.
+
+    Example:
+        >>> from torch import tensor
+        >>> from orca.learn.metrics import Recall
+        >>> metric = Recall(from_logits=False)
+        >>> metric(tensor([0.9, 0.6, 0.7, 0.2]), tensor([1, 1, 0, 0]))
+        >>> round(metric.compute(), 3)
+        1.0
+    """
 
     def _denominator(self, chosen: torch.Tensor, actual: torch.Tensor) -> torch.Tensor:
         return actual
 
 
 class F1Score(_FromCounts):
-    """The F1 score: binary for one or two scores a row, else the macro average."""
+    """The harmonic mean of precision and recall.
+
+    It is binary for one or two scores per row, and otherwise the macro average over the classes.
+
+    Example:
+        >>> from torch import tensor
+        >>> from orca.learn.metrics import F1Score
+        >>> metric = F1Score(from_logits=False)
+        >>> metric(tensor([0.9, 0.6, 0.7, 0.2]), tensor([1, 1, 0, 0]))
+        >>> round(metric.compute(), 3)
+        0.8
+    """
 
     def _denominator(self, chosen: torch.Tensor, actual: torch.Tensor) -> torch.Tensor:
         return (chosen + actual) / 2
 
 
 class AUC(_Classifier):
-    """The area under the ROC curve: binary, or the macro average of each class against the rest."""
+    """The area under the ROC curve: binary, or the macro average of each class against the rest.
+
+    Example:
+        >>> from torch import tensor
+        >>> from orca.learn.metrics import AUC
+        >>> metric = AUC()
+        >>> metric(tensor([0.9, 0.6, 0.7, 0.2]), tensor([1, 1, 0, 0]))
+        >>> round(metric.compute(), 3)
+        0.75
+    """
 
     def _count(self, scores: torch.Tensor, labels: torch.Tensor) -> _Totals:
         if scores.shape[1] > 1 and not self._independent:  # Others rank the same either way.
@@ -312,7 +501,16 @@ class AUC(_Classifier):
 
 
 class AveragePrecision(AUC):
-    """The mean precision at each positive row's score: binary, or the mean over the classes."""
+    """The mean precision at each positive row's score: binary, or the mean over the classes.
+
+    Example:
+        >>> from torch import tensor
+        >>> from orca.learn.metrics import AveragePrecision
+        >>> metric = AveragePrecision()
+        >>> metric(tensor([0.9, 0.6, 0.7, 0.2]), tensor([1, 1, 0, 0]))
+        >>> round(metric.compute(), 3)
+        0.833
+    """
 
     def _area(self, scores: torch.Tensor, positive: torch.Tensor) -> torch.Tensor:
         _, group, sizes = (-scores).unique(return_inverse=True, return_counts=True)
@@ -321,7 +519,18 @@ class AveragePrecision(AUC):
 
 
 class NDCG(_Ranking):
-    """Each group's relevance, discounted by place, as a share of the best order's."""
+    """The normalised discounted cumulative gain, averaged over groups.
+
+    It is a group's relevance, discounted by position, as a fraction of that of the best order.
+
+    Example:
+        >>> from torch import tensor
+        >>> from orca.learn.metrics import NDCG
+        >>> metric = NDCG(k=2)
+        >>> metric(tensor([[0.2, 0.5, 0.3]]), tensor([2]))
+        >>> round(metric.compute(), 3)
+        0.631
+    """
 
     def _worth(self, places: np.ndarray) -> np.ndarray:
         return 1 / np.log2(places + 2)
@@ -337,14 +546,34 @@ class NDCG(_Ranking):
 
 
 class MRR(_Ranking):
-    """The mean over groups of 1 / the place of the first relevant row, or 0 beyond ``k``."""
+    """The mean reciprocal rank: 1 / the position of a group's first relevant row, averaged.
+
+    A group counts as 0 if that row is not among its ``k`` highest scores.
+
+    Example:
+        >>> from torch import tensor
+        >>> from orca.learn.metrics import MRR
+        >>> metric = MRR()
+        >>> metric(tensor([[0.2, 0.5, 0.3]]), tensor([2]))
+        >>> round(metric.compute(), 3)
+        0.5
+    """
 
     def _worth(self, places: np.ndarray) -> np.ndarray:
         return 1 / (places + 1)
 
 
 class HitRate(_Ranking):
-    """The share of groups with a relevant row among their ``k`` highest scores."""
+    """The share of groups with a relevant row among their ``k`` highest scores.
+
+    Example:
+        >>> from torch import tensor
+        >>> from orca.learn.metrics import HitRate
+        >>> metric = HitRate(k=2)
+        >>> metric(tensor([[0.2, 0.5, 0.3]]), tensor([2]))
+        >>> round(metric.compute(), 3)
+        1.0
+    """
 
     def _worth(self, places: np.ndarray) -> np.ndarray:
         return np.ones(len(places))

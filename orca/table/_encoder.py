@@ -1,4 +1,4 @@
-"""The encoder as users know it. The work is that of ``orca._arrow.encoding``."""
+"""The public TableEncoder, a thin wrapper around ``orca._arrow.encoding``."""
 
 import dataclasses
 from collections.abc import Iterator, Mapping
@@ -16,14 +16,29 @@ if TYPE_CHECKING:
 
 
 class TableEncoder:
-    """Turns raw columns into ``numbers``, ``categories`` and further inputs by name.
+    """Turns a table's raw columns into tensors for a model.
+
+    Numbers and times are scaled into one float matrix, ``numbers``. Categories become ids in one
+    integer matrix, ``categories``. Lists and passed-through columns keep their own names. An
+    estimator that is given ``encoder=TableEncoder()`` fits a copy of it on the training rows.
 
     Args:
-        columns: The kind of a column by name, instead of the one that its type gives it.
-        min_count: Values that are rarer in the training rows get no id of their own.
-        max_categories: How many values of a column get one at most.
-        train_unseen: Whether an estimator gives a few training rows the ids for unseen and null
-            in the place of their own, so that any embedding learns what to do with those.
+        columns: A dict from column name to kind, such as ``{"zip": Categorical()}``. Other
+            columns get the default kind for their type.
+        min_count: How often a value must occur in the training rows to get its own id.
+        max_categories: The most values of one column that get their own id.
+        train_unseen: Whether an estimator replaces a few ids in the training rows with the ids
+            for unseen and null values, so that the model learns embeddings for those too.
+
+    Example:
+        >>> import pandas as pd
+        >>> from orca.table import TableEncoder
+        >>> rows = pd.DataFrame({"age": [20, 30, 40], "city": ["Oslo", "Rome", "Rome"]})
+        >>> encoder = TableEncoder(min_count=1).fit(rows)
+        >>> encoder.vocabulary("city")
+        {'Rome': 2, 'Oslo': 3}
+        >>> sorted(encoder.transform(rows).columns)
+        ['categories', 'numbers']
     """
 
     def __init__(
@@ -47,12 +62,16 @@ class TableEncoder:
         self._encoding = Encoding(named, limits, train_unseen=bool(train_unseen))
 
     def fit(self, data: Any, feature_cols: Any = None, label_cols: Any = None) -> Self:
-        """Learn from all rows, in the place of what it has learnt before, and return itself.
+        """Learn the scales and vocabularies from all rows, replacing any earlier fit.
 
         Args:
             data: A Spark DataFrame, XShards, a pandas frame, or an Arrow table or dataset.
-            feature_cols: The columns to encode. By default they are all but the labels.
-            label_cols: The labels. A ``TableNet`` that you build yourself starts from their scale.
+            feature_cols: The columns to encode. The default is all except the labels.
+            label_cols: The label columns. A ``TableNet`` that you build yourself takes the
+                initial scale of its outputs from them.
+
+        Returns:
+            This encoder.
         """
         from orca._driver import standalone_encoder  # A served model needs none of the sources.
 
@@ -64,9 +83,14 @@ class TableEncoder:
         return self
 
     def transform(self, data: Any) -> Any:
-        """Return a Spark DataFrame, a pandas frame or an Arrow table with its features encoded.
+        """Encode the feature columns of a table.
 
-        ``numbers``, ``categories`` and the lists take their place. All other columns stay.
+        Args:
+            data: A Spark DataFrame, a pandas frame or an Arrow table.
+
+        Returns:
+            A table of the same type, in which ``numbers``, ``categories`` and the encoded lists
+                replace the feature columns. All other columns are kept.
         """
         from orca._driver import standalone_encoder
 
@@ -74,16 +98,23 @@ class TableEncoder:
 
     @property
     def num_numbers(self) -> int:
-        """The width of ``numbers``: a value for each number and time, and then a flag for each."""
+        """The width of ``numbers``: one value per number or time, then one null flag for each."""
         return 2 * len(self._encoding.numeric)
 
     @property
     def cardinalities(self) -> list[int]:
-        """How many ids each place of ``categories`` has, as ``nn.Embedding`` wants to know."""
+        """The number of ids in each column of ``categories``, for sizing an ``nn.Embedding``."""
         return [size for _, size in self._encoding.categories]
 
     def vocabulary(self, column: str) -> dict[Any, int]:
-        """Return the id of each value of a column that has its own. They begin at 2."""
+        """Return the ids of a column's values.
+
+        Args:
+            column: The name of a ``Categorical`` or ``CategoryList`` column.
+
+        Returns:
+            A dict from value to id. Ids start at 2, as 0 is null and 1 is a rare or unseen value.
+        """
         owners = {code.name: code.owner for code in self._encoding.fitted if code.owner}
         if (column := str(column)) not in owners:
             raise ValueError(f"No column {column!r} has a vocabulary. {suggest(column, owners)}")
@@ -91,7 +122,7 @@ class TableEncoder:
         return {value: number for number, value in enumerate(known, counts.FIRST)}
 
     def describe(self) -> "pandas.DataFrame":
-        """Return a row for each column: its kind, its nulls and what was learnt of it."""
+        """Return a pandas frame with each column's kind, null count and fitted statistics."""
         import pandas
 
         frame = pandas.DataFrame(_described(self._encoding))
@@ -110,13 +141,13 @@ class TableEncoder:
 
 
 def as_encoder(encoding: Encoding) -> TableEncoder:
-    """Return a new encoder around an encoding."""
+    """Wrap an encoding in a new TableEncoder."""
     vars(encoder := TableEncoder()).update(_encoding=encoding)
     return encoder
 
 
 def encoding_of(encoder: TableEncoder) -> Encoding:
-    """Return an encoder's settings and what it has learnt."""
+    """Return the encoding inside a TableEncoder: its settings and its fitted state."""
     if not isinstance(encoder, TableEncoder):
         raise TypeError(f"encoder must be an instance, as in TableEncoder(), not {encoder!r:.80}.")
     encoding: Encoding = vars(encoder)["_encoding"]

@@ -1,4 +1,4 @@
-"""Embeds and joins all that an encoder gives."""
+"""TableInput, the layer that embeds an encoder's outputs and concatenates them."""
 
 import math
 from typing import Any
@@ -16,24 +16,43 @@ from orca.table._encoder import TableEncoder, encoding_of
 
 # The size of each column's embedding.
 _SIZE = 8
-# A value with far more rows than this starts apart from the others. A rarer one starts at 0.
+# A value with far more rows than this gets a random initial embedding. A rarer one starts near 0.
 _MANY_ROWS = 3000
 # Building the table takes its float32 weights twice, and a few numbers more for each id.
 _BYTES_AN_ID = 3 * _SIZE * 4
-# Adam moves all weights alike, so these factors set how fast each kind learns beside the layers.
+# Adam takes steps of one size for all weights, so these factors set how fast each kind of
+# embedding learns, relative to the later layers.
 _ID_GAIN = 2.0
 _SLOPE_GAIN = 8.0
 _KNOT_GAIN = 0.5
 
 
 class TableInput(nn.Module):
-    """Turns ``(numbers, categories, **others)`` into one tensor of ``out_features`` a row.
+    """A layer that embeds an encoder's outputs, and concatenates them into one tensor.
 
-    It can also be the first layer of an ``nn.Sequential``.
+    Use it as the first layer of your own model, or of an ``nn.Sequential``.
+
+    Attributes:
+        out_features: The width of the output.
+
+    Example:
+        >>> import pandas as pd
+        >>> import torch
+        >>> from orca.table import TableEncoder, TableInput
+        >>> rows = pd.DataFrame({"age": [20, 30, 40], "city": ["Oslo", "Rome", "Rome"]})
+        >>> layer = TableInput(TableEncoder(min_count=1).fit(rows))
+        >>> layer.out_features
+        16
+        >>> layer(torch.zeros(3, 2), torch.tensor([[3], [2], [2]])).shape
+        torch.Size([3, 16])
     """
 
     def __init__(self, encoder: TableEncoder) -> None:
-        """Build it for a fitted encoder, such as ``config["encoder"]``."""
+        """Build the embeddings.
+
+        Args:
+            encoder: A fitted encoder. In a model creator, that is ``config["encoder"]``.
+        """
         super().__init__()
         encoding = encoding_of(encoder)
         self._lists = list(encoding.lists)
@@ -46,8 +65,17 @@ class TableInput(nn.Module):
         )
 
     def forward(self, numbers: Any, categories: Any = None, /, **others: Any) -> torch.Tensor:
-        """Return the rows' features."""
-        if categories is None:  # An nn.Sequential hands all of them over as one.
+        """Embed one batch.
+
+        Args:
+            numbers: The encoder's matrix of scaled numbers and null flags.
+            categories: The encoder's matrix of ids.
+            **others: The id lists and the passed-through columns, by name.
+
+        Returns:
+            A tensor of shape ``(rows, out_features)``.
+        """
+        if categories is None:  # An nn.Sequential passes all inputs as one tuple.
             numbers, categories, others = (*numbers, {})[:3]
         parts = [] if self.numbers is None else [self.numbers(numbers)]
         if self.ids is not None:
@@ -67,14 +95,14 @@ def _width(column: FittedColumn) -> int:
 
 
 def add_buffers(module: nn.Module, **arrays: np.ndarray) -> None:
-    """Add buffers that follow from the encoder, and so need no place in a checkpoint."""
+    """Register buffers that checkpoints leave out, as the encoder determines their values."""
     for name, values in arrays.items():
         dtype = torch.get_default_dtype() if values.dtype.kind == "f" else None
         module.register_buffer(name, torch.tensor(values, dtype=dtype), persistent=False)
 
 
 class _Numbers(nn.Module):
-    """Each number's embedding is a line that bends at the column's knots."""
+    """Embeds each number with a piecewise linear function, which bends at its column's knots."""
 
     starts: torch.Tensor
     steepness: torch.Tensor
@@ -96,11 +124,11 @@ class _Numbers(nn.Module):
             rows = (column.rows - column.nulls) / len(own)
             apart[place] = spread.discrete * rows / (rows + _MANY_ROWS) / _KNOT_GAIN
         add_buffers(self, starts=starts, steepness=steepness, gains=gains[..., None])
-        # A slope moves all greater values with it, and a knot only its own.
+        # A slope shifts the embeddings of all greater values. A knot shifts only those near it.
         self.slopes = nn.Parameter(torch.zeros(count, pieces, _SIZE))
         self.knots = nn.Parameter(torch.randn(count, pieces + 1, _SIZE) * apart)
         self.line = nn.Parameter(torch.randn(count, _SIZE) * 0.15)
-        # A flag that training never sets stays without effect, and the row scores as the median.
+        # Zeros: if training never sees a null, a null later scores as the median.
         self.flags = nn.Parameter(torch.zeros(count, _SIZE))
 
     def forward(self, numbers: torch.Tensor) -> torch.Tensor:
@@ -113,7 +141,7 @@ class _Numbers(nn.Module):
 
 
 class _Ids(nn.Module):
-    """One table holds all ids. Columns that share a vocabulary share its part of the table."""
+    """Embeds all ids with one table. Columns that share a vocabulary share its embeddings."""
 
     offsets: torch.Tensor
     homes: torch.Tensor
@@ -122,7 +150,8 @@ class _Ids(nn.Module):
         super().__init__()
         places = [*encoding.categories, *((encoding.by_name[name], 0) for name in lists)]
         _require_room(places)
-        # By vocabulary or by place: where the part begins, and how many rows each of its ids has.
+        # The table has a section for each vocabulary, and for each id column without one.
+        # ``starts`` has each section's offset, and ``rows`` the training rows of each of its ids.
         starts: dict[object, int] = {}
         rows: list[np.ndarray] = []
         homes = []
@@ -132,7 +161,7 @@ class _Ids(nn.Module):
                 start = starts[key] = sum(map(len, rows))
                 rows.append(encoding.rows_by_id(column, size))
                 homes.append(np.arange(len(rows[-1])) + start)
-                if column.owner and not rows[-1][counts.NULL]:  # Then null is as new as any value.
+                if column.owner and not rows[-1][counts.NULL]:  # No nulls: treat as unseen.
                     homes[-1][counts.NULL] = start + counts.UNSEEN
             offsets.append(starts[key])
         seen = np.concatenate(rows)

@@ -1,4 +1,4 @@
-"""A ready model for an encoded table."""
+"""TableNet, a ready-made model for an encoded table."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -15,20 +15,44 @@ from orca._runtime.arguments import check_count
 from orca.table._encoder import encoding_of
 from orca.table._input import TableInput
 
-# In the place of a scale's key: no fit has set one, or the weights are older than such keys.
+# Placeholders for a scale's key: no fit has set one yet, or the weights predate such keys.
 _UNTRAINED = -1
 _UNRECORDED = -2
 
 
 class TableNet(nn.Module, UnboundedOutput):
-    """A gated, residual network on ``TableInput``. The class is its own model creator.
+    """A gated residual network for tables, built on ``TableInput``.
 
-    With classes it gives a logit for each. Otherwise it gives each label as the loss reads it:
-    in the label's units for most losses, and as its logarithm for ``nn.PoissonNLLLoss``.
+    Pass the class itself as an estimator's ``model``, together with an ``encoder``.
+
+    For a classification it outputs one logit per class. Otherwise it outputs each label in the
+    form that the loss expects: in the label's own units for most losses, and as a logarithm for
+    ``nn.PoissonNLLLoss``.
+
+    Example:
+        >>> import pandas as pd
+        >>> from orca.learn.pytorch import Estimator
+        >>> from orca.table import TableEncoder, TableNet
+        >>> rows = pd.DataFrame({"rooms": [1, 2, 3, 4], "rent": [500.0, 800.0, 990.0, 1400.0]})
+        >>> with Estimator.from_torch(
+        ...     model=TableNet,
+        ...     encoder=TableEncoder(),
+        ...     task="regression",
+        ...     config={"width": 16},
+        ...     backend="local",
+        ... ) as est:
+        ...     history = est.fit(rows, label_cols="rent")
+        >>> est.get_model().head
+        Linear(in_features=16, out_features=1, bias=True)
     """
 
     def __init__(self, config: Mapping[str, Any]) -> None:
-        """Read ``encoder``, ``classes``, ``width`` (128), ``depth`` (2) and ``dropout`` (0.1)."""
+        """Build the layers.
+
+        Args:
+            config: The estimator's config. You may set ``width`` (default 128), ``depth`` (2) and
+                ``dropout`` (0.1). The estimator adds ``encoder`` and any ``classes``.
+        """
         super().__init__()
         if "encoder" not in config:
             raise ValueError("TableNet needs an encoder. Pass encoder=TableEncoder() beside it.")
@@ -45,7 +69,7 @@ class TableNet(nn.Module, UnboundedOutput):
         self.head = nn.Linear(width, outputs)
 
     def forward(self, numbers: torch.Tensor, categories: torch.Tensor, **others: Any) -> Any:
-        """Return a row of outputs for each row."""
+        """Return a tensor of shape ``(rows, outputs)``. It takes ``TableInput``'s arguments."""
         hidden = self.input(numbers, categories, **others)
         for place, layer in enumerate(self.layers):
             # Products let columns interact, and a bounded factor keeps them from blowing up.
@@ -57,12 +81,12 @@ class TableNet(nn.Module, UnboundedOutput):
 
 
 class _Units(nn.Module, ScaledOutput):
-    """Turns standard scores into what the loss reads. Its scale is in the model's state dict."""
+    """Rescales standardised outputs to what the loss expects. The state dict holds the scale."""
 
     mean: torch.Tensor
     deviation: torch.Tensor
     positive: torch.Tensor
-    # The key of the scale that a fit gave it, or one of the two stand-ins.
+    # The key of the scale that a fit set, or else _UNTRAINED or _UNRECORDED.
     scale_key: torch.Tensor
     # Mirrors ``positive``, as a traced forward cannot branch on a tensor.
     _is_positive = False
@@ -109,11 +133,14 @@ class _Units(nn.Module, ScaledOutput):
 
     @property
     def width(self) -> int:
-        """How many numbers it gives a row."""
+        """The number of outputs per row."""
         return len(self.mean)
 
     def fit_scale(self, scale: Scale) -> bool:
-        """Take a fit's scale, unless the weights were trained on one that suits its labels too."""
+        """Adopt a fit's label scale, unless the current one is for these labels and is close.
+
+        Return whether this changed the scale of weights that were already trained.
+        """
         key = int(self.scale_key)
         same_labels = key in (scale.key, _UNRECORDED)
         if same_labels and scale.is_near(self.mean.tolist(), self.deviation.tolist()):
@@ -128,9 +155,9 @@ class _Units(nn.Module, ScaledOutput):
         scores = scores.to(self.mean.dtype)
         values = self.mean + self.deviation * scores
         if self.training:
-            # The gradient of a squared error goes with the square of the unit. Adam would take a
-            # small one for 0, a large one would overflow, and one label would drown another. So it
-            # is evened.
+            # The gradient of a squared error grows with the square of the label's scale. Adam
+            # would treat a small one as 0, a large one would overflow, and one label would drown
+            # out another. So the gradient is rescaled, and the values are left as they are.
             weights = self.deviation.max().clamp_min(1) / self.deviation
             values = values.detach() + (scores - scores.detach()) * weights
         if self._is_positive:

@@ -1,4 +1,4 @@
-"""What ``fit`` returns."""
+"""The History that ``fit`` returns, and its plot."""
 
 import re
 from typing import TYPE_CHECKING, Any
@@ -9,7 +9,9 @@ if TYPE_CHECKING:
 
 
 class History(list[Any]):
-    """A dict of statistics an epoch; with ``reduce_results=False``, a list of them by worker.
+    """A list with one dict of statistics per epoch.
+
+    With ``reduce_results=False``, each entry is a list with one dict per worker.
 
     Attributes:
         best_epoch: The ``epoch`` that was best by EarlyStopping's monitor, or else by
@@ -19,7 +21,7 @@ class History(list[Any]):
     best_epoch: int | None = None
 
     def to_pandas(self) -> "pandas.DataFrame":
-        """Return a frame with a row an epoch, or a row an epoch and ``rank``."""
+        """Return a pandas frame with one row per epoch, or per epoch and ``rank``."""
         import pandas as pd
 
         rows = []

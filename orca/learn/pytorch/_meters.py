@@ -12,8 +12,8 @@ from orca._arrow.nested import plain
 
 NUM_SAMPLES = "num_samples"
 BATCH_COUNT = "batch_count"
-# True while a rank runs a borrowed batch to keep step, which no meter may count. It is ambient
-# because users make meters of their own inside train_epoch.
+# True while a rank that is out of rows runs a borrowed batch, which no meter may count. It is a
+# context variable because users create their own meters inside train_epoch.
 discarding: ContextVar[bool] = ContextVar("discarding", default=False)
 
 
@@ -23,7 +23,21 @@ def is_number(value: Any) -> bool:
 
 
 class AverageMeter:
-    """Keeps the last value (``val``), and the ``sum``, ``count`` and ``avg`` of all."""
+    """Keeps a weighted running average.
+
+    Attributes:
+        val: The last value.
+        sum: The weighted sum of all values.
+        count: The sum of the weights.
+
+    Example:
+        >>> from orca.learn.pytorch import AverageMeter
+        >>> meter = AverageMeter()
+        >>> meter.update(1.0, n=3)
+        >>> meter.update(5.0)
+        >>> meter.avg
+        2.0
+    """
 
     def __init__(self) -> None:
         self.reset()
@@ -35,7 +49,12 @@ class AverageMeter:
         self.count: Any = 0
 
     def update(self, val: Any, n: Any = 1) -> None:
-        """Add a value that stands for ``n`` samples."""
+        """Add a value to the average.
+
+        Args:
+            val: A number or a tensor, such as a batch's mean loss.
+            n: Its weight, usually the number of samples in the batch.
+        """
         if discarding.get():
             return
         if hasattr(val, "detach"):  # Left on its device, so that no step waits for the GPU.
@@ -51,7 +70,16 @@ class AverageMeter:
 
 
 class AverageMeterCollection:
-    """An AverageMeter for each key of the dicts that it is given."""
+    """Keeps a running average for each key of the dicts that it is given.
+
+    Example:
+        >>> from orca.learn.pytorch import AverageMeterCollection
+        >>> meters = AverageMeterCollection()
+        >>> meters.update({"loss": 1.0}, n=3)
+        >>> meters.update({"loss": 5.0})
+        >>> meters.summary()
+        {'batch_count': 2, 'num_samples': 4, 'loss': 2.0, 'last_loss': 5.0}
+    """
 
     def __init__(self) -> None:
         self._batches = 0
@@ -60,7 +88,12 @@ class AverageMeterCollection:
         self._others: dict[str, Any] = {}
 
     def update(self, metrics: Mapping[str, Any], n: Any = 1) -> None:
-        """Add one batch's values, which stand for ``n`` samples."""
+        """Add one batch's statistics.
+
+        Args:
+            metrics: The values by name. Numbers are averaged, and of others the last is kept.
+            n: The number of samples in the batch.
+        """
         self._update(metrics, n, {})
 
     def _update(self, metrics: Mapping[str, Any], n: Any, denominators: Mapping[str, Any]) -> None:
@@ -77,7 +110,7 @@ class AverageMeterCollection:
                 self._others[key] = value
 
     def summary(self) -> dict[str, Any]:
-        """Return ``batch_count``, ``num_samples``, and ``k`` and ``last_k`` for each key."""
+        """Return ``batch_count``, ``num_samples``, and each key's mean and ``last_<key>``."""
         summary = {BATCH_COUNT: self._batches, NUM_SAMPLES: plain(self._samples)}
         for key, meter in self._meters.items():
             summary[key] = plain(meter.avg)
@@ -107,7 +140,7 @@ class Timers:
         entry[1] += 1
 
     def drain(self) -> dict[str, float]:
-        """Return the means, and start afresh."""
+        """Return the mean of each timer, and reset them all."""
         timed = self._seconds
         self._seconds = {}
         return {f"mean_{name}_s": total / count for name, (total, count) in timed.items()}

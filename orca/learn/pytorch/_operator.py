@@ -13,7 +13,7 @@ Info = dict[str, Any]
 
 
 class Pass(Protocol):
-    """The engine's side of one run through the data."""
+    """One pass over the data, as the training loop exposes it to an operator."""
 
     def batch_info(self, info: Info) -> Info:
         """Return ``info`` with ``batch_idx`` and ``global_step``."""
@@ -32,7 +32,7 @@ class Pass(Protocol):
 
 
 class Services(Protocol):
-    """What the engine gives an operator."""
+    """The components and the state that the training loop exposes to an operator."""
 
     device: torch.device
     precision: str
@@ -73,10 +73,31 @@ def _parts(kind: str, single: bool = False) -> Any:
 
 
 class TrainingOperator:
-    """One instance a worker. Subclass it to change the computation.
+    """Defines what each worker computes. Subclass it to change a step or a whole epoch.
+
+    Pass the subclass as ``training_operator_cls``, and each worker creates one instance.
+    Override the narrowest method that does the job, which is often ``forward_batch``.
 
     Custom code must run the same backward passes on every rank. A rank that has no rows left is
-    handed a borrowed batch, whose gradients, buffer updates and meter updates are discarded.
+    given a borrowed batch, whose gradients, buffer updates and meter updates are discarded.
+
+    Example:
+        >>> import numpy as np
+        >>> from torch import nn
+        >>> from orca.learn.pytorch import Estimator, TrainingOperator
+        >>> class WithPenalty(TrainingOperator):
+        ...     def forward_batch(self, batch, batch_info):
+        ...         output, target, loss = super().forward_batch(batch, batch_info)
+        ...         return output, target, loss + 0.01 * output.square().mean()
+        >>> data = {"x": np.ones((4, 2), "float32"), "y": np.ones((4, 1), "float32")}
+        >>> with Estimator.from_torch(
+        ...     model=nn.Linear(2, 1),
+        ...     task="regression",
+        ...     training_operator_cls=WithPenalty,
+        ...     backend="local",
+        ... ) as est:
+        ...     est.fit(data)[0]["num_samples"]
+        4
     """
 
     model = _parts("models", single=True)
@@ -114,25 +135,55 @@ class TrainingOperator:
         self._services.adopt("criterion", value)
 
     def setup(self, config: dict[str, Any]) -> None:
-        """Run once. Components from creators exist already; or build them and ``register``."""
+        """Override this to initialise the operator. It runs once on each worker.
+
+        The components from the estimator's creators already exist. Without creators, build the
+        components here and pass them to ``register``.
+
+        Args:
+            config: The estimator's config.
+        """
 
     def register(
         self, *, models: Any, optimizers: Any, criterion: Any = None, schedulers: Any = None
     ) -> tuple[Any, ...]:
-        """Place and wrap the components, and return those given, each single or a sequence."""
+        """Move the components that ``setup`` built to the device, and prepare them for training.
+
+        Args:
+            models: A module, or a sequence of modules.
+            optimizers: An optimizer, or a sequence of optimizers.
+            criterion: The loss.
+            schedulers: A scheduler, or a sequence of schedulers.
+
+        Returns:
+            The prepared components in this order, without a criterion or schedulers left as None.
+        """
         given = {"models": models, "optimizers": optimizers}
         optional = {"criterion": criterion, "schedulers": schedulers}
         given |= {kind: parts for kind, parts in optional.items() if parts is not None}
         return tuple(self._services.adopt(kind, parts) for kind, parts in given.items())
 
     def register_data(self, *, train_loader: Any = None, validation_loader: Any = None) -> None:
-        """Give the data that ``fit`` and ``evaluate`` use when their ``data`` is None."""
+        """Set the data that ``fit`` and ``evaluate`` use when their ``data`` is None.
+
+        Args:
+            train_loader: The batches for ``fit``, such as a DataLoader.
+            validation_loader: The batches for ``evaluate``.
+        """
         for role, loader in (("train", train_loader), ("validation", validation_loader)):
             if loader is not None:
                 self._services.loaders[role] = loader
 
     def train_epoch(self, iterator: Iterable[Any], info: Info) -> Info:
-        """Call ``train_batch`` on each batch, step the schedulers, and return a meter summary."""
+        """Train for one epoch: call ``train_batch`` on each batch, and step the schedulers.
+
+        Args:
+            iterator: This worker's batches.
+            info: The ``info`` dict that was passed to ``fit``.
+
+        Returns:
+            The epoch's statistics, as ``AverageMeterCollection.summary`` gives them.
+        """
         current = self._services.current
         meters = current.open_meters()
         for batch in iterator:
@@ -142,14 +193,28 @@ class TrainingOperator:
         return meters.summary()
 
     def train_batch(self, batch: Any, batch_info: Info) -> Info:
-        """Take one step, and return at least ``train_loss`` and ``num_samples``."""
+        """Train on one batch: run the forward pass, the backward pass and the optimizer.
+
+        Args:
+            batch: One batch, usually the features followed by the labels.
+            batch_info: The ``info`` dict, with ``batch_idx`` and ``global_step`` added.
+
+        Returns:
+            The batch's statistics, with at least ``train_loss`` and ``num_samples``.
+        """
         return self._services.current.run_batch(batch, batch_info)
 
     def validate(self, val_iterator: Iterable[Any], info: Info, metrics: Any = None) -> Info:
-        """Call ``validate_batch`` on each batch, and return ``val_loss`` and the like.
+        """Evaluate the model by calling ``validate_batch`` on each batch.
 
-        ``metrics`` are by name. An override may call each as ``metric(output, target)``; orca
-        then adds their values over all workers to the result.
+        Args:
+            val_iterator: This worker's batches.
+            info: The ``info`` dict that was passed to ``fit`` or ``evaluate``.
+            metrics: The metrics by name. An override may call each as ``metric(output, target)``,
+                and orca then adds their values over all workers to the result.
+
+        Returns:
+            ``num_samples``, and the means of the batches' statistics, such as ``val_loss``.
         """
         current = self._services.current
         meters = current.open_meters()
@@ -160,17 +225,40 @@ class TrainingOperator:
         return {key: value for key, value in summary.items() if key not in unwanted}
 
     def validate_batch(self, batch: Any, batch_info: Info) -> Info:
-        """Return at least ``val_loss`` and ``num_samples`` for one batch."""
+        """Evaluate one batch.
+
+        Args:
+            batch: One batch, usually the features followed by the labels.
+            batch_info: The ``info`` dict, with ``batch_idx`` and ``global_step`` added.
+
+        Returns:
+            The batch's statistics, with at least ``val_loss`` and ``num_samples``.
+        """
         return self._services.current.run_batch(batch, batch_info)
 
     def forward_batch(self, batch: Any, batch_info: Info) -> tuple[Any, Any, Any]:
-        """Return ``(output, target, loss)`` for one batch."""
+        """Run the model and the loss on one batch, in both training and validation.
+
+        Args:
+            batch: One batch, usually the features followed by the labels.
+            batch_info: The ``info`` dict, with ``batch_idx`` and ``global_step`` added.
+
+        Returns:
+            ``(output, target, loss)``. The metrics are computed from the first two.
+        """
         features, target = calling.split_batch(batch)
         output = self._services.forward(features, "forward_batch or validate_batch")
         return output, target, self._services.loss(output, target)
 
     def predict_batch(self, batch: Sequence[Any]) -> Any:
-        """Return the output for one batch, which is a tuple of the model's inputs."""
+        """Predict one batch.
+
+        Args:
+            batch: A tuple of the model's inputs.
+
+        Returns:
+            The model's output.
+        """
         return self._services.forward(batch, "predict_batch")
 
     def state_dict(self) -> dict[str, Any]:
@@ -178,18 +266,19 @@ class TrainingOperator:
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take back what ``state_dict`` returned."""
+        """Restore the extra state that ``state_dict`` returned."""
 
 
 @dataclass(frozen=True)
 class Overrides:
-    """What an operator does in its own way."""
+    """Records which parts of TrainingOperator a subclass overrides."""
 
-    # Any subclass may use the models and the other components as it likes.
+    # It is a subclass at all, so it may use the models and the other components in any way.
     anything: bool
     setup: bool
-    # It runs the loop of an epoch; it, or that loop, steps the optimizer.
+    # It runs its own loop over an epoch.
     epoch: bool
+    # It steps the optimizer itself, in train_batch or in that loop.
     step: bool
     # It computes the output and the loss.
     forward: bool
@@ -198,7 +287,7 @@ class Overrides:
 
     @classmethod
     def of(cls, operator: TrainingOperator | type[TrainingOperator]) -> "Overrides":
-        """Look at an operator or at its class."""
+        """Find the overrides of an operator or of an operator class."""
 
         def own(*names: str) -> bool:
             methods = ((getattr(operator, n), getattr(TrainingOperator, n)) for n in names)

@@ -17,7 +17,7 @@ from orca._arrow.encoding.kinds.passthrough import Passthrough
 from orca.errors import DataError
 
 __all__ = ["Calendar", "Categorical", "CategoryList", "Hashed", "Kind", "Numeric", "Passthrough"]
-# Without a length of the user's, an array of strings keeps at most so many.
+# Unless the user sets a length, an array of strings keeps at most this many values.
 _LONGEST_LIST = 32
 _DEFAULTS: dict[str, Kind] = {
     "numbers": Numeric(),
@@ -33,7 +33,7 @@ _DEFAULTS: dict[str, Kind] = {
 
 
 def kind_for(name: str, held: pa.DataType, given: Kind | None) -> Kind:
-    """Return the kind that the user gave a column, or else that of its type, or raise."""
+    """Return the user's kind for a column, or its type's default. Raise if neither fits."""
     family = values.family(held)
     if given is not None:
         takes = codec_of(given).takes
@@ -68,9 +68,9 @@ def to_state(kind: Kind) -> dict[str, Any]:
 
 
 def from_state(state: dict[str, Any]) -> Kind:
-    """Take back what ``to_state`` returned."""
+    """Rebuild a kind from the result of ``to_state``."""
     by_name = {each.__name__: each for each in CODECS}
-    # Not by the constructor, whose limits were wider in the release that may have stored it.
+    # Skip the constructor's checks: an older release with wider limits may have stored this.
     kind = object.__new__(by_name[state["kind"]])
     vars(kind).update({key: each for key, each in state.items() if key != "kind"})
     return kind

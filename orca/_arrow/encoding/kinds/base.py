@@ -1,4 +1,4 @@
-"""What a column kind is.
+"""The base classes of the column kinds.
 
 A kind is a frozen dataclass with the user's settings, and a ``Codec`` that does its work. To add
 one, write both in one file, and put ``@codec_for(TheKind)`` on the codec.
@@ -27,28 +27,28 @@ K = TypeVar("K", bound=Kind)
 
 
 class Encoded(NamedTuple):
-    """What a kind makes of some rows of a column. ``TableInput`` has a module for each part."""
+    """The encoded form of some rows of a column. ``TableInput`` has a module for each field."""
 
     # Raw numbers, with NaN for null. The encoder scales them, and puts them into ``numbers``.
     number: np.ndarray | None = None
-    # The ids for each of its places in ``categories``.
+    # One array of ids for each column that it adds to ``categories``.
     ids: tuple[np.ndarray, ...] = ()
     # A matrix of ids, which the model gets by the column's name.
     id_list: np.ndarray | None = None
 
 
 class Codec(Generic[K]):
-    """Sums up and encodes the columns of one kind."""
+    """Implements one kind: says which statistics to collect for a column, and encodes it."""
 
     # The families of types that it takes, as ``values.family`` names them. None is any.
     takes: tuple[str, ...] | None = None
-    # The family that it reads text as, if it does not take text as it is.
+    # The type family that text is parsed into, or None if text is not parsed.
     reads_text_as: str | None = None
     # Whether it gives a number or a list of ids, or else leaves the column as it is.
     gives_number = False
     gives_id_list = False
     passes_through = False
-    # Whether a value that training never saw gets an id like any other.
+    # Whether ids come from a hash, so that unseen values need no special id.
     hashes_values = False
 
     def __init__(self, kind: K) -> None:
@@ -56,11 +56,11 @@ class Codec(Generic[K]):
 
     @property
     def zone(self) -> str | None:
-        """The time zone that it reads times in, if it reads any."""
+        """The time zone that times are read in, or None if this kind reads no times."""
         return None
 
     def in_zone(self, zone: str) -> Kind:
-        """Return the kind for a table in this zone."""
+        """Return the kind with this time zone filled in, if it needs one and has none."""
         return self.kind
 
     def vocabulary_owner(self, name: str) -> str | None:
@@ -68,7 +68,7 @@ class Codec(Generic[K]):
         return None
 
     def limits(self, usual: Limits) -> Limits:
-        """Return which values get an id."""
+        """Return the limits on the vocabulary. ``usual`` has the encoder's defaults."""
         return usual
 
     def counted_values(self, array: pa.Array) -> pa.Array:
@@ -80,11 +80,11 @@ class Codec(Generic[K]):
         raise NotImplementedError
 
     def sized_for(self, shapes: list[arrays.Shape]) -> Kind:
-        """Return the kind for rows of these shapes, where the user has named none."""
+        """Return a default kind, resized to fit rows of these shapes."""
         return self.kind
 
     def id_counts(self, column: "FittedColumn", vocabulary: Vocabulary | None) -> list[int]:
-        """Return how many ids each of a column's places in ``categories`` has."""
+        """Return the number of ids in each column that this one adds to ``categories``."""
         return []
 
     def encode(
@@ -109,14 +109,14 @@ def codec_for(kind: type[Kind]) -> Callable[[C], C]:
 
 
 def codec_of(kind: Kind) -> Codec[Any]:
-    """Return what does a kind's work."""
+    """Return the codec that implements a kind."""
     registered = next(each for each in type(kind).__mro__ if each in CODECS)
     return CODECS[registered](kind)
 
 
 @dataclass(frozen=True)
 class FittedColumn:
-    """One feature column, as ``fit`` found it."""
+    """A feature column's kind, and the statistics that ``fit`` collected for it."""
 
     name: str
     kind: Kind
@@ -124,14 +124,14 @@ class FittedColumn:
     rows: int
     nulls: int
     spread: Spread | None = None
-    # Of an array that is passed through, if all its rows have the same.
+    # The shape of one row of a passed-through array, if all rows have the same shape.
     shape: arrays.Shape | None = None
     # Whether it is text that was found to hold dates without a time of day.
     only_dates: bool = False
 
     @property
     def codec(self) -> Codec[Any]:
-        """What does its kind's work."""
+        """The codec that implements this column's kind."""
         return codec_of(self.kind)
 
     @property
@@ -140,7 +140,7 @@ class FittedColumn:
         return self.codec.vocabulary_owner(self.name)
 
     def check_type(self, now: pa.DataType) -> None:
-        """Raise unless values of this type can stand for those that ``fit`` saw."""
+        """Raise unless this type is compatible with the one that ``fit`` saw."""
         fitted = values.family(self.type)
         found = values.family(now)
         if fitted == "text" and found == self.codec.reads_text_as:  # It has been converted since.
@@ -152,7 +152,10 @@ class FittedColumn:
             )
 
     def checked(self, array: pa.Array) -> pa.Array:
-        """Return a column that is known to be like the one that ``fit`` saw."""
+        """Check a column's type and shape against what ``fit`` saw, and return it.
+
+        If it has no values, or had none in ``fit``, it becomes all nulls unless passed through.
+        """
         if array.type == self.type and self.nulls < self.rows and self.shape is None:
             return array
         if self.codec.passes_through:

@@ -13,10 +13,13 @@ from orca._arrow.encoding.kinds.base import Codec, Encoded, FittedColumn, Kind, 
 
 @dataclass(frozen=True)
 class Calendar(Kind):
-    """The time as a number, and ids for its month, day, weekday, day of the year and hour.
+    """Encodes a date or time as one number, plus ids for its calendar parts.
+
+    The parts are the month, the day, the weekday, the day of the year and, except for dates, the
+    hour.
 
     Args:
-        zone: The time zone. None is that of the Spark session when the encoder is fitted.
+        zone: The time zone. None uses the Spark session's zone when the encoder is fitted.
 
     Example:
         >>> import pandas as pd

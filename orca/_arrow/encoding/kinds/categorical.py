@@ -12,12 +12,14 @@ from orca._runtime.arguments import check_count
 
 @dataclass(frozen=True)
 class Categorical(Kind):
-    """An id: 0 for null, 1 for a rare or unseen value, and from 2 on by falling count.
+    """Encodes each value as an id from a vocabulary.
+
+    Null is 0, and a rare or unseen value is 1. The other ids start at 2, most frequent first.
 
     Args:
-        min_count: Values that are rarer get no id of their own. None is the encoder's setting.
-        max_categories: How many values get one at most. None is the encoder's setting.
-        share: Another column, whose vocabulary is counted over both and serves both.
+        min_count: How often a value must occur to get its own id. None uses the encoder's setting.
+        max_categories: The most values that get their own id. None uses the encoder's setting.
+        share: Another column to share a vocabulary with. It is built from the values of both.
 
     Example:
         >>> import pandas as pd

@@ -20,11 +20,11 @@ _BYTES_AN_ID = 32
 
 @dataclass(frozen=True)
 class CategoryList(Kind):
-    """The ids of an array's last ``length`` values, filled up at the end with 0.
+    """Encodes an array as the ids of its last ``length`` values, padded at the end with 0.
 
     Args:
-        length: How many ids a row has.
-        share: Another column, whose vocabulary is counted over both and serves both.
+        length: The number of ids in each encoded row.
+        share: Another column to share a vocabulary with. It is built from the values of both.
 
     Example:
         >>> import pandas as pd
@@ -79,6 +79,6 @@ class _CategoryListCodec(Codec[CategoryList]):
         sizes = arrays.lengths(array)
         kept = np.minimum(sizes, length)[:, None]
         places = np.arange(length)
-        # A place beyond a row's values takes the last entry, which is the filling.
+        # Positions past the end of a row get index -1, where the padding id is appended.
         sources = np.where(places < kept, np.cumsum(sizes)[:, None] - kept + places, -1)
         return Encoded(id_list=np.append(ids, counts.NULL)[sources])

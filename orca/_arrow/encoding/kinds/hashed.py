@@ -17,7 +17,12 @@ _MOST_BUCKETS = 1 << 30
 
 @dataclass(frozen=True)
 class Hashed(Kind):
-    """An id from 1 to ``buckets``, by a hash that is the same everywhere, and 0 for null.
+    """Encodes each value as an id by hashing it, for columns too varied for a vocabulary.
+
+    Ids run from 1 to ``buckets``, and null is 0. The hash is the same on every machine.
+
+    Args:
+        buckets: The number of ids to spread the values over.
 
     Example:
         >>> import pandas as pd

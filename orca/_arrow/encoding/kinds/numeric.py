@@ -12,7 +12,9 @@ from orca._arrow.encoding.kinds.base import Codec, Encoded, FittedColumn, Kind, 
 
 @dataclass(frozen=True)
 class Numeric(Kind):
-    """A number, centred on the median, divided by the interquartile range and smoothly clipped.
+    """Encodes a column as one scaled number.
+
+    Each value is centred on the median, divided by the interquartile range and smoothly clipped.
 
     Null, NaN and infinity become 0, and set a flag.
 

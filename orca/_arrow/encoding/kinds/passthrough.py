@@ -7,7 +7,7 @@ from orca._arrow.encoding.kinds.base import Codec, Kind, codec_for
 
 @dataclass(frozen=True)
 class Passthrough(Kind):
-    """The column as the model would get it without an encoder, passed by its name.
+    """Leaves a column unencoded. The model gets it by name, as it would without an encoder.
 
     Example:
         >>> import pandas as pd

@@ -1,4 +1,4 @@
-"""The Callback class, and the half of a built-in callback that runs on the driver."""
+"""The Callback base class, and the handlers that do the built-in callbacks' driver work."""
 
 import difflib
 import functools
@@ -9,7 +9,7 @@ from orca.learn.pytorch.callbacks._runner import Runner
 
 
 class SaveRequest(NamedTuple):
-    """Asks the driver to write the snapshot that comes with it."""
+    """A message that asks the driver to write the accompanying snapshot as a checkpoint."""
 
     location: str
     weights_only: bool
@@ -28,28 +28,44 @@ HOOKS = [
 
 
 class Callback:
-    """Override any hook. Each runs on every worker, and is given the ``runner``.
+    """The base class for code that runs at set points of ``fit``, ``evaluate`` and ``predict``.
 
-    Attributes that hold plain values and change during ``fit`` are kept in its snapshots.
+    Override any of the hooks. Each runs on every worker, and gets a ``Runner`` with the state of
+    the call. Attributes that hold plain values and change during ``fit`` are kept in its
+    snapshots.
+
+    Example:
+        >>> import numpy as np
+        >>> from torch import nn
+        >>> from orca.learn.pytorch import Estimator
+        >>> from orca.learn.pytorch.callbacks import Callback
+        >>> class StopAfterTwo(Callback):
+        ...     def after_train_epoch(self, runner):
+        ...         runner.stop = runner.epochs >= 2
+        >>> data = {"x": np.ones((4, 2), "float32"), "y": np.ones((4, 1), "float32")}
+        >>> model = nn.Linear(2, 1)
+        >>> with Estimator.from_torch(model=model, task="regression", backend="local") as est:
+        ...     len(est.fit(data, epochs=10, callbacks=[StopAfterTwo()]))
+        2
     """
 
     def before_run(self, runner: Runner) -> None:
         """Run at the start of ``fit``, ``evaluate`` or ``predict``."""
 
     def after_run(self, runner: Runner) -> None:
-        """Run at its end."""
+        """Run at the end of ``fit``, ``evaluate`` or ``predict``."""
 
     def before_epoch(self, runner: Runner) -> None:
-        """Run before any pass over the data that has no hook of its own."""
+        """Run before any pass over the data, unless its specific hook is overridden."""
 
     def after_epoch(self, runner: Runner) -> None:
-        """Run after any pass over the data that has no hook of its own."""
+        """Run after any pass over the data, unless its specific hook is overridden."""
 
     def before_iter(self, runner: Runner) -> None:
-        """Run before any batch that has no hook of its own."""
+        """Run before any batch, unless its specific hook is overridden."""
 
     def after_iter(self, runner: Runner) -> None:
-        """Run after any batch that has no hook of its own."""
+        """Run after any batch, unless its specific hook is overridden."""
 
     def before_train_epoch(self, runner: Runner) -> None:
         """Run before an epoch of training."""
@@ -101,16 +117,16 @@ class Callback:
 
 
 class DriverHandler:
-    """Does on the driver what a callback asks for. Workers may lack its disk and credentials."""
+    """Does a callback's work on the driver, whose disk and credentials the workers may lack."""
 
     # Where it is going to write checkpoints.
     folder: str | None = None
 
     def begin(self, config: dict[str, Any], arguments: dict[str, Any]) -> None:
-        """Hear that a ``fit`` begins, and with what."""
+        """Handle the start of a ``fit``, given its config and its arguments."""
 
     def receive(self, message: Any, save: Save) -> None:
-        """Handle a message."""
+        """Handle a message that the callback posted from a worker."""
 
     def close(self, succeeded: bool) -> None:
         """Finish up after the call."""
@@ -118,18 +134,18 @@ class DriverHandler:
 
 @functools.singledispatch
 def open_handler(callback: Callback) -> DriverHandler:
-    """Return what handles a callback's messages on the driver, for one call."""
+    """Create the handler that receives a callback's messages on the driver, for one call."""
     return DriverHandler()
 
 
 @functools.singledispatch
 def is_idle(callback: Callback) -> bool:
-    """Whether a built-in callback's settings leave its hooks nothing to do for each batch."""
+    """Whether a built-in callback's settings make its per-batch hooks do nothing."""
     return False
 
 
 def listens_to(callback: Callback, hook: str) -> bool:
-    """Whether a hook that runs each batch does anything, so that the others cost nothing."""
+    """Whether a callback uses a per-batch hook. The loop skips those that are unused."""
     names = (hook, f"{hook.partition('_')[0]}_iter")
     methods = ((getattr(callback, name), getattr(Callback, name)) for name in names)
     own = any(getattr(method, "__func__", method) is not base for method, base in methods)
@@ -137,7 +153,7 @@ def listens_to(callback: Callback, hook: str) -> bool:
 
 
 def check_callbacks(callbacks: Any) -> list[Callback]:
-    """Return the ``callbacks`` argument as a list, or raise for what would silently never run."""
+    """Return ``callbacks`` as a list. Raise for a hook whose name means it would never run."""
     several = isinstance(callbacks, list | tuple)
     listed = [] if callbacks is None else list(callbacks) if several else [callbacks]
     for callback in listed:

@@ -24,9 +24,9 @@ def _badness(callback: "EarlyStopping | ModelCheckpoint", runner: Runner) -> flo
     key = str(callback.monitor)
     stats = runner.epoch_stats
     if key not in stats:
-        hint = " Pass validation_data to fit." * (
-            key.startswith("val_") and "val_loss" not in stats
-        )
+        hint = ""
+        if key.startswith("val_") and "val_loss" not in stats:
+            hint = " Pass validation_data to fit."
         raise ValueError(f"{name} watches {key!r}, which fit lacks. {suggest(key, stats)}{hint}")
     higher = callback.mode == "max" if callback.mode else link_of(runner).higher_is_better(key)
     if higher is None:
@@ -34,14 +34,33 @@ def _badness(callback: "EarlyStopping | ModelCheckpoint", runner: Runner) -> flo
             f"{name} cannot tell which way {key!r} improves. Pass mode='min' or 'max'."
         )
     value = float(stats[key])
-    return math.inf if math.isnan(value) else -value if higher else value
+    if math.isnan(value):
+        return math.inf
+    return -value if higher else value
 
 
 class EarlyStopping(Callback):
-    """End ``fit`` once ``monitor`` has not improved by over ``min_delta`` for ``patience`` epochs.
+    """Ends ``fit`` when a statistic has stopped improving.
 
-    With ``restore_best``, the models end with the weights of the best epoch, also if the epochs
-    run out first. After an error or Ctrl-C the estimator holds its last snapshot instead.
+    Args:
+        monitor: The key of the epoch's statistic to watch.
+        patience: Stop after this many epochs in a row without an improvement.
+        mode: ``"min"`` or ``"max"``. None infers it from the metric.
+        min_delta: A change counts as an improvement only if it is larger than this.
+        restore_best: End with the weights of the best epoch, even if the epochs run out first.
+            After an error or Ctrl-C, the estimator holds its last snapshot instead.
+
+    Example:
+        >>> import numpy as np
+        >>> from torch import nn
+        >>> from orca.learn.pytorch import Estimator
+        >>> from orca.learn.pytorch.callbacks import EarlyStopping
+        >>> data = {"x": np.ones((4, 2), "float32"), "y": np.ones((4, 1), "float32")}
+        >>> stopping = EarlyStopping(patience=2, min_delta=10.0)
+        >>> model = nn.Linear(2, 1)
+        >>> with Estimator.from_torch(model=model, task="regression", backend="local") as est:
+        ...     len(est.fit(data, epochs=10, validation_data=data, callbacks=[stopping]))
+        3
     """
 
     def __init__(
@@ -63,13 +82,13 @@ class EarlyStopping(Callback):
         self.restore_best = restore_best
 
     def before_run(self, runner: Runner) -> None:
-        """Start afresh."""
+        """Forget the best epoch of any earlier call."""
         self._best = math.inf
         self._waited = 0
         self._weights: dict[str, Any] | None = None
 
     def after_train_epoch(self, runner: Runner) -> None:
-        """Note an improvement, or run out of patience."""
+        """Record an improvement, or stop once ``patience`` epochs have had none."""
         value = _badness(self, runner)
         if value < self._best - self.min_delta:
             self._best = value
@@ -80,26 +99,42 @@ class EarlyStopping(Callback):
             runner.stop = runner.stop or self._waited >= self.patience
 
     def after_run(self, runner: Runner) -> None:
-        """Go back to the best weights."""
+        """Restore the best weights, if ``restore_best`` is set."""
         if self.restore_best and self._best < math.inf:
             link_of(runner).restore_weights(self._weights)
 
 
 class ModelCheckpoint(Callback):
-    """Write checkpoints during ``fit``, and ``last.ckpt`` beside them at its end.
+    """Writes checkpoints during ``fit``, and ``last.ckpt`` beside them at its end.
 
-    A later ``fit`` on the same validation rows replaces the best file only by a better one. A file
-    that another run left under one of the names moves to ``earlier-runs`` beside it.
+    A later ``fit`` on the same validation rows replaces the best file only with a better one. If
+    another run left a file under one of the names, it moves to an ``earlier-runs`` folder.
 
     Args:
-        filepath: ``d/m-{epoch}`` gives ``d/m-epoch=3.ckpt``, and ``{iter}`` the step likewise.
-            ``last.ckpt`` goes into the folder above any placeholder.
+        filepath: The path or URL to write, with optional ``{epoch}`` and ``{iter}`` (step)
+            placeholders: ``d/m-{epoch}`` gives ``d/m-epoch=3.ckpt``. ``last.ckpt`` goes into
+            the folder above any placeholder.
         save_weights_only: Leave out the optimizers, schedulers and all else that resuming needs.
         by_epoch: Count ``interval`` in epochs rather than steps.
-        interval: Write at every so many. -1 means each.
-        monitor: Write only when this statistic is among the best ``keep``, or the best so far.
-        mode: ``"min"`` or ``"max"``. None follows the metric.
-        keep: How many files of this ``fit`` to keep: the best if monitoring, else the newest.
+        interval: The number of epochs or steps between checkpoints. -1 is the same as 1.
+        monitor: The key of a statistic. An epoch is written only if it is among the best
+            ``keep`` by that statistic or, without ``keep``, the best so far.
+        mode: ``"min"`` or ``"max"``. None infers it from the metric.
+        keep: How many files of this ``fit`` to keep: the best with ``monitor``, else the newest.
+
+    Example:
+        >>> import os
+        >>> import numpy as np
+        >>> from torch import nn
+        >>> from orca.learn.pytorch import Estimator
+        >>> from orca.learn.pytorch.callbacks import ModelCheckpoint
+        >>> data = {"x": np.ones((4, 2), "float32"), "y": np.ones((4, 1), "float32")}
+        >>> saving = ModelCheckpoint("saved/m-{epoch}", keep=1)
+        >>> model = nn.Linear(2, 1)
+        >>> with Estimator.from_torch(model=model, task="regression", backend="local") as est:
+        ...     history = est.fit(data, epochs=3, callbacks=[saving])
+        >>> sorted(name for name in os.listdir("saved") if name.endswith(".ckpt"))
+        ['last.ckpt', 'm-epoch=3.ckpt']
     """
 
     def __init__(
@@ -128,7 +163,7 @@ class ModelCheckpoint(Callback):
         self.keep = keep
 
     def before_run(self, runner: Runner) -> None:
-        """Start afresh."""
+        """Forget the files of any earlier call."""
         self._kept: dict[str, float] = {}
         self._last_step = runner.global_step
 

@@ -48,9 +48,16 @@ class _Logger(Callback):
 
 
 class TensorBoardCallback(_Logger):
-    """Write each epoch's statistics to ``log_dir``, a path or URL.
+    """Writes each epoch's statistics for TensorBoard, from the driver.
 
-    With ``freq="batch"``, or a number of steps, rank 0's loss is written too, as ``batch_loss``.
+    Args:
+        log_dir: The folder for the event files, as a path or URL.
+        freq: ``"epoch"``, ``"batch"`` or a number of steps. The last two also write rank 0's
+            loss that often, as ``batch_loss``.
+
+    Example:
+        >>> from orca.learn.pytorch.callbacks import TensorBoardCallback
+        >>> callbacks = [TensorBoardCallback("logs", freq=100)]  # Pass these to fit.
     """
 
     def __init__(self, log_dir: str | os.PathLike[str], freq: str | int = "epoch") -> None:
@@ -102,9 +109,14 @@ class _TensorBoardHandler(DriverHandler):
 
 
 class MLflowCallback(_Logger):
-    """Log into the active MLflow run, or else into a new one: the parameters, and each epoch.
+    """Logs the parameters and each epoch's statistics to MLflow, from the driver.
 
-    Parameters that the run has already are left as they are. A fault of MLflow is only a warning.
+    It uses the active run, or starts a new one. Parameters that the run already has are left
+    unchanged. If MLflow fails, orca logs a warning and training continues.
+
+    Example:
+        >>> from orca.learn.pytorch.callbacks import MLflowCallback
+        >>> callbacks = [MLflowCallback()]  # Pass these to fit.
     """
 
 

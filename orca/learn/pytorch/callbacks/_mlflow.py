@@ -1,4 +1,4 @@
-"""The driver's half of MLflowCallback. Whatever the server does, training goes on."""
+"""Logs to MLflow on the driver, for MLflowCallback. A failing server never stops training."""
 
 import contextlib
 import dataclasses
@@ -18,9 +18,9 @@ from orca._runtime.cluster import environment
 from orca._runtime.log import logger
 from orca.learn.pytorch.callbacks._base import DriverHandler, Save
 
-# By itself, MLflow's client tries a dead server for minutes.
+# By default, MLflow's client retries a dead server for minutes.
 _IMPATIENT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "MLFLOW_HTTP_REQUEST_TIMEOUT": "10"}
-# Those are the whole process's, and a search's trials log from several threads.
+# Environment variables are global to the process, and a search's trials log from several threads.
 _variables = threading.RLock()
 _PAUSE_SECONDS = 30.0
 _SHOWN = str | numbers.Number | os.PathLike | enum.Enum | datetime.date | datetime.timedelta
@@ -29,7 +29,7 @@ _VALUE_LENGTH = 500
 
 
 def _key(name: str) -> str:
-    """Return a name in the letters that MLflow allows, and that does not read as a way up."""
+    """Return a name as a valid MLflow key: only allowed characters, and no ``..`` path step."""
     steps = re.sub(r"[^\w\-. /]", "_", name)[:_KEY_LENGTH].split("/")
     return "/".join(step if step.strip(".") and step[:2] != ".." else f"_{step}" for step in steps)
 
@@ -46,7 +46,7 @@ def _flat(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, st
 
 
 def _text(value: Any) -> str:
-    """Show plain values. Any other may be data, or hold a secret, so only its type is shown."""
+    """Format a plain value. Others may be data or hold a secret, so show only their type."""
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(_text, value[:_VALUE_LENGTH]))}]"
     if value is None or isinstance(value, _SHOWN):
@@ -57,10 +57,10 @@ def _text(value: Any) -> str:
 
 
 class MLflowHandler(DriverHandler):
-    """Keeps what it could not send, and sends it with a later epoch or at the end."""
+    """Sends parameters and metrics to MLflow. What fails is retried later, and at the end."""
 
     def __init__(self, mlflow: ModuleType, new_run: dict[str, Any] | None = None) -> None:
-        """``new_run`` has the keywords for a run of its own."""
+        """``new_run`` has the arguments of ``start_run``, for when no run is active."""
         self._mlflow = mlflow
         self._own_run = mlflow.active_run() is None
         self._new_run = new_run or {}
@@ -70,7 +70,7 @@ class MLflowHandler(DriverHandler):
         self._warned = False
 
     def begin(self, config: dict[str, Any], arguments: dict[str, Any]) -> None:
-        """Log the parameters. An argument goes by another name if the config has its own."""
+        """Log the parameters. An argument named like a config key gets the prefix ``fit.``."""
         named = {f"fit.{k}" if k in config else k: v for k, v in arguments.items() if v is not None}
         with self._forgiving():
             self._parameters = dict(_flat(redaction.hide(named | config)))
@@ -110,11 +110,14 @@ class MLflowHandler(DriverHandler):
                 self._parameters = {}
 
     def close(self, succeeded: bool) -> None:
-        """Try once more, say what is missing, and end the run if it is this call's own."""
+        """Retry once more, warn of anything unsent, and end the run if this call started it."""
         self._send()
-        if lacking := ["the parameters"] * bool(self._parameters) + [
-            f"{len(self._metrics)} epoch(s)"
-        ] * bool(self._metrics):
+        lacking = []
+        if self._parameters:
+            lacking.append("the parameters")
+        if self._metrics:
+            lacking.append(f"{len(self._metrics)} epoch(s)")
+        if lacking:
             logger.warning("The MLflow run lacks %s. The result is whole.", " and ".join(lacking))
         if self._own_run:
             with self._forgiving():

@@ -7,10 +7,26 @@ from orca.learn.pytorch.callbacks._base import Callback
 
 
 class DriverCallback(Callback):
-    """Call ``function(epoch_stats)`` on the driver after each epoch of ``fit``.
+    """Calls a function on the driver after each epoch of ``fit``.
 
-    The function is not copied, so it may change the driver's objects, such as an Optuna trial. If
-    it returns True the fit ends. If it raises, the fit ends too, and then raises that error.
+    The function is not copied, so it may change the driver's objects, such as an Optuna trial.
+
+    Args:
+        function: A function ``f(epoch_stats)``. If it returns True, the fit ends. If it raises,
+            the fit ends and then raises that error.
+
+    Example:
+        >>> import numpy as np
+        >>> from torch import nn
+        >>> from orca.learn.pytorch import Estimator
+        >>> from orca.learn.pytorch.callbacks import DriverCallback
+        >>> data = {"x": np.ones((4, 2), "float32"), "y": np.ones((4, 1), "float32")}
+        >>> seen = []
+        >>> model = nn.Linear(2, 1)
+        >>> with Estimator.from_torch(model=model, task="regression", backend="local") as est:
+        ...     history = est.fit(data, epochs=2, callbacks=[DriverCallback(seen.append)])
+        >>> [stats["epoch"] for stats in seen]
+        [1, 2]
     """
 
     def __init__(self, function: Callable[[dict[str, Any]], Any]) -> None:

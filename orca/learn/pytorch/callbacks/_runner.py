@@ -1,4 +1,4 @@
-"""What a hook is given."""
+"""The Runner, which gives a callback's hooks the state of the current call."""
 
 import warnings
 from typing import Any, Protocol
@@ -19,7 +19,7 @@ def _of_operator(name: str) -> Any:
 
 
 class RunnerBackend(Protocol):
-    """The engine's side of a runner, which only the built-in callbacks use."""
+    """The training loop's services behind a Runner. Only the built-in callbacks call them."""
 
     @property
     def modules(self) -> list[nn.Module]:
@@ -30,7 +30,10 @@ class RunnerBackend(Protocol):
         """How many epochs are finished."""
 
     def post(self, callback: object, message: object, with_snapshot: bool = False) -> None:
-        """Send a message to a callback's desk: now, or with a snapshot that all ranks then take."""
+        """Send a message to a callback's DriverHandler.
+
+        With ``with_snapshot``, all ranks take a snapshot, and the message is sent with it.
+        """
 
     def higher_is_better(self, key: str) -> bool | None:
         """Return which way a statistic improves, if that is known."""
@@ -43,17 +46,20 @@ class RunnerBackend(Protocol):
 
 
 class Runner:
-    """The state of one call on one worker. Every hook of a Callback is given it.
+    """The state of one call on one worker. Every hook of a Callback receives it.
 
     Attributes:
         config: The estimator's config.
         rank: This worker's number, from 0.
         size: How many workers there are.
         num_epochs: The epoch that this ``fit`` ends with. It is 0 in the other calls.
-        batch: The current batch, and ``batch_idx`` its number in the pass.
-        output: What the model gave for it, beside its ``target`` and ``loss``.
+        batch: The current batch.
+        batch_idx: The number of that batch in the current pass, from 0.
+        output: The model's output for the batch.
+        target: The batch's labels.
+        loss: The batch's loss.
         epoch_stats: The statistics of the pass that has just ended, over all workers.
-        stop: Set it on any worker to end ``fit`` on all.
+        stop: Set it to True on any worker to end ``fit`` on all.
     """
 
     optimizer = _of_operator("optimizer")
@@ -109,5 +115,5 @@ class Runner:
 
 
 def link_of(runner: Runner) -> RunnerBackend:
-    """Return what the built-in callbacks need beyond a user's view."""
+    """Return a runner's backend, which the built-in callbacks need and users do not see."""
     return runner._link  # noqa: SLF001
