@@ -1,4 +1,4 @@
-"""Start, adopt and stop Spark and Ray."""
+"""Start Spark and Ray, or use running ones, and stop them."""
 
 from __future__ import annotations
 
@@ -30,20 +30,32 @@ def init_orca_context(
     ray_address: str | None = None,
     staging_dir: str | os.PathLike[str] | None = None,
 ) -> SparkContext | None:
-    """Start Spark, or adopt the live session, and return the SparkContext (None on Connect).
+    """Start Spark, or use the session that is already running.
 
     Args:
-        cluster_mode: ``local``, ``spark-submit``, ``standalone``, ``yarn`` or ``k8s``. Under
-            spark-submit its settings win, whatever the mode.
-        cores: Cores a node; by default the CPUs that this process may use.
-        memory: Memory of each executor, or of the JVM in local mode.
-        num_nodes: How many executors to ask for.
-        init_ray_on_spark: Start Ray now rather than on first use, even one that has no token.
+        cluster_mode: ``local``, ``spark-submit``, ``standalone``, ``yarn`` or ``k8s``. In a program
+            launched by spark-submit, its settings take precedence in every mode.
+        cores: The number of cores on each node. By default, the CPUs that this process may use.
+        memory: The memory of each executor, or of the JVM in local mode.
+        num_nodes: The number of executors to ask for.
+        init_ray_on_spark: Start Ray now rather than on first use, even if the installed Ray has no
+            token authentication.
         master: Spark's master URL, or ``sc://host:port`` for Spark Connect.
         conf: Further Spark settings.
-        ray_address: An existing Ray cluster to run the workers on.
+        ray_address: The address of an existing Ray cluster to run the workers on.
         staging_dir: A folder or URL that Spark and the workers both reach. Rows and predictions
             then travel through it as Parquet instead of being streamed.
+
+    Returns:
+        The SparkContext, or None on Spark Connect.
+
+    Examples:
+        ```python
+        from orca import init_orca_context, stop_orca_context
+
+        sc = init_orca_context(cores=4, memory="4g")
+        stop_orca_context()
+        ```
     """
     check_choice("cluster_mode", cluster_mode, spark_session.MODES)
     check_count("cores", cores, optional=True)
@@ -94,24 +106,33 @@ def _check_master(mode: str, master: str | None, num_nodes: int) -> None:
 
 
 def stop_orca_context() -> None:
-    """Release all workers, and stop the Spark and the Ray that orca started.
+    """Release all workers, and stop Spark and Ray if orca started them.
 
-    It may be repeated, and runs by itself when the program ends.
+    It is safe to call more than once, and runs automatically when the program ends.
+
+    Examples:
+        ```python
+        from orca import init_orca_context, stop_orca_context
+
+        init_orca_context(cores=2)
+        stop_orca_context()
+        init_orca_context(cores=4)  # New settings take effect only after a stop.
+        ```
     """
     RUNTIME.stop()
 
 
 class RayContext:
-    """The Ray cluster in use."""
+    """Describes the Ray cluster in use. ``OrcaContext.get_ray_context`` returns it."""
 
     @property
     def num_ray_nodes(self) -> int:
-        """How many nodes can run workers."""
+        """The number of nodes that can run workers."""
         return len(RayCluster.nodes())
 
     @property
     def ray_node_cpu_cores(self) -> int:
-        """The cores of the smallest such node."""
+        """The number of cores of the smallest node that can run workers."""
         return int(min((node["Resources"]["CPU"] for node in RayCluster.nodes()), default=0))
 
 
@@ -131,7 +152,18 @@ class _Settings(type):
 
 
 class OrcaContext(metaclass=_Settings):
-    """The Spark and Ray in use, each started if need be, and ``pandas_read_backend``."""
+    """Gives access to the Spark session and the Ray cluster, and starts them if necessary.
+
+    Attributes:
+        pandas_read_backend (str): How the readers of ``orca.data.pandas`` fetch files. ``"spark"``,
+        the default, splits large files and can use Spark's file systems. ``"pandas"`` reads each
+        file whole, through fsspec.
+
+    Examples:
+        >>> from orca import OrcaContext
+        >>> OrcaContext.get_spark_session().range(3).count()
+        3
+    """
 
     @staticmethod
     def get_spark_session() -> SparkSession:
@@ -146,6 +178,10 @@ class OrcaContext(metaclass=_Settings):
 
     @staticmethod
     def get_ray_context() -> RayContext:
-        """Return an object with ``num_ray_nodes`` and ``ray_node_cpu_cores``."""
+        """Start Ray if necessary, and return its ``num_ray_nodes`` and ``ray_node_cpu_cores``.
+
+        Returns:
+            An object with those two attributes.
+        """
         RUNTIME.ray()
         return _RAY_CONTEXT

@@ -4,7 +4,13 @@ __all__ = ["CheckpointError", "ClusterError", "DataError", "OrcaError", "WorkerE
 
 
 class OrcaError(Exception):
-    """The base of orca's errors."""
+    """The base class of orca's errors.
+
+    Examples:
+        >>> from orca.errors import DataError, OrcaError
+        >>> issubclass(DataError, OrcaError)
+        True
+    """
 
 
 class DataError(OrcaError, ValueError):
@@ -12,17 +18,25 @@ class DataError(OrcaError, ValueError):
 
 
 class CheckpointError(OrcaError, RuntimeError):
-    """A checkpoint cannot be written, found or read, or does not suit the model."""
+    """A checkpoint cannot be written, found or read, or does not match the model."""
 
 
 class ClusterError(OrcaError):
-    """Spark or Ray cannot start, or lacks what the job needs."""
+    """Spark or Ray cannot start, or lacks something that the job needs."""
 
 
 class WorkerError(OrcaError):
-    """A worker failed. The text holds the cause and your own frames, and ``__cause__`` the error.
+    """A worker failed.
 
-    ``details`` is the worker's whole traceback.
+    The message gives the cause and the traceback of your own code. ``__cause__`` is the original
+    exception.
+
+    Args:
+        message: The text of the error.
+        rank: The rank of the worker that failed, or None if it is not known.
+
+    Attributes:
+        details (str): The worker's full traceback.
     """
 
     details = ""

@@ -1,4 +1,4 @@
-"""``check_cluster``: what orca finds on the driver, the executors and the workers."""
+"""``check_cluster``, which inspects the driver, the executors and the workers."""
 
 import contextlib
 import copy
@@ -26,11 +26,27 @@ _SHOWN = ("python", "torch", "ray", "pyspark", "pyarrow", "numpy", "pandas")
 
 
 def check_cluster(**keywords: Any) -> dict[str, Any]:
-    """Print what orca finds, try a small fit against plain PyTorch, and return the report.
+    """Check that the cluster can train, and print a report.
 
-    The keywords are those of ``Estimator.from_torch`` that say where workers run, such as
-    ``backend``, ``num_workers`` and ``timeout``. In the report, ``"ok"`` tells whether there are
-    no ``"problems"``, each of which comes with its remedy. It holds no token.
+    It lists the hardware and the package versions of the driver, the executors and the workers. It
+    then trains a small model, and compares the weights with those of plain PyTorch.
+
+    Args:
+        **keywords: The keywords of ``Estimator.from_torch`` that say where workers run, such as
+            ``backend``, ``num_workers`` and ``timeout``.
+
+    Returns:
+        The report as a dict. ``"problems"`` lists each problem with its remedy, and ``"ok"`` is
+            True if there are none. It contains no authentication token.
+
+    Examples:
+        >>> import orca
+        >>> spark = orca.OrcaContext.get_spark_session()
+        >>> report = orca.check_cluster(backend="local")
+        Driver on ...
+        All is well.
+        >>> report["ok"]
+        True
     """
     report: dict[str, Any] = {"driver": inventory.of_this_process(), "spark": None}
     report |= {"executors": [], "workers": [], "reach": [], "fit": None, "problems": []}
@@ -61,6 +77,7 @@ def check_cluster(**keywords: Any) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def _noting(report: dict[str, Any], step: str) -> Iterator[None]:
+    """Record an exception as a problem in the report, instead of raising it."""
     try:
         yield
     except Exception as error:
@@ -120,6 +137,7 @@ def _try_a_fit(report: dict[str, Any], estimator: Any, model: nn.Module) -> None
 
 
 def _differences(report: dict[str, Any]) -> list[str]:
+    """Return a warning for each host whose torch, pyarrow or numpy differs from the driver's."""
     own = report["driver"]
     found = set()
     for other in report["executors"] + report["workers"]:

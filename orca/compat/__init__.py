@@ -1,1 +1,1 @@
-"""The trainers of RaySGD, Analytics Zoo and Galileo, as translations onto orca's engine."""
+"""The trainer APIs of RaySGD, Analytics Zoo and Galileo, implemented on orca's engine."""

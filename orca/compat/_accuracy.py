@@ -1,4 +1,4 @@
-"""The ``val_accuracy`` that the older trainers report without being asked."""
+"""The ``val_accuracy`` that the older trainers report by default."""
 
 from typing import Any
 
@@ -15,12 +15,12 @@ def are_class_scores(output: Any, target: Any) -> bool:
 
 
 class AccuracyIfClasses(Accuracy):
-    """Accuracy for class scores, and nothing for any other output."""
+    """An accuracy metric that ignores any output that is not class scores."""
 
     def _needs_every_batch(self) -> bool:
         return False
 
     def __call__(self, output: Any, target: Any) -> None:
-        """Take in a batch of class scores."""
+        """Count a batch, if its output is class scores."""
         if are_class_scores(output, target):
             super().__call__(output, target)

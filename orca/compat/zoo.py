@@ -18,7 +18,41 @@ class _Trainer(TorchTrainer):
 
 
 class PyTorchTrainer:
-    """RaySGD's TorchTrainer on orca's context, by default with one worker a Ray node."""
+    """Analytics Zoo's trainer: RaySGD's ``TorchTrainer``, with one worker on each Ray node.
+
+    It also has the ``validate``, ``get_model`` and ``shutdown`` of
+    ``orca.compat.raysgd.TorchTrainer``.
+
+    Args:
+        model_creator: ``f(config)`` that returns the model.
+        data_creator: ``f(config)`` that returns the training data, or a (train, validation) pair.
+        optimizer_creator: ``f(model, config)`` that returns the optimizer.
+        loss_creator: A loss class, or ``f(config)`` that returns the loss.
+        scheduler_creator: ``f(optimizer, config)`` that returns a learning rate scheduler.
+        training_operator_cls: A subclass of ``TrainingOperator`` with custom steps.
+        initialization_hook: A function without arguments that each worker calls when it starts.
+        config: A dict that is passed to the creators.
+        num_workers: The number of workers. By default, one for each Ray node.
+        use_fp16: Whether to use mixed precision: bf16 on a CPU, and fp16 on a GPU.
+        use_tqdm: Whether to show a progress bar.
+        scheduler_step_freq: When the scheduler steps: ``"batch"``, ``"epoch"`` or ``"manual"``.
+
+    Examples:
+        >>> from torch import nn, optim
+        >>> from orca import OrcaContext
+        >>> from orca.compat.raysgd import LinearDataset
+        >>> from orca.compat.zoo import PyTorchTrainer
+        >>> spark = OrcaContext.get_spark_session()  # Optional: the trainer needs only Ray.
+        >>> trainer = PyTorchTrainer(
+        ...     model_creator=lambda config: nn.Linear(1, 1),
+        ...     data_creator=lambda config: LinearDataset(2, 5, size=32),
+        ...     optimizer_creator=lambda model, config: optim.SGD(model.parameters(), lr=0.01),
+        ...     loss_creator=nn.MSELoss,
+        ... )
+        >>> [stats["num_samples"] for stats in trainer.train(nb_epoch=2)]
+        [32, 32]
+        >>> trainer.shutdown()
+    """
 
     def __init__(
         self,
@@ -54,21 +88,48 @@ class PyTorchTrainer:
         self.shutdown = self._trainer.shutdown
 
     def train(self, nb_epoch: int = 1) -> list[dict[str, Any]]:
-        """Train, and return a dict an epoch."""
+        """Train the model, and return a list with a dict of statistics for each epoch.
+
+        Args:
+            nb_epoch: The number of epochs.
+        """
         check_count("nb_epoch", nb_epoch)
         return self._trainer.train_for(nb_epoch)
 
 
 class _Estimator(PyTorchRayEstimator):
     def _check_config(self, config: dict[str, Any]) -> None:
-        """Here the batch size belongs in the config."""
+        """Accept ``batch_size`` in the config, which is where Analytics Zoo keeps it."""
 
 
 class PyTorchRayEstimatorWrapper:
-    """The estimator with data creators ``f(config)`` and the batch size in the config."""
+    """Analytics Zoo's estimator, whose data creators take only the config.
+
+    The batch size for each worker is ``config["batch_size"]``, or 32. It also has the estimator's
+    ``get_model``, ``save``, ``load`` and ``shutdown``.
+
+    Args:
+        backend: Where the workers run, as for ``PyTorchRayEstimator``.
+        metrics: The metrics to report in addition to ``val_accuracy``.
+        **keywords: The other keywords of ``PyTorchRayEstimator``, such as ``model_creator``.
+
+    Examples:
+        >>> from torch import nn, optim
+        >>> from orca.compat.raysgd import LinearDataset
+        >>> from orca.compat.zoo import PyTorchRayEstimatorWrapper
+        >>> estimator = PyTorchRayEstimatorWrapper(
+        ...     model_creator=lambda config: nn.Linear(1, 1),
+        ...     optimizer_creator=lambda model, config: optim.SGD(model.parameters(), lr=0.01),
+        ...     loss_creator=nn.MSELoss,
+        ...     config={"batch_size": 8},
+        ...     backend="local",
+        ... )
+        >>> estimator.fit(lambda config: LinearDataset(2, 5, size=32))[0]["num_samples"]
+        32
+        >>> estimator.shutdown()
+    """
 
     def __init__(self, *, backend: str = "pytorch", metrics: Any = None, **keywords: Any) -> None:
-        """Takes the keywords of ``PyTorchRayEstimator``."""
         metrics = {"val_accuracy": AccuracyIfClasses(), **by_name(metrics)}
         self._estimator = estimator = _Estimator(backend=backend, metrics=metrics, **keywords)
         size = (keywords.get("config") or {}).get("batch_size", 32)
@@ -87,7 +148,18 @@ class PyTorchRayEstimatorWrapper:
         reduce_results: bool = True,
         info: dict[str, Any] | None = None,
     ) -> list[Any]:
-        """Train, and return a dict an epoch."""
+        """Train the model.
+
+        Args:
+            data: A data creator ``f(config)``, or data such as XShards.
+            epochs: The number of epochs.
+            profile: Whether to add timings to the statistics.
+            reduce_results: Whether to combine the workers' statistics, rather than list them.
+            info: A dict that is passed to the training operator.
+
+        Returns:
+            A list with the statistics of each epoch.
+        """
         source = _with_config_only(data)
         return self._estimator.fit(source, epochs, self._batch_size, profile, reduce_results, info)
 
@@ -98,12 +170,27 @@ class PyTorchRayEstimatorWrapper:
         profile: bool = False,
         info: dict[str, Any] | None = None,
     ) -> Any:
-        """Return ``val_loss``, ``num_samples`` and, for class scores, ``val_accuracy``."""
+        """Evaluate the model.
+
+        Args:
+            data: A data creator ``f(config)``, or data such as XShards.
+            num_steps: The largest number of batches for each worker. By default, all.
+            profile: Whether to add timings to the statistics.
+            info: A dict that is passed to the training operator.
+
+        Returns:
+            A dict with ``val_loss``, ``num_samples`` and, for class scores, ``val_accuracy``.
+        """
         source = _with_config_only(data)
         return self._estimator.evaluate(source, self._batch_size, num_steps, profile, info)
 
     def predict(self, data: Any, **kwargs: Any) -> Any:
-        """Return XShards with predictions. Keywords are those of the estimator's ``predict``."""
+        """Return XShards with the model's predictions.
+
+        Args:
+            data: The data, as for the estimator's ``predict``. A creator takes only the config.
+            **kwargs: The keywords of the estimator's ``predict``.
+        """
         options = {"batch_size": self._batch_size, **kwargs}
         return self._estimator.predict(_with_config_only(data), **options)
 

@@ -1,4 +1,4 @@
-"""Data whose rows stay beside the workers."""
+"""WorkerCache, which keeps a DataFrame's rows on the workers' machines between calls."""
 
 import threading
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from orca._arrow.selection import is_name
 
 
 class Holding(Protocol):
-    """What the engine keeps for a cache."""
+    """The cached rows, which the driver attaches to a WorkerCache on its first use."""
 
     def close(self) -> None:
         """Free the rows."""
@@ -18,14 +18,29 @@ Held = TypeVar("Held", bound=Holding)
 
 
 class WorkerCache:
-    """Pass it in the place of ``data`` or ``validation_data``, and Spark computes the rows once.
+    """Keeps data on the workers' machines, so that Spark computes and sends it only once.
 
-    They move at the first ``fit`` or ``evaluate``, and stay until ``release()``, the end of a
-    ``with`` block or the end of the context. Any estimator may use them, with any of the columns.
+    Pass it as ``data`` or ``validation_data``. The rows are sent at the first ``fit`` or
+    ``evaluate``, and stay until ``release()``, the end of a ``with`` block or
+    ``stop_orca_context()``. Any estimator may use them, with any of the columns.
 
     Args:
-        data: A Spark DataFrame or SparkXShards. Other tables are taken too, and read each time.
+        data: A Spark DataFrame or SparkXShards. Other tables are accepted, but read on each use.
         columns: The top-level columns to keep. By default all are kept.
+
+    Examples:
+        >>> from torch import nn
+        >>> from orca import OrcaContext
+        >>> from orca.data import WorkerCache
+        >>> from orca.learn.pytorch import Estimator
+        >>> df = OrcaContext.get_spark_session().range(8).selectExpr("sin(id) x", "cos(id) y")
+        >>> model = nn.Linear(1, 1)
+        >>> estimator = Estimator.from_torch(model=model, loss=nn.MSELoss, backend="local")
+        >>> with WorkerCache(df) as cached, estimator:
+        ...     for _ in range(2):  # Only the first call reads from Spark.
+        ...         stats = estimator.evaluate(cached, feature_cols="x", label_cols="y")
+        >>> stats["num_samples"]
+        8
     """
 
     def __init__(self, data: Any, columns: Any = None) -> None:
@@ -49,7 +64,7 @@ class WorkerCache:
         return WorkerCache, (self.data, self.columns)
 
     def release(self) -> None:
-        """Free the rows' memory and files. If it is used again, they move again."""
+        """Free the rows' memory and files. The next use sends the rows again."""
         with self._lock:
             holding = self._holding
             self._holding = None

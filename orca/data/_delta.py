@@ -40,10 +40,10 @@ class LiveFile:
 
 @dataclass(frozen=True)
 class Version:
-    """A table's latest version."""
+    """The schema and the data files of a table's latest version."""
 
     schema: pa.Schema
-    # Whether the files know the columns by the physical names in the schema's metadata.
+    # Whether the files store the columns under the physical names in the schema's metadata.
     maps_columns: bool
     files: list[LiveFile]
 

@@ -1,4 +1,4 @@
-"""Between a DataFrame's Arrow batches and shards."""
+"""Converts a DataFrame's Arrow batches to shards, and shards to Arrow batches."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ def to_pandas(names: list[str], batches: Iterable[pa.RecordBatch]) -> Iterator[p
 
 
 def to_series(column: pa.ChunkedArray) -> pd.Series:
-    """Return a column as a Series that loses nothing, with Spark's vectors and maps as such."""
+    """Convert a column to a Series without loss. Spark's vectors and maps stay objects."""
     import pandas as pd
 
     if vectors.is_ml(column.type):
@@ -85,7 +85,7 @@ def to_column(name: str, values: Any) -> pa.Array:
         values = values.astype(str).where(values.notna(), None)
     first = next(iter(values), None) if getattr(values, "dtype", None) == "object" else None
     if isinstance(first, list | Mapping) and any(hasattr(x, "dtype") for x in nested.leaves(first)):
-        # A row of a model's several outputs in each cell.
+        # Each cell holds one row of a model's several outputs.
         values = nested.apply(lambda *cells: arrays.object_array(list(cells)), *values)
     if isinstance(values, Mapping | list | tuple):
         if any(len(getattr(leaf, "shape", ())) for leaf in nested.leaves(values)):
@@ -95,14 +95,14 @@ def to_column(name: str, values: Any) -> pa.Array:
 
 
 def _is_spans(dtype: Any) -> bool:
-    """Whether these are periods, which Arrow would give as numbers, or ``pd.cut``'s bins."""
+    """Whether a dtype holds periods, which Arrow would give as numbers, or ``pd.cut``'s bins."""
     if (categories := getattr(dtype, "categories", None)) is not None:
         return str(categories.dtype).startswith(("period", "interval"))
     return str(dtype).startswith("period")
 
 
 class Form(NamedTuple):
-    """A shard's columns, and the names of those that hold a value."""
+    """A shard's Arrow schema, its columns that are not all null, and whether it has rows."""
 
     schema: pa.Schema
     filled: frozenset[str]
@@ -141,7 +141,10 @@ def _for_spark(kind: pa.DataType) -> pa.DataType:
 
 
 def _unified(forms: list[Form]) -> pa.Schema:
-    """A column without values has whatever type pandas gave it, so that is only a last resort."""
+    """Return one schema that fits all shards.
+
+    The type that pandas gave an all-null column is arbitrary, so it is used only as a last resort.
+    """
     deciding = [form for form in forms if form.has_rows] or forms
     names = deciding[0].schema.names if deciding else []
     for form in deciding:
@@ -167,7 +170,7 @@ def _unified(forms: list[Form]) -> pa.Schema:
 
 
 def common_schema(forms: list[Form]) -> tuple[pa.Schema, StructType, list[str]]:
-    """Return the Arrow and Spark schemas that hold all shards, by position, and the names."""
+    """Return the shards' Arrow and Spark schemas, with columns c0, c1..., and the real names."""
     from pyspark.sql.pandas.types import from_arrow_type
     from pyspark.sql.types import StructField, StructType
 

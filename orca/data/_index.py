@@ -1,4 +1,4 @@
-"""Keeps the index of a pandas shard while its rows lie in the files of ``output_dir``."""
+"""Preserves a pandas shard's index while its rows are stored in the files of ``output_dir``."""
 
 import hashlib
 import pickle
@@ -15,7 +15,7 @@ _INLINE_BYTES = 16 << 10
 
 @dataclass(frozen=True)
 class KeptIndex:
-    """A pickled index, or the file that has it."""
+    """A pickled pandas index, held inline or in a file."""
 
     # The levels that the files have as columns only because they were in the index.
     levels: tuple[str, ...]
@@ -25,7 +25,7 @@ class KeptIndex:
 
     @classmethod
     def of(cls, index: Any, levels: tuple[str, ...], folder: str) -> "KeptIndex":
-        """Keep an index, if need be in a file under the folder."""
+        """Pickle an index. A large one is written to a file under ``folder``."""
         content = pickle.dumps(index)
         digest = hashlib.sha256(content).hexdigest()
         if len(content) <= _INLINE_BYTES:
@@ -37,7 +37,7 @@ class KeptIndex:
         return cls(levels, digest, location=files.join(files.join(folder, INDEXES), digest))
 
     def restore(self, frame: Any) -> Any:
-        """Return the rows of a file under this index."""
+        """Return a frame that was read from a file, with this index put back."""
         frame = frame.drop(columns=list(self.levels))
         index = pickle.loads(self.content or self._read())
         # pandas refuses to sort or group by a name that is both a level and a column.

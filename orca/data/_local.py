@@ -9,7 +9,10 @@ from orca.data._xshards import XShards
 
 
 class LocalXShards(XShards):
-    """What ``predict`` returns for data that is not in Spark. Only ``to_spark_df`` starts Spark."""
+    """XShards on the driver, which ``predict`` returns for data that is not in Spark.
+
+    Only ``to_spark_df``, and the methods that need it, such as ``merge``, start Spark.
+    """
 
     _partitions: LocalPartitions
 
@@ -34,7 +37,7 @@ class LocalXShards(XShards):
         return all(isinstance(each, list) for each in self._partitions)
 
     def transform_shard(self, func: Callable[..., Any], *args: Any) -> Self:
-        """Return ``func(shard, *args)`` of each shard. As in Spark, it gets a copy."""
+        """Return ``func(shard, *args)`` for each shard. As in Spark, ``func`` gets a copy."""
         return super().transform_shard(lambda shard: func(copy.deepcopy(shard), *args))
 
 

@@ -1,4 +1,4 @@
-"""The numbers of shards as matrices."""
+"""Converts the numeric columns of shards to NumPy matrices."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def widths(frame: pd.DataFrame) -> dict[Any, int]:
 
 
 def agreed(found: Iterable[dict[Any, int]]) -> dict[Any, int]:
-    """Return the widths of several shards as one, or raise."""
+    """Merge the column widths of several shards. Raise if they disagree."""
     known: dict[Any, int] = {}
     for name, width in (item for each in found for item in each.items()):
         if known.setdefault(name, width) != width:
@@ -98,7 +98,7 @@ def _float32(key: str, cells: list[Any]) -> np.ndarray:
             result = exact.astype(np.float32)
     except (TypeError, ValueError, OverflowError) as error:
         raise DataError(f"The pairs' {key} must be numbers of one shape: {error}") from None
-    # Leaf by leaf, as an integer beside a float has become one.
+    # Check each original value, as np.asarray has turned integers next to floats into floats.
     for given in map(np.asarray, nested.leaves(cells)) if (np.abs(result) >= 2**24).any() else ():
         with np.errstate(over="ignore", invalid="ignore"):
             narrow = given.astype(np.float32)

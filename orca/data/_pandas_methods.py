@@ -1,4 +1,4 @@
-"""The methods of XShards that look at pandas shards as one table."""
+"""The methods of XShards that treat pandas shards as one table."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class TableMethods:
-    """The half of XShards that treats pandas shards as one table. None collects the shards."""
+    """The table operations of XShards. None of them collects the shards on the driver."""
 
     _partitions: LocalPartitions | SparkPartitions
 
@@ -30,11 +30,19 @@ class TableMethods:
 
     @staticmethod
     def _in_spark(df: DataFrame) -> Any:
-        """Return a DataFrame as SparkXShards, which stand above this file."""
+        """Return a DataFrame as SparkXShards, which this module cannot import."""
         raise NotImplementedError
 
     def to_spark_df(self) -> DataFrame:
-        """Return pandas or dict shards as a Spark DataFrame."""
+        """Return the rows of pandas or dict shards as a Spark DataFrame.
+
+        Examples:
+            >>> from orca import OrcaContext
+            >>> from orca.data import SparkXShards
+            >>> shards = SparkXShards.from_spark_df(OrcaContext.get_spark_session().range(2))
+            >>> shards.transform_shard(lambda shard: shard + 1).to_spark_df().collect()
+            [Row(id=1), Row(id=2)]
+        """
         return self._partitions.to_spark_df()
 
     def _of_each(self, function: Callable[[Any], Any]) -> LocalPartitions | SparkPartitions:
@@ -48,7 +56,26 @@ class TableMethods:
         """Cache the shards where Spark can, so that each use of them sees the same ones."""
 
     def merge(self, right: TableMethods, how: str = "inner", on: Names | None = None) -> Any:
-        """Join with other pandas shards, as Spark's ``join`` does: null keys match nothing."""
+        """Join with other pandas shards, as Spark's ``join`` does. Null keys match nothing.
+
+        Args:
+            right: The other XShards. Apart from the keys, their column names must differ.
+            how: One of Spark's join types, such as ``"inner"``, ``"left"`` or ``"outer"``.
+            on: The key column, or a list of key columns. Without it, every row is paired with every
+                row of ``right``.
+
+        Returns:
+            SparkXShards of pandas frames.
+
+        Examples:
+            >>> import pandas as pd
+            >>> from orca.data import XShards
+            >>> users = XShards.partition(pd.DataFrame({"id": [1, 2], "age": [30, 40]}), 1)
+            >>> orders = XShards.partition(pd.DataFrame({"id": [2], "price": [5]}))
+            >>> users.merge(orders, on="id").concat_to_pdf()
+               id  age  price
+            0   2   40      5
+        """
         if not isinstance(right, TableMethods):
             raise TypeError(
                 f"merge takes XShards, not a {type(right).__name__}. See XShards.partition and "
@@ -57,14 +84,25 @@ class TableMethods:
         return self._through_spark("merge", _relational.join, right.to_spark_df(), how, on)
 
     def group_by(self, columns: Names = (), agg: Aggregates = "count", join: bool = False) -> Any:
-        """Aggregate by group, as Spark's ``groupBy().agg()`` does, with its names: ``sum(price)``.
+        """Aggregate the rows of each group, as Spark's ``groupBy().agg()`` does.
 
         Args:
-            columns: The keys. With none, all rows are one group.
-            agg: The name of a Spark function, or a list of them, for all other columns; or a dict
-                of either by column, where ``{"*": "count"}`` counts rows.
-            join: Add the results to the original rows, which then come in no set order. It caches
-                these shards, so that the results are those of the rows beside them.
+            columns: The key column, or a list of key columns. With none, all rows are one group.
+            agg: The name of a Spark function, or a list of names, to apply to all other columns. A
+                dict gives them by column, and ``{"*": "count"}`` counts rows.
+            join: Add the results to the original rows, which then come in no particular order. It
+                caches these shards, so that the results are computed from the same rows.
+
+        Returns:
+            SparkXShards of pandas frames. The new columns have Spark's names, like ``sum(price)``.
+
+        Examples:
+            >>> import pandas as pd
+            >>> from orca.data import XShards
+            >>> orders = XShards.partition(pd.DataFrame({"user": [1, 1], "price": [2, 3]}), 1)
+            >>> orders.group_by("user", {"price": "sum"}).concat_to_pdf()
+               user  sum(price)
+            0     1           5
         """
         if join:
             self._steadied()
@@ -73,9 +111,22 @@ class TableMethods:
     def sort_values(
         self, col_names: Names | None = None, ascending: bool | Sequence[bool] = True
     ) -> Any:
-        """Sort all rows by these columns, or by all. As in Spark, null is the smallest value.
+        """Sort the rows across all shards. As in Spark, null is the smallest value.
 
-        The result is cached, as Spark would cut it into other shards for each use.
+        Args:
+            col_names: The column to sort by, or a list of columns. By default, all columns.
+            ascending: The direction, or a list with one direction for each column.
+
+        Returns:
+            SparkXShards of pandas frames. They are cached, because Spark would otherwise divide the
+                rows into different shards on each use.
+
+        Examples:
+            >>> import pandas as pd
+            >>> from orca.data import XShards
+            >>> shards = XShards.partition(pd.DataFrame({"a": [2, 3, 1]}), 1)
+            >>> shards.sort_values("a").concat_to_pdf()["a"].tolist()
+            [1, 2, 3]
         """
         names = listed(col_names)
         from_pandas = getattr(self._partitions, "df", None) is None
@@ -93,16 +144,48 @@ class TableMethods:
         return result
 
     def deduplicates(self) -> Any:
-        """Keep one of each set of equal rows, in no set order."""
+        """Return SparkXShards without duplicate rows, in no particular order.
+
+        Examples:
+            >>> import pandas as pd
+            >>> from orca.data import XShards
+            >>> len(XShards.partition(pd.DataFrame({"a": [1, 2, 1]}), 2).deduplicates())
+            2
+        """
         return self._through_spark("deduplicates", _relational.distinct)
 
     def describe(self, cols: Names | None = None) -> pd.DataFrame:
-        """Return Spark's count, mean, stddev, min and max of columns, as a frame of text."""
+        """Compute the count, mean, stddev, min and max of columns, as Spark's ``describe`` does.
+
+        Args:
+            cols: A column or a list of columns. By default, all that hold numbers or text.
+
+        Returns:
+            A pandas frame of strings, whose column ``summary`` names the statistic in each row.
+
+        Examples:
+            >>> import pandas as pd
+            >>> from orca.data import XShards
+            >>> XShards.partition(pd.DataFrame({"a": [1, 3]}), 1).describe().head(2)
+              summary    a
+            0   count    2
+            1    mean  2.0
+        """
         with _relational.explained(df := self.to_spark_df(), "describe"):
             return _relational.describe(df, cols)
 
     def max_values(self, col_name: str) -> Any:
-        """Return the largest value of a column, or NaN if it has only nulls."""
+        """Return the largest value of a column, or NaN if it has only nulls.
+
+        Args:
+            col_name: The name of the column.
+
+        Examples:
+            >>> import pandas as pd
+            >>> from orca.data import XShards
+            >>> print(XShards.partition(pd.DataFrame({"a": [1, 3, 2]}), 2).max_values("a"))
+            3
+        """
 
         def largest(shard: Any) -> list[pd.Series]:
             values = _rows.columns(shard, [col_name], "max_values").iloc[:, 0].dropna()
@@ -112,7 +195,18 @@ class TableMethods:
         return _largest(col_name, found).iloc[0] if found else float("nan")
 
     def get_null_sum(self) -> pd.DataFrame:
-        """Return each column's name, ``col``, and its ``total`` of nulls in all shards."""
+        """Count the nulls of each column in all shards.
+
+        Returns:
+            A pandas frame with each column's name in ``col``, and its count in ``total``.
+
+        Examples:
+            >>> import pandas as pd
+            >>> from orca.data import XShards
+            >>> XShards.partition(pd.DataFrame({"a": [1, None]}), 1).get_null_sum()
+              col  total
+            0   a      1
+        """
         import pandas as pd
 
         def counted(shard: Any) -> tuple[int, dict[Any, int]]:
@@ -128,20 +222,42 @@ class TableMethods:
         return pd.DataFrame({"col": list(present), "total": [rows - n for n in present.values()]})
 
     def drop_missing_value(self) -> Self:
-        """Drop the *columns* that hold a null in any shard."""
+        """Return the shards without the *columns* that have a null in any shard.
+
+        Examples:
+            >>> import pandas as pd
+            >>> from orca.data import XShards
+            >>> shards = XShards.partition(pd.DataFrame({"a": [1, None], "b": [3, 4]}), 1)
+            >>> list(shards.drop_missing_value().first().columns)
+            ['b']
+        """
         gaps = self.get_null_sum().query("total > 0")["col"].tolist()
         return self._on(self._of_each(lambda shard: shard.drop(columns=gaps, errors="ignore")))
 
     def _widths(self, names: list[Any], method: str) -> dict[Any, int]:
-        """Return how many numbers each column has in a row, which a shard of nulls cannot show."""
+        """Return each column's numbers per row. All shards are read, as some may be all null."""
         each = self._of_each(lambda shard: _matrices.widths(_rows.columns(shard, names, method)))
         return _matrices.agreed(each.take())
 
     def assembleFeatureLabelCols(self, featureCols: Names, labelCols: Names) -> Self:
-        """Return ``{"x", "y"}`` shards, each a matrix of its columns side by side.
+        """Convert pandas shards to a matrix of features and a matrix of labels.
 
-        A column of arrays takes as many places as its arrays have numbers. Integers beside floats
-        become floats, so keep ids apart with ``fit``'s ``feature_cols``.
+        A column of arrays contributes all its numbers. Integers next to floats become floats, so to
+        keep ids as integers, pass the pandas shards to ``fit`` with ``feature_cols``.
+
+        Args:
+            featureCols: The column or columns that form ``"x"``.
+            labelCols: The column or columns that form ``"y"``.
+
+        Returns:
+            XShards of dicts ``{"x": ..., "y": ...}``.
+
+        Examples:
+            >>> import pandas as pd
+            >>> from orca.data import XShards
+            >>> shards = XShards.partition(pd.DataFrame({"a": [1], "b": [2], "label": [0]}))
+            >>> shards.assembleFeatureLabelCols(["a", "b"], "label").first()
+            {'x': array([[1, 2]]), 'y': array([[0]])}
         """
         parts = {"x": listed(featureCols), "y": listed(labelCols)}
         if not all(parts.values()):
@@ -166,7 +282,7 @@ def _is_ranked(values: Any) -> bool:
 
 
 def _ranked(shard: Any, names: list[Any]) -> list[Any]:
-    """Return those of these columns, or of all, whose categories have an order of their own."""
+    """Return the ordered categorical columns among ``names``, or among all if it is empty."""
     return [
         name
         for name, values in getattr(shard, "items", tuple)()

@@ -1,6 +1,6 @@
-"""The two places where shards lie: on the driver, and in Spark.
+"""The storage behind XShards: partitions on the driver, and partitions in Spark.
 
-Each offers the few operations on partitions that all methods of XShards are made of.
+Both classes offer the same few operations, on which all methods of XShards are built.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from pyspark import RDD
     from pyspark.sql import DataFrame, SparkSession
 
-# Each is given a partition's number and its shards.
+# A PartitionFunction takes a partition's index and its shards.
 PartitionFunction = Callable[[int, Iterator[Any]], Iterable[Any]]
 Decoder = Callable[[Iterable[pa.RecordBatch]], Iterator[Any]]
 _PICKLED = "shard binary"
@@ -40,11 +40,14 @@ class LocalPartitions(list[Iterable[Any]]):
     """Partitions that the driver holds, or reads from a file when they are used."""
 
     def map(self, function: PartitionFunction) -> LocalPartitions:
-        """Return the partitions that ``function`` yields."""
+        """Return new partitions, each made by ``function(index, shards)``."""
         return LocalPartitions(list(function(index, iter(each))) for index, each in enumerate(self))
 
     def regroup(self, deal: PartitionFunction, count: int, *others: Any) -> LocalPartitions:
-        """Return the pieces that ``deal`` yields as ``(partition, piece)``, in their order."""
+        """Shuffle into ``count`` partitions. ``deal`` yields ``(target partition, piece)``.
+
+        The pieces keep their order. ``others`` are further partitions to include.
+        """
         regrouped: list[list[Any]] = [[] for _ in range(count)]
         for source in (self, *others):
             for target, piece in source.map(deal).take():
@@ -61,7 +64,7 @@ class LocalPartitions(list[Iterable[Any]]):
         return len(self)
 
     def pinned(self) -> LocalPartitions:
-        """Return them, as they cannot change."""
+        """Return these partitions, which are never recomputed and so cannot change."""
         return self
 
     def to_spark_df(self) -> DataFrame:
@@ -75,7 +78,7 @@ def _unpickled(batches: Iterable[pa.RecordBatch]) -> Iterator[Any]:
 
 @dataclass
 class SparkPartitions:
-    """Partitions in Spark: a DataFrame, and what makes shards of each partition's batches."""
+    """Partitions in Spark: a DataFrame, and a function that decodes its batches into shards."""
 
     frame: DataFrame
     decode: Decoder = _unpickled
@@ -86,7 +89,7 @@ class SparkPartitions:
 
     @classmethod
     def of(cls, partitions: list[list[Any]]) -> SparkPartitions:
-        """Return the driver's shards, partitioned as given."""
+        """Send shards from the driver to Spark, with one partition for each inner list."""
         session = RUNTIME.session()
         count = len(partitions)
         blobs = [[_dumps(shard) for shard in partition] for partition in partitions]
@@ -105,7 +108,7 @@ class SparkPartitions:
         return cls(RUNTIME.session().createDataFrame(rows, _PICKLED))
 
     def map(self, function: PartitionFunction) -> SparkPartitions:
-        """Return the partitions that ``function`` yields."""
+        """Return new partitions, each made lazily by ``function(index, shards)``."""
         decode = self.decode  # The tasks' functions must not hold the plan, with its DataFrame.
         return SparkPartitions(
             self.frame, lambda rows: iter(function(task_origin()[0], decode(rows))), self.known_size
@@ -123,15 +126,18 @@ class SparkPartitions:
         return map_batches(self.frame, lambda rows: _as_batches(decode(rows)), schema)
 
     def regroup(self, deal: PartitionFunction, count: int, *others: Any) -> SparkPartitions:
-        """Return the pieces that ``deal`` yields as ``(partition, piece)``, in their order."""
+        """Shuffle into ``count`` partitions. ``deal`` yields ``(target partition, piece)``.
+
+        The pieces keep their order. ``others`` are further partitions to include.
+        """
         keys = _keys_for(self.frame.sparkSession, count)
 
-        def dealt(index: int, shards: Iterator[Any]) -> Iterator[dict[str, object]]:
+        def routed_rows(index: int, shards: Iterator[Any]) -> Iterator[dict[str, object]]:
             for place, (target, piece) in enumerate(deal(index, shards)):
                 yield {"key": keys[target], "source": index, "place": place, "shard": _dumps(piece)}
 
-        frames = [each.encoded(dealt, _DEALT) for each in (self, *others)]
-        if others:  # A stage each: under a union, a task would not know its own partition.
+        frames = [each.encoded(routed_rows, _DEALT) for each in (self, *others)]
+        if others:  # Shuffle each side first: under a union, a task's partition index is wrong.
             frames = [frame.repartition(count, "key") for frame in frames]
         return _placed(functools.reduce(lambda first, second: first.union(second), frames), count)
 
@@ -161,7 +167,7 @@ class SparkPartitions:
         return map_batches(self.frame, batches.decode, spark_schema).toDF(*names)
 
     def pinned(self) -> SparkPartitions:
-        """Return the shards as they are now. It is an error if Spark computes others later."""
+        """Return partitions that raise if Spark later recomputes different shards."""
 
         def cells(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Buffer]:
             return (cell.as_buffer() for batch in batches for cell in batch.column("shard"))
@@ -188,7 +194,7 @@ class SparkPartitions:
             return self.frame
         if self.caches_df:
             return self.df.cache()
-        # Marked as a plan of its own, or uncache would free the user's cache of that DataFrame.
+        # A random column makes the plan distinct, or uncache would free the user's own cache.
         kept = self.frame.selectExpr("*", f"{secrets.randbits(62)} mark").cache()
         self.frame = kept.drop("mark")
         self.df = self.frame.toDF(*self.df.columns)

@@ -1,6 +1,6 @@
-"""The shard methods that are Spark's own: joins, groups, sorts and summaries of DataFrames.
+"""The XShards methods that Spark computes: joins, groups, sorts and summaries of DataFrames.
 
-Spark sees columns only by their position, so that it never parses a user's name or folds its case.
+Columns are renamed by position (c0, c1...), so Spark never parses a user's name or folds its case.
 """
 
 from __future__ import annotations
@@ -34,10 +34,13 @@ def listed(names: Any) -> list[Any]:
     """Return one name, several or None as a list."""
     if isinstance(names, set | frozenset):
         raise TypeError(f"A set has no order, so pass a list in place of {names}.")
-    return [] if names is None else [names] if is_name(names) else list(names)
+    if names is None:
+        return []
+    return [names] if is_name(names) else list(names)
 
 
 def _places(df: DataFrame, names: Names | None) -> list[str]:
+    """Return the positional names, such as c0, of the named columns."""
     known = df.columns
     wanted = list(map(str, listed(names)))
     for name in wanted:
@@ -47,7 +50,7 @@ def _places(df: DataFrame, names: Names | None) -> list[str]:
 
 
 def _table(df: DataFrame) -> DataFrame:
-    """Return the columns by position. NaN becomes null, as pandas shards have one for both."""
+    """Rename the columns by position, and turn NaN into null, as pandas treats both alike."""
     from pyspark.sql import functions as sf
 
     frame = by_position(df)
@@ -62,7 +65,7 @@ def _with_names(text: str, names: list[str]) -> str:
 
 @contextlib.contextmanager
 def explained(df: DataFrame, method: str) -> Iterator[None]:
-    """Say what Spark refuses in the user's names, and without its plan."""
+    """Turn Spark's AnalysisException into a DataError with the user's names and no plan."""
     from pyspark.errors import AnalysisException
 
     try:
@@ -135,7 +138,7 @@ def _aggregate(function: str, place: str) -> Column:
 
 
 def group(df: DataFrame, columns: Names | None, agg: Aggregates, join: bool) -> DataFrame:
-    """Return aggregates by group under Spark's names, alone or beside the rows of each group."""
+    """Return each group's aggregates under Spark's names. ``join`` adds them to the rows."""
     frame = _table(df)
     keys = _places(df, columns)
     names = df.columns
@@ -175,7 +178,7 @@ def sort(df: DataFrame, columns: Names | None, ascending: bool | Sequence[bool])
 
 
 def distinct(df: DataFrame) -> DataFrame:
-    """Return each row once."""
+    """Return the distinct rows."""
     return _table(df).distinct().toDF(*df.columns)
 
 

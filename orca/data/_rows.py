@@ -1,4 +1,4 @@
-"""Counting, cutting and joining the rows of shards."""
+"""Counts, slices and concatenates the rows of shards."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -19,7 +19,7 @@ def has_rows(shard: Any) -> bool:
 
 
 def count(shard: Any) -> int:
-    """Return a shard's rows. Any other object counts as its length, or as one."""
+    """Return a shard's number of rows. Any other object counts as its length, or as one."""
     if has_rows(shard):
         lengths = sorted({leaf.shape[0] for leaf in nested.leaves(shard)})
         if len(lengths) > 1:
@@ -34,14 +34,14 @@ def count(shard: Any) -> int:
 
 
 def cut(shard: Any, start: int, stop: int) -> Any:
-    """Return a run of a shard's rows."""
+    """Return the rows of a shard from ``start`` up to ``stop``."""
     return nested.apply(
         lambda leaf: (leaf.iloc if hasattr(leaf, "iloc") else leaf)[start:stop], shard
     )
 
 
 def join(pieces: list[Any]) -> Any:
-    """Put shards of one structure end to end, keeping their dtypes."""
+    """Concatenate shards of the same structure, keeping their dtypes."""
     filled = [piece for piece in pieces if count(piece)] or pieces[:1]
     return filled[0] if len(filled) == 1 else nested.apply(_join_leaves, *filled)
 
@@ -106,7 +106,7 @@ def _times_in_one_unit(frames: Sequence[Any]) -> Sequence[Any]:
 
 
 def _unrounded(joined: Any, parts: Sequence[Any]) -> Any:
-    """Join again as objects where pandas has made floats of integers that are too large for it."""
+    """Concatenate again as objects, if pandas has turned large integers into inexact floats."""
     import pandas as pd
 
     whole = (each for each in parts if each.dtype.kind in "iu")
@@ -116,18 +116,18 @@ def _unrounded(joined: Any, parts: Sequence[Any]) -> Any:
 
 
 def bounds(rows: int, parts: int) -> list[int]:
-    """Return where each of so many even parts begins, and where the last one ends."""
+    """Return the ``parts + 1`` boundaries that divide ``rows`` into even parts."""
     return [part * (rows // parts) + min(part, rows % parts) for part in range(parts + 1)]
 
 
 def runs(items: list[Any], most: int) -> list[list[Any]]:
-    """Cut a list into at most so many even runs, none of them empty unless it is the only one."""
+    """Split a list into at most ``most`` even slices. Only an empty list gives an empty slice."""
     ends = bounds(len(items), max(min(len(items), most), 1))
     return [items[start:stop] for start, stop in itertools.pairwise(ends)]
 
 
 def as_frame(shard: Any, method: str) -> Any:
-    """Return a shard that must be a pandas frame."""
+    """Return the shard if it is a pandas frame. Otherwise raise an error that names ``method``."""
     if not shards.is_frame(shard):
         raise DataError(
             f"{method} needs pandas shards, but one is a {type(shard).__name__}. "

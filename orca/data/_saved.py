@@ -1,4 +1,7 @@
-"""Saved shards: a folder with a pickle a partition, and a manifest that is written last."""
+"""Saves and loads shards: a folder with one pickle for each partition, and a manifest.
+
+The manifest is written last, so a folder without one is an unfinished save.
+"""
 
 import contextlib
 import hashlib
@@ -22,13 +25,13 @@ if TYPE_CHECKING:
 # Version 1 has no checksums.
 FORMAT_VERSION = 2
 _MANIFEST = "_shards.json"
-# An empty file that marks a save until it is whole. All its parts have its token in their names.
+# An empty file that marks a save in progress. The save's parts have its token in their names.
 _MARK = re.compile(r"_saving-([0-9a-f]{16})")
 _PART = re.compile(r"part-\d+-[0-9a-f]{16}-[0-9a-f]{8}\.pickle")
 
 
 def save(partitions: LocalPartitions | SparkPartitions, path: files.Location) -> None:
-    """Write each partition from where it is."""
+    """Write each partition from the process that holds it, and then the manifest."""
     folder = files.normalise(path)
     filesystem, inner = files.locate(folder)
     inner = inner.rstrip("/")
@@ -82,7 +85,7 @@ def _names(filesystem: "AbstractFileSystem", folder: str) -> list[str]:
 
 
 def _remove(filesystem: "AbstractFileSystem", folder: str, names: list[str]) -> None:
-    # Marks go last, so that whatever an interruption leaves is still known as a save's.
+    # Remove the marks last, so that an interruption still leaves a recognisably unfinished save.
     for name in sorted(names, key=lambda name: _MARK.fullmatch(name) is not None):
         with contextlib.suppress(FileNotFoundError):
             filesystem.rm_file(f"{folder}/{name}")

@@ -1,4 +1,4 @@
-"""What goes with SparkXShards: the user's shared values, and the estimator's way in and out."""
+"""SharedValue, and the conversions between SparkXShards and DataFrames that the estimator uses."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def plan_of(shards: SparkXShards) -> tuple[DataFrame, Decoder]:
-    """Return the DataFrame under some shards, and what makes shards of a partition's batches."""
+    """Return the shards' DataFrame, and the function that decodes its batches into shards."""
     return shards.__orca_plan__()
 
 
@@ -28,14 +28,28 @@ def of_predictions(df: DataFrame) -> SparkXShards:
 
 
 class SharedValue:
-    """A value that is sent to each executor once, for use in ``transform_shard``."""
+    """A Spark broadcast: a value that is sent to each executor once, for ``transform_shard``.
+
+    It is not available on Spark Connect.
+
+    Args:
+        data: Any object that can be pickled.
+
+    Examples:
+        >>> from orca import OrcaContext
+        >>> from orca.data import SharedValue, SparkXShards
+        >>> shards = SparkXShards.from_spark_df(OrcaContext.get_spark_session().range(1))
+        >>> names = SharedValue({0: "zero"})
+        >>> shards.transform_shard(lambda shard: shard["id"].map(names.value)).first().tolist()
+        ['zero']
+    """
 
     def __init__(self, data: Any) -> None:
         self._broadcast = require_context(RUNTIME.session(), "SharedValue").broadcast(data)
 
     @property
     def value(self) -> Any:
-        """The value."""
+        """The object that was passed as ``data``."""
         return self._broadcast.value
 
     def unpersist(self) -> None:

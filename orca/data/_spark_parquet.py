@@ -1,4 +1,4 @@
-"""What Spark's own Parquet files mean, where Arrow alone would read other types or values."""
+"""Reads Spark's Parquet files as Spark does, where Arrow alone would give other types or values."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -58,7 +58,7 @@ def _written_type(kind: pa.DataType, spark_type: Any) -> pa.DataType:
 
 @dataclass(frozen=True)
 class JulianDates:
-    """A file's dates before 1582, if it counts them in the Julian calendar as Spark 2 did.
+    """Converts dates before 1582 in a file that uses the Julian calendar, as Spark 2 did.
 
     Later versions do so with ``spark.sql.parquet.datetimeRebaseModeInWrite=LEGACY``.
     """
@@ -70,7 +70,7 @@ class JulianDates:
 
     @classmethod
     def of(cls, location: str, notes: Mapping[bytes, bytes]) -> "JulianDates | None":
-        """Return what a file's metadata says, or None for the Gregorian calendar."""
+        """Return the converter that a file's metadata calls for, or None if it needs none."""
         version = notes.get(b"org.apache.spark.version", b"9")
         in_dates = version < b"3.0.0" or b"org.apache.spark.legacyDateTime" in notes
         in_int96 = version < b"3.1.0" or b"org.apache.spark.legacyINT96" in notes
@@ -79,7 +79,7 @@ class JulianDates:
         return cls(location, in_dates, in_int96, notes.get(b"org.apache.spark.timeZone"))
 
     def cast(self, stored: pa.Array, kind: pa.DataType) -> pa.Array:
-        """Cast a column that is not nested, and give its dates the days that were written."""
+        """Cast a column that is not nested, and move its Julian dates to the Gregorian calendar."""
         if pa.types.is_date32(stored.type) and self.in_dates:
             days = stored.view(pa.int32()).fill_null(0).to_numpy()
             moved = _gregorian(days.astype(np.int64)).astype(np.int32)
@@ -105,7 +105,7 @@ def _nulls(array: pa.Array) -> np.ndarray:
 
 
 def _gregorian(days: np.ndarray) -> np.ndarray:
-    """Return the days whose Gregorian dates read as the Julian dates of these days do."""
+    """Convert day numbers so that each keeps its year, month and day in the Gregorian calendar."""
     # The Julian calendar repeats every 1461 days. Years begin in March here, so leap days are last.
     since_year_0 = days + 719_470
     year = (4 * since_year_0 + 3) // 1461
@@ -119,15 +119,15 @@ def _gregorian(days: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Conversion:
-    """Gives stored columns a table's types. A field that a file lacks is null."""
+    """Converts a file's columns to the table's types. A field that the file lacks becomes null."""
 
-    # Whether the file knows fields by the physical names of Delta's column mapping.
+    # Whether the file stores fields under the physical names of Delta's column mapping.
     maps_columns: bool = False
     julian: JulianDates | None = None
 
     @property
     def is_plain(self) -> bool:
-        """Whether the file's names and values are the table's, and so its statistics too."""
+        """Whether names and values need no conversion, so filters can use the file's statistics."""
         return not self.maps_columns and self.julian is None
 
     def stored_name(self, field: pa.Field) -> str:

@@ -1,6 +1,6 @@
-"""Recognises folders in which a log, and not the listing, says which files hold the rows.
+"""Recognises Delta, Hudi, Iceberg and Spark stream folders, whose log names the valid files.
 
-Such a folder also keeps files of deleted rows and of failed writes.
+Reading every file of such a folder would include deleted rows and failed writes.
 """
 
 import enum
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 
 class Format(enum.Enum):
-    """A kind of table, by the name of its log's folder. Of two in one folder, the first counts."""
+    """A table format, with the name of its log folder. If a folder has two, the first one wins."""
 
     DELTA = "_delta_log"
     HUDI = ".hoodie"
@@ -83,7 +83,7 @@ class TableFinder:
         self._known: dict[str, Table | None] = {}
 
     def learn(self, folder: str, listing: Iterable[str]) -> None:
-        """Take note of all that lies under a folder, which saves asking for each subfolder."""
+        """Record a folder's recursive listing, which saves a request for each subfolder."""
         names = list(listing)
         for name in names:
             parent = posixpath.dirname(name)
@@ -144,7 +144,7 @@ def committed_names(filesystem: "AbstractFileSystem", table: Table) -> set[str]:
 
 
 def check_dataset(dataset: "pyarrow.dataset.Dataset") -> None:
-    """Raise if a pyarrow Dataset lists a table's files, and so has rows that the table has not."""
+    """Raise if a pyarrow Dataset bypasses a table's log, and so would read invalid rows."""
     from fsspec.implementations.arrow import ArrowFSWrapper
 
     for child in getattr(dataset, "children", ()):
@@ -165,7 +165,7 @@ def check_dataset(dataset: "pyarrow.dataset.Dataset") -> None:
 
 
 def check_files(filesystem: "AbstractFileSystem", paths: Iterable[str]) -> None:
-    """Raise if some files, read without their table's log, give rows that the table has not."""
+    """Raise if these files, read without their table's log, give rows that are not in the table."""
     finder = TableFinder(filesystem, Format)
     by_table: dict[Table, set[str]] = {}
     for path in paths:

@@ -1,4 +1,4 @@
-"""Shards as rows for ``predict(output_dir=...)``, and its files as shards again."""
+"""Writes shards to files for ``predict(output_dir=...)``, and reads the files back as shards."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from orca.errors import DataError
 
 
 def write(output: Output, scored: Iterable[tuple[Any, pa.Array]]) -> list[OutputFile]:
-    """Write shards with their predictions: a file for each, but one for a run of Arrow batches."""
+    """Write shards with their predictions. Each gets its own file, but Arrow batches share one."""
     written: list[OutputFile] = []
     run: list[pa.RecordBatch] = []
     for shard, column in scored:
@@ -35,7 +35,7 @@ def write(output: Output, scored: Iterable[tuple[Any, pa.Array]]) -> list[Output
 
 
 def _with_index(output: Output, written: list[OutputFile], frame: Any) -> Iterator[OutputFile]:
-    """Yield the drafts of a frame, each with its part of the index."""
+    """Yield the files that were written for a frame, each with its slice of the index."""
     levels = tuple(map(str, _named_levels(frame))) if output.keep is None else ()
     start = 0
     for part in written:
@@ -49,7 +49,7 @@ def _named_levels(frame: Any) -> list[Any]:
 
 
 def _kept(output: Output, shard: Any, rows: int) -> pa.RecordBatch:
-    """Convert only what is kept, as the rest may have no Arrow type."""
+    """Convert only the kept columns of a shard to Arrow, as the rest may have no Arrow type."""
     if shards.is_frame(shard):
         levels = _named_levels(shard)
         shard = shard.reset_index(levels) if levels else shard
@@ -67,7 +67,7 @@ def _kept(output: Output, shard: Any, rows: int) -> pa.RecordBatch:
 
 @dataclass(frozen=True)
 class File:
-    """A partition of one shard, which is read whenever it is used."""
+    """An output file as a partition with one shard. The file is read on each use."""
 
     location: str
     form: str

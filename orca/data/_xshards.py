@@ -1,4 +1,4 @@
-"""XShards, in terms of a few operations on partitions, and the kind of them that Spark holds."""
+"""XShards, built on a few operations on partitions, and SparkXShards, which Spark holds."""
 
 from __future__ import annotations
 
@@ -30,8 +30,20 @@ if TYPE_CHECKING:
 
 
 class XShards(TableMethods):
-    """A collection of shards. A shard is any Python object: for training, a pandas frame or a
-    dict ``{"x": ..., "y": ...}`` of arrays with equal first axes.
+    """A collection of Python objects, called shards, that are grouped into partitions.
+
+    A shard can be any object. For training it is a pandas frame, or a dict ``{"x": ..., "y": ...}``
+    of arrays with the same number of rows. Create XShards with ``partition``,
+    ``SparkXShards.from_spark_df`` or a reader of ``orca.data.pandas``.
+
+    ``len(shards)`` counts the rows of all shards, and ``shards[key]`` indexes each shard.
+
+    Examples:
+        >>> import pandas as pd
+        >>> from orca.data import XShards
+        >>> shards = XShards.partition(pd.DataFrame({"a": [1, 2, 3]}), 2)
+        >>> len(shards)
+        3
     """
 
     profile: dict[str, float] | None = None
@@ -42,7 +54,22 @@ class XShards(TableMethods):
 
     @staticmethod
     def partition(data: Any, num_shards: int | None = None) -> XShards:
-        """Split a frame, or nested arrays, by rows into so many shards and Spark partitions."""
+        """Split data on the driver by rows, into one shard for each Spark partition.
+
+        Args:
+            data: A pandas frame, or NumPy arrays nested in lists, tuples and dicts.
+            num_shards: The number of shards. By default, one for each task that Spark runs at once,
+                but no more than there are rows.
+
+        Returns:
+            SparkXShards. Each shard has the structure of ``data``.
+
+        Examples:
+            >>> import numpy as np
+            >>> from orca.data import XShards
+            >>> XShards.partition({"x": np.arange(4)}, 2).collect()
+            [{'x': array([0, 1])}, {'x': array([2, 3])}]
+        """
         check_count("num_shards", num_shards, optional=True)
         if any(map(is_on_spark, nested.leaves(data))):
             raise DataError(
@@ -61,13 +88,22 @@ class XShards(TableMethods):
         return shards
 
     def _with_index_of(self, source: XShards) -> Self:
-        """Note that these shards have the rows of the source, under its index."""
+        """Record that these shards have the same rows and index as ``source``."""
         self._of_one_frame = source._of_one_frame
         return self
 
     @staticmethod
     def load_pickle(path: Location) -> XShards:
-        """Read what ``save_pickle`` wrote. Only for trusted files: a pickle can run any code."""
+        """Read the shards that ``save_pickle`` wrote.
+
+        Load only files that you trust, because a pickle can run any code.
+
+        Args:
+            path: The folder or URL that was given to ``save_pickle``.
+
+        Returns:
+            SparkXShards with the saved partitions. Spark's tasks read the files.
+        """
         return SparkXShards(_saved.load(path))
 
     @staticmethod
@@ -75,35 +111,60 @@ class XShards(TableMethods):
         return SparkXShards.from_spark_df(df)
 
     def collect(self) -> list[Any]:
-        """Return all shards, on the driver."""
+        """Return all shards as a list on the driver."""
         return self._partitions.take()
 
     def take(self, n: int) -> list[Any]:
-        """Return the first ``n`` shards."""
+        """Return the first shards as a list on the driver.
+
+        Args:
+            n: The number of shards, not of rows.
+
+        Examples:
+            >>> import numpy as np
+            >>> from orca.data import XShards
+            >>> XShards.partition(np.arange(4), 2).take(1)
+            [array([0, 1])]
+        """
         return self._partitions.take(n)
 
     def num_partitions(self) -> int:
-        """Return how many partitions there are. Spark Connect shows no empty ones at the end."""
+        """Return the number of partitions. Spark Connect may omit empty ones at the end."""
         return self._partitions.size()
 
     def cache(self) -> Self:
-        """Keep the shards once they are computed."""
+        """Keep the shards once they are computed, and return ``self``."""
         return self
 
     def uncache(self) -> Self:
-        """Free what ``cache`` keeps."""
+        """Free what ``cache`` keeps, and return ``self``."""
         return self
 
     def is_cached(self) -> bool:
-        """Whether the shards are kept once computed."""
+        """Return whether the shards are kept once they are computed."""
         return True
 
     def compute(self) -> Self:
-        """Compute and cache the shards now."""
+        """Compute and cache the shards now, and return ``self``."""
         return self
 
     def transform_shard(self, func: Callable[..., Any], *args: Any) -> Self:
-        """Return ``func(shard, *args)`` of each shard."""
+        """Apply a function to each shard.
+
+        Args:
+            func: Called as ``func(shard, *args)``. In Spark it runs when the result is used.
+            *args: Further arguments for ``func``.
+
+        Returns:
+            XShards of the function's results.
+
+        Examples:
+            >>> import numpy as np
+            >>> from orca.data import XShards
+            >>> shards = XShards.partition(np.arange(4), 2)
+            >>> shards.transform_shard(lambda shard, factor: shard * factor, 10).collect()
+            [array([ 0, 10]), array([20, 30])]
+        """
         return self._on(self._partitions.map(lambda _, shards: (func(s, *args) for s in shards)))
 
     def first(self) -> Any:
@@ -134,15 +195,27 @@ class XShards(TableMethods):
         raise AttributeError(f"XShards have no attribute {name!r}.{hint}")
 
     def _starts(self, weigh: Callable[[Any], int]) -> tuple[dict[int, int], int]:
-        """Return where each partition begins in a count through all of them, and the total."""
+        """Return each partition's offset and the total, where a shard counts ``weigh(shard)``."""
         counts = dict(self._partitions.map(lambda i, shards: [(i, sum(map(weigh, shards)))]).take())
         starts = [0, *itertools.accumulate(counts.values())]
         return dict(zip(counts, starts, strict=False)), starts[-1]
 
     def repartition(self, num_partitions: int) -> Self:
-        """Regroup the rows evenly, in order, into one shard a partition.
+        """Redistribute the rows evenly over partitions, keeping their order.
 
-        Shards that are neither frames nor arrays are spread whole.
+        Shards that are neither frames nor arrays are moved whole.
+
+        Args:
+            num_partitions: The new number of partitions.
+
+        Returns:
+            XShards in which the rows of each partition form one shard.
+
+        Examples:
+            >>> import numpy as np
+            >>> from orca.data import XShards
+            >>> XShards.partition(np.arange(4), 2).repartition(1).collect()
+            [array([0, 1, 2, 3])]
         """
         check_count("num_partitions", num_partitions)
 
@@ -152,7 +225,7 @@ class XShards(TableMethods):
         starts, total = self._starts(weigh)
         ends = _rows.bounds(total, num_partitions)
 
-        def deal(index: int, shards: Iterator[Any]) -> Iterator[tuple[int, Any]]:
+        def route(index: int, shards: Iterator[Any]) -> Iterator[tuple[int, Any]]:
             at = starts.get(index, 0)
             for shard in shards:
                 begin = at
@@ -165,14 +238,29 @@ class XShards(TableMethods):
                     yield target, shard if whole else _rows.cut(shard, at - begin, stop - begin)
                     at = stop
 
-        return self._on(self._partitions.regroup(deal, num_partitions).map(_joined))
+        return self._on(self._partitions.regroup(route, num_partitions).map(_joined))
 
     def partition_by(self, cols: str | list[str], num_partitions: int | None = None) -> Self:
-        """Regroup pandas shards so that rows with equal values in ``cols`` share a shard."""
+        """Redistribute pandas shards so that rows with equal keys are in the same shard.
+
+        Args:
+            cols: The key column, or a list of key columns.
+            num_partitions: The new number of partitions. By default it stays the same.
+
+        Returns:
+            XShards with one shard for each partition that gets rows.
+
+        Examples:
+            >>> import pandas as pd
+            >>> from orca.data import XShards
+            >>> shards = XShards.partition(pd.DataFrame({"user": [7, 7, 7]}), 2)
+            >>> [len(shard) for shard in shards.partition_by("user")]
+            [3]
+        """
         check_count("num_partitions", num_partitions, optional=True)
         partitions = num_partitions or max(self.num_partitions(), 1)
 
-        def deal(_: int, shards: Iterator[Any]) -> Iterator[tuple[int, Any]]:
+        def route(_: int, shards: Iterator[Any]) -> Iterator[tuple[int, Any]]:
             import pandas as pd
 
             for shard in shards:
@@ -183,12 +271,22 @@ class XShards(TableMethods):
                 for target in np.unique(hashes % np.uint64(partitions)):
                     yield int(target), shard[hashes % np.uint64(partitions) == target]
 
-        return self._on(self._partitions.regroup(deal, partitions).map(_joined))
+        return self._on(self._partitions.regroup(route, partitions).map(_joined))
 
     def split(self) -> list[Self]:
-        """Turn shards that are tuples or lists of k items into k XShards.
+        """Split shards that are tuples or lists of k items into k XShards.
 
-        It caches these shards, so that all parts come from one run of whatever made them.
+        It caches these shards, so that all k results come from the same computation.
+
+        Returns:
+            One XShards for each item, or ``[self]`` if the shards are not tuples or lists.
+
+        Examples:
+            >>> import numpy as np
+            >>> from orca.data import XShards
+            >>> x, y = XShards.partition((np.arange(2), np.ones(2)), 1).split()
+            >>> y.collect()
+            [array([1., 1.])]
         """
         cached = self.is_cached()
         self.cache()
@@ -206,7 +304,21 @@ class XShards(TableMethods):
         ]
 
     def zip(self, other: XShards) -> Self:
-        """Return pairs of these shards and the other's, in order."""
+        """Pair each shard with the shard at the same position in other XShards.
+
+        Args:
+            other: XShards of the same class, with the same number of shards.
+
+        Returns:
+            XShards of ``(shard, other_shard)`` tuples.
+
+        Examples:
+            >>> import numpy as np
+            >>> from orca.data import XShards
+            >>> x = XShards.partition(np.arange(2), 1)
+            >>> x.zip(XShards.partition(np.ones(2), 1)).collect()
+            [(array([0, 1]), array([1., 1.]))]
+        """
         if type(other) is not type(self):
             raise TypeError(
                 f"zip takes {type(self).__name__} like these, not {type(other).__name__}."
@@ -223,7 +335,7 @@ class XShards(TableMethods):
                 (number, side, shard) for number, shard in enumerate(shards, starts.get(index, 0))
             )
 
-        def deal(_: int, items: Iterator[Any]) -> Iterator[tuple[int, Any]]:
+        def route(_: int, items: Iterator[Any]) -> Iterator[tuple[int, Any]]:
             return ((homes[bisect.bisect_right(firsts, item[0]) - 1], item) for item in items)
 
         def pair(_: int, items: Iterator[Any]) -> Iterable[tuple[Any, Any]]:
@@ -232,10 +344,17 @@ class XShards(TableMethods):
 
         left = self._partitions.map(numbered(mine, 0))
         right = other._partitions.map(numbered(theirs, 1))
-        return self._on(left.regroup(deal, max(self.num_partitions(), 1), right).map(pair))
+        return self._on(left.regroup(route, max(self.num_partitions(), 1), right).map(pair))
 
     def unique(self) -> np.ndarray | pd.api.extensions.ExtensionArray:
-        """Return the distinct values of shards that are pandas Series, in order of appearance."""
+        """Return the distinct values of shards that are pandas Series, in order of appearance.
+
+        Examples:
+            >>> import pandas as pd
+            >>> from orca.data import XShards
+            >>> XShards.partition(pd.DataFrame({"a": [3, 1, 3]}), 2)["a"].unique()
+            array([3, 1])
+        """
         import pandas as pd
 
         def distinct(shard: Any) -> Any:
@@ -247,7 +366,18 @@ class XShards(TableMethods):
         return _rows.join(found).unique() if found else np.array([])
 
     def select(self, cols: str | list[str]) -> Self:
-        """Return pandas shards with only these columns."""
+        """Return pandas shards with only some of the columns.
+
+        Args:
+            cols: The column to keep, or a list of columns.
+
+        Examples:
+            >>> import pandas as pd
+            >>> from orca.data import XShards
+            >>> XShards.partition(pd.DataFrame({"a": [1], "b": [2]})).select("b").first()
+               b
+            0  2
+        """
         return self.transform_shard(_rows.columns, cols, "select")
 
     def sample(
@@ -257,9 +387,23 @@ class XShards(TableMethods):
         weights: Any = None,
         random_state: int | None = None,
     ) -> Self:
-        """Return a fraction of the rows of each pandas shard. Weights count within a shard.
+        """Draw a random fraction of the rows of each pandas shard.
 
-        Every use of it sees the same rows, as long as these shards come out the same.
+        Args:
+            frac: The fraction, from 0 to 1. It may be larger with ``replace=True``.
+            replace: Whether a row may be drawn more than once.
+            weights: As for ``DataFrame.sample``, such as a column name. Weights are compared only
+                within a shard.
+            random_state: The seed. By default a random one is chosen.
+
+        Returns:
+            XShards that give the same rows on every use, as long as these shards do.
+
+        Examples:
+            >>> import pandas as pd
+            >>> from orca.data import XShards
+            >>> len(XShards.partition(pd.DataFrame({"a": range(8)}), 2).sample(0.5))
+            4
         """
         if frac < 0 or (frac > 1 and not replace):
             raise ValueError(f"frac must be from 0 to 1, or above with replace=True, not {frac}.")
@@ -282,15 +426,46 @@ class XShards(TableMethods):
         random_state: int | None = None,
         axis: int = 0,
     ) -> pd.DataFrame:
-        """Return what ``sample`` draws as one frame on the driver."""
+        """Draw rows as ``sample`` does, and return them as one pandas frame on the driver.
+
+        Args:
+            frac: The fraction of each shard's rows.
+            replace: Whether a row may be drawn more than once.
+            weights: As for ``sample``.
+            random_state: The seed.
+            axis: As for ``concat_to_pdf``.
+        """
         return self.sample(frac, replace, weights, random_state).concat_to_pdf(axis)
 
     def stack_feature_labels(self) -> Self:
-        """Turn shards that are ``(feature, label)`` into one float32 ``{"x", "y"}`` a partition."""
+        """Stack shards that are single ``(feature, label)`` pairs into arrays.
+
+        Returns:
+            XShards with one dict ``{"x": ..., "y": ...}`` of float32 arrays for each partition.
+
+        Examples:
+            >>> import numpy as np
+            >>> from orca.data import XShards
+            >>> rows = XShards.partition(np.array([[1, 2, 0]]))
+            >>> pairs = rows.transform_shard(lambda shard: (shard[0, :2], shard[0, 2]))
+            >>> pairs.stack_feature_labels().first()["x"]
+            array([[1., 2.]], dtype=float32)
+        """
         return self._on(self._partitions.map(_matrices.stacked))
 
     def head(self, n: int = 5) -> pd.DataFrame:
-        """Return the first ``n`` rows of pandas shards as one frame."""
+        """Return the first rows of pandas shards as one frame on the driver.
+
+        Args:
+            n: The number of rows.
+
+        Examples:
+            >>> import pandas as pd
+            >>> from orca.data import XShards
+            >>> XShards.partition(pd.DataFrame({"a": [5, 6, 7]}), 2).head(1)
+               a
+            0  5
+        """
         check_count("n", n, 0)
 
         def heads(_: int, shards: Iterator[Any]) -> Iterator[pd.DataFrame]:
@@ -302,10 +477,21 @@ class XShards(TableMethods):
         return _rows.join(found or [self._on(self._partitions.map(heads)).first()]).head(n)
 
     def concat_to_pdf(self, axis: int = 0) -> pd.DataFrame:
-        """Return pandas shards as one frame on the driver.
+        """Return all pandas shards as one frame on the driver.
 
-        The index is kept. Only shards that each number their own rows, as those of several files
-        do, are renumbered. With ``axis=1`` they stand side by side, matched by their index.
+        The index is kept, unless each shard numbers its own rows, as shards read from several files
+        do. The rows are then renumbered.
+
+        Args:
+            axis: 0 appends the shards' rows. 1 puts the shards side by side, aligned by index.
+
+        Examples:
+            >>> import pandas as pd
+            >>> from orca.data import XShards
+            >>> XShards.partition(pd.DataFrame({"a": [5, 6]}), 2).concat_to_pdf()
+               a
+            0  5
+            1  6
         """
         import pandas as pd
 
@@ -321,24 +507,41 @@ class XShards(TableMethods):
         return whole
 
     def get_schema(self) -> dict[str, Any]:
-        """Return the ``"columns"`` and ``"dtypes"`` of pandas shards."""
+        """Return a dict with the ``"columns"`` and the ``"dtypes"`` of pandas shards."""
         frame = self.head(1)
         return {"columns": frame.columns, "dtypes": frame.dtypes}
 
     def save_pickle(self, path: Location) -> Self:
-        """Write the shards to a new folder or URL, for ``XShards.load_pickle``."""
+        """Write the shards as pickles, which ``XShards.load_pickle`` reads.
+
+        Args:
+            path: A new or empty folder, or its URL. The driver and Spark's tasks must reach it.
+
+        Returns:
+            These shards.
+
+        Examples:
+            >>> import numpy as np
+            >>> from orca.data import XShards
+            >>> _ = XShards.partition(np.arange(2), 1).save_pickle("saved")
+            >>> XShards.load_pickle("saved").collect()
+            [array([0, 1])]
+        """
         _saved.save(self._partitions, path)
         return self
 
 
 class SparkXShards(XShards):
-    """Shards in Spark's partitions. Like a DataFrame, they are computed when they are used."""
+    """XShards that Spark holds. Like a DataFrame, they are computed when they are used.
+
+    Args:
+        rdd: An RDD. Each of its elements becomes a shard.
+    """
 
     _partitions: SparkPartitions
     _cached: DataFrame | None = None
 
     def __init__(self, rdd: RDD | SparkPartitions) -> None:
-        """Make shards of the elements of an RDD."""
         if not isinstance(rdd, SparkPartitions) and not hasattr(type(rdd), "mapPartitions"):
             raise TypeError(
                 f"SparkXShards takes an RDD, not a {type(rdd).__name__}. See "
@@ -351,7 +554,21 @@ class SparkXShards(XShards):
 
     @classmethod
     def from_spark_df(cls, df: DataFrame) -> Self:
-        """Return a pandas shard for each partition of a DataFrame that has rows."""
+        """Convert a Spark DataFrame to pandas shards.
+
+        Args:
+            df: The Spark DataFrame.
+
+        Returns:
+            SparkXShards with one pandas frame for each partition that has rows.
+
+        Examples:
+            >>> from orca import OrcaContext
+            >>> from orca.data import SparkXShards
+            >>> df = OrcaContext.get_spark_session().range(4, numPartitions=2)
+            >>> [shard["id"].tolist() for shard in SparkXShards.from_spark_df(df)]
+            [[0, 1], [2, 3]]
+        """
         if not spark_jobs.is_dataframe(df):
             raise TypeError(f"from_spark_df takes a Spark DataFrame, not a {type(df).__name__}.")
         decode = functools.partial(_frames.to_pandas, df.columns)
@@ -359,13 +576,13 @@ class SparkXShards(XShards):
 
     @property
     def rdd(self) -> RDD:
-        """The shards as an RDD."""
+        """The shards as an RDD. It is not available on Spark Connect."""
         spark_session.require_context(self._partitions.frame.sparkSession, "rdd")
         unpickle = spark_jobs.shipped(lambda rows: (pickle.loads(row[0]) for row in rows))
         return self._partitions.pickled().rdd.mapPartitions(unpickle)
 
     def cache(self) -> Self:
-        """Keep the shards once they are computed."""
+        """Have Spark keep the shards once they are computed, and return ``self``."""
         if self._cached is None:
             self._cached = self._partitions.cache()
         return self
@@ -376,18 +593,18 @@ class SparkXShards(XShards):
                 self.cache()
 
     def uncache(self) -> Self:
-        """Free what ``cache`` keeps. The shards are computed again when they are next used."""
+        """Free the cache and return ``self``. The next use computes the shards again."""
         if self._cached is not None:
             self._cached.unpersist()
             self._cached = None
         return self
 
     def is_cached(self) -> bool:
-        """Whether the shards are kept once computed."""
+        """Return whether the shards are kept once they are computed."""
         return self._cached is not None
 
     def compute(self) -> Self:
-        """Compute and cache the shards now."""
+        """Compute and cache the shards now, and return ``self``."""
         with spark_jobs.readable_errors():
             self.cache()
             assert self._cached is not None

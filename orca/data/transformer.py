@@ -1,6 +1,6 @@
-"""BigDL's transformers of pandas shards. Only counts and moments come to the driver.
+"""BigDL's transformers of pandas shards. Fitting sends only counts and moments to the driver.
 
-For new programs ``orca.table.TableEncoder`` does more, and is saved with the model.
+For new programs, prefer ``orca.table.TableEncoder``: it does more, and is saved with the model.
 """
 
 from __future__ import annotations
@@ -33,7 +33,11 @@ class _Transformer:
         self._fitted: Any = None
 
     def setInputCol(self, inputCol: Names) -> None:
-        """Name other columns, and forget what was fitted."""
+        """Change the input columns, and discard the fit.
+
+        Args:
+            inputCol: A column name or a list of names.
+        """
         self.inputCol = inputCol
         self._fitted = None
 
@@ -49,16 +53,32 @@ class _Transformer:
 
 
 class StringIndexer(_Transformer):
-    """Replaces each named column by ids from 1, the most frequent value first.
+    """Replaces the values of columns by integer ids, from 1 for the most frequent value.
 
     Nulls and values that the fit did not see become 0.
+
+    Args:
+        inputCol: A column name or a list of names. Each column gets its own ids.
+
+    Examples:
+        >>> from orca import OrcaContext
+        >>> from orca.data import SparkXShards
+        >>> from orca.data.transformer import StringIndexer
+        >>> df = OrcaContext.get_spark_session().sql("select explode(array('a', 'b', 'b')) plan")
+        >>> shards = StringIndexer("plan").fit_transform(SparkXShards.from_spark_df(df))
+        >>> shards.concat_to_pdf()["plan"].tolist()
+        [2, 1, 1]
     """
 
     def __init__(self, inputCol: Names) -> None:
         super().__init__(inputCol)
 
     def fit_transform(self, shard: Shards) -> Shards:
-        """Learn the columns' values from the shards, and return them transformed."""
+        """Learn the ids from the shards, and return the shards with ids in place of the values.
+
+        Args:
+            shard: XShards of pandas frames.
+        """
         names = list(dict.fromkeys(self._names()))
 
         def counted(frame: Any) -> list[tuple[Any, _Types, dict[Any, int]]]:
@@ -86,16 +106,20 @@ class StringIndexer(_Transformer):
         return self.transform(shard)
 
     def transform(self, shard: Shards) -> Shards:
-        """Return the shards with the ids of the fit."""
+        """Return the shards with the ids that ``fit_transform`` learned in place of the values.
+
+        Args:
+            shard: XShards of pandas frames.
+        """
         return shard.transform_shard(_indexed, self._require_fit())
 
 
 @dataclass(frozen=True)
 class _Types:
-    """The types in a column, as far as they keep equal values from comparing equal."""
+    """The types found in a column, to detect a mix in which equal values would compare unequal."""
 
     kinds: frozenset[str] = frozenset()
-    # The dtypes of its fractions: 0.1 is another number in float32 than in float64.
+    # The dtypes of its non-integer values, as 0.1 in float32 differs from 0.1 in float64.
     precisions: frozenset[str] = frozenset()
 
     @classmethod
@@ -141,11 +165,11 @@ def _indexed(frame: Any, fitted: dict[Any, tuple[_Types, pd.Index]]) -> pd.DataF
 
 @dataclass
 class _Moments:
-    """What is known of each place of the numbers, leaving out NaN."""
+    """The count, mean, spread and range of each column of a matrix, ignoring NaN."""
 
     count: np.ndarray
     mean: np.ndarray
-    squares: np.ndarray  # Of the distances from the mean.
+    squares: np.ndarray  # The sum of squared distances from the mean.
     low: np.ndarray
     high: np.ndarray
 
@@ -186,16 +210,25 @@ class _Scaler(_Transformer):
         self.outputCol = outputCol
 
     def setInputOutputCol(self, inputCol: Names, outputCol: str) -> None:
-        """Name other columns, and forget what was fitted."""
+        """Change the input and output columns, and discard the fit.
+
+        Args:
+            inputCol: A column name or a list of names.
+            outputCol: The name of the new column.
+        """
         self.setInputCol(inputCol)
         self.outputCol = outputCol
 
     def _line(self, moments: _Moments) -> tuple[Any, Any, Any]:
-        """Return what to subtract, what to multiply by, and what to add."""
+        """Return ``(origin, factor, offset)``, to scale as ``(x - origin) * factor + offset``."""
         raise NotImplementedError
 
     def fit_transform(self, shard: Shards) -> Shards:
-        """Learn the scale from the shards, and return them transformed."""
+        """Learn the scale from the shards, and return them as ``transform`` does.
+
+        Args:
+            shard: XShards of pandas frames.
+        """
         names = self._names()
         if self.outputCol is None:
             raise ValueError(f"{type(self).__name__} needs outputCol: the name of the new column.")
@@ -212,7 +245,15 @@ class _Scaler(_Transformer):
         return self.transform(shard)
 
     def transform(self, shard: Shards) -> Shards:
-        """Return the shards with the scaled numbers as one column of arrays. Null gives NaN."""
+        """Scale the input columns with what ``fit_transform`` learned.
+
+        Args:
+            shard: XShards of pandas frames.
+
+        Returns:
+            The shards with a new column ``outputCol``, which holds each row's scaled numbers as one
+                NumPy array. A null gives NaN.
+        """
         fitted, widths = self._require_fit()
         names = self._names()
         output = self.outputCol
@@ -232,7 +273,27 @@ class _Scaler(_Transformer):
 
 
 class MinMaxScaler(_Scaler):
-    """Scales numbers to a range, as Spark ML's does. A constant column goes to its middle."""
+    """Scales each column linearly to a range, as Spark ML's ``MinMaxScaler`` does.
+
+    A constant column becomes the middle of the range.
+
+    Args:
+        min: The value that a column's minimum becomes.
+        max: The value that a column's maximum becomes.
+        inputCol: A column of numbers or of arrays, or a list of such columns.
+        outputCol: The name of the new column.
+
+    Examples:
+        >>> import pandas as pd
+        >>> from orca.data import XShards
+        >>> from orca.data.transformer import MinMaxScaler
+        >>> shards = XShards.partition(pd.DataFrame({"a": [2, 4, 6]}), 1)
+        >>> MinMaxScaler(inputCol="a", outputCol="scaled").fit_transform(shards).first()
+           a scaled
+        0  2  [0.0]
+        1  4  [0.5]
+        2  6  [1.0]
+    """
 
     def __init__(
         self,
@@ -254,7 +315,25 @@ class MinMaxScaler(_Scaler):
 
 
 class StandardScaler(_Scaler):
-    """Divides by the sample's standard deviation, as Spark ML's does. A constant column gives 0."""
+    """Standardises each column, as Spark ML's ``StandardScaler`` does.
+
+    Args:
+        withMean: Whether to subtract the mean.
+        withStd: Whether to divide by the sample standard deviation. A constant column gives 0.
+        inputCol: A column of numbers or of arrays, or a list of such columns.
+        outputCol: The name of the new column.
+
+    Examples:
+        >>> import pandas as pd
+        >>> from orca.data import XShards
+        >>> from orca.data.transformer import StandardScaler
+        >>> shards = XShards.partition(pd.DataFrame({"a": [2, 4, 6]}), 1)
+        >>> StandardScaler(withMean=True, inputCol="a", outputCol="z").fit_transform(shards).first()
+           a       z
+        0  2  [-1.0]
+        1  4   [0.0]
+        2  6   [1.0]
+    """
 
     def __init__(
         self,

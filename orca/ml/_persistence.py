@@ -1,6 +1,6 @@
-"""Saving a stage: Spark's usual metadata, and beside it a pickle of the user's code and weights.
+"""Saves and loads a stage: Spark's usual metadata, and a pickle of the user's code and weights.
 
-Spark writes both, so a stage goes wherever the rest of its pipeline can.
+Spark writes both, so a stage can be saved wherever the rest of its pipeline can.
 """
 
 import hashlib
@@ -34,7 +34,7 @@ class Persistent(Params, MLReadable, MLWritable):
 
     _code_params: tuple[str, ...] = ()
     _code_attributes: tuple[str, ...] = ()
-    # What a fitted stage's module was built from. It is not saved, but tells what is secret.
+    # The config that the module was built from. It is not saved, but names the secrets to hide.
     _config: dict[str, Any] | None = None
 
     def write(self) -> MLWriter:

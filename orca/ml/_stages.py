@@ -1,4 +1,4 @@
-"""The two stages."""
+"""The Spark ML stages: TorchEstimator, and the TorchModel that it fits."""
 
 from collections.abc import Callable
 from typing import Any, Self
@@ -43,7 +43,7 @@ def _named(name: str) -> Column:
 
 
 def _slots(dataset: DataFrame, name: str) -> list[str] | None:
-    """Return the names of a vector's values, if it is a column of its own and has them."""
+    """Return the feature names in a vector's metadata, if it is a top-level column with names."""
     path = Finder([(each, None) for each in dataset.columns]).follow([name.strip("`")], name)
     return slot_names(dataset.schema[path[0]]) if path else None
 
@@ -57,12 +57,39 @@ class _Columns(HasFeaturesCol, HasLabelCol, HasPredictionCol):
     task = _param("task", "regression or classification", _task)
 
     def setParams(self, **params: Any) -> Self:
-        """Set params by name, and return the stage."""
+        """Set params, and return the stage.
+
+        Args:
+            **params: The new values by name, such as ``predictionCol="score"``.
+        """
         return self._set(**params)
 
 
 class TorchEstimator(ml.Estimator, _Columns, HasWeightCol, HasValidationIndicatorCol, Persistent):
-    """Fits a TorchModel on Ray workers, which are released after each fit."""
+    """A Spark ML estimator that trains a PyTorch module, and gives a ``TorchModel``.
+
+    It trains on Ray workers, and releases them after each fit. ``orca.ml`` has an example.
+
+    Args:
+        model: A module, or a function ``f(config)`` that returns one.
+        optimizer: A function ``f(model, config)`` that returns the optimizer. By default, Adam.
+        loss: As for ``Estimator.from_torch``. By default, mean squared error for regression and
+            cross-entropy for classification.
+        config: A dict that is passed to those functions.
+        featuresCol: The column of features.
+        labelCol: The column of labels.
+        predictionCol: The column that the fitted model adds.
+        task: ``"regression"`` or ``"classification"``.
+        epochs: The number of passes over the data.
+        batchSize: The number of rows that each worker takes in one step.
+        numWorkers: The number of workers that train.
+        seed: The seed for the initial weights and the shuffling.
+        weightCol: A column that weights each row's loss.
+        validationIndicatorCol: A boolean column. Rows where it is true are evaluated after each
+            epoch, and are not trained on.
+        callbacks: As for an estimator's ``fit``, such as ``EarlyStopping``.
+        metrics: As for ``Estimator.from_torch``. They need ``validationIndicatorCol``.
+    """
 
     model = _param("model", "a module, or f(config) that gives one")
     optimizer = _param("optimizer", "f(model, config); None is Adam")
@@ -145,7 +172,7 @@ class TorchEstimator(ml.Estimator, _Columns, HasWeightCol, HasValidationIndicato
 
 
 class _Classifies(nn.Module):
-    """Turns one score a row, or one a class, into the three columns of Spark's classifiers."""
+    """Wraps a binary or multiclass model to give the three columns of Spark's classifiers."""
 
     def __init__(self, model: nn.Module, from_logits: bool) -> None:
         super().__init__()
@@ -167,7 +194,15 @@ class _Classifies(nn.Module):
 
 
 class TorchModel(ml.Model, _Columns, Persistent):
-    """A trained module, as ``module``. It scores inside Spark's tasks, without Ray."""
+    """A Spark ML model that predicts with a PyTorch module, inside Spark's tasks and without Ray.
+
+    ``TorchEstimator.fit`` returns one. ``transform`` adds ``predictionCol``, and for classification
+    also ``rawPrediction`` and ``probability``.
+
+    Args:
+        module: The trained module. It is kept as the attribute ``module``.
+        from_logits: For classification, whether the module gives logits rather than probabilities.
+    """
 
     _code_attributes = ("module", "_from_logits", "_slots")
 

@@ -1,4 +1,4 @@
-"""A trained model as an MLflow pyfunc, with its signatures and with orca's code inside."""
+"""Store a trained model as an MLflow pyfunc, together with its signature and orca's code."""
 
 import contextlib
 import importlib.util
@@ -26,9 +26,22 @@ __all__ = ["log_model", "save_model"]
 
 
 def log_model(model: Any, name: str = "model", **keywords: Any) -> Any:
-    """Log an estimator or a TrainedModel in the active run, and return MLflow's ModelInfo.
+    """Log a model in the active MLflow run.
 
-    The keywords are those of ``mlflow.pyfunc.log_model``, such as ``registered_model_name``.
+    Args:
+        model: An estimator or a ``TrainedModel``.
+        name: The model's name within the run. MLflow 2 calls it ``artifact_path``.
+        **keywords: Keywords of ``mlflow.pyfunc.log_model``, such as ``registered_model_name``.
+
+    Returns:
+        MLflow's ``ModelInfo``.
+
+    Examples:
+        ```python
+        with mlflow.start_run():
+            logged = orca.mlflow.log_model(estimator, registered_model_name="churn")
+        served = mlflow.pyfunc.load_model(logged.model_uri)
+        ```
     """
     name = keywords.pop("artifact_path", name)  # As MLflow 2 calls it.
     key = "name" if "name" in inspect.signature(pyfunc.log_model).parameters else "artifact_path"
@@ -37,18 +50,43 @@ def log_model(model: Any, name: str = "model", **keywords: Any) -> Any:
 
 
 def save_model(model: Any, path: files.Location, **keywords: Any) -> None:
-    """Write an estimator or a TrainedModel to a new local folder, as an MLflow model."""
+    """Write a model to a local folder, in MLflow's format.
+
+    Args:
+        model: An estimator or a ``TrainedModel``.
+        path: The folder, which must be new.
+        **keywords: Keywords of ``mlflow.pyfunc.save_model``, such as ``input_example``.
+
+    Examples:
+        >>> import os
+        >>> import pandas as pd
+        >>> from torch import nn, optim
+        >>> from orca.learn.pytorch import Estimator
+        >>> from orca.mlflow import save_model
+        >>> estimator = Estimator.from_torch(
+        ...     model=nn.Linear(1, 1),
+        ...     optimizer=lambda model, config: optim.SGD(model.parameters(), lr=0.1),
+        ...     loss=nn.MSELoss(),
+        ...     backend="local",
+        ... )
+        >>> rows = pd.DataFrame({"x": [0.0, 1.0], "y": [1.0, 3.0]})
+        >>> _ = estimator.fit(rows, feature_cols="x", label_cols="y")
+        >>> save_model(estimator, "model")
+        >>> os.path.exists("model/MLmodel")
+        True
+    """
     with _prepared(model, keywords) as given:
         pyfunc.save_model(str(path), **given)
 
 
 def _load_pyfunc(path: str) -> Pyfunc:
-    """MLflow calls this by its name, which stored models keep."""
+    """Load a stored model. MLflow calls this function by name, so it must not be renamed."""
     return Pyfunc(load_model(path))
 
 
 @contextlib.contextmanager
 def _prepared(model: Any, keywords: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Export the model and orca's code to a temporary folder, and yield MLflow's keywords."""
     with tempfile.TemporaryDirectory(prefix="orca-") as temporary:
         data = Path(temporary, "model")
         code = Path(temporary, "orca")
@@ -78,7 +116,7 @@ def _prepared(model: Any, keywords: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
 
 def _for_json(example: Any) -> Any:
-    """MLflow stores an example as JSON, which has no decimals."""
+    """Replace an input example's decimals by strings, because MLflow stores it as JSON."""
     if shards.is_frame(example):
         return example.apply(lambda each: each.map(_for_json) if each.dtype == object else each)
     return nested.apply(lambda leaf: str(leaf) if isinstance(leaf, Decimal) else leaf, example)

@@ -1,4 +1,4 @@
-"""What MLflow is told of a model's columns, and the model as MLflow calls it."""
+"""Builds a model's MLflow signature, and wraps the model as an MLflow pyfunc."""
 
 import base64
 import sys
@@ -18,7 +18,7 @@ from orca.errors import DataError
 
 
 def signature_of(model: TrainedModel) -> ModelSignature:
-    """Return the columns that a model takes and gives."""
+    """Return the MLflow signature: the model's input and output columns."""
     stored = frozen_of(model).open()
     if (kind := stored.output_type) is None:
         raise ValueError(
@@ -32,10 +32,10 @@ def signature_of(model: TrainedModel) -> ModelSignature:
 
 
 def _inputs(model: TrainedModel, stored: Thawed) -> list[ColSpec]:
-    """Name the columns, and leave their types to orca.
+    """Return the input columns with the type ``any``, so that orca checks the types itself.
 
-    MLflow's own types refuse much that is right: a null, a decimal, a zone, a pandas category, and
-    an empty column of text, which pandas reads as floats.
+    MLflow's own types reject valid input: nulls, decimals, time zones, pandas categories, and an
+    empty column of text, which pandas reads as floats.
     """
     specs = {}
     for name, column in request_of(model).columns.items():
@@ -87,7 +87,7 @@ def _cells(column: pa.Array) -> Any:
 
 
 class Pyfunc:
-    """Takes the frame that MLflow has made of a request."""
+    """The object that MLflow calls to predict. It wraps a TrainedModel."""
 
     def __init__(self, model: TrainedModel) -> None:
         self._model = model
@@ -98,7 +98,7 @@ class Pyfunc:
         return self._model
 
     def predict(self, model_input: Any, params: dict[str, Any] | None = None) -> Any:
-        """Return a frame of the outputs."""
+        """Return the model's outputs as a pandas frame."""
         if isinstance(model_input, pd.DataFrame):
             model_input = self._restored(model_input)
         context = getattr(sys.modules.get("pyspark"), "TaskContext", None)
@@ -120,7 +120,7 @@ class Pyfunc:
         return rows
 
     def _in_udf(self, rows: pd.DataFrame, zone: str | None) -> Any:
-        """Undo what ``spark_udf`` does to times, and answer in the form that it can take."""
+        """Predict inside ``spark_udf``: restore time zones, and return a shape that it accepts."""
         for each in request_of(self._model).columns.values():
             zoned = each.type is not None and getattr(each.type, "tz", None)
             if zoned and each.name in rows and rows[each.name].dtype.kind == "M":
@@ -135,7 +135,7 @@ class Pyfunc:
             )
         if len(outputs) > 1 or not pa.types.is_nested(last.type):
             return frame
-        # Of a lone output, it looks for the fields or the items among the frame's columns.
+        # For a single nested output, spark_udf expects its fields or items as the frame's columns.
         if pa.types.is_struct(last.type):
             fields = dict(zip((field.name for field in last.type), last.flatten(), strict=True))
             return _frame(outputs | fields)
@@ -147,7 +147,7 @@ class Pyfunc:
 
 
 def _as_bytes(cell: object) -> object:
-    """In a request to MLflow's server, bytes are Base64."""
+    """Decode a cell of bytes, which a request to MLflow's server sends as Base64."""
     return base64.b64decode(cell) if isinstance(cell, str) else cell
 
 
@@ -157,14 +157,14 @@ def _float_categories(stored: Thawed) -> dict[str, np.ndarray]:
     if encoding is None:
         return {}
     return {
-        code.name: np.array(encoding.vocabularies[code.owner].values.to_pylist())
-        for code in encoding.fitted
-        if code.owner is not None and code.type == pa.float64()
+        column.name: np.array(encoding.vocabularies[column.owner].values.to_pylist())
+        for column in encoding.fitted
+        if column.owner is not None and column.type == pa.float64()
     }
 
 
 def _was_float32(column: pd.Series, categories: np.ndarray) -> bool:
-    """Whether MLflow has widened a column, after which its 0.1 is no longer the category 0.1."""
+    """Whether MLflow widened a float32 column, so that its values miss their categories."""
     if column.dtype != np.float64:
         return False
     wide = column.dropna().to_numpy()
@@ -173,7 +173,7 @@ def _was_float32(column: pd.Series, categories: np.ndarray) -> bool:
 
 
 def _in_zone(times: pd.Series, zone: str | None) -> pd.Series:
-    """Spark shows a UDF its times by the session's clock, without saying which that is."""
+    """Attach the session's time zone, which Spark strips from the times that a UDF gets."""
     if times.dt.tz is not None:
         return times
     import dateutil.tz

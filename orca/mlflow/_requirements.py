@@ -1,4 +1,4 @@
-"""The packages that a logged model needs: enough to serve it, and installable together."""
+"""Lists the pip requirements of a logged model: enough to serve it, and installable together."""
 
 import importlib.metadata
 from collections.abc import Iterable
@@ -32,7 +32,11 @@ def requirements(packages: Iterable[str], extra: Iterable[str]) -> list[str]:
 
 
 def _server() -> list[str]:
-    """MLflow would add its full package, whose bounds on pyarrow and others the pins may break."""
+    """Return the requirements of MLflow's scoring server.
+
+    Without them MLflow adds its full package, whose bounds on pyarrow and others may conflict with
+    the pins.
+    """
     lines = [f"mlflow-skinny=={mlflow.__version__}"]
     if "uvicorn" not in map(_name_in, importlib.metadata.requires("mlflow-skinny") or ()):
         lines += ["flask<4", "gunicorn"]  # The scoring server of MLflow before 2.21.
@@ -40,7 +44,7 @@ def _server() -> list[str]:
 
 
 def _pinned(name: str) -> str:
-    """Leave out a build's own suffix, such as +cpu, which pip cannot find."""
+    """Pin a package to its installed version, without a suffix like +cpu that pip cannot find."""
     return f"{name}=={importlib.metadata.version(name).partition('+')[0]}"
 
 

@@ -1,4 +1,4 @@
-"""The PyTorch ``Trainer`` of JD's Galileo. Its graph engine is no part of this package."""
+"""The PyTorch ``Trainer`` of JD's Galileo. Galileo's graph engine is not included."""
 
 from orca.compat.galileo._parts import BaseHook, BaseInputs, Module
 from orca.compat.galileo._trainer import Trainer

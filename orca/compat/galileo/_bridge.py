@@ -1,4 +1,4 @@
-"""A Trainer's module, hooks and inputs in the engine's terms."""
+"""Adapts a Trainer's Module, hooks and inputs to the engine's operator, callbacks and data."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -23,7 +23,7 @@ def _scalars(outputs: Any) -> dict[str, Any]:
 
 
 class Steps(TrainingOperator):
-    """Hands each batch to the Module, which is the config's ``"module"``."""
+    """An operator that passes each batch to the Galileo Module in ``config["module"]``."""
 
     def setup(self, config: dict[str, Any]) -> None:
         """Start without outputs."""
@@ -53,7 +53,7 @@ class Steps(TrainingOperator):
 
 
 class Hooks(Callback):
-    """Calls the user's hooks, and logs."""
+    """A callback that calls the user's Galileo hooks, and logs the progress."""
 
     def __init__(self, options: dict[str, Any], operator: Steps, steps: int | None) -> None:
         self._options = options
@@ -107,7 +107,7 @@ class Hooks(Callback):
 
 
 class Batches:
-    """A process's batches for every epoch. A generator is asked for again."""
+    """One process's batches, iterable once for each epoch. A used iterator is created again."""
 
     def __init__(self, get: Callable[[], Any], limit: int | None) -> None:
         self._get = get

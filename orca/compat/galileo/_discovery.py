@@ -1,4 +1,4 @@
-"""Finding the graph's data servers in ZooKeeper."""
+"""Finds the graph's data servers in ZooKeeper."""
 
 from orca.errors import ClusterError
 

@@ -30,7 +30,7 @@ DEFAULTS: dict[str, Any] = {
 
 
 def checked(mode: str, keywords: dict[str, Any], has_inputs: bool) -> dict[str, Any]:
-    """Return the keywords over their defaults. Others are passed on to the inputs."""
+    """Validate the keywords and fill in the defaults. Unknown ones are kept, for the inputs."""
     options = {**DEFAULTS, **keywords, "mode": mode}
     check_choice("mode", mode, ("train", "evaluate", "predict"))
     check_choice("optimizer", options["optimizer"], ("adam", "sgd", "momentum"))

@@ -1,4 +1,4 @@
-"""Where a Trainer's processes stand, and running those of one machine."""
+"""Assigns ranks to a Trainer's processes, and spawns the processes of one machine."""
 
 import os
 import socket
@@ -22,7 +22,7 @@ from orca._workers.worker import Worker
 from orca.errors import WorkerError
 from orca.learn.pytorch._operator import TrainingOperator
 
-# No driver watches all machines, so their processes give up on each other by themselves.
+# No driver watches all the machines, so each process needs its own timeout.
 _PATIENCE_SECONDS = 1800
 _EXIT_SECONDS = 30
 _CLOSE_SECONDS = 3
@@ -30,7 +30,7 @@ _CLOSE_SECONDS = 3
 
 @dataclass
 class Machines:
-    """This machine among the others. Each runs the same number of processes."""
+    """This machine's rank, the number of machines, and the number of processes on each."""
 
     rank: int
     count: int
@@ -38,7 +38,7 @@ class Machines:
     meeting: Meeting | None
 
     def place(self, local_rank: int) -> tuple[Placement, socket.socket | None]:
-        """Return a process's placement and, for the very first, the socket where all meet."""
+        """Return a process's placement and, for global rank 0, the rendezvous socket."""
         rank = self.rank * self.processes + local_rank
         hosts = tuple(str(each // self.processes) for each in range(self.count * self.processes))
         gpus = torch.cuda.device_count()
@@ -49,7 +49,7 @@ class Machines:
         listener = None
         if isinstance(self.meeting, tuple):
             with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-                probe.connect(self.meeting)  # It sends nothing, and shows the way to the master.
+                probe.connect(self.meeting)  # Sends nothing, but finds the route to the master.
                 address = probe.getsockname()[0]
             listener = None if rank else socket.create_server(self.meeting, backlog=4096)
         cpus = usable_cpus()
@@ -60,7 +60,7 @@ class Machines:
 
 
 def find_meeting(dist_url: str | None, machines: int) -> Meeting | None:
-    """Return where the processes meet. The environment wins over ``dist_url``."""
+    """Return the rendezvous address or file. Environment variables override ``dist_url``."""
     url = urlsplit(dist_url or "env://")
     if url.scheme not in ("tcp", "file", "env"):
         raise ValueError(
@@ -76,7 +76,7 @@ def find_meeting(dist_url: str | None, machines: int) -> Meeting | None:
 
 
 def close_after_failure(worker: Worker) -> None:
-    """Close a worker without holding up its error, as NCCL would until the other ranks close."""
+    """Close a failed worker, waiting only briefly, as NCCL blocks until the other ranks close."""
     closing = threading.Thread(target=worker.close, daemon=True)
     closing.start()
     closing.join(_CLOSE_SECONDS)
@@ -86,7 +86,7 @@ class _Processes(LocalProcesses):
     relays_output = False
 
     def end(self, force: bool = False) -> None:
-        """Also wait for them, as the first may still hold the port that the next call needs."""
+        """End the processes and wait, as rank 0 may hold the port that the next call needs."""
         super().end(force)
         psutil.wait_procs(self._processes, _EXIT_SECONDS)
 
@@ -101,7 +101,7 @@ class _RunWorker(Job[int, tuple[Any, dict[str, Any]] | None]):
 
 
 def spawn(trainer: Any, machines: Machines) -> Any:
-    """Call ``run_worker`` in new processes. The model takes the first one's weights."""
+    """Call ``run_worker`` in new processes, and load the first one's weights into the model."""
     settings = Settings(device="cpu", num_workers=machines.processes, timeout=_PATIENCE_SECONDS)
     backend = _Processes(Recipe(TrainingOperator), settings)
     failed = True

@@ -1,4 +1,4 @@
-"""The Trainer. Each of its processes holds one of the engine's workers, without Ray."""
+"""Galileo's Trainer. Each of its processes runs one of the engine's workers, without Ray."""
 
 import io
 import math
@@ -30,8 +30,33 @@ _FORMAT_VERSION = 1
 class Trainer:
     """Trains, evaluates and predicts in this process, in spawned ones, or on several machines.
 
-    ``rank`` and ``world_size`` count machines. ``RANK``, ``WORLD_SIZE``, ``MASTER_ADDR`` and
-    ``MASTER_PORT`` win over the arguments. ``model`` holds the trained weights afterwards.
+    The environment variables ``RANK``, ``WORLD_SIZE``, ``MASTER_ADDR`` and ``MASTER_PORT`` override
+    the arguments.
+
+    Args:
+        model: The model, whose ``forward`` returns a dict. It has the trained weights afterwards.
+        inputs: A ``BaseInputs`` that provides the batches. Otherwise pass ``inputs_fn`` to a run.
+        module: A ``Module`` with custom steps.
+        multiprocessing_distributed: Whether to spawn processes. Several machines always do.
+        num_procs_per_shard: The number of processes to spawn on each machine. By default, one for
+            each GPU, or else for each CPU.
+        rank: This machine's number, counted from 0.
+        world_size: The number of machines.
+        dist_url: The rendezvous: ``tcp://host:port``, ``file://path`` or ``env://``.
+        dist_backend: ``"gloo"`` or ``"nccl"``. By default it follows from the device.
+        seed: The random seed.
+        zk_server: The ZooKeeper server in which the graph's data servers are registered.
+        zk_path: The ZooKeeper path under which they are registered.
+
+    Examples:
+        >>> import torch
+        >>> from orca.compat.galileo import Trainer
+        >>> class Model(torch.nn.Linear):
+        ...     def forward(self, batch):
+        ...         return {"loss": super().forward(batch).square().mean()}
+        >>> stats = Trainer(Model(1, 1)).train(inputs_fn=lambda **_: [torch.ones(4, 1)])
+        >>> "loss" in stats
+        True
     """
 
     def __init__(
@@ -81,19 +106,41 @@ class Trainer:
         self._services: dict[str, bytes] = {}
 
     def train(self, **kwargs: Any) -> Any:
-        """Train, and return the last epoch's statistics."""
+        """Train the model, and return a dict with the last epoch's statistics.
+
+        Args:
+            **kwargs: The keywords of ``run``.
+        """
         return self.run(mode="train", **kwargs)
 
     def evaluate(self, **kwargs: Any) -> Any:
-        """Return the means of the model's scalars."""
+        """Evaluate the model, and return a dict with the mean of each of its scalars.
+
+        Args:
+            **kwargs: The keywords of ``run``.
+        """
         return self.run(mode="evaluate", **kwargs)
 
     def predict(self, **kwargs: Any) -> Any:
-        """Save each process's ids and embeddings."""
+        """Save each process's ids and embeddings in ``<model_dir>/predict_results``.
+
+        Args:
+            **kwargs: The keywords of ``run``.
+        """
         return self.run(mode="predict", **kwargs)
 
     def run(self, mode: str = "train", **kwargs: Any) -> Any:
-        """Call ``run_worker`` in each of this machine's processes."""
+        """Call ``run_worker`` in each of this machine's processes.
+
+        Args:
+            mode: ``"train"``, ``"evaluate"`` or ``"predict"``.
+            **kwargs: Galileo's keywords, such as ``inputs_fn``, ``model_dir``, ``num_epochs``,
+                ``optimizer``, ``learning_rate``, ``resume`` and ``hooks``. The inputs receive all
+                of them, including any that the Trainer does not know.
+
+        Returns:
+            The result of this machine's first process.
+        """
         own_data = type(self).get_dataset is not Trainer.get_dataset
         self.run_config = _options.checked(mode, kwargs, own_data or self.inputs is not None)
         config = self.config
@@ -104,7 +151,11 @@ class Trainer:
         return _processes.spawn(self, self._machines) if spawns else self.run_worker(0)
 
     def run_worker(self, local_rank: int) -> Any:
-        """Join the others, and call ``create_client`` and then ``do_<mode>``."""
+        """Join the process group, call ``create_client``, and return the result of ``do_<mode>``.
+
+        Args:
+            local_rank: This process's number on its machine.
+        """
         place, listener = self._machines.place(local_rank)
         self.config.update(global_rank=place.rank, local_rank=local_rank, is_master=not place.rank)
         self.create_client()
@@ -147,7 +198,11 @@ class Trainer:
         }
 
     def get_dataset(self, mode: str) -> Any:
-        """Return this process's batches."""
+        """Return this process's batches, from ``inputs_fn`` or else from ``inputs``.
+
+        Args:
+            mode: ``"train"``, ``"evaluate"`` or ``"predict"``.
+        """
         keywords = self._input_keywords(mode)
         if keywords["inputs_fn"] is not None:
             return keywords["inputs_fn"](**keywords)
@@ -155,7 +210,7 @@ class Trainer:
         return getattr(self.inputs, f"{mode}_data")()
 
     def get_optimizer(self) -> torch.optim.Optimizer:
-        """Return the optimizer that the keywords name."""
+        """Return the optimizer that the run's keywords ask for. Override it to use another."""
         return _options.make_optimizer(self.model, self.run_config)
 
     def _prepare(self, mode: str) -> tuple[Created, _bridge.Hooks]:
@@ -189,7 +244,7 @@ class Trainer:
         return dict(saved)
 
     def do_train(self) -> dict[str, Any]:
-        """Train for ``num_epochs`` more."""
+        """Train for ``num_epochs`` further epochs in this process, and return the statistics."""
         options = self.run_config
         replica = self._worker.replica
         replica.adopt("optimizers", self.get_optimizer())

@@ -1,4 +1,4 @@
-"""Where RaySGD's options need the engine to act otherwise."""
+"""Subclasses that adapt the engine to RaySGD's options."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ from orca._workers.worker import Worker
 
 
 class RecipeWithPlace(Recipe):
-    """Its hook is told where its worker stands."""
+    """A Recipe whose initialization hook receives the worker's Placement, as in Ray 0.8.2."""
 
     def initialise(self, place: Placement) -> None:
         """Call the hook."""
@@ -28,7 +28,7 @@ class RecipeWithPlace(Recipe):
 
 
 class Replica(TrainingReplica):
-    """``use_fp16`` is bf16 on a CPU, and fp16 on a GPU."""
+    """A training replica for which ``use_fp16`` means bf16 on a CPU, and fp16 on a GPU."""
 
     def __init__(
         self, recipe: Recipe, settings: Settings, device: torch.device, collective: Collective
@@ -39,20 +39,23 @@ class Replica(TrainingReplica):
 
 
 class UnwrappedReplica(Replica):
-    """With ``wrap_ddp=False`` the user keeps the ranks equal, or not."""
+    """The replica for ``wrap_ddp=False``. Synchronising the ranks is left to the user."""
 
     kept_equal = False
 
 
 @dataclass(frozen=True)
 class Registered(Created):
-    """The operator's data, split among the ranks or not, in whole epochs or ones of ``steps``."""
+    """The data that the operator registered.
+
+    With ``split`` it is divided among the ranks. With ``steps`` an epoch has that many batches.
+    """
 
     split: bool
     steps: int | None
 
     def open(self, worker: Worker, batching: BatchOptions, schema: Schema) -> Feed:
-        """Return the feed."""
+        """Return the feed, whose epochs have ``steps`` batches if that is set."""
         feed = super().open(worker, batching, schema)
         return feed if self.steps is None else _Cycled(feed, self.steps, worker.replica)
 
@@ -62,15 +65,15 @@ class Registered(Created):
 
 
 class RegisteredSource(CreatorSource):
-    """Its data is a Registered."""
+    """A source whose data is a ``Registered``, which the workers create themselves."""
 
     def deliver(self, group: object, share: float = 1.0) -> FeedSpec:
-        """Return that."""
+        """Return the feed's spec. There are no rows to send."""
         return self.data
 
 
 class _Cycled(Feed):
-    """Epochs of a fixed length, each going on where the last one stopped and wrapping round."""
+    """A feed with epochs of a fixed length. Each continues from the last, and wraps around."""
 
     def __init__(self, feed: Feed, length: int, replica: TrainingReplica) -> None:
         self._feed = feed
@@ -78,7 +81,7 @@ class _Cycled(Feed):
         self._replica = replica
 
     def steps(self, round_: int, start: int = 0) -> Iterator[FeedBatch]:
-        """Yield the next steps. The open pass stays with the feed, from call to call."""
+        """Yield one epoch's batches. The open iterator is kept on the feed for the next call."""
         replica = self._replica
         kept = vars(self._feed)
         for left in reversed(range(self.length or 0)):

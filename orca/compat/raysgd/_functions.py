@@ -41,7 +41,29 @@ def train(
     optimizer: Any,
     scheduler: Any = None,
 ) -> dict[str, Any]:
-    """Step one model through the batches. ``batch_processed`` counts rows."""
+    """Train one model for an epoch. It is ``PyTorchTrainer``'s default ``train_function``.
+
+    Args:
+        config: The trainer's config. ``config["scheduler_step"]`` says when the scheduler steps.
+        model: The model.
+        train_iterator: The batches, each with the features first and the target last.
+        criterion: The loss function.
+        optimizer: The optimizer.
+        scheduler: A learning rate scheduler, or a list. ``ReduceLROnPlateau`` is not stepped.
+
+    Returns:
+        A dict with ``train_loss``, the mean ``batch_time`` and ``data_time`` in seconds, and the
+            number of rows as both ``num_samples`` and ``batch_processed``.
+
+    Examples:
+        >>> import torch
+        >>> from orca.compat.raysgd import train
+        >>> model = torch.nn.Linear(1, 1)
+        >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        >>> batches = [(torch.ones(4, 1), torch.zeros(4, 1))]
+        >>> train({}, model, batches, torch.nn.MSELoss(), optimizer)["num_samples"]
+        4
+    """
     _require_one(model, "train_function")
     losses = AverageMeter()
     batch_time = AverageMeter()
@@ -71,7 +93,27 @@ def validate(
     criterion: Any,
     scheduler: Any = None,
 ) -> dict[str, Any]:
-    """Evaluate one model. ``mean_accuracy`` is NaN unless it gives class scores."""
+    """Evaluate one model. It is ``PyTorchTrainer``'s default ``validation_function``.
+
+    Args:
+        config: The trainer's config. It is not used.
+        model: The model.
+        val_iterator: The batches, each with the features first and the target last.
+        criterion: The loss function.
+        scheduler: It is not used.
+
+    Returns:
+        A dict with the loss as ``validation_loss`` and ``mean_loss``, the number of rows as
+            ``num_samples`` and ``batch_processed``, ``batch_time``, and ``mean_accuracy``, which is
+            NaN unless the model gives class scores.
+
+    Examples:
+        >>> import torch
+        >>> from orca.compat.raysgd import validate
+        >>> batches = [(torch.ones(4, 1), torch.zeros(4, 1))]
+        >>> validate({}, torch.nn.Identity(), batches, torch.nn.MSELoss())["mean_loss"]
+        1.0
+    """
     _require_one(model, "validation_function")
     losses = AverageMeter()
     accuracy = AverageMeter()
@@ -100,7 +142,7 @@ def _counts(meter: AverageMeter) -> dict[str, int]:
 
 
 def operator_for(train_function: Any, validation_function: Any) -> type[TrainingOperator]:
-    """Return an operator that hands its epochs to these functions."""
+    """Return an operator class that runs each epoch by calling these functions."""
 
     class FunctionOperator(TrainingOperator):
         def _given(self, parts: list[Any]) -> Any:

@@ -1,4 +1,4 @@
-"""RaySGD's operator, and the registering of its data creators."""
+"""RaySGD's TrainingOperator, and the code that registers a data creator with an operator."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +13,18 @@ BATCH_SIZE = "*batch_size"
 
 
 class LinearDataset(TensorDataset):
-    """Pairs ``(x, a * x + b)`` of shape ``(1,)``, with x from 0 to 10."""
+    """A toy dataset of pairs ``(x, a * x + b)``, with x evenly spaced from 0 up to 10.
+
+    Args:
+        a: The slope.
+        b: The intercept.
+        size: The number of pairs.
+
+    Examples:
+        >>> from orca.compat.raysgd import LinearDataset
+        >>> LinearDataset(2, 5, size=10)[1]
+        (tensor([1.]), tensor([7.]))
+    """
 
     def __init__(self, a: float, b: float, size: int = 1000) -> None:
         self.x = torch.arange(size, dtype=torch.float32)[:, None] * (10 / size)
@@ -22,7 +33,7 @@ class LinearDataset(TensorDataset):
 
 
 class TrainingOperator(pytorch.TrainingOperator):
-    """orca's TrainingOperator, with ``from_creators``."""
+    """orca's ``TrainingOperator``, with RaySGD's ``from_creators`` added."""
 
     @classmethod
     def from_creators(
@@ -33,7 +44,30 @@ class TrainingOperator(pytorch.TrainingOperator):
         loss_creator: Callable[..., Any] | None = None,
         scheduler_creator: Callable[..., Any] | None = None,
     ) -> type["TrainingOperator"]:
-        """Return a subclass whose ``setup`` calls these creators and registers what they give."""
+        """Build an operator class from creator functions.
+
+        Args:
+            model_creator: ``f(config)`` that returns the model.
+            optimizer_creator: ``f(model, config)`` that returns the optimizer.
+            data_creator: ``f(config)`` that returns the training data, or a (train, validation)
+                pair.
+            loss_creator: A loss class, or ``f(config)`` that returns the loss.
+            scheduler_creator: ``f(optimizer, config)`` that returns a learning rate scheduler.
+
+        Returns:
+            A subclass whose ``setup`` calls the creators and registers their results. Pass it as
+                ``training_operator_cls``.
+
+        Examples:
+            >>> from torch import nn, optim
+            >>> from orca.compat.raysgd import TrainingOperator
+            >>> operator_cls = TrainingOperator.from_creators(
+            ...     lambda config: nn.Linear(1, 1),
+            ...     lambda model, config: optim.SGD(model.parameters(), lr=0.01),
+            ... )
+            >>> issubclass(operator_cls, TrainingOperator)
+            True
+        """
 
         def setup(self: TrainingOperator, config: dict[str, Any]) -> None:
             models = model_creator(config)
@@ -52,7 +86,7 @@ class TrainingOperator(pytorch.TrainingOperator):
 def with_data(
     operator: Any, data_creator: Any, loader_options: dict[str, Any] | None = None
 ) -> Any:
-    """Return a subclass that registers a creator's data, which is made only when it is needed."""
+    """Return a subclass of ``operator`` that calls ``data_creator`` when it first needs data."""
     if data_creator is None:
         return operator
 
@@ -79,7 +113,7 @@ def with_data(
 
 
 def _by_role(made: Any) -> dict[str, Any]:
-    # A list of two batches is no pair.
+    # A list of two batches is not a (train, validation) pair.
     two = isinstance(made, list | tuple) and len(made) == 2
     pair = two and (isinstance(made, tuple) or isinstance(made[0], Dataset | DataLoader))
     train, validation = made if pair else (made, None)

@@ -1,4 +1,4 @@
-"""The two trainers. They turn their arguments into a Recipe and Settings, and calls into plans."""
+"""RaySGD's two trainers. They turn their arguments into a Recipe and Settings for the Driver."""
 
 import dataclasses
 import warnings
@@ -27,12 +27,18 @@ def _settings(use_gpu: Any, backend: str, use_fp16: bool, **others: Any) -> Sett
     check_choice("backend", backend, ("auto", "gloo", "nccl"))
     if backend == "nccl" and not use_gpu:
         raise ValueError('backend="nccl" needs use_gpu=True.')
-    device = "auto" if use_gpu == "auto" and backend != "nccl" else "cuda" if use_gpu else "cpu"
+    if use_gpu == "auto" and backend != "nccl":
+        device = "auto"
+    elif use_gpu:
+        device = "cuda"
+    else:
+        device = "cpu"
     precision = "bf16" if use_fp16 else "32"
     return Settings(device=device, precision=precision, nccl=backend != "gloo", **others)
 
 
 def _share(name: str, total: int, workers: int) -> int:
+    """Return one worker's part of a total batch size. Warn if a remainder is dropped."""
     check_count(name, total, workers)
     if total % workers:
         used = total // workers * workers
@@ -41,7 +47,7 @@ def _share(name: str, total: int, workers: int) -> int:
 
 
 class BaseTrainer:
-    """What the trainers on Ray share."""
+    """The methods that ``TorchTrainer`` and ``PyTorchTrainer`` have in common."""
 
     _driver: Driver
     _batch_size: int
@@ -64,7 +70,11 @@ class BaseTrainer:
         return self._driver.evaluate(self._data(), plan, DefaultInt(self._batch_size))
 
     def update_scheduler(self, metric: float) -> None:
-        """Step each scheduler on every worker: ``ReduceLROnPlateau`` with ``metric``."""
+        """Step each learning rate scheduler on every worker.
+
+        Args:
+            metric: The value that is passed to a ``ReduceLROnPlateau``. Other schedulers ignore it.
+        """
 
         def step(operator: pytorch.TrainingOperator) -> int:
             for scheduler in operator.schedulers:
@@ -80,7 +90,11 @@ class BaseTrainer:
         return list(models) if isinstance(models, tuple) else models
 
     def save(self, checkpoint: Any) -> Any:
-        """Write a checkpoint, and return its path."""
+        """Write a checkpoint, and return its path.
+
+        Args:
+            checkpoint: The path or URL of the file.
+        """
         checkpoint_file.write(checkpoint, self._driver.state.contents())
         return checkpoint
 
@@ -88,12 +102,55 @@ class BaseTrainer:
         self._driver.load(checkpoint_file.read(checkpoint), str(checkpoint))
 
     def shutdown(self, force: bool = False) -> None:
-        """Release the workers."""
+        """Release the workers.
+
+        Args:
+            force: Whether to end them at once, rather than let them close.
+        """
         self._driver.supervisor.release(force)
 
 
 class TorchTrainer(BaseTrainer):
-    """Trains from creators, or from an operator whose ``setup`` registers everything."""
+    """RaySGD's ``TorchTrainer`` (Ray 0.8.4 to 1.x), which trains on Ray workers.
+
+    Pass either the creators, or an operator class whose ``setup`` registers everything.
+
+    Args:
+        training_operator_cls: A subclass of ``TrainingOperator``.
+        model_creator: ``f(config)`` that returns the model.
+        data_creator: ``f(config)`` that returns the training data, or a (train, validation) pair.
+        optimizer_creator: ``f(model, config)`` that returns the optimizer.
+        loss_creator: A loss class, or ``f(config)`` that returns the loss.
+        scheduler_creator: ``f(optimizer, config)`` that returns a learning rate scheduler.
+        initialization_hook: A function without arguments that each worker calls when it starts.
+        config: A dict that is passed to the creators. ``config[BATCH_SIZE]`` is the total batch
+            size, and each worker sees its own share there.
+        num_workers: The number of workers. None means one for each Ray node.
+        num_cpus_per_worker: The number of CPUs that each worker reserves.
+        use_gpu: True, False, or ``"auto"`` to use GPUs if there are any.
+        backend: The backend of ``torch.distributed``: ``"auto"``, ``"gloo"`` or ``"nccl"``.
+        wrap_ddp: Whether to synchronise the workers' gradients. If False, that is up to you.
+        add_dist_sampler: Whether to divide the data among the workers.
+        timeout_s: As ``timeout`` of ``Estimator.from_torch``, in seconds.
+        use_fp16: Whether to use mixed precision: bf16 on a CPU, and fp16 on a GPU.
+        use_tqdm: Whether to show a progress bar.
+        scheduler_step_freq: When the scheduler steps: ``"batch"``, ``"epoch"`` or ``"manual"``.
+
+    Examples:
+        >>> from torch import nn, optim
+        >>> from orca import OrcaContext
+        >>> from orca.compat.raysgd import LinearDataset, TorchTrainer
+        >>> spark = OrcaContext.get_spark_session()  # Optional: the trainer needs only Ray.
+        >>> trainer = TorchTrainer(
+        ...     model_creator=lambda config: nn.Linear(1, 1),
+        ...     data_creator=lambda config: LinearDataset(2, 5, size=32),
+        ...     optimizer_creator=lambda model, config: optim.SGD(model.parameters(), lr=0.01),
+        ...     loss_creator=nn.MSELoss,
+        ... )
+        >>> trainer.train()["num_samples"]
+        32
+        >>> trainer.shutdown()
+    """
 
     def __init__(
         self,
@@ -117,7 +174,6 @@ class TorchTrainer(BaseTrainer):
         use_tqdm: bool = False,
         scheduler_step_freq: str | None = "batch",
     ) -> None:
-        """``config[BATCH_SIZE]`` is a total. ``num_workers=None`` is one worker a Ray node."""
         check_positive("num_cpus_per_worker", num_cpus_per_worker)
         settings = _settings(
             use_gpu,
@@ -157,7 +213,18 @@ class TorchTrainer(BaseTrainer):
         max_retries: int = 3,
         info: dict[str, Any] | None = None,
     ) -> Any:
-        """Run one epoch, or ``num_steps`` batches on from where the last such call stopped."""
+        """Train for one epoch.
+
+        Args:
+            num_steps: Train on this many batches instead, continuing from the last such call.
+            profile: Whether to add timings to the statistics.
+            reduce_results: Whether to combine the workers' statistics, rather than list them.
+            max_retries: How often to restart the workers after one is lost.
+            info: A dict that is passed to the training operator.
+
+        Returns:
+            A dict of statistics, such as ``train_loss`` and ``num_samples``.
+        """
         plan = RunPlan([], dict(info or {}), profile, reduce_results, num_steps)
         return self._train(plan, max_retries)[0]
 
@@ -168,32 +235,92 @@ class TorchTrainer(BaseTrainer):
         reduce_results: bool = True,
         info: dict[str, Any] | None = None,
     ) -> Any:
-        """Return ``val_loss``, ``num_samples`` and, for class scores, ``val_accuracy``."""
+        """Evaluate the model on the validation data.
+
+        Args:
+            num_steps: The largest number of batches for each worker. By default, all.
+            profile: Whether to add timings to the statistics.
+            reduce_results: Whether to combine the workers' statistics, rather than list them.
+            info: A dict that is passed to the training operator.
+
+        Returns:
+            A dict with ``val_loss``, ``num_samples`` and, for class scores, ``val_accuracy``.
+        """
         return self._validate(RunPlan([], dict(info or {}), profile, reduce_results, num_steps))
 
     def load(self, checkpoint: Any) -> None:
-        """Read a checkpoint."""
+        """Restore the training state from a checkpoint.
+
+        Args:
+            checkpoint: The path or URL that was given to ``save``.
+        """
         self._load(checkpoint)
 
     def state_dict(self) -> dict[str, Any]:
-        """Return what ``save`` would write."""
+        """Return the training state that ``save`` would write, as a dict."""
         return self._driver.state.contents()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Take back what ``state_dict`` returned."""
+        """Restore the training state from a dict.
+
+        Args:
+            state_dict: A result of ``state_dict()``.
+        """
         self._driver.load(checkpoint_file.normalise(state_dict, "state_dict"), "state_dict")
 
     def apply_all_workers(self, fn: Callable[[], Any]) -> list[Any]:
-        """Return ``fn()`` from each worker."""
+        """Call a function on every worker, and return a list of the results.
+
+        Args:
+            fn: A function without arguments.
+        """
         return self._driver.apply(lambda operator: fn(), keep=False)
 
     def apply_all_operators(self, fn: Callable[[Any], Any]) -> list[Any]:
-        """Return ``fn(operator)`` from each worker."""
+        """Call a function with every worker's operator, and return a list of the results.
+
+        Args:
+            fn: A function that takes the ``TrainingOperator``.
+        """
         return self._driver.apply(fn)
 
 
 class PyTorchTrainer(BaseTrainer):
-    """Trains from creators and, optionally, a function for an epoch."""
+    """RaySGD's ``PyTorchTrainer`` (Ray 0.8.2), which trains on Ray workers.
+
+    Args:
+        model_creator: ``f(config)`` that returns the model, or several.
+        data_creator: ``f(config)`` that returns the training data, or a (train, validation) pair.
+        optimizer_creator: ``f(model, config)`` that returns the optimizer, or several.
+        loss_creator: A loss class, or ``f(config)`` that returns the loss.
+        scheduler_creator: ``f(optimizer, config)`` that returns a learning rate scheduler.
+        train_function: Runs one epoch, with the arguments of ``orca.compat.raysgd.train``. It is
+            required for several models.
+        validation_function: Evaluates, with the arguments of ``orca.compat.raysgd.validate``.
+        initialization_hook: Each worker calls it when it starts, with an object that has ``rank``
+            and ``local_rank``.
+        config: A dict that is passed to the creators and to those two functions.
+        dataloader_config: Keywords for the ``DataLoader`` that is built around a ``Dataset``.
+        num_replicas: The number of workers.
+        use_gpu: Whether to train on GPUs.
+        batch_size: The total batch size, which is divided among the workers.
+        backend: The backend of ``torch.distributed``: ``"auto"``, ``"gloo"`` or ``"nccl"``.
+        use_fp16: Whether to use mixed precision: bf16 on a CPU, and fp16 on a GPU.
+        scheduler_step_freq: When the scheduler steps: ``"batch"``, ``"epoch"`` or ``"manual"``.
+
+    Examples:
+        >>> from torch import nn, optim
+        >>> from orca.compat.raysgd import LinearDataset, PyTorchTrainer
+        >>> trainer = PyTorchTrainer(
+        ...     model_creator=lambda config: nn.Linear(1, 1),
+        ...     data_creator=lambda config: LinearDataset(2, 5, size=32),
+        ...     optimizer_creator=lambda model, config: optim.SGD(model.parameters(), lr=0.01),
+        ...     loss_creator=nn.MSELoss,
+        ... )
+        >>> trainer.train()["batch_processed"]
+        32
+        >>> trainer.shutdown()
+    """
 
     def __init__(
         self,
@@ -214,7 +341,6 @@ class PyTorchTrainer(BaseTrainer):
         use_fp16: bool = False,
         scheduler_step_freq: str = "batch",
     ) -> None:
-        """``batch_size`` is a total. The hook gets an object with ``rank`` and ``local_rank``."""
         check_count("num_replicas", num_replicas)
         check_choice("scheduler_step_freq", scheduler_step_freq, ("batch", "epoch", "manual"))
         settings = _settings(
@@ -252,13 +378,21 @@ class PyTorchTrainer(BaseTrainer):
         return stats
 
     def train(self, max_retries: int = 0) -> dict[str, Any]:
-        """Run one epoch."""
+        """Train for one epoch, and return the statistics of ``train_function``.
+
+        Args:
+            max_retries: How often to restart the workers after one is lost.
+        """
         return self._run(lambda: self._train(RunPlan(), max_retries)[0])
 
     def validate(self) -> dict[str, Any]:
-        """Evaluate on the validation data."""
+        """Evaluate on the validation data, and return the results of ``validation_function``."""
         return self._run(lambda: self._validate(RunPlan()))
 
     def restore(self, checkpoint: Any) -> None:
-        """Read a checkpoint."""
+        """Restore the training state from a checkpoint.
+
+        Args:
+            checkpoint: The path or URL that was given to ``save``.
+        """
         self._load(checkpoint)

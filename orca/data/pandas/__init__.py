@@ -1,4 +1,4 @@
-"""Read files into pandas shards, as people, Windows and spreadsheets save them."""
+"""Read CSV, JSON and Parquet files into pandas shards, detecting how each file is written."""
 
 from orca.data.pandas._readers import read_csv, read_json, read_parquet
 

@@ -1,4 +1,4 @@
-"""Works out the form of a CSV file from a sample, and parses text of that form."""
+"""Detects the format of a CSV file from a sample, and parses text in that format."""
 
 import contextlib
 import csv
@@ -25,17 +25,17 @@ _SAMPLE_ROWS = 2000
 _TITLE_ROWS = 30
 # Digits with a leading zero that are no part of a word, a fraction, a date or a time.
 _MAYBE_CODE = re.compile(r"0(?<![\w.:/-]0)\d\d+(?![\w.:/-])")
-# With any of these, rows have places in the file, which therefore stays in one piece.
+# These keywords depend on a row's position in the file, so the file cannot be split.
 _BY_POSITION = {"header", "names", "skiprows", "skipfooter", "nrows", "comment", "lineterminator"}
 
 
 @dataclass
 class CsvForm:
-    """How one file is written."""
+    """The detected format of one CSV file, and the parser for it."""
 
-    # What goes to pandas: the user's keywords over the ones that were found.
+    # The keywords for pandas: the detected ones, overridden by the user's.
     options: dict[str, Any]
-    # Lines to pass over, and the header to put in their place.
+    # The number of lines to skip, and the header to put in their place.
     preamble: int = 0
     header: str = ""
     columns: list[str] | None = None
@@ -50,7 +50,7 @@ class CsvForm:
     codes: set[Any] = field(default_factory=set)
 
     def parse(self, name: str, text: str, first: bool) -> pd.DataFrame:
-        """Parse a file, or with ``first`` False a later run of its lines."""
+        """Parse a file's text. ``first`` is False for a piece that does not begin the file."""
         text = self._table(text, first)
         label = self._total_label(text)
         frame = self._frame(name, text)
@@ -71,13 +71,13 @@ class CsvForm:
         return self._total_label("\n" + self._table(tail, False)) is not None
 
     def learn_codes(self, sample: str) -> None:
-        """Find the columns of codes in a file's start."""
+        """Find the columns with leading zeros, such as 007, in a sample from the file's start."""
         # The sample may end inside a quoted value. If the file is at fault, parsing says why.
         with contextlib.suppress(ValueError, TypeError):
             self.codes = self._codes_in(self._table(sample, True))
 
     def _table(self, text: str, first: bool) -> str:
-        """Return the header and the rows, without what stands around or between them."""
+        """Return the header and the rows, without titles, fences, repeated headers or blanks."""
         options = self.options
         if first:
             text = _without_opening_fence(text, options)
@@ -166,7 +166,7 @@ def _without_opening_fence(text: str, options: dict[str, Any]) -> str:
 
 
 def _restore_whole(frame: pd.DataFrame, text: str, options: dict[str, Any]) -> None:
-    """Read again the large integers that pandas rounded, to make room for a gap."""
+    """Read again the large integers that pandas rounded to floats because of a null."""
     typed = options.get("dtype", {}) or {}
     if not isinstance(typed, Mapping):
         return
@@ -246,7 +246,7 @@ def _filled(cells: list[str]) -> list[int]:
 
 
 def _find_header(rows: list[Row]) -> int:
-    """Return which row names the columns. Those above it are a title."""
+    """Return the index of the header row. The rows above it are a title."""
     width = _usual_width(rows)[0]
     used = len({place for cells, _ in rows if len(cells) == width for place in _filled(cells)})
     for index, (cells, _) in enumerate(rows[: min(_TITLE_ROWS, len(rows) - 1)]):
@@ -260,7 +260,7 @@ def _find_header(rows: list[Row]) -> int:
 
 
 def sniff(name: str, text: str, whole: bool, given: dict[str, Any]) -> CsvForm:
-    """Return a file's form. What the user has ``given`` is never guessed."""
+    """Detect a file's format from ``text``. The keywords in ``given`` override the detection."""
     if re.match(r'\s*\[?\s*\{\s*"[^"]*"\s*:', text) and not {"sep", "names"} & set(given):
         raise DataError(f"{name} holds JSON. Use read_json.")
     given = dict(given)
@@ -272,7 +272,7 @@ def sniff(name: str, text: str, whole: bool, given: dict[str, Any]) -> CsvForm:
     text = _without_opening_fence(text, given)
     if whole and not given.get("skipfooter"):
         text = _csv_rows.without_closing_fence(text)
-    if hint := re.match(r'"?sep=(.)"?\n', text):  # Excel's own way to say it.
+    if hint := re.match(r'"?sep=(.)"?\n', text):  # Excel's "sep=;" line.
         text = text[hint.end() :]
         form.preamble = 1
         given.setdefault("sep", hint[1])

@@ -7,7 +7,7 @@ _ESCAPED = r'"[^"\\]*+(?:\\["\\][^"\\]*+)*+"'
 
 
 def _cell(separator: str, first: str, second: str) -> re.Pattern[str]:
-    """Return a pattern for a whole cell in either style. Group 1 is the first."""
+    """Return a pattern for a whole cell in either quoting style. Group 1 matches ``first``."""
     other = f"[^\n{re.escape(separator)}]"
     return re.compile(rf"(?<!{other})(?:({first})|{second})(?!{other})")
 

@@ -1,4 +1,4 @@
-"""Recognises the rows of a CSV file that are not data: fences, units and totals."""
+"""Recognises the rows of a CSV file that are not data: Markdown code fences, units and totals."""
 
 import math
 import re

@@ -1,4 +1,4 @@
-"""The columns that folders named ``key=value`` stand for."""
+"""Turns Hive-style partition folders, named ``key=value``, into columns."""
 
 import contextlib
 import re
@@ -34,7 +34,10 @@ def texts_of(path: str) -> Texts:
 
 
 def columns(by_file: list[Texts], types: Mapping[str, pa.DataType]) -> dict[str, pa.Array]:
-    """Return each key's values, one for each file: in its type of ``types``, if they fit that."""
+    """Return a column for each key, with one value for each file.
+
+    A key gets its type from ``types`` if its values fit that, and otherwise the type is inferred.
+    """
     keys = dict.fromkeys(key for texts in by_file for key in texts)
     return {key: _typed([texts.get(key) for texts in by_file], types.get(key)) for key in keys}
 

@@ -1,4 +1,4 @@
-"""Reaches the URLs that only Spark's own file systems can open."""
+"""Reads the URLs that only Spark's Hadoop file systems can open."""
 
 import fnmatch
 import glob
@@ -27,7 +27,7 @@ _LOG_FILES = {
 
 
 def is_needed(paths: list[str]) -> bool:
-    """Whether only Spark's own file systems can open these URLs, and may."""
+    """Whether these URLs need Spark's file systems, and ``pandas_read_backend`` allows them."""
     if RUNTIME.pandas_read_backend != "spark":
         return False
     for scheme in {fsspec.core.split_protocol(path)[0] for path in paths} - {None}:
@@ -63,7 +63,10 @@ def refuse_tables(paths: list[str], formats: Iterable[Format]) -> None:
 
 
 def _matches(pattern: str) -> list[str] | None:
-    """Return None if nothing matches a glob, and else its files. Spark lists no stream's log."""
+    """Return the files that match a glob, or None if nothing matches.
+
+    The list is empty for a stream's log, whose files Spark does not list.
+    """
     from py4j.protocol import Py4JJavaError
     from pyspark.errors import PySparkException
 

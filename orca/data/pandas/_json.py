@@ -1,4 +1,4 @@
-"""Works out the form of a JSON file from a sample, and parses text of that form."""
+"""Detects the layout of a JSON file from a sample, and parses text in that layout."""
 
 import contextlib
 import io
@@ -23,13 +23,13 @@ _NOT_FINITE = {"NaN", "Infinity", "-Infinity"}
 
 @dataclass
 class JsonForm:
-    """How one file is written."""
+    """The detected layout of one JSON file, and the parser for it."""
 
     options: dict[str, Any]
     # Known only if the sample is the whole file, or Spark's: any record may bring a new key.
     columns: list[str] | None = None
     splittable: bool = False
-    # Objects follow each other, but not one a line.
+    # Whether objects follow each other without being one on each line.
     loose: bool = False
     # Spark leaves out a key whose value is null, so one of its files may lack a column.
     omits_nulls: bool = False
@@ -94,14 +94,14 @@ def _as_text(value: str | float) -> str:
 
 
 def _restore_row_numbers(frame: pd.DataFrame) -> None:
-    """pandas writes a table's row numbers as keys, which JSON must quote."""
+    """Turn the index back into integers, as pandas writes row numbers as quoted JSON keys."""
     if frame.index.dtype == object and len(frame):
         if all(re.fullmatch(r"0|-?[1-9]\d{0,17}", str(label)) for label in frame.index):
             frame.index = frame.index.astype("int64")
 
 
 def _restore_whole(frame: pd.DataFrame, text: str, options: dict[str, Any]) -> None:
-    """Read again, in quotes, the large integers that pandas rounded to make room for a gap."""
+    """Read again, as text, the large integers that pandas rounded to floats because of a null."""
     if not (large := _numbers.maybe_rounded(frame)) or not isinstance(options["dtype"], bool):
         return
     quoted = _LONG_INTEGER.sub(lambda match: f'"{match[1]}"' if match[1] else match[0], text)
@@ -113,7 +113,7 @@ def _restore_whole(frame: pd.DataFrame, text: str, options: dict[str, Any]) -> N
 
 
 def _fault(parts: list[str]) -> str | None:
-    """Say what is wrong with the first of these lines, or this one text, that is not JSON."""
+    """Describe the first JSON syntax error in these lines, or return None if there is none."""
     for number, part in enumerate(parts):
         try:
             json.loads((part.strip() and part) or "0")
@@ -144,7 +144,7 @@ def _no_guessing(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def sniff(name: str, text: str, whole: bool, given: dict[str, Any]) -> JsonForm:
-    """Return a file's form. What the user has ``given`` is never guessed."""
+    """Detect a file's layout from ``text``. The keywords in ``given`` override the detection."""
     values = []
     whole_value = False
     with contextlib.suppress(json.JSONDecodeError):  # The sample ends in it, or parsing says why.

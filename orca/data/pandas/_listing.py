@@ -1,4 +1,4 @@
-"""Finding the files behind a path, folder, glob, URL or list, and fetching their bytes."""
+"""Finds the files behind a path, folder, glob, URL or list, and fetches their bytes."""
 
 import glob
 import os
@@ -59,7 +59,7 @@ def find(paths: list[str], formats: Iterable[Format]) -> list[File]:
 
 @dataclass
 class _Logs:
-    """What one call has learnt of tables, so that all its paths see one version of each."""
+    """A cache of table logs for one call, so that all its paths see the same version of a table."""
 
     formats: list[Format]
     finders: dict[object, TableFinder] = field(default_factory=dict)
@@ -189,7 +189,7 @@ def samples(listed: list[File]) -> list[_text.Sample]:
 
 
 def fetch(location: str, span: tuple[int, int] | None, size: int = -1) -> _text.Sample:
-    """Return the lines that begin within a span of a file's bytes, or else up to ``size``."""
+    """Return the lines that begin within a byte ``span``, or else the first ``size`` bytes."""
     filesystem, path = files.locate(location)
     with filesystem.open(path, "rb") as stream:
         if span is None:

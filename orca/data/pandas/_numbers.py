@@ -1,4 +1,7 @@
-"""Works out how a file writes its numbers: decimal commas, grouped thousands, and codes."""
+"""Detects how a file writes its numbers: decimal commas, thousands separators, and codes.
+
+A code is a string of digits, such as a postcode, whose leading zeros matter.
+"""
 
 import functools
 import re
@@ -28,7 +31,7 @@ _STYLES = {".": _style(".", ","), ",": _style(",", ".")}
 
 
 def is_number(cell: str) -> bool:
-    """Whether a cell is a number in either style."""
+    """Whether a cell is a number, with either a decimal point or a decimal comma."""
     return any(style.fullmatch(cell.strip()) for style in _STYLES.values())
 
 
@@ -81,6 +84,6 @@ def are_codes(cells: pd.Series) -> bool:
 
 
 def maybe_rounded(frame: pd.DataFrame) -> list[Any]:
-    """Return the columns that pandas may have made floats of for a gap's sake, at a loss."""
+    """Return the columns in which a null may have made pandas round large integers to floats."""
     floats = frame.select_dtypes("float64").items()
     return [name for name, each in floats if each.hasnans and 2**53 <= each.abs().max() <= 2**64]

@@ -125,7 +125,7 @@ class Scan:
             self._condition = pq.filters_to_expression(typed)
 
     def _typed(self, name: Any, operator: str, value: Any) -> tuple[Any, str, Any]:
-        """Let text stand for a date or a number, and a time without a zone for one in UTC."""
+        """Convert a filter's value to its column's type. A time without a zone is taken as UTC."""
         if not isinstance(name, str):  # The path of a nested field.
             return name, operator, value
         if name not in self._schema.names:
@@ -153,7 +153,7 @@ class Scan:
             ) from None
 
     def possible(self, pieces: list[Piece]) -> list[bool]:
-        """Tell for each piece whether its constants let any of its rows pass the filters."""
+        """Return for each piece whether its partition values could pass the filters."""
         if self._condition is None:
             return [True] * len(pieces)
         parquet = ds.ParquetFileFormat()
@@ -218,7 +218,7 @@ class Scan:
 
 
 def _alternatives(filters: Any) -> list[list[Any]]:
-    """Return pyarrow's filters as lists of tests, of which one list must hold."""
+    """Return pyarrow's filters in disjunctive form: a row must pass all tests of any one list."""
     if filters is None:
         return []
     if not filters or not all(filters):
@@ -270,7 +270,7 @@ def _to_pandas(table: pa.Table) -> pd.DataFrame:
 
 
 def with_stored_index(frame: pd.DataFrame) -> pd.DataFrame:
-    """Make an index again of one that lost pandas' metadata, as when Spark copied the file."""
+    """Restore an index whose pandas metadata was lost, as when Spark copied the file."""
     levels = [name for name in frame if isinstance(name, str) and STORED_INDEX.fullmatch(name)]
     if not levels:
         return frame

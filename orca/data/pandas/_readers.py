@@ -1,4 +1,4 @@
-"""The readers. Each file's form is worked out once, on the driver, and parsed in Spark's tasks."""
+"""The readers. The driver detects each file's format once, and Spark's tasks parse the files."""
 
 import inspect
 import itertools
@@ -24,18 +24,52 @@ _NOT_TAKEN = {"chunksize", "iterator", "compression", "storage_options", "filepa
 
 
 def read_csv(file_path: Paths, **kwargs: Any) -> SparkXShards:
-    """Read a CSV file, a folder, a glob, a URL or a list of them into pandas shards.
+    """Read CSV files into pandas shards.
 
-    The separator, decimal mark, encoding, compression and a title above the header are found
-    for each file. Keywords are those of ``pandas.read_csv``, and win over what is found.
+    The separator, the decimal mark, the encoding, the compression and any title above the header
+    are detected for each file.
+
+    Args:
+        file_path: A file, a folder, a glob, a URL or a list of them. Folders named ``key=value``
+            become columns.
+        **kwargs: Keywords of ``pandas.read_csv``, which override what is detected. ``chunksize``,
+            ``iterator``, ``compression`` and ``storage_options`` are not accepted.
+
+    Returns:
+        SparkXShards with a pandas frame for each file, or several for a large file.
+
+    Examples:
+        >>> from pathlib import Path
+        >>> from orca.data.pandas import read_csv
+        >>> _ = Path("prices.csv").write_text("item;price\\ntea;1,5\\n")
+        >>> read_csv("prices.csv").concat_to_pdf()
+          item  price
+        0  tea    1.5
     """
     return _read_text(file_path, _csv.sniff, _checked(pd.read_csv, kwargs))
 
 
 def read_json(file_path: Paths, **kwargs: Any) -> SparkXShards:
-    """Read JSON, as lines or one array, into pandas shards. It takes pandas' keywords.
+    """Read JSON files, with one object on each line or one array of objects, into pandas shards.
 
     Quoted values stay text, and no column becomes dates unless ``convert_dates`` asks for it.
+
+    Args:
+        file_path: A file, a folder, a glob, a URL or a list of them. Folders named ``key=value``
+            become columns.
+        **kwargs: Keywords of ``pandas.read_json``, except ``chunksize``, ``compression`` and
+            ``storage_options``.
+
+    Returns:
+        SparkXShards with a pandas frame for each file, or several for a large file.
+
+    Examples:
+        >>> from pathlib import Path
+        >>> from orca.data.pandas import read_json
+        >>> _ = Path("users.json").write_text('[{"zip": "02139", "age": 30}]')
+        >>> read_json("users.json").concat_to_pdf()
+             zip  age
+        0  02139   30
     """
     return _read_text(file_path, _json.sniff, _checked(pd.read_json, kwargs))
 
@@ -52,7 +86,7 @@ def _checked(reader: Callable, keywords: dict[str, Any]) -> dict[str, Any]:
 
 @dataclass
 class _Reading:
-    """One text file, and all that is known of its form."""
+    """A text file, with everything that a task needs to parse it."""
 
     name: str
     encoding: str
@@ -177,7 +211,7 @@ def _add_folder_columns(
 
 
 def _agree(readings: list[_Reading]) -> None:
-    """Tell each file what the others show about the columns."""
+    """Give all files the same columns of codes, and the JSON keys that only some of them have."""
     codes = set()
     keys: dict[Any, None] = {}
     for reading in readings:
@@ -202,6 +236,7 @@ def _piece_bytes() -> int | None:
 
 
 def _spans(file: _listing.File, reading: _Reading) -> list[tuple[int, int] | None]:
+    """Return the byte ranges to read a file in, or ``[None]`` if it must be read whole."""
     size = _piece_bytes()
     wide = "\n".encode(reading.encoding).removeprefix(b"\xef\xbb\xbf") != b"\n"
     whole = wide or reading.compressed or not reading.form.splittable
@@ -209,7 +244,7 @@ def _spans(file: _listing.File, reading: _Reading) -> list[tuple[int, int] | Non
         return [None]
     if isinstance(reading.form, _csv.CsvForm):
         tail = _listing.fetch(file.location, (max(file.size - 4096, 0), file.size))
-        # Only all rows together show whether the last one holds their sums.
+        # Only all rows together show whether the last one is a row of totals.
         if reading.form.may_end_in_total(
             _text.decode(file.location, tail, reading.encoding, "replace")
         ):
@@ -242,7 +277,7 @@ def _column_order(path: Paths, readings: list[_Reading | None], given: dict[str,
 
 
 def _common_columns(by_file: dict[str, list[Any]], wanted: Any) -> list[Any]:
-    """Return the first file's columns, once it is sure that all files have the same."""
+    """Return the first file's columns. Raise if the files differ, or lack a ``wanted`` column."""
     first, order = next(iter(by_file.items()), ("", []))
     for name, columns in by_file.items():
         for column in wanted or ():
@@ -273,6 +308,17 @@ def read_parquet(
             become columns. Of a Delta table, only the rows of its latest version are read.
         columns: The columns to read. By default all.
         filters: The rows to keep, as pyarrow takes them: ``[("year", ">=", 2020)]``.
+
+    Returns:
+        SparkXShards with a pandas frame for each file, or for each row group of a large file.
+
+    Examples:
+        >>> import pandas as pd
+        >>> from orca.data.pandas import read_parquet
+        >>> pd.DataFrame({"year": [2019, 2021]}).to_parquet("years.parquet")
+        >>> read_parquet("years.parquet", filters=[("year", ">=", 2020)]).concat_to_pdf()
+           year
+        0  2021
     """
     paths = _listing.locations(file_path)
     if _hadoop.is_needed(paths):

@@ -1,4 +1,4 @@
-"""From a file's bytes to its text: compression, encoding and line ends."""
+"""Turns a file's bytes into text, handling compression, encoding and line ends."""
 
 import codecs
 import io
@@ -34,7 +34,7 @@ _NOT_TEXT = {b"PAR1": "a Parquet file; use read_parquet", b"\xd0\xcf\x11\xe0": "
 
 @dataclass(frozen=True)
 class Sample:
-    """The start of a file, uncompressed."""
+    """A file's uncompressed bytes: all of them if ``whole``, and otherwise only the start."""
 
     content: bytes
     whole: bool
@@ -42,7 +42,7 @@ class Sample:
 
 
 def read(name: str, file: IO[bytes], size: int = -1) -> Sample:
-    """Return a file's uncompressed content, or so many bytes of it."""
+    """Return a file's uncompressed content, or its first ``size`` bytes."""
     start = file.read(10)
     file.seek(0)
     if what := _NOT_TEXT.get(start[:4]):
@@ -98,7 +98,7 @@ def _is_western(content: bytes) -> bool:
 
 
 def decode(name: str, sample: Sample, encoding: str, errors: str = "strict") -> str:
-    """Return text with plain line ends. Of a file's start, only the whole lines."""
+    """Decode a sample and normalise its line ends. A partial sample loses its incomplete line."""
     decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(errors), True)
     try:
         text = decoder.decode(sample.content, sample.whole)
