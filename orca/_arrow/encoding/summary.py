@@ -197,7 +197,7 @@ class Findings:
         self.all_value_stats: dict[str, ValueStats] = {}
 
     def add(self, name: str, found: Summary | ValueStats) -> None:
-        """Merge in a summary of more rows, or the value statistics of another part of the values."""
+        """Merge in a summary of more rows, or the statistics of another part of the values."""
         if isinstance(found, Summary):
             known = self.summaries.get(name)
             self.summaries[name] = known.merge(found) if known else found

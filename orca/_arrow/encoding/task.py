@@ -66,8 +66,8 @@ class Task:
             classes
         ):
             text = (
-                f"The label {name!r} has {value_stats.distinct:,} distinct values in {value_stats.total:,} "
-                'rows. If it is a quantity, pass task="regression".'
+                f"The label {name!r} has {value_stats.distinct:,} distinct values in "
+                f'{value_stats.total:,} rows. If it is a quantity, pass task="regression".'
             )
             if value_stats.distinct > len(classes):
                 raise DataError(f"{text} There can be at most {len(classes):,} classes.")
