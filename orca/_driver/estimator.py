@@ -567,7 +567,8 @@ class PyTorchRayEstimator(Estimator):
         columns.warn_of_unused_settings(state, df, selection)
         if state.settings.device == "cuda" or self._driver.supervisor.had_gpus:
             scoring.warn_without_gpus(df.sparkSession, state.settings)
-        return scoring.transform(df, state.bundle(), selection, batch_size, output_col, output_type)
+        model = state.servable()
+        return scoring.transform(df, model, selection, batch_size, output_col, output_type)
 
     def _sources(
         self, data: Any, validation: Any, features: Any, labels: Any, weight: Any, group: Any
@@ -691,15 +692,15 @@ class PyTorchRayEstimator(Estimator):
         Returns:
             The path or URL that was given.
         """
-        from orca._serving import export, folder
+        from orca._serving import export
 
         check_choice("format", format, ("orca", "onnx"))
         (state := self._driver.state).require_fitted("export")
-        given = state.bundle(), state.selection.features, example
+        given = state.servable(), state.selection.features, example
         if format == "onnx":
             export.to_onnx(path, *given)
         else:
-            folder.write(path, export.freeze(*given))
+            export.to_folder(path, *given)
         return path
 
     save_checkpoint = save

@@ -225,7 +225,7 @@ class _Tasks:
     def of(cls, data: Any, group: Group, state: State, plan: RunPlan, size: int) -> Iterator[Self]:
         from orca._driver.sources.spark import scoring, tasks
 
-        model = scoring.ship(data.session, state.bundle())
+        model = scoring.ship(data.session, state.servable())
         with data.route(group) as route:
             alone = None if spark_session.is_connect(data.session) else tasks.counter(data.session)
             scorer = tasks.Scorer(data.selection, size, model, route, _for_tasks(plan), alone)

@@ -23,7 +23,7 @@ from orca._model.settings import Recipe, Settings
 from orca._model.snapshot import Pieces, Snapshot
 from orca._runtime.arguments import DefaultStr
 from orca._runtime.log import warn
-from orca._serving.bundle import Bundle
+from orca._serving.servable import SnapshotModel
 from orca._training.protocol import Saved
 
 
@@ -190,9 +190,9 @@ class State:
         """Return the schema, which is empty until ``fit`` has determined it."""
         return Schema.from_state(self.snapshot.open()["schema"] if self.snapshot else None)
 
-    def bundle(self) -> Bundle:
-        """Return the current model as a Bundle, for prediction and export."""
-        return Bundle.of(self.recipe, self.settings, self._current())
+    def servable(self) -> SnapshotModel:
+        """Return the current model in a picklable form, for prediction and export."""
+        return SnapshotModel.of(self.recipe, self.settings, self._current())
 
     def get_model(self) -> Any:
         """Return a copy of the module, or of all the modules, in eval mode."""

@@ -15,7 +15,7 @@ from orca._runtime import files
 from orca._runtime.arguments import check_count
 from orca._runtime.placement import Placement
 from orca._serving import folder, named
-from orca._serving.frozen import Frozen
+from orca._serving.exported_model import ExportedModel
 from orca._serving.per_row import RowParts
 from orca._serving.predictor import Predictor
 from orca._serving.requests import ServingRequest
@@ -53,9 +53,9 @@ def load_model(path: files.Location) -> "TrainedModel":
         >>> sorted(model.predict({"age": 35}))
         ['predicted_label', 'prediction', 'probability']
     """
-    frozen = folder.read(path)
-    with folder.opening(frozen, path):
-        return TrainedModel(frozen)
+    exported = folder.read(path)
+    with folder.opening(exported, path):
+        return TrainedModel(exported)
 
 
 class TrainedModel:
@@ -64,11 +64,10 @@ class TrainedModel:
     Get one from ``orca.load_model``, which has an example.
     """
 
-    def __init__(self, frozen: Frozen) -> None:
-        if not isinstance(frozen, Frozen):
+    def __init__(self, exported: ExportedModel) -> None:
+        if not isinstance(exported, ExportedModel):
             raise TypeError("Call orca.load_model(path) to get a TrainedModel.")
-        self._frozen = frozen
-        self._model = frozen.open()
+        self._model = exported
         self._model.recipe.initialise(Placement())
         self._replica = self._model.build()
         recipe = self._model.recipe
@@ -81,7 +80,7 @@ class TrainedModel:
         self._lock = threading.RLock()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return TrainedModel, (self._frozen,)
+        return TrainedModel, (self._model,)
 
     def __repr__(self) -> str:
         return f"<TrainedModel, from {self._request.keys} to {self._names}>"
@@ -209,9 +208,9 @@ class TrainedModel:
         return scoring.transform(df, self._model, selection, batch_size, output_col, output_type)
 
 
-def frozen_of(model: TrainedModel) -> Frozen:
-    """Return the serialised export that a model was loaded from."""
-    return model._frozen  # noqa: SLF001
+def export_of(model: TrainedModel) -> ExportedModel:
+    """Return the export that a model was loaded from."""
+    return model._model  # noqa: SLF001
 
 
 def request_of(model: TrainedModel) -> ServingRequest:

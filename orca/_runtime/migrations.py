@@ -15,8 +15,11 @@ _MOVED_MODULES = {
     "orca._cluster.torch_pickles": "orca._runtime.cluster.torch_pickles",
     "orca._encoding": "orca._arrow.encoding",
     "orca._encoding.kinds": "orca._arrow.encoding.kinds",
+    "orca._serving.frozen": "orca._serving.exported_model",
     "orca._trained": "orca._driver.trained_model",
 }
+# For a module that has moved, today's name of each class that was renamed too.
+_RENAMED_CLASSES = {"orca._serving.frozen": {"Frozen": "ExportedModel"}}
 # Checkpoints of format 1 stored a rank's position in an epoch as two lists of these values.
 _PLACE_OF_FORMAT_1 = {
     "counts": ("batches", "rows", "all_rows", "last_mass"),
@@ -39,6 +42,8 @@ class _MovedModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         for name, value in vars(moved).items():
             if not name.startswith("__"):
                 setattr(module, name, value)
+        for old, new in _RENAMED_CLASSES.get(module.__name__, {}).items():
+            setattr(module, old, getattr(moved, new))
 
 
 def find_old_modules() -> None:

@@ -13,11 +13,11 @@ from orca._model.replica import Replica
 from orca._runtime import files, randomness
 from orca._runtime.log import warnings_to
 from orca._runtime.redaction import HiddenSecretError
-from orca._serving import onnx_file
-from orca._serving.bundle import Bundle
-from orca._serving.frozen import Frozen
+from orca._serving import folder, onnx_file
+from orca._serving.exported_model import ExportedModel
 from orca._serving.predictor import Predictor
 from orca._serving.requests import ServingRequest
+from orca._serving.servable import SnapshotModel
 from orca.errors import CheckpointError
 
 _ROWS = onnx_file.TRACED + max(onnx_file.CHECKED)
@@ -35,8 +35,8 @@ class _Trial:
     failure: Exception | None = None
 
     @classmethod
-    def of(cls, bundle: Bundle, features: Columns | None, example: Any) -> "_Trial":
-        replica = _built(bundle)
+    def of(cls, model: SnapshotModel, features: Columns | None, example: Any) -> "_Trial":
+        replica = _built(model)
         side = replica.schema.features
         encoding = replica.recipe.encoding
         if example is not None:
@@ -80,9 +80,9 @@ def _predicted(replica: Replica, request: ServingRequest, rows: pa.RecordBatch) 
         return Predictor(replica, request.selection, _ROWS).predict(rows)
 
 
-def _built(bundle: Bundle) -> Replica:
-    plain = dataclasses.replace(bundle.settings, precision="32", compile=False)
-    return dataclasses.replace(bundle, settings=plain).build()
+def _built(model: SnapshotModel) -> Replica:
+    plain = dataclasses.replace(model.settings, precision="32", compile=False)
+    return dataclasses.replace(model, settings=plain).build()
 
 
 def _first_rows(example: Any) -> Any:
@@ -100,10 +100,12 @@ def _columns_of(example: Any) -> Columns:
     return list(map(str, example[0] if names is None else names))
 
 
-def freeze(bundle: Bundle, features: Columns | None, example: Any = None) -> Frozen:
-    """Return the model as ``export`` stores it, after checking that it predicts the same."""
-    trial = _Trial.of(bundle, features, example)
-    if trial.answer is None and not _rows_are_to_blame(trial, bundle):
+def to_folder(
+    location: files.Location, model: SnapshotModel, features: Columns | None, example: Any
+) -> None:
+    """Write the model in orca's own format, after checking that the copy predicts the same."""
+    trial = _Trial.of(model, features, example)
+    if trial.answer is None and not _rows_are_to_blame(trial, model):
         reason = "No rows can be made up for it."
         if trial.failure is not None:
             reason = f"On made-up rows it fails: {type(trial.failure).__name__}: {trial.failure}"
@@ -116,14 +118,14 @@ def freeze(bundle: Bundle, features: Columns | None, example: Any = None) -> Fro
     kind = None if trial.answer is None else trial.answer.type
     if kind is None or pa.types.is_null(kind):
         kind = Predictor(replica, selection, 1).type_for(None)
-    untried = _built(bundle)  # Predicting may leave rows in a model, or move its observers.
+    untried = _built(model)  # Predicting may leave rows in a model, or move its observers.
     untried.schema = replica.schema
-    frozen = Frozen.of(untried, bundle.settings, selection.features, kind)
-    _check_stored(frozen, trial)
-    return frozen
+    exported = ExportedModel.of(untried, model.settings, selection.features, kind)
+    _check_stored(exported, trial)
+    folder.write(location, exported)
 
 
-def _rows_are_to_blame(trial: _Trial, bundle: Bundle) -> bool:
+def _rows_are_to_blame(trial: _Trial, model: SnapshotModel) -> bool:
     """Whether the test run failed because its rows are synthetic, and not because of the model.
 
     That is assumed if ``fit`` saw the model give outputs without taking labels, and the same rows
@@ -133,15 +135,15 @@ def _rows_are_to_blame(trial: _Trial, bundle: Bundle) -> bool:
     took_labels = schema.labels and schema.labels.basis and schema.labels.basis.keywords
     if schema.outputs is None or took_labels:
         return False
-    training = _built(bundle)
+    training = _built(model)
     training.set_training(True)
     return trial.repeated_with(training).outcome == trial.outcome
 
 
-def _check_stored(frozen: Frozen, trial: _Trial) -> None:
+def _check_stored(exported: ExportedModel, trial: _Trial) -> None:
     """Raise unless the stored model gives the same outcome as the original on the test rows."""
     try:
-        copy = dataclasses.replace(frozen.open(), settings=trial.replica.settings).build()
+        copy = exported.build(settings=trial.replica.settings)
         repeated = trial.repeated_with(copy)
         if repeated.outcome != trial.outcome:
             raise repeated.failure or ValueError("its predictions differ")
@@ -156,11 +158,11 @@ def _check_stored(frozen: Frozen, trial: _Trial) -> None:
 
 
 def to_onnx(
-    location: files.Location, bundle: Bundle, features: Columns | None, example: Any
+    location: files.Location, model: SnapshotModel, features: Columns | None, example: Any
 ) -> None:
     """Write the network as an ONNX file."""
     onnx_file.require_packages()
-    trial = _Trial.of(bundle, features, example)
+    trial = _Trial.of(model, features, example)
     if trial.rows is None or trial.answer is None or trial.answer.null_count == len(trial.answer):
         raise ValueError(
             "ONNX is traced with rows, and this model does not take made-up ones. Pass example: a "

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from orca._runtime import files, leftovers
 from orca._serving import publishing
-from orca._serving.frozen import PYTHON, Frozen
+from orca._serving.exported_model import PYTHON, ExportedModel
 from orca.errors import CheckpointError
 
 FORMAT_VERSION = 2
@@ -23,7 +23,7 @@ def _stem(part: str, content: bytes) -> str:
     return f"{part}-{hashlib.sha256(content).hexdigest()[:32]}"
 
 
-def write(location: files.Location, model: Frozen) -> None:
+def write(location: files.Location, model: ExportedModel) -> None:
     """Write a model, replacing any earlier export. If that fails, the earlier one stays intact."""
     folder = files.normalise(location)
     unique = leftovers.new_name()
@@ -79,7 +79,7 @@ def _manifest(folder: str) -> dict:
     raise CheckpointError(f"{MANIFEST} in {folder} is damaged. Export or copy the model again.")
 
 
-def read(location: files.Location) -> Frozen:
+def read(location: files.Location) -> ExportedModel:
     """Read an export, after checking its checksums and the Python version that it needs."""
     folder = files.normalise(location)
     manifest = _manifest(folder)
@@ -93,7 +93,7 @@ def read(location: files.Location) -> Frozen:
             manifest = latest  # An export has replaced the model, and removed those parts.
 
 
-def _read_parts(folder: str, manifest: dict) -> Frozen:
+def _read_parts(folder: str, manifest: dict) -> ExportedModel:
     if manifest["python"] not in (None, PYTHON):
         raise CheckpointError(
             f"{folder} holds your code as Python {manifest['python']} compiled it, and this is "
@@ -105,11 +105,13 @@ def _read_parts(folder: str, manifest: dict) -> Frozen:
             raise CheckpointError(
                 f"{name} in {folder} is truncated or damaged. Export or copy the model again."
             )
-    return Frozen(contents["about"], contents["module"], manifest["packages"], manifest["python"])
+    return ExportedModel(
+        contents["about"], contents["module"], manifest["packages"], manifest["python"]
+    )
 
 
 @contextlib.contextmanager
-def opening(model: Frozen, location: object) -> Iterator[None]:
+def opening(model: ExportedModel, location: object) -> Iterator[None]:
     """Turn an import failure during unpickling into an error that says what to install."""
     try:
         yield

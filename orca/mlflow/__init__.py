@@ -15,7 +15,7 @@ if importlib.util.find_spec("mlflow") is None:
 from mlflow import pyfunc
 
 from orca._arrow import nested, shards
-from orca._driver.trained_model import TrainedModel, frozen_of, load_model
+from orca._driver.trained_model import TrainedModel, export_of, load_model
 from orca._runtime import files
 from orca._runtime.cluster import shipping
 from orca._serving import folder
@@ -91,7 +91,7 @@ def _prepared(model: Any, keywords: dict[str, Any]) -> Iterator[dict[str, Any]]:
         data = Path(temporary, "model")
         code = Path(temporary, "orca")
         if isinstance(model, TrainedModel):
-            folder.write(data, frozen_of(model))
+            folder.write(data, export_of(model))
         elif hasattr(model, "export") and hasattr(model, "fit"):
             model.export(data, example=keywords.get("input_example"))
             model = load_model(data)
@@ -111,7 +111,7 @@ def _prepared(model: Any, keywords: dict[str, Any]) -> Iterator[dict[str, Any]]:
         if not {"pip_requirements", "conda_env"} & set(given):
             extra = given.pop("extra_pip_requirements", ())
             extra = [f"-r {extra}"] if isinstance(extra, str) else extra
-            given["pip_requirements"] = requirements(frozen_of(model).packages, extra)
+            given["pip_requirements"] = requirements(export_of(model).packages, extra)
         yield {"loader_module": __name__, "data_path": str(data), **given}
 
 

@@ -12,14 +12,14 @@ from mlflow.types.schema import AnyType, Array, ColSpec, DataType, Object, Prope
 
 from orca._arrow import arrays, predictions
 from orca._arrow.encoding import values
-from orca._driver.trained_model import TrainedModel, frozen_of, outputs_of, request_of
-from orca._serving.frozen import Thawed
+from orca._driver.trained_model import TrainedModel, export_of, outputs_of, request_of
+from orca._serving.exported_model import ExportedModel
 from orca.errors import DataError
 
 
 def signature_of(model: TrainedModel) -> ModelSignature:
     """Return the MLflow signature: the model's input and output columns."""
-    stored = frozen_of(model).open()
+    stored = export_of(model)
     if (kind := stored.output_type) is None:
         raise ValueError(
             "The type of this model's output is not known, so it has no signature. Log the "
@@ -31,7 +31,7 @@ def signature_of(model: TrainedModel) -> ModelSignature:
     return ModelSignature(Schema(_inputs(model, stored)), Schema(outputs))
 
 
-def _inputs(model: TrainedModel, stored: Thawed) -> list[ColSpec]:
+def _inputs(model: TrainedModel, stored: ExportedModel) -> list[ColSpec]:
     """Return the input columns with the type ``any``, so that orca checks the types itself.
 
     MLflow's own types reject valid input: nulls, decimals, time zones, pandas categories, and an
@@ -56,7 +56,7 @@ def _is_tensor(kind: pa.DataType | None) -> bool:
     return values.family(arrays.leaf_type(kind)) != "text"
 
 
-def _takes_nulls(stored: Thawed, name: str) -> bool:
+def _takes_nulls(stored: ExportedModel, name: str) -> bool:
     """Whether a column's values may be missing. MLflow's Array refuses pandas' NaN for that."""
     if stored.recipe.encoding is None:
         return stored.settings.handle_invalid != "error"
@@ -91,7 +91,7 @@ class Pyfunc:
 
     def __init__(self, model: TrainedModel) -> None:
         self._model = model
-        self._float_categories = _float_categories(frozen_of(model).open())
+        self._float_categories = _float_categories(export_of(model))
 
     def get_raw_model(self) -> TrainedModel:
         """Return the TrainedModel, for MLflow's method of this name."""
@@ -151,7 +151,7 @@ def _as_bytes(cell: object) -> object:
     return base64.b64decode(cell) if isinstance(cell, str) else cell
 
 
-def _float_categories(stored: Thawed) -> dict[str, np.ndarray]:
+def _float_categories(stored: ExportedModel) -> dict[str, np.ndarray]:
     """Return the known values of each categorical column of float64."""
     encoding = stored.recipe.encoding
     if encoding is None:

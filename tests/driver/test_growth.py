@@ -57,7 +57,7 @@ def test_the_work_on_a_wide_frame_grows_with_its_columns():
 def test_a_model_instance_travels_once():
     est = estimator(2, model=large(), optimizer=None)
     size, before = len(pickle.dumps(large())), est.get_model()
-    assert len(shipping.pack(est._driver.state.bundle())) < 1.2 * size
+    assert len(shipping.pack(est._driver.state.servable())) < 1.2 * size
     sent, send = [], LocalProcesses.send
 
     def counted(self, job, hands):

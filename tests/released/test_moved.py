@@ -5,6 +5,7 @@ import pickle
 import pytest
 
 import orca
+from orca._serving.exported_model import ExportedModel
 from orca.table import Categorical
 
 
@@ -12,6 +13,7 @@ from orca.table import Categorical
     ("module", "name", "expected"),
     [
         ("orca._encoding.kinds", "Categorical", Categorical),
+        ("orca._serving.frozen", "Frozen", ExportedModel),
         ("orca._trained", "TrainedModel", orca.TrainedModel),
     ],
 )

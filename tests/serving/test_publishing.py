@@ -9,11 +9,11 @@ import pytest
 
 from orca._runtime import files, leftovers
 from orca._serving import folder, publishing
-from orca._serving.frozen import Frozen
+from orca._serving.exported_model import ExportedModel
 
 
 def model(name):
-    return Frozen(b"about", name.encode(), [], None)
+    return ExportedModel(b"about", name.encode(), [], None)
 
 
 def before_call(monkeypatch, owner, name, number, action):

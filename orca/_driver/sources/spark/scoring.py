@@ -19,8 +19,8 @@ from orca._driver.sources.spark.columns import Projection, arrow_type, project
 from orca._model.settings import Recipe, Settings
 from orca._runtime.cluster import patches, shipping, spark_jobs, spark_session, unpicklable
 from orca._runtime.log import warn
-from orca._serving.bundle import Servable
 from orca._serving.predictor import Predictor
+from orca._serving.servable import Servable
 from orca.errors import DataError
 
 _INLINE_BYTES = 1 << 20

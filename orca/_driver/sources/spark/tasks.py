@@ -139,7 +139,7 @@ def first_usable(
 
 @dataclass(frozen=True)
 class Shipment:
-    """A pickled Bundle for Spark's tasks, held inline, in a broadcast or in a file."""
+    """A pickled Servable for Spark's tasks, held inline, in a broadcast or in a file."""
 
     key: str
     inline: bytes = b""
@@ -158,11 +158,11 @@ class Shipment:
         """Return a new copy of the model."""
         from pyspark import TaskContext
 
-        bundle = pickle.loads(self._content())
-        bundle.recipe.initialise(Placement())
+        model = pickle.loads(self._content())
+        model.recipe.initialise(Placement())
         context = TaskContext.get()
         gpus = context.resources().get("gpu") if context else None
-        return bundle.build(int(gpus.addresses[0]) if gpus else None)
+        return model.build(int(gpus.addresses[0]) if gpus else None)
 
     def replica(self) -> "Replica":
         """Return the model, which each Python worker builds once."""

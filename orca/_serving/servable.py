@@ -1,4 +1,9 @@
-"""A picklable copy of a model at one point in training, from which any process can predict."""
+"""Picklable models, from which any process can build a replica to predict with.
+
+There are two kinds. A ``SnapshotModel`` runs the user's creators again, so it works for a model
+that cannot be pickled, but only beside the user's code. An ``ExportedModel`` holds the built
+modules, so it loads without that code and in later releases.
+"""
 
 import dataclasses
 from dataclasses import dataclass
@@ -13,7 +18,7 @@ from orca._model.snapshot import Snapshot
 
 
 class Servable(Protocol):
-    """The interface that prediction needs. A Bundle and an opened export both provide it."""
+    """What prediction needs of a ``SnapshotModel`` or an ``ExportedModel``."""
 
     @property
     def recipe(self) -> Recipe:
@@ -38,17 +43,18 @@ def device_for(settings: Settings, gpu: int | None) -> torch.device:
 
 
 @dataclass(frozen=True)
-class Bundle:
-    """Holds the user's creators, and a snapshot with the Schema and the weights."""
+class SnapshotModel:
+    """An estimator's model: the user's creators, and a snapshot with the Schema and the weights."""
 
     recipe: Recipe
     settings: Settings
     snapshot: Snapshot
+    # ``fit`` sees outputs only in training mode, and a model may return others in evaluation mode.
     output_type = None
 
     @classmethod
-    def of(cls, recipe: Recipe, settings: Settings, snapshot: Snapshot) -> "Bundle":
-        """Return a bundle that keeps only what prediction needs."""
+    def of(cls, recipe: Recipe, settings: Settings, snapshot: Snapshot) -> "SnapshotModel":
+        """Return a model that keeps only what prediction needs."""
         recipe = dataclasses.replace(recipe, metrics={}, preprocess_labels=None)
         if not recipe.overrides.anything:  # Another operator's setup may use any of these.
             recipe = dataclasses.replace(recipe, optimizer=None, scheduler=None, loss=None)

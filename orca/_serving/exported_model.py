@@ -1,6 +1,7 @@
 """An exported model in memory: the built modules, their code, and how to read input rows."""
 
 import dataclasses
+import functools
 import math
 import sys
 from dataclasses import dataclass
@@ -20,8 +21,8 @@ from orca._batches.schema import Schema
 from orca._model.replica import Replica
 from orca._model.settings import Recipe, Settings
 from orca._serving import freezing
-from orca._serving.bundle import device_for
 from orca._serving.operators import OperatorUsage
+from orca._serving.servable import device_for
 from orca.learn.pytorch._operator import TrainingOperator
 
 PYTHON = "{}.{}".format(*sys.version_info)
@@ -34,10 +35,10 @@ class _Custom(TrainingOperator):
 
 
 @dataclass(frozen=True)
-class Frozen:
-    """An exported model in its serialised form.
+class ExportedModel:
+    """The content of an export. Its metadata is unpickled on first use, its modules by ``build``.
 
-    Unlike a Bundle it holds no creators, and later releases of orca can load its bytes.
+    A pickled ``TrainedModel`` holds these fields, so their names and order must stay.
     """
 
     # Two pickles. The first has plain values and the hook, which runs before the second is opened.
@@ -50,7 +51,7 @@ class Frozen:
     @classmethod
     def of(
         cls, replica: Replica, settings: Settings, features: Columns | None, output: pa.DataType
-    ) -> "Frozen":
+    ) -> "ExportedModel":
         """Serialise a full-precision replica that was built on the CPU. ``output`` may be None."""
         recipe = replica.recipe
         operator = replica.operator
@@ -87,32 +88,69 @@ class Frozen:
         packages = sorted(freezer.needs.packages - sys.stdlib_module_names - {"orca"})
         return cls(*pickles, packages, PYTHON if freezer.needs.bytecode else None)
 
-    def open(self) -> "Thawed":
-        """Load the metadata. The modules stay pickled until ``Thawed.build`` is called."""
-        about = freezing.loads(self.about)
-        recipe = Recipe(
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Leave out the cached metadata, whose classes may change between releases.
+        return ExportedModel, (self.about, self.module, self.packages, self.python)
+
+    @functools.cached_property
+    def _metadata(self) -> dict[str, Any]:
+        return dict(freezing.loads(self.about))
+
+    @functools.cached_property
+    def recipe(self) -> Recipe:
+        """The recipe. Its operator and ``preprocess`` are placeholders, which ``build`` loads."""
+        about = self._metadata
+        return Recipe(
             _Custom if about["custom_operator"] else TrainingOperator,
             initialization_hook=about["initialization_hook"],
             preprocess=dict if about["preprocess"] else None,
             task=about["task"] and Task.from_state(about["task"]),
             encoding=about["encoder"] and Encoding.from_state(about["encoder"]),
         )
+
+    @functools.cached_property
+    def settings(self) -> Settings:
+        """The settings that the model was exported with."""
+        about = self._metadata
         kept = ("dtypes", "handle_invalid", "precision", "device", "group_by_length")
-        return Thawed(
-            recipe,
-            Settings(**{key: about[key] for key in kept if key in about}),
-            Schema.from_state(about["schema"]),
-            about["feature_cols"],
-            about["output_type"] and values.from_state(about["output_type"]).type,
-            about["global_step"],
-            self.module,
-        )
+        return Settings(**{key: about[key] for key in kept if key in about})
+
+    @functools.cached_property
+    def schema(self) -> Schema:
+        """How columns map to the model's inputs."""
+        return Schema.from_state(self._metadata["schema"])
+
+    @property
+    def features(self) -> Columns | None:
+        """The feature columns that the model was trained on."""
+        features: Columns | None = self._metadata["feature_cols"]
+        return features
+
+    @functools.cached_property
+    def output_type(self) -> pa.DataType | None:
+        """The type of the predictions, if the export found it."""
+        state = self._metadata["output_type"]
+        return state and values.from_state(state).type
+
+    def build(self, gpu: int | None = None, settings: Settings | None = None) -> Replica:
+        """Return a new copy of the model, whose layers are in the modes that they were left in.
+
+        ``settings`` replaces the stored settings.
+        """
+        settings = settings or self.settings
+        parts: dict[str, Any] = freezing.loads(self.module)
+        own = {key: parts[key] for key in ("preprocess", "config")}
+        recipe = dataclasses.replace(self.recipe, **own)
+        replica = Replica.of_exported(recipe, settings, device_for(settings, gpu), parts)
+        replica.settle(self.schema)
+        replica.set_progress(0, self._metadata["global_step"])
+        return replica
 
 
 def _pickled(
     replica: Replica, about: dict[str, Any], config: dict[str, Any]
 ) -> tuple[freezing.Freezer, tuple[bytes, bytes]]:
-    """Return a Frozen's two pickles, and the Freezer that knows what they need."""
+    """Return an export's two pickles, and the Freezer that knows what they need."""
     operator = replica.operator
     modules = replica.modules
     parts = {
@@ -141,30 +179,3 @@ def _is_rows(value: object) -> bool:
 
 def _unless_rows(value: object) -> object:
     return None if _is_rows(value) else value
-
-
-@dataclass(frozen=True)
-class Thawed:
-    """An export whose metadata has been loaded. It can be used wherever a Bundle can.
-
-    The recipe's ``preprocess`` is only a placeholder that shows whether there is one. ``build``
-    loads the real function.
-    """
-
-    recipe: Recipe
-    settings: Settings
-    schema: Schema
-    features: Columns | None
-    output_type: pa.DataType | None
-    global_step: int
-    module: bytes
-
-    def build(self, gpu: int | None = None) -> Replica:
-        """Return a new copy of the model, whose layers are in the modes that they were left in."""
-        parts: dict[str, Any] = freezing.loads(self.module)
-        own = {key: parts[key] for key in ("preprocess", "config")}
-        recipe = dataclasses.replace(self.recipe, **own)
-        replica = Replica.of_exported(recipe, self.settings, device_for(self.settings, gpu), parts)
-        replica.settle(self.schema)
-        replica.set_progress(0, self.global_step)
-        return replica
