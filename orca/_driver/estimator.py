@@ -25,7 +25,6 @@ from orca._runtime.arguments import (
     parse_bytes,
 )
 from orca._training.protocol import RunPlan
-from orca._workers.backends.failures import BriefErrors
 from orca.data._xshards import XShards
 from orca.errors import CheckpointError
 from orca.learn.pytorch._history import History
@@ -416,17 +415,16 @@ class PyTorchRayEstimator(Estimator):
         source, held_out = self._sources(
             data, validation_data, feature_cols, label_cols, weight_col, group_col
         )
-        with self._brief_errors():
-            return self._driver.fit(
-                source,
-                held_out,
-                plan,
-                epochs=epochs,
-                batch_size=batch_size,
-                max_steps=max_steps,
-                shuffle=shuffle,
-                resume=resume,
-            )
+        return self._driver.fit(
+            source,
+            held_out,
+            plan,
+            epochs=epochs,
+            batch_size=batch_size,
+            max_steps=max_steps,
+            shuffle=shuffle,
+            resume=resume,
+        )
 
     def evaluate(
         self,
@@ -484,8 +482,7 @@ class PyTorchRayEstimator(Estimator):
         )
         source = self._source(data, selection)
         columns.warn_of_unused_settings(state, data, source.selection)
-        with self._brief_errors():
-            return self._driver.evaluate(source, plan, batch_size)
+        return self._driver.evaluate(source, plan, batch_size)
 
     def predict(
         self,
@@ -530,8 +527,7 @@ class PyTorchRayEstimator(Estimator):
         output = output_for(output_dir, keep_cols, state.recipe.classifies)
         source = self._source(data, columns.select_features(state, feature_cols), labelled=False)
         columns.warn_of_unused_settings(state, data, source.selection)
-        with self._brief_errors():
-            return self._driver.predict(source, plan, batch_size, output)
+        return self._driver.predict(source, plan, batch_size, output)
 
     def transform(
         self,
@@ -593,9 +589,6 @@ class PyTorchRayEstimator(Estimator):
         # Column settings from a checkpoint must not reject data that has no columns.
         settings = state.given if data is None or callable(data) else state.settings
         return source_for(data, selection, state.recipe, settings, labelled)
-
-    def _brief_errors(self) -> BriefErrors:
-        return BriefErrors(self._driver.state.settings.log_level)
 
     def describe(self) -> "pandas.DataFrame":
         """Show how ``fit`` turned the columns into tensors.

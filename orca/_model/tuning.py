@@ -61,9 +61,6 @@ def fuse(optimizer: optim.Optimizer) -> None:
         if sparse or (late and isinstance(optimizer, optim.SGD)):
             for group in optimizer.param_groups:
                 group["fused"] = None
-        elif not parameters[0].is_cpu and all(group["fused"] for group in optimizer.param_groups):
-            # The kernel itself skips a step that overflowed, so the scaler need not wait to see.
-            vars(optimizer)["_step_supports_amp_scaling"] = True
 
     optimizer.register_step_pre_hook(check_gradients)
 

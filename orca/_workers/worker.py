@@ -69,8 +69,8 @@ class Worker:
         if place.cores is not None:
             torch.set_num_threads(settings.threads or max(place.cores // place.local_size, 1))
         self.device = self._choose_device(place, settings)
-        # Lightning's @rank_zero_only reads this, in creators and callbacks too.
-        vars(rank_zero_only)["rank"] = place.rank
+        # @rank_zero_only requires its users to set this. Creators and callbacks may use it too.
+        rank_zero_only.rank = place.rank  # type: ignore[attr-defined]
         if not self._initialised:
             recipe.initialise(place)
             self._initialised = True

@@ -26,7 +26,6 @@ from orca._runtime import files, randomness, redaction
 from orca._runtime.arguments import check_choice, check_count, check_positive, suggest
 from orca._runtime.cluster import shipping, spark_jobs
 from orca._workers.backends.choice import backend_for
-from orca._workers.backends.failures import BriefErrors
 from orca.automl import _choices, _display, _identity
 from orca.automl._choices import Goal
 from orca.automl._folder import SearchFile
@@ -254,7 +253,6 @@ class AutoEstimator:
                 return setup
 
             setup = set_up(int(seed), has_old_split=False)
-            stack.enter_context(BriefErrors(state.settings.log_level))
             stack.enter_context(spark_jobs.sparing_other_jobs())
             saved = None
             if resume and self._folder is not None:

@@ -138,6 +138,6 @@ def test_more_gpus_than_the_machine_has():
         estimator(2, device="cuda").fit(DATA)
 
 
-def test_a_plain_fit_never_imports_the_compiler_and_gives_the_same_once_it_is_there(tmp_path):
-    program = (ROOT / "tests/backends/programs/without_compiler.py").read_text()
-    assert run_program(tmp_path, program).stdout == "[False, False]\n[True, True]\n"
+def test_ranks_inherit_the_compiler_that_optimizers_import(tmp_path):
+    program = (ROOT / "tests/backends/programs/inherited_compiler.py").read_text()
+    assert run_program(tmp_path, program).stdout == "[True, True]\n"

@@ -1,4 +1,4 @@
-"""Turns a job's exception into the user's error: the cause first, and only the user's frames."""
+"""Turns a job's exception into the user's error: the cause first, then the user's own lines."""
 
 import contextlib
 import logging
@@ -6,7 +6,6 @@ import pickle
 import re
 import sys
 import traceback
-from types import TracebackType
 
 import cloudpickle
 
@@ -22,20 +21,18 @@ _MORE = 'The whole traceback is in this error\'s .details, and log_level="DEBUG"
 
 
 def wants_all(log_level: int | str) -> bool:
-    """Whether the log level is DEBUG or lower, at which errors show orca's frames too."""
+    """Whether the log level is DEBUG or lower, at which messages hold the whole traceback."""
     return int(logging.getLevelNamesMapping().get(str(log_level), log_level)) <= logging.DEBUG
 
 
-def users_frames(frames: TracebackType | None) -> TracebackType | None:
-    """Return a traceback without the frames of orca, torch and Python."""
-    kept: list[TracebackType] = []
-    while frames is not None:
-        if str(frames.tb_frame.f_globals.get("__name__")).partition(".")[0] not in _NOT_USERS:
-            kept.append(frames)
-        frames = frames.tb_next
-    for each in reversed(kept):
-        frames = TracebackType(frames, each.tb_frame, each.tb_lasti, each.tb_lineno)
-    return frames
+def _users_lines(error: BaseException) -> list[str]:
+    """Return the lines of an error's traceback that are not in orca, torch or Python itself."""
+    frames = []
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if package not in _NOT_USERS:
+            frames.append((frame, line))
+    return traceback.StackSummary.extract(iter(frames)).format()
 
 
 def describe(error: BaseException) -> Failed:
@@ -58,8 +55,8 @@ def describe(error: BaseException) -> Failed:
 def _brief(error: BaseException, seen: set[int]) -> str:
     """Return an error's notes and the user's frames, followed by those of its causes."""
     text = "".join(f"{note}\n" for note in getattr(error, "__notes__", ()))
-    if frames := users_frames(error.__traceback__):
-        text += "In your code, with the latest call last:\n" + "".join(traceback.format_tb(frames))
+    if lines := _users_lines(error):
+        text += "In your code, with the latest call last:\n" + "".join(lines)
     earlier = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
     if earlier is not None and id(earlier) not in seen:
         rest = _brief(earlier, seen | {id(error)})
@@ -82,18 +79,3 @@ def as_error(
     error.details = failure.traceback
     error.__cause__ = cause or RuntimeError(failure.summary)
     return error
-
-
-class BriefErrors:
-    """A context manager that strips all but the user's frames from an OrcaError and its cause."""
-
-    def __init__(self, log_level: int | str) -> None:
-        self._whole = wants_all(log_level)
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, error: BaseException | None, frames: object) -> None:
-        if isinstance(error, OrcaError) and not self._whole:
-            for each in filter(None, (error, error.__cause__)):
-                each.__traceback__ = users_frames(each.__traceback__)

@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 import cloudpickle
 
 from orca._training.protocol import Done, Event, Printed, Report, Saved
-from orca._workers.backends import late_dynamo, spawning
+from orca._workers.backends import spawning
 from orca._workers.backends.failures import describe
 from orca.errors import ClusterError
 
@@ -91,12 +91,16 @@ class WorkerProcess:
                 self._room.acquire()
             self._events.put(event)
 
+    def load_job(self, packed: bytes) -> Any:
+        """Unpickle a job, which imports the user's modules."""
+        return pickle.loads(packed)
+
     def run(self, packed: bytes, argument: Any, unpack: Callable[[Any], Any] | None = None) -> None:
         """Run a pickled job, and emit Done or Failed. ``unpack`` decodes a packed argument."""
         try:
             try:
                 worker = self.worker = self.worker or import_worker()(self.emit)
-                job = pickle.loads(packed)
+                job = self.load_job(packed)
                 argument = unpack(argument) if unpack else argument
             except ModuleNotFoundError as error:
                 raise ClusterError(
@@ -172,7 +176,6 @@ def import_worker() -> type["Worker"]:
         import orca._workers.jobs.calls  # noqa: F401
         from orca._workers.worker import Worker
 
-        late_dynamo.put_off()
         spawning.send_code_along()
     finally:
         gc.freeze()

@@ -18,11 +18,9 @@ from orca._runtime.cluster.environment import usable_cpus
 from orca._runtime.cluster.runtime import RUNTIME
 from orca._runtime.placement import Placement
 from orca._training.protocol import Emit
-from orca._workers.backends import late_dynamo
 from orca._workers.backends.base import GroupSize, WorkerLost, later
 from orca._workers.backends.link import Link
 from orca._workers.backends.linked import Linked
-from orca._workers.backends.local import fork_server
 
 # An idle fork server stays this long, as importing torch is most of the startup time.
 _WARM_SECONDS = 30.0
@@ -53,9 +51,8 @@ class _ForkServer:
                 self._start()
             self._users.add(user)
             near, far = socket.socketpair()
-            message = fork_server.WITH_COMPILER if user.needs_compiler else fork_server.PLAIN
             with far, contextlib.suppress(OSError):  # The link then shows that no rank came.
-                socket.send_fds(self._control, [message], [far.fileno(), *output])
+                socket.send_fds(self._control, [b"r"], [far.fileno(), *output])
             return near
 
     def _start(self) -> None:
@@ -115,12 +112,6 @@ class LocalProcesses(Linked):
         self._processes: list[psutil.Process] = []
         if settings.per_gpu and (gpus := torch.cuda.device_count()):
             self.fit_to([gpus])
-
-    @property
-    def needs_compiler(self) -> bool:
-        """Whether the ranks are likely to import torch's compiler, as DDP and most libraries do."""
-        own = self.recipe.overrides.anything or self.settings.compile or self.settings.ddp_options
-        return bool(own) or late_dynamo.NAME in sys.modules
 
     def launch(self, session: object, emit: Emit) -> list[Placement]:
         """Start the processes, each with a GPU if there are any."""

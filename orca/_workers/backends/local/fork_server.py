@@ -6,7 +6,6 @@ driver exits, for whatever reason.
 """
 
 import contextlib
-import importlib
 import os
 import select
 import shutil
@@ -16,13 +15,9 @@ import sys
 import traceback
 from typing import NoReturn
 
-from orca._workers.backends import late_dynamo
 from orca._workers.backends.link import Link
 from orca._workers.backends.rank import serve
 from orca._workers.backends.worker_process import import_worker
-
-PLAIN = b"r"
-WITH_COMPILER = b"c"
 
 
 def main(descriptor: int, driver: int, folder: str) -> None:
@@ -31,16 +26,14 @@ def main(descriptor: int, driver: int, folder: str) -> None:
     try:
         with contextlib.suppress(Exception):  # A rank's first job then tells the driver why.
             import_worker()
+            _import_compiler()
         control = socket.socket(fileno=descriptor)
         while os.getppid() == driver:
             _reap(ranks)
             if select.select([control], [], [], 0.2)[0]:
-                message, descriptors, *_ = socket.recv_fds(control, 1, 3)
+                _, descriptors, *_ = socket.recv_fds(control, 1, 3)
                 if not descriptors:
                     break
-                if message == WITH_COMPILER:  # Once, and not in each rank.
-                    with contextlib.suppress(Exception):
-                        importlib.import_module(late_dynamo.NAME)
                 if (pid := os.fork()) == 0:
                     control.close()
                     _live(*descriptors)
@@ -55,6 +48,13 @@ def main(descriptor: int, driver: int, folder: str) -> None:
             os.waitpid(pid, 0)
         shutil.rmtree(folder, ignore_errors=True)
     os._exit(0)
+
+
+def _import_compiler() -> None:
+    """Make an optimizer. The first one imports torch's compiler, which the ranks then inherit."""
+    import torch
+
+    torch.optim.SGD([torch.empty(0)])
 
 
 def _reap(ranks: set[int]) -> None:

@@ -2,10 +2,7 @@
 
 import os
 import pickle
-import signal
 import sys
-import threading
-from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,15 +14,14 @@ from orca._workers.backends.worker_process import WorkerProcess
 
 # A job that is told to stop gets this long before its process exits instead.
 _GRACE_SECONDS = 1.0
-_POLL_SECONDS = 30.0
 
 
 @dataclass(frozen=True)
-class _MainThreadCall(Event):
-    """An action that a job asks the main thread to run. This event never leaves the process."""
+class _LoadRequest(Event):
+    """Asks the main thread to unpickle a job. This event never leaves the process."""
 
-    action: Callable[[], object]
-    outcome: Future[object]
+    packed: bytes
+    job: Future[object]
 
 
 class ActorProcess(WorkerProcess):
@@ -38,27 +34,34 @@ class ActorProcess(WorkerProcess):
         self._thread = ThreadPoolExecutor(1, "orca-job")
         self._job: Future[None] | None = None
         self._environment = dict(os.environ)
-        self._signal = signal.signal
-        # Some modules set a signal handler on import, which only the main thread may do.
-        signal.signal = self._set_handler  # type: ignore[assignment]
 
-    def _set_handler(self, *arguments: Any) -> Any:
-        if threading.current_thread() is threading.main_thread():
-            return self._signal(*arguments)
-        self.emit(main_call := _MainThreadCall(lambda: self._signal(*arguments), Future()))
-        return main_call.outcome.result(_POLL_SECONDS)
+    def load_job(self, packed: bytes) -> Any:
+        """Unpickle a job, on the main thread if a module sets a signal handler on import.
+
+        That is not the first choice, as the main thread answers no polls while it imports.
+        """
+        try:
+            return super().load_job(packed)
+        except ValueError as error:
+            if "main thread" not in str(error):
+                raise
+        request = _LoadRequest(packed, Future())
+        self.emit(request)
+        return request.job.result()
 
     def poll(self, seconds: float) -> Any:
-        """Run the actions that the job queued for the main thread, and report its other events."""
+        """Serve the job thread's request to load a job, if any, and report its other events."""
         report = super().poll(seconds)
-        for main_call in (each for each in report.events if isinstance(each, _MainThreadCall)):
+        events = []
+        for event in report.events:
+            if not isinstance(event, _LoadRequest):
+                events.append(event)
+                continue
             try:
-                main_call.outcome.set_result(main_call.action())
+                event.job.set_result(super().load_job(event.packed))
             except Exception as error:
-                main_call.outcome.set_exception(error)
-        report = replace(
-            report, events=[e for e in report.events if not isinstance(e, _MainThreadCall)]
-        )
+                event.job.set_exception(error)
+        report = replace(report, events=events)
         return cloudpickle.dumps(report) if self._sealed else report
 
     def enter(self, folder: str) -> None:
