@@ -13,16 +13,74 @@ from orca._arrow.encoding.task import TASKS, Task
 from orca._arrow.selection import is_name
 from orca._model import defaults
 from orca._model.instances import as_list, copy_together, is_instance, warn_of_training_step
-from orca._model.settings import Recipe
-from orca._runtime.arguments import check_choice, check_positive
+from orca._model.settings import Recipe, Settings
+from orca._runtime.arguments import check_choice, check_positive, parse_bytes
 from orca.learn import _metric_base
 from orca.learn.pytorch._operator import Overrides, TrainingOperator
 from orca.table._encoder import TableEncoder, as_encoder, encoding_of
 
+# The arguments that hold the user's code, and what ``make_recipe`` calls them.
+_RECIPE_PARTS = {
+    "training_operator_cls": "operator",
+    "model_creator": "model",
+    "optimizer_creator": "optimizer",
+    "loss_creator": "loss",
+    "scheduler_creator": "scheduler",
+    "metrics": "metrics",
+    "config": "config",
+    "initialization_hook": "initialization_hook",
+    "preprocess": "preprocess",
+    "preprocess_labels": "preprocess_labels",
+    "task": "task",
+}
 _REPLACED = {
     "horovod": "the default backend, which trains with PyTorch's own DistributedDataParallel",
     "bigdl": "the default backend, or backend='local' for workers on this machine, without Ray",
 }
+
+
+def recipe_and_settings(arguments: dict[str, Any]) -> tuple[Recipe, Settings]:
+    """Check the estimator's arguments, and divide them into the user's code and plain values."""
+    rest = dict(arguments)
+    recipe = make_recipe(**{part: rest.pop(name) for name, part in _RECIPE_PARTS.items()})
+    recipe = with_encoder(recipe, rest.pop("encoder"))
+    has_default_scheduler = recipe.scheduler and arguments["scheduler_creator"] is None
+    if has_default_scheduler and rest["scheduler_step_freq"] != "batch":
+        raise ValueError("scheduler_step_freq has no effect without a scheduler_creator.")
+    if not rest.pop("sync_stats"):
+        warnings.warn("sync_stats=False has no effect: statistics cover all workers.", stacklevel=4)
+    rest["group_by_length"] = _length_column(rest["group_by_length"], recipe)
+    settings = _settings(rest)
+    if settings.preprocess_workers and not (recipe.preprocess or recipe.preprocess_labels):
+        raise ValueError("preprocess_workers has no effect without a preprocess.")
+    return recipe, settings
+
+
+def _settings(arguments: dict[str, Any]) -> Settings:
+    """Return the Settings, whose fields have the names of the arguments."""
+    values = dict(arguments)
+    values["device"] = str(values["device"])
+    values["precision"] = str(values["precision"])
+    values["ddp_options"] = dict(values["ddp_options"] or {})
+    values["dtypes"] = _by_name(dict(values["dtypes"] or {}))
+    values["handle_invalid"] = _by_name(values["handle_invalid"])
+    if isinstance(values["log_level"], str):
+        values["log_level"] = values["log_level"].upper()
+    if values["worker_memory"] is not None:
+        values["worker_memory"] = parse_bytes("worker_memory", values["worker_memory"])
+    if isinstance(values["workers_per_node"], str):
+        per_node = values.pop("workers_per_node")
+        check_choice("workers_per_node, unless it is a number,", per_node, ["auto"])
+        values["per_gpu"] = values["num_workers"] is None
+    values["ray_by_name"] = values["backend"] == "ray"
+    values["backend"] = backend_of(values["backend"])
+    return Settings(**values)
+
+
+def _by_name(setting: Any) -> Any:
+    if isinstance(setting, Mapping):
+        return {str(name): each for name, each in setting.items()}
+    return setting
 
 
 def backend_of(backend: str) -> str:
@@ -40,7 +98,7 @@ def _warn_of_batch_size() -> None:
     warnings.warn(
         'backend="ray" is BigDL\'s spelling. There batch_size was a total over all workers; '
         "here it is per worker.",
-        stacklevel=5,
+        stacklevel=7,
     )
 
 
@@ -134,15 +192,7 @@ def with_encoder(recipe: Recipe, encoder: TableEncoder | None) -> Recipe:
     return dataclasses.replace(recipe, encoding=encoding_of(encoder), as_encoder=as_encoder)
 
 
-def counts(per_node: Any, in_all: Any) -> dict[str, Any]:
-    """Return the settings for ``workers_per_node`` and ``num_workers``."""
-    if not isinstance(per_node, str):
-        return {"workers_per_node": per_node, "num_workers": in_all}
-    check_choice("workers_per_node, unless it is a number,", per_node, ["auto"])
-    return {"per_gpu": in_all is None, "num_workers": in_all}
-
-
-def length_column(name: Any, recipe: Recipe) -> str | None:
+def _length_column(name: Any, recipe: Recipe) -> str | None:
     """Validate ``group_by_length``, and return the column's name or None."""
     if name is not None and not is_name(name):
         raise TypeError(f"group_by_length takes a column's name, not {name!r}.")

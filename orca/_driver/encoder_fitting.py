@@ -23,7 +23,7 @@ def request_for(state: State, data: Source) -> EncoderFitRequest | None:
     """
     recipe = state.recipe
     selection = data.selection
-    if (encoding := recipe.encoding) is None or data.is_studied:
+    if (encoding := recipe.encoding) is None or data.is_encoder_fitted:
         return None
     labels = [] if recipe.classifies else names_in(selection.labels)
     if encoding.codes is not None:
@@ -47,17 +47,7 @@ def settle(
     """Fit the classes and the encoder if needed, and return the held-out rows, if any."""
     if holdout is None and not is_due(state, data):
         return None
-    return _study(state, group, rows, request_for(state, data), holdout)
-
-
-def _study(
-    state: State,
-    group: Group,
-    rows: FeedSpec,
-    request: EncoderFitRequest | None,
-    holdout: Holdout | None,
-) -> Rows | None:
-    """Run the FitEncoder job, store its result in the state, and return the held-out rows."""
+    request = request_for(state, data)
     assert isinstance(rows, Rows)
     number = next(group.numbers)
     recipe = state.recipe

@@ -1,11 +1,11 @@
 """The estimator: checks its arguments, and hands the work to the driver."""
 
 import dataclasses
+import inspect
 import logging
 import numbers
-import warnings
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self
 
 from orca._arrow.selection import Selection
 from orca._driver import columns, construction, description
@@ -14,7 +14,6 @@ from orca._driver.output import output_for
 from orca._driver.sources.choice import require_dataframe, source_for
 from orca._driver.sources.sources import CreatorSource, Source
 from orca._model import checkpoint_file
-from orca._model.settings import Settings
 from orca._runtime import files
 from orca._runtime.arguments import (
     DefaultInt,
@@ -22,7 +21,6 @@ from orca._runtime.arguments import (
     check_choice,
     check_count,
     concerning,
-    parse_bytes,
 )
 from orca._training.protocol import RunPlan
 from orca.data._xshards import XShards
@@ -39,18 +37,7 @@ __all__ = ["Estimator", "PyTorchRayEstimator"]
 _ONE = DefaultInt(1)
 _ROWS = DefaultInt(32)
 _RAISE = DefaultStr("error")
-T = TypeVar("T")
-
-
-class _Shown(Generic[T]):
-    """A read-only property that an instance attribute can shadow, as older programs set some."""
-
-    def __init__(self, get: Callable[[Any], T]) -> None:
-        self._get = get
-        self.__doc__ = get.__doc__
-
-    def __get__(self, estimator: object, kind: type | None = None) -> T:
-        return self if estimator is None else self._get(estimator)  # type: ignore[return-value]
+_CREATOR_NAMES = {name: f"{name}_creator" for name in ("model", "optimizer", "loss")}
 
 
 class Estimator:
@@ -174,9 +161,8 @@ class Estimator:
             >>> round(est.get_model().weight.item(), 1)
             2.0
         """
-        given = dict(locals())
-        creators = {f"{name}_creator": given.pop(name) for name in ("model", "optimizer", "loss")}
-        return PyTorchRayEstimator(**creators, **given)
+        given = {_CREATOR_NAMES.get(name, name): each for name, each in locals().items()}
+        return PyTorchRayEstimator(**given)
 
     @staticmethod
     def from_lightning(module: Any, **keywords: Any) -> "PyTorchRayEstimator":
@@ -213,107 +199,34 @@ class Estimator:
         raise CheckpointError(f"There is no whole .ckpt file in {directory}.")
 
 
+def _with_creator_names(signature: inspect.Signature) -> inspect.Signature:
+    """Return ``from_torch``'s signature with the names that the constructor gives the creators."""
+    parameters = [
+        each.replace(name=_CREATOR_NAMES.get(name, name))
+        for name, each in signature.parameters.items()
+    ]
+    return inspect.Signature(parameters)
+
+
 class PyTorchRayEstimator(Estimator):
     """Trains, evaluates and applies a model on data-parallel workers, which start on demand.
 
     ``Estimator.from_torch`` creates one. The constructor takes the same arguments, but calls the
-    first three
-    ``model_creator``, ``optimizer_creator`` and ``loss_creator``.
+    first three ``model_creator``, ``optimizer_creator`` and ``loss_creator``.
     """
 
-    def __init__(
-        self,
-        *,
-        model_creator: Any = None,
-        optimizer_creator: Any = None,
-        loss_creator: Any = None,
-        metrics: Any = None,
-        scheduler_creator: Callable[..., Any] | None = None,
-        scheduler_step_freq: str = "batch",
-        training_operator_cls: type[TrainingOperator] = TrainingOperator,
-        initialization_hook: Callable[[], Any] | None = None,
-        config: Mapping[str, Any] | None = None,
-        workers_per_node: int | str = _ONE,
-        num_workers: int | None = None,
-        backend: str = "torch_distributed",
-        use_tqdm: bool | None = None,
-        seed: int | None = None,
-        device: str = "auto",
-        precision: str = "32",
-        accumulate_steps: int = 1,
-        max_grad_norm: float | None = None,
-        compile: bool = False,
-        ddp_options: Mapping[str, Any] | None = None,
-        fuse_optimizer: bool = True,
-        preprocess: Callable[[dict[str, Any]], Any] | None = None,
-        preprocess_labels: Callable[[dict[str, Any]], Any] | None = None,
-        dtypes: Mapping[str, Any] | None = None,
-        handle_invalid: str | Mapping[str, Any] = _RAISE,
-        log_level: int | str = logging.WARNING,
-        log_to_driver: bool = True,
-        sync_stats: bool = True,
-        model_dir: files.Location | None = None,
-        max_retries: int = 3,
-        timeout: float = 300,
-        worker_memory: str | int | None = None,
-        task: str | None = None,
-        encoder: TableEncoder | None = None,
-        min_workers: int | None = None,
-        group_by_length: str | None = None,
-        preprocess_workers: int = 0,
-    ) -> None:
-        """See ``Estimator.from_torch`` for the arguments."""
-        recipe = construction.make_recipe(
-            operator=training_operator_cls,
-            model=model_creator,
-            optimizer=optimizer_creator,
-            loss=loss_creator,
-            scheduler=scheduler_creator,
-            metrics=metrics,
-            config=config,
-            initialization_hook=initialization_hook,
-            preprocess=preprocess,
-            preprocess_labels=preprocess_labels,
-            task=task,
-        )
-        if scheduler_creator is None and recipe.scheduler and scheduler_step_freq != "batch":
-            raise ValueError("scheduler_step_freq has no effect without a scheduler_creator.")
-        recipe = construction.with_encoder(recipe, encoder)
+    __signature__ = _with_creator_names(inspect.signature(Estimator.from_torch))
+
+    def __init__(self, **keywords: Any) -> None:
+        bound = self.__signature__.bind(**keywords)
+        bound.apply_defaults()
+        arguments = dict(bound.arguments)
+        model_dir = arguments.pop("model_dir")
+        recipe, settings = construction.recipe_and_settings(arguments)
         self._check_config(recipe.config)
-        if not sync_stats:
-            warnings.warn(
-                "sync_stats=False has no effect: statistics cover all workers.", stacklevel=3
-            )
-        memory = None if worker_memory is None else parse_bytes("worker_memory", worker_memory)
-        settings = Settings(
-            scheduler_step_freq=scheduler_step_freq,
-            seed=seed,
-            device=str(device),
-            precision=str(precision),
-            accumulate_steps=accumulate_steps,
-            max_grad_norm=max_grad_norm,
-            compile=compile,
-            ddp_options=dict(ddp_options or {}),
-            fuse_optimizer=fuse_optimizer,
-            dtypes=_by_name(dict(dtypes or {})),
-            handle_invalid=_by_name(handle_invalid),
-            use_tqdm=use_tqdm,
-            log_level=log_level.upper() if isinstance(log_level, str) else log_level,
-            log_to_driver=log_to_driver,
-            timeout=timeout,
-            max_retries=max_retries,
-            worker_memory=memory,
-            **construction.counts(workers_per_node, num_workers),
-            preprocess_workers=preprocess_workers,
-            min_workers=min_workers,
-            group_by_length=construction.length_column(group_by_length, recipe),
-            backend=construction.backend_of(backend),
-            ray_by_name=backend == "ray",
-        )
-        if preprocess_workers and not (preprocess or preprocess_labels):
-            raise ValueError("preprocess_workers has no effect without a preprocess.")
-        folder = None if model_dir is None else files.normalise(model_dir)
-        self._driver = Driver(recipe, settings, folder)
+        if model_dir is not None:
+            model_dir = files.normalise(model_dir)
+        self._driver = Driver(recipe, settings, model_dir)
 
     def _check_config(self, config: dict[str, Any]) -> None:
         if "batch_size" in config:
@@ -328,19 +241,19 @@ class PyTorchRayEstimator(Estimator):
         supervisor = self._driver.supervisor
         return supervisor.group.size if supervisor.group else supervisor.new_backend().count()
 
-    @_Shown
+    @property
     def classes(self) -> list[Any] | None:
         """The class labels in index order, or None until ``fit`` or ``load`` has found them."""
         task = self._driver.state.recipe.task
         return None if task is None or task.found is None else list(task.found.to_pylist())
 
-    @_Shown
+    @property
     def encoder(self) -> TableEncoder | None:
         """The estimator's copy of the encoder, or None. ``fit`` or ``load`` fits this copy."""
         encoding = self._driver.state.recipe.encoding
         return None if encoding is None else as_encoder(encoding)
 
-    @_Shown
+    @property
     def history(self) -> History:
         """A copy of the statistics of every epoch of every ``fit``, even an interrupted one."""
         return self._driver.state.history_state.of_all()
@@ -475,11 +388,11 @@ class PyTorchRayEstimator(Estimator):
         check_count("num_steps", num_steps, optional=True)
         listed = check_callbacks(callbacks)
         plan = RunPlan(listed, dict(info or {}), profile, reduce_results, num_steps)
-        (state := self._driver.state).require_fitted("evaluate")
+        state = self._driver.state
+        state.require_fitted("evaluate")
         selection = columns.select(state, feature_cols, label_cols, weight_col, group_col)
-        columns.require_groups(
-            state, selection := columns.with_labels(state, data, selection, False)
-        )
+        selection = columns.with_labels(state, data, selection, holds_out=False)
+        columns.require_groups(state, selection)
         source = self._source(data, selection)
         columns.warn_of_unused_settings(state, data, source.selection)
         return self._driver.evaluate(source, plan, batch_size)
@@ -523,7 +436,8 @@ class PyTorchRayEstimator(Estimator):
         """
         check_count("batch_size", batch_size)
         plan = RunPlan(check_callbacks(callbacks), profile=profile)
-        (state := self._driver.state).require_fitted("predict")
+        state = self._driver.state
+        state.require_fitted("predict")
         output = output_for(output_dir, keep_cols, state.recipe.classifies)
         source = self._source(data, columns.select_features(state, feature_cols), labelled=False)
         columns.warn_of_unused_settings(state, data, source.selection)
@@ -556,7 +470,8 @@ class PyTorchRayEstimator(Estimator):
         """
         check_count("batch_size", batch_size)
         df = require_dataframe(df)
-        (state := self._driver.state).require_fitted("transform")
+        state = self._driver.state
+        state.require_fitted("transform")
         selection = columns.select_features(state, feature_cols)
         from orca._driver.sources.spark import scoring
 
@@ -688,7 +603,8 @@ class PyTorchRayEstimator(Estimator):
         from orca._serving import export
 
         check_choice("format", format, ("orca", "onnx"))
-        (state := self._driver.state).require_fitted("export")
+        state = self._driver.state
+        state.require_fitted("export")
         given = state.servable(), state.selection.features, example
         if format == "onnx":
             export.to_onnx(path, *given)
@@ -723,10 +639,6 @@ def _share(share: numbers.Real, data: Source) -> float:
             "Pass a second creator as validation_data."
         )
     return float(share)
-
-
-def _by_name(setting: Any) -> Any:
-    return {str(k): v for k, v in setting.items()} if isinstance(setting, Mapping) else setting
 
 
 def _one_location(

@@ -14,7 +14,7 @@ from orca._workers.backends.base import Backend, GroupSize, WorkerLost
 from orca._workers.backends.choice import backend_for
 from orca._workers.backends.group import Group
 from orca._workers.jobs.base import Build
-from orca._workers.jobs.rows import Drop
+from orca._workers.jobs.rows import DropDatasets
 from orca.errors import WorkerError
 
 if TYPE_CHECKING:
@@ -105,7 +105,8 @@ class Supervisor:
             self._joined = False
             self._built = None
             failed = self.group
-            if not (isinstance(error, Exception) and failed and failed.kept and not failed.running):
+            is_reusable = failed and failed.has_cached_rows and not failed.running
+            if not (isinstance(error, Exception) and is_reusable):
                 self.release(force=not isinstance(error, Exception))
             raise
 
@@ -133,8 +134,8 @@ class Supervisor:
         if not self._joined:
             group.join()
             self._joined = True
-            if group.kept:  # The call that failed may have left other rows.
-                group.run(Drop(group.kept))
+            if group.has_cached_rows:  # The call that failed may have left other rows.
+                group.run(DropDatasets())
 
     def build(self, group: Group) -> None:
         """Have the workers build their replicas, unless these already match the state."""

@@ -51,7 +51,7 @@ class SearchData:
         self._validation = validation
         self._identifies = identifies
         self._key = secrets.token_hex(16)
-        self._studied = False
+        self._is_encoder_fitted = False
         self._is_warm = False
         self._first = threading.Lock()
         self._hosts: dict[str, threading.Lock] = collections.defaultdict(threading.Lock)
@@ -75,28 +75,30 @@ class SearchData:
 
     def feed_spec(self, group: Group, role: str) -> CachedRows:
         """Return the cached rows for ``role``, after caching them on the group if needed."""
-        if not group.kept:
+        if not group.has_cached_rows:
             with self._first:  # One group fits the encoder, and one per host caches the rows.
-                if not self._studied:
+                if not self._is_encoder_fitted:
                     self._prepare(group)
                 lock = self._hosts[group.places[0].hosts[0]]
             with lock:
                 if not all(group.run(FindCached([f"{self._key} {each}" for each in self._roles]))):
                     self._prepare(group)
-            group.kept.add(next(group.numbers))  # So a trial's error does not end these workers.
+            group.has_cached_rows = True
         return CachedRows(f"{self._key} {role}")
 
     def _prepare(self, group: Group) -> None:
         """Deliver the rows to a group, fit the encoder if needed, and cache the encoded rows."""
         data = self._data
         state = self.state
-        data.is_studied = self._studied  # Another SearchData may have used the same source.
+        data.is_encoder_fitted = (
+            self._is_encoder_fitted
+        )  # Another SearchData may have used the same source.
         delivered = FitData.deliver(group, data, self._validation)
         if self._identifies and not self.fingerprints:
             self.fingerprints = delivered.fingerprints(group)
         prepared = delivered.prepare(group, state)
         self.sample = prepared.sample
-        self._studied = True
+        self._is_encoder_fitted = True
         for role, rows in (("train", prepared.rows), ("validation", prepared.validation)):
             if isinstance(rows, Rows):
                 preparation = state.recipe.preparation(rows.selection, state.settings)
@@ -113,7 +115,7 @@ class SearchData:
 class _CachedSource(Source):
     """The source that gives a trial the cached rows of a SearchData."""
 
-    is_studied = True
+    is_encoder_fitted = True
 
     def __init__(self, search_data: SearchData, role: str, data: Source) -> None:
         super().__init__(None, data.selection, data.recipe, data.settings)

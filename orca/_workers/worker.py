@@ -56,7 +56,7 @@ class Worker:
         self.answers: queue.SimpleQueue[bool | None] = queue.SimpleQueue()
         self.switches: Switches | None = None
         # Prepared datasets that successive fits reuse, by key.
-        self.ready: dict[str, CachedDataset] = {}
+        self.cached: dict[str, CachedDataset] = {}
         self._port: DataPort | None = None
         self._opened = 0.0
         self._initialised = False
@@ -183,8 +183,8 @@ class Worker:
     def close(self) -> None:
         """Leave the group, free all rows, and shut down the data port."""
         self.leave()
-        while self.ready:
-            self.ready.popitem()[1].close()
+        while self.cached:
+            self.cached.popitem()[1].close()
         while self.datasets:
             self.datasets.popitem()[1].store.close()
         # Shutdown waits for connected clients, so it runs on another thread.

@@ -1,7 +1,8 @@
 """Fits and applies a standalone encoder inside Spark's tasks, so that the rows stay in Spark.
 
 Fitting is one job with a shuffle: ``summarised`` maps, ``reduced`` reduces, and ``findings`` merges
-the results.
+the results. An estimator's workers merge the same summaries through their collective instead, as
+they hold the rows already.
 """
 
 import pickle

@@ -1,6 +1,5 @@
 """Holds a worker's rows, independently of any model or batch size."""
 
-import copy
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -42,10 +41,6 @@ class Dataset:
         self.chunks = []
         for batch in batches.gathered(earlier.consume(), self.working_memory // 2):
             self.add(function(batch))
-
-    def lend(self) -> "Dataset":
-        """Return a view of the rows that a feed may consume without affecting this dataset."""
-        return Dataset(RowStore(self.store.budget), list(map(copy.copy, self.chunks)), 0.0)
 
     def read(self) -> Iterator[pa.RecordBatch]:
         """Yield the rows."""

@@ -48,11 +48,11 @@ def feed_of(
     known: Schema,
     rank: Rank,
     batching: BatchOptions,
-    ready: CachedDataset | None = None,
+    cached: CachedDataset | None = None,
 ) -> Feed:
     """Settle the schema of prepared rows, and return their feed.
 
-    ``ready`` is the cache that the rows came from, if any. It may hold their tensors too.
+    ``cached`` is the cache that the rows came from, if any. It may hold their tensors too.
     """
     rules = dataclasses.replace(rules, handle_invalid=prepared.handle_invalid)
     binding = Binding(rules, prepared.selection, prepared.table_stats)
@@ -60,7 +60,7 @@ def feed_of(
     converter = Converter(schema, binding, batching.batch_size, batching.role)
     if batching.role == "train":
         _require_label_digits(converter, dataset, rank.collective)
-    feed = StoredFeed(dataset, converter, prepared, rank, batching, ready)
+    feed = StoredFeed(dataset, converter, prepared, rank, batching, cached)
     feed.schema = schema
     if set(batching.loader_options) - {"drop_last"}:
         return LoadedShards(feed, rank, batching, prepared.selection)
@@ -91,7 +91,7 @@ class StoredFeed(Feed):
         prepared: Prepared,
         rank: Rank,
         batching: BatchOptions,
-        ready: CachedDataset | None,
+        cached: CachedDataset | None,
     ) -> None:
         shares = prepared.shares
         fingerprint = prepared.fingerprint
@@ -119,13 +119,13 @@ class StoredFeed(Feed):
         self.held: Held | None = None
         self._window_steps = len(self._sizes)
         if size <= store.capacity:
-            if ready is None or not self.count:
+            if cached is None or not self.count:
                 self.held = self._hold(dataset.consume(), self.count)
             else:
                 head = next(dataset.read())[:4096]
                 converter.hold([head], head.num_rows)  # The converter checks these for rounding.
                 convert = functools.partial(converter.hold, dataset.consume(), self.count)
-                self.held = ready.converted(converter.way, convert)
+                self.held = cached.converted(converter.way, convert)
                 self.label_range = converter.label_range(self.held or [])
             store.close()
         else:

@@ -36,7 +36,7 @@ class Source:
     session: "SparkSession | None" = None
     is_shards = False
     # Whether the classes and the encoding were fitted on it already.
-    is_studied = False
+    is_encoder_fitted = False
     # Whether Spark reorders the values of an ML vector. Cached rows would lack that order.
     reorders = False
 

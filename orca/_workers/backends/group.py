@@ -35,9 +35,10 @@ class Group:
         self.size = len(self.places)
         # How many workers were wanted. With min_workers, the group may have fewer.
         self.full_size = backend.full.workers if backend.full else self.size
-        # A counter that numbers the datasets, and the numbers of those kept between calls.
+        # Numbers the datasets.
         self.numbers = itertools.count()
-        self.kept: set[int] = set()
+        # Whether the workers hold a search's rows, which should outlast a trial's error.
+        self.has_cached_rows = False
         # The ranks that have not ended the last job.
         self.running: set[int] = set()
         self._timeout = backend.settings.timeout
@@ -132,13 +133,14 @@ class Group:
     def _hear_out(self) -> None:
         """After a failure, collect rank 0's last events, such as a finished epoch's snapshot.
 
-        If the group keeps datasets between calls, all ranks get time to abandon the job.
+        If the group has cached rows, all ranks get time to abandon the job.
         """
         deadline = time.monotonic() + self._idle + _CAUSE_SECONDS
         heard = 0
+        waits_for_all = self.has_cached_rows
         with contextlib.suppress(WorkerLost):
-            while self.running and (self.kept or (0 in self.running and heard < 2)):
-                heard += 0 in self._poll(self.running, self._brief if self.kept else 0)
+            while self.running and (waits_for_all or (0 in self.running and heard < 2)):
+                heard += 0 in self._poll(self.running, self._brief if waits_for_all else 0)
                 if time.monotonic() > deadline:
                     break
 

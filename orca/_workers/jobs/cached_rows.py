@@ -1,4 +1,8 @@
-"""The jobs for rows that outlast a call: those of a WorkerCache, and those of a search."""
+"""The jobs for rows that outlast a call: those of a WorkerCache, and those of a search.
+
+Two kinds are needed. A WorkerCache holds raw partitions, for any estimator and any number of
+workers. A search holds one rank's encoded rows, so that a trial starts without any work on them.
+"""
 
 import dataclasses
 import functools
@@ -120,10 +124,10 @@ class FindCached(Job[None, bool]):
 
     def run(self, worker: Worker, argument: None) -> bool:
         """Return whether this rank now has a dataset for every key."""
-        for key in set(self.keys) - set(worker.ready):
+        for key in set(self.keys) - set(worker.cached):
             if found := sharing.find(_own_key(key, worker)):
-                worker.ready[key] = CachedDataset(_own_key(key, worker), found)
-        return set(self.keys) <= set(worker.ready)
+                worker.cached[key] = CachedDataset(_own_key(key, worker), found)
+        return set(self.keys) <= set(worker.cached)
 
 
 @dataclass(frozen=True)
@@ -140,10 +144,12 @@ class MakeCached(Job[None, None]):
         """Consume the dataset. If the key is cached already, the earlier rows stay."""
         dataset = worker.datasets.pop(self.number)
         prepared = Prepared.of(dataset, self.preparation, self.batching, worker.collective)
-        if self.key in worker.ready:
+        if self.key in worker.cached:
             dataset.store.close()
         else:
-            worker.ready[self.key] = CachedDataset.of(_own_key(self.key, worker), dataset, prepared)
+            worker.cached[self.key] = CachedDataset.of(
+                _own_key(self.key, worker), dataset, prepared
+            )
         trim_memory()
 
 

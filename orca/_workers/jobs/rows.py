@@ -90,16 +90,13 @@ class Read(_OnRows[RankArgument, int], Generic[RankArgument]):
         return worker.keep(self.number, store, [(0, 0)]) if self.last else store.received
 
 
-@dataclass(frozen=True)
-class Drop(_OnRows[None, None]):
-    """Frees every dataset whose number is not in ``kept``."""
-
-    kept: set[int]
+class DropDatasets(_OnRows[None, None]):
+    """Frees the datasets that a failed call has left. Cached rows stay."""
 
     def run(self, worker: Worker, argument: None) -> None:
-        """Close the stores of the other datasets."""
-        for number in set(worker.datasets) - self.kept:
-            worker.datasets.pop(number).store.close()
+        """Close the datasets' stores."""
+        while worker.datasets:
+            worker.datasets.popitem()[1].store.close()
 
 
 class FeedSpec:
@@ -112,17 +109,15 @@ class FeedSpec:
 
 @dataclass(frozen=True)
 class Rows(FeedSpec):
-    """Feeds the selected columns of a dataset. The feed consumes the dataset unless ``kept``."""
+    """Feeds the selected columns of a dataset. The feed consumes the dataset."""
 
     number: int
     selection: Selection
-    kept: bool = False
 
     def open(self, worker: Worker, batching: BatchOptions, schema: Schema) -> Feed:
         """Return a feed that applies the schema, where the rows fit it."""
-        datasets = worker.datasets
         rules = worker.replica.rules
-        dataset = datasets[self.number].lend() if self.kept else datasets.pop(self.number)
+        dataset = worker.datasets.pop(self.number)
         preparation = Preparation(rules.encoding, rules.task, self.selection, rules.handle_invalid)
         prepared = Prepared.of(dataset, preparation, batching, worker.collective)
         worker.feeds.append(
@@ -139,9 +134,9 @@ class CachedRows(FeedSpec):
 
     def open(self, worker: Worker, batching: BatchOptions, schema: Schema) -> Feed:
         """Return a feed that borrows the cached rows and leaves them unchanged."""
-        ready = worker.ready[self.key]
+        cached = worker.cached[self.key]
         rules = worker.replica.rules
-        feed = stored.feed_of(*ready.lend(), rules, schema, _rank(worker), batching, ready)
+        feed = stored.feed_of(*cached.lend(), rules, schema, _rank(worker), batching, cached)
         worker.feeds.append(feed)
         return feed
 
