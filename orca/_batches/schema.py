@@ -144,6 +144,8 @@ class Schema:
     outputs: Side | None = None
     # Whether the loss took the scores of the classes for probabilities, rather than logits.
     probabilities: bool = False
+    # What the first batch showed of the loss: the shape of its labels, and its denominator.
+    loss: dict[str, Any] | None = None
 
     @property
     def label_names(self) -> tuple[str, ...]:
@@ -170,8 +172,9 @@ class Schema:
         """Rebuild a schema from what ``to_state`` returned."""
         sides = dict(state or {})
         probabilities = sides.pop("probabilities", False)
+        loss = sides.pop("loss", None)
         made = {name: Side.from_state(side) for name, side in sides.items()}
-        return cls(**made, probabilities=probabilities)
+        return cls(**made, probabilities=probabilities, loss=loss)
 
     def describe(self) -> Iterator[dict[str, object]]:
         """Yield a row for each input, label and output."""

@@ -109,7 +109,7 @@ class _Trial:
             form = LossForm(labels)
             arguments = form.arguments(*self._batch)
             if self._compares_row_by_row(arguments):
-                return self._with_denominator(form, arguments)
+                return self._with_padding(self._with_denominator(form, arguments), arguments)
         return self._with_denominator(LossForm(), LossForm().arguments(*self._batch))
 
     def _compares_row_by_row(self, arguments: Any) -> bool:
@@ -118,6 +118,20 @@ class _Trial:
             return not _broadcasts.happens_in(self._loss, copies, self._rows)
         except Exception:
             return False
+
+    def _with_padding(self, form: LossForm, arguments: Any) -> LossForm:
+        """Try padded labels on a loss of tokens, as only a later batch may have any."""
+        labels = arguments[-1]
+        is_tokens = self._is_by_row(labels) and labels.dtype == torch.int64 and labels.ndim > 1
+        if form.mean_over != "rows" or not is_tokens or labels[0].numel() < 2:
+            return form
+        padded = labels.clone(memory_format=torch.contiguous_format)
+        padded.view(len(padded), -1)[0, 1:] = _IGNORED_LABELS[0]
+        with contextlib.suppress(Exception):  # Most losses refuse such a label.
+            found = self._with_denominator(form, (*arguments[:-1], padded))
+            if (found.mean_over, found.ignored) == ("labels", _IGNORED_LABELS[0]):
+                return found
+        return form
 
     def _with_denominator(self, form: LossForm, arguments: Any) -> LossForm:
         """Find the denominator by comparing the batch's loss with those of a few two-way splits."""

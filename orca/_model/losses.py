@@ -69,6 +69,13 @@ class LossKind:
     def settle(self, output: Any, target: Any, context: BatchContext, gather: Gather) -> None:
         """Learn from a first batch what cannot be known of the loss beforehand."""
 
+    def state_dict(self) -> dict[str, Any]:
+        """Return what ``settle`` has learnt, as plain data."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take what ``state_dict`` returned, in place of ``settle``."""
+
     def __call__(self, output: Any, target: Any, context: BatchContext) -> Loss | None:
         """Return the scalar loss of a batch."""
         raise NotImplementedError
@@ -175,6 +182,14 @@ class CustomLoss(LossKind):
                 "a mean, or pass one of torch's losses, which may be summed or weighted."
             )
 
+    def state_dict(self) -> dict[str, Any]:
+        """Return the shape of the labels and the denominator."""
+        return self._form._asdict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take the shape of the labels and the denominator."""
+        self._form = LossForm(**state)
+
     def __call__(self, output: Any, target: Any, context: BatchContext) -> Loss:
         """Call the function."""
         arguments = self._form.arguments(output, target)
@@ -210,6 +225,14 @@ class ModelsOwnLoss(LossKind):
         found = gather(_skipped_tokens(output, _labels_of(target)))
         self._skipped_tokens = max((each for each in found if each is not None), default=None)
 
+    def state_dict(self) -> dict[str, Any]:
+        """Return which tokens the mean is over."""
+        return {"skipped_tokens": self._skipped_tokens}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take which tokens the mean is over."""
+        self._skipped_tokens = state["skipped_tokens"]
+
     def __call__(self, output: Any, target: Any, context: BatchContext) -> Loss | None:
         """Take the loss from the output."""
         value = _loss_in(output)
@@ -243,6 +266,15 @@ class HeadLosses(LossKind):
         """Settle each head's loss."""
         for name, head in self._heads.items():
             head.settle(*self._pick(name, output, target, context), context, gather)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return what each head has learnt."""
+        return {name: head.state_dict() for name, head in self._heads.items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take what each head has learnt."""
+        for name, head in self._heads.items():
+            head.load_state_dict(state[name])
 
     def __call__(self, output: Any, target: Any, context: BatchContext) -> Loss:
         """Return the sum of the heads' losses."""

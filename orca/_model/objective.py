@@ -66,6 +66,26 @@ class Objective:
             self._is_settled = True
         return kind(output, target, context)
 
+    def state_dict(self) -> dict[str, Any] | None:
+        """Return what the first training batch has shown of the loss, or None before that batch."""
+        if not self._is_agreed:
+            return None
+        return {
+            "kind": type(self._given).__name__,
+            "given": self._given.state_dict(),
+            "own": self._models_own.state_dict(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any] | None) -> None:
+        """Take what ``state_dict`` returned, so that no later batch is tried in its place."""
+        # A callback may have replaced the criterion before the state was taken.
+        if state is None or state["kind"] != type(self._given).__name__:
+            return
+        self._given.load_state_dict(state["given"])
+        self._models_own.load_state_dict(state["own"])
+        self._is_settled = True
+        self._is_agreed = True
+
     def _as_criterion(self, *arguments: Any, **keywords: Any) -> torch.Tensor:
         given = self._given
         if isinstance(given, TorchLoss):

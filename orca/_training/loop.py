@@ -296,7 +296,8 @@ class Loop:
             with contextlib.suppress(TypeError, ValueError):  # The output is no prediction.
                 outputs = Side.seen(tidy(self._runner.output, epoch.item.rows))
         probabilities = replica.gives_probabilities
-        replica.settle(Schema(schema.features, schema.labels, outputs, probabilities))
+        loss = replica.objective.state_dict()
+        replica.settle(Schema(schema.features, schema.labels, outputs, probabilities, loss))
 
     def _merge(self, ranks: list[statistics.RankStats]) -> tuple[Stats, list[Stats]]:
         by_rank = [] if self._plan.reduce_results else [each.own() for each in ranks]

@@ -83,6 +83,49 @@ def test_a_loss_for_flat_labels_gets_them_flat(workers):
     assert_same_weights(est.get_model(), expected)
 
 
+def by_token(output, target):
+    return functional.cross_entropy(output.flatten(0, 1), target.flatten())
+
+
+def padded_after_one_batch(ignored=-100, in_first_batch=False):
+    ids = torch.randint(1, 6, (16, 7), generator=torch.Generator().manual_seed(0))
+    lengths = torch.tensor([7, 7, 7, 7, 2, 7, 3, 7, 2, 6, 2, 7, 1, 7, 1, 7])
+    lengths = lengths.flip(0) if in_first_batch else lengths
+    labels = torch.where(torch.arange(7) < lengths[:, None], ids, ignored)
+    return {"x": ids.numpy(), "y": labels.numpy()}
+
+
+def test_padding_that_the_first_batch_lacks_is_weighted_too():
+    data = padded_after_one_batch()
+    est = estimator(model=nn.Embedding(6, 6), loss=by_token, accumulate_steps=4)
+    expected = est.get_model()
+    by_token(expected(torch.tensor(data["x"])), torch.tensor(data["y"])).backward()
+    torch.optim.SGD(expected.parameters(), lr=0.05).step()
+    est.fit(data, batch_size=4, shuffle=False)
+    assert_same_weights(est.get_model(), expected)
+
+
+def test_new_workers_keep_the_denominator_that_the_first_batch_showed():
+    def loss(output, target):
+        return functional.cross_entropy(output.flatten(0, 1), target.flatten(), ignore_index=0)
+
+    est = estimator(model=nn.Embedding(6, 6), loss=loss)
+    est.fit(padded_after_one_batch(0, in_first_batch=True), batch_size=4, shuffle=False)
+    est.shutdown()
+    data = padded_after_one_batch(0)
+    expected = loss(est.get_model()(torch.tensor(data["x"])), torch.tensor(data["y"]))
+    assert est.evaluate(data, 4)["val_loss"] == pytest.approx(expected.item(), 1e-5)
+
+
+def test_a_checkpoint_says_nothing_of_another_estimators_loss(tmp_path):
+    data = regression(8)
+    first = estimator(loss=lambda output, target: (output - target).square().sum())
+    first.fit(data)
+    second = estimator(loss=lambda output, target: (output - target).square().mean())
+    second.load(first.save(tmp_path / "summed.ckpt"))
+    assert second.evaluate(data, 4)["val_loss"] == pytest.approx(first.evaluate(data)["val_loss"])
+
+
 class Tagger(nn.Module):
     """Returns its own mean over labelled tokens, as Hugging Face's models do."""
 
