@@ -90,9 +90,8 @@ class SearchData:
         """Deliver the rows to a group, fit the encoder if needed, and cache the encoded rows."""
         data = self._data
         state = self.state
-        data.is_encoder_fitted = (
-            self._is_encoder_fitted
-        )  # Another SearchData may have used the same source.
+        # Another SearchData may have used the same source.
+        data.is_encoder_fitted = self._is_encoder_fitted
         delivered = FitData.deliver(group, data, self._validation)
         if self._identifies and not self.fingerprints:
             self.fingerprints = delivered.fingerprints(group)

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import copy
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Protocol, Self, TypeVar
@@ -447,6 +448,9 @@ class Replica:
         self.global_step = state["global_step"]
         self.seed = self.seed if state["seed"] is None else state["seed"]
         self.schema = Schema.from_state(state["schema"])
+        if state.get("adapt"):  # The other run may have had another loss.
+            self.schema = dataclasses.replace(self.schema, loss=None)
+        self.objective.load_state_dict(self.schema.loss)
         for module, saved in zip(self.modules, state["models"], strict=True):
             load_weights(module, saved)
         if "pretrained" in state:

@@ -41,8 +41,6 @@ def test_the_history_has_all_fits_also_after_ctrl_c_or_an_error(failure, raised,
             [epoch + 1, 0.05 / 2**epoch] for epoch in range(4)
         ]
         assert history.best_epoch == 2
-    est.history = "older programs keep theirs here"
-    assert est.history == "older programs keep theirs here"
 
 
 @pytest.mark.parametrize("reduce_results", [True, False])

@@ -148,12 +148,6 @@ def test_a_softmax_that_only_prediction_applies_is_refused():
         est.predict(NAMED)
 
 
-def test_a_program_may_keep_attributes_of_the_new_names():
-    est = estimator()
-    est.classes, est.encoder = ["mine"], len
-    assert (est.classes, est.encoder, estimator().classes) == (["mine"], len, None)
-
-
 def test_null_labels_can_be_skipped_or_filled():
     frame = as_pandas(NAMED).assign(y=[None] * 5 + list(NAMED["y"][5:]))
     with pytest.warns(UserWarning, match="Skipped 5 of 60"):

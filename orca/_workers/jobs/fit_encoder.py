@@ -43,6 +43,7 @@ class FitEncoder(Job[None, tuple[Task | None, Encoding | None]]):
         dataset = worker.datasets[number]
         task = None
         encoding = None
+        # A feed checks its rows too, but the encoder must not learn from those that are skipped.
         table_stats, _ = cached.admit(dataset, preparation.table_stats(), group)
         if self.task is not None and self.task.lacks_classes:
             if not (label := preparation.label_in(next(iter(table_stats.structures)))):
