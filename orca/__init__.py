@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 if sys.version_info < (3, 11):  # noqa: UP036
     raise ImportError("orca needs Python 3.11 or later. Run it with a newer Python.")
 
-from orca._runtime import lazy, migrations
+from orca._runtime import lazy
+from orca._runtime.migrations.paths import find_old_modules
 
 if TYPE_CHECKING:
     from orca._driver.check_cluster import check_cluster
@@ -31,4 +32,4 @@ _HOMES = {
     "stop_orca_context": "orca.context",
 }
 __getattr__, __dir__ = lazy.exports(__name__, _HOMES)
-migrations.find_old_modules()
+find_old_modules()

@@ -35,10 +35,10 @@ def continued(state: dict[str, Any], ends: Ends) -> dict[str, Any]:
     """
     if not (resume := state["resume"]):
         return state
-    onward = resume.get("onward") or state
+    onward = resume["onward"] or state
     if ends.reached(onward["epoch"], onward["global_step"]):
         return state
-    if resume["stopped"] and not ends.exceed(Ends(*resume.get("ends", ends))):
+    if resume["stopped"] and not ends.exceed(Ends(*resume["ends"])):
         return state
     if onward is not state:
         pairs = zip(state["optimizers"], onward["groups"], strict=True)

@@ -85,16 +85,11 @@ class HistoryState:
 
     @classmethod
     def from_checkpoint(cls, saved: dict[str, Any]) -> "HistoryState":
-        """Read the state from a checkpoint. Files from orca 0.1 hold only the last fit's epochs."""
-        entries = list(saved["history"])
-        rest = saved.get("chronicle")
-        if rest is not None:
-            best, earlier = (rest[key] and Best(*rest[key]) for key in ("best", "earlier_best"))
-            return cls(entries, best, rest["earlier"], earlier)
-        made = cls(entries)
-        for stats in (each for each in entries if isinstance(each, dict) and "epoch" in each):
-            made.best = BestEpochRule().better(made.best, stats)
-        return made
+        """Read the state from a checkpoint."""
+        rest = saved["chronicle"]
+        best = rest["best"] and Best(*rest["best"])
+        earlier_best = rest["earlier_best"] and Best(*rest["earlier_best"])
+        return cls(list(saved["history"]), best, rest["earlier"], earlier_best)
 
 
 def _history(entries: list[Any], best: Best | None) -> History:

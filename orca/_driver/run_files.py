@@ -14,7 +14,7 @@ _KEPT = 3
 
 
 def run_in(header: dict[str, Any] | None) -> Run | None:
-    """Return the run that wrote a checkpoint, or None. Formats before 3 do not record it."""
+    """Return the run that wrote a checkpoint, or None if the file does not record it."""
     if header is None or not header.get("run"):
         return None
     return Run(**header["run"])

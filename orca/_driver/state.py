@@ -156,8 +156,8 @@ class State:
             self.selection = Selection(
                 columns["feature_cols"],
                 columns["label_cols"],
-                group=columns.get("group_col"),
-                slots=columns.get("slots", {}),
+                group=columns["group_col"],
+                slots=columns["slots"],
                 ordinals=Schema.from_state(saved["schema"]).integer_features,
             )
             is_default = isinstance(own.handle_invalid, DefaultStr)

@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from orca._runtime import files, migrations
+from orca._runtime import files
 from orca._runtime.log import logger
+from orca._runtime.migrations.checkpoints import upgrade_checkpoint
 from orca.errors import CheckpointError
 
 FORMAT_VERSION = 3
@@ -291,7 +292,7 @@ def normalise(saved: Any, name: str) -> dict[str, Any]:
         blocks = (io.BytesIO(b.numpy().tobytes()) for b in packed["bytes"].split(packed["sizes"]))
         earlier = (entry for each in blocks for entry in torch.load(each, weights_only=True))
         state["history"] = [*_revive(list(earlier)), *state["history"]]
-    return migrations.upgrade_checkpoint(state)
+    return upgrade_checkpoint(state)
 
 
 def names_in(folder: files.Location) -> list[str]:

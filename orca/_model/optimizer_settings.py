@@ -204,9 +204,10 @@ def _scheduler_values(scheduler: Any) -> Values:
 
 
 def _inferred_record(state: State, own: State) -> State:
-    """Infer the record for a checkpoint without one: from orca 0.1 or 0.2, BigDL or Lightning."""
-    # Format 2 has the groups as its last fit found them, before any callback changed them.
-    at_start = (state.get("resume") or {}).get("groups", {}).get("run")
+    """Infer the record for a checkpoint without one, such as another library's."""
+    # Prefer the groups as the last fit found them, before any callback changed them.
+    resume = state.get("resume")
+    at_start = resume["groups"].get("run") if resume else None
     optimizers = []
     for index, saved in enumerate(state["optimizers"]):
         groups = at_start[index] if at_start else saved["param_groups"]

@@ -455,7 +455,7 @@ class Replica:
             load_weights(module, saved)
         if "pretrained" in state:
             self.pretrained |= set(state["pretrained"])
-        elif "format_version" not in state:  # These weights were trained elsewhere.
+        else:  # These weights were trained elsewhere.
             self.pretrained |= pretrained.find(self.parts())
         if state["optimizers"] and state.get("built_with"):
             self.built_with = state["built_with"]

@@ -66,7 +66,7 @@ class Expected:
         return self._converted(series)
 
     def _converted(self, cells: Any) -> pa.Array:
-        # Exports of 0.2.0 took pandas' periods for integers.
+        # Where the model expects integers, pandas' periods count as their ordinals.
         return self.conformed(shards.to_column(self.name, cells, ordinals=self.type == pa.int64()))
 
     def conformed(self, array: pa.Array) -> pa.Array:

@@ -20,6 +20,7 @@ from orca._arrow.selection import Columns
 from orca._batches.schema import Schema
 from orca._model.replica import Replica
 from orca._model.settings import Recipe, Settings
+from orca._runtime.migrations.models import upgrade_export
 from orca._serving import freezing
 from orca._serving.operators import OperatorUsage
 from orca._serving.servable import device_for
@@ -94,7 +95,7 @@ class ExportedModel:
 
     @functools.cached_property
     def _metadata(self) -> dict[str, Any]:
-        return dict(freezing.loads(self.about))
+        return upgrade_export(freezing.loads(self.about))
 
     @functools.cached_property
     def recipe(self) -> Recipe:
@@ -113,7 +114,7 @@ class ExportedModel:
         """The settings that the model was exported with."""
         about = self._metadata
         kept = ("dtypes", "handle_invalid", "precision", "device", "group_by_length")
-        return Settings(**{key: about[key] for key in kept if key in about})
+        return Settings(**{key: about[key] for key in kept})
 
     @functools.cached_property
     def schema(self) -> Schema:

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator
 
 from orca._runtime import files, leftovers
+from orca._runtime.migrations.models import OLD_EXPORT_PART
 from orca._serving import publishing
 from orca._serving.exported_model import PYTHON, ExportedModel
 from orca.errors import CheckpointError
@@ -15,8 +16,8 @@ from orca.errors import CheckpointError
 FORMAT_VERSION = 2
 MANIFEST = "orca-model.json"
 _PARTS = ("about", "module")
-# In format 1 a name ends with its checksum.
-_NAME = re.compile(rf"(about|module)-[0-9a-f]{{32}}(-{leftovers.NAME.pattern})?\.pt")
+_PART_NAME = rf"(about|module)-[0-9a-f]{{32}}-{leftovers.NAME.pattern}\.pt"
+_NAME = re.compile(f"{_PART_NAME}|{OLD_EXPORT_PART}")
 
 
 def _stem(part: str, content: bytes) -> str:

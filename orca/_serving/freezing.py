@@ -27,21 +27,10 @@ import torch
 from orca._arrow import shards
 from orca._runtime.cluster import shipping, torch_pickles, unpicklable
 from orca._runtime.log import warn
+from orca._runtime.migrations.paths import EXPORT_ALIASES
 from orca._runtime.redaction import Secrets
 
 _PUBLIC = ("orca.table", "orca.learn.pytorch", "orca.learn.metrics", "orca.errors")
-# Aliases for private names that a model may refer to. Exports store the keys: never change one.
-_ALIASES = {
-    "orca:table-numbers": "orca.table._input:_Numbers",
-    "orca:table-ids": "orca.table._input:_Ids",
-    "orca:table-units": "orca.table._net:_Units",
-    "orca:lightning": "orca._training.lightning.operator:LightningOperator",
-    "orca:script": "orca._runtime.cluster.torch_pickles:loaded_script",
-    "orca:script-parameter": "orca._runtime.cluster.torch_pickles:_parameter",
-    "orca:cross-entropy": "orca._model.defaults:DefaultCrossEntropyLoss",
-    "orca:squared-error": "orca._model.defaults:DefaultMSELoss",
-    "orca:hidden": "orca._runtime.redaction:Hidden",
-}
 _CLUSTERS = ("pyspark", "py4j", "ray")
 _DATA = (*_CLUSTERS, "pandas", "pyarrow", "numpy", "scipy", "torch.utils.data", "orca.data")
 _CACHED: Any = type(functools.cache(int))
@@ -105,7 +94,7 @@ def _without_data(cell: CellType) -> CellType:
 def _lasting_name(value: Any) -> str:
     """Return the alias or public name of one of orca's classes or functions, or raise."""
     place = f"{value.__module__}:{value.__qualname__}"
-    for alias in (alias for alias, home in _ALIASES.items() if home == place):
+    for alias in (alias for alias, home in EXPORT_ALIASES.items() if home == place):
         return alias
     for module in map(importlib.import_module, _PUBLIC):
         if value.__name__ in module.__all__ and getattr(module, value.__name__) is value:
@@ -301,7 +290,7 @@ class Freezer:
 
 
 def _resolve(name: str) -> Any:
-    return pkgutil.resolve_name(_ALIASES.get(name, name))
+    return pkgutil.resolve_name(EXPORT_ALIASES.get(name, name))
 
 
 def loads(content: bytes, missing: Collection[str] = ()) -> Any:

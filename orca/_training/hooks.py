@@ -99,10 +99,8 @@ class Hooks:
             whole = module.state_dict()
             whole.update(saved)
             load_weights(module, whole)
-        replica.untracked_state.put_back(
-            shared.get("others", {}), shared.get("spares", {}), replica.device
-        )
-        if "attributes" in own:  # Older checkpoints lack them.
+        replica.untracked_state.put_back(shared["others"], shared["spares"], replica.device)
+        if "attributes" in own:  # A rank need not have a copy of its own.
             replica.untracked_state.set_attributes(own["attributes"])
         if replica.framework:
             first = replica.from_first(own.get("extras"))

@@ -31,7 +31,7 @@ def plan(
     by_default = any(isinstance(each, Schedule) for each in replica.schedulers)
     if not (replica.framework or replica.recipe.schedules_by_steps or by_default):
         return None
-    earlier = (resumed["resume"].get("span") if resumed else None) or ()
+    earlier = (resumed["resume"]["span"] if resumed else None) or ()
     epoch, step = earlier[:2] or (replica.epoch, replica.global_step)
     batches = feed.length
     steps = batches and -(-batches // replica.settings.accumulate_steps)

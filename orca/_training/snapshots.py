@@ -69,7 +69,7 @@ class Snapshots:
         the first time.
         """
         parts = self._replica.parts()
-        earlier = resumed["resume"].get("groups", {}).get(moment, ()) if resumed else ()
+        earlier = resumed["resume"]["groups"].get(moment, ()) if resumed else ()
         for optimizer, groups in zip(parts.optimizers, earlier, strict=False):
             parts.regroup(optimizer, [group["params"] for group in groups])
             for own, group in zip(optimizer.param_groups, groups, strict=False):
@@ -93,7 +93,7 @@ class Snapshots:
         if resumed is not None:
             self._replica.load_state(resumed)
             ranks = resumed["resume"]["ranks"]
-            self._onward = resumed["resume"].get("onward")
+            self._onward = resumed["resume"]["onward"]
             self._callbacks.restore(ranks[self._replica.rank % len(ranks)]["callbacks"])
 
     def _state(self, within: Epoch | None) -> dict[str, Any] | None:
@@ -234,7 +234,7 @@ class Snapshots:
             if buffer.shape == saved.shape:
                 buffer.data.copy_(saved)
         for name, layer in parts.layers.items():
-            layer.training = own.get("modes", {}).get(name, layer.training)
+            layer.training = own["modes"].get(name, layer.training)
         within.load_state_dict(own["place"])
         randomness.restore(own["random"])
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from orca._model import checkpoint_file
 from orca._runtime import files
+from orca._runtime.migrations.manifests import upgrade_search
 from orca.errors import CheckpointError
 
 FORMAT_VERSION = 2
@@ -88,40 +89,10 @@ def _parse(content: bytes, location: str, number: int) -> dict[str, Any]:
     version = record["format_version"]
     if version > FORMAT_VERSION:
         raise CheckpointError(f"{location} has format version {version}. Upgrade orca.")
-    if version == 1 and "checksum" not in record:
-        return _from_format_1(record, number)
+    record = upgrade_search(record, number, stored_name, _checksum)
     if record["checksum"] != _checksum(record):
         raise ValueError("its checksum is wrong")
     return record
-
-
-def _from_format_1(record: dict[str, Any], number: int) -> dict[str, Any]:
-    """Convert a format 1 record, which has ``facts`` for an identity, and choices by label."""
-    trials = []
-    for row in record["trials"]:
-        params = {}
-        for name, value in row["params"].items():
-            choices = json.loads(row["distributions"][name])["attributes"].get("choices")
-            params[stored_name(name)] = value if choices is None else choices.index(value)
-        kept = ("slot", "number", "state", "curve", "score", "seconds", "error")
-        trial = {key: row[key] for key in kept}
-        rungs = record["rungs"].get(str(row["number"]), {})
-        unrecorded = {"computed": None, "structure": None}
-        trials.append({**trial, **unrecorded, "params": params, "rungs": rungs})
-    best_file = None
-    if record["best"] is not None:
-        best_file = f"search-{number}-trial-{record['best_file']}.ckpt"
-    return {
-        "seed": record["facts"]["seed"],
-        "facts": record["facts"],
-        "job": None,
-        "rows": None,
-        "has_old_split": True,
-        "ended_at": 0,
-        "best": record["best"],
-        "best_file": best_file,
-        "trials": trials,
-    }
 
 
 class SearchFile:

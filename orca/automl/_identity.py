@@ -1,12 +1,8 @@
 """Describes a search so that ``resume`` can recognise it: a fit's identity, space and goal."""
 
-import numbers
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
-
-from torch import nn
 
 from orca._arrow import nested
 from orca._arrow.selection import Selection
@@ -17,8 +13,8 @@ from orca._model.settings import Recipe, Settings
 from orca._model.structure import digest
 from orca._runtime import redaction
 from orca.automl._choices import Goal
-from orca.automl._domains import Choice, Domain, Grid
-from orca.automl._space import BATCH_SIZE, Space, dotted
+from orca.automl._domains import Choice, Grid
+from orca.automl._space import BATCH_SIZE, Space
 from orca.learn._metric_base import Metric
 
 
@@ -59,21 +55,6 @@ class SearchJob:
         parts = identity.of_arguments(self.recipe, self.settings, self.selection) | pace
         return parts | {name: digest(value) for name, value in own.items()}
 
-    def facts(self) -> dict[str, Any]:
-        """Describe the search as format 1 of the file did, without the seed."""
-        facts = {
-            "metric": self.goal.key,
-            "metric_mode": "max" if self.goal.higher else "min",
-            "epochs": int(self.fit["epochs"]),
-            "search_space": _as_fact(self.space.tree),
-            "group_col": self.fit.get("group_col"),
-        }
-        for key in ("feature_cols", "label_cols", "weight_col", BATCH_SIZE):
-            facts[key] = _as_fact(self.fit.get(key))
-        for key in ("config", "loss", "task"):
-            facts[key] = _as_fact(self.keywords.get(key))
-        return facts
-
 
 def of_rows(search_data: SearchData) -> Parts:
     """Describe the rows that the workers have prepared, and how a share of them was held out."""
@@ -93,13 +74,3 @@ def _described(leaf: object) -> object:
 def _metric_settings(metric: Metric) -> list[object]:
     public = {name: each for name, each in vars(metric).items() if not name.startswith("_")}
     return [type(metric), public]
-
-
-def _as_fact(value: object) -> str:
-    def text(leaf: object) -> str:
-        if isinstance(leaf, Domain | nn.Module | str | numbers.Number | None):
-            return re.sub(r" at 0x\w+", "", repr(leaf))
-        return str(getattr(leaf, "__name__", type(leaf).__name__))
-
-    named = sorted((dotted(path), text(leaf)) for path, leaf in nested.paths(value))
-    return ", ".join(f"{name}={each}" if name else each for name, each in named)

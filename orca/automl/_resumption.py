@@ -10,7 +10,7 @@ from orca._driver.identity import Parts
 from orca._runtime.arguments import DefaultInt
 from orca._runtime.log import logger
 from orca._training.protocol import RunPlan, Stats
-from orca.automl import _identity
+from orca.automl import _facts, _identity
 from orca.automl._folder import SavedSearch, saved_searches
 from orca.automl._identity import SearchJob
 from orca.automl._setup import Setup, driver_of
@@ -100,10 +100,7 @@ class Resumption:
         """Return the names of the arguments that differ from those of the saved search."""
         if record["job"] is not None:
             return identity.differences(self._arguments, record["job"])
-        facts = self._job.facts()
-        if self._job.settings.seed is not None:
-            facts["seed"] = self._job.settings.seed
-        return [name for name, each in facts.items() if record["facts"].get(name) != each]
+        return _facts.differences(self._job, record["facts"])
 
     def _other_structure(
         self, trials: list[dict[str, Any]], configs: list[dict[str, Any]]

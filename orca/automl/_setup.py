@@ -22,7 +22,7 @@ class Setup:
     """The shared resources of a search. No worker starts until a slot's ``get_ready``."""
 
     seed: int
-    # Whether rows are held out as orca 0.2 did, to resume a search from that version.
+    # Whether rows are held out by the "exact" hash, because the resumed search did so.
     has_old_split: bool
     # Makes an estimator of a trial's config; if ``apart``, one that may build on the driver.
     estimator: Callable[..., PyTorchRayEstimator]

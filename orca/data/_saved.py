@@ -16,13 +16,13 @@ from typing import TYPE_CHECKING, Any
 import cloudpickle
 
 from orca._runtime import files, leftovers
+from orca._runtime.migrations.manifests import upgrade_shards
 from orca.data._partitions import LocalPartitions, SparkPartitions
 from orca.errors import ClusterError, DataError
 
 if TYPE_CHECKING:
     from fsspec import AbstractFileSystem
 
-# Version 1 has no checksums.
 FORMAT_VERSION = 2
 _MANIFEST = "_shards.json"
 # An empty file that marks a save in progress. The save's parts have its token in their names.
@@ -134,11 +134,8 @@ def _read_manifest(folder: str) -> dict[str, Any]:
             f"{folder} has format version {manifest['format_version']}, and this orca reads up to "
             f"{FORMAT_VERSION}. Upgrade orca."
         )
-    is_version_1 = manifest["format_version"] == 1 and set(manifest) == {
-        "format_version",
-        "partitions",
-    }
-    if not is_version_1 and manifest.get("checksum") != _checksum_of(manifest):
+    manifest = upgrade_shards(manifest, _checksum_of)
+    if manifest.get("checksum") != _checksum_of(manifest):
         raise damaged
     return manifest
 
@@ -147,7 +144,7 @@ def load(path: files.Location) -> SparkPartitions:
     """Return partitions that Spark's tasks read for themselves."""
     folder = files.normalise(path)
     manifest = _read_manifest(folder)
-    checksums = manifest.get("checksums", {})
+    checksums = manifest["checksums"]
 
     def read(_: int, names: Iterator[str]) -> Iterator[Any]:
         for name in names:

@@ -10,7 +10,7 @@ from orca._runtime.cluster.spark_jobs import by_position
 from orca._runtime.cluster.spark_session import require_context
 from orca.data import _frames
 from orca.data._partitions import Decoder, SparkPartitions
-from orca.data._xshards import SparkXShards  # Older pickles look for it here.
+from orca.data._xshards import SparkXShards
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame

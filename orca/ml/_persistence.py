@@ -21,6 +21,7 @@ from pyspark.ml.util import (
 )
 
 from orca._runtime import files, redaction
+from orca._runtime.migrations.manifests import upgrade_stage
 from orca.errors import CheckpointError
 
 FORMAT_VERSION = 2
@@ -74,12 +75,13 @@ class Persistent(Params, MLReadable, MLWritable):
             )
         pieces = sorted(reader.sparkSession.read.parquet(files.join(path, "data")).collect())
         content = b"".join(piece.content for piece in pieces)
-        if metadata["orcaFormatVersion"] > 1:
-            if metadata.get("orcaSha256") != _digest(content, metadata["paramMap"]):
-                raise CheckpointError(
-                    f"{path} is damaged: its checksum does not match. Restore it, or save the "
-                    "stage again."
-                )
+        checksum = _digest(content, metadata["paramMap"])
+        metadata = upgrade_stage(metadata, checksum)
+        if metadata.get("orcaSha256") != checksum:
+            raise CheckpointError(
+                f"{path} is damaged: its checksum does not match. Restore it, or save the "
+                "stage again."
+            )
         saved = pickle.loads(content)
         stage = cls()
         stage._resetUid(metadata["uid"])

@@ -12,12 +12,16 @@ from orca._arrow.encoding.encoding import NotFittedError
 from orca._arrow.encoding.labels import Label
 from orca._model.label_scale import Scale, ScaledOutput, UnboundedOutput
 from orca._runtime.arguments import check_count
+from orca._runtime.migrations.models import (
+    UNRECORDED_SCALE,
+    upgrade_pickled_scale,
+    upgrade_saved_scale,
+)
 from orca.table._encoder import encoding_of
 from orca.table._input import TableInput
 
-# Placeholders for a scale's key: no fit has set one yet, or the weights predate such keys.
+# The key of a scale that no fit has set yet.
 _UNTRAINED = -1
-_UNRECORDED = -2
 
 
 class TableNet(nn.Module, UnboundedOutput):
@@ -86,7 +90,7 @@ class _Units(nn.Module, ScaledOutput):
     mean: torch.Tensor
     deviation: torch.Tensor
     positive: torch.Tensor
-    # The key of the scale that a fit set, or else _UNTRAINED or _UNRECORDED.
+    # The key of the scale that a fit set, or else _UNTRAINED or UNRECORDED_SCALE.
     scale_key: torch.Tensor
     # Mirrors ``positive``, as a traced forward cannot branch on a tensor.
     _is_positive = False
@@ -107,17 +111,10 @@ class _Units(nn.Module, ScaledOutput):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        if "scale_key" not in self._buffers:  # Pickled by 0.2.0.
-            self.register_buffer("positive", self.mean.new_tensor(0, dtype=torch.int64))
-            self.register_buffer("scale_key", self.mean.new_tensor(_UNRECORDED, dtype=torch.int64))
-            self.register_buffer("mean", self.mean)
-            self.register_buffer("deviation", self.deviation)
+        upgrade_pickled_scale(self)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        if f"{prefix}scale_key" not in state_dict:
-            # In 0.2.0 only the encoder had the scale, and this module was built from that.
-            state_dict.update(self.state_dict(prefix=prefix))
-            state_dict[f"{prefix}scale_key"] = torch.tensor(_UNRECORDED)
+        upgrade_saved_scale(state_dict, prefix, self)
         if state_dict[f"{prefix}mean"].dtype == torch.float64:
             self.mean = self.mean.double()
         super()._load_from_state_dict(state_dict, prefix, *rest)
@@ -142,7 +139,7 @@ class _Units(nn.Module, ScaledOutput):
         Return whether this changed the scale of weights that were already trained.
         """
         key = int(self.scale_key)
-        same_labels = key in (scale.key, _UNRECORDED)
+        same_labels = key in (scale.key, UNRECORDED_SCALE)
         if same_labels and scale.is_near(self.mean.tolist(), self.deviation.tolist()):
             return False
         self._set(scale.means, scale.deviations)

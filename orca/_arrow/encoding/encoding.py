@@ -15,6 +15,7 @@ from orca._arrow.encoding.histogram import Spread
 from orca._arrow.encoding.kinds.base import Codec, FittedColumn, Kind
 from orca._arrow.encoding.labels import Label
 from orca._arrow.encoding.unseen import Unseen
+from orca._runtime.migrations.models import upgrade_encoder
 from orca.errors import CheckpointError, DataError
 
 VERSION = 2
@@ -214,13 +215,14 @@ class Encoding:
                 f"The encoder has format version {state['version']}, and this orca reads up to "
                 f"{VERSION}. Upgrade orca."
             )
+        state = upgrade_encoder(state)
         return cls(
             {name: kinds.from_state(kind) for name, kind in state["given"].items()},
             Limits(state["min_count"], state["max_categories"]),
             None if state["columns"] is None else tuple(map(_column_from_state, state["columns"])),
             {name: Vocabulary.from_state(each) for name, each in state["vocabularies"].items()},
             tuple(Label(**each) for each in state["labels"]),
-            state.get("train_unseen", True),  # Version 1 lacks it.
+            state["train_unseen"],
         )
 
 

@@ -12,6 +12,7 @@ from orca._arrow.encoding import counts, values
 from orca._arrow.encoding.counts import Limits, ValueStats, Vocabulary
 from orca._arrow.encoding.encoding import NotFittedError
 from orca._runtime.log import warn
+from orca._runtime.migrations.models import upgrade_task
 from orca.errors import DataError
 
 TASKS = CLASSIFICATION, REGRESSION = "classification", "regression"
@@ -50,7 +51,7 @@ class Task:
 
     kind: str
     found: pa.Array | None = None
-    # A model that 0.2.0 trained may end in a softmax unnoticed, and must go on predicting.
+    # Whether scores that are probabilities already give a warning, and not an error.
     allows_softmax: bool = False
 
     @classmethod
@@ -164,5 +165,6 @@ class Task:
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "Task":
         """Rebuild a task from the result of ``to_state``."""
+        state = upgrade_task(state)
         classes = state["classes"] and values.from_state(state["classes"])
-        return cls(state["kind"], classes, state.get("allows_softmax", True))
+        return cls(state["kind"], classes, state["allows_softmax"])

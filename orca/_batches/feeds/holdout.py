@@ -34,7 +34,7 @@ class Split:
 
     # None until a fit first holds rows out.
     seed: int | None = None
-    # Which hash decides: "coarse" or "detailed" of ``row_hashes``, or the "exact" one of orca 0.2.
+    # Which hash decides: "coarse" or "detailed" of ``row_hashes``, or "exact" of ``hashing``.
     hash: str | None = None
     # The zone in which times are read, so that a session in another zone changes nothing.
     zone: str | None = None

@@ -1,4 +1,4 @@
-"""Turns what earlier releases stored into what today's code reads."""
+"""The import paths that stored files name, and where each leads today."""
 
 import importlib
 import importlib.abc
@@ -6,7 +6,6 @@ import sys
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
 
 # Users' pickles name the private module of each class in them. These have moved since a release.
 _MOVED_MODULES = {
@@ -20,10 +19,17 @@ _MOVED_MODULES = {
 }
 # For a module that has moved, today's name of each class that was renamed too.
 _RENAMED_CLASSES = {"orca._serving.frozen": {"Frozen": "ExportedModel"}}
-# Checkpoints of format 1 stored a rank's position in an epoch as two lists of these values.
-_PLACE_OF_FORMAT_1 = {
-    "counts": ("batches", "rows", "all_rows", "last_mass"),
-    "meters": ("batches", "samples", "meters", "others"),
+# Aliases for private names that a model may refer to. Exports store the keys: never change one.
+EXPORT_ALIASES = {
+    "orca:table-numbers": "orca.table._input:_Numbers",
+    "orca:table-ids": "orca.table._input:_Ids",
+    "orca:table-units": "orca.table._net:_Units",
+    "orca:lightning": "orca._training.lightning.operator:LightningOperator",
+    "orca:script": "orca._runtime.cluster.torch_pickles:loaded_script",
+    "orca:script-parameter": "orca._runtime.cluster.torch_pickles:_parameter",
+    "orca:cross-entropy": "orca._model.defaults:DefaultCrossEntropyLoss",
+    "orca:squared-error": "orca._model.defaults:DefaultMSELoss",
+    "orca:hidden": "orca._runtime.redaction:Hidden",
 }
 
 
@@ -48,26 +54,5 @@ class _MovedModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
 def find_old_modules() -> None:
     """Let ``pickle`` import the private modules that have moved."""
-    sys.meta_path.append(_MovedModules())
-
-
-def upgrade_checkpoint(saved: dict[str, Any]) -> dict[str, Any]:
-    """Return the content of a checkpoint of any format in today's layout."""
-    saved = dict(saved)
-    if saved.get("format_version") == 1 and saved.get("resume"):
-        ranks = list(map(_with_named_place, saved["resume"]["ranks"]))
-        saved["resume"] = {**saved["resume"], "ranks": ranks}
-    split_seed = saved.pop("split_seed", None)
-    if split_seed is not None:  # Format 2 held rows out by a hash of their exact values.
-        saved["split"] = {"seed": split_seed, "hash": "exact"}
-    return saved
-
-
-def _with_named_place(rank: dict[str, Any]) -> dict[str, Any]:
-    if "place" not in rank:
-        return rank
-    place = {
-        part: dict(zip(names, rank["place"][part], strict=True))
-        for part, names in _PLACE_OF_FORMAT_1.items()
-    }
-    return {**rank, "place": place}
+    # It comes first, as an upgrade may have left the old folders behind.
+    sys.meta_path.insert(0, _MovedModules())
