@@ -8,13 +8,12 @@ from collections.abc import Iterator
 from types import FunctionType
 from typing import Any
 
-import cloudpickle
 import numpy as np
 import torch
 
 from orca._batches import forks
 from orca._batches.converter import Converter, Held
-from orca._runtime import randomness
+from orca._runtime import pickling, randomness
 
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
 
@@ -23,20 +22,19 @@ def generators_of(converter: Converter) -> list[Any]:
     """Return the random generators that the user's functions hold, or use as globals."""
     found: dict[int, Any] = {}
 
-    class Finder(cloudpickle.Pickler):
-        def reducer_override(self, value: Any) -> Any:
-            if isinstance(value, _GENERATORS):
-                found[id(value)] = value
-            if isinstance(value, (*_GENERATORS, np.ndarray, torch.Tensor)):
-                return tuple, ()
-            if isinstance(value, FunctionType):
-                named = map(value.__globals__.get, value.__code__.co_names)
-                found.update((id(each), each) for each in named if isinstance(each, _GENERATORS))
-            return super().reducer_override(value)
+    def find(value: Any, usual: pickling.Reducer) -> Any:
+        if isinstance(value, _GENERATORS):
+            found[id(value)] = value
+        if isinstance(value, (*_GENERATORS, np.ndarray, torch.Tensor)):
+            return tuple, ()
+        if isinstance(value, FunctionType):
+            named = map(value.__globals__.get, value.__code__.co_names)
+            found.update((id(each), each) for each in named if isinstance(each, _GENERATORS))
+        return usual(value)
 
     # A function that runs in the caller's own process need not be one that can be pickled.
     with open(os.devnull, "wb") as nowhere, contextlib.suppress(Exception):
-        Finder(nowhere).dump(converter.functions)
+        pickling.dump(converter.functions, nowhere, find)
     return list(found.values())
 
 

@@ -1,7 +1,6 @@
 """Runs ``preprocess`` ahead of the step, in forked processes that share the worker's rows."""
 
 import contextlib
-import io
 import os
 import pickle
 import signal
@@ -11,23 +10,22 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import IO, Any, NoReturn, TypeVar
 
-import cloudpickle
 import numpy as np
 import torch
 
+from orca._runtime import pickling
 from orca._runtime.log import warn, warnings_to
 
 T = TypeVar("T")
 _BUFFER_BYTES = 4 << 20
 
 
-class _Pickler(cloudpickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
-        """Pickle tensors as NumPy arrays, which is many times faster than torch's own way."""
-        if type(value) is torch.Tensor and value.layout == torch.strided:
-            with contextlib.suppress(TypeError, RuntimeError):
-                return _as_tensor, (value.numpy(),)
-        return super().reducer_override(value)
+def _reduce(value: Any, usual: pickling.Reducer) -> Any:
+    """Pickle tensors as NumPy arrays, which is many times faster than torch's own way."""
+    if type(value) is torch.Tensor and value.layout == torch.strided:
+        with contextlib.suppress(TypeError, RuntimeError):
+            return _as_tensor, (value.numpy(),)
+    return usual(value)
 
 
 def _as_tensor(array: np.ndarray) -> torch.Tensor:
@@ -90,8 +88,7 @@ def _live(
 
 
 def _dumps(value: object) -> bytes:
-    _Pickler(buffer := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(value)
-    return buffer.getvalue()
+    return pickling.dumps(value, _reduce)
 
 
 def _failure(error: BaseException) -> bytes:

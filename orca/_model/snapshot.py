@@ -13,6 +13,7 @@ import cloudpickle
 import numpy as np
 import torch
 
+from orca._runtime import pickling
 from orca._runtime.tensors import as_bytes, has_values
 
 # The bytes of large tensors, by name. A frozen tensor's name is its digest, and its value is None
@@ -66,17 +67,16 @@ class Snapshot:
                 seen.append(value)  # Keep it alive, so that no other tensor reuses its address.
             return name
 
-        class Pickler(cloudpickle.Pickler):
-            def reducer_override(self, value: Any) -> Any:
-                if (name := piece_of(value)) is None:
-                    return super().reducer_override(value)
-                return _piece, (name, value.data_ptr(), value.dtype, value.shape)
+        def reduce(value: Any, usual: pickling.Reducer) -> Any:
+            if (name := piece_of(value)) is None:
+                return usual(value)
+            return _piece, (name, value.data_ptr(), value.dtype, value.shape)
 
-        module: Any = SimpleNamespace(__name__="pickle", Pickler=Pickler)
         seen: list[torch.Tensor] = []
-        torch.save(state, buffer := io.BytesIO(), module)
+        buffer = io.BytesIO()
+        torch.save(state, buffer, pickling.as_module(reduce))
         made = cls(state["epoch"], state["global_step"], buffer.getvalue(), dict(own))
-        # The Pickler class is in a reference cycle, which must not keep the weights alive.
+        # The function outlives this call in a reference cycle, and must not keep the weights alive.
         own.clear()
         seen.clear()
         return made

@@ -6,12 +6,13 @@ connection string. Once it is known from the config, it is hidden wherever it wa
 
 import functools
 import inspect
-import io
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
 import cloudpickle
+
+from orca._runtime import pickling
 
 HIDDEN = "(hidden)"
 # A larger mapping is data, such as a vocabulary, in which "password" is only a word.
@@ -348,10 +349,7 @@ def dumps(value: object, config: Mapping[str, Any] | None = None) -> bytes:
     """Return what ``cloudpickle.dumps`` would, with a ``Hidden`` in the place of each secret."""
     secrets = Secrets(config)
 
-    class Pickler(cloudpickle.Pickler):
-        def reducer_override(self, value: Any) -> Any:
-            return secrets.reduced(value, super().reducer_override(value))
+    def redact(each: Any, usual: pickling.Reducer) -> Any:
+        return secrets.reduced(each, usual(each))
 
-    buffer = io.BytesIO()
-    Pickler(buffer, protocol=5).dump(secrets.stored(value))
-    return buffer.getvalue()
+    return pickling.dumps(secrets.stored(value), redact)

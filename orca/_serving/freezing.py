@@ -25,6 +25,7 @@ import pyarrow as pa
 import torch
 
 from orca._arrow import shards
+from orca._runtime import pickling
 from orca._runtime.cluster import shipping, torch_pickles, unpicklable
 from orca._runtime.log import warn
 from orca._runtime.migrations.paths import EXPORT_ALIASES
@@ -167,19 +168,17 @@ class Freezer:
             yield
 
     def _dumps(self, value: Any) -> bytes:
-        reduce = self._reduce
         of_torch = torch_pickles.Reducer()
         secrets = Secrets(self._config)
         for each in self._plain:
             secrets.exempt(each)
 
-        class Pickler(cloudpickle.Pickler):
-            def reducer_override(self, value: Any) -> Any:
-                reduction = of_torch(value) or reduce(value, super().reducer_override)
-                return secrets.reduced(value, reduction)
+        def reduce(each: Any, usual: pickling.Reducer) -> Any:
+            reduction = of_torch(each) or self._reduce(each, usual)
+            return secrets.reduced(each, reduction)
 
-        module: Any = SimpleNamespace(__name__="pickle", Pickler=Pickler)
-        torch.save(secrets.stored(value), buffer := io.BytesIO(), module, pickle_protocol=5)
+        buffer = io.BytesIO()
+        torch.save(secrets.stored(value), buffer, pickling.as_module(reduce), pickle_protocol=5)
         return buffer.getvalue()
 
     def _reduce(self, value: Any, usual: Any) -> Any:

@@ -8,12 +8,10 @@ orca for every module.
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import functools
 import importlib.util
 import inspect
-import io
 import marshal
 import os
 import site
@@ -22,20 +20,19 @@ import sys
 import sysconfig
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import cloudpickle
 
+from orca._runtime import pickling
 from orca._runtime.cluster import torch_pickles
 
 # Maps a module's name to its file name and its source text.
 Sources = dict[str, tuple[str, bytes]]
 _Files = Iterator[tuple[tuple[str, ...], str, bytes]]
-# How to pickle the instances of some types, as in a pickler's dispatch table.
-Reducers = Mapping[type, Callable[[Any], Any]]
 _MAX_PACKAGE_BYTES = 4 << 20
 # Source text that defines ``unpack``, which loads what ``pack_bare`` returns.
 BARE = """
@@ -65,39 +62,35 @@ def _compress(content: bytes) -> bytes:
     return zlib.compress(content, 1)
 
 
-class _Pickler(cloudpickle.Pickler):
-    def __init__(self, file: io.BytesIO, reducers: Reducers) -> None:
-        self.dispatch_table = collections.ChainMap(cloudpickle.Pickler.dispatch_table, {**reducers})
-        super().__init__(file)
+class _Override:
+    """Reduces torch's modules and code objects, and notes the script's classes, for one pickle."""
+
+    def __init__(self) -> None:
         self._of_torch = torch_pickles.Reducer()
         # The top-level classes of the user's script that were pickled so far.
         self.script_classes: list[type] = []
 
-    def reducer_override(self, value: Any) -> Any:
+    def __call__(self, value: Any, usual: pickling.Reducer) -> Any:
         is_class = issubclass(type(value), type)
         if is_class and value.__module__ == "__main__" and value.__qualname__ == value.__name__:
             self.script_classes.append(value)
         if not inspect.iscode(value):
-            return self._of_torch(value) or super().reducer_override(value)
+            return self._of_torch(value) or usual(value)
         # cloudpickle blanks the file's name, and with it the user's lines in a traceback.
-        rebuild, parts = self.dispatch_table[type(value)](value)
+        rebuild, parts = cloudpickle.Pickler.dispatch_table[type(value)](value)
         return rebuild, tuple(value.co_filename if p == "<dynamic-code>" else p for p in parts)
 
 
 def dumps(value: object) -> bytes:
     """Return a pickle without the sources."""
-    buffer = io.BytesIO()
-    _Pickler(buffer, {}).dump(value)
-    return buffer.getvalue()
+    return pickling.dumps(value, _Override())
 
 
-def _payload(value: object, reducers: Reducers) -> bytes:
+def _payload(value: object, reducers: pickling.Reducers) -> bytes:
     """Return a pickle of a value, and of the script's classes that it uses."""
-    buffer = io.BytesIO()
-    pickler = _Pickler(buffer, reducers)
+    override = _Override()
     # The list is filled while the value is pickled, before its own turn.
-    pickler.dump((value, pickler.script_classes))
-    return buffer.getvalue()
+    return pickling.dumps((value, override.script_classes), override, reducers)
 
 
 def pack(value: object) -> bytes:
@@ -111,7 +104,7 @@ def pack_bare(value: object) -> bytes:
     return marshal.dumps((unpack.__code__, arguments))
 
 
-def pack_onward(value: object, reducers: Reducers) -> bytes:
+def pack_onward(value: object, reducers: pickling.Reducers) -> bytes:
     """Act like ``pack_bare`` on a worker, using the sources that the worker last received."""
     finders: Any = (each for each in sys.meta_path if type(each).__name__ == "ShippedSourceFinder")
     finder = next(each for each in finders if "orca" not in each.sources)
