@@ -29,7 +29,7 @@ def keep_apart(metrics: Iterable[Any]) -> None:
 
 def is_used(metric: Any) -> bool:
     """Whether a metric has seen a batch since its last reset."""
-    return bool(metric._update_count)
+    return bool(metric.update_called)
 
 
 def of_last_batch(metric: Any) -> Any:
@@ -47,6 +47,8 @@ def state_of(metric: Any) -> State:
 
 def merge(metric: Any, states: list[State]) -> None:
     """Set a metric's state to the combination of several ranks' states."""
+    # Metric.merge_state refuses every metric that does not set full_state_update=False, such as
+    # PearsonCorrCoef and most that users write. It also weights a mean by the number of updates.
     for name, reduce in metric._reductions.items():
         values: Any = [state[name] for state in states]
         if isinstance(values[0], list):
@@ -58,13 +60,12 @@ def merge(metric: Any, states: list[State]) -> None:
         else:
             values = torch.stack(values)
             setattr(metric, name, values if reduce is None else reduce(values))
-    metric._computed, metric._update_count = None, max(metric._update_count, 1)
+    metric._computed = None
+    metric._update_count = max(metric.update_count, 1)
 
 
 def clear(metric: Any) -> None:
     """Reset a metric, and not those inside it."""
-    for name, default in metric._defaults.items():
-        fresh: Any = default.detach().clone().to(metric.device) if torch.is_tensor(default) else []
-        setattr(metric, name, fresh)
-    metric._computed = None
-    metric._update_count = 0
+    import torchmetrics
+
+    torchmetrics.Metric.reset(metric)  # A wrapper's own reset goes on to the metrics inside it.
