@@ -107,6 +107,8 @@ def test_a_folder_of_all_forms_on_either_backend(backend, tmp_path):
     [
         ("a;b\nx;1,234\ny;5,678\n", r"column 'b' holds '\d,\d+'.*decimal="),
         ("имя,город\nИван,Москва\n".encode("cp1251"), "encoding="),  # noqa: RUF001
+        ("имя,город\nИван,Москва\n".encode("utf-16-le"), "UTF-16.*encoding="),  # noqa: RUF001
+        ("姓名,城市\n张三丰,北京市朝阳区\n".encode("utf-16-be"), "UTF-16.*encoding="),
         ("a,b\n1,2,5\n3,4,5\n", "names 2 columns, but line 2 has 3"),
         ("a,b\n1,2\n3,4\n5,6,7\n", "line 4"),
         (gzip.compress(CLEAN.encode())[:-9], "cut short"),
@@ -160,6 +162,12 @@ def test_files_that_were_put_end_to_end(without_spark, tmp_path):
 def test_one_column_of_decimal_commas(without_spark, tmp_path):
     found = read_csv(write(tmp_path / "f.csv", "price\n1,5\n2,25\n")).first()
     assert found.to_dict("list") == {"price": [1.5, 2.25]}
+
+
+@pytest.mark.parametrize("word", ["Muñoz", "São Paulo", "Søren", "3 €", "£3", "20 °C"])
+def test_western_text_is_not_taken_for_another_code_page(without_spark, tmp_path, word):
+    found = read_csv(write(tmp_path / "f.csv", f"id,word\n1,{word}\n".encode("cp1252"))).first()
+    assert found["word"].tolist() == [word]
 
 
 def test_a_guessed_encoding_is_logged(without_spark, tmp_path, caplog):

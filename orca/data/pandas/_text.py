@@ -67,12 +67,19 @@ def _only_member(name: str, file: IO[bytes]) -> str:
 
 def find_encoding(name: str, sample: Sample) -> str:
     """Return the encoding that a sample shows, or the only likely one."""
+    # charset-normalizer misreads tables, which hold too little prose: it takes Western names for
+    # cp1250 or cp775, and, if limited to Unicode and cp1252, short GBK files for UTF-16.
     content = sample.content
     for mark, encoding in _MARKS.items():
         if content.startswith(mark):
             return encoding
     if content.count(0) * 8 > len(content):
         return "utf-16-le" if content[1::2].count(0) > content[::2].count(0) else "utf-16-be"
+    if content.count(0) >= max(content.count(b"\n"), 1):  # UTF-16 has one in each line end.
+        raise DataError(
+            f"{name} holds null bytes, so it may be UTF-16 without a byte-order mark. Pass its "
+            'encoding, such as encoding="utf-16-le", "utf-16-be" or "utf-8".'
+        )
     try:
         codecs.getincrementaldecoder("utf-8")().decode(content, sample.whole)
     except UnicodeDecodeError as error:
