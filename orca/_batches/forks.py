@@ -1,4 +1,9 @@
-"""Runs ``preprocess`` ahead of the step, in forked processes that share the worker's rows."""
+"""Runs ``preprocess`` ahead of the step, in forked processes that share the worker's rows.
+
+torch's DataLoader would not do. It rebuilds an exception from its text, passes tensors through
+/dev/shm, and waits five seconds for each busy process when a pass ends early. Its processes are
+daemons, so ``preprocess`` could not use ``multiprocessing``.
+"""
 
 import contextlib
 import os

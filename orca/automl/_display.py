@@ -78,6 +78,8 @@ class TrialDisplay(Display):
 
 def plot(store: TrialStore) -> "Figure":
     """Draw the trials' curves, their scores in turn, and how much each key mattered."""
+    # Optuna's plots each open a figure of their own, switch the user's whole process to the ggplot
+    # style, and would show keys that hold a secret.
     try:
         from matplotlib import pyplot, ticker
     except ImportError:

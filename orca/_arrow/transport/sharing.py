@@ -108,6 +108,7 @@ def _written(value: Any, on_disk: bool) -> IO[bytes]:
 
 
 def _mapped(file: IO[bytes]) -> Any:
+    # pyarrow.memory_map takes only a path, and this file has none.
     view = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
     (size,) = _LENGTH.unpack(view[-_LENGTH.size :])
     outline, spans = pickle.loads(view[-_LENGTH.size - size : -_LENGTH.size])

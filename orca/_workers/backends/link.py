@@ -1,4 +1,8 @@
-"""The connection between the driver and a rank on the same machine."""
+"""The connection between the driver and a rank on the same machine.
+
+A pickle marks its own end, so messages need no framing. ``multiprocessing.connection`` has no
+timeout within a message, so a frozen rank would hang the driver, and it copies large buffers.
+"""
 
 import pickle
 from typing import Any
