@@ -22,6 +22,7 @@ from orca._runtime.arguments import (
     check_count,
     concerning,
 )
+from orca._training.lightning.checkpoints import read_checkpoint
 from orca._training.protocol import RunPlan
 from orca.data._xshards import XShards
 from orca.errors import CheckpointError
@@ -194,7 +195,7 @@ class Estimator:
             CheckpointError: If the folder has no complete checkpoint.
         """
         for location in checkpoint_file.in_folder(directory):
-            if checkpoint_file.read_if_whole(location) is not None:
+            if checkpoint_file.read_if_whole(location, read_checkpoint) is not None:
                 return location
         raise CheckpointError(f"There is no whole .ckpt file in {directory}.")
 
@@ -583,7 +584,7 @@ class PyTorchRayEstimator(Estimator):
             model_path: Another name for ``checkpoint``. Pass only one of them.
         """
         location = _one_location(checkpoint, model_path)
-        self._driver.load(checkpoint_file.read(location), str(location))
+        self._driver.load(read_checkpoint(location), str(location))
 
     def export(self, path: files.Location, format: str = "orca", *, example: Any = None) -> Any:
         """Write the model with everything that prediction needs, including its code.

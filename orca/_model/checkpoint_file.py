@@ -20,7 +20,6 @@ from orca.errors import CheckpointError
 FORMAT_VERSION = 3
 NUMBERED = re.compile(r"(?:^|/)checkpoint-(\d+)\.ckpt$")
 _ARRAY = "orca.ndarray"
-_LIGHTNING = "pytorch-lightning_version"
 _BLOCK_EPOCHS = 100
 _SCALARS = (
     type(None),
@@ -151,7 +150,7 @@ class PackedHistory:
 
 
 def read(location: files.Location) -> dict[str, Any]:
-    """Read a checkpoint of orca's, one of BigDL Orca's or Lightning's, or a bare state dict."""
+    """Read a checkpoint of orca's, one of BigDL Orca's, or a bare state dict."""
     return normalise(read_as_saved(location), str(location))
 
 
@@ -198,51 +197,13 @@ def read_header(location: files.Location) -> dict[str, Any] | None:
         raise CheckpointError(f"Cannot read {location}: {error!r}") from error
 
 
-class _Unopened:
-    """A placeholder for an object in a Lightning checkpoint, such as a hyperparameter."""
+def read_as_saved(
+    location: files.Location, safe_globals: Callable[[bytes], list[Any]] | None = None
+) -> Any:
+    """Return a file's content in its saved layout, after checking its checksums and version.
 
-    def __init__(self, *arguments: object) -> None:
-        pass
-
-    def __setstate__(self, state: object) -> None:
-        pass
-
-
-def _stand_ins(content: bytes) -> list[Any]:
-    if _LIGHTNING.encode() not in content[: 1 << 16]:
-        return []
-    names = torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(content))
-    # With weights_only, torch fills only the mapping types that it knows.
-    return [
-        (
-            collections.OrderedDict
-            if name.endswith("AttributeDict")
-            else type(name, (_Unopened,), {}),
-            name,
-        )
-        for name in names
-    ]
-
-
-def _of_lightning(saved: dict[str, Any]) -> dict[str, Any]:
-    """Convert a Lightning checkpoint to orca's layout.
-
-    The epoch comes from the loop's progress, because the file's ``epoch`` is one behind when
-    Lightning writes it at the end of an epoch.
+    ``safe_globals`` is given the file's bytes, and returns further classes that torch may build.
     """
-    progress = saved.get("loops", {}).get("fit_loop", {}).get("epoch_progress", {})
-    return {
-        "models": [saved["state_dict"]],
-        "optimizers": saved.get("optimizer_states"),
-        "schedulers": saved.get("lr_schedulers"),
-        "epoch": progress.get("total", {}).get("processed", saved.get("epoch")),
-        "global_step": saved.get("global_step"),
-        "foreign": saved,
-    }
-
-
-def read_as_saved(location: files.Location) -> Any:
-    """Return a file's content in its saved layout, after checking its checksums and version."""
     try:
         filesystem, path = files.locate(location)
         content = filesystem.cat_file(path)
@@ -256,7 +217,8 @@ def read_as_saved(location: files.Location) -> Any:
         # torch.load does not check the archive's checksums.
         if content.startswith(b"PK") and zipfile.ZipFile(io.BytesIO(content)).testzip():
             raise zipfile.BadZipFile("a checksum is wrong")
-        with torch.serialization.safe_globals(_stand_ins(content)):
+        allowed = safe_globals(content) if safe_globals else []
+        with torch.serialization.safe_globals(allowed):
             saved = torch.load(io.BytesIO(content), "cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         raise _NotWholeError(
@@ -280,8 +242,6 @@ def normalise(saved: Any, name: str) -> dict[str, Any]:
     """Convert a checkpoint in any accepted layout to the current one."""
     if isinstance(saved, dict) and saved and all(map(torch.is_tensor, saved.values())):
         saved = {"models": [saved]}
-    if isinstance(saved, dict) and _LIGHTNING in saved:
-        saved = _of_lightning(saved)
     if not isinstance(saved, dict) or not isinstance(saved.get("models"), list | tuple):
         raise CheckpointError(
             f"{name} is neither a checkpoint (a dict with 'models') nor a model's state dict."
@@ -326,10 +286,12 @@ def in_folder(folder: files.Location) -> list[str]:
     return [files.join(folder, name) for name in ordered]
 
 
-def read_if_whole(location: str) -> dict[str, Any] | None:
+def read_if_whole(
+    location: str, reader: Callable[[str], dict[str, Any]] = read
+) -> dict[str, Any] | None:
     """Return a checkpoint, or None for a file that is incomplete or has just been removed."""
     try:
-        return read(location)
+        return reader(location)
     except _NotWholeError:  # An outage or a newer format must not restart training.
         logger.warning("Passing over %s, which is not whole.", location)
     except CheckpointError as error:

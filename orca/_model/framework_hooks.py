@@ -1,4 +1,4 @@
-"""Hooks through which a front end, such as Lightning's, extends the training loop.
+"""Hooks through which the front end of another framework extends the training loop.
 
 They serve models that define their own steps and hooks.
 """
@@ -47,7 +47,7 @@ class FrameworkHooks(Callback):
         """Give the replica new optimizers and schedulers. Return whether they use ``span``."""
         raise NotImplementedError
 
-    def steps_a_turn(self, scheduler: Any) -> int | None:
+    def scheduler_interval(self, scheduler: Any) -> int | None:
         """Return a scheduler's interval in optimizer steps, or None if it steps by epochs."""
         raise NotImplementedError
 

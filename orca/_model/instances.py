@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 from typing import Any
 
 import torch
@@ -82,8 +83,15 @@ def warn_of_training_step(model: Any) -> None:
     """Warn if a module, or a module class, defines a ``training_step`` that orca will ignore."""
     kinds = (model if isinstance(model, type) else type(model)).__mro__
     home = next((kind for kind in kinds if "training_step" in vars(kind)), None)
-    if home is not None and home.__name__ != "LightningModule":
+    if home is not None and not _is_placeholder(vars(home)["training_step"]):
         warn(
             f"from_torch calls forward and the loss, and ignores {home.__name__}.training_step. "
-            "For a LightningModule use Estimator.from_lightning."
+            "To have it run, use Estimator.from_lightning."
         )
+
+
+def _is_placeholder(step: object) -> bool:
+    """Whether a step names no batch, like the one that a framework's base class declares."""
+    if not inspect.isfunction(step):
+        return False
+    return list(inspect.signature(step).parameters) == ["self", "args", "kwargs"]

@@ -17,7 +17,7 @@ def saved_tensors(module: nn.Module) -> list[Any]:
 def load_weights(module: nn.Module, saved: Mapping[str, Any]) -> None:
     """Load a state dict. It may lack what the module's own state dict lacks.
 
-    With Lightning's ``strict_loading = False`` it may lack more, and have other keys besides.
+    If the module has ``strict_loading = False``, it may lack more, and have other keys besides.
     """
     own = module.state_dict().keys()
     if getattr(module, "strict_loading", True) is False:

@@ -372,7 +372,7 @@ def _interface_of(address: str) -> str | None:
 
     Without it, gloo binds to whatever the host's name resolves to.
     """
-    import psutil  # An exported LightningModule imports this file, and need not have psutil.
+    import psutil  # An export may import this file where psutil is not installed.
 
     for name, addresses in psutil.net_if_addrs().items():
         if any(each.address == address for each in addresses):

@@ -155,7 +155,7 @@ def _catch_up(replica: Replica, resumed: dict[str, Any], lead: int) -> None:
         if isinstance(scheduler, ReduceLROnPlateau) or "last_epoch" not in done:
             return
         if replica.framework:
-            pace = replica.framework.steps_a_turn(scheduler)
+            pace = replica.framework.scheduler_interval(scheduler)
         else:
             pace = None if replica.settings.scheduler_step_freq == "epoch" else 1
         with warnings.catch_warnings(action="ignore"):  # torch warns of no optimizer step.

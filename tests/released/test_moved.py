@@ -6,6 +6,7 @@ import pytest
 
 import orca
 from orca._serving.exported_model import ExportedModel
+from orca._training.lightning.results import ResultCollection
 from orca.table import Categorical
 
 
@@ -14,6 +15,7 @@ from orca.table import Categorical
     [
         ("orca._encoding.kinds", "Categorical", Categorical),
         ("orca._serving.frozen", "Frozen", ExportedModel),
+        ("orca._lightning.logbook", "Logbook", ResultCollection),
         ("orca._trained", "TrainedModel", orca.TrainedModel),
     ],
 )

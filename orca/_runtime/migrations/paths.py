@@ -14,11 +14,16 @@ _MOVED_MODULES = {
     "orca._cluster.torch_pickles": "orca._runtime.cluster.torch_pickles",
     "orca._encoding": "orca._arrow.encoding",
     "orca._encoding.kinds": "orca._arrow.encoding.kinds",
+    "orca._lightning": "orca._training.lightning",
+    "orca._lightning.logbook": "orca._training.lightning.results",
     "orca._serving.frozen": "orca._serving.exported_model",
     "orca._trained": "orca._driver.trained_model",
 }
 # For a module that has moved, today's name of each class that was renamed too.
-_RENAMED_CLASSES = {"orca._serving.frozen": {"Frozen": "ExportedModel"}}
+_RENAMED_CLASSES = {
+    "orca._lightning.logbook": {"Logbook": "ResultCollection"},
+    "orca._serving.frozen": {"Frozen": "ExportedModel"},
+}
 # Aliases for private names that a model may refer to. Exports store the keys: never change one.
 EXPORT_ALIASES = {
     "orca:table-numbers": "orca.table._input:_Numbers",

@@ -13,8 +13,8 @@ from orca._runtime.arguments import check_choice, suggest
 from orca._runtime.log import warn
 from orca._runtime.placement import Placement
 from orca._training.lightning import hooks, inspection, schedules
-from orca._training.lightning.logbook import Logbook
-from orca._training.lightning.tallies import Changes, Tallies
+from orca._training.lightning.accumulators import Accumulators, Changes
+from orca._training.lightning.results import ResultCollection
 from orca._training.lightning.trainer import STAGE_NAMES, Trainer
 from orca.learn._metric_base import free_key
 from orca.learn.pytorch._meters import BATCH_COUNT, NUM_SAMPLES, discarding
@@ -34,7 +34,7 @@ _USUAL = (
 )
 
 
-def _apart(logged: dict[str, float]) -> dict[str, float]:
+def _with_free_keys(logged: dict[str, float]) -> dict[str, float]:
     """Rename the logged values whose keys clash with orca's own statistics."""
     return {
         free_key(key, ("epoch", NUM_SAMPLES, BATCH_COUNT)): each for key, each in logged.items()
@@ -53,13 +53,13 @@ class LightningHooks(FrameworkHooks):
         self.module = module
         self._replica = replica
         self._collective: Collective = vars(replica).get("collective") or Collective(Placement())
-        self.logbook = Logbook({})
-        self.trainer = module.trainer = Trainer(replica, module, self.logbook.latest)
+        self.results = ResultCollection({})
+        self.trainer = module.trainer = Trainer(replica, module, self.results.latest)
         hooks.call(module, "setup", "fit")
         hooks.call(module, "configure_model")
         module.trainer = None
-        self.tallies = Tallies(module, replica.device, replica.world_size)
-        self.logbook.metrics = self.tallies.metrics
+        self.accumulators = Accumulators(module, replica.device, replica.world_size)
+        self.results.metrics = self.accumulators.metrics
         self._stages = inspection.stages_named(module)
         self._set_up_for = "fit"
         # Lightning trains each layer in the mode that it finds it in.
@@ -72,7 +72,7 @@ class LightningHooks(FrameworkHooks):
         self._logged: dict[str, float] = {}
         # The plateau schedulers of an epoch's last step wait for its validation.
         self._postponed = False
-        self._turn = 0
+        self._batches_done = 0
         # The current batch; this rank's rows of the epoch, and what they changed in the module.
         self.batch: Any = None
         self._rows = 0
@@ -93,7 +93,7 @@ class LightningHooks(FrameworkHooks):
     def _in_training(self) -> Iterator[None]:
         self._resume_modes()
         self.trainer.stage = "train"
-        self.logbook.batch = -1
+        self.results.batch = -1
         yield
         self._modes = self._modes_now()
 
@@ -102,7 +102,7 @@ class LightningHooks(FrameworkHooks):
         if stage in self._stages or (stage == "fit" and self._set_up_for != "fit"):
             hooks.set_up_again(self.module, stage)
             self.module.to(self._replica.device)
-            self.tallies.find_metrics()
+            self.accumulators.find_metrics()
             self._set_up_for = stage
 
     def expect(self, info: dict[str, Any], validates: bool) -> None:
@@ -111,7 +111,7 @@ class LightningHooks(FrameworkHooks):
         module.trainer = self.trainer
         for each in module.modules():
             if inspection.base_of(type(each)):
-                vars(each)["log"] = self.logbook.log
+                vars(each)["log"] = self.results.log
         has = {
             each: inspection.overrides(module, f"{each}_step") for each in ("validation", "test")
         }
@@ -143,7 +143,7 @@ class LightningHooks(FrameworkHooks):
         self._replica.adopt("schedulers", [each.scheduler for each in trainer.lr_scheduler_configs])
         return trainer.was_asked
 
-    def steps_a_turn(self, scheduler: Any) -> int | None:
+    def scheduler_interval(self, scheduler: Any) -> int | None:
         """Return the optimizer steps per scheduler step, or None if it steps by epoch."""
         own = next(c for c in self.trainer.lr_scheduler_configs if c.scheduler is scheduler)
         return own.frequency if own.interval == "step" else None
@@ -169,23 +169,23 @@ class LightningHooks(FrameworkHooks):
 
     def before_train_epoch(self, runner: Runner) -> None:
         """Drop the logs of an unfinished epoch, and call ``on_train_epoch_start``."""
-        self.logbook.drop_batches()
+        self.results.drop_batches()
         self._postponed = False
         with self._in_training():
             hooks.call(self.module, "on_train_epoch_start")
-        self.tallies.begin()
+        self.accumulators.begin()
 
     def _begin_batch(self, runner: Runner, training: bool) -> None:
-        book = self.logbook
-        book.batch = runner.batch_idx
-        book.rows = self._replica.current.losses.context.rows
-        book.training = training
+        results = self.results
+        results.batch = runner.batch_idx
+        results.rows = self._replica.current.losses.context.rows
+        results.training = training
         batch = self._replica.operator.as_given(runner.batch)  # type: ignore[attr-defined]
         self.batch = hooks.call(self.module, "on_after_batch_transfer", batch, 0)
 
     def before_train_iter(self, runner: Runner) -> None:
         """Note whether this is the last batch, and prepare to undo it if it is borrowed."""
-        self._mark = self.tallies.mark() if discarding.get() else None
+        self._mark = self.accumulators.mark() if discarding.get() else None
         self.trainer.is_last_batch = self._epoch.item.last
 
     def begin_step(self) -> None:
@@ -216,41 +216,41 @@ class LightningHooks(FrameworkHooks):
         """Call ``on_train_batch_end``, and undo what a borrowed batch has accumulated."""
         hooks.call(self.module, "on_train_batch_end", self.outputs, self.batch, runner.batch_idx)
         if self._mark is not None:
-            self.tallies.undo(self._mark)
+            self.accumulators.undo(self._mark)
         runner.stop |= self.trainer.should_stop
 
     def step_schedulers(self, frequency: str, last: bool) -> None:
         """Step the schedulers that are due. At the end of an epoch, also merge the ranks' logs."""
         if frequency == "batch":
-            self._turn = self._runner.batch_idx + 1
-            self._step("step", self._turn, plateau=False)
+            self._batches_done = self._runner.batch_idx + 1
+            self._step("step", self._batches_done, plateau=False)
             self._postponed = last
             if not last:
-                self._step("step", self._turn, plateau=True)
+                self._step("step", self._batches_done, plateau=True)
             return
         self._step("epoch", self._replica.epoch + 1, plateau=False)
         self._modes = self._modes_now()
         self._rows = self._epoch.counts.rows
-        self._changed = self.tallies.changed(self._rows)
-        with self.tallies.metrics_of_all(self._collective):
-            self._logged = self.logbook.collect(self._collective)
-        self._used = self.logbook.take_used()
+        self._changed = self.accumulators.changed(self._rows)
+        with self.accumulators.metrics_of_all(self._collective):
+            self._logged = self.results.collect(self._collective)
+        self._used = self.results.take_used()
 
-    def _step(self, interval: str, turn: int, plateau: bool) -> None:
+    def _step(self, interval: str, count: int, plateau: bool) -> None:
         for each in self.trainer.lr_scheduler_configs:
-            due = each.interval == interval and turn % each.frequency == 0
+            due = each.interval == interval and count % each.frequency == 0
             if not due or each.reduce_on_plateau != plateau:
                 continue
             value = None
             if plateau:
-                value = self.logbook.of_this_step(str(each.monitor), self._collective)
+                value = self.results.of_this_step(str(each.monitor), self._collective)
             if value is not None or not plateau:
                 hooks.call(self.module, "lr_scheduler_step", each.scheduler, value)
                 continue
             lack = f"A scheduler watches {each.monitor!r}, which was not logged."
             if each.strict:
                 raise ValueError(
-                    f"{lack} {suggest(str(each.monitor), self.logbook.latest)} What "
+                    f"{lack} {suggest(str(each.monitor), self.results.latest)} What "
                     "validation_step logs needs validation_data."
                 )
             warn(f"{lack} It does not step.")
@@ -258,12 +258,12 @@ class LightningHooks(FrameworkHooks):
     def before_val_epoch(self, runner: Runner) -> None:
         """Call the hooks that begin a validation or test pass."""
         self.trainer.stage = self.evaluation
-        self.logbook.batch = -1
+        self.results.batch = -1
         if not self._fitting:
             self.set_up(STAGE_NAMES[self.evaluation])
         self._hook("start")
         self._hook("epoch_start")
-        self.tallies.begin()
+        self.accumulators.begin()
 
     def _hook(self, name: str, *arguments: Any) -> None:
         hooks.call(self.module, f"on_{self.evaluation}_{name}", *arguments)
@@ -282,45 +282,47 @@ class LightningHooks(FrameworkHooks):
 
         Within a fit the result is empty, and ``close_epoch`` returns the logged values instead.
         """
-        book = self.logbook
+        results = self.results
         collective = self._collective
-        book.batch = -1
-        book.rows = rows
-        with self.tallies.metrics_of_all(collective):
-            logged = book.collect(collective)
-            logged |= self._end(f"on_{self.evaluation}_epoch_end", self.tallies.changed(rows), [])
+        results.batch = -1
+        results.rows = rows
+        with self.accumulators.metrics_of_all(collective):
+            logged = results.collect(collective)
+            logged |= self._end(
+                f"on_{self.evaluation}_epoch_end", self.accumulators.changed(rows), []
+            )
             self._hook("end")
         self._logged |= logged
-        return {} if self._fitting else _apart(logged)
+        return {} if self._fitting else _with_free_keys(logged)
 
     def _end(self, hook: str, changed: Changes, used: list[Any]) -> dict[str, float]:
         """Call a hook that ends a pass, and return what it logs."""
-        with self.tallies.rows_of_all(self._collective, hook, changed) as view:
+        with self.accumulators.rows_of_all(self._collective, hook, changed) as coverage:
             hooks.call(self.module, hook)
-        logged = self.logbook.collect(self._collective, view.whole, view.partial)
-        for name in view.partial:
+        logged = self.results.collect(self._collective, coverage.whole, coverage.partial)
+        for name in coverage.partial:
             warn(
                 f"{hook} reads {name}, which each worker has from its own rows alone. If it is to "
                 "cover all rows, use a torchmetrics object, or keep the steps' outputs in a list."
             )
-        for metric in (*used, *self.logbook.take_used()):
+        for metric in (*used, *self.results.take_used()):
             metric.reset()
         return logged
 
     def close_epoch(self, stats: dict[str, Any]) -> dict[str, Any]:
         """Call ``on_train_epoch_end``, step the plateau schedulers, and return the epoch's logs."""
-        book = self.logbook
+        results = self.results
         own = {key: each for key, each in stats.items() if key.startswith("val_")}
-        book.latest |= {k: v for k, v in own.items() if isinstance(v, float)} | self._logged
+        results.latest |= {k: v for k, v in own.items() if isinstance(v, float)} | self._logged
         with self._in_training():
             if self._postponed:
-                self._step("step", self._turn, plateau=True)
-            book.rows = self._rows
-            with self.tallies.metrics_of_all(self._collective):
+                self._step("step", self._batches_done, plateau=True)
+            results.rows = self._rows
+            with self.accumulators.metrics_of_all(self._collective):
                 logged = self._logged | self._end("on_train_epoch_end", self._changed, self._used)
             self._step("epoch", self._replica.epoch + 1, plateau=True)
         self._runner.stop |= self.trainer.should_stop
-        return _apart(logged)
+        return _with_free_keys(logged)
 
     def before_pred_epoch(self, runner: Runner) -> None:
         """Make the operator call the prediction start hooks before its next batch."""
@@ -353,16 +355,16 @@ class LightningHooks(FrameworkHooks):
         """Return this rank's part of a snapshot."""
         added = self.extras()
         return {
-            "logs": self.logbook.state(),
-            "tallies": self.tallies.state(),
+            "logs": self.results.state(),
+            "tallies": self.accumulators.state(),
             "modes": self._modes,
             "added": added,
         }
 
     def restore(self, state: dict[str, Any]) -> None:
         """Restore what ``state`` returned."""
-        self.logbook.restore(state["logs"])
-        self.tallies.restore(state["tallies"])
+        self.results.restore(state["logs"])
+        self.accumulators.restore(state["tallies"])
         self._modes = state["modes"]
         # A hook that adds them may run on rank 0 alone.
         self.restore_extras(self._replica.from_first(state["added"]) | state["added"])

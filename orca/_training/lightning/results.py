@@ -37,7 +37,7 @@ class _Entry:
     last_at: int = -1
 
 
-class Logbook:
+class ResultCollection:
     """Holds the values logged since the last ``collect``.
 
     ``latest`` keeps the most recent value of every name that was ever logged.
@@ -54,7 +54,7 @@ class Logbook:
         self.rows = 0
         self.training = False
 
-    def __deepcopy__(self, memo: object) -> "Logbook":
+    def __deepcopy__(self, memo: object) -> "ResultCollection":
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -21,7 +21,7 @@ from orca._training.lightning import inspection
 from orca.learn import _torchmetrics
 
 # A layer's path, the name of its attribute, and the keys of the dicts within that.
-Place = tuple[Any, ...]
+AttributePath = tuple[Any, ...]
 # The hooks that run for each batch.
 _OF_BATCHES = [
     "training_step",
@@ -46,10 +46,10 @@ class Change(NamedTuple):
     counts_rows: bool
 
 
-Changes = dict[Place, Change]
+Changes = dict[AttributePath, Change]
 
 
-class View(NamedTuple):
+class Coverage(NamedTuple):
     """Describes which rows lie behind the attributes that an epoch-end hook reads."""
 
     # Whether the hook sees values from all ranks.
@@ -62,7 +62,9 @@ def _on(device: torch.device | str, value: Any) -> Any:
     return nested.apply(lambda t: t.detach().to(device) if torch.is_tensor(t) else t, value)
 
 
-def _within(place: Place, holder: dict[Any, Any], key: Any) -> Iterator[tuple[Place, Any, Any]]:
+def _within(
+    place: AttributePath, holder: dict[Any, Any], key: Any
+) -> Iterator[tuple[AttributePath, Any, Any]]:
     if isinstance(inner := holder[key], dict) and len(place) < 4 and len(inner) < 100:
         for each in (each for each in inner if type(each) in (str, int)):
             yield from _within((*place, each), inner, each)
@@ -91,7 +93,7 @@ def _copied(value: Any) -> Any:
     return copy.copy(value)
 
 
-def _differs_by_rank(place: Place, ranks: list[Changes]) -> bool:
+def _differs_by_rank(place: AttributePath, ranks: list[Changes]) -> bool:
     """Whether a counter depends on the rank's own rows.
 
     A count of steps is equal on all ranks. A count of rows may be equal too, but only by chance.
@@ -111,7 +113,7 @@ def _are_copies(ranks: list[list[Any]]) -> bool:
     return None not in first and all(sums(each) == first for each in ranks[1:])
 
 
-class Tallies:
+class Accumulators:
     """Tracks the metrics, lists and counters that a module fills from this rank's rows.
 
     While an epoch-end hook runs, they are replaced with the values over all ranks.
@@ -135,20 +137,20 @@ class Tallies:
         if self._ranks > 1:
             _torchmetrics.keep_apart(self.metrics.values())
 
-    def _slots(self) -> Iterator[tuple[Place, Any, Any]]:
+    def _slots(self) -> Iterator[tuple[AttributePath, Any, Any]]:
         """Yield the place, the containing dict and the key of each custom attribute of a layer."""
         for path, layer in self._module.named_modules():
             if path not in self.metrics:
                 for name in [name for name in vars(layer) if name not in TORCHS_OWN]:
                     yield from _within((path, name), vars(layer), name)
 
-    def _lists(self) -> dict[Place, list[Any]]:
+    def _lists(self) -> dict[AttributePath, list[Any]]:
         return {place: own[key] for place, own, key in self._slots() if type(own[key]) is list}
 
-    def _lengths(self) -> dict[Place, int]:
+    def _lengths(self) -> dict[AttributePath, int]:
         return {place: len(each) for place, each in self._lists().items()}
 
-    def _sums(self) -> dict[Place, Any]:
+    def _sums(self) -> dict[AttributePath, Any]:
         """Return copies of the counters that the batches only add to."""
         return {
             place: _copied(own[key])
@@ -156,10 +158,10 @@ class Tallies:
             if len(place) == 2 and key in self._added_to and _mark(own[key]) is not None
         }
 
-    def _attributes(self, place: Place) -> dict[str, Any]:
+    def _attributes(self, place: AttributePath) -> dict[str, Any]:
         return vars(self._module.get_submodule(place[0]))
 
-    def _marks(self) -> dict[Place, float]:
+    def _marks(self) -> dict[AttributePath, float]:
         """Return the length of each list, and the value of each counter."""
         found = {place: own[key] for place, own, key in self._slots()}
         for path, layer in self._module.named_modules():
@@ -204,10 +206,12 @@ class Tallies:
             _torchmetrics.clear(metric)
 
     @contextlib.contextmanager
-    def rows_of_all(self, collective: Collective, hook: str, changed: Changes) -> Iterator[View]:
+    def rows_of_all(
+        self, collective: Collective, hook: str, changed: Changes
+    ) -> Iterator[Coverage]:
         """Merge the lists and sums that a hook reads over all ranks, within a ``with`` block."""
         if collective.size == 1 or self._asks_other_ranks(hook):
-            yield View(True, [])
+            yield Coverage(True, [])
             return
         names = self._reached(hook)
         read = {place: each for place, each in changed.items() if place[1] in names}
@@ -223,7 +227,7 @@ class Tallies:
             sums = []
         partial = [".".join(filter(None, map(str, p))) for p in uneven if p not in sums]
         with self._joined(collective, lists) as joined, self._added_up(collective, sums):
-            yield View(joined or bool(sums), partial)
+            yield Coverage(joined or bool(sums), partial)
 
     def _asks_other_ranks(self, hook: str) -> bool:
         names = self._reached(hook)
@@ -231,7 +235,7 @@ class Tallies:
         return by_strategy or any(name.startswith(("all_gather", "all_reduce")) for name in names)
 
     @contextlib.contextmanager
-    def _joined(self, collective: Collective, places: list[Place]) -> Iterator[bool]:
+    def _joined(self, collective: Collective, places: list[AttributePath]) -> Iterator[bool]:
         """Concatenate lists in rank order within a block, and yield whether any was joined."""
         lists = self._lists()
         own = {p: lists[p][self._built.get(p, 0) :] for p in places if p in lists}
@@ -255,7 +259,7 @@ class Tallies:
             self._list_at(place)[span] = own.get(place, []) if place in kept else []
 
     @contextlib.contextmanager
-    def _added_up(self, collective: Collective, places: list[Place]) -> Iterator[None]:
+    def _added_up(self, collective: Collective, places: list[AttributePath]) -> Iterator[None]:
         """Replace counters with their sums over all ranks, within a ``with`` block."""
         if not places:
             yield
@@ -276,7 +280,7 @@ class Tallies:
         for place in places:
             self._attributes(place)[place[1]] = reset.get(place, own.get(place, 0))
 
-    def _list_at(self, place: Place) -> list[Any]:
+    def _list_at(self, place: AttributePath) -> list[Any]:
         holder = self._attributes(place)
         for key in place[1:-1]:
             holder = holder.setdefault(key, {})
