@@ -46,13 +46,18 @@ def plan(
         for saved in resumed["schedulers"] if resumed and lead else ():
             Schedule.skip(saved, lead)
         return span
-    if replica.framework is None:
-        _schedule(replica, span)
-    elif not _replace_all(replica, span, resumed is not None):
-        return span
-    if resumed and tuple(earlier) != span:
-        _catch_up(replica, resumed, lead)
+    uses_span = _build(replica, span, resumed is not None)
+    if uses_span and resumed and tuple(earlier) != span:
+        _catch_up(replica, resumed, span, lead)
     return span
+
+
+def _build(replica: Replica, span: FitExtent, resuming: bool) -> bool:
+    """Build the schedulers for a fit, and return whether they depend on its length."""
+    if replica.framework is not None:
+        return _replace_all(replica, span, resuming)
+    _schedule(replica, span)
+    return True
 
 
 def _lead(replica: Replica, feed: Feed, span: FitExtent, resume: dict[str, Any]) -> int:
@@ -146,22 +151,71 @@ def _suiting() -> Iterator[None]:
         ) from None
 
 
-def _catch_up(replica: Replica, resumed: dict[str, Any], lead: int) -> None:
-    """Advance the new schedulers to the saved step, after the run's length has changed."""
-    for scheduler, saved in zip(replica.schedulers, resumed["schedulers"], strict=False):
-        done = saved
-        if "last_epoch" not in saved:  # A chain of schedulers: ask its first member.
-            done = next(iter(saved.get("_schedulers") or ()), saved)
-        if isinstance(scheduler, ReduceLROnPlateau) or "last_epoch" not in done:
-            return
-        if replica.framework:
-            pace = replica.framework.scheduler_interval(scheduler)
-        else:
-            pace = None if replica.settings.scheduler_step_freq == "epoch" else 1
-        with warnings.catch_warnings(action="ignore"):  # torch warns of no optimizer step.
-            for _ in range(done["last_epoch"] + (lead // pace if pace else 0)):
-                scheduler.step()
-    now = copy.deepcopy({"schedulers": [each.state_dict() for each in replica.schedulers]})
+def _catch_up(replica: Replica, resumed: dict[str, Any], span: FitExtent, lead: int) -> None:
+    """Advance the new schedulers to the saved step, after the run's length has changed.
+
+    A scheduler that cannot be replayed, such as ReduceLROnPlateau, keeps its saved state. The
+    factor by which it has changed a learning rate is applied to the new schedule.
+    """
+    positions = [_position(each) for each in resumed["schedulers"]]
+    if set(positions) == {None}:
+        return
+    factors = []
+    if None in positions and resumed["resume"]["span"]:
+        factors = _factors_beyond_schedule(replica, resumed, positions)
+        _build(replica, span, resuming=True)
+    _replay(replica, positions, lead)
+    for group, factor in zip(_groups(replica), factors, strict=False):
+        group["lr"] = group["lr"] * factor
+
+    schedulers = copy.deepcopy([each.state_dict() for each in replica.schedulers])
+    for index, position in enumerate(positions[: len(schedulers)]):
+        if position is None:
+            schedulers[index] = resumed["schedulers"][index]
     pairs = zip(resumed["optimizers"], replica.optimizers, strict=True)
     optimizers = [{**s, "param_groups": own.state_dict()["param_groups"]} for s, own in pairs]
-    resumed.update(now, optimizers=optimizers)
+    resumed.update(schedulers=schedulers, optimizers=optimizers)
+
+
+def _position(saved: dict[str, Any]) -> int | None:
+    """Return how often a saved scheduler has stepped, or None if it cannot be replayed."""
+    if "last_epoch" not in saved:  # A chain of schedulers: ask its first member.
+        saved = next(iter(saved.get("_schedulers") or ()), saved)
+    if "min_lrs" in saved:  # ReduceLROnPlateau, whose steps need the values that it watched.
+        return None
+    return saved.get("last_epoch")
+
+
+def _replay(replica: Replica, positions: list[int | None], lead: int) -> None:
+    """Step each new scheduler to its position, and ``lead`` optimizer steps beyond it."""
+    for scheduler, position in zip(replica.schedulers, positions, strict=False):
+        if position is None:
+            continue
+        if replica.framework:
+            interval = replica.framework.scheduler_interval(scheduler)
+        else:
+            interval = None if replica.settings.scheduler_step_freq == "epoch" else 1
+        with warnings.catch_warnings(action="ignore"):  # torch warns of no optimizer step.
+            for _ in range(position + (lead // interval if interval else 0)):
+                scheduler.step()
+
+
+def _factors_beyond_schedule(
+    replica: Replica, resumed: dict[str, Any], positions: list[int | None]
+) -> list[float]:
+    """Return each group's saved rate, divided by what the saved run's schedule alone gives.
+
+    This leaves the replica with the schedulers of the saved run.
+    """
+    _build(replica, FitExtent(*resumed["resume"]["span"]), resuming=True)
+    _replay(replica, positions, lead=0)
+    saved_groups = [group for each in resumed["optimizers"] for group in each["param_groups"]]
+    factors = []
+    for group, saved in zip(_groups(replica), saved_groups, strict=False):
+        # A schedule that has ended at 0 shows no factor.
+        factors.append(float(saved["lr"] / group["lr"]) if group["lr"] else 1.0)
+    return factors
+
+
+def _groups(replica: Replica) -> list[dict[str, Any]]:
+    return [group for each in replica.optimizers for group in each.param_groups]

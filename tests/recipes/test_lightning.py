@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.optim import lr_scheduler
 
 import orca
 from orca.errors import WorkerError
@@ -144,6 +145,42 @@ def test_a_schedule_that_resumes_with_other_steps_ends_with_the_fit(tmp_path):
     assert [each["lr"] for each in found[2:]] == pytest.approx([e["lr"] for e in wanted[2:]])
 
 
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        lambda optimizer, steps: lr_scheduler.OneCycleLR(optimizer, 0.3, total_steps=steps),
+        lambda optimizer, steps: lr_scheduler.LinearLR(optimizer, 0.1, total_iters=steps // 2),
+    ],
+    ids=["one cycle", "warm-up"],
+)
+@pytest.mark.parametrize("order", [1, -1], ids=["plateau last", "plateau first"])
+def test_a_schedule_beside_a_plateau_is_stretched_when_a_run_is_extended(schedule, order, tmp_path):
+    def configure(module, optimizer):
+        by_steps = schedule(optimizer, module.trainer.estimated_stepping_batches)
+        # No epoch counts as better than the first, so every second one halves the rate.
+        plateau = lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=1, threshold=0.99)
+        configs = [
+            {"scheduler": by_steps, "interval": "step"},
+            {"scheduler": plateau, "monitor": "val_loss"},
+        ]
+        return [optimizer], configs[::order]
+
+    class Rates(Callback):
+        def before_train_iter(self, runner):
+            found.append(runner.optimizer.param_groups[0]["lr"])
+
+    class TheirRates(Classifier):
+        def on_train_batch_start(self, batch, index):
+            wanted.append(self.trainer.optimizers[0].param_groups[0]["lr"])
+
+    found, wanted = [], []
+    by_lightning(seeded(TheirRates, configure), 7)
+    module = seeded(Classifier, configure)
+    fit(estimator(module, model_dir=tmp_path), 4, resume=True)
+    fit(estimator(module, model_dir=tmp_path), 7, resume=True, callbacks=Rates())
+    assert found == pytest.approx(wanted[len(wanted) * 4 // 7 :])
+
+
 class Anneals(Classifier):
     def __init__(self):
         super().__init__()
@@ -201,7 +238,7 @@ def test_one_of_lightnings_checkpoints_loads_and_trains_on(tmp_path):
     wanted, *_ = by_lightning(module, 4)
     by_lightning(module, 2)[2].save_checkpoint(tmp_path / "theirs.ckpt")
     est = estimator(module)
-    est.load(tmp_path / "theirs.ckpt")
+    est.load(Estimator.latest_checkpoint(tmp_path))
     est.save(tmp_path / "ours.ckpt")
     (est := estimator(module)).load(tmp_path / "ours.ckpt")
     assert [each["epoch"] for each in fit(est, 2)] == [3, 4]
@@ -295,6 +332,16 @@ def test_other_mistakes_are_named():
         est.fit(lambda config, batch_size: iter([tuple(map(torch.as_tensor, TRAIN.values()))]))
     with pytest.raises(WorkerError, match="watches 'val_loss', which was not logged"):
         estimator(Classifier(FORMS["a monitor"])).fit(TRAIN)
+
+
+@pytest.mark.filterwarnings("error:.*training_step")
+def test_from_torch_takes_a_module_without_a_training_step_in_silence():
+    class Plain(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Linear(1, 1)
+
+    assert isinstance(Estimator.from_torch(model=Plain(), optimizer=sgd).get_model(), Plain)
 
 
 class Gathers(Classifier):
