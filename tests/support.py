@@ -2,9 +2,9 @@
 
 import copy
 import os
+import shutil
 import subprocess
 import sys
-import textwrap
 import time
 from pathlib import Path
 
@@ -176,7 +176,7 @@ def run(command, cwd=None, timeout=280, **variables):
     return done
 
 
-def run_program(folder, text, *arguments, prefix=(), **variables):
-    """Run a user's program in a process of its own."""
-    (folder / "program.py").write_text(textwrap.dedent(text))
+def run_program(folder, program, *arguments, prefix=(), **variables):
+    """Copy a program's file to a folder, and run it there as a user's script."""
+    shutil.copy(program, folder / "program.py")
     return run([*prefix, sys.executable, folder / "program.py", *arguments], folder, **variables)

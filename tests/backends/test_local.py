@@ -43,7 +43,7 @@ def pids_in(folder):
 def test_a_script_needs_no_guard_and_no_ray_and_leaves_nothing(tmp_path):
     (scratch := tmp_path / "tmp").mkdir()
     (tmp_path / "ray.py").write_text("raise SystemExit('Ray was imported')")
-    done = run_program(tmp_path, PROGRAM.read_text(), TMPDIR=str(scratch))
+    done = run_program(tmp_path, PROGRAM, TMPDIR=str(scratch))
     assert done.stdout == "the script runs\nrows 16 False\n"
     assert len(pids_in(tmp_path)) == 2
     wait_until(lambda: all(map(is_gone, pids_in(tmp_path))))
@@ -139,5 +139,5 @@ def test_more_gpus_than_the_machine_has():
 
 
 def test_ranks_inherit_the_compiler_that_optimizers_import(tmp_path):
-    program = (ROOT / "tests/backends/programs/inherited_compiler.py").read_text()
+    program = ROOT / "tests/backends/programs/inherited_compiler.py"
     assert run_program(tmp_path, program).stdout == "[True, True]\n"

@@ -54,4 +54,4 @@ ON_OTHER_WORKERS = ROOT / "tests/cluster/programs/on_other_workers.py"
 @pytest.mark.cluster
 def test_spark_and_ray_workers_run_the_drivers_orca_whole_or_refuse(tmp_path, installed):
     make_another_version(installed)
-    run_program(tmp_path, ON_OTHER_WORKERS.read_text(), installed)
+    run_program(tmp_path, ON_OTHER_WORKERS, installed)

@@ -299,5 +299,5 @@ def test_the_estimator_wrapper(tmp_path, count):
 
 @pytest.mark.long
 def test_none_of_them_starts_a_jvm(tmp_path):
-    program = (ROOT / "tests/compat/programs/without_spark.py").read_text()
+    program = ROOT / "tests/compat/programs/without_spark.py"
     assert run_program(tmp_path, program).stdout == f"{[True] * 5}\n200\n"

@@ -8,6 +8,21 @@ from pathlib import Path
 
 import pytest
 
+from tests.deployment.jobs import JOBS
+from tests.support import ROOT
+
+
+@pytest.fixture
+def digits_csv():
+    return ROOT / "data" / "digits.csv"
+
+
+@pytest.fixture
+def users_modules(tmp_path):
+    """Put the modules that the jobs on digits import beside the program."""
+    for name in "digits.py", "networks.py":
+        shutil.copy(JOBS / name, tmp_path)
+
 
 @pytest.fixture
 def isolated(tmp_path):

@@ -32,8 +32,8 @@ def test_a_process_without_the_token_runs_no_task_and_starts_no_node(job, where)
 
 @LONG
 def test_nodes_grow_are_replaced_shrink_and_end_with_a_killed_driver(job):
-    script = '"$@"; echo "status $?"; "$1" -c "$AFTERWARDS"'
-    afterwards = "import time; time.sleep(5)\n" + NOTHING_IS_LEFT.read_text()
+    script = '"$@"; echo "status $?"; sleep 5; "$1" "$AFTERWARDS"'
+    afterwards = str(NOTHING_IS_LEFT)
     done = job("lasting_nodes", prefix=["bash", "-c", script, "bash"], AFTERWARDS=afterwards)
     assert "status 137" in done.stdout, done.stderr
     folders = done.stdout.split("folders ")[1].splitlines()[0].split()

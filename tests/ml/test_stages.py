@@ -87,7 +87,7 @@ def test_a_saved_pipeline_scores_in_a_new_process_without_ray(table, ray_cluster
 
     model = assembled(TorchEstimator(model=Mine(2, 1), labelCol="value")).fit(table)
     model.save(str(tmp_path / "pipeline"))
-    program = (ROOT / "tests/ml/programs/score_without_ray.py").read_text()
+    program = ROOT / "tests/ml/programs/score_without_ray.py"
     assert float(run_program(tmp_path, program).stdout) == pytest.approx(
         model.transform(table).first().prediction
     )

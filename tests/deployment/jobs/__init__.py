@@ -1,1 +1,5 @@
-"""Programs that the tests run, as ``python -m tests.deployment.jobs.NAME`` or from their text."""
+"""Programs that the tests run, as copies or with ``python -m``, and the modules they share."""
+
+from pathlib import Path
+
+JOBS = Path(__file__).parent
