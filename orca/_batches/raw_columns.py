@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from orca._arrow import arrays
+from orca._arrow import arrays, casting
 from orca._arrow.encoding import values
 from orca._arrow.table_stats import POLICIES, Policy
 from orca._batches.schema import Column, Field
@@ -59,13 +59,9 @@ def _fits(piece: pa.Array, dtype: np.dtype, nulls: Policy) -> bool:
         if isinstance(nulls, str | bytes) or not _fits(pa.array([float(nulls)]), dtype, "keep"):
             return False
         given = given[~np.isnan(given)]
-    with np.errstate(all="ignore"):
-        cast = given.astype(dtype)
-        if given.dtype.kind == "f" == dtype.kind:
-            return bool((np.isinf(cast) == np.isinf(given)).all())
-        if given.dtype.kind == "f" and (np.spacing(np.abs(given)) > 1).any():
-            return False  # It may have lost digits already.
-        return bool(((cast.astype(given.dtype) == given) & ((cast < 0) == (given < 0))).all())
+    if given.dtype.kind == "f" and dtype.kind != "f" and casting.may_be_rounded(given).any():
+        return False
+    return not casting.misfits(given, dtype).any()
 
 
 class HeldColumns:
@@ -144,10 +140,9 @@ def _filled_dtype(part: TensorPart) -> np.dtype:
         return dtype
     if not float(fill).is_integer():
         return np.dtype(np.float64)
-    fits = (
-        fill in (0, 1) if dtype.kind == "b" else np.iinfo(dtype).min <= fill <= np.iinfo(dtype).max
-    )
-    return dtype if fits else np.dtype(np.int64)
+    if casting.misfits(np.array([fill]), dtype).any():
+        return np.dtype(np.int64)
+    return dtype
 
 
 def _numbers(part: TensorPart, piece: pa.Array, dtype: np.dtype) -> np.ndarray:
@@ -155,14 +150,15 @@ def _numbers(part: TensorPart, piece: pa.Array, dtype: np.dtype) -> np.ndarray:
     if dtype.kind != "f" and pa.types.is_integer(piece.type):
         whole = arrays.to_whole(piece, ())
         result = whole.astype(dtype)
-        changed = (result < 0) != (whole < 0)
+        changed = casting.misfits(whole, dtype)
         if piece.null_count:
             result[np.isnan(dense)] = part.fill
     else:
         result = part.filled(dense).astype(dtype)
         changed = np.zeros(len(piece), bool)
         if dtype.kind == "f" and arrays.holds_whole(piece.type):
-            for row in np.flatnonzero(np.abs(dense.astype(dtype)) >= 2.0**53):
+            # Python compares these, as NumPy has no integers for the largest decimals.
+            for row in np.flatnonzero(casting.may_be_rounded(dense.astype(np.float64))):
                 changed[row] = int(result[row]) != int(piece[row].as_py())
     if changed.any():
         raise DataError(

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from orca._arrow import arrays, vectors
+from orca._arrow import arrays, casting, vectors
 from orca._arrow.table_stats import ColumnStats, Policy
 from orca.errors import DataError
 
@@ -119,7 +119,10 @@ class TensorPart:
 
     @contextlib.contextmanager
     def narrowing(self, dtype: torch.dtype) -> Iterator[None]:
-        """Raise if a cast in the block overflows to infinity, unless the user chose the dtype."""
+        """Raise if a cast in the block overflows to infinity, unless the user chose the dtype.
+
+        NumPy notices that as it copies, where ``casting.misfits`` would read every float again.
+        """
         try:
             with np.errstate(over="raise" if self.asked is None else "ignore"):
                 yield
@@ -144,8 +147,7 @@ class TensorPart:
                 f'Pass handle_invalid="skip", or a fill value: {{{self.names[0]!r}: 0}}.'
             )
         if self.asked is None and values.dtype.kind in "fu" and not known_whole:
-            with np.errstate(invalid="ignore"):
-                wrong = values.astype(numpy_dtype(dtype)) != values
+            wrong = casting.misfits(values, numpy_dtype(dtype))
             if wrong.any():
                 raise DataError(
                     f"{self._culprit(values, wrong)}, where a whole number that fits {dtype} is "
@@ -156,10 +158,8 @@ class TensorPart:
     def _check_exact(self, values: np.ndarray, dtype: torch.dtype) -> None:
         limit = 2 / torch.finfo(dtype).eps
         if not (int(values.max()) > limit or int(values.min()) < -limit):
-            return
-        rounded = torch.from_numpy(values.astype(np.float64)).to(dtype).double().numpy()
-        with np.errstate(invalid="ignore"):
-            wrong = rounded.astype(values.dtype) != values
+            return  # The usual case, which needs no copy of the values.
+        wrong = casting.misfits(values, str(dtype).removeprefix("torch."))
         if wrong.any():
             raise DataError(
                 f"{self._culprit(values, wrong)}, which {dtype} would round. Pass "

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from orca._arrow import arrays, shards, spans, vectors
+from orca._arrow import arrays, casting, shards, spans, vectors
 from orca._arrow.encoding import values
 from orca.errors import DataError
 
@@ -190,19 +190,21 @@ def _require_numbers(cells: list[Any]) -> None:
 
 def _numbers(array: pa.Array, kind: pa.DataType) -> pa.Array:
     """Cast numbers to ``kind``. Raise for an overflow, or a float that is no exact integer."""
+    dtype = arrays.number_dtype(kind)
+    assert dtype is not None
     if pa.types.is_floating(kind):
-        with np.errstate(over="ignore"):
-            wide = arrays.to_dense(array, ())
-            narrow = wide.astype(arrays.number_dtype(kind))
-        if (lost := np.isinf(narrow) & np.isfinite(wide)).any():
-            raise ValueError(f"{wide[lost][0]} is too large for that")
-        return pa.array(narrow, mask=array.is_null().to_numpy(zero_copy_only=False))
+        wide = arrays.to_dense(array, ())
+        # Checked as floats, because an integer may be rounded here.
+        if len(wrong := wide[casting.misfits(wide.astype(np.float64), dtype)]):
+            raise ValueError(f"{wrong[0]} is too large for that")
+        return pa.array(wide.astype(dtype), mask=array.is_null().to_numpy(zero_copy_only=False))
     if pa.types.is_floating(array.type):
-        floats = (array := values.plain(array)).to_numpy(zero_copy_only=False)
-        if len(wrong := floats[(floats != np.trunc(floats)) & ~np.isnan(floats)]):
-            raise ValueError(f"{wrong[0]} is not a whole number")
-        if len(wrong := floats[np.spacing(np.abs(floats)) > 1]):
+        array = values.plain(array)
+        floats = array.drop_null().to_numpy()
+        if len(wrong := floats[casting.may_be_rounded(floats)]):
             raise ValueError(f"the float {wrong[0]:.0f} may have lost digits")
+        if len(wrong := floats[casting.misfits(floats, dtype)]):
+            raise ValueError(f"{wrong[0]} is not a whole number that fits that type")
     return array.cast(kind)
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
-from orca._arrow import arrays, nested, shards
+from orca._arrow import arrays, casting, nested, shards
 from orca.errors import DataError
 
 if TYPE_CHECKING:
@@ -70,7 +70,7 @@ def side_by_side(frame: pd.DataFrame, widths: dict[Any, int]) -> np.ndarray:
     matrix = np.hstack([block for block, _ in found])
     for name, (block, whole) in zip(frame, found, strict=True):
         if matrix.dtype.kind == "f" and whole:
-            if np.nanmax(np.abs(block.astype(float)), initial=0) >= 2**53:
+            if casting.may_be_rounded(block.astype(float)).any():
                 raise DataError(
                     f"Column {name!r} has integers that would be rounded as floats. "
                     "Pass the pandas shards to fit with feature_cols, which keeps each dtype."
@@ -98,12 +98,11 @@ def _float32(key: str, cells: list[Any]) -> np.ndarray:
             result = exact.astype(np.float32)
     except (TypeError, ValueError, OverflowError) as error:
         raise DataError(f"The pairs' {key} must be numbers of one shape: {error}") from None
+    if not (np.abs(result) >= 2**24).any():  # float32 holds every smaller integer.
+        return result
     # Check each original value, as np.asarray has turned integers next to floats into floats.
-    for given in map(np.asarray, nested.leaves(cells)) if (np.abs(result) >= 2**24).any() else ():
-        with np.errstate(over="ignore", invalid="ignore"):
-            narrow = given.astype(np.float32)
-            rounded = given.dtype.kind in "iu" and (narrow.astype(given.dtype) != given).any()
-        if rounded or (np.isinf(narrow) != np.isinf(given.astype(float))).any():
+    for given in nested.leaves(cells):
+        if casting.misfits(np.asarray(given), "float32").any():
             raise DataError(
                 f"The pairs' {key} has numbers that float32 would round or make infinite. Build "
                 'the {"x", "y"} shards with transform_shard.'

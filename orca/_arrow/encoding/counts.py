@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from orca._arrow import hashing
+from orca._arrow import casting, hashing
 from orca._arrow.encoding import spelling, values
 from orca.errors import DataError
 
@@ -228,7 +228,7 @@ def as_fitted(name: str, distinct: pa.Array, fitted: pa.DataType) -> pa.Array:
     numbers = distinct.to_numpy(zero_copy_only=False)
     if fitted == pa.float32():
         return distinct.cast(fitted, safe=False)
-    if fitted != pa.float64() and len(lossy := numbers[np.spacing(np.abs(numbers)) > 1]):
+    if fitted != pa.float64() and len(lossy := numbers[casting.may_be_rounded(numbers)]):
         raise DataError(
             f"Column {name!r} was of type {fitted} at fit, and is {distinct.type} now, which has "
             f'rounded an id such as {lossy[0]:.0f}. Keep it whole: in pandas, read it as "Int64".'
