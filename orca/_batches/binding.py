@@ -157,6 +157,11 @@ class Binding:
             self._check_leak(features, labels)
         return dataclasses.replace(known, features=features, labels=labels)
 
+    def depends_on_values(self, schema: Schema) -> bool:
+        """Whether a feature has another dtype than in ``schema``, so that its values must fit."""
+        fields = nested.leaves(schema.features.tree) if schema.features else ()
+        return any(map(self._has_other_dtypes, fields))
+
     def _check_leak(self, features: Side, labels: Side) -> None:
         """Raise for a label among the features, unless the model is to reconstruct its input."""
         inputs = set(_columns(features))

@@ -39,7 +39,7 @@ class OutputFolder:
 
     def __init__(self, output: Output) -> None:
         self.output = output
-        # The draft files of each finished piece of the data, by the piece's index.
+        # The draft files of each finished split or partition, by its index.
         self.done: dict[int, list[OutputFile]] = {}
         self._filesystem, self._path = files.locate(output.folder)
         self._published: list[str] = []

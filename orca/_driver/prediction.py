@@ -1,6 +1,7 @@
 """The driver's side of ``predict``: sends each kind of data to the workers, and gets results."""
 
 import contextlib
+import functools
 import itertools
 import uuid
 from collections.abc import Callable, Iterator
@@ -28,14 +29,8 @@ from orca._runtime.cluster.runtime import RUNTIME
 from orca._runtime.log import warn
 from orca._training.protocol import RunPlan, Written
 from orca._workers.backends.group import Group
-from orca._workers.jobs.calls import (
-    PredictBatches,
-    PredictCreated,
-    PredictPieces,
-    Probe,
-    Serve,
-    Timings,
-)
+from orca._workers.jobs import calls
+from orca._workers.jobs.calls import Predict, PredictCreated, Probe, Timings
 from orca.data import _written
 from orca.data._local import LocalXShards, of_files
 from orca.data._xshards import XShards
@@ -134,7 +129,7 @@ def _rows_in(done: dict[int, list[OutputFile]]) -> int:
 
 
 def _of_splits(
-    splits: Splits,
+    readable: Splits,
     selection: Selection,
     group: Group,
     plan: RunPlan,
@@ -142,7 +137,8 @@ def _of_splits(
     folder: OutputFolder,
 ) -> list[Timings]:
     """Have the workers predict and write the splits that no earlier attempt has finished."""
-    left = [each for each in enumerate(splits[0]) if each[0] not in folder.done]
+    splits, read = readable
+    left = [(place, split) for place, split in enumerate(splits) if place not in folder.done]
     rank_arguments = [dict(left[rank :: group.size]) for rank in range(group.size)]
     others = group.on_event
     group.on_event = lambda event: (
@@ -150,9 +146,8 @@ def _of_splits(
         if isinstance(event, Written)
         else others(event)
     )
-    answers = group.run(
-        PredictPieces(plan, selection, size, splits[1], folder.output), rank_arguments
-    )
+    score = functools.partial(calls.write_splits, read, folder.output)
+    answers = group.run(Predict(plan, selection, size, score), rank_arguments)
     return [answer.timings for answer in answers]
 
 
@@ -188,12 +183,12 @@ def _of_shards(
     assigned = 0
     for index, batch in enumerate(data.batches):
         for start in range(0, batch.num_rows, share or 1):
-            for split in batches.split(batch[start : start + share], size):
+            for rows in batches.split(batch[start : start + share], size):
                 rank = min(assigned // share, group.size - 1)
-                rank_arguments[rank].append(batches.to_bytes(split))
+                rank_arguments[rank].append(batches.to_bytes(rows))
                 owners.append(index)
-                assigned += split.num_rows
-    answers = group.run(PredictBatches(plan, data.selection, size), rank_arguments)
+                assigned += rows.num_rows
+    answers = group.run(Predict(plan, data.selection, size, calls.predict_batches), rank_arguments)
     columns: list[list[pa.Array]] = [[] for _ in data.batches]
     for owner, column in zip(owners, (c for each in answers for c in each.values), strict=True):
         columns[owner].append(column)
@@ -241,7 +236,7 @@ class _Tasks:
         ``count`` returns the number of rows in the action's result.
         """
         with self.data.job(action) as future:
-            job = Serve(self.plan, self.data.selection, self.scorer.batch_size)
+            job = Predict(self.plan, self.data.selection, self.scorer.batch_size, calls.serve)
             answers = self.group.run(job, until=future)
             result = future.result()
         if self.scorer.alone is not None:

@@ -37,6 +37,8 @@ class Predictor:
         row_parts: per_row.RowParts | None = None,
     ) -> None:
         """Predictors of one replica may share ``row_parts``, so that the model is probed once."""
+        self.selection = selection
+        self.batch_size = batch_size
         self._row_parts = row_parts or per_row.RowParts()
         self._processes = preprocess_workers
         self._cut = 0
@@ -45,13 +47,14 @@ class Predictor:
         self._schema = replica.schema
         self._preparation = preparation = replica.recipe.preparation(selection, replica.settings)
         self._rules = dataclasses.replace(replica.rules, handle_invalid=preparation.handle_invalid)
-        self._selection = preparation.selection
+        self._prepared = preparation.selection
         self._task = replica.recipe.task if replica.recipe.classifies else None
-        self._batch_size = batch_size
         self._by_forward = predicts_by_forward(replica.operator)
         self._step = step or replica.operator.predict_batch
         # Shapes so far, so that rows of another length are noticed whichever batch they are in.
         self._seen: dict[str, ColumnStats] = {}
+        # The types and shapes for which the schema is settled, whatever the values are.
+        self._settled_for: object = None
 
     def predict(self, batch: pa.RecordBatch) -> pa.Array:
         """Return one prediction a row: null where ``handle_invalid`` skips the row."""
@@ -90,7 +93,7 @@ class Predictor:
         if not kept.num_rows:
             return [], [], mask, None
         if preparation.acts:
-            table_stats = TableStats(self._selection, self._rules.handle_invalid)
+            table_stats = TableStats(self._prepared, self._rules.handle_invalid)
             kept, _ = table_stats.admit(preparation.apply(kept))
             preparation.warn(preparation.unseen)
         for name, facts in table_stats.columns.items():
@@ -99,10 +102,9 @@ class Predictor:
             facts.shapes = seen.shapes
             facts.has_null = seen.has_null
         rows = kept.num_rows
-        size = self._batch_size
-        binding = Binding(self._rules, self._selection, table_stats)
-        # Rows that do not fit the model's schema are bound afresh, for the rest of this call.
-        self._schema = binding.settle(self._schema, lambda: [kept])
+        size = self.batch_size
+        binding = Binding(self._rules, self._prepared, table_stats)
+        self._settle(binding, kept)
         converter = Converter(self._schema, binding, size, "predict")
         self._replica.follow(self._schema)
         sizes = [min(size, rows - start) for start in range(0, rows, size)]
@@ -120,6 +122,19 @@ class Predictor:
             )
             self._cut += len(sizes)
         return (features for features, _ in batches), sizes, mask, order
+
+    def _settle(self, binding: Binding, rows: pa.RecordBatch) -> None:
+        """Settle the schema for the first rows, and again only for rows that could change it.
+
+        Rows that do not fit the model's schema are bound afresh, for the rest of this call.
+        """
+        stats = binding.table_stats
+        columns = {name: (c.type, c.shapes, c.has_null) for name, c in stats.columns.items()}
+        layout = (stats.structures, columns)
+        if layout == self._settled_for:
+            return
+        self._schema = binding.settle(self._schema, lambda: [rows])
+        self._settled_for = None if binding.depends_on_values(self._schema) else layout
 
     def _column(self, outputs: list[Any]) -> pa.Array:
         """Join the batches' outputs, adding probabilities and classes for a classifier."""
@@ -156,7 +171,7 @@ class Predictor:
     def _type_by_trial(self, schema: pa.Schema) -> pa.DataType | None:
         layers = self._replica.parts().layers.values()
         width = next((each.in_features for each in layers if isinstance(each, nn.Linear)), 2)
-        widths = {name: len(members) for name, members in self._selection.packed.items()}
+        widths = {name: len(members) for name, members in self._prepared.packed.items()}
         with contextlib.suppress(Exception):  # The model need not take made-up rows.
             cells = [_made_up(each.type, widths.get(each.name, width)) for each in schema]
             rows = [

@@ -135,7 +135,7 @@ class Received(Event):
 
 @dataclass(frozen=True)
 class Written(Event):
-    """Reports that the predictions for the input piece at ``place`` are complete in ``parts``."""
+    """Reports that the predictions for the split at ``place`` are complete in ``parts``."""
 
     place: int
     parts: list["OutputFile"]

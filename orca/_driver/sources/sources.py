@@ -143,7 +143,7 @@ class TableSource(Source):
 def _read_selected(
     read: Reader, selection: Selection, argument: list[Any]
 ) -> Iterator[pa.RecordBatch]:
-    return (select(batch, selection) for piece in argument for batch in read(piece))
+    return (select(batch, selection) for split in argument for batch in read(split))
 
 
 def _read_fragment(
@@ -201,10 +201,11 @@ class FileSource(TableSource):
 
     def deliver(self, group: Group, share: float = 1.0) -> Rows:
         """Divide the splits among the ranks. Without splits, send the rows from the driver."""
-        if (pieces := self.splits(group, [])) is None:
+        if (readable := self.splits(group, [])) is None:
             return self.held(labelled=True).deliver(group, share)
-        rank_arguments = [pieces[0][rank :: group.size] for rank in range(group.size)]
-        read = functools.partial(_read_selected, pieces[1], self.selection)
+        splits, read_split = readable
+        rank_arguments = [splits[rank :: group.size] for rank in range(group.size)]
+        read = functools.partial(_read_selected, read_split, self.selection)
         return self._have_read(group, share, read, rank_arguments)
 
 

@@ -121,63 +121,60 @@ class Predicted(Generic[Result]):
 
 
 @dataclass(frozen=True)
-class _Predict(Job[RankArgument, Predicted[Result]], Generic[RankArgument, Result]):
+class Predict(Job[RankArgument, Predicted[Result]], Generic[RankArgument, Result]):
+    """Runs the model on Arrow rows, between the callbacks' hooks."""
+
     plan: RunPlan
     selection: Selection
     batch_size: int
+    # Gets the rows and hands on their predictions: predict_batches, write_splits or serve.
+    score: Callable[[Worker, Predictor, RankArgument], Result]
 
-    def _prediction(self, worker: Worker) -> Prediction:
-        return Prediction(worker.replica, self.selection, self.batch_size, self.plan, worker.emit)
-
-
-class PredictBatches(_Predict[list[pa.Buffer], list[pa.Array]]):
-    """Runs the model on the serialised Arrow batches that each rank is given."""
-
-    def run(self, worker: Worker, argument: list[pa.Buffer]) -> Predicted[list[pa.Array]]:
-        """Return one column of predictions for each batch."""
-        with self._prediction(worker).running() as predictor:
-            columns = [predictor.predict(batches.from_bytes(piece)) for piece in argument]
-        return Predicted(columns, worker.replica.timers.drain())
+    def run(self, worker: Worker, argument: RankArgument) -> Predicted[Result]:
+        """Return the result of ``score``."""
+        replica = worker.replica
+        prediction = Prediction(replica, self.selection, self.batch_size, self.plan, worker.emit)
+        with prediction.running() as predictor:
+            values = self.score(worker, predictor, argument)
+        return Predicted(values, replica.timers.drain())
 
 
-@dataclass(frozen=True)
-class PredictPieces(_Predict[dict[int, Any], None]):
-    """Reads files or blocks, and writes their rows out with the predictions.
+def predict_batches(worker: Worker, predictor: Predictor, given: list[pa.Buffer]) -> list[pa.Array]:
+    """Return one column of predictions for each serialised batch."""
+    return [predictor.predict(batches.from_bytes(each)) for each in given]
 
-    Each rank's argument maps the position of a piece in the input to that piece.
+
+def write_splits(
+    read: Callable[[Any], Iterable[pa.RecordBatch]],
+    output: "Output",
+    worker: Worker,
+    predictor: Predictor,
+    splits: dict[int, Any],
+) -> None:
+    """Write the rows of splits with their predictions. The keys are their places in the input.
+
+    Each split is reported at once, so that it is not done again if a worker is lost.
     """
-
-    read: Callable[[Any], Iterable[pa.RecordBatch]]
-    output: "Output"
-
-    def run(self, worker: Worker, argument: dict[int, Any]) -> Predicted[None]:
-        """Report each piece at once, so that it is not done again if a worker is lost."""
-        with self._prediction(worker).running() as predictor:
-            for place, piece in argument.items():
-                scored = (
-                    self.output.beside(rows, predictor.predict(select(rows, self.selection)))
-                    for batch in self.read(piece)
-                    for rows in batches.split(batch, self.batch_size)
-                )
-                worker.emit(Written(place, self.output.write(scored)))
-        return Predicted(None, worker.replica.timers.drain())
+    for place, split in splits.items():
+        scored = (
+            output.beside(rows, predictor.predict(select(rows, predictor.selection)))
+            for batch in read(split)
+            for rows in batches.split(batch, predictor.batch_size)
+        )
+        worker.emit(Written(place, output.write(scored)))
 
 
-class Serve(_Predict[None, int]):
-    """Answers prediction requests from Spark's tasks until the driver says their job is over."""
-
-    def run(self, worker: Worker, argument: None) -> Predicted[int]:
-        """Serve requests until the tasks are done, and return the number of rows predicted."""
-        rows = 0
-        inbox = worker.inbox
-        assert inbox is not None
-        with self._prediction(worker).running() as predictor:
-            while not worker.finished.is_set():
-                if (request := inbox.next_request(0.02)) is not None:
-                    rows += request.batch.num_rows
-                    request.reply(pa.record_batch([predictor.predict(request.batch)], ["answer"]))
-        worker.close_inbox()
-        return Predicted(rows, worker.replica.timers.drain())
+def serve(worker: Worker, predictor: Predictor, argument: None) -> int:
+    """Answer Spark's tasks until the driver says their job is over. Return the number of rows."""
+    rows = 0
+    inbox = worker.inbox
+    assert inbox is not None
+    while not worker.finished.is_set():
+        if (request := inbox.next_request(0.02)) is not None:
+            rows += request.batch.num_rows
+            request.reply(pa.record_batch([predictor.predict(request.batch)], ["answer"]))
+    worker.close_inbox()
+    return rows
 
 
 @dataclass(frozen=True)
@@ -190,17 +187,24 @@ class Shards:
 
 
 @dataclass(frozen=True)
-class PredictCreated(_Predict[None, Shards]):
-    """Runs the model on the batches of a data creator."""
+class PredictCreated(Job[None, Predicted[Shards]]):
+    """Runs the model on the batches of a data creator.
 
+    ``Predict`` cannot: these are tensors and not Arrow rows, and the creator must run before the
+    first hook, as it does in ``fit`` and ``evaluate``.
+    """
+
+    plan: RunPlan
+    selection: Selection
+    batch_size: int
     data: FeedSpec
 
     def run(self, worker: Worker, argument: None) -> Predicted[Shards]:
         """Return the batches with their predictions, as shards."""
-        feed = self.data.open(
-            worker, BatchOptions.of("validation", self.batch_size), worker.replica.schema
-        )
-        prediction = self._prediction(worker)
+        replica = worker.replica
+        batching = BatchOptions.of("validation", self.batch_size)
+        feed = self.data.open(worker, batching, replica.schema)
+        prediction = Prediction(replica, self.selection, self.batch_size, self.plan, worker.emit)
         with prediction.running():
             shards = Shards(prediction.shards_of(feed), isinstance(feed, SplitDataset))
-        return Predicted(shards, worker.replica.timers.drain())
+        return Predicted(shards, replica.timers.drain())
