@@ -190,7 +190,8 @@ class TrainedModel:
             feature_cols: The model's input columns. The default is those that it was trained on.
             batch_size: The number of rows that the model gets at a time.
             output_col: The name of the new column.
-            output_type: The Spark type of the new column, as in the estimator's ``transform``.
+            output_type: The Spark type of the new column. The default is the type that
+                ``export`` stored.
 
         Returns:
             A lazy DataFrame with the columns of ``df`` and the predictions.

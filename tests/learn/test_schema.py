@@ -6,6 +6,8 @@ import pytest
 import torch
 from torch import nn
 
+import orca
+from orca._batches.binding import Binding
 from orca.data._local import LocalXShards
 from orca.learn.pytorch import TrainingOperator
 from tests.support import adam, estimator, predictions, regression
@@ -199,3 +201,38 @@ def test_a_shard_of_nulls_leaves_the_dtype_for_preprocess_as_it_was():
     pieces = [pd.DataFrame({"id": ids}) for ids in ([None], [5])]
     of_ids([1, 2], handle_invalid={"id": 7}).predict(LocalXShards(pieces))
     np.testing.assert_array_equal(hashed_ids.got, np.array([5]), strict=True)
+
+
+def test_one_call_settles_it_again_only_for_batches_of_another_type(monkeypatch):
+    est = of_ids([1, 2])
+    settled = []
+    settle = Binding.settle
+
+    def counted(binding, *arguments):
+        settled.append(str(binding.table_stats.columns["id"].dtype))
+        return settle(binding, *arguments)
+
+    monkeypatch.setattr(Binding, "settle", counted)
+    # The first floats fit the integers of training, which says nothing of the next ones.
+    shards = [pd.DataFrame({"id": [each]}) for each in (1, 2, 3, 4.0, 5.5, 6.5)]
+    with pytest.warns(UserWarning, match="'id' was int64 in training"):
+        est.predict(LocalXShards(shards))
+    assert settled == ["int64", "float64", "float64"]
+    assert hashed_ids.got.tolist() == [6.5]
+
+
+def test_transform_takes_the_type_of_evaluation_mode_and_an_export_reads_no_rows(spark, tmp_path):
+    class Decides(nn.Linear):
+        def forward(self, x):
+            scores = super().forward(x)
+            return scores if self.training else scores.argmax(1)
+
+    est = estimator(model=Decides(2, 3), loss=nn.CrossEntropyLoss())
+    est.fit(TABLE, feature_cols=["a", "item"], label_cols="y")
+    df = spark.createDataFrame(TABLE[["a", "item"]])
+    assert est.transform(df).dtypes[-1] == ("prediction", "bigint")
+    model = orca.load_model(est.export(tmp_path))
+    unreadable = df.where("assert_true(a < 0) is null")
+    assert model.transform(unreadable).dtypes[-1] == ("prediction", "bigint")
+    found = [row.prediction for row in model.transform(df).collect()]
+    assert found == model.predict(TABLE)["prediction"].tolist()

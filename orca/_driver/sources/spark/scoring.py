@@ -157,6 +157,34 @@ def warn_without_gpus(session: SparkSession, settings: Settings) -> None:
         )
 
 
+def _known_type(
+    session: SparkSession, model: Servable, asked: types.DataType | str | None
+) -> types.DataType | None:
+    """Return the predictions' type if the user has given it or the model has stored it."""
+    if asked is None:
+        return None if model.output_type is None else spark_type(model.output_type)
+    kind = session.range(0).select(functions.lit(None).cast(asked)).schema[0].dataType
+    task = model.recipe.task
+    if task is None or not task.classifies:
+        return kind
+    kinds = kind, types.ArrayType(types.FloatType()), spark_type(task.classes.type)
+    return types.StructType(list(map(types.StructField, predictions.SEVERAL, kinds)))
+
+
+def _sampled_type(
+    df: DataFrame, projection: Projection, model: Servable, batch_size: int
+) -> types.DataType:
+    """Predict a few rows on the driver, and return the predictions' type."""
+    rows = None if df.isStreaming else sample(projection, model.recipe, model.settings)
+    found = Predictor(model.build(), projection.selection, batch_size).type_for(rows)
+    if found is None:
+        raise ValueError(
+            f"{'A stream' if df.isStreaming else 'This DataFrame'} has no rows to learn the "
+            'output\'s type from. Pass output_type, such as "float" or "array<float>".'
+        )
+    return spark_type(found)
+
+
 def transform(
     df: DataFrame,
     model: Servable,
@@ -171,27 +199,13 @@ def transform(
     names = predictions.names_for(name, model.recipe.classifies)
     require_new_column(df, *names)
     projection = project(df, selection, model.recipe, model.settings)
-    if output_type is not None:
-        typed = df.sparkSession.range(0).select(functions.lit(None).cast(output_type))
-        kind = typed.schema[0].dataType
-        if (task := model.recipe.task) is not None and task.classifies:
-            kinds = kind, types.ArrayType(types.FloatType()), spark_type(task.classes.type)
-            kind = types.StructType(list(map(types.StructField, predictions.SEVERAL, kinds)))
-        if model.recipe.encoding is not None and not df.isStreaming:
-            # Only on the driver does the user see a warning of a null or unseen column.
-            preparation = model.recipe.preparation(projection.selection, model.settings)
-            raw = sample(projection, model.recipe, model.settings)
-            model.recipe.encoding.inspect(preparation.filled(raw))
-    else:
-        rows = None if df.isStreaming else sample(projection, model.recipe, model.settings)
-        found = None if rows is not None and rows.num_rows else model.output_type
-        if found is None:
-            found = Predictor(model.build(), projection.selection, batch_size).type_for(rows)
-        if found is None:
-            raise ValueError(
-                f"{'A stream' if df.isStreaming else 'This DataFrame'} has no rows to learn the "
-                'output\'s type from. Pass output_type, such as "float" or "array<float>".'
-            )
-        kind = spark_type(found)
+    kind = _known_type(df.sparkSession, model, output_type)
+    if kind is None:
+        kind = _sampled_type(df, projection, model, batch_size)
+    elif model.recipe.encoding is not None and not df.isStreaming:
+        # Only on the driver does the user see a warning of a null or unseen column.
+        preparation = model.recipe.preparation(projection.selection, model.settings)
+        raw = sample(projection, model.recipe, model.settings)
+        model.recipe.encoding.inspect(preparation.filled(raw))
     scorer = tasks.Scorer(projection.selection, batch_size, ship(df.sparkSession, model))
     return with_predictions(df, projection, scorer, names, kind)
