@@ -48,8 +48,8 @@ def _lowest_val_loss(history: list[Any]) -> tuple[str, int, float] | None:
 
 def _upgrade_resume(resume: State) -> State:
     # Format 1 has no record of the run's limits, so no later fit counts as a longer one.
-    defaults = {"ends": [sys.maxsize, None], "span": None, "groups": {}, "onward": None}
-    upgraded: State = {**defaults, **resume}
+    defaults: State = {"ends": [sys.maxsize, None], "span": None, "groups": {}, "onward": None}
+    upgraded = {**defaults, **resume}
     upgraded["ranks"] = [_upgrade_rank(rank) for rank in resume["ranks"]]
     if onward := upgraded["onward"]:
         upgraded["onward"] = {**onward, "resume": _upgrade_resume(onward["resume"])}
