@@ -158,7 +158,7 @@ class TableStats:
     def findings(self) -> "TableStats":
         """Return a copy for merging that is small to send, as it omits the policy function."""
         found = copy.copy(self)
-        vars(found).update(_handle_invalid="error")
+        found._handle_invalid = "error"  # noqa: SLF001
         return found
 
     def merge(self, other: "TableStats") -> None:

@@ -233,7 +233,7 @@ class HeldTensor:
         twin = copy.copy(self)
         # torch warns about the read-only rows that a search maps.
         with warnings.catch_warnings(action="ignore"):
-            vars(twin)["_resident"] = torch.from_numpy(self.dense).to(device)
+            twin._resident = torch.from_numpy(self.dense).to(device)  # noqa: SLF001
         return twin
 
     def take(self, rows: Any) -> torch.Tensor:

@@ -101,7 +101,7 @@ def _look_at_spark(report: dict[str, Any], timeout: float) -> None:
 
 
 def _look_at_workers(report: dict[str, Any], estimator: Any) -> None:
-    driver = vars(estimator)["_driver"]
+    driver = estimator._driver  # noqa: SLF001
     report["workers"] = driver.apply(inventory.of_a_worker, keep=False)
     report["reach"].append("the driver and every worker")
     if len({each["host"] for each in report["workers"]}) > 1:

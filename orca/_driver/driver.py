@@ -27,7 +27,7 @@ from orca._driver import (
 from orca._driver.display import Display
 from orca._driver.fit_data import FitData
 from orca._driver.history_state import BestEpochRule
-from orca._driver.identity import Parts, Run
+from orca._driver.identity import Parts
 from orca._driver.output import OutputFolder
 from orca._driver.sources.sources import Source
 from orca._driver.state import State
@@ -139,8 +139,7 @@ class Driver:
                         rows, held_out, run.sample = delivered.prepare(group, self.state)
                         self.supervisor.build(group)
                         if folders and not self.state.run.structure:
-                            made = self._structure(group)
-                            self.state.run = dataclasses.replace(self.state.run, structure=made)
+                            self.state.record_structure(self._structure(group))
                         display.begin_training()
                         steps = batching.shared_by(group.size, group.full_size)
                         plan = dataclasses.replace(plan, stopped=driver_callbacks.stopped)
@@ -162,7 +161,7 @@ class Driver:
             job = identity.of_arguments(state.given_recipe, state.given, data.source.selection)
             job |= data.fingerprints(group)
             pace = pace | identity.of_given_weights(state.given_recipe)
-        state.run = state.run.beginning(job, pace, state.progress[1])
+        state.begin_fit(job, pace)
 
     def _resume(self, group: Group, run: "_Fit", ends: Ends, folders: list[str]) -> None:
         """Load this job's newest checkpoint from ``model_dir``, if there is one."""
@@ -229,7 +228,7 @@ class Driver:
             self.state.load(saved, name)
             source = run_files.run_in(saved)
             weights = structure.digest(saved["models"]) if self.model_dir else None
-            self.state.run = Run(parent=source.id if source else None, origin=weights)
+            self.state.begin_run_from(source, weights)
 
     @contextlib.contextmanager
     def _call(
@@ -351,7 +350,7 @@ class _Fit:
         seen = (saved.stats or {}).get("num_samples") or rows
         if rows:
             trained = self.sample.scaled(min(seen / rows, 1.0))
-            self._state.split = self._state.split.having_trained(trained)
+            self._state.record_trained(trained)
         if saved.stats is not None:
             self.sample = RowSample()
 

@@ -64,7 +64,8 @@ class FitData:
         if self.share is not None:
             state.draw_split_seed()
         if isinstance(self.rows, Rows):
-            state.split, sample = group.run(PlanSplit(self.rows, state.split, self.share))[0]
+            split, sample = group.run(PlanSplit(self.rows, state.split, self.share))[0]
+            state.use_split(split)
         holdout = None if self.share is None else Holdout(self.share, state.split)
         held_out = encoder_fitting.settle(state, group, self.source, self.rows, holdout)
         return Prepared(self.rows, held_out or self.validation, sample)

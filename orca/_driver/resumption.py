@@ -1,6 +1,5 @@
 """Finds the checkpoint in ``model_dir`` that ``resume=True`` continues from."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -47,7 +46,7 @@ def resume(
             other_structures.append(earlier.structure)
             continue
         folder.take_over(earlier)
-        state.run = dataclasses.replace(earlier, job=earlier.job or own.job, pace=own.pace)
+        state.continue_run(earlier)
         logger.info("Resuming from %s.", location)
         _tell_if_stopped(saved, ends)
         return saved
@@ -55,7 +54,7 @@ def resume(
     _require_work(state, ends, reasons)
     if reasons:
         logger.warning("%s. A new run begins beside it.", reasons[0])
-    state.run = Run(parent=own.id, origin=own.origin, job=own.job, pace=own.pace)
+    state.branch_run()
     return None
 
 

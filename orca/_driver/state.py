@@ -13,10 +13,11 @@ from orca._arrow.encoding.encoding import Encoding, NotFittedError
 from orca._arrow.encoding.task import Task
 from orca._arrow.selection import Selection
 from orca._batches.feeds.holdout import Split
+from orca._batches.feeds.identity import RowSample
 from orca._batches.schema import Schema
 from orca._driver import checkpoints
 from orca._driver.history_state import HistoryState
-from orca._driver.identity import Run
+from orca._driver.identity import Parts, Run
 from orca._model import checkpoint_file
 from orca._model.replica import CPU, Replica, build_alone
 from orca._model.settings import Recipe, Settings
@@ -74,6 +75,48 @@ class State:
         self.selection = selection
         self.history_state = history_state
         self.snapshot = saved.snapshot if saved.exact else self.snapshot
+
+    def begin_fit(self, job: Parts, pace: Parts) -> None:
+        """Record the identity of a fit that is about to begin."""
+        self.run = self.run.beginning(job, pace, self.progress[1])
+
+    def record_structure(self, structure: Parts) -> None:
+        """Record the checksums of what the creators made for this run."""
+        self.run = dataclasses.replace(self.run, structure=structure)
+
+    def continue_run(self, earlier: Run) -> None:
+        """Take the identity of the run that this fit resumes, with this fit's pace."""
+        self.run = dataclasses.replace(earlier, job=earlier.job or self.run.job, pace=self.run.pace)
+
+    def branch_run(self) -> None:
+        """Begin a new run of the same job, as a child of the current one."""
+        own = self.run
+        self.run = Run(parent=own.id, origin=own.origin, job=own.job, pace=own.pace)
+
+    def begin_run_from(self, source: Run | None, weights: str | None) -> None:
+        """Begin a new run from loaded weights, given the run that made them and their checksum."""
+        self.run = Run(parent=source.id if source else None, origin=weights)
+
+    def use_split(self, split: Split) -> None:
+        """Replace the rule by which rows are held out."""
+        self.split = split
+
+    def record_trained(self, sample: RowSample) -> None:
+        """Record in the split that these rows were trained on."""
+        self.split = self.split.having_trained(sample)
+
+    def use_recipe(self, recipe: Recipe) -> None:
+        """Replace the recipe from which replicas are built."""
+        self.recipe = recipe
+
+    def change_settings(self, **changes: Any) -> None:
+        """Replace some of the settings."""
+        self.settings = dataclasses.replace(self.settings, **changes)
+
+    def rewind(self, snapshot: Snapshot, history_state: HistoryState) -> None:
+        """Go back to an earlier snapshot, and to the history as it was then."""
+        self.snapshot = snapshot
+        self.history_state = history_state
 
     def draw_split_seed(self) -> None:
         """Give the split a seed, unless it has one."""

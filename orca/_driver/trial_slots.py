@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import dataclasses
 import secrets
 import threading
 from collections.abc import Callable
@@ -152,9 +151,10 @@ class TrialSlot:
         """Give a new estimator's state the classes, encoding, split and this slot's placement."""
         fitted = self._search_data.state
         state.settle(fitted.recipe.task, fitted.recipe.encoding)
-        state.split = fitted.split.having_trained(self._search_data.sample)
+        state.use_split(fitted.split)
+        state.record_trained(self._search_data.sample)
         placed = {name: getattr(self.settings, name) for name in _PLACEMENT}
-        state.settings = dataclasses.replace(state.settings, **placed)
+        state.change_settings(**placed)
 
     def ask(self, job: Job[None, Result], on_event: Emit) -> list[Result]:
         """Run one job on the workers without building a model, and retry if a worker is lost."""

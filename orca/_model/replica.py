@@ -1,9 +1,7 @@
 """Builds one copy of the user's components from a recipe. ``orca._training`` extends it."""
 
-import collections
 import contextlib
 import copy
-import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Protocol, Self, TypeVar
@@ -12,23 +10,22 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from orca._arrow import nested
 from orca._batches import calling, mistakes
 from orca._batches.binding import Rules
-from orca._batches.calling import Signature, Traits
+from orca._batches.calling import Traits
 from orca._batches.device import Uploads
 from orca._batches.schema import Schema
-from orca._model import optimizer_settings, pretrained, scores, structure, tuning
+from orca._model import creators, optimizer_settings, scores, structure, tuning
 from orca._model.defaults import DefaultCrossEntropyLoss, DefaultLoss
 from orca._model.framework_hooks import ForwardRedirect, FrameworkHooks
 from orca._model.frozen_weight_cache import FrozenWeightCache
-from orca._model.instances import as_list, copy_together, is_instance
+from orca._model.instances import as_list, copy_together
 from orca._model.losses import BatchContext, Loss
 from orca._model.objective import Objective
 from orca._model.parts import Parts
+from orca._model.replica_state import Entry, Optimization, Progress, Stateful, Weights, on_cpu
 from orca._model.settings import Recipe, Settings
 from orca._model.untracked_state import UntrackedState
-from orca._model.weights import load_weights
 from orca._parallel.single_rank import as_only_rank
 from orca._runtime import randomness
 from orca.learn import _losses
@@ -38,8 +35,6 @@ from orca.learn.pytorch._operator import Overrides, Pass, TrainingOperator
 
 CPU = torch.device("cpu")
 T = TypeVar("T")
-_CONFIG_NAMES = ("config", "cfg", "conf", "_")
-_TARGET_NAMES = ("target", "targets", "y", "y_true", "label", "labels")
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -83,14 +78,11 @@ class Replica:
         self.upload = Uploads(device)
         self.timers = Timers()
         self.models: list[nn.Module] = []
-        self.optimizers: list[torch.optim.Optimizer] = []
-        self.schedulers: list[Any] = []
-        # Loaded states of optimizers and schedulers that only the next fit will build.
-        self._unbuilt: dict[str, list[Any]] = {"optimizers": [], "schedulers": []}
-        # The settings that the run's optimizers and schedulers had before their first step.
-        self.built_with: dict[str, Any] | None = None
-        # The names of the weights that were pretrained when the run began.
-        self.pretrained: set[str] = set()
+        self.progress = Progress()
+        self.weights = Weights(self.parts)
+        self.optimization = Optimization(self.parts)
+        if recipe.schedules_by_steps:
+            self.optimization.defer("schedulers")
         # Whether a classifier gives probabilities, once a training batch has shown that.
         self._probabilities: bool | None = None
         self.framework: FrameworkHooks | None = None
@@ -100,11 +92,9 @@ class Replica:
         self.objective = Objective(None, self._in_batch)
         self._running: RunningPass | None = None
         self._has_checked_scores = False
-        # The settled schema, and the one that the current batch follows.
-        self.schema = Schema()
+        # The schema that the current batch follows.
         self.applied: Schema | None = None
         self.traits = Traits.of([])
-        self.epoch = self.global_step = 0
         # The list or tuple type in which get_model returns the models, or None for one module.
         self.container: type | None = None
 
@@ -117,44 +107,42 @@ class Replica:
         config = recipe.creators_config()
         trainable = trainable or self.overrides.anything
         start = self.settings.seed if creation is None else creation
-        self.creation = {**randomness.capture(), "cuda": None} if start is None else start
+        self.progress.creation = {**randomness.capture(), "cuda": None} if start is None else start
         with randomness.seeded(start):
             given = {"model": recipe.model}
             given |= {"optimizer": recipe.optimizer, "loss": recipe.loss} if trainable else {}
             given |= copy_together(given)
             model, optimizer, loss = map(given.get, ("model", "optimizer", "loss"))
-            if model is not None and not is_instance(model, nn.Module):
-                model = model(config)
-                _require(model, nn.Module, "model creator")
+            model = creators.make_model(model, config)
             if takes_over := getattr(recipe.operator, "_framework_for", None):
                 self.framework = takes_over(model, self)
+            if self.framework:
+                self.optimization.defer("optimizers", "schedulers")
             self.adopt("models", model)
             if optimizer is not None:
-                if not is_instance(optimizer, torch.optim.Optimizer):
-                    optimizer = optimizer(model, config)
-                    _require(optimizer, object, "optimizer creator", "param_groups")
+                optimizer = creators.make_optimizer(optimizer, model, config)
                 self.adopt("optimizers", optimizer)
                 self._scheduled = optimizer, config
                 if recipe.scheduler is not None and not recipe.schedules_by_steps:
                     self.schedule()
             if trainable:
                 own = isinstance(loss, nn.Module)
-                self.adopt("criterion", loss if own else make_loss(loss, config))
+                self.adopt("criterion", loss if own else creators.make_loss(loss, config))
             self.operator = recipe.operator(config, self)
             self.operator.setup(config)
             self.overrides = Overrides.of(self.operator)
             # Without a seed, a torch.manual_seed in the user's own code fixes the run.
             seed = self.settings.seed
-            self.seed = int(torch.randint(2**62, ())) if seed is None else seed
+            self.progress.seed = int(torch.randint(2**62, ())) if seed is None else seed
         if not self.models:
             raise ValueError(
                 "There is no model. Pass model=, or call self.register in the operator's setup."
             )
-        self.untracked_state = UntrackedState(self.parts)
+        self.untracked_state = UntrackedState(self.parts, self.device)
         if trainable:
-            self.pretrained = pretrained.find(self.parts())
+            self.weights.find_pretrained()
         if self.optimizers:
-            self.record_optimizer_settings()
+            self.optimization.record_settings()
         if recipe.schedules_by_steps:
             self.first_groups = [list(map(_rates, each.param_groups)) for each in self.optimizers]
         # What the creators made, before any checkpoint or training changes it.
@@ -175,26 +163,60 @@ class Replica:
         TrainingOperator.__init__(replica.operator, parts.get("operator_config", {}), replica)
         return replica
 
-    def record_optimizer_settings(self) -> None:
-        """Note the settings of optimizers and schedulers that have not yet stepped."""
-        self.built_with = optimizer_settings.record(self.optimizers, self.schedulers)
+    def close(self) -> None:
+        """Free the operator. Under the cycle collector, its open files would lose buffered data."""
+        del self.operator
+
+    @property
+    def optimizers(self) -> list[torch.optim.Optimizer]:
+        """The optimizers that are built."""
+        return self.optimization.optimizers
+
+    @property
+    def schedulers(self) -> list[Any]:
+        """The schedulers that are built."""
+        return self.optimization.schedulers
+
+    @property
+    def epoch(self) -> int:
+        """The number of finished epochs."""
+        return self.progress.epoch
+
+    @property
+    def global_step(self) -> int:
+        """The number of optimizer steps so far."""
+        return self.progress.global_step
+
+    @property
+    def seed(self) -> int:
+        """The seed from which the run's random streams follow."""
+        return self.progress.seed
+
+    @property
+    def schema(self) -> Schema:
+        """The settled schema."""
+        return self.progress.schema
+
+    def register_loader(self, role: str, loader: Any) -> None:
+        """Keep the data that the operator registered for training or for validation."""
+        self.loaders[role] = loader
 
     def set_progress(self, epoch: int, global_step: int) -> None:
         """Set how many epochs and optimizer steps the weights have been trained for."""
-        self.epoch = epoch
-        self.global_step = global_step
+        self.progress.epoch = epoch
+        self.progress.global_step = global_step
 
     def count_step(self) -> None:
         """Count an optimizer step."""
-        self.global_step += 1
+        self.progress.global_step += 1
 
     def count_epoch(self) -> None:
         """Count a finished epoch."""
-        self.epoch += 1
+        self.progress.epoch += 1
 
     def settle(self, schema: Schema) -> None:
         """Set the schema that later calls and snapshots use."""
-        self.schema = schema
+        self.progress.schema = schema
 
     def follow(self, schema: Schema | None) -> None:
         """Set the schema of the coming batches. Batches from a data creator have none."""
@@ -220,17 +242,13 @@ class Replica:
     def schedule(self, *total: int, **named: int) -> None:
         """Call the scheduler creator, and replace the schedulers with its result."""
         schedulers = self.recipe.scheduler(*self._scheduled, *total, **named)
-        _require(schedulers, object, "scheduler creator", "step")
+        creators.require(schedulers, object, "scheduler creator", "step")
         self.adopt("schedulers", schedulers)
 
     def rate(self) -> Any:
         """Return the learning rate of the first optimizer's first group, if there is one."""
         rate = self.optimizers[0].param_groups[0].get("lr") if self.optimizers else None
         return rate.clone() if isinstance(rate, torch.Tensor) else rate
-
-    def pretrained_weights(self) -> list[torch.Tensor]:
-        """Return the weights that were pretrained when the run began, frozen or not."""
-        return [each for name, each in self.parts().parameters.items() if name in self.pretrained]
 
     def parts(self) -> Parts:
         """Return the layers and the tensors as they are now."""
@@ -257,27 +275,28 @@ class Replica:
         several = type(parts) if isinstance(parts, list | tuple) else None
         if kind == "models":
             items = [each if each in self.models else self._prepare(each) for each in items]
+            self.models = items
             self.container = several
             self.traits = Traits.of(list(map(unwrap, items)))
-        elif kind == "optimizers":
+        else:
+            self.optimization.replace(kind, items)
+        if kind == "optimizers":
             for optimizer in items:
                 if self.settings.fuse_optimizer:
                     tuning.fuse(optimizer)
                 # The state of an optimizer instance was made on the CPU.
                 if self.on_gpu and optimizer.state:
                     tuning.load_optimizer(optimizer, optimizer.state_dict())
-        setattr(self, kind, items)
-        if kind in self._unbuilt:
-            self._unbuilt[kind] = []
         return several(items) if several else next(iter(items), None)
 
     def _prepare(self, model: nn.Module) -> nn.Module:
-        _require(model, nn.Module, "operator's model")
+        creators.require(model, nn.Module, "operator's model")
         if isinstance(model, DistributedDataParallel):
             return self.distribute(model)
         for parent in list(model.modules()):  # It may be built around one that is wrapped already.
             for name, child in parent.named_children():
-                setattr(parent, name, unwrap(child))
+                if unwrap(child) is not child:
+                    parent.register_module(name, unwrap(child))
         model.to(self.device)
         if self._mixed and self.overrides.anything:
             self._mixed.hook_into(model)
@@ -411,65 +430,30 @@ class Replica:
         """Whether the replica is on a GPU, where reading a value means waiting for the device."""
         return self.device != CPU
 
+    def _stateful(self) -> list[Stateful]:
+        """Return the parts that hold state, in the order in which they must be loaded."""
+        return [
+            self.progress,
+            self.weights,
+            Entry("drift", self.untracked_state),  # It may regroup the optimizers.
+            self.optimization,
+            Entry("operator", self.operator),
+        ]
+
     def state(self) -> dict[str, Any]:
         """Return the state that all ranks share, on the CPU. It may share the models' memory."""
-        state = {
-            "epoch": self.epoch,
-            "global_step": self.global_step,
-            "seed": self.seed,
-            "creation": self.creation,
-            "drift": self.untracked_state.state(),
-            "schema": self.schema.to_state(),
-            "models": [module.state_dict() for module in self.modules],
-            **self.optimization_state(),
-            "built_with": self.built_with,
-            "pretrained": sorted(self.pretrained),
-            "operator": self.operator.state_dict(),
-        }
+        state: dict[str, Any] = {}
+        for part in self._stateful():
+            state |= part.state_dict()
         return state if self.device == CPU else on_cpu(state)
-
-    def optimization_state(self) -> dict[str, list[Any]]:
-        """Return the states of the optimizers and the schedulers, also of those not yet built."""
-        states = {
-            kind: [each.state_dict() for each in getattr(self, kind)] for kind in self._unbuilt
-        }
-        if self.framework and self.optimizers:  # The next fit's may be built with other groups.
-            pairs = zip(
-                states["optimizers"], map(self.parts().layout, self.optimizers), strict=True
-            )
-            states["optimizers"] = [{**state, "layout": layout} for state, layout in pairs]
-        return {kind: states[kind] or waiting for kind, waiting in self._unbuilt.items()}
 
     def load_state(self, state: dict[str, Any]) -> None:
         """Restore what ``state`` returned. Parts that either side lacks are left as they are."""
         if state.get("adapt"):  # The state comes from another run, and this replica is new.
             state = optimizer_settings.adapt(state, self.optimizers, self.schedulers)
-        self.epoch = state["epoch"]
-        self.global_step = state["global_step"]
-        self.seed = self.seed if state["seed"] is None else state["seed"]
-        self.schema = Schema.from_state(state["schema"])
-        if state.get("adapt"):  # The other run may have had another loss.
-            self.schema = dataclasses.replace(self.schema, loss=None)
+        for part in self._stateful():
+            part.load_state_dict(state)
         self.objective.load_state_dict(self.schema.loss)
-        for module, saved in zip(self.modules, state["models"], strict=True):
-            load_weights(module, saved)
-        if "pretrained" in state:
-            self.pretrained |= set(state["pretrained"])
-        else:  # These weights were trained elsewhere.
-            self.pretrained |= pretrained.find(self.parts())
-        if state["optimizers"] and state.get("built_with"):
-            self.built_with = state["built_with"]
-        if state["drift"]:
-            self.untracked_state.load(state["drift"], self.device)
-        for optimizer, saved in zip(self.optimizers, state["optimizers"], strict=False):
-            tuning.load_optimizer(optimizer, saved)
-        for scheduler, saved in zip(self.schedulers, state["schedulers"], strict=False):
-            scheduler.load_state_dict(copy.deepcopy(saved))  # CyclicLR takes entries out of it.
-        for kind in self._unbuilt:
-            later = self.framework or (kind == "schedulers" and self.recipe.schedules_by_steps)
-            self._unbuilt[kind] = state[kind] if later and not getattr(self, kind) else []
-        if state["operator"]:
-            self.operator.load_state_dict(state["operator"])
 
 
 def build_alone(
@@ -485,47 +469,6 @@ def build_alone(
         return Replica(recipe, settings, device).build(trainable=trainable, creation=creation)
 
 
-def on_cpu(state: dict[str, Any]) -> dict[str, Any]:
-    """Return nested state with its tensors on the CPU."""
-    moved = nested.apply(lambda leaf: leaf.cpu() if torch.is_tensor(leaf) else leaf, state)
-    for new, old in zip(moved.get("models", ()), state.get("models", ()), strict=True):
-        if isinstance(old, collections.OrderedDict):
-            vars(new).update(vars(old))  # The versions of the layers.
-    return moved
-
-
 def _rates(group: dict[str, Any]) -> dict[str, Any]:
     """Return the settings of a parameter group that schedulers change."""
     return {key: copy.copy(group[key]) for key in ("lr", "momentum", "betas") if key in group}
-
-
-def _require(made: Any, kind: type, source: str, attribute: str = "forward") -> None:
-    parts = as_list(made)
-    if not parts or not all(isinstance(p, kind) and hasattr(p, attribute) for p in parts):
-        raise TypeError(
-            f"The {source} gave {made!r:.80}. It must return one, or a list or tuple of several."
-        )
-
-
-def make_loss(loss: Any, config: dict[str, Any]) -> Any:
-    """Return the criterion for an instance, a class, ``f(config)`` or ``f(output, target)``."""
-    if isinstance(loss, nn.Module):
-        return copy_together({"loss": loss})["loss"]
-    if isinstance(loss, Mapping):
-        return {head: make_loss(each, config) for head, each in loss.items()}
-    if loss is None or _losses.as_module(loss) is not loss:
-        return loss
-    signature = Signature.of(loss)
-    if isinstance(loss.func if isinstance(loss, functools.partial) else loss, type):
-        return loss(config) if len(signature.required) == 1 else loss()
-    if len(signature.required) != 1 and not (signature.accepts(1) and not signature.accepts(2)):
-        return loss
-    if len(signature.positional) < 2 or signature.positional[0] in _CONFIG_NAMES:
-        return loss(config)
-    # The second parameter has a default, so this may be a loss or a creator. Call it to see: only a
-    # creator returns a callable.
-    if signature.positional[1] not in _TARGET_NAMES:
-        with contextlib.suppress(AttributeError, KeyError, TypeError):
-            if callable(made := loss(config)):
-                return made
-    return loss

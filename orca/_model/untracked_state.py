@@ -38,8 +38,9 @@ def checksum(tensor: torch.Tensor) -> int:
 class UntrackedState:
     """Records how a replica differs from when it was built. Keys are ``"owner:attribute"``."""
 
-    def __init__(self, look: Callable[[], Parts]) -> None:
+    def __init__(self, look: Callable[[], Parts], device: torch.device) -> None:
         self._look = look
+        self._device = device
         parts = look()
         # The frozen normalisation layers that stay in evaluation mode while their model trains.
         self._held: set[nn.Module] = set()
@@ -108,7 +109,7 @@ class UntrackedState:
         self._touched |= {key for key, value in now.items() if _differ(value, self._built.get(key))}
         return {key: [self._built.get(key), now[key]] for key in now if key in self._touched}
 
-    def state(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         """Return the changed values and tensors, for a snapshot."""
         tensors = self._tensors(self._look())
         for key, tensor in tensors.items():
@@ -118,10 +119,10 @@ class UntrackedState:
         sizes = {key: size for key, size in self._sizes.items() if key not in self._touched}
         return {"values": self.note(), "tensors": changed, "sizes": sizes}
 
-    def load(self, state: dict[str, Any], device: torch.device) -> None:
+    def load_state_dict(self, state: dict[str, Any]) -> None:
         """Apply saved changes. A value is skipped if this replica was built with another one."""
         parts = self._look()
-        self._put_all(parts, state["tensors"], device)
+        self._put_all(parts, state["tensors"])
         for key, (built, value) in state["values"].items():
             if not _differ(built, self._built.get(key)):
                 self._set(parts, key, value)
@@ -150,28 +151,26 @@ class UntrackedState:
             self._set(parts, key, wanted[key])
 
     def spares(self) -> dict[str, torch.Tensor]:
-        """Return the small tensors that ``state`` leaves out, in case they change later."""
+        """Return the small tensors that ``state_dict`` leaves out, in case they change later."""
         unchanged = (
             (k, t) for k, t in self._tensors(self._look()).items() if k not in self._touched
         )
         return {key: tensor.detach() for key, tensor in unchanged if tensor.nbytes <= _SPARE_BYTES}
 
-    def put_back(
-        self, tensors: dict[str, Any], spares: dict[str, Any], device: torch.device
-    ) -> None:
-        """Restore the tensors that ``state`` and ``spares`` returned."""
-        later = (self.state()["tensors"].keys() & self._checksums.keys()) - tensors.keys()
+    def put_back(self, tensors: dict[str, Any], spares: dict[str, Any]) -> None:
+        """Restore the tensors that ``state_dict`` and ``spares`` returned."""
+        later = (self.state_dict()["tensors"].keys() & self._checksums.keys()) - tensors.keys()
         for key in sorted(later - spares.keys()):
             warn(
                 f"{key.replace(':', '.')} first changed after the best epoch, and no state dict "
                 "holds it, so it keeps its last value. Make it a persistent buffer."
             )
         tensors = tensors | {key: spares[key] for key in later & spares.keys()}
-        self._put_all(self._look(), tensors, device)
+        self._put_all(self._look(), tensors)
 
-    def _put_all(self, parts: Parts, tensors: dict[str, Any], device: torch.device) -> None:
+    def _put_all(self, parts: Parts, tensors: dict[str, Any]) -> None:
         for key, saved in tensors.items():
-            if _put(parts, key, saved.to(device)):
+            if _put(parts, key, saved.to(self._device)):
                 self._touched.add(key)
 
     def _set(self, parts: Parts, key: str, value: Any) -> None:

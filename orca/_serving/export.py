@@ -119,7 +119,7 @@ def to_folder(
     if kind is None or pa.types.is_null(kind):
         kind = Predictor(replica, selection, 1).type_for(None)
     untried = _built(model)  # Predicting may leave rows in a model, or move its observers.
-    untried.schema = replica.schema
+    untried.settle(replica.schema)
     exported = ExportedModel.of(untried, model.settings, selection.features, kind)
     _check_stored(exported, trial)
     folder.write(location, exported)

@@ -9,7 +9,8 @@ import torch
 
 from orca._arrow import nested
 from orca._model import checkpoint_file
-from orca._model.replica import Replica, on_cpu
+from orca._model.replica import Replica
+from orca._model.replica_state import on_cpu
 from orca._model.untracked_state import checksum
 from orca._runtime.log import warn
 from orca._runtime.tensors import has_values
@@ -78,7 +79,7 @@ class CallbackState:
         found = ({key: saved(each) for key, each in vars(c).items()} for c in self._callbacks)
         return [{k: v for k, v in own.items() if checkpoint_file.can_hold(v)} for own in found]
 
-    def state(self) -> Saved:
+    def state_dict(self) -> Saved:
         """Return what has changed in each callback."""
         state = []
         rows = zip(self._callbacks, self._attributes(), self._initial, self._given, strict=True)
@@ -92,7 +93,7 @@ class CallbackState:
             state.append((type(callback).__name__, on_cpu({"values": changed})["values"]))
         return state
 
-    def restore(self, state: Saved) -> None:
+    def load_state_dict(self, state: Saved) -> None:
         """Restore each callback from the next saved state with the same class name."""
         saved = list(state)
         live = self._live()

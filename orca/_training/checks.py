@@ -103,7 +103,7 @@ class Checks:
         if not self._users_schedulers():
             return
         group = replica.optimizers[0].param_groups[0]
-        wanted = defaults.default_rate(replica.pretrained_weights())
+        wanted = defaults.default_rate(replica.weights.pretrained())
         if group.get("initial_lr", group["lr"]) == defaults.LEARNING_RATE != wanted:
             raise ValueError(
                 "Pretrained weights were loaded or thawed after the scheduler was built on the "

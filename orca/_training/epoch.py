@@ -53,14 +53,14 @@ class Epoch(BasePass[FeedBatch]):
     def state_dict(self) -> dict[str, Any]:
         """Return this rank's position in the epoch, and its meters."""
         meters = self.meters or PassMeters()
-        return {"counts": plain(vars(self.counts)), "meters": meters.state()}
+        return {"counts": plain(vars(self.counts)), "meters": meters.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Resume from what ``state_dict`` returned."""
         self.counts = Counts(**state["counts"])
         self._first_batch = self.counts.batches
         self._resumed_meters = PassMeters()
-        self._resumed_meters.restore(state["meters"])
+        self._resumed_meters.load_state_dict(state["meters"])
 
     def open_meters(self) -> PassMeters:
         """Start the meters of this epoch."""

@@ -85,7 +85,7 @@ class Hooks:
             return own
         weights = {
             "models": [each.state_dict() for each in self.modules],
-            "others": replica.untracked_state.state()["tensors"],
+            "others": replica.untracked_state.state_dict()["tensors"],
             "spares": replica.untracked_state.spares(),
         }
         return own | replica.frozen_weights.copy(weights)
@@ -99,7 +99,7 @@ class Hooks:
             whole = module.state_dict()
             whole.update(saved)
             load_weights(module, whole)
-        replica.untracked_state.put_back(shared["others"], shared["spares"], replica.device)
+        replica.untracked_state.put_back(shared["others"], shared["spares"])
         if "attributes" in own:  # A rank need not have a copy of its own.
             replica.untracked_state.set_attributes(own["attributes"])
         if replica.framework:

@@ -177,7 +177,7 @@ class Loop:
         replica.set_training(True)
         self._schedules = [each for each in replica.schedulers if isinstance(each, Schedule)]
         for schedule in self._schedules:  # When resuming, the snapshot overrides this below.
-            schedule.begin(replica.epoch, replica.global_step, replica.pretrained_weights())
+            schedule.begin(replica.epoch, replica.global_step, replica.weights.pretrained())
         optimizers = list(replica.optimizers)
         self._snapshots.before_hooks("run", self._resumed)
         self._hooks.fire("before_run")

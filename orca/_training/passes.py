@@ -12,7 +12,7 @@ from orca._arrow.nested import plain
 from orca._batches.converter import BatchExtras
 from orca._batches.feeds.feed import Feed
 from orca._model.losses import BatchContext, LossDenominator
-from orca._model.replica import on_cpu
+from orca._model.replica_state import on_cpu
 from orca._training.hooks import Hooks
 from orca._training.protocol import RunPlan
 from orca._training.replica import TrainingReplica

@@ -108,20 +108,20 @@ def _replace_all(replica: Replica, span: FitExtent, resuming: bool) -> bool:
     Return whether they do.
     """
     assert replica.framework is not None
-    before: dict[str, Any] = replica.optimization_state()
+    optimization = replica.optimization
+    before = optimization.state_dict()
     anew = replica.framework.plan(span)
     for kind in ("optimizers", "schedulers"):
         saved = len(before[kind])
         own = len(getattr(replica, kind))
         if saved not in (0, own) and not (anew and kind == "schedulers"):
             raise CheckpointError(f"The checkpoint holds {saved} {kind}, and the model has {own}.")
-    before["built_with"] = replica.built_with
     with _suiting():
-        optimizer_settings.require_same_kinds(replica.built_with, replica.optimizers)
+        optimizer_settings.require_same_kinds(optimization.built_with, replica.optimizers)
         if not (anew or resuming):
             before = optimizer_settings.adapt(before, replica.optimizers, replica.schedulers)
-    if not (resuming and replica.built_with):
-        replica.record_optimizer_settings()
+    if not (resuming and optimization.built_with):
+        optimization.record_settings()
     for optimizer, saved in zip(replica.optimizers, before["optimizers"], strict=False):
         parts = replica.parts()
         layout = saved.get("layout", [])

@@ -11,12 +11,32 @@ from torch.nn.parallel import DistributedDataParallel
 from orca._model.framework_hooks import ForwardRedirect
 from orca._model.instances import as_list
 from orca._model.replica import Replica
+from orca._model.replica_state import Entry, Stateful
 from orca._model.settings import Recipe, Settings
 from orca._parallel.collective import Collective
 from orca._parallel.strategies import DataParallel, Independent, SharedMemory, Strategy
 from orca._runtime import randomness
 
 T = TypeVar("T")
+
+
+class Cursor:
+    """The pass through the data, and the step in it, at which a fixed-length epoch begins."""
+
+    def __init__(self) -> None:
+        self.position = (0, 0)
+
+    def move_to(self, position: tuple[int, int]) -> None:
+        """Set where the next epoch begins."""
+        self.position = position
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the position."""
+        return {"cursor": self.position}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Move to the saved position, or else to the start."""
+        self.position = state.get("cursor", (0, 0))
 
 
 class TrainingReplica(Replica):
@@ -41,13 +61,12 @@ class TrainingReplica(Replica):
         # The ids of the optimizers whose gradients are clipped for their next step.
         self._clipped: set[int] = set()
         self.scaler = torch.amp.GradScaler(device.type) if settings.precision == "16" else None
-        # The pass through the data, and the step in it, at which a fixed-length epoch begins.
-        self.cursor = (0, 0)
+        self.cursor = Cursor()
 
     def build(self, *, trainable: bool = True, creation: randomness.Start | None = None) -> Self:
         """Run the creators. All ranks call this together, and take the seed of rank 0."""
         super().build(trainable=trainable, creation=creation)
-        self.seed = self.from_first(self.seed)
+        self.progress.seed = self.from_first(self.seed)
         return self
 
     def _first_strategy(self) -> Strategy:
@@ -116,10 +135,6 @@ class TrainingReplica(Replica):
             self.strategy.clip(optimizers, self.settings.max_grad_norm)
             self._clipped.update(map(id, optimizers))
 
-    def move_cursor(self, cursor: tuple[int, int]) -> None:
-        """Set the position in the data at which the next fixed-length epoch begins."""
-        self.cursor = cursor
-
     def from_all(self, value: T) -> list[T]:
         """Return all ranks' values on every rank."""
         return self.collective.combine(value, list)
@@ -140,10 +155,8 @@ class TrainingReplica(Replica):
             if isinstance(model, DistributedDataParallel):
                 model.require_forward_param_sync = False
 
-    def state(self) -> dict[str, Any]:
-        """Return the state that all ranks have in common."""
-        scaler = None if self.scaler is None else self.scaler.state_dict()
-        return {**super().state(), "scaler": scaler, "cursor": self.cursor}
+    def _stateful(self) -> list[Stateful]:
+        return [*super()._stateful(), self.cursor, Entry("scaler", self.scaler)]
 
     def load_state(self, state: dict[str, Any]) -> None:
         """Load a state, including this rank's own part if the number of ranks is unchanged."""
@@ -153,6 +166,3 @@ class TrainingReplica(Replica):
             if state["drift"] and "values" in ranks[self.rank]:
                 state["drift"] = {**state["drift"], "values": ranks[self.rank]["values"]}
         super().load_state(state)
-        self.cursor = state.get("cursor", (0, 0))
-        if self.scaler is not None and state.get("scaler"):
-            self.scaler.load_state_dict(state["scaler"])

@@ -10,7 +10,8 @@ import torch
 from orca._arrow import nested
 from orca._batches.feeds.feed import Feed
 from orca._model.framework_hooks import FitExtent
-from orca._model.replica import Replica, on_cpu
+from orca._model.replica import Replica
+from orca._model.replica_state import on_cpu
 from orca._model.snapshot import Snapshot
 from orca._model.untracked_state import checksum
 from orca._runtime import randomness
@@ -94,13 +95,13 @@ class Snapshots:
             self._replica.load_state(resumed)
             ranks = resumed["resume"]["ranks"]
             self._onward = resumed["resume"]["onward"]
-            self._callbacks.restore(ranks[self._replica.rank % len(ranks)]["callbacks"])
+            self._callbacks.load_state_dict(ranks[self._replica.rank % len(ranks)]["callbacks"])
 
     def _state(self, within: Epoch | None) -> dict[str, Any] | None:
         """Return the state of all ranks on rank 0. All ranks call this together."""
         replica = self._replica
         parts = self._replica.parts()
-        own: dict[str, Any] = {"callbacks": self._callbacks.state(), "operator": None}
+        own: dict[str, Any] = {"callbacks": self._callbacks.state_dict(), "operator": None}
         gradients = self._gradients()
         if replica.rank:
             own |= {
@@ -229,7 +230,7 @@ class Snapshots:
 
     def _enter(self, own: dict[str, Any], within: Epoch) -> None:
         parts = self._replica.parts()
-        self._callbacks.restore(own["callbacks"])
+        self._callbacks.load_state_dict(own["callbacks"])
         for buffer, saved in zip(parts.buffers.values(), own["buffers"], strict=False):
             if buffer.shape == saved.shape:
                 buffer.data.copy_(saved)

@@ -57,7 +57,7 @@ class PassMeters(AverageMeterCollection):
         meter = self._meters.get(key)
         return [float(meter.sum), float(meter.count)] if meter else [0.0, 0.0]
 
-    def state(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         """Return what a snapshot keeps."""
         return {
             "batches": self._batches,
@@ -66,8 +66,8 @@ class PassMeters(AverageMeterCollection):
             "others": {key: each for key, each in self._others.items() if can_hold(each)},
         }
 
-    def restore(self, state: dict[str, Any]) -> None:
-        """Restore what ``state`` returned."""
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore what ``state_dict`` returned."""
         self._batches = state["batches"]
         self._samples = state["samples"]
         self._others = state["others"]

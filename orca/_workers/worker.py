@@ -168,9 +168,7 @@ class Worker:
         """Forget the model, and the data that its operator registered."""
         self.registered.clear()
         if replica := vars(self).pop("replica", None):
-            # Free the operator now: under the cycle collector, its open files would lose their
-            # buffered data.
-            vars(replica).pop("operator", None)
+            replica.close()
 
     def leave(self) -> None:
         """Drop the replica and leave the group, but keep the rows."""

@@ -215,8 +215,8 @@ class Search:
             return self._enough or pruned
 
         def checkpoint() -> dict[str, Any]:
-            snapshot, state.history_state = best[0]
-            return {**state.contents(snapshot), "resume": None}
+            state.rewind(*best[0])
+            return {**state.contents(), "resume": None}
 
         try:
             sized = {key: each for key, each in trial.config.items() if key == BATCH_SIZE}
@@ -225,7 +225,7 @@ class Search:
             driver.display = display
             state = driver.state
             if watched:
-                state.recipe = WatchedRecipe.of(state.recipe, watched)
+                state.use_recipe(WatchedRecipe.of(state.recipe, watched))
             callbacks = [
                 *(self._own(each, trial) for each in plan.fit["callbacks"]),
                 DriverCallback(judge),
@@ -271,7 +271,7 @@ class Search:
             callback.log_dir = files.join(callback.log_dir, f"trial-{trial.number}")
         elif isinstance(callback, MLflowCallback):
             callback = copy.copy(callback)
-            vars(callback)["_new_run"] = {
+            callback._new_run = {  # noqa: SLF001
                 "run_name": f"trial-{trial.number}",
                 **(self._parent or {}),
             }

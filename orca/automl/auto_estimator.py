@@ -283,7 +283,7 @@ class AutoEstimator:
         make = functools.partial(self._estimator, {"seed": seed, "metrics": job.goal.metrics})
         driver = driver_of(make(config))
         if has_old_split:
-            driver.state.split = Split(seed, "exact")
+            driver.state.use_split(Split(seed, "exact"))
         data, validation = sources
         search_data = SearchData(driver.state, data, validation, self._folder is not None)
         trial_slots = self._trial_slots(driver, search_data, data, job.total)

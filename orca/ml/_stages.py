@@ -21,7 +21,7 @@ from orca._arrow.column_order import places_of
 from orca._arrow.selection import Finder
 from orca._driver.sources.spark.columns import reordered, slot_names
 from orca._driver.sources.spark.scoring import require_new_column
-from orca._model.replica import make_loss
+from orca._model.creators import make_loss
 from orca._runtime.arguments import check_choice
 from orca.errors import DataError
 from orca.learn import _losses
@@ -167,7 +167,8 @@ class TorchEstimator(ml.Estimator, _Columns, HasWeightCol, HasValidationIndicato
             )
         criterion = _losses.as_module(make_loss(loss, config))
         fitted = TorchModel(estimator.get_model(), _losses.takes_logits(criterion) is not False)
-        vars(fitted).update(_slots=_slots(dataset, get("featuresCol")), _config=config)
+        fitted._slots = _slots(dataset, get("featuresCol"))  # noqa: SLF001
+        fitted._config = config  # noqa: SLF001
         return self._copyValues(fitted)
 
 

@@ -142,7 +142,8 @@ class TableEncoder:
 
 def as_encoder(encoding: Encoding) -> TableEncoder:
     """Wrap an encoding in a new TableEncoder."""
-    vars(encoder := TableEncoder()).update(_encoding=encoding)
+    encoder = TableEncoder()
+    encoder._encoding = encoding  # noqa: SLF001
     return encoder
 
 
@@ -150,8 +151,7 @@ def encoding_of(encoder: TableEncoder) -> Encoding:
     """Return the encoding inside a TableEncoder: its settings and its fitted state."""
     if not isinstance(encoder, TableEncoder):
         raise TypeError(f"encoder must be an instance, as in TableEncoder(), not {encoder!r:.80}.")
-    encoding: Encoding = vars(encoder)["_encoding"]
-    return encoding
+    return encoder._encoding  # noqa: SLF001
 
 
 def _described(encoding: Encoding) -> Iterator[dict[str, object]]:

@@ -85,14 +85,14 @@ class _Cycled(Feed):
         replica = self._replica
         kept = vars(self._feed)
         for left in reversed(range(self.length or 0)):
-            number, offset = replica.cursor
+            number, offset = replica.cursor.position
             cursor, steps = kept.get("open_pass", (None, None))
-            if cursor != replica.cursor:
+            if cursor != replica.cursor.position:
                 steps = self._feed.steps(number, offset)
             if (step := next(steps, None)) is None:
                 number = number + 1
                 offset = 0
                 step = next(steps := self._feed.steps(number))
-            replica.move_cursor((number, offset + 1))
-            kept["open_pass"] = (replica.cursor, steps)
+            replica.cursor.move_to((number, offset + 1))
+            kept["open_pass"] = (replica.cursor.position, steps)
             yield step._replace(last=not left)

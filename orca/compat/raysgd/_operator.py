@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
-from orca._model.replica import make_loss
+from orca._model.creators import make_loss
 from orca.learn import pytorch
 
 BATCH_SIZE = "*batch_size"

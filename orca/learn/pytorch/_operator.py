@@ -40,15 +40,20 @@ class Services(Protocol):
     rank: int
     local_rank: int
     world_size: int
-    global_step: int
     timers: Timers
     criterion: Any
-    loaders: dict[str, Any]
     container: type | None
 
     @property
     def current(self) -> Pass:
         """The pass that is running."""
+
+    @property
+    def global_step(self) -> int:
+        """The number of optimizer steps so far."""
+
+    def register_loader(self, role: str, loader: Any) -> None:
+        """Keep the data that the operator registered for a role."""
 
     def adopt(self, kind: str, parts: Any) -> Any:
         """Take over models, optimizers, schedulers or a criterion, and return them prepared."""
@@ -172,7 +177,7 @@ class TrainingOperator:
         """
         for role, loader in (("train", train_loader), ("validation", validation_loader)):
             if loader is not None:
-                self._services.loaders[role] = loader
+                self._services.register_loader(role, loader)
 
     def train_epoch(self, iterator: Iterable[Any], info: Info) -> Info:
         """Train for one epoch: call ``train_batch`` on each batch, and step the schedulers.

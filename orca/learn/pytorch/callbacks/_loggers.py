@@ -119,11 +119,14 @@ class MLflowCallback(_Logger):
         >>> callbacks = [MLflowCallback()]  # Pass these to fit.
     """
 
+    # The arguments of ``mlflow.start_run``. A search sets them for each trial.
+    _new_run: dict[str, Any] | None = None
+
 
 open_handler.register(TensorBoardCallback, lambda each: _TensorBoardHandler(each.log_dir))
 open_handler.register(
     MLflowCallback,
-    lambda each: MLflowHandler(_need("mlflow", "mlflow"), vars(each).get("_new_run")),
+    lambda each: MLflowHandler(_need("mlflow", "mlflow"), each._new_run),  # noqa: SLF001
 )
 is_idle.register(
     TensorBoardCallback, lambda c: type(c) is TensorBoardCallback and c.freq == "epoch"
