@@ -67,8 +67,8 @@ def _only_member(name: str, file: IO[bytes]) -> str:
 
 def find_encoding(name: str, sample: Sample) -> str:
     """Return the encoding that a sample shows, or the only likely one."""
-    # charset-normalizer misreads tables, which hold too little prose: it takes Western names for
-    # cp1250 or cp775, and, if limited to Unicode and cp1252, short GBK files for UTF-16.
+    # charset-normalizer and chardet misread tables, which hold too little prose: they take Western
+    # names for cp1250, Mac or Asian text, and say nothing.
     content = sample.content
     for mark, encoding in _MARKS.items():
         if content.startswith(mark):
