@@ -19,5 +19,5 @@ find "$SITE" -maxdepth 1 -name 'distutils*.pth' -exec cp {} "$site" ';' # For py
 printf '#!/bin/sh\nexec %s "$@"\n' "$own/bin/python" >/tmp/python
 printf '#!%s\nfrom ray.scripts.scripts import main\nmain()\n' "$own/bin/python" >"$own/bin/ray"
 chmod +x /tmp/python "$own/bin/ray"
-! /tmp/python -c 'import orca.errors' 2>/dev/null
+if /tmp/python -c 'import orca.errors' 2>/dev/null; then exit 1; fi
 eval "$COMMAND"

@@ -54,6 +54,8 @@ def _import_compiler() -> None:
     """Make an optimizer. The first one imports torch's compiler, which the ranks then inherit."""
     import torch
 
+    # Should the import ask for GPUs, this way of asking leaves CUDA usable after a fork.
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     torch.optim.SGD([torch.empty(0)])
 
 
