@@ -66,12 +66,16 @@ def test_labels_that_float32_rounds_are_warned_of_and_metrics_see_them_as_given(
 
 def test_ids_beside_a_float_label_are_refused_or_kept_whole():
     table = pd.DataFrame({"a": NOISE, "y": NOISE, "user": 10**9 + np.arange(50)})
-    options = {"model": nn.Linear(1, 1), "loss": lambda o, t: o.sum() * 0 + len(t[:, 1].unique())}
+
+    def share_of_distinct_users(output, target):
+        return output.sum() * 0 + len(target[:, 1].unique()) / len(target)
+
+    options = {"model": nn.Linear(1, 1), "loss": share_of_distinct_users}
     columns = {"batch_size": 50, "feature_cols": "a", "label_cols": ["y", "user"]}
     with pytest.raises(DataError, match=r"number 2 holds 1000000001.*float64"):
         estimator(**options).evaluate(table, **columns)
     wide = estimator(**options, dtypes={"y": torch.float64})
-    assert wide.evaluate(table, **columns)["val_loss"] == 50
+    assert wide.evaluate(table, **columns)["val_loss"] == 1
 
 
 def test_a_fill_value_leaves_large_ids_whole():
