@@ -203,9 +203,9 @@ def test_several_labels_go_side_by_side_or_one_to_each_output():
 def test_without_labels_the_loss_gets_none_and_a_feature_may_be_the_label():
     table, model = as_pandas(regression(10)), mlp(outputs=4)
     x = torch.as_tensor(regression(10)["x"])
-    est = estimator(model=model, loss=lambda output, target: output.sum() * (target is None))
+    est = estimator(model=model, loss=lambda output, target: output.mean() * (target is None))
     found = est.evaluate(table, feature_cols="x")["val_loss"]
-    assert found == pytest.approx(model(x).sum().item(), 1e-5)
+    assert found == pytest.approx(model(x).mean().item(), 1e-5)
     found = estimator(model=model).evaluate(table, feature_cols="x", label_cols="x")["val_loss"]
     assert found == pytest.approx(functional.mse_loss(model(x), x).item(), 1e-5)
     with pytest.raises(DataError, match="needs labels"):

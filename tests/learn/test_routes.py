@@ -134,9 +134,9 @@ def test_a_model_may_reconstruct_its_input_and_a_loss_may_see_a_feature(
     model, features, labels, loss
 ):
     rows = ROWS.assign(pair=list(ROWS[["y", "z"]].to_numpy()))
-    history = estimator(model=model, loss=loss).fit(
-        rows, 3, feature_cols=features, label_cols=labels
-    )
+    # Steps on all rows lower the loss from any first weights, which steps on batches need not.
+    est = estimator(model=model, loss=loss)
+    history = est.fit(rows, 3, len(rows), feature_cols=features, label_cols=labels)
     assert history[-1]["train_loss"] < history[0]["train_loss"]
 
 

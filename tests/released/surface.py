@@ -8,6 +8,7 @@ from inspect import Parameter
 
 from torch import nn
 
+import orca
 from orca import errors, ml
 from orca.compat import galileo, raysgd, zoo
 from orca.learn import metrics, pytorch
@@ -127,8 +128,8 @@ def _class_lines(kind, public):
     bases = [b for b in kind.__mro__[1:-1] if b in public or (b in foreign and not _is_orcas(b))]
     lines = {f"<is a {b.__module__.partition('.')[0]} {b.__name__}>": "base" for b in bases}
     builder = next(each for each in kind.__mro__ if "__init__" in vars(each))
-    # Only orca builds an operator, from arguments that are its own.
-    if _is_orcas(builder) and not issubclass(kind, pytorch.TrainingOperator):
+    # Only orca builds these, from arguments that are its own.
+    if _is_orcas(builder) and not issubclass(kind, pytorch.TrainingOperator | orca.TrainedModel):
         lines["<constructor>"] = f"function {_signature(kind)}"
     return lines
 

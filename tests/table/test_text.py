@@ -105,6 +105,7 @@ def test_numbers_that_two_readings_fit_are_refused(texts, doubt):
         encode(texts, min_count=5)
 
 
+@pytest.mark.filterwarnings("ignore:.*no value that occurs 5 times")  # As codes, none does.
 @pytest.mark.parametrize("last", ["7", "007"])
 def test_all_rows_decide_how_text_is_read_in_any_order(last):
     pieces = [[str(number % 100) for number in range(200)], ["", None], [last]]
