@@ -41,7 +41,15 @@ def main():
             print(f"EXPLORE_SEED={seed} EXPLORE_SCALE={arguments.scale}", flush=True)
             settings = {"SEED": seed, "SCALE": arguments.scale, "COUNTS": counts.name}
             environment = os.environ | {f"EXPLORE_{k}": str(v) for k, v in settings.items()}
-            command = [sys.executable, "-m", "pytest", "-q", "--timeout=0", "tests/generated"]
+            command = [
+                sys.executable,
+                "-m",
+                "pytest",
+                "-q",
+                "--all",
+                "--timeout=0",
+                "tests/generated",
+            ]
             status = subprocess.run([*command, *others], cwd=ROOT, env=environment).returncode
             if status or time.monotonic() > deadline:
                 report(counts)

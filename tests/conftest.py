@@ -10,6 +10,7 @@ from orca import OrcaContext, init_orca_context, stop_orca_context
 from orca._runtime.cluster import environment
 from orca._runtime.cluster.runtime import RUNTIME
 from orca._workers.backends.local import backend as local
+from tests.generated import harness
 from tests.support import QUICK_JVM
 
 
@@ -19,11 +20,20 @@ def pytest_addoption(parser):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
+    seen = set()
     for item in items:
+        if item.get_closest_marker("variants"):
+            if item.function in seen:
+                item.add_marker(pytest.mark.long)
+            seen.add(item.function)
         if "spark" in item.fixturenames:
             item.add_marker(pytest.mark.cluster)
-        if "long" in item.keywords and not config.getoption("--all"):
+        if item.get_closest_marker("long") and not config.getoption("--all"):
             item.add_marker(pytest.mark.skip(reason="runs with --all"))
+
+
+def pytest_configure(config):
+    harness.SHARE_OF_CASES = 1.0 if config.getoption("--all") else 0.5
 
 
 def pytest_collection_finish():
@@ -48,8 +58,8 @@ def ray_cluster(spark):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def warm_nursery():
-    """Local workers come from one nursery, which has imported what the test files import."""
+def warm_fork_server():
+    """Local workers come from one fork server, which has imported what the test files import."""
     others = "hypothesis, pandas, pytest, scipy.stats, sklearn.metrics, torchmetrics"
     others += ", lightning" * bool(importlib.util.find_spec("lightning"))
     imports = f"import {others}, orca._driver.estimator, orca.learn.metrics\nmain("

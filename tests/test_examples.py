@@ -10,7 +10,7 @@ import pytest
 from tests import manual
 from tests.manual import PAGES, ROOT
 
-LONG = ("ml_pipeline", "search", "text_classifier")
+LONG = ("lightning_module", "ml_pipeline", "recommender", "search", "text_classifier")
 # The extras that a platform's runtime lacks.
 NEEDS = {"lightning_module": "lightning", "lightning.md": "lightning", "serving.md": "onnxruntime"}
 OUTCOMES = {

@@ -65,6 +65,7 @@ def test_rows_arrive_before_any_model_and_serve_several(workers):
         group.backend.end()
 
 
+@pytest.mark.variants
 @pytest.mark.parametrize("memory", [None, "1k"])
 def test_kept_rows_outlast_a_users_exception_and_change_no_weight(workers, backend, memory):
     class Fails(Callback):

@@ -50,6 +50,7 @@ def test_a_script_needs_no_guard_and_no_ray_and_leaves_nothing(tmp_path):
     assert not list(scratch.glob("orca-*"))
 
 
+@pytest.mark.long
 def test_a_killed_driver_takes_its_workers_along_even_stopped_ones(tmp_path):
     (scratch := tmp_path / "tmp").mkdir()
     command = [sys.executable, "-c", PROGRAM.read_text() + "print('idle', flush=True); input()"]
@@ -65,6 +66,7 @@ def test_a_killed_driver_takes_its_workers_along_even_stopped_ones(tmp_path):
     wait_until(lambda: all(map(is_gone, started)) and not list(scratch.glob("orca-*")))
 
 
+@pytest.mark.long
 @pytest.mark.cluster
 def test_in_a_notebook(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
@@ -74,6 +76,7 @@ def test_in_a_notebook(tmp_path, monkeypatch):
     wait_until(lambda: all(map(is_gone, pids_in(tmp_path))))
 
 
+@pytest.mark.variants
 @pytest.mark.parametrize("count", [2, 3])
 def test_the_weights_and_predictions_are_those_of_ray(spark, count):
     df, results = as_spark(spark, DATA, [37, 0, 63]), []
@@ -138,6 +141,7 @@ def test_more_gpus_than_the_machine_has():
         estimator(2, device="cuda").fit(DATA)
 
 
+@pytest.mark.long
 def test_ranks_inherit_the_compiler_that_optimizers_import(tmp_path):
     program = ROOT / "tests/backends/programs/inherited_compiler.py"
     assert run_program(tmp_path, program).stdout == "[True, True]\n"

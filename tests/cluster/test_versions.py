@@ -51,6 +51,7 @@ def test_another_version_that_is_imported_already_is_refused(tmp_path, installed
 ON_OTHER_WORKERS = ROOT / "tests/cluster/programs/on_other_workers.py"
 
 
+@pytest.mark.long
 @pytest.mark.cluster
 def test_spark_and_ray_workers_run_the_drivers_orca_whole_or_refuse(tmp_path, installed):
     make_another_version(installed)

@@ -49,6 +49,7 @@ def free_port():
         return probe.getsockname()[1]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "way",
     [
@@ -81,6 +82,7 @@ def test_saved_embeddings_separate_the_two_communities(tmp_path, way):
 LINGERS = ROOT / "tests/compat/programs/lingering_master.py"
 
 
+@pytest.mark.long
 @pytest.mark.cluster
 def test_a_machine_that_is_ahead_does_not_join_the_last_calls_meeting():
     shared = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}

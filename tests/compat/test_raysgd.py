@@ -63,6 +63,7 @@ STYLES = {
 }
 
 
+@pytest.mark.variants
 @pytest.mark.parametrize("count", [1, 2])
 @pytest.mark.parametrize("style", STYLES)
 def test_each_trainer_finds_the_line(style, count):
@@ -229,6 +230,7 @@ def test_wrap_ddp_and_add_dist_sampler():
     assert weights == [own.get_model().weight.item()] * 2
 
 
+@pytest.mark.variants
 @pytest.mark.parametrize("kind", [TorchTrainer, PyTorchTrainer, zoo.PyTorchTrainer])
 def test_hooks_and_mixed_precision(kind, tmp_path):
     class Checks(nn.Linear):

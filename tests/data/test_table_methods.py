@@ -55,6 +55,7 @@ def assert_same_rows(shards, expected):
     assert rows(found) == rows(expected)
 
 
+@pytest.mark.variants
 @pytest.mark.parametrize("how", ["inner", "left", "right", "outer"])
 def test_merge_equals_pandas_but_null_keys_match_nothing(table, how):
     right = pd.DataFrame({"r0": [1.0, 2.0, 3.0, 4.0], "a.b": ["x", "x", "w", None]})
@@ -151,6 +152,7 @@ SCALERS = [
 ]
 
 
+@pytest.mark.variants
 @pytest.mark.parametrize(("scaler", "options"), SCALERS)
 def test_scalers_give_spark_mls_numbers(spark, scaler, options):
     draw = np.random.default_rng(0)

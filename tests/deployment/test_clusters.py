@@ -38,9 +38,8 @@ def test_a_submitted_job_with_ray_on_two_executors_ends_by_itself(
     assert logs and not any(token.split()[0] in text for text in [output, done.stderr, *logs])
 
 
-@pytest.mark.parametrize(
-    ("end", "status"), [("1 / 0", 1), pytest.param("sys.exit(3)", 3, marks=pytest.mark.long)]
-)
+@pytest.mark.long
+@pytest.mark.parametrize(("end", "status"), [("1 / 0", 1), ("sys.exit(3)", 3)])
 def test_ray_on_spark_lasts_as_long_as_the_users_threads(tmp_path, isolated, end, status):
     script = 'timeout 240 "$@"; echo "status $?"; "$1" "$AFTERWARDS"'
     prefix = [*isolated, "bash", "-c", script, "bash"]

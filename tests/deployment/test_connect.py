@@ -12,11 +12,8 @@ pytestmark = [
 ]
 
 
-@pytest.mark.parametrize(
-    "program",
-    ["connect_routes.py", pytest.param("connect_shards.py", marks=pytest.mark.long)],
-    ids=["streaming, staging and serverless", "shards and a large model"],
-)
+@pytest.mark.variants
+@pytest.mark.parametrize("program", ["connect_once.py", "connect_routes.py", "connect_shards.py"])
 @pytest.mark.usefixtures("users_modules")
 def test_on_spark_connect(tmp_path, isolated, digits_csv, program):
     done = run_program(tmp_path, JOBS / program, digits_csv, prefix=isolated)

@@ -25,7 +25,8 @@ def on_hosts(tmp_path, isolated):
     return run
 
 
-@pytest.mark.parametrize("backend", ["spark", pytest.param("torch_distributed", marks=LONG)])
+@LONG
+@pytest.mark.parametrize("backend", BOTH)
 def test_a_lost_host_is_waited_for_and_the_weights_are_those_of_one_process(on_hosts, backend):
     assert "Restarting the workers (1 of 3)" in on_hosts("lost_host.py", backend, "back").stderr
 

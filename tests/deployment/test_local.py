@@ -65,5 +65,6 @@ def test_the_notebook_under_a_real_kernel_with_its_cell_run_again(tmp_path):
     assert "prediction" in scores[0].text
 
 
+@pytest.mark.long
 def test_ray_starts_where_the_console_is_no_file(tmp_path):
     assert run_program(tmp_path, JOBS / "without_fileno.py").stdout == "True\n"

@@ -9,6 +9,7 @@ from unittest import mock
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pytest
 import torch
 from torch import nn
 
@@ -90,6 +91,7 @@ def test_the_driver_never_holds_a_second_copy_of_its_arrays(monkeypatch):
         tracemalloc.stop()
 
 
+@pytest.mark.long
 def test_predict_leaves_no_trail_of_models_on_the_drivers_disk(spark):
     def used():
         return sum(each.stat().st_size for each in os.scandir(spark.sparkContext._temp_dir))

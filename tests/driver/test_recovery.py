@@ -89,7 +89,7 @@ def pids_of(est):
     ("count", "moments"),
     [
         (2, ["step 17", "validation 20", "save 30"]),
-        (3, ["step 14"]),
+        pytest.param(3, ["step 14"], marks=pytest.mark.long),
     ],
 )
 def test_killed_workers_change_neither_weights_nor_history(
@@ -129,6 +129,7 @@ def test_a_worker_lost_while_data_moves_while_idle_and_in_predict(spark, tmp_pat
     assert (tmp_path / "moving").exists() and (tmp_path / "predict").exists()
 
 
+@pytest.mark.variants
 def test_a_worker_lost_while_it_builds_or_is_idle_is_replaced(backend, tmp_path):
     def model(config):
         if torch.distributed.get_rank() == 1:
@@ -142,6 +143,7 @@ def test_a_worker_lost_while_it_builds_or_is_idle_is_replaced(backend, tmp_path)
         assert est.evaluate(DATA) == expected
 
 
+@pytest.mark.variants
 def test_a_silent_worker_is_an_error_once_the_retries_are_spent(backend, tmp_path):
     warm_up(2, backend)
     est = fragile(2, tmp_path, "step 6", stop=True, backend=backend, timeout=3, max_retries=0)
@@ -152,6 +154,7 @@ def test_a_silent_worker_is_an_error_once_the_retries_are_spent(backend, tmp_pat
     wait_until(lambda: all(map(is_gone, pids)))
 
 
+@pytest.mark.long
 def test_a_slow_creator_and_a_slow_step_are_no_failure(backend):
     def creator(config):
         slow = torch.distributed.get_rank() == 1
@@ -182,6 +185,7 @@ def test_an_exception_on_one_rank_is_the_cause_and_is_not_retried(backend, tmp_p
     assert est.fit(DATA)[0]["epoch"] == 2
 
 
+@pytest.mark.variants
 def test_an_epoch_is_kept_when_another_rank_fails_right_after_it(backend, monkeypatch):
     class Fails(Callback):
         def after_train_iter(self, runner):
@@ -255,6 +259,7 @@ def test_more_workers_or_gpus_than_the_cluster_has(ray_cluster):
             on_ray(2, device="cuda").fit(DATA)
 
 
+@pytest.mark.long
 def test_resources_that_another_job_holds_are_waited_for_until_the_timeout(ray_cluster):
     import ray
 
@@ -292,6 +297,7 @@ def test_workers_are_released_and_idle_ones_make_way(ray_cluster):
     wait_until(lambda: all(map(is_gone, pids)))
 
 
+@pytest.mark.long
 def test_a_released_process_ends_after_a_while(ray_cluster, monkeypatch):
     monkeypatch.setattr(ray_actors, "_WARM_SECONDS", 0.1)
     with on_ray() as est:

@@ -160,6 +160,7 @@ def test_shards_in_all_three_methods(spark, kind):
     assert result.to_spark_df().columns == ["x", "y", "prediction"]
 
 
+@pytest.mark.long
 def test_thousands_of_one_row_shards_empty_partitions_and_nested_x(spark):
     class TwoInputs(nn.Module):
         def __init__(self):

@@ -67,6 +67,7 @@ def test_the_documented_table_of_types(spark, kind, shape, raw):
     assert len(seen[0]) == 2
 
 
+@pytest.mark.variants
 @pytest.mark.parametrize("seed", range(3))
 def test_random_schemas_come_out_equal_and_beside_their_ids(spark, seed):
     draw = np.random.default_rng(seed)

@@ -70,6 +70,7 @@ def resume_from(file, folder):
     return folder
 
 
+@pytest.mark.variants
 @pytest.mark.parametrize("seed", range(6))
 def test_a_snapshot_taken_mid_epoch_resumes_to_the_same_bits(workers, tmp_path, seed):
     draw = random.Random(seed)
@@ -136,6 +137,7 @@ def test_spilled_rows_equal_plain_pytorch_and_each_counts_once(workers):
     assert est.evaluate(data)["num_samples"] == 2000
 
 
+@pytest.mark.long
 def test_spilled_rows_that_are_sorted_by_label_still_train_well():
     x = regression(30_000)["x"]
     x = x[np.argsort(x[:, :3].argmax(1))]

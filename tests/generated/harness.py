@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import json
+import math
 import os
 import warnings
 import zlib
@@ -12,6 +13,8 @@ from hypothesis import strategies as st
 
 SEED = int(os.environ.get("EXPLORE_SEED", 0))
 SCALE = int(os.environ.get("EXPLORE_SCALE", 1))
+# Lower in a run without --all.
+SHARE_OF_CASES = 1.0
 RIGHT = "right"
 workers = st.sampled_from([1, 2, 3])
 seeds = st.integers(0, 2**16)
@@ -24,7 +27,7 @@ def explore(check, cases, right=0.5):
 
     @hypothesis.seed(zlib.crc32(f"{SEED} {name}".encode()))
     @hypothesis.settings(
-        max_examples=cases * SCALE,
+        max_examples=math.ceil(cases * SCALE * SHARE_OF_CASES),
         database=None,
         deadline=None,
         suppress_health_check=list(hypothesis.HealthCheck),

@@ -233,6 +233,7 @@ def test_no_value_changes_on_its_way(name, way):
     explore(way(name), 25)
 
 
+@pytest.mark.variants
 @pytest.mark.parametrize("way", [to_the_model, to_preprocess])
 @pytest.mark.parametrize("name", ON_SPARK)
 def test_no_value_changes_on_its_way_from_spark(spark, name, way):

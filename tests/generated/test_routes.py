@@ -184,6 +184,7 @@ def on_local_clocks(frame, folder):
     return frame.assign(**{n: zoned[n].dt.tz_convert(zone).dt.tz_localize(None) for n in zoned})
 
 
+@pytest.mark.variants
 @pytest.mark.parametrize("change", [as_float32, through_csv, on_local_clocks])
 def test_a_round_trip_that_changes_the_types_keeps_the_split(change):
     def case(draw):

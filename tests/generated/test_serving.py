@@ -118,6 +118,7 @@ def over_http(served, table):
     return pd.DataFrame(json.loads(answer.response)["predictions"])
 
 
+@pytest.mark.variants
 def test_predict_an_export_and_mlflow_agree(mlflow):
     def check(draw):
         with orcas_warnings(), tempfile.TemporaryDirectory() as folder:

@@ -152,6 +152,7 @@ def test_early_stopping_options():
         run(monitor="batch_count")
 
 
+@pytest.mark.variants
 @pytest.mark.parametrize(
     ("name", "options", "files"),
     [

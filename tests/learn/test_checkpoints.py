@@ -203,6 +203,7 @@ def test_a_failed_save_leaves_the_previous_file(tmp_path, monkeypatch):
     assert os.listdir(tmp_path) == ["m"]
 
 
+@pytest.mark.variants
 def test_save_load_and_model_dir_on_s3(s3):
     whole = full(2)
     expected = whole.fit(DATA, epochs=6)

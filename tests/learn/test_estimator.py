@@ -99,6 +99,7 @@ def test_instances_are_copied_and_an_optimizer_instance_keeps_its_settings(worke
     assert type(est.get_model()) is nn.Sequential and est.get_model() is not est.get_model()
 
 
+@pytest.mark.variants
 def test_config_info_and_the_hook_reach_the_workers(workers, monkeypatch):
     class Reports(TrainingOperator):
         def train_batch(self, batch, batch_info):
@@ -182,6 +183,7 @@ def test_optimizers_are_fused_unless_the_user_chose(options, fused):
     assert_same_weights(est.get_model(), expected)
 
 
+@pytest.mark.variants
 @pytest.mark.parametrize(("precision", "dtype"), [("bf16", torch.bfloat16), ("16", torch.float16)])
 def test_mixed_precision_on_the_cpu(workers, precision, dtype):
     class Checks(nn.Linear):

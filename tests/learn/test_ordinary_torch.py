@@ -45,6 +45,7 @@ def test_a_lazy_layer_does_not_take_the_rows_of_a_scalar_column_for_features(wor
     assert est.get_model()[0].weight.shape == (3, 1)
 
 
+@pytest.mark.variants
 @pytest.mark.parametrize(
     "make",
     [

@@ -145,6 +145,7 @@ def test_a_schedule_that_resumes_with_other_steps_ends_with_the_fit(tmp_path):
     assert [each["lr"] for each in found[2:]] == pytest.approx([e["lr"] for e in wanted[2:]])
 
 
+@pytest.mark.variants
 @pytest.mark.parametrize(
     "schedule",
     [
@@ -288,6 +289,7 @@ def test_predict_and_an_export_run_predict_step(kind, tmp_path):
         np.testing.assert_allclose(found, wanted, atol=1e-6)
 
 
+@pytest.mark.variants
 @pytest.mark.parametrize("kind", [Classifier, Bare])
 def test_onnx_warns_only_of_a_module_that_predicts_in_its_own_way(kind, tmp_path, recwarn):
     pytest.importorskip("onnxruntime")

@@ -129,6 +129,7 @@ def resumed_rates(make, folder, step, batch_size, accumulated, **ends):
     return rates_of(est, batch_size=batch_size, resume=True, **ends)[::accumulated]
 
 
+@pytest.mark.variants
 @pytest.mark.filterwarnings("ignore:.*starts from its beginning")
 @pytest.mark.parametrize("creator", [one_cycle, cosine, None])
 @pytest.mark.parametrize(

@@ -76,6 +76,7 @@ def test_a_log_record_does_not_share_the_line_of_the_bar(capsys, monkeypatch):
 CELL = ROOT / "tests/recipes/programs/curves_cell.py"
 
 
+@pytest.mark.long
 def test_a_notebook_shows_one_picture_of_the_curves_that_grows(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(CELL.read_text())])

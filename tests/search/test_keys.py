@@ -69,6 +69,7 @@ def rare(config):
     return config["extra"] if values == [2, 3, 2, 3, 3, 4] else None
 
 
+@pytest.mark.variants
 @pytest.mark.parametrize(
     ("read", "space"),
     [
@@ -101,6 +102,7 @@ def test_a_key_that_only_some_configs_read_is_accepted(read, space):
     assert left_after_rehearsals(read, space) == []
 
 
+@pytest.mark.variants
 @pytest.mark.parametrize(
     ("read", "space", "message"),
     [

@@ -65,6 +65,7 @@ class Leaks(Callback):
         os.environ["LEAKED"] = "1"
 
 
+@pytest.mark.variants
 @pytest.mark.parametrize("each", [1, 2])
 def test_a_trial_is_a_plain_fit_and_the_best_has_its_best_epoch(each):
     found = search(workers_per_trial=each, num_workers=2 * each)

@@ -105,6 +105,7 @@ def orders(spark):
     return est, df, pd.DataFrame(row.asDict() for row in est.transform(df).collect())
 
 
+@pytest.mark.long
 def test_the_registry_pyfunc_spark_udf_and_http(mlflow, spark, orders, tmp_path):
     est, df, wanted = orders
     with mlflow.start_run():
@@ -168,6 +169,7 @@ def test_a_saved_model_of_any_output(make, mlflow, spark, tmp_path):
     assert_same(pd.DataFrame(row.asDict(True) for row in scored.collect()), wanted)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "make", [models.own_table_model, pytest.param(models.of_lightning, marks=pytest.mark.long)]
 )

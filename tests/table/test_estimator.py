@@ -177,6 +177,7 @@ def test_tablenet_learns_and_scores_what_it_has_not_seen_between_what_it_has():
     assert roc_auc_score(rows.churned, chance) > roc_auc_score(rows.churned, rule) - 0.01
 
 
+@pytest.mark.variants
 @pytest.mark.parametrize("unit", [1e-7, 1, 1e11])
 def test_tablenet_regresses_in_the_labels_own_units(unit):
     frame = customers(1000).dropna(subset="age").drop(columns=["churned", "joined"])
