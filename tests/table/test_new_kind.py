@@ -5,9 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 import pyarrow.compute as pc
+import pytest
 
 import orca
-from orca._arrow.encoding.kinds.base import Codec, Encoded, Kind, codec_for
+from orca._arrow.encoding.kinds.base import CODECS, Codec, Encoded, Kind, codec_for
+from orca.errors import CheckpointError
 from orca.table import TableEncoder, TableNet
 from tests.support import estimator
 
@@ -40,3 +42,13 @@ def test_a_kind_of_one_file_trains_and_is_served(tmp_path):
     assert est.encoder.describe()["median"][0] == np.median(lengths)
     served = orca.load_model(est.export(tmp_path)).predict([{"note": "ab"}, {"note": "ab" * 18}])
     assert served["predicted_label"].tolist() == [False, True]
+
+
+def test_an_export_names_the_kind_that_its_reader_lacks(tmp_path, monkeypatch):
+    rows = pd.DataFrame({"note": ["a", "bb", "ccc"], "y": [1.0, 2.0, 3.0]})
+    est = estimator(model=TableNet, encoder=TableEncoder({"note": Length()}))
+    est.fit(rows, label_cols="y")
+    est.export(tmp_path)
+    monkeypatch.delitem(CODECS, Length)
+    with pytest.raises(CheckpointError, match="kind Length"):
+        orca.load_model(tmp_path)

@@ -14,7 +14,7 @@ from orca._arrow.encoding.kinds.category_list import CategoryList
 from orca._arrow.encoding.kinds.hashed import Hashed
 from orca._arrow.encoding.kinds.numeric import Numeric
 from orca._arrow.encoding.kinds.passthrough import Passthrough
-from orca.errors import DataError
+from orca.errors import CheckpointError, DataError
 
 __all__ = ["Calendar", "Categorical", "CategoryList", "Hashed", "Kind", "Numeric", "Passthrough"]
 # Unless the user sets a length, an array of strings keeps at most this many values.
@@ -70,6 +70,11 @@ def to_state(kind: Kind) -> dict[str, Any]:
 def from_state(state: dict[str, Any]) -> Kind:
     """Rebuild a kind from the result of ``to_state``."""
     by_name = {each.__name__: each for each in CODECS}
+    if state["kind"] not in by_name:
+        raise CheckpointError(
+            f"The stored encoder has a column of kind {state['kind']}, which this process does "
+            "not know. Upgrade orca, or first import the module that defines that kind."
+        )
     # Skip the constructor's checks: an older release with wider limits may have stored this.
     kind = object.__new__(by_name[state["kind"]])
     vars(kind).update({key: each for key, each in state.items() if key != "kind"})
