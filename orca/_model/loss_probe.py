@@ -20,7 +20,8 @@ from orca.learn import _broadcasts, _losses
 
 _SECONDS = 20.0
 # The labels that losses commonly leave out: torch's own, and two for padding.
-_IGNORED_LABELS = (-100, -1, 0)
+_TORCH_IGNORED = -100
+_IGNORED_LABELS = (_TORCH_IGNORED, -1, 0)
 
 
 class LossForm(NamedTuple):
@@ -79,20 +80,39 @@ def _on_cpu(leaf: Any) -> Any:
     return leaf.detach().cpu() if torch.is_tensor(leaf) else leaf
 
 
+def _length(leaf: Any) -> int | None:
+    return len(leaf) if torch.is_tensor(leaf) and leaf.ndim else None
+
+
 class _Trial:
     def __init__(self, loss: Callable[..., Any], output: Any, target: Any, rows: int) -> None:
         self._loss = loss
         self._batch = (output, target)
         self._rows = rows
-        if rows == 1:  # A sum and a broadcast show only over two rows.
+        if torch.is_tensor(target) and target.ndim == 1 and _length(output) == len(target):
+            self._rows = len(target)  # Both may be flattened, and then each token is a row.
+        # A model may flatten its output to one entry a token, while the labels keep their rows.
+        self._tokens_per_row = 1
+        if torch.is_tensor(target) and _length(target) == self._rows:
+            self._tokens_per_row = target[0].numel()
+        if self._rows == 1:  # A sum and a broadcast show only over two rows.
             self._batch = self._with_rows(self._batch, lambda tensor: torch.cat([tensor, tensor]))
             self._rows = 2
 
     def _is_by_row(self, leaf: Any) -> bool:
-        return torch.is_tensor(leaf) and leaf.shape[:1] == (self._rows,)
+        return _length(leaf) == self._rows
 
     def _with_rows(self, values: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
-        return nested.apply(lambda leaf: change(leaf) if self._is_by_row(leaf) else leaf, values)
+        """Apply ``change`` to each tensor that has rows. It gets them on the first axis."""
+
+        def changed(leaf: Any) -> Any:
+            if self._is_by_row(leaf):
+                return change(leaf)
+            if _length(leaf) == self._rows * self._tokens_per_row:
+                return change(leaf.unflatten(0, (self._rows, -1))).flatten(0, 1)
+            return leaf
+
+        return nested.apply(changed, values)
 
     def _part(self, arguments: Any, start: int, stop: int) -> Any:
         return self._with_rows(arguments, lambda tensor: tensor[start:stop].clone())
@@ -109,7 +129,7 @@ class _Trial:
             form = LossForm(labels)
             arguments = form.arguments(*self._batch)
             if self._compares_row_by_row(arguments):
-                return self._with_padding(self._with_denominator(form, arguments), arguments)
+                return self._with_denominator(form, arguments)
         return self._with_denominator(LossForm(), LossForm().arguments(*self._batch))
 
     def _compares_row_by_row(self, arguments: Any) -> bool:
@@ -118,20 +138,6 @@ class _Trial:
             return not _broadcasts.happens_in(self._loss, copies, self._rows)
         except Exception:
             return False
-
-    def _with_padding(self, form: LossForm, arguments: Any) -> LossForm:
-        """Try padded labels on a loss of tokens, as only a later batch may have any."""
-        labels = arguments[-1]
-        is_tokens = self._is_by_row(labels) and labels.dtype == torch.int64 and labels.ndim > 1
-        if form.mean_over != "rows" or not is_tokens or labels[0].numel() < 2:
-            return form
-        padded = labels.clone(memory_format=torch.contiguous_format)
-        padded.view(len(padded), -1)[0, 1:] = _IGNORED_LABELS[0]
-        with contextlib.suppress(Exception):  # Most losses refuse such a label.
-            found = self._with_denominator(form, (*arguments[:-1], padded))
-            if (found.mean_over, found.ignored) == ("labels", _IGNORED_LABELS[0]):
-                return found
-        return form
 
     def _with_denominator(self, form: LossForm, arguments: Any) -> LossForm:
         """Find the denominator by comparing the batch's loss with those of a few two-way splits."""
@@ -148,23 +154,77 @@ class _Trial:
         splits = []
         for cut in {rows // 2, max(rows // 3, 1), rows - max(rows // 3, 1)}:
             with contextlib.suppress(Exception):
-                parts = [self._part(arguments, 0, cut), self._part(arguments, cut, rows)]
-                splits.append([(self._value(each), each) for each in parts])
+                splits.append(self._split(arguments, cut))
 
-        for candidate in self._candidates(form, arguments[-1]):
-            if all(_adds_up(candidate, split, whole, tolerance) for split in splits):
-                return candidate
-        return form._replace(mean_over="unknown")
+        def fits(candidate: LossForm) -> bool:
+            return all(_adds_up(candidate, split, whole, tolerance) for split in splits)
 
-    def _candidates(self, form: LossForm, labels: Any) -> list[LossForm]:
-        candidates = [form, form._replace(mean_over="nothing")]
-        if self._is_by_row(labels) and not labels.is_floating_point():
-            for ignored in _IGNORED_LABELS:
-                if (labels == ignored).any():
-                    # Equally padded rows fit a mean over rows too, and only -100 is surely padding.
-                    place = 0 if ignored == -100 else len(candidates)
-                    candidates.insert(place, form._replace(mean_over="labels", ignored=ignored))
-        return candidates
+        by_labels = list(filter(fits, self._means_over_labels(form, arguments[-1])))
+        if fits(form):
+            # So does a mean over labels, if the rows are padded alike or the losses are all alike.
+            for candidate in by_labels:
+                if self._shows_when_padded(candidate, arguments, tolerance):
+                    return candidate
+            return form
+        summed = form._replace(mean_over="nothing")
+        if fits(summed):
+            return summed
+        return by_labels[0] if by_labels else form._replace(mean_over="unknown")
+
+    def _split(self, arguments: Any, cut: int) -> list[tuple[float, Any]]:
+        parts = [self._part(arguments, 0, cut), self._part(arguments, cut, self._rows)]
+        return [(self._value(each), each) for each in parts]
+
+    def _means_over_labels(self, form: LossForm, labels: Any) -> list[LossForm]:
+        """Return a form for each label that may be left out, first for those in this batch."""
+        if not self._is_by_row(labels) or labels.is_floating_point():
+            return []
+        possible = _IGNORED_LABELS if labels.dtype.is_signed else (0,)
+        ordered = sorted(possible, key=lambda ignored: not (labels == ignored).any())
+        return [form._replace(mean_over="labels", ignored=ignored) for ignored in ordered]
+
+    def _shows_when_padded(self, candidate: LossForm, arguments: Any, tolerance: float) -> bool:
+        """Whether the loss is this mean over labels on a batch whose first half is padded."""
+        assert candidate.ignored is not None
+        half = self._rows // 2
+        outputs = self._with_rows(arguments[:-1], lambda tensor: _scrambled(tensor, half))
+        padded = (*outputs, _padded(arguments[-1], half, candidate.ignored))
+        try:
+            whole = self._value(self._part(padded, 0, self._rows))
+        except Exception:  # Most losses refuse a label that they do not ignore.
+            return False
+        if not math.isfinite(whole):
+            return False
+
+        # A loss that takes -100 surely leaves it out, unless it turns out to divide by the rows.
+        is_surely_padding = candidate.ignored == _TORCH_IGNORED
+        try:
+            split = self._split(padded, half)
+        except Exception:
+            return is_surely_padding
+        if _adds_up(candidate._replace(mean_over="rows"), split, whole, tolerance):
+            return False
+        return is_surely_padding or _adds_up(candidate, split, whole, tolerance)
+
+
+def _padded(labels: torch.Tensor, rows: int, ignored: int) -> torch.Tensor:
+    """Return a copy whose first rows keep only their first label, or none if they have just one."""
+    padded = labels.clone(memory_format=torch.contiguous_format)
+    by_row = padded.view(len(padded), -1)
+    kept = 1 if by_row.shape[1] > 1 else 0
+    by_row[:rows, kept:] = ignored
+    return padded
+
+
+def _scrambled(output: torch.Tensor, rows: int) -> torch.Tensor:
+    """Return a copy with random first rows, as a new model gives all labels about the same loss."""
+    if not (output.is_floating_point() and output.numel()):
+        return output
+    are_probabilities = output.min() >= 0 and 0 < output.max() <= 1
+    highest = 1 if are_probabilities else 8
+    scrambled = output.clone()
+    scrambled[:rows].uniform_(0, highest, generator=torch.Generator().manual_seed(0))
+    return scrambled
 
 
 def _adds_up(

@@ -172,8 +172,10 @@ class CustomLoss(LossKind):
     def settle(self, output: Any, target: Any, context: BatchContext, gather: Gather) -> None:
         """Probe the loss. Any rank's finding counts, as another rank's rows may show nothing."""
         found = loss_probe.form_of(self._loss, output, target, context.rows)
-        telling = [each for each in gather(found) if each != LossForm()]
-        self._form = telling[0] if telling else LossForm()
+        # "rows" and "output" are also what a rank reports whose batch shows nothing.
+        self._form = min(
+            gather(found), key=lambda form: (form.mean_over == "rows", form.labels == "output")
+        )
         if self._form.mean_over == "unknown" and self._splits_batches and context.training:
             warn(
                 "The loss is not a mean over rows: that of a batch differs from the mean over "

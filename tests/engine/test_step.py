@@ -105,6 +105,75 @@ def test_padding_that_the_first_batch_lacks_is_weighted_too():
     assert_same_weights(est.get_model(), expected)
 
 
+def over_tokens(ignored, reduction="mean"):
+    def loss(output, target):
+        scores = output.reshape(-1, 6)
+        losses = functional.cross_entropy(
+            scores, target.flatten(), ignore_index=ignored, reduction=reduction
+        )
+        return losses.mean()
+
+    return loss
+
+
+def assert_accumulates_exactly(model, loss, data):
+    expected, _ = train_plainly(model, in_batches(data, 16), loss)
+    est = estimator(model=model, loss=loss, accumulate_steps=4)
+    est.fit(data, batch_size=4, shuffle=False)
+    assert_same_weights(est.get_model(), expected)
+
+
+@pytest.mark.parametrize("ignored", [-1, 0])
+def test_other_padding_that_the_first_batch_lacks_is_weighted_too(ignored):
+    data = padded_after_one_batch(ignored)
+    assert_accumulates_exactly(nn.Embedding(6, 6), over_tokens(ignored), data)
+
+
+def test_a_mean_over_tokens_shows_although_a_new_model_gives_each_the_same_loss():
+    model = nn.Embedding(6, 6)
+    nn.init.zeros_(model.weight)
+    data = padded_after_one_batch(0, in_first_batch=True)
+    assert_accumulates_exactly(model, over_tokens(0), data)
+
+
+def test_unlabelled_rows_that_the_first_batch_lacks_do_not_count():
+    data = {"x": np.arange(16) % 6, "y": np.arange(16) % 5}
+    data["y"][[5, 6, 7, 12]] = -100
+    assert_accumulates_exactly(nn.Embedding(6, 6), over_tokens(-100), data)
+
+
+def test_a_mean_that_counts_its_padding_stays_a_mean_over_rows():
+    data = padded_after_one_batch()
+    data["y"][:4, -1] = -100
+    assert_accumulates_exactly(nn.Embedding(6, 6), over_tokens(-100, "none"), data)
+
+
+@pytest.mark.parametrize("loss", [over_tokens(0), over_tokens(0, "sum")], ids=["mean", "sum"])
+@pytest.mark.parametrize("flat_labels", [False, True])
+def test_an_output_with_one_entry_a_token_is_weighted_exactly(loss, flat_labels):
+    model = nn.Sequential(nn.Embedding(6, 6), nn.Flatten(0, 1))
+    data = padded_after_one_batch(0)
+    expected, _ = train_plainly(model, in_batches(data, 16), loss)
+    batches = [tuple(map(torch.tensor, batch)) for batch in in_batches(data, 4)]
+    if flat_labels:
+        batches = [(x, y.flatten()) for x, y in batches]
+    est = estimator(model=model, loss=loss, accumulate_steps=4)
+    est.fit(lambda config: batches)
+    assert_same_weights(est.get_model(), expected)
+
+
+def test_a_sum_that_only_the_second_rank_can_see_counts():
+    def loss(output, target):
+        return (output.squeeze(1) - target).relu().sum()
+
+    data = regression(8)
+    data["y"] = np.tile(np.float32([9, -9]), 4)  # Each loss of rank 0 is zero.
+    est = estimator(2, loss=loss)
+    expected, _ = train_plainly(est.get_model(), in_batches(data, 8), loss)
+    est.fit(data, batch_size=4, shuffle=False)
+    assert_same_weights(est.get_model(), expected)
+
+
 def test_new_workers_keep_the_denominator_that_the_first_batch_showed():
     def loss(output, target):
         return functional.cross_entropy(output.flatten(0, 1), target.flatten(), ignore_index=0)
