@@ -35,17 +35,24 @@ def continued(state: dict[str, Any], ends: Ends) -> dict[str, Any]:
     """
     if not (resume := state["resume"]):
         return state
-    onward = resume["onward"] or state
-    if ends.reached(onward["epoch"], onward["global_step"]):
+    # The state from just before the run ended, if ending changed it.
+    before_end = resume["onward"] or state
+    if ends.reached(before_end["epoch"], before_end["global_step"]):
         return state
     if resume["stopped"] and not ends.exceed(Ends(*resume["ends"])):
         return state
-    if onward is not state:
-        pairs = zip(state["optimizers"], onward["groups"], strict=True)
+    if before_end is not state:
+        pairs = zip(state["optimizers"], before_end["groups"], strict=True)
         optimizers = [{**saved, "param_groups": groups} for saved, groups in pairs]
-        history = state["history"][: len(state["history"]) - state["epoch"] + onward["epoch"]]
-        models = onward["models"] or state["models"]
-        state = {**state, **onward, "models": models, "optimizers": optimizers, "history": history}
+        history = state["history"][: len(state["history"]) - state["epoch"] + before_end["epoch"]]
+        models = before_end["models"] or state["models"]
+        state = {
+            **state,
+            **before_end,
+            "models": models,
+            "optimizers": optimizers,
+            "history": history,
+        }
     return {**state, "resume": {**state["resume"], "stopped": False, "onward": None}}
 
 

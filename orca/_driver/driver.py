@@ -101,11 +101,14 @@ class Driver:
         )
         with self._calls, self.state.first_fit():
             epoch, step = (0, 0) if resume else self.state.progress
-            ends = Ends(int(epochs + epoch), max_steps and int(max_steps + step))
+            last_step = None if max_steps is None else int(max_steps + step)
+            ends = Ends(int(epochs + epoch), last_step)
             best_epoch_rule = BestEpochRule.of(plan.callbacks, self.state.recipe.metrics)
             run = _Fit(self.state, self.model_dir, data.selection, best_epoch_rule)
-            pace = identity.of_pace(self.state.settings, batch_size, batching.shuffle)
-            pace["info"] = structure.digest(redaction.hide(plan.info))
+            step_settings = identity.of_step_settings(
+                self.state.settings, batch_size, batching.shuffle
+            )
+            step_settings["info"] = structure.digest(redaction.hide(plan.info))
             driver_callbacks = _DriverCallbacks(plan.callbacks, self.supervisor)
             plan = FitPlan(**vars(_for_workers(plan)), ends=ends, snapshot_seconds=SNAPSHOT_SECONDS)
             plan = dataclasses.replace(plan, asks_driver=bool(driver_callbacks.functions))
@@ -124,11 +127,12 @@ class Driver:
                 for handler in events.handlers:
                     handler.begin(self.state.recipe.config, given)
                 while True:
-                    built = not (resume or encoder_fitting.is_due(self.state, data))
-                    with self.supervisor.attempt(call, built) as group:
+                    # The model may depend on a checkpoint, the classes or the encoder.
+                    can_build = not (resume or encoder_fitting.is_due(self.state, data))
+                    with self.supervisor.attempt(call, can_build) as group:
                         delivered = FitData.deliver(group, data, validation)
                         if not run.has_begun:
-                            self._identify(group, delivered, pace, bool(folders))
+                            self._identify(group, delivered, step_settings, bool(folders))
                         if resume:
                             self._resume(group, run, ends, folders)
                             resume = False
@@ -150,7 +154,9 @@ class Driver:
                 raise driver_callbacks.error
             return run.history_state.of_last_fit()
 
-    def _identify(self, group: Group, data: FitData, pace: Parts, writes_files: bool) -> None:
+    def _identify(
+        self, group: Group, data: FitData, step_settings: Parts, writes_files: bool
+    ) -> None:
         """Record the identity of this fit in ``state.run``.
 
         Fingerprinting reads all rows, so it is done only if the fit writes checkpoints.
@@ -160,8 +166,8 @@ class Driver:
         if writes_files:
             job = identity.of_arguments(state.given_recipe, state.given, data.source.selection)
             job |= data.fingerprints(group)
-            pace = pace | identity.of_given_weights(state.given_recipe)
-        state.begin_fit(job, pace)
+            step_settings = step_settings | identity.of_given_weights(state.given_recipe)
+        state.begin_fit(job, step_settings)
 
     def _resume(self, group: Group, run: "_Fit", ends: Ends, folders: list[str]) -> None:
         """Load this job's newest checkpoint from ``model_dir``, if there is one."""
@@ -193,18 +199,20 @@ class Driver:
         """Return the data with its predictions. If ``output`` is given, write them there."""
         plan = _for_workers(plan)
         output = output or prediction.instead_of_a_cache(data)
-        folder = output and OutputFolder(output)
+        folder = None if output is None else OutputFolder(output)
         with (
             folder.opened() if folder else contextlib.nullcontext(),
             self._call(plan, [data]) as call,
         ):
             while True:
                 with self.supervisor.attempt(call) as group:
-                    given = data, group, self.state, plan, batch_size
+                    state = self.state
                     if folder:
-                        result, timings = prediction.write(*given, folder)
+                        result, timings = prediction.write(
+                            data, group, state, plan, batch_size, folder
+                        )
                     else:
-                        result, timings = prediction.predict(*given)
+                        result, timings = prediction.predict(data, group, state, plan, batch_size)
                     if plan.profile:
                         result.profile = statistics.mean_timings(timings)
                         logger.info("Profile of predict: %s", result.profile)
@@ -219,7 +227,8 @@ class Driver:
             while True:
                 with self.supervisor.attempt(call) as group:
                     results = group.run(Apply(function))
-                    self.state.take(group.run(TakeSnapshot())[0] if keep else None)
+                    if keep:
+                        self.state.take(group.run(TakeSnapshot())[0])
                     return results
 
     def load(self, saved: dict[str, Any], name: str) -> None:
@@ -280,7 +289,7 @@ class _DriverCallbacks:
         self.stopped = False
         self.error: Exception | None = None
 
-    def hear(self, stats: Stats) -> None:
+    def after_epoch(self, stats: Stats) -> None:
         """Call the functions with an epoch's statistics, and tell the workers whether to stop."""
         try:
             for function in self.functions:
@@ -289,7 +298,8 @@ class _DriverCallbacks:
         except Exception as error:  # Such as Optuna's TrialPruned. The workers stop cleanly.
             self.error = error
             self.stopped = True
-        if self.functions and (group := self._supervisor.group):
+        group = self._supervisor.group
+        if self.functions and group:
             group.backend.answer(self.stopped)
 
 
@@ -327,7 +337,8 @@ class _Fit:
             self.history_state.best = self._best_epoch_rule.better(
                 self.history_state.best, saved.stats
             )
-        self.resume = saved.snapshot if saved.exact else self.resume
+        if saved.exact:
+            self.resume = saved.snapshot
         self._state.record(saved, self._selection, self.history_state)
         self._note_trained_rows(saved)
         if self._folder is not None:
@@ -400,7 +411,7 @@ class _Events:
             if event.stats is not None:
                 self.display.end_epoch(event.snapshot.epoch, event.stats)
                 if self._driver_callbacks is not None:
-                    self._driver_callbacks.hear(event.stats)
+                    self._driver_callbacks.after_epoch(event.stats)
         elif isinstance(event, Post):
             self.handlers[event.callback].receive(event.message, lambda *_: None)
         else:

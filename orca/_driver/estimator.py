@@ -497,8 +497,10 @@ class PyTorchRayEstimator(Estimator):
         columns.check_for_fit(state, selection)
         if isinstance(validation, numbers.Real):
             return source, _share(validation, source)
+        if validation is None:
+            return source, None
         with concerning("validation_data", TypeError):
-            return source, None if validation is None else self._source(validation, selection)
+            return source, self._source(validation, selection)
 
     def _source(self, data: Any, selection: Selection, labelled: bool = True) -> Source:
         state = self._driver.state
@@ -520,7 +522,8 @@ class PyTorchRayEstimator(Estimator):
         import pandas
 
         state = self._driver.state
-        if not (rows := list(description.describe(state.schema(), state.recipe))):
+        rows = list(description.describe(state.schema(), state.recipe))
+        if not rows:
             raise ValueError("There is no schema yet. Call fit, or load a checkpoint that has one.")
         return pandas.DataFrame(rows)
 
@@ -606,11 +609,8 @@ class PyTorchRayEstimator(Estimator):
         check_choice("format", format, ("orca", "onnx"))
         state = self._driver.state
         state.require_fitted("export")
-        given = state.servable(), state.selection.features, example
-        if format == "onnx":
-            export.to_onnx(path, *given)
-        else:
-            export.to_folder(path, *given)
+        write = export.to_onnx if format == "onnx" else export.to_folder
+        write(path, state.servable(), state.selection.features, example)
         return path
 
     save_checkpoint = save

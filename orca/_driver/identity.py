@@ -29,15 +29,16 @@ class Run:
     # empty unless the fit wrote checkpoints.
     job: Parts = field(default_factory=dict)
     structure: Parts = field(default_factory=dict)
-    # Settings such as the batch size, which may change while a run is unfinished.
+    # Settings such as the batch size, which may change while a run is unfinished. Checkpoints
+    # store this name.
     pace: Parts = field(default_factory=dict)
 
-    def beginning(self, job: Parts, pace: Parts, global_step: int) -> "Run":
+    def beginning(self, job: Parts, step_settings: Parts, global_step: int) -> "Run":
         """Return the run updated for a fit that starts after ``global_step`` steps."""
         origin = self.origin
         if self.job and global_step and differences(job, self.job):
             origin = digest([origin, self.job["data"], global_step])
-        return Run(self.id, self.parent, origin, job, {}, pace)
+        return Run(self.id, self.parent, origin, job, {}, step_settings)
 
 
 def of_arguments(recipe: Recipe, settings: Settings, selection: Selection) -> Parts:
@@ -64,7 +65,7 @@ def of_arguments(recipe: Recipe, settings: Settings, selection: Selection) -> Pa
     return {name: digest(value) for name, value in parts.items()}
 
 
-def of_pace(settings: Settings, batch_size: int, shuffle: bool) -> Parts:
+def of_step_settings(settings: Settings, batch_size: int, shuffle: bool) -> Parts:
     """Return checksums of the settings that shape each step, such as the batch size."""
     parts = {
         "batch_size": int(batch_size),

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import math
 import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -27,7 +28,7 @@ from orca._runtime import files
 from orca._runtime.cluster import shipping, spark_session, unpicklable
 from orca._runtime.cluster.runtime import RUNTIME
 from orca._runtime.log import warn
-from orca._training.protocol import RunPlan, Written
+from orca._training.protocol import Event, RunPlan, Written
 from orca._workers.backends.group import Group
 from orca._workers.jobs import calls
 from orca._workers.jobs.calls import Predict, PredictCreated, Probe, Timings
@@ -74,7 +75,8 @@ def instead_of_a_cache(data: Source) -> Output | None:
     """
     if data.session is None or spark_session.can_cache(data.session):
         return None
-    if (staging := RUNTIME.options.staging_dir) is None:
+    staging = RUNTIME.options.staging_dir
+    if staging is None:
         raise ClusterError(
             "This Spark refuses to cache, as serverless compute does, so predict has nowhere to "
             "keep its result. Pass output_dir, give init_orca_context a staging_dir, or use "
@@ -92,7 +94,8 @@ def write(
     output = folder.output
     schema = None
     read = of_files
-    if isinstance(data, TableSource) and (splits := data.splits(group, output.keep)):
+    splits = data.splits(group, output.keep) if isinstance(data, TableSource) else None
+    if splits is not None:
         timings = _of_splits(splits, data.selection, group, plan, size, folder)
     elif isinstance(data, CreatorSource):
         shards, timings = _of_batches(data, group, plan, size)
@@ -106,7 +109,8 @@ def write(
         with _Tasks.of(data, group, state, plan, size) as tasks:
             job = tasks.data.written(group, tasks.scorer, tasks.probe, output)
             folder.done, timings = tasks.serve(job.run, _rows_in)
-        schema, read = job.schema, job.read  # type: ignore[assignment]
+        schema = job.schema
+        read = job.read  # type: ignore[assignment]
     if isinstance(data, FileSource) and not any(folder.done.values()):
         kind = group.run(Probe(data.selection))[0] or pa.float32()
         empty = pa.RecordBatch.from_pylist([], data.data.schema)
@@ -140,12 +144,15 @@ def _of_splits(
     splits, read = readable
     left = [(place, split) for place, split in enumerate(splits) if place not in folder.done]
     rank_arguments = [dict(left[rank :: group.size]) for rank in range(group.size)]
-    others = group.on_event
-    group.on_event = lambda event: (
-        folder.done.update({event.place: event.parts})
-        if isinstance(event, Written)
-        else others(event)
-    )
+    on_other_event = group.on_event
+
+    def on_event(event: Event) -> None:
+        if isinstance(event, Written):
+            folder.done[event.place] = event.parts
+        else:
+            on_other_event(event)
+
+    group.on_event = on_event
     score = functools.partial(calls.write_splits, read, folder.output)
     answers = group.run(Predict(plan, selection, size, score), rank_arguments)
     return [answer.timings for answer in answers]
@@ -162,7 +169,8 @@ def _of_batches(
     answers = group.run(PredictCreated(plan, data.selection, size, data.deliver(group)))
     by_rank = [answer.values.shards for answer in answers]
     in_turn = answers[0].values.in_turn
-    ordered = itertools.chain(*(itertools.zip_longest(*by_rank) if in_turn else by_rank))
+    rounds = itertools.zip_longest(*by_rank) if in_turn else by_rank
+    ordered = itertools.chain.from_iterable(rounds)
     return list(filter(None, ordered)), [answer.timings for answer in answers]
 
 
@@ -177,7 +185,8 @@ def _of_shards(
     for batch in data.batches:  # Only the driver sees all rows, so it counts the nulls.
         table_stats.admit(batch)
     table_stats.check_nulls()
-    share = -(-sum(batch.num_rows for batch in data.batches) // (group.size * size)) * size
+    total = sum(batch.num_rows for batch in data.batches)
+    share = math.ceil(total / (group.size * size)) * size
     rank_arguments: list[list[pa.Buffer]] = [[] for _ in range(group.size)]
     owners = []
     assigned = 0

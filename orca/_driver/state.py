@@ -64,28 +64,31 @@ class State:
 
     def take(self, snapshot: Snapshot | None) -> None:
         """Make a worker's snapshot the current one. None changes nothing."""
-        self.snapshot = self.receive(snapshot) if snapshot else self.snapshot
+        if snapshot is not None:
+            self.snapshot = self.receive(snapshot)
 
     def record(self, saved: Saved, selection: Selection, history_state: HistoryState) -> None:
         """Record a running fit's columns and history, and its snapshot if that resumes exactly."""
-        if (encoding := self.recipe.encoding) is not None:
+        encoding = self.recipe.encoding
+        if encoding is not None:
             selection = Selection(
                 list(encoding.names), selection.labels, group=selection.group, slots=selection.slots
             )
         self.selection = selection
         self.history_state = history_state
-        self.snapshot = saved.snapshot if saved.exact else self.snapshot
+        if saved.exact:
+            self.snapshot = saved.snapshot
 
-    def begin_fit(self, job: Parts, pace: Parts) -> None:
+    def begin_fit(self, job: Parts, step_settings: Parts) -> None:
         """Record the identity of a fit that is about to begin."""
-        self.run = self.run.beginning(job, pace, self.progress[1])
+        self.run = self.run.beginning(job, step_settings, self.progress[1])
 
     def record_structure(self, structure: Parts) -> None:
         """Record the checksums of what the creators made for this run."""
         self.run = dataclasses.replace(self.run, structure=structure)
 
     def continue_run(self, earlier: Run) -> None:
-        """Take the identity of the run that this fit resumes, with this fit's pace."""
+        """Take the identity of the run that this fit resumes, with its own step settings."""
         self.run = dataclasses.replace(earlier, job=earlier.job or self.run.job, pace=self.run.pace)
 
     def branch_run(self) -> None:
@@ -171,8 +174,8 @@ class State:
         checkpoints.require_functions(saved, self.recipe, name)
         seed = None if own.seed is not None and not resume else saved["seed"]
         recipe = self.recipe
-        bare = "format_version" not in saved
-        if not bare:
+        has_only_weights = "format_version" not in saved
+        if not has_only_weights:
             recipe = checkpoints.with_fitted_parts(saved, recipe, name)
         elif recipe.encoding is not None and recipe.encoding.codes is None:
             warn(
@@ -239,7 +242,8 @@ class State:
 
     def get_model(self) -> Any:
         """Return a copy of the module, or of all the modules, in eval mode."""
-        replica = self._build(False, saved := self._current().open())
+        saved = self._current().open()
+        replica = self._build(trainable=False, state=saved)
         replica.load_state(saved)
         modules = replica.modules
         for module in modules:

@@ -52,9 +52,12 @@ def make_loss(loss: Any, config: dict[str, Any]) -> Any:
     if loss is None or _losses.as_module(loss) is not loss:
         return loss
     signature = Signature.of(loss)
-    if isinstance(loss.func if isinstance(loss, functools.partial) else loss, type):
+    called = loss.func if isinstance(loss, functools.partial) else loss
+    if isinstance(called, type):
         return loss(config) if len(signature.required) == 1 else loss()
-    if len(signature.required) != 1 and not (signature.accepts(1) and not signature.accepts(2)):
+    takes_only_one = signature.accepts(1) and not signature.accepts(2)
+    may_be_creator = len(signature.required) == 1 or takes_only_one
+    if not may_be_creator:
         return loss
     if len(signature.positional) < 2 or signature.positional[0] in _CONFIG_NAMES:
         return loss(config)
@@ -62,6 +65,7 @@ def make_loss(loss: Any, config: dict[str, Any]) -> Any:
     # creator returns a callable.
     if signature.positional[1] not in _TARGET_NAMES:
         with contextlib.suppress(AttributeError, KeyError, TypeError):
-            if callable(made := loss(config)):
+            made = loss(config)
+            if callable(made):
                 return made
     return loss

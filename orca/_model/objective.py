@@ -49,14 +49,19 @@ class Objective:
             self.criterion = losses.view_of(self.loss, members, (_Criterion,))
 
     def compute(
-        self, output: Any, target: Any, context: BatchContext, gather: Gather, own: bool = False
+        self,
+        output: Any,
+        target: Any,
+        context: BatchContext,
+        gather: Gather,
+        use_models_loss: bool = False,
     ) -> Loss | None:
-        """Return the loss of a batch, or with ``own`` the loss that the model returned.
+        """Return the loss of a batch, or with ``use_models_loss`` the one in the output.
 
-        Only the first batch of training calls ``gather``. In evaluation each rank goes at its own
-        pace, and so settles the loss by itself.
+        Only the first batch of training calls ``gather``. In evaluation the ranks need not take
+        equally many batches, so each settles the loss by itself.
         """
-        kind = self._models_own if own else self._given
+        kind = self._models_own if use_models_loss else self._given
         if context.training and not self._is_agreed:
             kind.settle(output, target, context, gather)
             self._is_settled = True

@@ -110,12 +110,15 @@ class Replica:
         self.progress.creation = {**randomness.capture(), "cuda": None} if start is None else start
         with randomness.seeded(start):
             given = {"model": recipe.model}
-            given |= {"optimizer": recipe.optimizer, "loss": recipe.loss} if trainable else {}
+            if trainable:
+                given |= {"optimizer": recipe.optimizer, "loss": recipe.loss}
             given |= copy_together(given)
-            model, optimizer, loss = map(given.get, ("model", "optimizer", "loss"))
-            model = creators.make_model(model, config)
-            if takes_over := getattr(recipe.operator, "_framework_for", None):
-                self.framework = takes_over(model, self)
+            optimizer = given.get("optimizer")
+            loss = given.get("loss")
+            model = creators.make_model(given["model"], config)
+            framework_for = getattr(recipe.operator, "_framework_for", None)
+            if framework_for is not None:
+                self.framework = framework_for(model, self)
             if self.framework:
                 self.optimization.defer("optimizers", "schedulers")
             self.adopt("models", model)
@@ -126,8 +129,9 @@ class Replica:
                 if recipe.scheduler is not None and not recipe.schedules_by_steps:
                     self.schedule()
             if trainable:
-                own = isinstance(loss, nn.Module)
-                self.adopt("criterion", loss if own else creators.make_loss(loss, config))
+                if not isinstance(loss, nn.Module):  # An instance was copied above.
+                    loss = creators.make_loss(loss, config)
+                self.adopt("criterion", loss)
             self.operator = recipe.operator(config, self)
             self.operator.setup(config)
             self.overrides = Overrides.of(self.operator)
@@ -272,11 +276,11 @@ class Replica:
             self.criterion = self.objective.criterion
             return self.criterion
         items = as_list(parts)
-        several = type(parts) if isinstance(parts, list | tuple) else None
+        container = type(parts) if isinstance(parts, list | tuple) else None
         if kind == "models":
             items = [each if each in self.models else self._prepare(each) for each in items]
             self.models = items
-            self.container = several
+            self.container = container
             self.traits = Traits.of(list(map(unwrap, items)))
         else:
             self.optimization.replace(kind, items)
@@ -287,7 +291,9 @@ class Replica:
                 # The state of an optimizer instance was made on the CPU.
                 if self.on_gpu and optimizer.state:
                     tuning.load_optimizer(optimizer, optimizer.state_dict())
-        return several(items) if several else next(iter(items), None)
+        if container is not None:
+            return container(items)
+        return items[0] if items else None
 
     def _prepare(self, model: nn.Module) -> nn.Module:
         creators.require(model, nn.Module, "operator's model")
@@ -369,16 +375,16 @@ class Replica:
     def compute_loss(self, output: Any, target: Any, context: BatchContext) -> Loss | None:
         """Return the loss of a batch, with its denominators on this rank."""
         objective = self.objective
-        own = False
+        use_models_loss = False
         if self.recipe.task is not None:
             self._inspect_scores(output, target)
             labels = self.applied.labels if self.applied else None
             model_gets_labels = bool(labels and labels.basis and labels.basis.keywords)
-            own = model_gets_labels and isinstance(objective.loss, DefaultLoss)
+            use_models_loss = model_gets_labels and isinstance(objective.loss, DefaultLoss)
             is_default = isinstance(objective.loss, DefaultCrossEntropyLoss)
-            if is_default and self.gives_probabilities and not own:
+            if is_default and self.gives_probabilities and not use_models_loss:
                 output = scores.as_logits(output, target)
-        return objective.compute(output, target, context, self.from_all, own)
+        return objective.compute(output, target, context, self.from_all, use_models_loss)
 
     def loss(self, output: Any, target: Any) -> torch.Tensor | None:
         """Return the scalar loss of a batch to an operator, weighted as ``criterion`` does."""

@@ -81,29 +81,29 @@ class Progress:
 class Weights:
     """The models' state dicts, and which of their weights were pretrained when the run began."""
 
-    def __init__(self, look: Callable[[], Parts]) -> None:
-        self._look = look
+    def __init__(self, parts: Callable[[], Parts]) -> None:
+        self._parts = parts
         self._pretrained: set[str] = set()
 
     def find_pretrained(self) -> None:
         """Record the weights that look pretrained now."""
-        self._pretrained |= pretrained.find(self._look())
+        self._pretrained |= pretrained.find(self._parts())
 
     def pretrained(self) -> list[torch.Tensor]:
         """Return the recorded weights, frozen or not."""
-        parameters = self._look().parameters
+        parameters = self._parts().parameters
         return [each for name, each in parameters.items() if name in self._pretrained]
 
     def state_dict(self) -> dict[str, Any]:
         """Return the models' state dicts, which share their memory, and the recorded names."""
         return {
-            "models": [model.state_dict() for model in self._look().models],
+            "models": [model.state_dict() for model in self._parts().models],
             "pretrained": sorted(self._pretrained),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Load each model's weights."""
-        for model, saved in zip(self._look().models, state["models"], strict=True):
+        for model, saved in zip(self._parts().models, state["models"], strict=True):
             load_weights(model, saved)
         if "pretrained" in state:
             self._pretrained |= set(state["pretrained"])
@@ -114,8 +114,8 @@ class Weights:
 class Optimization:
     """The optimizers and the schedulers, and loaded states of those that are not yet built."""
 
-    def __init__(self, look: Callable[[], Parts]) -> None:
-        self._look = look
+    def __init__(self, parts: Callable[[], Parts]) -> None:
+        self._parts = parts
         self.optimizers: list[torch.optim.Optimizer] = []
         self.schedulers: list[Any] = []
         # The settings that the run's optimizers and schedulers had before their first step.
@@ -146,7 +146,7 @@ class Optimization:
         optimizers = [each.state_dict() for each in self.optimizers]
         schedulers = [each.state_dict() for each in self.schedulers]
         if "optimizers" in self._waiting:  # The next fit's may be built with other groups.
-            layouts = map(self._look().layout, self.optimizers)
+            layouts = map(self._parts().layout, self.optimizers)
             pairs = zip(optimizers, layouts, strict=True)
             optimizers = [{**state, "layout": layout} for state, layout in pairs]
         return {

@@ -77,8 +77,10 @@ class Expected:
             array = self._as(array, self.type)
         except _WRONG as error:
             raise self._error(str(error)) from None
-        if self.side_by_side and (others := arrays.shapes(array) - {self.shape}):
-            raise self._error(f"a row has shape {others.pop()} and not {self.shape}")
+        if self.side_by_side:
+            others = arrays.shapes(array) - {self.shape}
+            if others:
+                raise self._error(f"a row has shape {others.pop()} and not {self.shape}")
         return array
 
     def _error(self, reason: str) -> DataError:
@@ -121,8 +123,10 @@ class Expected:
             return _numbers(array, kind)
         if self.parsed and wanted == "text" and found == ("times" if self.zone else "numbers"):
             return array.cast(pa.string())
-        if found == wanted or (pa.types.is_nested(kind) and pa.types.is_struct(array.type)):
-            return array if found == wanted else arrays.from_objects(array.to_pylist(), kind)
+        if found == wanted:
+            return array
+        if pa.types.is_nested(kind) and pa.types.is_struct(array.type):
+            return arrays.from_objects(array.to_pylist(), kind)
         raise TypeError(f"it holds {found}, such as {array.drop_null()[0].as_py()!r:.60}")
 
     def _lists(self, array: pa.Array, kind: pa.DataType) -> pa.Array:
@@ -174,18 +178,20 @@ class Expected:
                 return " ".join(random.choice(["a", "good", "day"], random.integers(1, 6)))
             if values.family(kind) == "text" and self.zone:
                 return "2020-01-01"
-            whole = pa.int32() if pa.types.is_date32(kind) else pa.int64()
-            whole = pa.int8() if pa.types.is_decimal(kind) else whole
-            number = pa.scalar(int(random.integers(2)), whole)
-            return number.as_py() if pa.types.is_decimal(kind) else number.cast(kind).as_py()
+            number = int(random.integers(2))
+            if pa.types.is_decimal(kind):
+                return number
+            integer = pa.int32() if pa.types.is_date32(kind) else pa.int64()
+            return pa.scalar(number, integer).cast(kind).as_py()
 
         return pa.array([cell(self.type, self.shape or ()) for _ in range(rows)], self.type)
 
 
 def _require_numbers(cells: list[Any]) -> None:
     """Raise for a boolean, which Arrow would silently read as a number next to a float."""
-    for cell in (each for each in cells if isinstance(each, bool | np.bool_)):
-        raise TypeError(f"it holds booleans, such as {cell}")
+    for cell in cells:
+        if isinstance(cell, bool | np.bool_):
+            raise TypeError(f"it holds booleans, such as {cell}")
 
 
 def _numbers(array: pa.Array, kind: pa.DataType) -> pa.Array:
@@ -195,15 +201,18 @@ def _numbers(array: pa.Array, kind: pa.DataType) -> pa.Array:
     if pa.types.is_floating(kind):
         wide = arrays.to_dense(array, ())
         # Checked as floats, because an integer may be rounded here.
-        if len(wrong := wide[casting.misfits(wide.astype(np.float64), dtype)]):
+        wrong = wide[casting.misfits(wide.astype(np.float64), dtype)]
+        if len(wrong):
             raise ValueError(f"{wrong[0]} is too large for that")
         return pa.array(wide.astype(dtype), mask=array.is_null().to_numpy(zero_copy_only=False))
     if pa.types.is_floating(array.type):
         array = values.plain(array)
         floats = array.drop_null().to_numpy()
-        if len(wrong := floats[casting.may_be_rounded(floats)]):
+        wrong = floats[casting.may_be_rounded(floats)]
+        if len(wrong):
             raise ValueError(f"the float {wrong[0]:.0f} may have lost digits")
-        if len(wrong := floats[casting.misfits(floats, dtype)]):
+        wrong = floats[casting.misfits(floats, dtype)]
+        if len(wrong):
             raise ValueError(f"{wrong[0]} is not a whole number that fits that type")
     return array.cast(kind)
 

@@ -24,7 +24,7 @@ _ROWS = onnx_file.TRACED + max(onnx_file.CHECKED)
 
 
 @dataclasses.dataclass
-class _Trial:
+class _TestRun:
     """A test run: a full-precision replica, some rows, and its predictions for them."""
 
     replica: Replica
@@ -35,7 +35,7 @@ class _Trial:
     failure: Exception | None = None
 
     @classmethod
-    def of(cls, model: SnapshotModel, features: Columns | None, example: Any) -> "_Trial":
+    def of(cls, model: SnapshotModel, features: Columns | None, example: Any) -> "_TestRun":
         replica = _built(model)
         side = replica.schema.features
         encoding = replica.recipe.encoding
@@ -56,16 +56,16 @@ class _Trial:
             replica.settle(replica.applied)
         return cls(replica, request, rows, answer)
 
-    def repeated_with(self, replica: Replica) -> "_Trial":
+    def repeated_with(self, replica: Replica) -> "_TestRun":
         """Return the test run of another replica on the same rows."""
-        trial = _Trial(replica, self.request, self.rows)
+        test_run = _TestRun(replica, self.request, self.rows)
         if self.rows is not None:
             try:
                 with warnings_to(lambda _: None):
-                    trial.answer = _predicted(replica, self.request, self.rows)
+                    test_run.answer = _predicted(replica, self.request, self.rows)
             except Exception as error:
-                trial.failure = error
-        return trial
+                test_run.failure = error
+        return test_run
 
     @property
     def outcome(self) -> str:
@@ -104,48 +104,49 @@ def to_folder(
     location: files.Location, model: SnapshotModel, features: Columns | None, example: Any
 ) -> None:
     """Write the model in orca's own format, after checking that the copy predicts the same."""
-    trial = _Trial.of(model, features, example)
-    if trial.answer is None and not _rows_are_to_blame(trial, model):
+    test_run = _TestRun.of(model, features, example)
+    if test_run.answer is None and not _rows_are_to_blame(test_run, model):
         reason = "No rows can be made up for it."
-        if trial.failure is not None:
-            reason = f"On made-up rows it fails: {type(trial.failure).__name__}: {trial.failure}"
+        failure = test_run.failure
+        if failure is not None:
+            reason = f"On made-up rows it fails: {type(failure).__name__}: {failure}"
         raise CheckpointError(
             f"Nothing shows that the model can predict, so it was not exported. {reason}\n"
             "If it needs real rows, pass a few as example."
-        ) from trial.failure
-    replica = trial.replica
-    selection = trial.request.selection
-    kind = None if trial.answer is None else trial.answer.type
+        ) from test_run.failure
+    replica = test_run.replica
+    selection = test_run.request.selection
+    kind = None if test_run.answer is None else test_run.answer.type
     if kind is None or pa.types.is_null(kind):
         kind = Predictor(replica, selection, 1).type_for(None)
     untried = _built(model)  # Predicting may leave rows in a model, or move its observers.
     untried.settle(replica.schema)
     exported = ExportedModel.of(untried, model.settings, selection.features, kind)
-    _check_stored(exported, trial)
+    _check_stored(exported, test_run)
     folder.write(location, exported)
 
 
-def _rows_are_to_blame(trial: _Trial, model: SnapshotModel) -> bool:
+def _rows_are_to_blame(test_run: _TestRun, model: SnapshotModel) -> bool:
     """Whether the test run failed because its rows are synthetic, and not because of the model.
 
     That is assumed if ``fit`` saw the model give outputs without taking labels, and the same rows
     fail in the same way in training mode.
     """
-    schema = trial.replica.schema
+    schema = test_run.replica.schema
     took_labels = schema.labels and schema.labels.basis and schema.labels.basis.keywords
     if schema.outputs is None or took_labels:
         return False
     training = _built(model)
     training.set_training(True)
-    return trial.repeated_with(training).outcome == trial.outcome
+    return test_run.repeated_with(training).outcome == test_run.outcome
 
 
-def _check_stored(exported: ExportedModel, trial: _Trial) -> None:
+def _check_stored(exported: ExportedModel, test_run: _TestRun) -> None:
     """Raise unless the stored model gives the same outcome as the original on the test rows."""
     try:
-        copy = exported.build(settings=trial.replica.settings)
-        repeated = trial.repeated_with(copy)
-        if repeated.outcome != trial.outcome:
+        copy = exported.build(settings=test_run.replica.settings)
+        repeated = test_run.repeated_with(copy)
+        if repeated.outcome != test_run.outcome:
             raise repeated.failure or ValueError("its predictions differ")
     except HiddenSecretError as error:
         raise CheckpointError(f"The model was not exported. {error}") from error
@@ -162,17 +163,19 @@ def to_onnx(
 ) -> None:
     """Write the network as an ONNX file."""
     onnx_file.require_packages()
-    trial = _Trial.of(model, features, example)
-    if trial.rows is None or trial.answer is None or trial.answer.null_count == len(trial.answer):
+    test_run = _TestRun.of(model, features, example)
+    answer = test_run.answer
+    if test_run.rows is None or answer is None or answer.null_count == len(answer):
         raise ValueError(
             "ONNX is traced with rows, and this model does not take made-up ones. Pass example: a "
             "few rows."
-        ) from trial.failure
-    usable = trial.rows.filter(trial.answer.is_valid())
+        ) from test_run.failure
+    usable = test_run.rows.filter(answer.is_valid())
     batches = []
     start = 0
     for size in (onnx_file.TRACED, *onnx_file.CHECKED):
         rows = usable.take(np.arange(start, start + size) % usable.num_rows)
-        batches.append(Predictor(trial.replica, trial.request.selection, size).inputs(rows)[0][0])
+        inputs, _ = Predictor(test_run.replica, test_run.request.selection, size).inputs(rows)
+        batches.append(inputs[0])
         start = onnx_file.TRACED
-    onnx_file.write(location, trial.replica, batches[0], batches[1:])
+    onnx_file.write(location, test_run.replica, batches[0], batches[1:])

@@ -159,14 +159,14 @@ def _pickled(
         "preprocess": replica.recipe.preprocess,
         "config": config,
     }
-    reach = OperatorUsage.of(operator)
-    if reach is None:
+    usage = OperatorUsage.of(operator)
+    if usage is None:
         freezer = freezing.Freezer(config, {}, {})
     else:
-        freezer = freezing.Freezer(config, reach.unused(), {id(operator): reach.attributes()})
+        freezer = freezing.Freezer(config, usage.unused(), {id(operator): usage.attributes()})
         parts["operator"] = operator
-        parts["operator_config"] = operator.config if "config" in reach.names else {}
-        parts["loss"] = replica.objective.loss if "criterion" in reach.names else None
+        parts["operator_config"] = operator.config if "config" in usage.names else {}
+        parts["loss"] = replica.objective.loss if "criterion" in usage.names else None
     of_the_table = ("schema", "feature_cols", "task", "encoder", "dtypes", "handle_invalid")
     return freezer, (freezer.dumps(about, of_the_table), freezer.dumps(parts))
 

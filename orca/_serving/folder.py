@@ -65,17 +65,15 @@ def _manifest(folder: str) -> dict:
     content = _read(folder, MANIFEST)
     with contextlib.suppress(ValueError, KeyError, TypeError):
         manifest = json.loads(content)
-        if (version := manifest["format_version"]) > FORMAT_VERSION:
+        version = manifest["format_version"]
+        if version > FORMAT_VERSION:
             raise CheckpointError(
                 f"{folder} has format version {version}, and this orca reads up to "
                 f"{FORMAT_VERSION}. Upgrade orca."
             )
         named = all(_NAME.fullmatch(manifest["files"][part]) for part in _PARTS)
-        if (
-            named
-            and len(manifest["files"]) == len(_PARTS)
-            and {"python", "packages"} <= {*manifest}
-        ):
+        has_only_parts = len(manifest["files"]) == len(_PARTS)
+        if named and has_only_parts and "python" in manifest and "packages" in manifest:
             return dict(manifest)
     raise CheckpointError(f"{MANIFEST} in {folder} is damaged. Export or copy the model again.")
 
@@ -119,7 +117,6 @@ def opening(model: ExportedModel, location: object) -> Iterator[None]:
     except (ImportError, AttributeError) as error:
         missing = [name for name in model.packages if importlib.util.find_spec(name) is None]
         remedy = "Install the versions of its packages that it was exported with"
-        raise CheckpointError(
-            f"Cannot load {location}: {error}. "
-            f"{f'Install what gives {missing}' if missing else remedy}."
-        ) from error
+        if missing:
+            remedy = f"Install what gives {missing}"
+        raise CheckpointError(f"Cannot load {location}: {error}. {remedy}.") from error

@@ -95,8 +95,9 @@ def _without_data(cell: CellType) -> CellType:
 def _lasting_name(value: Any) -> str:
     """Return the alias or public name of one of orca's classes or functions, or raise."""
     place = f"{value.__module__}:{value.__qualname__}"
-    for alias in (alias for alias, home in EXPORT_ALIASES.items() if home == place):
-        return alias
+    for alias, home in EXPORT_ALIASES.items():
+        if home == place:
+            return alias
     for module in map(importlib.import_module, _PUBLIC):
         if value.__name__ in module.__all__ and getattr(module, value.__name__) is value:
             return f"{module.__name__}:{value.__name__}"
@@ -202,7 +203,8 @@ class Freezer:
             return NotImplemented
         if str(value.__module__).startswith("orca."):
             return pkgutil.resolve_name, (_lasting_name(value),)
-        if (reduced := usual(value)) is NotImplemented or len(reduced) < 3:
+        reduced = usual(value)
+        if reduced is NotImplemented or len(reduced) < 3:
             self._need(str(value.__module__))
             return reduced
         rebuild, arguments, (members, slots), *rest = reduced
@@ -230,7 +232,8 @@ class Freezer:
         scope = slots["__globals__"]
         if function.__name__ == "__init__":
             scope = {name: each for name, each in scope.items() if not _is_data(each)}
-            if cells := slots["__closure__"]:
+            cells = slots["__closure__"]
+            if cells:
                 slots = slots | {"__closure__": tuple(map(_without_data, cells))}
         else:
             self._check(function, names)
@@ -262,11 +265,14 @@ class Freezer:
             return value
         whole = names & {"getattr", "vars", "__dict__"} or not names & set(vars(value))
         wanted = self._wanted.setdefault(value.__name__, set())
-        wanted |= names | ({"*"} if whole else set())
+        wanted |= names
+        if whole:
+            wanted.add("*")
         if "*" in wanted:
             return value
         if value.__name__ not in self._parts:
-            part = self._parts[value.__name__] = ModuleType(f"<{value.__name__}>")
+            part = ModuleType(f"<{value.__name__}>")
+            self._parts[value.__name__] = part  # At once, as modules may refer to each other.
             for name in wanted & set(vars(value)):
                 setattr(part, name, self._pruned(vars(value)[name], wanted))
         return self._parts[value.__name__]

@@ -13,16 +13,21 @@ from orca._serving import per_row
 from orca.errors import DataError
 
 
+def _name_parts(path: Sequence[Any], positional: Sequence[str], default: str) -> Sequence[Any]:
+    """Return a path from its first key on. Without a key, its position or ``default`` names it."""
+    for place, step in enumerate(path):
+        if isinstance(step, str):
+            return path[place:]
+    if path and int(path[0]) < len(positional):
+        return [positional[int(path[0])], *path[1:]]
+    return [default, *path]
+
+
 def _flat(tree: Any, positional: Sequence[str], default: str) -> dict[str, torch.Tensor]:
     found: dict[str, torch.Tensor] = {}
     for path, leaf in nested.paths(tree):
         if torch.is_tensor(leaf):
-            keys = [place for place, step in enumerate(path) if isinstance(step, str)]
-            steps = list(path[keys[0] :] if keys else path)
-            if not keys:
-                own = steps and int(steps[0]) < len(positional)
-                steps = [positional[int(steps[0])], *steps[1:]] if own else [default, *steps]
-            name = "_".join(map(str, steps))
+            name = "_".join(map(str, _name_parts(path, positional, default)))
             while name in found:
                 name += "_"
             found[name] = leaf

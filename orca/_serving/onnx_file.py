@@ -34,7 +34,8 @@ _PACKAGES = ("onnx", "onnxscript", "onnxruntime")
 
 def require_packages() -> None:
     """Raise unless the packages of the ``onnx`` extra are installed."""
-    if missing := [name for name in _PACKAGES if importlib.util.find_spec(name) is None]:
+    missing = [name for name in _PACKAGES if importlib.util.find_spec(name) is None]
+    if missing:
         raise ImportError(
             f'format="onnx" needs the extra onnx: pip install {" ".join(missing)}', name=missing[0]
         )
@@ -157,7 +158,9 @@ def _check_all(path: Path, flat: _Flat, batches: list[dict[str, torch.Tensor]]) 
         each.name: [axis for axis, size in enumerate(each.shape) if axis and isinstance(size, str)]
         for each in session.get_inputs()
     }
-    for length in _LENGTHS if any(free.values()) else ():
+    if not any(free.values()):
+        return
+    for length in _LENGTHS:
         given = dict(batches[0])
         for name, axes in free.items():
             for axis in axes:
@@ -177,9 +180,10 @@ def _check(session: Any, flat: _Flat, given: dict[str, torch.Tensor]) -> None:
         right = expected.numpy()
         shape = tuple(next(iter(given.values())).shape)
         scale = float(np.abs(right[np.isfinite(right)].astype(float)).max(initial=0))
-        if right.shape != actual.shape or not np.allclose(
-            actual, right, 1e-3, 1e-4 * scale + 1e-7, True
-        ):
+        matches = right.shape == actual.shape and np.allclose(
+            actual, right, rtol=1e-3, atol=1e-4 * scale + 1e-7, equal_nan=True
+        )
+        if not matches:
             raise ValueError(
                 f"for an input of shape {shape}, its {name!r} differs from the module's."
             )

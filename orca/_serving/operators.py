@@ -39,7 +39,7 @@ class OperatorUsage:
         scopes = [vars(operator), *map(vars, _own_classes(operator))]
         names = {"predict_batch"}
         seen = set[FunctionType]()
-        while new := {f for s in scopes for n in names & set(s) for f in _functions(s[n])} - seen:
+        while new := _functions_named(names, scopes) - seen:
             for function in new:
                 names |= names_used(function)
                 closure = inspect.getclosurevars(function).nonlocals
@@ -86,7 +86,8 @@ def _has_default_step(operator: TrainingOperator) -> bool:
 def unsaved_state(operator: TrainingOperator, saved: set[int]) -> dict[str, object]:
     """Return a fingerprint of each attribute that ``predict_batch`` uses and snapshots omit."""
     own = type(operator).state_dict is not TrainingOperator.state_dict
-    if own or (reach := OperatorUsage.of(operator)) is None:
+    usage = None if own else OperatorUsage.of(operator)
+    if usage is None:
         return {}
 
     def mark(leaf: Any) -> object:
@@ -98,12 +99,21 @@ def unsaved_state(operator: TrainingOperator, saved: set[int]) -> dict[str, obje
             return hash(leaf.tobytes())
         return repr(leaf) if isinstance(leaf, _SMALL) else None
 
-    used = {name: each for name, each in reach.attributes().items() if name in reach.names}
+    used = {name: each for name, each in usage.attributes().items() if name in usage.names}
     return {name: list(map(mark, nested.leaves(each))) for name, each in used.items()}
 
 
 def _own_classes(operator: TrainingOperator) -> list[type]:
     return [each for each in type(operator).__mro__ if each not in TrainingOperator.__mro__]
+
+
+def _functions_named(names: set[str], scopes: list[Any]) -> set[FunctionType]:
+    """Return the functions that these names refer to in any of the scopes."""
+    functions: set[FunctionType] = set()
+    for scope in scopes:
+        for name in names & set(scope):
+            functions.update(_functions(scope[name]))
+    return functions
 
 
 def _functions(member: Any) -> Iterator[FunctionType]:
@@ -112,6 +122,6 @@ def _functions(member: Any) -> Iterator[FunctionType]:
         yield member
     if callable(member) or inspect.ismethoddescriptor(member) or isinstance(member, property):
         for name in ("__wrapped__", "__func__", "fget", "func"):
-            if (inner := inspect.getattr_static(member, name, None)) is not None:
-                if not isinstance(member, type):
-                    yield from _functions(getattr(member, name, inner))
+            inner = inspect.getattr_static(member, name, None)
+            if inner is not None and not isinstance(member, type):
+                yield from _functions(getattr(member, name, inner))

@@ -41,11 +41,12 @@ class Predictor:
         self.batch_size = batch_size
         self._row_parts = row_parts or per_row.RowParts()
         self._processes = preprocess_workers
-        self._cut = 0
+        self._batches_so_far = 0
         self._generators: list[Any] | None = None
         self._replica = replica
         self._schema = replica.schema
-        self._preparation = preparation = replica.recipe.preparation(selection, replica.settings)
+        preparation = replica.recipe.preparation(selection, replica.settings)
+        self._preparation = preparation
         self._rules = dataclasses.replace(replica.rules, handle_invalid=preparation.handle_invalid)
         self._prepared = preparation.selection
         self._task = replica.recipe.task if replica.recipe.classifies else None
@@ -62,7 +63,8 @@ class Predictor:
         if not sizes:
             return pa.nulls(batch.num_rows, self.type_for(None) if self._task else None)
         column = self._column([self.run(*each) for each in zip(batches, sizes, strict=True)])
-        column = column if order is None else column.take(np.argsort(order))
+        if order is not None:
+            column = column.take(np.argsort(order))
         if mask is None:
             return column
         return column.take(pa.array(np.cumsum(mask) - 1, mask=~mask))
@@ -96,11 +98,11 @@ class Predictor:
             table_stats = TableStats(self._prepared, self._rules.handle_invalid)
             kept, _ = table_stats.admit(preparation.apply(kept))
             preparation.warn(preparation.unseen)
-        for name, facts in table_stats.columns.items():
+        for name, column_stats in table_stats.columns.items():
             seen = self._seen.setdefault(name, ColumnStats())
-            seen.merge(facts)
-            facts.shapes = seen.shapes
-            facts.has_null = seen.has_null
+            seen.merge(column_stats)
+            column_stats.shapes = seen.shapes
+            column_stats.has_null = seen.has_null
         rows = kept.num_rows
         size = self.batch_size
         binding = Binding(self._rules, self._prepared, table_stats)
@@ -118,9 +120,16 @@ class Predictor:
             if self._generators is None:
                 self._generators = ahead.generators_of(converter)
             batches = ahead.cut(
-                converter, held, taken, sizes, self._processes, key, self._cut, self._generators
+                converter,
+                held,
+                taken,
+                sizes,
+                self._processes,
+                key,
+                self._batches_so_far,
+                self._generators,
             )
-            self._cut += len(sizes)
+            self._batches_so_far += len(sizes)
         return (features for features, _ in batches), sizes, mask, order
 
     def _settle(self, binding: Binding, rows: pa.RecordBatch) -> None:
@@ -207,7 +216,7 @@ def tidy(output: Any, rows: int) -> Any:
 def _as_numpy(output: Any, rows: int) -> Any:
     if isinstance(output, torch.Tensor):
         narrow = output.dtype in (torch.bfloat16, torch.float16)
-        # A copy, as the model may hand out the same memory again.
+        # A copy, as the model may reuse that memory.
         output = (output.float() if narrow else output).numpy(force=True).copy()
     elif isinstance(output, Mapping):
         return {key: _as_numpy(each, rows) for key, each in output.items()}

@@ -38,7 +38,7 @@ class ServingRequest:
         Without either, the ``named`` columns are used, and their types stay unknown.
         """
         if encoding is not None:
-            columns = {code.name: _of_code(code) for code in encoding.fitted}
+            columns = {fitted.name: _of_fitted(fitted) for fitted in encoding.fitted}
             return cls(columns, Selection(list(encoding.names)))
         if side is not None and side.basis is not None and not side.basis.from_shards:
             fields = nested.leaves(side.tree)
@@ -115,21 +115,21 @@ class ServingRequest:
         return pa.RecordBatch.from_arrays(arrays, list(self.columns), metadata=self.metadata)
 
 
-def _known(encoding: Encoding, code: FittedColumn) -> list[Any]:
-    if code.owner is not None:
-        return list(encoding.vocabularies[code.owner].values[:100].to_pylist())
-    numeric = code.codec.gives_number and pa.types.is_floating(code.type)
-    return code.spread.quartiles if numeric and code.spread else []
+def _known(encoding: Encoding, fitted: FittedColumn) -> list[Any]:
+    if fitted.owner is not None:
+        return list(encoding.vocabularies[fitted.owner].values[:100].to_pylist())
+    numeric = fitted.codec.gives_number and pa.types.is_floating(fitted.type)
+    return fitted.spread.quartiles if numeric and fitted.spread else []
 
 
-def _of_code(code: FittedColumn) -> Expected:
+def _of_fitted(fitted: FittedColumn) -> Expected:
     # The encoder has its own way from a float32 to the float64 that it has an id for.
-    floats = pa.types.is_floating(leaf_type(code.type))
-    codec = code.codec
+    floats = pa.types.is_floating(leaf_type(fitted.type))
+    codec = fitted.codec
     return Expected(
-        code.name,
-        None if code.nulls == code.rows else code.type,
-        code.shape,
+        fitted.name,
+        None if fitted.nulls == fitted.rows else fitted.type,
+        fitted.shape,
         as_float=codec.reads_text_as == "numbers" or (floats and not codec.passes_through),
         zone=codec.zone,
         parsed=codec.reads_text_as is not None,
@@ -160,7 +160,8 @@ def _cell(row: Mapping[Any, Any], name: str) -> Any:
     except DataError as error:
         steps = name.split(".")
         for step in steps[:-1]:  # A null struct has null fields.
-            if (value := value.get(step, {}) if isinstance(value, Mapping) else {}) is None:
+            value = value.get(step, {}) if isinstance(value, Mapping) else {}
+            if value is None:
                 return None
         raise DataError(f"{error} Every row needs it; give None for a missing value.") from None
     for place in path:
@@ -171,7 +172,8 @@ def _cell(row: Mapping[Any, Any], name: str) -> Any:
 def _series(frame: Any, name: str) -> Any:
     """Return a column, or a list of the cells that a dotted name reaches."""
     find = Finder([(str(key), None) for key in frame.columns])
-    if path := find.follow([name], name):
+    path = find.follow([name], name)
+    if path:
         return frame.iloc[:, path[0]]
     top = name.partition(".")[0]
     cells = frame.iloc[:, find(top if find.follow([top], name) else name)[0]]

@@ -61,12 +61,13 @@ class CallbackState:
     def _attributes(self) -> list[dict[str, Any]]:
         live = self._live() if self._callbacks else {}
         names = {id(each): name for name, each in live.items()}
-        homes = {_home(each): name for name, each in live.items() if has_values(each)}
+        by_storage = {_storage_key(each): name for name, each in live.items() if has_values(each)}
 
         def mark(value: Any) -> Any:
             if id(value) in names:
                 return _LIVE, names[id(value)]
-            if has_values(value) and value.numel() and (name := homes.get(_home(value))):
+            if has_values(value) and value.numel() and _storage_key(value) in by_storage:
+                name = by_storage[_storage_key(value)]
                 return _LIVE, name, tuple(value.shape), value.stride(), value.storage_offset()
             return None
 
@@ -76,8 +77,11 @@ class CallbackState:
                 return _STATE, _replaced(value.state_dict(), mark)
             return _replaced(value, mark)
 
-        found = ({key: saved(each) for key, each in vars(c).items()} for c in self._callbacks)
-        return [{k: v for k, v in own.items() if checkpoint_file.can_hold(v)} for own in found]
+        attributes = []
+        for callback in self._callbacks:
+            own = {key: saved(each) for key, each in vars(callback).items()}
+            attributes.append({k: v for k, v in own.items() if checkpoint_file.can_hold(v)})
+        return attributes
 
     def state_dict(self) -> Saved:
         """Return what has changed in each callback."""
@@ -86,9 +90,9 @@ class CallbackState:
         for callback, now, initial, given in rows:
             sums = _checksums({key: each for key, each in now.items() if key in given})
             same = {key for key in sums if sums[key] == given[key]}
-            same |= {
-                k for k in now if k in initial and not _has_arrays(now[k]) and now[k] == initial[k]
-            }
+            for key, each in now.items():
+                if key in initial and not _has_arrays(each) and each == initial[key]:
+                    same.add(key)
             changed = {key: each for key, each in now.items() if key not in same}
             state.append((type(callback).__name__, on_cpu({"values": changed})["values"]))
         return state
@@ -101,12 +105,16 @@ class CallbackState:
         def unmark(value: Any) -> Any:
             if not _is_marked(value, _LIVE) or value[1] not in live:
                 return None
-            return live[value[1]].detach().as_strided(*value[2:]) if value[2:] else live[value[1]]
+            _, name, *view = value
+            return live[name].detach().as_strided(*view) if view else live[name]
 
         for callback in self._callbacks:
             names = [each for each, _ in saved]
             name = type(callback).__name__
-            for key, value in saved.pop(names.index(name))[1].items() if name in names else ():
+            if name not in names:
+                continue
+            _, attributes = saved.pop(names.index(name))
+            for key, value in attributes.items():
                 own = vars(callback).get(key)
                 value = _replaced(value, unmark)
                 if not _is_marked(value, _STATE):
@@ -117,7 +125,7 @@ class CallbackState:
                     warn(f"{name}.{key} starts afresh. To have it restored, make it in before_run.")
 
 
-def _home(tensor: torch.Tensor) -> tuple[int, torch.dtype]:
+def _storage_key(tensor: torch.Tensor) -> tuple[int, torch.dtype]:
     """Return a key that all views of a tensor's storage with the same dtype share."""
     return tensor.untyped_storage().data_ptr(), tensor.dtype
 
@@ -141,7 +149,8 @@ def _checksums(attributes: dict[str, Any]) -> dict[str, list[object]]:
 
 def _replaced(value: Any, replace: Callable[[Any], Any], within: tuple[int, ...] = ()) -> Any:
     """Apply ``replace`` to a nested value, keys included. Where it gives None, keep the part."""
-    if (replacement := replace(value)) is not None:
+    replacement = replace(value)
+    if replacement is not None:
         return replacement
     if id(value) in within or not isinstance(value, dict | list | tuple | set):
         return value

@@ -29,7 +29,8 @@ class Checks:
         self._scheduler_kinds = _kinds(self._users_schedulers())
         self._loss_kind = type(replica.objective.loss)
         # The steps so far, and how many of the latest were taken without a learning rate.
-        self._steps = self._dead_steps = 0
+        self._steps = 0
+        self._dead_steps = 0
         self._unsaved = self._unsaved_state()
         # The per-step checks run only until the first update of each epoch.
         self._awaits_update = True
@@ -104,7 +105,8 @@ class Checks:
             return
         group = replica.optimizers[0].param_groups[0]
         wanted = defaults.default_rate(replica.weights.pretrained())
-        if group.get("initial_lr", group["lr"]) == defaults.LEARNING_RATE != wanted:
+        has_default_rate = group.get("initial_lr", group["lr"]) == defaults.LEARNING_RATE
+        if has_default_rate and wanted != defaults.LEARNING_RATE:
             raise ValueError(
                 "Pretrained weights were loaded or thawed after the scheduler was built on the "
                 f"default rate of {defaults.LEARNING_RATE}, which would destroy them. Choose a "
@@ -149,16 +151,18 @@ class Checks:
                 f"and there are {len(replica.optimizers)} for {len(replica.models)}. Subclass it, "
                 "override train_batch, and pass training_operator_cls."
             )
-        for each in filter(takes_closure, replica.optimizers):
-            raise ValueError(
-                f"{type(each).__name__} searches by itself, so it must be the only one."
-            )
+        for optimizer in replica.optimizers:
+            if takes_closure(optimizer):
+                raise ValueError(
+                    f"{type(optimizer).__name__} searches by itself, so it must be the only one."
+                )
         parts = replica.parts()
         counts = collections.Counter(map(parts.name_of, parts.stepped()))
-        for name in (name for name, count in counts.items() if count > 1):
+        repeated = [name for name, count in counts.items() if count > 1]
+        if repeated:
             raise ValueError(
-                f"{name} is in several optimizers, so each step would change it twice. Give each "
-                "optimizer its own parameters."
+                f"{repeated[0]} is in several optimizers, so each step would change it twice. "
+                "Give each optimizer its own parameters."
             )
 
     def before_line_search(self, loss_terms: int) -> None:
@@ -187,7 +191,8 @@ class Checks:
                 "learnt. orca trains its own copy of the model: build the optimizer on the model "
                 "that its creator is given, as in lambda model, config: SGD(model.parameters())."
             )
-        if foreign := [each for each in reached if parts.name_of(each) is None]:
+        foreign = [each for each in reached if parts.name_of(each) is None]
+        if foreign:
             warn(
                 f"The loss depends on a parameter of shape {tuple(foreign[0].shape)} that is in "
                 "neither the model that orca trains nor an optimizer. orca trains its own copy of "
@@ -202,8 +207,9 @@ class Checks:
         parts = self._replica.parts()
         stepped = set(map(id, parts.stepped()))
         named = parts.parameters.items() if stepped else ()
-        if stray := [name for name, p in named if p.grad is not None and id(p) not in stepped]:
-            more = f" and {len(stray) - 3} more" * (len(stray) > 3)
+        stray = [name for name, each in named if each.grad is not None and id(each) not in stepped]
+        if stray:
+            more = f" and {len(stray) - 3} more" if len(stray) > 3 else ""
             warn(
                 f"These parameters have a gradient but are in no optimizer, so they do not train: "
                 f"{', '.join(stray[:3])}{more}. Freeze them with requires_grad_(False), or add "
@@ -277,8 +283,11 @@ def _parameters_of(loss: torch.Tensor) -> Iterator[nn.Parameter]:
     seen: set[Any] = {None}
     nodes: list[Any] = [loss.grad_fn]
     while nodes:
-        if (node := nodes.pop()) not in seen:
-            seen.add(node)
-            nodes += [earlier for earlier, _ in node.next_functions]
-            if isinstance(leaf := getattr(node, "variable", None), nn.Parameter):
-                yield leaf
+        node = nodes.pop()
+        if node in seen:
+            continue
+        seen.add(node)
+        nodes += [earlier for earlier, _ in node.next_functions]
+        leaf = getattr(node, "variable", None)
+        if isinstance(leaf, nn.Parameter):
+            yield leaf

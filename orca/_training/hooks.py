@@ -65,7 +65,8 @@ class Hooks:
         With ``with_snapshot`` the message is held, and all ranks then take a snapshot that carries
         it. Otherwise rank 0 sends it at once.
         """
-        post = Post(next(i for i, each in enumerate(self._callbacks) if each is callback), message)
+        index = next(i for i, each in enumerate(self._callbacks) if each is callback)
+        post = Post(index, message)
         if with_snapshot:
             self.held_posts.append(post)
         elif self._replica.rank == 0:
@@ -79,8 +80,10 @@ class Hooks:
         """Copy this rank's attributes and, on rank 0, the weights of the models and the loss."""
         replica = self._replica
         own: dict[str, Any] = {"attributes": replica.untracked_state.attributes()}
-        if replica.framework and can_hold(extras := replica.framework.extras()):
-            own["extras"] = copy.deepcopy(extras)
+        if replica.framework:
+            extras = replica.framework.extras()
+            if can_hold(extras):
+                own["extras"] = copy.deepcopy(extras)
         if replica.rank:
             return own
         weights = {

@@ -67,8 +67,11 @@ class Loop:
         self._hooks = Hooks(replica, plan.callbacks, emit, plan.ends.epoch)
         self._runner = self._hooks.runner
         self._snapshots = Snapshots(replica, feed, self._hooks, plan, emit, span)
-        self._stopped = self._has_stepped = self._has_updated = False
-        self._steps_to_check = self._steps_between_checks = 1
+        self._stopped = False
+        self._has_stepped = False
+        self._has_updated = False
+        self._steps_to_check = 1
+        self._steps_between_checks = 1
         self._checked = time.monotonic()
         self._check_setup()
 
@@ -110,7 +113,7 @@ class Loop:
                         result = self._run_epoch(epoch)
                 self._end_epoch(epoch, result)
             if self._hooks.listeners:
-                self._snapshots.note_onward(None)
+                self._snapshots.note_before_end(None)
                 self._hooks.fire("after_run")
                 self._checks.check_components()
                 self._snapshots.take()
@@ -158,7 +161,7 @@ class Loop:
             self._checks.check_components()
             self._snapshots.take(epoch)
         if is_over and not (epoch.item.last or epoch.counts.batches == self._feed.length):
-            self._snapshots.note_onward(epoch)
+            self._snapshots.note_before_end(epoch)
         return is_over
 
     def _after_update(self) -> None:
@@ -185,12 +188,16 @@ class Loop:
         self._plan_schedule()
         self._checks = Checks(replica, optimizers)
         if self._resumed is not None:
-            self._runner.stop = self._stopped = self._resumed["resume"]["stopped"]
+            self._set_stopped(self._resumed["resume"]["stopped"])
         if self._plan.stopped:
-            self._runner.stop = self._stopped = True
-        self._rehearse()
+            self._set_stopped(True)
+        self._try_metrics()
 
-    def _rehearse(self) -> None:
+    def _set_stopped(self, stopped: bool) -> None:
+        self._stopped = stopped
+        self._runner.stop = stopped
+
+    def _try_metrics(self) -> None:
         """Try metrics that need a head or a ranking on one batch, so they fail before training."""
         replica = self._replica
         feed = self._validation
@@ -202,12 +209,12 @@ class Loop:
             hooks = Hooks(replica, [], self._emit)
             hooks.listeners.clear()
             with concerning("validation_data"):
-                Validation(replica, feed, hooks, self._plan).rehearse()
+                Validation(replica, feed, hooks, self._plan).try_one_batch()
 
     def _plan_schedule(self) -> None:
         replica = self._replica
         batches = self._feed.length
-        steps = -(-batches // replica.settings.accumulate_steps) if batches else math.inf
+        steps = math.ceil(batches / replica.settings.accumulate_steps) if batches else math.inf
         for schedule in self._schedules:
             schedule.end_at(*self._plan.ends, steps)
             schedule.move_to(replica.global_step)
@@ -263,14 +270,21 @@ class Loop:
         own = epoch.rank_stats(result, "train_epoch")
         stats, by_rank = replica.collective.combine(own, self._merge)
         counts = {"epoch": replica.epoch + 1, "num_samples": 0, BATCH_COUNT: epoch.counts.batches}
-        rate = {} if epoch.counts.rate is None else {"lr": float(epoch.counts.rate)}
-        stats, *by_rank = ({**counts, **each, **rate, **each} for each in (stats, *by_rank))
-        stats, *by_rank = map(epoch.with_total, (stats, *by_rank))
+
+        def completed(values: Stats) -> Stats:
+            entry = counts | values
+            if epoch.counts.rate is not None:
+                entry.setdefault("lr", float(epoch.counts.rate))
+            return epoch.with_total(entry)
+
+        stats = completed(stats)
+        by_rank = [completed(each) for each in by_rank]
         if self._validation is not None:
             self._validate(self._validation, stats, by_rank)
         if replica.framework:
             added = replica.framework.close_epoch(stats)
-            stats, *by_rank = (each | added for each in (stats, *by_rank))
+            stats = stats | added
+            by_rank = [each | added for each in by_rank]
         if plan.profile:
             add_profile(replica, self._feed.moving_seconds, stats, by_rank)
         replica.count_epoch()
@@ -287,7 +301,7 @@ class Loop:
     def _settle_schema(self, epoch: Epoch) -> None:
         """Record the schema on the replica, completed from the first step's batch and output."""
         replica = self._replica
-        (features, target) = split_batch(epoch.item.batch)
+        features, target = split_batch(epoch.item.batch)
         schema = self._feed.schema or replica.schema
         outputs = None
         if schema.features is None or schema.features.basis is None:
@@ -315,7 +329,7 @@ class Loop:
         """Stop all ranks if a callback on any rank has asked to stop."""
         if self._hooks.listeners:
             (votes,) = self._replica.collective.sum_numbers([bool(self._runner.stop)])
-            self._runner.stop = self._stopped = votes > 0
+            self._set_stopped(votes > 0)
 
     def _report_progress(self, epoch: Epoch) -> bool:
         """Report progress, and return whether a snapshot is due. Rank 0's clock decides."""
@@ -326,8 +340,8 @@ class Loop:
         sums = epoch.meters.totals(epoch.loss_key) if epoch.meters else [0.0, 0.0]
         decision = [0.0, 0.0]
         if replica.rank == 0:
-            pace = _CHECK_SECONDS / max(now - self._checked, 1e-6)
-            wanted_steps = max(int(self._steps_between_checks * min(pace, 2)), 1)
+            growth = _CHECK_SECONDS / max(now - self._checked, 1e-6)
+            wanted_steps = max(int(self._steps_between_checks * min(growth, 2)), 1)
             decision = [self._snapshots.is_due(), wanted_steps]
         is_due, steps, loss, denominator = replica.collective.sum_numbers([*decision, *sums])
 

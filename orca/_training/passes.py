@@ -204,7 +204,9 @@ class BasePass(Generic[Item]):
         for key in self._part_denominators:
             values.pop(f"last_{key}", None)
         # A mean over nothing, as when every label is ignored.
-        values |= {key: math.nan for key in values if denominators.get(key) == 0 == values[key]}
+        for key, value in values.items():
+            if denominators.get(key) == 0 and value == 0:
+                values[key] = math.nan
         return RankStats(values, self.counts.rows, denominators)
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import math
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -31,24 +32,26 @@ def plan(
     by_default = any(isinstance(each, Schedule) for each in replica.schedulers)
     if not (replica.framework or replica.recipe.schedules_by_steps or by_default):
         return None
-    earlier = (resumed["resume"]["span"] if resumed else None) or ()
-    epoch, step = earlier[:2] or (replica.epoch, replica.global_step)
-    batches = feed.length
-    steps = batches and -(-batches // replica.settings.accumulate_steps)
-    span = FitExtent(
-        epoch, step, ends.epoch - epoch, ends.step and ends.step - step, batches, steps
-    )
+    earlier = resumed["resume"]["span"] if resumed else None
     if ends.reached(replica.epoch, replica.global_step):
         return FitExtent(*earlier) if earlier else None
-    lead = _lead(replica, feed, span, resumed["resume"]) if resumed and earlier else 0
-    span = span._replace(first_step=step - lead, max_steps=span.max_steps and span.max_steps + lead)
+    epoch, step = earlier[:2] if earlier else (replica.epoch, replica.global_step)
+    batches = feed.length
+    steps = None if batches is None else math.ceil(batches / replica.settings.accumulate_steps)
+    max_steps = None if ends.step is None else ends.step - step
+    span = FitExtent(epoch, step, ends.epoch - epoch, max_steps, batches, steps)
+    skipped = _steps_to_skip(replica, feed, span, resumed["resume"]) if resumed and earlier else 0
+    span = span._replace(first_step=step - skipped)
+    if max_steps:
+        span = span._replace(max_steps=max_steps + skipped)
     if by_default:
-        for saved in resumed["schedulers"] if resumed and lead else ():
-            Schedule.skip(saved, lead)
+        if resumed and skipped:
+            for saved in resumed["schedulers"]:
+                Schedule.skip(saved, skipped)
         return span
     uses_span = _build(replica, span, resumed is not None)
-    if uses_span and resumed and tuple(earlier) != span:
-        _catch_up(replica, resumed, span, lead)
+    if uses_span and resumed and tuple(earlier or ()) != span:
+        _catch_up(replica, resumed, span, skipped)
     return span
 
 
@@ -60,7 +63,7 @@ def _build(replica: Replica, span: FitExtent, resuming: bool) -> bool:
     return True
 
 
-def _lead(replica: Replica, feed: Feed, span: FitExtent, resume: dict[str, Any]) -> int:
+def _steps_to_skip(replica: Replica, feed: Feed, span: FitExtent, resume: dict[str, Any]) -> int:
     """Return how many steps a resumed schedule must skip in order to end with the fit.
 
     A negative result is a number of steps to repeat. The steps taken so far no longer give the
@@ -68,9 +71,9 @@ def _lead(replica: Replica, feed: Feed, span: FitExtent, resume: dict[str, Any])
     """
     place = resume["ranks"][0].get("place")
     restarts = place is not None and why_epoch_restarts(replica, feed, resume)
-    if not span.epoch_steps or (
-        FitExtent(*resume["span"]).epoch_steps == span.epoch_steps and not restarts
-    ):
+    if not span.epoch_steps:
+        return 0
+    if FitExtent(*resume["span"]).epoch_steps == span.epoch_steps and not restarts:
         return 0
     batches = 0 if restarts or place is None else place["counts"]["batches"]
     reached = (replica.epoch - span.first_epoch) * span.epoch_steps
@@ -91,7 +94,7 @@ def _schedule(replica: Replica, span: FitExtent) -> None:
     if replica.settings.scheduler_step_freq != "epoch":
         total = span.steps("scheduler_creator")
     elif span.epoch_steps:
-        total = -(-span.steps("scheduler_creator") // span.epoch_steps)
+        total = math.ceil(span.steps("scheduler_creator") / span.epoch_steps)
     else:
         total = span.epochs
     signature = Signature.of(replica.recipe.scheduler)
@@ -116,7 +119,7 @@ def _replace_all(replica: Replica, span: FitExtent, resuming: bool) -> bool:
         own = len(getattr(replica, kind))
         if saved not in (0, own) and not (anew and kind == "schedulers"):
             raise CheckpointError(f"The checkpoint holds {saved} {kind}, and the model has {own}.")
-    with _suiting():
+    with _as_checkpoint_error():
         optimizer_settings.require_same_kinds(optimization.built_with, replica.optimizers)
         if not (anew or resuming):
             before = optimizer_settings.adapt(before, replica.optimizers, replica.schedulers)
@@ -128,8 +131,8 @@ def _replace_all(replica: Replica, span: FitExtent, resuming: bool) -> bool:
         built = len(optimizer.param_groups)
         if set(nested.leaves(parts.layout(optimizer))) <= set(nested.leaves(layout)):
             parts.regroup(optimizer, layout)
-        groups = optimizer.state_dict()["param_groups"][: built * anew]
-        with _suiting():
+        groups = optimizer.state_dict()["param_groups"][:built] if anew else []
+        with _as_checkpoint_error():
             tuning.check_optimizer(optimizer, saved)
             groups += saved["param_groups"][len(groups) :]
             tuning.load_optimizer(optimizer, {**saved, "param_groups": groups})
@@ -140,7 +143,7 @@ def _replace_all(replica: Replica, span: FitExtent, resuming: bool) -> bool:
 
 
 @contextlib.contextmanager
-def _suiting() -> Iterator[None]:
+def _as_checkpoint_error() -> Iterator[None]:
     """Report a ValueError as a saved optimizer that does not match the model's."""
     try:
         yield
@@ -151,7 +154,7 @@ def _suiting() -> Iterator[None]:
         ) from None
 
 
-def _catch_up(replica: Replica, resumed: dict[str, Any], span: FitExtent, lead: int) -> None:
+def _catch_up(replica: Replica, resumed: dict[str, Any], span: FitExtent, skipped: int) -> None:
     """Advance the new schedulers to the saved step, after the run's length has changed.
 
     A scheduler that cannot be replayed, such as ReduceLROnPlateau, keeps its saved state. The
@@ -164,7 +167,7 @@ def _catch_up(replica: Replica, resumed: dict[str, Any], span: FitExtent, lead: 
     if None in positions and resumed["resume"]["span"]:
         factors = _factors_beyond_schedule(replica, resumed, positions)
         _build(replica, span, resuming=True)
-    _replay(replica, positions, lead)
+    _replay(replica, positions, skipped)
     for group, factor in zip(_groups(replica), factors, strict=False):
         group["lr"] = group["lr"] * factor
 
@@ -186,8 +189,8 @@ def _position(saved: dict[str, Any]) -> int | None:
     return saved.get("last_epoch")
 
 
-def _replay(replica: Replica, positions: list[int | None], lead: int) -> None:
-    """Step each new scheduler to its position, and ``lead`` optimizer steps beyond it."""
+def _replay(replica: Replica, positions: list[int | None], skipped: int) -> None:
+    """Step each new scheduler to its position, and ``skipped`` optimizer steps beyond it."""
     for scheduler, position in zip(replica.schedulers, positions, strict=False):
         if position is None:
             continue
@@ -196,7 +199,7 @@ def _replay(replica: Replica, positions: list[int | None], lead: int) -> None:
         else:
             interval = None if replica.settings.scheduler_step_freq == "epoch" else 1
         with warnings.catch_warnings(action="ignore"):  # torch warns of no optimizer step.
-            for _ in range(position + (lead // interval if interval else 0)):
+            for _ in range(position + (skipped // interval if interval else 0)):
                 scheduler.step()
 
 
@@ -208,7 +211,7 @@ def _factors_beyond_schedule(
     This leaves the replica with the schedulers of the saved run.
     """
     _build(replica, FitExtent(*resumed["resume"]["span"]), resuming=True)
-    _replay(replica, positions, lead=0)
+    _replay(replica, positions, skipped=0)
     saved_groups = [group for each in resumed["optimizers"] for group in each["param_groups"]]
     factors = []
     for group, saved in zip(_groups(replica), saved_groups, strict=False):

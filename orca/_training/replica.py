@@ -113,7 +113,9 @@ class TrainingReplica(Replica):
         that this also happens when a user's code calls ``step``.
         """
         given = as_list(parts) if kind == "optimizers" else []
-        for optimizer in (each for each in given if each not in self.optimizers):
+        for optimizer in given:
+            if optimizer in self.optimizers:
+                continue
             if self.overrides.step and self.kept_equal and self.world_size > 1:
                 with contextlib.suppress(AttributeError):  # One that wraps another has no hooks.
                     optimizer.register_step_pre_hook(self._sum_before_step)
@@ -150,7 +152,8 @@ class TrainingReplica(Replica):
             forms = {(name, each.shape, each.dtype) for name, each in buffers.items()}
             # A cache may have grown on some ranks only.
             common = self.collective.combine(forms, lambda ranks: set.intersection(*ranks))
-            self.collective.broadcast_([buffers[name] for name in sorted(f[0] for f in common)])
+            names = sorted(name for name, _, _ in common)
+            self.collective.broadcast_([buffers[name] for name in names])
         for model in self.models:
             if isinstance(model, DistributedDataParallel):
                 model.require_forward_param_sync = False

@@ -10,6 +10,7 @@ import torch
 from orca._arrow import nested
 from orca._batches.feeds.feed import Feed
 from orca._model.framework_hooks import FitExtent
+from orca._model.parts import Parts
 from orca._model.replica import Replica
 from orca._model.replica_state import on_cpu
 from orca._model.snapshot import Snapshot
@@ -43,7 +44,7 @@ class Snapshots:
         emit: Emit,
         span: FitExtent | None,
     ) -> None:
-        self._span = span and tuple(span)
+        self._span = None if span is None else tuple(span)
         self._replica = replica
         self._hooks = hooks
         self._plan = plan
@@ -57,7 +58,8 @@ class Snapshots:
         # The optimizers' parameter groups just before the "run" hooks and the "epoch" hooks.
         self._groups: dict[str, list[list[dict[str, Any]]]] = {}
         # The state that a longer run would have continued from, if it is not the final state.
-        self._onward: dict[str, Any] | None = None
+        # Checkpoints store it under the key "onward".
+        self._before_end: dict[str, Any] | None = None
 
     def is_due(self) -> bool:
         """Whether the timer has run out on this rank."""
@@ -76,16 +78,7 @@ class Snapshots:
             for own, group in zip(optimizer.param_groups, groups, strict=False):
                 if moment == "run":  # begin() loads the snapshot's own values right after.
                     own.update({k: v for k, v in group.items() if k not in ("params", "fused")})
-        self._groups[moment] = [
-            [
-                {
-                    **copy.deepcopy({k: v for k, v in group.items() if k != "params"}),
-                    "params": names,
-                }
-                for group, names in zip(each.param_groups, parts.layout(each), strict=True)
-            ]
-            for each in parts.optimizers
-        ]
+        self._groups[moment] = [_groups_of(each, parts) for each in parts.optimizers]
 
     def begin(self, resumed: dict[str, Any] | None) -> None:
         """Record the state after ``before_run``, and load the snapshot if this is a resumed fit."""
@@ -94,7 +87,7 @@ class Snapshots:
         if resumed is not None:
             self._replica.load_state(resumed)
             ranks = resumed["resume"]["ranks"]
-            self._onward = resumed["resume"]["onward"]
+            self._before_end = resumed["resume"]["onward"]
             self._callbacks.load_state_dict(ranks[self._replica.rank % len(ranks)]["callbacks"])
 
     def _state(self, within: Epoch | None) -> dict[str, Any] | None:
@@ -110,7 +103,8 @@ class Snapshots:
             }
         if gradients is not None:  # They differ while a step accumulates under no_sync().
             sums = [checksum(each) for each in gradients if has_values(each)]
-            own |= {"gradients": gradients} if replica.from_first(sums) != sums else {}
+            if replica.from_first(sums) != sums:
+                own["gradients"] = gradients
         if within is not None:
             own |= {"place": within.state_dict(), "random": randomness.capture()}
             own["buffers"] = list(parts.buffers.values()) if replica.rank else []
@@ -121,9 +115,10 @@ class Snapshots:
         ranks = replica.collective.gather((sent, total, infinite - self._infinite))
         if not ranks:
             return None
-        self._check([total for _, total, _ in ranks], [n for *_, names in ranks for n in names])
+        states, totals, infinite_names = zip(*ranks, strict=True)
+        self._check(list(totals), list(set().union(*infinite_names)))
         resume = {
-            "ranks": [on_cpu(own), *(state for state, *_ in ranks[1:])],
+            "ranks": [on_cpu(own), *states[1:]],
             "data": self._feed.fingerprint,
             "can_seek": self._can_seek,
             "stopped": bool(self._hooks.runner.stop),
@@ -147,34 +142,43 @@ class Snapshots:
         posts = self._hooks.held_posts
         self._hooks.held_posts = []
         if state is not None:
-            state["resume"]["onward"] = self._onward_from(state)
+            state["resume"]["onward"] = self._before_end_if_changed(state)
             snapshot = self._replica.frozen_weights.snapshot(state)
             self._emit(Saved(snapshot, within is None or self._can_seek, posts, entry, stats))
         now = time.monotonic()
-        self._due = now + max(seconds, _WORK_PER_SNAPSHOT * (now - start) * bool(seconds))
+        if seconds:
+            seconds = max(seconds, _WORK_PER_SNAPSHOT * (now - start))
+        self._due = now + seconds
 
-    def note_onward(self, within: Epoch | None) -> None:
+    def note_before_end(self, within: Epoch | None) -> None:
         """Save the state from just before the run ends, so that a longer run can resume there.
 
         Ending the run changes the state: an epoch that was cut short is closed, and hooks may act.
+        Only the first call counts. All ranks call this together.
         """
-        if self._onward is None and (state := self._state(within)) is not None:
-            groups = [each["param_groups"] for each in state.pop("optimizers")]
-            kept = {"models": state["models"], "resume": state["resume"]}
-            rest = Snapshot.of({**state, "groups": groups, **dict.fromkeys(kept)}).open()
-            frozen_weights = self._replica.frozen_weights
-            self._onward = rest | frozen_weights.copy(kept, models=bool(self._hooks.listeners))
-        self._onward = self._onward or {}
+        if self._before_end is not None:
+            return
+        state = self._state(within)
+        if state is None:  # Only rank 0 keeps it.
+            self._before_end = {}
+            return
+        groups = [each["param_groups"] for each in state.pop("optimizers")]
+        kept = {"models": state["models"], "resume": state["resume"]}
+        rest = Snapshot.of({**state, "groups": groups, **dict.fromkeys(kept)}).open()
+        copied = self._replica.frozen_weights.copy(kept, models=bool(self._hooks.listeners))
+        self._before_end = rest | copied
 
-    def _onward_from(self, state: dict[str, Any]) -> dict[str, Any] | None:
-        """Return what ``note_onward`` saved, if its weights or its epoch differ from ``state``."""
-        if not (onward := self._onward):
+    def _before_end_if_changed(self, state: dict[str, Any]) -> dict[str, Any] | None:
+        """Return what ``note_before_end`` saved, if ``state`` has other weights or a new epoch."""
+        earlier = self._before_end
+        if not earlier:
             return None
-        if onward["models"] is not None and _checksums(onward["models"]) != _checksums(
-            state["models"]
-        ):
-            return onward
-        return {**onward, "models": None} if onward["epoch"] < state["epoch"] else None
+        models = earlier["models"]
+        if models is not None and _checksums(models) != _checksums(state["models"]):
+            return earlier
+        if earlier["epoch"] < state["epoch"]:
+            return {**earlier, "models": None}
+        return None
 
     def _inspect(self) -> tuple[float, set[str]]:
         """Return a sum over the weights, and the names of the tensors that are not finite."""
@@ -186,7 +190,8 @@ class Snapshots:
         sums = [_size(each).cpu() for each in named.values()]
         for (name, tensor), value in zip(named.items(), map(float, sums), strict=True):
             if math.isfinite(value):
-                total += value * (name in parts.parameters)
+                if name in parts.parameters:
+                    total += value
             elif not tensor.isfinite().all():
                 infinite.add(name)
         return total, infinite
@@ -216,10 +221,11 @@ class Snapshots:
         """Move this rank to the snapshot's position, or else to the start of that epoch."""
         replica = self._replica
         resume = state["resume"]
-        self._onward = None
+        self._before_end = None
         same_world_size = len(resume["ranks"]) == replica.world_size
         own = resume["ranks"][replica.rank] if same_world_size else {}
-        if why := why_epoch_restarts(replica, self._feed, resume):
+        why = why_epoch_restarts(replica, self._feed, resume)
+        if why:
             warn(f"{why}, so epoch {replica.epoch + 1} starts from its beginning.")
         elif "place" in own:
             replica.load_state(state)  # Again, as the hooks before the epoch have run once more.
@@ -238,6 +244,15 @@ class Snapshots:
             layer.training = own["modes"].get(name, layer.training)
         within.load_state_dict(own["place"])
         randomness.restore(own["random"])
+
+
+def _groups_of(optimizer: torch.optim.Optimizer, parts: Parts) -> list[dict[str, Any]]:
+    """Return a copy of an optimizer's parameter groups, with names in place of the parameters."""
+    groups = []
+    for group, names in zip(optimizer.param_groups, parts.layout(optimizer), strict=True):
+        settings = {key: each for key, each in group.items() if key != "params"}
+        groups.append({**copy.deepcopy(settings), "params": names})
+    return groups
 
 
 def _can_seek(replica: Replica, feed: Feed) -> bool:

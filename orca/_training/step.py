@@ -14,6 +14,8 @@ from orca._training.replica import TrainingReplica
 from orca._training.statistics import Stopwatch
 from orca._training.weighting import Accumulation, RankShare
 
+_EXCHANGING = contextlib.nullcontext()
+
 
 class StepResult(NamedTuple):
     """The output, target and loss of a step. The loss is this rank's own, before weighting."""
@@ -41,6 +43,7 @@ class Step:
         if accumulation.is_first:
             _clear_gradients(replica.optimizers)
 
+        # The ranks sum their gradients only in the last backward pass before an update.
         exchange = _EXCHANGING if accumulation.is_last else replica.strategy.accumulating()
         with exchange:
             with self._timed("fwd"):
@@ -139,9 +142,6 @@ class Step:
 
         replica.clip(replica.optimizers)
         replica.optimizers[0].step(closure)
-
-
-_EXCHANGING = contextlib.nullcontext()
 
 
 def _clear_gradients(optimizers: list[Optimizer]) -> None:

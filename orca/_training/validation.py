@@ -32,7 +32,7 @@ class Validation(BasePass[Counted]):
         loss = replica.objective.loss
         if replica.recipe.classifies:
             loss = scores.loss_for_metrics(loss, replica.gives_probabilities)
-        self._tally = MetricSet(
+        self._metric_set = MetricSet(
             replica.recipe.metrics,
             loss,
             replica.device,
@@ -49,12 +49,12 @@ class Validation(BasePass[Counted]):
         with self._evaluating():
             self._hooks.fire("before_val_epoch")
             with replica.timers.record("validation"):
-                given = [self._tally.metrics] if self._takes_metrics else []
+                given = [self._metric_set.metrics] if self._takes_metrics else []
                 iterator = BatchIterator(self, self._end_batch)
                 result = replica.operator.validate(iterator, dict(self._plan.info), *given)
                 iterator.finish()
-        self._tally.deal(replica.collective.exchange, replica.world_size)
-        own = (self.rank_stats(result, "validate"), self._tally.states(), self._started)
+        self._metric_set.deal(replica.collective.exchange, replica.world_size)
+        own = (self.rank_stats(result, "validate"), self._metric_set.states(), self._started)
         combined, by_rank = replica.collective.combine(own, self._merge)
         self._runner.epoch_stats = dict(combined)
         self._hooks.fire("after_val_epoch")
@@ -69,7 +69,7 @@ class Validation(BasePass[Counted]):
         with replica.running(self), randomness.seeded(seed), torch.no_grad():
             yield
 
-    def rehearse(self) -> None:
+    def try_one_batch(self) -> None:
         """Give the metrics one batch, so that a mistake in them shows before any training."""
         with self._evaluating():
             for item in itertools.islice(self._feed.batches(), 1):
@@ -89,7 +89,7 @@ class Validation(BasePass[Counted]):
     def _with_metrics(self, stats: Stats, states: list[Stats]) -> Stats:
         kept = {self.loss_key, NUM_SAMPLES} & set(stats)
         stats = self.with_total(stats)
-        return stats | {free_key(k, kept): v for k, v in self._tally.values(states).items()}
+        return stats | {free_key(k, kept): v for k, v in self._metric_set.values(states).items()}
 
     def _source(self) -> Iterator[Counted]:
         self._started = True
@@ -98,14 +98,16 @@ class Validation(BasePass[Counted]):
     def length(self) -> int | None:
         """Return the number of batches, if it is known."""
         count = self._feed.count_batches()
-        return count and min(count, self._plan.num_steps or count)
+        if count is None or self._plan.num_steps is None:
+            return count
+        return min(count, self._plan.num_steps)
 
     def begin_batch(self, item: Counted) -> Any:
         """Call the before-batch hooks, and return the batch, which they may have replaced."""
         batch, extras, rows = item
-        self._updates = self._tally.updates
-        self._tally.begin(rows, extras, self._label_names)
-        has_metrics = bool(self._tally.metrics)
+        self._updates = self._metric_set.updates
+        self._metric_set.begin(rows, extras, self._label_names)
+        has_metrics = bool(self._metric_set.metrics)
         batch, context = self._on_device(batch, extras, rows, training=False, optional=has_metrics)
         self.losses = BatchLosses(context)
         return self._show_to_callbacks(batch)
@@ -119,12 +121,14 @@ class Validation(BasePass[Counted]):
 
     def _measure(self, batch: Any, info: dict[str, Any]) -> Stats:
         output, target, loss = self._replica.operator.forward_batch(batch, info)
-        for metric in self._tally.metrics.values():
+        for metric in self._metric_set.metrics.values():
             metric(output, target)
         return self._batch_stats(output, target, loss)
 
     def _end_batch(self) -> bool:
-        is_unmeasured = self._tally.needs_every_batch and self._updates == self._tally.updates
+        is_unmeasured = (
+            self._metric_set.needs_every_batch and self._updates == self._metric_set.updates
+        )
         # An operator that takes the metrics and runs its own loop updates them itself.
         if is_unmeasured and (self.meters is not None or not self._takes_metrics):
             self._measure(self._runner.batch, self.batch_info(self._plan.info))

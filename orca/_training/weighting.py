@@ -81,7 +81,7 @@ class RankShare(BatchLosses):
         total = None
         if denominator is not None:
             total = self._collective.sum_value(denominator if self.rows else denominator * 0)
-            share = denominator / (total + (total == 0))
+            share = denominator / _or_one(total)
         self.totals.append(total)
         self._factor = 1.0
         if self.rows:  # Otherwise the strategy gives this rank no weight at all.
@@ -141,7 +141,7 @@ class Accumulation:
         """Scale the accumulated gradients to those of the mean loss over all the batches."""
         if self.length == 1:
             return
-        factor = self._unit / (self._denominator + (self._denominator == 0))
+        factor = self._unit / _or_one(self._denominator)
         for group in optimizer.param_groups:
             for parameter in group["params"]:
                 if parameter.grad is not None:
@@ -152,10 +152,10 @@ def _one_denominator(share: RankShare) -> LossDenominator:
     """Return the weight of a batch among the batches of an update, or None for a summed loss."""
     if not share.totals:
         return share.all_rows
-    if (
-        share.terms > 1
-        and len({each if each is None else float(each) for each in share.totals}) > 1
-    ):
+    if share.terms == 1:
+        return share.totals[0]
+    distinct = {None if each is None else float(each) for each in share.totals}
+    if len(distinct) > 1:
         warn(
             "The heads' losses are means over different things, such as weighted classes. With "
             "accumulate_steps each is then a mean within its batch, and the batches count by "
@@ -163,6 +163,11 @@ def _one_denominator(share: RankShare) -> LossDenominator:
         )
         return share.all_rows
     return share.totals[0]
+
+
+def _or_one(count: float | torch.Tensor) -> float | torch.Tensor:
+    """Return 1 in place of 0. It does not branch, as that would wait for the GPU."""
+    return count + (count == 0)
 
 
 def _is_one(factor: float | torch.Tensor) -> bool:

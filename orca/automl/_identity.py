@@ -51,8 +51,10 @@ class SearchJob:
         described = nested.apply(_described, self.space.tree)
         for key, value in redaction.hide(described).items():
             own[f"search_space[{key!r}]"] = value
-        pace = identity.of_pace(self.settings, fit.get(BATCH_SIZE) or 0, fit.get("shuffle", True))
-        parts = identity.of_arguments(self.recipe, self.settings, self.selection) | pace
+        step_settings = identity.of_step_settings(
+            self.settings, fit.get(BATCH_SIZE) or 0, fit.get("shuffle", True)
+        )
+        parts = identity.of_arguments(self.recipe, self.settings, self.selection) | step_settings
         return parts | {name: digest(value) for name, value in own.items()}
 
 

@@ -65,7 +65,9 @@ class CheckPorts(Job[bool, None]):
 
     def run(self, worker: Worker, argument: bool) -> None:
         """Raise ClusterError for the first port that cannot be reached."""
-        for address, port in self.ports if argument else ():
+        if not argument:
+            return
+        for address, port in self.ports:
             try:
                 socket.create_connection((address, port), _CONNECT_SECONDS).close()
             except OSError as error:

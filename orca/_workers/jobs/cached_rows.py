@@ -51,7 +51,11 @@ class Keep(Job[None, Kept]):
         assert inbox is not None
         inbox.collect(self.winners)
         worker.close_inbox()
-        partitions = {each[0]: own for each in self.winners if (own := inbox.store.of(each))}
+        partitions = {}
+        for partition, attempt in self.winners:
+            chunks = inbox.store.of((partition, attempt))
+            if chunks:
+                partitions[partition] = chunks
         rows = worker.keep(0, inbox.store, self.winners)
         digests = {}
         for number, chunks in partitions.items():
@@ -60,11 +64,11 @@ class Keep(Job[None, Kept]):
                 digest.update(chunk.read())
             digests[number] = digest.value()
         port = worker.data_port(None)
-        port.open(self.token, RowStore(0)).offer = functools.partial(_dealt, partitions)
+        port.open(self.token, RowStore(0)).offer = functools.partial(_rows_for_rank, partitions)
         return Kept(port.address, rows, digests)
 
 
-def _dealt(
+def _rows_for_rank(
     partitions: dict[int, list[Chunk]], ticket: bytes
 ) -> Iterator[tuple[int, pa.RecordBatch]]:
     """Yield the rows that a rank would have received directly from Spark's tasks.
@@ -74,13 +78,16 @@ def _dealt(
     """
     rank, size, wanted = json.loads(ticket)
     for number, chunks in partitions.items():
-        if rank in (ranks := routes.ranks_for(number, size)):
-            rows_before = 0
-            rows = (shards.part(each.read(), Selection(**wanted)) for each in chunks)
-            for batch in batches.even_out(rows):
-                if len(own_rows := batches.deal(batch, len(ranks), rows_before)[ranks.index(rank)]):
-                    yield number, own_rows
-                rows_before += batch.num_rows
+        ranks = routes.ranks_for(number, size)
+        if rank not in ranks:
+            continue
+        rows_before = 0
+        rows = (shards.part(each.read(), Selection(**wanted)) for each in chunks)
+        for batch in batches.even_out(rows):
+            own_rows = batches.deal(batch, len(ranks), rows_before)[ranks.index(rank)]
+            if own_rows.num_rows:
+                yield number, own_rows
+            rows_before += batch.num_rows
 
 
 @dataclass(frozen=True)
@@ -125,7 +132,8 @@ class FindCached(Job[None, bool]):
     def run(self, worker: Worker, argument: None) -> bool:
         """Return whether this rank now has a dataset for every key."""
         for key in set(self.keys) - set(worker.cached):
-            if found := sharing.find(_own_key(key, worker)):
+            found = sharing.find(_own_key(key, worker))
+            if found:
                 worker.cached[key] = CachedDataset(_own_key(key, worker), found)
         return set(self.keys) <= set(worker.cached)
 

@@ -127,7 +127,7 @@ class Predict(Job[RankArgument, Predicted[Result]], Generic[RankArgument, Result
     plan: RunPlan
     selection: Selection
     batch_size: int
-    # Gets the rows and hands on their predictions: predict_batches, write_splits or serve.
+    # Gets the rows and passes on their predictions: predict_batches, write_splits or serve.
     score: Callable[[Worker, Predictor, RankArgument], Result]
 
     def run(self, worker: Worker, argument: RankArgument) -> Predicted[Result]:
@@ -170,7 +170,8 @@ def serve(worker: Worker, predictor: Predictor, argument: None) -> int:
     inbox = worker.inbox
     assert inbox is not None
     while not worker.finished.is_set():
-        if (request := inbox.next_request(0.02)) is not None:
+        request = inbox.next_request(0.02)
+        if request is not None:
             rows += request.batch.num_rows
             request.reply(pa.record_batch([predictor.predict(request.batch)], ["answer"]))
     worker.close_inbox()

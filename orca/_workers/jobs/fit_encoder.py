@@ -46,16 +46,19 @@ class FitEncoder(Job[None, tuple[Task | None, Encoding | None]]):
         # A feed checks its rows too, but the encoder must not learn from those that are skipped.
         table_stats, _ = cached.admit(dataset, preparation.table_stats(), group)
         if self.task is not None and self.task.lacks_classes:
-            if not (label := preparation.label_in(next(iter(table_stats.structures)))):
+            label = preparation.label_in(next(iter(table_stats.structures)))
+            if not label:
                 raise DataError("A task needs labels. Pass label_cols, or give the shards a 'y'.")
             task = encoder_fitting.classes(dataset, preparation, label, group)
         if self.task is not None and self.request is not None and self.request.raw_labels:
             for name in self.request.labels:
-                if kind := table_stats.columns[name].foreign:
+                kind = table_stats.columns[name].foreign
+                if kind:
                     raise needs_preprocess({name: kind}, label=True)
         if self.holdout is not None:
-            dataset, held_out = self.holdout[0].split(dataset, selection, group)
-            worker.datasets |= {number: dataset, self.holdout[1]: held_out}
+            holdout, held_out_number = self.holdout
+            dataset, held_out = holdout.split(dataset, selection, group)
+            worker.datasets |= {number: dataset, held_out_number: held_out}
         if self.request is not None:
             names = [*self._features(table_stats), *self.request.labels]
             encoding = encoder_fitting.encoding(dataset, preparation, self.request, names, group)

@@ -82,10 +82,12 @@ class Read(_OnRows[RankArgument, int], Generic[RankArgument]):
 
     def run(self, worker: Worker, argument: RankArgument) -> int:
         """Return the number of rows that this rank has stored so far."""
-        store, rest = worker.arriving or (worker.new_store(self.memory, self.share), [])
-        worker.arriving = None if self.last else (store, [])
-        pieces = itertools.chain(rest, self.read(argument))
-        for batch in batches.even_out(pieces, worker.arriving[1] if worker.arriving else None):
+        store, earlier = worker.arriving or (worker.new_store(self.memory, self.share), [])
+        # The rows that do not fill a batch wait for the next job, if there is one.
+        left_over: list[pa.RecordBatch] | None = None if self.last else []
+        worker.arriving = None if left_over is None else (store, left_over)
+        pieces = itertools.chain(earlier, self.read(argument))
+        for batch in batches.even_out(pieces, left_over):
             store.add((0, 0), batch)
         return worker.keep(self.number, store, [(0, 0)]) if self.last else store.received
 
@@ -120,10 +122,9 @@ class Rows(FeedSpec):
         dataset = worker.datasets.pop(self.number)
         preparation = Preparation(rules.encoding, rules.task, self.selection, rules.handle_invalid)
         prepared = Prepared.of(dataset, preparation, batching, worker.collective)
-        worker.feeds.append(
-            stored.feed_of(dataset, prepared, rules, schema, _rank(worker), batching)
-        )
-        return worker.feeds[-1]
+        feed = stored.feed_of(dataset, prepared, rules, schema, _rank(worker), batching)
+        worker.feeds.append(feed)
+        return feed
 
 
 @dataclass(frozen=True)
@@ -166,8 +167,9 @@ class Created(FeedSpec):
                 made = loaders.CreatorResult.by(given, config, rank, batching)
             else:
                 made = loaders.CreatorResult(given, batching).checked(batching, "The registered")
-            worker.registered[role] = given, batching, self.feed_of(made, rank, batching)
-            return worker.registered[role][2]
+            feed = self.feed_of(made, rank, batching)
+            worker.registered[role] = given, batching, feed
+            return feed
         if role == "train" and replica.overrides.epoch:
             return NoData()  # The operator's own epoch method may produce its data itself.
         raise DataError(
