@@ -1,6 +1,7 @@
 """What plain PyTorch trains, orca trains. The generated tests cover LBFGS and sparse clipping."""
 
 import io
+import shutil
 import sys
 import warnings
 
@@ -13,6 +14,7 @@ from torch.nn.utils import parametrizations, prune
 from orca.errors import WorkerError
 from orca.learn.pytorch.callbacks import Callback
 from tests.support import (
+    ROOT,
     assert_replicas_equal,
     assert_same_weights,
     estimator,
@@ -99,13 +101,7 @@ def test_a_callback_can_save_the_whole_model_under_mixed_precision():
 
 
 def test_a_module_may_set_a_signal_handler_as_it_is_imported(backend, tmp_path, monkeypatch):
-    (tmp_path / "handles_signals.py").write_text(
-        "import signal, torch\n"
-        "signal.signal(signal.SIGUSR2, signal.SIG_IGN)\n"
-        "def model(config):\n"
-        "    signal.raise_signal(signal.SIGUSR2)\n"
-        "    return torch.nn.Linear(4, 1)\n"
-    )
+    shutil.copy(ROOT / "tests/learn/programs/handles_signals.py", tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     est = estimator(2, model=__import__("handles_signals").model, backend=backend, max_retries=0)
     assert np.isfinite(est.evaluate(DATA)["val_loss"])

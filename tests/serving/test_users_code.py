@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import shutil
 import sys
 
 import numpy as np
@@ -13,21 +14,9 @@ from torch import nn
 import orca
 from orca.errors import CheckpointError
 from orca.learn.pytorch import TrainingOperator
-from tests.support import estimator, predictions, regression
+from tests.support import ROOT, estimator, predictions, regression
 
 DATA = regression(32)
-NETWORK = """
-import my_helpers
-from torch import nn
-
-class Block(nn.Linear):
-    def forward(self, x):
-        return super().forward(my_helpers.first(x))
-
-class Net(nn.Sequential):
-    def forward(self, x):
-        return self[0](my_helpers.second(x) if hasattr(my_helpers, "second") else x)
-"""
 
 
 def served(est, folder, **options):
@@ -40,9 +29,8 @@ def content(folder):
 
 
 def test_two_functions_use_different_parts_of_a_module(tmp_path, monkeypatch):
-    (tmp_path / "my_network.py").write_text(NETWORK)
-    helpers = "first = lambda x: x.sin()\nsecond = lambda x: x * 3\nROWS = 'private'"
-    (tmp_path / "my_helpers.py").write_text(helpers)
+    for name in ("my_network.py", "my_helpers.py"):
+        shutil.copy(ROOT / "tests/serving/programs" / name, tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     network = importlib.import_module("my_network")
     est = estimator(model=network.Net(network.Block(4, 1)))
