@@ -49,13 +49,12 @@ def init_orca_context(
     Returns:
         The SparkContext, or None on Spark Connect.
 
-    Examples:
-        ```python
-        from orca import init_orca_context, stop_orca_context
-
-        sc = init_orca_context(cores=4, memory="4g")
-        stop_orca_context()
-        ```
+    Example:
+        >>> from orca import init_orca_context, stop_orca_context
+        >>> sc = init_orca_context(cores=2, memory="1g")
+        >>> sc.master
+        'local[2]'
+        >>> stop_orca_context()
     """
     check_choice("cluster_mode", cluster_mode, spark_session.MODES)
     check_count("cores", cores, optional=True)
@@ -110,14 +109,13 @@ def stop_orca_context() -> None:
 
     It is safe to call more than once, and runs automatically when the program ends.
 
-    Examples:
-        ```python
-        from orca import init_orca_context, stop_orca_context
-
-        init_orca_context(cores=2)
-        stop_orca_context()
-        init_orca_context(cores=4)  # New settings take effect only after a stop.
-        ```
+    Example:
+        >>> from orca import init_orca_context, stop_orca_context
+        >>> sc = init_orca_context(cores=2)
+        >>> stop_orca_context()
+        >>> init_orca_context(cores=1).master  # New settings take effect only after a stop.
+        'local[1]'
+        >>> stop_orca_context()
     """
     RUNTIME.stop()
 
@@ -156,10 +154,10 @@ class OrcaContext(metaclass=_Settings):
 
     Attributes:
         pandas_read_backend (str): How the readers of ``orca.data.pandas`` fetch files. ``"spark"``,
-        the default, splits large files and can use Spark's file systems. ``"pandas"`` reads each
-        file whole, through fsspec.
+            the default, splits large files and can use Spark's file systems. ``"pandas"`` reads
+            each file whole, through fsspec.
 
-    Examples:
+    Example:
         >>> from orca import OrcaContext
         >>> OrcaContext.get_spark_session().range(3).count()
         3

@@ -42,7 +42,19 @@ _CREATOR_NAMES = {name: f"{name}_creator" for name in ("model", "optimizer", "lo
 
 
 class Estimator:
-    """Creates estimators. Start with ``from_torch`` or ``from_lightning``."""
+    """Creates estimators. Start with ``from_torch`` or ``from_lightning``.
+
+    Example:
+        >>> import pandas as pd
+        >>> from torch import nn
+        >>> from orca.learn.pytorch import Estimator
+        >>> rows = pd.DataFrame({"x": [0.0, 1.0], "y": [1.0, 3.0]})
+        >>> model = nn.Linear(1, 1)
+        >>> with Estimator.from_torch(model=model, task="regression", backend="local") as est:
+        ...     history = est.fit(rows, epochs=2, feature_cols="x", label_cols="y")
+        >>> [stats["epoch"] for stats in history]
+        [1, 2]
+    """
 
     @staticmethod
     def from_torch(
@@ -212,8 +224,25 @@ def _with_creator_names(signature: inspect.Signature) -> inspect.Signature:
 class PyTorchRayEstimator(Estimator):
     """Trains, evaluates and applies a model on data-parallel workers, which start on demand.
 
-    ``Estimator.from_torch`` creates one. The constructor takes the same arguments, but calls the
-    first three ``model_creator``, ``optimizer_creator`` and ``loss_creator``.
+    ``Estimator.from_torch`` creates one.
+
+    Args:
+        **keywords: The arguments of ``Estimator.from_torch``, whose first three are called
+            ``model_creator``, ``optimizer_creator`` and ``loss_creator`` here.
+
+    Example:
+        >>> import pandas as pd
+        >>> from torch import nn, optim
+        >>> from orca.learn.pytorch import PyTorchRayEstimator
+        >>> rows = pd.DataFrame({"x": [0.0, 1.0], "y": [1.0, 3.0]})
+        >>> with PyTorchRayEstimator(
+        ...     model_creator=lambda config: nn.Linear(1, 1),
+        ...     optimizer_creator=lambda model, config: optim.SGD(model.parameters(), lr=0.1),
+        ...     loss_creator=nn.MSELoss,
+        ...     backend="local",
+        ... ) as est:
+        ...     est.fit(rows, feature_cols="x", label_cols="y")[0]["num_samples"]
+        2
     """
 
     __signature__ = _with_creator_names(inspect.signature(Estimator.from_torch))

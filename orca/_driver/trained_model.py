@@ -61,7 +61,20 @@ def load_model(path: files.Location) -> "TrainedModel":
 class TrainedModel:
     """An exported model, which predicts raw rows on the CPU without Spark or Ray.
 
-    Get one from ``orca.load_model``, which has an example.
+    Get one from ``orca.load_model``.
+
+    Example:
+        >>> import pandas as pd
+        >>> from torch import nn
+        >>> import orca
+        >>> from orca.learn.pytorch import Estimator
+        >>> rows = pd.DataFrame({"x": [0.0, 1.0], "y": [1.0, 3.0]})
+        >>> est = Estimator.from_torch(model=nn.Linear(1, 1), task="regression", backend="local")
+        >>> history = est.fit(rows, feature_cols="x", label_cols="y")
+        >>> model = orca.load_model(est.export("linear"))
+        >>> len(model.predict([{"x": 2.0}, {"x": 3.0}])["prediction"])
+        2
+        >>> est.shutdown()
     """
 
     def __init__(self, exported: ExportedModel) -> None:

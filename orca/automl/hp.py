@@ -42,6 +42,10 @@ def uniform(lower: float, upper: float) -> _Domain:
     Args:
         lower: The lower bound.
         upper: The upper bound.
+
+    Example:
+        >>> from orca.automl import hp
+        >>> search_space = {"dropout": hp.uniform(0.0, 0.5)}
     """
     return _domains.Range(lower, upper)
 
@@ -53,6 +57,10 @@ def quniform(lower: float, upper: float, q: float) -> _Domain:
         lower: The lower bound, inclusive.
         upper: The upper bound, inclusive.
         q: The step between values.
+
+    Example:
+        >>> from orca.automl import hp
+        >>> search_space = {"dropout": hp.quniform(0.0, 0.3, 0.1)}  # 0.0, 0.1, 0.2 or 0.3
     """
     return _domains.Range(lower, upper, q)
 
@@ -64,6 +72,10 @@ def loguniform(lower: float, upper: float, base: float = 10) -> _Domain:
         lower: The lower bound, above 0. It is a value such as ``1e-4``, not an exponent.
         upper: The upper bound.
         base: The base of the logarithm. It does not change the distribution.
+
+    Example:
+        >>> from orca.automl import hp
+        >>> search_space = {"lr": hp.loguniform(1e-4, 1e-1)}
     """
     return _domains.Range(lower, upper, base=base)
 
@@ -76,6 +88,10 @@ def qloguniform(lower: float, upper: float, q: float, base: float = 10) -> _Doma
         upper: The upper bound.
         q: The step between values.
         base: The base of the logarithm. It does not change the distribution.
+
+    Example:
+        >>> from orca.automl import hp
+        >>> search_space = {"width": hp.qloguniform(16, 1024, 16)}
     """
     return _domains.Range(lower, upper, q, base)
 
@@ -86,6 +102,10 @@ def randn(mean: float = 0.0, std: float = 1.0) -> _Domain:
     Args:
         mean: The mean.
         std: The standard deviation.
+
+    Example:
+        >>> from orca.automl import hp
+        >>> search_space = {"bias": hp.randn(0.0, 0.1)}
     """
     return _domains.Normal(mean, std)
 
@@ -97,6 +117,10 @@ def qrandn(mean: float, std: float, q: float) -> _Domain:
         mean: The mean.
         std: The standard deviation.
         q: The step between values.
+
+    Example:
+        >>> from orca.automl import hp
+        >>> search_space = {"margin": hp.qrandn(1.0, 0.2, 0.1)}
     """
     return _domains.Normal(mean, std, q)
 
@@ -107,6 +131,10 @@ def randint(lower: int, upper: int) -> _Domain:
     Args:
         lower: The lower bound, inclusive.
         upper: The upper bound, exclusive.
+
+    Example:
+        >>> from orca.automl import hp
+        >>> search_space = {"depth": hp.randint(1, 4)}  # 1, 2 or 3
     """
     _domains.require_whole(lower=lower, upper=upper)
     if upper <= lower:
@@ -121,6 +149,10 @@ def qrandint(lower: int, upper: int, q: int = 1) -> _Domain:
         lower: The lower bound, inclusive.
         upper: The upper bound. Unlike in ``randint``, it is inclusive.
         q: The step between values.
+
+    Example:
+        >>> from orca.automl import hp
+        >>> search_space = {"width": hp.qrandint(32, 96, 32)}  # 32, 64 or 96
     """
     _domains.require_whole(lower=lower, upper=upper, q=q)
     return _domains.Range(lower, upper, q)
@@ -131,6 +163,10 @@ def choice(categories: Iterable[Any]) -> _Domain:
 
     Args:
         categories: The values to choose from, which may be of any type.
+
+    Example:
+        >>> from orca.automl import hp
+        >>> search_space = {"activation": hp.choice(["relu", "tanh"])}
     """
     return _domains.Choice(categories)
 
@@ -142,6 +178,10 @@ def choice_n(categories: Iterable[Any], min_items: int, max_items: int) -> _Doma
         categories: The values to choose from.
         min_items: The fewest values to draw.
         max_items: The most values to draw.
+
+    Example:
+        >>> from orca.automl import hp
+        >>> search_space = {"augmentations": hp.choice_n(["flip", "crop", "blur"], 1, 2)}
     """
     return _domains.Subset(categories, min_items, max_items)
 
@@ -152,6 +192,13 @@ def sample_from(func: Callable[..., Any]) -> _Domain:
     Args:
         func: A function ``f(spec)``. ``spec.config`` holds the other values, by key and as
             attributes. If it returns a domain, the value is drawn from that.
+
+    Example:
+        >>> from orca.automl import hp
+        >>> search_space = {
+        ...     "depth": hp.randint(1, 4),
+        ...     "width": hp.sample_from(lambda spec: 32 * spec.config.depth),
+        ... }
     """
     return _domains.Computed(func)
 
@@ -161,5 +208,9 @@ def grid_search(values: Iterable[Any]) -> _Domain:
 
     Args:
         values: The values to try.
+
+    Example:
+        >>> from orca.automl import hp
+        >>> search_space = {"lr": hp.grid_search([0.01, 0.1])}  # Both are tried.
     """
     return _domains.Grid(values)

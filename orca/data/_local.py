@@ -12,6 +12,15 @@ class LocalXShards(XShards):
     """XShards on the driver, which ``predict`` returns for data that is not in Spark.
 
     Only ``to_spark_df``, and the methods that need it, such as ``merge``, start Spark.
+
+    Example:
+        >>> import pandas as pd
+        >>> from torch import nn
+        >>> from orca.learn.pytorch import Estimator
+        >>> with Estimator.from_torch(model=nn.Linear(1, 1), backend="local") as est:
+        ...     shards = est.predict(pd.DataFrame({"x": [0.0, 1.0]}), feature_cols="x")
+        >>> list(shards.concat_to_pdf().columns)
+        ['x', 'prediction']
     """
 
     _partitions: LocalPartitions

@@ -38,7 +38,7 @@ class XShards(TableMethods):
 
     ``len(shards)`` counts the rows of all shards, and ``shards[key]`` indexes each shard.
 
-    Examples:
+    Example:
         >>> import pandas as pd
         >>> from orca.data import XShards
         >>> shards = XShards.partition(pd.DataFrame({"a": [1, 2, 3]}), 2)
@@ -64,7 +64,7 @@ class XShards(TableMethods):
         Returns:
             SparkXShards. Each shard has the structure of ``data``.
 
-        Examples:
+        Example:
             >>> import numpy as np
             >>> from orca.data import XShards
             >>> XShards.partition({"x": np.arange(4)}, 2).collect()
@@ -120,7 +120,7 @@ class XShards(TableMethods):
         Args:
             n: The number of shards, not of rows.
 
-        Examples:
+        Example:
             >>> import numpy as np
             >>> from orca.data import XShards
             >>> XShards.partition(np.arange(4), 2).take(1)
@@ -158,7 +158,7 @@ class XShards(TableMethods):
         Returns:
             XShards of the function's results.
 
-        Examples:
+        Example:
             >>> import numpy as np
             >>> from orca.data import XShards
             >>> shards = XShards.partition(np.arange(4), 2)
@@ -211,7 +211,7 @@ class XShards(TableMethods):
         Returns:
             XShards in which the rows of each partition form one shard.
 
-        Examples:
+        Example:
             >>> import numpy as np
             >>> from orca.data import XShards
             >>> XShards.partition(np.arange(4), 2).repartition(1).collect()
@@ -250,7 +250,7 @@ class XShards(TableMethods):
         Returns:
             XShards with one shard for each partition that gets rows.
 
-        Examples:
+        Example:
             >>> import pandas as pd
             >>> from orca.data import XShards
             >>> shards = XShards.partition(pd.DataFrame({"user": [7, 7, 7]}), 2)
@@ -281,7 +281,7 @@ class XShards(TableMethods):
         Returns:
             One XShards for each item, or ``[self]`` if the shards are not tuples or lists.
 
-        Examples:
+        Example:
             >>> import numpy as np
             >>> from orca.data import XShards
             >>> x, y = XShards.partition((np.arange(2), np.ones(2)), 1).split()
@@ -312,7 +312,7 @@ class XShards(TableMethods):
         Returns:
             XShards of ``(shard, other_shard)`` tuples.
 
-        Examples:
+        Example:
             >>> import numpy as np
             >>> from orca.data import XShards
             >>> x = XShards.partition(np.arange(2), 1)
@@ -349,7 +349,7 @@ class XShards(TableMethods):
     def unique(self) -> np.ndarray | pd.api.extensions.ExtensionArray:
         """Return the distinct values of shards that are pandas Series, in order of appearance.
 
-        Examples:
+        Example:
             >>> import pandas as pd
             >>> from orca.data import XShards
             >>> XShards.partition(pd.DataFrame({"a": [3, 1, 3]}), 2)["a"].unique()
@@ -371,7 +371,7 @@ class XShards(TableMethods):
         Args:
             cols: The column to keep, or a list of columns.
 
-        Examples:
+        Example:
             >>> import pandas as pd
             >>> from orca.data import XShards
             >>> XShards.partition(pd.DataFrame({"a": [1], "b": [2]})).select("b").first()
@@ -399,7 +399,7 @@ class XShards(TableMethods):
         Returns:
             XShards that give the same rows on every use, as long as these shards do.
 
-        Examples:
+        Example:
             >>> import pandas as pd
             >>> from orca.data import XShards
             >>> len(XShards.partition(pd.DataFrame({"a": range(8)}), 2).sample(0.5))
@@ -443,7 +443,7 @@ class XShards(TableMethods):
         Returns:
             XShards with one dict ``{"x": ..., "y": ...}`` of float32 arrays for each partition.
 
-        Examples:
+        Example:
             >>> import numpy as np
             >>> from orca.data import XShards
             >>> rows = XShards.partition(np.array([[1, 2, 0]]))
@@ -459,7 +459,7 @@ class XShards(TableMethods):
         Args:
             n: The number of rows.
 
-        Examples:
+        Example:
             >>> import pandas as pd
             >>> from orca.data import XShards
             >>> XShards.partition(pd.DataFrame({"a": [5, 6, 7]}), 2).head(1)
@@ -485,7 +485,7 @@ class XShards(TableMethods):
         Args:
             axis: 0 appends the shards' rows. 1 puts the shards side by side, aligned by index.
 
-        Examples:
+        Example:
             >>> import pandas as pd
             >>> from orca.data import XShards
             >>> XShards.partition(pd.DataFrame({"a": [5, 6]}), 2).concat_to_pdf()
@@ -520,7 +520,7 @@ class XShards(TableMethods):
         Returns:
             These shards.
 
-        Examples:
+        Example:
             >>> import numpy as np
             >>> from orca.data import XShards
             >>> _ = XShards.partition(np.arange(2), 1).save_pickle("saved")
@@ -536,6 +536,13 @@ class SparkXShards(XShards):
 
     Args:
         rdd: An RDD. Each of its elements becomes a shard.
+
+    Example:
+        >>> from orca import OrcaContext
+        >>> from orca.data import SparkXShards
+        >>> rdd = OrcaContext.get_spark_context().parallelize([[1, 2], [3]], 2)
+        >>> SparkXShards(rdd).transform_shard(sum).collect()
+        [3, 3]
     """
 
     _partitions: SparkPartitions
@@ -562,7 +569,7 @@ class SparkXShards(XShards):
         Returns:
             SparkXShards with one pandas frame for each partition that has rows.
 
-        Examples:
+        Example:
             >>> from orca import OrcaContext
             >>> from orca.data import SparkXShards
             >>> df = OrcaContext.get_spark_session().range(4, numPartitions=2)

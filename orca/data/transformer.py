@@ -60,7 +60,7 @@ class StringIndexer(_Transformer):
     Args:
         inputCol: A column name or a list of names. Each column gets its own ids.
 
-    Examples:
+    Example:
         >>> from orca import OrcaContext
         >>> from orca.data import SparkXShards
         >>> from orca.data.transformer import StringIndexer
@@ -283,7 +283,7 @@ class MinMaxScaler(_Scaler):
         inputCol: A column of numbers or of arrays, or a list of such columns.
         outputCol: The name of the new column.
 
-    Examples:
+    Example:
         >>> import pandas as pd
         >>> from orca.data import XShards
         >>> from orca.data.transformer import MinMaxScaler
@@ -323,7 +323,7 @@ class StandardScaler(_Scaler):
         inputCol: A column of numbers or of arrays, or a list of such columns.
         outputCol: The name of the new column.
 
-    Examples:
+    Example:
         >>> import pandas as pd
         >>> from orca.data import XShards
         >>> from orca.data.transformer import StandardScaler

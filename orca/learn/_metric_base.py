@@ -79,7 +79,12 @@ class Metric:
         self._batches = 0
 
     def __call__(self, output: Any, target: Any) -> None:
-        """Add one batch's output and labels to the totals."""
+        """Add one batch to the totals.
+
+        Args:
+            output: The model's output for the batch.
+            target: The batch's labels.
+        """
         if target is None:
             raise ValueError(
                 f"The metric {self._name} needs labels, and the data has none. "

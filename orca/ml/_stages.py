@@ -68,7 +68,7 @@ class _Columns(HasFeaturesCol, HasLabelCol, HasPredictionCol):
 class TorchEstimator(ml.Estimator, _Columns, HasWeightCol, HasValidationIndicatorCol, Persistent):
     """A Spark ML estimator that trains a PyTorch module, and gives a ``TorchModel``.
 
-    It trains on Ray workers, and releases them after each fit. ``orca.ml`` has an example.
+    It trains on Ray workers, and releases them after each fit.
 
     Args:
         model: A module, or a function ``f(config)`` that returns one.
@@ -89,6 +89,16 @@ class TorchEstimator(ml.Estimator, _Columns, HasWeightCol, HasValidationIndicato
             epoch, and are not trained on.
         callbacks: As for an estimator's ``fit``, such as ``EarlyStopping``.
         metrics: As for ``Estimator.from_torch``. They need ``validationIndicatorCol``.
+
+    Example:
+        >>> from torch import nn
+        >>> from orca import OrcaContext
+        >>> from orca.ml import TorchEstimator
+        >>> spark = OrcaContext.get_spark_session()
+        >>> df = spark.range(8).selectExpr("array(sin(id), cos(id)) features", "id / 8 label")
+        >>> model = TorchEstimator(model=nn.Linear(2, 1)).fit(df)
+        >>> model.transform(df).columns
+        ['features', 'label', 'prediction']
     """
 
     model = _param("model", "a module, or f(config) that gives one")
@@ -203,6 +213,14 @@ class TorchModel(ml.Model, _Columns, Persistent):
     Args:
         module: The trained module. It is kept as the attribute ``module``.
         from_logits: For classification, whether the module gives logits rather than probabilities.
+
+    Example:
+        >>> from torch import nn
+        >>> from orca import OrcaContext
+        >>> from orca.ml import TorchModel
+        >>> df = OrcaContext.get_spark_session().sql("select array(0.5D, 2.0D) features")
+        >>> TorchModel(nn.Linear(2, 1)).setParams(predictionCol="score").transform(df).columns
+        ['features', 'score']
     """
 
     _code_attributes = ("module", "_from_logits", "_slots")

@@ -36,12 +36,20 @@ def log_model(model: Any, name: str = "model", **keywords: Any) -> Any:
     Returns:
         MLflow's ``ModelInfo``.
 
-    Examples:
-        ```python
-        with mlflow.start_run():
-            logged = orca.mlflow.log_model(estimator, registered_model_name="churn")
-        served = mlflow.pyfunc.load_model(logged.model_uri)
-        ```
+    Example:
+        >>> import mlflow
+        >>> import pandas as pd
+        >>> from torch import nn
+        >>> from orca.learn.pytorch import Estimator
+        >>> from orca.mlflow import log_model
+        >>> rows = pd.DataFrame({"x": [0.0, 1.0], "y": [1.0, 3.0]})
+        >>> est = Estimator.from_torch(model=nn.Linear(1, 1), task="regression", backend="local")
+        >>> history = est.fit(rows, feature_cols="x", label_cols="y")
+        >>> with mlflow.start_run():
+        ...     logged = log_model(est)  # mlflow.pyfunc.load_model(logged.model_uri) loads it.
+        >>> logged.signature.inputs.input_names()
+        ['x']
+        >>> est.shutdown()
     """
     name = keywords.pop("artifact_path", name)  # As MLflow 2 calls it.
     key = "name" if "name" in inspect.signature(pyfunc.log_model).parameters else "artifact_path"
@@ -57,7 +65,7 @@ def save_model(model: Any, path: files.Location, **keywords: Any) -> None:
         path: The folder, which must be new.
         **keywords: Keywords of ``mlflow.pyfunc.save_model``, such as ``input_example``.
 
-    Examples:
+    Example:
         >>> import os
         >>> import pandas as pd
         >>> from torch import nn, optim

@@ -73,7 +73,16 @@ class TableNet(nn.Module, UnboundedOutput):
         self.head = nn.Linear(width, outputs)
 
     def forward(self, numbers: torch.Tensor, categories: torch.Tensor, **others: Any) -> Any:
-        """Return a tensor of shape ``(rows, outputs)``. It takes ``TableInput``'s arguments."""
+        """Compute the outputs for one batch.
+
+        Args:
+            numbers: The encoder's matrix of scaled numbers and null flags.
+            categories: The encoder's matrix of ids.
+            **others: The id lists and the passed-through columns, by name.
+
+        Returns:
+            A tensor of shape ``(rows, outputs)``.
+        """
         hidden = self.input(numbers, categories, **others)
         for place, layer in enumerate(self.layers):
             # Products let columns interact, and a bounded factor keeps them from blowing up.

@@ -38,7 +38,7 @@ def _is_public(dotted):
     return not any(part.startswith("_") for part in dotted.split("."))
 
 
-def _is_orcas(kind):
+def is_orcas(kind):
     return kind.__module__.partition(".")[0] == "orca"
 
 
@@ -96,7 +96,7 @@ def _listed(owner):
     if inspect.ismodule(owner):
         return getattr(owner, "__all__", ())
     kind = owner if isinstance(owner, type) else type(owner)
-    own = {name for each in kind.__mro__ if _is_orcas(each) for name in vars(each)}
+    own = {name for each in kind.__mro__ if is_orcas(each) for name in vars(each)}
     if owner is not kind:
         own |= set(getattr(owner, "__dict__", ()))
     elif issubclass(kind, pytorch.TrainingOperator):
@@ -105,7 +105,8 @@ def _listed(owner):
     return {name for name in own if _is_public(name) or name in PROTOCOLS}
 
 
-def _modules():
+def public_modules():
+    """Return every module without an underscore in its path, by name."""
     found, pending = {}, ["orca"]
     for name in pending:
         found[name] = module = importlib.import_module(name)
@@ -117,19 +118,19 @@ def _modules():
 def _public_classes():
     return {
         f"{home}.{name}": value
-        for home, module in _modules().items()
+        for home, module in public_modules().items()
         for name in getattr(module, "__all__", ())
         if isinstance(value := getattr(module, name), type)
     }
 
 
 def _class_lines(kind, public):
-    foreign = {base for each in kind.__mro__ if _is_orcas(each) for base in each.__bases__}
-    bases = [b for b in kind.__mro__[1:-1] if b in public or (b in foreign and not _is_orcas(b))]
+    foreign = {base for each in kind.__mro__ if is_orcas(each) for base in each.__bases__}
+    bases = [b for b in kind.__mro__[1:-1] if b in public or (b in foreign and not is_orcas(b))]
     lines = {f"<is a {b.__module__.partition('.')[0]} {b.__name__}>": "base" for b in bases}
     builder = next(each for each in kind.__mro__ if "__init__" in vars(each))
     # Only orca builds these, from arguments that are its own.
-    if _is_orcas(builder) and not issubclass(kind, pytorch.TrainingOperator | orca.TrainedModel):
+    if is_orcas(builder) and not issubclass(kind, pytorch.TrainingOperator | orca.TrainedModel):
         lines["<constructor>"] = f"function {_signature(kind)}"
     return lines
 
@@ -184,7 +185,7 @@ def describe(recorded=None):
         note("what fit returns", est.fit(parts.regression(2), callbacks=[Notes()]))
         note("what predict returns", est.predict(parts.regression(2)))
     classes = _public_classes()
-    for title, owner in (_modules() | classes | _instances()).items():
+    for title, owner in (public_modules() | classes | _instances()).items():
         note(title, owner)
     for title, kind in classes.items():
         found[title] |= _class_lines(kind, set(classes.values()))

@@ -20,7 +20,7 @@ class LinearDataset(TensorDataset):
         b: The intercept.
         size: The number of pairs.
 
-    Examples:
+    Example:
         >>> from orca.compat.raysgd import LinearDataset
         >>> LinearDataset(2, 5, size=10)[1]
         (tensor([1.]), tensor([7.]))
@@ -33,7 +33,22 @@ class LinearDataset(TensorDataset):
 
 
 class TrainingOperator(pytorch.TrainingOperator):
-    """orca's ``TrainingOperator``, with RaySGD's ``from_creators`` added."""
+    """orca's ``TrainingOperator``, with RaySGD's ``from_creators`` added.
+
+    Example:
+        >>> from torch import nn, optim
+        >>> from orca.compat.raysgd import LinearDataset, TrainingOperator
+        >>> from orca.learn.pytorch import Estimator
+        >>> class Operator(TrainingOperator):
+        ...     def setup(self, config):
+        ...         model = nn.Linear(1, 1)
+        ...         optimizer = optim.SGD(model.parameters(), lr=0.01)
+        ...         self.register(models=model, optimizers=optimizer, criterion=nn.MSELoss())
+        ...         self.register_data(train_loader=LinearDataset(2, 5, size=32))
+        >>> with Estimator.from_torch(training_operator_cls=Operator, backend="local") as est:
+        ...     est.fit(None)[0]["num_samples"]
+        32
+    """
 
     @classmethod
     def from_creators(
@@ -58,7 +73,7 @@ class TrainingOperator(pytorch.TrainingOperator):
             A subclass whose ``setup`` calls the creators and registers their results. Pass it as
                 ``training_operator_cls``.
 
-        Examples:
+        Example:
             >>> from torch import nn, optim
             >>> from orca.compat.raysgd import TrainingOperator
             >>> operator_cls = TrainingOperator.from_creators(

@@ -16,6 +16,19 @@ class History(list[Any]):
     Attributes:
         best_epoch: The ``epoch`` that was best by EarlyStopping's monitor, or else by
             ``val_loss``. None if there is neither.
+
+    Example:
+        >>> import numpy as np
+        >>> from torch import nn
+        >>> from orca.learn.pytorch import Estimator
+        >>> data = {"x": np.ones((4, 2), "float32"), "y": np.ones((4, 1), "float32")}
+        >>> model = nn.Linear(2, 1)
+        >>> with Estimator.from_torch(model=model, task="regression", backend="local") as est:
+        ...     history = est.fit(data, epochs=2)
+        >>> history.to_pandas()[["epoch", "num_samples"]]
+           epoch  num_samples
+        0      1            4
+        1      2            4
     """
 
     best_epoch: int | None = None

@@ -119,14 +119,37 @@ class AverageMeterCollection:
 
 
 class Timers:
-    """Named stopwatches, whose means appear under ``profile``."""
+    """An operator's named stopwatches. With ``profile=True``, the statistics have their means.
+
+    Example:
+        >>> import numpy as np
+        >>> from torch import nn
+        >>> from orca.learn.pytorch import Estimator, TrainingOperator
+        >>> class Timed(TrainingOperator):
+        ...     def forward_batch(self, batch, batch_info):
+        ...         with self.timers.record("mine"):
+        ...             return super().forward_batch(batch, batch_info)
+        >>> data = {"x": np.ones((4, 2), "float32"), "y": np.ones((4, 1), "float32")}
+        >>> with Estimator.from_torch(
+        ...     model=nn.Linear(2, 1),
+        ...     task="regression",
+        ...     training_operator_cls=Timed,
+        ...     backend="local",
+        ... ) as est:
+        ...     "mean_mine_s" in est.fit(data, profile=True)[0]["profile"]
+        True
+    """
 
     def __init__(self) -> None:
         self._seconds: dict[str, list[float]] = {}
 
     @contextlib.contextmanager
     def record(self, name: str) -> Iterator[None]:
-        """Time a ``with`` block. It is reported as ``mean_<name>_s``."""
+        """Time a ``with`` block.
+
+        Args:
+            name: The timer's name. Its mean is reported as ``mean_<name>_s``.
+        """
         start = time.perf_counter()
         try:
             yield
@@ -134,7 +157,12 @@ class Timers:
             self.add(name, time.perf_counter() - start)
 
     def add(self, name: str, seconds: float) -> None:
-        """Count a time that was measured elsewhere."""
+        """Count a time that was measured elsewhere.
+
+        Args:
+            name: The timer's name.
+            seconds: The time to count.
+        """
         entry = self._seconds.setdefault(name, [0.0, 0])
         entry[0] += seconds
         entry[1] += 1

@@ -271,7 +271,11 @@ class TrainingOperator:
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Restore the extra state that ``state_dict`` returned."""
+        """Restore the extra state from a checkpoint.
+
+        Args:
+            state: What ``state_dict`` returned.
+        """
 
 
 @dataclass(frozen=True)

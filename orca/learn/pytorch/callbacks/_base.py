@@ -50,69 +50,141 @@ class Callback:
     """
 
     def before_run(self, runner: Runner) -> None:
-        """Run at the start of ``fit``, ``evaluate`` or ``predict``."""
+        """Run at the start of ``fit``, ``evaluate`` or ``predict``.
+
+        Args:
+            runner: The state of the call on this worker.
+        """
 
     def after_run(self, runner: Runner) -> None:
-        """Run at the end of ``fit``, ``evaluate`` or ``predict``."""
+        """Run at the end of ``fit``, ``evaluate`` or ``predict``.
+
+        Args:
+            runner: The state of the call on this worker.
+        """
 
     def before_epoch(self, runner: Runner) -> None:
-        """Run before any pass over the data, unless its specific hook is overridden."""
+        """Run before any pass over the data, unless its specific hook is overridden.
+
+        Args:
+            runner: The state of the call on this worker.
+        """
 
     def after_epoch(self, runner: Runner) -> None:
-        """Run after any pass over the data, unless its specific hook is overridden."""
+        """Run after any pass over the data, unless its specific hook is overridden.
+
+        Args:
+            runner: The state of the call on this worker.
+        """
 
     def before_iter(self, runner: Runner) -> None:
-        """Run before any batch, unless its specific hook is overridden."""
+        """Run before any batch, unless its specific hook is overridden.
+
+        Args:
+            runner: The state of the call on this worker.
+        """
 
     def after_iter(self, runner: Runner) -> None:
-        """Run after any batch, unless its specific hook is overridden."""
+        """Run after any batch, unless its specific hook is overridden.
+
+        Args:
+            runner: The state of the call on this worker.
+        """
 
     def before_train_epoch(self, runner: Runner) -> None:
-        """Run before an epoch of training."""
+        """Run before an epoch of training.
+
+        Args:
+            runner: The state of the call on this worker.
+        """
         self.before_epoch(runner)
 
     def after_train_epoch(self, runner: Runner) -> None:
-        """Run after an epoch of training and its validation."""
+        """Run after an epoch of training and its validation.
+
+        Args:
+            runner: The state of the call on this worker.
+        """
         self.after_epoch(runner)
 
     def before_train_iter(self, runner: Runner) -> None:
-        """Run before a batch is trained on. ``runner.batch`` may be replaced."""
+        """Run before a batch is trained on. ``runner.batch`` may be replaced.
+
+        Args:
+            runner: The state of the call on this worker.
+        """
         self.before_iter(runner)
 
     def after_train_iter(self, runner: Runner) -> None:
-        """Run after a batch was trained on."""
+        """Run after a batch was trained on.
+
+        Args:
+            runner: The state of the call on this worker.
+        """
         self.after_iter(runner)
 
     def before_val_epoch(self, runner: Runner) -> None:
-        """Run before validation or evaluation."""
+        """Run before validation or evaluation.
+
+        Args:
+            runner: The state of the call on this worker.
+        """
         self.before_epoch(runner)
 
     def after_val_epoch(self, runner: Runner) -> None:
-        """Run after validation or evaluation."""
+        """Run after validation or evaluation.
+
+        Args:
+            runner: The state of the call on this worker.
+        """
         self.after_epoch(runner)
 
     def before_val_iter(self, runner: Runner) -> None:
-        """Run before a batch is evaluated."""
+        """Run before a batch is evaluated.
+
+        Args:
+            runner: The state of the call on this worker.
+        """
         self.before_iter(runner)
 
     def after_val_iter(self, runner: Runner) -> None:
-        """Run after a batch was evaluated."""
+        """Run after a batch was evaluated.
+
+        Args:
+            runner: The state of the call on this worker.
+        """
         self.after_iter(runner)
 
     def before_pred_epoch(self, runner: Runner) -> None:
-        """Run before prediction."""
+        """Run before prediction.
+
+        Args:
+            runner: The state of the call on this worker.
+        """
         self.before_epoch(runner)
 
     def after_pred_epoch(self, runner: Runner) -> None:
-        """Run after prediction."""
+        """Run after prediction.
+
+        Args:
+            runner: The state of the call on this worker.
+        """
         self.after_epoch(runner)
 
     def before_pred_iter(self, runner: Runner) -> None:
-        """Run before a batch is predicted."""
+        """Run before a batch is predicted.
+
+        Args:
+            runner: The state of the call on this worker.
+        """
         self.before_iter(runner)
 
     def after_pred_iter(self, runner: Runner) -> None:
-        """Run after a batch was predicted. ``runner.output`` may be replaced."""
+        """Run after a batch was predicted. ``runner.output`` may be replaced.
+
+        Args:
+            runner: The state of the call on this worker.
+        """
         self.after_iter(runner)
 
 

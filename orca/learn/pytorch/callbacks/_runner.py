@@ -60,6 +60,21 @@ class Runner:
         loss: The batch's loss.
         epoch_stats: The statistics of the pass that has just ended, over all workers.
         stop: Set it to True on any worker to end ``fit`` on all.
+
+    Example:
+        >>> import numpy as np
+        >>> from torch import nn
+        >>> from orca.learn.pytorch import Estimator
+        >>> from orca.learn.pytorch.callbacks import Callback
+        >>> class Report(Callback):
+        ...     def after_train_epoch(self, runner):
+        ...         print(f"epoch {runner.epochs} ends at step {runner.global_step}")
+        >>> data = {"x": np.ones((4, 2), "float32"), "y": np.ones((4, 1), "float32")}
+        >>> model = nn.Linear(2, 1)
+        >>> with Estimator.from_torch(model=model, task="regression", backend="local") as est:
+        ...     history = est.fit(data, epochs=2, batch_size=2, callbacks=[Report()])
+        epoch 1 ends at step 2
+        epoch 2 ends at step 4
     """
 
     optimizer = _of_operator("optimizer")
