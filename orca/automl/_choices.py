@@ -48,37 +48,58 @@ class Goal:
         """
         check_choice("metric_mode", mode, (None, "min", "max"))
         named = _metric_base.by_name(given)
-        heads = loss if isinstance(loss, Mapping) else ()
-        losses = [*_LOSSES, *(f"{side}_{head}_loss" for side in ("val", "train") for head in heads)]
-        if isinstance(metric, str) and (own := {metric, f"val_{metric}"} & set(losses)):
-            key = own.pop()
-            metric = None
+        losses = _loss_keys(loss)
+        if isinstance(metric, str) and metric in losses:
+            key = metric
+        elif isinstance(metric, str) and f"val_{metric}" in losses:
+            key = f"val_{metric}"
         elif metric is None or isinstance(metric, str):
             key, metric = _by_name(metric or "val_loss", named, open_ended and mode is not None)
         else:
-            bare = (
-                callable(metric) and not hasattr(metric, "update") and not isinstance(metric, type)
-            )
-            ((name, metric),) = _metric_base.by_name(
-                metrics.OnAllRows(metric) if bare else metric
-            ).items()
+            name, metric = _as_named_metric(metric)
             named = {n: each for n, each in named.items() if n.lower() != name.lower()}
             named[name] = metric
-            key = name if name.startswith("val_") else f"val_{name.lower()}"
-        higher = False if key in losses else metric and metric.higher_is_better
-        if higher is None and mode is None:
+            key = _key_of(name)
+        if mode is not None:
+            return cls(key, mode == "max", named)
+        if key in losses:
+            return cls(key, False, named)
+        if metric is None or metric.higher_is_better is None:
             raise ValueError(f"Pass metric_mode='min' or 'max', to say which way {key!r} improves.")
-        return cls(key, mode == "max" if mode else bool(higher), named)
+        return cls(key, bool(metric.higher_is_better), named)
+
+
+def _loss_keys(loss: Any) -> list[str]:
+    """Return the statistics that are losses. A dict of losses has some for each head."""
+    keys = list(_LOSSES)
+    if isinstance(loss, Mapping):
+        for head in loss:
+            keys += [f"val_{head}_loss", f"train_{head}_loss"]
+    return keys
+
+
+def _key_of(name: str) -> str:
+    """Return the statistic under which ``fit`` reports the metric of this name."""
+    return name if name.startswith("val_") else f"val_{name.lower()}"
+
+
+def _as_named_metric(metric: Any) -> tuple[str, Metric]:
+    """Return the name and the Metric for a metric, or for a function ``f(y_true, y_pred)``."""
+    if callable(metric) and not hasattr(metric, "update") and not isinstance(metric, type):
+        metric = metrics.OnAllRows(metric)
+    (item,) = _metric_base.by_name(metric).items()
+    return item
 
 
 def _by_name(name: str, named: dict[str, Metric], any_name: bool) -> tuple[str, Metric | None]:
     """Return the key and the metric for a name. One of orca's own is added to ``named``."""
-    if (folded := _ALIASES.get(name.lower(), name.lower())) in _LOSSES:
+    folded = _ALIASES.get(name.lower(), name.lower())
+    if folded in _LOSSES:
         return folded, None
     short = folded.removeprefix("val_").replace("_", "")
     for own, metric in named.items():
         if own.lower().removeprefix("val_").replace("_", "") == short:
-            return own if own.startswith("val_") else f"val_{own.lower()}", metric
+            return _key_of(own), metric
     built_in = {each.lower(): each for each in metrics.__all__ if each != "OnAllRows"}
     if short in built_in:
         named[built_in[short]] = getattr(metrics, built_in[short])()
@@ -92,7 +113,8 @@ def _by_name(name: str, named: dict[str, Metric], any_name: bool) -> tuple[str, 
     )
 
 
-def _made(argument: str, kind: Any, usual: dict[str, Any], given: Mapping[str, Any] | None) -> Any:
+def _build(argument: str, kind: Any, usual: dict[str, Any], given: Mapping[str, Any] | None) -> Any:
+    """Build a sampler or a pruner. The ``given`` keywords override the ``usual`` ones."""
     try:
         with warnings.catch_warnings(action="ignore"):  # Optuna marks some as experimental.
             return kind(**{**usual, **(given or {})})
@@ -108,9 +130,9 @@ def sampler_for(name: Any, given: Mapping[str, Any] | None, seed: int) -> Any:
         return name
     check_choice("search_alg, unless it is an Optuna sampler,", name or "tpe", ("tpe", "random"))
     if name == "random":
-        return _made("search_alg_params", optuna.samplers.RandomSampler, {"seed": seed}, given)
+        return _build("search_alg_params", optuna.samplers.RandomSampler, {"seed": seed}, given)
     usual = {"seed": seed, "constant_liar": True}  # So that concurrent trials differ.
-    return _made("search_alg_params", optuna.samplers.TPESampler, usual, given)
+    return _build("search_alg_params", optuna.samplers.TPESampler, usual, given)
 
 
 def pruner_for(name: Any, given: Mapping[str, Any] | None, epochs: int) -> Any:
@@ -136,14 +158,16 @@ def pruner_for(name: Any, given: Mapping[str, Any] | None, epochs: int) -> Any:
         own["n_warmup_steps"] = own.pop("min_resource")
     if name != "hyperband" and own.pop("max_resource", epochs) < epochs:
         raise ValueError("max_t would end each trial before its epochs do. Lower epochs instead.")
-    return _made("scheduler_params", *kinds[name], own)
+    return _build("scheduler_params", *kinds[name], own)
 
 
 def _of_torch(argument: str, name: str, module: Any, base: type) -> type:
-    kinds = {n: k for n, k in vars(module).items() if isinstance(k, type) and issubclass(k, base)}
-    kinds = {
-        n: k for n, k in kinds.items() if k is not base and (argument != "loss" or "Loss" in n)
-    }
+    """Return the optimizer class or the loss class that has this name in torch."""
+    kinds = {}
+    for key, value in vars(module).items():
+        is_subclass = isinstance(value, type) and issubclass(value, base) and value is not base
+        if is_subclass and (argument != "loss" or "Loss" in key):
+            kinds[key] = value
     if name not in kinds:
         raise ValueError(f"torch has no {argument} {name!r}. {suggest(name, kinds)}")
     return kinds[name]

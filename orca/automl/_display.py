@@ -1,6 +1,7 @@
 """Shows a search's progress, as one bar or one line per trial, and plots its results."""
 
 import contextlib
+import math
 import queue
 import warnings
 from collections.abc import Callable
@@ -27,30 +28,34 @@ class Progress(Display):
         super().__init__(use_tqdm)
         self._store = store
         self._training = True
-        self.news: queue.SimpleQueue[Event | Trial] = queue.SimpleQueue()
+        self.pending: queue.SimpleQueue[Event | Trial] = queue.SimpleQueue()
         self._unit = " trials"
         self._formats = (None, None)
 
     def note(self, trial: Trial) -> None:
         """Queue a trial that has ended."""
-        self.news.put(trial)
+        self.pending.put(trial)
 
     def flush(self) -> None:
         """Show the queued events and trials, and update the bar."""
         store = self._store
         best = f"best {store.goal.key} {store.best.score:.4g}" if store.best else ""
-        while not self.news.empty():
-            if isinstance(news := self.news.get(), Event):
-                self(news)
-            elif news.error or not self._wanted:
-                score = (
-                    news.error
-                    or f"{store.goal.key} {news.score:.4g} after {len(news.curve)} epoch(s)"
-                )
-                logger.info(
-                    "Trial %d %s: %s%s", news.number, news.state, score, best and f" ({best})"
-                )
+        while not self.pending.empty():
+            item = self.pending.get()
+            if isinstance(item, Event):
+                self(item)
+            elif item.error or not self._wanted:
+                self._log_trial(item, best)
         self._show("search", len(store.finished), store.total, best)
+
+    def _log_trial(self, trial: Trial, best: str) -> None:
+        if trial.error:
+            outcome = trial.error
+        else:
+            outcome = f"{self._store.goal.key} {trial.score:.4g} after {len(trial.curve)} epoch(s)"
+        if best:
+            outcome += f" ({best})"
+        logger.info("Trial %d %s: %s", trial.number, trial.state, outcome)
 
     def close(self) -> None:
         """Show what is still queued, and close the bar."""
@@ -70,7 +75,7 @@ class TrialDisplay(Display):
         """Forward warnings, printed lines and waiting notices to the search's display."""
         self._check()
         if isinstance(event, Notice | Printed | Waiting):
-            self._progress.news.put(event)
+            self._progress.pending.put(event)
 
     def end_epoch(self, epoch: int, stats: Stats) -> None:
         """Show nothing."""
@@ -84,29 +89,32 @@ def plot(store: TrialStore) -> "Figure":
         from matplotlib import pyplot, ticker
     except ImportError:
         raise ImportError("plot() needs the extra plot: pip install matplotlib") from None
-    figure, (curves, turns, keys) = pyplot.subplots(1, 3, figsize=(12.6, 3.4), layout="constrained")
+    figure, (curves, by_trial, keys) = pyplot.subplots(
+        1, 3, figsize=(12.6, 3.4), layout="constrained"
+    )
     scored = [each for each in store.finished if each.score is not None and each.state in _COLOURS]
     for trial in sorted(scored, key=lambda each: (each is store.best, each.state == "complete")):
         look = {"color": "C1" if trial is store.best else _COLOURS[trial.state], "marker": "."}
         curves.plot(range(1, len(trial.curve) + 1), trial.curve, linewidth=1, **look)
-        turns.plot(
+        by_trial.plot(
             trial.number,
             trial.score,
             label="best" if trial is store.best else trial.state,
             linestyle="",
             **look,
         )
-    scores = [abs(value) for trial in scored for value in trial.curve if value == value]
+    scores = [abs(value) for trial in scored for value in trial.curve if not math.isnan(value)]
     for axes, title, label in (
         (curves, "each trial's curve", "epoch"),
-        (turns, "each trial's score", "trial"),
+        (by_trial, "each trial's score", "trial"),
     ):
         axes.set(title=title, xlabel=label, ylabel=store.goal.key)
         axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
         if not store.goal.higher and 0 < 30 * min(scores, default=0) < max(scores, default=0):
             axes.set_yscale("log")
-    named = dict(zip(*reversed(turns.get_legend_handles_labels()), strict=True))
-    turns.legend(named.values(), named)
+    handles, labels = by_trial.get_legend_handles_labels()
+    by_label = dict(zip(labels, handles, strict=True))  # One entry for each label.
+    by_trial.legend(by_label.values(), by_label)
     if shares := _importances(store):
         names = list(map(redaction.Secrets(store.space.tree).in_text, shares))[:12]
         keys.barh(range(len(names)), list(shares.values())[:12], tick_label=names)
@@ -124,5 +132,6 @@ def _importances(store: TrialStore) -> dict[str, Any]:
     with contextlib.suppress(ValueError, RuntimeError), warnings.catch_warnings(action="ignore"):
         evaluator = optuna.importance.PedAnovaImportanceEvaluator()
         shares = optuna.importance.get_param_importances(store.study, evaluator=evaluator)
-        return shares if sum(each.state == "complete" for each in store.trials) > 3 else {}
+        if sum(each.state == "complete" for each in store.trials) > 3:
+            return shares
     return {}

@@ -68,28 +68,34 @@ class Range(Domain):
             raise ValueError(f"lower must not be above upper, but {lower} is above {upper}.")
         if base and lower <= 0:
             raise ValueError(f"The bounds are values, not exponents, so {lower} must be above 0.")
-        self.lower, self.upper, self.q, self.log = nested.plain(
-            [lower, upper, q, bool(base) or None]
-        )
+        self.lower = lower
+        self.upper = upper
+        self.q = q
+        self.log = True if base else None  # The repr, which saved searches hold, leaves out None.
         if q is not None:
-            low, high = (Decimal(str(each)) / Decimal(str(q)) for each in (lower, upper))
-            self._counts = math.ceil(low), math.floor(high)
-            if self._counts[0] > self._counts[1]:
+            step = Decimal(str(q))
+            # The first and the last multiple of q within the bounds, as counts of q.
+            self._first = math.ceil(Decimal(str(lower)) / step)
+            self._last = math.floor(Decimal(str(upper)) / step)
+            if self._first > self._last:
                 raise ValueError(f"No multiple of {q} lies between {lower} and {upper}.")
 
     def draw(self, trial: Any, name: str) -> Any:
         """Return a trial's value."""
-        if self.q is None or self.log:
-            value = trial.suggest_float(name, self.lower, self.upper, log=bool(self.log))
-            if self.q is None:
-                return value
-        else:
-            low, high = (_multiple(count, self.q) for count in self._counts)
-            suggest = trial.suggest_int if isinstance(self.q, int) else trial.suggest_float
-            value = suggest(name, low, high, step=self.q)
-            if isinstance(self.q, int):
-                return value
-        return _multiple(min(max(round(value / self.q), self._counts[0]), self._counts[1]), self.q)
+        if self.q is None:
+            return trial.suggest_float(name, self.lower, self.upper, log=bool(self.log))
+        if self.log:
+            return self._rounded(trial.suggest_float(name, self.lower, self.upper, log=True))
+        low = _multiple(self._first, self.q)
+        high = _multiple(self._last, self.q)
+        if isinstance(self.q, int):
+            return trial.suggest_int(name, low, high, step=self.q)
+        return self._rounded(trial.suggest_float(name, low, high, step=self.q))
+
+    def _rounded(self, value: float) -> Any:
+        """Return the nearest multiple of ``q`` within the bounds."""
+        count = min(max(round(value / self.q), self._first), self._last)
+        return _multiple(count, self.q)
 
     def variant(self) -> str:
         """Return its scale. The bounds may differ from trial to trial."""
@@ -103,7 +109,9 @@ class Normal(Domain):
         _require_finite(mean=mean, std=std)
         check_positive("std", std)
         check_positive("q", q, optional=True)
-        self.mean, self.std, self.q = nested.plain([mean, std, q])
+        self.mean = mean
+        self.std = std
+        self.q = q
 
     def draw(self, trial: Any, name: str) -> Any:
         """Return a trial's value."""
@@ -132,10 +140,10 @@ class Choice(Domain):
                 "The values to choose from cannot hold hp's. Give each a key of its own."
             )
         plain = all(type(each) in _PLAIN and each == each for each in self._values)
-        distinct = plain and len(set(self._values)) == len(self._values)
-        self.labels = (
-            self._values if distinct else list(map(_label, self._values, itertools.count()))
-        )
+        if plain and len(set(self._values)) == len(self._values):
+            self.labels = self._values
+        else:
+            self.labels = [_label(value, place) for place, value in enumerate(self._values)]
 
     @property
     def values(self) -> list[Any]:

@@ -56,8 +56,8 @@ class Resumption:
                 names = ", ".join(differing)
                 reasons.append(f"{saved.location} is from another job, as these differ: {names}")
                 continue
-            if doubt := self._doubt(saved):
-                reasons.insert(0, f"{saved.location} has finished, and {doubt}")
+            if reason := self._reason_to_distrust(saved):
+                reasons.insert(0, f"{saved.location} has finished, and {reason}")
                 break
             logger.info("Resuming from %s.", saved.location)
             return saved
@@ -163,7 +163,7 @@ class Resumption:
         rows = saved.record["rows"]
         return rows is not None and fit_data.UNKNOWN not in rows.values()
 
-    def _doubt(self, saved: SavedSearch) -> str:
+    def _reason_to_distrust(self, saved: SavedSearch) -> str:
         """Return why a finished search cannot be trusted as this job's result, or "" if it can."""
         record = saved.record
         is_finished = max(len(record["trials"]), record["ended_at"]) >= self._job.total

@@ -28,7 +28,7 @@ from orca.learn.pytorch.callbacks import DriverCallback, MLflowCallback, TensorB
 from orca.learn.pytorch.callbacks._base import open_handler
 
 # If this many trials have ended and all of them raised, their configs are not the cause.
-_FIRST = 3
+_FIRST_TRIALS = 3
 _JOIN_SECONDS = 10.0
 
 
@@ -65,15 +65,15 @@ class Search:
         self._trial_slots = setup.trial_slots[: max(store.total - len(store.finished), 1)]
         self._progress = progress
         self._deadline = time.monotonic() + (plan.time_limit or math.inf)
-        # ``_enough`` keeps new trials from starting, and ends running ones after their epoch.
+        # ``_stopping`` keeps new trials from starting, and ends running ones after their epoch.
         # ``_halted`` aborts them.
-        self._enough = store.best is not None and self._reaches(store.best.score)
+        self._stopping = store.best is not None and self._reaches(store.best.score)
         self._halted = False
-        self._retired = 0
+        self._failed_slots = 0
         self._busy: set[TrialSlot] = set()
-        self._raised: list[Exception] = []
-        self._fault: BaseException | None = None
-        self._parent: dict[str, Any] | None = None
+        self._trial_errors: list[Exception] = []
+        self._fatal_error: BaseException | None = None
+        self._parent_run: dict[str, Any] | None = None
         self._beginning = threading.Lock()
         self._has_begun = False
 
@@ -88,21 +88,21 @@ class Search:
         handler = open_handler(loggers[0]) if loggers else None
         succeeded = False
         threads = [
-            threading.Thread(target=self._drive, args=(each,), daemon=True)
+            threading.Thread(target=self._run_slot, args=(each,), daemon=True)
             for each in self._trial_slots
         ]
         try:
             if handler is not None:
                 handler.begin({}, {"metric": self._store.goal.key, "trials": self._store.total})
-                self._parent = _active_run()
-            if not self._enough and len(self._store.finished) < self._store.total:
+                self._parent_run = _active_run()
+            if not self._stopping and len(self._store.finished) < self._store.total:
                 self._search_data.warm_up()
                 for thread in threads:
                     thread.start()
             while any(thread.is_alive() for thread in threads) and not self._is_over():
                 time.sleep(0.05)
                 self._progress.flush()
-            self._check()
+            self._conclude()
             if handler is not None and (best := self._store.best) is not None:
                 shown = self._plan.secrets(best).shown(best.config)
                 handler.begin({f"best_{key}": each for key, each in shown.items()}, {})
@@ -115,21 +115,24 @@ class Search:
 
     def _is_over(self) -> bool:
         store = self._store
-        self._enough |= time.monotonic() > self._deadline and bool(store.trials)
-        return self._halted or (
-            not self._busy and (self._enough or len(store.finished) >= store.total)
-        )
+        if store.trials and time.monotonic() > self._deadline:
+            self._stopping = True
+        if self._halted:
+            return True
+        if self._busy:
+            return False
+        return self._stopping or len(store.finished) >= store.total
 
-    def _check(self) -> None:
-        if self._fault is not None:
-            raise self._fault
+    def _conclude(self) -> None:
+        """Raise if the search has failed. Otherwise record that it has ended."""
+        if self._fatal_error is not None:
+            raise self._fatal_error
         if self._store.best is None:
-            if self._raised:
-                raise self._raised[-1]
-            errors = [each.error for each in self._store.trials if each.error] or [
-                "all were pruned"
-            ]
-            raise ValueError(f"No trial gave a {self._store.goal.key}: {errors[-1]}")
+            if self._trial_errors:
+                raise self._trial_errors[-1]
+            errors = [each.error for each in self._store.trials if each.error]
+            reason = errors[-1] if errors else "all were pruned"
+            raise ValueError(f"No trial gave a {self._store.goal.key}: {reason}")
         self._store.save(has_ended=True)
 
     def _end(self, threads: list[threading.Thread], force: bool) -> None:
@@ -147,24 +150,27 @@ class Search:
         if self._halted:
             raise _HaltedError
 
-    def _drive(self, trial_slot: TrialSlot) -> None:
+    def _run_slot(self, trial_slot: TrialSlot) -> None:
         """Run trials on one slot until the search is over. This is the body of its thread."""
         display = TrialDisplay(self._progress, self._check_halted)
         try:
             trial_slot.get_ready(display)
             self._begin(trial_slot, display)
-            while not (self._enough or self._halted):
+            while not (self._stopping or self._halted):
                 trial_slot.get_ready(display)
                 self._busy.add(trial_slot)
-                if self._enough or self._halted or (trial := self._store.ask()) is None:
+                if self._stopping or self._halted:
                     break
-                self._try(trial, trial_slot, display)
+                trial = self._store.ask()
+                if trial is None:
+                    break
+                self._run_trial(trial, trial_slot, display)
                 self._progress.note(trial)
                 self._busy.discard(trial_slot)
         except _HaltedError:
             pass
         except BaseException as error:
-            self._lost(trial_slot, error)
+            self._on_slot_failure(trial_slot, error)
         finally:
             self._busy.discard(trial_slot)
             trial_slot.close(force=self._halted)
@@ -178,65 +184,58 @@ class Search:
                 self._plan.unread.check_creators(rehearse)
                 self._has_begun = True
 
-    def _lost(self, trial_slot: TrialSlot, error: BaseException) -> None:
+    def _on_slot_failure(self, trial_slot: TrialSlot, error: BaseException) -> None:
         """Handle a slot's failure: continue if the cluster only lacked room, or else halt."""
-        self._retired += 1
+        self._failed_slots += 1
         if (
             isinstance(error, ClusterError)
             and self._store.trials
-            and self._retired < len(self._trial_slots)
+            and self._failed_slots < len(self._trial_slots)
         ):
             logger.warning("Fewer trials run at once than planned. %s", error)
         else:
-            self._fault = self._fault or error
+            self._fatal_error = self._fatal_error or error
             self._halted = True
 
-    def _try(self, trial: Trial, trial_slot: TrialSlot, display: TrialDisplay) -> None:
+    def _run_trial(self, trial: Trial, trial_slot: TrialSlot, display: TrialDisplay) -> None:
         """Fit one trial, and record its outcome in the store."""
         plan = self._plan
         store = self._store
         start = time.monotonic()
-        best: list[tuple[Snapshot, HistoryState]] = []
+        best: tuple[Snapshot, HistoryState] | None = None
         pruned = False
         watched = plan.unread.paths
         read: list[set[Path]] = []
 
-        def judge(stats: dict[str, Any]) -> bool:
-            nonlocal pruned
+        def after_epoch(stats: dict[str, Any]) -> bool:
+            """Record the epoch's score, and return whether the trial should stop."""
+            nonlocal best, pruned
             self._check_halted()
             if store.report(trial, _score(stats, store.goal)):
                 assert state.snapshot is not None
                 entries = [*state.history_state.entries]
                 history = dataclasses.replace(state.history_state, entries=entries)
-                best[:] = [(state.snapshot, history)]
-            self._enough |= self._reaches(trial.score) or time.monotonic() > self._deadline
-            if not self._enough and len(trial.curve) < plan.fit["epochs"]:
+                best = (state.snapshot, history)
+            if self._reaches(trial.score) or time.monotonic() > self._deadline:
+                self._stopping = True
+            if not self._stopping and len(trial.curve) < plan.fit["epochs"]:
                 pruned = store.should_prune(trial)
-            return self._enough or pruned
+            return self._stopping or pruned
 
         def checkpoint() -> dict[str, Any]:
-            state.rewind(*best[0])
+            assert best is not None
+            state.rewind(*best)
             return {**state.contents(), "resume": None}
 
         try:
-            sized = {key: each for key, each in trial.config.items() if key == BATCH_SIZE}
             estimator = self._setup.estimator(trial.config)
             driver = driver_of(estimator)
             driver.display = display
             state = driver.state
             if watched:
                 state.use_recipe(WatchedRecipe.of(state.recipe, watched))
-            callbacks = [
-                *(self._own(each, trial) for each in plan.fit["callbacks"]),
-                DriverCallback(judge),
-            ]
-            given = {
-                **plan.fit,
-                **sized,
-                "callbacks": callbacks,
-                "validation_data": self._search_data.held_out,
-            }
-            trial_slot.run(driver, lambda: estimator.fit(self._search_data.train, **given))
+            keywords = self._fit_keywords(trial, DriverCallback(after_epoch))
+            trial_slot.run(driver, lambda: estimator.fit(self._search_data.train, **keywords))
             if store.has_file:
                 trial.structure = trial_slot.ask(DescribeReplica(), display)[0]
             if watched:
@@ -254,17 +253,26 @@ class Search:
             text = plan.secrets(trial).in_text(str(error) or repr(error))
             trial.error = text.partition("\n")[0]
             if not isinstance(error.__cause__, FloatingPointError):
-                self._raised[_FIRST:] = []
-                self._raised.append(error)
+                self._trial_errors[_FIRST_TRIALS:] = []
+                self._trial_errors.append(error)
         if read:
             plan.unread.check_trial(set().union(*read), is_whole=ending == "complete")
         trial.seconds = time.monotonic() - start
         store.finish(trial, ending, checkpoint)
-        if len(self._raised) == len(store.finished) == _FIRST:
-            self._fault = self._raised[0]
+        if len(self._trial_errors) == len(store.finished) == _FIRST_TRIALS:
+            self._fatal_error = self._trial_errors[0]
             self._halted = True
 
-    def _own(self, callback: Any, trial: Trial) -> Any:
+    def _fit_keywords(self, trial: Trial, after_epoch: DriverCallback) -> dict[str, Any]:
+        keywords = dict(self._plan.fit)
+        if BATCH_SIZE in trial.config:
+            keywords[BATCH_SIZE] = trial.config[BATCH_SIZE]
+        callbacks = [self._for_trial(each, trial) for each in keywords["callbacks"]]
+        keywords["callbacks"] = [*callbacks, after_epoch]
+        keywords["validation_data"] = self._search_data.held_out
+        return keywords
+
+    def _for_trial(self, callback: Any, trial: Trial) -> Any:
         """Return the callback for one trial. A logger is copied to log that trial separately."""
         if isinstance(callback, TensorBoardCallback):
             callback = copy.copy(callback)
@@ -273,7 +281,7 @@ class Search:
             callback = copy.copy(callback)
             callback._new_run = {  # noqa: SLF001
                 "run_name": f"trial-{trial.number}",
-                **(self._parent or {}),
+                **(self._parent_run or {}),
             }
         return callback
 
@@ -287,10 +295,13 @@ def _score(stats: dict[str, Any], goal: Goal) -> float:
 
 
 def _active_run() -> dict[str, Any] | None:
+    """Return the arguments of ``mlflow.start_run`` for a child of the active run, if any."""
     import mlflow
 
     run = mlflow.active_run()
-    return run and {
+    if run is None:
+        return None
+    return {
         "parent_run_id": run.info.run_id,
         "experiment_id": run.info.experiment_id,
         "nested": True,

@@ -179,7 +179,7 @@ class TrialStore:
         """Whether the trials are saved to a file."""
         return self._file is not None
 
-    def take_up(self, saved: SavedSearch) -> None:
+    def resume(self, saved: SavedSearch) -> None:
         """Load the trials of a saved search, in order to resume it."""
         for row in saved.record["trials"]:
             replay, drawn = _replay(self.space, self._seed, row)

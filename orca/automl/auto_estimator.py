@@ -128,8 +128,9 @@ class AutoEstimator:
         if (model is None) == (model_creator is None):
             raise TypeError("Give exactly one of model and model_creator.")
         check_count("workers_per_trial", workers_per_trial)
-        for key in {"model_dir", "min_workers"} & {k for k, v in estimator_keywords.items() if v}:
-            raise ValueError(f"A search takes no {key}. See logs_dir and workers_per_trial.")
+        for key in ("model_dir", "min_workers"):
+            if estimator_keywords.get(key):
+                raise ValueError(f"A search takes no {key}. See logs_dir and workers_per_trial.")
         resources = dict(resources_per_trial or {})
         for key in resources:
             check_choice("A key of resources_per_trial", key, ("cpu", "gpu"))
@@ -148,11 +149,12 @@ class AutoEstimator:
         if holds(keywords.get("config")):
             raise TypeError("config holds one of hp's, which is drawn only in search_space.")
         name = name or "search"
+        folder = None
         if logs_dir:
             _check_name(name)
-        folder = logs_dir and files.join(files.normalise(logs_dir), name)
+            folder = files.join(files.normalise(logs_dir), name)
         cpus = int(resources.get("cpu", workers_per_trial)) // workers_per_trial
-        return cls(keywords, folder or None, name, cpus, workers_per_trial)
+        return cls(keywords, folder, name, cpus, workers_per_trial)
 
     def fit(
         self,
@@ -234,8 +236,9 @@ class AutoEstimator:
         state = driver_of(template).state
         config = dict(self._keywords.get("config") or {})
         with contextlib.ExitStack() as stack:
-            given = *map(_as_data, (data, validation_data)), *map(fit.get, _COLUMNS)
-            sources = [_cached(each, stack) for each in template._sources(*given)]  # noqa: SLF001
+            columns = [fit.get(key) for key in _COLUMNS]
+            given = template._sources(_as_data(data), _as_data(validation_data), *columns)  # noqa: SLF001
+            sources = [_cached(each, stack) for each in given]
             job = _identity.SearchJob(
                 recipe=dataclasses.replace(state.recipe, config=config),
                 settings=state.settings,
@@ -264,7 +267,7 @@ class AutoEstimator:
                 heading = functools.partial(_heading, job.arguments(), setup)
                 store.keep_in(SearchFile(self._folder, saved), heading)
             if saved is not None:
-                store.take_up(saved)
+                store.resume(saved)
             self._store = store
             self._make = setup.estimator
             self._best = None
@@ -313,9 +316,8 @@ class AutoEstimator:
             num_workers=counts.get("num_workers"),
             workers_per_node=counts.get("workers_per_node", 1),
         )
-        (backend := backend_for(driver.state.recipe, asked)).require_sendable(
-            vars(driver.state.recipe)
-        )
+        backend = backend_for(driver.state.recipe, asked)
+        backend.require_sendable(vars(driver.state.recipe))
         room = backend.capacity(self._cpus)
         if backend.kind == "spark" and data.session is not None and not room.gpu:
             room = room._replace(workers=room.workers - backend.cache_workers(data.session))
@@ -330,10 +332,11 @@ class AutoEstimator:
         )
         if not gpu and asked.device == "auto":
             settings = dataclasses.replace(settings, device="cpu")
-        firsts = range(0, min(workers // self._workers, trials) * self._workers, self._workers)
-        return [
-            TrialSlot(search_data, dataclasses.replace(settings, first_gpu=each)) for each in firsts
-        ]
+        slots = []
+        for index in range(min(workers // self._workers, trials)):
+            slot_settings = dataclasses.replace(settings, first_gpu=index * self._workers)
+            slots.append(TrialSlot(search_data, slot_settings))
+        return slots
 
     def _searched(self) -> TrialStore:
         if self._store is None:
@@ -347,7 +350,8 @@ class AutoEstimator:
 
     def get_best_config(self) -> dict[str, Any]:
         """Return the best trial's value for every key of the space."""
-        if (best := self._searched().best) is None:
+        best = self._searched().best
+        if best is None:
             raise ValueError("No trial has finished. get_trials() shows what became of each.")
         return dict(best.config)
 
@@ -356,9 +360,8 @@ class AutoEstimator:
         config = self.get_best_config()
         if self._best is None:
             estimator = self._make(config, apart=True)
-            driver_of(estimator).load(
-                copy.deepcopy(self._searched().checkpoint or {}), "The best trial"
-            )
+            checkpoint = copy.deepcopy(self._searched().checkpoint or {})
+            driver_of(estimator).load(checkpoint, "The best trial")
             self._best = estimator
         return self._best
 
@@ -453,6 +456,5 @@ def _cached(source: Any, stack: contextlib.ExitStack) -> Any:
 
     selection = source.selection
     named = selection.features is not None and not selection.inherited
-    return CachedSource(
-        stack.enter_context(WorkerCache(source.data, selection.names if named else None)), source
-    )
+    cache = WorkerCache(source.data, selection.names if named else None)
+    return CachedSource(stack.enter_context(cache), source)

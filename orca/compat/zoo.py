@@ -131,7 +131,8 @@ class PyTorchRayEstimatorWrapper:
 
     def __init__(self, *, backend: str = "pytorch", metrics: Any = None, **keywords: Any) -> None:
         metrics = {"val_accuracy": AccuracyIfClasses(), **by_name(metrics)}
-        self._estimator = estimator = _Estimator(backend=backend, metrics=metrics, **keywords)
+        estimator = _Estimator(backend=backend, metrics=metrics, **keywords)
+        self._estimator = estimator
         size = (keywords.get("config") or {}).get("batch_size", 32)
         check_count("batch_size", size)
         self._batch_size = DefaultInt(size)  # The creators have it in their config, if at all.
@@ -196,4 +197,7 @@ class PyTorchRayEstimatorWrapper:
 
 
 def _with_config_only(data: Any) -> Any:
-    return (lambda config: data(config)) if callable(data) else data
+    """Wrap a creator so that it is given only the config, even if it has a second parameter."""
+    if not callable(data):
+        return data
+    return lambda config: data(config)

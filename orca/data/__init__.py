@@ -10,5 +10,10 @@ if TYPE_CHECKING:
     from orca.data._xshards import XShards
 
 __all__ = ["SharedValue", "SparkXShards", "WorkerCache", "XShards"]
-_HOMES = {"SharedValue": "._spark", "SparkXShards": "._spark", "XShards": "._xshards"}
-__getattr__, __dir__ = lazy.exports(__name__, _HOMES | {"WorkerCache": "._cache"})
+_HOMES = {
+    "SharedValue": "._spark",
+    "SparkXShards": "._spark",
+    "WorkerCache": "._cache",
+    "XShards": "._xshards",
+}
+__getattr__, __dir__ = lazy.exports(__name__, _HOMES)

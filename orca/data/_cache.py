@@ -50,8 +50,9 @@ class WorkerCache:
             columns = [columns] if is_name(columns) else list(columns)
             if not columns or not all(map(is_name, columns)):
                 raise TypeError(f"columns takes a name or a list of names, not {columns!r}.")
+            columns = list(dict.fromkeys(map(str, columns)))
         self.data = data
-        self.columns: list[str] | None = columns and list(dict.fromkeys(map(str, columns)))
+        self.columns: list[str] | None = columns
         self._holding: Any = None
         self._lock = threading.Lock()
 

@@ -24,11 +24,11 @@ def _partition(names: list[str], batches: Iterable[pa.RecordBatch]) -> Iterator[
 def to_dict(names: list[str], batches: Iterable[pa.RecordBatch]) -> Iterator[dict[str, Any]]:
     """Yield a partition of predictions as one dict of arrays."""
     for table in _partition(names, batches):
-        output = arrays.whole(table.column(place := names.index(predictions.KEY)))
-        shard = predictions.batch_to_dict(
-            table.set_column(place, names[place], pa.nulls(len(table)))
-        )
-        yield {**shard, names[place]: predictions.from_column(output)}
+        place = names.index(predictions.KEY)
+        output = arrays.whole(table.column(place))
+        without_output = table.set_column(place, predictions.KEY, pa.nulls(len(table)))
+        shard = predictions.batch_to_dict(without_output)
+        yield {**shard, predictions.KEY: predictions.from_column(output)}
 
 
 def to_pandas(names: list[str], batches: Iterable[pa.RecordBatch]) -> Iterator[pd.DataFrame]:
@@ -74,7 +74,8 @@ def _to_columns(shard: Any) -> dict[str, pa.Array]:
             f"to_spark_df needs pandas or dict shards, but one is a {type(shard).__name__}. "
             "Convert them with transform_shard."
         )
-    if len(set(names := list(map(str, shard)))) < len(names):
+    names = list(map(str, shard))
+    if len(set(names)) < len(names):
         raise DataError(f"A shard repeats a name in its columns or index: {names}. Rename one.")
     return {str(name): to_column(str(name), values) for name, values in shard.items()}
 
@@ -83,20 +84,23 @@ def to_column(name: str, values: Any) -> pa.Array:
     """Return an entry of a shard as one column: a struct, if it holds several arrays."""
     if _is_spans(getattr(values, "dtype", None)):
         values = values.astype(str).where(values.notna(), None)
-    first = next(iter(values), None) if getattr(values, "dtype", None) == "object" else None
+    first = None
+    if getattr(values, "dtype", None) == "object":
+        first = next(iter(values), None)
     if isinstance(first, list | Mapping) and any(hasattr(x, "dtype") for x in nested.leaves(first)):
         # Each cell holds one row of a model's several outputs.
         values = nested.apply(lambda *cells: arrays.object_array(list(cells)), *values)
     if isinstance(values, Mapping | list | tuple):
         if any(len(getattr(leaf, "shape", ())) for leaf in nested.leaves(values)):
-            convert = lambda leaf: shards.to_column(name, leaf)  # noqa: E731
-            return predictions.to_column(nested.apply(convert, values))
+            columns = nested.apply(lambda leaf: shards.to_column(name, leaf), values)
+            return predictions.to_column(columns)
     return shards.to_column(name, values)
 
 
 def _is_spans(dtype: Any) -> bool:
     """Whether a dtype holds periods, which Arrow would give as numbers, or ``pd.cut``'s bins."""
-    if (categories := getattr(dtype, "categories", None)) is not None:
+    categories = getattr(dtype, "categories", None)
+    if categories is not None:
         return str(categories.dtype).startswith(("period", "interval"))
     return str(dtype).startswith("period")
 
@@ -115,7 +119,8 @@ def forms_of(partition: Iterator[Any]) -> list[Form]:
     for columns in map(_to_columns, partition):
         schema = pa.schema({name: _for_spark(each.type) for name, each in columns.items()})
         filled = frozenset(name for name, each in columns.items() if each.null_count < len(each))
-        if (form := Form(schema, filled, any(map(len, columns.values())))) not in found:
+        form = Form(schema, filled, has_rows=any(map(len, columns.values())))
+        if form not in found:
             found.append(form)
     return found
 
@@ -140,11 +145,21 @@ def _for_spark(kind: pa.DataType) -> pa.DataType:
     return same.get(kind, kind)
 
 
-def _unified(forms: list[Form]) -> pa.Schema:
-    """Return one schema that fits all shards.
+def _deciding_fields(name: str, forms: list[Form]) -> list[pa.Field]:
+    """Return the fields whose types a column's common type must fit.
 
     The type that pandas gave an all-null column is arbitrary, so it is used only as a last resort.
     """
+    filled = [form.schema.field(name) for form in forms if name in form.filled]
+    if filled:
+        return filled
+    blank = [form.schema.field(name) for form in forms]
+    typed = [field for field in blank if field.type != pa.null()]
+    return typed[:1] or blank
+
+
+def _unified(forms: list[Form]) -> pa.Schema:
+    """Return one schema that fits all shards."""
     deciding = [form for form in forms if form.has_rows] or forms
     names = deciding[0].schema.names if deciding else []
     for form in deciding:
@@ -154,13 +169,9 @@ def _unified(forms: list[Form]) -> pa.Schema:
             )
     kinds = {}
     for name in names:
-        fields = [form.schema.field(name) for form in deciding if name in form.filled]
-        blank = [form.schema.field(name) for form in deciding]
-        fields = fields or [each for each in blank if each.type != pa.null()][:1] or blank
+        schemas = [pa.schema([field]) for field in _deciding_fields(name, deciding)]
         try:
-            common = pa.unify_schemas(
-                [pa.schema([f]) for f in fields], promote_options="permissive"
-            )
+            common = pa.unify_schemas(schemas, promote_options="permissive")
         except pa.ArrowException as error:
             raise DataError(
                 f"The shards' types differ: {error}. Cast them in transform_shard."

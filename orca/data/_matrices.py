@@ -41,12 +41,13 @@ def widths(frame: pd.DataFrame) -> dict[Any, int]:
 def agreed(found: Iterable[dict[Any, int]]) -> dict[Any, int]:
     """Merge the column widths of several shards. Raise if they disagree."""
     known: dict[Any, int] = {}
-    for name, width in (item for each in found for item in each.items()):
-        if known.setdefault(name, width) != width:
-            raise DataError(
-                f"Column {name!r} holds {known[name]} numbers a row in some shards and {width} in "
-                "others. Give its arrays one length."
-            )
+    for of_shard in found:
+        for name, width in of_shard.items():
+            if known.setdefault(name, width) != width:
+                raise DataError(
+                    f"Column {name!r} holds {known[name]} numbers a row in some shards and {width} "
+                    "in others. Give its arrays one length."
+                )
     return known
 
 
@@ -87,12 +88,15 @@ def stacked(_: int, partition: Iterator[Any]) -> Iterator[dict[str, np.ndarray]]
                 f"stack_feature_labels needs (feature, label) pairs, but a shard is {pair!r:.60}."
             )
     if pairs:
-        yield {key: _float32(key, [pair[side] for pair in pairs]) for side, key in enumerate("xy")}
+        features = [feature for feature, _ in pairs]
+        labels = [label for _, label in pairs]
+        yield {"x": _float32("x", features), "y": _float32("y", labels)}
 
 
 def _float32(key: str, cells: list[Any]) -> np.ndarray:
     try:
-        if (exact := np.asarray(cells)).dtype.kind not in "biufO":
+        exact = np.asarray(cells)
+        if exact.dtype.kind not in "biufO":
             raise TypeError(f"they are {exact.dtype}")
         with np.errstate(over="ignore"):
             result = exact.astype(np.float32)

@@ -49,10 +49,11 @@ class TableMethods:
         return self._partitions.map(lambda _, shards: map(function, shards))
 
     def _through_spark(self, method: str, operation: Callable[..., DataFrame], *given: Any) -> Any:
-        with _relational.explained(df := self.to_spark_df(), method):
+        df = self.to_spark_df()
+        with _relational.explained(df, method):
             return self._in_spark(operation(df, *given))
 
-    def _steadied(self) -> None:
+    def _cache_if_possible(self) -> None:
         """Cache the shards where Spark can, so that each use of them sees the same ones."""
 
     def merge(self, right: TableMethods, how: str = "inner", on: Names | None = None) -> Any:
@@ -105,7 +106,7 @@ class TableMethods:
             0     1           5
         """
         if join:
-            self._steadied()
+            self._cache_if_possible()
         return self._through_spark("group_by", _relational.group, columns, agg, join)
 
     def sort_values(
@@ -129,19 +130,25 @@ class TableMethods:
             [1, 2, 3]
         """
         names = listed(col_names)
-        from_pandas = getattr(self._partitions, "df", None) is None
-        # A shard without rows may have lost its dtypes.
-        found = self._partitions.map(
-            lambda _, shards: (_ranked(shard, names) for shard in shards if _rows.count(shard))
-        )
-        for ranked in filter(None, found.take(1) if from_pandas else []):
-            raise DataError(
-                f"Spark would sort {ranked} by value, not in the order of the categories. Sort by "
-                "a column of their .cat.codes."
-            )
+        if getattr(self._partitions, "df", None) is None:  # A DataFrame has no categories.
+            self._refuse_ordered_categories(names)
         result = self._through_spark("sort_values", _relational.sort, col_names, ascending)
-        result._steadied()  # noqa: SLF001
+        result._cache_if_possible()  # noqa: SLF001
         return result
+
+    def _refuse_ordered_categories(self, names: list[Any]) -> None:
+        # A shard without rows may have lost its dtypes.
+        by_shard = self._partitions.map(
+            lambda _, shards: (
+                _ordered_columns(shard, names) for shard in shards if _rows.count(shard)
+            )
+        )
+        first = by_shard.take(1)
+        if first and first[0]:
+            raise DataError(
+                f"Spark would sort {first[0]} by value, not in the order of the categories. Sort "
+                "by a column of their .cat.codes."
+            )
 
     def deduplicates(self) -> Any:
         """Return SparkXShards without duplicate rows, in no particular order.
@@ -171,7 +178,8 @@ class TableMethods:
             0   count    2
             1    mean  2.0
         """
-        with _relational.explained(df := self.to_spark_df(), "describe"):
+        df = self.to_spark_df()
+        with _relational.explained(df, "describe"):
             return _relational.describe(df, cols)
 
     def max_values(self, col_name: str) -> Any:
@@ -266,28 +274,27 @@ class TableMethods:
 
         def assemble(_: int, shards: Iterator[Any]) -> Iterator[dict[str, Any]]:
             for shard in shards:
-                frames = {
-                    k: _rows.columns(shard, parts[k], "assembleFeatureLabelCols") for k in parts
-                }
+                features = _rows.columns(shard, parts["x"], "assembleFeatureLabelCols")
+                labels = _rows.columns(shard, parts["y"], "assembleFeatureLabelCols")
                 if len(shard):
                     yield {
-                        key: _matrices.side_by_side(each, widths) for key, each in frames.items()
+                        "x": _matrices.side_by_side(features, widths),
+                        "y": _matrices.side_by_side(labels, widths),
                     }
 
         return self._on(self._partitions.map(assemble))
 
 
-def _is_ranked(values: Any) -> bool:
+def _is_ordered(values: Any) -> bool:
     return bool(getattr(getattr(values, "dtype", None), "ordered", False))
 
 
-def _ranked(shard: Any, names: list[Any]) -> list[Any]:
+def _ordered_columns(shard: Any, names: list[Any]) -> list[Any]:
     """Return the ordered categorical columns among ``names``, or among all if it is empty."""
-    return [
-        name
-        for name, values in getattr(shard, "items", tuple)()
-        if (name in names or not names) and _is_ranked(values)
-    ]
+    if not hasattr(shard, "items"):
+        return []
+    ordered = [name for name, values in shard.items() if _is_ordered(values)]
+    return [name for name in ordered if not names or name in names]
 
 
 def _largest(name: str, parts: list[pd.Series]) -> pd.Series:
@@ -297,7 +304,7 @@ def _largest(name: str, parts: list[pd.Series]) -> pd.Series:
     kind = parts[0].dtype
     # As objects, numbers of different dtypes are compared exactly.
     alike = all(each.dtype == kind for each in parts) and (kind != "category" or kind.ordered)
-    if not alike and any(map(_is_ranked, parts)):
+    if not alike and any(map(_is_ordered, parts)):
         raise DataError(f"The shards order the categories of {name!r} differently. Give them one.")
     values = pd.concat(parts if alike else [each.astype(object) for each in parts])
     try:

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 PartitionFunction = Callable[[int, Iterator[Any]], Iterable[Any]]
 Decoder = Callable[[Iterable[pa.RecordBatch]], Iterator[Any]]
 _PICKLED = "shard binary"
-_DEALT = "key long, source long, place long, shard binary"
+_ROUTED = "key long, source long, place long, shard binary"
 _MAX_SHARD_BYTES = (1 << 31) - (1 << 20)
 _BATCH_BYTES = 1 << 20
 
@@ -43,21 +43,23 @@ class LocalPartitions(list[Iterable[Any]]):
         """Return new partitions, each made by ``function(index, shards)``."""
         return LocalPartitions(list(function(index, iter(each))) for index, each in enumerate(self))
 
-    def regroup(self, deal: PartitionFunction, count: int, *others: Any) -> LocalPartitions:
-        """Shuffle into ``count`` partitions. ``deal`` yields ``(target partition, piece)``.
+    def regroup(self, route: PartitionFunction, count: int, *others: Any) -> LocalPartitions:
+        """Shuffle into ``count`` partitions. ``route`` yields ``(target partition, piece)``.
 
         The pieces keep their order. ``others`` are further partitions to include.
         """
         regrouped: list[list[Any]] = [[] for _ in range(count)]
         for source in (self, *others):
-            for target, piece in source.map(deal).take():
+            for target, piece in source.map(route).take():
                 regrouped[target].append(piece)
         return LocalPartitions(regrouped)
 
     def take(self, n: int | None = None) -> list[Any]:
         """Return all shards, or the first ``n``."""
         shards = itertools.chain.from_iterable(self)
-        return list(shards)[:n] if n is None or n < 0 else list(itertools.islice(shards, n))
+        if n is None or n < 0:
+            return list(shards)[:n]
+        return list(itertools.islice(shards, n))
 
     def size(self) -> int:
         """Return how many partitions there are."""
@@ -98,8 +100,10 @@ class SparkPartitions:
             rows = rdd.flatMap(lambda partition: [(blob,) for blob in partition])
             return cls(session.createDataFrame(rows, _PICKLED), known_size=count)
         keys = _keys_for(session, count)
-        dealt = [(keys[i], 0, n, b) for i, each in enumerate(blobs) for n, b in enumerate(each)]
-        return _placed(session.createDataFrame(dealt, _DEALT), count)
+        routed = []
+        for key, partition in zip(keys, blobs, strict=True):
+            routed += [(key, 0, place, blob) for place, blob in enumerate(partition)]
+        return _placed(session.createDataFrame(routed, _ROUTED), count)
 
     @classmethod
     def of_rdd(cls, rdd: RDD) -> SparkPartitions:
@@ -125,18 +129,18 @@ class SparkPartitions:
         decode = self.map(to_rows).decode
         return map_batches(self.frame, lambda rows: _as_batches(decode(rows)), schema)
 
-    def regroup(self, deal: PartitionFunction, count: int, *others: Any) -> SparkPartitions:
-        """Shuffle into ``count`` partitions. ``deal`` yields ``(target partition, piece)``.
+    def regroup(self, route: PartitionFunction, count: int, *others: Any) -> SparkPartitions:
+        """Shuffle into ``count`` partitions. ``route`` yields ``(target partition, piece)``.
 
         The pieces keep their order. ``others`` are further partitions to include.
         """
         keys = _keys_for(self.frame.sparkSession, count)
 
         def routed_rows(index: int, shards: Iterator[Any]) -> Iterator[dict[str, object]]:
-            for place, (target, piece) in enumerate(deal(index, shards)):
+            for place, (target, piece) in enumerate(route(index, shards)):
                 yield {"key": keys[target], "source": index, "place": place, "shard": _dumps(piece)}
 
-        frames = [each.encoded(routed_rows, _DEALT) for each in (self, *others)]
+        frames = [each.encoded(routed_rows, _ROUTED) for each in (self, *others)]
         if others:  # Shuffle each side first: under a union, a task's partition index is wrong.
             frames = [frame.repartition(count, "key") for frame in frames]
         return _placed(functools.reduce(lambda first, second: first.union(second), frames), count)
@@ -224,7 +228,8 @@ def _as_batches(rows: Iterable[dict[str, Any]]) -> Iterator[pa.RecordBatch]:
     size = 0
     for row in rows:
         run.append(row)
-        if (size := size + len(row["shard"])) > _BATCH_BYTES:
+        size += len(row["shard"])
+        if size > _BATCH_BYTES:
             yield pa.RecordBatch.from_pylist(run)
             run = []
             size = 0
@@ -243,6 +248,7 @@ def _keys_for(session: SparkSession, partitions: int) -> list[int]:
     return [keys[partition] for partition in range(partitions)]
 
 
-def _placed(dealt: DataFrame, count: int) -> SparkPartitions:
-    ordered = dealt.repartition(count, "key").sortWithinPartitions("source", "place")
+def _placed(routed: DataFrame, count: int) -> SparkPartitions:
+    """Move each row to the partition of its key, in the order of its source and its place."""
+    ordered = routed.repartition(count, "key").sortWithinPartitions("source", "place")
     return SparkPartitions(ordered, known_size=count)

@@ -25,8 +25,13 @@ if TYPE_CHECKING:
 
 Names = str | Sequence[str]
 Aggregates = Names | Mapping[str, Names]
-_SPELLINGS = {"average": "avg", "sumDistinct": "sum_distinct"}
-_SPELLINGS |= {"var": "var_samp", "nunique": "count_distinct"}  # As pandas has them.
+_SPELLINGS = {
+    "average": "avg",
+    "sumDistinct": "sum_distinct",
+    # As pandas has them.
+    "var": "var_samp",
+    "nunique": "count_distinct",
+}
 _INTEGERS = ("tinyint", "smallint", "int", "bigint")
 
 
@@ -90,7 +95,8 @@ def join(left: DataFrame, right: DataFrame, how: str, on: Names | None) -> DataF
     """Return Spark's join of two frames on the columns named."""
     keys = _places(left, on)
     theirs = _places(right, on)
-    if not keys and (shared := [name for name in left.columns if name in right.columns]):
+    shared = [name for name in left.columns if name in right.columns]
+    if shared and not keys:
         raise DataError(
             f"Both sides have the columns {shared}, and without on= every row meets every row. "
             "Name the keys with on=."
@@ -143,11 +149,12 @@ def group(df: DataFrame, columns: Names | None, agg: Aggregates, join: bool) -> 
     keys = _places(df, columns)
     names = df.columns
     if isinstance(agg, Mapping):
-        asked = [
-            (function, "*" if name == "*" and name not in names else _places(df, name)[0])
-            for name, functions in agg.items()
-            for function in _functions(functions)
-        ]
+        asked = []
+        for name, functions in agg.items():
+            is_all_rows = name == "*" and name not in names
+            for function in _functions(functions):
+                place = "*" if is_all_rows else _places(df, name)[0]
+                asked.append((function, place))
     else:
         others = [place for place in frame.columns if place not in keys] or ["*"]
         asked = [(function, place) for function in _functions(agg) for place in others]
@@ -169,7 +176,8 @@ def sort(df: DataFrame, columns: Names | None, ascending: bool | Sequence[bool])
     """Return the rows sorted by the columns named, or by all."""
     frame = _table(df)
     keys = _places(df, columns) or frame.columns
-    if (given := np.asarray(ascending)).dtype.kind not in "bi":
+    given = np.asarray(ascending)
+    if given.dtype.kind not in "bi":
         raise TypeError(f"ascending is True, False or a list of those, not {ascending!r}.")
     ways = list(map(bool, given)) if given.ndim else [bool(given)] * len(keys)
     if len(ways) != len(keys):

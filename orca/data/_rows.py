@@ -30,14 +30,18 @@ def count(shard: Any) -> int:
         return int(lengths[0])
     if isinstance(shard, Mapping) and "x" in shard:
         return count(shard["x"])
-    return len(shard) if hasattr(shard, "__len__") and not isinstance(shard, str | bytes) else 1
+    if hasattr(shard, "__len__") and not isinstance(shard, str | bytes):
+        return len(shard)
+    return 1
 
 
 def cut(shard: Any, start: int, stop: int) -> Any:
     """Return the rows of a shard from ``start`` up to ``stop``."""
-    return nested.apply(
-        lambda leaf: (leaf.iloc if hasattr(leaf, "iloc") else leaf)[start:stop], shard
-    )
+
+    def cut_leaf(leaf: Any) -> Any:
+        return leaf.iloc[start:stop] if hasattr(leaf, "iloc") else leaf[start:stop]
+
+    return nested.apply(cut_leaf, shard)
 
 
 def join(pieces: list[Any]) -> Any:
@@ -46,21 +50,26 @@ def join(pieces: list[Any]) -> Any:
     return filled[0] if len(filled) == 1 else nested.apply(_join_leaves, *filled)
 
 
-def _join_leaves(*given: Any) -> Any:
-    leaves: Sequence[Any] = given
+def _join_leaves(*leaves: Any) -> Any:
     if not hasattr(leaves[0], "iloc"):
         return np.concatenate(_in_one_unit(leaves))
+    if leaves[0].ndim == 1:
+        return _join_pandas(_in_one_unit(leaves))
+    return _join_pandas(_times_in_one_unit(leaves))
+
+
+def _join_pandas(leaves: Sequence[Any]) -> Any:
     import pandas as pd
 
-    leaves = _in_one_unit(leaves) if leaves[0].ndim == 1 else _times_in_one_unit(leaves)
     joined = pd.concat(leaves)
     if joined.ndim == 1:
         joined = _unrounded(joined, leaves)
         return joined.astype("category") if leaves[0].dtype == "category" else joined
     whole = {name for leaf in leaves for name, kind in leaf.dtypes.items() if kind.kind in "iu"}
-    for name in whole & set(joined.select_dtypes("floating")) if joined.columns.is_unique else ():
-        parts = [leaf[name] if name in leaf else pd.Series(np.nan, leaf.index) for leaf in leaves]
-        joined[name] = _unrounded(joined[name], parts).array
+    if joined.columns.is_unique:
+        for name in whole & set(joined.select_dtypes("floating")):
+            parts = [leaf.get(name, pd.Series(np.nan, leaf.index)) for leaf in leaves]
+            joined[name] = _unrounded(joined[name], parts).array
     # Categories that differ between the pieces would otherwise become objects.
     kinds = leaves[0].dtypes.items()
     return joined.astype({name: "category" for name, kind in kinds if kind == "category"})

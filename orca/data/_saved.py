@@ -160,4 +160,6 @@ def load(path: files.Location) -> SparkPartitions:
                 raise DataError(f"Cannot read {name} in {folder}: {error!r}") from None
             yield from shards
 
-    return SparkPartitions.of([[n] if n else [] for n in manifest["partitions"]] or [[]]).map(read)
+    # An empty partition has no file.
+    file_names = [[name] if name else [] for name in manifest["partitions"]]
+    return SparkPartitions.of(file_names or [[]]).map(read)

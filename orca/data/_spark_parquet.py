@@ -86,7 +86,8 @@ class JulianDates:
             return pa.array(moved, pa.date32(), mask=_nulls(stored)).cast(kind)
         if pa.types.is_timestamp(stored.type) and getattr(kind, "tz", None):
             is_int96 = stored.type.tz is None
-            if self.in_int96 if is_int96 else self.in_dates:
+            is_julian = self.in_int96 if is_int96 else self.in_dates
+            if is_julian:
                 return self._instants(stored.cast(pa.timestamp("us", "UTC"))).cast(kind)
         return stored.cast(kind)
 

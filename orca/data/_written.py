@@ -82,16 +82,27 @@ class File:
         kept = table.select(range(first))
         added = list(map(arrays.whole, table.columns[first:]))
         if self.form == "frame":
-            import pandas
-
-            bare = pandas.DataFrame(index=range(table.num_rows))
-            shard = next(_frames.to_pandas(kept.column_names, kept.to_batches())) if first else bare
-            if self.index is not None:
-                shard = self.index.restore(shard)
+            shard = self._as_frame(kept, table.num_rows)
         else:
-            shard = predictions.batch_to_dict(kept)
-        for field in kept.schema if self.form == "dict" else ():
-            if pa.types.is_struct(field.type) and not vectors.is_ml(field.type):
-                shard[field.name] = predictions.from_column(arrays.whole(kept[field.name]))
-        several = len(added) > 1 and pa.StructArray.from_arrays(added, predictions.SEVERAL)
-        yield predictions.attach(shard, several or added[0])
+            shard = self._as_dict(kept)
+        output = added[0]
+        if len(added) > 1:
+            output = pa.StructArray.from_arrays(added, predictions.SEVERAL)
+        yield predictions.attach(shard, output)
+
+    def _as_frame(self, kept: pa.Table, rows: int) -> Any:
+        import pandas
+
+        if kept.num_columns:
+            frame = next(_frames.to_pandas(kept.column_names, kept.to_batches()))
+        else:
+            frame = pandas.DataFrame(index=range(rows))
+        return frame if self.index is None else self.index.restore(frame)
+
+    def _as_dict(self, kept: pa.Table) -> dict[str, Any]:
+        shard = predictions.batch_to_dict(kept)
+        if self.form == "dict":  # Its nested arrays were written as structs.
+            for field in kept.schema:
+                if pa.types.is_struct(field.type) and not vectors.is_ml(field.type):
+                    shard[field.name] = predictions.from_column(arrays.whole(kept[field.name]))
+        return shard

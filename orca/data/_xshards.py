@@ -81,7 +81,9 @@ class XShards(TableMethods):
                 f"dicts, not {data!r:.60}."
             )
         rows = _rows.count(data)
-        ends = _rows.bounds(rows, num_shards or max(min(default_partitions(), rows), 1))
+        if num_shards is None:
+            num_shards = max(min(default_partitions(), rows), 1)
+        ends = _rows.bounds(rows, num_shards)
         pieces = [[_rows.cut(data, *span)] for span in itertools.pairwise(ends)]
         shards = SparkXShards(SparkPartitions.of(pieces))
         shards._of_one_frame = True  # noqa: SLF001
@@ -191,8 +193,10 @@ class XShards(TableMethods):
         return self.transform_shard(pick)
 
     def __getattr__(self, name: str) -> Any:
-        hint = " For a DataFrame's methods, call to_spark_df() first." * (name[0] != "_")
-        raise AttributeError(f"XShards have no attribute {name!r}.{hint}")
+        message = f"XShards have no attribute {name!r}."
+        if not name.startswith("_"):
+            message += " For a DataFrame's methods, call to_spark_df() first."
+        raise AttributeError(message)
 
     def _starts(self, weigh: Callable[[Any], int]) -> tuple[dict[int, int], int]:
         """Return each partition's offset and the total, where a shard counts ``weigh(shard)``."""
@@ -234,8 +238,10 @@ class XShards(TableMethods):
                     # A random transformation may give more rows now than were counted.
                     target = min(bisect.bisect_right(ends, at), num_partitions) - 1
                     stop = min(ends[target + 1], end) if at < total else end
-                    whole = not _rows.has_rows(shard)
-                    yield target, shard if whole else _rows.cut(shard, at - begin, stop - begin)
+                    if _rows.has_rows(shard):
+                        yield target, _rows.cut(shard, at - begin, stop - begin)
+                    else:
+                        yield target, shard
                     at = stop
 
         return self._on(self._partitions.regroup(route, num_partitions).map(_joined))
@@ -268,8 +274,9 @@ class XShards(TableMethods):
                 # Hashed by value, as one shard may hold as integers what another holds as floats.
                 texts = keys.astype(object).apply(lambda column: column.map(_key_text))
                 hashes = pd.util.hash_pandas_object(texts, index=False).to_numpy()
-                for target in np.unique(hashes % np.uint64(partitions)):
-                    yield int(target), shard[hashes % np.uint64(partitions) == target]
+                targets = hashes % np.uint64(partitions)
+                for target in np.unique(targets):
+                    yield int(target), shard[targets == target]
 
         return self._on(self._partitions.regroup(route, partitions).map(_joined))
 
@@ -323,8 +330,8 @@ class XShards(TableMethods):
             raise TypeError(
                 f"zip takes {type(self).__name__} like these, not {type(other).__name__}."
             )
-        (mine, count) = self._starts(lambda _: 1)
-        (theirs, other_count) = other._starts(lambda _: 1)
+        mine, count = self._starts(lambda _: 1)
+        theirs, other_count = other._starts(lambda _: 1)
         if count != other_count:
             raise DataError(f"zip needs equally many shards, not {count} and {other_count}.")
         homes = list(mine)
@@ -336,7 +343,10 @@ class XShards(TableMethods):
             )
 
         def route(_: int, items: Iterator[Any]) -> Iterator[tuple[int, Any]]:
-            return ((homes[bisect.bisect_right(firsts, item[0]) - 1], item) for item in items)
+            """Send each shard to the partition that holds the shard of its number in ``self``."""
+            for number, side, shard in items:
+                home = homes[bisect.bisect_right(firsts, number) - 1]
+                yield home, (number, side, shard)
 
         def pair(_: int, items: Iterator[Any]) -> Iterable[tuple[Any, Any]]:
             ordered = [item[2] for item in sorted(items, key=lambda item: item[:2])]
@@ -473,8 +483,11 @@ class XShards(TableMethods):
 
         filled = self._partitions.map(lambda index, shards: filter(len, heads(index, shards)))
         found = filled.take(1)
-        found = found if found and len(found[0]) == n else filled.take(n)
-        return _rows.join(found or [self._on(self._partitions.map(heads)).first()]).head(n)
+        if not found or len(found[0]) != n:
+            found = filled.take(n)
+        if not found:  # An empty shard still has the columns.
+            found = [self._on(self._partitions.map(heads)).first()]
+        return _rows.join(found).head(n)
 
     def concat_to_pdf(self, axis: int = 0) -> pd.DataFrame:
         """Return all pandas shards as one frame on the driver.
@@ -594,8 +607,9 @@ class SparkXShards(XShards):
             self._cached = self._partitions.cache()
         return self
 
-    def _steadied(self) -> None:
-        if spark_session.can_cache(session := self._partitions.frame.sparkSession):
+    def _cache_if_possible(self) -> None:
+        session = self._partitions.frame.sparkSession
+        if spark_session.can_cache(session):
             with spark_session.coalescing_caches(session):
                 self.cache()
 
@@ -621,7 +635,9 @@ class SparkXShards(XShards):
 
 def _joined(_: int, pieces: Iterator[Any]) -> list[Any]:
     found = list(pieces)
-    return [_rows.join(found)] if found and all(map(_rows.has_rows, found)) else found
+    if found and all(map(_rows.has_rows, found)):
+        return [_rows.join(found)]
+    return found
 
 
 def _key_text(value: Any) -> str:
@@ -629,7 +645,9 @@ def _key_text(value: Any) -> str:
 
     if pd.isna(value) is True:
         return ""
-    return repr(float(value) + 0.0) if isinstance(value, int | float | np.number) else str(value)
+    if isinstance(value, int | float | np.number):
+        return repr(float(value) + 0.0)  # Adding 0.0 turns -0.0 into 0.0.
+    return str(value)
 
 
 def _tuple_size(shard: Any) -> int:

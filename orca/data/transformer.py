@@ -42,7 +42,8 @@ class _Transformer:
         self._fitted = None
 
     def _names(self) -> list[Any]:
-        if not (names := listed(self.inputCol)):
+        names = listed(self.inputCol)
+        if not names:
             raise ValueError(f"{type(self).__name__} needs inputCol: one column or a list.")
         return names
 
@@ -131,7 +132,7 @@ class _Types:
             if not issubclass(kind, Hashable):
                 raise DataError(f"Column {name!r} holds a {kind.__name__} in a row, not one value.")
             known = next((word for base, word in _KINDS if issubclass(kind, base)), kind.__name__)
-            kinds.add("zoned " * zoned + known)
+            kinds.add(f"zoned {known}" if zoned else known)
         numbers = np.asarray(values.infer_objects())
         fractions = numbers.dtype.kind == "f" and (numbers != np.floor(numbers)).any()
         return cls(frozenset(kinds), frozenset([numbers.dtype.name] if fractions else []))
@@ -141,8 +142,10 @@ class _Types:
 
     def mixed(self) -> str:
         """Name the types that cannot be compared, if there are any."""
-        clashing = (each for each in (self.kinds, self.precisions) if len(each) > 1)
-        return " and ".join(sorted(next(clashing, ())))
+        for names in (self.kinds, self.precisions):
+            if len(names) > 1:
+                return " and ".join(sorted(names))
+        return ""
 
 
 def _index(cells: list[Any]) -> pd.Index:
@@ -350,4 +353,7 @@ class StandardScaler(_Scaler):
         deviation = np.sqrt(moments.squares / np.maximum(moments.count - 1, 1))
         # Judged by the range, as rounding leaves a constant column a tiny deviation.
         factor = 1 / np.where(moments.high > moments.low, deviation, np.inf)
-        return moments.mean if self.withMean else 0.0, factor if self.withStd else 1.0, 0.0
+        origin = moments.mean if self.withMean else 0.0
+        if not self.withStd:
+            return origin, 1.0, 0.0
+        return origin, factor, 0.0

@@ -34,21 +34,26 @@ class _Watch(TorchFunctionMode):
         self, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
         result = func(*args, **(kwargs or {}))
-        if not torch.compiler.is_compiling():
-            given = [each for each in nested.leaves([args, kwargs]) if id(each) in self._of_batch]
-            self._follow(result if given else ())
-            reduces = getattr(func, "__name__", "").endswith(("_loss", "kl_div"))
-            for first, second in itertools.combinations(given[:3], 2):
-                shape = self._spread(first.shape, second.shape)
-                if shape and (reduces or getattr(result, "shape", None) == shape):
-                    self.shapes = self.shapes or [tuple(first.shape), tuple(second.shape), shape]
+        if torch.compiler.is_compiling():
+            return result
+        given = [each for each in nested.leaves([args, kwargs]) if id(each) in self._of_batch]
+        if given:
+            self._follow(result)
+        reduces = getattr(func, "__name__", "").endswith(("_loss", "kl_div"))
+        for first, second in itertools.combinations(given[:3], 2):
+            shape = self._spread(first.shape, second.shape)
+            if shape is None or self.shapes:
+                continue
+            if reduces or getattr(result, "shape", None) == shape:
+                self.shapes = [tuple(first.shape), tuple(second.shape), shape]
         return result
 
     def _spread(self, first: torch.Size, second: torch.Size) -> tuple[int, ...] | None:
         """Return the broadcast shape if it pairs every row with every other, and else None."""
         short, long = sorted((first, second), key=len)
         extra = len(long) - len(short)
-        if not (extra and short[:1] == long[:1] == (self._rows,) and long[extra] == 1):
+        both_have_rows = short[:1] == long[:1] == (self._rows,)
+        if not extra or not both_have_rows or long[extra] != 1:
             return None
         return (*long[:extra], *map(max, long[extra:], short))
 

@@ -35,7 +35,8 @@ class OnTensors(Metric):
 
     def _alike(self, output: Any, target: Any) -> Pair:
         output, target = self._tensors(output, target)
-        if (target := _losses.aligned(output, target)).shape != output.shape:
+        target = _losses.aligned(output, target)
+        if target.shape != output.shape:
             raise self._mismatch(output, target)
         return output, target.double()
 
@@ -56,7 +57,8 @@ class Classifier(OnTensors):
     higher_is_better = True
     # Inferred from the loss: whether the scores are independent, whether the classes are on the
     # second axis, and the number of classes if the loss computes the scores itself.
-    _independent = _classes_second = False
+    _independent = False
+    _classes_second = False
     _own_classes: int | None = None
     # The shapes of the batches that wait to be counted.
     _form: object = None
@@ -130,7 +132,8 @@ class Classifier(OnTensors):
         held = vars(self).get("_held")
         self._held = []
         if held:
-            self._add(self._totals_of(*map(torch.cat, zip(*held, strict=True))))
+            scores, labels = zip(*held, strict=True)
+            self._add(self._totals_of(torch.cat(scores), torch.cat(labels)))
 
     def reset(self) -> None:
         """Forget all batches."""
@@ -157,6 +160,7 @@ class Classifier(OnTensors):
             return self._counted(scores, labels, self.class_axis)
         if scores.ndim == 2:
             return self._counted(scores, labels, 1)
+        # Count along both axes. A total's key is (axis, name), and an error's key is its axis.
         totals: dict[Any, Any] = {"deep": 1}
         for axis in _AXES:
             try:
@@ -179,7 +183,9 @@ class Classifier(OnTensors):
         axes = [axis for axis in _AXES if axis not in self._totals]
         if not axes:
             raise DataError(self._totals[_AXES[0]][0])
-        first, *others = map(self._along, axes if "deep" in self._totals else axes[:1])
+        if "deep" not in self._totals:  # No output had a choice of axis.
+            return self._along(axes[0])
+        first, *others = map(self._along, axes)
         if not others or (self._classes_second and self._loss_gets_output):
             return first
         if first == others[0] or (math.isnan(first) and math.isnan(others[0])):
@@ -196,7 +202,9 @@ class Classifier(OnTensors):
             own, name = key if isinstance(key, tuple) else (axis, key)
             if own == axis and name not in ("deep", *_AXES):
                 totals[name] = totals[name] + each if name in totals else each
-        return self._value(totals) if totals and not totals.get("nan") else math.nan
+        if not totals or totals.get("nan"):
+            return math.nan
+        return self._value(totals)
 
     def _arranged(self, scores: torch.Tensor, labels: torch.Tensor, axis: int) -> Pair:
         """Return scores as ``(N, classes)`` or ``(N, 1)``, and labels as ``(N,)`` indices."""
@@ -238,7 +246,8 @@ class Classifier(OnTensors):
             )
 
     def _check_probabilities(self, values: torch.Tensor, what: str, remedy: str) -> None:
-        if len(wrong := values[(values < -1e-6) | (values > 1.01)]):
+        wrong = values[(values < -1e-6) | (values > 1.01)]
+        if len(wrong):
             raise DataError(
                 f"{self._name} takes the {what} for probabilities, but found "
                 f"{wrong[0].item():.6g}. {remedy}"
@@ -255,7 +264,9 @@ class Classifier(OnTensors):
     def _probabilities(self, scores: torch.Tensor) -> torch.Tensor:
         if not self._has_logits():
             return scores
-        return scores.sigmoid() if scores.shape[1] == 1 or self._independent else scores.softmax(1)
+        if scores.shape[1] == 1 or self._independent:
+            return scores.sigmoid()
+        return scores.softmax(1)
 
     def _log_probabilities(self, scores: torch.Tensor) -> torch.Tensor:
         if self._has_logits():
@@ -294,7 +305,8 @@ class OnDistributions(Classifier):
         classes = scores.shape[axis]
         if labels.shape != scores.shape or classes == 1:
             raise self._mismatch(scores, labels)
-        flat, wanted = (each.movedim(axis, -1).reshape(-1, classes) for each in (scores, labels))
+        flat = scores.movedim(axis, -1).reshape(-1, classes)
+        wanted = labels.movedim(axis, -1).reshape(-1, classes)
         self._check_probabilities(wanted, "labels", "Make them one-hot, or add up to 1.")
         sums = wanted.sum(1)
         if scores.ndim > 2 and not (((sums - 1).abs() < 0.02) | (sums == 0)).all():

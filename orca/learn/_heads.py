@@ -40,7 +40,8 @@ def pick(
     targets = _keyed(target)
     if isinstance(head, str) and not isinstance(target, Mapping) and labels:
         parts = list(targets.values()) or [target]
-        targets = dict(zip(labels, parts, strict=True)) if len(parts) == len(labels) else targets
+        if len(parts) == len(labels):
+            targets = dict(zip(labels, parts, strict=True))
     if head in targets:
         return outputs[head], targets[head]
     if len(targets) <= 1 and target is not None and not (named and targets):

@@ -65,8 +65,11 @@ _ON_LOGITS = (
 
 def as_module(loss: Any) -> Any:
     """Return the module for one of ``torch.nn.functional``'s losses, and anything else as it is."""
-    partial = isinstance(loss, functools.partial) and not loss.args
-    function, keywords = (loss.func, loss.keywords) if partial else (loss, {})
+    function = loss
+    keywords = {}
+    if isinstance(loss, functools.partial) and not loss.args:
+        function = loss.func
+        keywords = loss.keywords
     for known, kind in _FUNCTIONS.items():
         if function is known:
             with contextlib.suppress(TypeError):  # A keyword that only the function has.
@@ -89,7 +92,9 @@ def label_kind(loss: Any) -> str | None:
 def ignored_class(loss: Any) -> int | None:
     """Return the label that a loss leaves out, if it has such a setting."""
     ignored = getattr(loss, "ignore_index", None)
-    return -100 if ignored is None and isinstance(loss, WITH_HEAD) else ignored
+    if ignored is None and isinstance(loss, WITH_HEAD):
+        return -100
+    return ignored
 
 
 def takes_logits(loss: Any) -> bool | None:
@@ -137,9 +142,12 @@ def side_by_side(target: Any, floats: torch.dtype | None = None) -> Any:
         return target[0]
     mixed = floats is not None and len({each.dtype for each in target}) > 1
     stacked = torch.column_stack([each.to(floats) if mixed else each for each in target])
-    for place, each in enumerate(target if stacked.is_floating_point() else (), 1):
+    if not stacked.is_floating_point():
+        return stacked
+    for place, each in enumerate(target, 1):
         if not each.is_floating_point():
-            if len(wrong := each[each.to(stacked.dtype).to(each.dtype) != each]):
+            wrong = each[each.to(stacked.dtype).to(each.dtype) != each]
+            if len(wrong):
                 raise DataError(
                     f"Label column number {place} holds {wrong[0].item()}, which {stacked.dtype} "
                     "would round, as the labels of one output go side by side in one tensor. Pass "

@@ -34,8 +34,10 @@ class _Batch:
         unused = list(self.extras.given) if self.extras else []
 
         def restored(leaf: Any) -> Any:
-            for place, given in enumerate(unused if torch.is_tensor(leaf) else ()):
-                if leaf.dtype == torch.float32 and given.numel() == leaf.numel():
+            if not torch.is_tensor(leaf) or leaf.dtype != torch.float32:
+                return leaf
+            for place, given in enumerate(unused):
+                if given.numel() == leaf.numel():
                     given = given.reshape(leaf.shape).to(leaf.device)
                     if torch.equal(given.float().nan_to_num(), leaf.nan_to_num()):
                         del unused[place]
@@ -58,7 +60,8 @@ class Metric:
     _loss_gets_output = True
 
     # Whether it takes the groups of group_col, and whether it requires them.
-    _takes_groups = _needs_groups = False
+    _takes_groups = False
+    _needs_groups = False
     _head: Head | None = None
 
     def __init__(self, *, output: Head | None = None) -> None:
@@ -116,7 +119,7 @@ class Metric:
         """The key that it is reported under, unless the user names it."""
         return self._name if self._head is None else f"{self._head}_{self._name}"
 
-    def _deal(self, exchange: Exchange, ranks: int) -> None:
+    def _exchange_rows(self, exchange: Exchange, ranks: int) -> None:
         """Move rows among the ranks after the last batch. All ranks call this together."""
 
     def _groups(self, device: torch.device) -> torch.Tensor | None:
@@ -190,7 +193,7 @@ class MetricSet:
     def deal(self, exchange: Exchange, ranks: int) -> None:
         """Move each group's rows to one rank. All ranks call this after their last batch."""
         for metric in self.metrics.values():
-            metric._deal(exchange, ranks)
+            metric._exchange_rows(exchange, ranks)
 
     @property
     def updates(self) -> int:
@@ -205,16 +208,21 @@ class MetricSet:
         """Return each metric over the states of some ranks."""
         values: dict[str, Any] = {}
         for name, metric in self.metrics.items():
-            if states := [each[name] for each in ranks if each[name]]:
-                value = metric._merged(states)
-                for key, each in (value if isinstance(value, dict) else {name: value}).items():
-                    values[free_key(key, values)] = each
+            states = [each[name] for each in ranks if each[name]]
+            if not states:
+                continue
+            result = metric._merged(states)
+            by_key = result if isinstance(result, dict) else {name: result}
+            for key, value in by_key.items():
+                values[free_key(key, values)] = value
         return values
 
 
 def grouped(metrics: dict[str, Metric], needed: bool = False) -> list[str]:
     """Return the names of the metrics that take groups or, with ``needed``, that require them."""
-    return [n for n, m in metrics.items() if (m._needs_groups if needed else m._takes_groups)]
+    if needed:
+        return [name for name, metric in metrics.items() if metric._needs_groups]
+    return [name for name, metric in metrics.items() if metric._takes_groups]
 
 
 def are_particular(metrics: dict[str, Metric]) -> bool:
@@ -243,6 +251,11 @@ def free_key(key: str, taken: Container[str]) -> str:
 def mean_of(values: torch.Tensor) -> dict[str, Any]:
     """Return the totals of a metric that is a mean of ``values``."""
     return {"sum": values.sum(dtype=torch.float64), "count": values.numel()}
+
+
+def flat_if_one_column(values: torch.Tensor) -> torch.Tensor:
+    """Turn the shape ``(rows, 1)`` into ``(rows,)``, and leave any other as it is."""
+    return values[:, 0] if values.shape[1:] == (1,) else values
 
 
 def name_of(function: Callable[..., Any]) -> str:
@@ -300,9 +313,10 @@ class TorchMetric(Metric):
         self._logits: bool | None = None
         self.higher_is_better = metric.higher_is_better
         _torchmetrics.keep_apart(self._parts())
-        self._takes_groups = self._needs_groups = any(
+        self._needs_groups = any(
             "indexes" in Signature.of(part.update).required for part in self._parts()
         )
+        self._takes_groups = self._needs_groups
         super().__init__()
 
     def _parts(self) -> list[Any]:
@@ -324,9 +338,11 @@ class TorchMetric(Metric):
         return nested.apply(lambda _: math.nan, value) if self._totals.get("nan") else value
 
     def _measure(self, output: Any, target: Any) -> dict[str, Any]:
-        if torch.is_tensor(output) and torch.is_tensor(target := _losses.side_by_side(target)):
-            pair = (_losses.with_batch_axis(output, target), target)
-            output, target = (t[:, 0] if t.ndim == 2 and t.shape[1] == 1 else t for t in pair)
+        if torch.is_tensor(output):
+            target = _losses.side_by_side(target)
+        if torch.is_tensor(output) and torch.is_tensor(target):
+            output = flat_if_one_column(_losses.with_batch_axis(output, target))
+            target = flat_if_one_column(target)
             kinds = [type(part) for part in self._parts()]
             names = " ".join(k.__name__ for k in kinds if ".classification." in k.__module__)
             if names:
@@ -337,20 +353,25 @@ class TorchMetric(Metric):
                 output = self._probabilities(output, target, names)
         if not self._takes_groups:
             self._metric.update(output, target)
-        elif (groups := self._groups(output.device)) is not None:
-            whole = getattr(self._metric, "allow_non_binary_target", False)
-            self._metric.update(output, target if whole else self._classes(target), indexes=groups)
-        else:
+            return {}
+        groups = self._groups(output.device)
+        if groups is None:
             raise DataError(f"{self._name} ranks the rows of each group. Pass group_col.")
+        if not getattr(self._metric, "allow_non_binary_target", False):
+            target = self._classes(target)
+        self._metric.update(output, target, indexes=groups)
         return {}
 
     def _classes(self, target: torch.Tensor) -> torch.Tensor:
-        if target.is_floating_point() and len(wrong := target[target != target.round()]):
+        if not target.is_floating_point():
+            return target
+        wrong = target[target != target.round()]
+        if len(wrong):
             raise DataError(
                 f"{self._name} needs whole numbers as labels, but got {wrong[0].item()}. "
                 "For soft labels use a function f(output, target) as the metric."
             )
-        return target.long() if target.is_floating_point() else target
+        return target.long()
 
     def _probabilities(
         self, output: torch.Tensor, target: torch.Tensor, names: str
@@ -409,10 +430,13 @@ def by_name(metrics: Any) -> dict[str, Metric]:
     if hasattr(metrics, "items"):
         return {str(name): _adapt(each) for name, each in metrics.items()}
     named: dict[str, Metric] = {}
-    listed = list(map(_adapt, metrics if isinstance(metrics, list | tuple) else [metrics]))
+    if not isinstance(metrics, list | tuple):
+        metrics = [metrics]
+    listed = list(map(_adapt, metrics))
     for each in listed:
         several = sum(other._key == each._key for other in listed) > 1
-        key = f"{each._key}_{k}" if several and (k := getattr(each, "k", None)) else each._key
+        k = getattr(each, "k", None)
+        key = f"{each._key}_{k}" if several and k else each._key
         if key in named:
             raise ValueError(f"Two metrics are called {key!r}. Pass metrics as a dict by name.")
         named[key] = each

@@ -16,6 +16,8 @@ from orca.learn._metric_base import Exchange
 
 # About so many rows are sorted at a time, which keeps the time linear and the work in the cache.
 _SORTED_ROWS = 1 << 15
+# Three arrays: each row's group, its score and its relevance.
+Rows = tuple[np.ndarray, ...]
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,8 @@ def _log_choices(among: np.ndarray, chosen: np.ndarray) -> np.ndarray:
 class Ranking(OnTensors):
     """A metric that is averaged over groups. A group without a relevant row counts as 0."""
 
-    higher_is_better = _takes_groups = True
+    higher_is_better = True
+    _takes_groups = True
     _ignored: int | None = None
 
     def __init__(self, k: int | None = None, *, output: Head | None = None) -> None:
@@ -101,8 +104,11 @@ class Ranking(OnTensors):
         return float((ranked.first_hits() * self._cut(ranked.place)).sum())
 
     def _measure(self, output: Any, target: Any) -> dict[str, Any]:
-        scores, labels = (each.cpu() for each in self._tensors(output, target))
-        if (groups := self._groups(scores.device)) is None:
+        scores, labels = self._tensors(output, target)
+        scores = scores.cpu()
+        labels = labels.cpu()
+        groups = self._groups(scores.device)
+        if groups is None:
             return self._of_items(scores, labels)
         if scores.shape[1:] == (2,):  # The second of two classes is the relevant one.
             scores = scores[:, 1] - scores[:, 0]
@@ -115,7 +121,8 @@ class Ranking(OnTensors):
         return {"rows": [rows], "nan": int(scores.isnan().sum())}
 
     def _gains(self, labels: torch.Tensor) -> np.ndarray:
-        if len(wrong := labels[~(labels.double() >= 0)]):
+        wrong = labels[~(labels.double() >= 0)]  # Also NaN.
+        if len(wrong):
             raise DataError(
                 f"{self._name} found the relevance {wrong[0].item()}. Use 0 for the rows that are "
                 "not relevant, and more for the others."
@@ -129,7 +136,7 @@ class Ranking(OnTensors):
                 f"{self._name} got an output of shape {tuple(scores.shape)}. Pass group_col to "
                 "rank the rows of each group, or have the model score all items in each row."
             )
-        (rows, items) = scores.shape
+        rows, items = scores.shape
         totals = {"nan": int(scores.isnan().sum())}
         if labels.shape == scores.shape:
             flat = np.arange(rows).repeat(items), scores.flatten().numpy(), self._gains(labels)
@@ -140,7 +147,8 @@ class Ranking(OnTensors):
             counted = labels.flatten() != self._ignored
             scores = scores[counted]
             labels = labels.flatten()[counted]
-        if len(wrong := labels[(labels < 0) | (labels >= items) | (labels != labels.long())]):
+        wrong = labels[(labels < 0) | (labels >= items) | (labels != labels.long())]
+        if len(wrong):
             raise DataError(
                 f"{self._name} found the label {wrong[0].item()}, but the items are 0 to "
                 f"{items - 1}. Number them from 0."
@@ -152,14 +160,20 @@ class Ranking(OnTensors):
         total = float(((sums[above + tied] - sums[above]) / tied).sum())
         return {**totals, "sum": total, "count": len(own)}
 
-    def _deal(self, exchange: Exchange, ranks: int) -> None:
+    def _exchange_rows(self, exchange: Exchange, ranks: int) -> None:
+        """Send each group's rows to one rank, and measure the groups that arrive here."""
         own = self._totals.pop("rows", [])
-        rank_arguments = _parted(own, _joined(own)[0] % ranks, ranks) if own else [None] * ranks
-        if not (rows := [each for each in exchange(rank_arguments) if each and len(each[0])]):
+        outgoing: list[Any] = [None] * ranks
+        if own:
+            rows = _concatenate(own)
+            outgoing = _split(rows, rows[0] % ranks, ranks)
+        received = [each for each in exchange(outgoing) if each and len(each[0])]
+        if not received:
             return
-        groups = _joined(rows)[0] // ranks
+        rows = _concatenate(received)
+        groups = rows[0] // ranks
         count = min(len(groups) // _SORTED_ROWS + 1, 1 << 16)
-        for part in _parted(rows, groups % count, count):
+        for part in _split(rows, groups % count, count):
             if len(part[0]):
                 ranked = Ranked.of(*part)
                 self._add({"sum": self._total(ranked), "count": int(ranked.group[-1]) + 1})
@@ -169,12 +183,18 @@ class Ranking(OnTensors):
         return math.nan if self._totals.get("nan") else float(super().compute())
 
 
-def _joined(rows: list[Any]) -> list[np.ndarray]:
-    rows[:] = [tuple(map(np.concatenate, zip(*rows, strict=True)))] if len(rows) > 1 else rows
-    return list(rows[0])
+def _concatenate(pieces: list[Rows]) -> Rows:
+    """Join pieces of rows. The list is emptied, which frees their memory."""
+    rows = pieces[0]
+    if len(pieces) > 1:
+        rows = tuple(np.concatenate(column) for column in zip(*pieces, strict=True))
+    pieces.clear()
+    return rows
 
 
-def _parted(rows: list[Any], parts: np.ndarray, count: int) -> list[Any]:
+def _split(rows: Rows, parts: np.ndarray, count: int) -> list[Rows]:
+    """Split rows into ``count`` parts. ``parts`` has the number of each row's part."""
     order = np.argsort(parts.astype(np.uint16), kind="stable")  # Narrow, for NumPy's radix sort.
     ends = np.bincount(parts, minlength=count).cumsum()[:-1]
-    return list(zip(*(np.split(each[order], ends) for each in _joined(rows)), strict=True))
+    by_column = [np.split(column[order], ends) for column in rows]
+    return list(zip(*by_column, strict=True))

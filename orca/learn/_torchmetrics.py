@@ -24,7 +24,9 @@ def within(module: nn.Module) -> dict[str, Any]:
 def keep_apart(metrics: Iterable[Any]) -> None:
     """Turn off the metrics' own syncing between ranks."""
     for each in metrics:
-        each.sync_on_compute = each._to_sync = each.dist_sync_on_step = False
+        each.sync_on_compute = False
+        each._to_sync = False
+        each.dist_sync_on_step = False
 
 
 def is_used(metric: Any) -> bool:

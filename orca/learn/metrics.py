@@ -18,6 +18,7 @@ from orca.learn._classifier import OnTensors as _OnTensors
 from orca.learn._classifier import Totals as _Totals
 from orca.learn._heads import Head as _Head
 from orca.learn._metric_base import Metric as _Metric
+from orca.learn._metric_base import flat_if_one_column as _flat_if_one_column
 from orca.learn._metric_base import mean_of as _mean_of
 from orca.learn._metric_base import name_of as _name_of
 from orca.learn._ranking import Ranked as _Ranked
@@ -199,11 +200,7 @@ class OnAllRows(_Metric):
             if self._logits:
                 scores = scores.sigmoid() if scores.shape[1] == 1 else scores.softmax(1)
             output = scores[:, -1] if scores.shape[1] <= 2 else scores
-        pair = (
-            each[:, 0] if each.shape[1:] == (1,) else each for each in (target.detach(), output)
-        )
-        labels, outputs = (each.float() if each.dtype == torch.bfloat16 else each for each in pair)
-        return {"labels": [labels.cpu().clone()], "outputs": [outputs.cpu().clone()]}
+        return {"labels": [_for_numpy(target)], "outputs": [_for_numpy(output)]}
 
     def compute(self) -> Any:
         """Return the function's value for the batches so far."""
@@ -211,6 +208,14 @@ class OnAllRows(_Metric):
             return math.nan
         arrays = (torch.cat(self._totals[key]).numpy() for key in ("labels", "outputs"))
         return _plain(self.function(*arrays), arrays=True)
+
+
+def _for_numpy(values: torch.Tensor) -> torch.Tensor:
+    """Return a copy on the CPU, in a dtype that NumPy has."""
+    values = _flat_if_one_column(values.detach())
+    if values.dtype == torch.bfloat16:
+        values = values.float()
+    return values.cpu().clone()
 
 
 class Poisson(_OnTensors):

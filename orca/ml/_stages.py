@@ -42,9 +42,13 @@ def _named(name: str) -> Column:
     return functions.col("`{}`".format(name.replace("`", "``")))
 
 
+def _column_finder(dataset: DataFrame) -> Finder:
+    return Finder([(name, None) for name in dataset.columns])
+
+
 def _slots(dataset: DataFrame, name: str) -> list[str] | None:
     """Return the feature names in a vector's metadata, if it is a top-level column with names."""
-    path = Finder([(each, None) for each in dataset.columns]).follow([name.strip("`")], name)
+    path = _column_finder(dataset).follow([name.strip("`")], name)
     return slot_names(dataset.schema[path[0]]) if path else None
 
 
@@ -106,7 +110,7 @@ class TorchEstimator(ml.Estimator, _Columns, HasWeightCol, HasValidationIndicato
     loss = _param("loss", "as for Estimator.from_torch; None is MSE or cross-entropy, by task")
     config = _param("config", "a dict for the creators")
     epochs = _param("epochs", "passes over the data", TypeConverters.toInt)
-    batchSize = _param("batchSize", "rows a worker and step", TypeConverters.toInt)
+    batchSize = _param("batchSize", "rows that each worker takes in one step", TypeConverters.toInt)
     numWorkers = _param("numWorkers", "how many workers train", TypeConverters.toInt)
     seed = _param("seed", "fixes the weights and the shuffling")
     callbacks = _param("callbacks", "as for fit, such as EarlyStopping")
@@ -142,11 +146,13 @@ class TorchEstimator(ml.Estimator, _Columns, HasWeightCol, HasValidationIndicato
 
     def _split(self, dataset: DataFrame) -> tuple[DataFrame, DataFrame | None]:
         """Return the rows for training, and those for validation."""
-        if not (name := self.getValidationIndicatorCol()):
+        name = self.getValidationIndicatorCol()
+        if not name:
             if self.getOrDefault("metrics") is not None:
                 raise ValueError("metrics have no effect without a validationIndicatorCol.")
             return dataset, None
-        field = dataset.schema[Finder([(each, None) for each in dataset.columns])(name)[0]]
+        find = _column_finder(dataset)
+        field = dataset.schema[find(name)[0]]
         if field.dataType.typeName() != "boolean":
             raise DataError(
                 f"validationIndicatorCol {name!r} is of type {field.dataType.simpleString()}. "
@@ -170,13 +176,19 @@ class TorchEstimator(ml.Estimator, _Columns, HasWeightCol, HasValidationIndicato
             num_workers=get("numWorkers"),
             seed=get("seed"),
         ) as estimator:
-            columns = {"feature_cols": get("featuresCol"), "label_cols": get("labelCol")}
-            columns |= {"weight_col": get("weightCol") or None, "validation_data": validation}
             estimator.fit(
-                train, get("epochs"), get("batchSize"), callbacks=get("callbacks"), **columns
+                train,
+                epochs=get("epochs"),
+                batch_size=get("batchSize"),
+                feature_cols=get("featuresCol"),
+                label_cols=get("labelCol"),
+                weight_col=get("weightCol") or None,
+                validation_data=validation,
+                callbacks=get("callbacks"),
             )
         criterion = _losses.as_module(make_loss(loss, config))
-        fitted = TorchModel(estimator.get_model(), _losses.takes_logits(criterion) is not False)
+        from_logits = _losses.takes_logits(criterion) is not False  # Also if it is not known.
+        fitted = TorchModel(estimator.get_model(), from_logits)
         fitted._slots = _slots(dataset, get("featuresCol"))  # noqa: SLF001
         fitted._config = config  # noqa: SLF001
         return self._copyValues(fitted)
@@ -245,9 +257,11 @@ class TorchModel(ml.Model, _Columns, Persistent):
         assert self.module is not None
         name = self.getPredictionCol()
         classifies = self.getOrDefault("task") == "classification"
-        for column in ("rawPrediction", "probability") * classifies:
-            require_new_column(dataset, column)
-        module = _Classifies(self.module, self._from_logits) if classifies else self.module
+        module = self.module
+        if classifies:
+            require_new_column(dataset, "rawPrediction")
+            require_new_column(dataset, "probability")
+            module = _Classifies(module, self._from_logits)
         scored = Estimator.from_torch(model=module).transform(
             dataset,
             features,

@@ -118,7 +118,8 @@ def _prepared(model: Any, keywords: dict[str, Any]) -> Iterator[dict[str, Any]]:
             given["signature"] = signature_of(model)
         if not {"pip_requirements", "conda_env"} & set(given):
             extra = given.pop("extra_pip_requirements", ())
-            extra = [f"-r {extra}"] if isinstance(extra, str) else extra
+            if isinstance(extra, str):  # The path of a requirements file.
+                extra = [f"-r {extra}"]
             given["pip_requirements"] = requirements(export_of(model).packages, extra)
         yield {"loader_module": __name__, "data_path": str(data), **given}
 

@@ -20,7 +20,8 @@ from orca.errors import DataError
 def signature_of(model: TrainedModel) -> ModelSignature:
     """Return the MLflow signature: the model's input and output columns."""
     stored = export_of(model)
-    if (kind := stored.output_type) is None:
+    kind = stored.output_type
+    if kind is None:
         raise ValueError(
             "The type of this model's output is not known, so it has no signature. Log the "
             "estimator with input_example: a few rows."
@@ -42,9 +43,8 @@ def _inputs(model: TrainedModel, stored: ExportedModel) -> list[ColSpec]:
         # Only where a column is an Array does MLflow take a dict with a list in it for one row.
         is_array = _is_tensor(column.type) and not _takes_nulls(stored, name)
         struct, dot, _ = column.name.partition(".")
-        specs[column.name] = ColSpec(
-            Array(AnyType()) if is_array else AnyType(), column.name, required=not dot
-        )
+        kind = Array(AnyType()) if is_array else AnyType()
+        specs[column.name] = ColSpec(kind, column.name, required=not dot)
         if dot and struct:  # A field may come by its dotted name, or inside its struct.
             specs.setdefault(struct, ColSpec(AnyType(), struct, required=False))
     return list(specs.values())
@@ -102,7 +102,8 @@ class Pyfunc:
         if isinstance(model_input, pd.DataFrame):
             model_input = self._restored(model_input)
         context = getattr(sys.modules.get("pyspark"), "TaskContext", None)
-        if context is not None and (task := context.get()) is not None:
+        task = None if context is None else context.get()
+        if task is not None:
             return self._in_udf(model_input, task.getLocalProperty("spark.sql.session.timeZone"))
         return _frame(outputs_of(self._model, model_input), getattr(model_input, "index", None))
 
@@ -141,7 +142,8 @@ class Pyfunc:
             return _frame(outputs | fields)
         if arrays.is_list(last.type.value_type):
             return last.to_pylist()
-        if len(shapes := arrays.shapes(last)) != 1:
+        shapes = arrays.shapes(last)
+        if len(shapes) != 1:
             return frame
         return pd.concat([frame, pd.DataFrame(arrays.to_dense(last, shapes.pop()))], axis=1)
 

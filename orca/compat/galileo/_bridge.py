@@ -1,6 +1,7 @@
 """Adapts a Trainer's Module, hooks and inputs to the engine's operator, callbacks and data."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -34,7 +35,9 @@ class Steps(TrainingOperator):
         """Run ``train_step``."""
         self.outputs = self.config["module"].train_step(batch, self.model, self.optimizer)
         scalars = _scalars(self.outputs)
-        return {**scalars, "train_loss": scalars["loss"]} if "loss" in scalars else scalars
+        if "loss" in scalars:
+            scalars["train_loss"] = scalars["loss"]
+        return scalars
 
     def validate_batch(self, batch: Any, batch_info: dict[str, Any]) -> dict[str, Any]:
         """Run ``evaluate_step`` or ``predict_step``."""
@@ -60,8 +63,8 @@ class Hooks(Callback):
         self.operator = operator
         self._steps = steps
         self.stats: dict[str, Any] = {}
-        fewest = -(-(steps or 0) // options["log_max_times_per_epoch"])
-        self._interval = max(options["log_steps"], fewest)
+        shortest_interval = math.ceil((steps or 0) / options["log_max_times_per_epoch"])
+        self._interval = max(options["log_steps"], shortest_interval)
 
     def fire(self, name: str, *arguments: Any) -> None:
         """Call one method of every hook."""
@@ -117,7 +120,8 @@ class Batches:
             self.steps: int | None = len(self._made)
             self._limit = None
         except TypeError:  # It may be endless.
-            self.steps = self._limit = limit
+            self.steps = limit
+            self._limit = limit
 
     def __iter__(self) -> Iterator[Any]:
         if self._used and isinstance(self._made, Iterator):

@@ -2,7 +2,7 @@
 
 from orca.errors import ClusterError
 
-_PATIENCE_SECONDS = 5
+_TIMEOUT_SECONDS = 5
 
 
 def find_services(server: str, path: str) -> dict[str, bytes]:
@@ -13,9 +13,9 @@ def find_services(server: str, path: str) -> dict[str, bytes]:
         from kazoo.handlers.threading import KazooTimeoutError
     except ImportError:
         raise ImportError("zk_server needs the extra zookeeper: pip install kazoo") from None
-    client = KazooClient(server, timeout=_PATIENCE_SECONDS)
+    client = KazooClient(server, timeout=_TIMEOUT_SECONDS)
     try:
-        client.start(_PATIENCE_SECONDS)
+        client.start(_TIMEOUT_SECONDS)
         names = sorted(client.get_children(path))
         return {name: client.get(f"{path.rstrip('/')}/{name}")[0] for name in names}
     except NoNodeError:

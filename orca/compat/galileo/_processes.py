@@ -23,7 +23,7 @@ from orca.errors import WorkerError
 from orca.learn.pytorch._operator import TrainingOperator
 
 # No driver watches all the machines, so each process needs its own timeout.
-_PATIENCE_SECONDS = 1800
+_TIMEOUT_SECONDS = 1800
 _EXIT_SECONDS = 30
 _CLOSE_SECONDS = 3
 
@@ -51,12 +51,20 @@ class Machines:
             with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
                 probe.connect(self.meeting)  # Sends nothing, but finds the route to the master.
                 address = probe.getsockname()[0]
-            listener = None if rank else socket.create_server(self.meeting, backlog=4096)
+            if rank == 0:
+                listener = socket.create_server(self.meeting, backlog=4096)
         cpus = usable_cpus()
-        spin = self.processes <= cpus
-        return Placement(
-            rank, hosts, address, self.meeting, cpus, gpu, spin, _PATIENCE_SECONDS
-        ), listener
+        placement = Placement(
+            rank=rank,
+            hosts=hosts,
+            address=address,
+            meeting=self.meeting,
+            cores=cpus,
+            gpu=gpu,
+            spin=self.processes <= cpus,
+            patience=_TIMEOUT_SECONDS,
+        )
+        return placement, listener
 
 
 def find_meeting(dist_url: str | None, machines: int) -> Meeting | None:
@@ -93,16 +101,20 @@ class _Processes(LocalProcesses):
 
 @dataclass(frozen=True)
 class _RunWorker(Job[int, tuple[Any, dict[str, Any]] | None]):
+    """Runs a Trainer at a local rank. The first process returns its result and its weights."""
+
     trainer: Any
 
     def run(self, worker: Worker, argument: int) -> tuple[Any, dict[str, Any]] | None:
         result = self.trainer.run_worker(argument)
-        return None if argument else (result, self.trainer.model.cpu().state_dict())
+        if argument != 0:
+            return None
+        return result, self.trainer.model.cpu().state_dict()
 
 
 def spawn(trainer: Any, machines: Machines) -> Any:
     """Call ``run_worker`` in new processes, and load the first one's weights into the model."""
-    settings = Settings(device="cpu", num_workers=machines.processes, timeout=_PATIENCE_SECONDS)
+    settings = Settings(device="cpu", num_workers=machines.processes, timeout=_TIMEOUT_SECONDS)
     backend = _Processes(Recipe(TrainingOperator), settings)
     failed = True
     offset = machines.rank * machines.processes
@@ -120,5 +132,6 @@ def spawn(trainer: Any, machines: Machines) -> Any:
     finally:
         backend.end(force=failed)
     assert first is not None
-    load_weights(trainer.model, first[1])
-    return first[0]
+    result, weights = first
+    load_weights(trainer.model, weights)
+    return result

@@ -88,11 +88,10 @@ class Trainer:
         self.inputs = inputs
         self.module = module or Module()
         self.run_config: dict[str, Any] = {}
+        processes = num_procs_per_shard or torch.cuda.device_count() or usable_cpus()
         self.config: dict[str, Any] = {
             "multiprocessing_distributed": multiprocessing_distributed or world_size > 1,
-            "num_procs_per_shard": num_procs_per_shard
-            or torch.cuda.device_count()
-            or usable_cpus(),
+            "num_procs_per_shard": processes,
             "rank": rank,
             "world_size": world_size,
             "dist_url": dist_url,
@@ -148,7 +147,9 @@ class Trainer:
         meeting = _processes.find_meeting(config["dist_url"], config["world_size"])
         count = config["num_procs_per_shard"] if spawns else 1
         self._machines = _processes.Machines(config["rank"], config["world_size"], count, meeting)
-        return _processes.spawn(self, self._machines) if spawns else self.run_worker(0)
+        if spawns:
+            return _processes.spawn(self, self._machines)
+        return self.run_worker(0)
 
     def run_worker(self, local_rank: int) -> Any:
         """Join the process group, call ``create_client``, and return the result of ``do_<mode>``.
@@ -167,10 +168,16 @@ class Trainer:
             Build(recipe, self._settings, None).run(self._worker, None)
             result = getattr(self, f"do_{self.run_config['mode']}")()
         except BaseException:
-            _processes.close_after_failure(vars(self).pop("_worker"))
+            _processes.close_after_failure(self._detach_worker())
             raise
-        vars(self).pop("_worker").close()
+        self._detach_worker().close()
         return result
+
+    def _detach_worker(self) -> Worker:
+        """Remove the worker and return it, so that a later run can pickle the Trainer."""
+        worker = self._worker
+        del self._worker
+        return worker
 
     def create_client(self) -> None:
         """With ``zk_server``, find the data servers that the inputs get as ``services``."""
@@ -220,9 +227,8 @@ class Trainer:
         with randomness.seeded(randomness.derive(replica.seed, randomness.CREATOR, replica.rank)):
             batches = _bridge.Batches(lambda: self.get_dataset(mode), limit)
         assert isinstance(replica.operator, _bridge.Steps)
-        return Created(lambda _: batches), _bridge.Hooks(
-            self.run_config, replica.operator, batches.steps
-        )
+        hooks = _bridge.Hooks(self.run_config, replica.operator, batches.steps)
+        return Created(lambda _: batches), hooks
 
     def _checkpoint_path(self) -> str:
         return files.join(self.run_config["model_dir"], "checkpoint.pth")
@@ -230,15 +236,19 @@ class Trainer:
     def _restore(self, location: Any) -> dict[str, Any]:
         """Load a checkpoint, which only the master's machine need have."""
         replica = self._worker.replica
-        saved = checkpoint_file.read_as_saved(location) if location and not replica.rank else None
+        saved = None
+        if location and replica.rank == 0:
+            saved = checkpoint_file.read_as_saved(location)
         saved = replica.collective.broadcast(saved)
         if saved is None:
             return {}
         try:
-            state = {"models": [saved["state_dict"]], "optimizers": [saved["optimizer"]]}
-            replica.load_state(
-                checkpoint_file.normalise({**state, "epoch": saved["epoch"]}, location)
-            )
+            state = {
+                "models": [saved["state_dict"]],
+                "optimizers": [saved["optimizer"]],
+                "epoch": saved["epoch"],
+            }
+            replica.load_state(checkpoint_file.normalise(state, location))
         except Exception as error:
             raise CheckpointError(f"{location} does not suit this Trainer: {error!r}") from error
         return dict(saved)
@@ -250,15 +260,18 @@ class Trainer:
         replica.adopt("optimizers", self.get_optimizer())
         replica.set_progress(options["start_epoch"], replica.global_step)
         resumed = self._restore(options["resume"])
-        kept = resumed and files.normalise(options["resume"]) == files.normalise(
+        self._best = math.inf
+        # With save_best_model, only a lower loss may replace the checkpoint that was resumed.
+        if resumed and files.normalise(options["resume"]) == files.normalise(
             self._checkpoint_path()
-        )
-        self._best = resumed["loss"] if kept else math.inf
+        ):
+            self._best = resumed["loss"]
         self._last_epoch = replica.epoch + options["num_epochs"]
         data, hooks = self._prepare("train")
         hooks.fire("on_train_begin")
         plan = FitPlan([hooks], ends=Ends(self._last_epoch), snapshot_seconds=math.inf)
-        Fit(plan, data, BatchOptions("train", 1)).start(self._worker, None)()
+        fit = Fit(plan, data, BatchOptions("train", 1)).start(self._worker, None)
+        fit()
         hooks.fire("on_train_end")
         return hooks.stats
 
@@ -278,20 +291,26 @@ class Trainer:
             due = epoch % options["save_checkpoint_epochs"] == 0 or epoch == self._last_epoch
         if due:
             state = event.snapshot.open()
-            parts = {"state_dict": state["models"][0], "optimizer": state["optimizers"][0]}
-            parts |= {"epoch": epoch, "loss": loss, "format_version": _FORMAT_VERSION}
+            parts = {
+                "state_dict": state["models"][0],
+                "optimizer": state["optimizers"][0],
+                "epoch": epoch,
+                "loss": loss,
+                "format_version": _FORMAT_VERSION,
+            }
             checkpoint_file.write(self._checkpoint_path(), parts)
 
     def _run_through(self, mode: str) -> _bridge.Hooks:
+        """Load the checkpoint if there is one, and evaluate or predict all batches."""
         filesystem, path = files.locate(self._checkpoint_path())
-        self._restore(
-            self.run_config["resume"] or (filesystem.exists(path) and self._checkpoint_path())
-        )
+        location = self.run_config["resume"]
+        if not location and filesystem.exists(path):
+            location = self._checkpoint_path()
+        self._restore(location)
         data, hooks = self._prepare(mode)
         hooks.fire(f"on_{mode}_begin")
-        Evaluate(RunPlan([hooks], {"predicting": mode == "predict"}), data, DefaultInt(1)).run(
-            self._worker, None
-        )
+        plan = RunPlan([hooks], {"predicting": mode == "predict"})
+        Evaluate(plan, data, DefaultInt(1)).run(self._worker, None)
         return hooks
 
     def do_evaluate(self) -> dict[str, Any]:
@@ -305,10 +324,8 @@ class Trainer:
         hooks = self._run_through("predict")
         outputs = hooks.operator.predictions
         hooks.fire("on_predict_end", outputs)
-        ids, embeddings = (
-            torch.cat([each[key] for each in outputs]).numpy() if outputs else np.empty(0)
-            for key in ("ids", "embeddings")
-        )
+        ids = _concatenated(outputs, "ids")
+        embeddings = _concatenated(outputs, "embeddings")
         folder = files.join(self.run_config["model_dir"], "predict_results")
         filesystem, path = files.locate(folder)
         filesystem.makedirs(path, exist_ok=True)
@@ -316,7 +333,14 @@ class Trainer:
         save(ids, embeddings, folder, self.config["global_rank"])
 
 
+def _concatenated(outputs: list[dict[str, torch.Tensor]], key: str) -> np.ndarray:
+    if not outputs:
+        return np.empty(0)
+    return torch.cat([each[key] for each in outputs]).numpy()
+
+
 def _save_arrays(ids: np.ndarray, embeddings: np.ndarray, folder: str, rank: int) -> None:
     for name, values in (("ids", ids), ("embedding", embeddings)):
-        np.save(content := io.BytesIO(), values)
+        content = io.BytesIO()
+        np.save(content, values)
         files.write_whole(files.join(folder, f"{name}_{rank}.npy"), content.getvalue())

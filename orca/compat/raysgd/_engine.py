@@ -89,10 +89,12 @@ class _Cycled(Feed):
             cursor, steps = kept.get("open_pass", (None, None))
             if cursor != replica.cursor.position:
                 steps = self._feed.steps(number, offset)
-            if (step := next(steps, None)) is None:
+            step = next(steps, None)
+            if step is None:  # The data is used up, so its next pass begins.
                 number = number + 1
                 offset = 0
-                step = next(steps := self._feed.steps(number))
+                steps = self._feed.steps(number)
+                step = next(steps)
             replica.cursor.move_to((number, offset + 1))
             kept["open_pass"] = (replica.cursor.position, steps)
             yield step._replace(last=not left)

@@ -28,7 +28,9 @@ def _require_one(model: Any, function: str) -> None:
 
 
 def _step(scheduler: Any, config: dict[str, Any], frequency: str) -> None:
-    for each in as_list(scheduler) if config.get(SCHEDULER_STEP, "batch") == frequency else ():
+    if config.get(SCHEDULER_STEP, "batch") != frequency:
+        return
+    for each in as_list(scheduler):
         if not isinstance(each, ReduceLROnPlateau):
             each.step()
 
@@ -130,7 +132,8 @@ def validate(
             batch_time.update(time.perf_counter() - start)
             start = time.perf_counter()
     return {
-        **dict.fromkeys(["validation_loss", "mean_loss"], float(losses.avg)),
+        "validation_loss": float(losses.avg),
+        "mean_loss": float(losses.avg),
         "mean_accuracy": float(accuracy.avg) if accuracy.count else float("nan"),
         **_counts(losses),
         "batch_time": batch_time.avg,
@@ -146,19 +149,24 @@ def operator_for(train_function: Any, validation_function: Any) -> type[Training
 
     class FunctionOperator(TrainingOperator):
         def _given(self, parts: list[Any]) -> Any:
+            """Return components as the creators gave them: none, one or a list."""
+            if not parts:
+                return None
             several = self._services.container is not None or len(parts) > 1
-            return parts if several and parts else next(iter(parts), None)
+            return parts if several else parts[0]
 
         def train_epoch(self, iterator: Any, info: Any) -> Any:
             models = self._given(self.models)
             optimizers = self._given(self.optimizers)
             schedulers = self._given(self.schedulers)
             arguments = (self.config, models, iterator, self.criterion, optimizers)
-            return (train_function or train)(*arguments, scheduler=schedulers)
+            function = train_function or train
+            return function(*arguments, scheduler=schedulers)
 
         def validate(self, val_iterator: Any, info: Any, metrics: Any = None) -> Any:
             arguments = (self.config, self._given(self.models), val_iterator, self.criterion)
             scheduler = self._given(self.schedulers)
-            return (validation_function or validate)(*arguments, scheduler=scheduler)
+            function = validation_function or validate
+            return function(*arguments, scheduler=scheduler)
 
     return FunctionOperator

@@ -130,6 +130,6 @@ def with_data(
 def _by_role(made: Any) -> dict[str, Any]:
     # A list of two batches is not a (train, validation) pair.
     two = isinstance(made, list | tuple) and len(made) == 2
-    pair = two and (isinstance(made, tuple) or isinstance(made[0], Dataset | DataLoader))
-    train, validation = made if pair else (made, None)
-    return {"train": train, "val": validation}
+    if two and (isinstance(made, tuple) or isinstance(made[0], Dataset | DataLoader)):
+        return {"train": made[0], "val": made[1]}
+    return {"train": made, "val": None}

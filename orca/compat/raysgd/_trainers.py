@@ -78,7 +78,10 @@ class BaseTrainer:
 
         def step(operator: pytorch.TrainingOperator) -> int:
             for scheduler in operator.schedulers:
-                scheduler.step(*[metric] * isinstance(scheduler, ReduceLROnPlateau))
+                if isinstance(scheduler, ReduceLROnPlateau):
+                    scheduler.step(metric)
+                else:
+                    scheduler.step()
             return len(operator.schedulers)
 
         if not self._driver.apply(step)[0]:

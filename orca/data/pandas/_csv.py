@@ -107,7 +107,8 @@ class CsvForm:
         if not isinstance(dtype, Mapping) or isinstance(dtype, defaultdict):
             return True
         typed = {*dtype, *self.options.get("converters", ())}
-        if isinstance(dates := self.options.get("parse_dates"), list):
+        dates = self.options.get("parse_dates")
+        if isinstance(dates, list):
             typed.update(nested.leaves(dates))
         by_place = [name for place, name in enumerate(self.columns or ()) if place in typed]
         return key in typed or key in by_place
@@ -144,14 +145,15 @@ class CsvForm:
             late = self._codes_read_as_numbers(table, frame)
         except (ValueError, TypeError, OverflowError) as error:
             moved = self.preamble - bool(self.header)
-            where = (
-                f" (counting from line {moved + 1})" if moved > 0 and "line" in str(error) else ""
-            )
+            where = ""
+            if moved > 0 and "line" in str(error):
+                where = f" (counting from line {moved + 1})"
             raise DataError(
                 f"Cannot read {name}: {str(error).strip()}{where}. Correct the file, or say how it "
                 "is written with keywords such as sep, decimal, skiprows and dtype."
             ) from None
-        for key in late:
+        if late:
+            key = late.pop()
             raise DataError(
                 f"In {name}, column {key!r} begins with numbers, but has codes with leading zeros "
                 f"further down. Pass dtype={{{key!r}: str}} to keep them, or float for numbers."
@@ -171,7 +173,8 @@ def _restore_whole(frame: pd.DataFrame, text: str, options: dict[str, Any]) -> N
     if not isinstance(typed, Mapping):
         return
     settled = {*typed, *(options.get("converters") or ())}
-    if not (large := [key for key in _numbers.maybe_rounded(frame) if key not in settled]):
+    large = [key for key in _numbers.maybe_rounded(frame) if key not in settled]
+    if not large:
         return
     as_text = {**options, "dtype": {**typed, **dict.fromkeys(large, str)}}
     again = pd.read_csv(io.StringIO(text), **as_text)
@@ -220,7 +223,10 @@ def _split(text: str, separator: str, given: dict[str, Any]) -> list[Row]:
 def _usual_width(rows: list[Row]) -> tuple[int, int]:
     """Return the commonest number of cells, and how many rows have it."""
     counts = Counter(len(cells) for cells, _ in rows)
-    return max(counts.items(), key=lambda item: item[::-1], default=(1, 0))
+    if not counts:
+        return 1, 0
+    commonest = max(counts, key=lambda width: (counts[width], width))
+    return commonest, counts[commonest]
 
 
 def _find_separator(text: str, given: dict[str, Any]) -> str:
@@ -252,10 +258,13 @@ def _find_header(rows: list[Row]) -> int:
     for index, (cells, _) in enumerate(rows[: min(_TITLE_ROWS, len(rows) - 1)]):
         filled = _filled(cells)
         lone = len(filled) == 1 and used > 1 and (filled == [0] or used > 2)
-        if not (lone or len(filled) * 2 <= used > 2 or len(cells) < width - 1):
-            named = not any(_numbers.is_number(cell) for cell in cells)
-            above = (_filled(each) for each, _ in rows[:index])
-            return index if named or all(len(each) == 1 for each in above) else 0
+        half_empty = used > 2 and len(filled) * 2 <= used
+        short = len(cells) < width - 1
+        if lone or half_empty or short:  # It is a part of the title.
+            continue
+        has_no_number = not any(_numbers.is_number(cell) for cell in cells)
+        only_lone_cells_above = all(len(_filled(above)) == 1 for above, _ in rows[:index])
+        return index if has_no_number or only_lone_cells_above else 0
     return 0
 
 
@@ -267,6 +276,7 @@ def sniff(name: str, text: str, whole: bool, given: dict[str, Any]) -> CsvForm:
     if "delimiter" in given:
         given["sep"] = given.pop("delimiter")
     on_top = given.get("header", 0) in (0, "infer") and not {"names", "skiprows"} & set(given)
+    # Whether the user has said where the header is.
     pinned = not on_top or given.pop("header", None) == 0
     form = CsvForm({})
     text = _without_opening_fence(text, given)
@@ -284,7 +294,8 @@ def sniff(name: str, text: str, whole: bool, given: dict[str, Any]) -> CsvForm:
     _set_value_options(form, body, by_spark)
     body = form.unescaped(body)
     rows = _split(body, separator, given) if len(separator) == 1 else []
-    rows = rows if whole or len(rows) < 3 else rows[:-1]
+    if not whole and len(rows) >= 3:  # The sample may end inside its last row.
+        rows = rows[:-1]
     if not rows:
         return form
     names = None

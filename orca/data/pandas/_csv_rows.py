@@ -105,11 +105,8 @@ def is_total(name: str, above: pd.DataFrame, last: pd.Series, label: str) -> boo
     is_category = above.select_dtypes(exclude="number").eq(label).any(axis=None)
     has_odd_gaps = (last.isna() & above.notna().all()).any()
     is_among_numbers = (last[sums.index] == label).any()
-    if (
-        is_category
-        or found.empty
-        or not (has_odd_gaps or is_among_numbers or label != label.lower())
-    ):
+    looks_like_total = has_odd_gaps or is_among_numbers or label != label.lower()
+    if is_category or found.empty or not looks_like_total:
         return False
     raise DataError(
         f"{name} ends in a row labelled {label!r}, whose numbers are not the sums of those above. "

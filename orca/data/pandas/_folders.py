@@ -27,9 +27,8 @@ def texts_of(path: str) -> Texts:
     for folder in path.split("/")[:-1]:
         key, equals, value = folder.partition("=")
         if key and equals:
-            texts[urllib.parse.unquote(key)] = (
-                None if value == _NULL else urllib.parse.unquote(value)
-            )
+            name = urllib.parse.unquote(key)
+            texts[name] = None if value == _NULL else urllib.parse.unquote(value)
     return texts
 
 

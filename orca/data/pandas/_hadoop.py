@@ -52,12 +52,12 @@ def refuse_tables(paths: list[str], formats: Iterable[Format]) -> None:
         folders += ["/".join(parts[:end]) for end in range(len(parts), 2, -1)]
     for folder in dict.fromkeys(folders):
         found = _matches(f"{folder}/{{{logs}}}") if logs else None
-        for table in _table_formats.tables_among(found or [], with_files).values():
-            raise table.refusal(why)
+        tables = list(_table_formats.tables_among(found or [], with_files).values())
+        if tables:
+            raise tables[0].refusal(why)
         # Spark follows a stream's log when it is given just that folder.
-        is_followed = [path.rstrip("/") for path in paths] == [folder] and not glob.has_magic(
-            folder
-        )
+        is_only_path = [path.rstrip("/") for path in paths] == [folder]
+        is_followed = is_only_path and not glob.has_magic(folder)
         if not is_followed and _matches(f"{folder}/{Format.STREAM.value}") is not None:
             raise Table(Format.STREAM, folder).refusal(why)
 

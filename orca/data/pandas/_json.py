@@ -14,7 +14,7 @@ import pandas as pd
 from orca.data.pandas import _listing, _numbers
 from orca.errors import DataError
 
-_BETWEEN = re.compile(r"[\s,]*")
+_VALUE_START = re.compile(r"[^\s,]")
 # A string, or in group 1 an integer that a float may not hold.
 _LONG_INTEGER = re.compile(r'"(?:[^"\\]|\\.)*+"|(?<![\w.+-])(-?\d{16,}+)(?![\w.])')
 # JSON has no such numbers, so Spark writes them in quotes.
@@ -102,7 +102,8 @@ def _restore_row_numbers(frame: pd.DataFrame) -> None:
 
 def _restore_whole(frame: pd.DataFrame, text: str, options: dict[str, Any]) -> None:
     """Read again, as text, the large integers that pandas rounded to floats because of a null."""
-    if not (large := _numbers.maybe_rounded(frame)) or not isinstance(options["dtype"], bool):
+    large = _numbers.maybe_rounded(frame)
+    if not large or not isinstance(options["dtype"], bool):
         return
     quoted = _LONG_INTEGER.sub(lambda match: f'"{match[1]}"' if match[1] else match[0], text)
     again = pd.read_json(io.StringIO(quoted), **{**options, "dtype": False})
@@ -115,8 +116,10 @@ def _restore_whole(frame: pd.DataFrame, text: str, options: dict[str, Any]) -> N
 def _fault(parts: list[str]) -> str | None:
     """Describe the first JSON syntax error in these lines, or return None if there is none."""
     for number, part in enumerate(parts):
+        if not part.strip():
+            continue
         try:
-            json.loads((part.strip() and part) or "0")
+            json.loads(part)
         except json.JSONDecodeError as error:
             near = part[max(error.pos - 20, 0) : error.pos + 20]
             return f"{error.msg} in line {number + error.lineno}, near {near!r}"
@@ -124,10 +127,11 @@ def _fault(parts: list[str]) -> str | None:
 
 
 def _values(text: str) -> Iterator[Any]:
+    """Yield the JSON values that follow each other in a text."""
     decoder = json.JSONDecoder()
-    at = 0
-    while (at := _BETWEEN.match(text, at).end()) < len(text):  # type: ignore[union-attr]
-        value, at = decoder.raw_decode(text, at)
+    end = 0
+    while start := _VALUE_START.search(text, end):
+        value, end = decoder.raw_decode(text, start.start())
         yield value
 
 

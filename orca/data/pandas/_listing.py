@@ -40,9 +40,8 @@ def locations(path: Paths) -> list[str]:
 
 def is_spark_part(location: str) -> bool:
     """Whether a file has the name that Spark gives to a part of its output."""
-    return (
-        re.match(r"part-\d{5,}-(tid-\d+-)?[0-9a-f-]{36}", posixpath.basename(location)) is not None
-    )
+    name = posixpath.basename(location)
+    return re.match(r"part-\d{5,}-(tid-\d+-)?[0-9a-f-]{36}", name) is not None
 
 
 def find(paths: list[str], formats: Iterable[Format]) -> list[File]:
@@ -81,17 +80,19 @@ class _Search:
         self._finder = logs.finders.setdefault(self._filesystem, finder)
 
     def files(self) -> list[File]:
-        matches = [self._path]
-        if self._is_glob:
-            matches = (
-                sorted(self._filesystem.glob(self._path)) if glob.has_magic(self._path) else []
-            )
+        if not self._is_glob:
+            matches = [self._path]
+        elif glob.has_magic(self._path):
+            matches = sorted(self._filesystem.glob(self._path))
+        else:
+            matches = []
         found: dict[str, File] = {}  # With **, a glob matches a folder and also its files.
         for match in matches:
             if self._is_hidden(match):
                 continue
             is_folder = self._filesystem.isdir(match)
-            for file in self._in_folder(match) if is_folder else self._single(match):
+            of_match = self._in_folder(match) if is_folder else self._single(match)
+            for file in of_match:
                 found.setdefault(file.location, file)
         if not found:
             what = "holds no data" if matches else "matches no file"
@@ -111,8 +112,10 @@ class _Search:
         if table is None or self._is_live(table, path):
             if table is not None and table.format is Format.DELTA:
                 yield self._delta_files(table)[path]
-            elif (size := self._filesystem.size(path)) != 0:
-                yield File(self._url(path), size or 0)
+            else:
+                size = self._filesystem.size(path)
+                if size != 0:  # A server may give None.
+                    yield File(self._url(path), size or 0)
         elif not self._is_glob:
             raise table.refusal(f"Its log does not name {path}. Pass the folder instead.")
 

@@ -39,13 +39,15 @@ def find_style(
     name: str, rows: list[list[str]], names: list[str] | None, dtype: Any
 ) -> dict[str, Any]:
     """Return pandas' keywords for a file's numbers, or raise if they can be read two ways."""
+    # Without names, the first row may be a header.
+    body = rows[1:] if not names and len(rows) > 1 else rows
+    # For each column of numbers: the decimal marks that fit it, its characters and an example.
     columns = {}
     for place in range(max(map(len, rows), default=0)):
         key = names[place] if names and place < len(names) else place
         wanted = dtype.get(key) if isinstance(dtype, Mapping) else dtype
         if wanted is not None and pd.api.types.pandas_dtype(wanted).kind not in "fiu":
             continue
-        body = rows if names else rows[1:] or rows  # Without names, the first may be a header.
         cells = {row[place].strip() for row in body if place < len(row)} - MISSING
         marks = {mark for mark, style in _STYLES.items() if all(map(style.fullmatch, cells))}
         if marks and cells:
@@ -61,9 +63,12 @@ def find_style(
             )
         mark = usual if len(marks) == 2 else next(iter(marks))
         # pandas' own thousands keyword would also turn dates such as 01.02.2024 into numbers.
-        if mark != usual or set(text) & set(_SPACES + _MINUS + ".,") - {mark}:
+        unreadable = set(_SPACES + _MINUS + ".,") - {mark}
+        if mark != usual or unreadable & set(text):
             converters[key] = functools.partial(_convert, mark)
-    return {"decimal": usual} | ({"converters": converters} if converters else {})
+    if converters:
+        return {"decimal": usual, "converters": converters}
+    return {"decimal": usual}
 
 
 def _convert(mark: str, cell: str) -> float:

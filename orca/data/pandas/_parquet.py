@@ -162,8 +162,12 @@ class Scan:
         for piece in pieces:  # These are never opened.
             known = ds.scalar(True)
             for name, value in piece.constants.items():
-                if name in self._schema.names:
-                    known &= ds.field(name) == value if value.is_valid else ds.field(name).is_null()
+                if name not in self._schema.names:
+                    continue
+                if value.is_valid:
+                    known &= ds.field(name) == value
+                else:
+                    known &= ds.field(name).is_null()
             fragments.append(parquet.make_fragment(f"/{len(fragments)}", local, known))
         dataset = ds.FileSystemDataset(fragments, self._schema, parquet, local)
         try:
@@ -232,9 +236,9 @@ def _common_schema(pieces: list[Piece], needed: set[str] | None) -> pa.Schema:
     for piece in pieces:
         types = {field.name: field.type for field in piece.schema}
         types.update({name: value.type for name, value in piece.constants.items()})
-        schemas.append(
-            pa.schema([each for each in types.items() if not needed or each[0] in needed])
-        )
+        if needed:
+            types = {name: kind for name, kind in types.items() if name in needed}
+        schemas.append(pa.schema(list(types.items())))
     # Spark's instants have a zone, and the same column from another writer may have none.
     zones = {field.name: field.type.tz for each in schemas for field in each if _has_zone(field)}
     schemas = [pa.schema([_in_zone(field, zones) for field in each]) for each in schemas]

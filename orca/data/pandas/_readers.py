@@ -132,7 +132,8 @@ def _read_text(path: Paths, sniff: Callable, keywords: dict[str, Any]) -> SparkX
             return None
         form = sniff(name, text, sample.whole, given)
         if isinstance(form, _csv.CsvForm):
-            if _are_names(wanted := given.get("usecols")):
+            wanted = given.get("usecols")
+            if _are_names(wanted):
                 only_in_folders = in_folders - set(form.columns or ())
                 form.options["usecols"] = [key for key in wanted if key not in only_in_folders]
                 if wanted and not form.options["usecols"]:  # pandas would then find no rows.
@@ -155,8 +156,7 @@ def _read_text(path: Paths, sniff: Callable, keywords: dict[str, Any]) -> SparkX
     paths = _listing.locations(path)
     if _hadoop.is_needed(paths):
         _hadoop.refuse_tables(paths, [])
-        start = lambda name, stream: (name, _text.read(name, stream, _text.SAMPLE_BYTES))  # noqa: E731
-        samples = dict(_hadoop.each_file(paths, start).take())
+        samples = dict(_hadoop.each_file(paths, _named_sample).take())
         names = sorted(samples)
         folders = [_hadoop.folder_texts(paths, name) for name in names]
         examined = examine_all(names, [samples[name] for name in names], folders)
@@ -165,7 +165,9 @@ def _read_text(path: Paths, sniff: Callable, keywords: dict[str, Any]) -> SparkX
 
         def parse(name: str, stream: IO[bytes]) -> pd.DataFrame | None:
             reading = readings[name]
-            return reading and _in_order(reading.parse(_text.read(name, stream)), order)
+            if reading is None:
+                return None
+            return _in_order(reading.parse(_text.read(name, stream)), order)
 
         frames = _hadoop.each_file(paths, parse)
         return SparkXShards(frames.map(lambda _, shards: (s for s in shards if s is not None)))
@@ -187,6 +189,16 @@ def _read_text(path: Paths, sniff: Callable, keywords: dict[str, Any]) -> SparkX
     return _spread(pieces, read)
 
 
+def _named_sample(name: str, stream: IO[bytes]) -> tuple[str, _text.Sample]:
+    return name, _text.read(name, stream, _text.SAMPLE_BYTES)
+
+
+def _is_wanted(key: str, usecols: Any) -> bool:
+    if usecols is None:
+        return True
+    return bool(usecols(key)) if callable(usecols) else key in usecols
+
+
 def _are_names(usecols: Any) -> TypeGuard[Collection[str]]:
     return isinstance(usecols, list | tuple | set) and all(isinstance(key, str) for key in usecols)
 
@@ -204,7 +216,7 @@ def _add_folder_columns(
             is_number = pd.api.types.is_numeric_dtype(asked)
             types[key] = pa.array(pd.Series([], dtype=asked)).type if is_number else pa.string()
     for key, values in _folders.columns(folders, types).items():
-        if wanted is None or (wanted(key) if callable(wanted) else key in wanted):
+        if _is_wanted(key, wanted):
             for reading, value in zip(readings, values, strict=True):
                 if reading is not None:
                     reading.constants[key] = value
@@ -245,9 +257,8 @@ def _spans(file: _listing.File, reading: _Reading) -> list[tuple[int, int] | Non
     if isinstance(reading.form, _csv.CsvForm):
         tail = _listing.fetch(file.location, (max(file.size - 4096, 0), file.size))
         # Only all rows together show whether the last one is a row of totals.
-        if reading.form.may_end_in_total(
-            _text.decode(file.location, tail, reading.encoding, "replace")
-        ):
+        text = _text.decode(file.location, tail, reading.encoding, "replace")
+        if reading.form.may_end_in_total(text):
             return [None]
     size = max(size, _text.SAMPLE_BYTES)  # The first piece then holds the title and the header.
     return [(start, start + size) for start in range(0, file.size, size)]
@@ -338,7 +349,10 @@ def read_parquet(
     limit = _piece_bytes()
     pieces = []
     for file, piece in itertools.compress(zip(files, whole, strict=True), scan.possible(whole)):
-        pieces += _parquet.row_groups(piece) if limit and file.size > limit else [piece]
+        if limit and file.size > limit:
+            pieces += _parquet.row_groups(piece)
+        else:
+            pieces.append(piece)
     return _spread(pieces or whole[:1], scan.read)
 
 

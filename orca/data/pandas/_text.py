@@ -51,7 +51,9 @@ def read(name: str, file: IO[bytes], size: int = -1) -> Sample:
     try:
         options = {"filename": _only_member(name, file)} if codec == "zip" else {}
         stream = fsspec.compression.compr[codec](file, mode="rb", **options)
-        return Sample(stream.read(size), size < 0 or not stream.read(1), codec is not None)
+        content = stream.read(size)
+        whole = size < 0 or not stream.read(1)
+        return Sample(content, whole, compressed=codec is not None)
     except (EOFError, OSError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
         if codec is None:
             raise
@@ -112,7 +114,9 @@ def decode(name: str, sample: Sample, encoding: str, errors: str = "strict") -> 
     except UnicodeDecodeError as error:
         raise _undecodable(name, encoding, error) from None
     text = text.removeprefix("\ufeff").removesuffix("\x1a")
-    return text if sample.whole or "\n" not in text else text[: text.rfind("\n") + 1]
+    if sample.whole or "\n" not in text:
+        return text
+    return text[: text.rfind("\n") + 1]
 
 
 def _undecodable(name: str, encoding: str, error: UnicodeDecodeError) -> DataError:

@@ -17,11 +17,12 @@ __all__ = [
     "PyTorchRayEstimator",
     "TrainingOperator",
 ]
-__getattr__, __dir__ = lazy.exports(
-    __name__,
-    {
-        **dict.fromkeys(["NUM_SAMPLES", "AverageMeter", "AverageMeterCollection"], "._meters"),
-        **dict.fromkeys(["Estimator", "PyTorchRayEstimator"], "orca._driver.estimator"),
-        "TrainingOperator": "._operator",
-    },
-)
+_HOMES = {
+    "NUM_SAMPLES": "._meters",
+    "AverageMeter": "._meters",
+    "AverageMeterCollection": "._meters",
+    "Estimator": "orca._driver.estimator",
+    "PyTorchRayEstimator": "orca._driver.estimator",
+    "TrainingOperator": "._operator",
+}
+__getattr__, __dir__ = lazy.exports(__name__, _HOMES)

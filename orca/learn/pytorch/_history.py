@@ -1,5 +1,6 @@
 """The History that ``fit`` returns, and its plot."""
 
+import math
 import re
 from typing import TYPE_CHECKING, Any
 
@@ -39,8 +40,10 @@ class History(list[Any]):
 
         rows = []
         for entry in self:
-            by_rank = isinstance(entry, list)
-            rows += [{"rank": r, **each} for r, each in enumerate(entry)] if by_rank else [entry]
+            if isinstance(entry, list):
+                rows += [{"rank": rank, **stats} for rank, stats in enumerate(entry)]
+            else:
+                rows.append(entry)
         return pd.json_normalize(rows)
 
     def plot(self) -> "Figure":
@@ -67,9 +70,10 @@ def draw(history: History, figure: "Figure") -> "Figure":
         counts = key == "rank" or key.endswith(("num_samples", "batch_count"))
         if not counts and not key.startswith(("last_", "profile.")):
             panels.setdefault(re.sub(r"^(train|val)[_/]", "", key), []).append(key)
-    panels |= {"lr": panels.pop("lr")} if "lr" in panels else {}
+    if "lr" in panels:
+        panels["lr"] = panels.pop("lr")  # It comes last.
     columns = max(min(len(panels), 3), 1)
-    rows = max(-(-len(panels) // columns), 1)
+    rows = max(math.ceil(len(panels) / columns), 1)
     figure.set_size_inches(4.2 * columns, 3.2 * rows)
     for place, (title, keys) in enumerate(panels.items(), 1):
         axes = figure.add_subplot(rows, columns, place)

@@ -68,7 +68,9 @@ class Services(Protocol):
 def _parts(kind: str, single: bool = False) -> Any:
     def get(self: "TrainingOperator") -> Any:
         parts = getattr(self._services, kind)
-        return (parts[0] if parts else None) if single else parts
+        if not single:
+            return parts
+        return parts[0] if parts else None
 
     def assign(self: "TrainingOperator", value: Any) -> None:
         self._services.adopt(kind, value)
@@ -164,8 +166,10 @@ class TrainingOperator:
             The prepared components in this order, without a criterion or schedulers left as None.
         """
         given = {"models": models, "optimizers": optimizers}
-        optional = {"criterion": criterion, "schedulers": schedulers}
-        given |= {kind: parts for kind, parts in optional.items() if parts is not None}
+        if criterion is not None:
+            given["criterion"] = criterion
+        if schedulers is not None:
+            given["schedulers"] = schedulers
         return tuple(self._services.adopt(kind, parts) for kind, parts in given.items())
 
     def register_data(self, *, train_loader: Any = None, validation_loader: Any = None) -> None:
@@ -278,6 +282,12 @@ class TrainingOperator:
         """
 
 
+def is_overridden(instance: object, base: type, name: str) -> bool:
+    """Whether an object or a class has another method than ``base`` has under a name."""
+    method = getattr(instance, name)
+    return getattr(method, "__func__", method) is not getattr(base, name)
+
+
 @dataclass(frozen=True)
 class Overrides:
     """Records which parts of TrainingOperator a subclass overrides."""
@@ -299,8 +309,7 @@ class Overrides:
         """Find the overrides of an operator or of an operator class."""
 
         def own(*names: str) -> bool:
-            methods = ((getattr(operator, n), getattr(TrainingOperator, n)) for n in names)
-            return any(getattr(method, "__func__", method) is not base for method, base in methods)
+            return any(is_overridden(operator, TrainingOperator, name) for name in names)
 
         return cls(
             anything=TrainingOperator not in (operator, type(operator)),

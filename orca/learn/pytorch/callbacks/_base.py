@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from orca.learn.pytorch._operator import is_overridden
 from orca.learn.pytorch.callbacks._runner import Runner
 
 
@@ -20,11 +21,8 @@ class SaveRequest(NamedTuple):
 
 
 Save = Callable[[SaveRequest], None]
-HOOKS = [
-    f"{when}_{what}"
-    for when in ("before", "after")
-    for what in ("run", *(f"{m}_{u}" for m in ("train", "val", "pred") for u in ("epoch", "iter")))
-]
+_STAGES = ("run", "train_epoch", "train_iter", "val_epoch", "val_iter", "pred_epoch", "pred_iter")
+HOOKS = [f"{when}_{stage}" for when in ("before", "after") for stage in _STAGES]
 
 
 class Callback:
@@ -218,16 +216,17 @@ def is_idle(callback: Callback) -> bool:
 
 def listens_to(callback: Callback, hook: str) -> bool:
     """Whether a callback uses a per-batch hook. The loop skips those that are unused."""
-    names = (hook, f"{hook.partition('_')[0]}_iter")
-    methods = ((getattr(callback, name), getattr(Callback, name)) for name in names)
-    own = any(getattr(method, "__func__", method) is not base for method, base in methods)
-    return own and not (hook == "after_train_iter" and is_idle(callback))
+    if hook == "after_train_iter" and is_idle(callback):
+        return False
+    when = hook.partition("_")[0]
+    return any(is_overridden(callback, Callback, name) for name in (hook, f"{when}_iter"))
 
 
 def check_callbacks(callbacks: Any) -> list[Callback]:
     """Return ``callbacks`` as a list. Raise for a hook whose name means it would never run."""
-    several = isinstance(callbacks, list | tuple)
-    listed = [] if callbacks is None else list(callbacks) if several else [callbacks]
+    if callbacks is None:
+        return []
+    listed = list(callbacks) if isinstance(callbacks, list | tuple) else [callbacks]
     for callback in listed:
         if not isinstance(callback, Callback):
             raise TypeError(
@@ -246,8 +245,12 @@ def check_callbacks(callbacks: Any) -> list[Callback]:
 def _right_hook(name: str) -> str:
     words = set(name.split("_"))
     when = "after" if words & {"end", "after"} else "before"
-    mode = "val" if words & {"val", "validation", "test", "eval", "evaluate"} else "train"
-    mode = "pred" if words & {"pred", "predict"} else mode
+    if words & {"pred", "predict"}:
+        mode = "pred"
+    elif words & {"val", "validation", "test", "eval", "evaluate"}:
+        mode = "val"
+    else:
+        mode = "train"
     if words & {"batch", "step", "iter"}:
         return f"{when}_{mode}_iter"
     if "epoch" in words or mode != "train":

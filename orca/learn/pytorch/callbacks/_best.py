@@ -178,8 +178,9 @@ class ModelCheckpoint(Callback):
     def after_train_epoch(self, runner: Runner) -> None:
         """Write a checkpoint if epochs are counted and one is due."""
         if self.by_epoch and runner.epochs % abs(self.interval) == 0:
-            rank = _badness(self, runner) if self.monitor else -runner.global_step
-            self._save(runner, runner.epochs, rank)
+            # Without a monitor, the newest is the best.
+            badness = _badness(self, runner) if self.monitor else -runner.global_step
+            self._save(runner, runner.epochs, badness)
 
     def after_run(self, runner: Runner) -> None:
         """Write ``last.ckpt``."""

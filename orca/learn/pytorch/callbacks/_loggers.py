@@ -97,7 +97,9 @@ class _TensorBoardHandler(DriverHandler):
     def _publish(self) -> None:
         self._writer.flush()
         self._published = time.monotonic()
-        for entry in os.scandir(self._draft.name) if self._draft else ():
+        if self._draft is None:
+            return
+        for entry in os.scandir(self._draft.name):
             with open(entry, "rb") as file:
                 files.write_whole(files.join(self._log_dir, entry.name), file.read())
 

@@ -19,13 +19,18 @@ from orca._runtime.log import logger
 from orca.learn.pytorch.callbacks._base import DriverHandler, Save
 
 # By default, MLflow's client retries a dead server for minutes.
-_IMPATIENT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "MLFLOW_HTTP_REQUEST_TIMEOUT": "10"}
+_SHORT_TIMEOUTS = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "MLFLOW_HTTP_REQUEST_TIMEOUT": "10"}
 # Environment variables are global to the process, and a search's trials log from several threads.
 _variables = threading.RLock()
 _PAUSE_SECONDS = 30.0
 _SHOWN = str | numbers.Number | os.PathLike | enum.Enum | datetime.date | datetime.timedelta
 _KEY_LENGTH = 250
 _VALUE_LENGTH = 500
+
+
+def _unset(variables: dict[str, str]) -> dict[str, str]:
+    """Return the variables that the user has not set."""
+    return {name: value for name, value in variables.items() if name not in os.environ}
 
 
 def _key(name: str) -> str:
@@ -71,8 +76,12 @@ class MLflowHandler(DriverHandler):
 
     def begin(self, config: dict[str, Any], arguments: dict[str, Any]) -> None:
         """Log the parameters. An argument named like a config key gets the prefix ``fit.``."""
-        named = {f"fit.{k}" if k in config else k: v for k, v in arguments.items() if v is not None}
-        with self._forgiving():
+        named = {}
+        for key, value in arguments.items():
+            if value is not None:
+                name = f"fit.{key}" if key in config else key
+                named[name] = value
+        with self._tolerating_failure():
             self._parameters = dict(_flat(redaction.hide(named | config)))
         self._send()
 
@@ -83,12 +92,10 @@ class MLflowHandler(DriverHandler):
             self._send()
 
     @contextlib.contextmanager
-    def _forgiving(self) -> Iterator[None]:
+    def _tolerating_failure(self) -> Iterator[None]:
+        """Call MLflow with short timeouts, and turn a failure into one warning."""
         try:
-            with (
-                _variables,
-                environment.variables({k: v for k, v in _IMPATIENT.items() if k not in os.environ}),
-            ):
+            with _variables, environment.variables(_unset(_SHORT_TIMEOUTS)):
                 yield
         except Exception as error:
             self._next_try = time.monotonic() + _PAUSE_SECONDS
@@ -98,7 +105,7 @@ class MLflowHandler(DriverHandler):
 
     def _send(self) -> None:
         mlflow = self._mlflow
-        with self._forgiving():
+        with self._tolerating_failure():
             run = mlflow.active_run() or mlflow.start_run(**self._new_run)
             while self._metrics:
                 step, values = self._metrics[0]
@@ -120,5 +127,5 @@ class MLflowHandler(DriverHandler):
         if lacking:
             logger.warning("The MLflow run lacks %s. The result is whole.", " and ".join(lacking))
         if self._own_run:
-            with self._forgiving():
+            with self._tolerating_failure():
                 self._mlflow.end_run("FINISHED" if succeeded else "FAILED")

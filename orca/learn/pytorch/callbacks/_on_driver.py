@@ -33,6 +33,7 @@ class DriverCallback(Callback):
         if not callable(function):
             raise TypeError(f"DriverCallback takes a function f(epoch_stats), not {function!r}.")
         hooks = [name for name in vars(Callback) if name.startswith(("before_", "after_"))]
-        for name in (n for n in hooks if getattr(type(self), n) is not getattr(Callback, n)):
-            raise TypeError(f"A DriverCallback's {name} would never run. Put it in a Callback.")
+        for name in hooks:
+            if getattr(type(self), name) is not getattr(Callback, name):
+                raise TypeError(f"A DriverCallback's {name} would never run. Put it in a Callback.")
         self.function = function
