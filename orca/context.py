@@ -49,7 +49,7 @@ def init_orca_context(
     Returns:
         The SparkContext, or None on Spark Connect.
 
-    Example:
+    Examples:
         >>> from orca import init_orca_context, stop_orca_context
         >>> sc = init_orca_context(cores=2, memory="1g")
         >>> sc.master
@@ -109,7 +109,7 @@ def stop_orca_context() -> None:
 
     It is safe to call more than once, and runs automatically when the program ends.
 
-    Example:
+    Examples:
         >>> from orca import init_orca_context, stop_orca_context
         >>> sc = init_orca_context(cores=2)
         >>> stop_orca_context()
@@ -157,7 +157,7 @@ class OrcaContext(metaclass=_Settings):
             the default, splits large files and can use Spark's file systems. ``"pandas"`` reads
             each file whole, through fsspec.
 
-    Example:
+    Examples:
         >>> from orca import OrcaContext
         >>> OrcaContext.get_spark_session().range(3).count()
         3

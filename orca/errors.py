@@ -6,7 +6,7 @@ __all__ = ["CheckpointError", "ClusterError", "DataError", "OrcaError", "WorkerE
 class OrcaError(Exception):
     """The base class of orca's errors.
 
-    Example:
+    Examples:
         >>> from orca.errors import DataError, OrcaError
         >>> issubclass(DataError, OrcaError)
         True

@@ -98,7 +98,7 @@ def test_every_public_function_and_class_has_a_docstring_with_an_example():
         is_exception = inspect.isclass(each) and issubclass(each, Exception)
         if not each.__doc__:
             faults.append(f"{each.__name__} has no docstring")
-        elif not is_exception and not re.search(r"Example:\n +>>> ", each.__doc__):
+        elif not is_exception and not re.search(r"Examples:\n +>>> ", each.__doc__):
             faults.append(f"{each.__name__} has no example")
     assert faults == []
 
@@ -143,4 +143,4 @@ def test_the_manual_shows_every_public_function_and_class():
 
 
 def test_examples_have_one_heading():
-    assert [path.name for path in SOURCES if "Examples:" in path.read_text()] == []
+    assert [path.name for path in SOURCES if "Example:" in path.read_text()] == []

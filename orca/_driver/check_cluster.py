@@ -39,7 +39,7 @@ def check_cluster(**keywords: Any) -> dict[str, Any]:
         The report as a dict. ``"problems"`` lists each problem with its remedy, and ``"ok"`` is
             True if there are none. It contains no authentication token.
 
-    Example:
+    Examples:
         >>> import orca
         >>> spark = orca.OrcaContext.get_spark_session()
         >>> report = orca.check_cluster(backend="local")

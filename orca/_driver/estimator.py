@@ -44,7 +44,7 @@ _CREATOR_NAMES = {name: f"{name}_creator" for name in ("model", "optimizer", "lo
 class Estimator:
     """Creates estimators. Start with ``from_torch`` or ``from_lightning``.
 
-    Example:
+    Examples:
         >>> import pandas as pd
         >>> from torch import nn
         >>> from orca.learn.pytorch import Estimator
@@ -159,7 +159,7 @@ class Estimator:
         Returns:
             The estimator. Use it in a ``with`` block, or call ``shutdown`` to release its workers.
 
-        Example:
+        Examples:
             >>> import pandas as pd
             >>> import torch
             >>> from orca.learn.pytorch import Estimator
@@ -230,7 +230,7 @@ class PyTorchRayEstimator(Estimator):
         **keywords: The arguments of ``Estimator.from_torch``, whose first three are called
             ``model_creator``, ``optimizer_creator`` and ``loss_creator`` here.
 
-    Example:
+    Examples:
         >>> import pandas as pd
         >>> from torch import nn, optim
         >>> from orca.learn.pytorch import PyTorchRayEstimator
@@ -337,7 +337,7 @@ class PyTorchRayEstimator(Estimator):
         Returns:
             A list with one dict of statistics per epoch. It also has ``to_pandas`` and ``plot``.
 
-        Example:
+        Examples:
             >>> import pandas as pd
             >>> from torch import nn
             >>> from orca.learn.pytorch import Estimator
@@ -402,7 +402,7 @@ class PyTorchRayEstimator(Estimator):
         Returns:
             A dict with ``val_loss``, ``num_samples`` and the value of each metric.
 
-        Example:
+        Examples:
             >>> import pandas as pd
             >>> from torch import nn
             >>> from orca.learn.pytorch import Estimator
@@ -455,7 +455,7 @@ class PyTorchRayEstimator(Estimator):
                 ``"probability"`` and ``"predicted_label"``. If the input was a Spark DataFrame,
                 ``to_spark_df()`` turns the result into one.
 
-        Example:
+        Examples:
             >>> import numpy as np
             >>> from torch import nn
             >>> from orca.learn.pytorch import Estimator
@@ -581,7 +581,7 @@ class PyTorchRayEstimator(Estimator):
         Returns:
             The path or URL that was given.
 
-        Example:
+        Examples:
             >>> from torch import nn
             >>> from orca.learn.pytorch import Estimator
             >>> with Estimator.from_torch(model=nn.Linear(4, 2), backend="local") as first:

@@ -36,7 +36,7 @@ def load_model(path: files.Location) -> "TrainedModel":
     Returns:
         The model, ready to predict without Spark or Ray.
 
-    Example:
+    Examples:
         >>> import pandas as pd
         >>> import orca
         >>> from orca.learn.pytorch import Estimator
@@ -63,7 +63,7 @@ class TrainedModel:
 
     Get one from ``orca.load_model``.
 
-    Example:
+    Examples:
         >>> import pandas as pd
         >>> from torch import nn
         >>> import orca

@@ -54,7 +54,7 @@ class AutoEstimator:
     Create one with ``from_torch``. The rows are sent to the workers once, and all trials reuse
     them.
 
-    Example:
+    Examples:
         >>> import pandas as pd
         >>> from torch import nn
         >>> from orca.automl import AutoEstimator, hp

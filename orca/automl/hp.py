@@ -2,7 +2,7 @@
 
 Each function returns a domain, from which every trial draws its own value.
 
-Example:
+Examples:
     >>> from orca.automl import hp
     >>> search_space = {
     ...     "lr": hp.loguniform(1e-4, 1e-1),
@@ -43,7 +43,7 @@ def uniform(lower: float, upper: float) -> _Domain:
         lower: The lower bound.
         upper: The upper bound.
 
-    Example:
+    Examples:
         >>> from orca.automl import hp
         >>> search_space = {"dropout": hp.uniform(0.0, 0.5)}
     """
@@ -58,7 +58,7 @@ def quniform(lower: float, upper: float, q: float) -> _Domain:
         upper: The upper bound, inclusive.
         q: The step between values.
 
-    Example:
+    Examples:
         >>> from orca.automl import hp
         >>> search_space = {"dropout": hp.quniform(0.0, 0.3, 0.1)}  # 0.0, 0.1, 0.2 or 0.3
     """
@@ -73,7 +73,7 @@ def loguniform(lower: float, upper: float, base: float = 10) -> _Domain:
         upper: The upper bound.
         base: The base of the logarithm. It does not change the distribution.
 
-    Example:
+    Examples:
         >>> from orca.automl import hp
         >>> search_space = {"lr": hp.loguniform(1e-4, 1e-1)}
     """
@@ -89,7 +89,7 @@ def qloguniform(lower: float, upper: float, q: float, base: float = 10) -> _Doma
         q: The step between values.
         base: The base of the logarithm. It does not change the distribution.
 
-    Example:
+    Examples:
         >>> from orca.automl import hp
         >>> search_space = {"width": hp.qloguniform(16, 1024, 16)}
     """
@@ -103,7 +103,7 @@ def randn(mean: float = 0.0, std: float = 1.0) -> _Domain:
         mean: The mean.
         std: The standard deviation.
 
-    Example:
+    Examples:
         >>> from orca.automl import hp
         >>> search_space = {"bias": hp.randn(0.0, 0.1)}
     """
@@ -118,7 +118,7 @@ def qrandn(mean: float, std: float, q: float) -> _Domain:
         std: The standard deviation.
         q: The step between values.
 
-    Example:
+    Examples:
         >>> from orca.automl import hp
         >>> search_space = {"margin": hp.qrandn(1.0, 0.2, 0.1)}
     """
@@ -132,7 +132,7 @@ def randint(lower: int, upper: int) -> _Domain:
         lower: The lower bound, inclusive.
         upper: The upper bound, exclusive.
 
-    Example:
+    Examples:
         >>> from orca.automl import hp
         >>> search_space = {"depth": hp.randint(1, 4)}  # 1, 2 or 3
     """
@@ -150,7 +150,7 @@ def qrandint(lower: int, upper: int, q: int = 1) -> _Domain:
         upper: The upper bound. Unlike in ``randint``, it is inclusive.
         q: The step between values.
 
-    Example:
+    Examples:
         >>> from orca.automl import hp
         >>> search_space = {"width": hp.qrandint(32, 96, 32)}  # 32, 64 or 96
     """
@@ -164,7 +164,7 @@ def choice(categories: Iterable[Any]) -> _Domain:
     Args:
         categories: The values to choose from, which may be of any type.
 
-    Example:
+    Examples:
         >>> from orca.automl import hp
         >>> search_space = {"activation": hp.choice(["relu", "tanh"])}
     """
@@ -179,7 +179,7 @@ def choice_n(categories: Iterable[Any], min_items: int, max_items: int) -> _Doma
         min_items: The fewest values to draw.
         max_items: The most values to draw.
 
-    Example:
+    Examples:
         >>> from orca.automl import hp
         >>> search_space = {"augmentations": hp.choice_n(["flip", "crop", "blur"], 1, 2)}
     """
@@ -193,7 +193,7 @@ def sample_from(func: Callable[..., Any]) -> _Domain:
         func: A function ``f(spec)``. ``spec.config`` holds the other values, by key and as
             attributes. If it returns a domain, the value is drawn from that.
 
-    Example:
+    Examples:
         >>> from orca.automl import hp
         >>> search_space = {
         ...     "depth": hp.randint(1, 4),
@@ -209,7 +209,7 @@ def grid_search(values: Iterable[Any]) -> _Domain:
     Args:
         values: The values to try.
 
-    Example:
+    Examples:
         >>> from orca.automl import hp
         >>> search_space = {"lr": hp.grid_search([0.01, 0.1])}  # Both are tried.
     """

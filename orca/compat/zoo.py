@@ -37,7 +37,7 @@ class PyTorchTrainer:
         use_tqdm: Whether to show a progress bar.
         scheduler_step_freq: When the scheduler steps: ``"batch"``, ``"epoch"`` or ``"manual"``.
 
-    Example:
+    Examples:
         >>> from torch import nn, optim
         >>> from orca import OrcaContext
         >>> from orca.compat.raysgd import LinearDataset
@@ -113,7 +113,7 @@ class PyTorchRayEstimatorWrapper:
         metrics: The metrics to report in addition to ``val_accuracy``.
         **keywords: The other keywords of ``PyTorchRayEstimator``, such as ``model_creator``.
 
-    Example:
+    Examples:
         >>> from torch import nn, optim
         >>> from orca.compat.raysgd import LinearDataset
         >>> from orca.compat.zoo import PyTorchRayEstimatorWrapper

@@ -28,7 +28,7 @@ class WorkerCache:
         data: A Spark DataFrame or SparkXShards. Other tables are accepted, but read on each use.
         columns: The top-level columns to keep. By default all are kept.
 
-    Example:
+    Examples:
         >>> from torch import nn
         >>> from orca import OrcaContext
         >>> from orca.data import WorkerCache

@@ -13,7 +13,7 @@ class LocalXShards(XShards):
 
     Only ``to_spark_df``, and the methods that need it, such as ``merge``, start Spark.
 
-    Example:
+    Examples:
         >>> import pandas as pd
         >>> from torch import nn
         >>> from orca.learn.pytorch import Estimator

@@ -36,7 +36,7 @@ class TableMethods:
     def to_spark_df(self) -> DataFrame:
         """Return the rows of pandas or dict shards as a Spark DataFrame.
 
-        Example:
+        Examples:
             >>> from orca import OrcaContext
             >>> from orca.data import SparkXShards
             >>> shards = SparkXShards.from_spark_df(OrcaContext.get_spark_session().range(2))
@@ -68,7 +68,7 @@ class TableMethods:
         Returns:
             SparkXShards of pandas frames.
 
-        Example:
+        Examples:
             >>> import pandas as pd
             >>> from orca.data import XShards
             >>> users = XShards.partition(pd.DataFrame({"id": [1, 2], "age": [30, 40]}), 1)
@@ -97,7 +97,7 @@ class TableMethods:
         Returns:
             SparkXShards of pandas frames. The new columns have Spark's names, like ``sum(price)``.
 
-        Example:
+        Examples:
             >>> import pandas as pd
             >>> from orca.data import XShards
             >>> orders = XShards.partition(pd.DataFrame({"user": [1, 1], "price": [2, 3]}), 1)
@@ -122,7 +122,7 @@ class TableMethods:
             SparkXShards of pandas frames. They are cached, because Spark would otherwise divide the
                 rows into different shards on each use.
 
-        Example:
+        Examples:
             >>> import pandas as pd
             >>> from orca.data import XShards
             >>> shards = XShards.partition(pd.DataFrame({"a": [2, 3, 1]}), 1)
@@ -153,7 +153,7 @@ class TableMethods:
     def deduplicates(self) -> Any:
         """Return SparkXShards without duplicate rows, in no particular order.
 
-        Example:
+        Examples:
             >>> import pandas as pd
             >>> from orca.data import XShards
             >>> len(XShards.partition(pd.DataFrame({"a": [1, 2, 1]}), 2).deduplicates())
@@ -170,7 +170,7 @@ class TableMethods:
         Returns:
             A pandas frame of strings, whose column ``summary`` names the statistic in each row.
 
-        Example:
+        Examples:
             >>> import pandas as pd
             >>> from orca.data import XShards
             >>> XShards.partition(pd.DataFrame({"a": [1, 3]}), 1).describe().head(2)
@@ -188,7 +188,7 @@ class TableMethods:
         Args:
             col_name: The name of the column.
 
-        Example:
+        Examples:
             >>> import pandas as pd
             >>> from orca.data import XShards
             >>> print(XShards.partition(pd.DataFrame({"a": [1, 3, 2]}), 2).max_values("a"))
@@ -208,7 +208,7 @@ class TableMethods:
         Returns:
             A pandas frame with each column's name in ``col``, and its count in ``total``.
 
-        Example:
+        Examples:
             >>> import pandas as pd
             >>> from orca.data import XShards
             >>> XShards.partition(pd.DataFrame({"a": [1, None]}), 1).get_null_sum()
@@ -232,7 +232,7 @@ class TableMethods:
     def drop_missing_value(self) -> Self:
         """Return the shards without the *columns* that have a null in any shard.
 
-        Example:
+        Examples:
             >>> import pandas as pd
             >>> from orca.data import XShards
             >>> shards = XShards.partition(pd.DataFrame({"a": [1, None], "b": [3, 4]}), 1)
@@ -260,7 +260,7 @@ class TableMethods:
         Returns:
             XShards of dicts ``{"x": ..., "y": ...}``.
 
-        Example:
+        Examples:
             >>> import pandas as pd
             >>> from orca.data import XShards
             >>> shards = XShards.partition(pd.DataFrame({"a": [1], "b": [2], "label": [0]}))

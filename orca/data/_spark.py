@@ -35,7 +35,7 @@ class SharedValue:
     Args:
         data: Any object that can be pickled.
 
-    Example:
+    Examples:
         >>> from orca import OrcaContext
         >>> from orca.data import SharedValue, SparkXShards
         >>> shards = SparkXShards.from_spark_df(OrcaContext.get_spark_session().range(1))

@@ -38,7 +38,7 @@ class XShards(TableMethods):
 
     ``len(shards)`` counts the rows of all shards, and ``shards[key]`` indexes each shard.
 
-    Example:
+    Examples:
         >>> import pandas as pd
         >>> from orca.data import XShards
         >>> shards = XShards.partition(pd.DataFrame({"a": [1, 2, 3]}), 2)
@@ -64,7 +64,7 @@ class XShards(TableMethods):
         Returns:
             SparkXShards. Each shard has the structure of ``data``.
 
-        Example:
+        Examples:
             >>> import numpy as np
             >>> from orca.data import XShards
             >>> XShards.partition({"x": np.arange(4)}, 2).collect()
@@ -122,7 +122,7 @@ class XShards(TableMethods):
         Args:
             n: The number of shards, not of rows.
 
-        Example:
+        Examples:
             >>> import numpy as np
             >>> from orca.data import XShards
             >>> XShards.partition(np.arange(4), 2).take(1)
@@ -160,7 +160,7 @@ class XShards(TableMethods):
         Returns:
             XShards of the function's results.
 
-        Example:
+        Examples:
             >>> import numpy as np
             >>> from orca.data import XShards
             >>> shards = XShards.partition(np.arange(4), 2)
@@ -215,7 +215,7 @@ class XShards(TableMethods):
         Returns:
             XShards in which the rows of each partition form one shard.
 
-        Example:
+        Examples:
             >>> import numpy as np
             >>> from orca.data import XShards
             >>> XShards.partition(np.arange(4), 2).repartition(1).collect()
@@ -256,7 +256,7 @@ class XShards(TableMethods):
         Returns:
             XShards with one shard for each partition that gets rows.
 
-        Example:
+        Examples:
             >>> import pandas as pd
             >>> from orca.data import XShards
             >>> shards = XShards.partition(pd.DataFrame({"user": [7, 7, 7]}), 2)
@@ -288,7 +288,7 @@ class XShards(TableMethods):
         Returns:
             One XShards for each item, or ``[self]`` if the shards are not tuples or lists.
 
-        Example:
+        Examples:
             >>> import numpy as np
             >>> from orca.data import XShards
             >>> x, y = XShards.partition((np.arange(2), np.ones(2)), 1).split()
@@ -319,7 +319,7 @@ class XShards(TableMethods):
         Returns:
             XShards of ``(shard, other_shard)`` tuples.
 
-        Example:
+        Examples:
             >>> import numpy as np
             >>> from orca.data import XShards
             >>> x = XShards.partition(np.arange(2), 1)
@@ -359,7 +359,7 @@ class XShards(TableMethods):
     def unique(self) -> np.ndarray | pd.api.extensions.ExtensionArray:
         """Return the distinct values of shards that are pandas Series, in order of appearance.
 
-        Example:
+        Examples:
             >>> import pandas as pd
             >>> from orca.data import XShards
             >>> XShards.partition(pd.DataFrame({"a": [3, 1, 3]}), 2)["a"].unique()
@@ -381,7 +381,7 @@ class XShards(TableMethods):
         Args:
             cols: The column to keep, or a list of columns.
 
-        Example:
+        Examples:
             >>> import pandas as pd
             >>> from orca.data import XShards
             >>> XShards.partition(pd.DataFrame({"a": [1], "b": [2]})).select("b").first()
@@ -409,7 +409,7 @@ class XShards(TableMethods):
         Returns:
             XShards that give the same rows on every use, as long as these shards do.
 
-        Example:
+        Examples:
             >>> import pandas as pd
             >>> from orca.data import XShards
             >>> len(XShards.partition(pd.DataFrame({"a": range(8)}), 2).sample(0.5))
@@ -453,7 +453,7 @@ class XShards(TableMethods):
         Returns:
             XShards with one dict ``{"x": ..., "y": ...}`` of float32 arrays for each partition.
 
-        Example:
+        Examples:
             >>> import numpy as np
             >>> from orca.data import XShards
             >>> rows = XShards.partition(np.array([[1, 2, 0]]))
@@ -469,7 +469,7 @@ class XShards(TableMethods):
         Args:
             n: The number of rows.
 
-        Example:
+        Examples:
             >>> import pandas as pd
             >>> from orca.data import XShards
             >>> XShards.partition(pd.DataFrame({"a": [5, 6, 7]}), 2).head(1)
@@ -498,7 +498,7 @@ class XShards(TableMethods):
         Args:
             axis: 0 appends the shards' rows. 1 puts the shards side by side, aligned by index.
 
-        Example:
+        Examples:
             >>> import pandas as pd
             >>> from orca.data import XShards
             >>> XShards.partition(pd.DataFrame({"a": [5, 6]}), 2).concat_to_pdf()
@@ -533,7 +533,7 @@ class XShards(TableMethods):
         Returns:
             These shards.
 
-        Example:
+        Examples:
             >>> import numpy as np
             >>> from orca.data import XShards
             >>> _ = XShards.partition(np.arange(2), 1).save_pickle("saved")
@@ -550,7 +550,7 @@ class SparkXShards(XShards):
     Args:
         rdd: An RDD. Each of its elements becomes a shard.
 
-    Example:
+    Examples:
         >>> from orca import OrcaContext
         >>> from orca.data import SparkXShards
         >>> rdd = OrcaContext.get_spark_context().parallelize([[1, 2], [3]], 2)
@@ -582,7 +582,7 @@ class SparkXShards(XShards):
         Returns:
             SparkXShards with one pandas frame for each partition that has rows.
 
-        Example:
+        Examples:
             >>> from orca import OrcaContext
             >>> from orca.data import SparkXShards
             >>> df = OrcaContext.get_spark_session().range(4, numPartitions=2)

@@ -61,7 +61,7 @@ class StringIndexer(_Transformer):
     Args:
         inputCol: A column name or a list of names. Each column gets its own ids.
 
-    Example:
+    Examples:
         >>> from orca import OrcaContext
         >>> from orca.data import SparkXShards
         >>> from orca.data.transformer import StringIndexer
@@ -286,7 +286,7 @@ class MinMaxScaler(_Scaler):
         inputCol: A column of numbers or of arrays, or a list of such columns.
         outputCol: The name of the new column.
 
-    Example:
+    Examples:
         >>> import pandas as pd
         >>> from orca.data import XShards
         >>> from orca.data.transformer import MinMaxScaler
@@ -326,7 +326,7 @@ class StandardScaler(_Scaler):
         inputCol: A column of numbers or of arrays, or a list of such columns.
         outputCol: The name of the new column.
 
-    Example:
+    Examples:
         >>> import pandas as pd
         >>> from orca.data import XShards
         >>> from orca.data.transformer import StandardScaler

@@ -21,7 +21,7 @@ def spark_df_to_pd_sparkxshards(df: DataFrame) -> SparkXShards:
     Returns:
         SparkXShards with one pandas frame for each partition that has rows.
 
-    Example:
+    Examples:
         >>> from orca import OrcaContext
         >>> from orca.data.utils import spark_df_to_pd_sparkxshards
         >>> len(spark_df_to_pd_sparkxshards(OrcaContext.get_spark_session().range(3)))

@@ -54,7 +54,7 @@ __all__ = [
 class MAE(_OnTensors):
     """The mean absolute error over all elements.
 
-    Example:
+    Examples:
         >>> from torch import tensor
         >>> from orca.learn.metrics import MAE
         >>> metric = MAE()
@@ -73,7 +73,7 @@ class MAE(_OnTensors):
 class MSE(_OnTensors):
     """The mean squared error over all elements.
 
-    Example:
+    Examples:
         >>> from torch import tensor
         >>> from orca.learn.metrics import MSE
         >>> metric = MSE()
@@ -92,7 +92,7 @@ class MSE(_OnTensors):
 class RMSE(MSE):
     """The root mean squared error. With several outputs, it is the mean of their RMSEs.
 
-    Example:
+    Examples:
         >>> from torch import tensor
         >>> from orca.learn.metrics import RMSE
         >>> metric = RMSE()
@@ -115,7 +115,7 @@ class RMSE(MSE):
 class R2(_OnTensors):
     """The share of the labels' variance that is explained, averaged over the outputs.
 
-    Example:
+    Examples:
         >>> from torch import tensor
         >>> from orca.learn.metrics import R2
         >>> metric = R2()
@@ -163,7 +163,7 @@ class OnAllRows(_Metric):
             it gets only the second class's probability.
         output: For a model with several outputs, the key or position of the one to measure.
 
-    Example:
+    Examples:
         >>> from torch import tensor
         >>> from orca.learn.metrics import OnAllRows
         >>> metric = OnAllRows(lambda y_true, y_pred: abs(y_true - y_pred).max())
@@ -223,7 +223,7 @@ class Poisson(_OnTensors):
 
     The output is the rate, or its logarithm if the loss is a ``PoissonNLLLoss`` with ``log_input``.
 
-    Example:
+    Examples:
         >>> from torch import tensor
         >>> from orca.learn.metrics import Poisson
         >>> metric = Poisson()
@@ -249,7 +249,7 @@ class Accuracy(_Classifier):
 
     The prediction is the highest of several scores, or whether a single one exceeds ``threshold``.
 
-    Example:
+    Examples:
         >>> from torch import tensor
         >>> from orca.learn.metrics import Accuracy
         >>> metric = Accuracy()
@@ -265,7 +265,7 @@ class Accuracy(_Classifier):
 class SparseCategoricalAccuracy(Accuracy):
     """Accuracy for labels that are class indices.
 
-    Example:
+    Examples:
         >>> from torch import tensor
         >>> from orca.learn.metrics import SparseCategoricalAccuracy
         >>> metric = SparseCategoricalAccuracy()
@@ -278,7 +278,7 @@ class SparseCategoricalAccuracy(Accuracy):
 class CategoricalAccuracy(Accuracy):
     """Accuracy for one-hot labels.
 
-    Example:
+    Examples:
         >>> from torch import tensor
         >>> from orca.learn.metrics import CategoricalAccuracy
         >>> metric = CategoricalAccuracy()
@@ -291,7 +291,7 @@ class CategoricalAccuracy(Accuracy):
 class BinaryAccuracy(_classifier.OnElements):
     """The share of scores that are on the same side of ``threshold`` as their 0 or 1 label.
 
-    Example:
+    Examples:
         >>> from torch import tensor
         >>> from orca.learn.metrics import BinaryAccuracy
         >>> metric = BinaryAccuracy(from_logits=False)
@@ -308,7 +308,7 @@ class BinaryAccuracy(_classifier.OnElements):
 class Top5Accuracy(_Classifier):
     """The share of rows whose label is among the five highest scores.
 
-    Example:
+    Examples:
         >>> from torch import tensor
         >>> from orca.learn.metrics import Top5Accuracy
         >>> metric = Top5Accuracy()
@@ -327,7 +327,7 @@ class Top5Accuracy(_Classifier):
 class BinaryCrossEntropy(_classifier.OnElements):
     """The mean binary cross-entropy over all elements.
 
-    Example:
+    Examples:
         >>> from torch import tensor
         >>> from orca.learn.metrics import BinaryCrossEntropy
         >>> metric = BinaryCrossEntropy(from_logits=False)
@@ -348,7 +348,7 @@ class BinaryCrossEntropy(_classifier.OnElements):
 class CategoricalCrossEntropy(_classifier.OnDistributions):
     """The mean cross-entropy, for labels that are one-hot or probabilities.
 
-    Example:
+    Examples:
         >>> from torch import tensor
         >>> from orca.learn.metrics import CategoricalCrossEntropy
         >>> metric = CategoricalCrossEntropy(from_logits=False)
@@ -364,7 +364,7 @@ class CategoricalCrossEntropy(_classifier.OnDistributions):
 class SparseCategoricalCrossEntropy(_Classifier):
     """The mean cross-entropy, for labels that are class indices.
 
-    Example:
+    Examples:
         >>> from torch import tensor
         >>> from orca.learn.metrics import SparseCategoricalCrossEntropy
         >>> metric = SparseCategoricalCrossEntropy(from_logits=False)
@@ -384,7 +384,7 @@ class SparseCategoricalCrossEntropy(_Classifier):
 class KLDivergence(_classifier.OnDistributions):
     """The Kullback-Leibler divergence: each row's ``sum(label * log(label / p))``, averaged.
 
-    Example:
+    Examples:
         >>> from torch import tensor
         >>> from orca.learn.metrics import KLDivergence
         >>> metric = KLDivergence(from_logits=False)
@@ -422,7 +422,7 @@ class Precision(_FromCounts):
 
     It is binary for one or two scores per row, and otherwise the macro average over the classes.
 
-    Example:
+    Examples:
         >>> from torch import tensor
         >>> from orca.learn.metrics import Precision
         >>> metric = Precision(from_logits=False)
@@ -440,7 +440,7 @@ class Recall(_FromCounts):
 
     It is binary for one or two scores per row, and otherwise the macro average over the classes.
 
-    Example:
+    Examples:
         >>> from torch import tensor
         >>> from orca.learn.metrics import Recall
         >>> metric = Recall(from_logits=False)
@@ -458,7 +458,7 @@ class F1Score(_FromCounts):
 
     It is binary for one or two scores per row, and otherwise the macro average over the classes.
 
-    Example:
+    Examples:
         >>> from torch import tensor
         >>> from orca.learn.metrics import F1Score
         >>> metric = F1Score(from_logits=False)
@@ -474,7 +474,7 @@ class F1Score(_FromCounts):
 class AUC(_Classifier):
     """The area under the ROC curve: binary, or the macro average of each class against the rest.
 
-    Example:
+    Examples:
         >>> from torch import tensor
         >>> from orca.learn.metrics import AUC
         >>> metric = AUC()
@@ -508,7 +508,7 @@ class AUC(_Classifier):
 class AveragePrecision(AUC):
     """The mean precision at each positive row's score: binary, or the mean over the classes.
 
-    Example:
+    Examples:
         >>> from torch import tensor
         >>> from orca.learn.metrics import AveragePrecision
         >>> metric = AveragePrecision()
@@ -528,7 +528,7 @@ class NDCG(_Ranking):
 
     It is a group's relevance, discounted by position, as a fraction of that of the best order.
 
-    Example:
+    Examples:
         >>> from torch import tensor
         >>> from orca.learn.metrics import NDCG
         >>> metric = NDCG(k=2)
@@ -555,7 +555,7 @@ class MRR(_Ranking):
 
     A group counts as 0 if that row is not among its ``k`` highest scores.
 
-    Example:
+    Examples:
         >>> from torch import tensor
         >>> from orca.learn.metrics import MRR
         >>> metric = MRR()
@@ -571,7 +571,7 @@ class MRR(_Ranking):
 class HitRate(_Ranking):
     """The share of groups with a relevant row among their ``k`` highest scores.
 
-    Example:
+    Examples:
         >>> from torch import tensor
         >>> from orca.learn.metrics import HitRate
         >>> metric = HitRate(k=2)

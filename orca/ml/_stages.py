@@ -94,7 +94,7 @@ class TorchEstimator(ml.Estimator, _Columns, HasWeightCol, HasValidationIndicato
         callbacks: As for an estimator's ``fit``, such as ``EarlyStopping``.
         metrics: As for ``Estimator.from_torch``. They need ``validationIndicatorCol``.
 
-    Example:
+    Examples:
         >>> from torch import nn
         >>> from orca import OrcaContext
         >>> from orca.ml import TorchEstimator
@@ -226,7 +226,7 @@ class TorchModel(ml.Model, _Columns, Persistent):
         module: The trained module. It is kept as the attribute ``module``.
         from_logits: For classification, whether the module gives logits rather than probabilities.
 
-    Example:
+    Examples:
         >>> from torch import nn
         >>> from orca import OrcaContext
         >>> from orca.ml import TorchModel

@@ -36,7 +36,7 @@ def log_model(model: Any, name: str = "model", **keywords: Any) -> Any:
     Returns:
         MLflow's ``ModelInfo``.
 
-    Example:
+    Examples:
         >>> import mlflow
         >>> import pandas as pd
         >>> from torch import nn
@@ -65,7 +65,7 @@ def save_model(model: Any, path: files.Location, **keywords: Any) -> None:
         path: The folder, which must be new.
         **keywords: Keywords of ``mlflow.pyfunc.save_model``, such as ``input_example``.
 
-    Example:
+    Examples:
         >>> import os
         >>> import pandas as pd
         >>> from torch import nn, optim

@@ -30,7 +30,7 @@ class TableEncoder:
         train_unseen: Whether an estimator replaces a few ids in the training rows with the ids
             for unseen and null values, so that the model learns embeddings for those too.
 
-    Example:
+    Examples:
         >>> import pandas as pd
         >>> from orca.table import TableEncoder
         >>> rows = pd.DataFrame({"age": [20, 30, 40], "city": ["Oslo", "Rome", "Rome"]})

@@ -35,7 +35,7 @@ class TableInput(nn.Module):
     Attributes:
         out_features: The width of the output.
 
-    Example:
+    Examples:
         >>> import pandas as pd
         >>> import torch
         >>> from orca.table import TableEncoder, TableInput

@@ -33,7 +33,7 @@ class TableNet(nn.Module, UnboundedOutput):
     form that the loss expects: in the label's own units for most losses, and as a logarithm for
     ``nn.PoissonNLLLoss``.
 
-    Example:
+    Examples:
         >>> import pandas as pd
         >>> from orca.learn.pytorch import Estimator
         >>> from orca.table import TableEncoder, TableNet

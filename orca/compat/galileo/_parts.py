@@ -10,7 +10,7 @@ class BaseInputs:
         config: Your own settings, kept as ``config``. The Trainer adds the keywords of the run to
             it before it asks for batches.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from orca.compat.galileo import BaseInputs
         >>> class Inputs(BaseInputs):
@@ -45,7 +45,7 @@ class Module:
     By default ``model(inputs)`` must return a dict: scalars, including ``loss``, for training and
     evaluation, and ``ids`` and ``embeddings`` for prediction.
 
-    Example:
+    Examples:
         >>> from orca.compat.galileo import Module
         >>> class Embed(Module):
         ...     def predict_step(self, inputs, model):
@@ -92,7 +92,7 @@ class Module:
 class BaseHook:
     """The base class of the Trainer's ``hooks``. Override any method. It runs in every process.
 
-    Example:
+    Examples:
         >>> from orca.compat.galileo import BaseHook
         >>> class PrintLoss(BaseHook):
         ...     def on_epoch_end(self, outputs):

@@ -48,7 +48,7 @@ class Trainer:
         zk_server: The ZooKeeper server in which the graph's data servers are registered.
         zk_path: The ZooKeeper path under which they are registered.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from orca.compat.galileo import Trainer
         >>> class Model(torch.nn.Linear):

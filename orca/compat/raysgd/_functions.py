@@ -57,7 +57,7 @@ def train(
         A dict with ``train_loss``, the mean ``batch_time`` and ``data_time`` in seconds, and the
             number of rows as both ``num_samples`` and ``batch_processed``.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from orca.compat.raysgd import train
         >>> model = torch.nn.Linear(1, 1)
@@ -109,7 +109,7 @@ def validate(
             ``num_samples`` and ``batch_processed``, ``batch_time``, and ``mean_accuracy``, which is
             NaN unless the model gives class scores.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from orca.compat.raysgd import validate
         >>> batches = [(torch.ones(4, 1), torch.zeros(4, 1))]

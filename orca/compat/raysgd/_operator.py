@@ -20,7 +20,7 @@ class LinearDataset(TensorDataset):
         b: The intercept.
         size: The number of pairs.
 
-    Example:
+    Examples:
         >>> from orca.compat.raysgd import LinearDataset
         >>> LinearDataset(2, 5, size=10)[1]
         (tensor([1.]), tensor([7.]))
@@ -35,7 +35,7 @@ class LinearDataset(TensorDataset):
 class TrainingOperator(pytorch.TrainingOperator):
     """orca's ``TrainingOperator``, with RaySGD's ``from_creators`` added.
 
-    Example:
+    Examples:
         >>> from torch import nn, optim
         >>> from orca.compat.raysgd import LinearDataset, TrainingOperator
         >>> from orca.learn.pytorch import Estimator
@@ -73,7 +73,7 @@ class TrainingOperator(pytorch.TrainingOperator):
             A subclass whose ``setup`` calls the creators and registers their results. Pass it as
                 ``training_operator_cls``.
 
-        Example:
+        Examples:
             >>> from torch import nn, optim
             >>> from orca.compat.raysgd import TrainingOperator
             >>> operator_cls = TrainingOperator.from_creators(

@@ -139,7 +139,7 @@ class TorchTrainer(BaseTrainer):
         use_tqdm: Whether to show a progress bar.
         scheduler_step_freq: When the scheduler steps: ``"batch"``, ``"epoch"`` or ``"manual"``.
 
-    Example:
+    Examples:
         >>> from torch import nn, optim
         >>> from orca import OrcaContext
         >>> from orca.compat.raysgd import LinearDataset, TorchTrainer
@@ -311,7 +311,7 @@ class PyTorchTrainer(BaseTrainer):
         use_fp16: Whether to use mixed precision: bf16 on a CPU, and fp16 on a GPU.
         scheduler_step_freq: When the scheduler steps: ``"batch"``, ``"epoch"`` or ``"manual"``.
 
-    Example:
+    Examples:
         >>> from torch import nn, optim
         >>> from orca.compat.raysgd import LinearDataset, PyTorchTrainer
         >>> trainer = PyTorchTrainer(

@@ -38,7 +38,7 @@ def read_csv(file_path: Paths, **kwargs: Any) -> SparkXShards:
     Returns:
         SparkXShards with a pandas frame for each file, or several for a large file.
 
-    Example:
+    Examples:
         >>> from pathlib import Path
         >>> from orca.data.pandas import read_csv
         >>> _ = Path("prices.csv").write_text("item;price\\ntea;1,5\\n")
@@ -63,7 +63,7 @@ def read_json(file_path: Paths, **kwargs: Any) -> SparkXShards:
     Returns:
         SparkXShards with a pandas frame for each file, or several for a large file.
 
-    Example:
+    Examples:
         >>> from pathlib import Path
         >>> from orca.data.pandas import read_json
         >>> _ = Path("users.json").write_text('[{"zip": "02139", "age": 30}]')
@@ -323,7 +323,7 @@ def read_parquet(
     Returns:
         SparkXShards with a pandas frame for each file, or for each row group of a large file.
 
-    Example:
+    Examples:
         >>> import pandas as pd
         >>> from orca.data.pandas import read_parquet
         >>> pd.DataFrame({"year": [2019, 2021]}).to_parquet("years.parquet")

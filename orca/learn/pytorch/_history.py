@@ -18,7 +18,7 @@ class History(list[Any]):
         best_epoch: The ``epoch`` that was best by EarlyStopping's monitor, or else by
             ``val_loss``. None if there is neither.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> from torch import nn
         >>> from orca.learn.pytorch import Estimator

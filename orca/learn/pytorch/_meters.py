@@ -30,7 +30,7 @@ class AverageMeter:
         sum: The weighted sum of all values.
         count: The sum of the weights.
 
-    Example:
+    Examples:
         >>> from orca.learn.pytorch import AverageMeter
         >>> meter = AverageMeter()
         >>> meter.update(1.0, n=3)
@@ -72,7 +72,7 @@ class AverageMeter:
 class AverageMeterCollection:
     """Keeps a running average for each key of the dicts that it is given.
 
-    Example:
+    Examples:
         >>> from orca.learn.pytorch import AverageMeterCollection
         >>> meters = AverageMeterCollection()
         >>> meters.update({"loss": 1.0}, n=3)
@@ -121,7 +121,7 @@ class AverageMeterCollection:
 class Timers:
     """An operator's named stopwatches. With ``profile=True``, the statistics have their means.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> from torch import nn
         >>> from orca.learn.pytorch import Estimator, TrainingOperator

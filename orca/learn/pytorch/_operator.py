@@ -88,7 +88,7 @@ class TrainingOperator:
     Custom code must run the same backward passes on every rank. A rank that has no rows left is
     given a borrowed batch, whose gradients, buffer updates and meter updates are discarded.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> from torch import nn
         >>> from orca.learn.pytorch import Estimator, TrainingOperator

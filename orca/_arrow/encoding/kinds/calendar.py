@@ -21,7 +21,7 @@ class Calendar(Kind):
     Args:
         zone: The time zone. None uses the Spark session's zone when the encoder is fitted.
 
-    Example:
+    Examples:
         >>> import pandas as pd
         >>> from orca.table import Calendar, TableEncoder
         >>> rows = pd.DataFrame({"at": pd.date_range("2026-01-01", periods=3, tz="UTC")})

@@ -21,7 +21,7 @@ class Categorical(Kind):
         max_categories: The most values that get their own id. None uses the encoder's setting.
         share: Another column to share a vocabulary with. It is built from the values of both.
 
-    Example:
+    Examples:
         >>> import pandas as pd
         >>> from orca.table import Categorical, TableEncoder
         >>> rows = pd.DataFrame({"zip": [10115, 10115, 80331]})

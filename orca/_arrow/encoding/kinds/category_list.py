@@ -26,7 +26,7 @@ class CategoryList(Kind):
         length: The number of ids in each encoded row.
         share: Another column to share a vocabulary with. It is built from the values of both.
 
-    Example:
+    Examples:
         >>> import pandas as pd
         >>> from orca.table import CategoryList, TableEncoder
         >>> rows = pd.DataFrame({"tags": [["new", "sale"], ["new"]]})

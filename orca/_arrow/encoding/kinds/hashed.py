@@ -24,7 +24,7 @@ class Hashed(Kind):
     Args:
         buckets: The number of ids to spread the values over.
 
-    Example:
+    Examples:
         >>> import pandas as pd
         >>> from orca.table import Hashed, TableEncoder
         >>> rows = pd.DataFrame({"url": ["/home", "/cart"]})

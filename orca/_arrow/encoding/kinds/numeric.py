@@ -18,7 +18,7 @@ class Numeric(Kind):
 
     Null, NaN and infinity become 0, and set a flag.
 
-    Example:
+    Examples:
         >>> import pandas as pd
         >>> from orca.table import Numeric, TableEncoder
         >>> rows = pd.DataFrame({"age": ["20", "30", "40"]})

@@ -9,7 +9,7 @@ from orca._arrow.encoding.kinds.base import Codec, Kind, codec_for
 class Passthrough(Kind):
     """Leaves a column unencoded. The model gets it by name, as it would without an encoder.
 
-    Example:
+    Examples:
         >>> import pandas as pd
         >>> from orca.table import Passthrough, TableEncoder
         >>> rows = pd.DataFrame({"age": [20, 30], "review": ["Good", "Too small"]})

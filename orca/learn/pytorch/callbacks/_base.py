@@ -32,7 +32,7 @@ class Callback:
     the call. Attributes that hold plain values and change during ``fit`` are kept in its
     snapshots.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> from torch import nn
         >>> from orca.learn.pytorch import Estimator

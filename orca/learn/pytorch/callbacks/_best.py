@@ -50,7 +50,7 @@ class EarlyStopping(Callback):
         restore_best: End with the weights of the best epoch, even if the epochs run out first.
             After an error or Ctrl-C, the estimator holds its last snapshot instead.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> from torch import nn
         >>> from orca.learn.pytorch import Estimator
@@ -122,7 +122,7 @@ class ModelCheckpoint(Callback):
         mode: ``"min"`` or ``"max"``. None infers it from the metric.
         keep: How many files of this ``fit`` to keep: the best with ``monitor``, else the newest.
 
-    Example:
+    Examples:
         >>> import os
         >>> import numpy as np
         >>> from torch import nn

@@ -55,7 +55,7 @@ class TensorBoardCallback(_Logger):
         freq: ``"epoch"``, ``"batch"`` or a number of steps. The last two also write rank 0's
             loss that often, as ``batch_loss``.
 
-    Example:
+    Examples:
         >>> from orca.learn.pytorch.callbacks import TensorBoardCallback
         >>> callbacks = [TensorBoardCallback("logs", freq=100)]  # Pass these to fit.
     """
@@ -116,7 +116,7 @@ class MLflowCallback(_Logger):
     It uses the active run, or starts a new one. Parameters that the run already has are left
     unchanged. If MLflow fails, orca logs a warning and training continues.
 
-    Example:
+    Examples:
         >>> from orca.learn.pytorch.callbacks import MLflowCallback
         >>> callbacks = [MLflowCallback()]  # Pass these to fit.
     """

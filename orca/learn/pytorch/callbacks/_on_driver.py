@@ -15,7 +15,7 @@ class DriverCallback(Callback):
         function: A function ``f(epoch_stats)``. If it returns True, the fit ends. If it raises,
             the fit ends and then raises that error.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> from torch import nn
         >>> from orca.learn.pytorch import Estimator

@@ -61,7 +61,7 @@ class Runner:
         epoch_stats: The statistics of the pass that has just ended, over all workers.
         stop: Set it to True on any worker to end ``fit`` on all.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> from torch import nn
         >>> from orca.learn.pytorch import Estimator
