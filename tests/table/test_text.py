@@ -1,5 +1,7 @@
 """Text that holds numbers or dates, and categories that are spelled in several ways."""
 
+import warnings
+
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -105,14 +107,16 @@ def test_numbers_that_two_readings_fit_are_refused(texts, doubt):
         encode(texts, min_count=5)
 
 
-@pytest.mark.filterwarnings("ignore:.*no value that occurs 5 times")  # As codes, none does.
 @pytest.mark.parametrize("last", ["7", "007"])
 def test_all_rows_decide_how_text_is_read_in_any_order(last):
     pieces = [[str(number % 100) for number in range(200)], ["", None], [last]]
     # Batches of different schemas are never joined, so each is looked at by itself.
     shards = [pa.record_batch([each], ["c"], metadata={"n": str(len(each))}) for each in pieces]
-    forwards = TableEncoder().fit(LocalXShards(shards))
-    assert learnt(forwards) == learnt(TableEncoder().fit(LocalXShards(shards[::-1])))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*no value that occurs 5 times")  # As a code, none does.
+        forwards = TableEncoder().fit(LocalXShards(shards))
+        backwards = TableEncoder().fit(LocalXShards(shards[::-1]))
+    assert learnt(forwards) == learnt(backwards)
     assert forwards.describe().kind[0] == {"7": "Numeric", "007": "Categorical"}[last]
 
 
