@@ -83,6 +83,14 @@ class Codec(Generic[K]):
         """Return a default kind, resized to fit rows of these shapes."""
         return self.kind
 
+    def grown(self, old: "FittedColumn", new: "FittedColumn") -> "FittedColumn":
+        """Return a column's statistics after a later ``fit``.
+
+        ``new`` is what a fresh fit of the later rows gives, with the same kind. The result must
+        keep the scale and the ``id_counts`` of ``old``, on which the trained weights depend.
+        """
+        return old
+
     def id_counts(self, column: "FittedColumn", vocabulary: Vocabulary | None) -> list[int]:
         """Return the number of ids in each column that this one adds to ``categories``."""
         return []
