@@ -22,7 +22,7 @@ CATEGORIES_KEY = b"orca.categories"
 
 @dataclass(frozen=True)
 class Selection:
-    """The feature, label, weight and group columns, named as the user named them."""
+    """The feature, label, weight, group and time columns, named as the user named them."""
 
     features: Columns | None = None
     labels: Columns | None = None
@@ -46,16 +46,24 @@ class Selection:
     # The names of the values inside a column, in the order of training: those of an assembled ML
     # vector, or the columns of a pandas frame that is a shard's x or y.
     slots: dict[str, list[str]] = field(default_factory=dict)
+    # The column by which the rows are cut in time. Once they are cut, it is None.
+    time: str | None = None
 
     @property
     def extra_columns(self) -> list[str]:
-        """The weight and group columns, which stay with the rows but are not model inputs."""
-        return names_in([self.weight, self.group])
+        """The weight, group and time columns, which stay with the rows but need not be inputs."""
+        return names_in([self.weight, self.group, self.time])
 
     @property
     def names(self) -> list[str]:
         """The names of all selected columns, in order and without duplicates."""
         return names_in([self.features, self.labels, self.extra_columns])
+
+    def uses(self, name: str) -> bool:
+        """Whether a delivered column is selected, also where only shards name the features."""
+        if self.features is None and (self.rest or name in ("x", "y")):
+            return True
+        return name in self.names
 
     def completed(self, find: "Finder[Any]") -> "Selection":
         """Check the selection against a table, and fill in the features if ``rest`` is set."""
@@ -63,7 +71,7 @@ class Selection:
         if not self.rest or self.features is not None:
             return self
         names = [name for name, _ in find.fields]
-        taken = {names[find(name)[0]] for name in self.names}
+        taken = {names[find(name)[0]] for name in replace(self, time=None).names}
         # Row numbers often follow the label, as when the positives were appended to the negatives.
         index = stored_index.by_name(names)
         if find.schema is not None:

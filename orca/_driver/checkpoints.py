@@ -12,6 +12,7 @@ from orca._model.replica import Replica
 from orca._model.settings import Recipe
 from orca._model.snapshot import Snapshot
 from orca._training.protocol import Ends
+from orca.data import _times
 from orca.errors import CheckpointError
 
 
@@ -19,6 +20,8 @@ def storable_entry(entry: Any) -> Any:
     """Return an epoch's statistics without the values that a checkpoint cannot store."""
     if isinstance(entry, list):
         return list(map(storable_entry, entry))
+    if "cutoff" in entry:
+        entry = {**entry, "cutoff": _times.to_state(entry["cutoff"])}
     return {key: value for key, value in entry.items() if checkpoint_file.can_hold(value)}
 
 

@@ -75,7 +75,7 @@ def with_labels(state: State, data: Any, selection: Selection, holds_out: bool) 
     if selection.group is None and wanted and has_columns:
         return dataclasses.replace(selection, group=state.selection.group)
     if selection.group is not None and has_columns and not (wanted or selection.rest):
-        warn("group_col has no effect without a ranking metric, or a share to hold out.")
+        warn("group_col has no effect without a ranking metric, or a random share to hold out.")
     return selection
 
 

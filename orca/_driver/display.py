@@ -33,6 +33,7 @@ def _is_watched() -> bool:
 
 def _headline(stats: Stats, *others: str) -> str:
     """Format an epoch's statistics as one line, leaving out the keys in ``others``."""
+    others = (*others, "cutoff")
     shown = {
         key: value
         for key, value in stats.items()

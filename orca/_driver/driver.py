@@ -25,7 +25,7 @@ from orca._driver import (
     run_files,
 )
 from orca._driver.display import Display
-from orca._driver.fit_data import FitData
+from orca._driver.fit_data import FitData, ValidationData, for_retry
 from orca._driver.history_state import BestEpochRule
 from orca._driver.identity import Parts
 from orca._driver.output import OutputFolder
@@ -45,6 +45,7 @@ from orca._workers.backends.group import Group
 from orca._workers.jobs.base import Apply, TakeSnapshot
 from orca._workers.jobs.calls import Evaluate, Fit
 from orca._workers.jobs.identity import DescribeReplica
+from orca.data._times import Time
 from orca.data._xshards import XShards
 from orca.errors import CheckpointError
 from orca.learn.pytorch._history import History
@@ -79,7 +80,7 @@ class Driver:
     def fit(
         self,
         data: Source,
-        validation: Source | float | None,
+        validation: ValidationData | None,
         plan: RunPlan,
         *,
         epochs: int,
@@ -91,9 +92,9 @@ class Driver:
     ) -> History:
         """Train the model, and continue from the latest snapshot whenever a worker is lost.
 
-        ``validation`` is a separate source, or the fraction of ``data`` to hold out.
+        ``validation`` is a separate source, or says which rows of ``data`` to hold out.
         """
-        validation_source = None if isinstance(validation, float) else validation
+        validation_source = validation if isinstance(validation, Source) else None
         config = self.state.recipe.config if data.is_shards else {}
         options = {key: config[key] for key in LOADER_KEYS if config.get(key) not in (None, 0)}
         batching = BatchOptions.of(
@@ -140,7 +141,9 @@ class Driver:
                             if not ends.reached(*self.state.progress):
                                 _require_writable(folders)
                         run.has_begun = True
-                        rows, held_out, run.sample = delivered.prepare(group, self.state)
+                        prepared = delivered.prepare(group, self.state)
+                        rows, held_out, run.sample, run.cutoff = prepared
+                        validation = for_retry(validation, run.cutoff)
                         self.supervisor.build(group)
                         if folders and not self.state.run.structure:
                             self.state.record_structure(self._structure(group))
@@ -325,10 +328,19 @@ class _Fit:
         # Whether the fit's identity is recorded, so that a retry need not compute it again.
         self.has_begun = False
         self.sample = RowSample()
+        self.cutoff: Time | None = None
 
     def whole(self, saved: Saved) -> Saved:
-        """Return the event with the frozen weights that the worker did not send again."""
-        return dataclasses.replace(saved, snapshot=self._state.receive(saved.snapshot))
+        """Return the event with the cutoff, and the frozen weights that were not sent again."""
+        saved = dataclasses.replace(saved, snapshot=self._state.receive(saved.snapshot))
+        if self.cutoff is None or saved.stats is None:
+            return saved
+        cutoff = {"cutoff": self.cutoff}
+        stats = saved.stats | cutoff
+        if isinstance(saved.entry, list):
+            by_rank = [each | cutoff for each in saved.entry]
+            return dataclasses.replace(saved, entry=by_rank, stats=stats)
+        return dataclasses.replace(saved, entry=stats, stats=stats)
 
     def take(self, saved: Saved) -> None:
         """Record a snapshot and its statistics, and write a checkpoint to ``model_dir``."""

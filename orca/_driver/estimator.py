@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 from orca._arrow.selection import Selection
 from orca._driver import columns, construction, description
 from orca._driver.driver import Driver
+from orca._driver.fit_data import ValidationData
 from orca._driver.output import output_for
 from orca._driver.sources.choice import require_dataframe, source_for
 from orca._driver.sources.sources import CreatorSource, Source
@@ -24,6 +25,7 @@ from orca._runtime.arguments import (
 )
 from orca._training.lightning.checkpoints import read_checkpoint
 from orca._training.protocol import RunPlan
+from orca.data._latest import Latest
 from orca.data._xshards import XShards
 from orca.errors import CheckpointError
 from orca.learn.pytorch._history import History
@@ -322,8 +324,8 @@ class PyTorchRayEstimator(Estimator):
                 ``forward``'s keyword to columns. The columns of an inner list are joined into one
                 tensor. With an encoder, this lists the raw columns, and defaults to all of them.
             label_cols: The columns that are the labels, in the same forms as ``feature_cols``.
-            validation_data: The data to evaluate after each epoch, or the fraction of ``data``
-                to hold out for that.
+            validation_data: The data to evaluate after each epoch, or what to hold out of
+                ``data`` for that: a fraction, or the latest rows as ``orca.data.Latest``.
             callbacks: Instances of Callback.
             max_steps: Stop after this many optimizer steps, unless the epochs end first.
             weight_col: A column that weights each row's loss.
@@ -513,21 +515,28 @@ class PyTorchRayEstimator(Estimator):
 
     def _sources(
         self, data: Any, validation: Any, features: Any, labels: Any, weight: Any, group: Any
-    ) -> tuple[Source, Source | float | None]:
+    ) -> tuple[Source, ValidationData | None]:
         state = self._driver.state
         selection = columns.select(state, features, labels, weight, group, features is not None)
         holds_out = isinstance(validation, numbers.Real)
         selection = columns.with_labels(state, data, selection, holds_out)
         if validation is not None:
             columns.require_groups(state, selection)
+        if isinstance(validation, Latest):
+            selection = dataclasses.replace(selection, time=validation.column)
         source = self._source(data, selection)
         if selection.rest:
             selection = dataclasses.replace(selection, features=source.selection.features)
         columns.check_for_fit(state, selection)
         if isinstance(validation, numbers.Real):
             return source, _share(validation, source)
-        if validation is None:
-            return source, None
+        if isinstance(validation, Latest) and isinstance(source, CreatorSource):
+            raise ValueError(
+                f"A cut by {validation.column!r} needs rows with columns, and a data creator gives "
+                "batches. Pass a DataFrame, a pandas frame or another table."
+            )
+        if validation is None or isinstance(validation, Latest):
+            return source, validation
         with concerning("validation_data", TypeError):
             return source, self._source(validation, selection)
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from orca._training.protocol import Stats
+from orca.data import _times
 from orca.learn._metric_base import Metric, higher_is_better
 from orca.learn.pytorch._history import History
 from orca.learn.pytorch.callbacks._base import Callback
@@ -89,7 +90,16 @@ class HistoryState:
         rest = saved["chronicle"]
         best = rest["best"] and Best(*rest["best"])
         earlier_best = rest["earlier_best"] and Best(*rest["earlier_best"])
-        return cls(list(saved["history"]), best, rest["earlier"], earlier_best)
+        entries = list(map(_from_stored, saved["history"]))
+        return cls(entries, best, list(map(_from_stored, rest["earlier"])), earlier_best)
+
+
+def _from_stored(entry: Any) -> Any:
+    if isinstance(entry, list):
+        return list(map(_from_stored, entry))
+    if "cutoff" in entry:
+        return {**entry, "cutoff": _times.from_state(entry["cutoff"])}
+    return entry
 
 
 def _history(entries: list[Any], best: Best | None) -> History:

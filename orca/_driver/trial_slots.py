@@ -10,7 +10,7 @@ from typing import TypeVar
 from orca._batches.feeds.feed import BatchOptions
 from orca._batches.feeds.identity import RowSample
 from orca._driver.driver import Driver
-from orca._driver.fit_data import FitData
+from orca._driver.fit_data import FitData, ValidationData
 from orca._driver.identity import Parts
 from orca._driver.sources.sources import CreatorSource, Source
 from orca._driver.state import State
@@ -38,7 +38,7 @@ class SearchData:
     """
 
     def __init__(
-        self, state: State, data: Source, validation: Source | float, identifies: bool
+        self, state: State, data: Source, validation: ValidationData, identifies: bool
     ) -> None:
         """If ``identifies``, the rows are read once more for their fingerprints."""
         self.state = state
@@ -96,6 +96,7 @@ class SearchData:
             self.fingerprints = delivered.fingerprints(group)
         prepared = delivered.prepare(group, state)
         self.sample = prepared.sample
+        self.held_out.cutoff = prepared.cutoff
         self._is_encoder_fitted = True
         for role, rows in (("train", prepared.rows), ("validation", prepared.validation)):
             if isinstance(rows, Rows):

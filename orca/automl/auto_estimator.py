@@ -184,8 +184,8 @@ class AutoEstimator:
         Args:
             data: Any data that an estimator's ``fit`` accepts, or a pair of arrays ``(x, y)``.
             epochs: The most epochs that a trial trains for.
-            validation_data: The data that scores the trials, or the fraction of ``data`` to hold
-                out for that. It is required.
+            validation_data: The data that scores the trials, or what to hold out of ``data`` for
+                that: a fraction, or the latest rows as ``orca.data.Latest``. It is required.
             metric: The score to optimise: a name such as ``"auc"``, a metric, or a function
                 ``f(y_true, y_pred)``. The default is ``"val_loss"``.
             metric_mode: ``"min"`` or ``"max"``. None infers it from the metric.

@@ -6,11 +6,13 @@ from orca._runtime import lazy
 
 if TYPE_CHECKING:
     from orca.data._cache import WorkerCache
+    from orca.data._latest import Latest
     from orca.data._spark import SharedValue, SparkXShards
     from orca.data._xshards import XShards
 
-__all__ = ["SharedValue", "SparkXShards", "WorkerCache", "XShards"]
+__all__ = ["Latest", "SharedValue", "SparkXShards", "WorkerCache", "XShards"]
 _HOMES = {
+    "Latest": "._latest",
     "SharedValue": "._spark",
     "SparkXShards": "._spark",
     "WorkerCache": "._cache",

@@ -103,6 +103,13 @@ class Task:
     def _vocabulary(self) -> Vocabulary:
         return Vocabulary(self.classes, np.ones(len(self.classes), np.int64), 0, 0)
 
+    def are_new(self, name: str, labels: pa.Array) -> np.ndarray:
+        """Return which labels are of the classes' type, and neither null nor a known class."""
+        if values.family(self.classes.type) != values.family(labels.type):
+            return np.zeros(len(labels), bool)
+        is_present: np.ndarray = values.plain(labels).is_valid().to_numpy(zero_copy_only=False)
+        return is_present & (self._vocabulary.ids(name, labels) < counts.FIRST)
+
     def indices(self, name: str, labels: pa.Array) -> pa.Array:
         """Return each row's class index, or raise for a label that is not a known class."""
         families = values.family(self.classes.type), values.family(labels.type)

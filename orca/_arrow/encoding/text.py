@@ -59,16 +59,17 @@ def to_numbers(name: str, texts: pa.Array) -> pa.Array:
     return _cast(name, cleaned(texts), pa.float64(), _A_NUMBER)
 
 
-def to_times(name: str, texts: pa.Array) -> tuple[pa.Array, pa.Array]:
-    """Return the whole seconds of the rows without an offset, and of those with one, or raise.
+def to_times(name: str, texts: pa.Array, unit: str = "s") -> tuple[pa.Array, pa.Array]:
+    """Return the times of the rows without an offset, and of those with one, or raise.
 
-    Each of the two columns has null in the rows of the other.
+    Each of the two columns has null in the rows of the other. ``unit`` is "s" or "us".
     """
     iso = pc.replace_substring_regex(cleaned(texts), _DAY, r"\1-\2-\3")
-    iso = pc.replace_substring_regex(iso, r"(:\d\d)\.\d+", r"\1")
+    finer = r"(:\d\d)\.\d+" if unit == "s" else r"(:\d\d\.\d{6})\d+"
+    iso = pc.replace_substring_regex(iso, finer, r"\1")
     has_offset = pc.match_substring_regex(iso, rf"[T ].*{_OFFSET}$")
-    local = _cast(name, pc.if_else(has_offset, None, iso), pa.timestamp("s"), _A_TIME)
-    instants = _cast(name, pc.if_else(has_offset, iso, None), pa.timestamp("s", "UTC"), _A_TIME)
+    local = _cast(name, pc.if_else(has_offset, None, iso), pa.timestamp(unit), _A_TIME)
+    instants = _cast(name, pc.if_else(has_offset, iso, None), pa.timestamp(unit, "UTC"), _A_TIME)
     return local, instants
 
 

@@ -95,7 +95,7 @@ class Holdout:
         held, rows = map(int, group.sum_numbers([held_out.rows, held_out.rows + training.rows]))
         alike = "equal rows" if selection.group is None else "the rows of a group"
         self._check_share(held, rows, group.rank, alike)
-        self._refuse_trained_rows(held_out, held, selection, group)
+        self._refuse_trained_rows(held_out, selection, group)
         return training, held_out
 
     def _check_share(self, held: int, rows: int, rank: int, alike: str) -> None:
@@ -114,34 +114,57 @@ class Holdout:
             )
 
     def _refuse_trained_rows(
-        self, held_out: Dataset, held: int, selection: Selection, group: Collective
+        self, held_out: Dataset, selection: Selection, group: Collective
     ) -> None:
-        trained = self.rule.trained
-        if not trained.rows_by_hash:
-            return
-        sampled = trained.hashes()
-        found: set[int] = set()
-        # How often some of the held-out rows occur shows how many rows are equal by chance.
-        counted: collections.Counter[int] = collections.Counter()
-        limit = np.uint64(min(_COUNTED_ROWS / held * 2**64, 2**64 - 1))
-        for batch in identity.in_large_batches(held_out):
-            hashes = _row_identities(batch, selection, self.rule)
-            found.update(sampled[np.isin(sampled, hashes)].tolist())
-            counted.update(hashes[hashes <= limit].tolist())
-        found = group.combine(found, _union)
-        leak = sum(trained.rows_by_hash[key] for key in found) / held
-        counts = group.combine(counted, _added).values()
-        repeating = sum(count for count in counts if count > 1) / max(sum(counts), 1)
         # Without groups, the held-out rows include every row of the table that equals one of them.
-        compared = held / self.share if selection.group is None else held
-        by_chance = repeating * sum(trained.rows_by_hash.values()) / compared
-        if leak > _TOLERATED_LEAK + _CHANCE_MARGIN * by_chance:
+        share = self.share if selection.group is None else 1.0
+        if leak := leaked_share(self.rule, held_out, selection, group, share):
             raise DataError(
                 f"validation_data={self.share} would hold out rows that this model has trained on "
-                f"(about {min(leak, 1):.0%} of them), so its scores would be too good. Hold out "
+                f"(about {leak:.0%} of them), so its scores would be too good. Hold out "
                 "no more than each earlier fit on these rows did, pass other rows as "
                 "validation_data, or start with a new estimator."
             )
+
+
+def leaked_share(
+    split: Split,
+    held_out: Dataset,
+    selection: Selection,
+    group: Collective,
+    share: float = 1.0,
+    training: Dataset | None = None,
+) -> float:
+    """Estimate which share of the held-out rows was trained on. It is 0 if chance explains it.
+
+    The held-out rows are the fraction ``share`` of those among which their repeats were found. A
+    row that is in ``training`` too is taken to be one that repeats.
+    """
+    trained = split.trained
+    if not trained.rows_by_hash:
+        return 0.0
+    held = group.combine(held_out.rows, sum)
+    sampled = trained.hashes()
+    found: set[int] = set()
+    # How often some of the held-out rows occur shows how many rows are equal by chance.
+    counted: collections.Counter[int] = collections.Counter()
+    limit = np.uint64(min(_COUNTED_ROWS / held * 2**64, 2**64 - 1))
+    for batch in identity.in_large_batches(held_out):
+        hashes = _row_identities(batch, selection, split)
+        found.update(sampled[np.isin(sampled, hashes)].tolist())
+        counted.update(hashes[hashes <= limit].tolist())
+    found = group.combine(found, _union)
+    if found and training is not None:
+        repeated: set[int] = set()
+        for batch in identity.in_large_batches(training):
+            hashes = _row_identities(batch, selection, split)
+            repeated.update(sampled[np.isin(sampled, hashes)].tolist())
+        found -= group.combine(repeated, _union)
+    leak = sum(trained.rows_by_hash[key] for key in found) / held
+    counts = group.combine(counted, _added).values()
+    repeating = sum(count for count in counts if count > 1) / max(sum(counts), 1)
+    by_chance = repeating * sum(trained.rows_by_hash.values()) / (held / share)
+    return min(leak, 1.0) if leak > _TOLERATED_LEAK + _CHANCE_MARGIN * by_chance else 0.0
 
 
 def with_zone(split: Split, dataset: Dataset, group: Collective) -> Split:

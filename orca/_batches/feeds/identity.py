@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -74,15 +75,25 @@ def sample_rows(dataset: Dataset, collective: Collective) -> tuple[list[pa.Recor
     return list(batches.gathered(pieces, _SAMPLE_BYTES)), dataset.rows / count
 
 
+class LastTime(NamedTuple):
+    """The latest time of some rows, as ``Axis.amount`` gives it."""
+
+    column: str
+    holds: str
+    amount: int | float
+
+
 @dataclass(frozen=True)
 class RowSample:
     """The hashes of a sample of rows, each with the number of rows that it stands for."""
 
     rows_by_hash: dict[int, float] = field(default_factory=dict)
+    # Known only if all the rows were cut in time, by one column.
+    last: LastTime | None = None
 
     def scaled(self, share: float) -> "RowSample":
         """Return the sample with each row count multiplied by ``share``."""
-        return RowSample({key: rows * share for key, rows in self.rows_by_hash.items()})
+        return RowSample({key: rows * share for key, rows in self.rows_by_hash.items()}, self.last)
 
     def merged(self, other: "RowSample") -> "RowSample":
         """Return a sample of the rows of both. A row that is in both counts once."""
@@ -91,17 +102,26 @@ class RowSample:
             merged[key] = max(rows, merged.get(key, 0.0))
         if len(merged) > _MOST_SAMPLE_ROWS:
             merged = {key: 2 * merged[key] for key in sorted(merged)[::2]}
-        return RowSample(merged)
+        return RowSample(merged, self._last_with(other))
+
+    def _last_with(self, other: "RowSample") -> LastTime | None:
+        if not (self.rows_by_hash and other.rows_by_hash):
+            return self.last or other.last
+        if self.last and other.last and self.last[:2] == other.last[:2]:
+            return max(self.last, other.last)
+        return None
 
     def hashes(self) -> np.ndarray:
         """Return the hashes as an array."""
         return np.fromiter(self.rows_by_hash, np.uint64, len(self.rows_by_hash))
 
-    def to_state(self) -> dict[str, np.ndarray]:
-        """Return the sample as arrays for a checkpoint."""
-        return {"hashes": self.hashes(), "rows": np.array(list(self.rows_by_hash.values()))}
+    def to_state(self) -> dict[str, Any]:
+        """Return the sample as plain data for a checkpoint."""
+        state = {"hashes": self.hashes(), "rows": np.array(list(self.rows_by_hash.values()))}
+        return state if self.last is None else {**state, "last": list(self.last)}
 
     @classmethod
-    def from_state(cls, state: dict[str, np.ndarray]) -> "RowSample":
+    def from_state(cls, state: dict[str, Any]) -> "RowSample":
         """Read what ``to_state`` returned."""
-        return cls(dict(zip(state["hashes"].tolist(), state["rows"].tolist(), strict=True)))
+        rows_by_hash = dict(zip(state["hashes"].tolist(), state["rows"].tolist(), strict=True))
+        return cls(rows_by_hash, LastTime(*state["last"]) if "last" in state else None)

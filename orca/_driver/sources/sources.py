@@ -17,6 +17,7 @@ from orca._workers.backends.in_process import InProcess
 from orca._workers.jobs.base import RankArgument
 from orca._workers.jobs.rows import Created, FeedSpec, Read, Rows
 from orca.data._table_formats import check_dataset
+from orca.data._times import Time
 
 if TYPE_CHECKING:
     import pyarrow.dataset
@@ -39,6 +40,8 @@ class Source:
     is_encoder_fitted = False
     # Whether Spark reorders the values of an ML vector. Cached rows would lack that order.
     reorders = False
+    # The time from which its rows begin, if they were held out by ``Latest``.
+    cutoff: Time | None = None
 
     def __init__(self, data: Any, selection: Selection, recipe: Recipe, settings: Settings) -> None:
         self.data = data

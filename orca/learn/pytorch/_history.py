@@ -67,7 +67,7 @@ def draw(history: History, figure: "Figure") -> "Figure":
     frame = history.to_pandas().select_dtypes("number").groupby("epoch").mean()
     panels: dict[str, list[str]] = {}
     for key in frame:
-        counts = key == "rank" or key.endswith(("num_samples", "batch_count"))
+        counts = key in ("rank", "cutoff") or key.endswith(("num_samples", "batch_count"))
         if not counts and not key.startswith(("last_", "profile.")):
             panels.setdefault(re.sub(r"^(train|val)[_/]", "", key), []).append(key)
     if "lr" in panels:
