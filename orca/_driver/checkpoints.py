@@ -7,12 +7,12 @@ import torch
 
 from orca._arrow.encoding.encoding import Encoding
 from orca._arrow.encoding.task import Task
+from orca._batches.feeds import times
 from orca._model import checkpoint_file, optimizer_settings, tuning
 from orca._model.replica import Replica
 from orca._model.settings import Recipe
 from orca._model.snapshot import Snapshot
 from orca._training.protocol import Ends
-from orca.data import _times
 from orca.errors import CheckpointError
 
 
@@ -21,7 +21,7 @@ def storable_entry(entry: Any) -> Any:
     if isinstance(entry, list):
         return list(map(storable_entry, entry))
     if "cutoff" in entry:
-        entry = {**entry, "cutoff": _times.to_state(entry["cutoff"])}
+        entry = {**entry, "cutoff": times.to_state(entry["cutoff"])}
     return {key: value for key, value in entry.items() if checkpoint_file.can_hold(value)}
 
 

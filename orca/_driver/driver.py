@@ -15,6 +15,7 @@ from orca._arrow.selection import Selection
 from orca._arrow.transport.output_files import Output
 from orca._batches.feeds.feed import BatchOptions
 from orca._batches.feeds.identity import RowSample
+from orca._batches.feeds.times import Time
 from orca._driver import (
     checkpoints,
     description,
@@ -45,7 +46,6 @@ from orca._workers.backends.group import Group
 from orca._workers.jobs.base import Apply, TakeSnapshot
 from orca._workers.jobs.calls import Evaluate, Fit
 from orca._workers.jobs.identity import DescribeReplica
-from orca.data._times import Time
 from orca.data._xshards import XShards
 from orca.errors import CheckpointError
 from orca.learn.pytorch._history import History

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 from orca._arrow.selection import Selection
+from orca._batches.feeds.latest import Latest
 from orca._driver import columns, construction, description
 from orca._driver.driver import Driver
 from orca._driver.fit_data import ValidationData
@@ -25,7 +26,6 @@ from orca._runtime.arguments import (
 )
 from orca._training.lightning.checkpoints import read_checkpoint
 from orca._training.protocol import RunPlan
-from orca.data._latest import Latest
 from orca.data._xshards import XShards
 from orca.errors import CheckpointError
 from orca.learn.pytorch._history import History

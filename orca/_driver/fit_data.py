@@ -7,6 +7,8 @@ from typing import NamedTuple
 from orca._batches.feeds import cutting
 from orca._batches.feeds.holdout import Holdout
 from orca._batches.feeds.identity import RowSample
+from orca._batches.feeds.latest import Latest
+from orca._batches.feeds.times import Time
 from orca._driver import encoder_fitting
 from orca._driver.sources.sources import Source
 from orca._driver.state import State
@@ -22,8 +24,6 @@ from orca._workers.jobs.cutting import (
 )
 from orca._workers.jobs.identity import Fingerprint, PlanSplit
 from orca._workers.jobs.rows import FeedSpec, Rows
-from orca.data._latest import Latest
-from orca.data._times import Time
 
 # The fingerprint of a data creator's batches, which cannot be read without using them up.
 UNKNOWN = "unknown"

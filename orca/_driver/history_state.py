@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from orca._batches.feeds import times
 from orca._training.protocol import Stats
-from orca.data import _times
 from orca.learn._metric_base import Metric, higher_is_better
 from orca.learn.pytorch._history import History
 from orca.learn.pytorch.callbacks._base import Callback
@@ -98,7 +98,7 @@ def _from_stored(entry: Any) -> Any:
     if isinstance(entry, list):
         return list(map(_from_stored, entry))
     if "cutoff" in entry:
-        return {**entry, "cutoff": _times.from_state(entry["cutoff"])}
+        return {**entry, "cutoff": times.from_state(entry["cutoff"])}
     return entry
 
 

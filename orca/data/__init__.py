@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING
 from orca._runtime import lazy
 
 if TYPE_CHECKING:
+    from orca._batches.feeds.latest import Latest
     from orca.data._cache import WorkerCache
-    from orca.data._latest import Latest
     from orca.data._spark import SharedValue, SparkXShards
     from orca.data._xshards import XShards
 
 __all__ = ["Latest", "SharedValue", "SparkXShards", "WorkerCache", "XShards"]
 _HOMES = {
-    "Latest": "._latest",
+    "Latest": "orca._batches.feeds.latest",
     "SharedValue": "._spark",
     "SparkXShards": "._spark",
     "WorkerCache": "._cache",

@@ -8,13 +8,13 @@ import pyarrow as pa
 
 from orca._arrow import arrays
 from orca._arrow.transport.store import RowStore
+from orca._batches.feeds import times
 from orca._batches.feeds.dataset import Dataset
 from orca._batches.feeds.feed import no_rows
+from orca._batches.feeds.latest import Latest
+from orca._batches.feeds.times import Axis, Length, Time
 from orca._parallel.collective import Collective
 from orca._runtime.log import warn
-from orca.data import _times
-from orca.data._latest import Latest
-from orca.data._times import Axis, Length, Time
 from orca.errors import DataError
 
 # Each pass over the keys narrows the search for one of them by this factor.
@@ -32,7 +32,7 @@ class Window:
     def takes(self, batch: pa.RecordBatch) -> np.ndarray:
         """Return for each row whether it is inside."""
         keys = self.axis.keys(batch.column(self.axis.name))
-        return _times.are_before(keys, self.end) & ~_times.are_before(keys, self.start)
+        return times.are_before(keys, self.end) & ~times.are_before(keys, self.start)
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ class Timeline:
 
     def count_before(self, key: int) -> int:
         """Return how many rows lie before a key."""
-        own = sum(int(_times.are_before(keys, key).sum()) for keys in self._keys())
+        own = sum(int(times.are_before(keys, key).sum()) for keys in self._keys())
         return self._group.combine(own, sum)
 
     def key_at(self, place: int) -> int:
@@ -149,9 +149,9 @@ def _axis_of(dataset: Dataset, name: str, group: Collective) -> Axis:
     kinds = set()
     missing = 0
     for batch in filter(len, dataset.read()):
-        column = _times.parsed(name, batch.column(name))
+        column = times.parsed(name, batch.column(name))
         kinds.add(column.type)
-        missing += _times.count_missing(column)
+        missing += times.count_missing(column)
     missing = group.combine(missing, sum)
     if missing:
         raise DataError(

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from orca._arrow import batches, shards
 from orca._arrow.selection import Selection, finder_for, select
+from orca._batches.feeds.times import Time
 from orca._driver.sources import restoring
 from orca._model.settings import Recipe, Settings
 from orca._workers.backends.group import Group
@@ -17,7 +18,6 @@ from orca._workers.backends.in_process import InProcess
 from orca._workers.jobs.base import RankArgument
 from orca._workers.jobs.rows import Created, FeedSpec, Read, Rows
 from orca.data._table_formats import check_dataset
-from orca.data._times import Time
 
 if TYPE_CHECKING:
     import pyarrow.dataset

@@ -9,11 +9,11 @@ from orca._arrow.transport.store import RowStore
 from orca._batches.feeds import cutting, timeline
 from orca._batches.feeds.dataset import Dataset
 from orca._batches.feeds.holdout import Split
+from orca._batches.feeds.latest import Latest
 from orca._batches.feeds.timeline import Cut, Folds, Timeline, Window
 from orca._workers.jobs.base import Job
 from orca._workers.jobs.rows import Rows
 from orca._workers.worker import Worker
-from orca.data._latest import Latest
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import numbers
 from typing import Any
 
 from orca._arrow.selection import is_name
-from orca.data import _times
+from orca._batches.feeds import times
 
 _USUAL_SHARE = 0.2
 
@@ -54,8 +54,8 @@ class Latest:
             raise ValueError(f"share must lie between 0 and 1, not {share}. Pass a time as since=.")
         self.column = str(column)
         self.share = None if share is None else float(share)
-        self.since = None if since is None else _times.as_time("since", since)
-        self.gap = None if gap is None else _times.as_length("gap", gap)
+        self.since = None if since is None else times.as_time("since", since)
+        self.gap = None if gap is None else times.as_length("gap", gap)
 
     def __repr__(self) -> str:
         cut = self.share if self.since is None else f"since={_shown(self.since)}"
