@@ -20,6 +20,7 @@ from orca._driver import (
     checkpoints,
     description,
     encoder_fitting,
+    encoder_growth,
     identity,
     prediction,
     resumption,
@@ -144,6 +145,9 @@ class Driver:
                         prepared = delivered.prepare(group, self.state)
                         rows, held_out, run.sample, run.cutoff = prepared
                         validation = for_retry(validation, run.cutoff)
+                        if run.may_grow:
+                            encoder_growth.grow(self.state, group, data, rows)
+                            run.may_grow = False
                         self.supervisor.build(group)
                         if folders and not self.state.run.structure:
                             self.state.record_structure(self._structure(group))
@@ -178,6 +182,7 @@ class Driver:
         structure_of_state = functools.partial(self._structure, group)
         saved = resumption.resume(self.state, self.model_dir, ends, structure_of_state)
         if saved is not None:
+            run.may_grow = False
             run.history_state = self.state.history_state
             run.resume = self.state.snapshot if saved["resume"] else None
             for folder in folders:
@@ -327,6 +332,8 @@ class _Fit:
         self._unwritten: Snapshot | None = None
         # Whether the fit's identity is recorded, so that a retry need not compute it again.
         self.has_begun = False
+        # Whether this fit follows another, and has yet to look for new values in its rows.
+        self.may_grow = state.progress != (0, 0)
         self.sample = RowSample()
         self.cutoff: Time | None = None
 

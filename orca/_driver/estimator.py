@@ -44,7 +44,7 @@ _CREATOR_NAMES = {name: f"{name}_creator" for name in ("model", "optimizer", "lo
 
 
 class Estimator:
-    """Creates estimators. Start with ``from_torch`` or ``from_lightning``.
+    """Creates estimators. Start with ``from_torch``, ``from_lightning`` or ``from_trained``.
 
     Examples:
         >>> import pandas as pd
@@ -194,6 +194,49 @@ class Estimator:
         from orca._training.lightning.operator import keywords_for
 
         return Estimator.from_torch(**keywords_for(module, keywords))
+
+    @staticmethod
+    def from_trained(model: Any, /, **keywords: Any) -> "PyTorchRayEstimator":
+        """Create an estimator that trains on from an exported model, with a new optimizer.
+
+        It has the model's module, config, columns, encoder, task, classes, ``preprocess`` and
+        hold-out split, and predicts as the model does. The model itself does not change.
+
+        Args:
+            model: A ``TrainedModel``, or whatever ``orca.load_model`` takes.
+            **keywords: The arguments of ``from_torch``, except ``task`` and ``encoder``. A
+                ``config`` is merged into the model's. Pass again a loss, an operator or a
+                ``preprocess_labels`` that you wrote. With ``model=``, that creator builds the
+                module, so that embeddings of your own can grow.
+
+        Returns:
+            The estimator, with the same methods as one from ``from_torch``.
+
+        Examples:
+            >>> import pandas as pd
+            >>> from orca.learn.pytorch import Estimator
+            >>> from orca.table import TableEncoder, TableNet
+            >>> rows = pd.DataFrame({"item": ["tea", "jam"] * 5, "sold": [3.0, 1.0] * 5})
+            >>> with Estimator.from_torch(
+            ...     model=TableNet, encoder=TableEncoder(), task="regression", backend="local"
+            ... ) as first:
+            ...     history = first.fit(rows, label_cols="sold")
+            ...     folder = first.export("sales")
+            >>> with Estimator.from_trained(folder, backend="local") as later:
+            ...     history = later.fit(rows.replace("jam", "oil"))
+            >>> later.encoder.vocabulary("item")
+            {'jam': 2, 'tea': 3, 'oil': 4}
+        """
+        from orca._driver import from_trained
+
+        start = from_trained.StartingPoint(model)
+        arguments = start.keywords(keywords)
+        if start.has_framework:
+            estimator = Estimator.from_lightning(arguments.pop("model"), **arguments)
+        else:
+            estimator = Estimator.from_torch(**arguments)
+        start.load_into(estimator._driver)  # noqa: SLF001
+        return estimator
 
     @staticmethod
     def latest_checkpoint(directory: files.Location) -> str:
@@ -642,13 +685,17 @@ class PyTorchRayEstimator(Estimator):
         Returns:
             The path or URL that was given.
         """
-        from orca._serving import export
+        from orca._serving import export, further_training
 
         check_choice("format", format, ("orca", "onnx"))
         state = self._driver.state
         state.require_fitted("export")
-        write = export.to_onnx if format == "onnx" else export.to_folder
-        write(path, state.servable(), state.selection.features, example)
+        features = state.selection.features
+        if format == "onnx":
+            export.to_onnx(path, state.servable(), features, example)
+        else:
+            training = further_training.record(state.recipe, state.selection, state.split)
+            export.to_folder(path, state.servable(), features, example, training)
         return path
 
     save_checkpoint = save

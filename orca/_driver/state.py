@@ -150,14 +150,19 @@ class State:
         if self.waiting is not None:
             self.load(*self.waiting)
 
+    def grow(self, encoding: Encoding, snapshot: Snapshot) -> None:
+        """Take the encoding of a later fit, with the snapshot that suits its vocabularies."""
+        self.recipe = dataclasses.replace(self.recipe, encoding=encoding)
+        self.snapshot = snapshot
+
     @contextlib.contextmanager
     def first_fit(self) -> Iterator[None]:
-        """Undo the fitting of the classes and the encoder if the block fails before training."""
+        """Undo changes to the classes and the encoder if the block fails before training."""
         before = self.copy()
         try:
             yield
         except BaseException:
-            if self.recipe is not before.recipe and self.progress == (0, 0):
+            if self.recipe is not before.recipe and self.progress == before.progress:
                 self.restore(before)
             raise
 

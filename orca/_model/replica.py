@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Protocol, Self, TypeVar
@@ -10,6 +11,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from orca._arrow.encoding.encoding import Encoding
 from orca._batches import calling, mistakes
 from orca._batches.binding import Rules
 from orca._batches.calling import Traits
@@ -221,6 +223,10 @@ class Replica:
     def settle(self, schema: Schema) -> None:
         """Set the schema that later calls and snapshots use."""
         self.progress.schema = schema
+
+    def encode_with(self, encoding: Encoding) -> None:
+        """Have raw rows encoded by this encoding, whichever one the models were built for."""
+        self.recipe = dataclasses.replace(self.recipe, encoding=encoding)
 
     def follow(self, schema: Schema | None) -> None:
         """Set the schema of the coming batches. Batches from a data creator have none."""

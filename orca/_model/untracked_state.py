@@ -69,6 +69,11 @@ class UntrackedState:
         for layer in filter(_is_frozen_norm, self._held):
             layer.eval()
 
+    def held_in(self, model: nn.Module) -> list[str]:
+        """Return the names of a model's layers that stay in evaluation mode while it trains."""
+        held = set(filter(_is_frozen_norm, self._held))
+        return [name for name, layer in model.named_modules() if layer in held]
+
     def _note_held(self, parts: Parts) -> None:
         for model in parts.models:
             if model.training:  # Under a root in evaluation mode, a layer's mode says nothing.

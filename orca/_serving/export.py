@@ -101,9 +101,16 @@ def _columns_of(example: Any) -> Columns:
 
 
 def to_folder(
-    location: files.Location, model: SnapshotModel, features: Columns | None, example: Any
+    location: files.Location,
+    model: SnapshotModel,
+    features: Columns | None,
+    example: Any,
+    training: dict[str, Any],
 ) -> None:
-    """Write the model in orca's own format, after checking that the copy predicts the same."""
+    """Write the model in orca's own format, after checking that the copy predicts the same.
+
+    ``training`` is what ``further_training.record`` returned.
+    """
     test_run = _TestRun.of(model, features, example)
     if test_run.answer is None and not _rows_are_to_blame(test_run, model):
         reason = "No rows can be made up for it."
@@ -121,7 +128,7 @@ def to_folder(
         kind = Predictor(replica, selection, 1).type_for(None)
     untried = _built(model)  # Predicting may leave rows in a model, or move its observers.
     untried.settle(replica.schema)
-    exported = ExportedModel.of(untried, model.settings, selection.features, kind)
+    exported = ExportedModel.of(untried, model.settings, selection.features, kind, training)
     _check_stored(exported, test_run)
     folder.write(location, exported)
 
@@ -156,6 +163,13 @@ def _check_stored(exported: ExportedModel, test_run: _TestRun) -> None:
             "all that it needs to predict in attributes that can be pickled. Secrets are not "
             "stored, so have it read those from the environment."
         ) from error
+
+
+def predicts_alike(model: SnapshotModel, exported: ExportedModel) -> bool:
+    """Whether a model gives the same outcome as an exported one, on made-up rows."""
+    test_run = _TestRun.of(model, exported.features, None)
+    copy = exported.build(settings=test_run.replica.settings)
+    return test_run.repeated_with(copy).outcome == test_run.outcome
 
 
 def to_onnx(

@@ -51,12 +51,18 @@ class ExportedModel:
 
     @classmethod
     def of(
-        cls, replica: Replica, settings: Settings, features: Columns | None, output: pa.DataType
+        cls,
+        replica: Replica,
+        settings: Settings,
+        features: Columns | None,
+        output: pa.DataType,
+        training: dict[str, Any],
     ) -> "ExportedModel":
         """Serialise a full-precision replica that was built on the CPU. ``output`` may be None."""
         recipe = replica.recipe
         operator = replica.operator
         policy = nested.plain(settings.handle_invalid)
+        creation = replica.progress.creation
         about = {
             "schema": replica.schema.to_state(),
             "feature_cols": features,
@@ -72,6 +78,11 @@ class ExportedModel:
             "custom_operator": recipe.overrides.anything,
             "global_step": replica.global_step,
             "initialization_hook": recipe.initialization_hook,
+            "training": {
+                **training,
+                "creation": creation if isinstance(creation, int) else None,
+                "held_layers": list(map(replica.untracked_state.held_in, replica.modules)),
+            },
         }
         config = recipe.config
         freezer, pickles = _pickled(replica, about, config)
@@ -127,6 +138,12 @@ class ExportedModel:
         features: Columns | None = self._metadata["feature_cols"]
         return features
 
+    @property
+    def training(self) -> dict[str, Any] | None:
+        """How the model was trained, unless the export is too old to say."""
+        training: dict[str, Any] | None = self._metadata["training"]
+        return training
+
     @functools.cached_property
     def output_type(self) -> pa.DataType | None:
         """The type of the predictions, if the export found it."""
@@ -168,7 +185,7 @@ def _pickled(
         parts["operator_config"] = operator.config if "config" in usage.names else {}
         parts["loss"] = replica.objective.loss if "criterion" in usage.names else None
     of_the_table = ("schema", "feature_cols", "task", "encoder", "dtypes", "handle_invalid")
-    return freezer, (freezer.dumps(about, of_the_table), freezer.dumps(parts))
+    return freezer, (freezer.dumps(about, (*of_the_table, "training")), freezer.dumps(parts))
 
 
 def _is_rows(value: object) -> bool:

@@ -29,6 +29,8 @@ class TableEncoder:
         max_categories: The most values of one column that get their own id.
         train_unseen: Whether an estimator replaces a few ids in the training rows with the ids
             for unseen and null values, so that the model learns embeddings for those too.
+        grow: Whether an estimator's later ``fit`` gives ids to values that have become frequent.
+            False keeps the encoder as the first one left it.
 
     Examples:
         >>> import pandas as pd
@@ -48,6 +50,7 @@ class TableEncoder:
         min_count: int = 5,
         max_categories: int = 100_000,
         train_unseen: bool = True,
+        grow: bool = True,
     ) -> None:
         check_count("min_count", min_count)
         check_count("max_categories", max_categories)
@@ -59,7 +62,7 @@ class TableEncoder:
             )
         named = {str(name): kind for name, kind in given.items()}
         limits = Limits(int(min_count), int(max_categories))
-        self._encoding = Encoding(named, limits, train_unseen=bool(train_unseen))
+        self._encoding = Encoding(named, limits, train_unseen=bool(train_unseen), grow=bool(grow))
 
     def fit(self, data: Any, feature_cols: Any = None, label_cols: Any = None) -> Self:
         """Learn the scales and vocabularies from all rows, replacing any earlier fit.

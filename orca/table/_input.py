@@ -85,6 +85,24 @@ class TableInput(nn.Module):
         return torch.cat(parts, 1)
 
 
+def resize_inputs(model: nn.Module, old: Encoding, new: Encoding) -> None:
+    """Give each ``TableInput`` that was built for ``old`` a table for the ids of ``new``.
+
+    The table's weights are then to be loaded.
+    """
+    if all(each.size == old.vocabularies[name].size for name, each in new.vocabularies.items()):
+        return
+    old_shape = _Ids(old, old.lists).table.weight.shape
+    for layer in model.modules():
+        if isinstance(layer, _Ids) and layer.table.weight.shape == old_shape:
+            larger = _Ids(new, new.lists)
+            weight = layer.table.weight
+            layer.table.weight = nn.Parameter(larger.table.weight.to(weight), weight.requires_grad)
+            layer.table.num_embeddings = larger.table.num_embeddings
+            for name, buffer in larger.named_buffers(recurse=False):
+                layer.register_buffer(name, buffer, persistent=False)
+
+
 def _width(column: FittedColumn) -> int:
     if column.shape is None:
         raise DataError(

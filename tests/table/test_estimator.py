@@ -77,7 +77,7 @@ def test_the_encoder_is_the_same_however_the_rows_lie(tmp_path):
         assert learnt(est.encoder) == learnt(expected)
 
 
-def test_only_the_first_fits_training_rows_count_and_each_is_encoded_once():
+def test_only_training_rows_count_and_each_is_encoded_once():
     frame = RAW.assign(id=[f"id{n}" for n in range(len(RAW))])
     est = table_estimator(encoder=TableEncoder({"id": Categorical(min_count=1)}))
     spy = mock.patch.object(Encoding, "apply", autospec=True, side_effect=Encoding.apply)
@@ -85,8 +85,12 @@ def test_only_the_first_fits_training_rows_count_and_each_is_encoded_once():
         entry = est.fit(frame, 3, validation_data=0.3, **LABEL)[0]
     assert sum(call.args[1].num_rows for call in apply.call_args_list) == len(frame)
     assert len(est.encoder.vocabulary("id")) == entry["num_samples"] < len(frame)
-    fitted = learnt(est.encoder)
+    first = est.encoder
     est.fit(frame.assign(age=frame.age + 50))
+    assert est.encoder.describe()["median"].equals(first.describe()["median"])
+    assert first.vocabulary("id").items() < est.encoder.vocabulary("id").items()
+    assert len(est.encoder.vocabulary("id")) == len(frame)
+    fitted = learnt(est.encoder)
     est.encoder.fit(RAW.assign(id="x"))
     assert learnt(est.encoder) == fitted
     with pytest.raises(DataError, match="feature_cols differs in 'id', 'joined', 'tags'"):

@@ -1,5 +1,6 @@
 """Counts a column's values exactly, in parts that fit in memory, and builds its vocabulary."""
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Iterable
@@ -207,6 +208,39 @@ class Vocabulary:
         hashes = hashing.of_values(distinct)
         places = np.searchsorted(known, hashes).clip(max=len(known) - 1)
         return np.where(known[places] == hashes, ids[places], UNSEEN)
+
+    def extended(self, name: str, later: "Vocabulary", most: int, scale: float) -> "Vocabulary":
+        """Return the vocabulary with ids for the new values of a later one, up to ``most`` values.
+
+        Whatever has an id keeps it, in any spelling. A known value's count becomes the greater of
+        its two, and a new value's count is multiplied by ``scale``.
+        """
+        ids = self.lenient_ids(name, later.values)
+        is_new = ids == UNSEEN
+        again = np.bincount(ids, later.counts, self.size)[FIRST:].astype(np.int64)
+        known = _counts(self.values, np.maximum(self.counts, again))
+        scaled = (later.counts[is_new] * scale).round().astype(np.int64)
+        new = self._distinct_from_known(name, _counts(later.values.filter(is_new), scaled))
+        new = new.slice(0, max(most - len(self.values), 0))
+        parts = [each for each in (known, new) if each.num_rows]
+        if not parts:
+            return self
+        distinct, rows = _joined(name, parts).columns
+        counts = rows.to_numpy()
+        total = self.total + int(counts.sum() - self.counts.sum())
+        return Vocabulary(distinct, counts, max(self.distinct, len(distinct)), total)
+
+    def _distinct_from_known(self, name: str, new: Counts) -> Counts:
+        """Return new values in this vocabulary's type, and in one spelling each."""
+        distinct = new.column(0)
+        if len(self.values):
+            distinct = as_fitted(name, distinct, self.values.type)
+            with contextlib.suppress(pa.ArrowInvalid):  # They need a wider type.
+                distinct = distinct.cast(self.values.type)
+        new = _counts(distinct, new.column(1))
+        if not pa.types.is_string(distinct.type):
+            return new.take(spelling.firsts(distinct))
+        return new.take(spelling.addable(self.values.cast(pa.string()), distinct))
 
     def to_state(self) -> dict[str, Any]:
         """Return the vocabulary as plain data."""

@@ -42,6 +42,8 @@ class Encoding:
     labels: tuple[Label, ...] = ()
     # Whether training batches have some known ids replaced by those for unseen and null.
     train_unseen: bool = True
+    # Whether a later fit gives ids to values that have become frequent.
+    grow: bool = True
 
     @property
     def fitted(self) -> tuple[FittedColumn, ...]:
@@ -205,6 +207,7 @@ class Encoding:
             "vocabularies": {name: each.to_state() for name, each in self.vocabularies.items()},
             "labels": list(map(dataclasses.asdict, self.labels)),
             "train_unseen": self.train_unseen,
+            "grow": self.grow,
         }
 
     @classmethod
@@ -223,6 +226,7 @@ class Encoding:
             {name: Vocabulary.from_state(each) for name, each in state["vocabularies"].items()},
             tuple(Label(**each) for each in state["labels"]),
             state["train_unseen"],
+            state["grow"],
         )
 
 

@@ -77,7 +77,7 @@ def fitted(findings: Findings) -> Encoding:
     check_columns(request.encoding, names)
     rows = max(each.rows for each in summaries.values())
     codes = {
-        name: _code(request, name, summaries[name], all_value_stats.get(name), rows)
+        name: fitted_column(request, name, summaries[name], all_value_stats.get(name), rows)
         for name in names
     }
     vocabularies = {}
@@ -142,7 +142,7 @@ def _read_text(
     return None
 
 
-def _code(
+def fitted_column(
     request: EncoderFitRequest,
     name: str,
     summary: Summary,

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -55,6 +56,31 @@ def harmless_folds(known: pa.Array) -> list[Fold]:
         if not is_needed and _count_folded(known, [*harmless, fold]) == len(known):
             harmless.append(fold)
     return harmless
+
+
+def addable(known: pa.Array, new: pa.Array) -> np.ndarray:
+    """Return the places of the new texts that can join the known ones, with the same folds.
+
+    Two spellings of one new text would make case count in the whole column, and "PRO" would no
+    longer find "pro". So only the first of them is taken.
+    """
+    folds = harmless_folds(known)
+    both = pa.concat_arrays([known, new])
+
+    def distinct_under(folds: Sequence[Fold]) -> np.ndarray:
+        places = firsts(folded(both, folds)) - len(known)
+        return places[places >= 0]
+
+    places = distinct_under(folds)
+    if harmless_folds(pa.concat_arrays([known, new.take(places)])) == folds:
+        return places
+    return distinct_under(_FOLDS)
+
+
+def firsts(values: pa.Array) -> np.ndarray:
+    """Return the place at which each distinct value first occurs, in ascending order."""
+    _, places = np.unique(values.dictionary_encode().indices.to_numpy(), return_index=True)
+    return places
 
 
 def _count_folded(texts: pa.Array, folds: Sequence[Fold]) -> int:

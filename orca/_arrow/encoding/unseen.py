@@ -50,7 +50,7 @@ class Unseen:
             warn(
                 f"Most values of column {name!r} are unseen: the encoder has no id "
                 "for them, so they all score alike. Spell them as at fit (see "
-                "encoder.vocabulary), or fit a new estimator on newer rows."
+                "encoder.vocabulary), or fit on newer rows."
             )
 
     def warn_if_null(self, name: str, usual_share: float) -> None:

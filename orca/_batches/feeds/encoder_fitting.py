@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 import pyarrow as pa
 
 from orca._arrow import batches
-from orca._arrow.encoding import counts, fitting
+from orca._arrow.encoding import counts, fitting, growth
 from orca._arrow.encoding.counts import Counts, Limits
 from orca._arrow.encoding.encoding import Encoding
 from orca._arrow.encoding.labels import LabelSample
@@ -57,6 +57,23 @@ def encoding(
 
     findings = _combined(request, summarise(request, rows(), memory), memory, group)
     return None if group.rank else fitting.fitted(findings)
+
+
+def later_encoding(
+    dataset: Dataset, preparation: Preparation, fitted: Encoding, group: Collective
+) -> growth.Growth | None:
+    """Return what the rows of a later fit add to a fitted encoding."""
+    request = growth.request_for(fitted)
+    columns = growth.watched_columns(fitted)
+    memory = dataset.working_memory
+
+    def rows() -> Iterator[pa.RecordBatch]:
+        for batch in map(preparation.filled, dataset.read()):
+            checked = [column.checked(batch.column(column.name)) for column in columns]
+            yield pa.record_batch(checked, [column.name for column in columns])
+
+    findings = _combined(request, summarise(request, rows(), memory), memory, group)
+    return None if group.rank else growth.grown(fitted, findings)
 
 
 def labels(dataset: Dataset, names: list[str], group: Collective) -> tuple[LabelSample, ...]:

@@ -15,7 +15,7 @@ UNRECORDED_SCALE = -2
 
 def upgrade_encoder(state: State) -> State:
     """Return the state of an encoder of version 1 or later in today's layout."""
-    return {"train_unseen": True, **state}
+    return {"train_unseen": True, "grow": True, **state}
 
 
 def upgrade_task(state: State) -> State:
@@ -26,7 +26,7 @@ def upgrade_task(state: State) -> State:
 
 def upgrade_export(about: State) -> State:
     """Return the metadata of an export of format 1 or later in today's layout."""
-    return {"group_by_length": None, **about}
+    return {"group_by_length": None, "training": None, **about}
 
 
 def upgrade_pickled_scale(layer: "nn.Module") -> None:
