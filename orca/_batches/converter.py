@@ -15,7 +15,7 @@ from orca._arrow.encoding.histogram import Histogram
 from orca._batches import masking
 from orca._batches.binding import Binding
 from orca._batches.calling import Keywords
-from orca._batches.masking import Draw, IdMask, MaskedIds
+from orca._batches.masking import Draw, Mask, MaskedTensor
 from orca._batches.raw_columns import HeldColumns
 from orca._batches.schema import Field, Schema
 from orca._batches.tensors import HeldTensor, TensorPart, TensorPlan
@@ -27,7 +27,7 @@ MAX_BATCH_BYTES = 8 << 30
 # Rows for many batches are gathered at once, up to what the processor's cache holds.
 _SLAB_BYTES = 1 << 19
 # Converted rows, with one entry for each field.
-Held = list[HeldTensor | HeldColumns | MaskedIds]
+Held = list[HeldTensor | HeldColumns | MaskedTensor]
 # Rounding errors as a share of the labels' spread: the first shows in a metric, and the second
 # harms training.
 _NOTICEABLE = 1e-5
@@ -79,7 +79,7 @@ class Converter:
         self._groups = binding.groups
         self._narrowed = list(filter(self._is_narrowed, nested.leaves(self._labels or ())))
         self._trains = role == "train"
-        self._masks: dict[str, IdMask] = {}
+        self._masks: dict[str, list[Mask]] = {}
         if self._trains and self._encoded and self._rules.encoding is not None:
             self._masks = masking.masks_for(self._rules.encoding)
         self._rounded: bool | None = None
@@ -210,12 +210,12 @@ class Converter:
         return [each.on(device) for each in dense] if fits and not self.runs_users_code else None
 
     def masked(self, held: Held, draw: Draw) -> Held:
-        """Wrap the columns of ids, so that in training ``cut`` gives some as unseen or null."""
+        """Wrap the encoded columns, so that in training ``cut`` gives some values as unknown."""
         masked = list(held)
         for place, each in enumerate(held):
             name = self._fields[place].columns[0].name
             if name in self._masks and isinstance(each, HeldTensor):
-                masked[place] = MaskedIds(each, self._masks[name], draw)
+                masked[place] = MaskedTensor(each, self._masks[name], draw)
         return masked
 
     def lengths(self, held: Held) -> np.ndarray | None:

@@ -1,18 +1,22 @@
 """Replaces a few training ids by those for unseen and null, so that embeddings learn them.
 
+It also hides the day of some rows' times, as the encoder does outside the trained range.
+
 Whether an id is replaced follows from a hash of the seed, the pass, the row and the column. So it
 is the same whichever batch or process takes the row, and after a restart.
 """
 
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
 from orca._arrow.encoding import counts
-from orca._arrow.encoding.encoding import CATEGORIES, Encoding
+from orca._arrow.encoding.encoding import CATEGORIES, NUMBERS, Encoding
 from orca._arrow.encoding.kinds.base import FittedColumn
+from orca._arrow.encoding.kinds.calendar import learnt_ids
 from orca._arrow.encoding.preparation import encoded_name
 from orca._batches.tensors import HeldTensor
 
@@ -22,8 +26,13 @@ _ROWS_A_VALUE = 20
 _ROWS_A_COLUMN = 100
 _LEAST_SHARE = 0.005
 _GREATEST_SHARE = 0.05
+# The share of the rows in which a time's day is hidden.
+_HIDDEN_DAYS = 0.25
 # Probabilities and random numbers are scaled to integers, on which this stands for 1.
 _CERTAIN = 1 << 24
+
+# Takes a tensor, its rows' global numbers and the pass's seed, and returns the masked tensor.
+Mask = Callable[[torch.Tensor, torch.Tensor, int], torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -76,6 +85,60 @@ class IdMask:
         self._stand_ins = self._stand_ins.to(device)
 
 
+def _hides_day(rows: torch.Tensor, seed: int, salt: int) -> torch.Tensor:
+    """Return in which rows the day is hidden, for the column of times with this salt.
+
+    In half of the rows all such columns are hidden together or not at all, as later rows are often
+    new in all of them. In the other half each column draws for itself.
+    """
+    shared = _scrambled(rows + (seed >> 2))
+    own = _scrambled(rows + (seed >> 2 ^ salt << 28))
+    return torch.where(shared % 2 == 0, shared, own) < int(_HIDDEN_DAYS * _CERTAIN)
+
+
+class _PartsMask:
+    """Where a time's day is hidden, replaces the ids of its unlearnt parts by null."""
+
+    def __init__(self, column: FittedColumn, first_place: int) -> None:
+        self._salt = zlib.crc32(column.name.encode())
+        learnt = learnt_ids(column)
+        sizes = torch.tensor([len(each) for each in learnt])
+        self._learnt = torch.from_numpy(np.concatenate(learnt))
+        self._offsets = sizes.cumsum(0) - sizes
+        self._places = slice(first_place, first_place + len(learnt))
+
+    def __call__(self, ids: torch.Tensor, rows: torch.Tensor, seed: int) -> torch.Tensor:
+        self._learnt = self._learnt.to(ids.device)
+        self._offsets = self._offsets.to(ids.device)
+        parts = ids[:, self._places]
+        hidden = _hides_day(rows, seed, self._salt)[:, None]
+        parts.masked_fill_(hidden & ~self._learnt[parts + self._offsets], counts.NULL)
+        return ids
+
+
+class _TimeMask:
+    """Where a time's day is hidden, replaces its number by that of the middle of its year."""
+
+    def __init__(self, column: FittedColumn, place: int, flag_place: int) -> None:
+        assert column.seen is not None
+        assert column.spread is not None
+        self._salt = zlib.crc32(column.name.encode())
+        borders, middles = column.seen.years
+        self._borders = torch.from_numpy(column.spread.scaled(borders)).float()
+        self._middles = torch.from_numpy(column.spread.scaled(middles)).float()
+        self._place = place
+        self._flag_place = flag_place
+
+    def __call__(self, numbers: torch.Tensor, rows: torch.Tensor, seed: int) -> torch.Tensor:
+        self._borders = self._borders.to(numbers)
+        self._middles = self._middles.to(numbers)
+        times = numbers[:, self._place].contiguous()
+        middles = self._middles[torch.bucketize(times, self._borders)]
+        hidden = _hides_day(rows, seed, self._salt) & (numbers[:, self._flag_place] == 0)
+        numbers[:, self._place] = torch.where(hidden, middles, times)
+        return numbers
+
+
 def _scrambled(numbers: torch.Tensor) -> torch.Tensor:
     """Hash each number to one below ``_CERTAIN``, after SplitMix64. Products wrap around."""
     numbers = numbers * -0x61C8864680B583EB
@@ -85,21 +148,24 @@ def _scrambled(numbers: torch.Tensor) -> torch.Tensor:
 
 
 @dataclass(frozen=True)
-class MaskedIds:
-    """Wraps a ``HeldTensor`` of ids, and masks the rows that are taken from it."""
+class MaskedTensor:
+    """Wraps a ``HeldTensor`` that the encoder made, and masks the rows that are taken from it."""
 
     held: HeldTensor
-    mask: IdMask
+    masks: list[Mask]
     draw: Draw
 
     def take(self, rows: np.ndarray | torch.Tensor) -> torch.Tensor:
         """Return a copy of some rows."""
         numbers = self.draw.first + self.draw.stride * torch.as_tensor(rows).long()
-        return self.mask(self.held.take(rows), numbers, self.draw.seed)
+        taken = self.held.take(rows)
+        for mask in self.masks:
+            taken = mask(taken, numbers, self.draw.seed)
+        return taken
 
 
-def masks_for(encoding: Encoding) -> dict[str, IdMask]:
-    """Return the mask for each encoded column that holds ids, by that column's name."""
+def masks_for(encoding: Encoding) -> dict[str, list[Mask]]:
+    """Return the masks for each encoded column that has any, by that column's name."""
     if not encoding.train_unseen:
         return {}
     places = {}
@@ -110,7 +176,14 @@ def masks_for(encoding: Encoding) -> dict[str, IdMask]:
     for column in encoding.others:
         if column.codec.gives_id_list:
             places[column.name] = [_listed(encoding, column)]
-    return {encoded_name(name): IdMask(name, each) for name, each in places.items()}
+    masks: dict[str, list[Mask]] = {name: [IdMask(name, each)] for name, each in places.items()}
+    id_columns = [column.name for column, _ in encoding.categories]
+    for place, column in enumerate(encoding.numeric):
+        if column.seen is not None:
+            masks[CATEGORIES].append(_PartsMask(column, id_columns.index(column.name)))
+            flag_place = len(encoding.numeric) + place
+            masks.setdefault(NUMBERS, []).append(_TimeMask(column, place, flag_place))
+    return {encoded_name(name): each for name, each in masks.items()}
 
 
 def _least_chance(column: FittedColumn) -> float:

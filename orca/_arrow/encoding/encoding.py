@@ -14,6 +14,7 @@ from orca._arrow.encoding.counts import Limits, Vocabulary
 from orca._arrow.encoding.histogram import Spread
 from orca._arrow.encoding.kinds.base import Codec, FittedColumn, Kind
 from orca._arrow.encoding.labels import Label
+from orca._arrow.encoding.seen_times import SeenTimes
 from orca._arrow.encoding.unseen import Unseen
 from orca._runtime.migrations.models import upgrade_encoder
 from orca.errors import CheckpointError, DataError
@@ -236,6 +237,7 @@ def _column_to_state(column: FittedColumn) -> dict[str, Any]:
         "kind": kinds.to_state(column.kind),
         "type": values.to_state(pa.nulls(0, column.type)),
         "spread": column.spread and dataclasses.asdict(column.spread),
+        "seen": column.seen and dataclasses.asdict(column.seen),
     }
 
 
@@ -243,4 +245,5 @@ def _column_from_state(state: dict[str, Any]) -> FittedColumn:
     kind = kinds.from_state(state["kind"])
     held = values.from_state(state["type"]).type
     spread = state["spread"] and Spread(**state["spread"])
-    return FittedColumn(**{**state, "kind": kind, "type": held, "spread": spread})
+    seen = state["seen"] and SeenTimes(**state["seen"])
+    return FittedColumn(**{**state, "kind": kind, "type": held, "spread": spread, "seen": seen})

@@ -14,6 +14,7 @@ from orca._arrow.encoding.encoding import CATEGORIES, NUMBERS, Encoding
 from orca._arrow.encoding.kinds import Calendar, Categorical, Numeric
 from orca._arrow.encoding.kinds.base import FittedColumn, codec_of
 from orca._arrow.encoding.labels import Label, LabelSample
+from orca._arrow.encoding.seen_times import SeenTimes
 from orca._arrow.encoding.summary import EncoderFitRequest, Findings, Summary
 from orca._arrow.encoding.text_stats import TextStats
 from orca._arrow.selection import Selection, names_in
@@ -136,8 +137,10 @@ def _read_text(
     if text.times is not None and text.times.total:
         kind = Calendar(request.zone_for(held))
         nulls = rows - text.times.total
+        spread = text.times.spread()
+        seen = SeenTimes.of(text.times, request.encoding.train_unseen)
         return FittedColumn(
-            name, kind, held, rows, nulls, text.times.spread(), only_dates=text.only_dates
+            name, kind, held, rows, nulls, spread, only_dates=text.only_dates, seen=seen
         )
     return None
 
@@ -171,7 +174,8 @@ def fitted_column(
     spread = summary.histogram.spread() if codec.gives_number else None
     regular = len(shapes) == 1 and arrays.number_dtype(held) is not None
     shape = shapes[0] if codec.passes_through and regular else None
-    return FittedColumn(name, kind, held, rows, summary.nulls, spread, shape)
+    seen = SeenTimes.of(summary.histogram, request.encoding.train_unseen) if codec.zone else None
+    return FittedColumn(name, kind, held, rows, summary.nulls, spread, shape, seen=seen)
 
 
 def _doubt(

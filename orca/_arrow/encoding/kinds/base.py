@@ -15,6 +15,7 @@ from orca._arrow import arrays
 from orca._arrow.encoding import values
 from orca._arrow.encoding.counts import Limits, Vocabulary
 from orca._arrow.encoding.histogram import Spread
+from orca._arrow.encoding.seen_times import SeenTimes
 from orca.errors import DataError
 
 
@@ -136,6 +137,8 @@ class FittedColumn:
     shape: arrays.Shape | None = None
     # Whether it is text that was found to hold dates without a time of day.
     only_dates: bool = False
+    # The times that training saw. Without them, every time is encoded as if it had been seen.
+    seen: SeenTimes | None = None
 
     @property
     def codec(self) -> Codec[Any]:

@@ -1,6 +1,6 @@
 """Columns of dates and times."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -9,6 +9,7 @@ from orca._arrow import arrays
 from orca._arrow.encoding import counts, values
 from orca._arrow.encoding.counts import Vocabulary
 from orca._arrow.encoding.kinds.base import Codec, Encoded, FittedColumn, Kind, codec_for
+from orca._arrow.encoding.seen_times import DAY, SeenTimes
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,9 @@ class Calendar(Kind):
 
     The parts are the month, the day, the weekday, the day of the year and, except for dates, the
     hour.
+
+    Outside the range of times that training saw, a part keeps its id only if training saw that
+    value come round often enough, and the number says only which trained year is nearest.
 
     Args:
         zone: The time zone. None uses the Spark session's zone when the encoder is fitted.
@@ -62,10 +66,44 @@ class _CalendarCodec(Codec[Calendar]):
         parts = _parts_of(column)
         if "hour" not in parts and arrays.zone_of(array.type):
             values.require_one_day(column.name, array, seconds)
-        calendar = values.calendar(seconds)
-        is_null = np.isnan(seconds)
-        ids = tuple(np.where(is_null, counts.NULL, calendar[part] + 1) for part in parts)
+        ids = _ids(seconds, parts)
+        if column.seen is None:
+            return Encoded(seconds, ids)
+        outside = column.seen.is_outside(seconds if "hour" in parts else seconds // DAY * DAY)
+        if outside.any():
+            seconds[outside], stand_ins = _stand_ins(column.seen, seconds[outside], parts)
+            for own, learnt, stand_in in zip(ids, learnt_ids(column), stand_ins, strict=True):
+                own[outside] = np.where(learnt[own[outside]], own[outside], stand_in)
         return Encoded(seconds, ids)
+
+    def grown(self, old: FittedColumn, new: FittedColumn) -> FittedColumn:
+        if old.seen is None or new.seen is None:
+            return old
+        return replace(old, seen=old.seen.merged(new.seen))
+
+
+def learnt_ids(column: FittedColumn) -> list[np.ndarray]:
+    """Return for each part of a column whether each id is kept outside the trained range."""
+    assert column.seen is not None
+    return [np.append(False, column.seen.learnt[part]) for part in _parts_of(column)]
+
+
+def _ids(seconds: np.ndarray, parts: list[str]) -> tuple[np.ndarray, ...]:
+    calendar = values.calendar(seconds)
+    is_null = np.isnan(seconds)
+    return tuple(np.where(is_null, counts.NULL, calendar[part] + 1) for part in parts)
+
+
+def _stand_ins(
+    seen: SeenTimes, seconds: np.ndarray, parts: list[str]
+) -> tuple[np.ndarray, tuple[np.ndarray, ...]]:
+    """Return the numbers for times outside the trained range, and the ids for unlearnt parts."""
+    if seen.trains_unknown:
+        unknown = np.full(len(seconds), counts.NULL)
+        return seen.middle_of_year(seconds), (unknown,) * len(parts)
+    # The model has never met an unknown day, so it gets a like day that it has met.
+    moved = seen.moved_inside(seconds)
+    return moved, _ids(moved, parts)
 
 
 def _parts_of(column: FittedColumn) -> list[str]:
