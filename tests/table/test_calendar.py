@@ -166,3 +166,16 @@ def test_later_flights_score_better_than_a_constant():
     constant = np.full(len(test), (train.late == "yes").mean())
     assert metrics.log_loss(test.late, risk) < metrics.log_loss(test.late, constant)
     assert metrics.roc_auc_score(test.late, risk) > 0.63
+
+
+def test_a_later_fit_extends_the_range_and_encodes_known_dates_as_before():
+    est = table_estimator(task="regression")
+    earlier = series(600, "2025-01-01", 90)
+    est.fit(earlier, 1, 256, label_cols="y")
+    before = est.encoder.transform(earlier)
+    est.fit(series(300, "2025-04-01", 30), 1, 256, label_cols="y")
+    after = est.encoder.transform(earlier)
+    np.testing.assert_array_equal(stacked(after.numbers), stacked(before.numbers))
+    np.testing.assert_array_equal(stacked(after.categories), stacked(before.categories))
+    rows = pd.DataFrame({"t": pd.to_datetime(["2025-04-15", "2025-05-15"]).date, "x": 0.0})
+    assert stacked(est.encoder.transform(rows).categories)[:, MONTH].tolist() == [4, 0]
