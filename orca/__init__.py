@@ -12,11 +12,13 @@ from orca._runtime.migrations.paths import find_old_modules
 if TYPE_CHECKING:
     from orca._driver.check_cluster import check_cluster
     from orca._driver.trained_model import TrainedModel, load_model
+    from orca._report.report import Report
     from orca.context import OrcaContext, init_orca_context, stop_orca_context
 
 __version__ = "0.2.0"
 __all__ = [
     "OrcaContext",
+    "Report",
     "TrainedModel",
     "check_cluster",
     "init_orca_context",
@@ -25,6 +27,7 @@ __all__ = [
 ]
 _HOMES = {
     "OrcaContext": "orca.context",
+    "Report": "orca._report.report",
     "TrainedModel": "orca._driver.trained_model",
     "check_cluster": "orca._driver.check_cluster",
     "init_orca_context": "orca.context",

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from orca import TrainedModel
+from orca import Report, TrainedModel
 from orca.automl import AutoEstimator
 from orca.data._local import LocalXShards
 from orca.learn.pytorch import TrainingOperator
@@ -26,7 +26,7 @@ NEEDS_CLUSTER = re.compile(
 # Users get instances of these, but no module exports them.
 RETURNED = [History, LocalXShards, Timers]
 # Only orca calls these constructors.
-BUILT_BY_ORCA = (*RETURNED, AutoEstimator, Runner, TrainedModel, TrainingOperator)
+BUILT_BY_ORCA = (*RETURNED, AutoEstimator, Report, Runner, TrainedModel, TrainingOperator)
 
 
 def case_of(path):

@@ -48,11 +48,13 @@ class Selection:
     slots: dict[str, list[str]] = field(default_factory=dict)
     # The column by which the rows are cut in time. Once they are cut, it is None.
     time: str | None = None
+    # The column whose values a report measures apart.
+    segment: str | None = None
 
     @property
     def extra_columns(self) -> list[str]:
-        """The weight, group and time columns, which stay with the rows but need not be inputs."""
-        return names_in([self.weight, self.group, self.time])
+        """The columns, such as the weights, that stay with the rows but need not be inputs."""
+        return names_in([self.weight, self.group, self.time, self.segment])
 
     @property
     def names(self) -> list[str]:

@@ -324,6 +324,8 @@ class Binding:
 
     def _bind_features(self, columns: Tree) -> Tree:
         traits = self.rules.traits
+        if columns == []:  # A report converts the labels apart from the features.
+            return ()
         if self._encoded:
             return self._bind_encoded(columns)
         if self._from_shards:

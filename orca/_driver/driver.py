@@ -44,9 +44,10 @@ from orca._training import statistics
 from orca._training.protocol import Ends, Event, FitPlan, Post, RunPlan, Saved, Stats
 from orca._training.replica import TrainingReplica
 from orca._workers.backends.group import Group
-from orca._workers.jobs.base import Apply, TakeSnapshot
+from orca._workers.jobs.base import Apply, Job, Result, TakeSnapshot
 from orca._workers.jobs.calls import Evaluate, Fit
 from orca._workers.jobs.identity import DescribeReplica
+from orca._workers.jobs.rows import Rows
 from orca.data._xshards import XShards
 from orca.errors import CheckpointError
 from orca.learn.pytorch._history import History
@@ -75,7 +76,8 @@ class Driver:
         self.model_dir = None if model_dir is None else run_files.ModelDir(model_dir)
         # If set, fits report to this display instead of opening their own progress bars.
         self.display: Display | None = None
-        self._calls = threading.RLock()
+        # Held while a call runs, and by whatever changes the state between calls.
+        self.lock = threading.RLock()
         weakref.finalize(self, self.supervisor.release).atexit = False
 
     def fit(
@@ -101,7 +103,7 @@ class Driver:
         batching = BatchOptions.of(
             "train", batch_size, shuffle and config.get("shuffle", True), options
         )
-        with self._calls, self.state.first_fit():
+        with self.lock, self.state.first_fit():
             epoch, step = (0, 0) if resume else self.state.progress
             last_step = None if max_steps is None else int(max_steps + step)
             ends = Ends(int(epochs + epoch), last_step)
@@ -180,9 +182,11 @@ class Driver:
         """Load this job's newest checkpoint from ``model_dir``, if there is one."""
         assert self.model_dir is not None
         structure_of_state = functools.partial(self._structure, group)
+        task = self.state.recipe.task
         saved = resumption.resume(self.state, self.model_dir, ends, structure_of_state)
         if saved is not None:
             run.may_grow = False
+            self.state.keep_decisions(task)
             run.history_state = self.state.history_state
             run.resume = self.state.snapshot if saved["resume"] else None
             for folder in folders:
@@ -226,6 +230,15 @@ class Driver:
                         logger.info("Profile of predict: %s", result.profile)
                     return result
 
+    def run_on_rows(self, data: Source, job: Callable[[Rows], Job[None, Result]]) -> Result:
+        """Deliver the data, run ``job(rows)`` with the model, and return rank 0's result."""
+        with self._call(RunPlan(), [data]) as call:
+            while True:
+                with self.supervisor.attempt(call) as group:
+                    rows = data.deliver(group)
+                    assert isinstance(rows, Rows)
+                    return group.run(job(rows))[0]
+
     def apply(self, function: Callable[[TrainingOperator], Any], keep: bool = True) -> list[Any]:
         """Run ``function(operator)`` on each worker, and return the results.
 
@@ -241,7 +254,7 @@ class Driver:
 
     def load(self, saved: dict[str, Any], name: str) -> None:
         """Load a checkpoint's content as the start of a new run, once no call is running."""
-        with self._calls:
+        with self.lock:
             self.state.load(saved, name)
             source = run_files.run_in(saved)
             weights = structure.digest(saved["models"]) if self.model_dir else None
@@ -267,7 +280,7 @@ class Driver:
         session = given[0].session if given else None
         succeeded = False
         try:
-            with self._calls, spark_jobs.sparing_other_jobs():
+            with self.lock, spark_jobs.sparing_other_jobs():
                 events.handlers.extend(map(open_handler, plan.callbacks))
                 yield Call(events, session, settings.max_retries if retries is None else retries)
             succeeded = True
@@ -358,7 +371,10 @@ class _Fit:
             )
         if saved.exact:
             self.resume = saved.snapshot
+        has_trained = (saved.snapshot.epoch, saved.snapshot.global_step) != self._state.progress
         self._state.record(saved, self._selection, self.history_state)
+        if has_trained:
+            self._state.drop_calibration()
         self._note_trained_rows(saved)
         if self._folder is not None:
             try:

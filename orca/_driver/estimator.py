@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from orca._arrow.selection import Selection
 from orca._batches.feeds.latest import Latest
-from orca._driver import columns, construction, description
+from orca._driver import columns, construction, decisions, description
 from orca._driver.driver import Driver
 from orca._driver.fit_data import ValidationData
 from orca._driver.output import output_for
@@ -35,6 +35,8 @@ from orca.table._encoder import TableEncoder, as_encoder
 
 if TYPE_CHECKING:
     import pandas
+
+    from orca._report.report import Report
 
 __all__ = ["Estimator", "PyTorchRayEstimator"]
 _ONE = DefaultInt(1)
@@ -329,6 +331,21 @@ class PyTorchRayEstimator(Estimator):
         return None if encoding is None else as_encoder(encoding)
 
     @property
+    def threshold(self) -> float | None:
+        """The ``probability`` from which ``predicted_label`` is the second of two classes.
+
+        Assign a number from 0 to 1, or None for the likeliest class, which is the default.
+        Checkpoints and exports keep it. A later ``fit`` drops one that was set after
+        ``calibrate``.
+        """
+        task = self._driver.state.recipe.task
+        return None if task is None else task.threshold
+
+    @threshold.setter
+    def threshold(self, threshold: float | None) -> None:
+        decisions.set_threshold(self._driver, threshold)
+
+    @property
     def history(self) -> History:
         """A copy of the statistics of every epoch of every ``fit``, even an interrupted one."""
         return self._driver.state.history_state.of_all()
@@ -555,6 +572,62 @@ class PyTorchRayEstimator(Estimator):
             scoring.warn_without_gpus(df.sparkSession, state.settings)
         model = state.servable()
         return scoring.transform(df, model, selection, batch_size, output_col, output_type)
+
+    def report(self, data: Any, *, by: str | None = None) -> "Report":
+        """Measure a model that has a task: its metrics, thresholds, calibration and columns.
+
+        The workers predict the rows, and only summaries reach the driver.
+
+        Args:
+            data: Rows with the feature and label columns of the last ``fit``, in any form that
+                ``fit`` accepts except a data creator.
+            by: A column with at most 1,000 values, each of which gets metrics of its own. It need
+                not be a feature.
+
+        Returns:
+            An ``orca.Report``, which shows itself in a notebook and can be saved as HTML.
+
+        Examples:
+            >>> import pandas as pd
+            >>> from torch import nn
+            >>> from orca.learn.pytorch import Estimator
+            >>> rows = pd.DataFrame({"x": [0.0, 1.0, 2.0], "y": [1, 3, 5], "shop": ["a", "b", "b"]})
+            >>> model = nn.Linear(1, 1)
+            >>> with Estimator.from_torch(model=model, task="regression", backend="local") as est:
+            ...     history = est.fit(rows, feature_cols="x", label_cols="y")
+            ...     report = est.report(rows, by="shop")
+            >>> report.metrics["rows"].to_dict()
+            {'all': 3, 'a': 1, 'b': 2}
+        """
+        return decisions.report(self._driver, data, by)
+
+    def calibrate(self, data: Any) -> None:
+        """Fit a map that makes a classifier's ``probability`` match how often classes occur.
+
+        The map is strictly increasing: a curve for two classes, and a temperature for more. It is
+        fitted to the raw scores, and replaces any earlier one. ``predicted_label`` follows it.
+        Checkpoints and exports keep it, and a later ``fit`` drops it.
+
+        Args:
+            data: Labelled rows that the model has not trained on, as ``report`` takes them. A few
+                hundred are enough.
+
+        Examples:
+            >>> import pandas as pd
+            >>> from torch import nn
+            >>> from orca.learn.pytorch import Estimator
+            >>> rows = pd.DataFrame({"x": 1.0, "y": ["no", "no", "no", "yes"] * 100})
+            >>> model = nn.Linear(1, 2)
+            >>> est = Estimator.from_torch(model=model, task="classification", backend="local")
+            >>> history = est.fit(rows[:200], feature_cols="x", label_cols="y")
+            >>> est.calibrate(rows[200:])
+            >>> est.threshold = 0.2
+            >>> first = est.predict(rows).concat_to_pdf().iloc[0]
+            >>> round(float(first["probability"][1]), 2), first["predicted_label"]
+            (0.25, 'yes')
+            >>> est.shutdown()
+        """
+        decisions.calibrate(self._driver, data)
 
     def _sources(
         self, data: Any, validation: Any, features: Any, labels: Any, weight: Any, group: Any

@@ -112,6 +112,29 @@ class State:
         """Replace the recipe from which replicas are built."""
         self.recipe = recipe
 
+    def use_task(self, task: Task) -> None:
+        """Replace the task, as when its calibration or its threshold changes."""
+        self.recipe = dataclasses.replace(self.recipe, task=task)
+
+    def keep_decisions(self, earlier: Task | None) -> None:
+        """Treat the calibration and threshold from before a resumption as any ``fit`` does."""
+        loaded = self.recipe.task
+        if earlier is None or earlier.found is None or loaded is None:
+            return
+        has_chosen = earlier.calibration is not None or earlier.threshold is not None
+        if has_chosen and earlier.classes.equals(loaded.classes):
+            self.use_task(earlier)
+            self.drop_calibration()
+
+    def drop_calibration(self) -> None:
+        """Drop a calibration that no longer suits the weights, and a threshold set on it."""
+        task = self.recipe.task
+        if task is None or task.calibration is None:
+            return
+        self.use_task(task.without_calibration())
+        also = f", and so is the threshold of {task.threshold}" * task.threshold_is_calibrated
+        warn(f"The weights have changed, so the calibration is dropped{also}. Calibrate again.")
+
     def change_settings(self, **changes: Any) -> None:
         """Replace some of the settings."""
         self.settings = dataclasses.replace(self.settings, **changes)
@@ -203,6 +226,8 @@ class State:
         self.split = self._split_after_loading(saved)
         self.history_state = HistoryState.from_checkpoint(saved)
         self._pieces = {}
+        if has_only_weights:
+            self.drop_calibration()
         if columns:
             self.selection = Selection(
                 columns["feature_cols"],

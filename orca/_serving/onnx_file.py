@@ -80,6 +80,12 @@ def write(location: files.Location, replica: Replica, traced: Any, checked: list
         raise ValueError(f"ONNX holds one network, and there are {len(replica.models)} models.")
     if not predicts_by_forward(replica.operator):
         warn("The ONNX file holds the network alone, and not what your predict_batch does.")
+    task = replica.recipe.task
+    if task is not None and (task.calibration is not None or task.threshold is not None):
+        warn(
+            "The ONNX file gives the network's raw scores, without the calibration and the "
+            'threshold. Export with format="orca" to keep those.'
+        )
     target = files.normalise(location)
     filesystem, path = files.locate(target)
     if filesystem.isdir(path):

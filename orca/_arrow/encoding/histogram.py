@@ -81,7 +81,10 @@ class Histogram:
         mean = (middles * shares).sum()
         deviation = np.sqrt(((middles - mean) ** 2 * shares).sum())
         moments = float(median + mean * unit), float(deviation * unit)
-        return Spread(quartiles.tolist(), *moments, self._knots(), len(self.low) <= KNOTS)
+        knots = self._knots()
+        buckets = np.searchsorted(self.low, knots, side="right") - 1
+        below = (ends - self.counts)[buckets] / ends[-1]
+        return Spread(quartiles.tolist(), *moments, knots, len(self.low) <= KNOTS, below.tolist())
 
     def _knots(self) -> list[float]:
         """Return all values if there are few, or else some with equal row counts between them."""
@@ -106,6 +109,8 @@ class Spread:
     # Values at which a model may bend its response, and whether those are all the values.
     knots: list[float]
     discrete: bool
+    # The share of the values below each knot, if that is known.
+    shares_below: list[float] | None = None
 
     @property
     def scale(self) -> float:

@@ -1,7 +1,8 @@
 """Converts class labels to indices for training, and a model's scores back to classes."""
 
 import functools
-from dataclasses import dataclass
+import numbers
+from dataclasses import asdict, dataclass, replace
 from typing import Any, NoReturn
 
 import numpy as np
@@ -9,6 +10,7 @@ import pyarrow as pa
 
 from orca._arrow import arrays
 from orca._arrow.encoding import counts, values
+from orca._arrow.encoding.calibration import Calibration
 from orca._arrow.encoding.counts import Limits, ValueStats, Vocabulary
 from orca._arrow.encoding.encoding import NotFittedError
 from orca._runtime.log import warn
@@ -17,6 +19,9 @@ from orca.errors import DataError
 
 TASKS = CLASSIFICATION, REGRESSION = "classification", "regression"
 CLASS_LIMITS = Limits(1, 1 << 20)
+# These keep a logit finite: that of a probability of 0, and one that the model made infinite.
+SMALLEST_PROBABILITY = 1e-38
+LARGEST_LOGIT = 1e30
 
 
 def require_scalar(name: str, kind: pa.DataType) -> None:
@@ -33,6 +38,23 @@ def _has_fractions(classes: pa.Array) -> bool:
         return False
     numbers = arrays.to_dense(classes, ())
     return bool((numbers != numbers // 1).any())
+
+
+def logits_of(scores: np.ndarray, are_probabilities: bool) -> np.ndarray:
+    """Return a model's scores as finite float64 logits, with a column for each class."""
+    by_class = _by_class(scores, are_probabilities)
+    if are_probabilities:
+        return np.log(by_class.clip(SMALLEST_PROBABILITY, 1))
+    return by_class.clip(-LARGEST_LOGIT, LARGEST_LOGIT)
+
+
+def _by_class(scores: np.ndarray, are_probabilities: bool) -> np.ndarray:
+    """Return scores as float64, with one for the first class if there is only the second's."""
+    scores = (scores[:, None] if scores.ndim == 1 else scores).astype(np.float64)
+    if scores.shape[1] > 1:
+        return scores
+    first = 1 - scores if are_probabilities else np.zeros_like(scores)
+    return np.hstack([first, scores])
 
 
 def _unknown(*given: object) -> NoReturn:
@@ -53,6 +75,11 @@ class Task:
     found: pa.Array | None = None
     # Whether scores that are probabilities already give a warning, and not an error.
     allows_softmax: bool = False
+    calibration: Calibration | None = None
+    # The probability from which a row gets the second of two classes. None picks the likeliest.
+    threshold: float | None = None
+    # Whether the threshold was chosen for calibrated probabilities, and means nothing without them.
+    threshold_is_calibrated: bool = False
 
     @classmethod
     def counted(cls, name: str, value_stats: ValueStats) -> "Task":
@@ -139,39 +166,85 @@ class Task:
                 '"logits". Size its last layer by len(config["classes"]).'
             )
 
+    def with_threshold(self, threshold: float | None) -> "Task":
+        """Return the classification task with another threshold, or raise if it cannot have it."""
+        if threshold is None:
+            return replace(self, threshold=None, threshold_is_calibrated=False)
+        if isinstance(threshold, bool) or not isinstance(threshold, numbers.Real):
+            raise TypeError(f"threshold must be a number from 0 to 1, or None, not {threshold!r}.")
+        if not 0 <= threshold <= 1:
+            raise ValueError(f"threshold is a probability from 0 to 1, not {threshold}.")
+        if len(self.classes) != 2:
+            raise ValueError(
+                f"A threshold decides between two classes, and there are {len(self.classes)}. "
+                "Apply a rule of your own to 'probability'."
+            )
+        is_calibrated = self.calibration is not None
+        return replace(self, threshold=float(threshold), threshold_is_calibrated=is_calibrated)
+
+    def without_calibration(self) -> "Task":
+        """Return the task without its calibration, and without a threshold that was set on that."""
+        task = replace(self, calibration=None)
+        return task.with_threshold(None) if self.threshold_is_calibrated else task
+
     def decide(self, scores: Any, are_probabilities: bool) -> tuple[pa.Array, pa.Array]:
-        """Return each row's probabilities in class order, and its likeliest class."""
+        """Return each row's probabilities in class order, and the class that they decide on."""
         self.require_scores(scores.shape[1:] if isinstance(scores, np.ndarray) else None)
         dtype = np.promote_types(scores.dtype, np.float32)
-        scores = (scores[:, None] if scores.ndim == 1 else scores).astype(np.float64)
-        if not are_probabilities and scores.shape[1] > 1 and len(scores) > 1:
-            if scores.min() >= 0 and np.abs(scores.sum(1) - 1).max() < 1e-5:
-                text = (
-                    "The model's scores are probabilities already, but the task reads them as "
-                    "logits, so 'probability' is wrong. Leave the softmax out."
-                )
-                if not self.allows_softmax:
-                    raise DataError(text)
-                warn(text)
-        if scores.shape[1] == 1:
-            scores = np.hstack([1 - scores if are_probabilities else np.zeros_like(scores), scores])
+        if not are_probabilities:
+            self._check_logits(scores)
+        if self.calibration is None:
+            scores = _by_class(scores, are_probabilities)
+        else:
+            scores = self.calibration.apply(logits_of(scores, are_probabilities))
+            are_probabilities = False
         if are_probabilities:
             shares = scores.clip(0, 1)
         else:
             finite = scores.clip(-1e300, 1e300)
             shares = np.exp(finite - finite.max(1, keepdims=True))
             shares /= shares.sum(1, keepdims=True)
-        likeliest = pa.array(scores.argmax(1), mask=np.isnan(scores).any(1))
-        return arrays.from_numpy(shares.astype(dtype)), self.classes.take(likeliest)
+        shares = shares.astype(dtype)
+        if self.threshold is None:
+            chosen = scores.argmax(1)
+        else:  # In the dtype that the user sees, so that their own comparison agrees.
+            chosen = (shares[:, 1] >= dtype.type(self.threshold)).astype(np.int64)
+        indices = pa.array(chosen, mask=np.isnan(scores).any(1))
+        return arrays.from_numpy(shares), self.classes.take(indices)
+
+    def _check_logits(self, scores: np.ndarray) -> None:
+        """Raise, or warn for an older model, if what is read as logits are probabilities."""
+        if scores.ndim == 1 or scores.shape[1] == 1 or len(scores) <= 1:
+            return
+        if scores.min() >= 0 and np.abs(scores.sum(1, dtype=np.float64) - 1).max() < 1e-5:
+            text = (
+                "The model's scores are probabilities already, but the task reads them as "
+                "logits, so 'probability' is wrong. Leave the softmax out."
+            )
+            if not self.allows_softmax:
+                raise DataError(text)
+            warn(text)
 
     def to_state(self) -> dict[str, Any]:
         """Return the task as plain data."""
-        classes = None if self.found is None else values.to_state(self.found)
-        return {"kind": self.kind, "classes": classes, "allows_softmax": self.allows_softmax}
+        return {
+            "kind": self.kind,
+            "classes": None if self.found is None else values.to_state(self.found),
+            "allows_softmax": self.allows_softmax,
+            "calibration": self.calibration and asdict(self.calibration),
+            "threshold": self.threshold,
+            "threshold_is_calibrated": self.threshold_is_calibrated,
+        }
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "Task":
         """Rebuild a task from the result of ``to_state``."""
         state = upgrade_task(state)
-        classes = state["classes"] and values.from_state(state["classes"])
-        return cls(state["kind"], classes, state["allows_softmax"])
+        return cls(
+            state["kind"],
+            state["classes"] and values.from_state(state["classes"]),
+            state["allows_softmax"],
+            state["calibration"] and Calibration(**state["calibration"]),
+            state["threshold"],
+            state["threshold_is_calibrated"],
+        )

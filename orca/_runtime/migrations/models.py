@@ -22,8 +22,9 @@ def upgrade_encoder(state: State) -> State:
 
 def upgrade_task(state: State) -> State:
     """Return the state of a task in today's layout."""
+    decisions = {"calibration": None, "threshold": None, "threshold_is_calibrated": False}
     # A model that 0.2.0 trained may end in a softmax unnoticed, and must go on predicting.
-    return {"allows_softmax": True, **state}
+    return {"allows_softmax": True, **decisions, **state}
 
 
 def upgrade_export(about: State) -> State:

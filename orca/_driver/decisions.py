@@ -1,0 +1,87 @@
+"""The driver's side of ``report``, ``calibrate`` and ``threshold``."""
+
+import dataclasses
+from typing import TYPE_CHECKING, Any
+
+from orca._arrow.encoding.task import Task
+from orca._arrow.selection import Selection, is_name
+from orca._driver import columns
+from orca._driver.driver import Driver
+from orca._driver.sources.choice import source_for
+from orca._driver.sources.sources import Source
+from orca._driver.state import State
+from orca._runtime.log import logger
+from orca._workers.jobs.decisions import Calibrate, Summarise
+
+if TYPE_CHECKING:
+    from orca._report.report import Report
+
+
+def report(driver: Driver, data: Any, by: Any) -> "Report":
+    """Return the report on labelled rows."""
+    from orca._report.report import Report
+
+    if by is not None and not is_name(by):
+        raise TypeError(f"by must be one column's name, not {by!r}.")
+    by = None if by is None else str(by)
+    state = driver.state
+    with driver.lock:
+        task = require_task(state.recipe.task)
+        state.require_fitted("report")
+        selection = columns.select(state, None, None, None)
+        selection = columns.with_labels(state, data, selection, holds_out=False)
+        columns.require_groups(state, selection)
+        source = _source(state, "report", data, dataclasses.replace(selection, segment=by))
+        summaries = driver.run_on_rows(source, Summarise)
+    assert summaries is not None
+    return Report(summaries, task, by)
+
+
+def require_task(task: Task | None) -> Task:
+    """Return a model's task, or raise if it has none for a report to go by."""
+    if task is None:
+        raise ValueError(
+            'report needs a model with a task: pass task="classification" or task="regression" to '
+            "the estimator. For other models, evaluate gives the loss and the metrics."
+        )
+    return task
+
+
+def calibrate(driver: Driver, data: Any) -> None:
+    """Fit a calibration to the model's raw scores, and put it in the place of any earlier one."""
+    state = driver.state
+    with driver.lock:
+        task = _classification(state, "calibrate")
+        source = _source(state, "calibrate", data, columns.select(state, None, None, None))
+        calibration = driver.run_on_rows(source, Calibrate)
+        state.use_task(dataclasses.replace(task, calibration=calibration))
+    if task.threshold is not None:
+        logger.info("The threshold of %g now applies to the new probabilities.", task.threshold)
+
+
+def set_threshold(driver: Driver, threshold: float | None) -> None:
+    """Set the probability from which a row gets the second class. None removes it."""
+    state = driver.state
+    with driver.lock:
+        task = state.recipe.task
+        if threshold is None and (task is None or task.threshold is None):
+            return
+        state.use_task(_classification(state, "threshold").with_threshold(threshold))
+
+
+def _classification(state: State, call: str) -> Task:
+    task = state.recipe.task
+    if task is None or not task.classifies:
+        raise ValueError(
+            f'{call} works on probabilities, so it needs an estimator with task="classification".'
+        )
+    state.require_fitted(call)
+    return task
+
+
+def _source(state: State, call: str, data: Any, selection: Selection) -> Source:
+    if data is None or callable(data):
+        raise TypeError(
+            f"{call} needs rows with columns, such as a DataFrame or shards, and not {data!r:.60}."
+        )
+    return source_for(data, selection, state.recipe, state.settings, labelled=True)

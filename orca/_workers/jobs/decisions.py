@@ -1,0 +1,67 @@
+"""The jobs of ``report`` and ``calibrate``, which predict a dataset's rows where they lie."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from orca._arrow.encoding.calibration import Calibration
+from orca._arrow.selection import Selection
+from orca._batches.feeds import cached, groups
+from orca._batches.feeds.dataset import Dataset
+from orca._report import calibrating, segments, summaries
+from orca._report.scoring import Scorer
+from orca._report.summaries import Summaries
+from orca._training.prediction import Prediction
+from orca._training.protocol import RunPlan
+from orca._workers.jobs.base import Job
+from orca._workers.jobs.rows import Rows
+from orca._workers.worker import Worker
+
+
+@dataclass(frozen=True)
+class Summarise(Job[None, Summaries | None]):
+    """Makes the summaries of a report. It consumes the dataset."""
+
+    rows: Rows
+
+    def run(self, worker: Worker, argument: None) -> Summaries | None:
+        """Return the summaries, on rank 0."""
+        dataset = worker.datasets.pop(self.rows.number)
+        by = self.rows.selection.segment
+        selection = dataclasses.replace(self.rows.selection, segment=None)
+        with contextlib.closing(dataset.store):
+            values = []
+            if by is not None:  # Before the null checks, as null is a segment.
+                values = segments.number(dataset, by, selection.names, worker.collective)
+            with _scoring(worker, dataset, selection) as scorer:
+                return summaries.summarise(dataset, scorer, values, worker.collective)
+
+
+@dataclass(frozen=True)
+class Calibrate(Job[None, Calibration]):
+    """Fits a calibration to the model's raw scores. It consumes the dataset."""
+
+    rows: Rows
+
+    def run(self, worker: Worker, argument: None) -> Calibration:
+        """Return the calibration."""
+        dataset = worker.datasets.pop(self.rows.number)
+        with (
+            contextlib.closing(dataset.store),
+            _scoring(worker, dataset, self.rows.selection) as scorer,
+        ):
+            return calibrating.fit(dataset, scorer, worker.collective)
+
+
+@contextlib.contextmanager
+def _scoring(worker: Worker, dataset: Dataset, selection: Selection) -> Iterator[Scorer]:
+    """Check the rows as ``evaluate`` does, and yield their scorer in evaluation mode."""
+    replica = worker.replica
+    preparation = replica.recipe.preparation(selection, replica.settings)
+    table_stats, _ = cached.admit(dataset, preparation.table_stats(), worker.collective)
+    if selection.group is not None:
+        groups.number(dataset, selection.group, table_stats, worker.collective)
+    (nesting,) = table_stats.structures
+    with Prediction(replica, selection, 1, RunPlan(), worker.emit).running():
+        yield Scorer(replica, selection, nesting)
