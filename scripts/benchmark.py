@@ -36,6 +36,7 @@ GROUPS = {
     "serving": [("raw", "one_row"), ("tabular", "files")],
     "recipes": [("large", each) for each in ("lengths", "ranking", "frozen")],
     "cluster": [("tabular", "on_spark"), ("tabular", "on_ray")],
+    "backtest": [("tabular", "backtest")],
     "search": [
         ("tabular", f"search_{each}")
         for each in ("orca", "tune", "stock", "pruned", "memory", "flights")
@@ -44,7 +45,7 @@ GROUPS = {
 
 
 def run_here(workload, contender):
-    from benchmarks import cluster, encoder, peers, recipes, search, serving, steps, subject
+    from benchmarks import cluster, encoder, folds, peers, recipes, search, serving, steps, subject
     from benchmarks.workloads import WORKLOADS
 
     WORKLOADS[workload].folder()
@@ -53,7 +54,7 @@ def run_here(workload, contender):
     elif contender.startswith("orca"):
         measure = subject.train
     else:
-        homes = subject, encoder, serving, cluster, search, recipes, steps
+        homes = subject, encoder, serving, cluster, search, recipes, steps, folds
         measure = next(getattr(home, contender) for home in homes if hasattr(home, contender))
     print("RESULT", json.dumps(measure(workload, contender)), flush=True)
 

@@ -252,6 +252,19 @@ class Driver:
                         self.state.take(group.run(TakeSnapshot())[0])
                     return results
 
+    @contextlib.contextmanager
+    def lending_workers(self, other: "Driver") -> Iterator[None]:
+        """Let another driver run its calls on this one's workers, or start some for both."""
+        with self.lock:
+            other.supervisor.take_over(self.supervisor)
+            try:
+                yield
+            except BaseException:
+                other.supervisor.release()  # They may hold rows that nothing else would free.
+                raise
+            finally:
+                self.supervisor.take_over(other.supervisor)
+
     def load(self, saved: dict[str, Any], name: str) -> None:
         """Load a checkpoint's content as the start of a new run, once no call is running."""
         with self.lock:

@@ -1,5 +1,6 @@
 """The estimator: checks its arguments, and hands the work to the driver."""
 
+import copy
 import dataclasses
 import inspect
 import logging
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 from orca._arrow.selection import Selection
 from orca._batches.feeds.latest import Latest
 from orca._driver import columns, construction, decisions, description
+from orca._driver.backtest import Backtest, folds_of
 from orca._driver.driver import Driver
 from orca._driver.fit_data import ValidationData
 from orca._driver.output import output_for
@@ -431,6 +433,71 @@ class PyTorchRayEstimator(Estimator):
             resume=resume,
         )
 
+    def backtest(
+        self,
+        data: Any,
+        time_col: str,
+        folds: int = 3,
+        *,
+        span: Any = None,
+        gap: Any = None,
+        **fit_keywords: Any,
+    ) -> "pandas.DataFrame":
+        """Show how the model would have done, had it been trained at several times in the past.
+
+        Each fold trains a new model, with a new encoder, on all rows before its cut, and scores
+        the rows of the ``span`` after it. This estimator does not change.
+
+        Args:
+            data: Any data with columns that ``fit`` accepts. It is sent to the workers once.
+            time_col: A column of dates, times or numbers, as for ``orca.data.Latest``.
+            folds: The number of cuts. The last fold ends with the data.
+            span: The time that each fold scores: a timedelta, text such as ``"7D"``, or a number.
+                By default the rows are divided into ``folds + 1`` parts of about equal size, and
+                each part but the first is scored.
+            gap: Do not train on the rows within this time before a cut.
+            **fit_keywords: The arguments of each fold's ``fit``. For early stopping, pass a share
+                or a ``Latest`` as ``validation_data``: it is held out of the fold's training rows.
+
+        Returns:
+            A pandas frame with a row for each fold, oldest first: ``cutoff``, ``train_rows``,
+                ``test_rows``, ``loss`` and the metrics in lower case. ``baseline_<name>`` is the
+                same score for always guessing the mean label of the fold's training rows.
+
+        Examples:
+            >>> import pandas as pd
+            >>> from torch import nn
+            >>> from orca.learn.pytorch import Estimator
+            >>> rows = pd.DataFrame({"week": range(8), "x": 1.0, "y": [0.0] * 4 + [2.0] * 4})
+            >>> model = nn.Linear(1, 1)
+            >>> with Estimator.from_torch(model=model, task="regression", backend="local") as est:
+            ...     scores = est.backtest(rows, "week", 2, span=2, feature_cols="x", label_cols="y")
+            >>> scores[["cutoff", "train_rows", "test_rows", "baseline_loss"]].round(2)
+               cutoff  train_rows  test_rows  baseline_loss
+            0       4           4          2           4.00
+            1       6           6          2           1.78
+        """
+        cuts = folds_of(time_col, folds, span, gap)
+        backtest = Backtest(self._driver, cuts, fit_keywords)
+        keywords = backtest.keywords
+        source, _ = self._with_driver(backtest.new_driver())._sources(  # noqa: SLF001
+            data,
+            keywords.get("validation_data"),
+            keywords["feature_cols"],
+            keywords["label_cols"],
+            keywords["weight_col"],
+            keywords["group_col"],
+            cuts.column,
+        )
+        return backtest.run(
+            source, lambda driver, rows: self._with_driver(driver).fit(rows, **keywords)
+        )
+
+    def _with_driver(self, driver: Driver) -> Self:
+        other = copy.copy(self)
+        other._driver = driver  # noqa: SLF001
+        return other
+
     def evaluate(
         self,
         data: Any,
@@ -630,27 +697,34 @@ class PyTorchRayEstimator(Estimator):
         decisions.calibrate(self._driver, data)
 
     def _sources(
-        self, data: Any, validation: Any, features: Any, labels: Any, weight: Any, group: Any
+        self,
+        data: Any,
+        validation: Any,
+        features: Any,
+        labels: Any,
+        weight: Any,
+        group: Any,
+        time: str | None = None,
     ) -> tuple[Source, ValidationData | None]:
         state = self._driver.state
         selection = columns.select(state, features, labels, weight, group, features is not None)
         holds_out = isinstance(validation, numbers.Real)
         selection = columns.with_labels(state, data, selection, holds_out)
-        if validation is not None:
-            columns.require_groups(state, selection)
         if isinstance(validation, Latest):
-            selection = dataclasses.replace(selection, time=validation.column)
-        source = self._source(data, selection)
+            time = validation.column
+        if validation is not None or time is not None:
+            columns.require_groups(state, selection)
+        source = self._source(data, dataclasses.replace(selection, time=time))
+        if time is not None and isinstance(source, CreatorSource):
+            raise ValueError(
+                f"A cut by {time!r} needs rows with columns, and a data creator gives batches. "
+                "Pass a DataFrame, a pandas frame or another table."
+            )
         if selection.rest:
             selection = dataclasses.replace(selection, features=source.selection.features)
         columns.check_for_fit(state, selection)
         if isinstance(validation, numbers.Real):
             return source, _share(validation, source)
-        if isinstance(validation, Latest) and isinstance(source, CreatorSource):
-            raise ValueError(
-                f"A cut by {validation.column!r} needs rows with columns, and a data creator gives "
-                "batches. Pass a DataFrame, a pandas frame or another table."
-            )
         if validation is None or isinstance(validation, Latest):
             return source, validation
         with concerning("validation_data", TypeError):

@@ -8,6 +8,7 @@ from torch import nn
 from orca._arrow.encoding.encoding import Encoding
 from orca._arrow.selection import Selection
 from orca._batches.feeds.holdout import Split
+from orca._batches.feeds.identity import RowSample
 from orca._model import defaults
 from orca._model.instances import as_list
 from orca._model.settings import Recipe
@@ -24,6 +25,8 @@ def record(recipe: Recipe, selection: Selection, split: Split) -> dict[str, Any]
     """
     rule = split.to_state()
     del rule["trained"]  # Whoever guesses a row could confirm it by these hashes.
+    if split.trained.last is not None:
+        rule["trained"] = RowSample(last=split.trained.last).to_state()
     loss = recipe.loss
     is_default = loss is None or isinstance(loss, defaults.DefaultLoss)
     is_torchs = (loss if isinstance(loss, type) else type(loss)).__module__ == nn.MSELoss.__module__

@@ -119,8 +119,11 @@ class Validation(BasePass[Counted]):
         with self._replica.timers.record("eval_fwd"):
             return self._measure(batch, info)
 
+    def _forward(self, batch: Any, info: dict[str, Any]) -> tuple[Any, Any, Any]:
+        return self._replica.operator.forward_batch(batch, info)
+
     def _measure(self, batch: Any, info: dict[str, Any]) -> Stats:
-        output, target, loss = self._replica.operator.forward_batch(batch, info)
+        output, target, loss = self._forward(batch, info)
         for metric in self._metric_set.metrics.values():
             metric(output, target)
         return self._batch_stats(output, target, loss)

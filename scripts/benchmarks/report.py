@@ -44,6 +44,8 @@ TARGETS = [
     ("epoch, Spark's tasks / Ray on Spark", "tabular on_spark epoch_s", "tabular on_ray epoch_s", -1.1),
     ("search, stock / orca", "tabular search_stock total_s", "tabular search_orca total_s", 7),
     ("search, Ray Tune / orca", "tabular search_tune total_s", "tabular search_orca total_s", 1),
+    ("a backtest of 3 folds / their epochs", "tabular backtest total_s", "tabular backtest epochs_s", -1.15),
+    ("the rows that it reads / the table's", "tabular backtest read_rows", "tabular backtest table_rows", -1),
     ("an epoch on texts, plain / by length", "large lengths plain_s", "large lengths grouped_s", 2),
     ("ranking, 10x the rows / 1x", "large ranking 10x_s", "large ranking 1x_s", -12),
     ("tabular, whole fit, stock / local", "tabular stock total_s", "tabular orca-local total_s", 3),

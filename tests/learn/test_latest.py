@@ -15,6 +15,7 @@ from orca.automl import AutoEstimator, hp
 from orca.data import Latest, XShards
 from orca.errors import DataError
 from orca.learn.metrics import NDCG
+from orca.learn.pytorch import Estimator
 from orca.learn.pytorch.callbacks import Callback, DriverCallback
 from tests.support import assert_same_weights, estimator
 from tests.table.tables import customers, learnt, table_estimator
@@ -190,6 +191,20 @@ def test_rows_that_were_trained_on_are_refused(first, tmp_path):
     with pytest.raises(DataError, match="has trained on rows whose 't' is 16 or later"):
         fit(days(), Latest("t"), est)
     assert_same_weights(est.get_model(), earlier.get_model(), 0)
+
+
+def test_an_export_knows_until_when_it_was_trained(tmp_path):
+    first = table_estimator(task="regression")
+    fit(days(), Latest("t", since=16), first)
+    est = Estimator.from_trained(first.export(tmp_path / "model"), backend="local")
+    with pytest.raises(DataError, match="has trained on rows whose 't' is 15 or later"):
+        fit(days(), Latest("t", since=15), est)
+    with pytest.raises(ValueError, match="has only a trained one"):
+        est.backtest(days(), "t")
+    assert sides(fit(days(), Latest("t", since=16), est)[0]) == (80, 20)
+    fit(days(), None, est)
+    with pytest.raises(DataError, match="has trained on rows whose 't' is 16 or later"):
+        fit(days(), Latest("t", since=16), est)
 
 
 def test_a_class_of_the_later_rows_alone_is_left_out():

@@ -62,11 +62,11 @@ class Rechunker:
 
 def rows_in(window: Window, batch: pa.RecordBatch, selection: Selection) -> pa.RecordBatch:
     """Return a batch's rows inside a window, with the time column only if it is selected."""
-    inside = pa.array(window.takes(batch))
+    inside = window.takes(batch)
     if not selection.uses(window.axis.name):
         names = batch.schema.names
         batch = batch.select([at for at, name in enumerate(names) if name != window.axis.name])
-    return batch.filter(inside)
+    return batch if inside.all() else batch.filter(pa.array(inside))
 
 
 def last_time(cut: Cut) -> LastTime:

@@ -105,7 +105,7 @@ class RowSample:
         return RowSample(merged, self._last_with(other))
 
     def _last_with(self, other: "RowSample") -> LastTime | None:
-        if not (self.rows_by_hash and other.rows_by_hash):
+        if RowSample() in (self, other):
             return self.last or other.last
         if self.last and other.last and self.last[:2] == other.last[:2]:
             return max(self.last, other.last)

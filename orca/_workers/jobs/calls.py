@@ -84,18 +84,25 @@ class Evaluate(Job[None, Stats | list[Stats]]):
         feed = _open(
             worker, self.data, BatchOptions.of("validation", self.batch_size), replica.schema
         )
-        hooks = Hooks(replica, plan.callbacks, worker.emit)
-        if replica.framework:
-            replica.framework.expect(plan.info, True)
-        replica.timers.drain()
-        hooks.fire("before_run")
-        stats, by_rank = Validation(replica, feed, hooks, plan).run()
-        if plan.profile:
-            add_profile(replica, feed.moving_seconds, stats, by_rank)
-        hooks.fire("after_run")
+        stats, by_rank = evaluate(worker, feed, plan)
         if replica.rank:
             return []
         return stats if plan.reduce_results else by_rank
+
+
+def evaluate(worker: Worker, feed: Feed, plan: RunPlan) -> tuple[Stats, list[Stats]]:
+    """Run one pass of evaluation between the hooks. Return all ranks' statistics, and each's."""
+    replica = worker.replica
+    hooks = Hooks(replica, plan.callbacks, worker.emit)
+    if replica.framework:
+        replica.framework.expect(plan.info, True)
+    replica.timers.drain()
+    hooks.fire("before_run")
+    stats, by_rank = Validation(replica, feed, hooks, plan).run()
+    if plan.profile:
+        add_profile(replica, feed.moving_seconds, stats, by_rank)
+    hooks.fire("after_run")
+    return stats, by_rank
 
 
 @dataclass(frozen=True)
