@@ -97,6 +97,11 @@ class Expansion:
             sources[axis] = rows
         return cls(old_shape, sources)
 
+    def new_rows(self, axis: int) -> torch.Tensor:
+        """Return the rows of the new ids, which are those that repeat an earlier row."""
+        rows = self.sources[axis]
+        return torch.nonzero(rows[1:] <= rows.cummax(0).values[:-1]).flatten() + 1
+
     def __call__(self, value: Any) -> Any:
         """Expand the tensor, or one that an optimizer keeps for it. Any other value passes."""
         if not torch.is_tensor(value) or value.ndim != len(self.old_shape):

@@ -18,7 +18,8 @@ from orca._batches.calling import Traits
 from orca._batches.device import Uploads
 from orca._batches.schema import Schema
 from orca._model import creators, optimizer_settings, scores, structure, tuning
-from orca._model.defaults import DefaultCrossEntropyLoss, DefaultLoss
+from orca._model.catching_up import CatchingUp
+from orca._model.defaults import DefaultCrossEntropyLoss, DefaultLoss, adamw
 from orca._model.framework_hooks import ForwardRedirect, FrameworkHooks
 from orca._model.frozen_weight_cache import FrozenWeightCache
 from orca._model.instances import as_list, copy_together
@@ -83,6 +84,7 @@ class Replica:
         self.progress = Progress()
         self.weights = Weights(self.parts)
         self.optimization = Optimization(self.parts)
+        self._catching_up = CatchingUp(self.parts, self.progress)
         if recipe.schedules_by_steps:
             self.optimization.defer("schedulers")
         # Whether a classifier gives probabilities, once a training batch has shown that.
@@ -127,6 +129,8 @@ class Replica:
             if optimizer is not None:
                 optimizer = creators.make_optimizer(optimizer, model, config)
                 self.adopt("optimizers", optimizer)
+                if recipe.optimizer is adamw:
+                    self._catching_up.act_on(optimizer)
                 self._scheduled = optimizer, config
                 if recipe.scheduler is not None and not recipe.schedules_by_steps:
                     self.schedule()
@@ -449,6 +453,7 @@ class Replica:
             self.weights,
             Entry("drift", self.untracked_state),  # It may regroup the optimizers.
             self.optimization,
+            self._catching_up,
             Entry("operator", self.operator),
         ]
 

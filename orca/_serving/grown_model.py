@@ -14,7 +14,7 @@ from orca._arrow.encoding.encoding import Encoding
 from orca._arrow.encoding.growth import Growth, rows_with_ids
 from orca._arrow.selection import Selection
 from orca._batches.schema import Schema
-from orca._model import new_rows
+from orca._model import catching_up, new_rows
 from orca._model.instances import is_instance
 from orca._model.new_rows import CannotGrowError, Expansion, Lookups, Section
 from orca._model.replica import CPU, Replica, build_alone
@@ -90,6 +90,13 @@ class _Trial:
                     saved[name] = expansion(saved[name])
         old.load_state(snapshot.open())
         _expand_optimizers(state, old, new, expansions)
+        added = [
+            (name, axis, expansion.new_rows(axis))
+            for name, parameter in new.parts().parameters.items()
+            if (expansion := expansions.get(id(parameter)))
+            for axis in expansion.sources
+        ]
+        state[catching_up.KEY] = catching_up.entry(state["global_step"], added)
         if state["drift"]:  # These describe the tensors that were built for the old vocabulary.
             state["drift"]["sizes"] = {}
         grown = Snapshot.of(state)

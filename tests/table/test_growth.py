@@ -294,3 +294,19 @@ def test_a_spark_table_grows_the_vocabulary_as_pandas_does(spark):
         found.append([est.encoder.vocabulary(name) for name in ("user", "item")])
     assert found[0] == found[1]
     assert "rye" in found[1][1]
+
+
+def test_new_rows_take_four_times_the_default_optimizers_step():
+    def adamw(model, config):
+        return torch.optim.AdamW(model.parameters(), 0.005, weight_decay=0.05)
+
+    tables = []
+    for optimizer in (None, adamw):
+        est = regressor(OneTable, optimizer=optimizer)
+        est.fit(sales(), batch_size=120, label_cols="y")
+        start = est.get_model().table.weight[[0, 1, 2, 3, 4, 1, 1, 5, 6, 7, 8, 9, 6, 6]]
+        est.fit(LATER, batch_size=120)
+        tables.append(est.get_model().table.weight - start)
+    factors = torch.ones(14, 1).index_fill(0, torch.tensor([5, 6, 12, 13]), 4)
+    assert tables[1][[5, 6, 12, 13]].abs().min() > 0
+    torch.testing.assert_close(tables[0], tables[1] * factors)
