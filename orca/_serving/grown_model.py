@@ -90,13 +90,7 @@ class _Trial:
                     saved[name] = expansion(saved[name])
         old.load_state(snapshot.open())
         _expand_optimizers(state, old, new, expansions)
-        added = [
-            (name, axis, expansion.new_rows(axis))
-            for name, parameter in new.parts().parameters.items()
-            if (expansion := expansions.get(id(parameter)))
-            for axis in expansion.sources
-        ]
-        state[catching_up.KEY] = catching_up.entry(state["global_step"], added)
+        state[catching_up.KEY] = catching_up.entry(state["global_step"], _added(new, expansions))
         if state["drift"]:  # These describe the tensors that were built for the old vocabulary.
             state["drift"]["sizes"] = {}
         grown = Snapshot.of(state)
@@ -178,6 +172,15 @@ def _require_no_unsaved_tables(state: dict[str, Any], old: Replica, new: Replica
         before, after = (getattr(each.parts().layers.get(path), name, None) for each in (old, new))
         if has_values(before) and has_values(after) and before.shape != after.shape:
             raise CannotGrowError(f"training changes {path}.{name}, which no state dict holds")
+
+
+def _added(new: Replica, expansions: dict[int, Expansion]) -> list[tuple[str, int, torch.Tensor]]:
+    """Return the name, the axis and the new rows of each parameter that has grown."""
+    added = []
+    for name, parameter in new.parts().parameters.items():
+        if expansion := expansions.get(id(parameter)):
+            added += [(name, axis, expansion.new_rows(axis)) for axis in expansion.sources]
+    return added
 
 
 def _expand_optimizers(

@@ -176,3 +176,15 @@ def test_a_lightning_module_goes_on_with_its_own_steps(tmp_path):
     for each in (first, est):
         each.fit(LINE)
     torch.testing.assert_close(est.get_model().state_dict(), first.get_model().state_dict())
+
+
+def test_the_calibration_and_the_threshold_carry_over(tmp_path):
+    rows = customers()
+    first = table_estimator()
+    first.fit(rows, label_cols="churned")
+    first.calibrate(customers(seed=1))
+    first.threshold = 0.2
+    est = Estimator.from_trained(first.export(tmp_path), **HERE)
+    assert est.threshold == 0.2
+    found, expected = (each.predict(rows).concat_to_pdf() for each in (est, first))
+    pd.testing.assert_frame_equal(found, expected)
