@@ -30,6 +30,7 @@ GROUPS = {
     "steps": [("tabular", each) for each in ("sparse", "partitions", "preprocess")],
     "gpu": [("tabular", "gpu")],
     "move": [("tabular", "move"), ("columns", "move")],
+    "delta": [("tabular", "from_delta"), ("columns", "from_delta")],
     "infer": [("tabular", "infer"), ("columns", "infer")],
     "resources": [("tabular", "resources")],
     "encoder": [("raw", each) for each in ("encode", "encoded_epoch", "distinct")],
@@ -45,7 +46,18 @@ GROUPS = {
 
 
 def run_here(workload, contender):
-    from benchmarks import cluster, encoder, folds, peers, recipes, search, serving, steps, subject
+    from benchmarks import (
+        cluster,
+        delta,
+        encoder,
+        folds,
+        peers,
+        recipes,
+        search,
+        serving,
+        steps,
+        subject,
+    )
     from benchmarks.workloads import WORKLOADS
 
     WORKLOADS[workload].folder()
@@ -54,7 +66,7 @@ def run_here(workload, contender):
     elif contender.startswith("orca"):
         measure = subject.train
     else:
-        homes = subject, encoder, serving, cluster, search, recipes, steps, folds
+        homes = subject, encoder, serving, cluster, search, recipes, steps, folds, delta
         measure = next(getattr(home, contender) for home in homes if hasattr(home, contender))
     print("RESULT", json.dumps(measure(workload, contender)), flush=True)
 

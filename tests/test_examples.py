@@ -10,9 +10,15 @@ import pytest
 from tests import manual
 from tests.manual import PAGES, ROOT
 
-LONG = ("lightning_module", "ml_pipeline", "recommender", "search", "text_classifier")
+LONG = ("lightning_module", "ml_pipeline", "recommender", "search", "text_classifier", "weekly")
 # The extras that a platform's runtime lacks.
-NEEDS = {"lightning_module": "lightning", "lightning.md": "lightning", "serving.md": "onnxruntime"}
+NEEDS = {
+    "weekly": "deltalake",
+    "data.md": "deltalake",
+    "lightning_module": "lightning",
+    "lightning.md": "lightning",
+    "serving.md": "onnxruntime",
+}
 OUTCOMES = {
     "csv_shards": lambda found: found["result"]["Accuracy"] > 0.9,
     "gan": lambda found: np.allclose(found["samples"].mean(0), [2, -1], atol=0.4),
@@ -27,7 +33,16 @@ OUTCOMES = {
     "text_classifier": lambda found: (
         found["result"]["Accuracy"] == 1 and len(found["embedded"].first().embedding) == 384
     ),
+    "weekly": lambda found: registers_only_what_is_better(found["weeks"], found["champion"]),
 }
+
+
+def registers_only_what_is_better(weeks, champion):
+    later = weeks[1:]
+    assert later["old_loss"].between(0.3, 0.8).all()
+    assert list(weeks["registered"]) == [True, *(later["new_loss"] < later["old_loss"])]
+    versions = [each["version"] for each in champion.data_versions]
+    return versions == list(np.flatnonzero(weeks["registered"]))
 
 
 @pytest.fixture

@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from orca._arrow import nested
-from orca._arrow.selection import Selection
 from orca._arrow.transport.output_files import Output
 from orca._batches.feeds.feed import BatchOptions
 from orca._batches.feeds.identity import RowSample
@@ -108,7 +107,7 @@ class Driver:
             last_step = None if max_steps is None else int(max_steps + step)
             ends = Ends(int(epochs + epoch), last_step)
             best_epoch_rule = BestEpochRule.of(plan.callbacks, self.state.recipe.metrics)
-            run = _Fit(self.state, self.model_dir, data.selection, best_epoch_rule)
+            run = _Fit(self.state, self.model_dir, data, best_epoch_rule)
             step_settings = identity.of_step_settings(
                 self.state.settings, batch_size, batching.shuffle
             )
@@ -344,11 +343,12 @@ class _Fit:
         self,
         state: State,
         folder: run_files.ModelDir | None,
-        selection: Selection,
+        data: Source,
         best_epoch_rule: BestEpochRule,
     ) -> None:
         self._state = state
-        self._selection = selection
+        self._selection = data.selection
+        self._data_versions = data.data_versions
         self._folder = folder
         self.history_state = state.history_state.following()
         self._best_epoch_rule = best_epoch_rule
@@ -388,6 +388,7 @@ class _Fit:
         self._state.record(saved, self._selection, self.history_state)
         if has_trained:
             self._state.drop_calibration()
+            self._state.record_data_versions(self._data_versions)
         self._note_trained_rows(saved)
         if self._folder is not None:
             try:

@@ -348,6 +348,12 @@ class PyTorchRayEstimator(Estimator):
         decisions.set_threshold(self._driver, threshold)
 
     @property
+    def data_versions(self) -> list[dict[str, Any]]:
+        """The ``location`` and ``version`` of each DeltaTable that was trained on, oldest first."""
+        versions = self._driver.state.data_versions
+        return [{"location": location, "version": version} for location, version in versions]
+
+    @property
     def history(self) -> History:
         """A copy of the statistics of every epoch of every ``fit``, even an interrupted one."""
         return self._driver.state.history_state.of_all()
@@ -375,8 +381,9 @@ class PyTorchRayEstimator(Estimator):
 
         Args:
             data: A Spark DataFrame, XShards, a pandas frame, an ``{"x", "y"}`` dict, a pyarrow or
-                Ray Dataset, or a creator ``f(config, batch_size)`` that returns a DataLoader, a
-                Dataset or batches. None uses the data that the operator registered.
+                Ray Dataset, a ``deltalake.DeltaTable``, or a creator ``f(config, batch_size)``
+                that returns a DataLoader, a Dataset or batches. None uses the data that the
+                operator registered.
             epochs: The number of passes over the data.
             batch_size: The number of rows that each worker takes in one step.
             profile: Add timings to the statistics, under ``"profile"``.
@@ -842,6 +849,7 @@ class PyTorchRayEstimator(Estimator):
             export.to_onnx(path, state.servable(), features, example)
         else:
             training = further_training.record(state.recipe, state.selection, state.split)
+            training["data_versions"] = list(state.data_versions)
             export.to_folder(path, state.servable(), features, example, training)
         return path
 

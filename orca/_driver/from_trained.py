@@ -116,6 +116,7 @@ class StartingPoint:
             "task": recipe.task and recipe.task.to_state(),
             "encoder": recipe.encoding and recipe.encoding.to_state(),
             "split": training.get("split"),
+            "data_versions": list(exported.data_versions),
             "columns": {
                 "feature_cols": exported.features,
                 "label_cols": training.get("label_cols"),

@@ -17,7 +17,6 @@ from orca._arrow.transport.output_files import Output, OutputFile
 from orca._driver.output import OutputFolder, output_for
 from orca._driver.sources.sources import (
     CreatorSource,
-    FileSource,
     HeldSource,
     Source,
     Splits,
@@ -111,9 +110,9 @@ def write(
             folder.done, timings = tasks.serve(job.run, _rows_in)
         schema = job.schema
         read = job.read  # type: ignore[assignment]
-    if isinstance(data, FileSource) and not any(folder.done.values()):
+    if isinstance(data, TableSource) and data.schema is not None and not any(folder.done.values()):
         kind = group.run(Probe(data.selection))[0] or pa.float32()
-        empty = pa.RecordBatch.from_pylist([], data.data.schema)
+        empty = pa.RecordBatch.from_pylist([], data.schema)
         schema = output.beside(empty, pa.nulls(0, kind)).schema
     written = [
         _written.File(location, part.form, len(output.added), part.index)

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -41,6 +41,8 @@ class State:
     history_state: HistoryState = field(default_factory=HistoryState)
     split: Split = field(default_factory=Split)
     run: Run = field(default_factory=Run)
+    # The location and the version of each Delta table that was trained on, oldest first.
+    data_versions: tuple[tuple[str, int], ...] = ()
     # Weights and their file's name, to be loaded once the classes or the encoder are fitted.
     waiting: tuple[dict[str, Any], str] | None = None
 
@@ -107,6 +109,10 @@ class State:
     def record_trained(self, sample: RowSample) -> None:
         """Record in the split that these rows were trained on."""
         self.split = self.split.having_trained(sample)
+
+    def record_data_versions(self, versions: Iterable[tuple[str, int]]) -> None:
+        """Record that these versions of Delta tables were trained on."""
+        self.data_versions = tuple(dict.fromkeys([*self.data_versions, *versions]))
 
     def use_recipe(self, recipe: Recipe) -> None:
         """Replace the recipe from which replicas are built."""
@@ -225,6 +231,7 @@ class State:
         self.waiting = None
         self.split = self._split_after_loading(saved)
         self.history_state = HistoryState.from_checkpoint(saved)
+        self.data_versions = tuple(saved["data_versions"])
         self._pieces = {}
         if has_only_weights:
             self.drop_calibration()
@@ -309,6 +316,7 @@ class State:
             "task": self.recipe.task and self.recipe.task.to_state(),
             "encoder": self.recipe.encoding and self.recipe.encoding.to_state(),
             "split": self.split.to_state(),
+            "data_versions": list(self.data_versions),
             "run": dataclasses.asdict(self.run),
             **history,
             "chronicle": self.history_state.to_state(storable),

@@ -14,7 +14,7 @@ from orca._arrow.selection import Selection, parse_columns
 from orca._runtime import files
 from orca._runtime.arguments import check_count
 from orca._runtime.placement import Placement
-from orca._serving import folder, named
+from orca._serving import folder, from_mlflow, named
 from orca._serving.exported_model import ExportedModel
 from orca._serving.per_row import RowParts
 from orca._serving.predictor import Predictor
@@ -26,12 +26,13 @@ _BATCH_SIZE = 1024
 
 
 def load_model(path: files.Location) -> "TrainedModel":
-    """Load a model that an estimator's ``export`` wrote.
+    """Load a model that an estimator's ``export`` wrote, or that ``orca.mlflow`` logged.
 
     Loading runs the code that is stored in the folder, so load only folders that you trust.
 
     Args:
-        path: The export's folder, as a path or an fsspec URL.
+        path: The export's folder, as a path or an fsspec URL. Or one of MLflow's URIs, such as
+            ``models:/churn/3``, ``models:/churn@champion`` or ``runs:/<run id>/model``.
 
     Returns:
         The model, ready to predict without Spark or Ray.
@@ -53,7 +54,8 @@ def load_model(path: files.Location) -> "TrainedModel":
         >>> sorted(model.predict({"age": 35}))
         ['predicted_label', 'prediction', 'probability']
     """
-    exported = folder.read(path)
+    read = from_mlflow.read if from_mlflow.is_uri(path) else folder.read
+    exported = read(path)
     with folder.opening(exported, path):
         return TrainedModel(exported)
 
@@ -121,6 +123,12 @@ class TrainedModel:
         """The class labels in the order of ``probability``, or None if there are no classes."""
         task = self._model.recipe.task
         return None if task is None or task.found is None else list(task.found.to_pylist())
+
+    @property
+    def data_versions(self) -> list[dict[str, Any]]:
+        """The ``location`` and ``version`` of each DeltaTable that was trained on, oldest first."""
+        versions = self._model.data_versions
+        return [{"location": location, "version": version} for location, version in versions]
 
     def predict(self, rows: Any, *, batch_size: int = _BATCH_SIZE) -> Any:
         """Predict raw rows. It is safe to call this from several threads.

@@ -122,6 +122,7 @@ class _CachedSource(Source):
         self._role = role
         self.session = data.session
         self.is_shards = data.is_shards
+        self.data_versions = data.data_versions
 
     def deliver(self, group: Group, share: float = 1.0) -> FeedSpec:
         return self._search_data.feed_spec(group, self._role)

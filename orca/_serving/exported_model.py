@@ -144,6 +144,13 @@ class ExportedModel:
         training: dict[str, Any] | None = self._metadata["training"]
         return training
 
+    @property
+    def data_versions(self) -> tuple[tuple[str, int], ...]:
+        """The location and the version of each Delta table that the model was trained on."""
+        if self.training is None:
+            return ()
+        return tuple(self.training["data_versions"])
+
     @functools.cached_property
     def output_type(self) -> pa.DataType | None:
         """The type of the predictions, if the export found it."""

@@ -175,7 +175,7 @@ def check_files(filesystem: "AbstractFileSystem", paths: Iterable[str]) -> None:
         if not _are_plain_and_live(filesystem, table, listed):
             why = "A Dataset of its files ignores its log."
             if table.format is Format.DELTA:
-                why += " Pass deltalake's DeltaTable(path).to_pyarrow_dataset()."
+                why += " Pass deltalake's DeltaTable(path) itself."
             raise table.refusal(why)
 
 
@@ -184,6 +184,6 @@ def _are_plain_and_live(filesystem: "AbstractFileSystem", table: Table, paths: s
         return set(map(posixpath.basename, paths)) <= committed_names(filesystem, table)
     if table.format is not Format.DELTA or not files.is_local(filesystem):
         return False
-    version = _delta.latest(table.root)
-    whole = {f"{table.root}/{file.path}" for file in version.files if file.deleted is None}
+    version, live = _delta.latest(table.root)
+    whole = {f"{table.root}/{file.path}" for file in live if file.deleted is None}
     return paths <= whole and not version.maps_columns

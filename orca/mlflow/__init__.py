@@ -12,7 +12,7 @@ from typing import Any
 if importlib.util.find_spec("mlflow") is None:
     raise ImportError("orca.mlflow needs the extra mlflow: pip install mlflow", name="mlflow")
 
-from mlflow import pyfunc
+from mlflow import active_run, pyfunc, start_run
 
 from orca._arrow import nested, shards
 from orca._driver.trained_model import TrainedModel, export_of, load_model
@@ -26,7 +26,10 @@ __all__ = ["log_model", "save_model"]
 
 
 def log_model(model: Any, name: str = "model", **keywords: Any) -> Any:
-    """Log a model in the active MLflow run.
+    """Log a model with its config and its history, in the active MLflow run or else in a new one.
+
+    The config becomes parameters, without its secrets, and an estimator's history becomes metrics.
+    What the run has already, as from ``MLflowCallback``, is not logged again.
 
     Args:
         model: An estimator or a ``TrainedModel``.
@@ -53,8 +56,27 @@ def log_model(model: Any, name: str = "model", **keywords: Any) -> Any:
     """
     name = keywords.pop("artifact_path", name)  # As MLflow 2 calls it.
     key = "name" if "name" in inspect.signature(pyfunc.log_model).parameters else "artifact_path"
-    with _prepared(model, keywords) as given:
+    with _prepared(model, keywords) as given, _run() as run:
+        _log_training(run.info.run_id, name, model)
         return pyfunc.log_model(**{key: name}, **given)
+
+
+def _run() -> contextlib.AbstractContextManager[Any]:
+    """Return the active run, which is left open, or else a new one."""
+    run = active_run()
+    return start_run() if run is None else contextlib.nullcontext(run)
+
+
+def _log_training(run_id: str, name: str, model: Any) -> None:
+    # A served model imports this package, and has no use for these modules.
+    from orca._driver.estimator import PyTorchRayEstimator
+    from orca.mlflow import _tracking
+
+    if isinstance(model, TrainedModel):  # An export has no history.
+        _tracking.log_config(run_id, name, model.config)
+    elif isinstance(model, PyTorchRayEstimator):
+        _tracking.log_config(run_id, name, model._driver.state.recipe.config)  # noqa: SLF001
+        _tracking.log_history(run_id, name, model.history)
 
 
 def save_model(model: Any, path: files.Location, **keywords: Any) -> None:

@@ -68,7 +68,8 @@ class TableEncoder:
         """Learn the scales and vocabularies from all rows, replacing any earlier fit.
 
         Args:
-            data: A Spark DataFrame, XShards, a pandas frame, or an Arrow table or dataset.
+            data: A Spark DataFrame, XShards, a pandas frame, an Arrow table or dataset, or a
+                ``deltalake.DeltaTable``.
             feature_cols: The columns to encode. The default is all except the labels.
             label_cols: The label columns. A ``TableNet`` that you build yourself takes the
                 initial scale of its outputs from them.

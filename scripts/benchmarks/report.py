@@ -22,6 +22,8 @@ TARGETS = [
     ("moving 64 columns / floor", "columns move spark_s", "columns move floor_s", -1),
     ("array column, Spark / Dataset", "tabular move spark_s", "tabular move dataset_s", 4),
     ("64 columns, Spark / Dataset", "columns move spark_s", "columns move dataset_s", 4),
+    ("array column, first step, Delta / Parquet", "tabular from_delta delta_s", "tabular from_delta parquet_s", -1.3),
+    ("64 columns, first step, Delta / Parquet", "columns from_delta delta_s", "columns from_delta parquet_s", -1.3),
     ("array column, UDF / transform", "tabular infer udf_s", "tabular infer transform_s", 1.3),
     ("64 columns, UDF / transform", "columns infer udf_s", "columns infer transform_s", 1.3),
     ("array column, cached UDF / predict", "tabular infer udf_cached_s", "tabular infer predict_s", 1),

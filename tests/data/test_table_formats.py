@@ -1,10 +1,8 @@
 """Folders whose log says which files count."""
 
-import base64
 import datetime
 import glob
 import json
-import struct
 import sys
 
 import pandas as pd
@@ -17,6 +15,7 @@ from orca import OrcaContext
 from orca.data._table_formats import check_dataset
 from orca.data.pandas import read_csv, read_parquet
 from orca.errors import DataError
+from tests.data.delta_logs import commit, delete_rows, first_action
 from tests.data.files import write
 
 deltalake = pytest.importorskip("deltalake")
@@ -76,35 +75,6 @@ def test_delta_names_its_extra(table, monkeypatch):
         read_parquet(table)
 
 
-def commit(folder, version, *actions):
-    write(folder / "_delta_log" / f"{version:020}.json", "\n".join(map(json.dumps, actions)))
-
-
-def first_action(folder, kind):
-    lines = (folder / "_delta_log" / f"{0:020}.json").read_text().splitlines()
-    return next(action[kind] for action in map(json.loads, lines) if kind in action)
-
-
-def inline_deletion_vector(deleted):
-    """Return Delta's descriptor of a roaring bitmap with one array container, in Z85."""
-    content = struct.pack("<IQI", 1681511377, 1, 0)
-    content += struct.pack(f"<IIHHI{len(deleted)}H", 12346, 1, 0, len(deleted) - 1, 16, *deleted)
-    letters = (
-        "0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ.-:+=^!/*?&<>()[]{}@%$#"
-    )
-    text = "".join(letters[each - 33] for each in _ascii85(content))
-    return {
-        "storageType": "i",
-        "pathOrInlineDv": text,
-        "sizeInBytes": len(content),
-        "cardinality": len(deleted),
-    }
-
-
-def _ascii85(content):
-    return base64.a85encode(content, pad=True).replace(b"z", b"!!!!!")
-
-
 @pytest.mark.parametrize("is_cut", [False, True])
 def test_deletion_vectors(tmp_path, request, is_cut):
     if is_cut:
@@ -117,10 +87,7 @@ def test_deletion_vectors(tmp_path, request, is_cut):
         configuration={"delta.enableDeletionVectors": "true"},
         writer_properties=deltalake.WriterProperties(max_row_group_size=4),
     )
-    add = first_action(folder, "add")
-    remove = {"path": add["path"], "dataChange": True, "deletionTimestamp": 1}
-    add["deletionVector"] = inline_deletion_vector([1, 4, 6])
-    commit(folder, 1, {"remove": remove}, {"add": add})
+    delete_rows(folder, 1, [1, 4, 6])
     shards = read_parquet(folder)
     assert shards.num_partitions() == (3 if is_cut else 1)
     assert shards.concat_to_pdf()["id"].tolist() == [0, 2, 3, 5, 7, 8, 9]
@@ -192,7 +159,7 @@ def test_a_stream_gives_only_the_files_that_it_committed(tmp_path, reader):
 
 
 def test_a_pyarrow_dataset_is_refused_only_if_it_has_dead_rows(table, tmp_path):
-    with pytest.raises(DataError, match=r"Delta.*to_pyarrow_dataset"):
+    with pytest.raises(DataError, match=r"Pass deltalake's DeltaTable\(path\) itself"):
         check_dataset(ds.dataset(table, partitioning="hive"))
     check_dataset(deltalake.DeltaTable(table).to_pyarrow_dataset())
     deltalake.write_deltalake(tmp_path / "appended", pa.table({"id": [1]}))

@@ -48,7 +48,7 @@ def source_for(
 ) -> Source:
     """Return the Source for a ``data`` argument.
 
-    It imports Spark, Ray or ``pyarrow.dataset`` only if the user has imported it already.
+    It imports Spark, Ray, ``deltalake`` or ``pyarrow.dataset`` only if the user has done so.
     """
     if isinstance(data, Source):
         return data
@@ -73,13 +73,17 @@ def source_for(
         kind = FileSource
     elif isinstance(data, getattr(sys.modules.get("ray.data"), "Dataset", ())):
         kind = RaySource
+    elif isinstance(data, getattr(sys.modules.get("deltalake"), "DeltaTable", ())):
+        from orca._driver.sources.delta import DeltaSource
+
+        kind = DeltaSource
     elif data is None or (callable(data) and not isinstance(data, type)):
         return CreatorSource(data, *given)
     else:
         wrap = " Wrap it: lambda config, batch_size: data." * ("torch" in str(type(data).__mro__))
         raise TypeError(
             "data must be a Spark DataFrame, XShards, a pandas frame, a dict of arrays, a pyarrow "
-            "or Ray Dataset, or a function that returns a DataLoader, not a "
+            "or Ray Dataset, a DeltaTable, or a function that returns a DataLoader, not a "
             f"{type(data).__name__}.{wrap}"
         )
     if selection.features is None and not (kind.is_shards or selection.rest):

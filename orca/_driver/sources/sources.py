@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 
 # The driver sends its own rows in rounds of this size, to avoid holding a second full copy.
 _ROUND_BYTES = 32 << 20
+# With fewer files than this for each worker, the workers share out their row groups instead.
+SPLITS_PER_WORKER = 4
 Reader = Callable[[Any], Iterable[pa.RecordBatch]]
 Splits = tuple[list[Any], Reader]
 
@@ -42,6 +44,8 @@ class Source:
     reorders = False
     # The time from which its rows begin, if they were held out by ``Latest``.
     cutoff: Time | None = None
+    # The location and the version of each Delta table that its rows come from.
+    data_versions: tuple[tuple[str, int], ...] = ()
 
     def __init__(self, data: Any, selection: Selection, recipe: Recipe, settings: Settings) -> None:
         self.data = data
@@ -122,6 +126,9 @@ class HeldSource(Source):
 class TableSource(Source):
     """Arrow data in splits, such as files or blocks, that the workers can read themselves."""
 
+    # The columns, if they are known without reading any rows.
+    schema: pa.Schema | None = None
+
     def _batches(self) -> Iterator[pa.RecordBatch]:
         raise NotImplementedError
 
@@ -132,6 +139,22 @@ class TableSource(Source):
         columns and ``others``, or all columns if ``others`` is None.
         """
         raise NotImplementedError
+
+    def _columns_to_read(self, schema: pa.Schema, others: list[str] | None) -> list[int]:
+        """Return the places of the columns that ``splits`` must give."""
+        if others is None:
+            return list(range(len(schema)))
+        paths = map(finder_for(schema), self.selection.names + others)
+        return sorted({path[0] for path in paths})
+
+    def deliver(self, group: Group, share: float = 1.0) -> Rows:
+        """Divide the splits among the ranks. Without splits, send the rows from the driver."""
+        if (readable := self.splits(group, [])) is None:
+            return self.held(labelled=True).deliver(group, share)
+        splits, read_split = readable
+        rank_arguments = [splits[rank :: group.size] for rank in range(group.size)]
+        read = functools.partial(_read_selected, read_split, self.selection)
+        return self._have_read(group, share, read, rank_arguments)
 
     def selected(self) -> Iterable[pa.RecordBatch]:
         """Read the selected columns in this process, batch by batch."""
@@ -169,6 +192,8 @@ def _read_fragment(
 class FileSource(TableSource):
     """The source for a ``pyarrow.dataset.Dataset``."""
 
+    schema: pa.Schema
+
     def _check(self) -> None:
         self.selection = self.selection.completed(find := finder_for(self.data.schema))
         for name in self.selection.names:
@@ -177,39 +202,27 @@ class FileSource(TableSource):
         # Arrow has no public API for a Dataset's filter, or for a filtered Dataset's fragments.
         self._filter = self.data._scan_options.get("filter")  # noqa: SLF001
         self._fragments = list(self.data._get_fragments(self._filter))  # noqa: SLF001
-        self._schema = restoring.schema_of(self.data, self._fragments)
+        self.schema = restoring.schema_of(self.data, self._fragments)
 
     def _batches(self) -> Iterator[pa.RecordBatch]:
-        if not restoring.has_times(self._schema):  # Then Arrow may read many files at once.
+        if not restoring.has_times(self.schema):  # Then Arrow may read many files at once.
             rows = filter(len, self.data.to_batches())
-            return (restoring.as_written(batch, self._schema) for batch in rows)
-        read = self._reader(range(len(self._schema)))
+            return (restoring.as_written(batch, self.schema) for batch in rows)
+        read = self._reader(range(len(self.schema)))
         return (batch for fragment in self._fragments for batch in read(fragment))
 
     def _reader(self, tops: Iterable[int]) -> Reader:
-        return functools.partial(_read_fragment, self._schema, list(tops), self._filter)
+        return functools.partial(_read_fragment, self.schema, list(tops), self._filter)
 
     def splits(self, group: Group, others: list[str] | None) -> Splits | None:
         """Return the files as splits, or their row groups if there are few files."""
         if not hasattr(self.data, "files") or self._filter is not None:
             return None
         fragments = self._fragments
-        if len(fragments) < 4 * group.size:
+        if len(fragments) < SPLITS_PER_WORKER * group.size:
             split = (getattr(f, "split_by_row_group", lambda f=f: [f])() for f in fragments)
             fragments = list(itertools.chain(*split))
-        schema = self._schema
-        tops = {path[0] for path in map(finder_for(schema), self.selection.names + (others or []))}
-        wanted = range(len(schema)) if others is None else sorted(tops)
-        return fragments, self._reader(wanted)
-
-    def deliver(self, group: Group, share: float = 1.0) -> Rows:
-        """Divide the splits among the ranks. Without splits, send the rows from the driver."""
-        if (readable := self.splits(group, [])) is None:
-            return self.held(labelled=True).deliver(group, share)
-        splits, read_split = readable
-        rank_arguments = [splits[rank :: group.size] for rank in range(group.size)]
-        read = functools.partial(_read_selected, read_split, self.selection)
-        return self._have_read(group, share, read, rank_arguments)
+        return fragments, self._reader(self._columns_to_read(self.schema, others))
 
 
 def _read_block(notes: dict[bytes, bytes], block: "ray.ObjectRef") -> Iterator[pa.RecordBatch]:

@@ -18,6 +18,7 @@ def upgrade_checkpoint(saved: State) -> State:
     saved = dict(saved)
     if "format_version" in saved:  # Without it, another library trained the weights.
         saved.setdefault("pretrained", [])
+    saved.setdefault("data_versions", [])
     if "chronicle" not in saved:
         best = _lowest_val_loss(saved["history"])
         saved["chronicle"] = {"best": best, "earlier": [], "earlier_best": None}

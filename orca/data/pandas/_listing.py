@@ -26,7 +26,7 @@ class File:
     # The key=value folders between it and the folder that the user named.
     folders: _folders.Texts = field(default_factory=dict)
     # For a file of a Delta table: the table, and what its log says of the file.
-    table: _delta.Version | None = None
+    table: _delta.Table | None = None
     entry: _delta.LiveFile | None = None
 
 
@@ -155,10 +155,10 @@ class _Search:
             raise table.refusal("orca cannot read its log.")
         location = self._url(table.root)
         if location not in self._logs.delta:
-            version = _delta.latest(location)
+            version, entries = _delta.latest(location)
             live = {}
-            for entry in version.files:
-                if re.match(r"/|[A-Za-z][\w+.-]*:/", entry.path):  # It is another table's file.
+            for entry in entries:
+                if entry.is_elsewhere:
                     path = entry.path
                     url = entry.path
                 else:

@@ -3,64 +3,21 @@
 import dataclasses
 import datetime
 import itertools
-import re
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.dataset as ds
 import pyarrow.fs
 import pyarrow.parquet as pq
 
-from orca._runtime import files
 from orca._runtime.arguments import suggest
 from orca.data import _frames, _spark_parquet
-from orca.data._spark_parquet import Conversion, JulianDates
+from orca.data._pieces import STORED_INDEX, Piece, PieceReader, open_file
 from orca.data.pandas import _folders, _numbers
 from orca.data.pandas._listing import File
 from orca.errors import DataError
-
-# pandas stores an index without a name as a column like this.
-STORED_INDEX = re.compile(r"__index_level_\d+__")
-
-
-@dataclass(frozen=True)
-class Piece:
-    """A file, or one of its row groups."""
-
-    location: str
-    schema: pa.Schema
-    # The columns that its folders or its table's log give, with one value for all its rows.
-    constants: dict[str, pa.Scalar]
-    maps_columns: bool = False
-    # The numbers of the rows that are deleted, counted from the piece's first.
-    deleted: np.ndarray | None = None
-    row_group: int | None = None
-
-    @property
-    def columns(self) -> list[str]:
-        """The names of its columns, without an index that has no name."""
-        names = dict.fromkeys([*self.schema.names, *self.constants])
-        return [name for name in names if not STORED_INDEX.fullmatch(name)]
-
-
-def _open(location: str) -> ds.ParquetFileFragment:
-    filesystem, path = files.locate(location)
-    if files.is_local(filesystem):
-        filesystem = pyarrow.fs.LocalFileSystem()
-    else:
-        filesystem = pyarrow.fs.PyFileSystem(pyarrow.fs.FSSpecHandler(filesystem))
-    # In Arrow's default of nanoseconds, Spark's INT96 wraps round outside the years 1677 to 2262.
-    parquet = ds.ParquetFileFormat(coerce_int96_timestamp_unit="us")
-    try:
-        fragment = parquet.make_fragment(path, filesystem)
-        fragment.ensure_complete_metadata()
-    except (pa.ArrowException, OSError) as error:
-        raise DataError(f"{location} is missing, or is not whole Parquet: {error}") from None
-    return fragment
 
 
 def whole_files(listed: list[File]) -> list[Piece]:
@@ -69,7 +26,7 @@ def whole_files(listed: list[File]) -> list[Piece]:
     def schema_of(file: File) -> pa.Schema:
         if file.table is not None:
             return file.table.schema
-        return _spark_parquet.written_schema(_open(file.location).physical_schema)
+        return _spark_parquet.written_schema(open_file(file.location).physical_schema)
 
     with ThreadPoolExecutor(16) as threads:
         schemas = list(threads.map(schema_of, listed))
@@ -78,33 +35,14 @@ def whole_files(listed: list[File]) -> list[Piece]:
     pieces = []
     for place, (file, schema) in enumerate(zip(listed, schemas, strict=True)):
         constants = {name: values[place] for name, values in from_folders.items()}
-        if file.table is None or file.entry is None:
-            for name in set(schema.names) - set(file.folders):
-                constants.pop(name, None)
-            pieces.append(Piece(file.location, schema, constants))
+        if file.table is not None and file.entry is not None:
+            piece = Piece.of_delta(file.location, file.table, file.entry)
+            pieces.append(dataclasses.replace(piece, constants=constants | piece.constants))
             continue
-        for name, value in file.entry.partition.items():
-            constants[name] = pa.scalar(value, schema.field(name).type)
-        maps_columns = file.table.maps_columns
-        pieces.append(Piece(file.location, schema, constants, maps_columns, file.entry.deleted))
+        for name in set(schema.names) - set(file.folders):
+            constants.pop(name, None)
+        pieces.append(Piece(file.location, schema, constants))
     return pieces
-
-
-def row_groups(piece: Piece) -> list[Piece]:
-    """Return a piece for each row group of a file."""
-    for index in (piece.schema.pandas_metadata or {}).get("index_columns", ()):
-        if isinstance(index, dict) and index["name"] is not None:
-            return [piece]  # Only its start and step are stored, and those are the whole file's.
-    pieces = []
-    start = 0
-    for group in _open(piece.location).row_groups:
-        stop = start + group.num_rows
-        deleted = piece.deleted
-        if deleted is not None:
-            deleted = deleted[(deleted >= start) & (deleted < stop)] - start
-        pieces.append(dataclasses.replace(piece, row_group=group.id, deleted=deleted))
-        start = stop
-    return pieces or [piece]
 
 
 class Scan:
@@ -178,10 +116,7 @@ class Scan:
 
     def read(self, piece: Piece) -> pd.DataFrame:
         """Return a piece's rows."""
-        try:
-            table = self._table(piece)
-        except (pa.ArrowException, OSError) as error:
-            raise DataError(f"Cannot read {piece.location}: {error}") from None
+        table = PieceReader(piece, self._schema, self._condition).table()
         if self._condition is not None:
             table = table.filter(self._condition)
         if self._columns is not None:
@@ -189,36 +124,6 @@ class Scan:
         # Each file has its own index and categories.
         frame = _to_pandas(table.replace_schema_metadata(piece.schema.metadata))
         return frame if self._columns is not None else with_stored_index(frame)
-
-    def _table(self, piece: Piece) -> pa.Table:
-        fragment = _open(piece.location)
-        physical = fragment.physical_schema
-        julian = JulianDates.of(piece.location, fragment.metadata.metadata or {})
-        conversion = Conversion(piece.maps_columns, julian)
-        if piece.row_group is not None:
-            fragment = fragment.subset(row_group_ids=[piece.row_group])
-        if self._condition is not None and conversion.is_plain and piece.deleted is None:
-            fragment = fragment.subset(self._condition, self._schema)
-        wanted = set(self._schema.names) - set(piece.constants)
-        fields = [field for field in piece.schema if field.name in wanted]
-        names = {conversion.stored_name(field) for field in fields}
-        stored = fragment.to_table(physical, [name for name in physical.names if name in names])
-        own = pa.table({field.name: conversion.column(stored, field) for field in fields})
-        columns = {}
-        for field in self._schema:
-            if field.name in piece.constants:
-                value = piece.constants[field.name].cast(field.type)
-                columns[field.name] = pa.repeat(value, stored.num_rows)
-            elif field.name in own.column_names:
-                columns[field.name] = Conversion().column(own, field)
-            elif not STORED_INDEX.fullmatch(field.name):
-                columns[field.name] = pa.nulls(stored.num_rows, field.type)
-        table = pa.table(columns)
-        if piece.deleted is None:
-            return table
-        kept = np.ones(table.num_rows, bool)
-        kept[piece.deleted] = False
-        return table.filter(kept)
 
 
 def _alternatives(filters: Any) -> list[list[Any]]:

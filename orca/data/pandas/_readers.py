@@ -12,7 +12,7 @@ import pyarrow as pa
 from orca._runtime.arguments import parse_bytes, suggest
 from orca._runtime.cluster import spark_session
 from orca._runtime.cluster.runtime import RUNTIME
-from orca.data import _rows
+from orca.data import _pieces, _rows
 from orca.data._partitions import SparkPartitions, default_partitions
 from orca.data._table_formats import Format
 from orca.data._xshards import SparkXShards
@@ -350,7 +350,7 @@ def read_parquet(
     pieces = []
     for file, piece in itertools.compress(zip(files, whole, strict=True), scan.possible(whole)):
         if limit and file.size > limit:
-            pieces += _parquet.row_groups(piece)
+            pieces += _pieces.row_groups(piece)
         else:
             pieces.append(piece)
     return _spread(pieces or whole[:1], scan.read)
@@ -372,6 +372,6 @@ def _read_parquet_in_spark(paths: list[str], columns: list[str] | None) -> Spark
     shards = SparkXShards.from_spark_df(df)
     if columns is not None:
         return shards.select(columns)
-    if any(map(_parquet.STORED_INDEX.fullmatch, df.columns)):
+    if any(map(_pieces.STORED_INDEX.fullmatch, df.columns)):
         return shards.transform_shard(_parquet.with_stored_index)
     return shards

@@ -17,11 +17,12 @@ from orca.learn.pytorch.callbacks._mlflow import MLflowHandler
 from orca.learn.pytorch.callbacks._runner import Runner, link_of
 
 
-def _numbers(stats: Mapping[str, Any], prefix: str = "") -> dict[str, float]:
+def numbers_in(stats: Mapping[str, Any], prefix: str = "") -> dict[str, float]:
+    """Return the numbers among an epoch's statistics, with nested names joined by slashes."""
     flat: dict[str, float] = {}
     for key, value in stats.items():
         if isinstance(value, Mapping):
-            flat |= _numbers(value, f"{prefix}{key}/")
+            flat |= numbers_in(value, f"{prefix}{key}/")
         elif is_number(value) and key != "epoch":
             flat[f"{prefix}{key}"] = float(value)
     return flat
@@ -39,12 +40,12 @@ def _need(module: str, package: str) -> ModuleType:
 class _Logger(Callback):
     def after_train_epoch(self, runner: Runner) -> None:
         """Report the epoch's statistics."""
-        link_of(runner).post(self, (runner.epochs, _numbers(runner.epoch_stats)))
+        link_of(runner).post(self, (runner.epochs, numbers_in(runner.epoch_stats)))
 
     def after_val_epoch(self, runner: Runner) -> None:
         """Report the result of ``evaluate``. In ``fit``, validation is part of the epoch's."""
         if not runner.num_epochs:
-            link_of(runner).post(self, (runner.epochs, _numbers(runner.epoch_stats, "evaluate/")))
+            link_of(runner).post(self, (runner.epochs, numbers_in(runner.epoch_stats, "evaluate/")))
 
 
 class TensorBoardCallback(_Logger):

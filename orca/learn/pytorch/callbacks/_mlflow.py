@@ -33,21 +33,22 @@ def _unset(variables: dict[str, str]) -> dict[str, str]:
     return {name: value for name, value in variables.items() if name not in os.environ}
 
 
-def _key(name: str) -> str:
+def valid_key(name: str) -> str:
     """Return a name as a valid MLflow key: only allowed characters, and no ``..`` path step."""
     steps = re.sub(r"[^\w\-. /]", "_", name)[:_KEY_LENGTH].split("/")
     return "/".join(step if step.strip(".") and step[:2] != ".." else f"_{step}" for step in steps)
 
 
-def _flat(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+def as_parameters(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    """Yield the key and the text of a parameter for each value of a nested, redacted config."""
     for key, value in values.items():
         name = f"{prefix}{key}"
         if dataclasses.is_dataclass(value) and not isinstance(value, type):
             value = {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
         if isinstance(value, Mapping) and 0 < len(value) <= 50 and name.count(".") < 4:
-            yield from _flat(value, f"{name}.")
+            yield from as_parameters(value, f"{name}.")
         else:
-            yield _key(name), _text(value)[:_VALUE_LENGTH]
+            yield valid_key(name), _text(value)[:_VALUE_LENGTH]
 
 
 def _text(value: Any) -> str:
@@ -82,7 +83,7 @@ class MLflowHandler(DriverHandler):
                 name = f"fit.{key}" if key in config else key
                 named[name] = value
         with self._tolerating_failure():
-            self._parameters = dict(_flat(redaction.hide(named | config)))
+            self._parameters = dict(as_parameters(redaction.hide(named | config)))
         self._send()
 
     def receive(self, message: tuple[int, dict[str, float]], save: Save) -> None:
@@ -109,7 +110,9 @@ class MLflowHandler(DriverHandler):
             run = mlflow.active_run() or mlflow.start_run(**self._new_run)
             while self._metrics:
                 step, values = self._metrics[0]
-                mlflow.log_metrics({_key(name): each for name, each in values.items()}, step=step)
+                mlflow.log_metrics(
+                    {valid_key(name): each for name, each in values.items()}, step=step
+                )
                 del self._metrics[0]
             if self._parameters:
                 had = mlflow.get_run(run.info.run_id).data.params
