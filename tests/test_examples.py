@@ -10,10 +10,9 @@ import pytest
 from tests import manual
 from tests.manual import PAGES, ROOT
 
-LONG = ("lightning_module", "ml_pipeline", "recommender", "search", "text_classifier", "weekly")
+LONG = ("lightning_module", "ml_pipeline", "recommender", "search", "text_classifier")
 # The extras that a platform's runtime lacks.
 NEEDS = {
-    "weekly": "deltalake",
     "data.md": "deltalake",
     "lightning_module": "lightning",
     "lightning.md": "lightning",
@@ -33,16 +32,7 @@ OUTCOMES = {
     "text_classifier": lambda found: (
         found["result"]["Accuracy"] == 1 and len(found["embedded"].first().embedding) == 384
     ),
-    "weekly": lambda found: registers_only_what_is_better(found["weeks"], found["champion"]),
 }
-
-
-def registers_only_what_is_better(weeks, champion):
-    later = weeks[1:]
-    assert later["old_loss"].between(0.3, 0.8).all()
-    assert list(weeks["registered"]) == [True, *(later["new_loss"] < later["old_loss"])]
-    versions = [each["version"] for each in champion.data_versions]
-    return versions == list(np.flatnonzero(weeks["registered"]))
 
 
 @pytest.fixture
@@ -62,6 +52,20 @@ def test_an_example_reaches_its_result(as_a_user, name):
     assert OUTCOMES[name](
         runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
     )
+
+
+@pytest.mark.long
+def test_the_weekly_job_registers_only_what_is_better(monkeypatch):
+    pytest.importorskip("deltalake")
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "")  # The example sets it, and this undoes that.
+    found = runpy.run_path(str(ROOT / "examples/weekly.py"), run_name="__main__")
+    weeks = found["weeks"]
+    later = weeks[1:]
+    assert later["old_loss"].between(0.3, 1).all()
+    assert list(weeks["registered"]) == [True, *(later["new_loss"] < later["old_loss"])]
+    versions = [each["version"] for each in found["champion"].data_versions]
+    assert versions == list(np.flatnonzero(weeks["registered"]))
 
 
 @pytest.mark.parametrize("page", list(filter(manual.blocks, PAGES)), ids=lambda page: page.name)

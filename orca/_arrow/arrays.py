@@ -287,6 +287,8 @@ def whole(column: pa.Array | pa.ChunkedArray) -> pa.Array:
             return from_numpy(values.reshape(len(column), *shape))
         varying = column.type.extension_name.endswith("variable_shaped_tensor")
         column = _from_shaped(column.storage) if varying else column.storage
+    if "_view" in str(column.type):
+        column = column.cast(_without_views(column.type))
     if is_list(column.type) and (plain := _plain_lists(column.type)) != column.type:
         return column.cast(plain)
     return column
@@ -300,6 +302,19 @@ def _from_shaped(storage: pa.StructArray) -> pa.Array:
         for data, shape in zip(fields["data"], fields["shape"].to_pylist(), strict=True)
     ]
     return _from_cells(object_array(cells))
+
+
+def _without_views(kind: pa.DataType) -> pa.DataType:
+    """Replace views of text and bytes, as ``DeltaTable.scan`` gives: ``take`` refuses them."""
+    if "_view" not in str(kind):
+        return kind
+    if pa.types.is_struct(kind):
+        return pa.struct([field.with_type(_without_views(field.type)) for field in kind])
+    if pa.types.is_map(kind):
+        return pa.map_(_without_views(kind.key_type), _without_views(kind.item_type))
+    if is_list(kind):
+        return pa.list_(_without_views(kind.value_type))
+    return {"string_view": pa.string(), "binary_view": pa.binary()}.get(str(kind), kind)
 
 
 def _plain_lists(kind: pa.DataType) -> pa.DataType:

@@ -10,6 +10,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -207,7 +208,21 @@ def test_an_encoder_learns_what_it_learns_from_pandas(tmp_path):
     np.testing.assert_equal(learnt(found), learnt(TableEncoder().fit(frame, label_cols="churned")))
 
 
-def test_a_report_on_a_table(tmp_path):
+@pytest.mark.skipif(int(pa.__version__.split(".")[0]) < 18, reason="Arrow cannot cast views")
+def test_the_rows_of_a_scan_whose_text_comes_as_views(tmp_path):
+    frame = customers()
+    deltalake.write_deltalake(tmp_path, frame)
+    scanned = pa.table(DeltaTable(tmp_path).scan())
+    assert scanned["plan"].type == pa.string_view()
+    with table_estimator() as est, table_estimator() as from_pandas:
+        est.fit(scanned, label_cols="churned")
+        from_pandas.fit(frame, label_cols="churned")
+        expected = np.stack(predictions(from_pandas.predict(frame)))
+        np.testing.assert_equal(predictions(est.predict(scanned)), expected)
+    assert_same_weights(est.get_model(), from_pandas.get_model(), tolerance=0)
+
+
+def test_latest_a_report_and_a_backtest_on_a_table(tmp_path):
     frame = customers().drop(columns="tags").assign(shop=["a", "b"] * 150)
     deltalake.write_deltalake(tmp_path, frame, partition_by="shop")
     with table_estimator() as est:
@@ -215,6 +230,9 @@ def test_a_report_on_a_table(tmp_path):
         features = {"feature_cols": ["age", "plan"], "label_cols": "churned"}
         (stats,) = est.fit(DeltaTable(tmp_path), validation_data=held_out, **features)
         metrics = est.report(DeltaTable(tmp_path), by="shop").metrics
+        folds = est.backtest(DeltaTable(tmp_path), "joined", 2, **features)
+        counts = [(frame["joined"] < pd.Timestamp(cut).date()).sum() for cut in folds["cutoff"]]
+        assert folds["train_rows"].tolist() == counts
         scores = np.stack(est.predict(frame).concat_to_pdf()["probability"])[:, 1]
     assert stats["val_num_samples"] == (frame["joined"] >= datetime.date(2025, 6, 1)).sum()
     assert metrics["rows"].to_dict() == {"all": 300, "a": 150, "b": 150}
