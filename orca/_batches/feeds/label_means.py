@@ -54,8 +54,10 @@ def of_window(
         else:
             each = [_numbers(batch, taken, c.name, c.shape or (), rules) for c in columns]
             numbers = np.hstack(each)
-            sums = _added([sums, weights @ np.nan_to_num(numbers)])
-            totals = _added([totals, weights @ ~np.isnan(numbers)])
+            # No matrix product: NumPy would start threads on the other workers' cores.
+            counted = weights[:, None] * ~np.isnan(numbers)
+            sums = _added([sums, (counted * np.nan_to_num(numbers)).sum(0)])
+            totals = _added([totals, counted.sum(0)])
     rows = group.combine(rows, sum)
     sums = group.combine(sums, _added)
     totals = group.combine(totals, _added)
