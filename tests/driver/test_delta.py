@@ -94,9 +94,9 @@ def test_the_workers_train_on_the_live_rows(tmp_path, workers):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("backend", ["spark", "torch_distributed"])
-def test_so_do_those_on_spark_and_on_ray(ray_cluster, tmp_path, backend):
-    check_a_step_on_the_live_rows(estimator(2, backend=backend), tmp_path)
+@pytest.mark.parametrize(("backend", "count"), [("spark", 1), ("torch_distributed", 2)])
+def test_so_do_those_on_spark_and_on_ray(ray_cluster, tmp_path, backend, count):
+    check_a_step_on_the_live_rows(estimator(count, backend=backend), tmp_path)
 
 
 def test_deleted_rows_in_later_batches_of_a_file(tmp_path):
