@@ -29,7 +29,7 @@ nav:
   - tutorial.md
   - Preparing data: [data.md, tables.md, shards.md, large-data.md]
   - Training: [training.md, time.md, recipes.md, lightning.md, callbacks.md, custom-steps.md, search.md, recovery.md, retraining.md]
-  - Using a model: [prediction.md, serving.md, spark-ml.md]
+  - Using a model: [prediction.md, decisions.md, serving.md, spark-ml.md]
   - Clusters: [scaling.md, deployment.md, performance.md]
   - Reference: [api.md, troubleshooting.md, migration.md, CHANGELOG.md]
   - Changing orca: [architecture.md, contributing.md]

@@ -1,6 +1,7 @@
 """The driver's side of ``report``, ``calibrate`` and ``threshold``."""
 
 import dataclasses
+import functools
 from typing import TYPE_CHECKING, Any
 
 from orca._arrow.encoding.task import Task
@@ -11,6 +12,7 @@ from orca._driver.sources.choice import source_for
 from orca._driver.sources.sources import Source
 from orca._driver.state import State
 from orca._runtime.log import logger
+from orca._serving.exported_model import ExportedModel
 from orca._workers.jobs.decisions import Calibrate, Summarise
 
 if TYPE_CHECKING:
@@ -18,33 +20,78 @@ if TYPE_CHECKING:
 
 
 def report(driver: Driver, data: Any, by: Any) -> "Report":
-    """Return the report on labelled rows."""
+    """Return the report of an estimator's model on labelled rows."""
     from orca._report.report import Report
 
-    if by is not None and not is_name(by):
-        raise TypeError(f"by must be one column's name, not {by!r}.")
-    by = None if by is None else str(by)
-    state = driver.state
     with driver.lock:
-        task = require_task(state.recipe.task)
-        state.require_fitted("report")
-        selection = columns.select(state, None, None, None)
-        selection = columns.with_labels(state, data, selection, holds_out=False)
-        columns.require_groups(state, selection)
-        source = _source(state, "report", data, dataclasses.replace(selection, segment=by))
+        task = _require_task(driver.state)
+        source = _report_source(driver.state, data, by)
         summaries = driver.run_on_rows(source, Summarise)
     assert summaries is not None
-    return Report(summaries, task, by)
+    return Report(summaries, task, source.selection.segment)
 
 
-def require_task(task: Task | None) -> Task:
-    """Return a model's task, or raise if it has none for a report to go by."""
+def report_exported(exported: ExportedModel, data: Any, by: Any) -> "Report":
+    """Return the report of an exported model, from a worker of its own if Spark holds the rows.
+
+    That worker unpickles the export, and so needs none of the code that training on would.
+    """
+    from orca._report.report import Report
+
+    state = State(exported.recipe, exported.settings, selection=_columns_of(exported))
+    task = _require_task(state)
+    labels = exported.schema.labels
+    if not task.classifies and labels and labels.basis and labels.basis.preprocessed:
+        raise ValueError(
+            "The model was trained with preprocess_labels, which an export does not keep. Call "
+            "Estimator.from_trained(model, preprocess_labels=...).report(data)."
+        )
+    source = _report_source(state, data, by)
+    settings = dataclasses.replace(exported.settings, backend="local", device="cpu")
+    if source.session is not None:
+        device = "cpu" if exported.settings.device == "cpu" else "auto"
+        settings = dataclasses.replace(exported.settings, device=device)
+    driver = Driver(exported.recipe, settings)
+    try:
+        job = functools.partial(Summarise, exported=exported)
+        summaries = driver.run_on_rows(source, job, built=False)
+    finally:
+        driver.supervisor.release()
+    assert summaries is not None
+    return Report(summaries, task, source.selection.segment)
+
+
+def _columns_of(exported: ExportedModel) -> Selection:
+    """Return the columns that an exported model was trained on."""
+    labels = exported.schema.labels
+    basis = labels.basis if labels else None
+    return Selection(
+        exported.features,
+        None if basis is None or basis.from_shards else basis.columns,
+        ordinals=exported.schema.integer_features,
+        slots=(exported.training or {}).get("slots", {}),
+    )
+
+
+def _require_task(state: State) -> Task:
+    task = state.recipe.task
     if task is None:
         raise ValueError(
             'report needs a model with a task: pass task="classification" or task="regression" to '
             "the estimator. For other models, evaluate gives the loss and the metrics."
         )
+    state.require_fitted("report")
     return task
+
+
+def _report_source(state: State, data: Any, by: Any) -> Source:
+    if by is not None and not is_name(by):
+        raise TypeError(f"by must be one column's name, not {by!r}.")
+    selection = columns.select(state, None, None, None)
+    selection = columns.with_labels(state, data, selection, holds_out=False)
+    columns.require_groups(state, selection)
+    selection = dataclasses.replace(selection, segment=None if by is None else str(by))
+    return _source(state, "report", data, selection)
 
 
 def calibrate(driver: Driver, data: Any) -> None:

@@ -229,11 +229,16 @@ class Driver:
                         logger.info("Profile of predict: %s", result.profile)
                     return result
 
-    def run_on_rows(self, data: Source, job: Callable[[Rows], Job[None, Result]]) -> Result:
-        """Deliver the data, run ``job(rows)`` with the model, and return rank 0's result."""
+    def run_on_rows(
+        self, data: Source, job: Callable[[Rows], Job[None, Result]], built: bool = True
+    ) -> Result:
+        """Deliver the data, run ``job(rows)``, and return rank 0's result.
+
+        Unless ``built``, the workers build no replica, as the job brings its own model.
+        """
         with self._call(RunPlan(), [data]) as call:
             while True:
-                with self.supervisor.attempt(call) as group:
+                with self.supervisor.attempt(call, built) as group:
                     rows = data.deliver(group)
                     assert isinstance(rows, Rows)
                     return group.run(job(rows))[0]

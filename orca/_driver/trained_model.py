@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
@@ -21,6 +21,9 @@ from orca._serving.predictor import Predictor
 from orca._serving.requests import ServingRequest
 from orca.errors import DataError
 from orca.table._encoder import TableEncoder, as_encoder
+
+if TYPE_CHECKING:
+    from orca._report.report import Report
 
 _BATCH_SIZE = 1024
 
@@ -228,6 +231,25 @@ class TrainedModel:
         from orca._driver.sources.spark import scoring
 
         return scoring.transform(df, self._model, selection, batch_size, output_col, output_type)
+
+    def report(self, data: Any, *, by: str | None = None) -> "Report":
+        """Measure a model that has a task, as an estimator's ``report`` does.
+
+        Local rows are predicted in this process, and Spark's on one worker of the default back
+        end. An export holds none of the estimator's own metrics. For those, or for other workers,
+        use ``Estimator.from_trained(model, ...).report(data)``.
+
+        Args:
+            data: Rows with the feature and label columns that the model was trained on, such as a
+                pandas frame or a Spark DataFrame.
+            by: A column with at most 1,000 values, each of which gets metrics of its own.
+
+        Returns:
+            An ``orca.Report``, which shows itself in a notebook and can be saved as HTML.
+        """
+        from orca._driver import decisions
+
+        return decisions.report_exported(self._model, data, by)
 
 
 def export_of(model: TrainedModel) -> ExportedModel:

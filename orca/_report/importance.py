@@ -17,10 +17,11 @@ from orca._report.scoring import Scorer
 from orca._runtime.log import warnings_to
 from orca.learn.metrics import MSE, SparseCategoricalCrossEntropy
 
-# The sample is smaller than the first if the predictions for all columns would exceed the third.
 _MOST_ROWS = 10_000
 _FEWEST_ROWS = 100
-_MOST_PREDICTIONS = 200_000
+# The sample is predicted once for each column, and shrinks to keep all that within these limits.
+_MOST_PREDICTED_ROWS = 200_000
+_MOST_PREDICTED_VALUES = 100_000_000
 # The most values in the sample, and in the shuffled copies of it that are encoded together.
 _MOST_VALUES = 1 << 22
 
@@ -41,7 +42,8 @@ def measure(
     own_values = sum(_count_values(column) for batch in read() for column in batch.columns)
     all_values, all_rows = collective.sum_numbers([own_values, dataset.rows])
     width = max(all_values / all_rows, 1)
-    affordable = min(_MOST_ROWS, _MOST_PREDICTIONS // len(names), int(_MOST_VALUES / width))
+    predictions = min(_MOST_PREDICTED_ROWS, _MOST_PREDICTED_VALUES / width)
+    affordable = int(min(_MOST_ROWS, predictions / len(names), _MOST_VALUES / width))
     rows = sampling.sample(read, max(affordable, _FEWEST_ROWS), collective)
 
     # Encoding has a fixed cost for each column, which several copies in one batch share.

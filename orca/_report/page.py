@@ -30,7 +30,7 @@ _STYLE = """
   border: 1px solid #8883; min-width: 140px }
 .orca-report .orca-tiles b { display: block; font-size: 24px; font-weight: 600 }
 .orca-report .orca-tiles small { font-size: 12px; opacity: .75 }
-.orca-report .orca-table { max-height: 640px; overflow: auto }
+.orca-report .orca-table { max-height: 640px; overflow: auto; scrollbar-color: #8888 #0000 }
 .orca-report .orca-table table { border-collapse: collapse; margin: 0; color: inherit;
   font: inherit; font-variant-numeric: tabular-nums; table-layout: auto }
 .orca-report .orca-table table tr { background: none }
@@ -40,9 +40,8 @@ _STYLE = """
 .orca-report .orca-table tbody th { font-weight: 400 }
 .orca-report .orca-table tr > :first-child { text-align: left; padding-left: 0 }
 .orca-report .orca-table th[colspan] { text-align: center }
-.orca-report svg { max-width: 100% }
-.orca-report svg[viewBox] { height: auto }
-.orca-report .orca-table svg { max-width: none }
+.orca-report .orca-table thead th.orca-gap { border-bottom: none }
+.orca-report .orca-row svg { display: block; max-width: 100%; height: auto }
 .orca-report summary { cursor: pointer; opacity: .75; display: list-item }
 """
 
@@ -113,8 +112,10 @@ def _format_for(column: pandas.Series) -> Callable[[Any], str]:
     sizes = [abs(each) for each in column if isinstance(each, float) and math.isfinite(each)]
     largest = max(sizes, default=0)
     decimals = 3
-    if largest >= 100 or 0 < largest < 0.1:
-        decimals = min(max(2 - math.floor(math.log10(largest)), 0), 12)
+    if largest >= 100:
+        decimals = 1 if largest < 10_000 else 0
+    elif 0 < largest < 0.1:
+        decimals = min(2 - math.floor(math.log10(largest)), 12)
 
     def written(value: Any) -> str:
         if isinstance(value, numbers.Integral):
@@ -199,10 +200,9 @@ def _metrics(metrics: pandas.DataFrame, context: Context, most_rows: int | None)
         baseline.append((_text(name), list(map(written, metrics[BASELINE + name]))))
     segments = ["<b>all</b>", *map(_text, metrics.index[1:])]
     first = [("" if by is None else _text(by), segments), ("rows", _cells(metrics["rows"]))]
-    span = f'colspan="{len(names)}"'
-    above = (
-        f"<tr><th></th><th></th><th {span}>Model</th><th></th><th {span}>Constant guess</th></tr>"
-    )
+    empty = '<th class="orca-gap"></th>'
+    group = f'<th colspan="{len(names)}">'
+    above = f"<tr>{empty * 2}{group}Model</th>{empty}{group}Constant guess</th></tr>"
     gap = ("", [""] * len(metrics))
     constant = "the mean label" if context.classes is None else "the classes' shares"
     return _section(
@@ -223,8 +223,7 @@ def _thresholds(thresholds: pandas.DataFrame, context: Context) -> str:
         plot.guide("chosen", [context.threshold] * 2, [0, 1])
     return _section(
         "Thresholds",
-        f"A row is flagged as <b>{_text(context.classes[1])}</b> if its probability is at least "
-        "the threshold.",
+        f"Rows at or above a threshold are flagged <b>{_text(context.classes[1])}</b>.",
         plot.svg() + _folded("All thresholds", thresholds),
     )
 

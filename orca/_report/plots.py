@@ -10,7 +10,7 @@ import numpy as np
 BLUE = "#3b8bd9"
 ORANGE = "#e0802b"
 GREEN = "#2fa37a"
-_WIDTH = 460
+_WIDTH = 430
 _HEIGHT = 300
 # The edges of the area within the axes.
 _LEFT = 68
@@ -56,7 +56,7 @@ class Plot:
         self._x = x
         self._y = y
         self._parts: list[str] = []
-        self._legend_end = _LEFT
+        self._legend_end = _LEFT - 30
         for tick in x.ticks:
             self._stroke([tick, tick], [y.ticks[0], y.ticks[-1]], 'stroke-opacity=".14"')
             self._text(self._across(tick), _BOTTOM + 17, x.label(tick))
@@ -90,7 +90,7 @@ class Plot:
         start = self._legend_end
         self._parts.append(f'<path d="M{start} 13h16" stroke="{colour}" {style}/>')
         self._text(start + 21, 17, name, "start")
-        self._legend_end += 34 + round(5.8 * len(name))
+        self._legend_end += 40 + round(6 * len(name))
 
     def line(self, name: str, xs: Sequence[float], ys: Sequence[float], colour: str) -> None:
         """Draw a line, and add it to the legend."""

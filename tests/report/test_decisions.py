@@ -15,6 +15,7 @@ from orca.errors import DataError
 from orca.learn.metrics import Accuracy, BinaryCrossEntropy
 from orca.learn.pytorch import Estimator
 from tests.report.tables import (
+    FEATURES,
     customers,
     given,
     predicted,
@@ -90,6 +91,7 @@ def test_a_model_that_gives_probabilities_even_of_0_and_1():
     assert found["accuracy"] == pytest.approx(sk.accuracy_score(rows["y"], chance >= 0.2))
 
 
+@pytest.mark.variants
 def test_many_classes_get_the_best_temperature(workers):
     random = np.random.default_rng(0)
     logits = random.normal(size=(3000, 4))
@@ -166,6 +168,9 @@ def test_checkpoints_and_exports_keep_both(tmp_path):
         assert_decides(est.predict(ROWS).concat_to_pdf(), chances)
         assert_decides(loaded.predict(ROWS).concat_to_pdf(), chances)
         assert_decides(model.predict(ROWS), chances)
+        assert_same_report(model.report(ROWS, by="day"), est.report(ROWS, by="day"))
+        with Estimator.from_trained(model, backend="local") as later:
+            assert_decides(later.predict(ROWS).concat_to_pdf(), chances)
         with pytest.warns(UserWarning, match="so is the threshold of 0.3"):
             loaded.fit(ROWS)
 
@@ -180,6 +185,18 @@ def test_onnx_gives_raw_scores_and_says_so(tmp_path):
             path = est.export(str(tmp_path / "model.onnx"), format="onnx")
     (scores,) = onnxruntime.InferenceSession(path).run(None, {"x": rows["x"]})
     np.testing.assert_array_equal(scores, rows["x"])
+
+
+@pytest.mark.long
+def test_mlflow_serves_both(tmp_path, monkeypatch):
+    mlflow = pytest.importorskip("mlflow")
+    import orca.mlflow
+
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    with decided() as est:
+        orca.mlflow.save_model(est, str(tmp_path / "model"))
+        served = mlflow.pyfunc.load_model(str(tmp_path / "model"))
+        assert_decides(served.predict(ROWS[FEATURES]), predicted(est, ROWS))
 
 
 def test_a_later_fit_drops_the_map_and_a_threshold_that_was_set_on_it(tmp_path):
@@ -219,18 +236,23 @@ def test_a_threshold_that_was_set_without_a_map_stays(then, tmp_path):
         np.testing.assert_array_equal(predicted(est, rows, "predicted_label"), raw[:, 1] >= 0.3)
 
 
-def test_spark_gives_the_same_report_and_the_same_decisions(spark, tmp_path):
-    rows = ROWS.drop(columns="size").assign(id=range(len(ROWS)))
-    rows.to_parquet(tmp_path / "rows.parquet")
-    df = spark.read.parquet(str(tmp_path / "rows.parquet")).repartition(3)
-    with decided() as est:
-        chances = predicted(est, rows)
-        assert_same_report(est.report(df, by="day"), est.report(rows, by="day"))
-        assert_decides(est.transform(df).toPandas().sort_values("id"), chances)
+@pytest.fixture
+def df(spark, tmp_path):
+    ROWS.drop(columns="size").reset_index(names="id").to_parquet(tmp_path / "rows.parquet")
+    return spark.read.parquet(str(tmp_path / "rows.parquet")).repartition(2)
 
-    # Without an encoder, Spark sends these columns packed into one.
+
+def test_spark_gives_the_same_report_and_the_same_decisions(df):
+    with decided() as est:
+        assert_same_report(est.report(df, by="day"), est.report(ROWS, by="day"))
+        assert_decides(est.transform(df).toPandas().sort_values("id"), predicted(est, ROWS))
+
+
+@pytest.mark.long
+def test_an_export_reports_on_columns_that_spark_packs(df, ray_cluster, tmp_path):
     numbers = ["usage", "noise", "visits", "spend"]
     with table_estimator(model=nn.Linear(4, 2), encoder=None) as est:
-        est.fit(rows, feature_cols=[numbers], label_cols="left")
+        est.fit(ROWS, feature_cols=[numbers], label_cols="left")
         est.calibrate(df)
-        assert_same_report(est.report(df, by="plan"), est.report(rows, by="plan"))
+        model = orca.load_model(est.export(tmp_path / "model"))
+        assert_same_report(model.report(df, by="plan"), est.report(ROWS, by="plan"))

@@ -1,6 +1,7 @@
 """A report's figures, against scikit-learn's, SciPy's and pandas'."""
 
 import dataclasses
+import decimal
 import html.parser
 import pickle
 import warnings
@@ -9,6 +10,7 @@ import fsspec
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.dataset
 import pytest
 import scipy.stats
 import torch
@@ -18,14 +20,18 @@ from torch import nn
 
 import orca
 from orca._driver.driver import Driver
+from orca._driver.trained_model import export_of
 from orca._parallel.collective import Collective
 from orca._report import sampling
 from orca._runtime.placement import Placement
+from orca.data._local import LocalXShards
 from orca.errors import DataError
 from orca.learn.metrics import AUC, MAE, NDCG, Accuracy, OnAllRows, Poisson
+from orca.learn.pytorch import TrainingOperator
 from orca.table import Categorical, Hashed, TableEncoder
 from tests.report.tables import (
     FEATURES,
+    Given,
     customers,
     given,
     predicted,
@@ -33,7 +39,7 @@ from tests.report.tables import (
     table_estimator,
     trained,
 )
-from tests.support import estimator, regression
+from tests.support import ROOT, estimator, regression, sgd
 
 FRAMES = ("metrics", "thresholds", "calibration", "importance", "drift")
 ROWS = customers(900)
@@ -73,6 +79,39 @@ def test_the_metrics_of_two_classes(churn, by):
             expected[f"{prefix}log_loss"] = sk.log_loss(left[rows], guess[rows])
             expected[f"{prefix}accuracy"] = sk.accuracy_score(left[rows], guess[rows] > 0.5)
         assert metrics.loc[name].to_dict() == pytest.approx(expected, abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        pd.Series([True, None, False]),
+        pd.Series([2**60 + 1, None, 2**60], dtype="Int64"),
+        pd.Series(["b", None, "a"], dtype="category"),
+        pd.Series(pd.to_datetime(["2026-02-01", None, "2026-01-01"]).tz_localize("Asia/Tokyo")),
+        pd.Series([decimal.Decimal("1.5"), None, decimal.Decimal("0.5")]),
+    ],
+    ids=["booleans", "large integers", "categories", "times", "decimals"],
+)
+def test_segments_keep_their_values_also_across_shards(churn, column):
+    shards = [
+        ROWS[:size].assign(part=column.iloc[[place] * size].array)
+        for place, size in enumerate([1, 2, 3])
+    ]
+    rows = churn.report(LocalXShards(shards), by="part").metrics["rows"]
+    assert list(rows.items()) == [("all", 6), (column[2], 3), (column[0], 1), (None, 2)]
+
+
+def test_text_features_and_files(tmp_path):
+    def lengths(batch):
+        return torch.tensor([[len(text) - 4.0] for text in batch["word"]])
+
+    rows = pd.DataFrame({"word": ["no", "indeed", "nay"] * 20, "left": [False, True, False] * 20})
+    rows.assign(shop=[1, 2] * 30).to_parquet(tmp_path / "rows.parquet")
+    with table_estimator(model=Given(), encoder=None, preprocess=lengths) as est:
+        est.fit(rows, feature_cols="word", label_cols="left")
+        report = est.report(pyarrow.dataset.dataset(tmp_path), by="shop")
+    assert report.metrics["auc"].to_dict() == {"all": 1, 1: 1, 2: 1}
+    assert report.importance["loss_increase"]["word"] > 0.3
 
 
 def test_a_segment_of_one_class_has_no_auc():
@@ -163,6 +202,56 @@ def test_a_regression_is_measured_in_the_units_that_it_predicts():
     assert found["baseline_poisson"] == pytest.approx(mean - mean * np.log(mean))
 
 
+class Halved(TrainingOperator):
+    def predict_batch(self, batch):
+        return super().predict_batch(batch) / 2
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"loss": nn.PoissonNLLLoss()},
+        {"loss": lambda output, target: (output - target).abs().mean(), "optimizer": sgd},
+        {"training_operator_cls": Halved},
+    ],
+    ids=["poisson", "own loss", "own operator"],
+)
+def test_an_export_gives_the_estimators_report_without_its_code(options, tmp_path):
+    rows = scored(100)
+    with given(rows, "regression", **options) as est:
+        model = orca.load_model(est.export(tmp_path / "model"))
+        with warnings.catch_warnings(action="error"):
+            assert_same_report(model.report(rows), est.report(rows))
+
+
+def test_an_export_of_an_earlier_release_reports():
+    folder = ROOT / "tests/formats/table-regression-v1"
+    model = orca.load_model(folder / "export")
+    rows = pd.read_parquet(folder / "rows.parquet")
+    (label,) = export_of(model).schema.label_names
+    error = sk.mean_absolute_error(rows[label], model.predict(rows)["prediction"])
+    assert model.report(rows).metrics["mae"]["all"] == pytest.approx(error, rel=1e-4)
+
+
+def test_a_dict_of_outputs_is_matched_to_the_labels_by_name():
+    class Heads(Given):
+        def forward(self, x):
+            return {"visits": 3 * super().forward(x), "spend": 1000 + 20 * x}
+
+    loss = {"spend": nn.MSELoss(), "visits": nn.L1Loss()}
+    options = {"model": Heads(), "encoder": None, "loss": loss, "metrics": [MAE(output="visits")]}
+    with table_estimator("regression", **options) as est:
+        est.fit(ROWS, batch_size=900, feature_cols="usage")
+        found = est.report(ROWS).metrics.loc["all"]
+    visits = (ROWS["visits"] - 3 * ROWS["usage"]).abs().mean()
+    spend = (ROWS["spend"] - 1000 - 20 * ROWS["usage"]).abs().mean()
+    constant = (ROWS["visits"] - ROWS["visits"].mean()).abs().mean()
+    names = ["mae", "visits_mae", "baseline_visits_mae"]
+    assert found[names].tolist() == pytest.approx(
+        [(visits + spend) / 2, visits, constant], rel=1e-4
+    )
+
+
 def test_own_metrics_get_what_evaluate_gives_them():
     def first_column(output, target):
         return (output[:, 0] * target.flatten()).mean()
@@ -178,6 +267,7 @@ def test_own_metrics_get_what_evaluate_gives_them():
     assert found["ndcg"].iloc[1:].mean() == pytest.approx(stats["NDCG"])
 
 
+@pytest.mark.long
 def test_three_workers_give_the_report_of_one(churn, tmp_path):
     many = customers(12_000)  # More than the sample.
     with table_estimator(workers=3, metrics=[AUC(), Accuracy()]) as est:
@@ -190,6 +280,15 @@ def test_three_workers_give_the_report_of_one(churn, tmp_path):
             alone.load(tmp_path / "churn.ckpt")
             alone.calibrate(many)
             np.testing.assert_allclose(predicted(est, ROWS), predicted(alone, ROWS), atol=1e-5)
+
+
+def test_two_workers_give_the_report_of_one():
+    rows = scored(12_000) | {"part": np.arange(12_000) % 3}  # More rows than the sample.
+    backwards = {name: column[::-1] for name, column in rows.items()}
+    with given(rows, workers=2) as est, given(rows) as alone:
+        est.calibrate(backwards)
+        alone.calibrate(rows)
+        assert_same_report(est.report(backwards, by="part"), alone.report(rows, by="part"))
 
 
 def test_what_reaches_the_driver_does_not_grow_with_the_rows(churn, monkeypatch):
@@ -255,11 +354,16 @@ def drifting(count, seed, shift):
     )
 
 
+class Blind(Given):
+    def forward(self, numbers, categories, tags):
+        return super().forward(numbers[:, 0])
+
+
 def test_drift():
     before = drifting(3000, 0, 0.0)
     after = drifting(2000, 1, 0.3).astype({"tenths": "float32"})
     kinds = {"hashed": Hashed(8), "home": Categorical(), "away": Categorical(share="home")}
-    with table_estimator("regression", encoder=TableEncoder(kinds)) as est:
+    with table_estimator("regression", model=Blind(), encoder=TableEncoder(kinds)) as est:
         est.fit(before, batch_size=3000, label_cols="y")
         drift = est.report(after).drift
         assert est.report(before).drift["distance"].max() < 0.001

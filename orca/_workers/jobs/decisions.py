@@ -9,9 +9,11 @@ from orca._arrow.encoding.calibration import Calibration
 from orca._arrow.selection import Selection
 from orca._batches.feeds import cached, groups
 from orca._batches.feeds.dataset import Dataset
+from orca._model.replica import Replica
 from orca._report import calibrating, segments, summaries
 from orca._report.scoring import Scorer
 from orca._report.summaries import Summaries
+from orca._serving.exported_model import ExportedModel
 from orca._training.prediction import Prediction
 from orca._training.protocol import RunPlan
 from orca._workers.jobs.base import Job
@@ -24,6 +26,8 @@ class Summarise(Job[None, Summaries | None]):
     """Makes the summaries of a report. It consumes the dataset."""
 
     rows: Rows
+    # The model to report on, if it is not the workers' own replica.
+    exported: ExportedModel | None = None
 
     def run(self, worker: Worker, argument: None) -> Summaries | None:
         """Return the summaries, on rank 0."""
@@ -34,7 +38,7 @@ class Summarise(Job[None, Summaries | None]):
             values = []
             if by is not None:  # Before the null checks, as null is a segment.
                 values = segments.number(dataset, by, selection.names, worker.collective)
-            with _scoring(worker, dataset, selection) as scorer:
+            with _scoring(worker, dataset, selection, self.exported) as scorer:
                 return summaries.summarise(dataset, scorer, values, worker.collective)
 
 
@@ -54,14 +58,27 @@ class Calibrate(Job[None, Calibration]):
             return calibrating.fit(dataset, scorer, worker.collective)
 
 
+def _built(exported: ExportedModel, worker: Worker) -> Replica:
+    """Return an exported model's replica, with the loss that tells how to read its output."""
+    replica = exported.build(worker.device.index)
+    loss = (exported.training or {}).get("loss")
+    if loss is not None and replica.objective.loss is None:
+        replica.adopt("criterion", loss() if isinstance(loss, type) else loss)
+    return replica
+
+
 @contextlib.contextmanager
-def _scoring(worker: Worker, dataset: Dataset, selection: Selection) -> Iterator[Scorer]:
+def _scoring(
+    worker: Worker, dataset: Dataset, selection: Selection, exported: ExportedModel | None = None
+) -> Iterator[Scorer]:
     """Check the rows as ``evaluate`` does, and yield their scorer in evaluation mode."""
-    replica = worker.replica
+    replica = worker.replica if exported is None else _built(exported, worker)
     preparation = replica.recipe.preparation(selection, replica.settings)
     table_stats, _ = cached.admit(dataset, preparation.table_stats(), worker.collective)
     if selection.group is not None:
         groups.number(dataset, selection.group, table_stats, worker.collective)
     (nesting,) = table_stats.structures
-    with Prediction(replica, selection, 1, RunPlan(), worker.emit).running():
+    with contextlib.ExitStack() as stack:
+        if exported is None:  # An export's modules are in evaluation mode already.
+            stack.enter_context(Prediction(replica, selection, 1, RunPlan(), worker.emit).running())
         yield Scorer(replica, selection, nesting)
