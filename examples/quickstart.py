@@ -10,7 +10,10 @@ from orca.table import Calendar, TableEncoder, TableNet
 
 path = Path(__file__).resolve().parent.parent / "data" / "flights.parquet"
 flights = orca.OrcaContext.get_spark_session().read.parquet(str(path))
-train, test = flights.randomSplit([0.8, 0.2], seed=0)
+# A model is used on later flights than it learns from, so it is tested on later ones too.
+is_later = flights.departure >= "2013-11-01 00:00:00-04:00"
+train = flights.where(~is_later)
+test = flights.where(is_later)
 
 estimator = Estimator.from_torch(
     model=TableNet,
@@ -28,4 +31,4 @@ estimator.transform(test).drop("prediction").show(5)
 with TemporaryDirectory() as folder:
     model = orca.load_model(estimator.export(f"{folder}/late-flights"))
 flight = {"carrier": "EV", "tailnum": None, "origin": "EWR", "dest": "ATL", "distance": 746}
-print("A new flight:", model.predict({**flight, "departure": "2013-07-01 19:00"}))
+print("A new flight:", model.predict({**flight, "departure": "2014-01-09 19:00"}))

@@ -38,7 +38,7 @@ def with_parts(table):
     features = table.drop(columns=["time", "y"])
     for name in features.select_dtypes(exclude="number"):
         features[name] = features[name].astype("category")
-    for part in "month", "day", "weekday", "dayofyear", "hour":
+    for part in "year", "month", "day", "weekday", "dayofyear", "hour":
         features[part] = getattr(table.time.dt, part)
     return features
 

@@ -28,7 +28,8 @@ class TableEncoder:
         min_count: How often a value must occur in the training rows to get its own id.
         max_categories: The most values of one column that get their own id.
         train_unseen: Whether an estimator replaces a few ids in the training rows with the ids
-            for unseen and null values, so that the model learns embeddings for those too.
+            for unseen and null values, so that the model learns embeddings for those too. It
+            also hides the day of some times, so that the model learns to score later dates.
         grow: Whether an estimator's later ``fit`` gives ids to values that have become frequent.
             False keeps the encoder as the first one left it.
 
