@@ -6,6 +6,7 @@ python scripts/warm_start.py [--seeds 3]
 import argparse
 import logging
 import tempfile
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -23,6 +24,7 @@ WEEKS = 8
 ROWS_A_WEEK = 5000
 EPOCHS = 5
 BATCH_SIZE = 256
+FIRST_SEED = 10
 
 
 class Shop:
@@ -95,7 +97,9 @@ def main():
     """Print the scores for each seed, and their means."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=3)
-    seeds = range(parser.parse_args().seeds)
+    # The defaults were chosen on earlier seeds.
+    seeds = range(FIRST_SEED, FIRST_SEED + parser.parse_args().seeds)
+    warnings.filterwarnings("ignore", "Most values of column .* are unseen")  # That is meant.
     logging.getLogger("orca").setLevel(logging.WARNING)
     scores = pd.DataFrame([row for seed in seeds for row in compare(seed)])
     print(scores.round(3).to_string(index=False))
