@@ -1,5 +1,6 @@
 """Makes an estimator that trains on from an exported model."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,6 +20,12 @@ class StartingPoint:
     """Translates an exported model into an estimator's keywords, and a checkpoint to load."""
 
     def __init__(self, model: Any) -> None:
+        if not isinstance(model, TrainedModel | str | os.PathLike):
+            raise TypeError(
+                "from_trained takes an export's path or URI, or a TrainedModel, not a "
+                f"{type(model).__name__}. Export an estimator first, and pass a module to "
+                "from_torch."
+            )
         trained = model if isinstance(model, TrainedModel) else load_model(model)
         self._exported = export_of(trained)
         # A copy of its own, as the user may hold and change the TrainedModel's module.

@@ -111,6 +111,11 @@ def test_a_creator_of_another_model_is_noticed(tmp_path):
         Estimator.from_trained(model, task="classification")
 
 
+def test_an_estimator_is_refused_in_the_place_of_its_export():
+    with pytest.raises(TypeError, match="Export an estimator first"):
+        Estimator.from_trained(regressor(OneTable))
+
+
 class Operator(TrainingOperator):
     pass
 
