@@ -18,7 +18,7 @@ from orca.learn.metrics import AUC, MAE, Accuracy
 from orca.learn.pytorch import TrainingOperator
 from orca.learn.pytorch.callbacks import Callback, DriverCallback, EarlyStopping, ModelCheckpoint
 from orca.table import TableEncoder, TableNet
-from tests.learn.test_latest import COLUMNS, DAY, FEATURES, MARCH, days
+from tests.learn.test_latest import COLUMNS, DAY, FEATURES, MARCH, ZONE, days
 from tests.support import assert_same_weights, estimator, mlp, on_workers
 from tests.table.tables import customers, learnt, table_estimator
 
@@ -67,6 +67,27 @@ def test_spans_end_with_the_data():
     scores = estimator().backtest(frame, "t", span="4D", gap="1D", **COLUMNS)
     assert scores.cutoff.tolist() == [MARCH + day * DAY for day in (8, 12, 16)]
     assert scores.train_rows.tolist() == [35, 55, 75] and scores.test_rows.tolist() == [20] * 3
+
+
+@pytest.mark.parametrize("first", ["2026-02-20", "2026-02-26", "2026-10-16", "2026-10-22"])
+def test_spans_of_days_follow_a_change_of_the_clocks(first):
+    midnights = pd.date_range(first, periods=20, tz=ZONE)
+    frame = days().assign(t=lambda rows: midnights[rows.t])
+    scores = estimator().backtest(frame, "t", span="4D", **COLUMNS)
+    assert scores.cutoff.tolist() == midnights[[8, 12, 16]].tolist()
+    assert scores.test_rows.tolist() == [20] * 3
+
+
+def test_a_span_beyond_all_times_is_refused():
+    frame = days().assign(t=lambda rows: MARCH.tz_localize(ZONE) + rows.t * DAY)
+    with pytest.raises(DataError, match="Fold 1 of 3 leaves no rows to train on"):
+        estimator().backtest(frame, "t", span="100000D", **COLUMNS)
+
+
+def test_a_fold_without_rows_is_named_by_its_cut():
+    frame = days().query("t < 12 or t > 15")
+    with pytest.raises(DataError, match="Fold 2 of 3 has no rows after its cut at 12 and before"):
+        estimator().backtest(frame, "t", span=4, **COLUMNS)
 
 
 def test_the_baseline_is_the_weighted_mean_of_the_rows_that_were_not_skipped():

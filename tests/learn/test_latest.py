@@ -250,6 +250,7 @@ def test_a_search_validates_on_the_latest_rows():
         ({"share": "2026-03-01"}, "Pass a time as since"),
         ({"since": "03/04/2026"}, "is not a time"),
         ({"since": "2026-13-01"}, "is not a time"),
+        ({"since": "202601"}, "pass a number"),
         ({"since": pd.NaT}, "is not a time"),
         ({"since": True}, "takes a date"),
         ({"gap": "7"}, "not a fixed length"),

@@ -128,9 +128,12 @@ class Timeline:
 
     def cut(self, start: int, end: int, gap: Length | None, subject: str, remedy: str) -> Cut:
         """Return the cut that scores the keys from ``start`` to ``end``, if each side has rows."""
-        if self.count_before(end) <= self.count_before(start):
-            raise DataError(f"{subject} has no rows after its cut: {self}. {remedy}")
         earlier_rows = self.count_before(start)
+        if earlier_rows and self.count_before(end) <= earlier_rows:
+            place = "after its cut"
+            if end <= self.last:
+                place += f" at {self.axis.value(start)} and before the next cut"
+            raise DataError(f"{subject} has no rows {place}: {self}. {remedy}")
         if earlier_rows and gap is not None:
             earlier_rows = self.count_before(self.axis.before(start, "gap", gap))
             remedy = "Pass a shorter gap."
@@ -186,9 +189,9 @@ def cuts_for(folds: Folds, timeline: Timeline) -> list[Cut]:
     else:
         axis = timeline.axis
         # The last fold begins at a row, so that daily rows are cut at midnight.
-        earliest = min(axis.within(timeline.last, "span", folds.span), timeline.last)
+        earliest = min(axis.within(timeline.last, folds.span), timeline.last)
         last_start = timeline.key_at(timeline.count_before(earliest))
-        starts = [axis.before(last_start, "span", folds.span, later) for later in later_folds]
+        starts = [axis.spans_before(last_start, folds.span, later) for later in later_folds]
         remedy = "Pass fewer folds, or another span."
     cuts = []
     ends = [*starts[1:], timeline.last + 1]

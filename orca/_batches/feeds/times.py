@@ -49,7 +49,7 @@ def as_time(argument: str, value: Any) -> Time:
     if time is pd.NaT:
         raise ValueError(
             f'{argument}={value!r} is not a time. Write it as in "2026-03-01" or '
-            '"2026-03-01 14:30".'
+            '"2026-03-01 14:30". For a column of numbers, or of their text, pass a number.'
         )
     parsed: datetime.datetime = time
     return parsed
@@ -253,10 +253,21 @@ class Axis:
             )
         return self._key(Fraction(self.amount(key)) - times * _amount(length))
 
-    def within(self, key: int, argument: str, length: Length) -> int:
-        """Return the first key that is less than a length before ``key``."""
-        first = self.before(key, argument, length)
-        is_exact = self._is_float or _amount(length) % self._step == 0
+    def spans_before(self, key: int, span: Length, times: int = 1) -> int:
+        """Like ``before``, but whole days follow the clock changes of the column's zone."""
+        elapsed = self.before(key, "span", span, times)
+        if not times or not arrays.zone_of(self.type) or _amount(span) % _NANOSECONDS["D"]:
+            return elapsed
+        time: Any = self.value(key)
+        try:
+            return self.key_of("span", time.tz_localize(None) - times * span)
+        except (OverflowError, ValueError):  # It lies beyond the times that pandas can hold.
+            return elapsed
+
+    def within(self, key: int, span: Length) -> int:
+        """Return the first key that is less than a span before ``key``."""
+        first = self.spans_before(key, span)
+        is_exact = self._is_float or _amount(span) % self._step == 0
         return first + 1 if is_exact else first
 
 
