@@ -11,7 +11,7 @@ from orca._driver.driver import Driver
 from orca._driver.sources.choice import source_for
 from orca._driver.sources.sources import Source
 from orca._driver.state import State
-from orca._runtime.log import logger
+from orca._runtime.log import logger, warn
 from orca._serving.exported_model import ExportedModel
 from orca._workers.jobs.decisions import Calibrate, Summarise
 
@@ -40,12 +40,8 @@ def report_exported(exported: ExportedModel, data: Any, by: Any) -> "Report":
 
     state = State(exported.recipe, exported.settings, selection=_columns_of(exported))
     task = _require_task(state)
-    labels = exported.schema.labels
-    if not task.classifies and labels and labels.basis and labels.basis.preprocessed:
-        raise ValueError(
-            "The model was trained with preprocess_labels, which an export does not keep. Call "
-            "Estimator.from_trained(model, preprocess_labels=...).report(data)."
-        )
+    if not task.classifies:
+        _check_units(exported)
     source = _report_source(state, data, by)
     settings = dataclasses.replace(exported.settings, backend="local", device="cpu")
     if source.session is not None:
@@ -59,6 +55,29 @@ def report_exported(exported: ExportedModel, data: Any, by: Any) -> "Report":
         driver.supervisor.release()
     assert summaries is not None
     return Report(summaries, task, source.selection.segment)
+
+
+def _check_units(exported: ExportedModel) -> None:
+    """Raise or warn if a regression's export does not say how its output relates to its labels."""
+    labels = exported.schema.labels
+    if labels and labels.basis and labels.basis.preprocessed:
+        raise ValueError(
+            "The model was trained with preprocess_labels, which an export does not keep. Call "
+            "Estimator.from_trained(model, preprocess_labels=...).report(data)."
+        )
+    if exported.link is not None:
+        return
+    if exported.training is None:
+        warn(
+            "This export is from an earlier release, and does not say which loss it was trained "
+            "with. If that took logarithms or logits, this report is wrong: call "
+            "Estimator.from_trained(model, loss=...).report(data)."
+        )
+    elif exported.training["own_loss"]:
+        raise ValueError(
+            "The export does not keep the model's own loss, nor say whether that took "
+            "logarithms or logits. Call Estimator.from_trained(model, loss=...).report(data)."
+        )
 
 
 def _columns_of(exported: ExportedModel) -> Selection:

@@ -79,6 +79,8 @@ class Objective:
             "kind": type(self._given).__name__,
             "given": self._given.state_dict(),
             "own": self._models_own.state_dict(),
+            # For the report of an export, which does not keep a loss of the user's own.
+            "link": _losses.link_of(self.loss),
         }
 
     def load_state_dict(self, state: dict[str, Any] | None) -> None:

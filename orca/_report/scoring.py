@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import torch
-from torch import nn
 
 from orca._arrow import nested, predictions
 from orca._arrow.encoding.task import SMALLEST_PROBABILITY, logits_of
@@ -61,8 +60,7 @@ class Scorer:
         processes = replica.settings.preprocess_workers
         self._predictor = Predictor(replica, features, _BATCH_SIZE, self._step, processes)
         self._gives_one_column = False
-        loss = replica.objective.loss
-        self._predicts_logarithms = isinstance(loss, nn.PoissonNLLLoss) and loss.log_input
+        self._link = _losses.link_of(replica.objective.loss)
 
     def unpacked(self) -> "Scorer":
         """Return a scorer for rows in which each feature is a column of its own."""
@@ -96,8 +94,10 @@ class Scorer:
         if self.task is None:
             output = predictions.from_column(column)
             predicted = _side_by_side(self._heads(output))
-            if self._predicts_logarithms:
+            if self._link == "log":
                 predicted = np.exp(predicted)
+            elif self._link == "logit":
+                predicted = np.exp(-np.logaddexp(0, -predicted))
         else:
             output, predicted = map(predictions.from_column, column.flatten()[:2])
         if not np.isfinite(predicted).all():
@@ -132,8 +132,11 @@ class Scorer:
         heads = self._heads(like)
         if self.task is not None:
             predicted = self._as_scores(predicted, single=heads[0][0].size == 1)
-        elif self._predicts_logarithms:
+        elif self._link == "log":
             predicted = np.log(predicted.clip(SMALLEST_PROBABILITY))
+        elif self._link == "logit":
+            rest = (1 - predicted).clip(SMALLEST_PROBABILITY)
+            predicted = np.log(predicted.clip(SMALLEST_PROBABILITY) / rest)
         ends = np.cumsum([head[0].size for head in heads])
         replacements = {}
         for head, part in zip(heads, np.split(predicted, ends[:-1], axis=1), strict=True):

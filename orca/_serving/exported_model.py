@@ -145,6 +145,12 @@ class ExportedModel:
         return training
 
     @property
+    def link(self) -> str | None:
+        """How the loss read a regression's output, as ``link_of`` says, if training noted that."""
+        noted: str | None = (self.schema.loss or {}).get("link")
+        return noted
+
+    @property
     def data_versions(self) -> tuple[tuple[str, int], ...]:
         """The location and the version of each Delta table that the model was trained on."""
         if self.training is None:

@@ -78,7 +78,7 @@ def _as_output(replica: TrainingReplica, means: torch.Tensor) -> torch.Tensor:
         if len(means) == 1 or isinstance(loss, _losses.INDEPENDENT):
             return means.logit(_TINY)
         return means.clamp(_TINY, math.inf).log()
-    if isinstance(loss, nn.PoissonNLLLoss) and loss.log_input:
+    if _losses.link_of(loss) == "log":
         return means.clamp(_TINY, math.inf).log()
     return means
 

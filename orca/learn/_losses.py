@@ -102,6 +102,15 @@ def takes_logits(loss: Any) -> bool | None:
     return isinstance(loss, _ON_LOGITS) if is_torch_loss(loss) else None
 
 
+def link_of(loss: Any) -> str:
+    """Return the function of the mean label that a loss has a regression put out."""
+    if isinstance(loss, nn.PoissonNLLLoss) and loss.log_input:
+        return "log"
+    if isinstance(loss, nn.BCEWithLogitsLoss):
+        return "logit"
+    return "identity"
+
+
 def scores_of(output: Any) -> Any:
     """Return the ``logits`` of a Hugging Face style output, and any other output as it is."""
     if not isinstance(output, torch.Tensor) and hasattr(output, "keys") and "logits" in output:

@@ -236,7 +236,7 @@ class Poisson(_OnTensors):
     _logs = False
 
     def _follow(self, loss: Any) -> None:
-        self._logs = isinstance(loss, torch.nn.PoissonNLLLoss) and loss.log_input
+        self._logs = _losses.link_of(loss) == "log"
 
     def _measure(self, output: Any, target: Any) -> dict[str, Any]:
         output, target = self._alike(output, target)

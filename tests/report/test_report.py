@@ -12,6 +12,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.dataset
 import pytest
+import scipy.special
 import scipy.stats
 import torch
 from sklearn import metrics as sk
@@ -21,13 +22,14 @@ from torch import nn
 import orca
 from orca._driver.driver import Driver
 from orca._driver.trained_model import export_of
+from orca._model.objective import Objective
 from orca._parallel.collective import Collective
 from orca._report import sampling
 from orca._runtime.placement import Placement
 from orca.data._local import LocalXShards
 from orca.errors import DataError
-from orca.learn.metrics import AUC, MAE, NDCG, Accuracy, OnAllRows, Poisson
-from orca.learn.pytorch import TrainingOperator
+from orca.learn.metrics import AUC, MAE, NDCG, Accuracy, BinaryCrossEntropy, OnAllRows, Poisson
+from orca.learn.pytorch import Estimator, TrainingOperator
 from orca.table import Categorical, Hashed, TableEncoder
 from tests.report.tables import (
     FEATURES,
@@ -202,6 +204,21 @@ def test_a_regression_is_measured_in_the_units_that_it_predicts():
     assert found["baseline_poisson"] == pytest.approx(mean - mean * np.log(mean))
 
 
+def test_a_regression_on_logits_is_measured_in_shares(tmp_path):
+    logits = np.linspace(-2, 3, 50, dtype=np.float32)
+    shares = scipy.special.expit(logits)
+    rows = {"x": logits[:, None], "y": shares * 0.9}
+    options = {"loss": lambda config: nn.BCEWithLogitsLoss(), "optimizer": sgd}
+    with given(rows, "regression", metrics=[BinaryCrossEntropy()], **options) as est:
+        found = est.report(rows).metrics.loc["all"]
+        exported = orca.load_model(est.export(tmp_path / "model")).report(rows).metrics.loc["all"]
+    mean = rows["y"].mean()
+    entropy = scipy.stats.entropy([mean, 1 - mean])
+    assert found["r2"] == pytest.approx(sk.r2_score(rows["y"], shares), rel=1e-5)
+    assert found["baseline_binarycrossentropy"] == pytest.approx(entropy, rel=1e-5)
+    assert exported["r2"] == pytest.approx(found["r2"])
+
+
 class Halved(TrainingOperator):
     def predict_batch(self, batch):
         return super().predict_batch(batch) / 2
@@ -211,10 +228,12 @@ class Halved(TrainingOperator):
     "options",
     [
         {"loss": nn.PoissonNLLLoss()},
+        {"loss": lambda config: nn.PoissonNLLLoss(), "optimizer": sgd},
+        {"loss": nn.functional.poisson_nll_loss, "optimizer": sgd},
         {"loss": lambda output, target: (output - target).abs().mean(), "optimizer": sgd},
         {"training_operator_cls": Halved},
     ],
-    ids=["poisson", "own loss", "own operator"],
+    ids=["poisson", "poisson creator", "poisson function", "own loss", "own operator"],
 )
 def test_an_export_gives_the_estimators_report_without_its_code(options, tmp_path):
     rows = scored(100)
@@ -224,13 +243,28 @@ def test_an_export_gives_the_estimators_report_without_its_code(options, tmp_pat
             assert_same_report(model.report(rows), est.report(rows))
 
 
+def test_an_export_refuses_a_report_if_nothing_says_what_its_own_loss_took(monkeypatch, tmp_path):
+    rows = scored(100)
+    loss = {"loss": lambda config: nn.PoissonNLLLoss(), "optimizer": sgd}
+    # As in a checkpoint of an earlier release.
+    monkeypatch.setattr(Objective, "state_dict", lambda self: None)
+    with given(rows, "regression", **loss) as est:
+        model = orca.load_model(est.export(tmp_path / "model"))
+        with pytest.raises(ValueError, match=r"from_trained\(model, loss="):
+            model.report(rows)
+        with Estimator.from_trained(model, backend="local", **loss) as again:
+            assert_same_report(again.report(rows), est.report(rows))
+
+
 def test_an_export_of_an_earlier_release_reports():
     folder = ROOT / "tests/formats/table-regression-v1"
     model = orca.load_model(folder / "export")
     rows = pd.read_parquet(folder / "rows.parquet")
     (label,) = export_of(model).schema.label_names
     error = sk.mean_absolute_error(rows[label], model.predict(rows)["prediction"])
-    assert model.report(rows).metrics["mae"]["all"] == pytest.approx(error, rel=1e-4)
+    with pytest.warns(UserWarning, match="does not say which loss"):
+        report = model.report(rows)
+    assert report.metrics["mae"]["all"] == pytest.approx(error, rel=1e-4)
 
 
 def test_a_dict_of_outputs_is_matched_to_the_labels_by_name():

@@ -5,6 +5,8 @@ import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from torch import nn
+
 from orca._arrow.encoding.calibration import Calibration
 from orca._arrow.selection import Selection
 from orca._batches.feeds import cached, groups
@@ -19,6 +21,9 @@ from orca._training.protocol import RunPlan
 from orca._workers.jobs.base import Job
 from orca._workers.jobs.rows import Rows
 from orca._workers.worker import Worker
+
+# These stand in for a loss of the user's own, which an export does not keep.
+_LOSS_FOR_LINK: dict[str | None, type] = {"log": nn.PoissonNLLLoss, "logit": nn.BCEWithLogitsLoss}
 
 
 @dataclass(frozen=True)
@@ -62,6 +67,8 @@ def _built(exported: ExportedModel, worker: Worker) -> Replica:
     """Return an exported model's replica, with the loss that tells how to read its output."""
     replica = exported.build(worker.device.index)
     loss = (exported.training or {}).get("loss")
+    if loss is None and not exported.recipe.classifies:
+        loss = _LOSS_FOR_LINK.get(exported.link)
     if loss is not None and replica.objective.loss is None:
         replica.adopt("criterion", loss() if isinstance(loss, type) else loss)
     return replica
