@@ -220,7 +220,8 @@ class Vocabulary:
         again = np.bincount(ids, later.counts, self.size)[FIRST:].astype(np.int64)
         known = _counts(self.values, np.maximum(self.counts, again))
         scaled = (later.counts[is_new] * scale).round().astype(np.int64)
-        new = self._distinct_from_known(name, _counts(later.values.filter(is_new), scaled))
+        new_values = later.values.filter(pa.array(is_new))
+        new = self._distinct_from_known(name, _counts(new_values, scaled))
         new = new.slice(0, max(most - len(self.values), 0))
         parts = [each for each in (known, new) if each.num_rows]
         if not parts:

@@ -44,7 +44,7 @@ class Growth:
             is_full = len(vocabulary.values) >= _most_values(chosen, name)
             usual_share = vocabulary.rare_share if is_full else 0.0
             if share >= usual_share + _NOTABLE_SHARE:
-                example = later.values.filter(lacks_id)[0].as_py()
+                example = later.values[int(lacks_id.argmax())].as_py()
                 warn(
                     f"In column {name!r}, {share:.0%} of the values are new and frequent, such as "
                     f"{example!r:.60}, but get no id. They train the id for unseen values, so any "
