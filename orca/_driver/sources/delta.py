@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 import pyarrow as pa
 
-from orca._arrow.selection import finder_for, select
+from orca._arrow.selection import select
 from orca._driver.sources.sources import SPLITS_PER_WORKER, Reader, Splits, TableSource
 from orca._workers.backends.group import Group
 from orca.data import _delta, _pieces
@@ -21,10 +21,7 @@ class DeltaSource(TableSource):
         table, files = _delta.loaded(self.data)
         self.schema = table.schema
         self.data_versions = ((table.location, table.version),)
-        find = finder_for(self.schema)
-        self.selection = self.selection.completed(find)
-        for name in self.selection.names:
-            find(name)
+        self._find_columns(self.schema)
         self._files = [Piece.of_delta(table.location_of(file), table, file) for file in files]
 
     def _reader(self, others: list[str] | None) -> Reader:

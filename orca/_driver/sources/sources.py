@@ -140,6 +140,13 @@ class TableSource(Source):
         """
         raise NotImplementedError
 
+    def _find_columns(self, schema: pa.Schema) -> None:
+        """Complete the selection from a table's schema, and raise for a column that it lacks."""
+        find = finder_for(schema)
+        self.selection = self.selection.completed(find)
+        for name in self.selection.names:
+            find(name)
+
     def _columns_to_read(self, schema: pa.Schema, others: list[str] | None) -> list[int]:
         """Return the places of the columns that ``splits`` must give."""
         if others is None:
@@ -195,9 +202,7 @@ class FileSource(TableSource):
     schema: pa.Schema
 
     def _check(self) -> None:
-        self.selection = self.selection.completed(find := finder_for(self.data.schema))
-        for name in self.selection.names:
-            find(name)
+        self._find_columns(self.data.schema)
         check_dataset(self.data)
         # Arrow has no public API for a Dataset's filter, or for a filtered Dataset's fragments.
         self._filter = self.data._scan_options.get("filter")  # noqa: SLF001
