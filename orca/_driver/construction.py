@@ -18,7 +18,10 @@ from orca._runtime.arguments import check_choice, check_positive, parse_bytes
 from orca.learn import _metric_base
 from orca.learn.pytorch._operator import Overrides, TrainingOperator
 from orca.table._encoder import TableEncoder, as_encoder, encoding_of
+from orca.table._net import TableNet
 
+# The models for which an encoder has more default kinds. A subclass is the user's own model.
+_BUILTIN_MODELS = (TableNet,)
 # The arguments that hold the user's code, and what ``make_recipe`` calls them.
 _RECIPE_PARTS = {
     "training_operator_cls": "operator",
@@ -189,7 +192,18 @@ def with_encoder(recipe: Recipe, encoder: TableEncoder | None) -> Recipe:
     if encoder is None:
         return recipe
     _require_free("encoder", recipe.config, "encoder")
-    return dataclasses.replace(recipe, encoding=encoding_of(encoder), as_encoder=as_encoder)
+    encoding = encoding_of(encoder)
+    if encoding.codes is None:
+        encoding = dataclasses.replace(encoding, for_builtin_model=_is_builtin(recipe))
+    return dataclasses.replace(recipe, encoding=encoding, as_encoder=as_encoder)
+
+
+def _is_builtin(recipe: Recipe) -> bool:
+    """Whether the encoded columns go straight to one of orca's models, past no code of the user's.
+
+    What a creator builds is known only once the encoder is fitted, so it counts as the user's.
+    """
+    return recipe.preprocess is None and any(recipe.model is each for each in _BUILTIN_MODELS)
 
 
 def _length_column(name: Any, recipe: Recipe) -> str | None:

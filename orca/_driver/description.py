@@ -35,6 +35,7 @@ def _sources(encoding: Encoding) -> dict[str, dict[str, object]]:
         NUMBERS: (encoding.numeric, "0, with a flag"),
         CATEGORIES: ([column for column, _ in encoding.categories], "the id 0"),
         **{column.name: ([column], "the id 0") for column in encoding.others},
+        **{name: ([encoding.by_name[name]], "0") for name in encoding.vectors},
     }
     return {
         encoded_name(name): {"columns": list({column.name: 0 for column in codes}), "nulls": nulls}

@@ -56,7 +56,9 @@ class TableInput(nn.Module):
         super().__init__()
         encoding = encoding_of(encoder)
         self._lists = list(encoding.lists)
+        # The widths of the columns that are joined as they come.
         self._passed = {name: _width(encoding.by_name[name]) for name in encoding.passed}
+        self._passed |= encoding.vectors
         id_columns = len(encoding.categories) + len(self._lists)
         self.numbers = _Numbers(encoding.numeric) if encoding.numeric else None
         self.ids = _Ids(encoding, self._lists) if id_columns else None
@@ -70,7 +72,7 @@ class TableInput(nn.Module):
         Args:
             numbers: The encoder's matrix of scaled numbers and null flags.
             categories: The encoder's matrix of ids.
-            **others: The id lists and the passed-through columns, by name.
+            **others: The id lists, the vectors and the passed-through columns, by name.
 
         Returns:
             A tensor of shape ``(rows, out_features)``.

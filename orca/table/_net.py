@@ -78,7 +78,7 @@ class TableNet(nn.Module, UnboundedOutput):
         Args:
             numbers: The encoder's matrix of scaled numbers and null flags.
             categories: The encoder's matrix of ids.
-            **others: The id lists and the passed-through columns, by name.
+            **others: The id lists, the vectors and the passed-through columns, by name.
 
         Returns:
             A tensor of shape ``(rows, outputs)``.

@@ -11,7 +11,9 @@ import orca
 from orca._arrow.encoding.kinds.base import CODECS, Codec, Encoded, Kind, codec_for
 from orca.errors import CheckpointError
 from orca.table import TableEncoder, TableNet
+from orca.table._encoder import encoding_of
 from tests.support import estimator
+from tests.table.tables import Plain, stacked, table_estimator
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,46 @@ class LengthCodec(Codec):
 
     def encode(self, column, array, vocabulary):
         return Encoded(number=self.numbers(column.name, array))
+
+
+@dataclass(frozen=True)
+class Letters(Kind):
+    """How often a text has "a", and how often "b"."""
+
+
+@codec_for(Letters)
+class LettersCodec(Codec):
+    takes = ("text",)
+
+    def vector_width(self, column):
+        return 2
+
+    def encode(self, column, array, vocabulary):
+        counts = [pc.count_substring(array.cast("string"), each).fill_null(0) for each in "ab"]
+        return Encoded(vector=np.stack(counts, 1).astype(np.float32))
+
+
+def test_a_kind_may_give_a_vector(tmp_path):
+    counts = np.random.default_rng(0).integers(0, 5, (400, 2))
+    notes = ["a" * a + "b" * b for a, b in counts]
+    rows = pd.DataFrame({"note": notes, "more": counts[:, 0] > counts[:, 1]})
+    est = table_estimator(encoder=TableEncoder({"note": Letters()}))
+    est.fit(rows, epochs=4, label_cols="more")
+    assert stacked(est.encoder.transform(rows)["note"]).tolist() == counts.tolist()
+    described = est.describe().set_index("name").loc["note"]
+    assert (described["dtype"], described["shape"]) == ("float32", (2,))
+    served = orca.load_model(est.export(tmp_path)).predict([{"note": "abbbb"}, {"note": "aaaa"}])
+    assert served["predicted_label"].tolist() == [False, True]
+
+
+def test_an_encoder_knows_whether_its_model_is_orcas():
+    def is_builtin(**options):
+        return encoding_of(table_estimator(**options).encoder).for_builtin_model
+
+    assert is_builtin()
+    assert not is_builtin(model=Plain)
+    assert not is_builtin(preprocess=dict)
+    assert not is_builtin(model=Plain, encoder=table_estimator().encoder)
 
 
 def test_a_kind_of_one_file_trains_and_is_served(tmp_path):

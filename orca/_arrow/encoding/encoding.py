@@ -45,6 +45,8 @@ class Encoding:
     train_unseen: bool = True
     # Whether a later fit gives ids to values that have become frequent.
     grow: bool = True
+    # Whether it is fitted for one of orca's models, for which more kinds are defaults.
+    for_builtin_model: bool = False
 
     @property
     def fitted(self) -> tuple[FittedColumn, ...]:
@@ -86,12 +88,19 @@ class Encoding:
     @functools.cached_property
     def others(self) -> list[FittedColumn]:
         """The columns that the model gets by name."""
-        return [column for column in self.fitted if column.name in (*self.lists, *self.passed)]
+        names = {*self.lists, *self.vectors, *self.passed}
+        return [column for column in self.fitted if column.name in names]
 
     @functools.cached_property
     def lists(self) -> list[str]:
         """The names of the columns that become lists of ids."""
         return [column.name for column in self.fitted if column.codec.gives_id_list]
+
+    @functools.cached_property
+    def vectors(self) -> dict[str, int]:
+        """The width of each column that becomes a vector of floats, by name."""
+        widths = {column.name: column.codec.vector_width(column) for column in self.fitted}
+        return {name: width for name, width in widths.items() if width}
 
     @functools.cached_property
     def passed(self) -> list[str]:
@@ -101,7 +110,7 @@ class Encoding:
     @property
     def made(self) -> list[str]:
         """The keys of the dict that ``apply`` returns."""
-        return [NUMBERS, CATEGORIES, *self.lists]
+        return [NUMBERS, CATEGORIES, *self.lists, *self.vectors]
 
     @functools.cached_property
     def _codecs(self) -> list[tuple[FittedColumn, Codec[Any], Vocabulary | None]]:
@@ -110,15 +119,16 @@ class Encoding:
     def check_type(self, name: str, held: pa.DataType) -> None:
         """Raise if a feature column of this type cannot be encoded."""
         if self.codes is None:
-            kinds.kind_for(name, held, self.given.get(name))
+            kinds.kind_for(name, held, self.given.get(name), self.for_builtin_model)
         elif name in self.by_name:
             self.by_name[name].check_type(held)
 
     def apply(self, batch: pa.RecordBatch, unseen: Unseen) -> dict[str, np.ndarray]:
-        """Return ``numbers``, ``categories`` and each list, for rows with the feature columns."""
+        """Return ``numbers``, ``categories``, the lists and the vectors, for some raw rows."""
         numbers: list[np.ndarray] = []
         ids: list[np.ndarray] = []
         lists: dict[str, np.ndarray] = {}
+        vectors: dict[str, np.ndarray] = {}
         with_values: list[str] = []
         places = {name: place for place, name in enumerate(batch.schema.names)}
         for column, codec, vocabulary in self._codecs:
@@ -132,15 +142,17 @@ class Encoding:
             ids += encoded.ids
             if encoded.id_list is not None:
                 lists[name] = encoded.id_list
-                if raw.null_count < batch.num_rows:
-                    with_values.append(name)
+            if encoded.vector is not None:
+                vectors[name] = encoded.vector
+            if (name in lists or name in vectors) and raw.null_count < batch.num_rows:
+                with_values.append(name)
             if vocabulary is not None:
                 unseen.add(name, lists[name] if name in lists else ids[-1])
         rows = batch.num_rows
         joined = np.ascontiguousarray(np.array(ids, np.int64).reshape(len(ids), rows).T)
         scaled = self._scaled(numbers, rows)
         unseen.add_rows(rows, [*with_values, *self._with_values(scaled, joined)])
-        return {NUMBERS: scaled, CATEGORIES: joined, **lists}
+        return {NUMBERS: scaled, CATEGORIES: joined, **lists, **vectors}
 
     def _with_values(self, numbers: np.ndarray, categories: np.ndarray) -> list[str]:
         """Return the columns behind ``numbers`` and ``categories`` that are not wholly null."""
@@ -209,6 +221,7 @@ class Encoding:
             "labels": list(map(dataclasses.asdict, self.labels)),
             "train_unseen": self.train_unseen,
             "grow": self.grow,
+            "for_builtin_model": self.for_builtin_model,
         }
 
     @classmethod
@@ -228,6 +241,7 @@ class Encoding:
             tuple(Label(**each) for each in state["labels"]),
             state["train_unseen"],
             state["grow"],
+            state["for_builtin_model"],
         )
 
 

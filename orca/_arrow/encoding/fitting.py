@@ -93,9 +93,15 @@ def fitted(findings: Findings) -> Encoding:
             )
         if doubt := _doubt(request, code, summaries[code.name], all_value_stats.get(code.name)):
             warn(f"Column {code.name!r} {doubt}")
-    return dataclasses.replace(
+    encoding = dataclasses.replace(
         request.encoding, codes=tuple(codes.values()), vocabularies=vocabularies, labels=labels
     )
+    for code in encoding.others:
+        if code.name in (NUMBERS, CATEGORIES, "self"):
+            raise DataError(
+                f"Column {code.name!r} has the name of one of forward's own arguments. Rename it."
+            )
+    return encoding
 
 
 def label_samples(findings: Findings) -> tuple[LabelSample, ...]:
@@ -165,10 +171,6 @@ def fitted_column(
         return code
     shapes = sorted(summary.shapes)
     codec = codec_of(kind)
-    if (codec.gives_id_list or codec.passes_through) and name in (NUMBERS, CATEGORIES, "self"):
-        raise DataError(
-            f"Column {name!r} has the name of one of forward's own arguments. Rename it."
-        )
     if name not in request.encoding.given:
         kind = codec.sized_for(shapes)
     spread = summary.histogram.spread() if codec.gives_number else None

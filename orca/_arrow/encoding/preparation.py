@@ -78,7 +78,7 @@ class Preparation:
         if name == self._selection.group and name not in names_in(self._selection.features):
             return False
         if encoding.codes is None:
-            kind = kinds.kind_for(name, held, encoding.given.get(name))
+            kind = kinds.kind_for(name, held, encoding.given.get(name), encoding.for_builtin_model)
             return not codec_of(kind).passes_through
         return name not in encoding.passed
 

@@ -49,9 +49,8 @@ class EncoderFitRequest:
 
     def kind(self, name: str, held: pa.DataType, marked: bool) -> Kind:
         """Return a feature column's kind. ``marked`` says that pandas held it as a category."""
-        kind = kinds.kind_for(
-            name, held, self.encoding.given.get(name, Categorical() if marked else None)
-        )
+        given = self.encoding.given.get(name, Categorical() if marked else None)
+        kind = kinds.kind_for(name, held, given, self.encoding.for_builtin_model)
         return codec_of(kind).in_zone(self.zone_for(held))
 
     def zone_for(self, held: pa.DataType) -> str:

@@ -17,7 +17,7 @@ def upgrade_encoder(state: State) -> State:
     """Return the state of an encoder of version 1 or later in today's layout."""
     if state["columns"] is not None:
         state = {**state, "columns": [{"seen": None, **each} for each in state["columns"]]}
-    return {"train_unseen": True, "grow": True, **state}
+    return {"train_unseen": True, "grow": True, "for_builtin_model": False, **state}
 
 
 def upgrade_task(state: State) -> State:

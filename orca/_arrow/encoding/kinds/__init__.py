@@ -32,8 +32,11 @@ _DEFAULTS: dict[str, Kind] = {
 }
 
 
-def kind_for(name: str, held: pa.DataType, given: Kind | None) -> Kind:
-    """Return the user's kind for a column, or its type's default. Raise if neither fits."""
+def kind_for(name: str, held: pa.DataType, given: Kind | None, for_builtin_model: bool) -> Kind:
+    """Return the user's kind for a column, or its type's default. Raise if neither fits.
+
+    ``for_builtin_model`` allows the defaults that would change what a user's model is given.
+    """
     family = values.family(held)
     if given is not None:
         takes = codec_of(given).takes

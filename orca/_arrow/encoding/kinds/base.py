@@ -36,6 +36,8 @@ class Encoded(NamedTuple):
     ids: tuple[np.ndarray, ...] = ()
     # A matrix of ids, which the model gets by the column's name.
     id_list: np.ndarray | None = None
+    # A matrix of finite float32 values, which the model gets by the column's name.
+    vector: np.ndarray | None = None
 
 
 class Codec(Generic[K]):
@@ -95,6 +97,10 @@ class Codec(Generic[K]):
     def id_counts(self, column: "FittedColumn", vocabulary: Vocabulary | None) -> list[int]:
         """Return the number of ids in each column that this one adds to ``categories``."""
         return []
+
+    def vector_width(self, column: "FittedColumn") -> int:
+        """Return the width of the vector that a column gives, or 0 if it gives none."""
+        return 0
 
     def encode(
         self, column: "FittedColumn", array: pa.Array, vocabulary: Vocabulary | None
