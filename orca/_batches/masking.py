@@ -174,7 +174,7 @@ def masks_for(encoding: Encoding) -> dict[str, list[Mask]]:
             _scalar(encoding, column, size) for column, size in encoding.categories
         ]
     for column in encoding.others:
-        if column.codec.gives_id_list:
+        if column.codec.gives_id_list and column.owner:  # Hashed words have no id for unseen.
             places[column.name] = [_listed(encoding, column)]
     masks: dict[str, list[Mask]] = {name: [IdMask(name, each)] for name, each in places.items()}
     id_columns = [column.name for column, _ in encoding.categories]

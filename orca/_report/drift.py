@@ -6,11 +6,12 @@ import numpy as np
 import pyarrow as pa
 
 from orca._arrow import arrays
-from orca._arrow.encoding import counts, values
+from orca._arrow.encoding import counts, values, words
 from orca._arrow.encoding.counts import Vocabulary
 from orca._arrow.encoding.encoding import Encoding
 from orca._arrow.encoding.histogram import Spread
 from orca._arrow.encoding.kinds.base import FittedColumn
+from orca._arrow.encoding.word_counts import FittedWords
 from orca._batches.feeds import identity
 from orca._parallel.collective import Collective
 from orca._report.scoring import Scorer
@@ -113,10 +114,12 @@ class _Categories(_Column):
 
     def _count(self, column: pa.Array) -> int:
         if not values.is_empty(column):
-            counted = self._fitted.codec.counted_values(column)
-            ids = self._vocabulary.lenient_ids(self._fitted.name, counted)
-            self.totals[2:] += np.bincount(ids, minlength=self._vocabulary.size)
+            self.totals[2:] += np.bincount(self._ids(column), minlength=self._vocabulary.size)
         return super()._count(column)
+
+    def _ids(self, column: pa.Array) -> np.ndarray:
+        counted = self._fitted.codec.counted_values(column)
+        return self._vocabulary.lenient_ids(self._fitted.name, counted)
 
     def _compare(self, counted: np.ndarray) -> dict[str, float]:
         """Return the total variation distance, and the shares of the values that have no id."""
@@ -140,6 +143,21 @@ class _Categories(_Column):
         }
 
 
+class _Words(_Categories):
+    """Counts the words of hashed text as categories. A word of one training row is unseen."""
+
+    def __init__(self, fitted: FittedColumn, counted: FittedWords) -> None:
+        rows = counted.rows_by_id[: words.FIRST_PAIR].astype(np.int64)
+        known = np.flatnonzero(rows > 1)
+        distinct = int(np.count_nonzero(rows))
+        vocabulary = Vocabulary(pa.array(known), rows[known], distinct, int(rows.sum()))
+        super().__init__(fitted, vocabulary, is_shared=False)
+
+    def _ids(self, column: pa.Array) -> np.ndarray:
+        found = [bags.ids[bags.ids < words.FIRST_PAIR] for bags in words.bags(column)]
+        return self._vocabulary.ids(self._fitted.name, pa.array(np.concatenate(found)))
+
+
 def _column_for(name: str, encoding: Encoding | None) -> _Column:
     if encoding is None:
         return _Column(None)
@@ -149,6 +167,8 @@ def _column_for(name: str, encoding: Encoding | None) -> _Column:
     if fitted.owner is not None:
         users = sum(each.owner == fitted.owner for each in encoding.fitted)
         return _Categories(fitted, encoding.vocabularies[fitted.owner], users > 1)
+    if fitted.words is not None:
+        return _Words(fitted, fitted.words)
     if fitted.spread is not None:
         return _Numbers(fitted, fitted.spread)
     return _Column(fitted)

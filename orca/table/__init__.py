@@ -12,6 +12,7 @@ if TYPE_CHECKING:
         Hashed,
         Numeric,
         Passthrough,
+        Text,
     )
     from orca.table._encoder import TableEncoder
     from orca.table._input import TableInput
@@ -27,6 +28,7 @@ __all__ = [
     "TableEncoder",
     "TableInput",
     "TableNet",
+    "Text",
 ]
 _HOMES = {"TableEncoder": "._encoder", "TableInput": "._input", "TableNet": "._net"}
 __getattr__, __dir__ = lazy.exports(

@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
+import numpy as np
+
 from orca._arrow.encoding import counts, fitting
 from orca._arrow.encoding.counts import Limits
 from orca._arrow.encoding.encoding import Encoding
@@ -131,7 +133,8 @@ class TableEncoder:
         import pandas
 
         frame = pandas.DataFrame(_described(self._encoding))
-        return frame.astype({key: "Int64" for key in ("distinct", "ids") if key in frame})
+        whole = ("distinct", "ids", "length")
+        return frame.astype({key: "Int64" for key in whole if key in frame})
 
     def __repr__(self) -> str:
         encoding = self._encoding
@@ -173,4 +176,8 @@ def _described(encoding: Encoding) -> Iterator[dict[str, object]]:
         if code.owner is not None:
             known = encoding.vocabularies[code.owner]
             found |= {"distinct": known.distinct, "ids": known.size, "rare": known.rare_share}
+        if code.words is not None:
+            seen = np.count_nonzero(code.words.rows_by_id)
+            size = encoding.list_sizes[code.name]
+            found |= {"distinct": seen, "ids": size, "length": code.words.length}
         yield row | found

@@ -25,6 +25,8 @@ _BYTES_AN_ID = 3 * _SIZE * 4
 _ID_GAIN = 2.0
 _SLOPE_GAIN = 8.0
 _KNOT_GAIN = 0.5
+# A word or a pair gets an embedding if this many training rows had it.
+_LEAST_TEXTS = 2
 
 
 class TableInput(nn.Module):
@@ -47,6 +49,9 @@ class TableInput(nn.Module):
         torch.Size([3, 16])
     """
 
+    # A layer that 0.2 pickled lacks this.
+    _texts: tuple[str, ...] = ()
+
     def __init__(self, encoder: TableEncoder) -> None:
         """Build the embeddings.
 
@@ -55,7 +60,8 @@ class TableInput(nn.Module):
         """
         super().__init__()
         encoding = encoding_of(encoder)
-        self._lists = list(encoding.lists)
+        self._lists = _category_lists(encoding)
+        self._texts = tuple(encoding.texts)
         # The widths of the columns that are joined as they come.
         self._passed = {name: _width(encoding.by_name[name]) for name in encoding.passed}
         self._passed |= encoding.vectors
@@ -65,6 +71,9 @@ class TableInput(nn.Module):
         self.out_features = _SIZE * (len(encoding.numeric) + id_columns) + sum(
             self._passed.values()
         )
+        if self._texts:
+            self.bags = nn.ModuleList(_Bag(encoding, name) for name in self._texts)
+            self.out_features += _SIZE * len(self._texts)
 
     def forward(self, numbers: Any, categories: Any = None, /, **others: Any) -> torch.Tensor:
         """Embed one batch.
@@ -82,6 +91,8 @@ class TableInput(nn.Module):
         parts = [] if self.numbers is None else [self.numbers(numbers)]
         if self.ids is not None:
             parts += self.ids(categories, [others[name] for name in self._lists])
+        for place, name in enumerate(self._texts):
+            parts.append(self.bags[place](others[name]))
         for name, width in self._passed.items():
             parts.append(others[name].reshape(-1, width).to(numbers.dtype))
         return torch.cat(parts, 1)
@@ -94,15 +105,19 @@ def resize_inputs(model: nn.Module, old: Encoding, new: Encoding) -> None:
     """
     if all(each.size == old.vocabularies[name].size for name, each in new.vocabularies.items()):
         return
-    old_shape = _Ids(old, old.lists).table.weight.shape
+    old_shape = _Ids(old, _category_lists(old)).table.weight.shape
     for layer in model.modules():
         if isinstance(layer, _Ids) and layer.table.weight.shape == old_shape:
-            larger = _Ids(new, new.lists)
+            larger = _Ids(new, _category_lists(new))
             weight = layer.table.weight
             layer.table.weight = nn.Parameter(larger.table.weight.to(weight), weight.requires_grad)
             layer.table.num_embeddings = larger.table.num_embeddings
             for name, buffer in larger.named_buffers(recurse=False):
                 layer.register_buffer(name, buffer, persistent=False)
+
+
+def _category_lists(encoding: Encoding) -> list[str]:
+    return [name for name in encoding.lists if name not in encoding.texts]
 
 
 def _width(column: FittedColumn) -> int:
@@ -201,6 +216,36 @@ class _Ids(nn.Module):
             total = (self._embedded(ids + self.offsets[place]) * present).sum(1)
             parts.append(total / present.sum(1).clamp_min(1))
         return parts
+
+
+class _Bag(nn.Module):
+    """Embeds a text as the sum of its ids' embeddings, with TF-IDF weights of length 1.
+
+    Only the ids that several training rows had get an embedding. The others count for nothing.
+    """
+
+    homes: torch.Tensor
+    weights: torch.Tensor
+
+    def __init__(self, encoding: Encoding, name: str) -> None:
+        super().__init__()
+        column = encoding.by_name[name]
+        rows = encoding.rows_by_id(column, encoding.list_sizes[name])
+        known = np.flatnonzero(rows >= _LEAST_TEXTS)
+        known = known[np.argsort(-rows[known], kind="stable")][: encoding.limits.max_categories]
+        homes = np.zeros(len(rows), np.int32)
+        homes[known] = np.arange(len(known)) + 1
+        weights = 1 + np.log((column.rows - column.nulls) / rows[known])
+        add_buffers(self, homes=homes, weights=np.append(0.0, weights))
+        first = torch.zeros(1 + len(known), _SIZE)
+        self.table = nn.Embedding.from_pretrained(first, freeze=False)
+
+    def forward(self, ids: torch.Tensor) -> torch.Tensor:
+        homes = self.homes[ids].long()
+        weights = self.weights[homes]
+        # Each weight is 0 or at least 1, so the bound concerns only a text without known ids.
+        weights = weights / weights.square().sum(1, keepdim=True).clamp_min(1).sqrt()
+        return (self.table(homes) * weights[..., None]).sum(1)
 
 
 def _require_room(places: list[tuple[FittedColumn, int]]) -> None:

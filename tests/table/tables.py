@@ -30,6 +30,21 @@ def customers(rows=300, seed=0):
     )
 
 
+def reviews(rows=400, seed=0):
+    """Return texts whose label depends on a pair of words, and on neither word by itself."""
+    random = np.random.default_rng(seed)
+    filler = ["the", "red", "dress", "is", "so"]
+    verdicts = random.choice(["very good", "not bad", "not good", "very bad"], rows)
+    starts = [" ".join(random.choice(filler, random.integers(4, 9))) for _ in range(rows)]
+    return pd.DataFrame(
+        {
+            "Review Text": [", ".join(parts) for parts in zip(starts, verdicts, strict=True)],
+            "shop": random.choice(["New York City", "San Jose"], rows),
+            "liked": np.isin(verdicts, ["very good", "not bad"]),
+        }
+    )
+
+
 def table_estimator(workers=1, **options):
     where = {"backend": "local", "workers_per_node": workers, "seed": 0, "device": "cpu"}
     usual = {"model": TableNet, "encoder": TableEncoder(), "task": "classification"}

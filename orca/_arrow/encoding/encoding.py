@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from orca._arrow.encoding import counts, histogram, kinds, values
+from orca._arrow.encoding import counts, histogram, kinds, values, words
 from orca._arrow.encoding.counts import Limits, Vocabulary
 from orca._arrow.encoding.histogram import Spread
 from orca._arrow.encoding.kinds.base import Codec, FittedColumn, Kind
 from orca._arrow.encoding.labels import Label
 from orca._arrow.encoding.seen_times import SeenTimes
 from orca._arrow.encoding.unseen import Unseen
+from orca._arrow.encoding.word_counts import FittedWords
 from orca._runtime.migrations.models import upgrade_encoder
 from orca.errors import CheckpointError, DataError
 
@@ -97,6 +98,20 @@ class Encoding:
         return [column.name for column in self.fitted if column.codec.gives_id_list]
 
     @functools.cached_property
+    def texts(self) -> list[str]:
+        """The names of those lists that hold hashed words, and so have no vocabulary."""
+        return [column.name for column in self.fitted if column.words is not None]
+
+    @functools.cached_property
+    def list_sizes(self) -> dict[str, int]:
+        """The number of ids that each list draws from, with the 0 that pads it, by name."""
+        owners = {name: self.by_name[name].owner for name in self.lists}
+        return {
+            name: words.ID_COUNT if owner is None else self.vocabularies[owner].size
+            for name, owner in owners.items()
+        }
+
+    @functools.cached_property
     def vectors(self) -> dict[str, int]:
         """The width of each column that becomes a vector of floats, by name."""
         widths = {column.name: column.codec.vector_width(column) for column in self.fitted}
@@ -146,6 +161,8 @@ class Encoding:
                 vectors[name] = encoded.vector
             if (name in lists or name in vectors) and raw.null_count < batch.num_rows:
                 with_values.append(name)
+            if column.words is not None:
+                unseen.add_cut(name, len(raw) - raw.null_count, encoded.cut_rows)
             if vocabulary is not None:
                 unseen.add(name, lists[name] if name in lists else ids[-1])
         rows = batch.num_rows
@@ -166,6 +183,8 @@ class Encoding:
         for column in self.fitted:
             if column.owner is not None:
                 unseen.warn_if_unseen(column.name, self.vocabularies[column.owner].rare_share)
+            if column.words is not None:
+                unseen.warn_if_cut(column.name, column.words.length)
             if not column.codec.passes_through:
                 unseen.warn_if_null(column.name, column.nulls / column.rows)
 
@@ -181,8 +200,11 @@ class Encoding:
     def rows_by_id(self, column: FittedColumn, size: int) -> np.ndarray:
         """Return how many training rows had each id of a column that has ``size`` of them.
 
-        Without a vocabulary that is an estimate. Rows of values that have no id are not counted.
+        It is exact for a vocabulary and for hashed text, and otherwise an estimate. Rows of values
+        that have no id are not counted, and neither is the padding of a text.
         """
+        if column.words is not None:
+            return column.words.rows_by_id.astype(np.float64)
         if column.owner is None:
             rows = np.full(size, (column.rows - column.nulls) / (size - 1))
             rows[counts.NULL] = column.nulls
@@ -252,6 +274,7 @@ def _column_to_state(column: FittedColumn) -> dict[str, Any]:
         "type": values.to_state(pa.nulls(0, column.type)),
         "spread": column.spread and dataclasses.asdict(column.spread),
         "seen": column.seen and dataclasses.asdict(column.seen),
+        "words": column.words and dataclasses.asdict(column.words),
     }
 
 
@@ -260,4 +283,6 @@ def _column_from_state(state: dict[str, Any]) -> FittedColumn:
     held = values.from_state(state["type"]).type
     spread = state["spread"] and Spread(**state["spread"])
     seen = state["seen"] and SeenTimes(**state["seen"])
-    return FittedColumn(**{**state, "kind": kind, "type": held, "spread": spread, "seen": seen})
+    counted = state["words"] and FittedWords(**state["words"])
+    rebuilt = {"kind": kind, "type": held, "spread": spread, "seen": seen, "words": counted}
+    return FittedColumn(**(state | rebuilt))

@@ -11,18 +11,21 @@ from orca._arrow import arrays
 from orca._arrow.encoding import kinds, text_stats, values
 from orca._arrow.encoding.counts import ValueStats, Vocabulary
 from orca._arrow.encoding.encoding import CATEGORIES, NUMBERS, Encoding
-from orca._arrow.encoding.kinds import Calendar, Categorical, Numeric
+from orca._arrow.encoding.kinds import Calendar, Categorical, Numeric, Text
 from orca._arrow.encoding.kinds.base import FittedColumn, codec_of
 from orca._arrow.encoding.labels import Label, LabelSample
 from orca._arrow.encoding.seen_times import SeenTimes
 from orca._arrow.encoding.summary import EncoderFitRequest, Findings, Summary
 from orca._arrow.encoding.text_stats import TextStats
+from orca._arrow.encoding.word_counts import WordCounts
 from orca._arrow.selection import Selection, names_in
 from orca._runtime.arguments import suggest
 from orca._runtime.log import warn
 from orca.errors import DataError
 
 _SAMPLED_LABELS = 256
+# The names of forward's own arguments, which no column that it gets by name can have.
+_RESERVED = (NUMBERS, CATEGORIES, "self")
 # What pandas calls an index without a name when it becomes a column.
 _OLD_INDEX = re.compile(r"index|level_\d+")
 
@@ -97,7 +100,7 @@ def fitted(findings: Findings) -> Encoding:
         request.encoding, codes=tuple(codes.values()), vocabularies=vocabularies, labels=labels
     )
     for code in encoding.others:
-        if code.name in (NUMBERS, CATEGORIES, "self"):
+        if code.name in _RESERVED:
             raise DataError(
                 f"Column {code.name!r} has the name of one of forward's own arguments. Rename it."
             )
@@ -151,6 +154,13 @@ def _read_text(
     return None
 
 
+def _is_free_text(name: str, summary: Summary, value_stats: ValueStats | None) -> bool:
+    """Whether a column becomes ``Text`` by default. Only for orca's models are words counted."""
+    if summary.text is None or summary.words is None or value_stats is None or name in _RESERVED:
+        return False
+    return text_stats.is_free_text(value_stats, summary.words.texts)
+
+
 def fitted_column(
     request: EncoderFitRequest,
     name: str,
@@ -169,8 +179,13 @@ def fitted_column(
         code := _read_text(request, name, summary.text, value_stats, rows)
     ):
         return code
+    if _is_free_text(name, summary, value_stats):
+        kind = Text()
     shapes = sorted(summary.shapes)
     codec = codec_of(kind)
+    if codec.counts_words:
+        counted = summary.words or WordCounts.of(pa.nulls(0, pa.string()))
+        return FittedColumn(name, kind, held, rows, summary.nulls, words=counted.fitted())
     if name not in request.encoding.given:
         kind = codec.sized_for(shapes)
     spread = summary.histogram.spread() if codec.gives_number else None
@@ -217,7 +232,8 @@ def _doubt(
     if present >= 20 and value_stats.distinct > 0.9 * value_stats.total:
         return (
             "has a different value in nearly every row, so a model can learn little from it. "
-            "Leave it out of feature_cols, or hand it to preprocess as a Passthrough()."
+            f"If it is free text, pass columns={{{name!r}: Text()}}. If not, leave it out of "
+            "feature_cols, or hand it to preprocess as a Passthrough()."
         )
     known = value_stats.vocabulary.values[:1000].to_pylist()
     if pair := values.twins([*known, *_without_respelled(name, sample, value_stats.vocabulary)]):

@@ -20,6 +20,7 @@ from orca._arrow.encoding.kinds import Categorical, Kind
 from orca._arrow.encoding.kinds.base import codec_of
 from orca._arrow.encoding.task import CLASS_LIMITS
 from orca._arrow.encoding.text_stats import TextStats
+from orca._arrow.encoding.word_counts import WordCounts
 from orca._arrow.shards import CATEGORIES_KEY
 
 # Keeping this many of the smallest hashes estimates the distinct count to within a few percent.
@@ -80,6 +81,8 @@ class Summary:
     hashes: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint64))
     # Set only for a text column whose kind is not decided yet.
     text: TextStats | None = None
+    # Set only for a column that is hashed text, or may turn out to be.
+    words: WordCounts | None = None
 
     def merge(self, other: "Summary") -> "Summary":
         """Merge the summary of other rows into this one, and return this one."""
@@ -97,6 +100,10 @@ class Summary:
             self.text = self.text.merged(other.text)
         else:
             self.text = self.text or other.text
+        if self.words is not None and other.words is not None:
+            self.words = self.words.merged(other.words)
+        else:
+            self.words = self.words or other.words
         return self
 
     @property
@@ -137,6 +144,8 @@ def _look(request: EncoderFitRequest, name: str, array: pa.Array, summary: Summa
         summary.nulls = values.plain(array).null_count
         if pa.types.is_string(held) and True not in summary.marked and not request.is_named(name):
             summary.text = TextStats.of(name, values.plain(array), request.zone_for(held))
+        if codec.counts_words or (summary.text is not None and request.encoding.for_builtin_model):
+            summary.words = WordCounts.of(values.plain(array))
     return kind
 
 

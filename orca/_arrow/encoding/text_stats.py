@@ -1,4 +1,4 @@
-"""Finds out whether a column of text that was given no kind holds numbers or times."""
+"""Finds out whether a column of text that was given no kind holds numbers, times or free text."""
 
 import re
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from orca._arrow.encoding import text, values
+from orca._arrow.encoding import characters, text, values
 from orca._arrow.encoding.counts import ValueStats
 from orca._arrow.encoding.histogram import Histogram
 from orca.errors import DataError
@@ -15,6 +15,12 @@ from orca.errors import DataError
 _FEW_VALUES = 20
 _MOST = 0.8
 _REPEATS = 5
+# A text is judged by this many of its first characters.
+_JUDGED_CHARACTERS = 200
+# No date or code has so many words.
+_SENTENCE_WORDS = 5
+# In a script without spaces, about this many letters make a word.
+_LETTERS_A_WORD = 2
 _WITH_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
 _BELOW_A_THOUSAND = re.compile(r"-?\d{1,3}")
 _NO_IP_ADDRESS = r"(?!\d{1,3}(?:\.\d{1,3}){3}$)"
@@ -115,6 +121,29 @@ def is_quantity(name: str, value_stats: ValueStats) -> bool:
         f"Column {name!r} is text such as {clean[0].as_py()!r}, which may be a quantity or an id. "
         f"Pass columns={{{name!r}: Numeric()}} or columns={{{name!r}: Categorical()}}."
     )
+
+
+def is_free_text(value_stats: ValueStats, texts: int) -> bool:
+    """Whether a column's values mostly differ, and mostly have several words.
+
+    ``texts`` is the number of its rows that are not blank.
+    """
+    if value_stats.distinct <= max(texts / 2, _FEW_VALUES):
+        return False
+    sample = value_stats.sample.column(0).to_pylist()
+    return sum(map(_has_several_words, sample)) > len(sample) / 2
+
+
+def _has_several_words(value: str) -> bool:
+    """Whether a value is words, unlike an id, a path or a date."""
+    value = value[:_JUDGED_CHARACTERS]
+    parts = value.split()
+    with_digits = [part for part in parts if any(map(str.isdigit, part))]
+    words = sum(any(map(str.isalpha, part)) for part in parts if part not in with_digits)
+    letters = sum(map(characters.is_written_without_spaces, value))
+    words = max(words, letters // _LETTERS_A_WORD)
+    numbers = max(len(with_digits), len(re.findall(r"\d+", value)))
+    return words >= _SENTENCE_WORDS or words > max(numbers, 1)
 
 
 def _refuse_dots_for_thousands(name: str, texts: list[str]) -> None:

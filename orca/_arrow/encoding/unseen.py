@@ -12,6 +12,8 @@ from orca._runtime.log import warn
 _ENOUGH_VALUES = 10
 # An all-null column is reported if its probability, at training's null rate, is below this.
 _UNLIKELY = 1e-6
+# Texts that are cut short are reported from this share on.
+_MANY_TEXTS = 0.25
 
 
 class Unseen:
@@ -20,6 +22,8 @@ class Unseen:
     def __init__(self) -> None:
         self.unseen = collections.Counter[str]()
         self.present = collections.Counter[str]()
+        # The rows that lost most of their ids to the length of their list.
+        self.cut = collections.Counter[str]()
         self.rows = 0
         self.with_values: set[str] = set()
 
@@ -27,6 +31,11 @@ class Unseen:
         """Count some ids of a column."""
         self.unseen[name] += int(np.count_nonzero(ids == counts.UNSEEN))
         self.present[name] += int(np.count_nonzero(ids))
+
+    def add_cut(self, name: str, rows: int, cut: int) -> None:
+        """Count some texts of a column, of which ``cut`` lost most of their ids."""
+        self.present[name] += rows
+        self.cut[name] += cut
 
     def add_rows(self, rows: int, with_values: Iterable[str]) -> None:
         """Count a batch of rows, in which these columns are not wholly null."""
@@ -40,6 +49,7 @@ class Unseen:
         for part in parts:
             whole.unseen.update(part.unseen)
             whole.present.update(part.present)
+            whole.cut.update(part.cut)
             whole.add_rows(part.rows, part.with_values)
         return whole
 
@@ -51,6 +61,15 @@ class Unseen:
                 f"Most values of column {name!r} are unseen: the encoder has no id "
                 "for them, so they all score alike. Spell them as at fit (see "
                 "encoder.vocabulary), or fit on newer rows."
+            )
+
+    def warn_if_cut(self, name: str, length: int) -> None:
+        """Warn if many texts lost most of their ids."""
+        if self.cut[name] > _MANY_TEXTS * self.present[name]:
+            warn(
+                f"Many texts of column {name!r} are too long for its {length:,} ids a row, so the "
+                "model gets less than half of their words and pairs. Shorten or split them, or "
+                "fit a new encoder if training had only shorter ones."
             )
 
     def warn_if_null(self, name: str, usual_share: float) -> None:

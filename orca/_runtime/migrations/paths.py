@@ -28,6 +28,7 @@ _RENAMED_CLASSES = {
 EXPORT_ALIASES = {
     "orca:table-numbers": "orca.table._input:_Numbers",
     "orca:table-ids": "orca.table._input:_Ids",
+    "orca:table-bag": "orca.table._input:_Bag",
     "orca:table-units": "orca.table._net:_Units",
     "orca:lightning": "orca._training.lightning.operator:LightningOperator",
     "orca:script": "orca._runtime.cluster.torch_pickles:loaded_script",

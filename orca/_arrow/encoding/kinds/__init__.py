@@ -14,9 +14,19 @@ from orca._arrow.encoding.kinds.category_list import CategoryList
 from orca._arrow.encoding.kinds.hashed import Hashed
 from orca._arrow.encoding.kinds.numeric import Numeric
 from orca._arrow.encoding.kinds.passthrough import Passthrough
+from orca._arrow.encoding.kinds.text import Text
 from orca.errors import CheckpointError, DataError
 
-__all__ = ["Calendar", "Categorical", "CategoryList", "Hashed", "Kind", "Numeric", "Passthrough"]
+__all__ = [
+    "Calendar",
+    "Categorical",
+    "CategoryList",
+    "Hashed",
+    "Kind",
+    "Numeric",
+    "Passthrough",
+    "Text",
+]
 # Unless the user sets a length, an array of strings keeps at most this many values.
 _LONGEST_LIST = 32
 _DEFAULTS: dict[str, Kind] = {

@@ -16,6 +16,7 @@ from orca._arrow.encoding import values
 from orca._arrow.encoding.counts import Limits, Vocabulary
 from orca._arrow.encoding.histogram import Spread
 from orca._arrow.encoding.seen_times import SeenTimes
+from orca._arrow.encoding.word_counts import FittedWords
 from orca.errors import DataError
 
 
@@ -36,6 +37,8 @@ class Encoded(NamedTuple):
     ids: tuple[np.ndarray, ...] = ()
     # A matrix of ids, which the model gets by the column's name.
     id_list: np.ndarray | None = None
+    # How many rows lost most of their ids, as the list is too short for them.
+    cut_rows: int = 0
     # A matrix of finite float32 values, which the model gets by the column's name.
     vector: np.ndarray | None = None
 
@@ -53,6 +56,8 @@ class Codec(Generic[K]):
     passes_through = False
     # Whether ids come from a hash, so that unseen values need no special id.
     hashes_values = False
+    # Whether ``fit`` counts the words of its texts.
+    counts_words = False
 
     def __init__(self, kind: K) -> None:
         self.kind = kind
@@ -145,6 +150,8 @@ class FittedColumn:
     only_dates: bool = False
     # The times that training saw. Without them, every time is encoded as if it had been seen.
     seen: SeenTimes | None = None
+    # Set for hashed text.
+    words: FittedWords | None = None
 
     @property
     def codec(self) -> Codec[Any]:
