@@ -1,6 +1,7 @@
 """Cutting, joining and serialising Arrow record batches."""
 
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -30,6 +31,16 @@ def write(batch: pa.RecordBatch, sink: pa.NativeFile) -> None:
 def from_bytes(content: object) -> pa.RecordBatch:
     """Read what ``to_bytes`` wrote, without copying."""
     return pa.ipc.open_stream(content).read_next_batch()
+
+
+def collected(frame: Any) -> pa.Table | None:
+    """Return a DataFrame's ``toArrow()``, or None before Spark 4 and for rows that it refuses."""
+    if not hasattr(type(frame), "toArrow"):
+        return None
+    try:
+        return frame.toArrow()
+    except pa.ArrowInvalid:  # As for a null ML vector, whose field "type" may not be null.
+        return None
 
 
 def concatenate(batches: list[pa.RecordBatch]) -> pa.RecordBatch:

@@ -131,11 +131,15 @@ def _matrix_positions(
     return np.where(by_row, line * width + place, place * width + line)
 
 
+def is_dense(array: pa.StructArray) -> bool:
+    """Whether all rows are dense, and none is null."""
+    return bool((_numbers(fields_of(array)["type"]) == _DENSE).all())
+
+
 def to_dense(array: pa.StructArray, shape: tuple[int, ...]) -> np.ndarray:
     """Return the rows, which all have this ``shape``, as a dense array."""
-    fields = fields_of(array)
-    if len(shape) == 1 and (_numbers(fields["type"]) == _DENSE).all():
-        values = fields["values"].flatten().to_numpy(zero_copy_only=False)
+    if len(shape) == 1 and is_dense(array):
+        values = stored_values(array).flatten().to_numpy(zero_copy_only=False)
         return np.asarray(values).reshape(len(array), *shape)
     return to_sparse(array, shape).take(np.arange(len(array)))
 

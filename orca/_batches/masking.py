@@ -199,6 +199,8 @@ def _chances(encoding: Encoding, column: FittedColumn, size: int) -> np.ndarray:
 
 
 def _scalar(encoding: Encoding, column: FittedColumn, size: int) -> _Place:
+    if column.places is not None:  # A vector's flag must agree with its values.
+        return _Place(np.zeros(1), (counts.NULL, counts.NULL))
     # If there are enough real nulls to train their id, artificial ones would only blur its meaning.
     needs_nulls = column.nulls < _ROWS_A_VALUE
     if column.codec.hashes_values:  # A new value has a bucket like any other.

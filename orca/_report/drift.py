@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from orca._arrow import arrays
-from orca._arrow.encoding import counts, values, words
+from orca._arrow.encoding import counts, places, values, words
 from orca._arrow.encoding.counts import Vocabulary
 from orca._arrow.encoding.encoding import Encoding
 from orca._arrow.encoding.histogram import Spread
@@ -21,6 +21,8 @@ COLUMNS = ["distance", "null_share", "unseen_share", "train_null_share", "train_
 # The others are pooled, as their shares would differ mostly by chance.
 _COMMONEST = 20
 _EXPECTED_ROWS = 50
+# Sparse vectors are made dense in pieces of this many values.
+_DENSE_VALUES = 1 << 22
 
 
 class _Column:
@@ -73,22 +75,31 @@ class _Numbers(_Column):
     def _count(self, column: pa.Array) -> int:
         if values.is_empty(column):
             return len(column)
-        numbers = self._fitted.codec.numbers(self._fitted.name, column)
+        return self.count_numbers(
+            self._fitted.codec.numbers(self._fitted.name, column), column.type
+        )
+
+    def count_numbers(self, numbers: np.ndarray, held: pa.DataType) -> int:
+        """Count numbers that came from a column of this type, and return how many are NaN."""
         present = np.sort(numbers[~np.isnan(numbers)])
         points = self._points
-        if pa.float32() in (column.type, self._fitted.type):  # Its 0.7 is less than float64's.
+        types = map(arrays.leaf_type, (held, self._fitted.type))
+        if pa.float32() in types:  # Its 0.7 is less than float64's.
             with np.errstate(over="ignore"):
                 present = present.astype(np.float32)
                 points = points.astype(np.float32)
         below = np.searchsorted(present, points, side="left")
         up_to = np.searchsorted(present, points, side="right")
         self.totals[2:] += np.concatenate([[len(present)], below, up_to])
-        return len(column) - len(present)
+        return len(numbers) - len(present)
 
     def _compare(self, counted: np.ndarray) -> dict[str, float]:
+        return {"distance": self.distance(counted)}
+
+    def distance(self, counted: np.ndarray) -> float:
         """Return the Kolmogorov-Smirnov distance, as far as the stored ranks show it."""
         if not counted[0]:
-            return {"distance": math.nan}
+            return math.nan
         below, up_to = np.split(counted[1:] / counted[0], 2)
         if self._spread.shares_below:
             least_below = most_below = np.array(self._spread.shares_below)
@@ -99,7 +110,36 @@ class _Numbers(_Column):
             most_below = least_up_to = np.linspace(0, 1, len(below))
             least_below = np.zeros(len(below))
         gaps = [below - most_below, least_below - below, least_up_to - up_to]
-        return {"distance": float(np.max(gaps))}
+        return float(np.max(gaps))
+
+
+class _Places(_Column):
+    """Counts each place of an array as a column of numbers, and gives the greatest distance."""
+
+    _fitted: FittedColumn
+
+    def __init__(self, fitted: FittedColumn, spreads: list[Spread]) -> None:
+        self._places = [_Numbers(fitted, spread) for spread in spreads]
+        self._ends = np.cumsum([len(each.totals) for each in self._places])
+        super().__init__(fitted, int(self._ends[-1]))
+
+    def _count(self, column: pa.Array) -> int:
+        assert self._fitted.shape is not None
+        nulls = 0
+        step = _DENSE_VALUES // len(self._places)
+        for start in range(0, len(column), step):
+            rows = self._fitted.checked(column.slice(start, step))
+            dense = arrays.to_dense(rows, self._fitted.shape).reshape(len(rows), -1)
+            nulls += len(rows) - int(np.isfinite(dense).any(1).sum())
+            for place, numbers in zip(self._places, places.each_place(dense), strict=True):
+                place.count_numbers(numbers, column.type)
+        self.totals[2:] = np.concatenate([each.totals for each in self._places])
+        return nulls
+
+    def _compare(self, counted: np.ndarray) -> dict[str, float]:
+        pairs = zip(self._places, np.split(counted, self._ends[:-1]), strict=True)
+        distances = [place.distance(totals[2:]) for place, totals in pairs]
+        return {"distance": float(np.fmax.reduce(distances))}
 
 
 class _Categories(_Column):
@@ -171,6 +211,8 @@ def _column_for(name: str, encoding: Encoding | None) -> _Column:
         return _Words(fitted, fitted.words)
     if fitted.spread is not None:
         return _Numbers(fitted, fitted.spread)
+    if fitted.places is not None:
+        return _Places(fitted, fitted.places.spreads)
     return _Column(fitted)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from orca._arrow import shards
+from orca._arrow.batches import collected
 from orca._arrow.selection import Columns
 from orca._model.replica import Replica
 from orca._runtime import files, randomness
@@ -88,7 +89,9 @@ def _built(model: SnapshotModel) -> Replica:
 def _first_rows(example: Any) -> Any:
     if hasattr(type(example), "mapInArrow"):
         head = example.limit(_ROWS)
-        example = head.toArrow() if hasattr(type(head), "toArrow") else head.toPandas()
+        example = collected(head)
+        if example is None:
+            example = head.toPandas()
     example = [example] if isinstance(example, Mapping) else example
     if not hasattr(example, "__len__") or not len(example):
         raise ValueError("example must have at least one row: a dict, a list of them, or a table.")

@@ -23,6 +23,9 @@ from orca._serving import per_row
 from orca._serving.operators import predicts_by_forward
 from orca.learn import _losses
 
+# Sparse vectors grow as they are encoded, so at most about this much is encoded at once.
+_VECTOR_BYTES = 64 << 20
+
 
 class Predictor:
     """Predicts Arrow batches with a replica that is in evaluation mode."""
@@ -59,6 +62,16 @@ class Predictor:
 
     def predict(self, batch: pa.RecordBatch) -> pa.Array:
         """Return one prediction a row: null where ``handle_invalid`` skips the row."""
+        batch_bytes = self.batch_size * max(self._preparation.vector_bytes, 1)
+        step = self.batch_size * max(_VECTOR_BYTES // batch_bytes, 1)
+        if batch.num_rows <= step:
+            return self._predict(batch)
+        pieces = [self._predict(batch.slice(start, step)) for start in range(0, len(batch), step)]
+        # A piece whose rows were all skipped has no type.
+        kind = max(pieces, key=lambda piece: len(piece) - piece.null_count).type
+        return pa.concat_arrays([piece.cast(kind) for piece in pieces])
+
+    def _predict(self, batch: pa.RecordBatch) -> pa.Array:
         batches, sizes, mask, order = self._batches(batch, sort=True)
         if not sizes:
             return pa.nulls(batch.num_rows, self.type_for(None) if self._task else None)

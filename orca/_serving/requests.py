@@ -124,7 +124,7 @@ def _known(encoding: Encoding, fitted: FittedColumn) -> list[Any]:
 
 def _of_fitted(fitted: FittedColumn) -> Expected:
     # The encoder has its own way from a float32 to the float64 that it has an id for.
-    floats = pa.types.is_floating(leaf_type(fitted.type))
+    floats = pa.types.is_floating(leaf_type(fitted.type)) or fitted.places is not None
     codec = fitted.codec
     return Expected(
         fitted.name,

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
         Numeric,
         Passthrough,
         Text,
+        Vector,
     )
     from orca.table._encoder import TableEncoder
     from orca.table._input import TableInput
@@ -29,6 +30,7 @@ __all__ = [
     "TableInput",
     "TableNet",
     "Text",
+    "Vector",
 ]
 _HOMES = {"TableEncoder": "._encoder", "TableInput": "._input", "TableNet": "._net"}
 __getattr__, __dir__ = lazy.exports(

@@ -1,6 +1,7 @@
 """The public TableEncoder, a thin wrapper around ``orca._arrow.encoding``."""
 
 import dataclasses
+import statistics
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
@@ -9,6 +10,7 @@ import numpy as np
 from orca._arrow.encoding import counts, fitting
 from orca._arrow.encoding.counts import Limits
 from orca._arrow.encoding.encoding import Encoding
+from orca._arrow.encoding.histogram import Spread
 from orca._arrow.encoding.kinds import Kind
 from orca._arrow.selection import Selection, parse_columns
 from orca._runtime.arguments import check_count, suggest
@@ -21,8 +23,8 @@ class TableEncoder:
     """Turns a table's raw columns into tensors for a model.
 
     Numbers and times are scaled into one float matrix, ``numbers``. Categories become ids in one
-    integer matrix, ``categories``. Lists and passed-through columns keep their own names. An
-    estimator that is given ``encoder=TableEncoder()`` fits a copy of it on the training rows.
+    integer matrix, ``categories``. Lists, vectors and passed-through columns keep their own names.
+    An estimator that is given ``encoder=TableEncoder()`` fits a copy of it on the training rows.
 
     Args:
         columns: A dict from column name to kind, such as ``{"zip": Categorical()}``. Other
@@ -96,8 +98,8 @@ class TableEncoder:
             data: A Spark DataFrame, a pandas frame or an Arrow table.
 
         Returns:
-            A table of the same type, in which ``numbers``, ``categories`` and the encoded lists
-                replace the feature columns. All other columns are kept.
+            A table of the same type, in which ``numbers``, ``categories``, the lists and the
+                vectors replace the feature columns. All other columns are kept.
         """
         from orca._driver import standalone_encoder
 
@@ -133,7 +135,7 @@ class TableEncoder:
         import pandas
 
         frame = pandas.DataFrame(_described(self._encoding))
-        whole = ("distinct", "ids", "length")
+        whole = ("distinct", "ids", "length", "places")
         return frame.astype({key: "Int64" for key in whole if key in frame})
 
     def __repr__(self) -> str:
@@ -173,6 +175,8 @@ def _described(encoding: Encoding) -> Iterator[dict[str, object]]:
         elif spread is not None and code.nulls < code.rows:
             least, _, median, _, greatest = spread.quartiles
             found |= {"min": least, "median": median, "max": greatest, "scale": spread.scale}
+        elif code.places is not None:
+            found |= _described_places(code.places.spreads)
         if code.owner is not None:
             known = encoding.vocabularies[code.owner]
             found |= {"distinct": known.distinct, "ids": known.size, "rare": known.rare_share}
@@ -181,3 +185,14 @@ def _described(encoding: Encoding) -> Iterator[dict[str, object]]:
             size = encoding.list_sizes[code.name]
             found |= {"distinct": seen, "ids": size, "length": code.words.length}
         yield row | found
+
+
+def _described_places(spreads: list[Spread]) -> dict[str, object]:
+    """Return the range of all places, and the median of their medians and of their scales."""
+    return {
+        "min": min(each.quartiles[0] for each in spreads),
+        "median": statistics.median(each.quartiles[2] for each in spreads),
+        "max": max(each.quartiles[-1] for each in spreads),
+        "scale": statistics.median(each.scale for each in spreads),
+        "places": len(spreads),
+    }

@@ -1,5 +1,6 @@
 """TableInput, the layer that embeds an encoder's outputs and concatenates them."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -10,7 +11,9 @@ from torch import nn
 from orca._arrow.encoding import counts
 from orca._arrow.encoding.encoding import Encoding
 from orca._arrow.encoding.kinds.base import FittedColumn
+from orca._arrow.encoding.places import MOST_PLACES
 from orca._arrow.encoding.sizes import require_memory
+from orca._runtime.log import warn
 from orca.errors import DataError
 from orca.table._encoder import TableEncoder, encoding_of
 
@@ -27,6 +30,10 @@ _SLOPE_GAIN = 8.0
 _KNOT_GAIN = 0.5
 # A word or a pair gets an embedding if this many training rows had it.
 _LEAST_TEXTS = 2
+# Up to this many places of a vector are embedded as numbers are.
+_NARROW = 64
+# A network learns poorly from unscaled inputs that are greater than this.
+_GREATEST_INPUT = 20
 
 
 class TableInput(nn.Module):
@@ -49,8 +56,9 @@ class TableInput(nn.Module):
         torch.Size([3, 16])
     """
 
-    # A layer that 0.2 pickled lacks this.
+    # A layer that 0.2 pickled lacks these.
     _texts: tuple[str, ...] = ()
+    _scaled: tuple[str, ...] = ()
 
     def __init__(self, encoder: TableEncoder) -> None:
         """Build the embeddings.
@@ -64,7 +72,11 @@ class TableInput(nn.Module):
         self._texts = tuple(encoding.texts)
         # The widths of the columns that are joined as they come.
         self._passed = {name: _width(encoding.by_name[name]) for name in encoding.passed}
-        self._passed |= encoding.vectors
+        scaled = [column for column in encoding.fitted if column.places is not None]
+        self._scaled = tuple(column.name for column in scaled)
+        self._passed |= {
+            name: width for name, width in encoding.vectors.items() if name not in self._scaled
+        }
         id_columns = len(encoding.categories) + len(self._lists)
         self.numbers = _Numbers(encoding.numeric) if encoding.numeric else None
         self.ids = _Ids(encoding, self._lists) if id_columns else None
@@ -74,6 +86,11 @@ class TableInput(nn.Module):
         if self._texts:
             self.bags = nn.ModuleList(_Bag(encoding, name) for name in self._texts)
             self.out_features += _SIZE * len(self._texts)
+        if scaled:
+            layers = [_Places(column) for column in scaled]
+            self.places = nn.ModuleList(layers)
+            self.out_features += sum(layer.out_features for layer in layers)
+        _warn_of_unscaled(encoding)
 
     def forward(self, numbers: Any, categories: Any = None, /, **others: Any) -> torch.Tensor:
         """Embed one batch.
@@ -95,6 +112,8 @@ class TableInput(nn.Module):
             parts.append(self.bags[place](others[name]))
         for name, width in self._passed.items():
             parts.append(others[name].reshape(-1, width).to(numbers.dtype))
+        for place, name in enumerate(self._scaled):
+            parts.append(self.places[place](others[name].to(numbers.dtype)))
         return torch.cat(parts, 1)
 
 
@@ -127,6 +146,20 @@ def _width(column: FittedColumn) -> int:
             "shape, so TableInput cannot join it. Give it another kind, or use your own model."
         )
     return math.prod(column.shape)
+
+
+def _warn_of_unscaled(encoding: Encoding) -> None:
+    for column in encoding.fitted:
+        if column.magnitude <= _GREATEST_INPUT or column.shape is None:
+            continue
+        remedy = f"Fit an encoder with columns={{{column.name!r}: Vector()}} to scale it"
+        if math.prod(column.shape) > MOST_PLACES:
+            remedy = "It is too long for Vector(), so scale it yourself"
+        warn(
+            f"Column {column.name!r} has values as large as {column.magnitude:,.0f}, and reaches "
+            f"the model unscaled, so it may learn poorly. {remedy}. If that is meant, name it as a "
+            "Passthrough()."
+        )
 
 
 def add_buffers(module: nn.Module, **arrays: np.ndarray) -> None:
@@ -173,6 +206,28 @@ class _Numbers(nn.Module):
         steps = self.slopes * self.gains + _KNOT_GAIN * knots * (self.gains > 0)
         bent = torch.einsum("bnk,nkd->bnd", passed, steps) - steps.sum(1) / 2
         return (bent + values * self.line + flags * self.flags).flatten(1)
+
+
+class _Places(nn.Module):
+    """Embeds each place of a narrow ``Vector`` as a number, and scales a wide one down."""
+
+    def __init__(self, column: FittedColumn) -> None:
+        super().__init__()
+        assert column.places is not None
+        spreads = column.places.spreads
+        self.numbers = None
+        self.out_features = len(spreads)
+        # However long it is, a wide vector must not drown out the other columns.
+        self._gain = math.sqrt(_NARROW / len(spreads))
+        if len(spreads) <= _NARROW:
+            self.numbers = _Numbers([dataclasses.replace(column, spread=s) for s in spreads])
+            self.out_features *= _SIZE
+
+    def forward(self, vector: torch.Tensor) -> torch.Tensor:
+        if self.numbers is None:
+            return self._gain * vector
+        # Its flags are among the categories.
+        return self.numbers(torch.cat([vector, torch.zeros_like(vector)], 1))
 
 
 class _Ids(nn.Module):

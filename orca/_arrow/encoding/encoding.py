@@ -14,6 +14,7 @@ from orca._arrow.encoding.counts import Limits, Vocabulary
 from orca._arrow.encoding.histogram import Spread
 from orca._arrow.encoding.kinds.base import Codec, FittedColumn, Kind
 from orca._arrow.encoding.labels import Label
+from orca._arrow.encoding.places import Places
 from orca._arrow.encoding.seen_times import SeenTimes
 from orca._arrow.encoding.unseen import Unseen
 from orca._arrow.encoding.word_counts import FittedWords
@@ -46,7 +47,8 @@ class Encoding:
     train_unseen: bool = True
     # Whether a later fit gives ids to values that have become frequent.
     grow: bool = True
-    # Whether it is fitted for one of orca's models, for which more kinds are defaults.
+    # Whether it is for one of orca's models, for which more kinds are defaults. Fitting keeps
+    # this only if a column got such a kind, so that fitting it again chooses alike.
     for_builtin_model: bool = False
 
     @property
@@ -275,6 +277,7 @@ def _column_to_state(column: FittedColumn) -> dict[str, Any]:
         "spread": column.spread and dataclasses.asdict(column.spread),
         "seen": column.seen and dataclasses.asdict(column.seen),
         "words": column.words and dataclasses.asdict(column.words),
+        "places": column.places and column.places.to_state(),
     }
 
 
@@ -284,5 +287,6 @@ def _column_from_state(state: dict[str, Any]) -> FittedColumn:
     spread = state["spread"] and Spread(**state["spread"])
     seen = state["seen"] and SeenTimes(**state["seen"])
     counted = state["words"] and FittedWords(**state["words"])
-    rebuilt = {"kind": kind, "type": held, "spread": spread, "seen": seen, "words": counted}
-    return FittedColumn(**(state | rebuilt))
+    places = state["places"] and Places.from_state(state["places"])
+    statistics = {"spread": spread, "seen": seen, "words": counted, "places": places}
+    return FittedColumn(**(state | statistics | {"kind": kind, "type": held}))

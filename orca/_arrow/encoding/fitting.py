@@ -11,7 +11,7 @@ from orca._arrow import arrays
 from orca._arrow.encoding import kinds, text_stats, values
 from orca._arrow.encoding.counts import ValueStats, Vocabulary
 from orca._arrow.encoding.encoding import CATEGORIES, NUMBERS, Encoding
-from orca._arrow.encoding.kinds import Calendar, Categorical, Numeric, Text
+from orca._arrow.encoding.kinds import Calendar, Categorical, Numeric, Text, Vector, vector
 from orca._arrow.encoding.kinds.base import FittedColumn, codec_of
 from orca._arrow.encoding.labels import Label, LabelSample
 from orca._arrow.encoding.seen_times import SeenTimes
@@ -96,8 +96,13 @@ def fitted(findings: Findings) -> Encoding:
             )
         if doubt := _doubt(request, code, summaries[code.name], all_value_stats.get(code.name)):
             warn(f"Column {code.name!r} {doubt}")
+    defaults = [code.kind for code in codes.values() if code.name not in request.encoding.given]
     encoding = dataclasses.replace(
-        request.encoding, codes=tuple(codes.values()), vocabularies=vocabularies, labels=labels
+        request.encoding,
+        codes=tuple(codes.values()),
+        vocabularies=vocabularies,
+        labels=labels,
+        for_builtin_model=any(isinstance(kind, Text | Vector) for kind in defaults),
     )
     for code in encoding.others:
         if code.name in _RESERVED:
@@ -188,11 +193,17 @@ def fitted_column(
         return FittedColumn(name, kind, held, rows, summary.nulls, words=counted.fitted())
     if name not in request.encoding.given:
         kind = codec.sized_for(shapes)
+        codec = codec_of(kind)
     spread = summary.histogram.spread() if codec.gives_number else None
     regular = len(shapes) == 1 and arrays.number_dtype(held) is not None
     shape = shapes[0] if codec.passes_through and regular else None
     seen = SeenTimes.of(summary.histogram, request.encoding.train_unseen) if codec.zone else None
-    return FittedColumn(name, kind, held, rows, summary.nulls, spread, shape, seen=seen)
+    column = FittedColumn(name, kind, held, rows, summary.nulls, spread, shape, seen=seen)
+    if codec.scales_places and summary.nulls < rows:
+        shape = vector.shape_of(name, held, shapes)
+        assert summary.places is not None
+        return dataclasses.replace(column, shape=shape, places=summary.places.fitted())
+    return dataclasses.replace(column, magnitude=summary.magnitude)
 
 
 def _doubt(

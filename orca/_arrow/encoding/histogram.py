@@ -5,17 +5,17 @@ from dataclasses import dataclass
 import numpy as np
 
 # Up to this many distinct values are kept exactly.
-_BUCKETS = 1 << 14
+BUCKETS = 1 << 14
 _QUARTILES = np.linspace(0, 1, 5)
 KNOTS = 128
 
 
-def _buckets(ordered: np.ndarray, shift: int) -> tuple[int, np.ndarray]:
+def _buckets(ordered: np.ndarray, shift: int, limit: int) -> tuple[int, np.ndarray]:
     """Return the smallest shift, at least ``shift``, with few enough buckets, and their starts."""
     bits = ordered.view(np.uint64)
     steps = bits[1:] ^ bits[:-1]
-    if len(steps) >= _BUCKETS:
-        shift = max(shift, int(np.partition(steps, -_BUCKETS)[-_BUCKETS]).bit_length())
+    if len(steps) >= limit:
+        shift = max(shift, int(np.partition(steps, -limit)[-limit]).bit_length())
     return shift, np.flatnonzero(np.append(len(bits) > 0, steps >= np.uint64(1 << shift)))
 
 
@@ -23,7 +23,7 @@ def _buckets(ordered: np.ndarray, shift: int) -> tuple[int, np.ndarray]:
 class Histogram:
     """Counts floats in buckets whose members differ only in their last ``shift`` bits.
 
-    The shift is the smallest that leaves at most ``_BUCKETS`` buckets, so it depends only on the
+    The shift is the smallest that leaves at most ``limit`` buckets, so it depends only on the
     set of values.
     """
 
@@ -31,20 +31,21 @@ class Histogram:
     low: np.ndarray
     high: np.ndarray
     counts: np.ndarray
+    limit: int = BUCKETS
 
     @classmethod
-    def of(cls, values: np.ndarray) -> "Histogram":
+    def of(cls, values: np.ndarray, limit: int = BUCKETS) -> "Histogram":
         """Count finite float64 values."""
         ordered = values + 0.0  # -0.0 becomes 0.0.
         ordered.sort()
-        shift, starts = _buckets(ordered, 0)
+        shift, starts = _buckets(ordered, 0, limit)
         ends = np.append(starts, len(ordered))[1:]
-        return cls(shift, ordered[starts], ordered[ends - 1], ends - starts)
+        return cls(shift, ordered[starts], ordered[ends - 1], ends - starts, limit)
 
     @classmethod
-    def of_present(cls, values: np.ndarray) -> "Histogram":
+    def of_present(cls, values: np.ndarray, limit: int = BUCKETS) -> "Histogram":
         """Count float64 values that are finite, or NaN where they are missing."""
-        return cls.of(values[~np.isnan(values)])
+        return cls.of(values[~np.isnan(values)], limit)
 
     @property
     def total(self) -> int:
@@ -61,10 +62,10 @@ class Histogram:
         pairs = (self.low, other.low), (self.high, other.high), (self.counts, other.counts)
         low, high, counts = map(np.concatenate, pairs)
         order = np.argsort(low, kind="stable")
-        shift, starts = _buckets(low := low[order], max(self.shift, other.shift))
+        shift, starts = _buckets(low := low[order], max(self.shift, other.shift), self.limit)
         high = np.maximum.reduceat(high[order], starts)
         counts = np.add.reduceat(counts[order], starts)
-        return Histogram(shift, low[starts], high, counts)
+        return Histogram(shift, low[starts], high, counts, self.limit)
 
     def spread(self) -> "Spread":
         """Return the statistics, with the values of a bucket taken as evenly spaced."""

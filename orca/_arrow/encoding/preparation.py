@@ -139,6 +139,11 @@ class Preparation:
         return _like(raw, columns)
 
     @property
+    def vector_bytes(self) -> int:
+        """The size of one prepared row's vectors, which may be far more than that of a raw row."""
+        return 0 if self._encoding is None else 4 * sum(self._encoding.vectors.values())
+
+    @property
     def scaled_labels(self) -> list[str]:
         """The label columns whose scale a model on encoded rows may want to know."""
         if self._encoding is None or self._task is not None:

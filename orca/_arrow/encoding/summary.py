@@ -5,6 +5,7 @@ Summaries merge to the same result however the rows were partitioned.
 
 import collections
 import json
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
@@ -12,12 +13,13 @@ import numpy as np
 import pyarrow as pa
 
 from orca._arrow import arrays, batches, hashing
-from orca._arrow.encoding import counts, kinds, values
+from orca._arrow.encoding import counts, kinds, places, values
 from orca._arrow.encoding.counts import Counts, Limits, ValueStats
 from orca._arrow.encoding.encoding import Encoding
 from orca._arrow.encoding.histogram import Histogram
 from orca._arrow.encoding.kinds import Categorical, Kind
 from orca._arrow.encoding.kinds.base import codec_of
+from orca._arrow.encoding.places import PlaceStats
 from orca._arrow.encoding.task import CLASS_LIMITS
 from orca._arrow.encoding.text_stats import TextStats
 from orca._arrow.encoding.word_counts import WordCounts
@@ -83,6 +85,10 @@ class Summary:
     text: TextStats | None = None
     # Set only for a column that is hashed text, or may turn out to be.
     words: WordCounts | None = None
+    # Set only for arrays that are to be scaled, as long as their rows have one shape.
+    places: PlaceStats | None = None
+    # The greatest absolute value, for arrays of numbers that the user has given no kind.
+    magnitude: float = 0.0
 
     def merge(self, other: "Summary") -> "Summary":
         """Merge the summary of other rows into this one, and return this one."""
@@ -104,6 +110,13 @@ class Summary:
             self.words = self.words.merged(other.words)
         else:
             self.words = self.words or other.words
+        if len(self.shapes) > 1:
+            self.places = None
+        elif self.places is not None and other.places is not None:
+            self.places = self.places.merged(other.places)
+        else:
+            self.places = self.places or other.places
+        self.magnitude = max(self.magnitude, other.magnitude)
         return self
 
     @property
@@ -117,6 +130,16 @@ class Summary:
         self.histogram = Histogram.of_present(numbers)
         self.nulls = len(numbers) - self.histogram.total
 
+    def add_places(self, array: pa.Array) -> None:
+        """Set the places' histograms from one batch's arrays. A row without a value is null."""
+        shape, *others = self.shapes
+        if others or math.prod(shape) > places.MOST_PLACES:
+            return
+        self.nulls = len(array)
+        if math.prod(shape):
+            self.places = PlaceStats.of(array, shape)
+            self.nulls -= self.places.present
+
 
 def _look(request: EncoderFitRequest, name: str, array: pa.Array, summary: Summary) -> Kind | None:
     """Fill in a new summary, and return the kind of a feature that has values."""
@@ -125,6 +148,8 @@ def _look(request: EncoderFitRequest, name: str, array: pa.Array, summary: Summa
     summary.nulls = len(array)
     summary.declared = {held}
     if values.is_empty(array):
+        if arrays.is_list(held) and name not in request.labels:  # Its rows still have lengths.
+            summary.shapes = arrays.shapes(array)
         return None
     summary.types = {held}
     summary.shapes = arrays.shapes(array)
@@ -140,12 +165,17 @@ def _look(request: EncoderFitRequest, name: str, array: pa.Array, summary: Summa
         summary.add_numbers(codec.numbers(name, array))
         if arrays.holds_whole(held):
             summary.hashes = np.sort(hashing.of_values(array.drop_null().unique()))[:_HASHES]
+    elif codec.scales_places:
+        summary.add_places(array)
     else:
         summary.nulls = values.plain(array).null_count
         if pa.types.is_string(held) and True not in summary.marked and not request.is_named(name):
             summary.text = TextStats.of(name, values.plain(array), request.zone_for(held))
         if codec.counts_words or (summary.text is not None and request.encoding.for_builtin_model):
             summary.words = WordCounts.of(values.plain(array))
+    may_pass_through = codec.passes_through or (codec.scales_places and summary.places is None)
+    if may_pass_through and name not in request.encoding.given:
+        summary.magnitude = places.magnitude(array)
     return kind
 
 

@@ -35,12 +35,16 @@ class Dataset:
         """Append a batch of rows."""
         self.chunks += map(self.store.keep, batches.split(batch))
 
-    def change(self, function: Callable[[pa.RecordBatch], pa.RecordBatch]) -> None:
-        """Replace each batch of rows by the result of ``function``."""
+    def change(
+        self, function: Callable[[pa.RecordBatch], pa.RecordBatch], added_bytes: int = 0
+    ) -> None:
+        """Replace each batch by the result of ``function``, which adds so many bytes to a row."""
         earlier = Dataset(self.store, self.chunks, 0.0)
         self.chunks = []
         for batch in batches.gathered(earlier.consume(), self.working_memory // 2):
-            self.add(function(batch))
+            step = max(self.working_memory // added_bytes if added_bytes else len(batch), 1)
+            for start in range(0, len(batch), step):
+                self.add(function(batch.slice(start, step)))
 
     def read(self) -> Iterator[pa.RecordBatch]:
         """Yield the rows."""

@@ -16,7 +16,7 @@ UNRECORDED_SCALE = -2
 def upgrade_encoder(state: State) -> State:
     """Return the state of an encoder of version 1 or later in today's layout."""
     if state["columns"] is not None:
-        added = {"seen": None, "words": None}
+        added = {"seen": None, "words": None, "places": None, "magnitude": 0.0}
         state = {**state, "columns": [added | each for each in state["columns"]]}
     return {"train_unseen": True, "grow": True, "for_builtin_model": False, **state}
 

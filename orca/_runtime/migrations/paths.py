@@ -27,6 +27,7 @@ _RENAMED_CLASSES = {
 # Aliases for private names that a model may refer to. Exports store the keys: never change one.
 EXPORT_ALIASES = {
     "orca:table-numbers": "orca.table._input:_Numbers",
+    "orca:table-places": "orca.table._input:_Places",
     "orca:table-ids": "orca.table._input:_Ids",
     "orca:table-bag": "orca.table._input:_Bag",
     "orca:table-units": "orca.table._net:_Units",

@@ -15,6 +15,7 @@ from orca._arrow.encoding.kinds.hashed import Hashed
 from orca._arrow.encoding.kinds.numeric import Numeric
 from orca._arrow.encoding.kinds.passthrough import Passthrough
 from orca._arrow.encoding.kinds.text import Text
+from orca._arrow.encoding.kinds.vector import Vector
 from orca.errors import CheckpointError, DataError
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "Numeric",
     "Passthrough",
     "Text",
+    "Vector",
 ]
 # Unless the user sets a length, an array of strings keeps at most this many values.
 _LONGEST_LIST = 32
@@ -49,17 +51,18 @@ def kind_for(name: str, held: pa.DataType, given: Kind | None, for_builtin_model
     """
     family = values.family(held)
     if given is not None:
-        takes = codec_of(given).takes
-        if takes is not None and family not in takes and not family.endswith("null"):
+        codec = codec_of(given)
+        if not (codec.accepts(family) or family.endswith("null")):
+            takes = " or ".join(codec.takes or ())
             raise DataError(
-                f"Column {name!r} is of type {held}, but {given} takes {' or '.join(takes)}. "
+                f"Column {name!r} is of type {held}, but {given} takes {takes}. "
                 "Cast it, or give it another kind."
             )
         return given
     if family in _DEFAULTS:
         return _DEFAULTS[family]
     if family.startswith("arrays") and arrays.number_dtype(held) is not None:
-        return Passthrough()
+        return Vector() if for_builtin_model else Passthrough()
     fields = ""
     if family.startswith("struct"):
         fields = f' name its fields, as in "{name}.{held[0].name}",'

@@ -15,6 +15,7 @@ from orca._arrow import arrays
 from orca._arrow.encoding import values
 from orca._arrow.encoding.counts import Limits, Vocabulary
 from orca._arrow.encoding.histogram import Spread
+from orca._arrow.encoding.places import Places
 from orca._arrow.encoding.seen_times import SeenTimes
 from orca._arrow.encoding.word_counts import FittedWords
 from orca.errors import DataError
@@ -58,6 +59,8 @@ class Codec(Generic[K]):
     hashes_values = False
     # Whether ``fit`` counts the words of its texts.
     counts_words = False
+    # Whether it needs the distribution of each place of an array.
+    scales_places = False
 
     def __init__(self, kind: K) -> None:
         self.kind = kind
@@ -66,6 +69,10 @@ class Codec(Generic[K]):
     def zone(self) -> str | None:
         """The time zone that times are read in, or None if this kind reads no times."""
         return None
+
+    def accepts(self, family: str) -> bool:
+        """Whether it takes a column of this family of types."""
+        return self.takes is None or family in self.takes
 
     def in_zone(self, zone: str) -> Kind:
         """Return the kind with this time zone filled in, if it needs one and has none."""
@@ -144,7 +151,7 @@ class FittedColumn:
     rows: int
     nulls: int
     spread: Spread | None = None
-    # The shape of one row of a passed-through array, if all rows have the same shape.
+    # The shape of one row of a scaled or passed-through array, if all rows have the same shape.
     shape: arrays.Shape | None = None
     # Whether it is text that was found to hold dates without a time of day.
     only_dates: bool = False
@@ -152,6 +159,10 @@ class FittedColumn:
     seen: SeenTimes | None = None
     # Set for hashed text.
     words: FittedWords | None = None
+    # The spread of each place of a scaled array.
+    places: Places | None = None
+    # The greatest absolute value of an array that is passed through by default, if it is known.
+    magnitude: float = 0.0
 
     @property
     def codec(self) -> Codec[Any]:
@@ -182,9 +193,10 @@ class FittedColumn:
         """
         if array.type == self.type and self.nulls < self.rows and self.shape is None:
             return array
-        if self.codec.passes_through:
+        passes_through = self.codec.passes_through
+        if passes_through or pa.types.is_nested(array.type):
             self._check_shape(array)
-        elif self.nulls == self.rows or values.is_empty(array):
+        if not passes_through and (self.nulls == self.rows or values.is_empty(array)):
             return pa.nulls(len(array))
         if not values.is_empty(array):
             self.check_type(array.type)

@@ -97,8 +97,9 @@ def sample(projection: Projection, recipe: Recipe, settings: Settings) -> pa.Rec
     columns = [pa.array([], arrow_type(field.dataType)) for field in frame.schema]
     empty = pa.RecordBatch.from_arrays(columns, names)
     with spark_jobs.readable_errors():
-        if hasattr(type(frame), "toArrow"):  # From Spark 4. It needs no Python worker.
-            head = frame.limit(2 * count).toArrow().combine_chunks().to_batches()
+        table = batches.collected(frame.limit(2 * count))
+        if table is not None:  # This way needs no Python worker.
+            head = table.combine_chunks().to_batches()
             found = [batch.column(0)[0].as_py() for batch in usable(head)]
             if found or not head:
                 return batches.from_bytes(found[0]) if found else empty
