@@ -288,5 +288,6 @@ def _column_from_state(state: dict[str, Any]) -> FittedColumn:
     seen = state["seen"] and SeenTimes(**state["seen"])
     counted = state["words"] and FittedWords(**state["words"])
     places = state["places"] and Places.from_state(state["places"])
-    statistics = {"spread": spread, "seen": seen, "words": counted, "places": places}
-    return FittedColumn(**(state | statistics | {"kind": kind, "type": held}))
+    rebuilt: dict[str, Any] = {"kind": kind, "type": held}
+    rebuilt |= {"spread": spread, "seen": seen, "words": counted, "places": places}
+    return FittedColumn(**(state | rebuilt))
