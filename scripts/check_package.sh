@@ -28,7 +28,7 @@ done
 wheel=$(echo dist/*.whl)
 clean/bin/pip install -qq --no-deps "$wheel"
 clean/bin/pip freeze >bare
-for extra in automl connect delta lightning mlflow onnx plot s3 tensorboard zookeeper; do
+for extra in automl connect delta lightning mlflow onnx plot s3 tensorboard text zookeeper; do
     ! clean/bin/python "$root/scripts/use_extra.py" $extra 2>job.log &&
         tail -n 1 job.log | grep -E "needs the extra $extra|No module named '$extra'" ||
         fail "Without $extra: $(cat job.log)"

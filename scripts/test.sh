@@ -15,7 +15,6 @@ while [ $# -gt 0 ]; do
     case $1 in
         --oldest) oldest=true ;;
         --runtime) runtime=${2:?--runtime needs a name} && shift ;;
-        --all) packages+=(transformers) arguments+=("$1") ;;
         *) arguments+=("$1") ;;
     esac
     shift

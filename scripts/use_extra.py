@@ -8,7 +8,7 @@ import pandas as pd
 
 from orca.errors import ClusterError
 from orca.learn.pytorch import Estimator, callbacks
-from orca.table import TableEncoder, TableNet
+from orca.table import TableEncoder, TableNet, Text
 
 TABLE = pd.DataFrame({"a": range(100), "y": [0.0, 1.0] * 50})
 RECIPE = {"model": TableNet, "encoder": TableEncoder(), "task": "regression", "backend": "local"}
@@ -94,6 +94,17 @@ def s3():
 
 def tensorboard():
     fitted(callbacks.TensorBoardCallback("board"))
+
+
+def text():
+    with contextlib.suppress(ImportError):  # Then orca is to name the extra.
+        import transformers
+
+        config = transformers.BertConfig(vocab_size=6, hidden_size=12, num_hidden_layers=1)
+        transformers.BertModel(config).save_pretrained("bert")
+        words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good"]
+        transformers.BertTokenizer(dict(zip(words, range(6), strict=True))).save_pretrained("bert")
+    TableEncoder({"note": Text("bert")}).fit(pd.DataFrame({"note": ["good"]}))
 
 
 def zookeeper():

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-from orca._arrow.encoding.encoding import Encoding
 from orca._arrow.encoding.task import Task
 from orca._batches.feeds import times
 from orca._model import checkpoint_file, optimizer_settings, tuning
@@ -14,6 +13,7 @@ from orca._model.settings import Recipe
 from orca._model.snapshot import Snapshot
 from orca._training.protocol import Ends
 from orca.errors import CheckpointError
+from orca.table._encoder import encoding_from_state
 
 
 def storable_entry(entry: Any) -> Any:
@@ -80,7 +80,7 @@ def require_functions(state: dict[str, Any], recipe: Recipe, name: str) -> None:
 def with_fitted_parts(state: dict[str, Any], recipe: Recipe, name: str) -> Recipe:
     """Return the recipe with a checkpoint's classes and encoding, or raise on a mismatch."""
     task = state["task"] and Task.from_state(state["task"])
-    encoding = state["encoder"] and Encoding.from_state(state["encoder"])
+    encoding = state["encoder"] and encoding_from_state(state["encoder"])
     theirs, own = (
         f"task={each and each.kind!r} and {'an' if encoder else 'no'} encoder"
         for each, encoder in ((task, encoding), (recipe.task, recipe.encoding))

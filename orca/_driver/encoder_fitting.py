@@ -14,6 +14,7 @@ from orca._training.protocol import Stage
 from orca._workers.backends.group import Group
 from orca._workers.jobs.fit_encoder import FitEncoder
 from orca._workers.jobs.rows import FeedSpec, Rows
+from orca.table import _text_model
 
 
 def request_for(state: State, data: Source) -> EncoderFitRequest | None:
@@ -56,7 +57,9 @@ def settle(
         rows, recipe.task, recipe.encoding, state.settings.handle_invalid, request, split
     )
     group.on_event(Stage("fitting the encoder" if request else "looking through the rows"))
-    state.settle(*group.run(job)[0])
+    embedders = _text_model.fetch_all(request.encoding) if request else {}
+    task, fitted = group.run(job)[0]
+    state.settle(task, fitted and fitted.with_embedders(embedders))
     if rows.selection.features is None and (encoding := state.recipe.encoding) is not None:
         # Only now are the columns of shards known.
         columns.check_for_fit(

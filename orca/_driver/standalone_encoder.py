@@ -17,6 +17,7 @@ from orca._model.settings import Recipe, Settings
 from orca._runtime.cluster import spark_jobs, spark_session
 from orca.errors import DataError
 from orca.learn.pytorch._operator import TrainingOperator
+from orca.table import _text_model
 
 
 def _recipe(encoding: Encoding) -> Recipe:
@@ -26,6 +27,11 @@ def _recipe(encoding: Encoding) -> Recipe:
 
 def fit(encoding: Encoding, data: Any, selection: Selection) -> Encoding:
     """Fit an encoding on ``data``, and return the fitted encoding."""
+    embedders = _text_model.fetch_all(encoding)
+    return _fit_columns(encoding, data, selection).with_embedders(embedders)
+
+
+def _fit_columns(encoding: Encoding, data: Any, selection: Selection) -> Encoding:
     if data is None or callable(data):
         raise TypeError("An encoder is fitted on named columns, which a data creator lacks.")
     source: Any = source_for(data, selection, _recipe(encoding), Settings(), labelled=True)

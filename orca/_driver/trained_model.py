@@ -89,6 +89,8 @@ class TrainedModel:
         self._model.recipe.initialise(Placement())
         self._replica = self._model.build()
         recipe = self._model.recipe
+        for embedder in recipe.encoding.embedders.values() if recipe.encoding else ():
+            embedder.embed(["a"])  # It loads now, so that no request waits for it or fails on it.
         self._request = ServingRequest.of(
             self._model.schema.features, recipe.encoding, self._model.features
         )

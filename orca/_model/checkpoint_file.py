@@ -20,6 +20,9 @@ from orca.errors import CheckpointError
 FORMAT_VERSION = 3
 NUMBERED = re.compile(r"(?:^|/)checkpoint-(\d+)\.ckpt$")
 _ARRAY = "orca.ndarray"
+_BYTES = "orca.bytes"
+# Longer bytes are stored as a tensor. In the pickle they would swell, and be read with the header.
+_INLINE_BYTES = 1 << 20
 _BLOCK_EPOCHS = 100
 _SCALARS = (
     type(None),
@@ -61,6 +64,8 @@ class _NotWholeError(CheckpointError):
 
 def _storable(value: Any, where: str = "the checkpoint") -> Any:
     """Return nested state in types that open with ``weights_only=True``, or raise TypeError."""
+    if type(value) is bytes and len(value) > _INLINE_BYTES:
+        return {_BYTES: torch.frombuffer(bytearray(value), dtype=torch.uint8)}
     if type(value) in _SCALARS or isinstance(value, torch.Tensor):
         return value
     if isinstance(value, np.generic):
@@ -94,6 +99,8 @@ def _revive(value: Any) -> Any:
     if isinstance(value, dict):
         if _ARRAY in value:
             return value[_ARRAY].numpy().view(value["dtype"]).reshape(value["shape"])
+        if _BYTES in value:
+            return value[_BYTES].numpy().tobytes()
         for key in value:
             value[key] = _revive(value[key])
     elif type(value) in (list, tuple):

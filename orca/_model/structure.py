@@ -22,6 +22,7 @@ from orca._runtime.tensors import as_bytes, has_values
 # These choose an optimizer's kernel, which depends on the device and changes no result.
 _KERNEL_KEYS = ("params", "param_names", "fused", "foreach", "capturable")
 _DEPTH = 3
+_LONGEST_BYTES = 1 << 20
 
 
 def outline(value: object, depth: int = _DEPTH) -> str:
@@ -40,6 +41,8 @@ def outline(value: object, depth: int = _DEPTH) -> str:
         return outline(value.item())
     if isinstance(value, np.ndarray | torch.Tensor):
         return _outline_array(value)
+    if isinstance(value, bytes) and len(value) > _LONGEST_BYTES:
+        return _outline_array(np.frombuffer(value, np.uint8))
     contents = _contents(value)
     if contents is not None:
         return f"{type(value).__name__} {outline(contents, depth - 1) if depth else ''}"

@@ -14,7 +14,6 @@ from torch.utils.data import DataLoader, Dataset
 
 from orca._arrow import nested, shards
 from orca._arrow.encoding import values
-from orca._arrow.encoding.encoding import Encoding
 from orca._arrow.encoding.task import Task
 from orca._arrow.selection import Columns
 from orca._batches.schema import Schema
@@ -25,6 +24,8 @@ from orca._serving import freezing
 from orca._serving.operators import OperatorUsage
 from orca._serving.servable import device_for
 from orca.learn.pytorch._operator import TrainingOperator
+from orca.table import _text_model
+from orca.table._encoder import encoding_from_state
 
 PYTHON = "{}.{}".format(*sys.version_info)
 # An array of the config with more values than this counts as data.
@@ -97,6 +98,8 @@ class ExportedModel:
             freezer, pickles = _pickled(replica, about, config | unread)
         for each in pickles:
             freezer.check(each)
+        if recipe.encoding is not None and recipe.encoding.embedders:
+            freezer.needs.packages.update(_text_model.PACKAGES)
         packages = sorted(freezer.needs.packages - sys.stdlib_module_names - {"orca"})
         return cls(*pickles, packages, PYTHON if freezer.needs.bytecode else None)
 
@@ -117,7 +120,7 @@ class ExportedModel:
             initialization_hook=about["initialization_hook"],
             preprocess=dict if about["preprocess"] else None,
             task=about["task"] and Task.from_state(about["task"]),
-            encoding=about["encoder"] and Encoding.from_state(about["encoder"]),
+            encoding=about["encoder"] and encoding_from_state(about["encoder"]),
         )
 
     @functools.cached_property

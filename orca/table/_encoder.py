@@ -14,6 +14,7 @@ from orca._arrow.encoding.histogram import Spread
 from orca._arrow.encoding.kinds import Kind
 from orca._arrow.selection import Selection, parse_columns
 from orca._runtime.arguments import check_count, suggest
+from orca.table._text_model import TextModel
 
 if TYPE_CHECKING:
     import pandas
@@ -147,7 +148,12 @@ class TableEncoder:
         return self._encoding.to_state()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._encoding = Encoding.from_state(state)
+        self._encoding = encoding_from_state(state)
+
+
+def encoding_from_state(state: dict[str, Any]) -> Encoding:
+    """Rebuild an encoding from the result of its ``to_state``."""
+    return Encoding.from_state(state, TextModel)
 
 
 def as_encoder(encoding: Encoding) -> TableEncoder:
@@ -184,6 +190,8 @@ def _described(encoding: Encoding) -> Iterator[dict[str, object]]:
             seen = np.count_nonzero(code.words.rows_by_id)
             size = encoding.list_sizes[code.name]
             found |= {"distinct": seen, "ids": size, "length": code.words.length}
+        if code.embedder is not None:
+            found |= {"model": code.codec.model, "length": code.embedder.width}
         yield row | found
 
 

@@ -7,7 +7,6 @@ import unicodedata
 import uuid
 
 import numpy as np
-import onnxruntime
 import pandas as pd
 import pyarrow as pa
 import pytest
@@ -251,6 +250,7 @@ def test_an_export_a_checkpoint_and_onnx_predict_alike(trained, tmp_path):
     loaded = table_estimator()
     loaded.load(trained.save(tmp_path / "file"))
     np.testing.assert_array_equal(stacked(as_frame(loaded.predict(rows)).prediction), expected)
+    onnxruntime = pytest.importorskip("onnxruntime")
     trained.export(tmp_path / "net.onnx", format="onnx")
     session = onnxruntime.InferenceSession(str(tmp_path / "net.onnx"))
     np.testing.assert_allclose(session.run(None, model.encode(rows))[0], expected, atol=1e-5)

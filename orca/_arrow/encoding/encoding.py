@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +13,7 @@ import pyarrow as pa
 from orca._arrow.encoding import counts, histogram, kinds, values, words
 from orca._arrow.encoding.counts import Limits, Vocabulary
 from orca._arrow.encoding.histogram import Spread
-from orca._arrow.encoding.kinds.base import Codec, FittedColumn, Kind
+from orca._arrow.encoding.kinds.base import Codec, Embedder, FittedColumn, Kind
 from orca._arrow.encoding.labels import Label
 from orca._arrow.encoding.places import Places
 from orca._arrow.encoding.seen_times import SeenTimes
@@ -118,6 +119,22 @@ class Encoding:
         """The width of each column that becomes a vector of floats, by name."""
         widths = {column.name: column.codec.vector_width(column) for column in self.fitted}
         return {name: width for name, width in widths.items() if width}
+
+    @property
+    def embedders(self) -> dict[str, Embedder]:
+        """The pretrained models that it holds, by their names."""
+        columns = self.codes or ()
+        return {str(each.codec.model): each.embedder for each in columns if each.embedder}
+
+    def with_embedders(self, embedders: Mapping[str, Embedder]) -> "Encoding":
+        """Return a fitted encoding whose columns hold the pretrained models that they name."""
+        if not embedders:
+            return self
+        columns = list(self.fitted)
+        for place, column in enumerate(columns):
+            if column.codec.model is not None:
+                columns[place] = dataclasses.replace(column, embedder=embedders[column.codec.model])
+        return dataclasses.replace(self, codes=tuple(columns))
 
     @functools.cached_property
     def passed(self) -> list[str]:
@@ -246,18 +263,22 @@ class Encoding:
             "train_unseen": self.train_unseen,
             "grow": self.grow,
             "for_builtin_model": self.for_builtin_model,
+            "embedders": {name: each.to_state() for name, each in self.embedders.items()},
         }
 
     @classmethod
-    def from_state(cls, state: dict[str, Any]) -> "Encoding":
-        """Rebuild an encoding from the result of ``to_state``."""
+    def from_state(cls, state: dict[str, Any], embedder: Callable[..., Embedder]) -> "Encoding":
+        """Rebuild an encoding from the result of ``to_state``.
+
+        ``embedder`` rebuilds a pretrained model, and takes its state as keywords.
+        """
         if state["version"] > VERSION:
             raise CheckpointError(
                 f"The encoder has format version {state['version']}, and this orca reads up to "
                 f"{VERSION}. Upgrade orca."
             )
         state = upgrade_encoder(state)
-        return cls(
+        encoding = cls(
             {name: kinds.from_state(kind) for name, kind in state["given"].items()},
             Limits(state["min_count"], state["max_categories"]),
             None if state["columns"] is None else tuple(map(_column_from_state, state["columns"])),
@@ -267,6 +288,8 @@ class Encoding:
             state["grow"],
             state["for_builtin_model"],
         )
+        embedders = {name: embedder(**each) for name, each in state["embedders"].items()}
+        return encoding.with_embedders(embedders)
 
 
 def _column_to_state(column: FittedColumn) -> dict[str, Any]:
@@ -278,6 +301,7 @@ def _column_to_state(column: FittedColumn) -> dict[str, Any]:
         "seen": column.seen and dataclasses.asdict(column.seen),
         "words": column.words and dataclasses.asdict(column.words),
         "places": column.places and column.places.to_state(),
+        "embedder": None,  # Columns may share one, so it is stored apart from them.
     }
 
 

@@ -104,8 +104,10 @@ def fitted(findings: Findings) -> Encoding:
         labels=labels,
         for_builtin_model=any(isinstance(kind, Text | Vector) for kind in defaults),
     )
-    for code in encoding.others:
-        if code.name in _RESERVED:
+    by_name = {code.name for code in encoding.others}
+    for code in encoding.fitted:
+        # A column with a pretrained model is among the others only once it holds that.
+        if code.name in _RESERVED and (code.name in by_name or code.codec.model):
             raise DataError(
                 f"Column {code.name!r} has the name of one of forward's own arguments. Rename it."
             )

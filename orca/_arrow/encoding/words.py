@@ -51,13 +51,19 @@ def bags(texts: pa.Array) -> Iterator[Bags]:
         start = stop
 
 
-def _bytes_of(texts: pa.Array) -> tuple[np.ndarray, np.ndarray]:
-    """Return the bytes that are read of all rows, and the offsets between the rows."""
+def beginnings(texts: pa.Array) -> pa.LargeBinaryArray:
+    """Return the bytes that are read of each text, and none for a null."""
     binary = texts.cast(pa.large_binary())
-    if binary.null_count:  # A null may have bytes behind it.
+    if binary.null_count:
         binary = binary.fill_null(b"")
     if binary.nbytes > _MOST_BYTES:
         binary = pc.binary_slice(binary, 0, _MOST_BYTES)
+    return binary
+
+
+def _bytes_of(texts: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """Return the bytes that are read of all rows, and the offsets between the rows."""
+    binary = beginnings(texts)
     _, offsets, content = binary.buffers()
     offsets = np.frombuffer(offsets or bytes(8), np.int64)[binary.offset :][: len(binary) + 1]
     return np.frombuffer(content or b"", np.uint8), offsets

@@ -18,7 +18,8 @@ def upgrade_encoder(state: State) -> State:
     if state["columns"] is not None:
         added = {"seen": None, "words": None, "places": None, "magnitude": 0.0}
         state = {**state, "columns": [added | each for each in state["columns"]]}
-    return {"train_unseen": True, "grow": True, "for_builtin_model": False, **state}
+    settings = {"train_unseen": True, "grow": True, "for_builtin_model": False}
+    return {**settings, "embedders": {}, **state}
 
 
 def upgrade_task(state: State) -> State:

@@ -6,7 +6,7 @@ one, write both in one file, and put ``@codec_for(TheKind)`` on the codec.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -44,6 +44,20 @@ class Encoded(NamedTuple):
     vector: np.ndarray | None = None
 
 
+class Embedder(Protocol):
+    """A pretrained model that embeds texts. It needs torch, so a higher layer supplies it."""
+
+    @property
+    def width(self) -> int:
+        """The size of an embedding."""
+
+    def embed(self, texts: list[str]) -> np.ndarray:
+        """Return a row of float32 for each of one or more texts."""
+
+    def to_state(self) -> dict[str, Any]:
+        """Return the model as plain data."""
+
+
 class Codec(Generic[K]):
     """Implements one kind: says which statistics to collect for a column, and encodes it."""
 
@@ -68,6 +82,11 @@ class Codec(Generic[K]):
     @property
     def zone(self) -> str | None:
         """The time zone that times are read in, or None if this kind reads no times."""
+        return None
+
+    @property
+    def model(self) -> str | None:
+        """The name of the pretrained model that it needs, if any."""
         return None
 
     def accepts(self, family: str) -> bool:
@@ -163,6 +182,8 @@ class FittedColumn:
     places: Places | None = None
     # The greatest absolute value of an array that is passed through by default, if it is known.
     magnitude: float = 0.0
+    # Set, by ``Encoding.with_embedders``, for text that a pretrained model embeds.
+    embedder: Embedder | None = None
 
     @property
     def codec(self) -> Codec[Any]:
