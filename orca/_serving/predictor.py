@@ -62,7 +62,7 @@ class Predictor:
 
     def predict(self, batch: pa.RecordBatch) -> pa.Array:
         """Return one prediction a row: null where ``handle_invalid`` skips the row."""
-        batch_bytes = self.batch_size * max(self._preparation.vector_bytes, 1)
+        batch_bytes = self.batch_size * max(self._preparation.added_bytes, 1)
         step = self.batch_size * max(_VECTOR_BYTES // batch_bytes, 1)
         if batch.num_rows <= step:
             return self._predict(batch)

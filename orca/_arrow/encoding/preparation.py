@@ -139,9 +139,12 @@ class Preparation:
         return _like(raw, columns)
 
     @property
-    def vector_bytes(self) -> int:
-        """The size of one prepared row's vectors, which may be far more than that of a raw row."""
-        return 0 if self._encoding is None else 4 * sum(self._encoding.vectors.values())
+    def added_bytes(self) -> int:
+        """The size of a prepared row's vectors and texts, which may be far above a raw row's."""
+        if self._encoding is None:
+            return 0
+        lengths = [column.words.length for column in self._encoding.fitted if column.words]
+        return 4 * (sum(self._encoding.vectors.values()) + sum(lengths))
 
     @property
     def scaled_labels(self) -> list[str]:

@@ -71,7 +71,7 @@ class Prepared:
         selection = preparation.selection
         policy = preparation.handle_invalid
         if preparation.acts:
-            dataset.change(preparation.apply, preparation.vector_bytes)
+            dataset.change(preparation.apply, preparation.added_bytes)
             preparation.warn(Unseen.merged(collective.gather(preparation.unseen)))
             table_stats, held = admit(dataset, TableStats(selection, policy), collective)
         if selection.group is not None and batching.role != "train":
