@@ -18,6 +18,8 @@ Group = str | list[str]
 Columns = list[Group] | dict[str, Group]
 # Lists the columns that were categories in pandas or Arrow, and now are plain values.
 CATEGORIES_KEY = b"orca.categories"
+# The column that marks the rows on which an ensemble chooses its members.
+MARK = "<marked>"
 
 
 @dataclass(frozen=True)
@@ -50,11 +52,14 @@ class Selection:
     time: str | None = None
     # The column whose values a report measures apart.
     segment: str | None = None
+    # Whether the workers have added the column MARK.
+    is_marked: bool = False
 
     @property
     def extra_columns(self) -> list[str]:
         """The columns, such as the weights, that stay with the rows but need not be inputs."""
-        return names_in([self.weight, self.group, self.time, self.segment])
+        mark = MARK if self.is_marked else None
+        return names_in([self.weight, self.group, self.time, self.segment, mark])
 
     @property
     def names(self) -> list[str]:

@@ -17,7 +17,7 @@ from orca._arrow.encoding import values
 from orca._arrow.encoding.encoding import Encoding
 from orca._arrow.encoding.task import Task
 from orca._arrow.nested import Tree
-from orca._arrow.selection import Group, Selection, names_in, told_the_answer
+from orca._arrow.selection import MARK, Group, Selection, names_in, told_the_answer
 from orca._arrow.table_stats import (
     GROUP_IDS,
     POLICIES,
@@ -92,6 +92,7 @@ class Binding:
         self.rules = rules
         self.table_stats = table_stats
         self._weight = selection.weight
+        self._is_marked = selection.is_marked
         self._packed = {
             name: (column, index)
             for column, members in selection.packed.items()
@@ -185,6 +186,11 @@ class Binding:
     def weight(self) -> Field | None:
         """The field for the rows' weights. It belongs to one call, so no schema holds it."""
         return self._field(self._weight, "weight") if self._weight else None
+
+    @property
+    def marks(self) -> Field | None:
+        """The field that is 1 for the rows on which an ensemble chooses, and else 0."""
+        return self._field(MARK, "weight") if self._is_marked else None
 
     @property
     def groups(self) -> Field | None:

@@ -43,6 +43,7 @@ class BatchExtras(NamedTuple):
     given: tuple[torch.Tensor, ...]
     rounded: bool
     groups: torch.Tensor | None = None
+    marks: torch.Tensor | None = None
 
 
 def require_digits(name: str, labels: Histogram) -> None:
@@ -86,8 +87,9 @@ class Converter:
         self.by_length = self._rules.by_length
         measured = self._narrowed if role == "validation" and self._rules.has_metrics else []
         self._given = tuple(dataclasses.replace(field, dtype="float64") for field in measured)
-        self._has_extras = bool(self._weight or self._given or self._groups)
-        self._tree = [self._features, self._labels, self._weight, self._given, self._groups]
+        extras = [self._weight, self._given, self._groups, binding.marks]
+        self._has_extras = any(extras)
+        self._tree = [self._features, self._labels, *extras]
         self._fields: list[Field] = list(filter(None, nested.leaves(self._tree)))
         self._plans = [
             TensorPlan(binding.parts(field), getattr(torch, field.dtype), field.shape or ())
@@ -256,10 +258,10 @@ class Converter:
                 return self._preprocess(value, labels=field is self._labels)
             return value
 
-        features, target, weights, given, groups = nested.apply(fill, self._tree)
-        extras = (
-            BatchExtras(weights, given, bool(self._rounded), groups) if self._has_extras else None
-        )
+        features, target, weights, given, groups, marks = nested.apply(fill, self._tree)
+        extras = None
+        if self._has_extras:
+            extras = BatchExtras(weights, given, bool(self._rounded), groups, marks)
         features = self._from_encoder(*features) if self._encoded else features
         features = (Keywords(features),) if isinstance(features, Mapping) else features
         features = tuple(features) if nested.is_sequence(features) else (features,)

@@ -13,15 +13,17 @@ from orca._arrow.encoding.task import TASKS, Task
 from orca._arrow.selection import is_name
 from orca._model import defaults
 from orca._model.instances import as_list, copy_together, is_instance, warn_of_training_step
+from orca._model.member_optimizer import member_optimizer
 from orca._model.settings import Recipe, Settings
 from orca._runtime.arguments import check_choice, check_positive, parse_bytes
 from orca.learn import _metric_base
 from orca.learn.pytorch._operator import Overrides, TrainingOperator
 from orca.table._encoder import TableEncoder, as_encoder, encoding_of
+from orca.table._ensemble import TableEnsemble, check_config
 from orca.table._net import TableNet
 
 # The models for which an encoder has more default kinds. A subclass is the user's own model.
-_BUILTIN_MODELS = (TableNet,)
+_BUILTIN_MODELS = (TableNet, TableEnsemble)
 # The arguments that hold the user's code, and what ``make_recipe`` calls them.
 _RECIPE_PARTS = {
     "training_operator_cls": "operator",
@@ -154,7 +156,29 @@ def make_recipe(
     recipe = Recipe(
         operator, metrics=_metric_base.by_name(metrics), config=dict(config or {}), **parts
     )
+    if recipe.trains_ensemble:
+        recipe = _with_member_optimizer(recipe, task)
     return recipe if task is None else _with_task(recipe, task)
+
+
+def _with_member_optimizer(recipe: Recipe, task: str | None) -> Recipe:
+    """Return an ensemble's recipe with its optimizer. Raise if the user has brought other parts."""
+    check_choice("For TableEnsemble, task", task, TASKS)
+    check_config(recipe.config)
+    check_positive('config["lr"]', recipe.config.get("lr", defaults.LEARNING_RATE))
+    given = {
+        "optimizer": recipe.optimizer,
+        "scheduler_creator": recipe.scheduler,
+        "training_operator_cls": recipe.operator is not TrainingOperator,
+        "dict of losses": isinstance(recipe.loss, Mapping),
+    }
+    for name, part in given.items():
+        if part:
+            raise ValueError(
+                f"TableEnsemble trains each member in a way of its own, so it takes no {name}. "
+                "Leave that out, or train TableNet with from_torch."
+            )
+    return dataclasses.replace(recipe, optimizer=member_optimizer)
 
 
 def _with_task(recipe: Recipe, task: str) -> Recipe:

@@ -45,7 +45,14 @@ def _headline(stats: Stats, *others: str) -> str:
 class Display:
     """Shows the workers' progress, prints and warnings to the user."""
 
-    def __init__(self, use_tqdm: bool | None = False, first_epoch: int = 0, last_epoch: int = 0):
+    def __init__(
+        self,
+        use_tqdm: bool | None = False,
+        first_epoch: int = 0,
+        last_epoch: int = 0,
+        may_end_early: bool = False,
+    ) -> None:
+        self._may_end_early = may_end_early
         self._first = first_epoch
         self._last = last_epoch
         self._bar: tqdm | None = None
@@ -145,7 +152,12 @@ class Display:
         per_epoch = self._epoch_rows or 0
         done = per_epoch * (epoch - 1 - self._first) + min(rows, per_epoch or rows)
         total = per_epoch * (self._last - self._first) or None
-        self._show(f"epoch {epoch}/{self._last}", done, total, note)
+        if self._may_end_early:
+            total = None
+        self._show(f"epoch {self._position(epoch)}", done, total, note)
+
+    def _position(self, epoch: int) -> str:
+        return str(epoch) if self._may_end_early else f"{epoch}/{self._last}"
 
     def end_epoch(self, epoch: int, stats: Stats) -> None:
         """Report a finished epoch."""
@@ -155,7 +167,7 @@ class Display:
         self._since = now
         if not self._wanted:
             rate = f"{rows / max(seconds, 1e-6):,.0f} rows/s"
-            logger.info("Epoch %d/%d: %s (%s)", epoch, self._last, _headline(stats), rate)
+            logger.info("Epoch %s: %s (%s)", self._position(epoch), _headline(stats), rate)
             return
         self._epoch_rows = self._epoch_rows or rows
         ordered = dict(sorted(stats.items(), key=lambda item: not item[0].startswith("val")))

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import math
 import threading
 import time
 import weakref
@@ -20,6 +21,7 @@ from orca._driver import (
     description,
     encoder_fitting,
     encoder_growth,
+    ensemble_fit,
     identity,
     prediction,
     resumption,
@@ -37,6 +39,7 @@ from orca._model import checkpoint_file, structure
 from orca._model.settings import Recipe, Settings
 from orca._model.snapshot import Snapshot
 from orca._runtime import files, redaction
+from orca._runtime.arguments import DefaultInt
 from orca._runtime.cluster import spark_jobs
 from orca._runtime.log import logger
 from orca._training import statistics
@@ -96,6 +99,10 @@ class Driver:
 
         ``validation`` is a separate source, or says which rows of ``data`` to hold out.
         """
+        deadline = time.monotonic() + (self.state.settings.time_limit or math.inf)
+        stops_itself = self.state.recipe.trains_ensemble and isinstance(epochs, DefaultInt)
+        if stops_itself:
+            epochs = ensemble_fit.MOST_EPOCHS
         validation_source = validation if isinstance(validation, Source) else None
         config = self.state.recipe.config if data.is_shards else {}
         options = {key: config[key] for key in LOADER_KEYS if config.get(key) not in (None, 0)}
@@ -114,9 +121,10 @@ class Driver:
             step_settings["info"] = structure.digest(redaction.hide(plan.info))
             driver_callbacks = _DriverCallbacks(plan.callbacks, self.supervisor)
             plan = FitPlan(**vars(_for_workers(plan)), ends=ends, snapshot_seconds=SNAPSHOT_SECONDS)
-            plan = dataclasses.replace(plan, asks_driver=bool(driver_callbacks.functions))
+            asks_driver = bool(driver_callbacks.functions)
+            plan = dataclasses.replace(plan, asks_driver=asks_driver, stops_itself=stops_itself)
             display = self.display or Display(
-                self.state.settings.use_tqdm, self.state.progress[0], ends.epoch
+                self.state.settings.use_tqdm, self.state.progress[0], ends.epoch, stops_itself
             )
             events = _Events(display, run, driver_callbacks)
             with self._call(plan, [data, validation_source], events, retries) as call:
@@ -149,12 +157,18 @@ class Driver:
                         if run.may_grow:
                             encoder_growth.grow(self.state, group, data, rows)
                             run.may_grow = False
+                        steps = batching.shared_by(group.size, group.full_size)
+                        if self.state.recipe.trains_ensemble:
+                            rows, steps = ensemble_fit.prepare(self.state, group, rows, steps)
                         self.supervisor.build(group)
                         if folders and not self.state.run.structure:
                             self.state.record_structure(self._structure(group))
                         display.begin_training()
-                        steps = batching.shared_by(group.size, group.full_size)
-                        plan = dataclasses.replace(plan, stopped=driver_callbacks.stopped)
+                        plan = dataclasses.replace(
+                            plan,
+                            stopped=driver_callbacks.stopped,
+                            seconds_left=deadline - time.monotonic(),
+                        )
                         group.run(Fit(plan, rows, steps, held_out, run.resume))
                         run.finish()
                         break
@@ -199,6 +213,7 @@ class Driver:
     def evaluate(self, data: Source, plan: RunPlan, batch_size: int) -> Stats | list[Stats]:
         """Evaluate the model on ``data``, and return the loss and the metrics."""
         plan = _for_workers(plan)
+        batch_size = ensemble_fit.scoring_rows(self.state, batch_size)
         with self._call(plan, [data]) as call:
             while True:
                 with self.supervisor.attempt(call) as group:
@@ -209,6 +224,7 @@ class Driver:
     ) -> XShards:
         """Return the data with its predictions. If ``output`` is given, write them there."""
         plan = _for_workers(plan)
+        batch_size = ensemble_fit.scoring_rows(self.state, batch_size)
         output = output or prediction.instead_of_a_cache(data)
         folder = None if output is None else OutputFolder(output)
         with (

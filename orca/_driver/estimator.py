@@ -34,6 +34,7 @@ from orca.learn.pytorch._history import History
 from orca.learn.pytorch._operator import TrainingOperator
 from orca.learn.pytorch.callbacks._base import check_callbacks
 from orca.table._encoder import TableEncoder, as_encoder
+from orca.table._ensemble import TableEnsemble
 
 if TYPE_CHECKING:
     import pandas
@@ -48,7 +49,7 @@ _CREATOR_NAMES = {name: f"{name}_creator" for name in ("model", "optimizer", "lo
 
 
 class Estimator:
-    """Creates estimators. Start with ``from_torch``, ``from_lightning`` or ``from_trained``.
+    """Creates estimators. Start with ``from_table``, ``from_torch`` or another ``from_`` method.
 
     Examples:
         >>> import pandas as pd
@@ -184,6 +185,51 @@ class Estimator:
         return PyTorchRayEstimator(**given)
 
     @staticmethod
+    def from_table(
+        task: str,
+        *,
+        encoder: TableEncoder | None = None,
+        time_limit: float | None = None,
+        **keywords: Any,
+    ) -> "PyTorchRayEstimator":
+        """Create an estimator that trains a ``TableEnsemble`` on raw columns.
+
+        Its ``fit`` chooses the batch size and stops by itself, unless it is given ``batch_size``
+        or ``epochs``. It chooses the members on rows that it holds out of the training data, and
+        never on ``validation_data``.
+
+        Args:
+            task: ``"classification"`` or ``"regression"``.
+            encoder: A TableEncoder, if some column needs another kind than its default.
+            time_limit: The seconds that each ``fit`` may take, with moving and encoding the rows.
+            **keywords: The arguments of ``from_torch``, except the model, the optimizer, the
+                scheduler and the operator. A ``loss`` of your own must return one value a row.
+                ``TableEnsemble`` lists the keys of ``config``.
+
+        Returns:
+            The estimator, with the same methods as one from ``from_torch``.
+
+        Examples:
+            >>> import pandas as pd
+            >>> from orca.learn.pytorch import Estimator
+            >>> rows = pd.DataFrame({"age": list(range(20, 70)) * 2})
+            >>> rows["plan"] = ["senior" if age >= 50 else "basic" for age in rows.age]
+            >>> with Estimator.from_table("classification", backend="local", seed=0) as est:
+            ...     history = est.fit(rows, epochs=20, label_cols="plan")
+            ...     scored = est.predict(pd.DataFrame({"age": [25, 65]})).concat_to_pdf()
+            >>> scored.predicted_label.tolist()
+            ['basic', 'senior']
+        """
+        if "model" in keywords:
+            raise TypeError("from_table trains a TableEnsemble. For another model use from_torch.")
+        encoder = TableEncoder() if encoder is None else encoder
+        estimator = Estimator.from_torch(
+            model=TableEnsemble, task=task, encoder=encoder, **keywords
+        )
+        estimator._driver.state.limit_time(time_limit)  # noqa: SLF001
+        return estimator
+
+    @staticmethod
     def from_lightning(module: Any, **keywords: Any) -> "PyTorchRayEstimator":
         """Create an estimator that runs a LightningModule's own steps, optimizers and hooks.
 
@@ -211,7 +257,8 @@ class Estimator:
             **keywords: The arguments of ``from_torch``, except ``task`` and ``encoder``. A
                 ``config`` is merged into the model's. Pass again a loss, an operator or a
                 ``preprocess_labels`` that you wrote. With ``model=``, that creator builds the
-                module, so that embeddings of your own can grow.
+                module, so that embeddings of your own can grow. For a ``TableEnsemble`` they are
+                the arguments of ``from_table``.
 
         Returns:
             The estimator, with the same methods as one from ``from_torch``.
@@ -237,6 +284,9 @@ class Estimator:
         arguments = start.keywords(keywords)
         if start.has_framework:
             estimator = Estimator.from_lightning(arguments.pop("model"), **arguments)
+        elif arguments["model"] is TableEnsemble:
+            del arguments["model"]
+            estimator = Estimator.from_table(**arguments)
         else:
             estimator = Estimator.from_torch(**arguments)
         start.load_into(estimator._driver)  # noqa: SLF001
@@ -361,7 +411,7 @@ class PyTorchRayEstimator(Estimator):
     def fit(
         self,
         data: Any,
-        epochs: int = 1,
+        epochs: int = _ONE,
         batch_size: int = _ROWS,
         profile: bool = False,
         reduce_results: bool = True,
@@ -384,8 +434,10 @@ class PyTorchRayEstimator(Estimator):
                 Ray Dataset, a ``deltalake.DeltaTable``, or a creator ``f(config, batch_size)``
                 that returns a DataLoader, a Dataset or batches. None uses the data that the
                 operator registered.
-            epochs: The number of passes over the data.
-            batch_size: The number of rows that each worker takes in one step.
+            epochs: The number of passes over the data. After ``from_table``, the default is to
+                stop when the model no longer improves.
+            batch_size: The number of rows that each worker takes in one step. After
+                ``from_table``, the default follows from the number of rows.
             profile: Add timings to the statistics, under ``"profile"``.
             reduce_results: With False, each epoch's entry is a list with one dict per worker.
             info: A dict that is passed to the operator's methods.

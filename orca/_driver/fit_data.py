@@ -9,7 +9,7 @@ from orca._batches.feeds.holdout import Holdout
 from orca._batches.feeds.identity import RowSample
 from orca._batches.feeds.latest import Latest
 from orca._batches.feeds.times import Time
-from orca._driver import encoder_fitting
+from orca._driver import encoder_fitting, ensemble_fit
 from orca._driver.sources.sources import Source
 from orca._driver.state import State
 from orca._runtime.arguments import concerning
@@ -97,14 +97,17 @@ class FitData:
         """Cut the rows first, so that all that is learnt comes from the earlier ones."""
         assert isinstance(self.rows, Rows)
         (cut,) = group.run(PlanCuts(self.rows, latest))[0]
-        selection = dataclasses.replace(self.rows.selection, time=None)
+        rows = self.rows
+        if state.recipe.trains_ensemble:
+            rows = ensemble_fit.mark_latest(group, rows, cut)
+        selection = dataclasses.replace(rows.selection, time=None)
         training = Rows(next(group.numbers), selection)
         held_out = Rows(next(group.numbers), selection)
         parts = [
             Part(training, cut.earlier, TRAINING_MEMORY),
             Part(held_out, cut.later, VALIDATION_MEMORY),
         ]
-        group.run(TakeParts(self.rows, parts))
+        group.run(TakeParts(rows, parts))
         group.run(RefuseTrainedRows(cut, state.split, training, held_out))
         sample = FitData(self.source, training, None, None).prepare(group, state).sample
         drop_new_classes(group, state, held_out)

@@ -12,6 +12,7 @@ from orca._runtime.log import warn
 from orca._serving import export
 from orca._serving.further_training import ExportedModules
 from orca.table._encoder import as_encoder
+from orca.table._ensemble import TableEnsemble
 
 _NAME = "The trained model"
 
@@ -61,6 +62,8 @@ class StartingPoint:
             "precision": exported.settings.precision,
             "group_by_length": exported.settings.group_by_length,
         }
+        if type(self._replica.modules[0]) is TableEnsemble:
+            carried["model"] = TableEnsemble
         keywords = {name: each for name, each in carried.items() if each is not None} | given
         config = given.get("config", {})
         if isinstance(config, Mapping):  # from_torch refuses anything else.

@@ -145,6 +145,11 @@ class State:
         """Replace some of the settings."""
         self.settings = dataclasses.replace(self.settings, **changes)
 
+    def limit_time(self, seconds: float | None) -> None:
+        """Add a time limit for each fit to the settings that the user gave."""
+        self.given = dataclasses.replace(self.given, time_limit=seconds)
+        self.change_settings(time_limit=seconds)
+
     def rewind(self, snapshot: Snapshot, history_state: HistoryState) -> None:
         """Go back to an earlier snapshot, and to the history as it was then."""
         self.snapshot = snapshot

@@ -336,8 +336,8 @@ def _weighted_by_row(
 ) -> Loss:
     if losses.shape[:1] != weights.shape:
         raise ValueError(
-            "weight_col needs one of torch's losses, or a loss that returns one value a row, "
-            f"but for {len(weights)} rows this one returned shape {tuple(losses.shape)}."
+            "With weight_col or from_table, use one of torch's losses, or a loss that returns one "
+            f"value a row. For {len(weights)} rows this one returned shape {tuple(losses.shape)}."
         )
     losses = losses.reshape(len(weights), -1)
     if label_weights is None:

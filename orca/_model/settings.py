@@ -17,6 +17,7 @@ from orca._arrow.encoding.task import Task, UnknownClasses
 from orca._arrow.selection import Selection
 from orca._arrow.table_stats import POLICIES, HandleInvalid
 from orca._batches.calling import Signature
+from orca._model.ensemble import Ensemble
 from orca._model.instances import copy_together, is_instance
 from orca._runtime.arguments import DefaultStr, check_choice, check_count, check_positive
 from orca._runtime.placement import Placement
@@ -49,6 +50,11 @@ class Recipe:
     def classifies(self) -> bool:
         """Whether the task is a classification."""
         return self.task is not None and self.task.classifies
+
+    @property
+    def trains_ensemble(self) -> bool:
+        """Whether the model is an ensemble, whose fit chooses among its members."""
+        return isinstance(self.model, type) and issubclass(self.model, Ensemble)
 
     @property
     def schedules_by_steps(self) -> bool:
@@ -118,6 +124,8 @@ class Settings:
     timeout: float = 300
     max_retries: int = 3
     worker_memory: int | None = None
+    # The seconds that each fit may take.
+    time_limit: float | None = None
     # Where the workers run: "ray", "spark" or "local".
     backend: str = "ray"
     # Whether the user wrote backend="ray". The default starts no Ray that lacks a token.
@@ -153,6 +161,7 @@ class Settings:
             raise ValueError(f"min_workers is {self.min_workers}, but only {asked} are asked for.")
         check_positive("max_grad_norm", self.max_grad_norm, optional=True)
         check_positive("timeout", self.timeout)
+        check_positive("time_limit", self.time_limit, optional=True)
         if not isinstance(self.log_level, int):
             check_choice("log_level", self.log_level, logging.getLevelNamesMapping())
         taken = set(inspect.signature(torch.nn.parallel.DistributedDataParallel).parameters)

@@ -12,7 +12,7 @@ import torch
 from orca._runtime.log import warn
 
 # Tags that keep the streams derived from one seed distinct.
-STEPS, ORDER, CREATOR, EVALUATION, LOADER, LAZY, PREPROCESS = range(7)
+STEPS, ORDER, CREATOR, EVALUATION, LOADER, LAZY, PREPROCESS, MARKS, REFIT = range(9)
 # What fixes the streams: a seed, or what ``capture`` returned.
 Start = int | dict[str, Any]
 _PATIENCE_SECONDS = 60

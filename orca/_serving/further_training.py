@@ -11,6 +11,7 @@ from orca._batches.feeds.holdout import Split
 from orca._batches.feeds.identity import RowSample
 from orca._model import defaults
 from orca._model.instances import as_list
+from orca._model.member_optimizer import member_optimizer
 from orca._model.settings import Recipe
 from orca._serving import freezing
 from orca.table._encoder import encoding_of
@@ -37,7 +38,7 @@ def record(recipe: Recipe, selection: Selection, split: Split) -> dict[str, Any]
         "split": rule,
         "loss": loss if is_torchs else None,
         "own_loss": not (is_default or is_torchs),
-        "own_optimizer": recipe.optimizer not in (None, defaults.adamw),
+        "own_optimizer": recipe.optimizer not in (None, defaults.adamw, member_optimizer),
     }
 
 

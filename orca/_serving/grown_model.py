@@ -15,6 +15,7 @@ from orca._arrow.encoding.growth import Growth, rows_with_ids
 from orca._arrow.selection import Selection
 from orca._batches.schema import Schema
 from orca._model import catching_up, new_rows
+from orca._model.ensemble import Ensemble
 from orca._model.instances import is_instance
 from orca._model.new_rows import CannotGrowError, Expansion, Lookups, Section
 from orca._model.replica import CPU, Replica, build_alone
@@ -125,10 +126,16 @@ class _Trial:
             with Lookups(watched) as lookups:
                 self._predict(new, encoding, rows)
             recordings.append(lookups)
-        return {
+        found = {
             id(tensor): new_rows.sections(*(lookups.of(tensor) for lookups in recordings))
             for tensor in watched
         }
+        # Only an ensemble's kept members predict. Those that train have the same tables.
+        for model in new.modules:
+            if isinstance(model, Ensemble):
+                pairs = zip(model.members.parameters(), model.kept.parameters(), strict=True)
+                found |= {id(own): found[id(kept)] for own, kept in pairs}
+        return found
 
     def _require_same_predictions(self, old: Replica, new: Replica) -> None:
         """Raise unless null, known, new and unseen values all score exactly as they did."""

@@ -16,14 +16,17 @@ from orca._batches.schema import Schema, Side
 from orca._model import label_scale, tuning
 from orca._model.defaults import Schedule
 from orca._model.instances import warn_of_training_step
+from orca._model.replica_state import Entry, Stateful
 from orca._runtime import randomness
 from orca._runtime.arguments import concerning
 from orca._runtime.log import warn
 from orca._serving.predictor import tidy
 from orca._training import planning, statistics
 from orca._training.checks import Checks
+from orca._training.clock import Clock
 from orca._training.epoch import Epoch
 from orca._training.hooks import Hooks
+from orca._training.member_search import member_search
 from orca._training.passes import BatchIterator
 from orca._training.protocol import Emit, FitPlan, Progress, Stats
 from orca._training.replica import TrainingReplica
@@ -52,7 +55,9 @@ class Loop:
         emit: Emit,
         resumed: dict[str, Any] | None = None,
         is_told_to_stop: Callable[[], bool] = bool,
+        clock: Clock | None = None,
     ) -> None:
+        self._clock = clock or Clock(math.inf)
         self._is_told_to_stop = is_told_to_stop
         self._replica = replica
         self._feed = feed
@@ -66,7 +71,9 @@ class Loop:
         span = planning.plan(replica, feed, plan.ends, resumed)
         self._hooks = Hooks(replica, plan.callbacks, emit, plan.ends.epoch)
         self._runner = self._hooks.runner
-        self._snapshots = Snapshots(replica, feed, self._hooks, plan, emit, span)
+        self._search = member_search(replica, feed, plan.stops_itself)
+        parts: list[Stateful] = [Entry("member_search", self._search)]
+        self._snapshots = Snapshots(replica, feed, self._hooks, plan, emit, span, parts)
         self._stopped = False
         self._has_stepped = False
         self._has_updated = False
@@ -124,7 +131,7 @@ class Loop:
             train_batch = self._replica.operator.train_batch
         meters = epoch.open_meters()
         for item in epoch.items():
-            batch = epoch.begin_batch(item)
+            batch = epoch.begin_batch(self._search.weighted(item) if self._search else item)
             stats = train_batch(batch, epoch.batch_info(self._plan.info))
             epoch.record(stats)
             epoch.step_schedulers("batch")
@@ -152,9 +159,9 @@ class Loop:
         if epoch.has_hooks:
             self._agree_to_stop()
 
-        is_over = self._is_over()
         self._steps_to_check -= 1
         is_due = self._steps_to_check <= 0 and self._report_progress(epoch)
+        is_over = self._is_over()
         # Skip a timed snapshot just before the end-of-epoch one, but never a callback's.
         if self._hooks.held_posts or (is_due and not (is_over or epoch.item.last)):
             epoch.check_losses()
@@ -211,13 +218,14 @@ class Loop:
             with concerning("validation_data"):
                 Validation(replica, feed, hooks, self._plan).try_one_batch()
 
-    def _plan_schedule(self) -> None:
-        replica = self._replica
+    def _steps_an_epoch(self) -> float:
         batches = self._feed.length
-        steps = math.ceil(batches / replica.settings.accumulate_steps) if batches else math.inf
+        return math.ceil(batches / self._replica.settings.accumulate_steps) if batches else math.inf
+
+    def _plan_schedule(self) -> None:
         for schedule in self._schedules:
-            schedule.end_at(*self._plan.ends, steps)
-            schedule.move_to(replica.global_step)
+            schedule.end_at(*self._plan.ends, self._steps_an_epoch())
+            schedule.move_to(self._replica.global_step)
 
     def _is_over(self) -> bool:
         replica = self._replica
@@ -232,6 +240,9 @@ class Loop:
         )
         replica.set_training(True)
         replica.timers.drain()
+        self._clock.begin_epoch()
+        if self._search:
+            self._search.begin_epoch()
         if self._hooks.listeners:
             self._snapshots.before_hooks("epoch", resumed)
             self._hooks.fire("before_train_epoch")
@@ -264,6 +275,7 @@ class Loop:
     def _end_epoch(self, epoch: Epoch, result: Any) -> None:
         replica = self._replica
         plan = self._plan
+        self._clock.begin_closing()
         epoch.check_losses()
         self._checks.end_epoch()
         replica.share_buffers()
@@ -279,6 +291,10 @@ class Loop:
 
         stats = completed(stats)
         by_rank = [completed(each) for each in by_rank]
+        if self._search:
+            self._search.end_epoch(self._epochs_left(), epoch.item.last)
+            if self._search.is_done and plan.stops_itself:
+                self._set_stopped(True)
         if self._validation is not None:
             self._validate(self._validation, stats, by_rank)
         if replica.framework:
@@ -297,6 +313,16 @@ class Loop:
         if plan.asks_driver:
             self._runner.stop |= replica.rank == 0 and self._is_told_to_stop()
             self._agree_to_stop()
+        self._clock.end_closing()
+
+    def _epochs_left(self) -> int:
+        """Return how many whole epochs the limits allow after the one that is ending."""
+        replica = self._replica
+        ends = self._plan.ends
+        left = min(ends.epoch - replica.epoch - 1, self._clock.epochs_left(replica.collective))
+        if ends.step is not None:
+            left = min(left, (ends.step - replica.global_step) / self._steps_an_epoch())
+        return 0 if self._stopped else int(left)
 
     def _settle_schema(self, epoch: Epoch) -> None:
         """Record the schema on the replica, completed from the first step's batch and output."""
@@ -332,19 +358,26 @@ class Loop:
             self._set_stopped(votes > 0)
 
     def _report_progress(self, epoch: Epoch) -> bool:
-        """Report progress, and return whether a snapshot is due. Rank 0's clock decides."""
+        """Report progress, stop if the time is up, and return whether a snapshot is due.
+
+        Rank 0's clock decides.
+        """
         randomness.RNG_LOCK.give_way()
         replica = self._replica
         now = time.monotonic()
         epoch.check_losses()
         sums = epoch.meters.totals(epoch.loss_key) if epoch.meters else [0.0, 0.0]
-        decision = [0.0, 0.0]
+        decision = [0.0, 0.0, 0.0]
         if replica.rank == 0:
-            growth = _CHECK_SECONDS / max(now - self._checked, 1e-6)
+            seconds_left = self._clock.seconds_left
+            growth = min(_CHECK_SECONDS, seconds_left) / max(now - self._checked, 1e-6)
             wanted_steps = max(int(self._steps_between_checks * min(growth, 2)), 1)
-            decision = [self._snapshots.is_due(), wanted_steps]
-        is_due, steps, loss, denominator = replica.collective.sum_numbers([*decision, *sums])
+            decision = [self._snapshots.is_due(), seconds_left <= 0, wanted_steps]
+        totals = replica.collective.sum_numbers([*decision, *sums])
+        is_due, is_late, steps, loss, denominator = totals
 
+        if is_late:
+            self._set_stopped(True)
         self._steps_between_checks = int(steps)
         self._steps_to_check = int(steps)
         self._checked = now

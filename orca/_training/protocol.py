@@ -56,6 +56,10 @@ class FitPlan(RunPlan):
     asks_driver: bool = False
     # Whether the driver has already decided to stop.
     stopped: bool = False
+    # Whether the fit ends before ``ends`` once the model no longer improves.
+    stops_itself: bool = False
+    # What is left of the time limit when the job is sent.
+    seconds_left: float = math.inf
 
 
 class Event:

@@ -12,7 +12,7 @@ from orca._batches.feeds.feed import Feed
 from orca._model.framework_hooks import FitExtent
 from orca._model.parts import Parts
 from orca._model.replica import Replica
-from orca._model.replica_state import on_cpu
+from orca._model.replica_state import Stateful, on_cpu
 from orca._model.snapshot import Snapshot
 from orca._model.untracked_state import checksum
 from orca._runtime import randomness
@@ -43,7 +43,10 @@ class Snapshots:
         plan: FitPlan,
         emit: Emit,
         span: FitExtent | None,
+        parts: list[Stateful],
     ) -> None:
+        """``parts`` hold the loop's own state, which is the same on all ranks."""
+        self._parts = parts
         self._span = None if span is None else tuple(span)
         self._replica = replica
         self._hooks = hooks
@@ -88,6 +91,8 @@ class Snapshots:
             self._replica.load_state(resumed)
             ranks = resumed["resume"]["ranks"]
             self._before_end = resumed["resume"]["onward"]
+            for part in self._parts:
+                part.load_state_dict(resumed["resume"])
             self._callbacks.load_state_dict(ranks[self._replica.rank % len(ranks)]["callbacks"])
 
     def _state(self, within: Epoch | None) -> dict[str, Any] | None:
@@ -127,6 +132,8 @@ class Snapshots:
             "ends": list(self._plan.ends),
             "groups": {k: v for k, v in self._groups.items() if k == "run" or within is not None},
         }
+        for part in self._parts:
+            resume |= part.state_dict()
         return {**replica.state(), "resume": resume}
 
     def take(

@@ -7,6 +7,7 @@ import torch
 from torch.optim import Optimizer
 
 from orca._batches import calling
+from orca._model import ensemble
 from orca._model.framework_hooks import FrameworkHooks
 from orca._model.losses import BatchContext, Loss
 from orca._training.checks import Checks, takes_closure
@@ -31,6 +32,7 @@ class Step:
     def __init__(self, replica: TrainingReplica, checks: Checks, profile: bool) -> None:
         self._replica = replica
         self._checks = checks
+        self._is_ensemble = replica.recipe.trains_ensemble
         self._hooks = replica.framework or FrameworkHooks()
         self._timed = Stopwatch(replica.timers, replica.on_gpu, profile)
 
@@ -63,6 +65,9 @@ class Step:
         """Return the output, the target and the loss. It compiles into one graph."""
         features, target = calling.split_batch(batch)
         output = self._replica.forward(features, "forward_batch or validate_batch")
+        if self._is_ensemble:  # Each member learns from its own loss.
+            loss = self._replica.compute_loss(*ensemble.as_rows(output, target, context))
+            return output.mean(0), target, loss
         loss = self._replica.compute_loss(output, target, context)
         return output, target, loss
 

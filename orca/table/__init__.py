@@ -16,6 +16,7 @@ if TYPE_CHECKING:
         Vector,
     )
     from orca.table._encoder import TableEncoder
+    from orca.table._ensemble import TableEnsemble
     from orca.table._input import TableInput
     from orca.table._net import TableNet
 
@@ -27,12 +28,18 @@ __all__ = [
     "Numeric",
     "Passthrough",
     "TableEncoder",
+    "TableEnsemble",
     "TableInput",
     "TableNet",
     "Text",
     "Vector",
 ]
-_HOMES = {"TableEncoder": "._encoder", "TableInput": "._input", "TableNet": "._net"}
+_HOMES = {
+    "TableEncoder": "._encoder",
+    "TableEnsemble": "._ensemble",
+    "TableInput": "._input",
+    "TableNet": "._net",
+}
 __getattr__, __dir__ = lazy.exports(
     __name__, dict.fromkeys(__all__, "orca._arrow.encoding.kinds") | _HOMES
 )

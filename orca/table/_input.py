@@ -31,7 +31,7 @@ _KNOT_GAIN = 0.5
 # A word or a pair gets an embedding if this many training rows had it.
 _LEAST_TEXTS = 2
 # Up to this many places of a vector are embedded as numbers are.
-_NARROW = 64
+NARROW = 64
 # A network learns poorly from unscaled inputs that are greater than this.
 _GREATEST_INPUT = 20
 
@@ -68,10 +68,10 @@ class TableInput(nn.Module):
         """
         super().__init__()
         encoding = encoding_of(encoder)
-        self._lists = _category_lists(encoding)
+        self._lists = category_lists(encoding)
         self._texts = tuple(encoding.texts)
         # The widths of the columns that are joined as they come.
-        self._passed = {name: _width(encoding.by_name[name]) for name in encoding.passed}
+        self._passed = {name: width_of(encoding.by_name[name]) for name in encoding.passed}
         scaled = [column for column in encoding.fitted if column.places is not None]
         self._scaled = tuple(column.name for column in scaled)
         self._passed |= {
@@ -90,7 +90,7 @@ class TableInput(nn.Module):
             layers = [_Places(column) for column in scaled]
             self.places = nn.ModuleList(layers)
             self.out_features += sum(layer.out_features for layer in layers)
-        _warn_of_unscaled(encoding)
+        warn_of_unscaled(encoding)
 
     def forward(self, numbers: Any, categories: Any = None, /, **others: Any) -> torch.Tensor:
         """Embed one batch.
@@ -124,10 +124,10 @@ def resize_inputs(model: nn.Module, old: Encoding, new: Encoding) -> None:
     """
     if all(each.size == old.vocabularies[name].size for name, each in new.vocabularies.items()):
         return
-    old_shape = _Ids(old, _category_lists(old)).table.weight.shape
+    old_shape = _Ids(old, category_lists(old)).table.weight.shape
     for layer in model.modules():
         if isinstance(layer, _Ids) and layer.table.weight.shape == old_shape:
-            larger = _Ids(new, _category_lists(new))
+            larger = _Ids(new, category_lists(new))
             weight = layer.table.weight
             layer.table.weight = nn.Parameter(larger.table.weight.to(weight), weight.requires_grad)
             layer.table.num_embeddings = larger.table.num_embeddings
@@ -135,11 +135,13 @@ def resize_inputs(model: nn.Module, old: Encoding, new: Encoding) -> None:
                 layer.register_buffer(name, buffer, persistent=False)
 
 
-def _category_lists(encoding: Encoding) -> list[str]:
+def category_lists(encoding: Encoding) -> list[str]:
+    """Return the names of the lists whose ids come from a vocabulary."""
     return [name for name in encoding.lists if name not in encoding.texts]
 
 
-def _width(column: FittedColumn) -> int:
+def width_of(column: FittedColumn) -> int:
+    """Return the number of values in each row of a column that is passed through."""
     if column.shape is None:
         raise DataError(
             f"Column {column.name!r} is passed through, but does not hold numbers in rows of one "
@@ -148,7 +150,8 @@ def _width(column: FittedColumn) -> int:
     return math.prod(column.shape)
 
 
-def _warn_of_unscaled(encoding: Encoding) -> None:
+def warn_of_unscaled(encoding: Encoding) -> None:
+    """Warn of each column whose large values reach the model as they are."""
     for column in encoding.fitted:
         if column.magnitude <= _GREATEST_INPUT or column.shape is None:
             continue
@@ -218,8 +221,8 @@ class _Places(nn.Module):
         self.numbers = None
         self.out_features = len(spreads)
         # However long it is, a wide vector must not drown out the other columns.
-        self._gain = math.sqrt(_NARROW / len(spreads))
-        if len(spreads) <= _NARROW:
+        self._gain = math.sqrt(NARROW / len(spreads))
+        if len(spreads) <= NARROW:
             self.numbers = _Numbers([dataclasses.replace(column, spread=s) for s in spreads])
             self.out_features *= _SIZE
 
@@ -230,14 +233,19 @@ class _Places(nn.Module):
         return self.numbers(torch.cat([vector, torch.zeros_like(vector)], 1))
 
 
-class _Ids(nn.Module):
-    """Embeds all ids with one table. Columns that share a vocabulary share its embeddings."""
+@dataclasses.dataclass(frozen=True)
+class IdLayout:
+    """Where the ids of all columns lie in one table of embeddings."""
 
-    offsets: torch.Tensor
-    homes: torch.Tensor
+    # What is added to the ids of each position in ``categories``, and then of each list.
+    offsets: np.ndarray
+    # For each of those sums, the table's row. And for each row, its number of training rows.
+    homes: np.ndarray
+    rows: np.ndarray
 
-    def __init__(self, encoding: Encoding, lists: list[str]) -> None:
-        super().__init__()
+    @classmethod
+    def of(cls, encoding: Encoding, lists: list[str]) -> "IdLayout":
+        """Lay out the ids of an encoding's ``categories``, and of these lists."""
         places = [*encoding.categories, *((encoding.by_name[name], 0) for name in lists)]
         _require_room(places)
         # The table has a section for each vocabulary, and for each id column without one.
@@ -254,8 +262,20 @@ class _Ids(nn.Module):
                 if column.owner and not rows[-1][counts.NULL]:  # No nulls: treat as unseen.
                     homes[-1][counts.NULL] = start + counts.UNSEEN
             offsets.append(starts[key])
-        seen = np.concatenate(rows)
-        add_buffers(self, offsets=np.array(offsets), homes=np.concatenate(homes))
+        return cls(np.array(offsets), np.concatenate(homes), np.concatenate(rows))
+
+
+class _Ids(nn.Module):
+    """Embeds all ids with one table. Columns that share a vocabulary share its embeddings."""
+
+    offsets: torch.Tensor
+    homes: torch.Tensor
+
+    def __init__(self, encoding: Encoding, lists: list[str]) -> None:
+        super().__init__()
+        layout = IdLayout.of(encoding, lists)
+        add_buffers(self, offsets=layout.offsets, homes=layout.homes)
+        seen = layout.rows
         apart = torch.tensor(seen / (seen + _MANY_ROWS), dtype=torch.get_default_dtype())
         first = torch.randn(len(seen), _SIZE) * apart[:, None]
         self.table = nn.Embedding.from_pretrained(first, freeze=False)
@@ -273,33 +293,43 @@ class _Ids(nn.Module):
         return parts
 
 
-class _Bag(nn.Module):
-    """Embeds a text as the sum of its ids' embeddings, with TF-IDF weights of length 1.
+def word_layout(encoding: Encoding, name: str) -> tuple[np.ndarray, np.ndarray]:
+    """Return the embedding's row for each id of a text, and each row's inverse document frequency.
 
-    Only the ids that several training rows had get an embedding. The others count for nothing.
+    Only the ids that several training rows had get a row. The others share row 0, of weight 0.
     """
+    column = encoding.by_name[name]
+    rows = encoding.rows_by_id(column, encoding.list_sizes[name])
+    known = np.flatnonzero(rows >= _LEAST_TEXTS)
+    known = known[np.argsort(-rows[known], kind="stable")][: encoding.limits.max_categories]
+    homes = np.zeros(len(rows), np.int32)
+    homes[known] = np.arange(len(known)) + 1
+    weights = 1 + np.log((column.rows - column.nulls) / rows[known])
+    return homes, np.append(0.0, weights)
+
+
+def unit_length(weights: torch.Tensor) -> torch.Tensor:
+    """Scale each text's weights to length 1."""
+    # Each weight is 0 or at least 1, so the bound concerns only a text without known ids.
+    return weights / weights.square().sum(1, keepdim=True).clamp_min(1).sqrt()
+
+
+class _Bag(nn.Module):
+    """Embeds a text as the sum of its ids' embeddings, with TF-IDF weights of length 1."""
 
     homes: torch.Tensor
     weights: torch.Tensor
 
     def __init__(self, encoding: Encoding, name: str) -> None:
         super().__init__()
-        column = encoding.by_name[name]
-        rows = encoding.rows_by_id(column, encoding.list_sizes[name])
-        known = np.flatnonzero(rows >= _LEAST_TEXTS)
-        known = known[np.argsort(-rows[known], kind="stable")][: encoding.limits.max_categories]
-        homes = np.zeros(len(rows), np.int32)
-        homes[known] = np.arange(len(known)) + 1
-        weights = 1 + np.log((column.rows - column.nulls) / rows[known])
-        add_buffers(self, homes=homes, weights=np.append(0.0, weights))
-        first = torch.zeros(1 + len(known), _SIZE)
+        homes, weights = word_layout(encoding, name)
+        add_buffers(self, homes=homes, weights=weights)
+        first = torch.zeros(len(weights), _SIZE)
         self.table = nn.Embedding.from_pretrained(first, freeze=False)
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
         homes = self.homes[ids].long()
-        weights = self.weights[homes]
-        # Each weight is 0 or at least 1, so the bound concerns only a text without known ids.
-        weights = weights / weights.square().sum(1, keepdim=True).clamp_min(1).sqrt()
+        weights = unit_length(self.weights[homes])
         return (self.table(homes) * weights[..., None]).sum(1)
 
 

@@ -108,7 +108,7 @@ class _Units(nn.Module, ScaledOutput):
         super().__init__()
         if not labels:
             raise NotFittedError(
-                'TableNet needs classes, or labels that are numbers. Pass task="classification", '
+                'The model needs classes, or labels that are numbers. Pass task="classification", '
                 "or call fit with label_cols that hold numbers."
             )
         scale = Scale.of_labels(labels)

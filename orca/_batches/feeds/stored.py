@@ -317,11 +317,12 @@ class LoadedShards(Feed, data.Dataset[Any]):
     def __init__(
         self, feed: StoredFeed, rank: Rank, batching: BatchOptions, selection: Selection
     ) -> None:
-        if feed.held is None or selection.weight or feed.is_sorted or rank.preprocess_workers:
+        has_extras = selection.weight or selection.is_marked
+        if feed.held is None or has_extras or feed.is_sorted or rank.preprocess_workers:
             raise ValueError(
                 f"The config keys {sorted(batching.loader_options)} need a DataLoader, which "
-                "does not work with weight_col, group_by_length, preprocess_workers, or rows "
-                "beyond worker_memory."
+                "does not work with weight_col, group_by_length, preprocess_workers, from_table, "
+                "or rows beyond worker_memory."
             )
         self._feed = feed
         self._rank = rank

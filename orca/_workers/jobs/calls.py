@@ -15,6 +15,7 @@ from orca._batches.schema import Schema
 from orca._model.snapshot import Snapshot
 from orca._runtime.arguments import concerning
 from orca._serving.predictor import Predictor
+from orca._training.clock import Clock
 from orca._training.hooks import Hooks
 from orca._training.loop import Loop, add_profile
 from orca._training.prediction import Prediction
@@ -55,6 +56,7 @@ class Fit(Job[None, None]):
         The training rows determine the schema, which the validation rows then use too.
         """
         replica = worker.replica
+        clock = Clock(time.monotonic() + self.plan.seconds_left)
         validation = None
         feed = _open(worker, self.data, self.batching, replica.schema)
         if self.validation is not None:
@@ -64,9 +66,17 @@ class Fit(Job[None, None]):
             with concerning("validation_data"):
                 validation = _open(worker, self.validation, batching, feed.schema or replica.schema)
         resumed = self.resume.open() if self.resume else None
-        return Loop(
-            replica, feed, validation, self.plan, worker.emit, resumed, worker.is_told_to_stop
-        ).run
+        loop = Loop(
+            replica,
+            feed,
+            validation,
+            self.plan,
+            worker.emit,
+            resumed,
+            worker.is_told_to_stop,
+            clock,
+        )
+        return loop.run
 
 
 @dataclass(frozen=True)

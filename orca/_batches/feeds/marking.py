@@ -1,0 +1,113 @@
+"""Marks the training rows on which an ensemble chooses its members.
+
+They stay among the other rows, as the chosen members train on all of them in the end. All ranks
+call everything here together.
+"""
+
+import contextlib
+from collections.abc import Callable
+
+import numpy as np
+import pyarrow as pa
+
+from orca._arrow import hashing, row_hashes
+from orca._arrow.selection import MARK, Selection, names_in
+from orca._batches.feeds import identity
+from orca._batches.feeds.dataset import Dataset
+from orca._batches.feeds.timeline import Timeline, Window
+from orca._parallel.collective import Collective
+from orca.errors import DataError
+
+_SHARE = 0.15
+# A small table gives a larger share, to get nearer to this many rows. A large one gives the most.
+_FEWEST_ROWS = 30
+_GREATEST_SHARE = 0.3
+MOST_ROWS = 30_000
+# Rows with equal features stay on one side, so that a copy cannot give its label away. With this
+# many they are a segment of the table, which both sides need.
+_SEGMENT_ROWS = 8
+
+
+def mark_latest(dataset: Dataset, earlier: Window, group: Collective) -> bool:
+    """Mark the latest rows of a window. Return False instead if all its rows have one time."""
+    with contextlib.closing(Timeline(dataset, earlier.axis.name, group)) as times:
+        rows = times.count_before(earlier.end)
+        start = times.key_at(min(int(rows * (1 - _share(rows))), rows - 1))
+        if start == times.first:  # Equal times stay on one side.
+            start = times.key_at(min(times.count_before(start + 1), rows - 1))
+        if start == times.first:
+            return False
+    _add_marks(dataset, Window(earlier.axis, start, earlier.end).takes)
+    return True
+
+
+def mark_at_random(dataset: Dataset, selection: Selection, seed: int, group: Collective) -> None:
+    """Mark rows by a hash of their content, so that partitions and workers change nothing."""
+    rows = group.combine(dataset.rows, sum)
+    keys = hashing.mix(_keys(dataset, selection, group) ^ np.uint64(seed))
+    marks = keys < np.uint64(_share(rows) * 2.0**64)
+    if group.combine(int(marks.sum()), sum) in (0, rows):
+        units = "rows" if selection.group is None else f"values of {selection.group!r}"
+        raise DataError(
+            "The ensemble holds some rows out to choose its members, and these "
+            f"{rows:,} rows have too few distinct {units} for that. Pass more, or train TableNet."
+        )
+    done = 0
+
+    def next_marks(batch: pa.RecordBatch) -> np.ndarray:
+        nonlocal done
+        done += batch.num_rows
+        return marks[done - batch.num_rows : done]
+
+    _add_marks(dataset, next_marks)
+
+
+def _share(rows: int) -> float:
+    share = min(max(_SHARE, _FEWEST_ROWS / rows), _GREATEST_SHARE)
+    return min(share, MOST_ROWS / rows)
+
+
+def _add_marks(dataset: Dataset, marks_of: Callable[[pa.RecordBatch], np.ndarray]) -> None:
+    def with_marks(batch: pa.RecordBatch) -> pa.RecordBatch:
+        columns = [*batch.columns, pa.array(marks_of(batch))]
+        return pa.record_batch(columns, [*batch.schema.names, MARK], metadata=batch.schema.metadata)
+
+    dataset.change(with_marks)
+
+
+def _keys(dataset: Dataset, selection: Selection, group: Collective) -> np.ndarray:
+    """Return a number for each row, which is equal for rows that must stay together."""
+    labels = names_in(selection.labels)
+    pieces = [np.empty((0, 2), np.uint64)]
+    for batch in identity.in_large_batches(dataset):
+        features = identity.features_and_labels(batch, selection)
+        targets = {name: features.pop(name) for name in labels}
+        if selection.group is not None:
+            features = {"group": batch.column(selection.group)}
+        both = [row_hashes.of_rows(each).detailed for each in (features, targets)]
+        pieces.append(np.column_stack(both))
+    hashes = np.concatenate(pieces)
+    if selection.group is not None:
+        return hashes[:, 0]
+
+    # Equal features meet on one rank, which counts them.
+    owners = hashes[:, 0] % np.uint64(group.size)
+    places = [np.flatnonzero(owners == rank) for rank in range(group.size)]
+    asked = group.exchange([hashes[each] for each in places])
+    bounds = np.cumsum([len(each) for each in asked])[:-1]
+    answers = group.exchange(np.split(_keys_of_all(*np.concatenate(asked).T), bounds))
+    keys = np.empty(len(hashes), np.uint64)
+    keys[np.concatenate(places)] = np.concatenate(answers)
+    return keys
+
+
+def _keys_of_all(features: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Return the hash of each row's features, or in a segment that hash and the row's number."""
+    order = np.lexsort([labels, features])
+    ordered = features[order]
+    starts = np.searchsorted(ordered, ordered)
+    sizes = np.searchsorted(ordered, ordered, "right") - starts
+    numbers = np.where(sizes >= _SEGMENT_ROWS, np.arange(len(order)) - starts, 0)
+    keys = np.empty_like(features)
+    keys[order] = ordered + numbers.astype(np.uint64)
+    return keys
