@@ -5,6 +5,7 @@ packages catboost and lightgbm.
 """
 
 import argparse
+import logging
 import tempfile
 import time
 import warnings
@@ -79,6 +80,7 @@ def main():
     parser.add_argument("--data", type=Path, help="a folder in which to keep the packages")
     arguments = parser.parse_args()
     warnings.filterwarnings("ignore", "Column ")
+    logging.getLogger("orca").setLevel(logging.WARNING)
     with tempfile.TemporaryDirectory() as scratch:
         for name in arguments.tables or (TUNING if arguments.tuning else HELD_BACK):
             table = TABLES[name](arguments.data or Path(scratch))

@@ -52,12 +52,12 @@ class Loop:
         feed: Feed,
         validation: Feed | None,
         plan: FitPlan,
+        clock: Clock,
         emit: Emit,
-        resumed: dict[str, Any] | None = None,
-        is_told_to_stop: Callable[[], bool] = bool,
-        clock: Clock | None = None,
+        resumed: dict[str, Any] | None,
+        is_told_to_stop: Callable[[], bool],
     ) -> None:
-        self._clock = clock or Clock(math.inf)
+        self._clock = clock
         self._is_told_to_stop = is_told_to_stop
         self._replica = replica
         self._feed = feed

@@ -23,12 +23,12 @@ from orca.table._net import _Units
 _SETTINGS = (
     MemberSettings(4e-3, 0, 0.15, 0.04, 0.17, 0.2, 0.2, 0.1),
     MemberSettings(6e-3, 0.017, 0.15, 0.027, 0.07, 0.4, 0, 0),
-    MemberSettings(6e-3, 0.03, 0.2, 0.015, 0.1, 0.1, 0.15, 0.03),
+    MemberSettings(6e-3, 0, 0.15, 0.035, 0.04, 0.15, 0.03, 0),
     MemberSettings(8e-3, 0, 0.7, 0.03, 0.35, 0, 0.1, 0.06),
-    MemberSettings(8e-3, 0, 0.15, 0.04, 0.03, 0, 0.03, 0),
-    MemberSettings(6e-3, 0, 0.3, 0.02, 0.1, 0.4, 0.12, 0),
+    MemberSettings(6e-3, 0.03, 0.2, 0.015, 0.1, 0.1, 0.15, 0.03),
+    MemberSettings(6e-3, 0.035, 0.15, 0.027, 0.07, 0.2, 0, 0),
+    MemberSettings(6e-3, 0, 0.3, 0.015, 0.3, 0.1, 0.35, 0.08),
     MemberSettings(6e-3, 0.017, 0.15, 0.027, 0.07, 0, 0.07, 0),
-    MemberSettings(6e-3, 0.02, 0.4, 0.02, 0.2, 0, 0, 0),
 )
 _WIDTH = 128
 _DEPTH = 2

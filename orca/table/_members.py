@@ -1,5 +1,6 @@
 """The networks of a TableEnsemble, which run side by side in batched matrix products."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -133,7 +134,7 @@ class _TableMembers(Members):
             self.gains = nn.Parameter(torch.empty(columns.embedded, count))
         inputs = [columns.width, *layer_sizes[:-1]]
         self.layers = nn.ModuleList(
-            _MemberLinear(count, *sizes) for sizes in zip(inputs[:-1], inputs[1:], strict=True)
+            _MemberLinear(count, *sizes) for sizes in itertools.pairwise(inputs)
         )
         self.head = _MemberLinear(count, inputs[-1], layer_sizes[-1])
         self.reset_parameters()
@@ -209,6 +210,6 @@ class _TableMembers(Members):
 
 
 def _dropout_mask(shape: Sequence[int], chances: torch.Tensor) -> torch.Tensor:
-    """Return each member's dropout factors. They share the random numbers, which are slow to draw."""
+    """Return each member's dropout factors. They share the random numbers, to save time."""
     kept = (1 - chances)[:, None, None]
     return (kept - torch.rand(shape, device=chances.device)).ceil_().div_(kept)

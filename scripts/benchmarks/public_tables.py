@@ -18,6 +18,7 @@ VERSIONS = {
     "pytorch_widedeep": "1.7.0",
 }
 SCHEDULE = ["sched_dep_time", "sched_arr_time", "carrier", "flight", "tailnum", "origin", "dest"]
+VOTE_SHARES = "r1 r2 r3 r4 r5 r6 r7 r8 r9 r10"
 
 
 def file_of(folder, package, ending):
@@ -95,9 +96,7 @@ HELD_BACK = {
     "computers": from_r("Ecdat/Computers", "price", float),
     "deliveries": from_r("modeldata/deliveries", "time_to_delivery", float),
     "visits": from_r("Ecdat/DoctorContacts", "mdu", float),
-    "films": from_r(
-        "ggplot2movies/movies", "rating", float, "title r1 r2 r3 r4 r5 r6 r7 r8 r9 r10"
-    ),
+    "films": from_r("ggplot2movies/movies", "rating", float, "title " + VOTE_SHARES),
     "lectures": lambda folder: from_r("lme4/InstEval", "y", float)(folder).astype(
         {"s": str, "d": str, "dept": str}
     ),

@@ -71,10 +71,10 @@ class Fit(Job[None, None]):
             feed,
             validation,
             self.plan,
+            clock,
             worker.emit,
             resumed,
             worker.is_told_to_stop,
-            clock,
         )
         return loop.run
 
