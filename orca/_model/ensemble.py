@@ -48,6 +48,10 @@ class Members(nn.Module):
         """Draw new initial weights."""
         raise NotImplementedError
 
+    def set_output_bias(self, scores: torch.Tensor) -> None:
+        """Have all members begin with these scores for every row."""
+        raise NotImplementedError
+
     def parameters_by_role(self) -> dict[str, list[nn.Parameter]]:
         """Return the parameters under the roles that ``MemberOptimizer`` knows."""
         raise NotImplementedError

@@ -21,10 +21,13 @@ _BATCH_ROWS = 512
 _MOST_SCORES = 1 << 24
 
 
-def weights_of(extras: BatchExtras) -> torch.Tensor:
-    """Return the weights of a batch's rows, which are 1 without ``weight_col``."""
+def weights_and_marks(extras: BatchExtras | None) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the weights of a batch's rows, which are 1 without ``weight_col``, and their marks."""
+    assert extras is not None
     assert extras.marks is not None
-    return torch.ones_like(extras.marks) if extras.weights is None else extras.weights
+    if extras.weights is None:
+        return torch.ones_like(extras.marks), extras.marks
+    return extras.weights, extras.marks
 
 
 class MarkedRows:
@@ -38,6 +41,7 @@ class MarkedRows:
         limit = min(2 * marking.MOST_ROWS, _MOST_SCORES // (classes * len(model.shares)))
         rows = _gathered(feed, math.ceil(limit / replica.world_size))
         self._rows = replica.upload(rows) if replica.on_gpu else rows
+        (self.count,) = replica.collective.sum_numbers([0 if rows is None else len(rows[1])])
 
     @torch.no_grad()
     def scores(self, weights: Mapping[str, torch.Tensor]) -> torch.Tensor | None:
@@ -83,10 +87,9 @@ def _gathered(feed: Feed, limit: int) -> tuple[Any, torch.Tensor] | None:
     pieces = []
     count = 0
     for batch, extras, _ in feed.batches():
-        assert extras is not None
-        assert extras.marks is not None
-        marked = extras.marks.nonzero().flatten()
-        pieces.append(_take((batch, weights_of(extras)), marked))
+        weights, marks = weights_and_marks(extras)
+        marked = marks.nonzero().flatten()
+        pieces.append(_take((batch, weights), marked))
         count += len(marked)
         if count >= limit:
             break

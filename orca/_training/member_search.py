@@ -12,20 +12,27 @@ from typing import Any
 
 import torch
 
+from orca._batches import calling
+from orca._batches.converter import BatchExtras
 from orca._batches.feeds.feed import Feed, FeedBatch
 from orca._model.ensemble import MEMBER_AXIS, Ensemble
 from orca._model.member_optimizer import MemberOptimizer
 from orca._runtime import randomness
 from orca._runtime.log import logger, warn
-from orca._training.marked_rows import MarkedRows, weights_of
+from orca._training.marked_rows import MarkedRows, weights_and_marks
 from orca._training.replica import TrainingReplica
 
 # The search ends once so many epochs and steps have not lowered the mixture's loss by this share.
 _PATIENCE_EPOCHS = 3
 _PATIENCE_STEPS = 150
-_LEAST_GAIN = 1e-3
+_LEAST_GAIN = 2.5e-3
+# On few rows a member may win by luck. So the loss of a mixture is raised by a share: this number,
+# times the sum of the squares of the members' shares, divided by the rows.
+_CONCENTRATION_COST = 20
 # A refit is left out if less than this share of its epochs is left.
 _LEAST_REFIT = 0.75
+# A class that only the marked rows have begins with this share of an average class's probability.
+_LEAST_CLASS_SHARE = 1e-4
 
 
 @dataclass
@@ -74,6 +81,7 @@ class MemberSearch:
         assert isinstance(optimizer, MemberOptimizer)
         self._replica = replica
         self._model = model
+        self._feed = feed
         self._optimizer = optimizer
         self._marked = MarkedRows(replica, model, feed)
         self._count = len(model.shares)
@@ -111,18 +119,33 @@ class MemberSearch:
             best_epochs=[0] * self._count,
         )
         model.members.take(model.kept, torch.arange(self._count, device=model.shares.device))
+        if not model.is_trained:
+            self._start_from_class_shares()
         self._optimizer.state.clear()
+
+    def _start_from_class_shares(self) -> None:
+        """Have a classifier's members begin with the constant guess, which is slow to learn."""
+        task = self._replica.recipe.task
+        if task is None or not task.classifies:
+            return
+        own = torch.zeros(len(task.classes), dtype=torch.float64)
+        for batch, extras, _ in self._feed.batches():
+            _, labels = calling.split_batch(batch)
+            weights = self._weights(extras)
+            own.index_add_(0, labels.flatten().cpu(), weights.cpu().double())
+        totals = self._replica.collective.combine(own, lambda ranks: torch.stack(ranks).sum(0))
+        mean = totals.mean().clamp_min(torch.finfo(totals.dtype).tiny)
+        self._model.members.set_output_bias((totals / mean + _LEAST_CLASS_SHARE).log())
 
     def weighted(self, item: FeedBatch) -> FeedBatch:
         """Return a batch whose marked rows have the weight 0 during the search."""
+        assert item.extras is not None
+        return item._replace(extras=item.extras._replace(weights=self._weights(item.extras)))
+
+    def _weights(self, extras: BatchExtras | None) -> torch.Tensor:
+        weights, marks = weights_and_marks(extras)
         assert self._progress is not None
-        extras = item.extras
-        assert extras is not None
-        assert extras.marks is not None
-        weights = weights_of(extras)
-        if self._progress.stage == "search":
-            weights = weights * (1 - extras.marks)
-        return item._replace(extras=extras._replace(weights=weights))
+        return weights * (1 - marks) if self._progress.stage == "search" else weights
 
     def end_epoch(self, epochs_left: int, is_whole: bool) -> None:
         """Keep the members that are due, and move to the next stage if it is time.
@@ -175,7 +198,12 @@ class MemberSearch:
         parts = torch.zeros_like(self._model.shares)
         chosen = []
         for size in range(1, self._count + 1):
-            losses = self._marked.losses(self._kept_scores, (parts + alone) / size)
+            mixtures = (parts + alone) / size
+            costs = mixtures.square().sum(1) * _CONCENTRATION_COST / self._marked.count
+            found = self._marked.losses(self._kept_scores, mixtures)
+            losses = [
+                each + abs(each) * float(cost) for each, cost in zip(found, costs, strict=True)
+            ]
             loss = min(losses)
             chosen.append(losses.index(loss))
             parts += alone[chosen[-1]]
@@ -207,12 +235,13 @@ class MemberSearch:
         model.kept.take(model.kept, members)
         model.shares.fill_(1 / self._count)
         self._kept_scores = None
-        if not progress.is_later_fit:
-            with randomness.seeded(randomness.derive(replica.seed, randomness.REFIT)):
-                model.members.reset_parameters()
-        self._optimizer.state.clear()
         progress.stage = "refit"
         progress.epochs = 0
         progress.refit_epochs = epochs
+        if not progress.is_later_fit:
+            with randomness.seeded(randomness.derive(replica.seed, randomness.REFIT)):
+                model.members.reset_parameters()
+            self._start_from_class_shares()
+        self._optimizer.state.clear()
         if replica.rank == 0:
             logger.info("The members are chosen, and train on all rows for %d epochs.", max(epochs))

@@ -23,7 +23,6 @@ _ID_DEVIATION = 0.5
 _MANY_ROWS = 300
 # Neighbouring knots of a continuous number differ less than the values of a discrete one.
 _CONTINUOUS_KNOT_GAIN = 0.3
-_WORD_GAIN = 1.0
 
 
 def knots_of(spread: Spread) -> np.ndarray:
@@ -144,7 +143,7 @@ class _MemberWords(nn.Module):
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
         homes = self.homes[ids].long()
-        weights = _WORD_GAIN * unit_length(self.weights[homes])
+        weights = unit_length(self.weights[homes])
         table = self.table.flatten(1)
         if torch.onnx.is_in_onnx_export():  # There an embedding_bag would loop over the rows.
             total = (table[homes] * weights[..., None]).sum(1)

@@ -148,6 +148,10 @@ class _TableMembers(Members):
         nn.init.zeros_(self.head.weight)
         nn.init.zeros_(self.head.bias)
 
+    @torch.no_grad()
+    def set_output_bias(self, scores: torch.Tensor) -> None:
+        self.head.bias.copy_(scores[:, None])
+
     def parameters_by_role(self) -> dict[str, list[nn.Parameter]]:
         roles = {"weight": "matrices", "bias": "biases", "knots": "knots", "gains": "gains"}
         found: dict[str, list[nn.Parameter]] = {}

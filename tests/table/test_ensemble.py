@@ -138,20 +138,27 @@ def test_weights_and_a_loss_of_ones_own_take_effect():
         np.testing.assert_allclose(scores(est, rows[:2]), 2.5, atol=0.2)
 
 
+@pytest.fixture
+def in_float64():
+    """Adam and Muon enlarge the rounding of tiny gradients, which in float32 would hide a fault."""
+    yield lambda: torch.set_default_dtype(torch.float64)
+    torch.set_default_dtype(torch.float32)
+
+
 @pytest.mark.parametrize("repeats", [False, True])
-def test_two_workers_match_one(repeats):
+def test_two_workers_match_one(repeats, in_float64):
     rows = houses(200)
     if repeats:
         rows = rows.assign(area=1.0, y=rows.y > 0).astype({"y": float})
     config = SMALL | {"dropout": 0, "lr": 0.1}
     found = []
     for workers in (1, 2):
-        encoder = TableEncoder(train_unseen=False)
-        with ensemble(workers=workers, encoder=encoder, config=config) as est:
+        options = {"encoder": TableEncoder(train_unseen=False), "initialization_hook": in_float64}
+        with ensemble(workers=workers, config=config, **options) as est:
             est.fit(rows, epochs=8, batch_size=200 // workers, label_cols="y")
             found.append(scores(est, rows))
     assert found[0].std() > 0.02 * rows.y.std()
-    np.testing.assert_allclose(*found, atol=1e-5 * rows.y.std())
+    np.testing.assert_allclose(*found, rtol=0, atol=1e-8 * rows.y.std())
 
 
 class DiesOnce(Callback):
