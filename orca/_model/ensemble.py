@@ -48,13 +48,13 @@ class Members(nn.Module):
         """Draw new initial weights."""
         raise NotImplementedError
 
-    def set_output_bias(self, scores: torch.Tensor) -> None:
-        """Have all members begin with these scores for every row."""
-        raise NotImplementedError
-
     def parameters_by_role(self) -> dict[str, list[nn.Parameter]]:
         """Return the parameters under the roles that ``MemberOptimizer`` knows."""
         raise NotImplementedError
+
+    def rate_factors(self, parameter: nn.Parameter) -> torch.Tensor | None:
+        """Return a factor on the learning rate of each part of a parameter, if they differ."""
+        return None
 
     @torch.no_grad()
     def take(self, source: "Members", members: torch.Tensor) -> None:
@@ -72,6 +72,8 @@ class Ensemble(nn.Module):
     kept: Members
     # Each kept member's share of the mixture.
     shares: torch.Tensor
+    # What is added to every member's scores: the logarithms of the classes' shares, or zeros.
+    prior: torch.Tensor
     is_trained: torch.Tensor
     # A sentence for the user, if the table's size has lowered the number of members.
     notice = ""

@@ -11,7 +11,10 @@ from orca._model.ensemble import MEMBER_AXIS, Ensemble, Members
 
 _MOMENTUM = 0.9
 _SQUARES_MOMENTUM = 0.99
-_EPSILON = 1e-9
+_EPSILON = 1e-12
+# Adam would enlarge a gradient that is only rounding to a whole step. So those that are far below
+# this share of a parameter's usual gradient stay small.
+_NOISE = 1e-3
 _WARM_UP_STEPS = 10
 # The average covers about the last fifth of the steps so far, and at most this many.
 _AVERAGED_PARTS = 5
@@ -85,13 +88,15 @@ class MemberOptimizer(torch.optim.Optimizer):
         momentum = state["exp_avg"].lerp_(gradient, 1 - _MOMENTUM)
         squares = state["exp_avg_sq"].mul_(_SQUARES_MOMENTUM)
         squares.addcmul_(gradient, gradient, value=1 - _SQUARES_MOMENTUM)
-        # The square root of 0 is slow on a CPU, and rare ids leave many.
-        direction = squares.add(_EPSILON**2).rsqrt_().mul_(momentum)
+        floor = squares.mean() * _NOISE**2 + _EPSILON**2
+        direction = squares.add(floor).rsqrt_().mul_(momentum)
         correction = math.sqrt(1 - _SQUARES_MOMENTUM**step) / (1 - _MOMENTUM**step)
         if is_matrix:
             by_muon = self._members.settings.muon_rate.nonzero().flatten()
             ahead = gradient[0, by_muon].lerp_(momentum[0, by_muon], _MOMENTUM)
             direction[0, by_muon] = _orthogonalised(ahead) / correction
+        if (factors := self._members.rate_factors(parameter)) is not None:
+            direction *= factors
 
         rates = rates * min(step / _WARM_UP_STEPS, 1)
         shape = [1] * parameter.ndim

@@ -36,7 +36,8 @@ class MarkedRows:
     def __init__(self, replica: TrainingReplica, model: Ensemble, feed: Feed) -> None:
         self._replica = replica
         self._model = model
-        classes = len(replica.recipe.task.classes) if replica.recipe.classifies else 1
+        task = replica.recipe.task
+        classes = len(task.classes) if task is not None and task.classifies else 1
         # The marks of a cut in time exceed the usual limit if the last time has many rows.
         limit = min(2 * marking.MOST_ROWS, _MOST_SCORES // (classes * len(model.shares)))
         rows = _gathered(feed, math.ceil(limit / replica.world_size))

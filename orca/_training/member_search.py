@@ -135,7 +135,7 @@ class MemberSearch:
             own.index_add_(0, labels.flatten().cpu(), weights.cpu().double())
         totals = self._replica.collective.combine(own, lambda ranks: torch.stack(ranks).sum(0))
         mean = totals.mean().clamp_min(torch.finfo(totals.dtype).tiny)
-        self._model.members.set_output_bias((totals / mean + _LEAST_CLASS_SHARE).log())
+        self._model.prior.copy_((totals / mean + _LEAST_CLASS_SHARE).log())
 
     def weighted(self, item: FeedBatch) -> FeedBatch:
         """Return a batch whose marked rows have the weight 0 during the search."""
@@ -241,7 +241,6 @@ class MemberSearch:
         if not progress.is_later_fit:
             with randomness.seeded(randomness.derive(replica.seed, randomness.REFIT)):
                 model.members.reset_parameters()
-            self._start_from_class_shares()
         self._optimizer.state.clear()
         if replica.rank == 0:
             logger.info("The members are chosen, and train on all rows for %d epochs.", max(epochs))

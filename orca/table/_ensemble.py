@@ -83,6 +83,7 @@ class TableEnsemble(Ensemble, UnboundedOutput):
         self.members = _TableMembers(columns, _settings(count, config.get("dropout")), layer_sizes)
         self.kept = copy.deepcopy(self.members).requires_grad_(False)
         self.register_buffer("shares", torch.full((count,), 1 / count))
+        self.register_buffer("prior", torch.zeros(outputs))
         self.register_buffer("is_trained", torch.tensor(False))
 
     def _member_count(self, columns: Columns, layer_sizes: list[int], asked: int | None) -> int:
@@ -119,7 +120,7 @@ class TableEnsemble(Ensemble, UnboundedOutput):
         if not self.training:
             return self.mix(self.kept(numbers, categories, others), self.shares)
         scores = self.members(numbers, categories, others)
-        return scores if self.units is None else self.units(scores)
+        return scores + self.prior if self.units is None else self.units(scores)
 
     def mix(self, scores: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
         """Return the mixture of the members' scores: of their probabilities, for classes.
@@ -135,7 +136,7 @@ class TableEnsemble(Ensemble, UnboundedOutput):
         shares = shares[:, None, None]
         if self.units is not None:
             return self.units((scores * shares).sum(0))
-        probabilities = (scores.softmax(2) * shares).sum(0)
+        probabilities = ((scores + self.prior).softmax(2) * shares).sum(0)
         return probabilities.clamp_min(torch.finfo(torch.float32).tiny).log()
 
 

@@ -19,8 +19,14 @@ _GROUP_PIECES = (2, 12, _PIECES, math.inf)
 _SLOPE_DEVIATION = 0.12
 _LINE_DEVIATION = 0.5
 _ID_DEVIATION = 0.5
-# An id with far fewer rows than this starts near 0.
-_MANY_ROWS = 300
+_KNOT_DEVIATION = 2.5
+# An id, or a discrete number's value, starts near 0 if it has far fewer rows than this.
+_MANY_ID_ROWS = 300
+_MANY_KNOT_ROWS = 3000
+# An id with fewer rows than this, and than this share of the table, learns slowly. Otherwise the
+# members would learn its rows by heart before they have found how the other columns interact.
+_RARE_ROWS = 200
+_RARE_SHARE = 1 / 200
 # Neighbouring knots of a continuous number differ less than the values of a discrete one.
 _CONTINUOUS_KNOT_GAIN = 0.3
 
@@ -48,21 +54,26 @@ class _MemberNumbers(nn.Module):
     below_median: torch.Tensor
     slope_gains: torch.Tensor
     knot_gains: torch.Tensor
+    knot_deviations: torch.Tensor
 
     def __init__(
-        self, spreads: list[Spread], positions: list[int], members: int, size: int
+        self, spreads: list[Spread], positions: list[int], rows: int, members: int, size: int
     ) -> None:
         super().__init__()
         all_knots = [knots_of(spreads[each]) for each in positions]
         count = len(positions)
         pieces = max(max(map(len, all_knots)) - 1, 1)
         starts, steepness, slope_gains, knot_gains = np.zeros((4, count, pieces))
+        deviations = np.zeros(count)
         for row, (position, knots) in enumerate(zip(positions, all_knots, strict=True)):
             used = len(knots) - 1
             starts[row, :used] = knots[:-1]
             steepness[row, :used] = 1 / np.diff(knots).clip(1e-30)
             slope_gains[row, :used] = 1 / math.sqrt(max(used, 1))
-            knot_gains[row, :used] = 1 if spreads[position].discrete else _CONTINUOUS_KNOT_GAIN
+            knot_gains[row, :used] = _CONTINUOUS_KNOT_GAIN
+            if spreads[position].discrete:
+                knot_gains[row, :used] = 1
+                deviations[row] = _KNOT_DEVIATION * rows / (rows + _MANY_KNOT_ROWS * len(knots))
         add_buffers(
             self,
             positions=np.array(positions),
@@ -71,6 +82,7 @@ class _MemberNumbers(nn.Module):
             below_median=(starts < 0)[..., None] * 1.0,
             slope_gains=slope_gains[:, None, None],
             knot_gains=knot_gains[:, None, None],
+            knot_deviations=deviations[:, None, None, None],
         )
         # A slope shifts the embeddings of all values beyond it. A knot shifts only those near it.
         self.slopes = nn.Parameter(torch.empty(count, members, size, pieces))
@@ -78,9 +90,10 @@ class _MemberNumbers(nn.Module):
         # The weights of the value itself, and of its null flag.
         self.lines = nn.Parameter(torch.empty(count, members, size, 2))
 
+    @torch.no_grad()
     def reset_parameters(self) -> None:
         nn.init.normal_(self.slopes, std=_SLOPE_DEVIATION)
-        nn.init.zeros_(self.knots)
+        self.knots.normal_().mul_(self.knot_deviations)
         nn.init.normal_(self.lines[..., 0], std=_LINE_DEVIATION)
         # If training never sees a null, a null later scores as the median.
         nn.init.zeros_(self.lines[..., 1])
@@ -101,16 +114,25 @@ class _MemberIds(nn.Module):
     offsets: torch.Tensor
     homes: torch.Tensor
     deviations: torch.Tensor
+    rate_factors: torch.Tensor
 
-    def __init__(self, layout: IdLayout, members: int, size: int) -> None:
+    def __init__(self, layout: IdLayout, rows: int, members: int, size: int) -> None:
         super().__init__()
-        deviations = _ID_DEVIATION * layout.rows / (layout.rows + _MANY_ROWS)
-        add_buffers(self, offsets=layout.offsets, homes=layout.homes, deviations=deviations)
+        seen = layout.rows[:, None, None]
+        rare_rows = min(_RARE_ROWS, _RARE_SHARE * rows)
+        add_buffers(
+            self,
+            offsets=layout.offsets,
+            homes=layout.homes,
+            deviations=_ID_DEVIATION * seen / (seen + _MANY_ID_ROWS),
+            # The ids for unseen values have no count, though many rows get them.
+            rate_factors=np.where(seen > 0, seen / (seen + rare_rows), 1.0),
+        )
         self.table = nn.Parameter(torch.empty(len(layout.rows), members, size))
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
-        self.table.normal_().mul_(self.deviations[:, None, None])
+        self.table.normal_().mul_(self.deviations)
 
     def _embedded(self, ids: torch.Tensor) -> torch.Tensor:
         return self.table.index_select(0, self.homes[ids].flatten()).unflatten(0, ids.shape)

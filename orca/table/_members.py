@@ -27,12 +27,22 @@ _SIZE = 8
 _MANY_COLUMNS = 48
 _MANY_IDS = 250_000
 _BIAS_DEVIATION = 0.1
+# The optimizer's role for each parameter's name. The other parameters are embeddings.
+_ROLES = {
+    "weight": "matrices",
+    "bias": "biases",
+    "head": "head",
+    "knots": "knots",
+    "gains": "gains",
+}
 
 
 @dataclass(frozen=True)
 class Columns:
     """An encoder's outputs, sorted by how the members read them."""
 
+    # The number of rows that the encoder was fitted on.
+    rows: int
     # The scales of ``numbers``, and then those of the places of the narrow vectors.
     spreads: list[Spread]
     narrow_vectors: list[str]
@@ -59,7 +69,7 @@ class Columns:
         lists = _input.category_lists(encoding)
         ids = IdLayout.of(encoding, lists) if encoding.categories or lists else None
         texts = {name: _input.word_layout(encoding, name) for name in encoding.texts}
-        return cls(spreads, narrow_vectors, ids, lists, texts, plain)
+        return cls(encoding.fitted[0].rows, spreads, narrow_vectors, ids, lists, texts, plain)
 
     @property
     def embedded(self) -> int:
@@ -122,10 +132,12 @@ class _TableMembers(Members):
         self._texts = list(columns.texts)
         self._plain = columns.plain
         self.numbers = nn.ModuleList(
-            _MemberNumbers(columns.spreads, positions, count, size)
+            _MemberNumbers(columns.spreads, positions, columns.rows, count, size)
             for positions in number_groups(columns.spreads)
         )
-        self.ids = None if columns.ids is None else _MemberIds(columns.ids, count, size)
+        self.ids = None
+        if columns.ids is not None:
+            self.ids = _MemberIds(columns.ids, columns.rows, count, size)
         self.words = nn.ModuleList(
             _MemberWords(*layout, count, size) for layout in columns.texts.values()
         )
@@ -136,29 +148,29 @@ class _TableMembers(Members):
         self.layers = nn.ModuleList(
             _MemberLinear(count, *sizes) for sizes in itertools.pairwise(inputs)
         )
-        self.head = _MemberLinear(count, inputs[-1], layer_sizes[-1])
+        self.head = nn.Parameter(torch.empty(1, count, layer_sizes[-1], inputs[-1]))
         self.reset_parameters()
 
+    @torch.no_grad()
     def reset_parameters(self) -> None:
         for layer in self.modules():
             if isinstance(layer, _MemberNumbers | _MemberIds | _MemberWords | _MemberLinear):
                 layer.reset_parameters()
+            if isinstance(layer, _MemberNumbers):
+                layer.knots.mul_(self.settings.knot_share[:, None, None])
         if self.gains is not None:
             nn.init.ones_(self.gains)
-        nn.init.zeros_(self.head.weight)
-        nn.init.zeros_(self.head.bias)
+        nn.init.zeros_(self.head)
 
-    @torch.no_grad()
-    def set_output_bias(self, scores: torch.Tensor) -> None:
-        self.head.bias.copy_(scores[:, None])
+    def rate_factors(self, parameter: nn.Parameter) -> torch.Tensor | None:
+        if self.ids is not None and parameter is self.ids.table:
+            return self.ids.rate_factors
+        return None
 
     def parameters_by_role(self) -> dict[str, list[nn.Parameter]]:
-        roles = {"weight": "matrices", "bias": "biases", "knots": "knots", "gains": "gains"}
         found: dict[str, list[nn.Parameter]] = {}
         for name, parameter in self.named_parameters():
-            role = roles.get(name.rpartition(".")[2], "embeddings")
-            if parameter is self.head.weight:
-                role = "head"
+            role = _ROLES.get(name.rpartition(".")[2], "embeddings")
             found.setdefault(role, []).append(parameter)
         return found
 
@@ -176,7 +188,7 @@ class _TableMembers(Members):
             hidden = layer(hidden).relu_()
             if self.training:
                 hidden = hidden * _dropout_mask(hidden.shape[1:], self.settings.dropout)
-        return self.head(hidden).mT
+        return (self.head.squeeze(0) @ hidden).mT
 
     def _embedded(
         self,

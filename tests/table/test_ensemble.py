@@ -71,7 +71,7 @@ def test_the_probabilities_are_the_members_mixture_and_evaluate_scores_them():
         assert est.evaluate(rows)["val_loss"] == pytest.approx(log_loss(rows.y, found), rel=1e-5)
         model, encoded = est.get_model(), est.encoder.transform(rows)
     numbers, categories = (torch.tensor(np.stack(encoded[n])) for n in ("numbers", "categories"))
-    by_member = model.kept(numbers, categories, {}).softmax(2).numpy()
+    by_member = (model.kept(numbers, categories, {}) + model.prior).softmax(2).numpy()
     np.testing.assert_allclose(found, np.average(by_member, 0, model.shares.numpy()), atol=1e-6)
 
 
@@ -103,7 +103,7 @@ def test_the_search_does_not_train_on_the_latest_rows_and_the_refit_does():
     def trained(table, epochs):
         with ensemble() as est:
             est.fit(table, epochs=epochs, **options)
-            return est.get_model().members.head.weight
+            return est.get_model().members.head
 
     assert torch.equal(trained(rows, 1), trained(swapped, 1))
     assert not torch.equal(trained(rows, 2), trained(swapped, 2))

@@ -17,7 +17,7 @@ INPUTS = [torch.tensor(np.stack(ENCODER.transform(ROWS)[n])) for n in ("numbers"
 def built():
     torch.manual_seed(0)
     model = TableEnsemble({"encoder": ENCODER, "classes": [0, 1], "width": 32, "dropout": 0})
-    torch.nn.init.normal_(model.members.head.weight)
+    torch.nn.init.normal_(model.members.head)
     return model
 
 
@@ -34,7 +34,8 @@ def test_a_member_without_muon_is_trained_as_by_adamw():
     settings = model.members.settings
     assert settings.muon_rate[0] == 0
     weight = model.members.layers[0].weight
-    own = torch.nn.Parameter(weight[0, 0].detach().clone())
+    first = weight[0, 0].detach().clone()
+    own = torch.nn.Parameter(first.clone())
     reference = torch.optim.AdamW([own], betas=(0.9, 0.99), weight_decay=float(settings.decay[0]))
     optimizer = member_optimizer(model, {})
     for step in range(1, 15):
@@ -43,7 +44,7 @@ def test_a_member_without_muon_is_trained_as_by_adamw():
         reference.param_groups[0]["lr"] = float(settings.rate[0]) * min(step / 10, 1)
         optimizer.step()
         reference.step()
-    torch.testing.assert_close(weight[0, 0], own)
+    assert (weight[0, 0] - own).norm() < 0.005 * (own - first).norm()
 
 
 @pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="Muon came with torch 2.9")
