@@ -81,6 +81,24 @@ def attach(shard: Any, column: pa.Array, like: pa.Array | None = None) -> Any:
 
     If the column is empty or has the null type, ``like`` supplies the type of the predictions.
     """
+    added = _added(column, like)
+    if shards.is_frame(shard):
+        return shard.assign(**{key: _cells(each, len(shard)) for key, each in added.items()})
+    if isinstance(shard, pa.RecordBatch):
+        shard = batch_to_dict(shard)
+    return {**shard, **added}
+
+
+def to_frame(column: pa.Array, index: Any) -> Any:
+    """Return a pandas frame that holds only the predictions."""
+    import pandas
+
+    cells = {key: _cells(each, len(column)) for key, each in _added(column, None).items()}
+    return pandas.DataFrame(cells, index=index, copy=False)
+
+
+def _added(column: pa.Array, like: pa.Array | None) -> dict[str, Any]:
+    """Return the arrays that predicting adds, by name."""
     if pa.types.is_null(column.type):
         column = pa.nulls(len(column), pa.float32() if like is None else like.type)
     source = column if len(column) or like is None else like[:1]
@@ -89,11 +107,7 @@ def attach(shard: Any, column: pa.Array, like: pa.Array | None = None) -> Any:
     added = dict(zip(shards.ADDED, parts, strict=False))
     if source is not column:
         added = nested.apply(lambda leaf: leaf[:0], added)
-    if shards.is_frame(shard):
-        return shard.assign(**{key: _cells(each, len(shard)) for key, each in added.items()})
-    if isinstance(shard, pa.RecordBatch):
-        shard = batch_to_dict(shard)
-    return {**shard, **added}
+    return added
 
 
 def _cells(values: Any, rows: int) -> np.ndarray:

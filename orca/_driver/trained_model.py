@@ -16,7 +16,6 @@ from orca._runtime.arguments import check_count
 from orca._runtime.placement import Placement
 from orca._serving import folder, from_mlflow, named
 from orca._serving.exported_model import ExportedModel
-from orca._serving.per_row import RowParts
 from orca._serving.predictor import Predictor
 from orca._serving.requests import ServingRequest
 from orca.errors import DataError
@@ -95,7 +94,7 @@ class TrainedModel:
             self._model.schema.features, recipe.encoding, self._model.features
         )
         self._names = predictions.names_for(predictions.KEY, recipe.classifies)
-        self._row_parts = RowParts()
+        self._predictor = Predictor(self._replica, self._request.selection, _BATCH_SIZE)
         # Tokenizers, and models that keep a state, are not safe from several threads.
         self._lock = threading.RLock()
 
@@ -152,11 +151,9 @@ class TrainedModel:
         if isinstance(rows, Mapping):
             outputs = self._outputs([rows], batch_size).items()
             return {name: predictions.to_plain(each[0].as_py()) for name, each in outputs}
-        import pandas
-
         column = self._predict(rows, batch_size)
-        index = rows.index if shards.is_frame(rows) else range(len(column))
-        return predictions.attach(pandas.DataFrame(index=index), column)
+        index = rows.index.copy() if shards.is_frame(rows) else range(len(column))
+        return predictions.to_frame(column, index)
 
     def _outputs(self, rows: Any, batch_size: int) -> dict[str, pa.Array]:
         column = self._predict(rows, batch_size)
@@ -166,9 +163,8 @@ class TrainedModel:
     def _predict(self, rows: Any, batch_size: int) -> pa.Array:
         batch = self._request.batch(rows)
         with self._lock:
-            selection = self._request.selection
-            predictor = Predictor(self._replica, selection, batch_size, row_parts=self._row_parts)
-            column = predictor.predict(batch)
+            self._predictor.restart(batch_size)
+            column = self._predictor.predict(batch)
         kind = self._model.output_type
         return pa.nulls(len(column), kind) if pa.types.is_null(column.type) else column
 

@@ -1,5 +1,6 @@
 """Converts one column of a request to its type in training, or raises an error that names it."""
 
+import contextlib
 import datetime
 import functools
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from orca.errors import DataError
 _WRONG = (pa.ArrowException, ValueError, TypeError, OverflowError)
 # For the most common Arrow types, the Python type that converts to it without further checks.
 _PLAIN = {"string": str, "double": float, "bool": bool}
+_PLAIN |= dict.fromkeys(["int8", "int16", "int32", "int64"], int)
 
 
 @dataclass(frozen=True)
@@ -38,15 +40,17 @@ class Expected:
     side_by_side: bool = False
 
     @functools.cached_property
-    def _plain(self) -> tuple[Any, ...]:
-        return (_PLAIN.get(str(self.type)), type(None))
+    def _plain(self) -> set[Any]:
+        return {_PLAIN.get(str(self.type)), type(None)}
 
     def of_cells(self, cells: list[Any]) -> pa.Array:
         """Convert a list of Python values to an Arrow column of the expected type."""
         kind = self.type
         try:
-            if kind is not None and all(type(cell) in self._plain for cell in cells):
-                return pa.array(cells, kind, from_pandas=False)
+            if kind is not None and self._plain.issuperset(map(type, cells)):
+                # An integer that does not fit is left to the checks below.
+                with contextlib.suppress(pa.ArrowInvalid, OverflowError):
+                    return pa.array(cells, kind, from_pandas=False)
             if kind is not None and values.family(kind) == "times":
                 return self._times(cells, kind)
             if kind is not None and pa.types.is_map(kind):

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from orca._arrow import arrays, nested, predictions, shards, vectors
+from orca._arrow.encoding.unseen import Unseen
 from orca._arrow.selection import Selection
 from orca._arrow.table_stats import ColumnStats, TableStats
 from orca._batches import ahead
@@ -37,12 +38,10 @@ class Predictor:
         batch_size: int,
         step: Callable[[Any], Any] | None = None,
         preprocess_workers: int = 0,
-        row_parts: per_row.RowParts | None = None,
     ) -> None:
-        """Predictors of one replica may share ``row_parts``, so that the model is probed once."""
         self.selection = selection
         self.batch_size = batch_size
-        self._row_parts = row_parts or per_row.RowParts()
+        self._row_parts = per_row.RowParts()
         self._processes = preprocess_workers
         self._batches_so_far = 0
         self._generators: list[Any] | None = None
@@ -59,6 +58,15 @@ class Predictor:
         self._seen: dict[str, ColumnStats] = {}
         # The types and shapes for which the schema is settled, whatever the values are.
         self._settled_for: object = None
+
+    def restart(self, batch_size: int) -> None:
+        """Forget the rows so far, so that the next ones are predicted as by a new Predictor."""
+        self.batch_size = batch_size
+        self._preparation.unseen = Unseen()
+        self._seen = {}
+        if self._schema.features != self._replica.schema.features:  # Those rows were bound afresh.
+            self._schema = self._replica.schema
+            self._settled_for = None
 
     def predict(self, batch: pa.RecordBatch) -> pa.Array:
         """Return one prediction a row: null where ``handle_invalid`` skips the row."""

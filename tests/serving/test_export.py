@@ -8,6 +8,7 @@ import pickle
 import shutil
 import sys
 import threading
+import warnings
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
@@ -23,7 +24,7 @@ from orca._arrow import shards
 from orca._runtime import files
 from orca._serving import onnx_file
 from orca.errors import CheckpointError, DataError
-from orca.learn.pytorch import TrainingOperator
+from orca.learn.pytorch import Estimator, TrainingOperator
 from orca.table import Categorical, Hashed, TableEncoder
 from tests.serving import models
 from tests.serving.models import assert_same
@@ -319,3 +320,28 @@ def test_float32_finds_the_categories_that_were_float64(kind, tmp_path):
     est.fit(rows, label_cols="y")
     model = orca.load_model(est.export(tmp_path))
     assert_same(model.predict(rows.astype({"c": "float32"})), as_frame(est.predict(rows)))
+
+
+@pytest.mark.parametrize("kind", ["int8", "int64"])
+def test_python_integers_are_served_if_they_fit(kind, tmp_path):
+    rows = pd.DataFrame({"id": np.array([0, 1], kind), "y": [0.0, 1.0]})
+    with estimator(model=nn.Sequential(nn.Embedding(2, 1), nn.Flatten(0))) as est:
+        est.fit(rows, feature_cols="id", label_cols="y")
+        model = orca.load_model(est.export(tmp_path / "model"))
+    assert model.predict({"id": 1})["prediction"] == model.module[0].weight[1].item()
+    for wrong in (np.iinfo(kind).max + 1, 2**70, True):
+        with pytest.raises(DataError, match="Column 'id'"):
+            model.predict({"id": wrong})
+
+
+def test_requests_do_not_add_up_to_a_warning(tmp_path):
+    rows = pd.DataFrame({"city": ["a", "b"] * 20, "y": [0.0, 1.0] * 20})
+    with Estimator.from_table("regression", backend="local") as est:
+        est.fit(rows, label_cols="y", max_steps=1)
+        model = orca.load_model(est.export(tmp_path / "model"))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        for city in ["unseen"] * 20 + [None] * 20:
+            model.predict({"city": city})
+    with pytest.warns(match="unseen"):
+        model.predict([{"city": "unseen"}] * 20)

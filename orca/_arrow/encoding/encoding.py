@@ -199,12 +199,12 @@ class Encoding:
 
     def warn(self, unseen: Unseen) -> None:
         """Warn of each column that was mostly unseen, or wholly null, unlike in training."""
-        for column in self.fitted:
-            if column.owner is not None:
-                unseen.warn_if_unseen(column.name, self.vocabularies[column.owner].rare_share)
+        for column, codec, vocabulary in self._codecs:
+            if vocabulary is not None:
+                unseen.warn_if_unseen(column.name, vocabulary.rare_share)
             if column.words is not None:
                 unseen.warn_if_cut(column.name, column.words.length)
-            if not column.codec.passes_through:
+            if not codec.passes_through:
                 unseen.warn_if_null(column.name, column.nulls / column.rows)
 
     def inspect(self, sample: pa.RecordBatch) -> None:

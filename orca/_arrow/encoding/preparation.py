@@ -1,6 +1,7 @@
 """Prepares raw rows for binding to a Schema: encodes the features and numbers the classes."""
 
 import dataclasses
+import functools
 import json
 from collections.abc import Mapping
 
@@ -50,6 +51,7 @@ class Preparation:
         self._labels = names_in(selection.labels)
         self.acts = encoding is not None or self._task is not None
         self.unseen = Unseen()
+        self._fitted_policies: dict[str, Policy] = {}
 
     def table_stats(self) -> TableStats:
         """Return a new TableStats that applies the null policies of the raw rows."""
@@ -57,6 +59,13 @@ class Preparation:
 
     def _raw_policy(self, name: str, held: pa.DataType) -> Policy:
         """Return a raw column's null policy. By default the encoder handles nulls itself."""
+        if self._encoding is None or self._encoding.codes is None:
+            return self._find_policy(name, held)
+        if name not in self._fitted_policies:  # Once fitted, it does not depend on the type.
+            self._fitted_policies[name] = self._find_policy(name, held)
+        return self._fitted_policies[name]
+
+    def _find_policy(self, name: str, held: pa.DataType) -> Policy:
         policy = policy_for(self._given, name)
         if self._is_class(name):
             return "error" if policy == "keep" else policy
@@ -94,18 +103,20 @@ class Preparation:
     def filled(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         """Return raw rows with ``handle_invalid``'s fill values in the columns to be encoded."""
         label = self.label_in(_nesting(batch))
-        columns = _by_name(batch)
-        if label and _nesting(batch) and arrays.shapes(columns[label]) == {(1,)}:
-            columns[label] = columns[label].flatten()  # The shards' y may be a column vector.
-        elif not isinstance(self._given, Mapping):
+        # The shards' y may be a column vector.
+        is_vector = label and _nesting(batch) and arrays.shapes(_by_name(batch)[label]) == {(1,)}
+        if not is_vector and not isinstance(self._given, Mapping):
             return batch
+        columns = _by_name(batch)
+        if label and is_vector:
+            columns[label] = columns[label].flatten()
         for name, array in columns.items():
             fill = policy_for(self._given, name)
             if fill not in POLICIES and (name == label or self._is_encoded(name, array.type)):
                 columns[name] = values.filled(name, array, fill)
         return _like(batch, columns)
 
-    @property
+    @functools.cached_property
     def selection(self) -> Selection:
         """The columns of the prepared rows."""
         if self._encoding is None:

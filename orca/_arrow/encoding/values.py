@@ -120,7 +120,10 @@ def by_distinct(array: pa.Array, ids: Callable[[pa.Array], np.ndarray]) -> np.nd
 
 def floats(name: str, array: pa.Array) -> np.ndarray:
     """Return a column's numbers, with NaN for null. Durations are in seconds."""
-    if (held := family(array.type)) == "text":
+    kind = array.type
+    if array.null_count < len(array) and (pa.types.is_integer(kind) or pa.types.is_floating(kind)):
+        return np.asarray(array.to_numpy(zero_copy_only=False))
+    if (held := family(kind)) == "text":
         array = text.to_numbers(name, array)
     elif held in ("durations", "times of day"):
         array = pc.divide(arrays.microseconds(array).cast(pa.float64(), safe=False), 1e6)
