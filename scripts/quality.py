@@ -5,6 +5,7 @@ packages catboost and lightgbm.
 """
 
 import argparse
+import functools
 import logging
 import tempfile
 import time
@@ -13,17 +14,18 @@ from pathlib import Path
 
 import numpy as np
 from benchmarks.boosting import default_catboost, tuned_lightgbm
-from benchmarks.public_tables import HELD_BACK, TUNING
+from benchmarks.public_tables import HELD_BACK, TUNING, reviews
 from sklearn import metrics
 
 from orca.learn.pytorch import Estimator
-from orca.table import TableEncoder, TableNet
+from orca.table import TableEncoder, TableNet, Text
 
 TABLES = TUNING | HELD_BACK
 
 
-def ensemble(features, labels, test):
-    with Estimator.from_table(task_of(labels), backend="local", seed=0) as estimator:
+def ensemble(features, labels, test, encoder=None):
+    options = {"encoder": encoder, "backend": "local", "seed": 0}
+    with Estimator.from_table(task_of(labels), **options) as estimator:
         estimator.fit(features.assign(y=labels), label_cols="y")
         return predictions(estimator, test)
 
@@ -72,24 +74,44 @@ def score(contender, train, test):
     return metrics.log_loss(test.y, found, labels=sorted(set(train.y))), seconds
 
 
+def compare(name, table, contenders):
+    train, test = split(table)
+    cells = []
+    for contender in contenders:
+        loss, seconds = score(CONTENDERS[contender], train, test)
+        cells.append(f"{contender} {loss:.5g} in {seconds:.0f} s")
+    print(f"{name}, {len(table):,} rows:", ", ".join(cells), flush=True)
+
+
+def score_reviews(table, model):
+    """Print the R² of the clothing reviews' ratings, by default or with a pretrained model."""
+    encoder = None
+    if model:
+        encoder = TableEncoder(dict.fromkeys(["Title", "Review Text"], Text(model)))
+    train, test = split(table)
+    rmse, seconds = score(functools.partial(ensemble, encoder=encoder), train, test)
+    explained = 1 - rmse**2 / test.y.var(ddof=0)
+    print(f"reviews, {len(table):,} rows: R² {explained:.3f} in {seconds:.0f} s")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="*", help=f"some of {', '.join(TABLES)}")
     parser.add_argument("--tuning", action="store_true", help="the tables that chose the defaults")
+    parser.add_argument("--reviews", action="store_true", help="a table with text instead")
+    parser.add_argument("--text-model", help="a Hugging Face model for the reviews")
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=CONTENDERS)
     parser.add_argument("--data", type=Path, help="a folder in which to keep the packages")
     arguments = parser.parse_args()
     warnings.filterwarnings("ignore", "Column ")
     logging.getLogger("orca").setLevel(logging.WARNING)
     with tempfile.TemporaryDirectory() as scratch:
+        folder = arguments.data or Path(scratch)
+        if arguments.reviews:
+            score_reviews(reviews(folder), arguments.text_model)
+            return
         for name in arguments.tables or (TUNING if arguments.tuning else HELD_BACK):
-            table = TABLES[name](arguments.data or Path(scratch))
-            train, test = split(table)
-            cells = []
-            for contender in arguments.only:
-                loss, seconds = score(CONTENDERS[contender], train, test)
-                cells.append(f"{contender} {loss:.5g} in {seconds:.0f} s")
-            print(f"{name}, {len(table):,} rows:", ", ".join(cells), flush=True)
+            compare(name, TABLES[name](folder), arguments.only)
 
 
 if __name__ == "__main__":

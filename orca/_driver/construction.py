@@ -170,6 +170,7 @@ def _with_member_optimizer(recipe: Recipe, task: str | None) -> Recipe:
         "optimizer": recipe.optimizer,
         "scheduler_creator": recipe.scheduler,
         "training_operator_cls": recipe.operator is not TrainingOperator,
+        "preprocess": recipe.preprocess,
         "dict of losses": isinstance(recipe.loss, Mapping),
     }
     for name, part in given.items():

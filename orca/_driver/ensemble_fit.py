@@ -26,7 +26,7 @@ _MOST_ROWS = 4096
 
 
 def mark_latest(group: Group, rows: Rows, cut: Cut) -> Rows:
-    """Mark the latest rows before a cut, if their times differ."""
+    """Mark the latest rows before a cut, unless their times are too coarse."""
     is_marked = group.run(MarkLatest(rows, cut.earlier))[0]
     return _marked(rows) if is_marked else rows
 
@@ -44,7 +44,7 @@ def prepare(
     assert state.split.seed is not None
     # With the split's own seed, the marked rows would be those of validation_data.
     seed = randomness.derive(state.split.seed, randomness.MARKS)
-    count = group.run(MarkAtRandom(rows, seed))[0]
+    count = group.run(MarkAtRandom(rows, seed, state.recipe.classifies))[0]
     if batching.size_given:
         return _marked(rows), batching
     step_rows = _step_rows(count)

@@ -203,8 +203,8 @@ class Estimator:
             encoder: A TableEncoder, if some column needs another kind than its default.
             time_limit: The seconds that each ``fit`` may take, with moving and encoding the rows.
             **keywords: The arguments of ``from_torch``, except the model, the optimizer, the
-                scheduler and the operator. A ``loss`` of your own must return one value a row.
-                ``TableEnsemble`` lists the keys of ``config``.
+                scheduler, the operator and ``preprocess``. A ``loss`` of your own must return one
+                value a row. ``TableEnsemble`` lists the keys of ``config``.
 
         Returns:
             The estimator, with the same methods as one from ``from_torch``.

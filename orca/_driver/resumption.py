@@ -115,7 +115,8 @@ def _load_if_built_alike(
 
 
 def _tell_if_stopped(saved: dict[str, Any], ends: Ends) -> None:
-    if saved["resume"] and saved["resume"].get("member_search"):  # It ends by itself.
+    search = (saved["resume"] or {}).get("member_search")
+    if search and search["stage"] == "done":  # An ensemble has stopped by itself.
         return
     if checkpoints.is_finished(saved, ends) and not ends.reached(
         saved["epoch"], saved["global_step"]

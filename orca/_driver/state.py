@@ -188,6 +188,10 @@ class State:
         """Take the encoding of a later fit, with the snapshot that suits its vocabularies."""
         self.recipe = dataclasses.replace(self.recipe, encoding=encoding)
         self.snapshot = snapshot
+        saved = snapshot.open()
+        drift = saved["drift"]
+        if drift and drift["sizes"]:  # These describe tensors that were built for the old encoding.
+            self.snapshot = Snapshot.of({**saved, "drift": {**drift, "sizes": {}}})
 
     @contextlib.contextmanager
     def first_fit(self) -> Iterator[None]:

@@ -40,8 +40,14 @@ class MemberOptimizer(torch.optim.Optimizer):
     def __init__(self, members: Members, rate: float) -> None:
         roles = members.parameters_by_role()
         groups = [{"params": each, "role": role} for role, each in roles.items() if each]
-        super().__init__(groups, {"lr": rate})
+        super().__init__(groups, {"lr": rate, "earlier_steps": 0})
         self._members = members
+
+    def restart(self, earlier_steps: int) -> None:
+        """Forget all gradients, and take the weights as the average over so many steps."""
+        self.state.clear()
+        for group in self.param_groups:
+            group["earlier_steps"] = earlier_steps
 
     def averages(self) -> dict[str, torch.Tensor]:
         """Return the averaged weights, by the names of the members' parameters."""
@@ -59,6 +65,7 @@ class MemberOptimizer(torch.optim.Optimizer):
             for parameter in group["params"]:
                 if parameter.grad is not None:
                     self._update(parameter, rates, decays, group["role"] == "matrices")
+                    self._average(parameter, group["earlier_steps"])
 
     def _rates_and_decays(self, role: str) -> tuple[torch.Tensor, torch.Tensor]:
         own = self._members.settings
@@ -103,7 +110,10 @@ class MemberOptimizer(torch.optim.Optimizer):
         shape[MEMBER_AXIS] = -1
         parameter.mul_((1 - rates * decays).view(shape))
         parameter.addcmul_(direction, rates.view(shape), value=-correction)
-        share = _AVERAGED_PARTS / (step + _AVERAGED_PARTS - 1)
+
+    def _average(self, parameter: nn.Parameter, earlier_steps: int) -> None:
+        state = self.state[parameter]
+        share = _AVERAGED_PARTS / (earlier_steps + state["step"] + _AVERAGED_PARTS - 1)
         state["average"].lerp_(parameter, max(share, 1 / _MOST_AVERAGED_STEPS))
 
 

@@ -92,8 +92,6 @@ class _Trial:
         old.load_state(snapshot.open())
         _expand_optimizers(state, old, new, expansions)
         state[catching_up.KEY] = catching_up.entry(state["global_step"], _added(new, expansions))
-        if state["drift"]:  # These describe the tensors that were built for the old vocabulary.
-            state["drift"]["sizes"] = {}
         grown = Snapshot.of(state)
         new.load_state(state)
         self._require_same_predictions(old, new)

@@ -75,6 +75,8 @@ class Loop:
         parts: list[Stateful] = [Entry("member_search", self._search)]
         self._snapshots = Snapshots(replica, feed, self._hooks, plan, emit, span, parts)
         self._stopped = False
+        # Whether the time limit is reached. Unlike a stopped run, such a one can be resumed.
+        self._is_late = False
         self._has_stepped = False
         self._has_updated = False
         self._steps_to_check = 1
@@ -229,7 +231,8 @@ class Loop:
 
     def _is_over(self) -> bool:
         replica = self._replica
-        return self._stopped or self._plan.ends.reached(replica.epoch, replica.global_step)
+        has_ended = self._plan.ends.reached(replica.epoch, replica.global_step)
+        return self._stopped or self._is_late or has_ended
 
     def _begin_epoch(self) -> Epoch:
         replica = self._replica
@@ -322,7 +325,7 @@ class Loop:
         left = min(ends.epoch - replica.epoch - 1, self._clock.epochs_left(replica.collective))
         if ends.step is not None:
             left = min(left, (ends.step - replica.global_step) / self._steps_an_epoch())
-        return 0 if self._stopped else int(left)
+        return 0 if self._stopped or self._is_late else int(left)
 
     def _settle_schema(self, epoch: Epoch) -> None:
         """Record the schema on the replica, completed from the first step's batch and output."""
@@ -376,8 +379,7 @@ class Loop:
         totals = replica.collective.sum_numbers([*decision, *sums])
         is_due, is_late, steps, loss, denominator = totals
 
-        if is_late:
-            self._set_stopped(True)
+        self._is_late = bool(is_late)
         self._steps_between_checks = int(steps)
         self._steps_to_check = int(steps)
         self._checked = now

@@ -2,7 +2,8 @@
 
 In the *search*, the members train without the marked rows. Each is kept as it was in its best epoch
 on those rows, and their best mixture is chosen there. In the *refit*, each part of that mixture
-gets a member that trains on all rows, for as many epochs as that part had.
+gets a member that trains on all rows: afresh and for as many epochs as that part had, or, if a
+limit has cut the search short, on from that part's weights.
 """
 
 import dataclasses
@@ -29,8 +30,10 @@ _LEAST_GAIN = 2.5e-3
 # On few rows a member may win by luck. So the loss of a mixture is raised by a share: this number,
 # times the sum of the squares of the members' shares, divided by the rows.
 _CONCENTRATION_COST = 20
-# A refit is left out if less than this share of its epochs is left.
+# Members begin afresh only if this share of their epochs is left. If they go on instead, they add
+# the second share.
 _LEAST_REFIT = 0.75
+_CONTINUED_SHARE = 1 / 3
 # A class that only the marked rows have begins with this share of an average class's probability.
 _LEAST_CLASS_SHARE = 1e-4
 
@@ -85,10 +88,9 @@ class MemberSearch:
         self._optimizer = optimizer
         self._marked = MarkedRows(replica, model, feed)
         self._count = len(model.shares)
-        self._patience = math.inf
-        if stops_itself:
-            steps = math.ceil((feed.length or 1) / replica.settings.accumulate_steps)
-            self._patience = max(_PATIENCE_EPOCHS, math.ceil(_PATIENCE_STEPS / steps))
+        self._stops_itself = stops_itself
+        self._epoch_steps = math.ceil((feed.length or 1) / replica.settings.accumulate_steps)
+        self._patience = max(_PATIENCE_EPOCHS, math.ceil(_PATIENCE_STEPS / self._epoch_steps))
         self._progress: _Progress | None = None
         # The kept members' scores for the marked rows, once they are needed.
         self._kept_scores: torch.Tensor | None = None
@@ -121,7 +123,7 @@ class MemberSearch:
         model.members.take(model.kept, torch.arange(self._count, device=model.shares.device))
         if not model.is_trained:
             self._start_from_class_shares()
-        self._optimizer.state.clear()
+        self._optimizer.restart(0)
 
     def _start_from_class_shares(self) -> None:
         """Have a classifier's members begin with the constant guess, which is slow to learn."""
@@ -132,7 +134,7 @@ class MemberSearch:
         for batch, extras, _ in self._feed.batches():
             _, labels = calling.split_batch(batch)
             weights = self._weights(extras)
-            own.index_add_(0, labels.flatten().cpu(), weights.cpu().double())
+            own.index_add_(0, labels.flatten().long().cpu(), weights.cpu().double())
         totals = self._replica.collective.combine(own, lambda ranks: torch.stack(ranks).sum(0))
         mean = totals.mean().clamp_min(torch.finfo(totals.dtype).tiny)
         self._model.prior.copy_((totals / mean + _LEAST_CLASS_SHARE).log())
@@ -214,19 +216,26 @@ class MemberSearch:
         return chosen
 
     def _plan_refit(self, progress: _Progress, chosen: list[int], epochs_left: int) -> None:
-        """Begin the refit if the search has stalled, or if the refit needs all that is left."""
-        epochs = [max(progress.best_epochs[member], 1) for member in chosen]
-        if progress.is_later_fit:  # These go on from their kept weights.
-            epochs = [math.ceil(each / 2) for each in epochs]
-        has_stalled = progress.epochs - progress.mixture_epoch >= self._patience
-        if not has_stalled and epochs_left > max(epochs):
-            return
-        if epochs_left >= _LEAST_REFIT * max(epochs):
-            self._begin_refit(progress, chosen, [min(each, epochs_left) for each in epochs])
-        elif has_stalled:
-            progress.stage = "done"
+        """Begin the refit if the search is over, or if the refit needs all that is left.
 
-    def _begin_refit(self, progress: _Progress, chosen: list[int], epochs: list[int]) -> None:
+        New members end up better than those that go on, but need as long as the search took.
+        """
+        best_epochs = [max(progress.best_epochs[member], 1) for member in chosen]
+        has_stalled = progress.epochs - progress.mixture_epoch >= self._patience
+        is_afresh = has_stalled and not progress.is_later_fit
+        is_afresh = is_afresh and epochs_left >= _LEAST_REFIT * max(best_epochs)
+        epochs = best_epochs
+        if not is_afresh:
+            epochs = [math.ceil(each * _CONTINUED_SHARE) for each in best_epochs]
+        is_over = has_stalled and self._stops_itself
+        if epochs_left and (is_over or epochs_left <= max(epochs)):
+            progress.stage = "refit"
+            progress.epochs = 0
+            progress.refit_epochs = [min(each, epochs_left) for each in epochs]
+            self._begin_refit(chosen, None if is_afresh else max(best_epochs))
+
+    def _begin_refit(self, chosen: list[int], trained_epochs: int | None) -> None:
+        """Let the chosen members go on after so many epochs, or with None begin afresh."""
         replica = self._replica
         model = self._model
         members = torch.tensor(chosen, device=model.shares.device)
@@ -235,12 +244,9 @@ class MemberSearch:
         model.kept.take(model.kept, members)
         model.shares.fill_(1 / self._count)
         self._kept_scores = None
-        progress.stage = "refit"
-        progress.epochs = 0
-        progress.refit_epochs = epochs
-        if not progress.is_later_fit:
+        if trained_epochs is None:
             with randomness.seeded(randomness.derive(replica.seed, randomness.REFIT)):
                 model.members.reset_parameters()
-        self._optimizer.state.clear()
+        self._optimizer.restart((trained_epochs or 0) * self._epoch_steps)
         if replica.rank == 0:
-            logger.info("The members are chosen, and train on all rows for %d epochs.", max(epochs))
+            logger.info("The members are chosen, and now train on all rows.")

@@ -40,6 +40,12 @@ def exported(table, folder):
     return est.export(folder)
 
 
+def exported_ensemble(table, folder):
+    est = Estimator.from_table("regression", backend="local", seed=SEED)
+    est.fit(table, label_cols="y", max_steps=2)
+    return est.export(folder)
+
+
 def scikit(frame):
     """Ordinal codes, which are its quickest way to encode a string."""
     numbers = pipeline.make_pipeline(
@@ -65,9 +71,11 @@ def one_row(name, contender):
     with tempfile.TemporaryDirectory() as folder:
         ours = orca.load_model(exported(table, f"{folder}/a"))
         larger = orca.load_model(exported(wider, f"{folder}/b"))
+        ensemble = orca.load_model(exported_ensemble(table, f"{folder}/c"))
         command = [sys.executable, "-c", FIRST, f"{folder}/a", repr(rows[0])]
         first = float(subprocess.run(command, capture_output=True, check=True).stdout)
     calls = {"scikit_ms": theirs.predict, "orca_ms": ours.predict, "larger_ms": larger.predict}
+    calls["ensemble_ms"] = ensemble.predict
     times = {key: [] for key in calls}
     for start in range(0, len(rows), 10):  # In short turns, as the machine's speed drifts.
         for key, predict in calls.items():

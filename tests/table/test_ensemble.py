@@ -1,6 +1,7 @@
 """Estimator.from_table: what it learns, when it stops, and what it refuses."""
 
 import os
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -11,6 +12,7 @@ from sklearn.metrics import log_loss, r2_score
 from torch import nn
 
 import orca
+from orca._training import marked_rows
 from orca.data import Latest
 from orca.errors import DataError, WorkerError
 from orca.learn.pytorch import Estimator
@@ -109,11 +111,64 @@ def test_the_search_does_not_train_on_the_latest_rows_and_the_refit_does():
     assert not torch.equal(trained(rows, 2), trained(swapped, 2))
 
 
-def test_rows_of_one_time_are_held_out_at_random():
-    rows = houses(200).assign(day=np.arange(200) // 100)
+@pytest.fixture
+def marked(monkeypatch):
+    """The labels of the rows on which the last fit chose its members."""
+    labels = []
+    gathered = marked_rows._gathered
+
+    def spy(*arguments):
+        batch, weights = gathered(*arguments)
+        labels[:] = batch[-1].flatten().tolist()
+        return batch, weights
+
+    monkeypatch.setattr(marked_rows, "_gathered", spy)
+    return labels
+
+
+@pytest.mark.parametrize("sizes", [(320, 0), (5, 315), (318, 2)])
+def test_rows_with_coarse_times_are_held_out_at_random(sizes, marked):
+    rows = houses(400).assign(month=np.repeat([0, 1, 2], [*sizes, 80]))
     with ensemble() as est:
-        history = est.fit(rows, epochs=2, label_cols="y", validation_data=Latest("day", 0.5))
-    assert (history[-1]["num_samples"], history[-1]["cutoff"]) == (100, 1)
+        est.fit(rows, max_steps=1, label_cols="y", validation_data=Latest("month", since=2))
+    assert len(marked) == 48
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_rare_class_and_few_groups_are_on_both_sides(seed, marked):
+    rows = houses(200, seed).assign(y=np.repeat([0, 1, 2], [196, 3, 1]))
+    with ensemble("classification") as est:
+        est.fit(rows, max_steps=1, label_cols="y")
+    assert np.bincount(marked, minlength=3).tolist() == [29, 1, 0]
+    rows["y"] = np.arange(200) // 50 * 1.0
+    with ensemble() as est:
+        est.fit(rows.assign(shop=rows.y + 4 * seed), max_steps=1, label_cols="y", group_col="shop")
+    assert len(marked) == 50 and len(set(marked)) == 1
+
+
+def test_each_further_epoch_of_a_short_fit_helps():
+    errors = []
+    for epochs in (1, 2, 3, 5):
+        with ensemble() as est:
+            est.fit(houses(300), epochs=epochs, label_cols="y")
+            errors.append(est.evaluate(houses(300, 1))["val_loss"])
+    assert errors == sorted(errors, reverse=True)
+
+
+def test_a_fit_that_ran_out_of_time_is_resumed(tmp_path):
+    options = {"epochs": 3, "label_cols": "y", "resume": True}
+    with ensemble(time_limit=1e-6, model_dir=tmp_path) as hurried:
+        assert hurried.fit(houses(100), **options)[-1]["batch_count"] == 1
+    with ensemble(model_dir=tmp_path) as resumed, ensemble() as whole:
+        resumed.fit(houses(100), **options)
+        whole.fit(houses(100), epochs=3, label_cols="y")
+        assert same_weights(resumed, whole)
+
+
+def test_a_second_fit_warns_of_nothing():
+    with ensemble() as est, warnings.catch_warnings(action="error", category=UserWarning):
+        est.fit(houses(100), epochs=1, label_cols="y")
+        assert est.fit(houses(200, 1), epochs=1)[-1]["epoch"] == 2
 
 
 def test_a_table_of_few_distinct_rows_gets_each_cells_rate():
@@ -327,6 +382,7 @@ def test_a_large_model_has_fewer_members_and_says_so(columns, encoder):
     [
         ({"optimizer": lambda model, config: None}, ValueError, "takes no optimizer"),
         ({"model": nn.Linear(1, 1)}, TypeError, "use from_torch"),
+        ({"preprocess": dict}, ValueError, "takes no preprocess"),
         ({"time_limit": -1}, ValueError, "time_limit"),
         ({"config": {"members": 0}}, ValueError, "members"),
         ({"config": {"dropout": 1}}, ValueError, "dropout"),

@@ -26,27 +26,40 @@ MOST_ROWS = 30_000
 # Rows with equal features stay on one side, so that a copy cannot give its label away. With this
 # many they are a segment of the table, which both sides need.
 _SEGMENT_ROWS = 8
+_COUNTED_KEYS = 1024
 
 
 def mark_latest(dataset: Dataset, earlier: Window, group: Collective) -> bool:
-    """Mark the latest rows of a window. Return False instead if all its rows have one time."""
+    """Mark the latest rows of a window. Return False instead if its times are too coarse."""
     with contextlib.closing(Timeline(dataset, earlier.axis.name, group)) as times:
         rows = times.count_before(earlier.end)
-        start = times.key_at(min(int(rows * (1 - _share(rows))), rows - 1))
-        if start == times.first:  # Equal times stay on one side.
+        wanted = rows * _share(rows)
+        start = times.key_at(min(int(rows - wanted), rows - 1))
+        if times.count_before(start) < rows / 2:  # Equal times stay on one side.
             start = times.key_at(min(times.count_before(start + 1), rows - 1))
-        if start == times.first:
+        if not wanted / 3 <= rows - times.count_before(start) <= rows / 2:
             return False
     _add_marks(dataset, Window(earlier.axis, start, earlier.end).takes)
     return True
 
 
-def mark_at_random(dataset: Dataset, selection: Selection, seed: int, group: Collective) -> None:
-    """Mark rows by a hash of their content, so that partitions and workers change nothing."""
+def mark_at_random(
+    dataset: Dataset, selection: Selection, seed: int, by_class: bool, group: Collective
+) -> None:
+    """Mark rows by a hash of their content, so that partitions and workers change nothing.
+
+    With ``by_class`` each class gives its share, unless the rows are in groups.
+    """
     rows = group.combine(dataset.rows, sum)
-    keys = hashing.mix(_keys(dataset, selection, group) ^ np.uint64(seed))
-    marks = keys < np.uint64(_share(rows) * 2.0**64)
-    if group.combine(int(marks.sum()), sum) in (0, rows):
+    hashes = _hashes(dataset, selection)
+    keys = hashes[:, 0]
+    strata = np.zeros_like(keys)
+    if selection.group is None:
+        keys = _with_segments_divided(hashes, group)
+        strata = hashes[:, 1] if by_class else strata
+    keys = hashing.mix(keys ^ np.uint64(seed))
+    marks = keys < _limits(keys, strata, _share(rows), group)
+    if not group.combine(int(marks.sum()), sum):
         units = "rows" if selection.group is None else f"values of {selection.group!r}"
         raise DataError(
             "The ensemble holds some rows out to choose its members, and these "
@@ -67,6 +80,33 @@ def _share(rows: int) -> float:
     return min(share, MOST_ROWS / rows)
 
 
+def _limits(keys: np.ndarray, strata: np.ndarray, share: float, group: Collective) -> np.ndarray:
+    """Return for each row the key below which it is marked.
+
+    Chance could leave a small stratum on one side. So its keys are counted, and it gives at least
+    one, and never all.
+    """
+    names, of_row, sizes = np.unique(strata, return_inverse=True, return_counts=True)
+    by_stratum = np.split(keys[np.argsort(of_row, kind="stable")], np.cumsum(sizes)[:-1])
+    own = {int(name): _smallest([each]) for name, each in zip(names, by_stratum, strict=False)}
+
+    def limits_of(ranks: list[dict[int, np.ndarray]]) -> dict[int, int]:
+        limits = {}
+        for name in set().union(*ranks):
+            found = _smallest([each[name] for each in ranks if name in each])
+            limits[name] = int(share * 2.0**64)
+            if len(found) < _COUNTED_KEYS:
+                limits[name] = int(found[min(max(round(share * len(found)), 1), len(found) - 1)])
+        return limits
+
+    limits = group.combine(own, limits_of)
+    return np.array([limits[name] for name in own], np.uint64)[of_row]
+
+
+def _smallest(keys: list[np.ndarray]) -> np.ndarray:
+    return np.unique(np.concatenate(keys))[:_COUNTED_KEYS]
+
+
 def _add_marks(dataset: Dataset, marks_of: Callable[[pa.RecordBatch], np.ndarray]) -> None:
     def with_marks(batch: pa.RecordBatch) -> pa.RecordBatch:
         columns = [*batch.columns, pa.array(marks_of(batch))]
@@ -75,8 +115,8 @@ def _add_marks(dataset: Dataset, marks_of: Callable[[pa.RecordBatch], np.ndarray
     dataset.change(with_marks)
 
 
-def _keys(dataset: Dataset, selection: Selection, group: Collective) -> np.ndarray:
-    """Return a number for each row, which is equal for rows that must stay together."""
+def _hashes(dataset: Dataset, selection: Selection) -> np.ndarray:
+    """Return two columns: a hash of each row's features or group, and one of its labels."""
     labels = names_in(selection.labels)
     pieces = [np.empty((0, 2), np.uint64)]
     for batch in identity.in_large_batches(dataset):
@@ -86,10 +126,11 @@ def _keys(dataset: Dataset, selection: Selection, group: Collective) -> np.ndarr
             features = {"group": batch.column(selection.group)}
         both = [row_hashes.of_rows(each).detailed for each in (features, targets)]
         pieces.append(np.column_stack(both))
-    hashes = np.concatenate(pieces)
-    if selection.group is not None:
-        return hashes[:, 0]
+    return np.concatenate(pieces)
 
+
+def _with_segments_divided(hashes: np.ndarray, group: Collective) -> np.ndarray:
+    """Return a number for each row, which is equal for rows that must stay together."""
     # Equal features meet on one rank, which counts them.
     owners = hashes[:, 0] % np.uint64(group.size)
     places = [np.flatnonzero(owners == rank) for rank in range(group.size)]

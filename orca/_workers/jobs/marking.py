@@ -18,7 +18,7 @@ class MarkLatest(Job[None, bool]):
     earlier: Window
 
     def run(self, worker: Worker, argument: None) -> bool:
-        """Return whether those rows had several times, and so are marked."""
+        """Return whether those rows had fine enough times, and so are marked."""
         dataset = worker.datasets[self.rows.number]
         return marking.mark_latest(dataset, self.earlier, worker.collective)
 
@@ -30,10 +30,12 @@ class MarkAtRandom(Job[None, int]):
     runs_users_code = False
     rows: Rows
     seed: int
+    by_class: bool
 
     def run(self, worker: Worker, argument: None) -> int:
         """Return the number of all training rows."""
         dataset = worker.datasets[self.rows.number]
-        if not self.rows.selection.is_marked:
-            marking.mark_at_random(dataset, self.rows.selection, self.seed, worker.collective)
+        selection = self.rows.selection
+        if not selection.is_marked:
+            marking.mark_at_random(dataset, selection, self.seed, self.by_class, worker.collective)
         return worker.collective.combine(dataset.rows, sum)
