@@ -16,6 +16,8 @@ _EPSILON = 1e-12
 # this share of a parameter's usual gradient stay small.
 _NOISE = 1e-3
 _WARM_UP_STEPS = 10
+_TINY = 1e-15
+_STEPS_BETWEEN_DROPS = 50
 # The average covers about the last fifth of the steps so far, and at most this many.
 _AVERAGED_PARTS = 5
 _MOST_AVERAGED_STEPS = 500
@@ -66,6 +68,7 @@ class MemberOptimizer(torch.optim.Optimizer):
                 if parameter.grad is not None:
                     self._update(parameter, rates, decays, group["role"] == "matrices")
                     self._average(parameter, group["earlier_steps"])
+                    self._drop_tiny_values(parameter)
 
     def _rates_and_decays(self, role: str) -> tuple[torch.Tensor, torch.Tensor]:
         own = self._members.settings
@@ -115,6 +118,14 @@ class MemberOptimizer(torch.optim.Optimizer):
         state = self.state[parameter]
         share = _AVERAGED_PARTS / (earlier_steps + state["step"] + _AVERAGED_PARTS - 1)
         state["average"].lerp_(parameter, max(share, 1 / _MOST_AVERAGED_STEPS))
+
+    def _drop_tiny_values(self, parameter: nn.Parameter) -> None:
+        """Zero what has decayed to almost nothing, as a CPU is slow on denormal numbers."""
+        state = self.state[parameter]
+        if state["step"] % _STEPS_BETWEEN_DROPS == 0:
+            for tensor in (parameter, state["exp_avg"], state["average"]):
+                tensor.masked_fill_(tensor.abs() < _TINY, 0)
+            state["exp_avg_sq"].masked_fill_(state["exp_avg_sq"] < _TINY**2, 0)
 
 
 def _orthogonalised(matrices: torch.Tensor) -> torch.Tensor:
