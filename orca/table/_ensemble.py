@@ -92,7 +92,7 @@ class TableEnsemble(Ensemble, UnboundedOutput):
         in_tables = columns.table_rows * columns.size
         fitting = int(_MOST_WEIGHTS / (dense + _TABLE_WEIGHTS_SHARE * in_tables))
         count = asked or min(max(fitting, 1), len(_SETTINGS))
-        table = f"{columns.embedded:,} columns and {columns.table_rows:,} categories and words"
+        table = f"{columns.embedded:,} column(s) and {columns.table_rows:,} categories and words"
         require_memory(
             count * (dense + in_tables) * _BYTES_A_WEIGHT,
             f"Training {count} member(s) for {table}",
