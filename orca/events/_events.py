@@ -1,0 +1,241 @@
+"""The public ``Events``: checks the arguments, and hands the work to Spark or to Arrow."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from orca._arrow import shards
+from orca._runtime.arguments import check_count
+from orca._runtime.cluster.spark_jobs import is_dataframe
+from orca.data._cache import WorkerCache
+from orca.data._local import LocalXShards
+from orca.data._xshards import XShards
+from orca.errors import DataError
+from orca.events import _columns, _local, _ticks
+
+_AGGREGATES = ("sum", "mean", "min", "max")
+
+
+class Events:
+    """A long table with a row for each event: whose it is, when it happened, and any other columns.
+
+    Spark does the work for a DataFrame, and the results are DataFrames. For a local table they are
+    pandas frames. The rows need not be sorted. Events of one entity at one time are ordered by
+    their other columns, from left to right and with nulls first.
+
+    Args:
+        data: A Spark DataFrame, XShards, a pandas frame, an Arrow table or a dict of arrays.
+        entity: The column, or the columns, that say whose event it is.
+        time: The column of dates, timestamps or numbers that says when it happened.
+
+    Raises:
+        DataError: If a column is unknown, or an entity or a time is null. Spark reads those
+            columns once to find out.
+
+    Examples:
+        >>> import pandas as pd
+        >>> from orca.events import Events
+        >>> visits = pd.DataFrame({"user": ["a", "a", "b"], "day": [1, 4, 2], "spend": [5, 7, 9]})
+        >>> events = Events(visits, "user", "day")
+        >>> rows = pd.DataFrame({"user": ["a", "b"], "today": [5, 2]})
+        >>> events.join_history(rows, "today")["history"].tolist()
+        [[{'spend': 5, 'age': 4.0}, {'spend': 7, 'age': 1.0}], []]
+    """
+
+    def __init__(self, data: Any, entity: str | Sequence[str], time: str) -> None:
+        if isinstance(entity, str) or not isinstance(entity, Sequence):
+            entity = [entity]
+        entity = list(entity)
+        _check_names("entity", *entity)
+        _check_names("time", time)
+        if not entity or len({*entity, time}) <= len(entity):
+            raise ValueError(
+                f"entity and time must name different columns, at least one each, not {entity} "
+                f"and {time!r}."
+            )
+        data = _as_table("data", data)
+        layout = _columns.Layout.of(_names(data), entity, time)
+        self._table: Any
+        if is_dataframe(data):
+            from orca.events._spark import SparkEvents
+
+            self._table = SparkEvents.checked(data, layout)
+        else:
+            self._table = _local.LocalEvents.checked(data, layout)
+
+    @property
+    def data(self) -> Any:
+        """The events, as a Spark DataFrame or a pandas frame."""
+        return self._table.data
+
+    @property
+    def entity(self) -> list[str]:
+        """The names of the entity's columns."""
+        return list(self._table.layout.entity_names)
+
+    @property
+    def time(self) -> str:
+        """The name of the time column."""
+        return str(self._table.layout.time_name)
+
+    def __repr__(self) -> str:
+        return f"Events(entity={self.entity}, time={self.time!r})"
+
+    def join_history(
+        self, rows: Any, as_of: str, *, length: int = 256, name: str = "history"
+    ) -> Any:
+        """Add to each row its entity's last events that are strictly before the row's time.
+
+        Args:
+            rows: A table with the entity's columns. It is in Spark if the events are, else local.
+            as_of: The column of ``rows`` with each row's time. A date stands for its midnight.
+            length: The most events that a row gets.
+            name: The name of the new column.
+
+        Returns:
+            ``rows`` with one more column: an array of structs, oldest first. Each has the event's
+            columns but the entity and the time, and its ``age`` at ``as_of``, in days or in a
+            numeric time's units. A pandas frame keeps its order and its index.
+
+        Examples:
+            >>> from orca.events import Events
+            >>> events = Events({"user": [7, 7, 7], "day": [1, 2, 3]}, "user", "day")
+            >>> rows = events.join_history({"user": [7], "today": [3]}, "today", length=1)
+            >>> rows["history"].tolist()
+            [[{'age': 1.0}]]
+        """
+        _check_names("as_of", as_of)
+        _check_names("name", name)
+        self._check_history(length)
+        rows = _as_table("rows", rows)
+        if is_dataframe(rows) != is_dataframe(self.data):
+            local = "the events" if is_dataframe(rows) else "rows"
+            raise TypeError(
+                "rows and the events must both be in Spark, or both be local. Pass "
+                f"{local} through spark.createDataFrame(), or the other through toPandas()."
+            )
+        names = _names(rows)
+        ids = [_columns.place_of(each, names, "rows") for each in self.entity]
+        moment = _columns.place_of(as_of, names, "rows")
+        _columns.check_free(name, names, "rows", "Drop it, or pass another name.")
+        return self._table.join_history(rows, ids, moment, int(length), name)
+
+    def examples(
+        self,
+        every: Any,
+        horizon: Any,
+        *,
+        label: str | tuple[str, str] = "any",
+        active: Any = None,
+        length: int = 256,
+    ) -> Any:
+        """Make training rows from the events alone, for each entity at regular cut-offs.
+
+        An entity has a row at each cut-off after its first event. A cut-off is left out if its
+        horizon ends after the table's last event.
+
+        Args:
+            every: The time between cut-offs: a timedelta, text such as ``"7D"``, or a number for a
+                numeric time. Cut-offs are its multiples from 0, or from Monday, 5 January 1970.
+                With whole days they are midnights in the column's zone.
+            horizon: The label comes from the events in ``[cutoff, cutoff + horizon)``.
+            label: ``"any"`` gives 1 if there is such an event and else 0, and ``"count"`` their
+                number. A pair such as ``("sum", "spend")`` gives the ``"sum"``, ``"mean"``,
+                ``"min"`` or ``"max"`` of a column as a float. Without a value, the sum is 0 and
+                the others are null.
+            active: Keep only the entities with an event in ``[cutoff - active, cutoff)``.
+            length: The most events in a history.
+
+        Returns:
+            The entity's columns, ``cutoff``, ``history`` as from ``join_history``, and ``label``.
+
+        Examples:
+            >>> from orca.events import Events
+            >>> events = Events({"user": [7, 7, 7], "day": [3, 12, 35]}, "user", "day")
+            >>> events.examples(every=10, horizon=10)[["user", "cutoff", "label"]]
+               user  cutoff  label
+            0     7      10      1
+            1     7      20      0
+        """
+        self._check_history(length)
+        for added in (_columns.CUTOFF, _columns.HISTORY, _columns.LABEL):
+            _columns.check_free(added, self.entity, "events", "Rename that column.")
+        how, column = self._label(label)
+        span = self._table.span()
+        if span is None:
+            raise DataError("There are no events to make examples from. Pass a table with rows.")
+        schedule = _ticks.Schedule.of(self._table.axis, every, horizon, active)
+        return self._table.examples(schedule, schedule.grid(*span), how, column, int(length))
+
+    def split(self, at: Any = None) -> tuple["Events", "Events"]:
+        """Return the earlier and the later events.
+
+        Args:
+            at: The time from which events are later: a date, a time, ISO text or a number. Without
+                a zone, it is read in the column's. By default each entity's last event is the
+                later one, even if that is its only event.
+
+        Examples:
+            >>> from orca.events import Events
+            >>> events = Events({"user": [7, 7, 8], "day": [1, 5, 2]}, "user", "day")
+            >>> earlier, later = events.split()
+            >>> later.data["day"].tolist()
+            [5, 2]
+        """
+        if at is None:
+            tables = self._table.split_last()
+        else:
+            tables = self._table.split_at(_ticks.first_tick_from(self._table.axis, at))
+        earlier = copy.copy(self)
+        later = copy.copy(self)
+        earlier._table, later._table = tables  # noqa: SLF001
+        return earlier, later
+
+    def _check_history(self, length: int) -> None:
+        check_count("length", length)
+        held = self._table.layout.value_names
+        _columns.check_free(_columns.AGE, held, "events", "Rename that column, or drop it.")
+
+    def _label(self, label: Any) -> tuple[str, int | None]:
+        """Return how the label is computed, and the position of its column if it has one."""
+        if isinstance(label, str) and label in ("any", "count"):
+            return label, None
+        if isinstance(label, tuple | list) and len(label) == 2 and label[0] in _AGGREGATES:
+            _check_names("label", label[1])
+            return label[0], _columns.place_of(label[1], self._table.layout.names, "events")
+        raise ValueError(
+            f'label must be "any", "count", or a pair such as ("sum", "spend") that begins with '
+            f"one of {', '.join(map(repr, _AGGREGATES))}, not {label!r}."
+        )
+
+
+def _check_names(argument: str, *names: object) -> None:
+    for name in names:
+        if not isinstance(name, str):
+            raise TypeError(f"{argument} takes the name of a column, not {name!r}.")
+
+
+def _names(table: Any) -> list[str]:
+    return list(map(str, table.columns))
+
+
+def _as_table(argument: str, data: Any) -> Any:
+    """Return the user's data as a Spark DataFrame or a pandas frame."""
+    if isinstance(data, WorkerCache):
+        data = data.data
+    if is_dataframe(data):
+        return data
+    if shards.is_on_spark(data) and data.ndim == 2:
+        return data.to_spark()
+    if isinstance(data, LocalXShards):
+        return data.concat_to_pdf()
+    if isinstance(data, XShards):
+        return data.to_spark_df()
+    if shards.is_frame(data) or isinstance(data, Mapping | pa.Table | pa.RecordBatch):
+        return _local.to_frame(data)
+    raise TypeError(
+        f"{argument} must be a Spark DataFrame, XShards, a pandas frame, an Arrow table or a dict "
+        f"of arrays, not a {type(data).__name__}. Read it with Spark, or into one of the others."
+    )

@@ -1,0 +1,223 @@
+"""Histories, examples and splits of a local table, computed with Arrow and NumPy."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from orca._arrow import arrays, shards
+from orca._arrow.encoding import values
+from orca._batches.feeds import times
+from orca.data._frames import to_series
+from orca.errors import DataError
+from orca.events import _columns, _ticks
+from orca.events._order import Ordered, joint_ranks, ranges
+
+# Histories are built in chunks of about this many events, as Arrow's offsets have 32 bits.
+_CHUNK_EVENTS = 1 << 20
+
+
+def to_frame(table: Any) -> pd.DataFrame:
+    """Return a pandas frame as it is, and an Arrow table or a dict of columns as one."""
+    if shards.is_frame(table):
+        return table
+    if isinstance(table, pa.Table | pa.RecordBatch):
+        columns = dict(enumerate(map(to_series, table.columns)))
+        return pd.DataFrame(columns).set_axis(table.schema.names, axis=1)
+    converted = {str(name): shards.to_column(str(name), table[name]) for name in table}
+    if len(set(map(len, converted.values()))) > 1:
+        raise DataError("The arrays of the dict differ in length. Give each one value a row.")
+    return to_frame(pa.table(converted))
+
+
+def _column(frame: pd.DataFrame, place: int) -> pa.Array:
+    return shards.to_column(str(frame.columns[place]), frame.iloc[:, place])
+
+
+def _check_complete(name: str, column: pa.Array, table: str) -> None:
+    _columns.check_complete(name, times.count_missing(column), table)
+
+
+def _shared_ids(name: str, in_events: pa.Array, in_rows: pa.Array) -> pa.Array:
+    """Return the events' ids followed by the rows', in one type."""
+    if not len(in_rows):
+        return in_events
+    if not len(in_events):
+        return in_rows
+    _columns.check_same_ids(name, values.family(in_events.type), values.family(in_rows.type))
+    kind = values.common_type(name, [in_events.type, in_rows.type])
+    try:
+        return pa.concat_arrays([in_events.cast(kind), in_rows.cast(kind)])
+    except pa.ArrowInvalid:
+        raise DataError(
+            f"Column {name!r} is of type {in_events.type} in the events and {in_rows.type} in the "
+            "rows, and no type holds both exactly. Cast one to the type of the other."
+        ) from None
+
+
+def _ages(as_of: np.ndarray, ticks: np.ndarray, scale: pa.DataType) -> np.ndarray:
+    if pa.types.is_floating(scale):
+        return as_of - ticks
+    elapsed = (as_of - ticks).view(np.uint64)  # It is positive, and may need all 64 bits.
+    if pa.types.is_integer(scale):
+        return elapsed.astype(np.float64)
+    if scale.unit == "us":
+        return elapsed / _ticks.MICROSECONDS_A_DAY
+    # In two parts, to round as Spark's microseconds do.
+    microseconds, rest = np.divmod(elapsed, np.uint64(1000))
+    return (microseconds + rest / 1000) / _ticks.MICROSECONDS_A_DAY
+
+
+@dataclass(frozen=True)
+class LocalEvents:
+    """An event table in this process: the user's frame, and its columns in Arrow."""
+
+    data: pd.DataFrame
+    layout: _columns.Layout
+    columns: list[pa.Array]
+
+    @classmethod
+    def checked(cls, data: pd.DataFrame, layout: _columns.Layout) -> "LocalEvents":
+        """Convert a frame, and raise for a missing entity or time."""
+        columns = [_column(data, place) for place in range(data.shape[1])]
+        columns[layout.time] = times.parsed(layout.time_name, columns[layout.time])
+        for place in (*layout.entity, layout.time):
+            _check_complete(layout.names[place], columns[place], "events")
+        return cls(data, layout, columns)
+
+    @property
+    def axis(self) -> times.Axis:
+        """The name and the type of the time column."""
+        return times.Axis(self.layout.time_name, self.columns[self.layout.time].type)
+
+    def span(self) -> tuple[_ticks.Tick, _ticks.Tick] | None:
+        """Return the first and the last tick, or None if there are no events."""
+        ticks = self._ticks_on(_ticks.scale_of(self.axis.type))
+        if not len(ticks):
+            return None
+        return ticks.min().item(), ticks.max().item()
+
+    def _ticks_on(self, scale: pa.DataType) -> np.ndarray:
+        return _ticks.to_ticks(self.axis.name, self.columns[self.layout.time], scale)
+
+    def _ordered(self) -> Ordered:
+        entities = joint_ranks([self.columns[place] for place in self.layout.entity])
+        return self._ordered_by(entities, _ticks.scale_of(self.axis.type))
+
+    def _ordered_by(self, entities: np.ndarray, scale: pa.DataType) -> Ordered:
+        held = [self.columns[place] for place in self.layout.values]
+        return Ordered(entities, self._ticks_on(scale), held)
+
+    def join_history(
+        self, rows: pd.DataFrame, ids: list[int], as_of: int, length: int, name: str
+    ) -> pd.DataFrame:
+        """Add the histories to rows, which have the entity and the time at these positions."""
+        shared = []
+        for id_name, own, theirs in zip(
+            self.layout.entity_names, self.layout.entity, ids, strict=True
+        ):
+            column = _column(rows, theirs)
+            _check_complete(id_name, column, "rows")
+            shared.append(_shared_ids(id_name, self.columns[own], column))
+        of_events, of_rows = np.split(joint_ranks(shared), [len(self.data)])
+
+        as_of_name = str(rows.columns[as_of])
+        moments = times.parsed(as_of_name, _column(rows, as_of))
+        _check_complete(as_of_name, moments, "rows")
+        scale = _ticks.common_scale(self.axis, times.Axis(as_of_name, moments.type))
+        ticks = _ticks.to_ticks(as_of_name, moments, scale)
+
+        ordered = self._ordered_by(of_events, scale)
+        joined = rows.copy()
+        joined[name] = self._histories(ordered, of_rows, ticks, scale, length)
+        return joined
+
+    def _histories(
+        self,
+        ordered: Ordered,
+        entities: np.ndarray,
+        as_of: np.ndarray,
+        scale: pa.DataType,
+        length: int,
+    ) -> pd.api.extensions.ExtensionArray:
+        stops = ordered.end_before(entities, as_of)
+        starts = np.maximum(ordered.first(entities), stops - min(length, len(self.data)))
+        sizes = stops - starts
+        chunk_of_row = np.cumsum(sizes) // _CHUNK_EVENTS
+        chunks = []
+        for part in np.split(np.arange(len(sizes)), np.flatnonzero(np.diff(chunk_of_row)) + 1):
+            positions, owners = ranges(starts[part], stops[part])
+            taken = pa.array(ordered.rows[positions])
+            fields = [self.columns[place].take(taken) for place in self.layout.values]
+            fields.append(pa.array(_ages(as_of[part][owners], ordered.ticks[positions], scale)))
+            events = pa.StructArray.from_arrays(fields, [*self.layout.value_names, _columns.AGE])
+            offsets = pa.array(np.append(0, np.cumsum(sizes[part])), pa.int32())
+            chunks.append(pa.ListArray.from_arrays(offsets, events))
+        return pd.arrays.ArrowExtensionArray(pa.chunked_array(chunks))
+
+    def examples(
+        self, schedule: _ticks.Schedule, grid: _ticks.Grid, how: str, of: int | None, length: int
+    ) -> pd.DataFrame:
+        """Return the examples, by entity and then by cut-off. ``of`` is the label's column."""
+        scale = _ticks.scale_of(schedule.axis.type)
+        ordered = self._ordered()
+        # Each event keeps its entity active at a range of cut-offs. Those of an earlier event
+        # are left out of it, so that each pair of an entity and a cut-off comes once.
+        lows = np.searchsorted(grid.cutoffs, ordered.ticks, "right")
+        highs = np.full(len(lows), len(grid.cutoffs))
+        if grid.starts is not None:
+            highs = np.searchsorted(grid.starts, ordered.ticks, "right")
+        follows = np.flatnonzero(ordered.entities[1:] == ordered.entities[:-1]) + 1
+        lows[follows] = np.maximum(lows[follows], highs[follows - 1])
+        steps, positions = ranges(lows, np.maximum(lows, highs))
+
+        entities = ordered.entities[positions]
+        cutoffs = grid.cutoffs[steps]
+        starts = ordered.end_before(entities, cutoffs)
+        stops = ordered.end_before(entities, grid.ends[steps])
+        found = self.data.iloc[ordered.rows[positions], self.layout.entity].reset_index(drop=True)
+        found[_columns.CUTOFF] = to_series(self._as_times(cutoffs, scale))
+        found[_columns.HISTORY] = self._histories(ordered, entities, cutoffs, scale, length)
+        if of is not None:
+            found[_columns.LABEL] = self._aggregate(how, of, ordered, starts, stops)
+        elif how == "count":
+            found[_columns.LABEL] = stops - starts
+        else:
+            found[_columns.LABEL] = (stops > starts).astype(np.int64)
+        return found
+
+    def _as_times(self, ticks: np.ndarray, scale: pa.DataType) -> pa.Array:
+        column = pa.array(ticks).view(scale)
+        if pa.types.is_date(self.axis.type):
+            return column.cast(pa.date32())
+        return column
+
+    def _aggregate(
+        self, how: str, of: int, ordered: Ordered, starts: np.ndarray, stops: np.ndarray
+    ) -> np.ndarray:
+        """Return the sum, mean, minimum or maximum of a column in each range of positions."""
+        _columns.check_summable(self.layout.names[of], values.family(self.columns[of].type))
+        column = self.columns[of].cast(pa.float64(), safe=False)
+        positions, owners = ranges(starts, stops)
+        numbers = pd.Series(arrays.to_dense(column, ())[ordered.rows[positions]])
+        empty = 0.0 if how == "sum" else np.nan
+        labels = numbers.groupby(owners).agg(how).reindex(range(len(starts)), fill_value=empty)
+        return np.asarray(labels)
+
+    def split_at(self, tick: _ticks.Tick) -> tuple["LocalEvents", "LocalEvents"]:
+        """Return the events before a tick, and the others."""
+        is_later = self._ticks_on(_ticks.scale_of(self.axis.type)) >= tick
+        return self._where(~is_later), self._where(is_later)
+
+    def split_last(self) -> tuple["LocalEvents", "LocalEvents"]:
+        """Return all but each entity's last event, and those last events."""
+        ordered = self._ordered()
+        is_later = np.empty(len(self.data), bool)
+        is_later[ordered.rows] = np.diff(ordered.entities, append=-1) != 0
+        return self._where(~is_later), self._where(is_later)
+
+    def _where(self, kept: np.ndarray) -> "LocalEvents":
+        columns = [column.filter(pa.array(kept)) for column in self.columns]
+        return LocalEvents(self.data.take(np.flatnonzero(kept)), self.layout, columns)

@@ -1,0 +1,336 @@
+"""Histories, examples and splits of a Spark DataFrame, computed with the DataFrame API alone.
+
+The user's columns are renamed ``c0``, ``c1`` and so on, so that Spark parses none of their names.
+The columns ``id0``, ``id1`` and so on repeat the entity, and ``tick`` is the time.
+"""
+
+import math
+from dataclasses import dataclass
+
+import pyarrow as pa
+from pyspark.sql import Column, DataFrame, Window, functions, types
+from pyspark.sql.functions import col, lit
+
+from orca._arrow.encoding import values
+from orca._batches.feeds import times
+from orca._runtime.cluster.spark_jobs import by_position
+from orca._runtime.cluster.spark_session import time_zone
+from orca.errors import DataError
+from orca.events import _columns, _ticks
+
+_EPOCH = "TIMESTAMP_NTZ '1970-01-01 00:00:00'"
+_FLOATS = (types.FloatType, types.DoubleType)
+# A clock change moves a cut-off by at most a day, which is at most one step of a grid of days.
+_SLACK = 2
+
+
+def _axis(data: DataFrame, place: int) -> times.Axis:
+    """Describe a time column by the Arrow type that it would have in a local table."""
+    field = data.schema[place]
+    kind = field.dataType
+    if isinstance(kind, types.DateType):
+        return times.Axis(field.name, pa.date32())
+    if isinstance(kind, types.TimestampNTZType):
+        return times.Axis(field.name, pa.timestamp("us"))
+    if isinstance(kind, types.TimestampType):
+        zone = values.zone_name(time_zone(data.sparkSession) or "UTC")
+        return times.Axis(field.name, pa.timestamp("us", zone))
+    if isinstance(kind, types.IntegralType) or getattr(kind, "scale", None) == 0:
+        return times.Axis(field.name, pa.int64())
+    if isinstance(kind, types.FloatType):
+        return times.Axis(field.name, pa.float32())
+    if isinstance(kind, types.FractionalType):
+        return times.Axis(field.name, pa.float64())
+    raise DataError(
+        f"The time column {field.name!r} is of type {kind.simpleString()}. It must hold dates, "
+        "timestamps or numbers: convert it, as with to_timestamp."
+    )
+
+
+def _family(kind: types.DataType) -> str:
+    if isinstance(kind, types.NumericType):
+        return "numbers"
+    if isinstance(kind, types.BooleanType):
+        return "booleans"
+    if isinstance(kind, types.StringType | types.VarcharType | types.CharType):
+        return "text"
+    return kind.simpleString()
+
+
+def _to_ticks(place: int, kind: pa.DataType, scale: pa.DataType) -> Column:
+    column = col(f"c{place}")
+    if not pa.types.is_timestamp(scale):
+        return column.cast("double" if pa.types.is_floating(scale) else "long")
+    if scale.tz:
+        return functions.unix_micros(column.cast("timestamp"))
+    if pa.types.is_date(kind):
+        return functions.unix_date(column).cast("long") * _ticks.MICROSECONDS_A_DAY
+    # A cast to timestamp would apply the session's clock changes.
+    seconds = (column - functions.expr(_EPOCH)).cast("decimal(19, 6)")
+    return (seconds * 1_000_000).cast("long")
+
+
+def _from_ticks(ticks: Column, kind: pa.DataType) -> Column:
+    if pa.types.is_date(kind):
+        return functions.date_from_unix_date((ticks / _ticks.MICROSECONDS_A_DAY).cast("int"))
+    if not pa.types.is_timestamp(kind):
+        return ticks
+    if kind.tz:
+        return functions.timestamp_micros(ticks)
+    return functions.expr(_EPOCH) + functions.expr("INTERVAL '0.000001' SECOND") * ticks
+
+
+def _elapsed(later: Column, earlier: Column, scale: pa.DataType) -> Column:
+    """Return the ticks between two times, as a double."""
+    if pa.types.is_integer(scale):  # The difference may need more than 63 bits.
+        later = later.cast("decimal(20, 0)")
+    return (later - earlier).cast("double")
+
+
+def _check_complete(data: DataFrame, places: list[int], table: str) -> None:
+    """Raise if these columns have missing values. It reads them once."""
+    counts = []
+    for place in places:
+        column = col(f"c{place}")
+        is_missing = column.isNull()
+        if isinstance(data.schema[place].dataType, _FLOATS):
+            is_missing |= functions.isnan(column) | (functions.abs(column) == math.inf)
+        counts.append(functions.count_if(is_missing))
+    found = by_position(data).agg(*counts).collect()[0]
+    for place, missing in zip(places, found, strict=True):
+        _columns.check_complete(data.columns[place], missing, table)
+
+
+def _check_exact(data: DataFrame, place: int, scale: pa.DataType) -> None:
+    """Raise if a column's integers are to be compared with floats, and would be rounded."""
+    if pa.types.is_floating(scale) and pa.types.is_integer(_axis(data, place).type):
+        if by_position(data).where(~col(f"c{place}").between(-(2**53), 2**53)).take(1):
+            raise _ticks.inexact(data.columns[place], scale)
+
+
+def _as_given(data: DataFrame) -> list[Column]:
+    """Return the columns that undo ``by_position``."""
+    return [
+        col(f"c{place}").alias(field.name, metadata=field.metadata)
+        for place, field in enumerate(data.schema)
+    ]
+
+
+@dataclass(frozen=True)
+class SparkEvents:
+    """An event table in Spark."""
+
+    data: DataFrame
+    layout: _columns.Layout
+
+    @classmethod
+    def checked(cls, data: DataFrame, layout: _columns.Layout) -> "SparkEvents":
+        """Raise for a time of another type, and for a missing entity or time."""
+        _axis(data, layout.time)
+        _check_complete(data, [*layout.entity, layout.time], "events")
+        return cls(data, layout)
+
+    @property
+    def axis(self) -> times.Axis:
+        """The name and the type of the time column."""
+        return _axis(self.data, self.layout.time)
+
+    @property
+    def _ids(self) -> list[str]:
+        return [f"id{index}" for index in range(len(self.layout.entity))]
+
+    def span(self) -> tuple[_ticks.Tick, _ticks.Tick] | None:
+        """Return the first and the last tick, or None if there are no events."""
+        events = self._events(_ticks.scale_of(self.axis.type))
+        first, last = events.agg(functions.min("tick"), functions.max("tick")).collect()[0]
+        if first is None:
+            return None
+        return first, last
+
+    def _keyed(self, data: DataFrame, ids: list[int], time: int, scale: pa.DataType) -> DataFrame:
+        keys = [col(f"c{place}").alias(name) for place, name in zip(ids, self._ids, strict=True)]
+        tick = _to_ticks(time, _axis(data, time).type, scale)
+        return by_position(data).select("*", *keys, tick.alias("tick"))
+
+    def _events(self, scale: pa.DataType) -> DataFrame:
+        return self._keyed(self.data, self.layout.entity, self.layout.time, scale)
+
+    def _order(self) -> list[Column]:
+        """Return what sorts an entity's events: the time, and then the values."""
+        order = [col("tick")]
+        for place in self.layout.values:
+            column = col(f"c{place}")
+            if isinstance(self.data.schema[place].dataType, types.MapType):
+                column = functions.map_entries(column)
+            order.append(column)
+        return order
+
+    def join_history(
+        self, rows: DataFrame, ids: list[int], as_of: int, length: int, name: str
+    ) -> DataFrame:
+        """Add the histories to rows, which have the entity and the time at these positions."""
+        for own, theirs in zip(self.layout.entity, ids, strict=True):
+            in_events = _family(self.data.schema[own].dataType)
+            in_rows = _family(rows.schema[theirs].dataType)
+            _columns.check_same_ids(self.layout.names[own], in_events, in_rows)
+        scale = _ticks.common_scale(self.axis, _axis(rows, as_of))
+        _check_complete(rows, [*ids, as_of], "rows")
+        _check_exact(rows, as_of, scale)
+        _check_exact(self.data, self.layout.time, scale)
+        joined = self._with_history(self._keyed(rows, ids, as_of, scale), scale, length)
+        return joined.select(*_as_given(rows), col("history").alias(name))
+
+    def _with_history(self, rows: DataFrame, scale: pa.DataType, length: int) -> DataFrame:
+        """Add ``history`` to rows with ids and a tick. Each meets one block of events, not all."""
+        counted = self._with_count(rows, scale)
+        counted = counted.withColumn("block", functions.floor(col("before") / length))
+        # Spark cannot estimate the size of the blocks, and might broadcast them.
+        blocks = self._blocks(scale, length).hint("merge")
+        joined = counted.join(blocks, [*self._ids, "block"], "left")
+
+        size = functions.least(col("before"), lit(length))
+        block_start = functions.greatest(col("block") - 1, lit(0)) * length
+        skipped = col("before") - size - block_start
+        latest = functions.slice("events", (skipped + 1).cast("int"), size.cast("int"))
+
+        def as_shown(event: Column) -> Column:
+            age = _elapsed(col("tick"), event["tick"], scale)
+            if pa.types.is_timestamp(scale):
+                age = age / _ticks.MICROSECONDS_A_DAY
+            held = [event[f"c{at}"].alias(self.layout.names[at]) for at in self.layout.values]
+            return functions.struct(*held, age.alias(_columns.AGE))
+
+        history = functions.coalesce(functions.transform(latest, as_shown), functions.array())
+        return joined.withColumn("history", history)
+
+    def _with_count(self, rows: DataFrame, scale: pa.DataType) -> DataFrame:
+        """Add ``before``: the number of the entity's events that are strictly before the row."""
+        events = self._events(scale).select(*self._ids, "tick", lit(1).alias("is_event"))
+        both = rows.withColumn("is_event", lit(0)).unionByName(events, allowMissingColumns=True)
+        # A row sorts before the events of its own time. The window spills to disk if it must.
+        in_order = Window.partitionBy(*self._ids).orderBy("tick", "is_event")
+        so_far = in_order.rowsBetween(Window.unboundedPreceding, Window.currentRow)
+        counted = both.withColumn("before", functions.sum("is_event").over(so_far))
+        return counted.where(col("is_event") == 0)
+
+    def _blocks(self, scale: pa.DataType, length: int) -> DataFrame:
+        """Return each entity's ordered ``events`` in overlapping blocks.
+
+        Block b has the positions from (b - 1) * length up to (b + 1) * length. So it holds the
+        whole history of a row with between b * length and (b + 1) * length events before it.
+        """
+        in_order = Window.partitionBy(*self._ids).orderBy(*self._order())
+        position = functions.row_number().over(in_order) - 1
+        numbered = self._events(scale).withColumn("position", position)
+        own = functions.floor(col("position") / length)
+        twice = numbered.withColumn("block", functions.explode(functions.array(own, own + 1)))
+        event = functions.struct("position", "tick", *(f"c{at}" for at in self.layout.values))
+        events = functions.array_sort(
+            functions.collect_list(event), lambda left, right: left["position"] - right["position"]
+        )
+        return twice.groupBy(*self._ids, "block").agg(events.alias("events"))
+
+    def examples(
+        self, schedule: _ticks.Schedule, grid: _ticks.Grid, how: str, of: int | None, length: int
+    ) -> DataFrame:
+        """Return the examples. ``of`` is the position of the label's column."""
+        scale = _ticks.scale_of(schedule.axis.type)
+        events = self._events(scale)
+        rows = self._active(events, schedule, grid)
+        rows = rows.join(self._labels(events, schedule, grid, how, of), rows.columns, "left")
+        label = col("label")
+        if how in ("any", "count", "sum"):
+            label = functions.coalesce(label, lit(0))
+        joined = self._with_history(rows.withColumnRenamed("cutoff", "tick"), scale, length)
+        names = zip(self._ids, self.layout.entity_names, strict=True)
+        return joined.select(
+            *(col(key).alias(name) for key, name in names),
+            _from_ticks(col("tick"), schedule.axis.type).alias(_columns.CUTOFF),
+            col("history").alias(_columns.HISTORY),
+            label.alias(_columns.LABEL),
+        )
+
+    def _active(self, events: DataFrame, schedule: _ticks.Schedule, grid: _ticks.Grid) -> DataFrame:
+        """Return the ids and the ``cutoff`` of each example."""
+        if schedule.active is None:
+            firsts = events.groupBy(*self._ids).agg(functions.min("tick").alias("tick"))
+            pairs = _near_cutoffs(firsts, schedule, grid, 0, None)
+            return pairs.where(col("tick") < col("cutoff")).select(*self._ids, "cutoff")
+        # An active period that has an event of a shorter period has its first or its last.
+        period = functions.floor(_since_first(schedule, grid) / (schedule.active / 2))
+        outer = functions.array(functions.min("tick"), functions.max("tick"))
+        periods = events.groupBy(*self._ids, period.alias("period")).agg(outer.alias("outer"))
+        few = periods.select(*self._ids, functions.explode("outer").alias("tick"))
+        pairs = _near_cutoffs(few, schedule, grid, 0, math.ceil(schedule.active / schedule.every))
+        recent = pairs.where((col("start") <= col("tick")) & (col("tick") < col("cutoff")))
+        return recent.select(*self._ids, "cutoff").distinct()
+
+    def _labels(
+        self,
+        events: DataFrame,
+        schedule: _ticks.Schedule,
+        grid: _ticks.Grid,
+        how: str,
+        of: int | None,
+    ) -> DataFrame:
+        """Return the ``label`` of each entity and ``cutoff`` with an event in the horizon."""
+        if of is not None:
+            _columns.check_summable(self.layout.names[of], _family(self.data.schema[of].dataType))
+            number = functions.nanvl(col(f"c{of}").cast("double"), lit(None).cast("double"))
+            label = getattr(functions, how)(number)
+        elif how == "count":
+            label = functions.count(lit(1))
+        else:
+            label = functions.max(lit(1).cast("long"))
+        back = math.ceil(schedule.horizon / schedule.every)
+        pairs = _near_cutoffs(events, schedule, grid, back, 0)
+        within = pairs.where((col("cutoff") <= col("tick")) & (col("tick") < col("end")))
+        return within.groupBy(*self._ids, "cutoff").agg(label.alias("label"))
+
+    def split_at(self, tick: _ticks.Tick) -> tuple["SparkEvents", "SparkEvents"]:
+        """Return the events before a tick, and the others."""
+        events = self._events(_ticks.scale_of(self.axis.type))
+        return self._split(events, col("tick") >= tick)
+
+    def split_last(self) -> tuple["SparkEvents", "SparkEvents"]:
+        """Return all but each entity's last event, and those last events."""
+        backwards = Window.partitionBy(*self._ids).orderBy(*(key.desc() for key in self._order()))
+        events = self._events(_ticks.scale_of(self.axis.type))
+        numbered = events.withColumn("from_end", functions.row_number().over(backwards))
+        return self._split(numbered, col("from_end") == 1)
+
+    def _split(self, events: DataFrame, is_later: Column) -> tuple["SparkEvents", "SparkEvents"]:
+        earlier = events.where(~is_later).select(*_as_given(self.data))
+        later = events.where(is_later).select(*_as_given(self.data))
+        return SparkEvents(earlier, self.layout), SparkEvents(later, self.layout)
+
+
+def _since_first(schedule: _ticks.Schedule, grid: _ticks.Grid) -> Column:
+    """Return the ticks from the first cut-off to ``tick``."""
+    first = lit(grid.cutoffs[0].item())
+    return _elapsed(col("tick"), first, _ticks.scale_of(schedule.axis.type))
+
+
+def _near_cutoffs(
+    events: DataFrame, schedule: _ticks.Schedule, grid: _ticks.Grid, back: int, ahead: int | None
+) -> DataFrame:
+    """Pair each event with the cut-offs from ``back`` steps before it to ``ahead`` after it.
+
+    With None it takes all later ones. It adds the grid's ``cutoff``, ``end`` and ``start``. A few
+    more pairs come too, which the caller filters out. A join on a range would compare all pairs.
+    """
+    last = len(grid.cutoffs) - 1
+    step = functions.floor(_since_first(schedule, grid) / schedule.every)
+    low = functions.greatest(step - back - _SLACK, lit(0))
+    high = lit(last)
+    if ahead is not None:
+        high = functions.least(step + ahead + _SLACK, high)
+    steps = functions.when(low <= high, functions.sequence(low, high))
+
+    columns = {"step": range(last + 1), "cutoff": grid.cutoffs.tolist(), "end": grid.ends.tolist()}
+    if grid.starts is not None:
+        columns["start"] = grid.starts.tolist()
+    table = events.sparkSession.createDataFrame(
+        list(zip(*columns.values(), strict=True)), list(columns)
+    )
+    return events.withColumn("step", functions.explode(steps)).join(table.hint("broadcast"), "step")

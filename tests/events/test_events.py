@@ -1,0 +1,220 @@
+"""Events gives what plain pandas gives, on local tables and on Spark."""
+
+import datetime
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyspark
+import pytest
+
+from orca.errors import DataError
+from orca.events import Events, _local
+from tests.events import reference
+from tests.events.reference import ENTITY, KINDS, ZONE
+from tests.support import ROOT, run_program
+
+
+class Local:
+    def table(self, frame):
+        return frame
+
+    def records(self, frame):
+        return pa.Table.from_pandas(frame, preserve_index=False).to_pylist()
+
+
+class OnSpark:
+    def __init__(self, spark):
+        self.spark = spark
+
+    def table(self, frame):
+        from pyspark.sql.pandas.types import from_arrow_schema
+
+        table = pa.Table.from_pandas(frame, preserve_index=False)
+        schema = from_arrow_schema(table.schema, prefer_timestamp_ntz=True)
+        if pyspark.__version__ >= "4":
+            return self.spark.createDataFrame(table, schema).repartition(3)
+        rows = [tuple(row.values()) for row in table.to_pylist()]
+        return self.spark.createDataFrame(rows, schema).repartition(3)
+
+    def records(self, df):
+        records = [row.asDict(recursive=True) for row in df.collect()]
+        for name in [name for name, kind in df.dtypes if kind == "timestamp"]:
+            for record in records:
+                record[name] = record[name].astimezone(datetime.UTC)
+        return records
+
+
+@pytest.fixture(params=["local", pytest.param("spark", marks=pytest.mark.cluster)])
+def engine(request):
+    if request.param == "local":
+        yield Local()
+        return
+    spark = request.getfixturevalue("spark")
+    spark.conf.set("spark.sql.session.timeZone", ZONE)
+    yield OnSpark(spark)
+    spark.conf.set("spark.sql.session.timeZone", "UTC")
+
+
+def histories(engine, events, rows, length):
+    described = Events(engine.table(events), ENTITY, "time")
+    joined = described.join_history(engine.table(rows), "as.of", length=length, name="a.b")
+    assert list(joined.columns) == [*rows.columns, "a.b"]
+    found = sorted(engine.records(joined), key=lambda row: row["number"])
+    past = [row.pop("a.b") for row in found]
+    assert found == Local().records(rows.sort_values("number"))
+    return past
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_histories_equal_those_of_pandas(engine, kind):
+    seed = KINDS.index(kind)
+    events, rows = reference.tables(kind, seed)
+    length = [1, 3, 4, 7, 256][seed]
+    expected = reference.histories(events, rows.sort_values("number"), length)
+    assert [] in expected
+    assert histories(engine, events, rows, length) == expected
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.long) for n in (1, 2, 3))])
+def test_neither_later_events_nor_the_order_of_rows_change_a_history(engine, seed):
+    events, rows = reference.tables(KINDS[seed], seed)
+    others, _ = reference.tables(KINDS[seed], seed + 100)
+    cutoff = events.time.sort_values().iloc[75]
+    rows["as.of"] = rows["as.of"].where(rows["as.of"] < cutoff, cutoff)
+    changed = pd.concat([events[events.time < cutoff], others[others.time >= cutoff]])
+    changed = changed.sample(frac=1, random_state=seed)
+    expected = reference.histories(events, rows.sort_values("number"), 5)
+    assert histories(engine, changed, rows, 5) == expected
+
+
+@pytest.mark.parametrize(
+    ("kind", "how", "active"),
+    [
+        ("zoned", "sum", True),
+        ("unzoned", "any", False),
+        pytest.param("date", "count", True, marks=pytest.mark.long),
+        pytest.param("large", "max", True, marks=pytest.mark.long),
+        pytest.param("float", "mean", False, marks=pytest.mark.long),
+    ],
+)
+def test_examples_equal_those_of_pandas(engine, kind, how, active):
+    events = reference.tables(kind, 5)[0][:50]
+    _, every = reference.cutoffs_of(kind)
+    made = Events(engine.table(events), ENTITY, "time").examples(
+        every,
+        "4D" if every == "2D" else 2 * every,
+        label=how if how in ("any", "count") else (how, "spend"),
+        active=every if active else None,
+        length=3,
+    )
+    found = sorted(engine.records(made), key=lambda row: [row[n] for n in (*ENTITY, "cutoff")])
+    assert len(found) > 10
+    assert found == reference.examples(events, kind, how, active, 3)
+
+
+def test_a_split_is_at_a_time_or_before_each_last_event(engine):
+    events = reference.tables("zoned", 6)[0].assign(number=range(150))
+    described = Events(engine.table(events), ENTITY, "time")
+    in_order = events.sort_values(["time", *reference.VALUES, "number"], na_position="first")
+    moment = events.time[0]
+    cases = {
+        None: in_order.groupby(ENTITY).tail(1),
+        moment.tz_localize(None).isoformat(): events[events.time >= moment],
+    }
+    for at, later in cases.items():
+        for part, expected in zip(
+            described.split(at), [events.drop(later.index), later], strict=True
+        ):
+            found = sorted(engine.records(part.data), key=lambda row: row["number"])
+            assert found == Local().records(expected.sort_index())
+
+
+def test_equal_times_are_ordered_by_nested_values(engine):
+    baskets = [None, [], [None], [1], [1, 0], [1, 0], [1, 0], [1, 2], [300]]
+    notes = [{"x": "a"}] * 4 + [None, {"x": None}, {"x": "b"}] + [{"x": "a"}] * 2
+    events = pd.DataFrame({"id": 1, "time": 0, "basket": baskets, "note": notes})
+    described = Events(engine.table(events.sample(frac=1, random_state=0)), "id", "time")
+    joined = described.join_history(engine.table(pd.DataFrame({"id": [1], "now": [1]})), "now")
+    found = engine.records(joined)[0]["history"]
+    assert [event["basket"] for event in found] == baskets
+    assert [event["note"] for event in found] == notes
+
+
+def test_a_date_is_its_midnight_in_the_zone_of_the_events(engine):
+    times = pd.to_datetime(["2026-03-01 18:00", "2026-03-02 00:00"]).tz_localize(ZONE)
+    events = Events(engine.table(pd.DataFrame({"id": 1, "time": times})), "id", "time")
+    rows = engine.table(pd.DataFrame({"id": [1], "day": [datetime.date(2026, 3, 2)]}))
+    assert engine.records(events.join_history(rows, "day"))[0]["history"] == [{"age": 0.25}]
+
+
+def test_mistakes_name_the_column_and_the_remedy(engine):
+    frame = pd.DataFrame({"id": [1, 2], "time": [1, 2**60], "item": ["a", "b"]})
+
+    def events(**changes):
+        return Events(engine.table(frame.assign(**changes)), "id", "time")
+
+    def join(**changes):
+        return good.join_history(engine.table(frame.assign(**changes)), "time")
+
+    good = events()
+    mistakes = {
+        "Did you mean 'time'": lambda: Events(good.data, "id", "tme"),
+        "'id' of the events has 1 null": lambda: events(id=["a", None]),
+        "'time' of the rows has 1 null": lambda: join(time=[1, np.inf]),
+        "name 'age'. Rename": lambda: events(age=3).examples(1, 1),
+        "pass another name": lambda: join(history=1),
+        "numbers in the events, but text in the rows": lambda: join(id="1"),
+        "holds numbers, but the rows'": lambda: join(time=datetime.date(2026, 1, 1)),
+        "cannot hold exactly": lambda: join(time=1.5),
+        "Give every as a number": lambda: good.examples("7D", 1),
+        "'item' holds text": lambda: good.examples(2**58, 1, label=("sum", "item")),
+        "Shorten every or horizon": lambda: good.examples(2**59, 2**60),
+    }
+    for message, call in mistakes.items():
+        with pytest.raises(DataError, match=message):
+            call()
+
+
+def test_rows_and_events_are_of_one_kind(spark):
+    events = Events({"id": [1], "time": [1]}, "id", "time")
+    with pytest.raises(TypeError, match=r"the events through spark\.createDataFrame"):
+        events.join_history(spark.range(1), "id")
+
+
+def test_times_with_and_without_a_zone_are_not_compared():
+    events = Events(reference.tables("zoned", 0)[0], ENTITY, "time")
+    with pytest.raises(DataError, match=r"with a zone, but .* without a zone"):
+        events.join_history(reference.tables("unzoned", 0)[1], "as.of")
+
+
+def test_a_frame_keeps_its_order_index_and_types_and_is_built_in_chunks(monkeypatch):
+    monkeypatch.setattr(_local, "_CHUNK_EVENTS", 10)
+    events, rows = reference.tables("unzoned", 7)
+    rows = rows.astype({ENTITY[0]: "category"}).sample(frac=1, random_state=0)
+    joined = Events(pa.Table.from_pandas(events), ENTITY, "time").join_history(rows, "as.of")
+    pd.testing.assert_frame_equal(joined.drop(columns="history"), rows)
+    assert joined.history.tolist() == reference.histories(events, rows, 256)
+
+
+def test_tables_without_rows_give_empty_histories():
+    events, rows = reference.tables("date", 8)
+    described = Events(events, ENTITY, "time")
+    assert len(described.join_history(rows[:0], "as.of")) == 0
+    for empty in (described.split("2000-01-01")[0], Events(events[:0], ENTITY, "time")):
+        assert empty.join_history(rows, "as.of").history.tolist() == [[]] * len(rows)
+        assert len(empty.split()[1].data) == 0
+
+
+def test_nanoseconds_count():
+    time = pd.Timestamp("2026-01-01") + pd.to_timedelta([1, 2], "ns")
+    frame = pd.DataFrame({"id": 1, "time": time})
+    joined = Events(frame, "id", "time").join_history(frame, "time")
+    assert list(map(len, joined.history)) == [0, 1]
+
+
+@pytest.mark.long
+@pytest.mark.cluster
+@pytest.mark.skipif(pyspark.__version__ < "4", reason="pyspark 3.5 ships no Connect server")
+def test_on_spark_connect(tmp_path):
+    run_program(tmp_path, ROOT / "tests/events/on_connect.py")
