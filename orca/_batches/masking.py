@@ -15,6 +15,7 @@ import torch
 
 from orca._arrow.encoding import counts
 from orca._arrow.encoding.encoding import CATEGORIES, NUMBERS, Encoding
+from orca._arrow.encoding.kinds import sequence
 from orca._arrow.encoding.kinds.base import FittedColumn
 from orca._arrow.encoding.kinds.calendar import learnt_ids
 from orca._arrow.encoding.preparation import encoded_name
@@ -139,6 +140,18 @@ class _TimeMask:
         return numbers
 
 
+@dataclass(frozen=True)
+class _EventMask:
+    """Applies a mask for rows to each event of a sequence."""
+
+    mask: Mask
+
+    def __call__(self, events: torch.Tensor, rows: torch.Tensor, seed: int) -> torch.Tensor:
+        length = events.shape[1]
+        numbers = rows[:, None] * length + torch.arange(length, device=events.device)
+        return self.mask(events.flatten(0, 1), numbers.flatten(), seed).view_as(events)
+
+
 def _scrambled(numbers: torch.Tensor) -> torch.Tensor:
     """Hash each number to one below ``_CERTAIN``, after SplitMix64. Products wrap around."""
     numbers = numbers * -0x61C8864680B583EB
@@ -183,6 +196,11 @@ def masks_for(encoding: Encoding) -> dict[str, list[Mask]]:
             masks[CATEGORIES].append(_PartsMask(column, id_columns.index(column.name)))
             flag_place = len(encoding.numeric) + place
             masks.setdefault(NUMBERS, []).append(_TimeMask(column, place, flag_place))
+    for name, fields in encoding.sequences.items():
+        of_fields = masks_for(fields)
+        for made, own_name in ((NUMBERS, name), (CATEGORIES, sequence.ids_name(name))):
+            if encoded_name(made) in of_fields:
+                masks[own_name] = [_EventMask(each) for each in of_fields[encoded_name(made)]]
     return {encoded_name(name): each for name, each in masks.items()}
 
 

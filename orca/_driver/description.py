@@ -5,6 +5,7 @@ from typing import Any
 
 from orca._arrow import shards
 from orca._arrow.encoding.encoding import CATEGORIES, NUMBERS, Encoding
+from orca._arrow.encoding.kinds.sequence import ids_name
 from orca._arrow.encoding.preparation import encoded_name
 from orca._arrow.selection import Selection
 from orca._batches.schema import Schema
@@ -36,6 +37,8 @@ def _sources(encoding: Encoding) -> dict[str, dict[str, object]]:
         CATEGORIES: ([column for column, _ in encoding.categories], "the id 0"),
         **{column.name: ([column], "the id 0") for column in encoding.others},
         **{name: ([encoding.by_name[name]], "0") for name in encoding.vectors},
+        **{name: ([encoding.by_name[name]], "0, with a flag") for name in encoding.sequences},
+        **{ids_name(name): ([encoding.by_name[name]], "the id 0") for name in encoding.sequences},
     }
     return {
         encoded_name(name): {"columns": list({column.name: 0 for column in codes}), "nulls": nulls}

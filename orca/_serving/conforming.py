@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import functools
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ import pyarrow.compute as pc
 
 from orca._arrow import arrays, casting, shards, spans, vectors
 from orca._arrow.encoding import values
+from orca._arrow.encoding.kinds import sequence
 from orca.errors import DataError
 
 _WRONG = (pa.ArrowException, ValueError, TypeError, OverflowError)
@@ -38,6 +40,8 @@ class Expected:
     parsed: bool = False
     # Whether it shares a tensor with other columns, which a row of another length would shift.
     side_by_side: bool = False
+    # For a column of events, its fields in the order of ``type``.
+    fields: tuple["Expected", ...] = ()
 
     @functools.cached_property
     def _plain(self) -> set[Any]:
@@ -45,6 +49,8 @@ class Expected:
 
     def of_cells(self, cells: list[Any]) -> pa.Array:
         """Convert a list of Python values to an Arrow column of the expected type."""
+        if self.fields:
+            return self._events_of_cells(cells)
         kind = self.type
         try:
             if kind is not None and self._plain.issuperset(map(type, cells)):
@@ -63,6 +69,52 @@ class Expected:
         cells = [[] if getattr(cell, "shape", None) == (0,) else cell for cell in cells]
         return self._converted(cells)
 
+    def _events_of_cells(self, cells: list[Any]) -> pa.Array:
+        """Convert lists of dicts, with each field converted as a column is."""
+        events: list[Any] = []
+        sizes = []
+        is_null = [_is_missing(cell) for cell in cells]
+        for cell, missing in zip(cells, is_null, strict=True):
+            if not (missing or isinstance(cell, list | tuple | np.ndarray)):
+                raise self._error(f"{cell!r:.60} is no list of dicts")
+            own = [] if missing else [event for event in cell if event is not None]
+            events += own
+            sizes.append(len(own))
+        for event in events:
+            if not isinstance(event, Mapping):
+                raise self._error(f"the event {event!r:.60} is no dict")
+        fields = []
+        for key, field in self._fields_by_key.items():
+            if any(key not in event for event in events):
+                raise _missing_field(field.name)
+            fields.append(field.of_cells([event[key] for event in events]))
+        return self._events(fields, np.array(sizes), pa.array(is_null, pa.bool_()))
+
+    def _conformed_events(self, array: pa.Array) -> pa.Array:
+        events = array.flatten()
+        found = dict(zip((each.name for each in events.type), events.flatten(), strict=True))
+        fields = []
+        for key, field in self._fields_by_key.items():
+            if key not in found:
+                raise _missing_field(field.name)
+            fields.append(field.conformed(arrays.whole(found[key])))
+        return self._events(fields, arrays.lengths(array), array.is_null(), events.is_null())
+
+    @functools.cached_property
+    def _fields_by_key(self) -> dict[str, "Expected"]:
+        return {each.name.removeprefix(f"{self.name}."): each for each in self.fields}
+
+    def _events(
+        self,
+        fields: list[pa.Array],
+        sizes: np.ndarray,
+        is_null: pa.Array | None = None,
+        is_null_event: pa.Array | None = None,
+    ) -> pa.Array:
+        events = pa.StructArray.from_arrays(fields, list(self._fields_by_key), mask=is_null_event)
+        offsets = np.append(0, np.cumsum(sizes)).astype(np.int32)
+        return pa.ListArray.from_arrays(offsets, events, mask=is_null)
+
     def of_series(self, series: Any) -> pa.Array:
         """Convert a pandas Series, or a list, to an Arrow column of the expected type."""
         if isinstance(series, list) or series.dtype == object:
@@ -77,6 +129,10 @@ class Expected:
         """Return an Arrow column with the expected type, or one that is used in the same way."""
         if self.type is None:
             return array
+        if self.fields and values.is_empty(array):
+            return array
+        if self.fields and sequence.holds_events(values.family(array.type)):
+            return self._conformed_events(array)
         try:
             array = self._as(array, self.type)
         except _WRONG as error:
@@ -167,7 +223,18 @@ class Expected:
         return local.cast(pa.timestamp("us", kind.tz))
 
     def made_up(self, rows: int, known: list[Any], random: np.random.Generator) -> pa.Array:
-        """Return synthetic values of the column's type, drawn from ``known`` if it has any."""
+        """Return synthetic values of the column's type, drawn from ``known`` if it has any.
+
+        For a column of events, ``known`` has such a list for each field.
+        """
+        if self.fields:
+            sizes = random.integers(1, 5, rows)
+            count = int(sizes.sum())
+            fields = [
+                pa.nulls(count) if each.type is None else each.made_up(count, own, random)
+                for each, own in zip(self.fields, known, strict=True)
+            ]
+            return self._events(fields, sizes)
 
         def cell(kind: pa.DataType, shape: arrays.Shape) -> Any:
             if vectors.is_ml(kind):
@@ -189,6 +256,16 @@ class Expected:
             return pa.scalar(number, integer).cast(kind).as_py()
 
         return pa.array([cell(self.type, self.shape or ()) for _ in range(rows)], self.type)
+
+
+def _is_missing(cell: Any) -> bool:
+    return cell is None or type(cell).__name__ == "NAType" or (type(cell) is float and cell != cell)
+
+
+def _missing_field(name: str) -> DataError:
+    return DataError(
+        f"An event lacks the field {name!r}. Every event needs it; give None for a missing value."
+    )
 
 
 def _require_numbers(cells: list[Any]) -> None:

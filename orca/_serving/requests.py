@@ -116,6 +116,8 @@ class ServingRequest:
 
 
 def _known(encoding: Encoding, fitted: FittedColumn) -> list[Any]:
+    if fitted.events is not None:
+        return [_known(encoding.sequences[fitted.name], each) for each in fitted.events.fields]
     if fitted.owner is not None:
         return list(encoding.vocabularies[fitted.owner].values[:100].to_pylist())
     numeric = fitted.codec.gives_number and pa.types.is_floating(fitted.type)
@@ -133,6 +135,7 @@ def _of_fitted(fitted: FittedColumn) -> Expected:
         as_float=codec.reads_text_as == "numbers" or (floats and not codec.passes_through),
         zone=codec.zone,
         parsed=codec.reads_text_as is not None,
+        fields=tuple(map(_of_fitted, fitted.events.fields)) if fitted.events else (),
     )
 
 

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
         Hashed,
         Numeric,
         Passthrough,
+        Sequence,
         Text,
         Vector,
     )
@@ -27,6 +28,7 @@ __all__ = [
     "Hashed",
     "Numeric",
     "Passthrough",
+    "Sequence",
     "TableEncoder",
     "TableEnsemble",
     "TableInput",

@@ -120,15 +120,21 @@ class TableEncoder:
         """Return the ids of a column's values.
 
         Args:
-            column: The name of a ``Categorical`` or ``CategoryList`` column.
+            column: The name of a ``Categorical`` or ``CategoryList`` column, or of such a field
+                of a ``Sequence``, as in ``"history.shop"``.
 
         Returns:
             A dict from value to id. Ids start at 2, as 0 is null and 1 is a rare or unseen value.
         """
-        owners = {code.name: code.owner for code in self._encoding.fitted if code.owner}
-        if (column := str(column)) not in owners:
-            raise ValueError(f"No column {column!r} has a vocabulary. {suggest(column, owners)}")
-        known = self._encoding.vocabularies[owners[column]].values.to_pylist()
+        found = {
+            code.name: encoding.vocabularies[code.owner]
+            for encoding in (self._encoding, *self._encoding.sequences.values())
+            for code in encoding.fitted
+            if code.owner
+        }
+        if (column := str(column)) not in found:
+            raise ValueError(f"No column {column!r} has a vocabulary. {suggest(column, found)}")
+        known = found[column].values.to_pylist()
         return {value: number for number, value in enumerate(known, counts.FIRST)}
 
     def describe(self) -> "pandas.DataFrame":
@@ -192,7 +198,11 @@ def _described(encoding: Encoding) -> Iterator[dict[str, object]]:
             found |= {"distinct": seen, "ids": size, "length": code.words.length}
         if code.embedder is not None:
             found |= {"model": code.codec.model, "length": code.embedder.width}
+        if code.events is not None:
+            found["length"] = code.events.length
         yield row | found
+        if code.events is not None:
+            yield from _described(encoding.sequences[code.name])
 
 
 def _described_places(spreads: list[Spread]) -> dict[str, object]:

@@ -89,7 +89,7 @@ class TableEnsemble(Ensemble, UnboundedOutput):
     def _member_count(self, columns: Columns, layer_sizes: list[int], asked: int | None) -> int:
         sizes = itertools.pairwise([columns.width, *layer_sizes])
         dense = columns.number_weights + sum(map(math.prod, sizes))
-        in_tables = columns.table_rows * columns.size
+        in_tables = columns.table_weights
         fitting = int(_MOST_WEIGHTS / (dense + _TABLE_WEIGHTS_SHARE * in_tables))
         count = asked or min(max(fitting, 1), len(_SETTINGS))
         table = f"{columns.embedded:,} column(s) and {columns.table_rows:,} categories and words"

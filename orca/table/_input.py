@@ -12,17 +12,16 @@ from orca._arrow.encoding import counts
 from orca._arrow.encoding.encoding import Encoding
 from orca._arrow.encoding.kinds.base import FittedColumn
 from orca._arrow.encoding.places import MOST_PLACES
-from orca._arrow.encoding.sizes import require_memory
 from orca._runtime.log import warn
 from orca.errors import DataError
 from orca.table._encoder import TableEncoder, encoding_of
+from orca.table._events import EventLayout, _Events
+from orca.table._id_layout import IdLayout, add_buffers
 
 # The size of each column's embedding.
 _SIZE = 8
 # A value with far more rows than this gets a random initial embedding. A rarer one starts near 0.
 _MANY_ROWS = 3000
-# Building the table takes its float32 weights twice, and a few numbers more for each id.
-_BYTES_AN_ID = 3 * _SIZE * 4
 # Adam takes steps of one size for all weights, so these factors set how fast each kind of
 # embedding learns, relative to the later layers.
 _ID_GAIN = 2.0
@@ -59,6 +58,7 @@ class TableInput(nn.Module):
     # A layer that 0.2 pickled lacks these.
     _texts: tuple[str, ...] = ()
     _scaled: tuple[str, ...] = ()
+    _sequences: tuple[str, ...] = ()
 
     def __init__(self, encoder: TableEncoder) -> None:
         """Build the embeddings.
@@ -90,6 +90,11 @@ class TableInput(nn.Module):
             layers = [_Places(column) for column in scaled]
             self.places = nn.ModuleList(layers)
             self.out_features += sum(layer.out_features for layer in layers)
+        if encoding.sequences:
+            layouts = {name: EventLayout.of(encoding, name) for name in encoding.sequences}
+            self._sequences = tuple(layouts)
+            self.events = nn.ModuleList(_Events(name, each, 1) for name, each in layouts.items())
+            self.out_features += sum(each.width for each in layouts.values())
         warn_of_unscaled(encoding)
 
     def forward(self, numbers: Any, categories: Any = None, /, **others: Any) -> torch.Tensor:
@@ -98,7 +103,7 @@ class TableInput(nn.Module):
         Args:
             numbers: The encoder's matrix of scaled numbers and null flags.
             categories: The encoder's matrix of ids.
-            **others: The id lists, the vectors and the passed-through columns, by name.
+            **others: The id lists, the vectors, the events and the passed columns, by name.
 
         Returns:
             A tensor of shape ``(rows, out_features)``.
@@ -114,6 +119,8 @@ class TableInput(nn.Module):
             parts.append(others[name].reshape(-1, width).to(numbers.dtype))
         for place, name in enumerate(self._scaled):
             parts.append(self.places[place](others[name].to(numbers.dtype)))
+        if self._sequences:
+            parts += [layer(others)[0].T for layer in self.events]
         return torch.cat(parts, 1)
 
 
@@ -163,13 +170,6 @@ def warn_of_unscaled(encoding: Encoding) -> None:
             f"the model unscaled, so it may learn poorly. {remedy}. If that is meant, name it as a "
             "Passthrough()."
         )
-
-
-def add_buffers(module: nn.Module, **arrays: np.ndarray) -> None:
-    """Register buffers that checkpoints leave out, as the encoder determines their values."""
-    for name, values in arrays.items():
-        dtype = torch.get_default_dtype() if values.dtype.kind == "f" else None
-        module.register_buffer(name, torch.tensor(values, dtype=dtype), persistent=False)
 
 
 class _Numbers(nn.Module):
@@ -231,38 +231,6 @@ class _Places(nn.Module):
             return self._gain * vector
         # Its flags are among the categories.
         return self.numbers(torch.cat([vector, torch.zeros_like(vector)], 1))
-
-
-@dataclasses.dataclass(frozen=True)
-class IdLayout:
-    """Where the ids of all columns lie in one table of embeddings."""
-
-    # What is added to the ids of each position in ``categories``, and then of each list.
-    offsets: np.ndarray
-    # For each of those sums, the table's row. And for each row, its number of training rows.
-    homes: np.ndarray
-    rows: np.ndarray
-
-    @classmethod
-    def of(cls, encoding: Encoding, lists: list[str]) -> "IdLayout":
-        """Lay out the ids of an encoding's ``categories``, and of these lists."""
-        places = [*encoding.categories, *((encoding.by_name[name], 0) for name in lists)]
-        _require_room(places)
-        # The table has a section for each vocabulary, and for each id column without one.
-        # ``starts`` has each section's offset, and ``rows`` the training rows of each of its ids.
-        starts: dict[object, int] = {}
-        rows: list[np.ndarray] = []
-        homes = []
-        offsets = []
-        for place, (column, size) in enumerate(places):
-            if (key := column.owner or place) not in starts:
-                start = starts[key] = sum(map(len, rows))
-                rows.append(encoding.rows_by_id(column, size))
-                homes.append(np.arange(len(rows[-1])) + start)
-                if column.owner and not rows[-1][counts.NULL]:  # No nulls: treat as unseen.
-                    homes[-1][counts.NULL] = start + counts.UNSEEN
-            offsets.append(starts[key])
-        return cls(np.array(offsets), np.concatenate(homes), np.concatenate(rows))
 
 
 class _Ids(nn.Module):
@@ -331,13 +299,3 @@ class _Bag(nn.Module):
         homes = self.homes[ids].long()
         weights = unit_length(self.weights[homes])
         return (self.table(homes) * weights[..., None]).sum(1)
-
-
-def _require_room(places: list[tuple[FittedColumn, int]]) -> None:
-    sizes = {column.owner or place: size for place, (column, size) in enumerate(places) if size}
-    largest, size = max(places, key=lambda place: place[1])
-    require_memory(
-        sum(sizes.values()) * _BYTES_AN_ID,
-        f"The embeddings, of which column {largest.name!r} has {size:,} as {largest.kind},",
-        "Give it fewer buckets, or lower max_categories.",
-    )

@@ -9,7 +9,8 @@ from torch.nn import functional
 
 from orca._arrow.encoding import counts
 from orca._arrow.encoding.histogram import Spread
-from orca.table._input import IdLayout, add_buffers, unit_length
+from orca.table._id_layout import IdLayout, add_buffers
+from orca.table._input import unit_length
 
 # A number with many values bends at this many of its knots.
 _PIECES = 48

@@ -13,7 +13,8 @@ from orca._arrow.encoding.encoding import Encoding
 from orca._arrow.encoding.histogram import Spread
 from orca._model.ensemble import Members, MemberSettings
 from orca.table import _input
-from orca.table._input import IdLayout
+from orca.table._events import EventLayout, _Events
+from orca.table._id_layout import IdLayout
 from orca.table._member_inputs import (
     _MemberIds,
     _MemberNumbers,
@@ -52,6 +53,7 @@ class Columns:
     texts: dict[str, tuple[np.ndarray, np.ndarray]]
     # The width of each column that goes straight to the first layer, and the factor on it.
     plain: dict[str, tuple[int, float]]
+    sequences: dict[str, EventLayout]
 
     @classmethod
     def of(cls, encoding: Encoding) -> "Columns":
@@ -69,7 +71,9 @@ class Columns:
         lists = _input.category_lists(encoding)
         ids = IdLayout.of(encoding, lists) if encoding.categories or lists else None
         texts = {name: _input.word_layout(encoding, name) for name in encoding.texts}
-        return cls(encoding.fitted[0].rows, spreads, narrow_vectors, ids, lists, texts, plain)
+        sequences = {name: EventLayout.of(encoding, name) for name in encoding.sequences}
+        rows = encoding.fitted[0].rows
+        return cls(rows, spreads, narrow_vectors, ids, lists, texts, plain, sequences)
 
     @property
     def embedded(self) -> int:
@@ -92,7 +96,15 @@ class Columns:
     @property
     def width(self) -> int:
         """The number of inputs of the first layer."""
-        return self.embedded * self.size + sum(width for width, _ in self.plain.values())
+        plain = sum(width for width, _ in self.plain.values())
+        events = sum(each.width for each in self.sequences.values())
+        return self.embedded * self.size + plain + events
+
+    @property
+    def table_weights(self) -> int:
+        """The number of weights that embed ids and words for one member."""
+        in_events = sum(each.table_weights for each in self.sequences.values())
+        return self.table_rows * self.size + in_events
 
     @property
     def number_weights(self) -> int:
@@ -141,6 +153,9 @@ class _TableMembers(Members):
         self.words = nn.ModuleList(
             _MemberWords(*layout, count, size) for layout in columns.texts.values()
         )
+        self.events = nn.ModuleList(
+            _Events(name, layout, count) for name, layout in columns.sequences.items()
+        )
         self.gains = None
         if columns.embedded:
             self.gains = nn.Parameter(torch.empty(columns.embedded, count))
@@ -154,7 +169,9 @@ class _TableMembers(Members):
     @torch.no_grad()
     def reset_parameters(self) -> None:
         for layer in self.modules():
-            if isinstance(layer, _MemberNumbers | _MemberIds | _MemberWords | _MemberLinear):
+            if isinstance(
+                layer, _MemberNumbers | _MemberIds | _MemberWords | _MemberLinear | _Events
+            ):
                 layer.reset_parameters()
             if isinstance(layer, _MemberNumbers):
                 layer.knots.mul_(self.settings.knot_share[:, None, None])
@@ -165,6 +182,9 @@ class _TableMembers(Members):
     def rate_factors(self, parameter: nn.Parameter) -> torch.Tensor | None:
         if self.ids is not None and parameter is self.ids.table:
             return self.ids.rate_factors
+        for layer in self.events:
+            if isinstance(layer, _Events) and parameter is layer.table:
+                return layer.rate_factors
         return None
 
     def parameters_by_role(self) -> dict[str, list[nn.Parameter]]:
@@ -183,6 +203,7 @@ class _TableMembers(Members):
         for name, (width, gain) in self._plain.items():
             values = gain * others[name].reshape(-1, width).to(numbers.dtype)
             parts.append(values.T.expand(len(self.settings_table), -1, -1))
+        parts += [layer(others) for layer in self.events]
         hidden = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
         for layer in self.layers:
             hidden = layer(hidden).relu_()

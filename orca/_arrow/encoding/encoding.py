@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,10 +14,12 @@ import pyarrow as pa
 from orca._arrow.encoding import counts, histogram, kinds, values, words
 from orca._arrow.encoding.counts import Limits, Vocabulary
 from orca._arrow.encoding.histogram import Spread
-from orca._arrow.encoding.kinds.base import Codec, Embedder, FittedColumn, Kind
+from orca._arrow.encoding.kinds import sequence
+from orca._arrow.encoding.kinds.base import Codec, Embedder, FittedColumn, FittedEvents, Kind
 from orca._arrow.encoding.labels import Label
 from orca._arrow.encoding.places import Places
 from orca._arrow.encoding.seen_times import SeenTimes
+from orca._arrow.encoding.sizes import require_memory
 from orca._arrow.encoding.unseen import Unseen
 from orca._arrow.encoding.word_counts import FittedWords
 from orca._runtime.migrations.models import upgrade_encoder
@@ -92,7 +95,7 @@ class Encoding:
     @functools.cached_property
     def others(self) -> list[FittedColumn]:
         """The columns that the model gets by name."""
-        names = {*self.lists, *self.vectors, *self.passed}
+        names = {*self.lists, *self.vectors, *self.sequences, *self.passed}
         return [column for column in self.fitted if column.name in names]
 
     @functools.cached_property
@@ -120,6 +123,33 @@ class Encoding:
         widths = {column.name: column.codec.vector_width(column) for column in self.fitted}
         return {name: width for name, width in widths.items() if width}
 
+    @functools.cached_property
+    def sequences(self) -> dict[str, "Encoding"]:
+        """For each column of events, the encoding of its fields."""
+        return {
+            column.name: Encoding({}, self.limits, events.fields, events.vocabularies)
+            for column in self.fitted
+            if (events := column.events) is not None
+        }
+
+    @functools.cached_property
+    def event_shapes(self) -> dict[str, tuple[int, int]]:
+        """The shape of a row of each sequence's floats and of its ids, by the model's names."""
+        shapes = {}
+        for name, fields in self.sequences.items():
+            column = self.by_name[name]
+            assert column.events is not None
+            times = 0 if sequence.age_of(column) is None else 2
+            shapes[name] = (column.events.length, 2 * len(fields.numeric) + times + 1)
+            if fields.categories:
+                shapes[sequence.ids_name(name)] = (column.events.length, len(fields.categories))
+        return shapes
+
+    @property
+    def event_bytes(self) -> int:
+        """At most how many bytes the encoded events of one row take."""
+        return 8 * sum(map(math.prod, self.event_shapes.values()))
+
     @property
     def embedders(self) -> dict[str, Embedder]:
         """The pretrained models that it holds, by their names."""
@@ -144,7 +174,7 @@ class Encoding:
     @property
     def made(self) -> list[str]:
         """The keys of the dict that ``apply`` returns."""
-        return [NUMBERS, CATEGORIES, *self.lists, *self.vectors]
+        return [NUMBERS, CATEGORIES, *self.lists, *self.vectors, *self.event_shapes]
 
     @functools.cached_property
     def _codecs(self) -> list[tuple[FittedColumn, Codec[Any], Vocabulary | None]]:
@@ -163,6 +193,7 @@ class Encoding:
         ids: list[np.ndarray] = []
         lists: dict[str, np.ndarray] = {}
         vectors: dict[str, np.ndarray] = {}
+        events: dict[str, np.ndarray] = {}
         with_values: list[str] = []
         places = {name: place for place, name in enumerate(batch.schema.names)}
         for column, codec, vocabulary in self._codecs:
@@ -178,7 +209,10 @@ class Encoding:
                 lists[name] = encoded.id_list
             if encoded.vector is not None:
                 vectors[name] = encoded.vector
-            if (name in lists or name in vectors) and raw.null_count < batch.num_rows:
+            if column.events is not None:
+                events |= self._events(column, column.checked(raw), unseen)
+            is_named = name in lists or name in vectors or name in events
+            if is_named and raw.null_count < batch.num_rows:
                 with_values.append(name)
             if column.words is not None:
                 unseen.add_cut(name, len(raw) - raw.null_count, encoded.cut_rows)
@@ -188,7 +222,35 @@ class Encoding:
         joined = np.ascontiguousarray(np.array(ids, np.int64).reshape(len(ids), rows).T)
         scaled = self._scaled(numbers, rows)
         unseen.add_rows(rows, [*with_values, *self._with_values(scaled, joined)])
-        return {NUMBERS: scaled, CATEGORIES: joined, **lists, **vectors}
+        return {NUMBERS: scaled, CATEGORIES: joined, **lists, **vectors, **events}
+
+    def _events(
+        self, column: FittedColumn, array: pa.Array, unseen: Unseen
+    ) -> dict[str, np.ndarray]:
+        """Return a sequence's floats and ids.
+
+        An event's floats are its fields' ``numbers``, then any age and gap, and last a 1.
+        """
+        assert column.events is not None
+        require_memory(
+            len(array) * self.event_bytes,
+            f"{len(array):,} rows of column {column.name!r} with {column.events.length:,} events",
+            "Encode fewer rows at a time, or give its Sequence a smaller length.",
+        )
+        sizes, fields = sequence.fitted_fields(column, array)
+        in_fields = Unseen()
+        made = self.sequences[column.name].apply(fields, in_fields)
+        unseen.add_ids_of(in_fields)
+        parts = [made[NUMBERS]]
+        if (age := sequence.age_of(column)) is not None:
+            parts.append(sequence.timing(age, fields.column(age.name), sizes))
+        parts.append(np.ones((fields.num_rows, 1)))
+        floats = np.concatenate(parts, 1, dtype=np.float32)
+        result = {column.name: sequence.padded(floats, sizes, column.events)}
+        if made[CATEGORIES].shape[1]:
+            ids = sequence.padded(made[CATEGORIES], sizes, column.events)
+            result[sequence.ids_name(column.name)] = ids
+        return result
 
     def _with_values(self, numbers: np.ndarray, categories: np.ndarray) -> list[str]:
         """Return the columns behind ``numbers`` and ``categories`` that are not wholly null."""
@@ -204,6 +266,9 @@ class Encoding:
                 unseen.warn_if_unseen(column.name, vocabulary.rare_share)
             if column.words is not None:
                 unseen.warn_if_cut(column.name, column.words.length)
+            if column.events is not None:
+                for name, known in column.events.vocabularies.items():
+                    unseen.warn_if_unseen(name, known.rare_share)
             if not codec.passes_through:
                 unseen.warn_if_null(column.name, column.nulls / column.rows)
 
@@ -293,7 +358,7 @@ class Encoding:
 
 
 def _column_to_state(column: FittedColumn) -> dict[str, Any]:
-    return {
+    state = {
         **vars(column),
         "kind": kinds.to_state(column.kind),
         "type": values.to_state(pa.nulls(0, column.type)),
@@ -303,6 +368,14 @@ def _column_to_state(column: FittedColumn) -> dict[str, Any]:
         "places": column.places and column.places.to_state(),
         "embedder": None,  # Columns may share one, so it is stored apart from them.
     }
+    del state["events"]
+    if (events := column.events) is not None:
+        state["events"] = {
+            "length": events.length,
+            "fields": list(map(_column_to_state, events.fields)),
+            "vocabularies": {name: each.to_state() for name, each in events.vocabularies.items()},
+        }
+    return state
 
 
 def _column_from_state(state: dict[str, Any]) -> FittedColumn:
@@ -314,4 +387,10 @@ def _column_from_state(state: dict[str, Any]) -> FittedColumn:
     places = state["places"] and Places.from_state(state["places"])
     rebuilt: dict[str, Any] = {"kind": kind, "type": held}
     rebuilt |= {"spread": spread, "seen": seen, "words": counted, "places": places}
+    if events := state.get("events"):
+        rebuilt["events"] = FittedEvents(
+            events["length"],
+            tuple(map(_column_from_state, events["fields"])),
+            {name: Vocabulary.from_state(each) for name, each in events["vocabularies"].items()},
+        )
     return FittedColumn(**(state | rebuilt))

@@ -11,8 +11,17 @@ from orca._arrow import arrays
 from orca._arrow.encoding import kinds, text_stats, values
 from orca._arrow.encoding.counts import ValueStats, Vocabulary
 from orca._arrow.encoding.encoding import CATEGORIES, NUMBERS, Encoding
-from orca._arrow.encoding.kinds import Calendar, Categorical, Numeric, Text, Vector, vector
-from orca._arrow.encoding.kinds.base import FittedColumn, codec_of
+from orca._arrow.encoding.kinds import (
+    Calendar,
+    Categorical,
+    Numeric,
+    Sequence,
+    Text,
+    Vector,
+    sequence,
+    vector,
+)
+from orca._arrow.encoding.kinds.base import FittedColumn, FittedEvents, codec_of
 from orca._arrow.encoding.labels import Label, LabelSample
 from orca._arrow.encoding.seen_times import SeenTimes
 from orca._arrow.encoding.summary import EncoderFitRequest, Findings, Summary
@@ -80,10 +89,13 @@ def fitted(findings: Findings) -> Encoding:
     names = sorted(set(summaries) - set(request.labels), key=lambda n: (summaries[n].place, n))
     check_columns(request.encoding, names)
     rows = max(each.rows for each in summaries.values())
-    codes = {
-        name: fitted_column(request, name, summaries[name], all_value_stats.get(name), rows)
-        for name in names
-    }
+    codes = {}
+    for name in names:
+        summary = summaries[name]
+        if summary.fields and summary.rows == rows:
+            codes[name] = _fitted_sequence(findings, name)
+        else:
+            codes[name] = fitted_column(request, name, summary, all_value_stats.get(name), rows)
     vocabularies = {}
     for code in codes.values():
         if code.owner == code.name:
@@ -112,6 +124,59 @@ def fitted(findings: Findings) -> Encoding:
                 f"Column {code.name!r} has the name of one of forward's own arguments. Rename it."
             )
     return encoding
+
+
+def _fitted_sequence(findings: Findings, name: str) -> FittedColumn:
+    """Return a column of events, with each field fitted as a column is."""
+    summary = findings.summaries[name]
+    kind = findings.request.encoding.given.get(name, Sequence())
+    assert isinstance(kind, Sequence)
+    for each in summary.types:
+        if not sequence.holds_events(values.family(each)):
+            raise DataError(
+                f"Column {name!r} holds events in some rows and {each} in others. Give all its "
+                "rows one type."
+            )
+    for taken in findings.summaries.keys() & {sequence.ids_name(name), *summary.fields}:
+        raise DataError(f"Column {taken!r} has a name that the events of {name!r} need. Rename it.")
+    own_names = {each: each.removeprefix(f"{name}.") for each in sorted(summary.fields)}
+    for each in kind.columns or ():
+        if each not in own_names.values():
+            raise DataError(
+                f"The Sequence of column {name!r} names the field {each!r}, which its events lack. "
+                f"{suggest(each, list(own_names.values()))}"
+            )
+    fields = tuple(_fitted_field(findings, name, each) for each in own_names)
+    vocabularies = {}
+    for field in fields:
+        if field.owner is not None:
+            value_stats = findings.all_value_stats.get(field.name)
+            vocabularies[field.name] = value_stats.vocabulary if value_stats else Vocabulary.empty()
+    held = pa.list_(pa.struct([(own_names[each.name], each.type) for each in fields]))
+    (longest,) = max(summary.shapes)
+    events = FittedEvents(min(longest, kind.length), fields, vocabularies)
+    return FittedColumn(name, kind, held, summary.rows, summary.nulls, events=events)
+
+
+def _fitted_field(findings: Findings, column: str, name: str) -> FittedColumn:
+    """Return the field ``name`` of a column of events."""
+    request = findings.request.for_fields
+    summaries = findings.summaries[column].fields
+    events = max(each.rows for each in summaries.values())
+    if summaries[name].rows < events:
+        raise DataError(f"Some shards lack the field {name!r}. Add it, with null for no value.")
+    value_stats = findings.all_value_stats.get(name)
+    try:
+        field = fitted_column(request, name, summaries[name], value_stats, events)
+    except DataError as error:
+        own_name = name.removeprefix(f"{column}.")
+        raise DataError(
+            f"{error} It is a field, so its kind goes into "
+            f"columns={{{column!r}: Sequence(columns={{{own_name!r}: ...}})}}."
+        ) from None
+    if field.nulls == events:
+        warn(f"The field {name!r} has no value in any training event, so the model ignores it.")
+    return field
 
 
 def label_samples(findings: Findings) -> tuple[LabelSample, ...]:

@@ -125,6 +125,7 @@ class Preparation:
         for code in self._encoding.others:
             passed = code.codec.passes_through
             features[code.name] = code.name if passed else encoded_name(code.name)
+        features |= {name: encoded_name(name) for name in self._encoding.event_shapes}
         encoded = tuple(column for name, column in features.items() if column != name)
         return dataclasses.replace(self._selection, features=dict(features), encoded=encoded)
 
@@ -151,11 +152,12 @@ class Preparation:
 
     @property
     def added_bytes(self) -> int:
-        """The size of a prepared row's vectors and texts, which may be far above a raw row's."""
+        """The size of a prepared row's vectors, texts and events. A raw row may be far smaller."""
         if self._encoding is None:
             return 0
         lengths = [column.words.length for column in self._encoding.fitted if column.words]
-        return 4 * (sum(self._encoding.vectors.values()) + sum(lengths))
+        values_a_row = sum(self._encoding.vectors.values()) + sum(lengths)
+        return 4 * values_a_row + self._encoding.event_bytes
 
     @property
     def scaled_labels(self) -> list[str]:

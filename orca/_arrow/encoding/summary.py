@@ -4,10 +4,11 @@ Summaries merge to the same result however the rows were partitioned.
 """
 
 import collections
+import functools
 import json
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pyarrow as pa
@@ -17,7 +18,7 @@ from orca._arrow.encoding import counts, kinds, places, values
 from orca._arrow.encoding.counts import Counts, Limits, ValueStats
 from orca._arrow.encoding.encoding import Encoding
 from orca._arrow.encoding.histogram import Histogram
-from orca._arrow.encoding.kinds import Categorical, Kind
+from orca._arrow.encoding.kinds import Categorical, Kind, Sequence, sequence
 from orca._arrow.encoding.kinds.base import codec_of
 from orca._arrow.encoding.places import PlaceStats
 from orca._arrow.encoding.task import CLASS_LIMITS
@@ -41,11 +42,23 @@ class EncoderFitRequest:
     # Whether the loss gets the labels as they are, so that their scale is of use.
     raw_labels: bool = True
 
+    @functools.cached_property
+    def for_fields(self) -> "EncoderFitRequest":
+        """The request for the fields of all sequences, which are fitted as columns are."""
+        given = {
+            sequence.field_name(column, name): each
+            for column, kind in self.encoding.given.items()
+            if isinstance(kind, Sequence)
+            for name, each in (kind.columns or {}).items()
+        }
+        encoding = replace(self.encoding, given=given, for_builtin_model=False)
+        return EncoderFitRequest(encoding, [], self.zone)
+
     def limits(self, name: str) -> Limits:
         """Return the limits that decide which of a column's values get an id."""
         if name in self.labels:
             return CLASS_LIMITS
-        kind = self.encoding.given.get(name)
+        kind = self.encoding.given.get(name) or self.for_fields.encoding.given.get(name)
         if kind is None:
             return self.encoding.limits
         return codec_of(kind).limits(self.encoding.limits)
@@ -89,6 +102,8 @@ class Summary:
     places: PlaceStats | None = None
     # The greatest absolute value, for arrays of numbers that the user has given no kind.
     magnitude: float = 0.0
+    # For a sequence, the summary of each field over the events that count.
+    fields: dict[str, "Summary"] = field(default_factory=dict)
 
     def merge(self, other: "Summary") -> "Summary":
         """Merge the summary of other rows into this one, and return this one."""
@@ -117,6 +132,8 @@ class Summary:
         else:
             self.places = self.places or other.places
         self.magnitude = max(self.magnitude, other.magnitude)
+        for name, each in other.fields.items():
+            self.fields[name] = self.fields[name].merge(each) if name in self.fields else each
         return self
 
     @property
@@ -208,6 +225,21 @@ class Counter:
             yield name, counts.merge(name, self._pieces.pop(name))
 
 
+def _look_at_fields(
+    request: EncoderFitRequest,
+    fields: dict[str, pa.Array],
+    summary: Summary,
+    counter: Counter,
+) -> Iterator[tuple[str, Counts]]:
+    """Fill in the summaries of a sequence's fields, and count their values."""
+    for name, array in fields.items():
+        sequence.require_scalar(name, array.type)
+        summary.fields[name] = Summary(0, {False})
+        kind = _look(request, name, array, summary.fields[name])
+        if kind is not None and kinds.owner(name, kind):
+            yield from counter.add(name, array)
+
+
 def summarise(
     request: EncoderFitRequest, rows: Iterable[pa.RecordBatch], memory: int
 ) -> Iterator[tuple[str, Summary | Counts]]:
@@ -219,6 +251,9 @@ def summarise(
         for place, (name, array) in enumerate(zip(batch.schema.names, batch.columns, strict=True)):
             summary = Summary(place, {name in marked})
             kind = _look(request, name, array, summary)
+            if isinstance(kind, Sequence):
+                _, fields = sequence.last_events(name, array, kind.length)
+                yield from _look_at_fields(request.for_fields, fields, summary, counter)
             summaries[name] = summaries[name].merge(summary) if name in summaries else summary
             if kind is not None and (owner := kinds.owner(name, kind)):
                 yield from counter.add(owner, codec_of(kind).counted_values(array))

@@ -32,6 +32,11 @@ class Unseen:
         self.unseen[name] += int(np.count_nonzero(ids == counts.UNSEEN))
         self.present[name] += int(np.count_nonzero(ids))
 
+    def add_ids_of(self, other: "Unseen") -> None:
+        """Count the ids that another has counted, but not its rows."""
+        self.unseen.update(other.unseen)
+        self.present.update(other.present)
+
     def add_cut(self, name: str, rows: int, cut: int) -> None:
         """Count some texts of a column, of which ``cut`` lost most of their ids."""
         self.present[name] += rows

@@ -30,6 +30,7 @@ EXPORT_ALIASES = {
     "orca:table-places": "orca.table._input:_Places",
     "orca:table-ids": "orca.table._input:_Ids",
     "orca:table-bag": "orca.table._input:_Bag",
+    "orca:table-events": "orca.table._events:_Events",
     "orca:table-units": "orca.table._net:_Units",
     "orca:members": "orca.table._members:_TableMembers",
     "orca:member-linear": "orca.table._members:_MemberLinear",

@@ -14,6 +14,7 @@ from orca._arrow.encoding.kinds.category_list import CategoryList
 from orca._arrow.encoding.kinds.hashed import Hashed
 from orca._arrow.encoding.kinds.numeric import Numeric
 from orca._arrow.encoding.kinds.passthrough import Passthrough
+from orca._arrow.encoding.kinds.sequence import Sequence, holds_events
 from orca._arrow.encoding.kinds.text import Text
 from orca._arrow.encoding.kinds.vector import Vector
 from orca.errors import CheckpointError, DataError
@@ -26,6 +27,7 @@ __all__ = [
     "Kind",
     "Numeric",
     "Passthrough",
+    "Sequence",
     "Text",
     "Vector",
 ]
@@ -61,6 +63,8 @@ def kind_for(name: str, held: pa.DataType, given: Kind | None, for_builtin_model
         return given
     if family in _DEFAULTS:
         return _DEFAULTS[family]
+    if holds_events(family):
+        return Sequence()
     if family.startswith("arrays") and arrays.number_dtype(held) is not None:
         return Vector() if for_builtin_model else Passthrough()
     fields = ""
@@ -80,7 +84,10 @@ def owner(name: str, kind: Kind) -> str | None:
 
 def to_state(kind: Kind) -> dict[str, Any]:
     """Return a kind as plain data."""
-    return {"kind": type(kind).__name__, **dataclasses.asdict(kind)}
+    state = {"kind": type(kind).__name__, **dataclasses.asdict(kind)}
+    if isinstance(kind, Sequence) and kind.columns:
+        state["columns"] = {name: to_state(each) for name, each in kind.columns.items()}
+    return state
 
 
 def from_state(state: dict[str, Any]) -> Kind:
@@ -94,4 +101,6 @@ def from_state(state: dict[str, Any]) -> Kind:
     # Skip the constructor's checks: an older release with wider limits may have stored this.
     kind = object.__new__(by_name[state["kind"]])
     vars(kind).update({key: each for key, each in state.items() if key != "kind"})
+    if isinstance(kind, Sequence) and kind.columns:
+        vars(kind)["columns"] = {name: from_state(each) for name, each in state["columns"].items()}
     return kind

@@ -161,6 +161,16 @@ def codec_of(kind: Kind) -> Codec[Any]:
 
 
 @dataclass(frozen=True)
+class FittedEvents:
+    """The fields of an array of structs, fitted as the columns of a table of events."""
+
+    # The number of events that a row keeps, and is filled up to.
+    length: int
+    fields: tuple["FittedColumn", ...]
+    vocabularies: dict[str, Vocabulary]
+
+
+@dataclass(frozen=True)
 class FittedColumn:
     """A feature column's kind, and the statistics that ``fit`` collected for it."""
 
@@ -184,6 +194,8 @@ class FittedColumn:
     magnitude: float = 0.0
     # Set, by ``Encoding.with_embedders``, for text that a pretrained model embeds.
     embedder: Embedder | None = None
+    # Set for a sequence that had events in training.
+    events: FittedEvents | None = None
 
     @property
     def codec(self) -> Codec[Any]:
@@ -200,6 +212,8 @@ class FittedColumn:
         fitted = values.family(self.type)
         found = values.family(now)
         if fitted == "text" and found == self.codec.reads_text_as:  # It has been converted since.
+            return
+        if self.events is not None and self.codec.accepts(found):  # Each field has its own check.
             return
         if fitted != found and self.nulls < self.rows and "null" not in found:
             raise DataError(
