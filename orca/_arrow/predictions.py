@@ -89,12 +89,9 @@ def attach(shard: Any, column: pa.Array, like: pa.Array | None = None) -> Any:
     return {**shard, **added}
 
 
-def to_frame(column: pa.Array, index: Any) -> Any:
-    """Return a pandas frame that holds only the predictions."""
-    import pandas
-
-    cells = {key: _cells(each, len(column)) for key, each in _added(column, None).items()}
-    return pandas.DataFrame(cells, index=index, copy=False)
+def frame_columns(column: pa.Array) -> dict[str, np.ndarray]:
+    """Return the predictions as the columns of a pandas frame, by name."""
+    return {key: _cells(each, len(column)) for key, each in _added(column, None).items()}
 
 
 def _added(column: pa.Array, like: pa.Array | None) -> dict[str, Any]:

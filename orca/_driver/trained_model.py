@@ -151,9 +151,11 @@ class TrainedModel:
         if isinstance(rows, Mapping):
             outputs = self._outputs([rows], batch_size).items()
             return {name: predictions.to_plain(each[0].as_py()) for name, each in outputs}
+        import pandas
+
         column = self._predict(rows, batch_size)
         index = rows.index.copy() if shards.is_frame(rows) else range(len(column))
-        return predictions.to_frame(column, index)
+        return pandas.DataFrame(predictions.frame_columns(column), index=index, copy=False)
 
     def _outputs(self, rows: Any, batch_size: int) -> dict[str, pa.Array]:
         column = self._predict(rows, batch_size)
