@@ -78,6 +78,8 @@ def _in_zone(clock: pa.Array, zone: str) -> pa.Array:
 
 def first_tick_from(axis: times.Axis, at: Any) -> Tick:
     """Return the tick of the first value of a column's type that is not before ``at``."""
+    if pa.types.is_null(axis.type):  # The table has no rows.
+        return 0
     amount = axis.amount(axis.key_of("at", times.as_time("at", at)))
     if axis.holds == "numbers":
         return amount

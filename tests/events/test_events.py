@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyspark
 import pytest
 
+from orca.data._local import LocalXShards
 from orca.errors import DataError
 from orca.events import Events, _local
 from tests.events import reference
@@ -45,6 +46,15 @@ class OnSpark:
         return records
 
 
+def on_both(names, cases):
+    """Run each case on both engines. On Spark all but the first are long."""
+    params = [pytest.param("local", *case) for case in cases]
+    params.append(pytest.param("spark", *cases[0], marks=pytest.mark.cluster))
+    slow = [pytest.mark.cluster, pytest.mark.long]
+    params += [pytest.param("spark", *case, marks=slow) for case in cases[1:]]
+    return pytest.mark.parametrize(f"engine, {names}", params, indirect=["engine"])
+
+
 @pytest.fixture(params=["local", pytest.param("spark", marks=pytest.mark.cluster)])
 def engine(request):
     if request.param == "local":
@@ -66,17 +76,17 @@ def histories(engine, events, rows, length):
     return past
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@on_both("kind", [(kind,) for kind in KINDS])
 def test_histories_equal_those_of_pandas(engine, kind):
     seed = KINDS.index(kind)
     events, rows = reference.tables(kind, seed)
-    length = [1, 3, 4, 7, 256][seed]
+    length = [3, 1, 4, 7, 256][seed]
     expected = reference.histories(events, rows.sort_values("number"), length)
     assert [] in expected
     assert histories(engine, events, rows, length) == expected
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.long) for n in (1, 2, 3))])
+@on_both("seed", [(3,), (0,), (1,), (2,), (4,)])
 def test_neither_later_events_nor_the_order_of_rows_change_a_history(engine, seed):
     events, rows = reference.tables(KINDS[seed], seed)
     others, _ = reference.tables(KINDS[seed], seed + 100)
@@ -88,14 +98,14 @@ def test_neither_later_events_nor_the_order_of_rows_change_a_history(engine, see
     assert histories(engine, changed, rows, 5) == expected
 
 
-@pytest.mark.parametrize(
-    ("kind", "how", "active"),
+@on_both(
+    "kind, how, active",
     [
         ("zoned", "sum", True),
         ("unzoned", "any", False),
-        pytest.param("date", "count", True, marks=pytest.mark.long),
-        pytest.param("large", "max", True, marks=pytest.mark.long),
-        pytest.param("float", "mean", False, marks=pytest.mark.long),
+        ("date", "count", True),
+        ("large", "max", True),
+        ("float", "mean", False),
     ],
 )
 def test_examples_equal_those_of_pandas(engine, kind, how, active):
@@ -204,6 +214,24 @@ def test_tables_without_rows_give_empty_histories():
     for empty in (described.split("2000-01-01")[0], Events(events[:0], ENTITY, "time")):
         assert empty.join_history(rows, "as.of").history.tolist() == [[]] * len(rows)
         assert len(empty.split()[1].data) == 0
+        assert len(empty.split("2026-03-01")[1].data) == 0
+
+
+def test_a_day_without_a_midnight_begins_at_one():
+    days = pd.date_range("2026-09-03 12:00", periods=7, tz="America/Santiago")
+    made = Events(pd.DataFrame({"id": 1, "time": days}), "id", "time").examples(
+        "1D", "1D", label="count"
+    )
+    assert made.cutoff.dt.day.tolist() == [4, 5, 6, 7, 8]
+    assert made.cutoff.dt.hour.tolist() == [0, 0, 1, 0, 0]
+    assert made.label.tolist() == [1] * 5
+
+
+def test_local_shards_and_times_as_text_are_taken():
+    frame = pd.DataFrame({"id": [1, 1], "time": ["2026-01-03", "2026-01-01"]})
+    shards = LocalXShards([frame[:1], frame[1:]])
+    joined = Events(shards, "id", "time").join_history(shards, "time")
+    assert joined.history.tolist() == [[{"age": 2.0}], []]
 
 
 def test_nanoseconds_count():
