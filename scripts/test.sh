@@ -38,6 +38,8 @@ else
 fi
 # The tests start many processes. Where Python is told not to keep bytecode, each would compile these.
 python -m compileall -qq orca tests
+# torch's idle threads would spin on a core that the other tests need.
+export GOMP_SPINCOUNT=2000
 status=0
 if [ ${#arguments[@]} -gt 0 ]; then
     pytest "${arguments[@]}" || status=$?
