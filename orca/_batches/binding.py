@@ -189,7 +189,7 @@ class Binding:
 
     @property
     def marks(self) -> Field | None:
-        """The field that is 1 for the rows on which an ensemble chooses, and else 0."""
+        """The field that is 0 for the rows on which an ensemble's search trains."""
         return self._field(MARK, "weight") if self._is_marked else None
 
     @property

@@ -5,6 +5,7 @@ import math
 
 from orca._batches.feeds.feed import BatchOptions
 from orca._batches.feeds.timeline import Cut
+from orca._batches.feeds.times import Length
 from orca._driver.state import State
 from orca._runtime import randomness
 from orca._runtime.arguments import DefaultInt
@@ -25,9 +26,9 @@ _USUAL_MOST_ROWS = 1024
 _MOST_ROWS = 4096
 
 
-def mark_latest(group: Group, rows: Rows, cut: Cut) -> Rows:
+def mark_latest(group: Group, rows: Rows, cut: Cut, gap: Length | None) -> Rows:
     """Mark the latest rows before a cut, unless their times are too coarse."""
-    is_marked = group.run(MarkLatest(rows, cut.earlier))[0]
+    is_marked = group.run(MarkLatest(rows, cut.earlier, gap))[0]
     return _marked(rows) if is_marked else rows
 
 

@@ -99,7 +99,7 @@ class FitData:
         (cut,) = group.run(PlanCuts(self.rows, latest))[0]
         rows = self.rows
         if state.recipe.trains_ensemble:
-            rows = ensemble_fit.mark_latest(group, rows, cut)
+            rows = ensemble_fit.mark_latest(group, rows, cut, latest.gap)
         selection = dataclasses.replace(rows.selection, time=None)
         training = Rows(next(group.numbers), selection)
         held_out = Rows(next(group.numbers), selection)

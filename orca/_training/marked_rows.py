@@ -89,7 +89,7 @@ def _gathered(feed: Feed, limit: int) -> tuple[Any, torch.Tensor] | None:
     count = 0
     for batch, extras, _ in feed.batches():
         weights, marks = weights_and_marks(extras)
-        marked = marks.nonzero().flatten()
+        marked = (marks == marking.SCORED).nonzero().flatten()
         pieces.append(_take((batch, weights), marked))
         count += len(marked)
         if count >= limit:

@@ -147,7 +147,7 @@ class MemberSearch:
     def _weights(self, extras: BatchExtras | None) -> torch.Tensor:
         weights, marks = weights_and_marks(extras)
         assert self._progress is not None
-        return weights * (1 - marks) if self._progress.stage == "search" else weights
+        return weights * (marks == 0) if self._progress.stage == "search" else weights
 
     def end_epoch(self, epochs_left: int, is_whole: bool) -> None:
         """Keep the members that are due, and move to the next stage if it is time.

@@ -94,13 +94,15 @@ def test_validation_data_decides_nothing():
         assert same_weights(plain, validated)
 
 
-def test_the_search_does_not_train_on_the_latest_rows_and_the_refit_does():
+@pytest.mark.parametrize(("gap", "first"), [(None, 260), (2, 180)])
+def test_the_search_does_not_train_on_the_latest_rows_and_the_refit_does(gap, first):
     rows = houses(400).assign(day=np.arange(400) // 20)
-    # Days 16 to 19 are for validation, and days 13 to 15 for the choice.
+    # Days 16 to 19 are for validation, and days 13 to 15 for the choice. With the gap, days 11
+    # to 13 are for the choice, and days 9 and 10 lie in the gap before them.
     swapped = rows.copy()
-    swapped.loc[260:319, "y"] = rows.y[260:320].to_numpy()[::-1]
+    swapped.loc[first : first + 59, "y"] = rows.y[first : first + 60].to_numpy()[::-1]
     options = {"label_cols": "y", "feature_cols": ["area", "town"]}
-    options["validation_data"] = Latest("day", 0.2)
+    options["validation_data"] = Latest("day", 0.2, gap=gap)
 
     def trained(table, epochs):
         with ensemble() as est:

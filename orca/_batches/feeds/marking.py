@@ -15,9 +15,14 @@ from orca._arrow.selection import MARK, Selection, names_in
 from orca._batches.feeds import identity
 from orca._batches.feeds.dataset import Dataset
 from orca._batches.feeds.timeline import Timeline, Window
+from orca._batches.feeds.times import Length
 from orca._parallel.collective import Collective
 from orca.errors import DataError
 
+# The marks of the rows that choose, and of those in the gap before them. The others have 0.
+SCORED = 1
+IN_GAP = 2
+_LEAST_SEARCHED_SHARE = 0.1
 _SHARE = 0.15
 # A small table gives a larger share, to get nearer to this many rows. A large one gives the most.
 _FEWEST_ROWS = 30
@@ -29,7 +34,7 @@ _SEGMENT_ROWS = 8
 _COUNTED_KEYS = 1024
 
 
-def mark_latest(dataset: Dataset, earlier: Window, group: Collective) -> bool:
+def mark_latest(dataset: Dataset, earlier: Window, gap: Length | None, group: Collective) -> bool:
     """Mark the latest rows of a window. Return False instead if its times are too coarse."""
     with contextlib.closing(Timeline(dataset, earlier.axis.name, group)) as times:
         rows = times.count_before(earlier.end)
@@ -39,7 +44,16 @@ def mark_latest(dataset: Dataset, earlier: Window, group: Collective) -> bool:
             start = times.key_at(min(times.count_before(start + 1), rows - 1))
         if not wanted / 3 <= rows - times.count_before(start) <= rows / 2:
             return False
-    _add_marks(dataset, Window(earlier.axis, start, earlier.end).takes)
+        gap_start = start if gap is None else times.axis.before(start, "gap", gap)
+        if times.count_before(gap_start) < _LEAST_SEARCHED_SHARE * rows:
+            raise DataError(
+                "The ensemble chooses its members on the latest training rows, from "
+                f"{times.axis.value(start)} on, and the gap before those leaves too few rows to "
+                "train on. Pass a shorter gap, or more rows."
+            )
+    scored = Window(earlier.axis, start, earlier.end)
+    between = Window(earlier.axis, gap_start, start)
+    _add_marks(dataset, lambda batch: SCORED * scored.takes(batch) + IN_GAP * between.takes(batch))
     return True
 
 
@@ -109,7 +123,7 @@ def _smallest(keys: list[np.ndarray]) -> np.ndarray:
 
 def _add_marks(dataset: Dataset, marks_of: Callable[[pa.RecordBatch], np.ndarray]) -> None:
     def with_marks(batch: pa.RecordBatch) -> pa.RecordBatch:
-        columns = [*batch.columns, pa.array(marks_of(batch))]
+        columns = [*batch.columns, pa.array(marks_of(batch).astype(np.int8))]
         return pa.record_batch(columns, [*batch.schema.names, MARK], metadata=batch.schema.metadata)
 
     dataset.change(with_marks)

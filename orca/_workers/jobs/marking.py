@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from orca._batches.feeds import marking
 from orca._batches.feeds.timeline import Window
+from orca._batches.feeds.times import Length
 from orca._workers.jobs.base import Job
 from orca._workers.jobs.rows import Rows
 from orca._workers.worker import Worker
@@ -16,11 +17,12 @@ class MarkLatest(Job[None, bool]):
     runs_users_code = False
     rows: Rows
     earlier: Window
+    gap: Length | None
 
     def run(self, worker: Worker, argument: None) -> bool:
         """Return whether those rows had fine enough times, and so are marked."""
         dataset = worker.datasets[self.rows.number]
-        return marking.mark_latest(dataset, self.earlier, worker.collective)
+        return marking.mark_latest(dataset, self.earlier, self.gap, worker.collective)
 
 
 @dataclass(frozen=True)
