@@ -53,11 +53,44 @@ def to_column(name: str, values: Any, ordinals: bool = False) -> pa.Array:
             raise TypeError(f"{values!r:.60} is a single value, not one a row")
         if ordinals and array.dtype == object and array.ndim == 1:
             array = arrays.object_array([spans.ordinal(cell) for cell in array])
+        if array.dtype == object and array.ndim == 1 and _holds_rows(array):
+            array = arrays.object_array([_as_structs(cell) for cell in array])
         return arrays.from_numpy(array)
     except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
         raise DataError(
             f"Column {name!r} cannot be converted: {error}. Give all its rows one type."
         ) from None
+
+
+def as_struct(item: Any) -> Any:
+    """Return a Spark ``Row`` with named fields as a dict, and anything else as it is."""
+    return item.asDict(recursive=True) if _is_row(item) else item
+
+
+def _is_row(item: Any) -> bool:
+    return hasattr(item, "asDict") and hasattr(item, "__fields__")
+
+
+def _is_list(cell: Any) -> bool:
+    if isinstance(cell, np.ndarray):
+        return cell.dtype == object and cell.ndim == 1
+    return isinstance(cell, list | tuple) and not _is_row(cell)
+
+
+def _holds_rows(cells: np.ndarray) -> bool:
+    """Whether the cells are lists of Spark's ``Row``, which Arrow would read as plain tuples."""
+    for cell in cells:
+        if _is_list(cell):
+            for item in cell:
+                if item is not None:
+                    return _is_row(item)
+        elif cell is not None and not isinstance(cell, float):  # NaN stands for null.
+            return False
+    return False
+
+
+def _as_structs(cell: Any) -> Any:
+    return [as_struct(item) for item in cell] if _is_list(cell) else cell
 
 
 def _from_series(series: Any, ordinals: bool) -> pa.Array:

@@ -80,6 +80,7 @@ class Expected:
             own = [] if missing else [event for event in cell if event is not None]
             events += own
             sizes.append(len(own))
+        events = [shards.as_struct(event) for event in events]
         for event in events:
             if not isinstance(event, Mapping):
                 raise self._error(f"the event {event!r:.60} is no dict")

@@ -49,6 +49,14 @@ def check_same_ids(name: str, in_events: str, in_rows: str) -> None:
         )
 
 
+def inexact_ids(name: str, in_events: str, in_rows: str) -> DataError:
+    """Return the error for ids that would be rounded to compare them."""
+    return DataError(
+        f"Column {name!r} is of type {in_events} in the events and {in_rows} in the "
+        "rows, and no type holds both exactly. Cast one to the type of the other."
+    )
+
+
 def check_summable(name: str, holds: str) -> None:
     """Raise unless a label can be computed from a column of this family."""
     if holds not in ("numbers", "booleans"):

@@ -91,6 +91,7 @@ class Events:
         Args:
             rows: A table with the entity's columns. It is in Spark if the events are, else local.
             as_of: The column of ``rows`` with each row's time. A date stands for its midnight.
+                An event with a date shows only once that day has ended.
             length: The most events that a row gets.
             name: The name of the new column.
 

@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from orca._arrow import arrays, shards
 from orca._arrow.encoding import values
 from orca._batches.feeds import times
+from orca._runtime.log import warn
 from orca.data._frames import to_series
 from orca.errors import DataError
 from orca.events import _columns, _ticks
@@ -29,7 +31,27 @@ def to_frame(table: Any) -> pd.DataFrame:
     converted = {str(name): shards.to_column(str(name), table[name]) for name in table}
     if len(set(map(len, converted.values()))) > 1:
         raise DataError("The arrays of the dict differ in length. Give each one value a row.")
-    return to_frame(pa.table(converted))
+    frame = to_frame(pa.table(converted))
+    for name in table:
+        if _holds_periods(table[name]):  # Arrow would keep only their starts.
+            frame[str(name)] = list(table[name])
+    return frame
+
+
+def _holds_periods(cells: Any) -> bool:
+    return isinstance(next(iter(cells), None), pd.Period)
+
+
+def _check_not_periods(name: str, cells: pd.Series, column: pa.Array) -> None:
+    """Raise for times that would be read as the start of a longer period."""
+    has_months = False
+    if values.family(column.type) == "text":
+        has_months = pc.match_substring_regex(column, r"^\s*\d{4}-\d\d\s*$").true_count > 0
+    if has_months or _holds_periods(cells):
+        raise DataError(
+            f"The time column {name!r} holds periods, whose events would show before the period "
+            "has ended. Give each one's last moment, as with .dt.end_time of pandas' periods."
+        )
 
 
 def _column(frame: pd.DataFrame, place: int) -> pa.Array:
@@ -51,10 +73,7 @@ def _shared_ids(name: str, in_events: pa.Array, in_rows: pa.Array) -> pa.Array:
     try:
         return pa.concat_arrays([in_events.cast(kind), in_rows.cast(kind)])
     except pa.ArrowInvalid:
-        raise DataError(
-            f"Column {name!r} is of type {in_events.type} in the events and {in_rows.type} in the "
-            "rows, and no type holds both exactly. Cast one to the type of the other."
-        ) from None
+        raise _columns.inexact_ids(name, str(in_events.type), str(in_rows.type)) from None
 
 
 def _ages(as_of: np.ndarray, ticks: np.ndarray, scale: pa.DataType) -> np.ndarray:
@@ -82,6 +101,7 @@ class LocalEvents:
     def checked(cls, data: pd.DataFrame, layout: _columns.Layout) -> "LocalEvents":
         """Convert a frame, and raise for a missing entity or time."""
         columns = [_column(data, place) for place in range(data.shape[1])]
+        _check_not_periods(layout.time_name, data.iloc[:, layout.time], columns[layout.time])
         columns[layout.time] = times.parsed(layout.time_name, columns[layout.time])
         for place in (*layout.entity, layout.time):
             _check_complete(layout.names[place], columns[place], "events")
@@ -130,19 +150,37 @@ class LocalEvents:
         ticks = _ticks.to_ticks(as_of_name, moments, scale)
 
         ordered = self._ordered_by(of_events, scale)
+        before = ticks
+        if pa.types.is_date(self.axis.type) and pa.types.is_timestamp(moments.type):
+            # An event shows only once its date has ended.
+            days = pc.local_timestamp(moments).cast(pa.date32())
+            before = _ticks.to_ticks(as_of_name, days, scale)
+        stops = ordered.end_before(of_rows, before)
         joined = rows.copy()
-        joined[name] = self._histories(ordered, of_rows, ticks, scale, length)
+        joined[name] = self._histories(ordered, of_rows, stops, ticks, scale, length)
         return joined
+
+    def _warn_of_categories(self) -> None:
+        """Warn of categories that become plain numbers, as Spark and JSON have no such type."""
+        for place, name in zip(self.layout.values, self.layout.value_names, strict=True):
+            is_category = isinstance(self.data.dtypes.iloc[place], pd.CategoricalDtype)
+            if is_category and values.family(self.columns[place].type) == "numbers":
+                warn(
+                    f"Column {name!r} is a category, but a history holds it as plain numbers, "
+                    "which an encoder reads as a quantity. Give the history the kind "
+                    f"Sequence(columns={{{name!r}: Categorical()}})."
+                )
 
     def _histories(
         self,
         ordered: Ordered,
         entities: np.ndarray,
+        stops: np.ndarray,
         as_of: np.ndarray,
         scale: pa.DataType,
         length: int,
     ) -> pd.api.extensions.ExtensionArray:
-        stops = ordered.end_before(entities, as_of)
+        self._warn_of_categories()
         starts = np.maximum(ordered.first(entities), stops - min(length, len(self.data)))
         sizes = stops - starts
         chunk_of_row = np.cumsum(sizes) // _CHUNK_EVENTS
@@ -179,7 +217,7 @@ class LocalEvents:
         stops = ordered.end_before(entities, grid.ends[steps])
         found = self.data.iloc[ordered.rows[positions], self.layout.entity].reset_index(drop=True)
         found[_columns.CUTOFF] = to_series(self._as_times(cutoffs, scale))
-        found[_columns.HISTORY] = self._histories(ordered, entities, cutoffs, scale, length)
+        found[_columns.HISTORY] = self._histories(ordered, entities, starts, cutoffs, scale, length)
         if of is not None:
             found[_columns.LABEL] = self._aggregate(how, of, ordered, starts, stops)
         elif how == "count":

@@ -34,6 +34,12 @@ def ranks(column: pa.Array) -> np.ndarray:
     return np.where(column.is_null().to_numpy(zero_copy_only=False), 0, found)
 
 
+def _nan_as_null(column: pa.Array) -> pa.Array:
+    if not pa.types.is_floating(column.type):
+        return column
+    return pa.array(column.to_numpy(zero_copy_only=False), from_pandas=True)
+
+
 def joint_ranks(columns: Sequence[pa.Array]) -> np.ndarray:
     """Return integers that sort as the rows of several columns do, and are equal for equal rows."""
     joint = ranks(columns[0])
@@ -78,7 +84,11 @@ class Ordered:
             return
         tied = np.flatnonzero(np.append(equals_next, False) | np.append(False, equals_next))
         rows = self.rows[tied]
-        by_value = [ranks(column.take(rows)) for column in reversed(values)]
+        held = [column.take(rows) for column in values]
+        # NaN sorts as null, and after it only where all else is equal.
+        floats = [column for column in held if pa.types.is_floating(column.type)]
+        keys = [*map(_nan_as_null, held), *floats]
+        by_value = [ranks(column) for column in reversed(keys)]
         self.rows[tied] = rows[np.lexsort([rows, *by_value, self._keys[tied]])]
 
     def first(self, entities: np.ndarray) -> np.ndarray:

@@ -104,8 +104,20 @@ def _check_complete(data: DataFrame, places: list[int], table: str) -> None:
 def _check_exact(data: DataFrame, place: int, scale: pa.DataType) -> None:
     """Raise if a column's integers are to be compared with floats, and would be rounded."""
     if pa.types.is_floating(scale) and pa.types.is_integer(_axis(data, place).type):
-        if by_position(data).where(~col(f"c{place}").between(-(2**53), 2**53)).take(1):
+        if not _fits_double(data, place):
             raise _ticks.inexact(data.columns[place], scale)
+
+
+def _fits_double(data: DataFrame, place: int) -> bool:
+    """Whether a column of numbers keeps its values apart as doubles."""
+    kind = data.schema[place].dataType
+    if isinstance(kind, _FLOATS):
+        return True
+    column = col(f"c{place}")
+    is_rounded = ~column.between(-(2**53), 2**53)
+    if isinstance(kind, types.DecimalType):
+        is_rounded |= column.cast("double").cast(kind) != column
+    return not by_position(data).where(is_rounded).take(1)
 
 
 def _as_given(data: DataFrame) -> list[Column]:
@@ -158,12 +170,17 @@ class SparkEvents:
     def _order(self) -> list[Column]:
         """Return what sorts an entity's events: the time, and then the values."""
         order = [col("tick")]
+        floats = []
         for place in self.layout.values:
             column = col(f"c{place}")
             if isinstance(self.data.schema[place].dataType, types.MapType):
                 column = functions.map_entries(column)
+            elif isinstance(self.data.schema[place].dataType, _FLOATS):
+                floats.append(column)
+                column = functions.when(~functions.isnan(column), column)
             order.append(column)
-        return order
+        # NaN sorts as null, as in pandas, and after it only where all else is equal.
+        return order + floats
 
     def join_history(
         self, rows: DataFrame, ids: list[int], as_of: int, length: int, name: str
@@ -177,8 +194,24 @@ class SparkEvents:
         _check_complete(rows, [*ids, as_of], "rows")
         _check_exact(rows, as_of, scale)
         _check_exact(self.data, self.layout.time, scale)
-        joined = self._with_history(self._keyed(rows, ids, as_of, scale), scale, length)
+        keyed = self._keyed(rows, ids, as_of, scale)
+        for key, own, theirs in zip(self._ids, self.layout.entity, ids, strict=True):
+            if self._compares_as_double(own, rows, theirs):
+                # Spark might otherwise compare an int with a float in 32 bits.
+                keyed = keyed.withColumn(key, col(key).cast("double"))
+        joined = self._with_history(keyed, scale, length)
         return joined.select(*_as_given(rows), col("history").alias(name))
+
+    def _compares_as_double(self, own: int, rows: DataFrame, theirs: int) -> bool:
+        """Whether an id is a float in just one table. Raise if the other's would be rounded."""
+        in_events = self.data.schema[own].dataType
+        in_rows = rows.schema[theirs].dataType
+        if isinstance(in_events, _FLOATS) == isinstance(in_rows, _FLOATS):
+            return False
+        if not (_fits_double(self.data, own) and _fits_double(rows, theirs)):
+            name = self.layout.names[own]
+            raise _columns.inexact_ids(name, in_events.simpleString(), in_rows.simpleString())
+        return True
 
     def _with_history(self, rows: DataFrame, scale: pa.DataType, length: int) -> DataFrame:
         """Add ``history`` to rows with ids and a tick. Each meets one block of events, not all."""
@@ -205,7 +238,13 @@ class SparkEvents:
 
     def _with_count(self, rows: DataFrame, scale: pa.DataType) -> DataFrame:
         """Add ``before``: the number of the entity's events that are strictly before the row."""
-        events = self._events(scale).select(*self._ids, "tick", lit(1).alias("is_event"))
+        events = self._events(scale)
+        if pa.types.is_date(self.axis.type):
+            # An event shows only once its date has ended, so it counts at that day's last tick.
+            time = self.layout.time
+            events = events.withColumn(f"c{time}", functions.date_add(f"c{time}", 1))
+            events = events.withColumn("tick", _to_ticks(time, self.axis.type, scale) - 1)
+        events = events.select(*self._ids, "tick", lit(1).alias("is_event"))
         both = rows.withColumn("is_event", lit(0)).unionByName(events, allowMissingColumns=True)
         # A row sorts before the events of its own time. The window spills to disk if it must.
         in_order = Window.partitionBy(*self._ids).orderBy("tick", "is_event")

@@ -6,6 +6,7 @@ is its own tick. A *scale* is the Arrow type that says which: a timestamp, int64
 
 import math
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -128,20 +129,45 @@ class Schedule:
         if count > _MOST_CUTOFFS:
             raise ValueError(f"every gives {count:,} cut-offs for these events. Make it longer.")
         steps = lowest + np.arange(count)
-        cutoffs = origin + steps * self.every
-        if self._follows_clock(self.every):
-            cutoffs = np.unique(self._from_clock(cutoffs))
+        if pa.types.is_floating(scale):
+            whole = self._of_floats(steps)
+        else:
+            whole = self._of_ticks(origin + steps * self.every)
         covered = last + _step(self.axis.type)
-        ends = self._shifted(cutoffs, self.horizon)
-        kept = (cutoffs > first) & (ends <= covered)
+        kept = (whole.cutoffs > first) & (whole.ends <= covered)
         if not kept.any():
             raise DataError(
                 f"The events in {self.axis.name!r} span too little time: no cut-off has an event "
                 "before it and a whole horizon after it. Shorten every or horizon."
             )
-        if self.active is None:
-            return Grid(cutoffs[kept], ends[kept], None)
-        return Grid(cutoffs[kept], ends[kept], self._shifted(cutoffs[kept], -self.active))
+        starts = None if whole.starts is None else whole.starts[kept]
+        return Grid(whole.cutoffs[kept], whole.ends[kept], starts)
+
+    def _of_ticks(self, cutoffs: np.ndarray) -> Grid:
+        if self._follows_clock(self.every):
+            cutoffs = np.unique(self._from_clock(cutoffs))
+        starts = None if self.active is None else self._shifted(cutoffs, -self.active)
+        return Grid(cutoffs, self._shifted(cutoffs, self.horizon), starts)
+
+    def _of_floats(self, steps: np.ndarray) -> Grid:
+        cutoffs = self._rounded(steps, 0)
+        if not np.diff(cutoffs).all():
+            raise DataError(
+                f"every is {self.every}, which is finer than the floats in {self.axis.name!r}. "
+                "Make it longer, or count the times from a later origin."
+            )
+        starts = None if self.active is None else self._rounded(steps, -self.active)
+        return Grid(cutoffs, self._rounded(steps, self.horizon), starts)
+
+    def _rounded(self, steps: np.ndarray, shift: Tick) -> np.ndarray:
+        """Return ``steps * every + shift``, computed exactly and rounded as the column's times."""
+        every = _as_written(self.every)
+        offset = _as_written(shift)
+        denominator = math.lcm(every.denominator, offset.denominator)
+        numerators = steps.astype(object) * int(every * denominator) + int(offset * denominator)
+        width = np.float32 if pa.types.is_float32(self.axis.type) else np.float64
+        rounded: np.ndarray = (numerators / denominator).astype(width).astype(np.float64)
+        return rounded
 
     def _follows_clock(self, length: Tick) -> bool:
         """Whether a length counts days of the calendar, which may have 23 or 25 hours."""
@@ -163,6 +189,13 @@ class Schedule:
         scale = scale_of(self.axis.type)
         zoned = _in_zone(pa.array(clock).view(pa.timestamp(scale.unit)), scale.tz)
         return to_ticks(self.axis.name, zoned, scale)
+
+
+def _as_written(length: Tick) -> Fraction:
+    """Return the fraction that a float stands for, such as 1/10 or 1/3."""
+    decimal = Fraction(str(length))
+    simple = decimal.limit_denominator(10_000)
+    return simple if float(simple) == length else decimal
 
 
 def _day(scale: pa.DataType) -> int:

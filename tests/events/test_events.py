@@ -158,6 +158,59 @@ def test_a_date_is_its_midnight_in_the_zone_of_the_events(engine):
     assert engine.records(events.join_history(rows, "day"))[0]["history"] == [{"age": 0.25}]
 
 
+@pytest.mark.parametrize("zone", [None, ZONE])
+def test_an_event_shows_once_its_date_has_ended(engine, zone):
+    frame = pd.DataFrame({"id": [1], "time": [datetime.date(2026, 1, 5)]})
+    now = pd.to_datetime(["2026-01-05 00:01", "2026-01-05 23:59", "2026-01-06 00:00"])
+    rows = engine.table(pd.DataFrame({"id": 1, "now": now.tz_localize(zone)}))
+    joined = Events(engine.table(frame), "id", "time").join_history(rows, "now")
+    found = sorted(engine.records(joined), key=lambda row: row["now"])
+    assert [row["history"] for row in found] == [[], [], [{"age": 1.0}]]
+
+
+def test_periods_are_refused():
+    months = pd.period_range("2026-01", periods=3, freq="M")
+    for time in (months, pd.Categorical(months), list(months), list(map(str, months))):
+        table = {"id": [1, 1, 1], "time": time}
+        for data in (table, pd.DataFrame(table)):
+            with pytest.raises(DataError, match=r"holds periods.*end_time"):
+                Events(data, "id", "time")
+
+
+def test_ids_are_not_rounded(engine):
+    def join(first, kind, as_float):
+        frame = pd.DataFrame({"id": np.array([first, first + 1], kind), "time": [1, 2]})
+        rows = pd.DataFrame({"id": np.array([first], as_float), "now": 3})
+        return Events(engine.table(frame), "id", "time").join_history(engine.table(rows), "now")
+
+    with pytest.raises(DataError, match="no type holds both exactly"):
+        join(2**53, "int64", "float64")
+    found = engine.records(join(2**24, "int32", "float32"))
+    assert [row["history"] for row in found] == [[{"age": 2.0}]]
+
+
+@on_both("parts, kind", [(10, "float64"), (10, "float32"), (3, "float64")])
+def test_float_horizons_tile(engine, parts, kind):
+    time = (np.arange(31) / parts).astype(kind)
+    events = Events(engine.table(pd.DataFrame({"id": 1, "time": time})), "id", "time")
+    made = events.examples(1 / parts, 1 / parts, label="count", active=1 / parts)
+    found = sorted((row["cutoff"], row["label"]) for row in engine.records(made))
+    assert found == [(cutoff, 1) for cutoff in time[1:-1].tolist()]
+
+
+def test_nan_is_ordered_as_null(engine):
+    table = pa.table({"id": [1, 1], "time": [1, 1], "value": [np.nan, 7.0]})
+    frame = table.to_pandas(types_mapper=pd.ArrowDtype)
+    _, later = Events(engine.table(frame), "id", "time").split()
+    assert engine.records(later.data) == [{"id": 1, "time": 1, "value": 7.0}]
+
+
+def test_a_category_of_numbers_gives_a_warning():
+    frame = pd.DataFrame({"id": 1, "time": [1, 2, 3], "shop": pd.Categorical([10, 20, 30])})
+    with pytest.warns(Warning, match=r"Sequence\(columns={'shop': Categorical"):
+        Events(frame, "id", "time").examples(1, 1)
+
+
 def test_mistakes_name_the_column_and_the_remedy(engine):
     frame = pd.DataFrame({"id": [1, 2], "time": [1, 2**60], "item": ["a", "b"]})
 

@@ -8,11 +8,12 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 import torch
+from pyspark.sql import Row
 
 import orca
 from orca.errors import DataError
 from orca.learn.pytorch import Estimator
-from orca.table import Categorical, Hashed, Sequence, TableEncoder, TableInput, Text
+from orca.table import Categorical, Hashed, Numeric, Sequence, TableEncoder, TableInput, Text
 from tests.table.tables import learnt, stacked, table_estimator
 
 START = datetime.datetime(2026, 1, 1)
@@ -37,6 +38,26 @@ def visitors(rows=300, seed=0, pages=("home", "cart", "help")):
 def encoded(encoder, rows):
     made = encoder.transform(rows)
     return {name: stacked(made[name]) for name in ("history", "history_ids") if name in made}
+
+
+def test_spark_rows_are_events(tmp_path):
+    rows = visitors(40)
+    as_rows = rows.assign(history=[[Row(**event) for event in each] for each in rows.history])
+    estimator = Estimator.from_table("classification", backend="local", seed=0)
+    estimator.fit(as_rows, epochs=1, label_cols="buys")
+    wanted = encoded(TableEncoder().fit(rows[["history"]]), rows[["history"]])
+    np.testing.assert_equal(encoded(estimator.encoder, as_rows[["history"]]), wanted)
+    model = orca.load_model(estimator.export(tmp_path / "model"))
+    served = model.predict({"history": as_rows.history[0]})
+    np.testing.assert_equal(served, model.predict({"history": rows.history[0]}))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_field_like_an_id_gives_a_warning():
+    rows = pd.DataFrame({"history": [[{"order": each, "age": each}] for each in range(200)]})
+    with pytest.warns(Warning, match=r"'history\.order' has a different whole number"):
+        TableEncoder().fit(rows)
+    TableEncoder({"history": Sequence(columns={"order": Numeric()})}).fit(rows)
 
 
 def test_the_last_events_are_encoded_as_the_rows_of_a_table():

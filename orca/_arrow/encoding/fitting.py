@@ -166,17 +166,32 @@ def _fitted_field(findings: Findings, column: str, name: str) -> FittedColumn:
     if summaries[name].rows < events:
         raise DataError(f"Some shards lack the field {name!r}. Add it, with null for no value.")
     value_stats = findings.all_value_stats.get(name)
+    own_name = name.removeprefix(f"{column}.")
     try:
         field = fitted_column(request, name, summaries[name], value_stats, events)
     except DataError as error:
-        own_name = name.removeprefix(f"{column}.")
         raise DataError(
             f"{error} It is a field, so its kind goes into "
             f"columns={{{column!r}: Sequence(columns={{{own_name!r}: ...}})}}."
         ) from None
     if field.nulls == events:
         warn(f"The field {name!r} has no value in any training event, so the model ignores it.")
+    is_default = name not in request.encoding.given and own_name != sequence.AGE
+    if is_default and field.kind == Numeric() and _looks_like_id(field, summaries[name]):
+        warn(
+            f"The field {name!r} has a different whole number in nearly every event. If it is an "
+            "id, drop it from the events. If it is a quantity, pass "
+            f"columns={{{column!r}: Sequence(columns={{{own_name!r}: Numeric()}})}}."
+        )
     return field
+
+
+def _is_unique(code: FittedColumn, summary: Summary) -> bool:
+    return summary.distinct_integers > 0.95 * (code.rows - code.nulls)
+
+
+def _looks_like_id(code: FittedColumn, summary: Summary) -> bool:
+    return _is_unique(code, summary) and code.rows - code.nulls >= 100
 
 
 def label_samples(findings: Findings) -> tuple[LabelSample, ...]:
@@ -290,14 +305,13 @@ def _doubt(
                 f"quantity. If they are codes, pass columns={{{name!r}: Categorical()}}. If not, "
                 "Numeric() says so."
             )
-        is_unique = summary.distinct_integers > 0.95 * present
-        if is_unique and _OLD_INDEX.fullmatch(name):
+        if _is_unique(code, summary) and _OLD_INDEX.fullmatch(name):
             raise DataError(
                 f"Column {name!r} numbers the rows, as reset_index leaves it, and their order may "
                 "give the labels away. Drop it, or to use it pass "
                 f"columns={{{name!r}: Numeric()}} to the encoder."
             )
-        if is_unique and present >= 100:
+        if _looks_like_id(code, summary):
             return (
                 "has a different whole number in nearly every row. If it is an id, leave it out "
                 f"of feature_cols. If it is a quantity, pass columns={{{name!r}: Numeric()}}."
