@@ -24,6 +24,11 @@ class Local:
         return pa.Table.from_pandas(frame, preserve_index=False).to_pylist()
 
 
+def without_pandas(value):
+    """Spark 3.5 takes a datetime, but not its subclass in pandas."""
+    return value.to_pydatetime() if isinstance(value, pd.Timestamp) else value
+
+
 class OnSpark:
     def __init__(self, spark):
         self.spark = spark
@@ -35,7 +40,7 @@ class OnSpark:
         schema = from_arrow_schema(table.schema, prefer_timestamp_ntz=True)
         if pyspark.__version__ >= "4":
             return self.spark.createDataFrame(table, schema).repartition(3)
-        rows = [tuple(row.values()) for row in table.to_pylist()]
+        rows = [tuple(map(without_pandas, row.values())) for row in table.to_pylist()]
         return self.spark.createDataFrame(rows, schema).repartition(3)
 
     def records(self, df):
