@@ -71,7 +71,7 @@ class Loop:
         span = planning.plan(replica, feed, plan.ends, resumed)
         self._hooks = Hooks(replica, plan.callbacks, emit, plan.ends.epoch)
         self._runner = self._hooks.runner
-        self._search = member_search(replica, feed, plan.stops_itself)
+        self._search = member_search(replica, feed, self._steps_an_epoch(), plan.stops_itself)
         parts: list[Stateful] = [Entry("member_search", self._search)]
         self._snapshots = Snapshots(replica, feed, self._hooks, plan, emit, span, parts)
         self._stopped = False

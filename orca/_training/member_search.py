@@ -59,12 +59,12 @@ class _Progress:
 
 
 def member_search(
-    replica: TrainingReplica, feed: Feed, stops_itself: bool
+    replica: TrainingReplica, feed: Feed, epoch_steps: float, stops_itself: bool
 ) -> "MemberSearch | None":
     """Return the search for a replica's ensemble, or None if its model is another."""
     model = replica.modules[0]
     if replica.recipe.trains_ensemble and isinstance(model, Ensemble):
-        return MemberSearch(replica, model, feed, stops_itself)
+        return MemberSearch(replica, model, feed, int(epoch_steps), stops_itself)
     layers = [layer for module in replica.modules for layer in module.modules()]
     if any(isinstance(layer, Ensemble) and layer.members.is_trainable for layer in layers):
         raise ValueError(
@@ -78,7 +78,12 @@ class MemberSearch:
     """Runs between the epochs of an ensemble's fit. All ranks make each call together."""
 
     def __init__(
-        self, replica: TrainingReplica, model: Ensemble, feed: Feed, stops_itself: bool
+        self,
+        replica: TrainingReplica,
+        model: Ensemble,
+        feed: Feed,
+        epoch_steps: int,
+        stops_itself: bool,
     ) -> None:
         optimizer = replica.optimizers[0]
         assert isinstance(optimizer, MemberOptimizer)
@@ -89,7 +94,7 @@ class MemberSearch:
         self._marked = MarkedRows(replica, model, feed)
         self._count = len(model.shares)
         self._stops_itself = stops_itself
-        self._epoch_steps = math.ceil((feed.length or 1) / replica.settings.accumulate_steps)
+        self._epoch_steps = epoch_steps
         self._patience = max(_PATIENCE_EPOCHS, math.ceil(_PATIENCE_STEPS / self._epoch_steps))
         self._progress: _Progress | None = None
         # The kept members' scores for the marked rows, once they are needed.

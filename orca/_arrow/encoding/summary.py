@@ -9,6 +9,7 @@ import json
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -29,6 +30,7 @@ from orca._arrow.shards import CATEGORIES_KEY
 # Keeping this many of the smallest hashes estimates the distinct count to within a few percent.
 _HASHES = 4096
 _NO_NUMBERS = Histogram.of(np.zeros(0))
+_Stats = TypeVar("_Stats", TextStats, WordCounts, PlaceStats)
 
 
 @dataclass(frozen=True)
@@ -117,20 +119,12 @@ class Summary:
         self.shapes = set(shapes[:1] + shapes[-1:])
         self.histogram = self.histogram.merged(other.histogram)
         self.hashes = np.union1d(self.hashes, other.hashes)[:_HASHES]
-        if self.text is not None and other.text is not None:
-            self.text = self.text.merged(other.text)
-        else:
-            self.text = self.text or other.text
-        if self.words is not None and other.words is not None:
-            self.words = self.words.merged(other.words)
-        else:
-            self.words = self.words or other.words
+        self.text = _merged(self.text, other.text)
+        self.words = _merged(self.words, other.words)
         if len(self.shapes) > 1:
             self.places = None
-        elif self.places is not None and other.places is not None:
-            self.places = self.places.merged(other.places)
         else:
-            self.places = self.places or other.places
+            self.places = _merged(self.places, other.places)
         self.magnitude = max(self.magnitude, other.magnitude)
         for name, each in other.fields.items():
             self.fields[name] = self.fields[name].merge(each) if name in self.fields else each
@@ -156,6 +150,13 @@ class Summary:
         if math.prod(shape):
             self.places = PlaceStats.of(array, shape)
             self.nulls -= self.places.present
+
+
+def _merged(first: _Stats | None, second: _Stats | None) -> _Stats | None:
+    """Merge two statistics, either of which may not have been collected."""
+    if first is None or second is None:
+        return first or second
+    return first.merged(second)
 
 
 def _look(request: EncoderFitRequest, name: str, array: pa.Array, summary: Summary) -> Kind | None:

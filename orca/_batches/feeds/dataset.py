@@ -4,9 +4,10 @@ import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+import numpy as np
 import pyarrow as pa
 
-from orca._arrow import batches
+from orca._arrow import arrays, batches
 from orca._arrow.digest import Digest
 from orca._arrow.table_stats import TableStats
 from orca._arrow.transport.store import Chunk, RowStore
@@ -45,6 +46,19 @@ class Dataset:
             step = max(self.working_memory // added_bytes if added_bytes else len(batch), 1)
             for start in range(0, len(batch), step):
                 self.add(function(batch.slice(start, step)))
+
+    def add_column(self, name: str, values: np.ndarray) -> None:
+        """Append a column, given its values for all of this rank's rows in order."""
+        done = 0
+
+        def with_column(batch: pa.RecordBatch) -> pa.RecordBatch:
+            nonlocal done
+            done += batch.num_rows
+            columns = [*batch.columns, arrays.from_numpy(values[done - batch.num_rows : done])]
+            names = [*batch.schema.names, name]
+            return pa.record_batch(columns, names, metadata=batch.schema.metadata)
+
+        self.change(with_column)
 
     def read(self) -> Iterator[pa.RecordBatch]:
         """Yield the rows."""

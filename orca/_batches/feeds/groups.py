@@ -29,16 +29,7 @@ def number(dataset: Dataset, name: str, table_stats: TableStats, collective: Col
     kind = pa.large_string() if pa.types.is_string(kind) else kind
     own = pc.dictionary_encode(_joined([piece.cast(kind) for piece in pieces], kind))
     ids = _ids(own.dictionary, collective)[own.indices.to_numpy()]
-    at = 0
-
-    def with_ids(batch: pa.RecordBatch) -> pa.RecordBatch:
-        nonlocal at
-        at += batch.num_rows
-        columns = [*batch.columns, arrays.from_numpy(ids[at - batch.num_rows : at])]
-        names = [*batch.schema.names, GROUP_IDS]
-        return pa.record_batch(columns, names, metadata=batch.schema.metadata)
-
-    dataset.change(with_ids)
+    dataset.add_column(GROUP_IDS, ids)
     table_stats.columns[GROUP_IDS] = ColumnStats.of(arrays.from_numpy(np.zeros(1, np.int64)))
 
 

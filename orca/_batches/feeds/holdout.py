@@ -24,7 +24,7 @@ _TOLERATED_LEAK = 0.02
 _CHANCE_MARGIN = 1.5
 _COUNTED_ROWS = 10_000
 # Distinct rows are counted among those with the smallest hashes.
-_COUNTED_HASHES = 1024
+COUNTED_HASHES = 1024
 T = TypeVar("T")
 
 
@@ -185,10 +185,10 @@ def with_hash(split: Split, dataset: Dataset, selection: Selection, group: Colle
     detailed = np.empty(0, np.uint64)
     for batch in identity.in_large_batches(dataset):
         hashes = row_hashes.of_rows(_deciding_columns(batch, selection), split.zone)
-        coarse = _smallest([coarse, hashes.coarse])
-        detailed = _smallest([detailed, hashes.detailed])
-    coarse_rows = _count_distinct(group.combine(coarse, _smallest))
-    detailed_rows = _count_distinct(group.combine(detailed, _smallest))
+        coarse = smallest_hashes([coarse, hashes.coarse])
+        detailed = smallest_hashes([detailed, hashes.detailed])
+    coarse_rows = _count_distinct(group.combine(coarse, smallest_hashes))
+    detailed_rows = _count_distinct(group.combine(detailed, smallest_hashes))
     return dataclasses.replace(
         split, hash="detailed" if detailed_rows > 2 * coarse_rows else "coarse"
     )
@@ -235,12 +235,13 @@ def _union(sets: list[set[T]]) -> set[T]:
     return set[T]().union(*sets)
 
 
-def _smallest(hashes: list[np.ndarray]) -> np.ndarray:
-    return np.unique(np.concatenate(hashes))[:_COUNTED_HASHES]
+def smallest_hashes(hashes: list[np.ndarray]) -> np.ndarray:
+    """Return the smallest distinct hashes of several arrays, in order."""
+    return np.unique(np.concatenate(hashes))[:COUNTED_HASHES]
 
 
 def _count_distinct(smallest: np.ndarray) -> float:
     """Estimate the number of distinct hashes from the smallest ones, as hashes are uniform."""
-    if len(smallest) < _COUNTED_HASHES:
+    if len(smallest) < COUNTED_HASHES:
         return len(smallest)
-    return _COUNTED_HASHES * 2.0**64 / float(smallest[-1])
+    return COUNTED_HASHES * 2.0**64 / float(smallest[-1])

@@ -5,15 +5,14 @@ call everything here together.
 """
 
 import contextlib
-from collections.abc import Callable
 
 import numpy as np
-import pyarrow as pa
 
 from orca._arrow import hashing, row_hashes
 from orca._arrow.selection import MARK, Selection, names_in
 from orca._batches.feeds import identity
 from orca._batches.feeds.dataset import Dataset
+from orca._batches.feeds.holdout import COUNTED_HASHES, smallest_hashes
 from orca._batches.feeds.timeline import Timeline, Window
 from orca._batches.feeds.times import Length
 from orca._parallel.collective import Collective
@@ -31,7 +30,6 @@ MOST_ROWS = 30_000
 # Rows with equal features stay on one side, so that a copy cannot give its label away. With this
 # many they are a segment of the table, which both sides need.
 _SEGMENT_ROWS = 8
-_COUNTED_KEYS = 1024
 
 
 def mark_latest(dataset: Dataset, earlier: Window, gap: Length | None, group: Collective) -> bool:
@@ -53,7 +51,11 @@ def mark_latest(dataset: Dataset, earlier: Window, gap: Length | None, group: Co
             )
     scored = Window(earlier.axis, start, earlier.end)
     between = Window(earlier.axis, gap_start, start)
-    _add_marks(dataset, lambda batch: SCORED * scored.takes(batch) + IN_GAP * between.takes(batch))
+    marks = [np.empty(0, np.int8)]
+    for batch in filter(len, dataset.read()):
+        own = SCORED * scored.takes(batch) + IN_GAP * between.takes(batch)
+        marks.append(own.astype(np.int8))
+    dataset.add_column(MARK, np.concatenate(marks))
     return True
 
 
@@ -79,14 +81,7 @@ def mark_at_random(
             "The ensemble holds some rows out to choose its members, and these "
             f"{rows:,} rows have too few distinct {units} for that. Pass more, or train TableNet."
         )
-    done = 0
-
-    def next_marks(batch: pa.RecordBatch) -> np.ndarray:
-        nonlocal done
-        done += batch.num_rows
-        return marks[done - batch.num_rows : done]
-
-    _add_marks(dataset, next_marks)
+    dataset.add_column(MARK, marks.astype(np.int8))
 
 
 def _share(rows: int) -> float:
@@ -102,31 +97,21 @@ def _limits(keys: np.ndarray, strata: np.ndarray, share: float, group: Collectiv
     """
     names, of_row, sizes = np.unique(strata, return_inverse=True, return_counts=True)
     by_stratum = np.split(keys[np.argsort(of_row, kind="stable")], np.cumsum(sizes)[:-1])
-    own = {int(name): _smallest([each]) for name, each in zip(names, by_stratum, strict=False)}
+    own = {
+        int(name): smallest_hashes([each]) for name, each in zip(names, by_stratum, strict=False)
+    }
 
     def limits_of(ranks: list[dict[int, np.ndarray]]) -> dict[int, int]:
         limits = {}
         for name in set().union(*ranks):
-            found = _smallest([each[name] for each in ranks if name in each])
+            found = smallest_hashes([each[name] for each in ranks if name in each])
             limits[name] = int(share * 2.0**64)
-            if len(found) < _COUNTED_KEYS:
+            if len(found) < COUNTED_HASHES:
                 limits[name] = int(found[min(max(round(share * len(found)), 1), len(found) - 1)])
         return limits
 
     limits = group.combine(own, limits_of)
     return np.array([limits[name] for name in own], np.uint64)[of_row]
-
-
-def _smallest(keys: list[np.ndarray]) -> np.ndarray:
-    return np.unique(np.concatenate(keys))[:_COUNTED_KEYS]
-
-
-def _add_marks(dataset: Dataset, marks_of: Callable[[pa.RecordBatch], np.ndarray]) -> None:
-    def with_marks(batch: pa.RecordBatch) -> pa.RecordBatch:
-        columns = [*batch.columns, pa.array(marks_of(batch).astype(np.int8))]
-        return pa.record_batch(columns, [*batch.schema.names, MARK], metadata=batch.schema.metadata)
-
-    dataset.change(with_marks)
 
 
 def _hashes(dataset: Dataset, selection: Selection) -> np.ndarray:
