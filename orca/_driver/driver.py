@@ -60,6 +60,8 @@ from orca.learn.pytorch.callbacks._on_driver import DriverCallback
 # How often a long epoch is snapshotted.
 SNAPSHOT_SECONDS = 60.0
 _RETRY_SECONDS = (1, 5, 20)
+# The epochs of a fit that stops by itself. It takes at most this many.
+UNTIL_STOPPED = DefaultInt(200)
 LOADER_KEYS = ("drop_last", "collate_fn", "sampler", "batch_sampler", "num_workers", "pin_memory")
 
 
@@ -100,9 +102,9 @@ class Driver:
         ``validation`` is a separate source, or says which rows of ``data`` to hold out.
         """
         deadline = time.monotonic() + (self.state.settings.time_limit or math.inf)
-        stops_itself = self.state.recipe.trains_ensemble and isinstance(epochs, DefaultInt)
-        if stops_itself:
-            epochs = ensemble_fit.MOST_EPOCHS
+        if self.state.recipe.trains_ensemble and isinstance(epochs, DefaultInt):
+            epochs = UNTIL_STOPPED
+        stops_itself = epochs is UNTIL_STOPPED
         validation_source = validation if isinstance(validation, Source) else None
         config = self.state.recipe.config if data.is_shards else {}
         options = {key: config[key] for key in LOADER_KEYS if config.get(key) not in (None, 0)}

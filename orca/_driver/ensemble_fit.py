@@ -13,8 +13,6 @@ from orca._workers.backends.group import Group
 from orca._workers.jobs.marking import MarkAtRandom, MarkLatest
 from orca._workers.jobs.rows import FeedSpec, Rows
 
-# A fit that stops by itself takes at most this many epochs, for both of its stages together.
-MOST_EPOCHS = 200
 # The rows of a batch in ``evaluate`` and ``predict``, unless the user chooses.
 _SCORING_ROWS = 1024
 # An epoch has about the usual number of steps, as far as the bounds on a step's rows allow. Those

@@ -37,7 +37,8 @@ def load_model(path: files.Location) -> "TrainedModel":
             ``models:/churn/3``, ``models:/churn@champion`` or ``runs:/<run id>/model``.
 
     Returns:
-        The model, ready to predict without Spark or Ray.
+        The model, ready to predict without Spark or Ray. That of a ``Recommender`` also has its
+            ``recommend``, and that of a ``Forecaster`` its ``forecast`` and ``plot``.
 
     Examples:
         >>> import pandas as pd
@@ -59,7 +60,8 @@ def load_model(path: files.Location) -> "TrainedModel":
     read = from_mlflow.read if from_mlflow.is_uri(path) else folder.read
     exported = read(path)
     with folder.opening(exported, path):
-        return TrainedModel(exported)
+        model: TrainedModel = (exported.served_by or TrainedModel)(exported)
+        return model
 
 
 class TrainedModel:
@@ -99,7 +101,7 @@ class TrainedModel:
         self._lock = threading.RLock()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return TrainedModel, (self._model,)
+        return type(self), (self._model,)
 
     def __repr__(self) -> str:
         return f"<TrainedModel, from {self._request.keys} to {self._names}>"

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import pkgutil
 import sys
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +21,7 @@ from orca._batches.schema import Schema
 from orca._model.replica import Replica
 from orca._model.settings import Recipe, Settings
 from orca._runtime.migrations.models import upgrade_export
+from orca._runtime.migrations.paths import EXPORT_ALIASES
 from orca._serving import freezing
 from orca._serving.operators import OperatorUsage
 from orca._serving.servable import device_for
@@ -79,6 +81,7 @@ class ExportedModel:
             "custom_operator": recipe.overrides.anything,
             "global_step": replica.global_step,
             "initialization_hook": recipe.initialization_hook,
+            "served_by": _served_by(replica),
             "training": {
                 **training,
                 "creation": creation if isinstance(creation, int) else None,
@@ -148,6 +151,12 @@ class ExportedModel:
         return training
 
     @property
+    def served_by(self) -> type | None:
+        """The subclass of ``TrainedModel`` that serves the model, if it has one of its own."""
+        alias = self._metadata["served_by"]
+        return None if alias is None else pkgutil.resolve_name(EXPORT_ALIASES[alias])
+
+    @property
     def link(self) -> str | None:
         """How the loss read a regression's output, as ``link_of`` says, if training noted that."""
         noted: str | None = (self.schema.loss or {}).get("link")
@@ -179,6 +188,12 @@ class ExportedModel:
         replica.settle(self.schema)
         replica.set_progress(0, self._metadata["global_step"])
         return replica
+
+
+def _served_by(replica: Replica) -> str | None:
+    """Return the alias that one of orca's networks names. A user's attribute is no such alias."""
+    named = getattr(replica.modules[0], "served_by", None)
+    return named if isinstance(named, str) and named in EXPORT_ALIASES else None
 
 
 def _pickled(

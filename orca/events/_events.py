@@ -14,6 +14,8 @@ from orca.data._local import LocalXShards
 from orca.data._xshards import XShards
 from orca.errors import DataError
 from orca.events import _columns, _local, _ticks
+from orca.events._chunks import SortedEvents
+from orca.events._local_chunks import LocalChunks
 
 _AGGREGATES = ("sum", "mean", "min", "max")
 
@@ -26,7 +28,8 @@ class Events:
     their other columns, from left to right and with nulls first.
 
     Args:
-        data: A Spark DataFrame, XShards, a pandas frame, an Arrow table or a dict of arrays.
+        data: A Spark DataFrame, XShards, a pandas frame, an Arrow table, a dict of arrays or a
+            list of dicts.
         entity: The column, or the columns, that say whose event it is.
         time: The column of dates, timestamps or numbers that says when it happened.
 
@@ -48,8 +51,8 @@ class Events:
         if isinstance(entity, str) or not isinstance(entity, Sequence):
             entity = [entity]
         entity = list(entity)
-        _check_names("entity", *entity)
-        _check_names("time", time)
+        check_names("entity", *entity)
+        check_names("time", time)
         if not entity or len({*entity, time}) <= len(entity):
             raise ValueError(
                 f"entity and time must name different columns, at least one each, not {entity} "
@@ -107,16 +110,11 @@ class Events:
             >>> rows["history"].tolist()
             [[{'age': 1.0}]]
         """
-        _check_names("as_of", as_of)
-        _check_names("name", name)
+        check_names("as_of", as_of)
+        check_names("name", name)
         self._check_history(length)
         rows = _as_table("rows", rows)
-        if is_dataframe(rows) != is_dataframe(self.data):
-            local = "the events" if is_dataframe(rows) else "rows"
-            raise TypeError(
-                "rows and the events must both be in Spark, or both be local. Pass "
-                f"{local} through spark.createDataFrame(), or the other through toPandas()."
-            )
+        _check_in_one_place(self.data, rows, "rows")
         names = _names(rows)
         ids = [_columns.place_of(each, names, "rows") for each in self.entity]
         moment = _columns.place_of(as_of, names, "rows")
@@ -186,9 +184,10 @@ class Events:
             [5, 2]
         """
         if at is None:
-            tables = self._table.split_last()
-        else:
-            tables = self._table.split_at(_ticks.first_tick_from(self._table.axis, at))
+            return self._parts(self._table.split_last())
+        return split_at_tick(self, _ticks.first_tick_from(self._table.axis, at))
+
+    def _parts(self, tables: tuple[Any, Any]) -> tuple["Events", "Events"]:
         earlier = copy.copy(self)
         later = copy.copy(self)
         earlier._table, later._table = tables  # noqa: SLF001
@@ -204,7 +203,7 @@ class Events:
         if isinstance(label, str) and label in ("any", "count"):
             return label, None
         if isinstance(label, tuple | list) and len(label) == 2 and label[0] in _AGGREGATES:
-            _check_names("label", label[1])
+            check_names("label", label[1])
             return label[0], _columns.place_of(label[1], self._table.layout.names, "events")
         raise ValueError(
             f'label must be "any", "count", or a pair such as ("sum", "spend") that begins with '
@@ -212,7 +211,66 @@ class Events:
         )
 
 
-def _check_names(argument: str, *names: object) -> None:
+def as_events(events: Any, found: Mapping[str, Any] | None) -> Events:
+    """Return ``Events`` as they are, and a table with the entity and the time that a fit found."""
+    if isinstance(events, Events):
+        return events
+    if found is None:
+        raise TypeError("Only fit learns the entity and the time, so pass Events(data, entity, time).")
+    return Events(events, found["entity"], found["time"])
+
+
+def sort_events(
+    events: Events, names: list[str], later: Events | None = None, in_later: Sequence[str] = ()
+) -> SortedEvents:
+    """Return the events with the named columns, to be read in chunks.
+
+    Each entity's events are followed by its ``later`` ones, which need the columns ``in_later``.
+    """
+    table = _table_with(events, names, "events")
+    other = None
+    if later is not None:
+        other = _table_with(later, in_later, "later rows")
+        if later.entity != events.entity:
+            raise DataError(
+                f"The entity is {events.entity} in the events, but {later.entity} in the later "
+                "rows. Give both the same."
+            )
+        _check_in_one_place(events.data, later.data, "the later rows")
+    if is_dataframe(events.data):
+        from orca.events._spark_chunks import SparkChunks
+
+        return SparkChunks(table, names, other)
+    return LocalChunks(table, names, other)
+
+
+def split_at_tick(events: Events, tick: _ticks.Tick) -> tuple[Events, Events]:
+    """Return the events before a tick, and the others."""
+    return events._parts(events._table.split_at(tick))  # noqa: SLF001
+
+
+def _table_with(events: Events, names: Sequence[str], called: str) -> Any:
+    if not isinstance(events, Events):
+        raise TypeError(
+            f"The {called} must be Events(data, entity, time), not a {type(events).__name__}."
+        )
+    table = events._table  # noqa: SLF001
+    for name in names:
+        _columns.place_of(name, table.layout.names, called)
+    return table
+
+
+def _check_in_one_place(events: Any, other: Any, called: str) -> None:
+    if is_dataframe(other) != is_dataframe(events):
+        local = "the events" if is_dataframe(other) else called
+        raise TypeError(
+            f"{called} and the events must both be in Spark, or both be local. Pass "
+            f"{local} through spark.createDataFrame(), or the other through toPandas()."
+        )
+
+
+def check_names(argument: str, *names: object) -> None:
+    """Raise unless an argument's values are names of columns."""
     for name in names:
         if not isinstance(name, str):
             raise TypeError(f"{argument} takes the name of a column, not {name!r}.")
@@ -234,9 +292,13 @@ def _as_table(argument: str, data: Any) -> Any:
         return data.concat_to_pdf()
     if isinstance(data, XShards):
         return data.to_spark_df()
+    if isinstance(data, list | tuple) and data and all(isinstance(row, Mapping) for row in data):
+        names = dict.fromkeys(name for row in data for name in row)
+        data = {name: [row.get(name) for row in data] for name in names}
     if shards.is_frame(data) or isinstance(data, Mapping | pa.Table | pa.RecordBatch):
         return _local.to_frame(data)
     raise TypeError(
-        f"{argument} must be a Spark DataFrame, XShards, a pandas frame, an Arrow table or a dict "
-        f"of arrays, not a {type(data).__name__}. Read it with Spark, or into one of the others."
+        f"{argument} must be a Spark DataFrame, XShards, a pandas frame, an Arrow table, a dict "
+        f"of arrays or a list of one or more dicts, not a {type(data).__name__}. Read it with "
+        "Spark, or into one of the others."
     )

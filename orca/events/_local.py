@@ -15,6 +15,7 @@ from orca._runtime.log import warn
 from orca.data._frames import to_series
 from orca.errors import DataError
 from orca.events import _columns, _ticks
+from orca.events._chunks import lists_of
 from orca.events._order import Ordered, joint_ranks, ranges
 
 # Histories are built in chunks of about this many events, as Arrow's offsets have 32 bits.
@@ -62,18 +63,19 @@ def _check_complete(name: str, column: pa.Array, table: str) -> None:
     _columns.check_complete(name, times.count_missing(column), table)
 
 
-def _shared_ids(name: str, in_events: pa.Array, in_rows: pa.Array) -> pa.Array:
-    """Return the events' ids followed by the rows', in one type."""
-    if not len(in_rows):
-        return in_events
-    if not len(in_events):
-        return in_rows
-    _columns.check_same_ids(name, values.family(in_events.type), values.family(in_rows.type))
-    kind = values.common_type(name, [in_events.type, in_rows.type])
+def joined(name: str, parts: list[pa.Array]) -> pa.Array:
+    """Return a column of the events, followed by that of any other table, in one type."""
+    if len(parts) == 1:
+        return parts[0]
+    kinds = [each.type for each in parts if not values.is_empty(each)] or [parts[0].type]
+    _columns.check_same_ids(name, values.family(kinds[0]), values.family(kinds[-1]))
+    kind = values.common_type(name, kinds)
     try:
-        return pa.concat_arrays([in_events.cast(kind), in_rows.cast(kind)])
+        return pa.concat_arrays(
+            [pa.nulls(len(each), kind) if values.is_empty(each) else each.cast(kind) for each in parts]
+        )
     except pa.ArrowInvalid:
-        raise _columns.inexact_ids(name, str(in_events.type), str(in_rows.type)) from None
+        raise _columns.inexact_ids(name, str(kinds[0]), str(kinds[-1])) from None
 
 
 def _ages(as_of: np.ndarray, ticks: np.ndarray, scale: pa.DataType) -> np.ndarray:
@@ -114,12 +116,13 @@ class LocalEvents:
 
     def span(self) -> tuple[_ticks.Tick, _ticks.Tick] | None:
         """Return the first and the last tick, or None if there are no events."""
-        ticks = self._ticks_on(_ticks.scale_of(self.axis.type))
+        ticks = self.ticks_on(_ticks.scale_of(self.axis.type))
         if not len(ticks):
             return None
         return ticks.min().item(), ticks.max().item()
 
-    def _ticks_on(self, scale: pa.DataType) -> np.ndarray:
+    def ticks_on(self, scale: pa.DataType) -> np.ndarray:
+        """Return the events' times on a scale."""
         return _ticks.to_ticks(self.axis.name, self.columns[self.layout.time], scale)
 
     def _ordered(self) -> Ordered:
@@ -128,7 +131,7 @@ class LocalEvents:
 
     def _ordered_by(self, entities: np.ndarray, scale: pa.DataType) -> Ordered:
         held = [self.columns[place] for place in self.layout.values]
-        return Ordered(entities, self._ticks_on(scale), held)
+        return Ordered(entities, self.ticks_on(scale), held)
 
     def join_history(
         self, rows: pd.DataFrame, ids: list[int], as_of: int, length: int, name: str
@@ -140,7 +143,7 @@ class LocalEvents:
         ):
             column = _column(rows, theirs)
             _check_complete(id_name, column, "rows")
-            shared.append(_shared_ids(id_name, self.columns[own], column))
+            shared.append(joined(id_name, [self.columns[own], column]))
         of_events, of_rows = np.split(joint_ranks(shared), [len(self.data)])
 
         as_of_name = str(rows.columns[as_of])
@@ -156,9 +159,9 @@ class LocalEvents:
             days = pc.local_timestamp(moments).cast(pa.date32())
             before = _ticks.to_ticks(as_of_name, days, scale)
         stops = ordered.end_before(of_rows, before)
-        joined = rows.copy()
-        joined[name] = self._histories(ordered, of_rows, stops, ticks, scale, length)
-        return joined
+        result = rows.copy()
+        result[name] = self._histories(ordered, of_rows, stops, ticks, scale, length)
+        return result
 
     def _warn_of_categories(self) -> None:
         """Warn of categories that become plain numbers, as Spark and JSON have no such type."""
@@ -191,8 +194,7 @@ class LocalEvents:
             fields = [self.columns[place].take(taken) for place in self.layout.values]
             fields.append(pa.array(_ages(as_of[part][owners], ordered.ticks[positions], scale)))
             events = pa.StructArray.from_arrays(fields, [*self.layout.value_names, _columns.AGE])
-            offsets = pa.array(np.append(0, np.cumsum(sizes[part])), pa.int32())
-            chunks.append(pa.ListArray.from_arrays(offsets, events))
+            chunks.append(lists_of(events, sizes[part]))
         return pd.arrays.ArrowExtensionArray(pa.chunked_array(chunks))
 
     def examples(
@@ -246,7 +248,7 @@ class LocalEvents:
 
     def split_at(self, tick: _ticks.Tick) -> tuple["LocalEvents", "LocalEvents"]:
         """Return the events before a tick, and the others."""
-        is_later = self._ticks_on(_ticks.scale_of(self.axis.type)) >= tick
+        is_later = self.ticks_on(_ticks.scale_of(self.axis.type)) >= tick
         return self._where(~is_later), self._where(is_later)
 
     def split_last(self) -> tuple["LocalEvents", "LocalEvents"]:

@@ -47,7 +47,10 @@ def _axis(data: DataFrame, place: int) -> times.Axis:
     )
 
 
-def _family(kind: types.DataType) -> str:
+def family_of(kind: types.DataType) -> str:
+    """Return what a column holds, in words. Types of one family can stand for each other."""
+    if isinstance(kind, types.NullType):
+        return "null"
     if isinstance(kind, types.NumericType):
         return "numbers"
     if isinstance(kind, types.BooleanType):
@@ -148,26 +151,28 @@ class SparkEvents:
         return _axis(self.data, self.layout.time)
 
     @property
-    def _ids(self) -> list[str]:
+    def ids(self) -> list[str]:
+        """The names under which ``keyed`` repeats the entity."""
         return [f"id{index}" for index in range(len(self.layout.entity))]
 
     def span(self) -> tuple[_ticks.Tick, _ticks.Tick] | None:
         """Return the first and the last tick, or None if there are no events."""
-        events = self._events(_ticks.scale_of(self.axis.type))
+        events = self.keyed(_ticks.scale_of(self.axis.type))
         first, last = events.agg(functions.min("tick"), functions.max("tick")).collect()[0]
         if first is None:
             return None
         return first, last
 
-    def _keyed(self, data: DataFrame, ids: list[int], time: int, scale: pa.DataType) -> DataFrame:
-        keys = [col(f"c{place}").alias(name) for place, name in zip(ids, self._ids, strict=True)]
+    def _with_keys(self, data: DataFrame, ids: list[int], time: int, scale: pa.DataType) -> DataFrame:
+        keys = [col(f"c{place}").alias(name) for place, name in zip(ids, self.ids, strict=True)]
         tick = _to_ticks(time, _axis(data, time).type, scale)
         return by_position(data).select("*", *keys, tick.alias("tick"))
 
-    def _events(self, scale: pa.DataType) -> DataFrame:
-        return self._keyed(self.data, self.layout.entity, self.layout.time, scale)
+    def keyed(self, scale: pa.DataType) -> DataFrame:
+        """Return the events with their ids and their ticks on a scale."""
+        return self._with_keys(self.data, self.layout.entity, self.layout.time, scale)
 
-    def _order(self) -> list[Column]:
+    def order(self) -> list[Column]:
         """Return what sorts an entity's events: the time, and then the values."""
         order = [col("tick")]
         floats = []
@@ -187,15 +192,15 @@ class SparkEvents:
     ) -> DataFrame:
         """Add the histories to rows, which have the entity and the time at these positions."""
         for own, theirs in zip(self.layout.entity, ids, strict=True):
-            in_events = _family(self.data.schema[own].dataType)
-            in_rows = _family(rows.schema[theirs].dataType)
+            in_events = family_of(self.data.schema[own].dataType)
+            in_rows = family_of(rows.schema[theirs].dataType)
             _columns.check_same_ids(self.layout.names[own], in_events, in_rows)
         scale = _ticks.common_scale(self.axis, _axis(rows, as_of))
         _check_complete(rows, [*ids, as_of], "rows")
         _check_exact(rows, as_of, scale)
         _check_exact(self.data, self.layout.time, scale)
-        keyed = self._keyed(rows, ids, as_of, scale)
-        for key, own, theirs in zip(self._ids, self.layout.entity, ids, strict=True):
+        keyed = self._with_keys(rows, ids, as_of, scale)
+        for key, own, theirs in zip(self.ids, self.layout.entity, ids, strict=True):
             if self._compares_as_double(own, rows, theirs):
                 # Spark might otherwise compare an int with a float in 32 bits.
                 keyed = keyed.withColumn(key, col(key).cast("double"))
@@ -219,7 +224,7 @@ class SparkEvents:
         counted = counted.withColumn("block", functions.floor(col("before") / length))
         # Spark cannot estimate the size of the blocks, and might broadcast them.
         blocks = self._blocks(scale, length).hint("merge")
-        joined = counted.join(blocks, [*self._ids, "block"], "left")
+        joined = counted.join(blocks, [*self.ids, "block"], "left")
 
         size = functions.least(col("before"), lit(length))
         block_start = functions.greatest(col("block") - 1, lit(0)) * length
@@ -238,16 +243,16 @@ class SparkEvents:
 
     def _with_count(self, rows: DataFrame, scale: pa.DataType) -> DataFrame:
         """Add ``before``: the number of the entity's events that are strictly before the row."""
-        events = self._events(scale)
+        events = self.keyed(scale)
         if pa.types.is_date(self.axis.type):
             # An event shows only once its date has ended, so it counts at that day's last tick.
             time = self.layout.time
             events = events.withColumn(f"c{time}", functions.date_add(f"c{time}", 1))
             events = events.withColumn("tick", _to_ticks(time, self.axis.type, scale) - 1)
-        events = events.select(*self._ids, "tick", lit(1).alias("is_event"))
+        events = events.select(*self.ids, "tick", lit(1).alias("is_event"))
         both = rows.withColumn("is_event", lit(0)).unionByName(events, allowMissingColumns=True)
         # A row sorts before the events of its own time. The window spills to disk if it must.
-        in_order = Window.partitionBy(*self._ids).orderBy("tick", "is_event")
+        in_order = Window.partitionBy(*self.ids).orderBy("tick", "is_event")
         so_far = in_order.rowsBetween(Window.unboundedPreceding, Window.currentRow)
         counted = both.withColumn("before", functions.sum("is_event").over(so_far))
         return counted.where(col("is_event") == 0)
@@ -258,30 +263,30 @@ class SparkEvents:
         Block b has the positions from (b - 1) * length up to (b + 1) * length. So it holds the
         whole history of a row with between b * length and (b + 1) * length events before it.
         """
-        in_order = Window.partitionBy(*self._ids).orderBy(*self._order())
+        in_order = Window.partitionBy(*self.ids).orderBy(*self.order())
         position = functions.row_number().over(in_order) - 1
-        numbered = self._events(scale).withColumn("position", position)
+        numbered = self.keyed(scale).withColumn("position", position)
         own = functions.floor(col("position") / length)
         twice = numbered.withColumn("block", functions.explode(functions.array(own, own + 1)))
         event = functions.struct("position", "tick", *(f"c{at}" for at in self.layout.values))
         events = functions.array_sort(
             functions.collect_list(event), lambda left, right: left["position"] - right["position"]
         )
-        return twice.groupBy(*self._ids, "block").agg(events.alias("events"))
+        return twice.groupBy(*self.ids, "block").agg(events.alias("events"))
 
     def examples(
         self, schedule: _ticks.Schedule, grid: _ticks.Grid, how: str, of: int | None, length: int
     ) -> DataFrame:
         """Return the examples. ``of`` is the position of the label's column."""
         scale = _ticks.scale_of(schedule.axis.type)
-        events = self._events(scale)
+        events = self.keyed(scale)
         rows = self._active(events, schedule, grid)
         rows = rows.join(self._labels(events, schedule, grid, how, of), rows.columns, "left")
         label = col("label")
         if how in ("any", "count", "sum"):
             label = functions.coalesce(label, lit(0))
         joined = self._with_history(rows.withColumnRenamed("cutoff", "tick"), scale, length)
-        names = zip(self._ids, self.layout.entity_names, strict=True)
+        names = zip(self.ids, self.layout.entity_names, strict=True)
         return joined.select(
             *(col(key).alias(name) for key, name in names),
             _from_ticks(col("tick"), schedule.axis.type).alias(_columns.CUTOFF),
@@ -292,17 +297,17 @@ class SparkEvents:
     def _active(self, events: DataFrame, schedule: _ticks.Schedule, grid: _ticks.Grid) -> DataFrame:
         """Return the ids and the ``cutoff`` of each example."""
         if schedule.active is None:
-            firsts = events.groupBy(*self._ids).agg(functions.min("tick").alias("tick"))
+            firsts = events.groupBy(*self.ids).agg(functions.min("tick").alias("tick"))
             pairs = _near_cutoffs(firsts, schedule, grid, 0, None)
-            return pairs.where(col("tick") < col("cutoff")).select(*self._ids, "cutoff")
+            return pairs.where(col("tick") < col("cutoff")).select(*self.ids, "cutoff")
         # An active period that has an event of a shorter period has its first or its last.
         period = functions.floor(_since_first(schedule, grid) / (schedule.active / 2))
         outer = functions.array(functions.min("tick"), functions.max("tick"))
-        periods = events.groupBy(*self._ids, period.alias("period")).agg(outer.alias("outer"))
-        few = periods.select(*self._ids, functions.explode("outer").alias("tick"))
+        periods = events.groupBy(*self.ids, period.alias("period")).agg(outer.alias("outer"))
+        few = periods.select(*self.ids, functions.explode("outer").alias("tick"))
         pairs = _near_cutoffs(few, schedule, grid, 0, math.ceil(schedule.active / schedule.every))
         recent = pairs.where((col("start") <= col("tick")) & (col("tick") < col("cutoff")))
-        return recent.select(*self._ids, "cutoff").distinct()
+        return recent.select(*self.ids, "cutoff").distinct()
 
     def _labels(
         self,
@@ -314,7 +319,7 @@ class SparkEvents:
     ) -> DataFrame:
         """Return the ``label`` of each entity and ``cutoff`` with an event in the horizon."""
         if of is not None:
-            _columns.check_summable(self.layout.names[of], _family(self.data.schema[of].dataType))
+            _columns.check_summable(self.layout.names[of], family_of(self.data.schema[of].dataType))
             number = functions.nanvl(col(f"c{of}").cast("double"), lit(None).cast("double"))
             label = getattr(functions, how)(number)
         elif how == "count":
@@ -324,17 +329,17 @@ class SparkEvents:
         back = math.ceil(schedule.horizon / schedule.every)
         pairs = _near_cutoffs(events, schedule, grid, back, 0)
         within = pairs.where((col("cutoff") <= col("tick")) & (col("tick") < col("end")))
-        return within.groupBy(*self._ids, "cutoff").agg(label.alias("label"))
+        return within.groupBy(*self.ids, "cutoff").agg(label.alias("label"))
 
     def split_at(self, tick: _ticks.Tick) -> tuple["SparkEvents", "SparkEvents"]:
         """Return the events before a tick, and the others."""
-        events = self._events(_ticks.scale_of(self.axis.type))
+        events = self.keyed(_ticks.scale_of(self.axis.type))
         return self._split(events, col("tick") >= tick)
 
     def split_last(self) -> tuple["SparkEvents", "SparkEvents"]:
         """Return all but each entity's last event, and those last events."""
-        backwards = Window.partitionBy(*self._ids).orderBy(*(key.desc() for key in self._order()))
-        events = self._events(_ticks.scale_of(self.axis.type))
+        backwards = Window.partitionBy(*self.ids).orderBy(*(key.desc() for key in self.order()))
+        events = self.keyed(_ticks.scale_of(self.axis.type))
         numbered = events.withColumn("from_end", functions.row_number().over(backwards))
         return self._split(numbered, col("from_end") == 1)
 

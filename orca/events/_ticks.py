@@ -55,7 +55,7 @@ def to_ticks(name: str, column: pa.Array, scale: pa.DataType) -> np.ndarray:
     """Return the ticks of a column without nulls. A date stands for its midnight."""
     try:
         if pa.types.is_date(column.type) and scale.tz:
-            column = _in_zone(column.cast(pa.timestamp(scale.unit)), scale.tz)
+            column = in_zone(column.cast(pa.timestamp(scale.unit)), scale.tz)
         column = column.cast(scale)
     except pa.ArrowInvalid as error:
         raise inexact(name, scale) from error
@@ -73,7 +73,8 @@ def inexact(name: str, scale: pa.DataType) -> DataError:
     )
 
 
-def _in_zone(clock: pa.Array, zone: str) -> pa.Array:
+def in_zone(clock: pa.Array, zone: str) -> pa.Array:
+    """Return the times at which a zone's clock shows these timestamps."""
     return pc.assume_timezone(clock, zone, ambiguous="earliest", nonexistent="latest")
 
 
@@ -187,7 +188,7 @@ class Schedule:
 
     def _from_clock(self, clock: np.ndarray) -> np.ndarray:
         scale = scale_of(self.axis.type)
-        zoned = _in_zone(pa.array(clock).view(pa.timestamp(scale.unit)), scale.tz)
+        zoned = in_zone(pa.array(clock).view(pa.timestamp(scale.unit)), scale.tz)
         return to_ticks(self.axis.name, zoned, scale)
 
 

@@ -31,7 +31,7 @@ def upgrade_task(state: State) -> State:
 
 def upgrade_export(about: State) -> State:
     """Return the metadata of an export of format 1 or later in today's layout."""
-    return {"group_by_length": None, "training": None, **about}
+    return {"group_by_length": None, "training": None, "served_by": None, **about}
 
 
 def upgrade_pickled_scale(layer: "nn.Module") -> None:

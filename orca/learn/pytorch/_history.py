@@ -4,6 +4,8 @@ import math
 import re
 from typing import TYPE_CHECKING, Any
 
+from orca._runtime import figures
+
 if TYPE_CHECKING:
     import pandas
     from matplotlib.figure import Figure
@@ -48,16 +50,9 @@ class History(list[Any]):
 
     def plot(self) -> "Figure":
         """Draw the losses in one panel and each other statistic in its own; return the figure."""
-        try:
-            from matplotlib import pyplot
-        except ImportError:
-            raise ImportError("plot() needs the extra plot: pip install matplotlib") from None
         if not self:
             raise ValueError("The history is empty, so there is nothing to plot.")
-        figure = draw(self, pyplot.figure(layout="constrained"))
-        if "inline" in pyplot.get_backend():  # A notebook would show it twice.
-            pyplot.close(figure)
-        return figure
+        return draw(self, figures.new_figure())
 
 
 def draw(history: History, figure: "Figure") -> "Figure":

@@ -1,0 +1,1 @@
+"""The Forecaster: its calendar, its rows, its network and its forecasts."""

@@ -1,0 +1,412 @@
+"""The public ``Forecaster``, and what ``orca.load_model`` gives for its export."""
+
+import copy
+import dataclasses
+import functools
+import math
+import numbers
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import torch
+
+from orca._arrow import arrays
+from orca._arrow.encoding import kinds, values
+from orca._driver.trained_model import TrainedModel
+from orca._runtime import figures
+from orca._runtime.arguments import check_count
+from orca.errors import DataError
+from orca.events import _columns
+from orca.events._chunks import SortedEvents
+from orca.events._events import Events, as_events, check_names, sort_events, split_at_tick
+from orca.events._forecast import network, plot, spacing
+from orca.events._forecast.census import Census
+from orca.events._forecast.forecasts import Forecasts, quantile_name
+from orca.events._forecast.frequency import NUMBER, Frequency
+from orca.events._forecast.rows import KNOWN, VALUES, RowLayout, static_name
+from orca.events._forecast.series import SeriesReader
+from orca.events._front_end import FOUND, LABELS, FrontEnd, Model, Training
+from orca.learn.pytorch._history import History
+from orca.table._encoder import TableEncoder
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_MOST_HORIZON = 2048
+_MOST_CONTEXT = 8192
+# By default the context has so many horizons, seasons and weeks, and at least so many periods.
+# Horizons and weeks count only up to the usual most.
+_CONTEXT_HORIZONS = 4
+_CONTEXT_SEASONS = 3
+_CONTEXT_WEEKS = 2
+_LEAST_CONTEXT = 32
+_USUAL_MOST_CONTEXT = 1024
+_STEP_ROWS = 64
+# Fewer training rows are repeated to this many, so that an epoch has some steps. About as many
+# rows validate.
+_EPOCH_ROWS = 1024
+_PLOTTED_SERIES = 6
+_MEASURES = ("mae", "smape", "mase", "coverage", "naive_mae", "naive_smape", "naive_mase")
+
+
+class Forecaster(FrontEnd):
+    """Forecasts many series with one model, each on its own scale, and gives quantiles.
+
+    Each entity of the events is a series, with at most one row a period. A missing row or a null
+    target is an unknown value, and not 0.
+
+    Args:
+        target: The column of numbers to forecast.
+        horizon: The number of periods to forecast after each series' last row, up to 2,048.
+        frequency: The period, such as ``"15min"``, ``"h"``, ``"D"``, ``"B"`` for business days,
+            ``"W"``, ``"M"``, ``"Q"`` or ``"Y"``, or the step of a time of whole numbers. By
+            default ``fit`` infers it.
+        known: Columns whose future values are known, such as prices and holidays.
+        static: Columns that have one value in each series, such as a shop's region.
+        quantiles: The quantiles to forecast. ``0.1`` gives the column ``q10``.
+        config: The ``"season"`` and the ``"context"`` that the model reads, in periods, or changes
+            to the network: its ``"width"`` (128), ``"layers"`` (2), ``"dropout"`` (0.2) and
+            ``"lr"`` (0.002).
+        time_limit: The seconds that each ``fit`` may take, with sorting and moving the events.
+        **estimator_keywords: Those arguments of ``Estimator.from_torch`` that say where and how to
+            train, such as ``backend``, ``num_workers``, ``seed`` and ``model_dir``.
+
+    Examples:
+        >>> import pandas as pd
+        >>> from orca.events import Events, Forecaster
+        >>> days = pd.date_range("2026-01-05", periods=54)
+        >>> sales = pd.DataFrame({"shop": "a", "day": days, "sold": 10 + 20 * (days.weekday == 5)})
+        >>> events = Events(sales, "shop", "day")
+        >>> with Forecaster("sold", 2, backend="local", seed=0) as forecaster:
+        ...     history = forecaster.fit(events, epochs=5)
+        >>> forecaster.forecast(events)[["shop", "day", "prediction"]].round(-1)
+          shop        day  prediction
+        0    a 2026-02-28        30.0
+        1    a 2026-03-01        10.0
+    """
+
+    _CONFIG: ClassVar[dict[str, Any]] = {
+        "season": None,
+        "context": None,
+        "width": 128,
+        "layers": 2,
+        "dropout": 0.2,
+        "lr": 0.002,
+    }
+
+    def __init__(
+        self,
+        target: str,
+        horizon: int,
+        *,
+        frequency: Any = None,
+        known: str | Sequence[str] = (),
+        static: str | Sequence[str] = (),
+        quantiles: Sequence[float] = (0.1, 0.5, 0.9),
+        config: Mapping[str, Any] | None = None,
+        time_limit: float | None = None,
+        **estimator_keywords: Any,
+    ) -> None:
+        check_names("target", target)
+        check_count("horizon", horizon)
+        settings = self._checked_config(config) | {
+            "target": target,
+            "horizon": int(horizon),
+            "known": _names("known", known),
+            "static": _names("static", static),
+            "quantiles": _checked_quantiles(quantiles),
+        }
+        _check_settings(settings)
+        self._frequency = None if frequency is None else Frequency.of(frequency)
+        self._settings = settings
+        self._keywords = estimator_keywords
+        self._build(time_limit, estimator_keywords)
+
+    def _build(self, time_limit: float | None, keywords: dict[str, Any]) -> None:
+        super().__init__(
+            time_limit,
+            keywords,
+            model=network._ForecastNetwork,  # noqa: SLF001
+            optimizer=network.optimizer,
+            encoder=_encoder(self._settings, []),
+            config=self._settings,
+            dtypes={VALUES: torch.float64},
+            handle_invalid={VALUES: "keep"},
+        )
+
+    def fit(self, events: Events, epochs: int | None = None, **fit_keywords: Any) -> History:
+        """Learn from windows of all series. A second call continues from the first.
+
+        Args:
+            events: The series.
+            epochs: The number of passes. By default it stops when the forecasts of held-out
+                stretches of time no longer improve, and keeps the best epoch.
+            **fit_keywords: ``batch_size``, ``callbacks``, ``max_steps``, ``profile`` or ``resume``,
+                as for an estimator's ``fit``. Each row of a batch gives four windows.
+
+        Returns:
+            The statistics of each epoch. The losses are pinball losses, in each window's scale.
+        """
+        began = self._begin_fit(epochs, fit_keywords)
+        settings = self._settings
+        table = _sorted(settings, events)
+        for name in _added_columns(settings):
+            _columns.check_free(name, [*events.entity, events.time], "events", "Rename that column.")
+        found = self._state.recipe.config[FOUND] if self._is_trained else {}
+        frequency = Frequency(**found["frequency"]) if found else self._frequency_of(table)
+        reader = _reader(settings, frequency, table)
+        seeks_season = frequency.unit == NUMBER and not (found or settings["season"])
+        census = _census(settings, table, reader, seeks_season)
+        if not found:
+            season = settings["season"] or (census.season if seeks_season else frequency.season)
+            context = _context(settings, season, frequency)
+            found = {"frequency": dataclasses.asdict(frequency), "season": season, "context": context}
+            self._use_encoder(_encoder(settings, _categories(events)))
+        is_nonnegative = census.is_nonnegative and found.get("is_nonnegative", True)
+        found = found | {"entity": events.entity, "time": events.time, "is_nonnegative": is_nonnegative}
+
+        layout = _layout(settings, found)
+        schema = layout.schema(table.types).append(pa.field(LABELS, pa.list_(pa.int32())))
+        count = census.series + census.values // layout.context
+        repeats = math.ceil(_EPOCH_ROWS / count)
+        rows, validation = (
+            table.rows(functools.partial(layout.to_train, reader, share, repeats), schema)
+            for share in (1.0, _EPOCH_ROWS / count)
+        )
+        training = Training(rows, validation, count * repeats, _STEP_ROWS)
+        return self._train(training, found, epochs, began, fit_keywords)
+
+    def _frequency_of(self, table: SortedEvents) -> Frequency:
+        if self._frequency is None:
+            return spacing.infer(table)
+        return dataclasses.replace(self._frequency, zone=arrays.zone_of(table.axis.type))
+
+    def forecast(self, events: Any, future: Any = None) -> Any:
+        """Forecast the ``horizon`` periods after each series' last row.
+
+        For a Spark DataFrame the result is lazy, and Spark's tasks compute it.
+
+        Args:
+            events: ``Events``, or a list of dicts with the columns that ``fit`` had. The series
+                need not be those of training.
+            future: With ``known`` columns, a table of those, the entity and the time, with a row
+                for each series and period to forecast. Other rows are passed over.
+
+        Returns:
+            The entity's columns, the time, ``prediction``, which is the median, and a column for
+                each quantile. They are null for a series without any value in its context.
+        """
+        return _forecast(self._model("forecast"), events, future)
+
+    def plot(self, events: Any, future: Any = None) -> "Figure":
+        """Draw up to six series, with their forecasts and intervals. Filter the events to choose.
+
+        Args:
+            events: As in ``forecast``.
+            future: As in ``forecast``.
+
+        Returns:
+            The matplotlib figure.
+        """
+        return _plot(self._model("plot"), events, future)
+
+    def backtest(self, events: Events, folds: int = 3, **fit_keywords: Any) -> pd.DataFrame:
+        """Show how the forecasts would have done at several times in the past.
+
+        The cut-offs are one horizon apart, and the last horizon ends with the events. Each fold
+        trains a new model on the rows before its cut-off. This forecaster does not change.
+
+        Args:
+            events: The series. The later rows supply the ``known`` columns.
+            folds: The number of cut-offs.
+            **fit_keywords: The arguments of each fold's ``fit``, such as ``epochs``.
+
+        Returns:
+            A pandas frame with a row for each fold, oldest first: ``cutoff``, ``test_rows``,
+                ``mae``, ``smape`` (from 0 to 200), ``mase``, and the ``coverage`` between the
+                outermost quantiles. ``naive_mae``, ``naive_smape`` and ``naive_mase`` score the
+                guess that the last season repeats.
+        """
+        check_count("folds", folds)
+        table = _sorted(self._settings, events)
+        frequency = self._frequency_of(table)
+        reader = _reader(self._settings, frequency, table)
+        end = _census(self._settings, table, reader, seeks_season=False).last_period + 1
+        periods = end - self._settings["horizon"] * np.arange(folds, 0, -1)
+        cuts = frequency.to_ticks(frequency.starts(periods * frequency.step), table.scale)
+        rows = []
+        for tick, cutoff in zip(cuts.tolist(), reader.as_times(cuts).to_pylist(), strict=True):
+            try:
+                scores = self._fold(*split_at_tick(events, tick), frequency, fit_keywords)
+            except DataError as error:
+                raise DataError(
+                    f"In the fold that is cut at {cutoff}: {error} Fewer folds begin later."
+                ) from None
+            rows.append({"cutoff": cutoff, **scores})
+        return pd.DataFrame(rows)
+
+    def _fold(
+        self, earlier: Events, later: Events, frequency: Frequency, fit_keywords: dict[str, Any]
+    ) -> dict[str, float]:
+        """Train a new forecaster on the earlier events, and return its scores on the later ones."""
+        fresh = copy.copy(self)
+        fresh._frequency = frequency  # noqa: SLF001
+        # A fold's checkpoints must not take the place of this forecaster's.
+        fresh._build(self._time_limit, self._keywords | {"model_dir": None})  # noqa: SLF001
+        with fresh:
+            fresh.fit(earlier, **fit_keywords)
+        model = fresh._model("backtest")  # noqa: SLF001
+        table = _sorted(self._settings, earlier, later)
+        score = functools.partial(_forecasts(model, table).scores, model.config[FOUND]["season"])
+        parts = table.summaries(score)
+        sums = {name: np.sum([each[name] for each in parts], 0) for name in _MEASURES}
+        means = {name: total / count if count else np.nan for name, (total, count) in sums.items()}
+        return {"test_rows": int(sums["mae"][1]), **means}
+
+
+class _ForecasterModel(TrainedModel):
+    """An exported Forecaster. It is safe to call its methods from several threads."""
+
+    def forecast(self, events: Any, future: Any = None) -> Any:
+        """Do what ``Forecaster.forecast`` does."""
+        return _forecast(Model(self._model, lambda: self._replica, self.config), events, future)
+
+    def plot(self, events: Any, future: Any = None) -> "Figure":
+        """Do what ``Forecaster.plot`` does."""
+        return _plot(Model(self._model, lambda: self._replica, self.config), events, future)
+
+
+def _forecast(model: Model, events: Any, future: Any) -> Any:
+    table = _with_future(model, events, future)
+    forecasts = _forecasts(model, table)
+    table.check(forecasts.checked)
+    columns = dict.fromkeys(_added_columns(model.config), pa.float64())
+    return table.results(forecasts.results, pa.schema({table.axis.name: table.axis.type, **columns}))
+
+
+def _plot(model: Model, events: Any, future: Any) -> "Figure":
+    table = _with_future(model, events, future)
+    parts = table.summaries(functools.partial(_forecasts(model, table).drawings, _PLOTTED_SERIES))
+    drawings = [each for part in parts for each in part][:_PLOTTED_SERIES]
+    if not drawings:
+        raise DataError("The events have no rows, so there is nothing to plot.")
+    config = model.config
+    return plot.draw(drawings, config["target"], config["quantiles"], figures.new_figure())
+
+
+def _with_future(model: Model, events: Any, future: Any) -> SortedEvents:
+    config = model.config
+    events = as_events(events, config[FOUND])
+    if future is None and config["known"]:
+        raise DataError(
+            f"The model needs the known columns {config['known']} for the periods to forecast. "
+            "Pass future: a table of those, with the entity and the time."
+        )
+    if future is not None and not config["known"]:
+        raise ValueError("future has no effect, as the Forecaster has no known columns.")
+    if future is not None:
+        future = as_events(future, {"entity": events.entity, "time": events.time})
+    return _sorted(config, events, future)
+
+
+def _sorted(config: dict[str, Any], events: Events, later: Events | None = None) -> SortedEvents:
+    target = config["target"]
+    known = config["known"]
+    table = sort_events(events, [target, *known, *config["static"]], later, known)
+    if target in (*events.entity, events.time):
+        raise ValueError(f"The target {target!r} is the entity or the time. Name another column.")
+    for name, kind in table.types.items():
+        holds = values.family(kind)
+        if name == target and holds not in ("numbers", "booleans", "null"):
+            raise DataError(f"The target needs numbers, but column {name!r} holds {holds}. Cast it.")
+        if holds not in (*values.SCALARS, "null"):
+            raise DataError(f"Column {name!r} holds {holds}. Replace it by columns of single values.")
+    return table
+
+
+def _reader(config: dict[str, Any], frequency: Frequency, table: SortedEvents) -> SeriesReader:
+    frequency.check(table.axis)
+    return SeriesReader(config["target"], frequency, table.scale, table.axis.type)
+
+
+def _layout(config: dict[str, Any], found: dict[str, Any]) -> RowLayout:
+    return RowLayout(found["context"], config["horizon"], config["known"], config["static"])
+
+
+def _forecasts(model: Model, table: SortedEvents) -> Forecasts:
+    config = model.config
+    reader = _reader(config, Frequency(**config[FOUND]["frequency"]), table)
+    replica = table.share(model.servable, model.built)
+    return Forecasts(replica, reader, _layout(config, config[FOUND]), config["quantiles"])
+
+
+def _census(
+    config: dict[str, Any], table: SortedEvents, reader: SeriesReader, seeks_season: bool
+) -> Census:
+    parts = table.summaries(functools.partial(Census.of, reader, config["static"], seeks_season))
+    if not any(each.targets for each in parts):
+        raise DataError(f"No series has two values of {reader.target!r}, so there is nothing to learn.")
+    return functools.reduce(Census.merged, parts)
+
+
+def _context(config: dict[str, Any], season: int, frequency: Frequency) -> int:
+    """Return the number of periods that the model reads, which is whole seasons and at least two."""
+    horizons = min(_CONTEXT_HORIZONS * config["horizon"], _USUAL_MOST_CONTEXT)
+    weeks = _CONTEXT_WEEKS * frequency.week
+    if weeks > _USUAL_MOST_CONTEXT:
+        weeks = 0
+    periods = config["context"] or max(horizons, weeks, _CONTEXT_SEASONS * season, _LEAST_CONTEXT)
+    return int(season * max(math.ceil(periods / season), 2))
+
+
+def _added_columns(config: dict[str, Any]) -> list[str]:
+    return ["prediction", *map(quantile_name, config["quantiles"])]
+
+
+def _categories(events: Events) -> list[str]:
+    """Return the columns that pandas holds as categories, which Arrow's rows no longer show."""
+    if not isinstance(events.data, pd.DataFrame):
+        return []
+    return list(map(str, events.data.select_dtypes("category").columns))
+
+
+def _encoder(config: dict[str, Any], categories: list[str]) -> TableEncoder:
+    columns: dict[str, Any] = {VALUES: kinds.Passthrough()}
+    if config["known"]:
+        fields = {name: kinds.Categorical() for name in config["known"] if name in categories}
+        # The encoder lowers the length to that of the rows.
+        columns[KNOWN] = kinds.Sequence(2**31, fields)
+    for name in config["static"]:
+        if name in categories:
+            columns[static_name(name)] = kinds.Categorical()
+    return TableEncoder(columns, grow=False)
+
+
+def _names(argument: str, given: Any) -> list[str]:
+    names = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    check_names(argument, *names)
+    return names
+
+
+def _checked_quantiles(given: Any) -> list[float]:
+    quantiles = list(given) if isinstance(given, Iterable) else [given]
+    if not quantiles or not all(isinstance(each, numbers.Real) and 0 < each < 1 for each in quantiles):
+        raise ValueError(f"quantiles must be one or more numbers between 0 and 1, not {given!r}.")
+    return sorted({round(float(each), 8) for each in quantiles})
+
+
+def _check_settings(config: dict[str, Any]) -> None:
+    names = [config["target"], *config["known"], *config["static"]]
+    for name in names:
+        if names.count(name) > 1:
+            raise ValueError(f"Column {name!r} is named twice among target, known and static.")
+    limits = {"horizon": _MOST_HORIZON, "context": _MOST_CONTEXT, "season": _MOST_CONTEXT // 3}
+    for name, most in limits.items():
+        if (config[name] or 0) > most:
+            raise ValueError(
+                f"The {name} must be at most {most:,} periods, not {config[name]:,}. Sum the "
+                "series over longer periods."
+            )

@@ -1,0 +1,141 @@
+"""Scales each window of a series by itself, and splits it into the classical parts of a forecast.
+
+The network only weighs those parts and corrects their sum, so it needs few series to learn from.
+Nothing here has weights, and nothing sees a value after the window's cut.
+"""
+
+from typing import NamedTuple
+
+import torch
+
+# The weight of the season's two profiles, of the two levels, of the trend, of one season's trend
+# and of the known columns' effect, before any training.
+FIRST_WEIGHTS = (0.45, 0.45, 0.5, 0.5, 0.4, 0.1, 1.0)
+SUMMARIES = 5
+# Each of the two levels weighs a value by this factor times the next one's.
+_LEVEL_DECAYS = (0.4, 0.8)
+# The same for the seasons of the recent profile.
+_PROFILE_DECAY = 0.5
+# Weights fall no further, as a CPU is slow on denormal numbers.
+_LEAST_WEIGHT = 1e-12
+# A season counts towards the profile if this share of its values is known.
+_WHOLE_SEASON = 0.7
+_LEAST_RECENT = 3
+_GREATEST_INPUT = 8.0
+_LEAST_NOISE = 0.02
+_RIDGE = 2.0
+# A constant window of one value has this share of it as its scale, and a longer one far less.
+_LONE_SCALE = 0.1
+
+
+class Parts(NamedTuple):
+    """What the network gets of some windows. Values are in units of ``scale`` from ``center``."""
+
+    center: torch.Tensor
+    scale: torch.Tensor
+    # The context without its season and the known columns' effect, and 1 where it has a value.
+    residuals: torch.Tensor
+    mask: torch.Tensor
+    summaries: torch.Tensor
+    # The mean change from one period to the next.
+    noise: torch.Tensor
+    # For each period of the horizon, the parts that ``FIRST_WEIGHTS`` lists.
+    bases: torch.Tensor
+
+
+def mean(values: torch.Tensor, weights: torch.Tensor, axis: int = -1) -> torch.Tensor:
+    """Return a weighted mean along an axis, which is kept. Without any weight it is 0."""
+    total = weights.sum(axis, keepdim=True).clamp_min(_LEAST_WEIGHT**2)
+    return (values * weights).sum(axis, keepdim=True) / total
+
+
+def split(context: torch.Tensor, known: torch.Tensor, season: int, horizon: int) -> Parts:
+    """Split float64 contexts of whole seasons, with NaN where a value is missing.
+
+    ``known`` has the centred known columns, for the periods of the context and of the horizon.
+    """
+    mask = (~context.isnan()).float()
+    # The number of values that follow each one, so that a gap does not make the last ones old.
+    ranks = mask.sum(1, keepdim=True) - mask.cumsum(1)
+    center, scale, variation = _scale(context.nan_to_num(), mask, ranks, season)
+    scaled = ((context - center) / scale).nan_to_num(0, 0, 0).float()
+
+    length = context.shape[1]
+    seasons = length // season
+    profile, recent_profile, trend = _seasonal(scaled, mask, season)
+    effect = scaled.new_zeros(len(scaled), length + horizon)
+    if known.shape[2]:
+        effect = _effect(scaled - profile.repeat(1, seasons), mask, known)
+        scaled = (scaled - effect[:, :length]) * mask
+        profile, recent_profile, trend = _seasonal(scaled, mask, season)
+    residuals = (scaled - profile.repeat(1, seasons)) * mask
+
+    steps = torch.arange(horizon, device=context.device)
+    levels = [
+        mean(residuals, mask * (decay**ranks).clamp_min(_LEAST_WEIGHT)) for decay in _LEVEL_DECAYS
+    ]
+    profiles = [each[:, steps % season] for each in (profile, recent_profile)]
+    bases = [*profiles, *levels, trend * (steps + 1), trend * season, effect[:, length:]]
+    pairs = mask[:, 1:] * mask[:, :-1]
+    noise = mean(residuals.diff().abs(), pairs) + (pairs.sum(1, keepdim=True) == 0) + _LEAST_NOISE
+    summaries = [
+        variation,
+        noise.log(),
+        profile.abs().mean(1, keepdim=True),
+        (profile - recent_profile).abs().mean(1, keepdim=True),
+        trend * season,
+    ]
+    return Parts(
+        center,
+        scale,
+        residuals.clamp(-_GREATEST_INPUT, _GREATEST_INPUT),
+        mask,
+        torch.cat(summaries, 1).clamp(-_GREATEST_INPUT, _GREATEST_INPUT),
+        noise,
+        torch.stack(torch.broadcast_tensors(*bases), -1),
+    )
+
+
+def _scale(
+    values: torch.Tensor, mask: torch.Tensor, ranks: torch.Tensor, season: int
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Return the last season's mean, the mean deviation, and the log of its ratio to the size."""
+    weights = mask.double()
+    last = (values * weights * (ranks == 0)).sum(1, keepdim=True)
+    changes = values - last  # These are exactly 0 in a constant window.
+    center = last + mean(changes, weights * (ranks < max(season, _LEAST_RECENT)))
+    deviation = mean((changes - mean(changes, weights)).abs(), weights)
+    size = mean(values.abs(), weights)
+    count = weights.sum(1, keepdim=True).clamp_min(1)
+    scale = torch.where(deviation > 0, deviation, _LONE_SCALE * size / count**3)
+    variation = ((scale / size).nan_to_num() + 1e-3).log() / 2
+    return center, scale, variation.float()
+
+
+def _seasonal(
+    values: torch.Tensor, mask: torch.Tensor, season: int
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Return the season's mean profile, that of the recent seasons, and the trend a period."""
+    values = values.unflatten(1, (-1, season))
+    mask = mask.unflatten(1, (-1, season))
+    pairs = mask[:, 1:] * mask[:, :-1]
+    trend = mean(values.diff(dim=1).flatten(1), pairs.flatten(1)) / season
+    places = torch.arange(season, device=values.device) - (season - 1) / 2
+    deviations = values - mean(values, mask) - trend[..., None] * places
+    weights = mask * (mask.mean(-1, keepdim=True) > _WHOLE_SEASON)
+    ages = torch.arange(values.shape[1], device=values.device).flip(0)[:, None]
+    recent = weights * (_PROFILE_DECAY**ages).clamp_min(_LEAST_WEIGHT)
+    return mean(deviations, weights, 1)[:, 0], mean(deviations, recent, 1)[:, 0], trend
+
+
+def _effect(residuals: torch.Tensor, mask: torch.Tensor, known: torch.Tensor) -> torch.Tensor:
+    """Return the known columns' effect in each period, by a ridge regression in each window.
+
+    It regresses changes on changes, so that a trend is not taken for an effect.
+    """
+    pairs = (mask[:, 1:] * mask[:, :-1])[..., None]
+    causes = known[:, : mask.shape[1]].diff(dim=1) * pairs
+    ridge = _RIDGE * torch.eye(known.shape[2], device=known.device)
+    slopes = torch.linalg.solve(causes.mT @ causes + ridge, causes.mT @ residuals.diff()[..., None])
+    effect: torch.Tensor = (known @ slopes)[..., 0]
+    return effect

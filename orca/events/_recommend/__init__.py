@@ -1,0 +1,1 @@
+"""The Recommender: its rows, its network and its ranking."""
