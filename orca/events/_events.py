@@ -216,7 +216,9 @@ def as_events(events: Any, found: Mapping[str, Any] | None) -> Events:
     if isinstance(events, Events):
         return events
     if found is None:
-        raise TypeError("Only fit learns the entity and the time, so pass Events(data, entity, time).")
+        raise TypeError(
+            "Only fit learns the entity and the time, so pass Events(data, entity, time)."
+        )
     return Events(events, found["entity"], found["time"])
 
 

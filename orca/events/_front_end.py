@@ -68,7 +68,11 @@ def plateau_schedule(
     """Return a fit's schedule. Taking ``total_steps`` makes each fit start at the full rate."""
     patience = config[FOUND]["patience"] // 2 - 1
     return ReduceLROnPlateau(
-        optimizer, factor=_RATE_FACTOR, patience=patience, threshold=_LEAST_GAIN, threshold_mode="abs"
+        optimizer,
+        factor=_RATE_FACTOR,
+        patience=patience,
+        threshold=_LEAST_GAIN,
+        threshold_mode="abs",
     )
 
 

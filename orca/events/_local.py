@@ -72,7 +72,10 @@ def joined(name: str, parts: list[pa.Array]) -> pa.Array:
     kind = values.common_type(name, kinds)
     try:
         return pa.concat_arrays(
-            [pa.nulls(len(each), kind) if values.is_empty(each) else each.cast(kind) for each in parts]
+            [
+                pa.nulls(len(each), kind) if values.is_empty(each) else each.cast(kind)
+                for each in parts
+            ]
         )
     except pa.ArrowInvalid:
         raise _columns.inexact_ids(name, str(kinds[0]), str(kinds[-1])) from None

@@ -163,7 +163,9 @@ class SparkEvents:
             return None
         return first, last
 
-    def _with_keys(self, data: DataFrame, ids: list[int], time: int, scale: pa.DataType) -> DataFrame:
+    def _with_keys(
+        self, data: DataFrame, ids: list[int], time: int, scale: pa.DataType
+    ) -> DataFrame:
         keys = [col(f"c{place}").alias(name) for place, name in zip(ids, self.ids, strict=True)]
         tick = _to_ticks(time, _axis(data, time).type, scale)
         return by_position(data).select("*", *keys, tick.alias("tick"))

@@ -154,7 +154,9 @@ class Forecaster(FrontEnd):
         settings = self._settings
         table = _sorted(settings, events)
         for name in _added_columns(settings):
-            _columns.check_free(name, [*events.entity, events.time], "events", "Rename that column.")
+            _columns.check_free(
+                name, [*events.entity, events.time], "events", "Rename that column."
+            )
         found = self._state.recipe.config[FOUND] if self._is_trained else {}
         frequency = Frequency(**found["frequency"]) if found else self._frequency_of(table)
         reader = _reader(settings, frequency, table)
@@ -163,10 +165,18 @@ class Forecaster(FrontEnd):
         if not found:
             season = settings["season"] or (census.season if seeks_season else frequency.season)
             context = _context(settings, season, frequency)
-            found = {"frequency": dataclasses.asdict(frequency), "season": season, "context": context}
+            found = {
+                "frequency": dataclasses.asdict(frequency),
+                "season": season,
+                "context": context,
+            }
             self._use_encoder(_encoder(settings, _categories(events)))
         is_nonnegative = census.is_nonnegative and found.get("is_nonnegative", True)
-        found = found | {"entity": events.entity, "time": events.time, "is_nonnegative": is_nonnegative}
+        found = found | {
+            "entity": events.entity,
+            "time": events.time,
+            "is_nonnegative": is_nonnegative,
+        }
 
         layout = _layout(settings, found)
         schema = layout.schema(table.types).append(pa.field(LABELS, pa.list_(pa.int32())))
@@ -284,7 +294,9 @@ def _forecast(model: Model, events: Any, future: Any) -> Any:
     forecasts = _forecasts(model, table)
     table.check(forecasts.checked)
     columns = dict.fromkeys(_added_columns(model.config), pa.float64())
-    return table.results(forecasts.results, pa.schema({table.axis.name: table.axis.type, **columns}))
+    return table.results(
+        forecasts.results, pa.schema({table.axis.name: table.axis.type, **columns})
+    )
 
 
 def _plot(model: Model, events: Any, future: Any) -> "Figure":
@@ -321,9 +333,13 @@ def _sorted(config: dict[str, Any], events: Events, later: Events | None = None)
     for name, kind in table.types.items():
         holds = values.family(kind)
         if name == target and holds not in ("numbers", "booleans", "null"):
-            raise DataError(f"The target needs numbers, but column {name!r} holds {holds}. Cast it.")
+            raise DataError(
+                f"The target needs numbers, but column {name!r} holds {holds}. Cast it."
+            )
         if holds not in (*values.SCALARS, "null"):
-            raise DataError(f"Column {name!r} holds {holds}. Replace it by columns of single values.")
+            raise DataError(
+                f"Column {name!r} holds {holds}. Replace it by columns of single values."
+            )
     return table
 
 
@@ -348,7 +364,9 @@ def _census(
 ) -> Census:
     parts = table.summaries(functools.partial(Census.of, reader, config["static"], seeks_season))
     if not any(each.targets for each in parts):
-        raise DataError(f"No series has two values of {reader.target!r}, so there is nothing to learn.")
+        raise DataError(
+            f"No series has two values of {reader.target!r}, so there is nothing to learn."
+        )
     return functools.reduce(Census.merged, parts)
 
 
@@ -393,7 +411,9 @@ def _names(argument: str, given: Any) -> list[str]:
 
 def _checked_quantiles(given: Any) -> list[float]:
     quantiles = list(given) if isinstance(given, Iterable) else [given]
-    if not quantiles or not all(isinstance(each, numbers.Real) and 0 < each < 1 for each in quantiles):
+    if not quantiles or not all(
+        isinstance(each, numbers.Real) and 0 < each < 1 for each in quantiles
+    ):
         raise ValueError(f"quantiles must be one or more numbers between 0 and 1, not {given!r}.")
     return sorted({round(float(each), 8) for each in quantiles})
 

@@ -74,7 +74,9 @@ class Forecasts:
         if not len(owners):
             return np.zeros((0, horizon, 1 + len(self.quantiles)))
         rows = self.layout.to_forecast(series, owners)
-        column = Predictor(self.replica(), Selection(rows.schema.names), _BATCH_SERIES).predict(rows)
+        column = Predictor(self.replica(), Selection(rows.schema.names), _BATCH_SERIES).predict(
+            rows
+        )
         while arrays.is_list(column.type):
             column = column.flatten()
         forecasts = arrays.to_dense(column, ()).reshape(len(owners), horizon, len(levels))

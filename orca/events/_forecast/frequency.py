@@ -206,7 +206,9 @@ def _day_of_series(readings: np.ndarray, ends: np.ndarray) -> np.ndarray:
     """Return the day of the month that each series keeps to. A short month may have cut it."""
     days, is_last = days_of_month(readings)
     starts = np.append(0, ends[:-1])
-    uncut = np.where(np.logical_and.reduceat(is_last, starts), 31, np.maximum.reduceat(days, starts))
+    uncut = np.where(
+        np.logical_and.reduceat(is_last, starts), 31, np.maximum.reduceat(days, starts)
+    )
     return np.where(is_last[ends - 1], uncut, days[ends - 1])
 
 

@@ -35,6 +35,9 @@ _FIRST_DEVIATION = 1.0
 _DOUBLING_PERIODS = 6
 # Targets are cut off here, in units of the window's scale. That leaves their quantiles as they are.
 _FARTHEST = 100.0
+# A window weighs less if a smaller share of its context has values. Those at a series' start have
+# large errors, and are unlike the one that is forecast from.
+_FULL_SHARE = 0.75
 
 
 def optimizer(model: nn.Module, config: dict[str, Any]) -> torch.optim.Optimizer:
@@ -164,7 +167,9 @@ class _ForecastNetwork(nn.Module):
             plain, centered = self._known(known, known_ids, rows, places)
             parts = windows.split(context, centered, self._season, self._horizon)
         inputs = torch.cat([plain, centered], 2)[:, self._context :]
-        outputs = [member(parts, numbers[rows], categories[rows], inputs) for member in self.members]
+        outputs = [
+            member(parts, numbers[rows], categories[rows], inputs) for member in self.members
+        ]
         medians, log_factors = (torch.stack(each).float() for each in zip(*outputs, strict=True))
         gaps = parts.noise[..., None] * self.first_gaps * _positive(log_factors)
         stretch = (_STRETCH_GAIN * self.stretch).exp()
@@ -173,6 +178,7 @@ class _ForecastNetwork(nn.Module):
 
         cuts, whole = labels[rows, 1:CUT_LABELS].unbind(1)
         weights = (~future.isnan() & (parts.scale > 0)) * (cuts / whole)[:, None]
+        weights = weights * (parts.mask.mean(1, keepdim=True) / _FULL_SHARE).clamp_max(1)
         targets = ((future - parts.center) / parts.scale).nan_to_num().clamp(-_FARTHEST, _FARTHEST)
         held_out_of = labels[rows[:, None], CUT_LABELS + places[:, self._context :]]
         is_held = held_out_of == torch.arange(MEMBERS, device=labels.device)[:, None, None]

@@ -11,7 +11,9 @@ if TYPE_CHECKING:
 _COLUMNS = 2
 
 
-def draw(drawings: list[Drawing], target: str, quantiles: list[float], figure: "Figure") -> "Figure":
+def draw(
+    drawings: list[Drawing], target: str, quantiles: list[float], figure: "Figure"
+) -> "Figure":
     """Fill an empty figure with a panel for each series, and return it."""
     columns = min(len(drawings), _COLUMNS)
     rows = math.ceil(len(drawings) / columns)
@@ -25,7 +27,9 @@ def draw(drawings: list[Drawing], target: str, quantiles: list[float], figure: "
         # Each band lies between two quantiles, from the outermost pair inwards.
         for low in range(len(quantiles) // 2):
             label = f"{quantile_name(quantiles[low])} to {quantile_name(quantiles[-1 - low])}"
-            axes.fill_between(times, bounds[low], bounds[-1 - low], color="C1", alpha=0.2, label=label)
+            axes.fill_between(
+                times, bounds[low], bounds[-1 - low], color="C1", alpha=0.2, label=label
+            )
         axes.set_title(_literal(drawing.name))
         axes.tick_params("x", labelrotation=30)
         axes.grid(alpha=0.3)

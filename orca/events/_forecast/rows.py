@@ -61,7 +61,9 @@ class RowLayout:
             fields = [series.column_of(name, shown) for name in self.known]
             known = pa.StructArray.from_arrays(fields, self.known)
             columns.append(lists_of(known, np.full(len(owners), self.size)))
-        return columns + [series.column_of(name, series.last_events[owners]) for name in self.static]
+        return columns + [
+            series.column_of(name, series.last_events[owners]) for name in self.static
+        ]
 
     def to_forecast(self, series: Series, owners: np.ndarray) -> pa.RecordBatch:
         """Return a row for each of these series, whose last places are its horizon."""

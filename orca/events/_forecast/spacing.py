@@ -59,7 +59,9 @@ def infer(table: SortedEvents) -> Frequency:
         if all(unit in each for each in parts)
     }
     for unit, gaps in found.items():
-        is_likely = unit != frequency.BUSINESS_DAY or (gaps.shortest == 1 and gaps.count >= _BUSINESS_GAPS)
+        is_likely = unit != frequency.BUSINESS_DAY or (
+            gaps.shortest == 1 and gaps.count >= _BUSINESS_GAPS
+        )
         if gaps.is_regular and is_likely:
             return Frequency(unit, gaps.shortest, zone)
     unit, gaps = next((u, g) for u, g in found.items() if u != frequency.BUSINESS_DAY)

@@ -229,7 +229,9 @@ class _RecommenderModel(TrainedModel):
 
     def recommend(self, events: Any, k: int = 10, exclude_seen: bool = True) -> Any:
         """Do what ``Recommender.recommend`` does. It is safe to call this from several threads."""
-        return _recommend(Model(self._model, lambda: self._replica, self.config), events, k, exclude_seen)
+        return _recommend(
+            Model(self._model, lambda: self._replica, self.config), events, k, exclude_seen
+        )
 
 
 def _recommend(model: Model, events: Any, k: int, exclude_seen: bool) -> Any:
@@ -267,5 +269,7 @@ def _require_same_family(model: Model, item: str, table: SortedEvents) -> pa.Arr
     fitted = values.family(known.type)
     given = values.family(table.types[item])
     if given not in (fitted, "null"):
-        raise DataError(f"Column {item!r} held {fitted} in training, and now holds {given}. Cast it.")
+        raise DataError(
+            f"Column {item!r} held {fitted} in training, and now holds {given}. Cast it."
+        )
     return known

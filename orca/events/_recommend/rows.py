@@ -94,7 +94,10 @@ class Blocks:
             labels = np.where(is_held == for_validation, labels, NO_TARGET)
         padded = np.full((len(sizes), self.size), NO_TARGET, np.int32)
         padded[np.arange(self.size) < sizes[:, None]] = labels
-        columns = [lists_of(chunk.columns[self.item].take(events), sizes), arrays.from_numpy(padded)]
+        columns = [
+            lists_of(chunk.columns[self.item].take(events), sizes),
+            arrays.from_numpy(padded),
+        ]
         if not for_validation:  # Training counts the items of blocks without a target too.
             return columns
         has_target = pa.array((padded != NO_TARGET).any(1))
