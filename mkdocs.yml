@@ -28,7 +28,8 @@ nav:
   - index.md
   - tutorial.md
   - ensemble.md
-  - Preparing data: [data.md, tables.md, events.md, shards.md, large-data.md]
+  - Tables of events: [events.md, recommendations.md, forecasts.md]
+  - Preparing data: [data.md, tables.md, shards.md, large-data.md]
   - Training: [training.md, time.md, recipes.md, lightning.md, callbacks.md, custom-steps.md, search.md, recovery.md, retraining.md]
   - Using a model: [prediction.md, decisions.md, serving.md, spark-ml.md]
   - Clusters: [scaling.md, deployment.md, performance.md]

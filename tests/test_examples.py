@@ -11,6 +11,7 @@ from tests import manual
 from tests.manual import PAGES, ROOT
 
 LONG = ("lightning_module", "ml_pipeline", "recommender", "search", "text_classifier")
+LONG += ("daily_flights", "idle_planes", "next_destinations")
 # The extras that a platform's runtime lacks.
 NEEDS = {
     "data.md": "deltalake",
@@ -20,6 +21,15 @@ NEEDS = {
 }
 OUTCOMES = {
     "csv_shards": lambda found: found["result"]["Accuracy"] > 0.9,
+    "daily_flights": lambda found: (
+        len(found["served"]) == 14 and (found["scores"].mae < found["scores"].naive_mae).all()
+    ),
+    "idle_planes": lambda found: (
+        found["history"][-1]["val_auc"] > 0.7 and found["served"]["predicted_label"] == 1
+    ),
+    "next_destinations": lambda found: (
+        len(found["served"]) == 3 and found["scores"]["ndcg"] > found["scores"]["popular_ndcg"]
+    ),
     "gan": lambda found: np.allclose(found["samples"].mean(0), [2, -1], atol=0.4),
     "recommender": lambda found: (
         len(h := found["history"]) < 50 and h[-3]["val_mae"] < 0.3 and h[-3]["val_ndcg"] > 0.95

@@ -64,8 +64,11 @@ class Census:
         by_lag = self.correlations / changes
         inner = by_lag[2:-1]
         peaks = np.where((inner > by_lag[1:-2]) & (inner >= by_lag[3:]), inner, 0)
-        is_clear = peaks.max() > _LEAST_CORRELATION + _STANDARD_ERRORS / math.sqrt(changes)
-        return int(peaks.argmax()) + 2 if is_clear else 1
+        chance = _STANDARD_ERRORS / math.sqrt(changes)
+        if peaks.max() <= _LEAST_CORRELATION + chance:
+            return 1
+        # Each multiple of the season has a peak too, which may be the highest by chance.
+        return int((peaks >= peaks.max() - chance).argmax()) + 2
 
 
 def _correlations(series: Series) -> np.ndarray:

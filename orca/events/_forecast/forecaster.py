@@ -112,7 +112,7 @@ class Forecaster(FrontEnd):
     ) -> None:
         check_names("target", target)
         check_count("horizon", horizon)
-        settings = self._checked_config(config) | {
+        settings: dict[str, Any] = self._checked_config(config) | {
             "target": target,
             "horizon": int(horizon),
             "known": _names("known", known),
@@ -371,7 +371,7 @@ def _census(
 
 
 def _context(config: dict[str, Any], season: int, frequency: Frequency) -> int:
-    """Return the number of periods that the model reads, which is whole seasons and at least two."""
+    """Return the number of periods that the model reads, in two or more whole seasons."""
     horizons = min(_CONTEXT_HORIZONS * config["horizon"], _USUAL_MOST_CONTEXT)
     weeks = _CONTEXT_WEEKS * frequency.week
     if weeks > _USUAL_MOST_CONTEXT:
@@ -412,7 +412,7 @@ def _names(argument: str, given: Any) -> list[str]:
 def _checked_quantiles(given: Any) -> list[float]:
     quantiles = list(given) if isinstance(given, Iterable) else [given]
     if not quantiles or not all(
-        isinstance(each, numbers.Real) and 0 < each < 1 for each in quantiles
+        isinstance(each, numbers.Real) and 0 < float(each) < 1 for each in quantiles
     ):
         raise ValueError(f"quantiles must be one or more numbers between 0 and 1, not {given!r}.")
     return sorted({round(float(each), 8) for each in quantiles})

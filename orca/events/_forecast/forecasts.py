@@ -151,7 +151,7 @@ def _first_known(values: np.ndarray) -> np.ndarray:
 
 
 def _naive_errors(series: Series, season: int) -> np.ndarray:
-    """Return each series' mean change over a season, in all its earlier rows. MASE divides by it."""
+    """Return each series' mean change over a season, in its earlier rows. MASE divides by it."""
     events = series.observed
     owners = series.chunk.owners[events]
     before = series.values_of(series.events_at(owners, series.ages[events] + season))

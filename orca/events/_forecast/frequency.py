@@ -52,7 +52,7 @@ class Frequency:
     def of(cls, given: Any) -> "Frequency":
         """Read the user's ``frequency``."""
         if isinstance(given, numbers.Integral) and not isinstance(given, bool | np.timedelta64):
-            if given > 0:
+            if int(given) > 0:
                 return cls(NUMBER, int(given))
         elif not isinstance(given, numbers.Real | bool) or isinstance(given, np.timedelta64):
             with contextlib.suppress(TypeError, ValueError):

@@ -165,7 +165,9 @@ class _ForecastNetwork(nn.Module):
         context, future = values[rows[:, None], places].split([self._context, self._horizon], 1)
         with torch.autocast(values.device.type, enabled=False):
             plain, centered = self._known(known, known_ids, rows, places)
-            parts = windows.split(context, centered, self._season, self._horizon)
+            parts = windows.split(
+                context, centered, self._season, self._horizon, self._is_nonnegative
+            )
         inputs = torch.cat([plain, centered], 2)[:, self._context :]
         outputs = [
             member(parts, numbers[rows], categories[rows], inputs) for member in self.members
@@ -179,7 +181,7 @@ class _ForecastNetwork(nn.Module):
         cuts, whole = labels[rows, 1:CUT_LABELS].unbind(1)
         weights = (~future.isnan() & (parts.scale > 0)) * (cuts / whole)[:, None]
         weights = weights * (parts.mask.mean(1, keepdim=True) / _FULL_SHARE).clamp_max(1)
-        targets = ((future - parts.center) / parts.scale).nan_to_num().clamp(-_FARTHEST, _FARTHEST)
+        targets = parts.scaled(future).nan_to_num().clamp(-_FARTHEST, _FARTHEST)
         held_out_of = labels[rows[:, None], CUT_LABELS + places[:, self._context :]]
         is_held = held_out_of == torch.arange(MEMBERS, device=labels.device)[:, None, None]
         calibrated = self._quantiles(medians.detach(), gaps.detach() * stretch)
@@ -244,7 +246,7 @@ class _ForecastNetwork(nn.Module):
 
     def _in_units(self, scaled: torch.Tensor, parts: Parts, context: torch.Tensor) -> torch.Tensor:
         """Return forecasts in the series' units. Without any value in its context, one is NaN."""
-        forecasts = parts.center[..., None] + parts.scale[..., None] * scaled
+        forecasts = parts.unscaled(scaled.flatten(1)).view_as(scaled)
         if self._is_nonnegative:
             has_negative = (context < 0).any(1)[:, None, None]
             forecasts = torch.where(has_negative, forecasts, forecasts.clamp_min(0))

@@ -11,7 +11,7 @@ import torch
 # The weight of the season's two profiles, of the two levels, of the trend, of one season's trend
 # and of the known columns' effect, before any training.
 FIRST_WEIGHTS = (0.45, 0.45, 0.5, 0.5, 0.4, 0.1, 1.0)
-SUMMARIES = 5
+SUMMARIES = 6
 # Each of the two levels weighs a value by this factor times the next one's.
 _LEVEL_DECAYS = (0.4, 0.8)
 # The same for the seasons of the recent profile.
@@ -26,11 +26,17 @@ _LEAST_NOISE = 0.02
 _RIDGE = 2.0
 # A constant window of one value has this share of it as its scale, and a longer one far less.
 _LONE_SCALE = 0.1
+# This share of a window's mean is added before taking logarithms, so that 0 has one.
+_SHIFT = 0.05
+# A forecast on logarithms stays below this many times the window's mean.
+_GREATEST_GROWTH = 1000
 
 
 class Parts(NamedTuple):
     """What the network gets of some windows. Values are in units of ``scale`` from ``center``."""
 
+    # Above 0 if the window is read as the logarithms of its values plus this.
+    shift: torch.Tensor
     center: torch.Tensor
     scale: torch.Tensor
     # The context without its season and the known columns' effect, and 1 where it has a value.
@@ -42,6 +48,17 @@ class Parts(NamedTuple):
     # For each period of the horizon, the parts that ``FIRST_WEIGHTS`` lists.
     bases: torch.Tensor
 
+    def scaled(self, values: torch.Tensor) -> torch.Tensor:
+        """Return ``(windows, periods)`` of a series' values in the windows' units."""
+        logs = (values + self.shift).clamp_min(0).log()
+        return (torch.where(self.shift > 0, logs, values) - self.center) / self.scale
+
+    def unscaled(self, scaled: torch.Tensor) -> torch.Tensor:
+        """Undo ``scaled``. It keeps the order of values, and so their quantiles."""
+        values = self.center + self.scale * scaled
+        grown = values.exp().minimum(self.shift * (_GREATEST_GROWTH / _SHIFT))
+        return torch.where(self.shift > 0, grown - self.shift, values)
+
 
 def mean(values: torch.Tensor, weights: torch.Tensor, axis: int = -1) -> torch.Tensor:
     """Return a weighted mean along an axis, which is kept. Without any weight it is 0."""
@@ -49,11 +66,35 @@ def mean(values: torch.Tensor, weights: torch.Tensor, axis: int = -1) -> torch.T
     return (values * weights).sum(axis, keepdim=True) / total
 
 
-def split(context: torch.Tensor, known: torch.Tensor, season: int, horizon: int) -> Parts:
+def split(
+    context: torch.Tensor, known: torch.Tensor, season: int, horizon: int, tries_logs: bool
+) -> Parts:
     """Split float64 contexts of whole seasons, with NaN where a value is missing.
 
-    ``known`` has the centred known columns, for the periods of the context and of the horizon.
+    ``known`` has the centered known columns, for the periods of the context and of the horizon.
+    With ``tries_logs``, a window is read as logarithms if that leaves less noise, as it does where
+    the season grows with the level.
     """
+    shift = _SHIFT * context.nanmean(1, keepdim=True).nan_to_num()
+    plain = _split(context, torch.zeros_like(shift), known, season, horizon)
+    if not tries_logs:
+        return plain
+    has_logs = (shift > 0) & ~(context < 0).any(1, keepdim=True)
+    logs = torch.where(has_logs, (context + shift).log(), 0)
+    logged = _split(logs, shift, known, season, horizon)
+    # The geometric mean takes the logarithms' noise to the series' units, as in Box and Cox's test.
+    noise = logged.noise * logged.scale * logs.nanmean(1, keepdim=True).exp()
+    is_better = has_logs & (noise < plain.noise * plain.scale)
+    chosen = [
+        torch.where(is_better.view(-1, *[1] * (own.ndim - 1)), other, own)
+        for own, other in zip(plain, logged, strict=True)
+    ]
+    return Parts(*chosen)
+
+
+def _split(
+    context: torch.Tensor, shift: torch.Tensor, known: torch.Tensor, season: int, horizon: int
+) -> Parts:
     mask = (~context.isnan()).float()
     # The number of values that follow each one, so that a gap does not make the last ones old.
     ranks = mask.sum(1, keepdim=True) - mask.cumsum(1)
@@ -79,13 +120,15 @@ def split(context: torch.Tensor, known: torch.Tensor, season: int, horizon: int)
     pairs = mask[:, 1:] * mask[:, :-1]
     noise = mean(residuals.diff().abs(), pairs) + (pairs.sum(1, keepdim=True) == 0) + _LEAST_NOISE
     summaries = [
-        variation,
+        (shift > 0).float(),
+        (torch.where(shift > 0, scale, variation).float() + 1e-3).log() / 2,
         noise.log(),
         profile.abs().mean(1, keepdim=True),
         (profile - recent_profile).abs().mean(1, keepdim=True),
         trend * season,
     ]
     return Parts(
+        shift,
         center,
         scale,
         residuals.clamp(-_GREATEST_INPUT, _GREATEST_INPUT),
@@ -99,7 +142,7 @@ def split(context: torch.Tensor, known: torch.Tensor, season: int, horizon: int)
 def _scale(
     values: torch.Tensor, mask: torch.Tensor, ranks: torch.Tensor, season: int
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Return the last season's mean, the mean deviation, and the log of its ratio to the size."""
+    """Return the last season's mean, the mean deviation, and its ratio to the mean size."""
     weights = mask.double()
     last = (values * weights * (ranks == 0)).sum(1, keepdim=True)
     changes = values - last  # These are exactly 0 in a constant window.
@@ -108,8 +151,7 @@ def _scale(
     size = mean(values.abs(), weights)
     count = weights.sum(1, keepdim=True).clamp_min(1)
     scale = torch.where(deviation > 0, deviation, _LONE_SCALE * size / count**3)
-    variation = ((scale / size).nan_to_num() + 1e-3).log() / 2
-    return center, scale, variation.float()
+    return center, scale, (scale / size).nan_to_num()
 
 
 def _seasonal(

@@ -94,7 +94,10 @@ class Recommender(FrontEnd):
             max_categories=_MOST_ITEMS,
             train_unseen=False,
         )
-        settings = self._checked_config(config) | {"item": item, "length": int(length)}
+        settings: dict[str, Any] = self._checked_config(config) | {
+            "item": item,
+            "length": int(length),
+        }
         if settings["width"] % network.HEADS:
             raise ValueError(f'config["width"] must be even, not {settings["width"]}.')
         super().__init__(
