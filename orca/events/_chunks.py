@@ -3,6 +3,7 @@
 Spark's tasks and a local table give the same chunks, so the code that reads them is written once.
 """
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterator
@@ -53,7 +54,8 @@ class Chunk:
     @functools.cached_property
     def id_hashes(self) -> np.ndarray:
         """A hash of each entity, which depends neither on its chunk nor on the ids' widths."""
-        return hashing.of_rows({str(place): each for place, each in enumerate(self.ids)}, 0)
+        ids = {str(place): _without_zeros(each) for place, each in enumerate(self.ids)}
+        return hashing.of_rows(ids, 0)
 
     def name_of(self, entity: int) -> str:
         """Return an entity's ids as text for a message."""
@@ -112,6 +114,14 @@ class SortedEvents(Protocol):
 
     def share(self, model: "Servable", built: Callable[[], "Replica"]) -> Callable[[], "Replica"]:
         """Return what gives a chunk's function the model. ``built`` gives it in this process."""
+
+
+def _without_zeros(ids: pa.Array) -> pa.Array:
+    """Return whole decimals without their fraction, with which they would be hashed as floats."""
+    if pa.types.is_decimal(ids.type):
+        with contextlib.suppress(pa.ArrowInvalid):
+            return ids.cast(pa.decimal128(38, 0))
+    return ids
 
 
 def share_of(hashes: np.ndarray) -> np.ndarray:

@@ -1,6 +1,9 @@
 """The Recommender learns an order, and ranks and scores as plain PyTorch and pandas do."""
 
 import pickle
+import sys
+import uuid
+from decimal import Decimal
 
 import numpy as np
 import pandas as pd
@@ -104,7 +107,7 @@ def test_later_events_that_were_trained_on_are_refused(trained):
     earlier, later = events(walks()).split()
     with pytest.raises(DataError, match="trained on events of later"):
         trained.evaluate(earlier, later)
-    with pytest.raises(DataError, match="trained on events of later"):
+    with pytest.raises(DataError, match="Each event of later is in events too"):
         trained.evaluate(events(walks()), later)
     one = pd.concat([walks(seed=1), later.data[:1].astype({"item": "int32"})])
     with pytest.raises(DataError, match="trained on events of later"):
@@ -118,6 +121,92 @@ def test_a_split_between_equal_events_is_no_leak():
     with Recommender("item", **SMALL) as recommender:
         recommender.fit(earlier, 1)
     assert 0 <= recommender.evaluate(earlier, later)["ndcg"] <= 1
+
+
+def fitted(events):
+    with Recommender("item", **SMALL) as recommender:
+        recommender.fit(events, 1)
+    return recommender
+
+
+def test_later_events_must_follow_the_earlier_ones(trained):
+    frame = walks(20, seed=1)
+    earlier, later = events(frame).split(3)
+    with pytest.raises(DataError, match="predicted from its future"):
+        trained.evaluate(later, earlier)
+    with pytest.raises(DataError, match="Each event of later is in events too"):
+        trained.evaluate(events(frame), later)
+    asked = pd.concat([earlier.data, frame.assign(time=99, item=np.nan)])
+    assert trained.evaluate(events(asked), later) == trained.evaluate(earlier, later)
+
+
+def test_trained_events_are_recognised_without_their_zone():
+    frame = walks(20)
+    frame.loc[frame.time.isin([3, 8]), "item"] = 100  # Five hours apart, as are the two clocks.
+    times = pd.to_datetime(frame.time, unit="h").dt.tz_localize("America/New_York")
+    earlier, _ = events(frame.assign(time=times)).split("1970-01-01 06:00")
+    recommender = fitted(earlier)
+    for other in (
+        times.dt.tz_localize(None),
+        times.dt.tz_convert(None),
+        times.dt.tz_convert("UTC"),
+    ):
+        moved = frame.assign(time=other)
+        before = events(moved[frame.time < 6])
+        assert recommender.evaluate(before, events(moved[frame.time >= 6]))["hit_rate"] > 0
+        with pytest.raises(DataError, match="trained on events of later"):
+            recommender.evaluate(*before.split())
+
+
+def test_loading_brings_back_what_was_known_of_the_trained_events(tmp_path):
+    earlier, later = events(walks(20)).split()
+    with fitted(earlier) as recommender:
+        expected = recommender.evaluate(earlier, later)
+        path = recommender.estimator.save(tmp_path / "first.pt")
+        recommender.fit(events(walks(20)), 1)
+    recommender.estimator.load(path)
+    assert recommender.evaluate(earlier, later) == expected
+    with pytest.raises(DataError, match="trained on events of later"):
+        recommender.evaluate(*earlier.split())
+
+    with Recommender("item", **SMALL) as other:
+        other.estimator.load(path)
+        other.fit(events(walks(20, seed=1)), 1)
+    with pytest.warns(UserWarning, match="cannot tell"):
+        other.evaluate(*earlier.split())
+
+
+def test_long_decimal_ids_are_never_rounded():
+    def as_decimals(numbers):
+        return [Decimal(f"{10**17 + each}.00") for each in numbers]
+
+    frame = walks(60, items=8)
+    users = as_decimals(frame.user.factorize()[0].tolist())
+    earlier, later = events(frame.assign(user=users)).split()
+    assert fitted(earlier).evaluate(earlier, later)["hit_rate"] > 0
+    with pytest.raises(DataError, match="round its long ids"):
+        fitted(events(frame.assign(item=as_decimals(frame.item))))
+
+
+@pytest.mark.parametrize(
+    ("known", "given"),
+    [
+        ([2.0**30, 2.0**30 + 1], np.float32([1])),
+        (pd.to_datetime(["2020-01-01 10:00", "2020-01-01 11:00"]), [pd.Timestamp(0).date()]),
+        (["1", "2"], [np.nan]),
+    ],
+)
+def test_the_type_of_a_request_changes_no_item(known, given):
+    recommender = fitted(events({"user": [1, 1], "time": [1, 2], "item": known}))
+    found = recommender.recommend(pd.DataFrame({"user": [1], "time": [1], "item": given}))
+    assert list(found.item) == list(known)
+
+
+def test_any_k_beyond_the_catalogue_gives_all_items(trained):
+    earlier, later = events(walks(9, seed=1)).split()
+    expected = trained.recommend(earlier, ITEMS)
+    pd.testing.assert_frame_equal(trained.recommend(earlier, sys.maxsize), expected)
+    assert trained.evaluate(earlier, later, sys.maxsize) == trained.evaluate(earlier, later, ITEMS)
 
 
 @on_both("seed", [(0,), (1,), (2,)])
@@ -210,6 +299,10 @@ def test_spark_trains_and_gives_the_local_results(spark, trained):
         (lambda r: r.recommend([{"user": 1, "time": 1, "item": "a"}]), DataError, "held numbers"),
         (lambda r: r.recommend([{"user": 1, "time": 1, "item": [1]}]), DataError, "explode"),
         (lambda r: r.recommend([{"user": None, "time": 1, "item": 1}]), DataError, "null"),
+        (lambda r: r.recommend(Events(walks(), "item", "time")), DataError, "is the item"),
+        (lambda r: r.fit(events(walks().assign(item=uuid.UUID(int=1)))), DataError, "UUID"),
+        (lambda r: r.evaluate(events(walks()), None), TypeError, "later must be Events"),
+        (lambda r: Recommender("Score"), DataError, "needs the name 'score'"),
         (lambda r: r.fit(walks()), TypeError, "must be Events"),
         (lambda r: r.fit(events(walks().assign(time=0))), DataError, "no order to learn"),
         (lambda r: r.fit(events(walks()), shuffle=False), TypeError, "no argument 'shuffle'"),

@@ -16,9 +16,10 @@ from orca._arrow.encoding.unseen import Unseen
 from orca._arrow.selection import Selection
 from orca._model.replica import Replica
 from orca._serving.predictor import Predictor
-from orca.events._chunks import Chunk, Result, lists_of, share_of
+from orca.events._chunks import Chunk, Result, lists_of
 from orca.events._order import ranges
-from orca.events._recommend.rows import ITEMS, event_hashes
+from orca.events._recommend.leaks import Sample, Sampler, event_hashes
+from orca.events._recommend.rows import ITEMS, has_item
 
 # Scores are computed for so many entities and items at a time.
 _BLOCK_ENTITIES = 256
@@ -53,9 +54,11 @@ class Scores:
 
     entities: int
     sums: dict[str, float]
-    # Sampled hashes of the later events, and whether each also is one of the earlier events.
-    hashes: np.ndarray
-    repeats_earlier: np.ndarray
+    # How many later events are not among the earlier ones too, and a sample of those.
+    new_events: int
+    sample: Sample
+    # An entity with a later event before one of its earlier ones, if there is any.
+    out_of_order: str | None
 
 
 @dataclass(frozen=True)
@@ -80,7 +83,7 @@ class Ranker:
         items = self._vocabulary.values.take(best.ids - counts.FIRST).cast(kind)
         return best.owners, [items, pa.array(best.ranks + 1), pa.array(scores, pa.float32())]
 
-    def evaluate(self, scale: pa.DataType, sampled_share: float, chunk: Chunk) -> Scores:
+    def evaluate(self, sampler: Sampler, chunk: Chunk) -> Scores:
         """Score the model and the popular items, for the entities that have a later item."""
         ids = self._ids(chunk)
         is_later = chunk.is_later & (ids != counts.NULL)
@@ -106,13 +109,16 @@ class Ranker:
             sums[f"{prefix}hit_rate"] = float((found > 0).sum())
             sums[f"{prefix}ndcg"] = float((found / ideal).sum())
 
-        events = event_hashes(chunk, self.item, scale)
-        sample = events[is_later & (share_of(events) <= sampled_share)]
-        return Scores(len(entities), sums, sample, np.isin(sample, events[~chunk.is_later]))
+        # A split may part two equal events. The item is then a seen one, and cannot be a hit.
+        events = event_hashes(chunk, self.item, sampler.scale)
+        is_new = is_later & ~np.isin(events, events[~chunk.is_later])
+        sample = sampler.of_later(chunk, is_new)
+        out_of_order = _out_of_order(chunk, ids != counts.NULL)
+        return Scores(len(entities), sums, int(is_new.sum()), sample, out_of_order)
 
     def _ids(self, chunk: Chunk) -> np.ndarray:
         column = chunk.columns[self.item]
-        if column.null_count == len(column):
+        if not has_item(self.item, chunk).any():
             return np.full(len(column), counts.NULL)
         ids = self._vocabulary.lenient_ids(self.item, column)
         unseen = Unseen()
@@ -184,6 +190,14 @@ class Ranker:
         popular = popular.where(~np.isin(popular.keys(vocabulary.size), seen.keys(vocabulary.size)))
         popular = popular.where(popular.ranks < self.k)
         return popular, vocabulary.counts[popular.ids - counts.FIRST] / vocabulary.total
+
+
+def _out_of_order(chunk: Chunk, is_counted: np.ndarray) -> str | None:
+    """Name an entity whose time runs backwards, as it can only where its later events begin."""
+    owners = chunk.owners[is_counted]
+    ticks = chunk.ticks[is_counted]
+    backwards = owners[1:][(owners[1:] == owners[:-1]) & (ticks[1:] < ticks[:-1])]
+    return chunk.name_of(backwards[0]) if len(backwards) else None
 
 
 def _gains(ranks: np.ndarray) -> np.ndarray:

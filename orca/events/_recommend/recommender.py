@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import uuid
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -13,15 +14,16 @@ from orca._arrow.encoding import values
 from orca._arrow.encoding.kinds import CategoryList
 from orca._driver.trained_model import TrainedModel
 from orca._runtime.arguments import check_count
-from orca._runtime.log import warn
+from orca._runtime.cluster.spark_jobs import is_dataframe
 from orca.errors import DataError
 from orca.events import _columns
-from orca.events._chunks import SortedEvents, share_of
+from orca.events._chunks import Chunk, SortedEvents
 from orca.events._events import Events, as_events, check_names, sort_events
 from orca.events._front_end import FOUND, LABELS, FrontEnd, Model, Training
 from orca.events._recommend import network
+from orca.events._recommend.leaks import Fit, Sample, Sampler, TrainedEvents
 from orca.events._recommend.ranking import Ranker, Scores
-from orca.events._recommend.rows import ITEMS, Blocks, Census
+from orca.events._recommend.rows import ITEMS, Blocks, Census, has_item
 from orca.learn.pytorch._history import History
 from orca.table._encoder import TableEncoder
 
@@ -81,13 +83,13 @@ class Recommender(FrontEnd):
         **estimator_keywords: Any,
     ) -> None:
         check_names("item", item)
+        _check_free([item])
         check_count("length", length)
         if length > _MOST_LENGTH:
             raise ValueError(f"length must be at most {_MOST_LENGTH:,}, not {length:,}.")
         self._item = item
         self._block_size = int(length) + 1
-        # For each fit, the share of its events that were sampled, and their hashes.
-        self._trained: list[tuple[float, np.ndarray]] = []
+        self._trained = TrainedEvents()
         encoder = TableEncoder(
             {ITEMS: CategoryList(self._block_size)},
             min_count=1,
@@ -127,8 +129,8 @@ class Recommender(FrontEnd):
         began = self._begin_fit(epochs, fit_keywords)
         table = _sorted(events, self._item)
         blocks = Blocks(self._item, self._block_size, table.scale)
-        sampled_share = _SAMPLED_EVENTS / max(table.count(), _SAMPLED_EVENTS)
-        census = Census.merged(table.summaries(functools.partial(blocks.census, sampled_share)))
+        sampler = _sampler(table, self._item)
+        census = Census.merged(table.summaries(functools.partial(blocks.census, sampler)))
         if not census.targets:
             raise DataError(
                 f"No entity has items in {self._item!r} at two different times among any "
@@ -152,11 +154,14 @@ class Recommender(FrontEnd):
         training = Training(rows, validation, census.blocks, step_rows)
         found = {"entity": events.entity, "time": events.time}
         progress = self._state.progress
+        fits = self._trained.fits_of(self._state.run, progress[1]) if self._is_trained else []
         try:
             return self._train(training, found, epochs, began, fit_keywords)
         finally:
             if self._state.progress != progress:  # Even an interrupted fit has seen them.
-                self._trained.append((sampled_share, census.hashes))
+                fits = [*fits, Fit(progress[1], Sample.merged(census.samples))]
+            if self._is_trained:
+                self._trained.record(self._state.run, fits)
 
     def evaluate(self, events: Events, later: Events, k: int = 10) -> dict[str, float]:
         """Score what ``recommend(events, k)`` gives against the items that came later.
@@ -175,38 +180,24 @@ class Recommender(FrontEnd):
                 training items that an entity has not had.
 
         Raises:
-            DataError: If the model was trained on events of ``later``.
+            DataError: If the model was trained on events of ``later``, or if those do not follow
+                the ones in ``events``.
         """
         check_count("k", k)
+        if later is None:
+            raise TypeError("later must be Events, such as the second result of events.split().")
         model = self._model("evaluate")
         table = _sorted(events, self._item, later)
         _require_same_family(model, self._item, table)
-        ranker = Ranker(table.share(model.servable, model.built), self._item, int(k))
-        sampled_share = _SAMPLED_EVENTS / max(table.count(), _SAMPLED_EVENTS)
-        parts = table.summaries(functools.partial(ranker.evaluate, table.scale, sampled_share))
+        ranker = Ranker(table.share(model.servable, model.built), self._item, _capped(k))
+        parts = table.summaries(functools.partial(ranker.evaluate, _sampler(table, self._item)))
         entities = sum(each.entities for each in parts)
         if not entities:
             raise DataError("later has no event with an item, so there is nothing to score.")
-        self._refuse_trained(parts)
+        sample = Sample.merged([each.sample for each in parts])
+        self._trained.refuse(self._state.run, self._state.progress[1], sample)
+        _require_later(parts)
         return {key: sum(each.sums[key] for each in parts) / entities for key in parts[0].sums}
-
-    def _refuse_trained(self, parts: list[Scores]) -> None:
-        if not self._trained:
-            warn(
-                "These weights were loaded, so evaluate cannot tell whether they were trained on "
-                "the later events. If they were, the scores are too high."
-            )
-        hashes = np.concatenate([each.hashes for each in parts])
-        repeats_earlier = np.concatenate([each.repeats_earlier for each in parts])
-        for share, trained in self._trained:
-            was_trained = np.isin(hashes, trained)
-            # A split may part two equal events. The item is then a seen one, and cannot be a hit.
-            is_leak = (was_trained & ~repeats_earlier).any()
-            if is_leak or 0 < was_trained.sum() == (share_of(hashes) <= share).sum():
-                raise DataError(
-                    "The model was trained on events of later, so their scores would mean nothing. "
-                    "Call earlier, later = events.split(), and fit a new Recommender on earlier."
-                )
 
     def recommend(self, events: Any, k: int = 10, exclude_seen: bool = True) -> Any:
         """Return the best items for each entity of the events.
@@ -216,7 +207,7 @@ class Recommender(FrontEnd):
         Args:
             events: ``Events``, or a list of dicts with the entity, the time and the item. An
                 entity with no known item gets the popular ones.
-            k: The number of items for each entity.
+            k: The number of items for each entity. It gets fewer if no more are left.
             exclude_seen: Leave out the items of all the entity's events. Pass False for things
                 that are bought again.
 
@@ -241,27 +232,82 @@ def _recommend(model: Model, events: Any, k: int, exclude_seen: bool) -> Any:
     check_count("k", k)
     item = model.config["item"]
     events = as_events(events, model.config.get(FOUND))
-    for name in ("rank", "score"):
-        _columns.check_free(name, [*events.entity, item], "events", "Rename that column.")
+    _check_free(events.entity)
     table = _sorted(events, item)
-    known = _require_same_family(model, item, table)
-    kind = known.type
-    if kind != table.types[item]:
-        with contextlib.suppress(pa.ArrowException):  # That type cannot hold all items.
-            kind = known.cast(table.types[item]).type
-    ranker = Ranker(table.share(model.servable, model.built), item, int(k))
+    kind = _result_type(_require_same_family(model, item, table), table.types[item])
+    ranker = Ranker(table.share(model.servable, model.built), item, _capped(k))
     schema = pa.schema({item: kind, "rank": pa.int64(), "score": pa.float32()})
     return table.results(functools.partial(ranker.recommend, bool(exclude_seen), kind), schema)
 
 
+def _check_free(names: list[str]) -> None:
+    for name in ("rank", "score"):
+        _columns.check_free(name, names, "events", "Rename that column.")
+
+
+def _capped(k: int) -> int:
+    """Return a ``k`` that means the same, and that NumPy can add to."""
+    return min(int(k), _MOST_ITEMS)
+
+
+def _result_type(known: pa.Array, given: pa.DataType) -> pa.DataType:
+    """Return the type that the items were given in, if that holds all known ones exactly."""
+    if known.type != given and values.family(known.type) == values.family(given):
+        with contextlib.suppress(pa.ArrowException):
+            if known.cast(given).cast(known.type).equals(known):
+                return given
+    return known.type
+
+
+def _sampler(table: SortedEvents, item: str) -> Sampler:
+    return Sampler(item, table.scale, _SAMPLED_EVENTS / max(table.count(), _SAMPLED_EVENTS))
+
+
+def _require_later(parts: list[Scores]) -> None:
+    """Raise unless the later events follow the ones that are recommended from."""
+    remedy = "Call earlier, later = events.split(), and pass earlier first."
+    if not any(each.new_events for each in parts):
+        raise DataError(
+            "Each event of later is in events too, so its item counts as seen and every score "
+            f"would be 0. {remedy} If the table has each row twice, drop the copies."
+        )
+    for each in parts:
+        if each.out_of_order is not None:
+            raise DataError(
+                f"The entity {each.out_of_order} has an event in later that is before one in "
+                f"events, so it would be predicted from its future. {remedy}"
+            )
+
+
 def _sorted(events: Events, item: str, later: Events | None = None) -> SortedEvents:
     table = sort_events(events, [item], later, [item])
+    if item in (*events.entity, events.time):
+        raise DataError(
+            f"Column {item!r} is the item, so it cannot be the entity or the time too. Give those "
+            "the columns that say who had the item, and when."
+        )
+    if values.family(table.types[item]) == "bytes" and _holds_uuids(events, item):
+        raise DataError(
+            f"Column {item!r} holds UUID objects, which would come back as bytes. Convert them to "
+            "text."
+        )
     if values.family(table.types[item]) not in (*values.SCALARS, "null"):
         raise DataError(
             f"Column {item!r} is of type {table.types[item]}, but an item is a single value. Give "
             "each item a row of its own, as with explode."
         )
     return table
+
+
+def _holds_uuids(events: Events, item: str) -> bool:
+    if is_dataframe(events.data):
+        return False
+    cells = events.data.rename(columns=str)[item].dropna()
+    return isinstance(next(iter(cells), None), uuid.UUID)
+
+
+def _has_any_item(item: str, chunk: Chunk) -> bool:
+    return bool(has_item(item, chunk).any())
 
 
 def _require_same_family(model: Model, item: str, table: SortedEvents) -> pa.Array:
@@ -271,7 +317,10 @@ def _require_same_family(model: Model, item: str, table: SortedEvents) -> pa.Arr
     known = encoding.vocabularies[ITEMS].values
     fitted = values.family(known.type)
     given = values.family(table.types[item])
-    if given not in (fitted, "null"):
+    if given in (fitted, "null"):
+        return known
+    # pandas gives a column without any value the type of NaN.
+    if any(table.summaries(functools.partial(_has_any_item, item))):
         raise DataError(
             f"Column {item!r} held {fitted} in training, and now holds {given}. Cast it."
         )

@@ -9,23 +9,28 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from orca._arrow import arrays, hashing
+from orca._arrow import arrays
 from orca._arrow.encoding import values
-from orca.events import _ticks
+from orca.errors import DataError
 from orca.events._chunks import Chunk, lists_of, share_of
+from orca.events._recommend.leaks import Sample, Sampler, event_hashes
 
 ITEMS = "items"
 # The label of a place in a block whose item is not to be predicted.
 NO_TARGET = -1
 
 
-def event_hashes(chunk: Chunk, item: str, scale: pa.DataType) -> np.ndarray:
-    """Return a hash of each event's entity, time and item."""
-    ticks = chunk.ticks
-    if pa.types.is_timestamp(scale):
-        ticks = ticks // (1000 // _ticks.nanoseconds_a_tick(scale))
-    parts = {"time": pa.array(ticks), "item": chunk.columns[item]}
-    return hashing.mix(hashing.of_rows(parts, 0) ^ chunk.id_hashes[chunk.owners])
+def has_item(item: str, chunk: Chunk) -> np.ndarray:
+    """Return whether each event has an item. Raise for items that no vocabulary tells apart."""
+    column = chunk.columns[item]
+    has_fractions = pa.types.is_decimal(column.type) and column.type.scale > 0
+    if has_fractions and (np.abs(arrays.to_dense(column, ())) >= 2**53).any():
+        raise DataError(
+            f"Column {item!r} is of type {column.type}, which is read as floats, and those would "
+            "round its long ids. Cast it to integers or to text."
+        )
+    is_valid: np.ndarray = values.plain(column).is_valid().to_numpy(zero_copy_only=False)
+    return is_valid
 
 
 @dataclass(frozen=True)
@@ -35,7 +40,7 @@ class Census:
     events: int
     blocks: int
     targets: int
-    hashes: np.ndarray
+    samples: list[Sample]
 
     @classmethod
     def merged(cls, parts: list["Census"]) -> "Census":
@@ -44,7 +49,7 @@ class Census:
             sum(each.events for each in parts),
             sum(each.blocks for each in parts),
             sum(each.targets for each in parts),
-            np.concatenate([np.zeros(0, np.uint64), *(each.hashes for each in parts)]),
+            [sample for each in parts for sample in each.samples],
         )
 
 
@@ -62,8 +67,7 @@ class Blocks:
         The label is the place in the block of the last event that is strictly earlier. So the
         items of one basket are not predicted from each other.
         """
-        has_item = values.plain(chunk.columns[self.item]).is_valid()
-        events = np.flatnonzero(has_item.to_numpy(zero_copy_only=False))
+        events = np.flatnonzero(has_item(self.item, chunk))
         owners = chunk.owners[events]
         positions = np.arange(len(events))
         # Counted from an entity's end, so that its latest block is a whole one.
@@ -76,12 +80,11 @@ class Blocks:
         sizes = np.diff(np.flatnonzero(starts_block), append=len(events))
         return events, sizes, moment_start - block_start - 1
 
-    def census(self, sampled_share: float, chunk: Chunk) -> Census:
-        """Count a chunk, and keep the hashes that lie below a share of all possible ones."""
+    def census(self, sampler: Sampler, chunk: Chunk) -> Census:
+        """Count a chunk, and sample its events."""
         events, sizes, labels = self._cut(chunk)
-        hashes = event_hashes(chunk, self.item, self.scale)[events]
-        sample = hashes[share_of(hashes) <= sampled_share]
-        return Census(len(events), len(sizes), int((labels != NO_TARGET).sum()), sample)
+        targets = int((labels != NO_TARGET).sum())
+        return Census(len(events), len(sizes), targets, [sampler.of_training(chunk)])
 
     def rows(self, held_share: float, for_validation: bool, chunk: Chunk) -> list[pa.Array]:
         """Return the items and the labels, for training or for the held-out share of the targets.
