@@ -203,13 +203,13 @@ class SparkEvents:
         _check_exact(self.data, self.layout.time, scale)
         keyed = self._with_keys(rows, ids, as_of, scale)
         for key, own, theirs in zip(self.ids, self.layout.entity, ids, strict=True):
-            if self._compares_as_double(own, rows, theirs):
+            if self.compares_as_double(own, rows, theirs):
                 # Spark might otherwise compare an int with a float in 32 bits.
                 keyed = keyed.withColumn(key, col(key).cast("double"))
         joined = self._with_history(keyed, scale, length)
         return joined.select(*_as_given(rows), col("history").alias(name))
 
-    def _compares_as_double(self, own: int, rows: DataFrame, theirs: int) -> bool:
+    def compares_as_double(self, own: int, rows: DataFrame, theirs: int) -> bool:
         """Whether an id is a float in just one table. Raise if the other's would be rounded."""
         in_events = self.data.schema[own].dataType
         in_rows = rows.schema[theirs].dataType

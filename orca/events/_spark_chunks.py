@@ -116,6 +116,8 @@ def _check_alike(events: SparkEvents, later: SparkEvents, names: list[str]) -> N
         if name in later.layout.names:
             kinds = [each.data.schema[name].dataType for each in (events, later)]
             _columns.check_same_ids(name, *map(family_of, kinds))
+    for own, theirs in zip(events.layout.entity, later.layout.entity, strict=True):
+        events.compares_as_double(own, later.data, theirs)  # It raises for ids that would merge.
 
 
 def _pickled(function: Callable[[Chunk], Any], chunk: Chunk) -> list[pa.Array]:

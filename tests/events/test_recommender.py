@@ -292,6 +292,13 @@ def test_spark_trains_and_gives_the_local_results(spark, trained):
         recommender.evaluate(*events(frame).split()[0].split())
 
 
+def test_long_ids_are_not_matched_with_floats(engine, trained):
+    frame = pd.DataFrame({"user": [2**62, 2**62 + 1], "time": 0, "item": [100, 101]})
+    later = frame.astype({"user": float}).assign(time=1)
+    with pytest.raises(DataError, match="no type holds both exactly"):
+        trained.evaluate(events(engine.table(frame)), events(engine.table(later)))
+
+
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
