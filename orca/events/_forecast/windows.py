@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import torch
 
+from orca.events._forecast import level_shifts
+
 # The weight of the season's two profiles, of the two levels, of the trend, of one season's trend
 # and of the known columns' effect, before any training.
 FIRST_WEIGHTS = (0.45, 0.45, 0.5, 0.5, 0.4, 0.1, 1.0)
@@ -18,8 +20,10 @@ _LEVEL_DECAYS = (0.4, 0.8)
 _PROFILE_DECAY = 0.5
 # Weights fall no further, as a CPU is slow on denormal numbers.
 _LEAST_WEIGHT = 1e-12
-# A season counts towards the profile if this share of its values is known.
+# A season counts towards the profile if it has this share of the fullest season's values.
 _WHOLE_SEASON = 0.7
+# The residuals show the noise only if so many of their changes do.
+_LEAST_CHANGES = 3
 _LEAST_RECENT = 3
 _GREATEST_INPUT = 8.0
 _LEAST_NOISE = 0.02
@@ -28,6 +32,8 @@ _RIDGE = 2.0
 _LONE_SCALE = 0.1
 # This share of a window's mean is added before taking logarithms, so that 0 has one.
 _SHIFT = 0.05
+# With a greater share of zeros, logarithms seem less noisy, and give far too high upper quantiles.
+_MOST_ZEROS = 0.1
 # A forecast on logarithms stays below this many times the window's mean.
 _GREATEST_GROWTH = 1000
 
@@ -75,11 +81,13 @@ def split(
     With ``tries_logs``, a window is read as logarithms if that leaves less noise, as it does where
     the season grows with the level.
     """
+    context = level_shifts.removed(context, known[:, : context.shape[1]], season)
     shift = _SHIFT * context.nanmean(1, keepdim=True).nan_to_num()
     plain = _split(context, torch.zeros_like(shift), known, season, horizon)
     if not tries_logs:
         return plain
-    has_logs = (shift > 0) & ~(context < 0).any(1, keepdim=True)
+    zeros = mean((context == 0).float(), plain.mask)
+    has_logs = (shift > 0) & (zeros <= _MOST_ZEROS) & ~(context < 0).any(1, keepdim=True)
     logs = torch.where(has_logs, (context + shift).log(), 0)
     logged = _split(logs, shift, known, season, horizon)
     # The geometric mean takes the logarithms' noise to the series' units, as in Box and Cox's test.
@@ -103,12 +111,13 @@ def _split(
 
     length = context.shape[1]
     seasons = length // season
-    profile, recent_profile, trend = _seasonal(scaled, mask, season)
+    counted = _counted(mask.unflatten(1, (seasons, season)))
+    profile, recent_profile, trend = _seasonal(scaled, mask, counted)
     effect = scaled.new_zeros(len(scaled), length + horizon)
     if known.shape[2]:
         effect = _effect(scaled - profile.repeat(1, seasons), mask, known)
         scaled = (scaled - effect[:, :length]) * mask
-        profile, recent_profile, trend = _seasonal(scaled, mask, season)
+        profile, recent_profile, trend = _seasonal(scaled, mask, counted)
     residuals = (scaled - profile.repeat(1, seasons)) * mask
 
     steps = torch.arange(horizon, device=context.device)
@@ -117,8 +126,7 @@ def _split(
     ]
     profiles = [each[:, steps % season] for each in (profile, recent_profile)]
     bases = [*profiles, *levels, trend * (steps + 1), trend * season, effect[:, length:]]
-    pairs = mask[:, 1:] * mask[:, :-1]
-    noise = mean(residuals.diff().abs(), pairs) + (pairs.sum(1, keepdim=True) == 0) + _LEAST_NOISE
+    noise = _noise(scaled, residuals, mask, counted)
     summaries = [
         (shift > 0).float(),
         (torch.where(shift > 0, scale, variation).float() + 1e-3).log() / 2,
@@ -154,20 +162,44 @@ def _scale(
     return center, scale, (scale / size).nan_to_num()
 
 
+def _counted(mask: torch.Tensor) -> torch.Tensor:
+    """Return which values count towards the profile. Both are ``(windows, seasons, places)``."""
+    sizes = mask.sum(2, keepdim=True)
+    fullest = sizes.amax(1, keepdim=True)
+    # A part of one season cannot be told from a trend.
+    repeats = mask.sum(1, keepdim=True).amax(2, keepdim=True) > 1
+    shows_season = repeats | (fullest == mask.shape[2])
+    return mask * (shows_season & (sizes / fullest > _WHOLE_SEASON))
+
+
 def _seasonal(
-    values: torch.Tensor, mask: torch.Tensor, season: int
+    values: torch.Tensor, mask: torch.Tensor, counted: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """Return the season's mean profile, that of the recent seasons, and the trend a period."""
+    season = counted.shape[2]
     values = values.unflatten(1, (-1, season))
     mask = mask.unflatten(1, (-1, season))
     pairs = mask[:, 1:] * mask[:, :-1]
     trend = mean(values.diff(dim=1).flatten(1), pairs.flatten(1)) / season
     places = torch.arange(season, device=values.device) - (season - 1) / 2
     deviations = values - mean(values, mask) - trend[..., None] * places
-    weights = mask * (mask.mean(-1, keepdim=True) > _WHOLE_SEASON)
     ages = torch.arange(values.shape[1], device=values.device).flip(0)[:, None]
-    recent = weights * (_PROFILE_DECAY**ages).clamp_min(_LEAST_WEIGHT)
-    return mean(deviations, weights, 1)[:, 0], mean(deviations, recent, 1)[:, 0], trend
+    recent = counted * (_PROFILE_DECAY**ages).clamp_min(_LEAST_WEIGHT)
+    return mean(deviations, counted, 1)[:, 0], mean(deviations, recent, 1)[:, 0], trend
+
+
+def _noise(
+    values: torch.Tensor, residuals: torch.Tensor, mask: torch.Tensor, counted: torch.Tensor
+) -> torch.Tensor:
+    """Return the residuals' mean change, or the values' if the profile has absorbed the noise."""
+    # A value that alone makes its place of the profile has no residual.
+    shown = mask - (counted * (counted.sum(1, keepdim=True) == 1)).flatten(1)
+    shown_pairs = shown[:, 1:] * shown[:, :-1]
+    pairs = mask[:, 1:] * mask[:, :-1]
+    of_values = mean(values.diff().abs(), pairs) + (pairs.sum(1, keepdim=True) == 0)
+    has_enough = shown_pairs.sum(1, keepdim=True) >= _LEAST_CHANGES
+    noise = torch.where(has_enough, mean(residuals.diff().abs(), shown_pairs), of_values)
+    return noise + _LEAST_NOISE
 
 
 def _effect(residuals: torch.Tensor, mask: torch.Tensor, known: torch.Tensor) -> torch.Tensor:
