@@ -146,6 +146,12 @@ class FrontEnd:
         return self._state.recipe.is_fitted and self._state.snapshot is not None
 
     def _require_trained(self, call: str) -> None:
+        if self._state.waiting is not None:
+            raise NotFittedError(
+                f"{call} needs what fit finds of the events, and the loaded checkpoint does not "
+                "hold that. Call fit, which continues from it. To keep a model for use without "
+                "a fit, call export, and open that with orca.load_model."
+            )
         if not self._is_trained:
             raise NotFittedError(f"{call} needs a trained model. Call fit first.")
 

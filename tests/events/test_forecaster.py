@@ -8,6 +8,7 @@ import torch
 import orca
 from orca.errors import DataError
 from orca.events import Events, Forecaster, _chunks
+from orca.events._forecast import level_shifts, windows
 from tests.events.engines import OnSpark
 
 DAYS = pd.date_range("2026-01-01", periods=127)
@@ -131,6 +132,109 @@ def test_odd_series_are_forecast_and_quantiles_never_cross(plain):
     assert list(found.day["one value"]) == list(DAYS[1 : 1 + HORIZON])
 
 
+def parts_of(values, season, seasons=3):
+    """Split a window that ends with these values, for a horizon of one season."""
+    context = torch.full((1, seasons * season), torch.nan, dtype=torch.float64)
+    context[0, -len(values) :] = torch.tensor(values)
+    known = torch.zeros(1, (seasons + 1) * season, 0)
+    return windows.split(context, known, season, season, tries_logs=True)
+
+
+def untrained_forecast(parts):
+    return parts.unscaled(parts.bases @ torch.tensor(windows.FIRST_WEIGHTS))[0].numpy()
+
+
+def test_a_trend_shorter_than_a_season_is_not_taken_for_one():
+    assert untrained_forecast(parts_of(100.0 + 5 * np.arange(11), 12)).min() > 135
+
+
+def test_a_season_shows_in_opening_hours_alone():
+    day = np.full(24, np.nan)
+    day[9:17] = [10, 20, 30, 60, 60, 30, 20, 10]
+    found = untrained_forecast(parts_of(np.tile(day, 3), 24))
+    assert np.allclose(found[9:17], day[9:17], rtol=0.15)
+
+
+@pytest.mark.parametrize("weeks", [45, 52, 70])
+def test_a_single_season_does_not_hide_the_noise(weeks):
+    values = np.random.default_rng(0).normal(0, 1, weeks)
+    parts = parts_of(values, 52)
+    assert 0.9 < parts.noise * parts.scale / np.abs(np.diff(values)).mean() < 2
+
+
+@pytest.mark.parametrize("jump", [40, -40])
+@pytest.mark.parametrize("since", [3, 12, 30])
+def test_a_level_shift_is_neither_a_trend_nor_a_season(since, jump):
+    days = np.arange(42)
+    usual = 50 + 8 * (days % 7 == 0) + jump * (days >= 35 - since)
+    values = usual[:35] + np.random.default_rng(0).normal(0, 1, 35)
+    assert np.abs(untrained_forecast(parts_of(values, 7, 5)) - usual[35:]).max() < 3
+
+
+@pytest.mark.parametrize("change", ["spike", "last value", "spike before a gap", "known cause"])
+def test_other_jumps_are_no_level_shift(change):
+    context = torch.tensor(np.random.default_rng(0).normal(0, 1, (1, 35)))
+    known = torch.zeros(1, 35, 1)
+    if change == "known cause":
+        known[0, 30:] = 1
+        context[0, 30:] += 40
+    else:
+        context[0, 34 if change == "last value" else 20] += 40
+    if change == "spike before a gap":
+        context[0, 21] = torch.nan
+    found = level_shifts.removed(context, known, 7)
+    torch.testing.assert_close(found, context, rtol=0, atol=0, equal_nan=True)
+
+
+def test_intermittent_demand_keeps_its_upper_quantile_near_its_values(plain):
+    random = np.random.default_rng(0)
+    frame = sales()
+    frame["sold"] = random.integers(1, 6, len(frame)) * (random.random(len(frame)) < 0.4)
+    assert plain.forecast(events(frame)).q90.max() < 10
+
+
+def test_codes_and_the_entity_are_categories(recwarn):
+    frame = pd.DataFrame({"shop": np.arange(2200) // 2, "day": np.arange(2200) % 2, "sold": 1.0})
+    frame["zip"] = (10_000 + frame.shop).astype(str)
+    frame["key"] = frame.zip.str.encode("ascii")
+    frame["area"] = 3 * frame.shop
+    with forecaster(static=["shop", "zip", "key", "area"]) as trained:
+        trained.fit(events(frame), max_steps=1)
+    tables = trained.estimator.get_model().members[0].static
+    assert [each.num_embeddings for each in tables] == [2 + 1100] * 3
+    assert not recwarn.list
+
+
+def test_the_future_of_business_days_may_have_weekends():
+    frame = sales(shops=2)
+    earlier, later = events(frame[frame.day.dt.weekday < 5]).split(DAYS[-14])
+    with forecaster(known="promotion") as trained:
+        trained.fit(earlier, max_steps=1)
+    pd.testing.assert_frame_equal(
+        trained.forecast(earlier, frame), trained.forecast(earlier, later)
+    )
+
+
+def test_a_backtest_ends_with_the_last_value_and_one_quantile_has_no_coverage():
+    frame = sales(shops=2)
+    frame["sold"] = frame.sold.where(frame.day < CUT)
+    found = forecaster(quantiles=[0.9]).backtest(events(frame), 1, max_steps=1).iloc[0]
+    assert (found.cutoff, found.test_rows) == (DAYS[-14], 2 * HORIZON)
+    assert np.isnan(found.coverage)
+
+
+def test_a_loaded_checkpoint_says_that_it_needs_a_fit_and_continues_in_it(informed, tmp_path):
+    informed.estimator.save(tmp_path / "saved.ckpt")
+    earlier, later = events(sales(shops=2)).split(CUT)
+    with forecaster(known="promotion", static="region") as loaded:
+        loaded.estimator.load(tmp_path / "saved.ckpt")
+        with pytest.raises(ValueError, match="loaded checkpoint does not hold"):
+            loaded.forecast(earlier, later)
+        loaded.fit(earlier, max_steps=1)
+    found, expected = (each.forecast(earlier, later) for each in (loaded, informed))
+    assert np.allclose(found.prediction, expected.prediction, rtol=0.02)
+
+
 def test_a_forecast_does_not_depend_on_other_series(informed, monkeypatch):
     earlier, later = events(sales()).split(CUT)
     together = informed.forecast(earlier, later)
@@ -192,6 +296,10 @@ def test_spark_trains_and_gives_the_local_results(spark, informed):
         informed.forecast(earlier, later.data.where("shop != 1"))
 
 
+def by_entity(name):
+    return Events(sales().rename(columns={"shop": name}), name, "day").split(CUT)
+
+
 def with_future(model, change):
     earlier, later = events(sales(shops=2)).split(CUT)
     return model.forecast(earlier, change(later.data))
@@ -204,6 +312,8 @@ def with_future(model, change):
         (lambda f: with_future(f, lambda rows: rows[1:]), DataError, "future has no row"),
         (lambda f: with_future(f, lambda rows: rows[["shop", "day"]]), DataError, "'promotion'"),
         (lambda f: with_future(f, lambda rows: pd.concat([rows] * 2)), DataError, "two rows"),
+        (lambda f: with_future(f, lambda rows: rows[["day"]]), DataError, "In future.*'shop'"),
+        (lambda f: f.forecast(*by_entity("q10")), DataError, "needs the name 'q10'"),
         (lambda f: f.fit(events(pd.concat([sales()] * 2))), DataError, "two rows for one period"),
         (lambda f: f.fit(events(sales().assign(sold=np.inf))), DataError, "infinite"),
         (lambda f: f.fit(events(sales().assign(sold="3"))), DataError, "needs numbers"),

@@ -96,6 +96,19 @@ def test_irregular_times_say_why_and_take_a_given_frequency():
         following(pd.to_datetime(seconds, unit="s"), 1)
 
 
+@pytest.mark.parametrize("spelling", ["%Y%m", "%G%V", "%Y%m%d"])
+def test_numbers_that_spell_dates_are_not_counted_on(spelling):
+    times = pd.date_range("2024-01-01", "2025-12-28").strftime(spelling).astype(int).unique()
+    with pytest.raises(DataError, match="look like dates"):
+        following(times, 1)
+    assert following(times, 1, Frequency.of(1))[0] == [times[-1] + 1]
+
+
+def test_a_time_that_its_type_cannot_hold_is_refused():
+    with pytest.raises(DataError, match=r"int8.*wider type"):
+        following(np.arange(120, 127, dtype=np.int8), 2)
+
+
 def test_the_frequency_does_not_depend_on_the_chunks(monkeypatch):
     monkeypatch.setattr(_chunks, "_CHUNK_ENTITIES", 1)
     frame = pd.DataFrame({"s": [0, 0, 1, 2, 2], "t": [0, 6, 1, 0, 3], "y": 1.0})

@@ -25,6 +25,7 @@ class Census:
     # The values that follow another one, and so can be learnt from.
     targets: int
     is_nonnegative: bool
+    # The last period that has a value.
     last_period: int
     # The series' autocorrelations by lag, summed with their numbers of changes as weights.
     correlations: np.ndarray
@@ -41,7 +42,7 @@ class Census:
         count = len(np.unique(chunk.owners[observed]))
         correlations = _correlations(series) if seeks_season else np.zeros(_LONGEST_SEASON + 2)
         is_nonnegative = bool((series.values[observed] >= 0).all())
-        last = int(series.last.max())
+        last = int(series.periods[observed].max(initial=np.iinfo(np.int64).min))
         return cls(count, len(observed), len(observed) - count, is_nonnegative, last, correlations)
 
     def merged(self, other: "Census") -> "Census":

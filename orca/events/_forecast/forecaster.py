@@ -49,6 +49,8 @@ _STEP_ROWS = 64
 # rows validate.
 _EPOCH_ROWS = 1024
 _PLOTTED_SERIES = 6
+# One row may be a whole series, so even a category that only one row has gets an id.
+_CATEGORY = kinds.Categorical(min_count=1, max_categories=10_000)
 _MEASURES = ("mae", "smape", "mase", "coverage", "naive_mae", "naive_smape", "naive_mase")
 
 
@@ -131,7 +133,7 @@ class Forecaster(FrontEnd):
             keywords,
             model=network._ForecastNetwork,  # noqa: SLF001
             optimizer=network.optimizer,
-            encoder=_encoder(self._settings, []),
+            encoder=_encoder(self._settings, {}),
             config=self._settings,
             dtypes={VALUES: torch.float64},
             handle_invalid={VALUES: "keep"},
@@ -153,10 +155,6 @@ class Forecaster(FrontEnd):
         began = self._begin_fit(epochs, fit_keywords)
         settings = self._settings
         table = _sorted(settings, events)
-        for name in _added_columns(settings):
-            _columns.check_free(
-                name, [*events.entity, events.time], "events", "Rename that column."
-            )
         found = self._state.recipe.config[FOUND] if self._is_trained else {}
         frequency = Frequency(**found["frequency"]) if found else self._frequency_of(table)
         reader = _reader(settings, frequency, table)
@@ -170,7 +168,7 @@ class Forecaster(FrontEnd):
                 "season": season,
                 "context": context,
             }
-            self._use_encoder(_encoder(settings, _categories(events)))
+            self._use_encoder(_encoder(settings, _kinds(events, table)))
         is_nonnegative = census.is_nonnegative and found.get("is_nonnegative", True)
         found = found | {
             "entity": events.entity,
@@ -226,8 +224,9 @@ class Forecaster(FrontEnd):
     def backtest(self, events: Events, folds: int = 3, **fit_keywords: Any) -> pd.DataFrame:
         """Show how the forecasts would have done at several times in the past.
 
-        The cut-offs are one horizon apart, and the last horizon ends with the events. Each fold
-        trains a new model on the rows before its cut-off. This forecaster does not change.
+        The cut-offs are one horizon apart, and the last horizon ends with the last value of any
+        series. Each fold trains a new model on the rows before its cut-off. This forecaster does
+        not change.
 
         Args:
             events: The series. The later rows supply the ``known`` columns.
@@ -320,7 +319,10 @@ def _with_future(model: Model, events: Any, future: Any) -> SortedEvents:
     if future is not None and not config["known"]:
         raise ValueError("future has no effect, as the Forecaster has no known columns.")
     if future is not None:
-        future = as_events(future, {"entity": events.entity, "time": events.time})
+        try:
+            future = as_events(future, {"entity": events.entity, "time": events.time})
+        except DataError as error:
+            raise DataError(f"In future: {error}") from None
     return _sorted(config, events, future)
 
 
@@ -330,6 +332,8 @@ def _sorted(config: dict[str, Any], events: Events, later: Events | None = None)
     table = sort_events(events, [target, *known, *config["static"]], later, known)
     if target in (*events.entity, events.time):
         raise ValueError(f"The target {target!r} is the entity or the time. Name another column.")
+    for name in _added_columns(config):
+        _columns.check_free(name, [*events.entity, events.time], "events", "Rename that column.")
     for name, kind in table.types.items():
         holds = values.family(kind)
         if name == target and holds not in ("numbers", "booleans", "null"):
@@ -384,22 +388,29 @@ def _added_columns(config: dict[str, Any]) -> list[str]:
     return ["prediction", *map(quantile_name, config["quantiles"])]
 
 
-def _categories(events: Events) -> list[str]:
-    """Return the columns that pandas holds as categories, which Arrow's rows no longer show."""
-    if not isinstance(events.data, pd.DataFrame):
-        return []
-    return list(map(str, events.data.select_dtypes("category").columns))
+def _kinds(events: Events, table: SortedEvents) -> dict[str, kinds.Kind]:
+    """Return the kinds of the columns that the encoder would else guess at from their values."""
+    categories = list(events.entity)
+    if isinstance(events.data, pd.DataFrame):  # Arrow's rows no longer show pandas' categories.
+        categories += map(str, events.data.select_dtypes("category").columns)
+    chosen: dict[str, kinds.Kind] = {}
+    for name, held in table.types.items():
+        if name in categories or values.family(held) in ("text", "bytes"):
+            chosen[name] = _CATEGORY
+        elif values.family(held) == "numbers":
+            chosen[name] = kinds.Numeric()
+    return chosen
 
 
-def _encoder(config: dict[str, Any], categories: list[str]) -> TableEncoder:
+def _encoder(config: dict[str, Any], chosen: dict[str, kinds.Kind]) -> TableEncoder:
     columns: dict[str, Any] = {VALUES: kinds.Passthrough()}
     if config["known"]:
-        fields = {name: kinds.Categorical() for name in config["known"] if name in categories}
+        fields = {name: chosen[name] for name in config["known"] if name in chosen}
         # The encoder lowers the length to that of the rows.
         columns[KNOWN] = kinds.Sequence(2**31, fields)
     for name in config["static"]:
-        if name in categories:
-            columns[static_name(name)] = kinds.Categorical()
+        if name in chosen:
+            columns[static_name(name)] = chosen[name]
     return TableEncoder(columns, grow=False)
 
 

@@ -130,7 +130,8 @@ class Forecasts:
                 measures[f"{prefix}smape"] = np.where(sizes == 0, 0, 200 * errors / sizes)
                 measures[f"{prefix}mase"] = errors / np.where(naive_errors, naive_errors, np.nan)
         is_covered = (forecasts[..., 1] <= actual) & (actual <= forecasts[..., -1])
-        measures["coverage"] = np.where(np.isnan(actual), np.nan, is_covered)
+        has_interval = len(self.quantiles) > 1
+        measures["coverage"] = np.where(has_interval & ~np.isnan(actual), is_covered, np.nan)
         return {
             name: (float(np.nansum(each)), int((~np.isnan(each)).sum()))
             for name, each in measures.items()

@@ -118,6 +118,12 @@ class Frequency:
         """Return the number of each time's period."""
         return self.counts(self.readings(ticks, scale)) // self.step
 
+    def skips(self, ticks: np.ndarray, scale: pa.DataType) -> np.ndarray:
+        """Return which times are in no period, as a weekend is among business days."""
+        if self.unit != BUSINESS_DAY:
+            return np.zeros(len(ticks), bool)
+        return is_weekend(self.readings(ticks, scale))
+
     def readings(self, ticks: np.ndarray, scale: pa.DataType) -> np.ndarray:
         """Return times as whole numbers, or as the microseconds that the unit is counted in."""
         if self.unit == NUMBER:

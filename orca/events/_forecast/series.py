@@ -29,7 +29,13 @@ class SeriesReader:
 
     def as_times(self, ticks: np.ndarray) -> pa.Array:
         """Return ticks as values of the time column."""
-        return pa.array(ticks).view(self.scale).cast(self.time_type)
+        try:
+            return pa.array(ticks).view(self.scale).cast(self.time_type)
+        except pa.ArrowInvalid as error:
+            raise DataError(
+                f"The time column is of type {self.time_type}, which cannot hold all periods that "
+                f"are needed ({error}). Cast it to a wider type, such as int64."
+            ) from None
 
 
 class Series:
@@ -45,8 +51,11 @@ class Series:
     def __init__(self, reader: SeriesReader, chunk: Chunk) -> None:
         self.reader = reader
         self.chunk = chunk
-        self.periods = reader.frequency.periods(chunk.ticks, reader.scale)
-        self._require_one_row_a_period()
+        # The future may be a calendar, with days that the series do not have.
+        is_used = ~(chunk.is_later & reader.frequency.skips(chunk.ticks, reader.scale))
+        self.periods = np.zeros(len(is_used), np.int64)
+        self.periods[is_used] = reader.frequency.periods(chunk.ticks[is_used], reader.scale)
+        self._require_one_row_a_period(np.flatnonzero(is_used))
         target = chunk.columns[reader.target]
         self.values = np.full(len(target), np.nan)
         if target.null_count < len(target):
@@ -59,15 +68,16 @@ class Series:
         self.last_events = chunk.offsets[:-1] + np.maximum(self.sizes - 1, 0)
         self.last = self.periods[self.last_events]
         self.ages = (self.last[chunk.owners] - self.periods).clip(-_OLDEST, _OLDEST)
+        self.ages[~is_used] = _OLDEST
 
-    def _require_one_row_a_period(self) -> None:
+    def _require_one_row_a_period(self, events: np.ndarray) -> None:
         chunk = self.chunk
-        is_same_table = (np.diff(chunk.owners) == 0) & (chunk.is_later[1:] == chunk.is_later[:-1])
-        for event in np.flatnonzero(is_same_table & (np.diff(self.periods) == 0))[:1]:
-            table = "later rows" if chunk.is_later[event] else "events"
+        is_same_table = (np.diff(chunk.owners[events]) == 0) & ~np.diff(chunk.is_later[events])
+        for event in events[1:][is_same_table & (np.diff(self.periods[events]) == 0)][:1]:
+            table = "future has" if chunk.is_later[event] else "The events have"
             raise DataError(
-                f"The {table} have two rows for one period of {self.reader.frequency}, in "
-                f"{self._place(event + 1)}. Combine them, or add to the entity a column that "
+                f"{table} two rows for one period of {self.reader.frequency}, in "
+                f"{self._place(event)}. Combine them, or add to the entity a column that "
                 "tells them apart."
             )
 

@@ -18,6 +18,8 @@ from orca.events._forecast.frequency import Frequency
 _LEAST_SHARE = 0.1
 # Days without a weekend are business days, given at least so many gaps.
 _BUSINESS_GAPS = 10
+# Stands among the units if all times are numbers such as 202603 or 20260301.
+_DIGITS = "digits of dates"
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,12 @@ def infer(table: SortedEvents) -> Frequency:
         for unit in parts[0]
         if all(unit in each for each in parts)
     }
+    if _DIGITS in found:
+        raise DataError(
+            f"The numbers in {name!r} look like dates, such as 202603 or 20260301, and adding 1 "
+            "does not always give the next. Convert them to dates. If they do count periods, pass "
+            "their step, as in frequency=1."
+        )
     for unit, gaps in found.items():
         is_likely = unit != frequency.BUSINESS_DAY or (
             gaps.shortest == 1 and gaps.count >= _BUSINESS_GAPS
@@ -89,7 +97,22 @@ def _gaps_by_unit(scale: pa.DataType, chunk: Chunk) -> dict[str, _Gaps]:
     for unit in units:
         counts = Frequency(unit, 1).periods(chunk.ticks, scale)
         found[unit] = _Gaps.of(counts[follows] - counts[follows - 1])
+    if frequency.NUMBER in found and _spell_dates(chunk.ticks):
+        found[_DIGITS] = found[frequency.NUMBER]
     return found
+
+
+def _spell_dates(numbers: np.ndarray) -> bool:
+    """Whether all numbers are a year followed by a month or a week, or by a month and a day."""
+    leading, last = np.divmod(numbers, 100)
+    years, months = np.divmod(leading, 100)
+    are_months_or_weeks = _within(leading, 1900, 2100) and _within(last, 0, 53)
+    are_days = _within(years, 1900, 2100) and _within(months, 1, 12) and _within(last, 1, 31)
+    return are_months_or_weeks or are_days
+
+
+def _within(numbers: np.ndarray, least: int, most: int) -> bool:
+    return bool(least <= numbers.min() and numbers.max() <= most)
 
 
 def _calendar_units(clock: np.ndarray, follows: np.ndarray) -> list[str]:
