@@ -7,10 +7,12 @@ import torch
 
 from orca._arrow.encoding.task import Task
 from orca._batches.feeds import times
-from orca._model import checkpoint_file, optimizer_settings, tuning
+from orca._driver import sharded_model
+from orca._model import checkpoint_file, hollow, optimizer_settings, tuning
 from orca._model.replica import Replica
 from orca._model.settings import Recipe
 from orca._model.snapshot import Snapshot
+from orca._model.stored_tensors import StoredTensor, replaced
 from orca._training.protocol import Ends
 from orca.errors import CheckpointError
 from orca.table._encoder import encoding_from_state
@@ -110,12 +112,14 @@ def to_snapshot(state: dict[str, Any], replica: Replica, name: str) -> Snapshot:
     models = [
         _without_wrapper(*pair) for pair in zip(state["models"], replica.modules, strict=True)
     ]
+    state = {**state, "models": models}
+    tried = replaced(state, StoredTensor, lambda each: hollow.untouched(each.shape, each.dtype))
     try:
         # Lazy layers' shapes and added parameter groups must exist before optimizers are checked.
-        replica.load_state({**weights_only(state), "models": models, "operator": None})
-        for optimizer, saved in zip(replica.optimizers, state["optimizers"], strict=False):
+        replica.load_state({**weights_only(tried), "operator": None})
+        for optimizer, saved in zip(replica.optimizers, tried["optimizers"], strict=False):
             tuning.check_optimizer(optimizer, saved)
-        replica.load_state({**state, "models": models})
+        replica.load_state(tried)
     except Exception as error:
         raise CheckpointError(
             f"{name} does not suit this estimator: {error}\n"
@@ -124,6 +128,9 @@ def to_snapshot(state: dict[str, Any], replica: Replica, name: str) -> Snapshot:
         ) from error
     kept = {key: state[key] for key in ("scaler", "cursor", "resume") if state.get(key)}
     kept |= optimizer_settings.left_to_workers(state, replica.optimizers)
+    if replica.settings.sharding:  # The spare is hollow.
+        sharded_model.require_whole(replica.modules, models, name)
+        kept |= {"models": models, "optimizers": state["optimizers"]}
     return replica.frozen_weights.snapshot({**replica.state(), **kept})
 
 

@@ -11,6 +11,7 @@ import torch
 
 from orca._arrow.encoding.task import TASKS, Task
 from orca._arrow.selection import is_name
+from orca._driver.sharded_model import new_weights_dir
 from orca._model import defaults
 from orca._model.instances import as_list, copy_together, is_instance, warn_of_training_step
 from orca._model.member_optimizer import member_optimizer
@@ -55,10 +56,39 @@ def recipe_and_settings(arguments: dict[str, Any]) -> tuple[Recipe, Settings]:
     if not rest.pop("sync_stats"):
         warnings.warn("sync_stats=False has no effect: statistics cover all workers.", stacklevel=4)
     rest["group_by_length"] = _length_column(rest["group_by_length"], recipe)
+    model_dir = rest.pop("model_dir")
     settings = _settings(rest)
+    if settings.sharding:
+        _check_sharding(recipe, settings, model_dir)
+        settings = dataclasses.replace(settings, weights_dir=new_weights_dir(model_dir))
     if settings.preprocess_workers and not (recipe.preprocess or recipe.preprocess_labels):
         raise ValueError("preprocess_workers has no effect without a preprocess.")
     return recipe, settings
+
+
+def _check_sharding(recipe: Recipe, settings: Settings, model_dir: str | None) -> None:
+    """Raise for an argument that cannot go with sharding."""
+    name = f"sharding={settings.sharding!r}"
+    if model_dir is None:
+        raise ValueError(
+            f"{name} needs a model_dir that the driver and all workers share, as no process can "
+            "hold a checkpoint in memory."
+        )
+    if hasattr(recipe.operator, "_framework_for"):
+        raise ValueError(f"from_lightning cannot go with {name}. Train the module with from_torch.")
+    if recipe.model is None or is_instance(recipe.model, torch.nn.Module):
+        raise ValueError(f"{name} needs a creator as model, such as lambda config: Net().")
+    given = {
+        "TableEnsemble, which from_table trains,": recipe.trains_ensemble,
+        "compile=True": settings.compile,
+        "ddp_options": settings.ddp_options,
+        'precision="16"': settings.precision == "16",
+        "A training_operator_cls with its own train_batch or train_epoch": recipe.overrides.step,
+        "A training_operator_cls with its own setup": recipe.overrides.setup,
+    }
+    for argument, is_given in given.items():
+        if is_given:
+            raise ValueError(f"{argument} cannot go with {name}. Leave one of them out.")
 
 
 def _settings(arguments: dict[str, Any]) -> Settings:

@@ -26,6 +26,7 @@ from orca._driver import (
     prediction,
     resumption,
     run_files,
+    sharded_model,
 )
 from orca._driver.display import Display
 from orca._driver.fit_data import FitData, ValidationData, for_retry
@@ -379,6 +380,7 @@ class _Fit:
         # The snapshot of this fit that replacement workers continue from.
         self.resume: Snapshot | None = None
         self._unwritten: Snapshot | None = None
+        self._latest: Snapshot | None = None
         # Whether the fit's identity is recorded, so that a retry need not compute it again.
         self.has_begun = False
         # Whether this fit follows another, and has yet to look for new values in its rows.
@@ -408,6 +410,7 @@ class _Fit:
         if saved.exact:
             self.resume = saved.snapshot
         has_trained = (saved.snapshot.epoch, saved.snapshot.global_step) != self._state.progress
+        earlier = self._state.snapshot
         self._state.record(saved, self._selection, self.history_state)
         if has_trained:
             self._state.drop_calibration()
@@ -423,6 +426,9 @@ class _Fit:
                         "%s\nTraining goes on, and the next is tried in its turn.", error
                     )
                 self._unwritten = saved.snapshot
+        for snapshot in (earlier, self._latest):
+            sharded_model.remove_unused(snapshot, [self._state.snapshot, saved.snapshot])
+        self._latest = saved.snapshot
 
     def _note_trained_rows(self, saved: Saved) -> None:
         """Record in the split which rows were trained on.

@@ -35,6 +35,8 @@ def grow(state: State, group: Group, data: Source, rows: FeedSpec) -> None:
         sample = batches.from_bytes(next(sample for _, sample in results if sample))
         added = ", ".join(f"{count:,} in {name!r}" for name, count in found.added.items())
         try:
+            if state.settings.sharding:
+                raise CannotGrowError("it is sharded")
             snapshot = grown_snapshot(recipe, state.settings, snapshot, found, sample)
             logger.info("New values get ids: %s.", added)
         except CannotGrowError as reason:
@@ -42,6 +44,8 @@ def grow(state: State, group: Group, data: Source, rows: FeedSpec) -> None:
             remedy = 'Pass as model a creator that sizes its embeddings from config["encoder"].'
             if isinstance(recipe.model, ExportedModules):
                 remedy = "Pass the module's creator to from_trained as model=."
+            if state.settings.sharding:
+                remedy = "A sharded model keeps its vocabulary, so train a new one."
             logger.info(
                 "The model cannot grow, so new values get no ids (%s): %s. %s",
                 added,

@@ -103,6 +103,7 @@ class Estimator:
         min_workers: int | None = None,
         group_by_length: str | None = None,
         preprocess_workers: int = 0,
+        sharding: str | None = None,
     ) -> "PyTorchRayEstimator":
         """Create an estimator for a PyTorch model. No worker starts until a call needs one.
 
@@ -162,6 +163,9 @@ class Estimator:
                 so that ``preprocess`` pads less.
             preprocess_workers: The number of extra processes per worker that run ``preprocess``
                 ahead of the training step. Each batch then gets its own random number stream.
+            sharding: Split the model over the workers: ``"embeddings"`` splits each
+                ``nn.Embedding`` of 100,000 rows or more, and ``"full"`` every parameter. It needs
+                a creator as ``model``, and a ``model_dir`` that the workers can reach too.
 
         Returns:
             The estimator. Use it in a ``with`` block, or call ``shutdown`` to release its workers.
@@ -350,12 +354,11 @@ class PyTorchRayEstimator(Estimator):
         bound = self.__signature__.bind(**keywords)
         bound.apply_defaults()
         arguments = dict(bound.arguments)
-        model_dir = arguments.pop("model_dir")
+        if arguments["model_dir"] is not None:
+            arguments["model_dir"] = files.normalise(arguments["model_dir"])
         recipe, settings = construction.recipe_and_settings(arguments)
         self._check_config(recipe.config)
-        if model_dir is not None:
-            model_dir = files.normalise(model_dir)
-        self._driver = Driver(recipe, settings, model_dir)
+        self._driver = Driver(recipe, settings, arguments["model_dir"])
 
     def _check_config(self, config: dict[str, Any]) -> None:
         if "batch_size" in config:
@@ -897,6 +900,11 @@ class PyTorchRayEstimator(Estimator):
         state = self._driver.state
         state.require_fitted("export")
         features = state.selection.features
+        if format == "onnx" and state.settings.sharding:
+            raise ValueError(
+                'format="onnx" holds the whole model in memory, so it cannot go with sharding. '
+                "Load a checkpoint into an estimator without sharding, and export from that."
+            )
         if format == "onnx":
             export.to_onnx(path, state.servable(), features, example)
         else:

@@ -53,7 +53,9 @@ class StartingPoint:
         recipe = self._replica.recipe
         held_layers = self._training.get("held_layers", [])
         carried = {
-            "model": ExportedModules(exported.module, recipe.encoding, held_layers),
+            "model": ExportedModules(
+                exported.module, exported.weights, recipe.encoding, held_layers
+            ),
             "loss": self._training.get("loss"),
             "task": recipe.task and recipe.task.kind,
             "encoder": recipe.encoding and as_encoder(recipe.encoding),

@@ -58,7 +58,7 @@ class ModelDir:
             # The folder may have been emptied since, and the name reused by another run.
             writer = run_in(checkpoint_file.read_header(location))
             if writer is not None and writer.id == self._run_id:
-                files.remove_file(location)
+                checkpoint_file.remove(location)
         self._own = self._own[-_KEPT:]
 
     def _numbers(self) -> list[int]:
@@ -83,7 +83,7 @@ def save_for_callback(request: SaveRequest, state: dict[str, Any]) -> None:
     for location in request.dropped:
         writer = run_in(checkpoint_file.read_header(location))
         if writer is None or writer.id == run.id:
-            files.remove_file(location)
+            checkpoint_file.remove(location)
 
 
 def _is_better(header: dict[str, Any], writer: Run, request: SaveRequest, run: Run) -> bool:
@@ -113,11 +113,11 @@ def bring_back(folder: str, run: Run) -> None:
             continue
         if header is not None:
             _move_aside(location, writer)
-        files.move_file(f"{aside}/{name}", location)
+        checkpoint_file.move(f"{aside}/{name}", location)
 
 
 def _move_aside(location: str, writer: Run | None) -> None:
     folder, _, name = location.rpartition("/")
     aside = f"{folder}/earlier-runs/{writer.id if writer else uuid.uuid4().hex[:12]}"
-    files.move_file(location, f"{aside}/{name}")
+    checkpoint_file.move(location, f"{aside}/{name}")
     logger.info("%s is another run's. It has moved to %s.", location, aside)

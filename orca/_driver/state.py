@@ -15,10 +15,10 @@ from orca._arrow.selection import Selection
 from orca._batches.feeds.holdout import Split
 from orca._batches.feeds.identity import RowSample
 from orca._batches.schema import Schema
-from orca._driver import checkpoints
+from orca._driver import checkpoints, sharded_model
 from orca._driver.history_state import HistoryState
 from orca._driver.identity import Parts, Run
-from orca._model import checkpoint_file
+from orca._model import checkpoint_file, hollow
 from orca._model.replica import CPU, Replica, build_alone
 from orca._model.settings import Recipe, Settings
 from orca._model.snapshot import Pieces, Snapshot
@@ -175,7 +175,8 @@ class State:
 
     def settle(self, task: Task | None, encoding: Encoding | None) -> None:
         """Store the fitted classes and encoding, and load any weights that waited for them."""
-        if encoding and self.snapshot:  # A user's buffers may depend on the earlier encoding.
+        # A user's buffers may depend on the earlier encoding. A hollow build needs its own.
+        if encoding and self.snapshot and not self.settings.sharding:
             self.snapshot = Snapshot.of({**self.snapshot.open(), "drift": None})
         if task or encoding:
             task = task or self.recipe.task
@@ -228,14 +229,17 @@ class State:
             )
         elif recipe.classifies:  # Only the schema knows how the scores are read.
             saved = {**saved, "schema": self.schema().to_state()}
+        building = hollow.hollow if own.sharding else contextlib.nullcontext
         try:
-            spare = self._build(state=saved, recipe=recipe)
+            saved = sharded_model.adopted(saved, recipe, self.settings)
+            # Unless the run is resumed, this estimator's own optimizer settings take effect.
+            saved = {**saved, "seed": seed, "adapt": not resume}
+            with building():
+                spare = self._build(state=saved, recipe=recipe)
+                self.snapshot = checkpoints.to_snapshot(saved, spare, name)
         except NotFittedError:
             self.waiting = saved, name
             return
-        # Unless the run is resumed, this estimator's own optimizer settings take effect.
-        saved = {**saved, "seed": seed, "adapt": not resume}
-        self.snapshot = checkpoints.to_snapshot(saved, spare, name)
         self.recipe = recipe
         self.waiting = None
         self.split = self._split_after_loading(saved)
@@ -273,8 +277,10 @@ class State:
         plain = dataclasses.replace(self.settings, precision="32", compile=False)
         return build_alone(recipe or self.recipe, plain, CPU, trainable, state)
 
-    def _current(self) -> Snapshot:
+    def current(self) -> Snapshot:
         """Return the snapshot. If there is none yet, run the creators here to make one."""
+        if self.snapshot is None and self.settings.sharding:
+            self.snapshot = sharded_model.first_snapshot(self.recipe, self.settings)
         self.snapshot = self.snapshot or Snapshot.of(self._build().state())
         return self.snapshot
 
@@ -284,11 +290,11 @@ class State:
 
     def servable(self) -> SnapshotModel:
         """Return the current model in a picklable form, for prediction and export."""
-        return SnapshotModel.of(self.recipe, self.settings, self._current())
+        return SnapshotModel.of(self.recipe, self.settings, self.current())
 
     def get_model(self) -> Any:
         """Return a copy of the module, or of all the modules, in eval mode."""
-        saved = self._current().open()
+        saved = checkpoints.weights_only(self.current().open())
         replica = self._build(trainable=False, state=saved)
         replica.load_state(saved)
         modules = replica.modules
@@ -320,7 +326,7 @@ class State:
         else:
             history = packed.entries(self.history_state.entries, storable)
         return {
-            **(snapshot or self._current()).open(),
+            **(snapshot or self.current()).open(),
             "columns": columns,
             "task": self.recipe.task and self.recipe.task.to_state(),
             "encoder": self.recipe.encoding and self.recipe.encoding.to_state(),

@@ -13,7 +13,7 @@ from orca._training.replica import TrainingReplica
 from orca._workers.backends.base import Backend, GroupSize, WorkerLost
 from orca._workers.backends.choice import backend_for
 from orca._workers.backends.group import Group
-from orca._workers.jobs.base import Build
+from orca._workers.jobs.base import Build, CheckRoom
 from orca._workers.jobs.rows import DropDatasets
 from orca.errors import WorkerError
 
@@ -140,6 +140,10 @@ class Supervisor:
     def build(self, group: Group) -> None:
         """Have the workers build their replicas, unless these already match the state."""
         state = self._state
+        if state.snapshot is None and state.settings.sharding:
+            group.on_event(Stage("making the first weights"))
+            group.run(CheckRoom(state.recipe, state.settings, None, self._replica))
+            state.current()
         if self._built is None or self._built is not state.snapshot or self._by is not state.recipe:
             recipe = state.recipe.hollow() if state.snapshot else state.recipe
             build = Build(recipe, state.settings, state.snapshot, self._replica)

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from orca._model.stored_tensors import Piece, StoredTensor, copied, replaced, stored_in
 from orca._runtime import files
 from orca._runtime.log import logger
 from orca._runtime.migrations.checkpoints import upgrade_checkpoint
@@ -21,6 +22,7 @@ FORMAT_VERSION = 3
 NUMBERED = re.compile(r"(?:^|/)checkpoint-(\d+)\.ckpt$")
 _ARRAY = "orca.ndarray"
 _BYTES = "orca.bytes"
+_STORED = "orca.stored"
 # Longer bytes are stored as a tensor. In the pickle they would swell, and be read with the header.
 _INLINE_BYTES = 1 << 20
 _BLOCK_EPOCHS = 100
@@ -68,6 +70,9 @@ def _storable(value: Any, where: str = "the checkpoint") -> Any:
         return {_BYTES: torch.frombuffer(bytearray(value), dtype=torch.uint8)}
     if type(value) in _SCALARS or isinstance(value, torch.Tensor):
         return value
+    if isinstance(value, StoredTensor):
+        name = value.folder.rpartition("/")[2]
+        return {_STORED: (name, value.shape, value.dtype, list(map(tuple, value.pieces)))}
     if isinstance(value, np.generic):
         return _storable(value.item(), where)
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
@@ -101,6 +106,9 @@ def _revive(value: Any) -> Any:
             return value[_ARRAY].numpy().view(value["dtype"]).reshape(value["shape"])
         if _BYTES in value:
             return value[_BYTES].numpy().tobytes()
+        if _STORED in value:  # ``read_as_saved`` adds the folder's parent.
+            name, shape, dtype, pieces = value[_STORED]
+            return StoredTensor(name, shape, dtype, tuple(Piece(*each) for each in pieces))
         for key in value:
             value[key] = _revive(value[key])
     elif type(value) in (list, tuple):
@@ -108,11 +116,17 @@ def _revive(value: Any) -> Any:
     return value
 
 
+def shards_of(location: files.Location) -> str:
+    """Return the folder beside a checkpoint that holds its stored tensors, if it has any."""
+    return f"{files.normalise(location)}.shards"
+
+
 def write(location: files.Location, state: dict[str, Any], replace: bool = True) -> bool:
     """Write a checkpoint. If that fails, an earlier file of the same name is unharmed.
 
     Return False if the name is taken and must not be replaced.
     """
+    folders = {each.folder.rpartition("/")[2] for each in stored_in(state)}
     try:
         content = _storable({"format_version": FORMAT_VERSION, **state})
     except TypeError as error:
@@ -123,13 +137,31 @@ def write(location: files.Location, state: dict[str, Any], replace: bool = True)
     buffer = io.BytesIO()
     torch.save(content, buffer)
     try:
+        if folders:  # The file comes last, so that one that exists has its tensors.
+            copied(state, shards_of(location))
         files.write_whole(location, buffer.getvalue(), replace)
     except Exception as error:
         filesystem, path = files.locate(location)
         if isinstance(error, FileExistsError) and not replace and filesystem.exists(path):
             return False
         raise CheckpointError(f"Cannot write {location}: {error}") from error
+    if folders or replace:
+        files.remove_other_folders(shards_of(location), folders)
     return True
+
+
+def remove(location: files.Location) -> None:
+    """Remove a checkpoint, and then its stored tensors."""
+    files.remove_file(location)
+    files.remove_folder(shards_of(location))
+
+
+def move(source: files.Location, target: files.Location) -> None:
+    """Move a checkpoint with its stored tensors, within one file system."""
+    for name in files.folders_in(shards_of(source)):
+        files.copy_folder(*(files.join(shards_of(each), name) for each in (source, target)))
+    files.move_file(source, target)
+    files.remove_folder(shards_of(source))
 
 
 class PackedHistory:
@@ -242,7 +274,7 @@ def read_as_saved(
             f"{location} has format version {version}, and this orca reads up to {FORMAT_VERSION}. "
             "Upgrade orca."
         )
-    return _revive(saved)
+    return replaced(_revive(saved), StoredTensor, lambda each: each.moved_to(shards_of(location)))
 
 
 def normalise(saved: Any, name: str) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from torch import nn
 from orca._model import pretrained
 from orca._model.instances import as_list
 from orca._model.parts import Parts
+from orca._model.sparse_adamw import SparseAdamW
 
 LEARNING_RATE = 5e-3
 # The rate while pretrained weights train. It is that of transformers' Trainer.
@@ -39,7 +40,8 @@ def adamw(models: Any, config: dict[str, Any]) -> torch.optim.Optimizer:
     weights = [parts.parameters[name] for name in pretrained.find(parts)]
     rate = config.get("lr", default_rate(weights))
     parameters = nn.ModuleList(as_list(models)).parameters()
-    return torch.optim.AdamW(parameters, rate, weight_decay=WEIGHT_DECAY)
+    kind = SparseAdamW if parts.sparse_tables else torch.optim.AdamW
+    return kind(parameters, rate, weight_decay=WEIGHT_DECAY)
 
 
 def default_rate(pretrained_weights: Sequence[torch.Tensor]) -> float:

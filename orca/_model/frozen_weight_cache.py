@@ -100,7 +100,8 @@ class FrozenWeightCache:
             {
                 name: each
                 for name, each in saved.items()
-                if id(own.get(name)) not in frozen or not torch.equal(each, own[name].cpu())
+                if id(own.get(name)) not in frozen
+                or not (torch.is_tensor(each) and torch.equal(each, own[name].cpu()))
             }
             for saved, own in zip(state["models"], now, strict=True)
         ]

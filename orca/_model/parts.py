@@ -52,6 +52,12 @@ class Parts:
                     found.setdefault(id(buffer), (name, buffer))
         return dict(found.values())
 
+    @property
+    def sparse_tables(self) -> list[torch.Tensor]:
+        """The weights of the embedding layers that have sparse gradients."""
+        kinds = nn.Embedding | nn.EmbeddingBag
+        return [x.weight for x in self.layers.values() if isinstance(x, kinds) and x.sparse]
+
     def layout(self, optimizer: torch.optim.Optimizer) -> list[list[str | None]]:
         """Return the names of the parameters in each of an optimizer's groups."""
         return [list(map(self.name_of, group["params"])) for group in optimizer.param_groups]

@@ -4,11 +4,13 @@ Most libraries do not mark a network whose weights they have loaded, but the wei
 normalisation layer scales all its features alike, and a trained one does not.
 """
 
+from typing import Any, TypeGuard
+
 import torch
 from torch import nn
 
 from orca._model.parts import Parts
-from orca._runtime.tensors import has_values
+from orca._runtime.tensors import has_values, is_split
 
 # A network from an unknown library counts as pretrained if it has this many trained normalisation
 # layers. The usual rate does no harm to a shallower one.
@@ -20,7 +22,7 @@ def find(parts: Parts) -> set[str]:
     layers = [layer for model in parts.models for layer in _body_layers(model)]
     weights = [each for layer in layers for each in layer.parameters(recurse=False)]
     # Biases and scales alone take the usual rate, and a new head often trains with the last ones.
-    names = [parts.name_of(each) for each in weights if has_values(each) and each.ndim > 1]
+    names = [parts.name_of(each) for each in weights if _is_tensor(each) and each.ndim > 1]
     return {name for name in names if name is not None}
 
 
@@ -62,7 +64,7 @@ def _body_without_norms(layers: list[nn.Module]) -> list[nn.Module]:
 
     The known libraries initialise its biases to a constant, so varying biases show training.
     """
-    biased = [layer for layer in layers if has_values(getattr(layer, "bias", None))]
+    biased = [layer for layer in layers if _is_tensor(getattr(layer, "bias", None))]
     trained = [layer for layer in biased if _varies(layer.bias)]
     if len(biased) > 1 and len(trained) == len(biased):
         return layers[: layers.index(biased[-1])]
@@ -71,7 +73,7 @@ def _body_without_norms(layers: list[nn.Module]) -> list[nn.Module]:
 
 def _is_norm(layer: nn.Module) -> bool:
     scale = getattr(layer, "weight", None) if "norm" in type(layer).__name__.lower() else None
-    return has_values(scale) and scale.ndim == 1
+    return _is_tensor(scale) and scale.ndim == 1
 
 
 def _is_trained_norm(layer: nn.Module) -> bool:
@@ -81,11 +83,23 @@ def _is_trained_norm(layer: nn.Module) -> bool:
     """
     scale = layer.weight
     shift = getattr(layer, "bias", None)
-    if not _varies(scale) or (has_values(shift) and not _varies(shift)):
+    if not _varies(scale) or (_is_tensor(shift) and not _varies(shift)):
         return False
-    assert isinstance(scale, torch.Tensor)
-    return bool((scale > 0).float().mean() > 0.75)
+    return bool((_whole(scale) > 0).float().mean() > 0.75)
 
 
 def _varies(values: object) -> bool:
-    return has_values(values) and bool((values != values.flatten()[:1]).any())
+    if not _is_tensor(values):
+        return False
+    whole = _whole(values)
+    return bool((whole != whole.flatten()[:1]).any())
+
+
+def _is_tensor(value: object) -> TypeGuard[torch.Tensor]:
+    return has_values(value) or is_split(value)
+
+
+def _whole(tensor: Any) -> torch.Tensor:
+    """Gather a split tensor. All ranks ask for the same ones, as they all see the same values."""
+    whole: torch.Tensor = tensor.detach().full_tensor() if is_split(tensor) else tensor
+    return whole

@@ -30,6 +30,8 @@ from orca._model.replica_state import Entry, Optimization, Progress, Stateful, W
 from orca._model.settings import Recipe, Settings
 from orca._model.untracked_state import UntrackedState
 from orca._parallel.single_rank import as_only_rank
+from orca._parallel.split_tables import large_tables
+from orca._parallel.strategies import Rows
 from orca._runtime import randomness
 from orca.learn import _losses
 from orca.learn._heads import Heads
@@ -82,8 +84,8 @@ class Replica:
         self.timers = Timers()
         self.models: list[nn.Module] = []
         self.progress = Progress()
-        self.weights = Weights(self.parts)
-        self.optimization = Optimization(self.parts)
+        self.weights = Weights(self.parts, self.rows_of)
+        self.optimization = Optimization(self.parts, self.rows_of)
         self._catching_up = CatchingUp(self.parts, self.progress)
         if recipe.schedules_by_steps:
             self.optimization.defer("schedulers")
@@ -119,12 +121,16 @@ class Replica:
             given |= copy_together(given)
             optimizer = given.get("optimizer")
             loss = given.get("loss")
-            model = creators.make_model(given["model"], config)
+            with self._creating_model():
+                model = creators.make_model(given["model"], config)
             framework_for = getattr(recipe.operator, "_framework_for", None)
             if framework_for is not None:
                 self.framework = framework_for(model, self)
             if self.framework:
                 self.optimization.defer("optimizers", "schedulers")
+            unsplit = {}
+            if self.settings.sharding:  # Once split, its layers depend on the number of workers.
+                unsplit = {"model": structure.describe(as_list(model), [], [], None)["model"]}
             self.adopt("models", model)
             if optimizer is not None:
                 optimizer = creators.make_optimizer(optimizer, model, config)
@@ -159,7 +165,11 @@ class Replica:
         self.structure = structure.describe(
             self.modules, self.optimizers, self.schedulers, self.objective.loss
         )
+        self.structure |= unsplit
         return self
+
+    def _creating_model(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
 
     @classmethod
     def of_exported(
@@ -313,12 +323,30 @@ class Replica:
             for name, child in parent.named_children():
                 if unwrap(child) is not child:
                     parent.register_module(name, unwrap(child))
+        self.split(model)
         model.to(self.device)
         if self._mixed and self.overrides.anything:
             self._mixed.hook_into(model)
         if self.settings.compile:
             model.compile()  # In place, so the names in its state dict stay the same.
         return self.distribute(model)
+
+    def split(self, model: nn.Module) -> None:
+        """Drop the parts of a model that other ranks hold. A single process keeps all."""
+        if self.settings.sharding == "embeddings":  # The optimizer's kind depends on this.
+            for table in large_tables(model).values():
+                table.sparse = True
+
+    def rows_of(self, parameter: torch.Tensor) -> Rows | None:
+        """Return which rows of a parameter this rank holds, or None if it is not split."""
+        return None
+
+    def stored(self, state: dict[str, Any]) -> dict[str, Any]:
+        """Return a state with stored tensors for its split ones. All ranks call this together."""
+        return state
+
+    def finish_forwards(self) -> None:
+        """End a pass of evaluation or prediction. All ranks call this before they communicate."""
 
     def distribute(self, model: nn.Module) -> nn.Module:
         """Wrap a model for training with other ranks. A single process needs no wrapper."""
@@ -462,6 +490,7 @@ class Replica:
         state: dict[str, Any] = {}
         for part in self._stateful():
             state |= part.state_dict()
+        state = self.stored(state)
         return state if self.device == CPU else on_cpu(state)
 
     def load_state(self, state: dict[str, Any]) -> None:

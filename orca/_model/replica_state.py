@@ -13,8 +13,9 @@ import torch
 
 from orca._arrow import nested
 from orca._batches.schema import Schema
-from orca._model import optimizer_settings, pretrained, tuning
+from orca._model import optimizer_settings, pretrained, sharded_state, tuning
 from orca._model.parts import Parts
+from orca._model.sharded_state import RowsOf
 from orca._model.weights import load_weights
 from orca._runtime import randomness
 
@@ -81,8 +82,9 @@ class Progress:
 class Weights:
     """The models' state dicts, and which of their weights were pretrained when the run began."""
 
-    def __init__(self, parts: Callable[[], Parts]) -> None:
+    def __init__(self, parts: Callable[[], Parts], rows_of: RowsOf) -> None:
         self._parts = parts
+        self._rows_of = rows_of
         self._pretrained: set[str] = set()
 
     def find_pretrained(self) -> None:
@@ -104,7 +106,7 @@ class Weights:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Load each model's weights."""
         for model, saved in zip(self._parts().models, state["models"], strict=True):
-            load_weights(model, saved)
+            load_weights(model, sharded_state.loaded_weights(model, saved, self._rows_of))
         if "pretrained" in state:
             self._pretrained |= set(state["pretrained"])
         else:  # These weights were trained elsewhere.
@@ -114,8 +116,9 @@ class Weights:
 class Optimization:
     """The optimizers and the schedulers, and loaded states of those that are not yet built."""
 
-    def __init__(self, parts: Callable[[], Parts]) -> None:
+    def __init__(self, parts: Callable[[], Parts], rows_of: RowsOf) -> None:
         self._parts = parts
+        self._rows_of = rows_of
         self.optimizers: list[torch.optim.Optimizer] = []
         self.schedulers: list[Any] = []
         # The settings that the run's optimizers and schedulers had before their first step.
@@ -160,7 +163,8 @@ class Optimization:
         if state["optimizers"] and state.get("built_with"):
             self.built_with = state["built_with"]
         for optimizer, saved in zip(self.optimizers, state["optimizers"], strict=False):
-            tuning.load_optimizer(optimizer, saved)
+            own = sharded_state.loaded_optimizer(optimizer, saved, self._rows_of)
+            tuning.load_optimizer(optimizer, own)
         for scheduler, saved in zip(self.schedulers, state["schedulers"], strict=False):
             scheduler.load_state_dict(copy.deepcopy(saved))  # CyclicLR takes entries out of it.
         for kind in self._waiting:

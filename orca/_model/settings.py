@@ -114,6 +114,9 @@ class Settings:
     compile: bool = False
     ddp_options: dict[str, Any] = field(default_factory=dict)
     fuse_optimizer: bool = True
+    sharding: str | None = None
+    # With sharding, the folder in model_dir where snapshots keep their large tensors.
+    weights_dir: str | None = None
     dtypes: dict[str, torch.dtype] = field(default_factory=dict)
     handle_invalid: HandleInvalid = DefaultStr("error")  # noqa: RUF009
     group_by_length: str | None = None
@@ -147,6 +150,7 @@ class Settings:
         check_choice("scheduler_step_freq", self.scheduler_step_freq, ("batch", "epoch", "manual"))
         check_choice("device", self.device, ("auto", "cpu", "cuda"))
         check_choice("precision", self.precision, ("32", "bf16", "16"))
+        check_choice("sharding", self.sharding, (None, "embeddings", "full"))
         check_count("seed", self.seed, 0, optional=True)
         check_count("accumulate_steps", self.accumulate_steps)
         check_count("preprocess_workers", self.preprocess_workers, 0)

@@ -13,6 +13,7 @@ import cloudpickle
 import numpy as np
 import torch
 
+from orca._model.stored_tensors import StoredTensor
 from orca._runtime import pickling
 from orca._runtime.tensors import as_bytes, has_values
 
@@ -42,6 +43,8 @@ class Snapshot:
     global_step: int
     content: bytes
     pieces: Pieces = field(default_factory=dict)
+    # The folders of its stored tensors.
+    folders: frozenset[str] = frozenset()
 
     @classmethod
     def of(
@@ -68,14 +71,18 @@ class Snapshot:
             return name
 
         def reduce(value: Any, usual: pickling.Reducer) -> Any:
+            if isinstance(value, StoredTensor):
+                folders.add(value.folder)
             if (name := piece_of(value)) is None:
                 return usual(value)
             return _piece, (name, value.data_ptr(), value.dtype, value.shape)
 
         seen: list[torch.Tensor] = []
+        folders: set[str] = set()
         buffer = io.BytesIO()
         torch.save(state, buffer, pickling.as_module(reduce))
-        made = cls(state["epoch"], state["global_step"], buffer.getvalue(), dict(own))
+        progress = state["epoch"], state["global_step"]
+        made = cls(*progress, buffer.getvalue(), dict(own), frozenset(folders))
         # The function outlives this call in a reference cycle, and must not keep the weights alive.
         own.clear()
         seen.clear()
@@ -92,7 +99,7 @@ class Snapshot:
         # Ray sends a buffer as it is, where it would first copy bytes while holding the GIL.
         wrap: Any = pickle.PickleBuffer if int(protocol) >= 5 else bytes
         pieces = {name: each if each is None else wrap(each) for name, each in self.pieces.items()}
-        return _received, (self.epoch, self.global_step, wrap(self.content), pieces)
+        return _received, (self.epoch, self.global_step, wrap(self.content), pieces, self.folders)
 
     def open(self) -> dict[str, Any]:
         """Return a copy of the state."""
@@ -128,10 +135,13 @@ def _piece(*place: object) -> None:
     raise pickle.UnpicklingError(f"Only Snapshot.open can find the piece {place}.")
 
 
-def _received(epoch: int, step: int, content: memoryview, pieces: dict[str, Any]) -> Snapshot:
+def _received(
+    epoch: int, step: int, content: memoryview, pieces: dict[str, Any], folders: frozenset[str]
+) -> Snapshot:
     def own(piece: Any) -> Any:
         """Copy a piece out of Ray's memory, which is freed when Ray stops."""
         kept = piece is None or isinstance(piece, np.ndarray)
         return piece if kept else np.frombuffer(piece, np.uint8).copy()
 
-    return Snapshot(epoch, step, bytes(content), {name: own(each) for name, each in pieces.items()})
+    copies = {name: own(each) for name, each in pieces.items()}
+    return Snapshot(epoch, step, bytes(content), copies, folders)

@@ -13,6 +13,8 @@ class SparseAdamW(torch.optim.Optimizer):
     Its state has the layout of AdamW's. Without decay, a table moves as under ``SparseAdam``.
     """
 
+    updates_rows = True
+
     def __init__(self, params: Any, lr: float, weight_decay: float = 0.0) -> None:
         settings = {"lr": lr, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": weight_decay}
         super().__init__(params, settings | {"amsgrad": False})

@@ -141,6 +141,24 @@ class UntrackedState:
                     "it a persistent buffer."
                 )
 
+    def beyond(self, other: "UntrackedState") -> dict[str, Any]:
+        """Return the state that makes another build of the same creators what this one is."""
+        tensors = self._tensors(self._look())
+        built = other._built  # noqa: SLF001
+        checksums = other._checksums  # noqa: SLF001
+        return {
+            "values": {
+                key: [built.get(key), value]
+                for key, value in self._built.items()
+                if _differ(value, built.get(key))
+            },
+            "tensors": {
+                key: tensor.detach()
+                for key, tensor in tensors.items()
+                if self._checksums[key] != checksums.get(key)
+            },
+        }
+
     def attributes(self) -> dict[str, Any]:
         """Return the layers' plain attributes that have changed."""
         layers = self._look().layers

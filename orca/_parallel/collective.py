@@ -215,6 +215,15 @@ class Collective:
             dist.all_to_all_single(received, torch.cat(contents), sizes.tolist(), sent.tolist())
         return list(map(self._opened, received.split(sizes.tolist())))
 
+    def all_to_all(self, rows: torch.Tensor, sent: list[int], received: list[int]) -> torch.Tensor:
+        """Send each rank so many of a tensor's rows, and return those that the ranks have sent."""
+        if self.size == 1:
+            return rows
+        result = rows.new_empty(sum(received), *rows.shape[1:])
+        with self.waiting():
+            dist.all_to_all_single(result, rows.contiguous(), received, sent)
+        return result
+
     def _signed(self, value: object) -> torch.Tensor:
         """Pickle a value, and prefix it with an HMAC under the group's secret."""
         content = pickle.dumps(value)

@@ -3,10 +3,11 @@
 To add a strategy, subclass ``Strategy``, and have ``TrainingReplica`` choose it.
 """
 
+import collections
 import contextlib
 import inspect
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -24,24 +25,52 @@ _BYPASSED = (
 )
 
 
+class Rows(NamedTuple):
+    """Where a rank's rows of a split parameter begin, and the shape of the whole."""
+
+    start: int
+    shape: tuple[int, ...]
+
+
 class Strategy:
     """The base class of the strategies. By itself it trains on a single rank."""
+
+    # Whether each rank holds a part of the state, so that all must help to store it.
+    splits_model = False
+    # Whether the loss depends on the parameters themselves, and not on gathered copies.
+    trains_parameters_themselves = True
 
     def __init__(self, collective: Collective) -> None:
         self._collective = collective
         self._weight = 1 / collective.size
+        self._is_borrowed = False
+
+    def split(self, model: nn.Module) -> None:
+        """Drop the rows that other ranks hold, before the model moves to its device."""
+
+    def rows_of(self, parameter: torch.Tensor) -> Rows | None:
+        """Return which rows of a parameter this rank holds, or None if it is not split."""
+        return None
+
+    def check_optimizer(self, optimizer: Optimizer) -> None:
+        """Raise if an optimizer cannot step the parameters as this strategy holds them."""
 
     def wrap(self, model: nn.Module) -> nn.Module:
         """Prepare a model, and return the module that training calls in its place."""
         return model
 
-    def set_weight(self, weight: float) -> None:
-        """Set the factor by which this rank's gradients are multiplied in the next sum."""
+    def set_weight(self, weight: float, is_borrowed: bool = False) -> None:
+        """Set the factor on this rank's gradients in the next sum, and if its batch counts."""
         self._weight = weight
+        self._is_borrowed = is_borrowed
 
     def accumulating(self) -> contextlib.AbstractContextManager[object]:
         """Return a context for a forward and backward pass that only accumulates gradients."""
         return contextlib.nullcontext()
+
+    def accumulate(self, loss: torch.Tensor) -> None:
+        """Run a backward pass that is not the last before an update."""
+        loss.backward()
 
     def backward(self, loss: torch.Tensor, optimizers: list[Optimizer]) -> None:
         """Run the last backward pass before an update, and sum the gradients over all ranks."""
@@ -52,16 +81,23 @@ class Strategy:
 
     def clip(self, optimizers: list[Optimizer], max_norm: float) -> None:
         """Clip the gradients of these optimizers' parameters by their joint norm."""
-        parameters = [each for optimizer in optimizers for each in _parameters_of(optimizer)]
+        parameters = [each for optimizer in optimizers for each in parameters_of(optimizer)]
         clip_gradients(parameters, max_norm)
 
     def may_lack_gradient(self, parameter: torch.Tensor) -> bool:
         """Whether a rank may leave a parameter without a gradient."""
         return True
 
+    def help_forward(self) -> bool:
+        """Take part in another rank's forward pass, if one needs that. Return whether one did."""
+        return False
 
-class _Replicated(Strategy):
-    """The base class of the strategies in which each rank has the whole model.
+    def finish_forwards(self) -> None:
+        """End a pass of evaluation or prediction. All ranks call this before they communicate."""
+
+
+class SummingStrategy(Strategy):
+    """The base class of the strategies for several ranks.
 
     Subclasses sum the model's gradients. This class sums those of any other optimized parameters.
     """
@@ -89,11 +125,12 @@ class _Replicated(Strategy):
     def _sum_uncovered(self, optimizer: Optimizer) -> None:
         """Sum the gradients that the subclass does not.
 
-        These belong to a loss's parameters, to lazy layers, and to parameters unfrozen later.
+        These belong to a loss's parameters, to lazy layers, to parameters unfrozen later, and to
+        the layers beside split tables.
         """
         parameters = [
             each
-            for each in _parameters_of(optimizer)
+            for each in parameters_of(optimizer)
             if id(each) not in self._covered and each.requires_grad
         ]
         if not parameters:
@@ -102,17 +139,23 @@ class _Replicated(Strategy):
         is_present = [each is not None for each in gradients]
         is_sparse = [each is not None and each.is_sparse for each in gradients]
         votes = self._collective.sum_numbers([*is_present, *is_sparse])
-        for index, (parameter, gradient) in enumerate(zip(parameters, gradients, strict=True)):
+        by_dtype = collections.defaultdict(list)
+        for index, parameter in enumerate(parameters):
             parameter.grad = None
-            if not votes[index]:
-                continue
-            dense = torch.zeros_like(parameter) if gradient is None else gradient.to_dense()
-            flat = self._collective.start_sum(dense.flatten(), self._weight).wait()
-            total = torch.empty_like(parameter).copy_(flat.view(parameter.shape))
-            parameter.grad = total.to_sparse(1) if votes[len(parameters) + index] else total
+            if votes[index]:
+                gradient = gradients[index]
+                dense = torch.zeros_like(parameter) if gradient is None else gradient.to_dense()
+                by_dtype[parameter.dtype, parameter.device].append((index, dense.flatten()))
+        for members in by_dtype.values():
+            indices, flats = zip(*members, strict=True)
+            sums = self._collective.start_sum(torch.cat(flats), self._weight).wait()
+            for index, flat in zip(indices, sums.split(list(map(len, flats))), strict=True):
+                parameter = parameters[index]
+                total = torch.empty_like(parameter).copy_(flat.view(parameter.shape))
+                parameter.grad = total.to_sparse(1) if votes[len(parameters) + index] else total
 
 
-class SharedMemory(_Replicated):
+class SharedMemory(SummingStrategy):
     """Sums gradients through shared memory after the backward pass, on one CPU host.
 
     There communication cannot overlap the backward pass, so DDP would only add overhead. The
@@ -146,7 +189,7 @@ class SharedMemory(_Replicated):
         self._finish_backward(optimizers)
 
 
-class DataParallel(_Replicated):
+class DataParallel(SummingStrategy):
     """Uses torch's DistributedDataParallel, with a hook that weights each rank's gradients."""
 
     def __init__(
@@ -243,7 +286,8 @@ def _with_defaults(options: dict[str, Any]) -> dict[str, Any]:
     return options
 
 
-def _parameters_of(optimizer: Optimizer) -> Iterator[torch.Tensor]:
+def parameters_of(optimizer: Optimizer) -> Iterator[torch.Tensor]:
+    """Yield the parameters of all an optimizer's groups."""
     for group in optimizer.param_groups:
         yield from group["params"]
 

@@ -47,12 +47,15 @@ def fit(dataset: Dataset, scorer: Scorer, collective: Collective) -> Calibration
         for batch in scorer.pieces(dataset)
     )
     if len(classes) > 2:
-        return Calibration.of_temperature(_temperature(list(scored), collective))
+        pieces = list(scored)
+        scorer.replica.finish_forwards()
+        return Calibration.of_temperature(_temperature(pieces, collective))
     histograms = [Histogram.of(np.zeros(0))] * 2
     for logits, observed in scored:
         log_odds = logits[:, 1] - logits[:, 0]
         for index, histogram in enumerate(histograms):
             histograms[index] = histogram.merged(Histogram.of(log_odds[observed == index]))
+    scorer.replica.finish_forwards()
     return collective.combine(histograms, _fit_two_classes)
 
 

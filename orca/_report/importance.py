@@ -52,6 +52,7 @@ def measure(
     own_groups = groups[collective.rank :: collective.size]
     with warnings_to(lambda text: None):  # The pass over all rows has given any warning.
         own = _increases(rows, own_groups, scorer.unpacked())
+    scorer.replica.finish_forwards()
     found = {name: each for rank in collective.gather(own) for name, each in rank.items()}
     return {name: found[name] for name in names if name in found}, rows.num_rows
 

@@ -58,6 +58,7 @@ def summarise(
         if thresholds is not None:
             thresholds.add(scored.predicted, observed)
         drift.add(features)
+    scorer.replica.finish_forwards()
 
     by_place = metrics.table(collective)
     by_threshold = None if thresholds is None else thresholds.table(collective)

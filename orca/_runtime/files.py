@@ -9,7 +9,9 @@ import inspect
 import os
 import re
 import shutil
+import tempfile
 import time
+from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING
 
 from orca._runtime import leftovers
@@ -19,6 +21,8 @@ if TYPE_CHECKING:
     from fsspec import AbstractFileSystem
 
 Location = str | os.PathLike[str]
+Content = bytes | Iterable[bytes | memoryview]
+_COPIED_BYTES = 16 << 20
 # Links of a chain, as in simplecache::s3://bucket, may come before the scheme.
 _URL = re.compile(r"(\w+::)*[A-Za-z][\w+.-]*://|file:/")
 # The errors that file systems, mainly mounted object stores, give for an unsupported call.
@@ -79,17 +83,18 @@ def is_local(filesystem: AbstractFileSystem) -> bool:
     return bool(getattr(filesystem, "local_file", False))
 
 
-def write_whole(location: Location, content: bytes, replace: bool = True) -> None:
+def write_whole(location: Location, content: Content, replace: bool = True) -> None:
     """Write a file so that a reader sees the old content or the new, and never a part.
 
-    Without ``replace``, a file that is there already raises FileExistsError.
+    Content that is too large to hold comes in pieces. Without ``replace``, a file that is there
+    already raises FileExistsError.
     """
     filesystem, path = locate(location)
     if not replace and filesystem.exists(path):
         raise FileExistsError(path)
     if filesystem.async_impl:  # An object store: an upload appears whole or not at all.
         condition = {} if replace else _only_if_absent()
-        filesystem.pipe_file(path, content, **condition)
+        _upload(filesystem, path, content, **condition)
         return
     folder = path.rpartition("/")[0]
     filesystem.makedirs(folder or "/", exist_ok=True)
@@ -100,11 +105,71 @@ def write_whole(location: Location, content: bytes, replace: bool = True) -> Non
             _write_durably(draft, content)
             _publish(draft, path, replace)
         else:
-            filesystem.pipe_file(draft, content)
+            _upload(filesystem, draft, content)
             filesystem.mv(draft, path)
     finally:
         with contextlib.suppress(OSError):
             filesystem.rm_file(draft)
+
+
+def _upload(filesystem: AbstractFileSystem, path: str, content: Content, **condition: str) -> None:
+    if isinstance(content, bytes):
+        filesystem.pipe_file(path, content, **condition)
+        return
+    with tempfile.NamedTemporaryFile(prefix="orca-") as whole:
+        whole.writelines(content)
+        whole.flush()
+        filesystem.put_file(whole.name, path)
+
+
+def copy_file(source: Location, target: Location) -> None:
+    """Copy a file that never changes, so that it appears whole. Where possible it is a link."""
+    origin, source_path = locate(source)
+    filesystem, path = locate(target)
+    if is_local(origin) and is_local(filesystem):
+        filesystem.makedirs(path.rpartition("/")[0], exist_ok=True)
+        with contextlib.suppress(OSError):
+            return os.link(source_path, path)
+    elif origin is filesystem and filesystem.async_impl:
+        filesystem.cp_file(source_path, path)
+        return
+    with origin.open(source_path, "rb") as file:
+        write_whole(target, iter(lambda: file.read(_COPIED_BYTES), b""))
+
+
+def copy_folder(source: Location, target: Location) -> None:
+    """Copy a folder of files that never change. On a disk it appears whole, or not at all."""
+    origin, source_path = locate(source)
+    filesystem, path = locate(target)
+    names = [each.rpartition("/")[2] for each in origin.ls(source_path, detail=False)]
+    if set(names) <= set(_names_in(filesystem, path)):
+        return
+    draft = os.fspath(target)
+    if is_local(filesystem):
+        draft = f"{path.rpartition('/')[0]}/.{leftovers.new_name()}.tmp"
+    try:
+        for name in names:
+            copy_file(join(source, name), join(draft, name))
+        if is_local(filesystem):
+            shutil.rmtree(path, ignore_errors=True)
+            shutil.move(draft, path)
+    except BaseException:
+        remove_folder(draft)
+        raise
+
+
+def folders_in(folder: Location) -> list[str]:
+    """Return the names in a folder of folders. One that is missing has none."""
+    return _names_in(*locate(folder))
+
+
+def remove_other_folders(parent: Location, kept: Collection[str]) -> None:
+    """Remove all but the named folders from one of orca's own, and that too if none is kept."""
+    names = folders_in(parent)
+    for name in set(names).difference(kept):
+        remove_folder(join(parent, name))
+    if names and not kept:
+        remove_folder(parent)
 
 
 def _only_if_absent() -> dict[str, str]:
@@ -194,9 +259,9 @@ def require_writable(folder: Location) -> None:
     remove_file(location)
 
 
-def _write_durably(path: str, content: bytes) -> None:
+def _write_durably(path: str, content: Content) -> None:
     with open(path, "wb") as file:
-        file.write(content)
+        file.writelines([content] if isinstance(content, bytes) else content)
         file.flush()
         try:
             os.fsync(file.fileno())

@@ -7,11 +7,31 @@ from torch import nn
 
 
 def has_values(value: Any) -> TypeGuard[torch.Tensor]:
-    """Whether a value is a dense tensor that holds data: not lazy, meta or quantized."""
+    """Whether a value is a dense tensor that holds data: not lazy, meta, quantized or split."""
     dense = (
         torch.is_tensor(value) and not nn.parameter.is_lazy(value) and value.layout == torch.strided
     )
-    return dense and not (value.is_meta or value.is_quantized)
+    return dense and not (value.is_meta or value.is_quantized or is_split(value))
+
+
+def is_split(value: object) -> bool:
+    """Whether a value is a DTensor, told without the second that importing those takes."""
+    return hasattr(type(value), "to_local")
+
+
+def local_part(tensor: Any) -> torch.Tensor:
+    """Return the rows of a DTensor that this rank holds, and any other tensor as it is."""
+    own: torch.Tensor = tensor.detach().to_local() if is_split(tensor) else tensor
+    return own
+
+
+def gradient_values(parameter: torch.Tensor) -> torch.Tensor:
+    """Return the values of a gradient on this rank, to be read or scaled in place."""
+    assert parameter.grad is not None
+    if not parameter.grad.is_sparse:
+        return local_part(parameter.grad)
+    parameter.grad = parameter.grad.coalesce()  # It may hold a row several times.
+    return parameter.grad.values()
 
 
 def as_bytes(contiguous: torch.Tensor) -> torch.Tensor:
@@ -34,11 +54,7 @@ def clip_gradients(parameters: list[torch.Tensor], limit: float) -> None:
     if not any(each.grad is not None and each.grad.is_sparse for each in parameters):
         nn.utils.clip_grad_norm_(parameters, limit)
         return
-    values = []
-    for each in parameters:
-        if each.grad is not None:  # A sparse one may hold a row several times.
-            each.grad = each.grad.coalesce() if each.grad.is_sparse else each.grad
-            values.append(each.grad.values() if each.grad.is_sparse else each.grad)
+    values = [gradient_values(each) for each in parameters if each.grad is not None]
     factor = (limit / (nn.utils.get_total_norm(values) + 1e-6)).clamp(max=1.0)
     for each in values:
         each.mul_(factor)

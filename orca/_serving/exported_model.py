@@ -51,6 +51,8 @@ class ExportedModel:
     # The packages that they name, and the Python of their bytecode if they have any.
     packages: list[str]
     python: str | None
+    # For a sharded model, the files that its large parameters are mapped from, by their checksums.
+    weights: dict[str, str] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of(
@@ -104,11 +106,12 @@ class ExportedModel:
         if recipe.encoding is not None and recipe.encoding.embedders:
             freezer.needs.packages.update(_text_model.PACKAGES)
         packages = sorted(freezer.needs.packages - sys.stdlib_module_names - {"orca"})
-        return cls(*pickles, packages, PYTHON if freezer.needs.bytecode else None)
+        python = PYTHON if freezer.needs.bytecode else None
+        return cls(*pickles, packages, python, freezer.needs.weights)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Leave out the cached metadata, whose classes may change between releases.
-        return ExportedModel, (self.about, self.module, self.packages, self.python)
+        return ExportedModel, (self.about, self.module, self.packages, self.python, self.weights)
 
     @functools.cached_property
     def _metadata(self) -> dict[str, Any]:
@@ -181,10 +184,11 @@ class ExportedModel:
         ``settings`` replaces the stored settings.
         """
         settings = settings or self.settings
-        parts: dict[str, Any] = freezing.loads(self.module)
+        parts: dict[str, Any] = freezing.loads(self.module, self.weights)
         own = {key: parts[key] for key in ("preprocess", "config")}
         recipe = dataclasses.replace(self.recipe, **own)
-        replica = Replica.of_exported(recipe, settings, device_for(settings, gpu), parts)
+        device = device_for(settings, None if self.weights else gpu)  # It need not fit a GPU.
+        replica = Replica.of_exported(recipe, settings, device, parts)
         replica.settle(self.schema)
         replica.set_progress(0, self._metadata["global_step"])
         return replica

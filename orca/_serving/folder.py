@@ -1,4 +1,4 @@
-"""Reads and writes an export's folder: a manifest, and two files named by their checksums."""
+"""Reads and writes an export's folder: a manifest, and files that are named by their checksums."""
 
 import contextlib
 import hashlib
@@ -16,7 +16,7 @@ from orca.errors import CheckpointError
 FORMAT_VERSION = 2
 MANIFEST = "orca-model.json"
 _PARTS = ("about", "module")
-_PART_NAME = rf"(about|module)-[0-9a-f]{{32}}-{leftovers.NAME.pattern}\.pt"
+_PART_NAME = rf"(about|module|weights)-[0-9a-f]{{32}}-{leftovers.NAME.pattern}\.(pt|bin)"
 _NAME = re.compile(f"{_PART_NAME}|{OLD_EXPORT_PART}")
 
 
@@ -35,8 +35,12 @@ def write(location: files.Location, model: ExportedModel) -> None:
         "packages": model.packages,
         "files": names,
     }
+    contents: dict[str, bytes | str] = {name: getattr(model, part) for part, name in names.items()}
+    if model.weights:
+        weights = {digest: f"weights-{digest}-{unique}.bin" for digest in model.weights}
+        manifest["weights"] = weights
+        contents |= {name: model.weights[digest] for digest, name in weights.items()}
     content = json.dumps(manifest, indent=1).encode()
-    contents = {name: getattr(model, part) for part, name in names.items()}
     try:
         publishing.publish(files.join(folder, MANIFEST), content, contents, _NAME)
     except Exception as error:
@@ -72,6 +76,7 @@ def _manifest(folder: str) -> dict:
                 f"{FORMAT_VERSION}. Upgrade orca."
             )
         named = all(_NAME.fullmatch(manifest["files"][part]) for part in _PARTS)
+        named &= all(map(_NAME.fullmatch, dict(manifest.get("weights", {})).values()))
         has_only_parts = len(manifest["files"]) == len(_PARTS)
         if named and has_only_parts and "python" in manifest and "packages" in manifest:
             return dict(manifest)
@@ -104,8 +109,9 @@ def _read_parts(folder: str, manifest: dict) -> ExportedModel:
             raise CheckpointError(
                 f"{name} in {folder} is truncated or damaged. Export or copy the model again."
             )
+    weights = {key: files.join(folder, name) for key, name in manifest.get("weights", {}).items()}
     return ExportedModel(
-        contents["about"], contents["module"], manifest["packages"], manifest["python"]
+        contents["about"], contents["module"], manifest["packages"], manifest["python"], weights
     )
 
 

@@ -25,6 +25,7 @@ import pyarrow as pa
 import torch
 
 from orca._arrow import shards
+from orca._model import mapped_weights
 from orca._runtime import pickling
 from orca._runtime.cluster import shipping, torch_pickles, unpicklable
 from orca._runtime.log import warn
@@ -54,6 +55,8 @@ class Needs:
     names: set[str] = field(default_factory=set)
     # A description of each pandas or Arrow table in them, by its ``id``, for a warning.
     tables: dict[int, str] = field(default_factory=dict)
+    # The location of each file that a parameter is mapped from, by its checksum.
+    weights: dict[str, str] = field(default_factory=dict)
 
 
 def _codes(code: CodeType) -> Iterator[CodeType]:
@@ -185,6 +188,9 @@ class Freezer:
     def _reduce(self, value: Any, usual: Any) -> Any:
         """Return how to pickle one value. ``usual`` is cloudpickle's own ``reducer_override``."""
         kind = type(value)
+        if (file := mapped_weights.file_of(value)) is not None:
+            digest, self.needs.weights[digest] = file
+            return mapped_weights.parameter, (digest, value.shape, value.dtype, value.requires_grad)
         if id(value) in self._bare:
             return object.__new__, (kind,), self._bare[id(value)]
         if issubclass(kind, ModuleType):
@@ -291,17 +297,23 @@ class Freezer:
                 "model or its code refers to. If predicting does not need it, refer only to the "
                 "values that you take from it."
             )
-        return loads(content, self._own | {"__main__"})
+        return loads(content, self.needs.weights, self._own | {"__main__"})
 
 
-def _resolve(name: str) -> Any:
-    return pkgutil.resolve_name(EXPORT_ALIASES.get(name, name))
+def _resolve(weights: Mapping[str, str] | None, name: str) -> Any:
+    found = pkgutil.resolve_name(EXPORT_ALIASES.get(name, name))
+    return (
+        functools.partial(found, locations=weights) if found is mapped_weights.parameter else found
+    )
 
 
-def loads(content: bytes, missing: Collection[str] = ()) -> Any:
+def loads(
+    content: bytes, weights: Mapping[str, str] | None = None, missing: Collection[str] = ()
+) -> Any:
     """Load what ``Freezer.dumps`` returned onto the CPU. This runs the code in the pickle.
 
-    A reference by name to one of the ``missing`` modules raises a TypeError.
+    ``weights`` locates the files of mapped parameters. A reference by name to one of the
+    ``missing`` modules raises a TypeError.
     """
 
     class Unpickler(pickle.Unpickler):
@@ -312,7 +324,7 @@ def loads(content: bytes, missing: Collection[str] = ()) -> Any:
                     "needs your source files. Make it a plain function, or install its package."
                 )
             if (module, name) == ("pkgutil", "resolve_name"):
-                return _resolve
+                return functools.partial(_resolve, weights)
             return super().find_class(module, name)
 
     module = SimpleNamespace(__name__="pickle", Unpickler=Unpickler)

@@ -1,5 +1,7 @@
 """Reads the export inside a model that was logged to MLflow."""
 
+import atexit
+import contextlib
 import importlib.util
 import os
 import tempfile
@@ -25,7 +27,8 @@ def read(location: files.Location) -> ExportedModel:
         raise ImportError(f"{uri} needs the extra mlflow: pip install mlflow", name="mlflow")
     import mlflow.artifacts
 
-    with tempfile.TemporaryDirectory(prefix="orca-") as temporary:
+    with contextlib.ExitStack() as stack:
+        temporary = stack.enter_context(tempfile.TemporaryDirectory(prefix="orca-"))
         try:
             download = mlflow.artifacts.download_artifacts(uri, dst_path=temporary)
         except Exception as error:  # Each kind of store raises errors of its own.
@@ -36,9 +39,12 @@ def read(location: files.Location) -> ExportedModel:
             raise CheckpointError(redaction.Secrets().in_text(message)) from error
         export = _export_in(download, uri)
         try:
-            return folder.read(export)
+            model = folder.read(export)
         except CheckpointError as error:
             raise CheckpointError(str(error).replace(export, uri)) from None
+        if model.weights:  # They stay on the disk.
+            atexit.register(stack.pop_all().close)
+        return model
 
 
 def _export_in(download: str, uri: str) -> str:

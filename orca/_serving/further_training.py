@@ -47,6 +47,7 @@ class ExportedModules:
     """A model creator that unpickles an export's modules, and sizes each ``TableInput`` anew."""
 
     pickled: bytes
+    weights: dict[str, str]
     # The encoding that the modules were built for.
     encoding: Encoding | None
     # For each module, the layers that stay in evaluation mode while it trains.
@@ -54,7 +55,7 @@ class ExportedModules:
 
     def __call__(self, config: dict[str, Any]) -> Any:
         """Return new modules, in training mode. A snapshot has the weights of a resized table."""
-        model = freezing.loads(self.pickled)["model"]
+        model = freezing.loads(self.pickled, self.weights)["model"]
         for module in as_list(model):
             module.train()
             if self.encoding is not None:

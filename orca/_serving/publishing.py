@@ -16,13 +16,16 @@ from orca._runtime import files, leftovers
 _turn = threading.Lock()
 
 
-def publish(index: str, content: bytes, parts: Mapping[str, bytes], kind: re.Pattern[str]) -> None:
+def publish(
+    index: str, content: bytes, parts: Mapping[str, bytes | str], kind: re.Pattern[str]
+) -> None:
     """Write an index and the parts beside it, and remove the parts that are no longer in use.
 
     Args:
         index: The location of the file that readers open first.
         content: Its content, which has the name of each part.
-        parts: The other files by name. Each name has a ``leftovers.new_name()`` in it.
+        parts: The other files by name, as their content or as the location of a file to copy. Each
+            name has a ``leftovers.new_name()`` in it.
         kind: Matches the names of such parts. No other file is removed.
     """
     folder = index.rpartition("/")[0]
@@ -30,7 +33,10 @@ def publish(index: str, content: bytes, parts: Mapping[str, bytes], kind: re.Pat
         finished = set(parts)
         try:
             for name, part in parts.items():
-                files.write_whole(files.join(folder, name), part)
+                if isinstance(part, str):
+                    files.copy_file(part, files.join(folder, name))
+                else:
+                    files.write_whole(files.join(folder, name), part)
             with contextlib.suppress(OSError):
                 finished |= _named_by(index, _names(folder, kind))
             files.write_whole(index, content)

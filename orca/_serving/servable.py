@@ -12,6 +12,7 @@ from typing import Protocol
 import pyarrow as pa
 import torch
 
+from orca._model import hollow, mapped_weights
 from orca._model.replica import CPU, Replica, build_alone
 from orca._model.settings import Recipe, Settings
 from orca._model.snapshot import Snapshot
@@ -63,8 +64,13 @@ class SnapshotModel:
     def build(self, gpu: int | None = None) -> Replica:
         """Build the model, in evaluation mode, on a GPU if one is given and wanted."""
         state = self.snapshot.open()
-        device = device_for(self.settings, gpu)
-        replica = build_alone(self.recipe, self.settings, device, False, state)
+        if self.settings.sharding:  # It need not fit a GPU, or even memory.
+            with hollow.hollow():
+                replica = build_alone(self.recipe, self.settings, CPU, False, state)
+            state["models"] = list(map(mapped_weights.map_into, replica.modules, state["models"]))
+        else:
+            device = device_for(self.settings, gpu)
+            replica = build_alone(self.recipe, self.settings, device, False, state)
         replica.load_state(state)
         replica.set_training(False)
         return replica

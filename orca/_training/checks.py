@@ -192,7 +192,7 @@ class Checks:
                 "that its creator is given, as in lambda model, config: SGD(model.parameters())."
             )
         foreign = [each for each in reached if parts.name_of(each) is None]
-        if foreign:
+        if foreign and self._replica.strategy.trains_parameters_themselves:
             warn(
                 f"The loss depends on a parameter of shape {tuple(foreign[0].shape)} that is in "
                 "neither the model that orca trains nor an optimizer. orca trains its own copy of "

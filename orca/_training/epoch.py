@@ -83,10 +83,9 @@ class Epoch(BasePass[FeedBatch]):
         self.item = item
         self._ran_default_step = False
         self._accumulation.begin(item)
-        if self._accumulation.length == 1:
-            replica.strategy.set_weight(item.rows / item.total)
-        else:  # Gradients are exchanged once per update, so each batch's loss is scaled instead.
-            replica.strategy.set_weight(1.0)
+        # Under accumulation gradients are exchanged once an update, so each loss is scaled instead.
+        weight = item.rows / item.total if self._accumulation.length == 1 else 1.0
+        replica.strategy.set_weight(weight, is_borrowed=not item.rows)
         self._borrowed = None
         if not item.rows:
             self._borrowed = BorrowedBatch(replica)

@@ -8,6 +8,7 @@ from torch import nn
 
 from orca._model.checkpoint_file import can_hold
 from orca._model.replica import Replica
+from orca._model.sharded_state import loaded_weights
 from orca._model.weights import load_weights
 from orca._training.protocol import Emit, Post
 from orca.learn._metric_base import higher_is_better
@@ -84,10 +85,10 @@ class Hooks:
             extras = replica.framework.extras()
             if can_hold(extras):
                 own["extras"] = copy.deepcopy(extras)
+        models = replica.stored({"models": [each.state_dict() for each in self.modules]})
         if replica.rank:
             return own
-        weights = {
-            "models": [each.state_dict() for each in self.modules],
+        weights = models | {
             "others": replica.untracked_state.state_dict()["tensors"],
             "spares": replica.untracked_state.spares(),
         }
@@ -101,7 +102,7 @@ class Hooks:
         for module, saved in zip(self.modules, shared["models"], strict=True):
             whole = module.state_dict()
             whole.update(saved)
-            load_weights(module, whole)
+            load_weights(module, loaded_weights(module, whole, replica.rows_of))
         replica.untracked_state.put_back(shared["others"], shared["spares"])
         if "attributes" in own:  # A rank need not have a copy of its own.
             replica.untracked_state.set_attributes(own["attributes"])

@@ -49,6 +49,7 @@ class Prediction:
         seed = randomness.derive(replica.seed, randomness.EVALUATION, replica.rank)
         with randomness.seeded(seed), replica.timers.record("predict"):
             yield self.begin()
+            replica.finish_forwards()
             hooks.fire("after_pred_epoch")
             hooks.fire("after_run")
 

@@ -8,16 +8,22 @@ from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parallel import DistributedDataParallel
 
+from orca._model import hollow, sharded_state
 from orca._model.framework_hooks import ForwardRedirect
 from orca._model.instances import as_list
 from orca._model.replica import Replica
 from orca._model.replica_state import Entry, Stateful
 from orca._model.settings import Recipe, Settings
+from orca._model.stored_tensors import TensorWriter
 from orca._parallel.collective import Collective
-from orca._parallel.strategies import DataParallel, Independent, SharedMemory, Strategy
+from orca._parallel.fully_sharded import FullySharded
+from orca._parallel.sharded import Sharded
+from orca._parallel.split_tables import SplitTables
+from orca._parallel.strategies import DataParallel, Independent, Rows, SharedMemory, Strategy
 from orca._runtime import randomness
 
 T = TypeVar("T")
+_SHARDED: dict[str, type[Sharded]] = {"embeddings": SplitTables, "full": FullySharded}
 
 
 class Cursor:
@@ -58,6 +64,9 @@ class TrainingReplica(Replica):
         self.world_size = collective.size
         self.local_rank = collective.place.local_rank
         self.strategy = self._first_strategy()
+        self._writer = None
+        if settings.weights_dir is not None:
+            self._writer = TensorWriter(settings.weights_dir, collective)
         # The ids of the optimizers whose gradients are clipped for their next step.
         self._clipped: set[int] = set()
         self.scaler = torch.amp.GradScaler(device.type) if settings.precision == "16" else None
@@ -70,7 +79,9 @@ class TrainingReplica(Replica):
         return self
 
     def _first_strategy(self) -> Strategy:
-        """Return the strategy that suits any model."""
+        """Return the strategy that was asked for, or else the one that suits any model."""
+        if self.settings.sharding is not None:
+            return _SHARDED[self.settings.sharding](self.collective, self.device)
         if self.world_size == 1:
             return Strategy(self.collective)
         if not self.kept_equal:
@@ -79,6 +90,40 @@ class TrainingReplica(Replica):
 
     def _for_ddp(self, model: nn.Module) -> nn.Module:
         return ForwardRedirect(model) if self.framework else model
+
+    def _creating_model(self) -> contextlib.AbstractContextManager[None]:
+        return hollow.hollow() if self.strategy.splits_model else contextlib.nullcontext()
+
+    def split(self, model: nn.Module) -> None:
+        """Have the strategy drop the parts of a model that other ranks hold."""
+        super().split(model)
+        self.strategy.split(model)
+
+    def rows_of(self, parameter: torch.Tensor) -> Rows | None:
+        """Return which rows of a parameter this rank holds, or None if it is not split."""
+        return self.strategy.rows_of(parameter)
+
+    def stored(self, state: dict[str, Any]) -> dict[str, Any]:
+        """Return a state with stored tensors for its split ones. All ranks call this together."""
+        if self._writer is None:
+            return state
+        return sharded_state.stored(state, self.parts(), self.rows_of, self._writer)
+
+    def state_on_first(self) -> dict[str, Any] | None:
+        """Return the state on rank 0, and None on the others. All ranks call this together."""
+        if self.rank and not self.strategy.splits_model:
+            return None
+        state = self.state()
+        self._remember(state)
+        return None if self.rank else state
+
+    def _remember(self, state: dict[str, Any]) -> None:
+        if self._writer is not None:
+            self._writer.remember([state["models"], state["optimizers"]])
+
+    def finish_forwards(self) -> None:
+        """End a pass of evaluation or prediction. All ranks call this before they communicate."""
+        self.strategy.finish_forwards()
 
     def distribute(self, model: nn.Module) -> nn.Module:
         """Choose the strategy for a model, and return the model as that strategy wraps it."""
@@ -94,7 +139,7 @@ class TrainingReplica(Replica):
         has_own_operator = self.overrides.anything and not self.framework
         if has_own_operator or self.settings.ddp_options:
             return False
-        return self.world_size > 1 and self.kept_equal
+        return self.world_size > 1 and self.kept_equal and not self.strategy.splits_model
 
     def _seed_when_called(self, layer: Any, index: int) -> None:
         """Make a lazy layer initialise to the same weights on every rank."""
@@ -116,6 +161,7 @@ class TrainingReplica(Replica):
         for optimizer in given:
             if optimizer in self.optimizers:
                 continue
+            self.strategy.check_optimizer(optimizer)
             if self.overrides.step and self.kept_equal and self.world_size > 1:
                 with contextlib.suppress(AttributeError):  # One that wraps another has no hooks.
                     optimizer.register_step_pre_hook(self._sum_before_step)
@@ -169,3 +215,4 @@ class TrainingReplica(Replica):
             if state["drift"] and "values" in ranks[self.rank]:
                 state["drift"] = {**state["drift"], "values": ranks[self.rank]["values"]}
         super().load_state(state)
+        self._remember(state)

@@ -14,10 +14,11 @@ from orca._model.parts import Parts
 from orca._model.replica import Replica
 from orca._model.replica_state import Stateful, on_cpu
 from orca._model.snapshot import Snapshot
+from orca._model.stored_tensors import stored_in
 from orca._model.untracked_state import checksum
 from orca._runtime import randomness
 from orca._runtime.log import warn
-from orca._runtime.tensors import has_values
+from orca._runtime.tensors import has_values, local_part
 from orca._training.callback_state import CallbackState
 from orca._training.epoch import Epoch
 from orca._training.hooks import Hooks
@@ -118,10 +119,12 @@ class Snapshots:
         # Rank 0 does not send to itself: its callbacks may hold a copy of the whole model.
         sent = on_cpu(own) if replica.rank else None
         ranks = replica.collective.gather((sent, total, infinite - self._infinite))
-        if not ranks:
+        if ranks:
+            states, totals, infinite_names = zip(*ranks, strict=True)
+            self._check(list(totals), list(set().union(*infinite_names)))
+        state = replica.state_on_first()
+        if state is None:
             return None
-        states, totals, infinite_names = zip(*ranks, strict=True)
-        self._check(list(totals), list(set().union(*infinite_names)))
         resume = {
             "ranks": [on_cpu(own), *states[1:]],
             "data": self._feed.fingerprint,
@@ -134,7 +137,7 @@ class Snapshots:
         }
         for part in self._parts:
             resume |= part.state_dict()
-        return {**replica.state(), "resume": resume}
+        return {**state, "resume": resume}
 
     def take(
         self,
@@ -192,12 +195,12 @@ class Snapshots:
         parts = self._replica.parts()
         total = 0.0
         infinite = set()
-        named = {**parts.parameters, **parts.buffers}
+        named = {n: local_part(t) for n, t in (parts.parameters | parts.buffers).items()}
         named = {n: t.detach() for n, t in named.items() if has_values(t) and t.is_floating_point()}
         sums = [_size(each).cpu() for each in named.values()]
         for (name, tensor), value in zip(named.items(), map(float, sums), strict=True):
             if math.isfinite(value):
-                if name in parts.parameters:
+                if name in parts.parameters and not self._replica.rows_of(parts.parameters[name]):
                     total += value
             elif not tensor.isfinite().all():
                 infinite.add(name)
@@ -281,8 +284,9 @@ def why_epoch_restarts(replica: Replica, feed: Feed, resume: dict[str, Any]) -> 
     return ""
 
 
-def _checksums(state: Any) -> list[int]:
-    return [checksum(leaf) for leaf in nested.leaves(state) if has_values(leaf)]
+def _checksums(state: Any) -> list[object]:
+    held = [checksum(leaf) for leaf in nested.leaves(state) if has_values(leaf)]
+    return [*held, *(each.digest for each in stored_in(state))]
 
 
 def _size(tensor: torch.Tensor) -> torch.Tensor:

@@ -102,7 +102,7 @@ class Step:
         if accumulation.is_last:
             replica.strategy.backward(scaled_loss, replica.optimizers)
         else:
-            scaled_loss.backward()
+            replica.strategy.accumulate(scaled_loss)
         self._hooks.after_backward()
 
     def _update(self, accumulation: Accumulation) -> None:

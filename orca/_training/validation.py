@@ -68,6 +68,7 @@ class Validation(BasePass[Counted]):
         seed = randomness.derive(replica.seed, randomness.EVALUATION, replica.rank)
         with replica.running(self), randomness.seeded(seed), torch.no_grad():
             yield
+            replica.finish_forwards()
 
     def try_one_batch(self) -> None:
         """Give the metrics one batch, so that a mistake in them shows before any training."""

@@ -62,6 +62,8 @@ class Worker:
         self._initialised = False
         # This rank's share of the memory of its machine or its container.
         self.memory = 0
+        # The same of only those limits that the system enforces, or the memory of its GPU.
+        self.room = 0
 
     def join(self, place: Placement, recipe: Recipe, settings: Settings) -> None:
         """Leave any earlier group, choose a device, and connect to the other ranks."""
@@ -77,8 +79,14 @@ class Worker:
         self.collective = Collective(place)
         backend = "cpu:gloo,cuda:nccl" if self.device != CPU and settings.nccl else "gloo"
         self.collective.join(backend, settings.timeout, self.listener)
-        limits = memory.limits() | dict([place.container] if place.container else ())
-        self.memory = self.collective.combine(limits, memory.shares)[place.rank]
+        enforced = memory.limits()
+        limits = enforced | dict([place.container] if place.container else ())
+        ranks = self.collective.combine((limits, enforced), list)
+        self.memory, self.room = (
+            memory.shares(list(each))[place.rank] for each in zip(*ranks, strict=True)
+        )
+        if self.device != CPU:
+            self.room = torch.cuda.get_device_properties(self.device).total_memory
 
     def _choose_device(self, place: Placement, settings: Settings) -> torch.device:
         if place.gpu is not None and torch.cuda.is_available():

@@ -131,6 +131,8 @@ class AutoEstimator:
         for key in ("model_dir", "min_workers"):
             if estimator_keywords.get(key):
                 raise ValueError(f"A search takes no {key}. See logs_dir and workers_per_trial.")
+        if estimator_keywords.get("sharding"):
+            raise ValueError("A search takes no sharding, as each trial holds its whole model.")
         resources = dict(resources_per_trial or {})
         for key in resources:
             check_choice("A key of resources_per_trial", key, ("cpu", "gpu"))

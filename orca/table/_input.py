@@ -245,8 +245,8 @@ class _Ids(nn.Module):
         add_buffers(self, offsets=layout.offsets, homes=layout.homes)
         seen = layout.rows
         apart = torch.tensor(seen / (seen + _MANY_ROWS), dtype=torch.get_default_dtype())
-        first = torch.randn(len(seen), _SIZE) * apart[:, None]
-        self.table = nn.Embedding.from_pretrained(first, freeze=False)
+        self.table = nn.Embedding(len(seen), _SIZE)
+        self.table.weight.data.mul_(apart[:, None])  # In place, as a sharded table is never held.
 
     def _embedded(self, ids: torch.Tensor) -> torch.Tensor:
         return _ID_GAIN * self.table(self.homes[ids])

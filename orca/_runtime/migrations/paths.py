@@ -44,6 +44,7 @@ EXPORT_ALIASES = {
     "orca:forecast": "orca.events._forecast.network:_ForecastNetwork",
     "orca:forecast-member": "orca.events._forecast.network:_Member",
     "orca:lightning": "orca._training.lightning.operator:LightningOperator",
+    "orca:mapped": "orca._model.mapped_weights:parameter",
     "orca:script": "orca._runtime.cluster.torch_pickles:loaded_script",
     "orca:script-parameter": "orca._runtime.cluster.torch_pickles:_parameter",
     "orca:cross-entropy": "orca._model.defaults:DefaultCrossEntropyLoss",

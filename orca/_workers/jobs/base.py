@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
+from orca._model import room
 from orca._model.settings import Recipe, Settings
 from orca._model.snapshot import Snapshot
 from orca._runtime import randomness
@@ -102,18 +103,33 @@ class Build(Job[None, Snapshot | None]):
 
     def run(self, worker: Worker, argument: None) -> Snapshot | None:
         """Load the given snapshot. Without one, return a snapshot of the new replica on rank 0."""
-        collective = worker.collective
-        worker.drop_replica()
-        if self.settings.seed is None and collective.size > 1:  # Random splits in setup must agree.
-            randomness.restore({**collective.broadcast(randomness.capture()), "cuda": None})
         state = self.snapshot.open() if self.snapshot else None
-        replica = self.kind(self.recipe, self.settings, worker.device, collective)
-        worker.replica = replica.build(creation=state["creation"] if state else None)
+        self._build(worker, state["creation"] if state else None)
         if state is None:
             return TakeSnapshot().run(worker, None)
         worker.replica.load_state(state)
         worker.replica.frozen_weights.note_sent(self.snapshot.pieces if self.snapshot else ())
         return None
+
+    def _build(self, worker: Worker, creation: randomness.Start | None) -> None:
+        collective = worker.collective
+        sharding = self.settings.sharding
+        worker.drop_replica()
+        if self.settings.seed is None and collective.size > 1:  # Random splits in setup must agree.
+            randomness.restore({**collective.broadcast(randomness.capture()), "cuda": None})
+        replica = self.kind(self.recipe, self.settings, worker.device, collective)
+        with room.limiting_weights(worker.room * (collective.size if sharding else 1), sharding):
+            worker.replica = replica.build(creation=creation)
+
+
+class CheckRoom(Build):
+    """Builds a sharded replica without any weights, to refuse one that cannot train."""
+
+    def run(self, worker: Worker, argument: None) -> None:
+        """Raise if a rank's share would not fit."""
+        self._build(worker, None)
+        room.require_for_training(worker.replica.parts(), worker.room, self.settings.sharding)
+        worker.drop_replica()
 
 
 class TakeSnapshot(Job[None, Snapshot | None]):
@@ -121,9 +137,8 @@ class TakeSnapshot(Job[None, Snapshot | None]):
 
     def run(self, worker: Worker, argument: None) -> Snapshot | None:
         """Return the snapshot on rank 0, and None on the other ranks."""
-        if worker.replica.rank:
-            return None
-        return worker.replica.frozen_weights.snapshot(worker.replica.state())
+        state = worker.replica.state_on_first()
+        return None if state is None else worker.replica.frozen_weights.snapshot(state)
 
 
 @dataclass(frozen=True)

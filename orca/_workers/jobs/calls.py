@@ -12,6 +12,7 @@ from orca._arrow.selection import Selection, select
 from orca._batches.feeds.feed import BatchOptions, Feed
 from orca._batches.feeds.loaders import SplitDataset
 from orca._batches.schema import Schema
+from orca._model import room
 from orca._model.snapshot import Snapshot
 from orca._runtime.arguments import concerning
 from orca._serving.predictor import Predictor
@@ -56,6 +57,7 @@ class Fit(Job[None, None]):
         The training rows determine the schema, which the validation rows then use too.
         """
         replica = worker.replica
+        room.require_for_training(replica.parts(), worker.room, replica.settings.sharding)
         clock = Clock(time.monotonic() + self.plan.seconds_left)
         validation = None
         feed = _open(worker, self.data, self.batching, replica.schema)
@@ -126,7 +128,9 @@ class Probe(Job[pa.RecordBatch | None, pa.DataType | None]):
         # Otherwise DDP might broadcast the buffers in rank 0's forward, and block there.
         worker.replica.share_buffers()
         worker.replica.set_training(False)
-        return Predictor(worker.replica, self.selection, 2).type_for(argument)
+        kind = Predictor(worker.replica, self.selection, 2).type_for(argument)
+        worker.replica.finish_forwards()
+        return kind
 
 
 @dataclass(frozen=True)
@@ -186,9 +190,12 @@ def serve(worker: Worker, predictor: Predictor, argument: None) -> int:
     rows = 0
     inbox = worker.inbox
     assert inbox is not None
+    others_are_busy = False
     while not worker.finished.is_set():
-        request = inbox.next_request(0.02)
-        if request is not None:
+        request = inbox.next_request(0 if others_are_busy else 0.02)
+        if request is None:
+            others_are_busy = worker.replica.strategy.help_forward()
+        else:
             rows += request.batch.num_rows
             request.reply(pa.record_batch([predictor.predict(request.batch)], ["answer"]))
     worker.close_inbox()

@@ -1,0 +1,113 @@
+"""The strategy of ``sharding="full"``: torch's FSDP2 splits every parameter by its first axis."""
+
+import collections
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn, optim
+
+from orca._parallel.sharded import Sharded
+from orca._parallel.strategies import Rows
+from orca._runtime.tensors import is_split
+
+_NAME = 'sharding="full"'
+# A smaller layer is gathered with the one that holds it.
+_LEAST_BYTES = 1 << 20
+# Those of torch's optimizers whose step for a weight depends on other weights.
+_COUPLING = ("Adafactor", "LBFGS", "Muon")
+
+
+class FullySharded(Sharded):
+    """Gathers each block of the model only while it computes."""
+
+    trains_parameters_themselves = False
+    _loss_factor = 1.0
+
+    def split(self, model: nn.Module) -> None:
+        """Leave each parameter only this rank's rows. A single rank keeps the model as it is."""
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import fully_shard
+
+        _require_dense(model)
+        if self._collective.size > 1:
+            mesh = init_device_mesh(self._device.type, (self._collective.size,))
+            uses = collections.Counter(map(id, _all_parameters(model)))
+            for block in [*_blocks(model, uses), model]:
+                fully_shard(block, mesh=mesh, reshard_after_forward=True)
+        self._covered = {id(each): each for each in model.parameters()}
+
+    def rows_of(self, parameter: torch.Tensor) -> Rows | None:
+        """Return this rank's rows of one of the model's parameters."""
+        is_own = is_split(parameter) or id(parameter) in self._covered
+        return self._own_rows(parameter.shape) if is_own else None
+
+    def check_optimizer(self, optimizer: optim.Optimizer) -> None:
+        """Raise for an optimizer that needs whole parameters."""
+        for kind in type(optimizer).__mro__:
+            if kind.__name__ in _COUPLING:
+                raise ValueError(
+                    f"{kind.__name__} needs whole parameters, so it cannot go with {_NAME}. Use "
+                    "an optimizer that treats each weight by itself, such as AdamW or SGD."
+                )
+
+    def set_weight(self, weight: float, is_borrowed: bool = False) -> None:
+        """Weight the loss, as FSDP takes the plain mean of the ranks' gradients."""
+        size = self._collective.size
+        self._loss_factor = weight * size
+        super().set_weight(1 / size if weight else 0.0, is_borrowed)
+
+    def accumulate(self, loss: torch.Tensor) -> None:
+        """Run a backward pass. Each rank adds only to its own rows of the gradients."""
+        (loss * self._loss_factor).backward()
+
+    def backward(self, loss: torch.Tensor, optimizers: list[optim.Optimizer]) -> None:
+        """Run the backward pass, during which FSDP exchanges the model's gradients."""
+        self.accumulate(loss)
+        self._finish_backward(optimizers)
+
+    def finish_forwards(self) -> None:
+        """Take part in the other ranks' forward passes, and then free what was gathered."""
+        super().finish_forwards()
+        if self._collective.size > 1:
+            model: Any = self._model
+            model.reshard()
+
+
+def _all_parameters(module: nn.Module) -> list[nn.Parameter]:
+    return [each for _, each in module.named_parameters(remove_duplicate=False)]
+
+
+def _blocks(module: nn.Module, uses: collections.Counter[int]) -> Iterator[nn.Module]:
+    """Yield the layers below a module that are gathered one at a time, the innermost first.
+
+    Those are the members of lists and the linear layers outside them. A parent calls these, where
+    it might read the weight of another layer, which would not be gathered then.
+    """
+    is_list = isinstance(module, nn.ModuleList | nn.Sequential)
+    for child in module.children():
+        has_forward = type(child).forward is not nn.Module.forward
+        is_block = has_forward and (is_list or type(child) is nn.Linear)
+        own = collections.Counter(map(id, _all_parameters(child)))
+        is_tied = any(count < uses[key] for key, count in own.items())
+        is_large = sum(each.nbytes for each in child.parameters()) >= _LEAST_BYTES
+        has_lists = any(isinstance(x, nn.ModuleList | nn.Sequential) for x in child.modules())
+        if has_lists or not is_block:
+            yield from _blocks(child, uses)
+        if is_block and is_large and not is_tied:
+            yield child
+
+
+def _require_dense(model: nn.Module) -> None:
+    for name, layer in model.named_modules(prefix="model"):
+        if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.sparse:
+            raise ValueError(
+                f"{name} has sparse=True, and {_NAME} needs dense gradients. Leave that out, or "
+                'use sharding="embeddings".'
+            )
+    for name, parameter in model.named_parameters(prefix="model"):
+        if not parameter.ndim:
+            raise ValueError(
+                f"{name} is a single number, and {_NAME} splits each parameter by its first axis. "
+                "Give it the shape (1,)."
+            )
