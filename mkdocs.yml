@@ -32,6 +32,6 @@ nav:
   - Preparing data: [data.md, tables.md, shards.md, large-data.md]
   - Training: [training.md, time.md, recipes.md, lightning.md, callbacks.md, custom-steps.md, search.md, recovery.md, retraining.md]
   - Using a model: [prediction.md, decisions.md, serving.md, spark-ml.md]
-  - Clusters: [scaling.md, deployment.md, performance.md]
+  - Clusters: [scaling.md, sharding.md, deployment.md, performance.md]
   - Reference: [api.md, troubleshooting.md, migration.md, CHANGELOG.md]
   - Changing orca: [architecture.md, contributing.md]
