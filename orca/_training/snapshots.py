@@ -292,4 +292,7 @@ def _checksums(state: Any) -> list[object]:
 def _size(tensor: torch.Tensor) -> torch.Tensor:
     """Return the sum of the absolute values, in pieces that stay in the processor's cache."""
     pieces = tensor.reshape(-1).split(1 << 16) if tensor.is_cpu else [tensor]
-    return torch.stack([each.abs().sum(dtype=torch.float32) for each in pieces]).sum()
+    total = tensor.new_zeros((), dtype=torch.float32)
+    for each in pieces:  # A list of the sums would keep glibc from reusing each piece's memory.
+        total += each.abs().sum(dtype=torch.float32)
+    return total
