@@ -129,8 +129,9 @@ def main():
         print(f"fit: {time.perf_counter() - start:.0f} s, loss {history[-1]['train_loss']:.5f}")
         for file in sorted(Path(folder).glob("rank-*")):
             print(file.name, file.read_text())
+        print(f"the driver's growth: {growth(folder):,} MB")
         estimator.export(f"{folder}/model")
-        print(f"the driver's growth, with the export: {growth(folder):,} MB")
+        print(f"with the export: {growth(folder):,} MB")
         if arguments.sharding == "embeddings":
             note_start(folder)
             orca.load_model(f"{folder}/model").predict(data[:1])

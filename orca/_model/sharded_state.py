@@ -30,10 +30,10 @@ def stored(
     # The entry of the state that each key's result goes to. Tied parameters have several.
     entries = []
     for module, saved in zip(parts.models, state["models"], strict=True):
-        for name, parameter in module.named_parameters(remove_duplicate=False):
-            if (rows := rows_of(parameter)) and name in saved:
-                key = str(parts.name_of(parameter))
-                shards[key] = Shard(local_part(parameter), rows)
+        for name, weight in module.named_parameters(remove_duplicate=False):
+            if (rows := rows_of(weight)) and name in saved:
+                key = str(parts.name_of(weight))
+                shards[key] = Shard(local_part(weight), rows)
                 entries.append((saved, name, key))
     if "optimizers" in state:
         state["optimizers"] = list(map(_with_own_dicts, state["optimizers"]))

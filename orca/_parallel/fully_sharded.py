@@ -9,6 +9,7 @@ from torch import nn, optim
 
 from orca._parallel.sharded import Sharded
 from orca._parallel.strategies import Rows
+from orca._runtime import allocator
 from orca._runtime.tensors import is_split
 
 _NAME = 'sharding="full"'
@@ -31,6 +32,7 @@ class FullySharded(Sharded):
 
         _require_dense(model)
         if self._collective.size > 1:
+            allocator.keep_freed_memory(False)  # It would keep each block that was gathered.
             mesh = init_device_mesh(self._device.type, (self._collective.size,))
             uses = collections.Counter(map(id, _all_parameters(model)))
             for block in [*_blocks(model, uses), model]:
@@ -72,6 +74,11 @@ class FullySharded(Sharded):
         if self._collective.size > 1:
             model: Any = self._model
             model.reshard()
+
+    def close(self) -> None:
+        """Let the worker keep freed memory again, for the next model that it trains."""
+        if self._collective.size > 1:
+            allocator.keep_freed_memory(True)
 
 
 def _all_parameters(module: nn.Module) -> list[nn.Parameter]:

@@ -95,6 +95,9 @@ class Strategy:
     def finish_forwards(self) -> None:
         """End a pass of evaluation or prediction. All ranks call this before they communicate."""
 
+    def close(self) -> None:
+        """Undo any change to the process."""
+
 
 class SummingStrategy(Strategy):
     """The base class of the strategies for several ranks.

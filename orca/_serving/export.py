@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from orca._arrow import shards
+from orca._arrow import arrays, shards
 from orca._arrow.batches import collected
 from orca._arrow.selection import Columns
 from orca._model.replica import Replica
@@ -22,6 +22,8 @@ from orca._serving.servable import SnapshotModel
 from orca.errors import CheckpointError
 
 _ROWS = onnx_file.TRACED + max(onnx_file.CHECKED)
+# Predictions that differ by less than this share of the largest one count as the same.
+_ROUNDING = 1e-5
 
 
 @dataclasses.dataclass
@@ -68,12 +70,27 @@ class _TestRun:
                 test_run.failure = error
         return test_run
 
-    @property
-    def outcome(self) -> str:
-        """The predictions, or the name of the error. It is text, so that NaN equals NaN."""
-        if self.answer is None:
-            return type(self.failure).__name__
-        return repr(self.answer.to_pylist())
+    def agrees_with(self, other: "_TestRun") -> bool:
+        """Whether both gave the same predictions, or the same kind of error."""
+        if self.answer is None or other.answer is None:
+            return self.answer is other.answer and type(self.failure) is type(other.failure)
+        return _are_alike(self.answer, other.answer)
+
+
+def _are_alike(first: pa.Array, second: pa.Array) -> bool:
+    """Whether two columns are equal but for rounding, which the weights' alignment can change."""
+    if first.type != second.type or not first.is_valid().equals(second.is_valid()):
+        return False
+    if pa.types.is_struct(first.type):
+        return all(map(_are_alike, first.flatten(), second.flatten()))
+    if arrays.is_list(first.type):
+        has_same_lengths = np.array_equal(arrays.lengths(first), arrays.lengths(second))
+        return has_same_lengths and _are_alike(first.flatten(), second.flatten())
+    if not pa.types.is_floating(first.type):
+        return bool(first.equals(second))
+    own, other = (each.to_numpy(zero_copy_only=False) for each in (first, second))
+    size = np.abs(own[np.isfinite(own)]).max(initial=0)
+    return bool(np.allclose(own, other, rtol=0, atol=_ROUNDING * size, equal_nan=True))
 
 
 def _predicted(replica: Replica, request: ServingRequest, rows: pa.RecordBatch) -> pa.Array:
@@ -148,7 +165,7 @@ def _rows_are_to_blame(test_run: _TestRun, model: SnapshotModel) -> bool:
         return False
     training = _built(model)
     training.set_training(True)
-    return test_run.repeated_with(training).outcome == test_run.outcome
+    return test_run.repeated_with(training).agrees_with(test_run)
 
 
 def _check_stored(exported: ExportedModel, test_run: _TestRun) -> None:
@@ -156,7 +173,7 @@ def _check_stored(exported: ExportedModel, test_run: _TestRun) -> None:
     try:
         copy = exported.build(settings=test_run.replica.settings)
         repeated = test_run.repeated_with(copy)
-        if repeated.outcome != test_run.outcome:
+        if not repeated.agrees_with(test_run):
             raise repeated.failure or ValueError("its predictions differ")
     except HiddenSecretError as error:
         raise CheckpointError(f"The model was not exported. {error}") from error
@@ -172,7 +189,7 @@ def predicts_alike(model: SnapshotModel, exported: ExportedModel) -> bool:
     """Whether a model gives the same outcome as an exported one, on made-up rows."""
     test_run = _TestRun.of(model, exported.features, None)
     copy = exported.build(settings=test_run.replica.settings)
-    return test_run.repeated_with(copy).outcome == test_run.outcome
+    return test_run.repeated_with(copy).agrees_with(test_run)
 
 
 def to_onnx(

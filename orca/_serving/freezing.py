@@ -300,7 +300,7 @@ class Freezer:
         return loads(content, self.needs.weights, self._own | {"__main__"})
 
 
-def _resolve(weights: Mapping[str, str] | None, name: str) -> Any:
+def _resolve(weights: Mapping[str, str], name: str) -> Any:
     found = pkgutil.resolve_name(EXPORT_ALIASES.get(name, name))
     return (
         functools.partial(found, locations=weights) if found is mapped_weights.parameter else found
@@ -324,7 +324,7 @@ def loads(
                     "needs your source files. Make it a plain function, or install its package."
                 )
             if (module, name) == ("pkgutil", "resolve_name"):
-                return functools.partial(_resolve, weights)
+                return functools.partial(_resolve, weights or {})
             return super().find_class(module, name)
 
     module = SimpleNamespace(__name__="pickle", Unpickler=Unpickler)

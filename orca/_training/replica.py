@@ -78,6 +78,11 @@ class TrainingReplica(Replica):
         self.progress.seed = self.from_first(self.seed)
         return self
 
+    def close(self) -> None:
+        """Free the operator, and close the strategy."""
+        super().close()
+        self.strategy.close()
+
     def _first_strategy(self) -> Strategy:
         """Return the strategy that was asked for, or else the one that suits any model."""
         if self.settings.sharding is not None:

@@ -345,3 +345,29 @@ def test_requests_do_not_add_up_to_a_warning(tmp_path):
             model.predict({"city": city})
     with pytest.warns(match="unseen"):
         model.predict([{"city": "unseen"}] * 20)
+
+
+class Rounds(nn.Linear):
+    """It rounds otherwise once it is stored, as a kernel does for weights at another alignment."""
+
+    error = 0.0
+
+    def forward(self, x):
+        return super().forward(x) * (1 + self.error)
+
+    def __getstate__(self):
+        return {**vars(self), "error": self.once_stored}
+
+
+def test_a_stored_model_may_round_otherwise_but_not_predict_otherwise(tmp_path):
+    def export(once_stored):
+        def model(config):
+            made = Rounds(1, 1)
+            made.once_stored = once_stored
+            return made
+
+        return estimator(model=model).export(tmp_path / "model", example={"x": 1.0})
+
+    assert orca.load_model(export(1e-6)).module.error == 1e-6
+    with pytest.raises(CheckpointError, match="its predictions differ"):
+        export(1e-3)

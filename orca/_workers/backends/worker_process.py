@@ -4,7 +4,6 @@ A poll that returns is the heartbeat, so a slow job is not mistaken for a dead w
 """
 
 import contextlib
-import ctypes
 import functools
 import gc
 import logging
@@ -19,6 +18,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 import cloudpickle
 
+from orca._runtime import allocator
 from orca._training.protocol import Done, Event, Printed, Report, Saved
 from orca._workers.backends import spawning
 from orca._workers.backends.failures import describe
@@ -26,9 +26,6 @@ from orca.errors import ClusterError
 
 if TYPE_CHECKING:
     from orca._workers.worker import Worker
-
-# M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD.
-_MALLOC = {-1: 256 << 20, -2: 64 << 20, -3: 32 << 20}
 
 
 class _Lines:
@@ -180,9 +177,5 @@ def import_worker() -> type["Worker"]:
     finally:
         gc.freeze()
         gc.enable()
-    # Each step frees and allocates the same tensors. By default glibc hands their pages back to
-    # the system in between, and takes a page fault for each.
-    with contextlib.suppress(AttributeError, OSError):
-        for setting, value in _MALLOC.items():
-            ctypes.CDLL(None).mallopt(setting, value)
+    allocator.keep_freed_memory(True)  # Each step frees and allocates the same tensors.
     return Worker
