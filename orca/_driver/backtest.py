@@ -14,6 +14,7 @@ from orca._arrow.selection import is_name
 from orca._batches.feeds import times
 from orca._batches.feeds.latest import Latest
 from orca._batches.feeds.timeline import Cut, Folds, Window
+from orca._driver import sharded_model
 from orca._driver.display import Display
 from orca._driver.driver import Driver
 from orca._driver.fit_data import TRAINING_MEMORY, VALIDATION_MEMORY, drop_new_classes
@@ -85,6 +86,7 @@ class Backtest:
                 fit(fold, _EarlierRows(kept, number, keeps_time))
                 with spark_jobs.sparing_other_jobs():
                     scores = self._score(fold, kept, number)
+            sharded_model.remove_unused(fold.state.snapshot, [])
             results.append(_row(kept.cuts[number], scores))
         return pandas.DataFrame(results)
 

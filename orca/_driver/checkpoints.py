@@ -130,7 +130,7 @@ def to_snapshot(state: dict[str, Any], replica: Replica, name: str) -> Snapshot:
     kept |= optimizer_settings.left_to_workers(state, replica.optimizers)
     if replica.settings.sharding:  # The spare is hollow.
         sharded_model.require_whole(replica.modules, models, name)
-        kept |= {"models": models, "optimizers": state["optimizers"]}
+        kept |= {"models": models, "optimizers": state["optimizers"], "drift": state["drift"]}
     return replica.frozen_weights.snapshot({**replica.state(), **kept})
 
 

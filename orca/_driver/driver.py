@@ -426,8 +426,9 @@ class _Fit:
                         "%s\nTraining goes on, and the next is tried in its turn.", error
                     )
                 self._unwritten = saved.snapshot
+        kept = [self._state.snapshot, saved.snapshot]
         for snapshot in (earlier, self._latest):
-            sharded_model.remove_unused(snapshot, [self._state.snapshot, saved.snapshot])
+            sharded_model.remove_unused(snapshot, kept, self._state.lent_folders)
         self._latest = saved.snapshot
 
     def _note_trained_rows(self, saved: Saved) -> None:

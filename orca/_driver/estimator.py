@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from orca._arrow.selection import Selection
 from orca._batches.feeds.latest import Latest
-from orca._driver import columns, construction, decisions, description
+from orca._driver import columns, construction, decisions, description, sharded_model
 from orca._driver.backtest import Backtest, folds_of
 from orca._driver.driver import Driver
 from orca._driver.fit_data import ValidationData
@@ -823,7 +823,7 @@ class PyTorchRayEstimator(Estimator):
 
     def get_state_dict(self) -> dict[str, Any]:
         """Return the checkpoint that ``save`` would write, as a dict."""
-        return self._driver.state.contents()
+        return sharded_model.in_memory(self._driver.state.contents())
 
     def save(
         self,
@@ -910,7 +910,7 @@ class PyTorchRayEstimator(Estimator):
         else:
             training = further_training.record(state.recipe, state.selection, state.split)
             training["data_versions"] = list(state.data_versions)
-            export.to_folder(path, state.servable(), features, example, training)
+            export.to_folder(path, state.servable(lasting=False), features, example, training)
         return path
 
     save_checkpoint = save

@@ -4,10 +4,12 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from orca._driver import sharded_model
 from orca._driver.driver import Driver
 from orca._driver.trained_model import TrainedModel, export_of, load_model
 from orca._model import checkpoint_file
 from orca._model.replica import Replica
+from orca._runtime import files
 from orca._runtime.log import warn
 from orca._serving import export
 from orca._serving.further_training import ExportedModules
@@ -52,10 +54,9 @@ class StartingPoint:
         exported = self._exported
         recipe = self._replica.recipe
         held_layers = self._training.get("held_layers", [])
+        weights = {} if "model" in given else self._own_weights(given)
         carried = {
-            "model": ExportedModules(
-                exported.module, exported.weights, recipe.encoding, held_layers
-            ),
+            "model": ExportedModules(exported.module, weights, recipe.encoding, held_layers),
             "loss": self._training.get("loss"),
             "task": recipe.task and recipe.task.kind,
             "encoder": recipe.encoding and as_encoder(recipe.encoding),
@@ -71,6 +72,22 @@ class StartingPoint:
         if isinstance(config, Mapping):  # from_torch refuses anything else.
             keywords["config"] = {**recipe.config, **config}
         return keywords
+
+    def _own_weights(self, given: dict[str, Any]) -> dict[str, str | bytes]:
+        """Take a sharded export's files, as the estimator may replace or outlive that export."""
+        weights: dict[str, str | bytes] = {}
+        folder = None
+        if given.get("sharding") and "model_dir" in given:
+            folder = sharded_model.new_weights_dir(files.normalise(given["model_dir"]))
+        for digest, location in self._exported.weights.items():
+            if folder is None:
+                filesystem, path = files.locate(location)
+                weights[digest] = filesystem.cat_file(path)
+            else:
+                copy = files.join(folder, f"{digest}.bin")
+                files.copy_file(location, copy)
+                weights[digest] = copy
+        return weights
 
     def _require_code(self, given: dict[str, Any]) -> None:
         """Raise if training used code that the export lacks, and that the user has not passed."""

@@ -6,6 +6,7 @@ builds are hollow and load a snapshot, so the weights do not depend on the numbe
 
 import atexit
 import dataclasses
+import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,7 +14,7 @@ import torch
 from torch import nn
 
 from orca._arrow import nested
-from orca._model import hollow, stored_tensors
+from orca._model import hollow, mapped_weights, stored_tensors
 from orca._model.replica import CPU, Replica, build_alone
 from orca._model.settings import Recipe, Settings
 from orca._model.snapshot import Snapshot
@@ -66,8 +67,9 @@ def _identity(tensor: torch.Tensor) -> tuple[object, ...]:
 
 
 def _build(recipe: Recipe, settings: Settings, state: dict[str, Any] | None) -> Replica:
+    """Build the models and the loss, whose random first values follow the models' draws."""
     untrained = dataclasses.replace(recipe, optimizer=None, scheduler=None)
-    return build_alone(untrained, dataclasses.replace(settings, precision="32"), CPU, False, state)
+    return build_alone(untrained, dataclasses.replace(settings, precision="32"), CPU, True, state)
 
 
 def _with_what_hollow_lacks(
@@ -98,7 +100,7 @@ def first_snapshot(recipe: Recipe, settings: Settings) -> Snapshot:
 def adopted(saved: dict[str, Any], recipe: Recipe, settings: Settings) -> dict[str, Any]:
     """Return a checkpoint's content as an estimator with these settings holds it."""
     if settings.weights_dir is None:
-        return dict(stored_tensors.replaced(saved, StoredTensor, StoredTensor.read))
+        return in_memory(saved)
     if not stored_tensors.stored_in(saved):  # A model that was not sharded wrote it.
         with hollow.on_disk():
             real = _build(recipe, settings, saved)
@@ -110,6 +112,11 @@ def adopted(saved: dict[str, Any], recipe: Recipe, settings: Settings) -> dict[s
             f"Cannot take the checkpoint's tensors ({error}). Keep its .shards folder beside it."
         ) from error
     return _without_large(saved, settings)
+
+
+def in_memory(state: dict[str, Any]) -> dict[str, Any]:
+    """Return a state with the values of its stored tensors."""
+    return dict(stored_tensors.replaced(state, StoredTensor, functools.cache(StoredTensor.read)))
 
 
 def require_whole(modules: list[nn.Module], saved: list[Any], source: str) -> None:
@@ -127,10 +134,16 @@ def require_whole(modules: list[nn.Module], saved: list[Any], source: str) -> No
                 )
 
 
-def remove_unused(earlier: Snapshot | None, kept: Iterable[Snapshot | None]) -> None:
-    """Remove the folders that only an earlier snapshot needed. Checkpoints have their own links."""
-    for folder in _folders(earlier).difference(*map(_folders, kept)):
+def remove_unused(
+    earlier: Snapshot | None, kept: Iterable[Snapshot | None], lent: Iterable[str] = ()
+) -> None:
+    """Remove the folders that only an earlier snapshot needed, and that are not lent.
+
+    Checkpoints and exports have their own links.
+    """
+    for folder in _folders(earlier).difference(lent, *map(_folders, kept)):
         files.remove_folder(folder)
+        files.remove_folder(mapped_weights.joined_folder(folder))
 
 
 def _folders(snapshot: Snapshot | None) -> frozenset[str]:

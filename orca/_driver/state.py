@@ -52,6 +52,8 @@ class State:
         # The recipe as the user gave it, before any fit or checkpoint has replaced its encoder.
         self.given_recipe = self.recipe
         self._pieces: Pieces = {}
+        # The folders of stored tensors that a lazy result may read at any time.
+        self.lent_folders: set[str] = set()
 
     @property
     def progress(self) -> tuple[int, int]:
@@ -288,8 +290,13 @@ class State:
         """Return the schema, which is empty until ``fit`` has determined it."""
         return Schema.from_state(self.snapshot.open()["schema"] if self.snapshot else None)
 
-    def servable(self) -> SnapshotModel:
-        """Return the current model in a picklable form, for prediction and export."""
+    def servable(self, lasting: bool = True) -> SnapshotModel:
+        """Return the current model in a picklable form, for prediction and export.
+
+        Unless it is ``lasting``, a later fit may remove the files of a sharded one.
+        """
+        if lasting:
+            self.lent_folders.update(self.current().folders)
         return SnapshotModel.of(self.recipe, self.settings, self.current())
 
     def get_model(self) -> Any:

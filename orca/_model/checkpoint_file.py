@@ -6,14 +6,14 @@ import io
 import pickle
 import re
 import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
-from orca._model.stored_tensors import Piece, StoredTensor, copied, replaced, stored_in
-from orca._runtime import files
+from orca._model.stored_tensors import FOLDER_NAME, Piece, StoredTensor, copied, replaced, stored_in
+from orca._runtime import files, leftovers
 from orca._runtime.log import logger
 from orca._runtime.migrations.checkpoints import upgrade_checkpoint
 from orca.errors import CheckpointError
@@ -146,22 +146,37 @@ def write(location: files.Location, state: dict[str, Any], replace: bool = True)
             return False
         raise CheckpointError(f"Cannot write {location}: {error}") from error
     if folders or replace:
-        files.remove_other_folders(shards_of(location), folders)
+        _remove_shards(location, folders)
     return True
 
 
 def remove(location: files.Location) -> None:
     """Remove a checkpoint, and then its stored tensors."""
     files.remove_file(location)
-    files.remove_folder(shards_of(location))
+    _remove_shards(location)
+
+
+def _remove_shards(location: files.Location, kept: Collection[str] = ()) -> None:
+    """Remove the stored tensors that are not kept, and the drafts of killed processes."""
+    parent = shards_of(location)
+    names = files.folders_in(parent)
+    unused = set(filter(FOLDER_NAME.fullmatch, names)).difference(kept)
+    for name in names:
+        maker = leftovers.NAME.search(name)
+        if maker is not None and leftovers.has_ended(maker):
+            unused.add(name)
+    for name in unused:
+        files.remove_folder(files.join(parent, name))
+    if unused and not files.folders_in(parent):
+        files.remove_folder(parent)
 
 
 def move(source: files.Location, target: files.Location) -> None:
     """Move a checkpoint with its stored tensors, within one file system."""
-    for name in files.folders_in(shards_of(source)):
+    for name in filter(FOLDER_NAME.fullmatch, files.folders_in(shards_of(source))):
         files.copy_folder(*(files.join(shards_of(each), name) for each in (source, target)))
     files.move_file(source, target)
-    files.remove_folder(shards_of(source))
+    _remove_shards(source)
 
 
 class PackedHistory:

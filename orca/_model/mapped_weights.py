@@ -30,13 +30,26 @@ def file_of(value: object) -> tuple[str, str] | None:
     return vars(value).get(_FILE) if isinstance(value, nn.Parameter) else None
 
 
+def forget_files(module: nn.Module) -> None:
+    """Make a module's mapped parameters ordinary ones, as training will change their values."""
+    for each in module.parameters():
+        vars(each).pop(_FILE, None)
+
+
+def joined_folder(folder: str) -> str:
+    """Return where the tensors of a folder lie as plain bytes, once they have been mapped."""
+    return f"{folder}.joined"
+
+
 def map_into(module: nn.Module, saved: Mapping[str, Any]) -> Any:
     """Map a module's large stored parameters, and return a state dict that holds them."""
     result: Any = copy.copy(saved)
+    mapped: set[int] = set()  # Tied weights come twice.
     for name, own in module.named_parameters(remove_duplicate=False):
         value = saved.get(name)
         if isinstance(value, StoredTensor) and value.nbytes >= LARGE_BYTES:
-            if file_of(own) is None:  # Tied weights come twice.
+            if id(own) not in mapped:
+                mapped.add(id(own))
                 _map(own, value.digest, _joined(value), value.shape, value.dtype)
             result[name] = own.detach()
     return result
@@ -47,11 +60,18 @@ def parameter(
     shape: tuple[int, ...],
     dtype: torch.dtype,
     requires_grad: bool,
-    locations: Mapping[str, str],
+    locations: Mapping[str, str | bytes],
 ) -> nn.Parameter:
-    """Return a mapped parameter of an export, which calls this as it is unpickled."""
+    """Return a mapped parameter of an export, which calls this as it is unpickled.
+
+    ``locations`` has the location of each file, or else its content.
+    """
     made = nn.Parameter(torch.empty(0, dtype=dtype), requires_grad)
-    _map(made, digest, locations[digest], shape, dtype)
+    source = locations[digest]
+    if isinstance(source, bytes):
+        made.data = torch.frombuffer(bytearray(source), dtype=dtype).view(shape)
+    else:
+        _map(made, digest, source, shape, dtype)
     return made
 
 
@@ -64,7 +84,7 @@ def _map(
 
 def _joined(tensor: StoredTensor) -> str:
     """Return a file with a tensor's plain bytes. The first call writes it, beside the folder."""
-    location = f"{tensor.folder.rpartition('/')[0]}/{tensor.digest}.bin"
+    location = files.join(joined_folder(tensor.folder), f"{tensor.digest}.bin")
     filesystem, path = files.locate(location)
     if not filesystem.exists(path):
         pieces = (as_bytes(tensor.read_piece(each)).numpy().data for each in tensor.pieces)

@@ -9,6 +9,7 @@ import dataclasses
 import hashlib
 import io
 import math
+import re
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -25,6 +26,8 @@ from orca.errors import CheckpointError
 
 # A process that writes or reads a tensor holds a few pieces of this size beside its own rows.
 _PIECE_BYTES = 16 << 20
+# The name of a folder that ``TensorWriter`` makes.
+FOLDER_NAME = re.compile("[0-9a-f]{16}")
 
 
 class Piece(NamedTuple):

@@ -1,6 +1,7 @@
 """The strategy of ``sharding="full"``: torch's FSDP2 splits every parameter by its first axis."""
 
 import collections
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -35,8 +36,12 @@ class FullySharded(Sharded):
             allocator.keep_freed_memory(False)  # It would keep each block that was gathered.
             mesh = init_device_mesh(self._device.type, (self._collective.size,))
             uses = collections.Counter(map(id, _all_parameters(model)))
-            for block in [*_blocks(model, uses), model]:
+            names = {layer: name for name, layer in model.named_modules(prefix="model")}
+            for block in list(_blocks(model, uses)):
                 fully_shard(block, mesh=mesh, reshard_after_forward=True)
+                check = functools.partial(self._require_vote, names[block])
+                block.register_forward_pre_hook(check, prepend=True)
+            fully_shard(model, mesh=mesh, reshard_after_forward=True)
         self._covered = {id(each): each for each in model.parameters()}
 
     def rows_of(self, parameter: torch.Tensor) -> Rows | None:

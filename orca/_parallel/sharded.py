@@ -31,6 +31,7 @@ class Sharded(SummingStrategy):
         self._device = device
         self._spare: _Inputs | None = None
         self._is_idle = False
+        self.is_in_forward = False
 
     def _own_rows(self, shape: Sequence[int]) -> Rows:
         """Return where this rank's rows of a tensor begin, if it is cut as ``torch.chunk`` cuts."""
@@ -41,12 +42,26 @@ class Sharded(SummingStrategy):
         """Have the model vote before each forward pass without gradients."""
         self._model = model
         model.register_forward_pre_hook(self._before_forward, prepend=True, with_kwargs=True)
+        model.register_forward_hook(self._after_forward, always_call=True)
         return model
 
     def _before_forward(self, model: nn.Module, args: Any, kwargs: Any) -> None:
         if not (torch.is_grad_enabled() or self._is_idle):
             self._spare = args, kwargs
             self._vote(is_busy=True, may_go_on=True)
+        self.is_in_forward = True
+
+    def _after_forward(self, *arguments: object) -> None:
+        self.is_in_forward = False
+
+    def _require_vote(self, name: str, *arguments: object) -> None:
+        """Raise for a call of a split layer that the other ranks have not agreed to."""
+        if not (self.is_in_forward or torch.is_grad_enabled()):
+            raise RuntimeError(
+                f"{name} was called outside the model's forward. With sharding it needs all "
+                "workers, and in evaluation and prediction they only join a call of the whole "
+                "model. Call the layer in forward, or on the copy that get_model() returns."
+            )
 
     def _vote(self, is_busy: bool, may_go_on: bool) -> tuple[bool, bool]:
         """Return whether any rank runs the model now, and whether any may do so later."""

@@ -101,7 +101,6 @@ class SplitTables(Sharded):
         super().__init__(collective, device)
         self._tables: dict[int, _Table] = {}
         self._lookups: list[_Lookup] = []
-        self.is_in_forward = False
 
     def split(self, model: nn.Module) -> None:
         """Leave each large table only this rank's rows, whose values are yet to be loaded."""
@@ -124,14 +123,6 @@ class SplitTables(Sharded):
             vars(layer)["orca_table"] = table
             own_kinds = [] if type(layer) is nn.Embedding else [type(layer)]
             layer.__class__ = type(type(layer).__name__, (*own_kinds, _SplitEmbedding), {})
-        model.register_forward_pre_hook(self._enter)
-        model.register_forward_hook(self._leave, always_call=True)
-
-    def _enter(self, *arguments: object) -> None:
-        self.is_in_forward = True
-
-    def _leave(self, *arguments: object) -> None:
-        self.is_in_forward = False
 
     def rows_of(self, parameter: torch.Tensor) -> Rows | None:
         """Return this rank's rows of a split table."""
@@ -157,6 +148,7 @@ class SplitTables(Sharded):
 
     def look_up(self, table: _Table, ids: torch.Tensor) -> torch.Tensor:
         """Return a table's rows. All ranks look up the same tables in the same order."""
+        self._require_vote(table.name)
         group = self._collective
         total = table.rows.shape[0]
         distinct, inverse = ids.long().unique(return_inverse=True)

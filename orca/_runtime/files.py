@@ -11,7 +11,7 @@ import re
 import shutil
 import tempfile
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from orca._runtime import leftovers
@@ -161,15 +161,6 @@ def copy_folder(source: Location, target: Location) -> None:
 def folders_in(folder: Location) -> list[str]:
     """Return the names in a folder of folders. One that is missing has none."""
     return _names_in(*locate(folder))
-
-
-def remove_other_folders(parent: Location, kept: Collection[str]) -> None:
-    """Remove all but the named folders from one of orca's own, and that too if none is kept."""
-    names = folders_in(parent)
-    for name in set(names).difference(kept):
-        remove_folder(join(parent, name))
-    if names and not kept:
-        remove_folder(parent)
 
 
 def _only_if_absent() -> dict[str, str]:

@@ -300,7 +300,7 @@ class Freezer:
         return loads(content, self.needs.weights, self._own | {"__main__"})
 
 
-def _resolve(weights: Mapping[str, str], name: str) -> Any:
+def _resolve(weights: Mapping[str, str | bytes], name: str) -> Any:
     found = pkgutil.resolve_name(EXPORT_ALIASES.get(name, name))
     return (
         functools.partial(found, locations=weights) if found is mapped_weights.parameter else found
@@ -308,7 +308,7 @@ def _resolve(weights: Mapping[str, str], name: str) -> Any:
 
 
 def loads(
-    content: bytes, weights: Mapping[str, str] | None = None, missing: Collection[str] = ()
+    content: bytes, weights: Mapping[str, str | bytes] | None = None, missing: Collection[str] = ()
 ) -> Any:
     """Load what ``Freezer.dumps`` returned onto the CPU. This runs the code in the pickle.
 

@@ -9,7 +9,7 @@ from orca._arrow.encoding.encoding import Encoding
 from orca._arrow.selection import Selection
 from orca._batches.feeds.holdout import Split
 from orca._batches.feeds.identity import RowSample
-from orca._model import defaults
+from orca._model import defaults, mapped_weights
 from orca._model.instances import as_list
 from orca._model.member_optimizer import member_optimizer
 from orca._model.settings import Recipe
@@ -47,7 +47,8 @@ class ExportedModules:
     """A model creator that unpickles an export's modules, and sizes each ``TableInput`` anew."""
 
     pickled: bytes
-    weights: dict[str, str]
+    # For a sharded export, the location or the content of each file of weights.
+    weights: dict[str, str | bytes]
     # The encoding that the modules were built for.
     encoding: Encoding | None
     # For each module, the layers that stay in evaluation mode while it trains.
@@ -58,6 +59,7 @@ class ExportedModules:
         model = freezing.loads(self.pickled, self.weights)["model"]
         for module in as_list(model):
             module.train()
+            mapped_weights.forget_files(module)
             if self.encoding is not None:
                 resize_inputs(module, self.encoding, encoding_of(config["encoder"]))
         for module, names in zip(as_list(model), self.held, strict=False):

@@ -223,6 +223,80 @@ def test_early_stopping_restores_the_best_shards(sharding, tmp_path):
     assert_same(estimator.get_model(), plainly(sharding, [rows(10)]))
 
 
+class RandomLoss(nn.Module):
+    def __init__(self, config=None):
+        super().__init__()
+        self.shift = nn.Parameter(torch.rand(1 << 18), requires_grad=False)
+
+    def forward(self, output, target):
+        return (output + self.shift[0] - target).square().mean()
+
+
+def test_a_random_loss_is_that_of_one_process_also_after_loading(tmp_path):
+    torch.manual_seed(0)
+    *features, labels = tensors(rows(4))
+    output = Clicks()(*features).detach()
+    expected = pytest.approx(float(RandomLoss()(output, labels)), abs=1e-5)
+    with sharded("embeddings", tmp_path, 1, loss=RandomLoss) as estimator:
+        assert estimator.evaluate(rows(4), **COLUMNS)["val_loss"] == expected
+        estimator.load(estimator.save(tmp_path / "a.ckpt"))
+        assert estimator.evaluate(rows(4), **COLUMNS)["val_loss"] == expected
+
+
+@pytest.mark.parametrize("sharding", [None, "embeddings"])
+def test_training_on_from_an_export_may_replace_it(sharding, tmp_path):
+    data = rows(6)
+    with sharded("embeddings", tmp_path, 1) as estimator:
+        estimator.fit(data, **COLUMNS)
+    folder = estimator.export(tmp_path / "model")
+    keywords = {"backend": "local", "sharding": sharding, "model_dir": tmp_path}
+    with Estimator.from_trained(folder, optimizer=adam, **keywords) as later:
+        for _ in range(2):
+            later.fit(data, 3)
+            served = orca.load_model(later.export(folder)).predict(data).prediction
+            assert np.allclose(served, predicted(later.predict(data)), atol=1e-5)
+
+
+def test_a_later_fit_spares_what_earlier_results_need_and_nothing_else(spark, tmp_path):
+    data = rows(6)
+    with sharded("embeddings", tmp_path, 1) as estimator:
+        estimator.fit(data, **COLUMNS)
+        estimator.export(tmp_path / "model")
+        estimator.backtest(data.assign(day=range(6)), "day", 2)
+        estimator.fit(data)
+        assert len(list(tmp_path.glob(".weights/*/*"))) == 1
+        lazy = estimator.transform(spark.createDataFrame(data), output_type="float")
+        weights = estimator.get_state_dict()["models"][0]
+        estimator.fit(data)
+    expected = plainly("embeddings", [data] * 2)
+    torch.testing.assert_close(weights, expected.state_dict(), atol=1e-5, rtol=0)
+    assert np.allclose(lazy.toPandas().prediction, expected(*tensors(data)[:3]).detach(), atol=1e-5)
+
+
+@pytest.mark.parametrize("sharding", [None, "embeddings"])
+def test_saving_spares_a_folder_of_the_users_beside_the_file(sharding, tmp_path):
+    own = tmp_path / "model.shards/day=1"
+    own.mkdir(parents=True)
+    sharded(sharding, tmp_path, 1).save(tmp_path / "model")
+    assert own.exists()
+
+
+class CallsLayer(TrainingOperator):
+    def forward_batch(self, batch, batch_info):
+        self.model.layers[2](torch.zeros(600))
+        self.model.users(torch.tensor([0]))
+        return super().forward_batch(batch, batch_info)
+
+
+@both
+def test_a_split_layer_that_is_called_by_itself_is_named(sharding, tmp_path):
+    with (
+        sharded(sharding, tmp_path, training_operator_cls=CallsLayer) as estimator,
+        pytest.raises(WorkerError, match=r"model\.(users|layers\.2) was called outside"),
+    ):
+        estimator.evaluate(rows(1), **COLUMNS)
+
+
 def test_raw_ids_train_a_table_net_that_reports_and_serves(tmp_path):
     frame = pd.DataFrame({"user": [f"u{each}" for each in range(IDS)], "x": np.arange(IDS) % 2})
     frame["bought"] = np.where(frame.x, "yes", "no")

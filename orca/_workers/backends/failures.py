@@ -42,6 +42,12 @@ def describe(error: BaseException) -> Failed:
             "Call self.model(...) itself in each step, and not the module inside it. If the model "
             'skips a branch, pass ddp_options={"find_unused_parameters": True} to the estimator.'
         )
+    if "got mixed torch.Tensor and DTensor" in str(error):
+        error.add_note(
+            'With sharding="full", a weight is whole only during the forward of the model, and '
+            "that of a large layer only while the layer is called. Call the model itself, and "
+            "in it call a large nn.Linear or member of a list, in place of reading its weight."
+        )
     summary = f"{type(error).__name__}: {error}"
     try:
         pickled = cloudpickle.dumps(error)
