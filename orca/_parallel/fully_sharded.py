@@ -42,6 +42,9 @@ class FullySharded(Sharded):
                 check = functools.partial(self._require_vote, names[block])
                 block.register_forward_pre_hook(check, prepend=True)
             fully_shard(model, mesh=mesh, reshard_after_forward=True)
+            for layer in model.modules():
+                # With this mark, transformers' generate waits for ranks that may have no batch.
+                vars(layer).pop("_is_fsdp_managed_module", None)
         self._covered = {id(each): each for each in model.parameters()}
 
     def rows_of(self, parameter: torch.Tensor) -> Rows | None:

@@ -1,5 +1,6 @@
 """What the strategies that split a model share: ranks that keep in step, and clipping."""
 
+import copy
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -47,7 +48,8 @@ class Sharded(SummingStrategy):
 
     def _before_forward(self, model: nn.Module, args: Any, kwargs: Any) -> None:
         if not (torch.is_grad_enabled() or self._is_idle):
-            self._spare = args, kwargs
+            if self._spare is None and self._collective.size > 1:
+                self._spare = _moved((args, kwargs), self._device)
             self._vote(is_busy=True, may_go_on=True)
         self.is_in_forward = True
 
@@ -68,7 +70,7 @@ class Sharded(SummingStrategy):
         group = self._collective
         own = [float(is_busy and rank == group.rank) for rank in range(group.size)]
         *busy, lacking, going_on = group.sum_numbers([*own, self._spare is None, may_go_on])
-        if any(busy) and lacking:
+        if any(busy) and lacking and group.size > 1:
             lent = group.broadcast(_moved(self._spare, torch.device("cpu")), busy.index(1))
             self._spare = self._spare or _moved(lent, self._device)
         return any(busy), bool(going_on)
@@ -80,7 +82,8 @@ class Sharded(SummingStrategy):
             self._is_idle = True
             try:
                 with torch.no_grad():
-                    self._model(*self._spare[0], **self._spare[1])
+                    args, kwargs = _moved(self._spare, self._device)
+                    self._model(*args, **kwargs)
             finally:
                 self._is_idle = False
         return any_is_busy, any_may_go_on
@@ -108,5 +111,7 @@ class Sharded(SummingStrategy):
 
 
 def _moved(inputs: Any, device: torch.device) -> Any:
-    # A copy, as a batch may be a view of many more rows, which would all be pickled.
-    return nested.apply(lambda x: x.to(device, copy=True) if torch.is_tensor(x) else x, inputs)
+    """Return a copy of the inputs, as a model may change them, or a cache among them."""
+    # A batch may be a view of many more rows, which deepcopy alone would all take.
+    own = nested.apply(lambda x: x.to(device, copy=True) if torch.is_tensor(x) else x, inputs)
+    return copy.deepcopy(own)

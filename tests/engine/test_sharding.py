@@ -12,6 +12,7 @@ import torch
 from torch import nn, optim
 
 import orca
+from orca._arrow import nested
 from orca._model import hollow, stored_tensors
 from orca._model.sparse_adamw import SparseAdamW
 from orca._parallel.collective import Collective
@@ -279,6 +280,41 @@ def test_saving_spares_a_folder_of_the_users_beside_the_file(sharding, tmp_path)
     own.mkdir(parents=True)
     sharded(sharding, tmp_path, 1).save(tmp_path / "model")
     assert own.exists()
+
+
+class ShiftsIds(Clicks):
+    def forward(self, user, item, x):
+        user += IDS // 2
+        return super().forward(user, item, x)
+
+
+def test_an_idle_rank_helps_a_model_that_changes_its_inputs(tmp_path):
+    data = rows(3).assign(user=IDS // 2)
+    with sharded("embeddings", tmp_path, model=ShiftsIds) as estimator:
+        scores = estimator.evaluate(data, batch_size=1, **COLUMNS)
+    *features, labels = tensors(data)
+    expected = nn.functional.mse_loss(estimator.get_model()(*features), labels)
+    assert scores["val_loss"] == pytest.approx(expected.item(), abs=1e-5)
+
+
+class Generates(TrainingOperator):
+    def predict_batch(self, batch):
+        (ids,) = nested.leaves(batch)
+        return self.model.generate(ids, max_new_tokens=3, min_new_tokens=3, pad_token_id=0)
+
+
+@pytest.mark.long
+def test_a_language_model_generates_while_a_rank_has_no_rows(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.GPT2Config(n_embd=8, n_layer=1, n_head=1)
+    keywords = {"optimizer": None, "loss": None, "training_operator_cls": Generates}
+    ids = np.array([[1, 2, 3]])
+    with sharded(
+        "full", tmp_path, model=lambda _: transformers.GPT2LMHeadModel(config), **keywords
+    ) as estimator:
+        (result,) = estimator.predict({"x": ids}).collect()
+    expected = estimator.get_model().generate(torch.tensor(ids), max_new_tokens=3, pad_token_id=0)
+    assert np.array_equal(result["prediction"], expected)
 
 
 class CallsLayer(TrainingOperator):
