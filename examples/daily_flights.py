@@ -7,7 +7,8 @@ from orca.events import Events, Forecaster
 
 spark = orca.OrcaContext.get_spark_session()
 flights = spark.read.parquet(str(Path(__file__).resolve().parents[1] / "data/flights.parquet"))
-daily = flights.groupBy("origin", flights.departure.cast("date").alias("day")).count()
+day = "date(convert_timezone('America/New_York', departure)) day"
+daily = flights.selectExpr("origin", day).groupBy("origin", "day").count()
 events = Events(daily, entity="origin", time="day")
 
 with Forecaster("count", horizon=14, seed=0) as forecaster:

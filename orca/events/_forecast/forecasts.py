@@ -103,7 +103,7 @@ class Forecasts:
             events = events[events >= 0]
             drawings.append(
                 Drawing(
-                    chunk.name_of(owners[place]),
+                    ", ".join(str(each[owners[place]].as_py()) for each in chunk.ids),
                     self.reader.as_times(chunk.ticks[events]),
                     series.values[events],
                     times[place * horizon : (place + 1) * horizon],
