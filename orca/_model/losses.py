@@ -52,6 +52,10 @@ class LossTerm(NamedTuple):
             return LossTerm(self.value, self.denominator.item())
         return self
 
+    def detached(self) -> "LossTerm":
+        """Return the term without its autograd graph."""
+        return LossTerm(self.value.detach(), self.denominator)
+
 
 class Loss(NamedTuple):
     """The loss of one batch."""
@@ -61,6 +65,12 @@ class Loss(NamedTuple):
     terms: tuple[LossTerm, ...]
     # Values that are only reported, such as the loss of each head.
     parts: dict[str, LossTerm]
+
+    def detached(self) -> "Loss":
+        """Return the loss without its autograd graph."""
+        terms = tuple(each.detached() for each in self.terms)
+        parts = {name: each.detached() for name, each in self.parts.items()}
+        return Loss(self.value.detach(), terms, parts)
 
 
 class LossKind:

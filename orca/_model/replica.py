@@ -439,6 +439,8 @@ class Replica:
 
     def _inspect_scores(self, output: Any, target: Any) -> None:
         """Check a classifier's scores on its first batch, and detect if they are probabilities."""
+        if torch.compiler.is_compiling():  # The step is compiled only after its first batch.
+            return
         if not self._has_checked_scores:
             task = self.recipe.task
             if task is not None and task.classifies and not self.overrides.output:
@@ -451,6 +453,8 @@ class Replica:
 
     def _awaits_scores(self) -> bool:
         """Whether this is a classifier's first training batch."""
+        if torch.compiler.is_compiling():
+            return False
         return self._probabilities is None and self.recipe.classifies and torch.is_grad_enabled()
 
     @property

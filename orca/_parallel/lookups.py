@@ -60,6 +60,7 @@ class Lookups:
         """Sum the gradients of the tables in which few rows were used, and return their ids."""
         group = self._collective
         found = [self._rows.get(id(each)) for each in self._tables]
+        self._rows = {}
         own = [torch.cat(each) if each else None for each in found]
         counts = [0.0] * (len(own) * group.size)
         for place, rows in enumerate(own):

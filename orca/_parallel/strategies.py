@@ -39,6 +39,8 @@ class Strategy:
     splits_model = False
     # Whether the loss depends on the parameters themselves, and not on gathered copies.
     trains_parameters_themselves = True
+    # Whether ``sum_gradients`` does all that ``backward`` does beside the backward pass.
+    sums_after_backward = True
 
     def __init__(self, collective: Collective) -> None:
         self._collective = collective
@@ -76,6 +78,9 @@ class Strategy:
         """Run the last backward pass before an update, and sum the gradients over all ranks."""
         loss.backward()
 
+    def sum_gradients(self, optimizers: list[Optimizer]) -> None:
+        """Sum the gradients of a backward pass that has run already."""
+
     def before_custom_update(self, optimizer: Optimizer) -> None:
         """Finish summing the gradients, for a user's step that ran its own backward pass."""
 
@@ -104,6 +109,8 @@ class SummingStrategy(Strategy):
 
     Subclasses sum the model's gradients. This class sums those of any other optimized parameters.
     """
+
+    sums_after_backward = False
 
     def __init__(self, collective: Collective) -> None:
         super().__init__(collective)
@@ -165,6 +172,8 @@ class SharedMemory(SummingStrategy):
     results are bit for bit the same as DDP's.
     """
 
+    sums_after_backward = True
+
     @staticmethod
     def suits(model: nn.Module, collective: Collective) -> bool:
         """Whether this strategy can train ``model``. All ranks must call this together."""
@@ -188,6 +197,10 @@ class SharedMemory(SummingStrategy):
         """Run the backward pass, and then sum the gradients."""
         self._sum.look(loss)
         loss.backward()
+        self.sum_gradients(optimizers)
+
+    def sum_gradients(self, optimizers: list[Optimizer]) -> None:
+        """Sum the gradients of a backward pass that has run already."""
         self._sum.run(self._weight)
         self._finish_backward(optimizers)
 

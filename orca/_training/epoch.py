@@ -32,13 +32,19 @@ class Epoch(BasePass[FeedBatch]):
     loss_key = "train_loss"
 
     def __init__(
-        self, replica: TrainingReplica, feed: Feed, hooks: Hooks, plan: FitPlan, checks: Checks
+        self,
+        replica: TrainingReplica,
+        feed: Feed,
+        hooks: Hooks,
+        plan: FitPlan,
+        checks: Checks,
+        step: Step,
     ) -> None:
         super().__init__(replica, feed, hooks, plan, "train")
         self.has_hooks = bool(self._before_batch or self._after_batch)
         self.item = FeedBatch(None, None, 0, 0, False)
         self._checks = checks
-        self._step = Step(replica, checks, plan.profile)
+        self._step = step
         self._accumulation = Accumulation(replica.settings.accumulate_steps)
         self._share = RankShare(self.losses.context, self.item, replica.collective)
         self._ran_default_step = False

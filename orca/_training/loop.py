@@ -31,6 +31,7 @@ from orca._training.passes import BatchIterator
 from orca._training.protocol import Emit, FitPlan, Progress, Stats
 from orca._training.replica import TrainingReplica
 from orca._training.snapshots import Snapshots
+from orca._training.step import Step
 from orca._training.validation import Validation
 from orca.learn._metric_base import are_particular
 from orca.learn.pytorch._meters import BATCH_COUNT, discarding
@@ -196,6 +197,7 @@ class Loop:
         self._snapshots.begin(self._resumed)
         self._plan_schedule()
         self._checks = Checks(replica, optimizers)
+        self._step = _kind_of_step(replica)(replica, self._checks, self._plan.profile)
         if self._resumed is not None:
             self._set_stopped(self._resumed["resume"]["stopped"])
         if self._plan.stopped:
@@ -250,7 +252,7 @@ class Loop:
             self._snapshots.before_hooks("epoch", resumed)
             self._hooks.fire("before_train_epoch")
             replica.untracked_state.note()
-        epoch = Epoch(replica, self._feed, self._hooks, self._plan, self._checks)
+        epoch = Epoch(replica, self._feed, self._hooks, self._plan, self._checks, self._step)
         if resumed is not None:
             self._snapshots.resume(resumed, epoch)
         self._checks.begin_epoch()
@@ -387,6 +389,14 @@ class Loop:
             mean = float(loss / denominator) if denominator else None
             self._emit(Progress(replica.epoch + 1, epoch.counts.all_rows, self._feed.rows, mean))
         return bool(is_due)
+
+
+def _kind_of_step(replica: TrainingReplica) -> type[Step]:
+    if not replica.settings.compile:
+        return Step
+    from orca._training.compiled_step import CompiledStep  # It imports torch's compiler.
+
+    return CompiledStep if CompiledStep.suits(replica) else Step
 
 
 def add_profile(

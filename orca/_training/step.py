@@ -48,10 +48,7 @@ class Step:
         # The ranks sum their gradients only in the last backward pass before an update.
         exchange = _EXCHANGING if accumulation.is_last else replica.strategy.accumulating()
         with exchange:
-            with self._timed("fwd"):
-                result, weighted_loss = self._forward(batch, info, share)
-            with self._timed("grad"):
-                self._backward(result.loss, weighted_loss, share, accumulation)
+            result = self._compute_gradients(batch, info, share, accumulation)
 
         if accumulation.is_last:
             with self._timed("apply"):
@@ -59,6 +56,15 @@ class Step:
                     self._line_search(batch, info, share, result.loss)
                 else:
                     self._update(accumulation)
+        return result
+
+    def _compute_gradients(
+        self, batch: Any, info: dict[str, Any], share: RankShare, accumulation: Accumulation
+    ) -> StepResult:
+        with self._timed("fwd"):
+            result, weighted_loss = self._forward(batch, info, share)
+        with self._timed("grad"):
+            self._backward(result.loss, weighted_loss, share, accumulation)
         return result
 
     def forward_and_loss(self, batch: Any, context: BatchContext) -> tuple[Any, Any, Loss | None]:

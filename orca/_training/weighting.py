@@ -41,6 +41,7 @@ class RankShare(BatchLosses):
         super().__init__(context)
         self.rows = item.rows
         self.all_rows = item.total
+        self.is_last_batch = item.last
         self._collective = collective
         # The denominator of each term over all ranks, and what the last term was multiplied by.
         self.totals: list[LossDenominator] = []
@@ -75,6 +76,14 @@ class RankShare(BatchLosses):
                 factor = self._factor_for(term.denominator)
                 if not _is_one(factor):
                     term.value.register_hook(lambda gradient, factor=factor: gradient * factor)
+
+    def weigh_gradients(self, loss: Loss, parameters: list[torch.Tensor]) -> None:
+        """Weight the gradients of a loss of at most one term, after its backward pass."""
+        for term in self.note(loss):
+            factor = self._factor_for(term.denominator)
+            for parameter in parameters:
+                if parameter.grad is not None and not _is_one(factor):
+                    parameter.grad.mul_(factor)
 
     def _factor_for(self, denominator: LossDenominator) -> float | torch.Tensor:
         share: float | torch.Tensor = 1.0

@@ -1,0 +1,85 @@
+"""The default step with forward, loss and backward in one compiled graph, for ``compile=True``."""
+
+from typing import Any
+
+import torch
+from torch import _dynamo
+from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
+
+from orca._model.losses import BatchContext, Loss
+from orca._parallel.strategies import parameters_of
+from orca._runtime.log import logger
+from orca._runtime.tensors import has_tensor_hooks
+from orca._training.checks import Checks, takes_closure
+from orca._training.replica import TrainingReplica
+from orca._training.step import Step, StepResult
+from orca._training.weighting import Accumulation, RankShare
+
+
+class CompiledStep(Step):
+    """Spares a small model the autograd engine, which costs more than compiling its layers gains.
+
+    The sum over the ranks follows the graph, and the update is the optimizer's own kernel. Where
+    one graph will not do, this is the usual step around a compiled model.
+    """
+
+    def __init__(self, replica: TrainingReplica, checks: Checks, profile: bool) -> None:
+        super().__init__(replica, checks, profile)
+        # After a break in the graph, a traced backward pass would miss the earlier parameters.
+        compiled = torch.compile(self._forward_and_backward, fullgraph=True)
+        self._graph = _dynamo.config.patch(trace_autograd_ops=True)(compiled)
+        self._has_one_graph = True
+
+    @staticmethod
+    def suits(replica: TrainingReplica) -> bool:
+        """Whether nothing must happen between the loss and the end of the backward pass."""
+        if not hasattr(_dynamo.config, "trace_autograd_ops") or replica.on_gpu:
+            return False
+        if replica.overrides.anything or replica.framework or replica.scaler:
+            return False
+        if replica.settings.accumulate_steps > 1 or any(map(takes_closure, replica.optimizers)):
+            return False
+        return replica.strategy.sums_after_backward
+
+    def _compute_gradients(
+        self, batch: Any, info: dict[str, Any], share: RankShare, accumulation: Accumulation
+    ) -> StepResult:
+        usual = super()._compute_gradients
+        # The checks read the first batch's autograd graph, and the last batch has another size.
+        # Generating code for either would take longer than it saves.
+        if info["batch_idx"] == 0 or share.is_last_batch:
+            with torch.compiler.set_stance(force_backend="eager"):
+                return usual(batch, info, share, accumulation)
+        if not self._has_one_graph or self._replica.objective.heads:
+            return usual(batch, info, share, accumulation)
+        parameters = [
+            each for optimizer in self._replica.optimizers for each in parameters_of(optimizer)
+        ]
+        if any(map(has_tensor_hooks, parameters)):  # A traced backward pass would skip them.
+            return usual(batch, info, share, accumulation)
+
+        with self._timed("grad"):
+            result = self._run_graph(batch, share, parameters)
+        return result or usual(batch, info, share, accumulation)
+
+    def _run_graph(
+        self, batch: Any, share: RankShare, parameters: list[torch.Tensor]
+    ) -> StepResult | None:
+        """Compute and sum the gradients, or return None if torch cannot make one graph."""
+        try:
+            output, target, loss = self._graph(batch, share.context)
+        except (TorchDynamoException, FailOnRecompileLimitHit) as error:  # Nothing has run yet.
+            logger.debug("Only the model is compiled, as the step is not one graph: %s", error)
+            self._has_one_graph = False
+            return None
+        share.weigh_gradients(loss, parameters)
+        self._replica.strategy.sum_gradients(self._replica.optimizers)
+        return StepResult(output, target, loss.value)
+
+    def _forward_and_backward(self, batch: Any, context: BatchContext) -> tuple[Any, Any, Loss]:
+        output, target, loss = self.forward_and_loss(batch, context)
+        assert loss is not None
+        loss.value.backward()
+        if isinstance(output, torch.Tensor):  # No result of the graph may need a gradient.
+            output = output.detach()
+        return output, target, loss.detached()
