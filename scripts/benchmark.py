@@ -24,6 +24,9 @@ GROUPS = {
         ("tabular", each)
         for each in ("orca", "orca-local", "stock", "tuned", "limit", "ray", "orca-4")
     ],
+    "compiled": [("tabular", "orca"), ("tabular", "orca-compiled")],
+    "tenfold": [("tenfold", "orca"), ("tenfold", "stock")],
+    "ensemble": [("columns", "ensemble_step"), ("raw", "ensemble_step")],
     "recommender": [("recommender", each) for each in ("orca", "stock", "limit")],
     "images": [("images", each) for each in ("orca", "orca-local", "stock", "tuned", "orca-bf16")],
     "large": [("large", each) for each in ("orca", "orca-local", "tuned")],
@@ -50,6 +53,7 @@ def run_here(workload, contender):
         cluster,
         delta,
         encoder,
+        ensemble,
         folds,
         peers,
         recipes,
@@ -66,7 +70,7 @@ def run_here(workload, contender):
     elif contender.startswith("orca"):
         measure = subject.train
     else:
-        homes = subject, encoder, serving, cluster, search, recipes, steps, folds, delta
+        homes = subject, encoder, serving, cluster, search, recipes, steps, folds, delta, ensemble
         measure = next(getattr(home, contender) for home in homes if hasattr(home, contender))
     print("RESULT", json.dumps(measure(workload, contender)), flush=True)
 
@@ -102,6 +106,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("groups", nargs="*", help=f"some of {', '.join(GROUPS)}; all by default")
     parser.add_argument("--runs", type=int, default=3, help="fresh processes for each contender")
+    parser.add_argument("--only", nargs="+", help="of the groups' contenders, run only these")
     parser.add_argument("--scale", type=float, default=1, help="a fraction of the rows, to try it")
     parser.add_argument("--data", help="a folder in which to keep the generated files")
     parser.add_argument("--chart", help="write a chart of the epoch times to this file")
@@ -111,8 +116,10 @@ def main():
         return run_here(*arguments.one)
     if unknown := set(arguments.groups) - set(GROUPS):
         parser.error(f"there is no group {unknown.pop()}")
-    runs = [each for group in arguments.groups or GROUPS for each in GROUPS[group]]
+    runs = dict.fromkeys(each for group in arguments.groups or GROUPS for each in GROUPS[group])
     runs = [each for each in runs if each[1] != "orca-bf16" or has_bf16()]
+    if arguments.only:
+        runs = [each for each in runs if each[1] in arguments.only]
     if "gpu" not in arguments.groups and not shutil.which("nvidia-smi"):
         runs = [each for each in runs if each[1] != "gpu"]
     results = defaultdict(list)

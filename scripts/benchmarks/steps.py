@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from benchmarks.peers import sliced
-from benchmarks.subject import Clock, estimator, fit, medians, spark_session, timed
+from benchmarks.subject import Clock, estimator, medians, spark_session, timed
 from benchmarks.workloads import EPOCHS, SEED, WORKERS, WORKLOADS, tabular_rows
 from orca.learn.pytorch import Estimator
 from orca.learn.pytorch.callbacks import Callback
@@ -63,9 +63,11 @@ def partitions(name, contender):
         estimator(workload),
     )
 
+    columns = {"feature_cols": workload.features, "label_cols": "y"}
+
     def measure(count):
         (df := rows.repartition(count).cache()).count()
-        return lambda: timed(lambda: fit(est, workload, df))
+        return lambda: timed(lambda: est.evaluate(df, workload.batch_size, **columns))
 
     return medians(**{"4_s": measure(4), "100_s": measure(100)})
 

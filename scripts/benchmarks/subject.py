@@ -71,7 +71,11 @@ def train(name, contender):
     workers = 4 if contender == "orca-4" else WORKERS
     df = spark_session(workers).read.parquet(str(workload.folder()))
     start = time.time()
-    options = {"orca-bf16": {"precision": "bf16"}, "orca-local": {"backend": "local"}}
+    options = {
+        "orca-bf16": {"precision": "bf16"},
+        "orca-compiled": {"compile": True},
+        "orca-local": {"backend": "local"},
+    }
     est = estimator(workload, workers, **options.get(contender, {}))
     history = fit(est, workload, df, epochs=EPOCHS, callbacks=[Clock()])
     result = summary([each["end"] for each in history], history[-1]["train_loss"], start)

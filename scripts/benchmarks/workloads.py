@@ -125,6 +125,7 @@ WORKLOADS = {
     each.name: each
     for each in (
         Workload("tabular", array_table, 1_000_000, ["x"], mlp, 256),
+        Workload("tenfold", array_table, 10_000_000, ["x"], mlp, 256),
         Workload("columns", scalar_table, 1_000_000, SCALARS, mlp, 256),
         Workload("recommender", rating_table, 500_000, ["user", "item"], Recommender, 1024),
         Workload("images", image_table, 8192, ["x"], cnn, 64, 1e-4),
