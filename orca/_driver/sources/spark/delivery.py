@@ -178,7 +178,7 @@ def _merged(frame: DataFrame) -> DataFrame | None:
     """Merge many tiny partitions into a few, or return None if that does not apply.
 
     Each Python task has a high fixed cost. An added last column records each row's original
-    partition and position. A shuffle, unlike ``coalesce``, keeps the earlier stages' parallelism.
+    partition.
     """
     if (found := patches.partitions_and_bytes(frame)) is None:
         return None
@@ -186,9 +186,7 @@ def _merged(frame: DataFrame) -> DataFrame | None:
     slots = frame.sparkSession.sparkContext.defaultParallelism
     if count <= _TASKS_A_SLOT * slots or size > count * _TINY_BYTES:
         return None
-    placed = frame.withColumn("place", functions.monotonically_increasing_id())
-    partition = functions.shiftright("place", tasks.ROW_BITS)
-    return placed.repartition(slots, partition).sortWithinPartitions("place")
+    return frame.withColumn("partition", functions.spark_partition_id()).coalesce(slots)
 
 
 class FrameSource(SparkSource):

@@ -33,8 +33,6 @@ if TYPE_CHECKING:
 
 Batches = Iterable[pa.RecordBatch]
 RECEIPT = "partition long, attempt long, rows long"
-# monotonically_increasing_id() puts the partition's number above this many bits.
-ROW_BITS = 33
 _MODELS_KEPT = 2
 # The models that this Python worker has loaded, by their keys.
 _models: collections.OrderedDict[str, "Replica"] = collections.OrderedDict()
@@ -79,11 +77,12 @@ def feed_merged(route: Route, convert: Callable[[Batches], Batches], rows: Batch
 
 def _by_partition(rows: Batches) -> Iterator[tuple[int, pa.RecordBatch]]:
     for batch in rows:
-        *own, places = batch.columns
-        numbers, starts = np.unique(places.to_numpy() >> ROW_BITS, return_index=True)
+        *own, last = batch.columns
+        partitions = last.to_numpy()
+        starts = np.flatnonzero(np.diff(partitions, prepend=-1))
         whole = pa.RecordBatch.from_arrays(own, batch.schema.names[:-1])
-        for number, start, end in zip(numbers, starts, [*starts[1:], len(batch)], strict=False):
-            yield int(number), whole[start:end]
+        for start, end in itertools.pairwise([*starts, len(batch)]):
+            yield int(partitions[start]), whole[start:end]
 
 
 def feed_one(route: Route, convert: Callable[[Batches], Batches], rows: Batches) -> Batches:
