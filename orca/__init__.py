@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from orca._report.report import Report
     from orca.context import OrcaContext, init_orca_context, stop_orca_context
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "OrcaContext",
     "Report",

@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
 # Builds the sdist and the wheel, installs the wheel and then this repository's git URL into a
-# clean environment outside the checkout, and runs the quickstart from each. Then it tries each
-# extra: its absence must be named, and by itself it must be enough.
+# clean environment outside the checkout, and runs the quickstart from each. It serves a forecast
+# from an environment with the export's requirements alone. Then it tries each extra: its absence
+# must be named, and by itself it must be enough.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source scripts/environment.sh
@@ -27,6 +28,14 @@ done
 
 wheel=$(echo dist/*.whl)
 clean/bin/pip install -qq --no-deps "$wheel"
+clean/bin/python examples/daily_flights.py >job.log 2>&1 || fail "$(cat job.log)"
+python -m venv serving
+serving/bin/pip install -qq --requirement daily-flights/requirements.txt
+serving/bin/pip install -qq --no-deps "$wheel"
+serving/bin/python -c 'import orca
+days = [{"origin": "JFK", "day": f"2014-01-{day:02}", "count": 55} for day in range(1, 29)]
+assert orca.load_model("daily-flights").forecast(days)["prediction"].between(45, 65).all()'
+
 clean/bin/pip freeze >bare
 for extra in automl connect delta lightning mlflow onnx plot s3 tensorboard text zookeeper; do
     ! clean/bin/python "$root/scripts/use_extra.py" $extra 2>job.log &&
@@ -36,4 +45,4 @@ for extra in automl connect delta lightning mlflow onnx plot s3 tensorboard text
     clean/bin/python "$root/scripts/use_extra.py" $extra 2>job.log || fail "$extra: $(cat job.log)"
     clean/bin/pip freeze | grep -vxFf bare | xargs clean/bin/pip uninstall -qq --yes
 done
-echo "The wheel, the git URL and each extra work."
+echo "The wheel, the git URL, serving and each extra work."

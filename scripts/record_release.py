@@ -20,7 +20,7 @@ from orca.learn.pytorch.callbacks import Callback
 
 sys.path.append(str(Path(__file__).resolve().parent.parent))  # Last, so that PYTHONPATH wins.
 
-from tests.released import parts, products, recordings, runs, stored, surface
+from tests.released import models, parts, products, recordings, runs, stored, surface
 
 
 def require_same_orca_on_workers():
@@ -145,6 +145,18 @@ def record_products(path):
     path.write_text(json.dumps(outcomes) + "\n")
 
 
+def record_models(path):
+    folder = recordings.formats_of(orca.__version__)
+    answers = {}
+    for name, each in models.MODELS.items():
+        with each.make(f"run-{name}") as model:
+            each.fit(model)
+            answers[name] = each.answer(model)
+            model.export(folder / f"export-{name}")
+            models.estimator_of(model).save(folder / f"{name}.ckpt")
+    path.write_text(json.dumps(answers) + "\n")
+
+
 def main():
     print(f"Recording orca {orca.__version__} from {Path(orca.__file__).resolve().parent}")
     folder = recordings.HERE / orca.__version__
@@ -154,6 +166,7 @@ def main():
         folder / "surface.json": record_surface,
         folder / "outcomes.pt": record_stored_files,
         folder / "products.json": record_products,
+        folder / "models.json": record_models,
     }
     torch.set_num_threads(1)
     # Ray's workers import from the working directory, which may hold another orca.

@@ -2,7 +2,8 @@
 
     python scripts/refresh_manual.py docs/tutorial.md
 
-With the tutorial it also writes the notebook, as a Jupyter kernel ran it.
+A page's variable ``figure`` is saved beside it. With the tutorial it also writes the notebook, as a
+Jupyter kernel ran it.
 """
 
 import contextlib
@@ -21,7 +22,10 @@ from tests import manual
 
 def refresh(page):
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        outputs = iter(manual.run(page))
+        printed, variables = manual.run(page)
+    outputs = iter(printed)
+    if "figure" in variables:
+        variables["figure"].savefig(page.with_suffix(".png"), dpi=80)
 
     def block(found):
         printed = "\n".join(line.rstrip() for line in next(outputs).rstrip().splitlines())

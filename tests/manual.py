@@ -21,12 +21,12 @@ def blocks(page):
 
 
 def run(page):
-    """Run a page as one program in the working folder, and return what each block printed."""
+    """Run a page as one program, here. Return what each block printed, and its variables."""
     Path("data").symlink_to(ROOT / "data")
     Path("page.py").write_text('print(end="\\f")\n'.join(code for code, _ in blocks(page)))
     with contextlib.redirect_stdout(io.StringIO()) as printed:
-        runpy.run_path("page.py", run_name="__main__")
-    return printed.getvalue().split("\f")
+        variables = runpy.run_path("page.py", run_name="__main__")
+    return printed.getvalue().split("\f"), variables
 
 
 def assert_alike(printed, shown):

@@ -83,7 +83,8 @@ def test_the_code_of_a_page_prints_what_the_page_shows(as_a_user, page):
     pytest.importorskip(NEEDS.get(page.name, "orca"))
     shown = [output for _, output in manual.blocks(page)]
     assert any(shown)
-    for printed, expected in zip(manual.run(page), shown, strict=True):
+    outputs, _ = manual.run(page)
+    for printed, expected in zip(outputs, shown, strict=True):
         manual.assert_alike(printed, expected)
 
 

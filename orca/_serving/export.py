@@ -14,7 +14,7 @@ from orca._model.replica import Replica
 from orca._runtime import files, randomness
 from orca._runtime.log import warnings_to
 from orca._runtime.redaction import HiddenSecretError
-from orca._serving import folder, onnx_file
+from orca._serving import folder, onnx_file, requirements
 from orca._serving.exported_model import ExportedModel
 from orca._serving.predictor import Predictor
 from orca._serving.requests import ServingRequest
@@ -151,6 +151,7 @@ def to_folder(
     exported = ExportedModel.of(untried, model.settings, selection.features, kind, training)
     _check_stored(exported, test_run)
     folder.write(location, exported)
+    requirements.write(location, exported.packages)
 
 
 def _rows_are_to_blame(test_run: _TestRun, model: SnapshotModel) -> bool:

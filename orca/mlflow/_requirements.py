@@ -7,25 +7,19 @@ import mlflow
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
-# What predicting imports. orca's own code goes along as files.
-_NEEDED = ("torch", "numpy", "pandas", "pyarrow", "cloudpickle", "fsspec")
+from orca._serving.requirements import pins
 
 
 def requirements(packages: Iterable[str], extra: Iterable[str]) -> list[str]:
-    """Pin what is installed here, which is known to work together, and add the user's own lines.
+    """Pin what is installed here, and add the user's own lines. orca's code goes along as files.
 
     Args:
         packages: The top-level modules that the model imports.
         extra: Lines of a requirements file. One for the same package takes the place of the pin.
     """
-    distributions = importlib.metadata.packages_distributions()
-    names = list(_NEEDED)
-    for package in packages:
-        if package != "mlflow":
-            names += distributions.get(package, ())
-    pins = {canonicalize_name(name): _pinned(name) for name in names}
+    pinned = pins(each for each in packages if each != "mlflow")
     own = {_name_in(line): line for line in extra}
-    lines = [line for name, line in pins.items() if name not in own]
+    lines = [line for name, line in pinned.items() if canonicalize_name(name) not in own]
     if not own.keys() & {"mlflow", "mlflow-skinny"}:
         lines = [*_server(), *lines]
     return [*lines, *own.values()]
@@ -41,11 +35,6 @@ def _server() -> list[str]:
     if "uvicorn" not in map(_name_in, importlib.metadata.requires("mlflow-skinny") or ()):
         lines += ["flask<4", "gunicorn"]  # The scoring server of MLflow before 2.21.
     return lines
-
-
-def _pinned(name: str) -> str:
-    """Pin a package to its installed version, without a suffix like +cpu that pip cannot find."""
-    return f"{name}=={importlib.metadata.version(name).partition('+')[0]}"
 
 
 def _name_in(line: str) -> str:

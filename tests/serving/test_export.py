@@ -17,6 +17,7 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 import torch
+import yaml
 from torch import nn
 
 import orca
@@ -156,12 +157,28 @@ def test_a_model_of_arrays_and_one_that_was_never_fitted(tmp_path):
         wanted = est.get_model()(torch.tensor(row["x"])).item()
         assert model.predict(row) == {"prediction": pytest.approx(wanted, abs=1e-6)}
         est.fit(data)
-    assert len(os.listdir(tmp_path)) == 3
+    assert len(os.listdir(tmp_path)) == 4
+
+
+def test_an_export_pins_its_packages_and_spares_the_users_own_requirements(tmp_path):
+    est = estimator(preprocess=lambda columns: yaml.safe_load("1") * torch.tensor(columns["x"]))
+    est.fit(pd.DataFrame({"x": [[1.0] * 4] * 2, "y": 1.0}), feature_cols="x", label_cols="y")
+    file = est.export(tmp_path) / "requirements.txt"
+    _, *lines = file.read_text().splitlines()
+    needed = ["torch", "numpy", "pandas", "pyarrow", "cloudpickle", "fsspec", "PyYAML"]
+    assert [line.partition("==")[0] for line in lines] == needed
+    assert f"PyYAML=={yaml.__version__}" in lines
+
+    file.write_text("flask\n")
+    with pytest.warns(UserWarning, match="orca-requirements.txt"):
+        est.export(tmp_path)
+    assert file.read_text() == "flask\n"
+    assert (tmp_path / "orca-requirements.txt").read_text().splitlines()[1:] == lines
 
 
 def test_a_torn_folder_is_a_checkpoint_error(tmp_path):
     whole = models.dict_outputs()[0].export(tmp_path / "whole")
-    for name in os.listdir(whole):
+    for name in set(os.listdir(whole)) - {"requirements.txt"}:
         for harm in os.remove, lambda path: os.truncate(path, os.path.getsize(path) // 2):
             torn = shutil.copytree(whole, tmp_path / "torn", dirs_exist_ok=True)
             harm(torn / name)

@@ -1,0 +1,36 @@
+"""The ensembles, models of events and sharded models of a release give what they gave then."""
+
+import json
+
+import pytest
+
+import orca
+from tests.released.models import MODELS, estimator_of
+from tests.released.recordings import HERE, assert_matches, formats_of
+
+TOLERANCE = 1e-4
+
+
+@pytest.fixture(params=sorted(each.parent.name for each in HERE.glob("*/models.json")))
+def release(request):
+    return request.param
+
+
+def recorded(release, name):
+    return json.loads((HERE / release / "models.json").read_text())[name]
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_an_export_answers_the_same(release, name):
+    model = orca.load_model(formats_of(release) / f"export-{name}")
+    assert_matches(MODELS[name].answer(model), recorded(release, name), TOLERANCE)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_checkpoint_answers_the_same_and_trains_on(release, name, tmp_path):
+    with MODELS[name].make(tmp_path) as model:
+        estimator = estimator_of(model)
+        estimator.load(formats_of(release) / f"{name}.ckpt")
+        if name != "forecaster":  # Only a fit tells it the frequency.
+            assert_matches(MODELS[name].answer(model), recorded(release, name), TOLERANCE)
+        assert MODELS[name].fit(model)[0]["epoch"] == 3 + (name == "ensemble")
