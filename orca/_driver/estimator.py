@@ -256,6 +256,10 @@ class Estimator:
         It has the model's module, config, columns, encoder, task, classes, ``preprocess`` and
         hold-out split, and predicts as the model does. The model itself does not change.
 
+        It also has the calibration, the threshold and a loss of ``torch.nn``. Pass ``metrics`` and
+        the secrets in ``config`` again. An export of orca 0.2 has no label columns, split or loss,
+        so pass ``label_cols`` to ``fit``, and ``loss`` unless it was the task's default.
+
         Args:
             model: A ``TrainedModel``, or whatever ``orca.load_model`` takes.
             **keywords: The arguments of ``from_torch``, except ``task`` and ``encoder``. A
@@ -509,6 +513,12 @@ class PyTorchRayEstimator(Estimator):
 
         Each fold trains a new model, with a new encoder, on all rows before its cut, and scores
         the rows of the ``span`` after it. This estimator does not change.
+
+        A module that was passed as an instance starts each fold from the weights that it had then.
+        A ``span`` of whole days follows the clock changes of the column's zone. For monthly rows,
+        leave it out. Callbacks that write files or logs are refused. The baseline is NaN with
+        several heads, ``preprocess_labels``, a Lightning module, a custom validation step, or a
+        custom loss without a ``task``.
 
         Args:
             data: Any data with columns that ``fit`` accepts. It is sent to the workers once.
@@ -883,6 +893,9 @@ class PyTorchRayEstimator(Estimator):
         """Write the model with everything that prediction needs, including its code.
 
         See ``orca.load_model`` for an example.
+
+        ONNX weights of more than 1.5 GiB go into a second file, ``<path>.<id>.data``, which must
+        stay beside the first under that name.
 
         Args:
             path: A path or an fsspec URL: a folder for ``orca.load_model``, or the ONNX file.

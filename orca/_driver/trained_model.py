@@ -32,6 +32,9 @@ def load_model(path: files.Location) -> "TrainedModel":
 
     Loading runs the code that is stored in the folder, so load only folders that you trust.
 
+    MLflow's URIs are resolved with its current tracking and registry URIs, and no download is kept.
+    ``models:/churn/latest``, and a logged model's id as in ``models:/m-...``, work too.
+
     Args:
         path: The export's folder, as a path or an fsspec URL. Or one of MLflow's URIs, such as
             ``models:/churn/3``, ``models:/churn@champion`` or ``runs:/<run id>/model``.
@@ -68,6 +71,29 @@ class TrainedModel:
     """An exported model, which predicts raw rows on the CPU without Spark or Ray.
 
     Get one from ``orca.load_model``.
+
+    No creator and no operator's ``setup`` runs at loading, but ``initialization_hook`` does. The
+    model is not compiled. Of a custom operator, the export keeps what ``predict_batch`` uses. What
+    training changes of that must be in the operator's ``state_dict``, and ``fit`` warns if it is
+    not.
+
+    Your own code is stored with the values that it uses, such as a tokenizer. A table, a torch
+    Dataset or an array of over 1,024 values in the config is stored as None, unless the model's
+    code names its key outside ``__init__``. ``export`` warns of each table that it does store.
+
+    The config's secrets are stored as ``(hidden)``, while training gets the real values. These
+    count as secrets:
+
+    - Text under a name that says so, at any depth, such as ``db_password``, ``hf_token``,
+      ``apiKey`` or anything under ``credentials``.
+    - The credential inside other text, such as a URL's password, ``password=...``, ``?sig=...``,
+      ``Bearer ...`` or a PEM private key.
+    - A copy of one of those, as in ``self.config`` or Lightning's ``hparams``. A short plain word
+      such as ``admin`` is not looked for in copies.
+
+    Names such as ``pad_token``, ``max_tokens`` and ``password_col`` are not secrets. Under a name
+    such as ``sort_key``, only a value that looks random is one. If ``export`` takes a harmless
+    value for a secret, rename its key.
 
     Examples:
         >>> import pandas as pd
@@ -141,6 +167,10 @@ class TrainedModel:
 
         The outputs are ``prediction`` and, for a classification, ``probability`` and
         ``predicted_label``.
+
+        Keys may come in any order, and extra ones are ignored. Times and decimals may be text, and
+        an integer may be a whole float. A model that was trained on ``{"x": ...}`` shards or by a
+        data creator takes the key ``"x"``, or ``"x[0]"`` and ``"x[1]"`` for several inputs.
 
         Args:
             rows: One row as a dict, or many as a list of dicts, a pandas frame or an Arrow table.

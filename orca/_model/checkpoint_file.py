@@ -1,4 +1,34 @@
-"""Writes and reads checkpoint files. Reading runs no code from the file."""
+"""Writes and reads checkpoint files. Reading runs no code from the file.
+
+A checkpoint is a ``torch.save`` dict that opens with ``weights_only=True``. It has these keys:
+
+- ``format_version``: 3. Files of versions 1 and 2 load and resume too, and hold out the rows that
+  they held out.
+- ``epoch``, ``global_step`` and ``seed``: the counts over all calls, and the seed.
+- ``models``, ``optimizers`` and ``schedulers``: lists of state dicts.
+- ``operator`` and ``scaler``: their state.
+- ``columns``: the column settings, which ``load`` uses where the estimator was given none.
+- ``schema``: how columns become tensors.
+- ``task`` and ``encoder``: the classes, and the encoder with a ``version`` of its own. Values are
+  Arrow IPC streams, and a ``Text``'s pretrained model is a zip file, as bytes.
+- ``split``: how rows are held out, the hashes of a sample of the rows that were trained on, and
+  under ``Latest`` their last time.
+- ``data_versions``: the Delta tables that were trained on.
+- ``run`` and ``score``: the run's id with checksums of its job, and the statistic that
+  ``ModelCheckpoint`` monitored.
+- ``built_with`` and ``pretrained``: the optimizers' settings before the first step, and which
+  weights were pretrained.
+- ``new_rows``: the state that lets the weights of new ids learn faster for a while.
+- ``creation`` and ``drift``: the creators' random numbers, and what has changed outside the state
+  dicts.
+- ``history``, ``resume`` and ``cursor``: what exact resumption needs.
+- ``earlier_history``: in files written during a ``fit`` of over 100 epochs, all but the last epochs
+  of ``history``, packed.
+- ``chronicle``: the epochs of earlier fits, and which epoch was the best.
+
+Bytes over 1 MiB are stored as a tensor. A save writes a new file and renames it. On a mount that
+cannot rename it copies in one pass, and checksums show a torn copy.
+"""
 
 import collections
 import contextlib

@@ -22,6 +22,33 @@ class Report:
 
     It shows itself in a notebook, and ``save`` writes it as one HTML page.
 
+    **Metrics**, thresholds and calibration are exact over all rows, whose probabilities the first
+    worker gathers. Rows that ``handle_invalid`` skips count nowhere. All segments share one
+    baseline. Null is the segment None, and a value that is spelled ``all`` gets quotes. A segment
+    with one class has NaN for its AUC. With more than two classes the AUC is the mean of each
+    against the rest, and with several labels a metric is the mean over them. Precision is 0 where
+    no row is flagged.
+
+    The estimator's own metrics get calibrated scores, and orca's metrics take its threshold unless
+    they have their own. Under ``PoissonNLLLoss`` on logarithms the report measures the rate, and
+    for a regression under ``BCEWithLogitsLoss`` the share.
+
+    **Calibration** bins have equal widths for a classifier, as in scikit-learn's
+    ``calibration_curve``. With more than two classes they are of the likeliest class's probability.
+    A regression's bins hold about equally many rows, and with several labels the column ``label``
+    says whose they are.
+
+    **Importance** is measured on up to 10,000 rows. With more than 20 columns, or large ones, the
+    sample shrinks, down to 100 rows. Columns that stand in for each other share their importance.
+
+    **Drift** is the Kolmogorov-Smirnov distance for numbers and times, so later times are always
+    at 1. For categories and words it is the total variation distance, with rare values pooled. If
+    the share of nulls has changed by more, it is that change. A ``Vector`` has the greatest
+    distance of its places, and the fields of a ``Sequence`` have none. It compares with the first
+    ``fit``, plus the counts that later ones added to a vocabulary. An encoder of orca 0.2 stored
+    only quartiles, which show less. The distance is NaN for ``Hashed``, ``Passthrough``,
+    ``Text(model=...)`` and shared vocabularies. Without an encoder, only ``null_share`` is known.
+
     Attributes:
         metrics: A frame with a row ``"all"``, and one for each value of the column ``by``. It has
             ``rows``, ``auc`` and ``log_loss`` (or ``rmse``, ``mae`` and ``r2``), and the

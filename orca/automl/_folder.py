@@ -1,4 +1,15 @@
-"""Reads and writes the searches in a folder. Each has a list of trials and a best checkpoint."""
+"""Reads and writes the searches in a folder. Each has a list of trials and a best checkpoint.
+
+Each search takes its own number, and writes ``search-N.json`` with these keys:
+
+- ``format_version``, the id of the ``writer``, and a ``checksum`` of the rest.
+- ``job`` and ``rows``: checksums of the search's arguments and data, which ``resume`` compares.
+- ``has_old_split``: whether rows are held out as in orca 0.2.
+- ``seed``: the search's seed.
+- ``ended_at``: the number of trials that were asked for if the search ended before that, or else 0.
+- ``trials``: each finished trial's number, state, curve, score, error and parameters.
+- ``best`` and ``best_file``: the best trial's number, and the name of its checkpoint.
+"""
 
 import hashlib
 import json

@@ -24,6 +24,10 @@ class WorkerCache:
     ``evaluate``, and stay until ``release()``, the end of a ``with`` block or
     ``stop_orca_context()``. Any estimator may use them, with any of the columns.
 
+    Workers on one host share one copy, and what exceeds ``worker_memory`` goes to a file. Lost rows
+    are computed again, with a warning if they have changed. A seed gives the same weights as
+    without the cache, except that spilled rows may be shuffled differently.
+
     Args:
         data: A Spark DataFrame or SparkXShards. Other tables are accepted, but read on each use.
         columns: The top-level columns to keep. By default all are kept.

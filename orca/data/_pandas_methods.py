@@ -59,6 +59,9 @@ class TableMethods:
     def merge(self, right: TableMethods, how: str = "inner", on: Names | None = None) -> Any:
         """Join with other pandas shards, as Spark's ``join`` does. Null keys match nothing.
 
+        Unlike BigDL's, it refuses to repeat a column name. It also refuses keys of two types if
+        converting one could change it.
+
         Args:
             right: The other XShards. Apart from the keys, their column names must differ.
             how: One of Spark's join types, such as ``"inner"``, ``"left"`` or ``"outer"``.
@@ -87,6 +90,8 @@ class TableMethods:
     def group_by(self, columns: Names = (), agg: Aggregates = "count", join: bool = False) -> Any:
         """Aggregate the rows of each group, as Spark's ``groupBy().agg()`` does.
 
+        Unlike in BigDL, ``join=True`` keeps the order of the columns, and treats null as a group.
+
         Args:
             columns: The key column, or a list of key columns. With none, all rows are one group.
             agg: The name of a Spark function, or a list of names, to apply to all other columns. A
@@ -113,6 +118,8 @@ class TableMethods:
         self, col_names: Names | None = None, ascending: bool | Sequence[bool] = True
     ) -> Any:
         """Sort the rows across all shards. As in Spark, null is the smallest value.
+
+        With Spark 3.5 the result has a shard for each shuffle partition, however small.
 
         Args:
             col_names: The column to sort by, or a list of columns. By default, all columns.
@@ -205,6 +212,8 @@ class TableMethods:
     def get_null_sum(self) -> pd.DataFrame:
         """Count the nulls of each column in all shards.
 
+        Each name appears once, whereas BigDL repeated it for each partition.
+
         Returns:
             A pandas frame with each column's name in ``col``, and its count in ``total``.
 
@@ -252,6 +261,8 @@ class TableMethods:
 
         A column of arrays contributes all its numbers. Integers next to floats become floats, so to
         keep ids as integers, pass the pandas shards to ``fit`` with ``feature_cols``.
+
+        A float32 model rounds integers above 16,777,216. BigDL kept a column of arrays as objects.
 
         Args:
             featureCols: The column or columns that form ``"x"``.

@@ -1,6 +1,10 @@
 """Saves and loads shards: a folder with one pickle for each partition, and a manifest.
 
 The manifest is written last, so a folder without one is an unfinished save.
+
+Each ``part-*.pickle`` holds a list of shards. The manifest ``_shards.json`` has ``format_version``,
+the file names as ``partitions``, each file's SHA-256 as ``checksums``, and a ``checksum`` of
+itself. Version 1, which has no checksums, still opens. A new save removes what a killed one left.
 """
 
 import contextlib

@@ -38,6 +38,15 @@ class XShards(TableMethods):
 
     ``len(shards)`` counts the rows of all shards, and ``shards[key]`` indexes each shard.
 
+    ``merge``, ``group_by``, ``sort_values`` and ``deduplicates`` give new partitions and no index,
+    name their columns with text, and count NaN as null. A result without rows has no shards, and so
+    no columns.
+
+    Values that go through Spark, in those methods or in ``to_spark_df``, come back in Spark's
+    types. Timestamps lose their nanoseconds, and zoned ones take the session's zone. Categories
+    become plain values, periods and the bins of ``pd.cut`` become text, and a column of dicts gets
+    all keys in each row.
+
     Examples:
         >>> import pandas as pd
         >>> from orca.data import XShards
@@ -284,6 +293,9 @@ class XShards(TableMethods):
         """Split shards that are tuples or lists of k items into k XShards.
 
         It caches these shards, so that all k results come from the same computation.
+
+        Call ``uncache`` on these shards to free them. If Spark has to compute them again and they
+        differ, that is an error.
 
         Returns:
             One XShards for each item, or ``[self]`` if the shards are not tuples or lists.
@@ -546,6 +558,8 @@ class XShards(TableMethods):
 
 class SparkXShards(XShards):
     """XShards that Spark holds. Like a DataFrame, they are computed when they are used.
+
+    On Spark Connect everything works except this constructor, ``rdd`` and ``SharedValue``.
 
     Args:
         rdd: An RDD. Each of its elements becomes a shard.

@@ -1,6 +1,10 @@
 """BigDL's transformers of pandas shards. Fitting sends only counts and moments to the driver.
 
 For new programs, prefer ``orca.table.TableEncoder``: it does more, and is saved with the model.
+
+They differ from BigDL's in a few ways. Its ``StringIndexer`` numbered values in no set order, gave
+null for unseen ones, and had ``gen_string_idx``, ``encode_string`` and ``category_encode``. Its
+scalers refused nulls, and gave Spark ML's vectors.
 """
 
 from __future__ import annotations

@@ -27,6 +27,13 @@ class Events:
     pandas frames. The rows need not be sorted. Events of one entity at one time are ordered by
     their other columns, from left to right and with nulls first.
 
+    Spark Connect works too. Local tables may hold their times as ISO text. Timestamps with and
+    without a zone do not mix, and a time cannot be a pandas ``Period`` or a month as text: give its
+    last moment, ``.dt.end_time``. Ids are compared exactly. No column may be called ``age``.
+
+    A pandas category of numbers becomes plain numbers, with a warning. To encode them as a
+    category, give the history the kind ``Sequence(columns={"shop": Categorical()})``.
+
     Args:
         data: A Spark DataFrame, XShards, a pandas frame, an Arrow table, a dict of arrays or a
             list of dicts.
@@ -91,6 +98,14 @@ class Events:
     ) -> Any:
         """Add to each row its entity's last events that are strictly before the row's time.
 
+        The work is a sort of the events, plus ``length`` events for each row. Spark joins a row
+        with at most ``2 * length`` events. One task sorts each entity, and spills to disk if it
+        must.
+
+        An ``age`` in days counts days of 24 hours. In pandas the new column has an Arrow dtype, and
+        each cell reads as a list of dicts. After ``to_parquet``, read it with
+        ``read_parquet(path, dtype_backend="pyarrow")``.
+
         Args:
             rows: A table with the entity's columns. It is in Spark if the events are, else local.
             as_of: The column of ``rows`` with each row's time. A date stands for its midnight.
@@ -134,6 +149,11 @@ class Events:
 
         An entity has a row at each cut-off after its first event. A cut-off is left out if its
         horizon ends after the table's last event.
+
+        For that, a date or an integer counts as a whole period. New events never move the cut-offs,
+        and floats count as written, so three steps of ``0.1`` are ``0.3``. A ``horizon`` or
+        ``active`` of whole days follows the clock changes of the column's zone, which in Spark is
+        the session's.
 
         Args:
             every: The time between cut-offs: a timedelta, text such as ``"7D"``, or a number for a

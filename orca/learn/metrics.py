@@ -2,6 +2,20 @@
 
 Pass instances as an estimator's ``metrics``. You can also call one on tensors, once per batch,
 and then read its value with ``compute``.
+
+The loss's ``ignore_index`` is left out, and a NaN among the scores makes a metric NaN. Labels may
+be indices, one-hot or soft. For rows with several labels, use ``BinaryAccuracy`` or the multilabel
+metrics of torchmetrics. A metric whose name is taken, such as ``"loss"``, gets ``_metric`` added to
+it.
+
+``AUC`` and ``AveragePrecision`` gather every score on the first worker. ``AveragePrecision`` is NaN
+without a positive row.
+
+The ranking metrics spread the groups over the workers. Tied rows count by the mean over all their
+orders, as in scikit-learn's ``ndcg_score``. With ``task="classification"``, the second of two
+classes is the relevant one. Several of one kind are told apart by their ``k``, as in
+``val_ndcg_3``. The retrieval metrics of torchmetrics get the groups as ``indexes``, on one worker,
+and treat ties and negative scores in their own way.
 """
 
 import math

@@ -1,6 +1,10 @@
 """Saves and loads a stage: Spark's usual metadata, and a pickle of the user's code and weights.
 
 Spark writes both, so a stage can be saved wherever the rest of its pipeline can.
+
+The metadata has two more keys: ``orcaFormatVersion``, and ``orcaSha256``, a checksum of the pickle
+and the plain params. The pickle is a dict of ``params`` and ``attributes``. It lies in the Parquet
+folder ``data``, cut into rows of ``start`` and ``content``.
 """
 
 import hashlib

@@ -74,6 +74,13 @@ class TorchEstimator(ml.Estimator, _Columns, HasWeightCol, HasValidationIndicato
 
     It trains on Ray workers, and releases them after each fit.
 
+    A classifier gives one score a class, or one for two classes. Scores are read as logits unless
+    the loss is one of torch's that takes probabilities. The fitted stage remembers the names that a
+    ``VectorAssembler`` gave the features, and matches a later vector's values by them.
+
+    The secrets of ``config``, such as passwords, are not saved. If a loaded stage's creators need
+    them, call ``setParams(config=...)`` again.
+
     Args:
         model: A module, or a function ``f(config)`` that returns one.
         optimizer: A function ``f(model, config)`` that returns the optimizer. By default, Adam.

@@ -1,4 +1,21 @@
-"""Store a trained model as an MLflow pyfunc, together with its signature and orca's code."""
+"""Store a trained model as an MLflow pyfunc, together with its signature and orca's code.
+
+The model's requirements pin the installed versions of ``mlflow-skinny`` and of the packages that it
+uses. A line of ``extra_pip_requirements`` adds a package, or replaces its pin.
+
+The signature covers inputs and outputs, as Unity Catalog demands. It gives the inputs the type
+``any``, because MLflow's own types refuse nulls, decimals, zones and pandas categories. orca checks
+the columns itself.
+
+In Python, pass the pyfunc a pandas frame or a list of dicts, with the names spelt as in training.
+Over HTTP, send bytes as Base64. MLflow turns integers beside a None into floats, so give a column
+of large ones pandas' type ``Int64``. Classes that are neither numbers nor booleans come back as
+text.
+
+``mlflow.pyfunc.spark_udf`` works, but is less exact than a model's ``transform``. It hands over
+integers with nulls as floats, and times by the session's clock, on which one hour of the year is
+ambiguous. It also fails on a row that ``handle_invalid`` skips.
+"""
 
 import contextlib
 import importlib.util
@@ -30,6 +47,9 @@ def log_model(model: Any, name: str = "model", **keywords: Any) -> Any:
 
     The config becomes parameters, without its secrets, and an estimator's history becomes metrics.
     What the run has already, as from ``MLflowCallback``, is not logged again.
+
+    If the run has other values under these names, as of a second model, the new ones get the
+    model's name as a prefix: ``second.lr`` and ``second/train_loss``.
 
     Args:
         model: An estimator or a ``TrainedModel``.

@@ -27,6 +27,26 @@ class TableEncoder:
     integer matrix, ``categories``. Lists, vectors and passed-through columns keep their own names.
     An estimator that is given ``encoder=TableEncoder()`` fits a copy of it on the training rows.
 
+    The fitted copy is ``estimator.encoder``. What it learns does not depend on the order of rows.
+    Counts are exact, and go to disk if they outgrow ``worker_memory``. A later call may bring
+    another type of the same family, such as floats for integers. An estimator's
+    ``handle_invalid="skip"`` applies to an encoded column only if a dict names that column.
+
+    The default features leave out a pandas index that a file holds as a column, such as
+    ``__index_level_0__`` or ``Unnamed: 0``. Spark does not show which named column was an index, so
+    there drop it yourself.
+
+    With ``train_unseen``, each epoch hides the id in about 20 rows of each value, and in at least
+    0.5% of a column. The seed fixes which. Validation and prediction get the true ids.
+
+    With ``grow``, new values that reach ``min_count`` get ids after the old ones, up to
+    ``max_categories``. No value scores differently until the first step, except times after the old
+    range. Under a task's default optimizer the new weights learn 4 times as fast as the rest, which
+    fades over 1,000 steps. The model grows only if it still predicts exactly as before, so not if
+    its embeddings' width or its outputs follow the number of ids. These add no ids: validation
+    rows, a search's trials, a resumed or restarted fit, and a new estimator's first ``fit`` with a
+    fitted encoder.
+
     Args:
         columns: A dict from column name to kind, such as ``{"zip": Categorical()}``. Other
             columns get the default kind for their type.

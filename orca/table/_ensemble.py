@@ -46,6 +46,27 @@ class TableEnsemble(Ensemble, UnboundedOutput):
     ``Estimator.from_table`` builds and trains it. For a classification it outputs the logarithm of
     each class's probability, and otherwise each label in the form that the loss expects.
 
+    A ``fit`` chooses the members on 15% of the training rows: up to 30% of a small table, and at
+    most about 30,000 rows. Under ``Latest`` those are the latest rows, after a ``gap`` of their
+    own, if the times are fine enough. Otherwise they are drawn by a hash, from each class or as
+    whole groups of ``group_col``. With few rows the mixture spreads over more members, as the
+    choice is then a matter of luck.
+
+    The chosen members are trained afresh on all rows, each for as many epochs as served it best. If
+    a limit leaves no room for that, they go on from their weights in a shorter refit.
+    ``time_limit`` counts from the call of ``fit``, which always takes one step and scores it, and
+    so can overrun a very short limit. ``resume=True`` continues a fit that ran out of time. A later
+    ``fit`` searches on from the mixture's members, and refits from their best weights.
+
+    By default, a step of all workers together takes a 32nd of the rows, from 16 to 1,024, and up to
+    4,096 beyond a million rows. ``config["lr"]`` scales all members' rates, and 0.005 leaves them
+    as they are. The estimator's ``loss`` also chooses the members. To train without any random
+    masks, pass ``config={"dropout": 0}`` and ``TableEncoder(train_unseen=False)``.
+
+    The members together have about 4 million weights at most, with those of categories and words
+    counting a quarter. A later ``fit`` adds no ids if that would mean fewer members or smaller
+    embeddings. The ensemble cannot be part of another model.
+
     Attributes:
         shares: Each member's share of the mixture.
 

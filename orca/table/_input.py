@@ -40,6 +40,19 @@ class TableInput(nn.Module):
 
     Use it as the first layer of your own model, or of an ``nn.Sequential``.
 
+    It embeds each kind of column in its own way:
+
+    - A number or a category gets 8 features. A number's embedding is a line that bends at up to 128
+      of the column's values.
+    - A ``Vector`` of up to 64 places is embedded as so many numbers. A longer one is joined as it
+      is, times ``8 / sqrt(length)``.
+    - A ``Text`` is a bag of ids with TF-IDF weights. Only the ``max_categories`` commonest ids that
+      two or more rows of the first ``fit`` had are embedded.
+    - A ``Sequence`` gets 12 features for each event. The output has their counts and weighted means
+      at four scales of position and six of ``age``, and the newest event's numbers.
+    - A ``Passthrough`` is joined unscaled. If the column got that kind by default and has values
+      beyond 20 in size, the layer warns.
+
     Attributes:
         out_features: The width of the output.
 

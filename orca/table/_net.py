@@ -33,6 +33,18 @@ class TableNet(nn.Module, UnboundedOutput):
     form that the loss expects: in the label's own units for most losses, and as a logarithm for
     ``nn.PoissonNLLLoss``.
 
+    To find that form, ``fit`` calls a copy of the loss on some labels before the first step. Under
+    ``nn.BCEWithLogitsLoss`` the output is a logit, and under ``nn.PoissonNLLLoss(log_input=False)``
+    it is in the label's units and above 0.
+
+    The label's scale is in the state dict. A later ``fit`` keeps it, unless its label has another
+    name or is over 10 times off that scale, or its loss reads the output in another way. In
+    training mode the gradients of the labels' units are evened out, so call ``eval()`` before you
+    study gradients.
+
+    The embeddings are dense, so steps grow slow with vocabularies of millions. Lower
+    ``max_categories`` for those, or use ``Hashed``.
+
     Examples:
         >>> import pandas as pd
         >>> from orca.learn.pytorch import Estimator

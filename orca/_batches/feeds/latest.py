@@ -15,6 +15,19 @@ class Latest:
     The model, its encoder and its classes are learnt from the earlier rows alone. Rows with equal
     times stay on one side. Each epoch's statistics have the cut as ``cutoff``.
 
+    The column may hold pandas Periods too, and text with offsets counts as UTC. It becomes a
+    feature if ``feature_cols`` is left to an encoder. A null time is an error, whatever
+    ``handle_invalid`` says. A day of ``gap`` is 24 hours. The cut is the same on any number of
+    workers and after a recovery.
+
+    The cut goes by time alone, so a ``group_col`` value may have rows on both sides. Later rows of
+    a class that no earlier row has are left out of the scores, with a warning. An encoder that you
+    fitted beforehand knows whichever rows you gave it.
+
+    ``fit`` refuses a cut if an earlier ``fit`` has trained on rows after it. That check is exact if
+    every ``fit`` used ``Latest`` on this column. Otherwise it compares a sample of the trained
+    rows, and can miss a small overlap. An export keeps no such sample.
+
     Args:
         column: A column of dates, times or numbers, or text of those. It need not be a feature.
         share: About which fraction of the rows to hold out. The default is 0.2.

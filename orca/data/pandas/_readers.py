@@ -26,8 +26,24 @@ _NOT_TAKEN = {"chunksize", "iterator", "compression", "storage_options", "filepa
 def read_csv(file_path: Paths, **kwargs: Any) -> SparkXShards:
     """Read CSV files into pandas shards.
 
-    The separator, the decimal mark, the encoding, the compression and any title above the header
-    are detected for each file.
+    Each file's form is detected from its first 256 KiB:
+
+    - The compression is gzip, bzip2, xz or a zip of one file, whatever the file's name.
+    - The encoding is that of a byte-order mark, UTF-16 or UTF-8, or else cp1252 with a warning. For
+      other code pages, pass ``encoding``.
+    - The separator is a tab, a semicolon, a bar, a comma, or that of Excel's ``sep=`` line.
+    - The header may lie below a title. Spaces around names, blank rows, repeats of the header and
+      empty last columns are dropped. A row of units below the header is an error.
+    - A Markdown code fence is dropped, and so is a last row labelled "Total" that holds the sums of
+      those above.
+    - Numbers may have decimal commas and grouped thousands. If ``1,234`` is all there is to go by,
+      pass ``decimal`` or ``thousands``.
+    - A column with codes such as ``007`` or a quoted ``"07"`` stays text, unless you pass
+      ``dtype``.
+    - Spark's escaped quotes are understood. In its ``part-`` files only an empty cell or ``NaN`` is
+      null, and a missing header is an error.
+
+    Other values are as pandas reads them, so dates, units and ``(1.5)`` stay text.
 
     Args:
         file_path: A file, a folder, a glob, a URL or a list of them. Folders named ``key=value``
@@ -53,6 +69,9 @@ def read_json(file_path: Paths, **kwargs: Any) -> SparkXShards:
     """Read JSON files, with one object on each line or one array of objects, into pandas shards.
 
     Quoted values stay text, and no column becomes dates unless ``convert_dates`` asks for it.
+
+    Indented objects may also follow one another. The compression and the encoding are detected as
+    in ``read_csv``.
 
     Args:
         file_path: A file, a folder, a glob, a URL or a list of them. Folders named ``key=value``
@@ -313,6 +332,17 @@ def read_parquet(
     file_path: Paths, columns: list[str] | None = None, filters: Any = None
 ) -> SparkXShards:
     """Read Parquet files or a Delta table into pandas shards.
+
+    Spark's timestamps come as ``datetime64[us, UTC]``, which holds the years 1 to 9999. Maps come
+    as dicts, Spark ML's vectors as vectors, and an index that pandas stored as the index. Files in
+    Spark's legacy calendar are read rightly, but their timestamps before 1900 only if they were
+    written in UTC.
+
+    A Delta table needs the extra ``delta``, which takes a store's credentials from the environment.
+    Deletion vectors and renamed columns are applied, also through a glob or a partition's folder.
+
+    Use ``spark.read`` for Iceberg and Hudi, and for a Delta table that has column mapping by id or
+    an unknown reader feature, or whose URL goes through Spark's own file systems.
 
     Args:
         file_path: A file, a folder, a glob, a URL or a list of them. Folders named ``key=value``

@@ -60,6 +60,29 @@ class Forecaster(FrontEnd):
     Each entity of the events is a series, with at most one row a period. A missing row or a null
     target is an unknown value, and not 0.
 
+    Months and days follow the calendar and the clock of the column's zone, which in Spark is the
+    session's. Days without any weekend are business days. If the times only fall within their
+    periods, as the last trading day of a month does, pass ``frequency``. The forecast's times then
+    keep the last row's place in its period. Convert numbers such as ``202603`` to dates.
+
+    The default season is a day for hours and minutes, a week for days, and a year for weeks, months
+    and quarters. For a time of whole numbers, ``fit`` looks for one in the series. The default
+    context is the longest of four horizons, three seasons, two weeks and 32 periods, rounded up to
+    whole seasons. Horizons and weeks count only up to 1,024 periods.
+
+    Text, pandas categories and the entity's own columns are read as categories, so cast prices to
+    numbers. The commonest 10,000 values of a static category are told apart, and 32 of a known one.
+    New and short series are forecast too. If no value of training or of the context is negative, no
+    forecast is.
+
+    Each window of a series is split into its level, trend, season and the effect of the known
+    columns, on logarithms if that leaves less noise and few values are 0. A lone jump that lasts is
+    taken as a new level. Four small networks weigh and correct those parts, and their forecasts are
+    averaged. Each stretch of time is held out of one of the four, which shows when to stop and how
+    wide the intervals must be. A task holds at least one whole series in memory.
+
+    A checkpoint serves only for further training. To forecast in another program, use ``export``.
+
     Args:
         target: The column of numbers to forecast.
         horizon: The number of periods to forecast after each series' last row, up to 2,048.
@@ -227,6 +250,8 @@ class Forecaster(FrontEnd):
         The cut-offs are one horizon apart, and the last horizon ends with the last value of any
         series. Each fold trains a new model on the rows before its cut-off. This forecaster does
         not change.
+
+        All series share the cut-offs, so one that has ended before a cut-off is not scored there.
 
         Args:
             events: The series. The later rows supply the ``known`` columns.

@@ -44,6 +44,18 @@ class Recommender(FrontEnd):
 
     It reads an entity's items and not its id, so it also serves entities that training never saw.
 
+    The network is a small causal transformer, after SASRec. Each step scores a sample of the items
+    and updates only those, so its cost does not grow with the catalogue. A task holds at least one
+    entity's events in memory.
+
+    Events at one time, such as a basket, are each predicted from the earlier ones, and never from
+    each other. Other columns only decide the order within a basket, so serve the model the columns
+    that it was trained with. Training cuts a history into stretches of ``length + 1`` events, so
+    keep ``length`` above the size of a few baskets.
+
+    Text that differs from a known item only in case or spaces counts as that item, unless two items
+    of the first ``fit`` differ in that way.
+
     Args:
         item: The column of the events that holds the item. Events without one are passed over.
         length: The most of an entity's last events that the model reads, up to 1,024.
@@ -116,6 +128,9 @@ class Recommender(FrontEnd):
 
         A second call continues from the first, and learns the items that are new.
 
+        To know when to stop, it holds out a tenth of the events as targets, up to 5,000. With under
+        500 events it holds out none.
+
         Args:
             events: The events.
             epochs: The number of passes. By default it stops when a few held-out events are no
@@ -169,6 +184,10 @@ class Recommender(FrontEnd):
         Each entity with a later item counts once. An item that it had before, or that training
         never saw, cannot be recommended, and counts as missed.
 
+        To recognise trained events, the recommender remembers the hashes of a million from each
+        ``fit``, so beyond that it may miss a few. Checkpoints and exports do not hold them, so it
+        warns if it has loaded another's weights.
+
         Args:
             events: The events to recommend from.
             later: The events that followed, such as the second result of ``Events.split``.
@@ -203,6 +222,8 @@ class Recommender(FrontEnd):
         """Return the best items for each entity of the events.
 
         For a Spark DataFrame the result is lazy, and Spark's tasks compute it.
+
+        To ask for an entity without events, give it one event whose item is None.
 
         Args:
             events: ``Events``, or a list of dicts with the entity, the time and the item. An

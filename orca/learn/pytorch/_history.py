@@ -16,6 +16,9 @@ class History(list[Any]):
 
     With ``reduce_results=False``, each entry is a list with one dict per worker.
 
+    ``lr`` is the first optimizer's rate in the epoch's last step. A weighted loss is averaged by
+    its weights. A mean over nothing, as when every label is ignored, is NaN.
+
     Attributes:
         best_epoch: The ``epoch`` that was best by EarlyStopping's monitor, or else by
             ``val_loss``. None if there is neither.

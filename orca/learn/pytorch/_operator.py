@@ -86,7 +86,22 @@ class TrainingOperator:
     Override the narrowest method that does the job, which is often ``forward_batch``.
 
     Custom code must run the same backward passes on every rank. A rank that has no rows left is
-    given a borrowed batch, whose gradients, buffer updates and meter updates are discarded.
+    given a borrowed batch, whose gradients, buffer updates and meter updates are discarded. So take
+    batches from the iterator one at a time.
+
+    Parameters that DDP does not know, such as a loss's, a lazy layer's or those thawed later, have
+    their gradients summed when the optimizer steps. ``max_grad_norm`` clips each optimizer's
+    gradients before it steps.
+
+    Without labels, a batch is the bare tensor or mapping, or ``(*features, None)``. Several labels
+    come as a tuple. The numbers that a step returns are averaged over the workers, by
+    ``num_samples`` if it is given, and other values come from rank 0.
+
+    An operator has ``config``, ``world_rank``, ``local_rank``, ``world_size``, ``device``,
+    ``use_gpu``, ``use_fp16``, ``use_tqdm`` and ``timers.record(name)``. You can read and assign
+    ``model``, ``optimizer``, ``scheduler`` and their plurals. With several workers the models are
+    inside DDP. Workers can be replaced between calls, so of your own attributes only what
+    ``state_dict`` returns is sure to last.
 
     Examples:
         >>> import numpy as np
@@ -147,6 +162,9 @@ class TrainingOperator:
         The components from the estimator's creators already exist. Without creators, build the
         components here and pass them to ``register``.
 
+        It also runs on the driver for ``get_model``, ``load`` and ``transform``, and in Spark's
+        tasks for ``transform``, so load data lazily.
+
         Args:
             config: The estimator's config.
         """
@@ -186,6 +204,8 @@ class TrainingOperator:
     def train_epoch(self, iterator: Iterable[Any], info: Info) -> Info:
         """Train for one epoch: call ``train_batch`` on each batch, and step the schedulers.
 
+        An override must step the schedulers itself, and cannot be resumed within an epoch.
+
         Args:
             iterator: This worker's batches.
             info: The ``info`` dict that was passed to ``fit``.
@@ -203,6 +223,9 @@ class TrainingOperator:
 
     def train_batch(self, batch: Any, batch_info: Info) -> Info:
         """Train on one batch: run the forward pass, the backward pass and the optimizer.
+
+        An override gives up ``accumulate_steps`` and fp16 loss scaling, unless it calls
+        ``super()``.
 
         Args:
             batch: One batch, usually the features followed by the labels.
@@ -235,6 +258,8 @@ class TrainingOperator:
 
     def validate_batch(self, batch: Any, batch_info: Info) -> Info:
         """Evaluate one batch.
+
+        With an override, the metrics cost a second forward pass.
 
         Args:
             batch: One batch, usually the features followed by the labels.

@@ -17,10 +17,30 @@ class Calendar(Kind):
     """Encodes a date or time as one number, plus ids for its calendar parts.
 
     The parts are the month, the day, the weekday, the day of the year and, except for dates, the
-    hour.
+    hour. Their ids start at 1. A timestamp without a zone is taken to be in the encoder's zone,
+    which is stored with it. Without a Spark session, the default zone is the column's own, or UTC.
 
-    Outside the range of times that training saw, a part keeps its id only if training saw that
-    value come round often enough, and the number says only which trained year is nearest.
+    The encoder records the range of times that it was fitted on, and a later ``fit`` extends that
+    range unless ``grow=False``. Outside the range, and in gaps of over 31 days within it, a part's
+    id is 0 unless training saw that value often enough:
+
+    - an hour on 3 days;
+    - a weekday in 3 weeks;
+    - a day of the month in 12 months;
+    - a month in 2 years;
+    - a day of the year in 3 years.
+
+    The number then becomes the middle of the nearest trained year, with years counted back from the
+    last time. So a trend is not continued. Later rows score at the level of the last trained year,
+    or of all rows if they span under 18 months. An estimator hides the day in the same way in a
+    quarter of the training rows, so that the model learns what to predict without it.
+
+    With ``TableEncoder(train_unseen=False)`` no day is hidden. A time outside the range then takes
+    its number and its unlearnt parts from a trained day, a whole number of weeks away, and inherits
+    what happened on that day. Choose this if you train on the result of the encoder's
+    ``transform``, as only an estimator hides days.
+
+    An encoder that orca 0.2 fitted has no range, and gives every date all its ids. Fit a new one.
 
     Args:
         zone: The time zone. None uses the Spark session's zone when the encoder is fitted.

@@ -14,7 +14,13 @@ from orca._runtime.arguments import check_count
 class Categorical(Kind):
     """Encodes each value as an id from a vocabulary.
 
-    Null is 0, and a rare or unseen value is 1. The other ids start at 2, most frequent first.
+    Null is 0, and a rare or unseen value is 1. The other ids start at 2, most frequent first, with
+    ties ordered by value. It is the default for strings, booleans, and pandas' categories and bins.
+
+    A rare or unseen value that differs from a known one only in case, spaces or Unicode form takes
+    that one's id, so ``"PRO "`` scores as ``"pro"``. If two known values differ only in case, as
+    ``mW`` and ``MW`` do, case counts in that whole column. The same goes for spaces and for the
+    form.
 
     Args:
         min_count: How often a value must occur to get its own id. None uses the encoder's setting.

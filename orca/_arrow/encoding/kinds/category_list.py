@@ -22,6 +22,10 @@ _BYTES_AN_ID = 32
 class CategoryList(Kind):
     """Encodes an array as the ids of its last ``length`` values, padded at the end with 0.
 
+    It is the default for arrays of strings, with the length of the longest row, up to 32. A
+    ``length`` that you give may be up to 2**20. An embedding of your own needs two more rows than
+    the column's vocabulary has entries.
+
     Args:
         length: The number of ids in each encoded row.
         share: Another column to share a vocabulary with. It is built from the values of both.

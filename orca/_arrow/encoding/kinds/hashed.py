@@ -19,7 +19,8 @@ _MOST_BUCKETS = 1 << 30
 class Hashed(Kind):
     """Encodes each value as an id by hashing it, for columns too varied for a vocabulary.
 
-    Ids run from 1 to ``buckets``, and null is 0. The hash is the same on every machine.
+    Ids run from 1 to ``buckets``, and null is 0. The hash is the same on every machine and in every
+    release. There can be at most 2**30 buckets.
 
     Args:
         buckets: The number of ids to spread the values over.

@@ -14,9 +14,12 @@ from orca._arrow.encoding.kinds.base import Codec, Encoded, FittedColumn, Kind, 
 class Numeric(Kind):
     """Encodes a column as one scaled number.
 
-    Each value is centred on the median, divided by the interquartile range and smoothly clipped.
+    Each value is centred on the median, divided by the interquartile range, or by half the range if
+    that is 0, and smoothly clipped to between -3 and 3. Null, NaN and infinity become 0, and set a
+    flag.
 
-    Null, NaN and infinity become 0, and set a flag.
+    The quartiles are exact for up to 16,384 distinct values. Beyond that they come from a histogram
+    with so many buckets.
 
     Examples:
         >>> import pandas as pd

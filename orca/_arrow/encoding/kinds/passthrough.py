@@ -9,6 +9,9 @@ from orca._arrow.encoding.kinds.base import Codec, Kind, codec_for
 class Passthrough(Kind):
     """Leaves a column unencoded. The model gets it by name, as it would without an encoder.
 
+    Its values are not scaled, and sparse vectors stay sparse. A ``preprocess`` gets it beside the
+    encoded columns, so a tokenizer can read a text column in this way.
+
     Examples:
         >>> import pandas as pd
         >>> from orca.table import Passthrough, TableEncoder

@@ -33,8 +33,24 @@ _OLDEST = 100.0
 class Sequence(Kind):
     """Encodes an array of structs, oldest first, as its last ``length`` events.
 
-    Each field is encoded as a column is. A numeric field named ``age`` says how long ago the event
-    happened. ``TableInput`` turns the events into one vector.
+    Each field is encoded as a column is, but never as a ``Text``, and with a vocabulary of its own.
+    Fields must hold single values, and are matched by name. A field of numbers is ``Numeric`` even
+    if it was a pandas category, so name codes in ``columns``. A numeric field named ``age`` says
+    how long ago the event happened, in any unit.
+
+    Only a row's last ``length`` events count, also for scales and vocabularies. Null events are
+    left out, and a null history is an empty one. Every row is padded to ``length``, at 8 bytes an
+    event for a number and 4 for an id. A later ``fit`` keeps the length and the fields' ids, scales
+    and range of times, so a new value scores like a rare one.
+
+    ``TableInput`` turns the events into one vector. A model of your own gets them newest first,
+    padded with 0. For a column ``history`` it gets these keywords:
+
+    - ``history``, floats of shape ``(rows, length, width)``. Each event has its fields' values and
+      flags, as in ``numbers``. With ``age``, the age and the gap to the event before follow,
+      divided by the ages' upper quartile. The last value is 1.
+    - ``history_ids``, int64 of shape ``(rows, length, ids)``, if a field has ids. They are as in
+      ``categories``, with the fields sorted by name.
 
     Args:
         length: The most events of a row that count. It is lowered to the longest training row's.

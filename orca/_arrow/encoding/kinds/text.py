@@ -22,7 +22,22 @@ class Text(Kind):
 
     Ids come from a hash that is the same in every release. They are below 2**20, each counts once
     a row, and 0 pads the list. Case, punctuation and Unicode form do not count, but emoji, "!" and
-    "?" are words.
+    "?" are words. So are other symbols, and each character of Chinese, Japanese, Thai and other
+    scripts without spaces.
+
+    For orca's own models, it is the default for a column with over 20 distinct values, if those are
+    over half as many as the rows that are not blank, and mostly have several words.
+
+    Only a text's first 64 KiB are read. The list has room for 99% of the training texts, but for at
+    most four times the mean, and for 32 to 2,048 ids of 4 bytes each. A text that does not fit
+    loses first the ids that training never saw, and then pairs. orca warns if over a quarter of the
+    texts lose most of their known ids.
+
+    With ``model``, a text is cut at that model's limit, and no prefix such as E5's ``query:`` is
+    added. Blank texts give zeros, and 16 fixed texts set the centre and the scale. A call embeds
+    each row once, on the CPU. The driver reads the model when the encoder is fitted, and never runs
+    code that comes with it. From then on checkpoints and exports hold its files, so a change on the
+    hub changes no prediction. An ONNX file takes the ids or the embedding as an input.
 
     Args:
         model: The name or the folder of a Hugging Face model, which needs the extra ``text``. The

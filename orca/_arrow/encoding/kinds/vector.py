@@ -24,10 +24,16 @@ class Vector(Kind):
     """Encodes an array of numbers, or a Spark ML vector, by scaling each place as ``Numeric`` does.
 
     The model gets one flat float vector a row, by the column's name. All rows must have one shape,
-    of at most 4,096 values.
+    of at most 4,096 values, and longer arrays default to ``Passthrough``. The vector is held dense,
+    at 4 bytes a place. Integers are quantities, so use a ``CategoryList`` for ids. Beyond 64 places
+    the quartiles are coarser, as all places share 2**20 buckets.
 
     Null, NaN and infinity become 0. Where training had such gaps, ``categories`` has flags for
-    them: 0 for missing, and 1 for present.
+    them, with 0 for missing and 1 for present. There is one for null rows, and one for each of the
+    up to 64 places with the most gaps of their own.
+
+    The encoder's ``describe`` gives the number of ``places``, their range, and the median of their
+    medians and scales.
 
     Examples:
         >>> import pandas as pd

@@ -32,6 +32,10 @@ class Callback:
     the call. Attributes that hold plain values and change during ``fit`` are kept in its
     snapshots.
 
+    After a recovery, ``before_run`` runs again, and then the callback gets those attributes back.
+    That includes attributes that have a ``state_dict``, or that are parts of the model or the
+    optimizer.
+
     Examples:
         >>> import numpy as np
         >>> from torch import nn

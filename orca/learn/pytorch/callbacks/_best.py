@@ -42,6 +42,9 @@ def _badness(callback: "EarlyStopping | ModelCheckpoint", runner: Runner) -> flo
 class EarlyStopping(Callback):
     """Ends ``fit`` when a statistic has stopped improving.
 
+    Going back to the best epoch also restores the layers' attributes, such as a temperature. Its
+    one copy of any frozen weights is kept in a temporary file.
+
     Args:
         monitor: The key of the epoch's statistic to watch.
         patience: Stop after this many epochs in a row without an improvement.

@@ -117,6 +117,9 @@ class MLflowCallback(_Logger):
     It uses the active run, or starts a new one. Parameters that the run already has are left
     unchanged. If MLflow fails, orca logs a warning and training continues.
 
+    The parameters are the config and the settings of the fit. Secrets are hidden, and values that
+    are not plain show only their type. What could not be sent is tried again later.
+
     Examples:
         >>> from orca.learn.pytorch.callbacks import MLflowCallback
         >>> callbacks = [MLflowCallback()]  # Pass these to fit.

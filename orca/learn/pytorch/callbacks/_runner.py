@@ -48,6 +48,9 @@ class RunnerBackend(Protocol):
 class Runner:
     """The state of one call on one worker. Every hook of a Callback receives it.
 
+    It also has the ``optimizers``, the ``schedulers`` and the ``criterion``. A hook may change an
+    optimizer or a scheduler, but may not replace it with one of another kind.
+
     Attributes:
         config: The estimator's config.
         rank: This worker's number, from 0.
