@@ -24,7 +24,7 @@ GROUPS = {
         ("tabular", each)
         for each in ("orca", "orca-local", "stock", "tuned", "limit", "ray", "orca-4")
     ],
-    "compiled": [("tabular", "orca"), ("tabular", "orca-compiled")],
+    "compiled": [("tabular", "compiled")],
     "tenfold": [("tenfold", "orca"), ("tenfold", "stock")],
     "ensemble": [("columns", "ensemble_step"), ("raw", "ensemble_step")],
     "recommender": [("recommender", each) for each in ("orca", "stock", "limit")],

@@ -1,4 +1,9 @@
-"""Reads and writes an export's folder: a manifest, and files that are named by their checksums."""
+"""Reads and writes an export's folder: a manifest, and files that are named by their checksums.
+
+The manifest has ``format_version``, the ``python`` of any bytecode, the ``packages`` that the model
+imports, the names of the two ``files`` that ``torch.save`` wrote, and for a sharded model those of
+its ``weights``. Each name holds a checksum and an id of the export.
+"""
 
 import contextlib
 import hashlib

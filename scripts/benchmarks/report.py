@@ -9,7 +9,7 @@ TARGETS = [
     ("tabular epoch, Ray / orca", "tabular ray epoch_s", "tabular orca epoch_s", 6),
     ("tabular epoch, limit / orca", "tabular limit epoch_s", "tabular orca epoch_s", 0.85),
     ("tabular, whole fit, stock / orca", "tabular stock total_s", "tabular orca total_s", 2.5),
-    ("tabular epoch, default / compiled", "tabular orca epoch_s", "tabular orca-compiled epoch_s", 1.3),
+    ("tabular epoch, default / compiled", "tabular compiled default_s", "tabular compiled compiled_s", 1.3),
     ("10M rows, whole fit, stock / orca", "tenfold stock total_s", "tenfold orca total_s", 3.5),
     ("ensemble on 64 numbers, products / step", "columns ensemble_step products_ms", "columns ensemble_step step_ms", 0.6),
     ("ensemble on raw rows, products / step", "raw ensemble_step products_ms", "raw ensemble_step step_ms", 0.6),

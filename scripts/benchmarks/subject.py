@@ -71,17 +71,30 @@ def train(name, contender):
     workers = 4 if contender == "orca-4" else WORKERS
     df = spark_session(workers).read.parquet(str(workload.folder()))
     start = time.time()
-    options = {
-        "orca-bf16": {"precision": "bf16"},
-        "orca-compiled": {"compile": True},
-        "orca-local": {"backend": "local"},
-    }
+    options = {"orca-bf16": {"precision": "bf16"}, "orca-local": {"backend": "local"}}
     est = estimator(workload, workers, **options.get(contender, {}))
     history = fit(est, workload, df, epochs=EPOCHS, callbacks=[Clock()])
     result = summary([each["end"] for each in history], history[-1]["train_loss"], start)
     # An epoch without the snapshot before it.
     steps = statistics.mean(each["end"] - each["begin"] for each in history[1:])
     return result | {"steps_s": steps, "first_step_s": history[0]["begin"] - start}
+
+
+def compiled(name, contender):
+    """Epochs with and without ``compile=True`` take turns, as the machine's drift is larger."""
+    workload = WORKLOADS[name]
+    files = pyarrow.dataset.dataset(workload.folder())
+
+    def epochs_of(**options):
+        est = estimator(workload, backend="local", **options)
+
+        def epoch():
+            (stats,) = fit(est, workload, files, callbacks=[Clock()])
+            return stats["end"] - stats["begin"]
+
+        return epoch
+
+    return medians(5, default_s=epochs_of(), compiled_s=epochs_of(compile=True))
 
 
 def nothing(batches):
