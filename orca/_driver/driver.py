@@ -113,7 +113,7 @@ class Driver:
             "train", batch_size, shuffle and config.get("shuffle", True), options
         )
         with self.lock, self.state.first_fit():
-            epoch, step = (0, 0) if resume else self.state.progress
+            epoch, step = (0, 0) if resume else self.state.starting_point
             last_step = None if max_steps is None else int(max_steps + step)
             ends = Ends(int(epochs + epoch), last_step)
             best_epoch_rule = BestEpochRule.of(plan.callbacks, self.state.recipe.metrics)
@@ -127,7 +127,7 @@ class Driver:
             asks_driver = bool(driver_callbacks.functions)
             plan = dataclasses.replace(plan, asks_driver=asks_driver, stops_itself=stops_itself)
             display = self.display or Display(
-                self.state.settings.use_tqdm, self.state.progress[0], ends.epoch, stops_itself
+                self.state.settings.use_tqdm, self.state.starting_point[0], ends.epoch, stops_itself
             )
             events = _Events(display, run, driver_callbacks)
             with self._call(plan, [data, validation_source], events, retries) as call:

@@ -60,6 +60,14 @@ class State:
         """The numbers of completed epochs and steps."""
         return (self.snapshot.epoch, self.snapshot.global_step) if self.snapshot else (0, 0)
 
+    @property
+    def starting_point(self) -> tuple[int, int]:
+        """The progress from which a fit counts, which may be that of a checkpoint that waits."""
+        if self.waiting is None:
+            return self.progress
+        saved, _ = self.waiting
+        return saved["epoch"], saved["global_step"]
+
     def receive(self, snapshot: Snapshot) -> Snapshot:
         """Return a worker's snapshot, completed with the frozen weights that it sent earlier."""
         whole = snapshot.completed((self.snapshot.pieces if self.snapshot else {}) | self._pieces)

@@ -230,7 +230,8 @@ def test_a_loaded_checkpoint_says_that_it_needs_a_fit_and_continues_in_it(inform
         loaded.estimator.load(tmp_path / "saved.ckpt")
         with pytest.raises(ValueError, match="loaded checkpoint does not hold"):
             loaded.forecast(earlier, later)
-        loaded.fit(earlier, max_steps=1)
+        (epoch,) = loaded.fit(earlier, max_steps=1)
+    assert (epoch["epoch"], epoch["batch_count"]) == (len(informed.estimator.history) + 1, 1)
     found, expected = (each.forecast(earlier, later) for each in (loaded, informed))
     assert np.allclose(found.prediction, expected.prediction, rtol=0.02)
 
