@@ -152,7 +152,8 @@ def record_models(path):
         with each.make(f"run-{name}") as model:
             each.fit(model)
             answers[name] = each.answer(model)
-            model.export(folder / f"export-{name}")
+            # Zipped, as a Text's tables take megabytes of zeros.
+            shutil.make_archive(folder / f"export-{name}", "zip", model.export(name))
             models.estimator_of(model).save(folder / f"{name}.ckpt")
     path.write_text(json.dumps(answers) + "\n")
 

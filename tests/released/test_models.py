@@ -1,6 +1,7 @@
 """The ensembles, models of events and sharded models of a release give what they gave then."""
 
 import json
+import shutil
 
 import pytest
 
@@ -21,8 +22,9 @@ def recorded(release, name):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_an_export_answers_the_same(release, name):
-    model = orca.load_model(formats_of(release) / f"export-{name}")
+def test_an_export_answers_the_same(release, name, tmp_path):
+    shutil.unpack_archive(formats_of(release) / f"export-{name}.zip", tmp_path)
+    model = orca.load_model(tmp_path)
     assert_matches(MODELS[name].answer(model), recorded(release, name), TOLERANCE)
 
 
