@@ -85,7 +85,7 @@ class Worker:
         self.memory, self.room = (
             memory.shares(list(each))[place.rank] for each in zip(*ranks, strict=True)
         )
-        if self.device != CPU:
+        if self.device.type == "cuda":
             self.room = torch.cuda.get_device_properties(self.device).total_memory
 
     def _choose_device(self, place: Placement, settings: Settings) -> torch.device:

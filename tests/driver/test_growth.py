@@ -58,7 +58,8 @@ def test_the_work_on_a_wide_frame_grows_with_its_columns():
 def test_a_model_instance_travels_once():
     est = estimator(2, model=large(), optimizer=None)
     size, before = len(pickle.dumps(large())), est.get_model()
-    assert len(shipping.pack(est._driver.state.servable())) < 1.2 * size
+    source = len(shipping.pack(estimator()._driver.state.servable()))  # orca's own goes along.
+    assert len(shipping.pack(est._driver.state.servable())) - source < 1.05 * size
     sent, send = [], LocalProcesses.send
 
     def counted(self, job, hands):
