@@ -395,6 +395,8 @@ class Replica:
         call = calling.bound(self.models[0], self.traits.signature, features)
         if self.settings.compile and self._awaits_scores():  # Compiling hides the last operation.
             call = torch.compiler.set_stance("force_eager")(call)
+        if self.settings.compile and not torch.compiler.is_compiling():
+            call = tuning.noticing_changes(call)
         try:
             return self.widened(self.in_precision(call)())
         except Exception as error:

@@ -16,6 +16,7 @@ _FUSABLE = (optim.Adam, optim.AdamW, optim.SGD, optim.Adagrad)
 _HUGE_PAGE = 2 << 20
 _MADV_COLLAPSE = 25
 _CHOICES = ("fused", "foreach", "differentiable", "capturable")
+_SKIPPED_GUARDS = ("skip_nnmodule_hook_guards", "skip_no_tensor_aliasing_guards_on_parameters")
 # The settings by which torch's optimizers can be told apart.
 _TELLING_SETTINGS = {"betas", "amsgrad", "momentum_decay", "dampening", "alpha", "lr_decay", "rho"}
 # Layers that give the same values in either memory layout.
@@ -140,6 +141,17 @@ def _in_layout_of_input(stack: nn.Module, inputs: tuple[torch.Tensor, ...], outp
     return output.contiguous()
 
 
+def noticing_changes(call: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a call of compiled code that is compiled anew if hooks are added or weights tied.
+
+    A callback may do either, and by default torch would go on with the old code.
+    """
+    from torch._dynamo import config  # Importing the compiler takes seconds.
+
+    checked = {name: False for name in _SKIPPED_GUARDS if hasattr(config, name)}
+    return config.patch(checked)(call)
+
+
 class MixedPrecision:
     """Runs a model in a narrow dtype, and gives its output as float32."""
 
@@ -150,7 +162,12 @@ class MixedPrecision:
 
     def around(self, forward: Callable[[], Any]) -> Callable[[], Any]:
         """Return a call of a model that runs in mixed precision."""
-        return torch.autocast(self._device, self._dtype)(forward)
+
+        def call() -> Any:  # torch cannot compile autocast as the decorator of a partial.
+            with torch.autocast(self._device, self._dtype):
+                return forward()
+
+        return call
 
     def widened(self, output: Any) -> Any:
         """Return an output with its narrow tensors as float32."""

@@ -4,15 +4,15 @@ from typing import Any
 
 import torch
 from torch import _dynamo
-from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
 
+from orca._model import tuning
 from orca._model.losses import BatchContext, Loss
 from orca._parallel.strategies import parameters_of
 from orca._runtime.log import logger
 from orca._runtime.tensors import has_tensor_hooks
 from orca._training.checks import Checks, takes_closure
 from orca._training.replica import TrainingReplica
-from orca._training.step import Step, StepResult
+from orca._training.step import Step, StepResult, clear_gradients
 from orca._training.weighting import Accumulation, RankShare
 
 
@@ -27,6 +27,7 @@ class CompiledStep(Step):
         super().__init__(replica, checks, profile)
         # After a break in the graph, a traced backward pass would miss the earlier parameters.
         compiled = torch.compile(self._forward_and_backward, fullgraph=True)
+        compiled = tuning.noticing_changes(compiled)
         self._graph = _dynamo.config.patch(trace_autograd_ops=True)(compiled)
         self._has_one_graph = True
 
@@ -34,6 +35,8 @@ class CompiledStep(Step):
     def suits(replica: TrainingReplica) -> bool:
         """Whether nothing must happen between the loss and the end of the backward pass."""
         if not hasattr(_dynamo.config, "trace_autograd_ops") or replica.on_gpu:
+            return False
+        if _dynamo.config.disable:  # By TORCH_COMPILE_DISABLE.
             return False
         if replica.overrides.anything or replica.framework or replica.scaler:
             return False
@@ -68,10 +71,14 @@ class CompiledStep(Step):
         """Compute and sum the gradients, or return None if torch cannot make one graph."""
         try:
             output, target, loss = self._graph(batch, share.context)
-        except (TorchDynamoException, FailOnRecompileLimitHit) as error:  # Nothing has run yet.
+        except Exception as error:
+            # The compiler raises errors of any type. If the fault is the model's, the usual step
+            # raises it again, and explains it.
             logger.debug("Only the model is compiled, as the step is not one graph: %s", error)
             self._has_one_graph = False
+            clear_gradients(self._replica.optimizers)
             return None
+        _separate_gradients(parameters)
         share.weigh_gradients(loss, parameters)
         self._replica.strategy.sum_gradients(self._replica.optimizers)
         return StepResult(output, target, loss.value)
@@ -83,3 +90,19 @@ class CompiledStep(Step):
         if isinstance(output, torch.Tensor):  # No result of the graph may need a gradient.
             output = output.detach()
         return output, target, loss.detached()
+
+
+def _separate_gradients(parameters: list[torch.Tensor]) -> None:
+    """Give each gradient its own memory, as weighting and clipping change them in place.
+
+    Generated code returns one tensor for equal gradients, such as those of two added biases.
+    """
+    seen = set()
+    for parameter in parameters:
+        gradient = parameter.grad
+        if gradient is None or gradient.is_sparse:
+            continue
+        address = gradient.untyped_storage().data_ptr()
+        if address in seen:
+            parameter.grad = gradient.clone()
+        seen.add(address)

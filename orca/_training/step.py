@@ -43,7 +43,7 @@ class Step:
         replica = self._replica
         self._checks.before_step()
         if accumulation.is_first:
-            _clear_gradients(replica.optimizers)
+            clear_gradients(replica.optimizers)
 
         # The ranks sum their gradients only in the last backward pass before an update.
         exchange = _EXCHANGING if accumulation.is_last else replica.strategy.accumulating()
@@ -144,7 +144,7 @@ class Step:
             if known:
                 loss = known.pop()
             else:
-                _clear_gradients(replica.optimizers)
+                clear_gradients(replica.optimizers)
                 result, weighted_loss = self._forward(batch, info, share)
                 replica.strategy.backward(weighted_loss, replica.optimizers)
                 replica.clip(replica.optimizers)
@@ -155,7 +155,8 @@ class Step:
         replica.optimizers[0].step(closure)
 
 
-def _clear_gradients(optimizers: list[Optimizer]) -> None:
+def clear_gradients(optimizers: list[Optimizer]) -> None:
+    """Drop the gradients of these optimizers' parameters."""
     for optimizer in optimizers:
         if type(optimizer).zero_grad is not Optimizer.zero_grad:
             optimizer.zero_grad()

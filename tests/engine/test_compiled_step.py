@@ -9,6 +9,8 @@ from torch import nn
 from torch.nn import functional
 from torch.utils import checkpoint
 
+from orca.errors import WorkerError
+from orca.learn.pytorch.callbacks import Callback
 from tests.support import (
     assert_replicas_equal,
     assert_same_weights,
@@ -25,17 +27,18 @@ needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++
 
 
 @pytest.fixture
-def graphs():
+def graphs(monkeypatch):
     """Has torch record its graphs and run them without generating code, which takes long."""
     found = []
 
-    def backend(graph, inputs):
+    def backend(inductor, graph, inputs, **options):
         found.append(graph.code)
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
     torch.compiler.reset()
-    with torch.compiler.set_stance(force_backend=backend):
-        yield found
+    # set_stance(force_backend=...) would switch off fullgraph, and so hide the fallback.
+    monkeypatch.setattr(torch._TorchCompileInductorWrapper, "__call__", backend)
+    yield found
     torch.compiler.reset()
 
 
@@ -109,6 +112,93 @@ def test_a_hook_on_a_parameter_is_called(graphs):
     est.fit(regression(40), 1, 8)
     assert torch.equal(est.get_model().weight, before.weight)
     assert not torch.equal(est.get_model().bias, before.bias)
+
+
+def test_bf16_is_part_of_the_graph(graphs):
+    class InBf16(nn.Sequential):
+        def forward(self, x):
+            with torch.autocast("cpu", torch.bfloat16):
+                return super().forward(x).float()
+
+    data = regression(40)
+    est = estimator(precision="bf16", compile=True)
+    expected, _ = train_plainly(InBf16(*est.get_model()), in_batches(data, 8))
+    est.fit(data, 1, 8, shuffle=False)
+    assert_same_weights(est.get_model(), expected)
+    assert "autograd.grad" in graphs[0]
+
+
+def halve(model):
+    model[0].register_forward_hook(lambda layer, inputs, output: output / 2)
+
+
+def damp(model):
+    model[2].register_full_backward_hook(lambda layer, inputs, outputs: (inputs[0] / 2,))
+
+
+def tie(model):
+    model[1].weight = model[0].weight
+
+
+@pytest.mark.parametrize("change", [halve, damp, tie])
+def test_a_callback_may_change_a_compiled_model(graphs, change):
+    class Change(Callback):
+        def before_train_epoch(self, runner):
+            if runner.epochs == 1:
+                change(runner.model)
+
+    def model(config):
+        return nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 1))
+
+    def plain_sgd(model, config=None):
+        return torch.optim.SGD(model.parameters(), lr=0.05)
+
+    data = regression(32)
+    batches = in_batches(data, 8)
+    est = estimator(model=model, optimizer=plain_sgd, compile=True)
+    expected, _ = train_plainly(est.get_model(), batches, optimizer=plain_sgd)
+    change(expected)
+    expected, _ = train_plainly(expected, batches, optimizer=plain_sgd)
+    est.fit(data, 2, 8, shuffle=False, callbacks=[Change()])
+    assert_same_weights(est.get_model(), expected)
+
+
+def test_an_error_within_the_graph_is_explained(graphs):
+    data = {"x": np.arange(24) % 9, "y": regression(24)["y"]}
+    data["x"][10] = 50
+    est = estimator(model=lambda config: nn.Embedding(9, 1), compile=True)
+    with pytest.raises(WorkerError, match="holds the id 50"):
+        est.fit(data, 1, 8, shuffle=False)
+
+
+def test_a_disabled_compiler_leaves_the_usual_step(graphs):
+    data = regression(24)
+    est = estimator(model=lambda config: Net(MIDDLES["batch norm"]), compile=True)
+    expected, _ = train_plainly(est.get_model(), in_batches(data, 8))
+    with torch._dynamo.config.patch(disable=True):
+        est.fit(data, 1, 8, shuffle=False)
+    assert_same_weights(est.get_model(), expected)
+
+
+class TwoBiases(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 1)
+        self.first = nn.Parameter(torch.zeros(4))
+        self.second = nn.Parameter(torch.zeros(4))
+
+    def forward(self, x):
+        return super().forward(torch.tanh(x + self.first + self.second))
+
+
+@pytest.mark.long
+@needs_compiler
+def test_equal_gradients_are_each_clipped_once():
+    data = regression(40)
+    torch.compiler.reset()  # After too many other models, torch would compile no more.
+    est = estimator(model=lambda config: TwoBiases(), max_grad_norm=0.3, compile=True)
+    expected, _ = train_plainly(est.get_model(), in_batches(data, 8), clip=0.3)
+    est.fit(data, 1, 8, shuffle=False)
+    assert_same_weights(est.get_model(), expected)
 
 
 @pytest.mark.long
