@@ -1,5 +1,9 @@
 """The default step with forward, loss and backward in one compiled graph, for ``compile=True``."""
 
+import contextlib
+import inspect
+import sys
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -30,6 +34,7 @@ class CompiledStep(Step):
         compiled = tuning.noticing_changes(compiled)
         self._graph = _dynamo.config.patch(trace_autograd_ops=True)(compiled)
         self._has_one_graph = True
+        self._script_globals = _script_globals(replica)
 
     @staticmethod
     def suits(replica: TrainingReplica) -> bool:
@@ -70,7 +75,8 @@ class CompiledStep(Step):
     ) -> StepResult | None:
         """Compute and sum the gradients, or return None if torch cannot make one graph."""
         try:
-            output, target, loss = self._graph(batch, share.context)
+            with _unnamed(self._script_globals):
+                output, target, loss = self._graph(batch, share.context)
         except Exception as error:
             # The compiler raises errors of any type. If the fault is the model's, the usual step
             # raises it again, and explains it.
@@ -90,6 +96,31 @@ class CompiledStep(Step):
         if isinstance(output, torch.Tensor):  # No result of the graph may need a gradient.
             output = output.detach()
         return output, target, loss.detached()
+
+
+def _script_globals(replica: TrainingReplica) -> list[dict[str, Any]]:
+    """Return the globals of the model's and the loss's code, if that was pickled from a script."""
+    layers = [layer for model in replica.models for layer in model.modules()]
+    own = vars(sys.modules["__main__"])
+    found = {}
+    for part in (*layers, replica.objective.loss, replica.recipe.model):
+        function = inspect.unwrap(getattr(part, "forward", part))
+        scope = getattr(function, "__globals__", {})
+        if scope.get("__name__") == "__main__" and scope is not own:
+            found[id(scope)] = scope
+    return list(found.values())
+
+
+@contextlib.contextmanager
+def _unnamed(scopes: list[dict[str, Any]]) -> Iterator[None]:
+    """Hide the name of a script's globals, or torch would seek them in the worker's own script."""
+    for scope in scopes:
+        scope.pop("__name__", None)
+    try:
+        yield
+    finally:
+        for scope in scopes:
+            scope["__name__"] = "__main__"
 
 
 def _separate_gradients(parameters: list[torch.Tensor]) -> None:

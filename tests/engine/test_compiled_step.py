@@ -1,6 +1,8 @@
 """With compile=True one graph holds forward, loss and backward, and trains as plain PyTorch."""
 
 import shutil
+import types
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ from torch import nn
 from torch.nn import functional
 from torch.utils import checkpoint
 
+from orca._training import compiled_step
 from orca.errors import WorkerError
 from orca.learn.pytorch.callbacks import Callback
 from tests.support import (
@@ -178,6 +181,30 @@ def test_a_disabled_compiler_leaves_the_usual_step(graphs):
     with torch._dynamo.config.patch(disable=True):
         est.fit(data, 1, 8, shuffle=False)
     assert_same_weights(est.get_model(), expected)
+
+
+def test_code_that_was_pickled_from_a_script_is_part_of_the_graph(graphs):
+    def middle(net, x):
+        return functional.relu(x)
+
+    # On a worker, such code has globals of its own, which only bear the name of the script.
+    scope = {"__name__": "__main__", "__builtins__": __builtins__, "functional": functional}
+    of_script = types.FunctionType(middle.__code__, scope)
+
+    def model(config):
+        layer = nn.Identity()
+        layer.forward = types.MethodType(of_script, layer)
+        return nn.Sequential(nn.Linear(4, 4), layer, nn.Linear(4, 1))
+
+    data = regression(32)
+    est = estimator(model=model, compile=True)
+    expected, _ = train_plainly(est.get_model(), in_batches(data, 8))
+    with mock.patch.object(compiled_step, "logger") as logger:
+        est.fit(data, 1, 8, shuffle=False)
+    logger.debug.assert_not_called()  # It reports the fallback.
+    assert_same_weights(est.get_model(), expected)
+    assert "relu" in graphs[0]
+    assert scope["__name__"] == "__main__"
 
 
 class TwoBiases(nn.Linear):
