@@ -141,15 +141,16 @@ def _in_layout_of_input(stack: nn.Module, inputs: tuple[torch.Tensor, ...], outp
     return output.contiguous()
 
 
-def noticing_changes(call: Callable[..., Any]) -> Callable[..., Any]:
+def noticing_changes(call: Callable[..., Any], **settings: bool) -> Callable[..., Any]:
     """Return a call of compiled code that is compiled anew if hooks are added or weights tied.
 
-    A callback may do either, and by default torch would go on with the old code.
+    A callback may do either, and by default torch would go on with the old code. ``settings``
+    are further ones of the compiler.
     """
     from torch._dynamo import config  # Importing the compiler takes seconds.
 
     checked = {name: False for name in _SKIPPED_GUARDS if hasattr(config, name)}
-    return config.patch(checked)(call)
+    return config.patch(checked | settings)(call)
 
 
 class MixedPrecision:

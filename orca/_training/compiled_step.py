@@ -31,8 +31,7 @@ class CompiledStep(Step):
         super().__init__(replica, checks, profile)
         # After a break in the graph, a traced backward pass would miss the earlier parameters.
         compiled = torch.compile(self._forward_and_backward, fullgraph=True)
-        compiled = tuning.noticing_changes(compiled)
-        self._graph = _dynamo.config.patch(trace_autograd_ops=True)(compiled)
+        self._graph = tuning.noticing_changes(compiled, trace_autograd_ops=True)
         self._has_one_graph = True
         self._script_globals = _script_globals(replica)
 
