@@ -88,7 +88,7 @@ class TrainedModel:
       ``apiKey`` or anything under ``credentials``.
     - The credential inside other text, such as a URL's password, ``password=...``, ``?sig=...``,
       ``Bearer ...`` or a PEM private key.
-    - A copy of one of those, as in ``self.config`` or Lightning's ``hparams``. A short plain word
+    - A copy of one of those, as in ``self.config`` or a module's ``hparams``. A short plain word
       such as ``admin`` is not looked for in copies.
 
     Names such as ``pad_token``, ``max_tokens`` and ``password_col`` are not secrets. Under a name

@@ -1,5 +1,7 @@
 """A seeded run gives the weights and the history that it gave in each release."""
 
+import functools
+
 import pytest
 
 from tests.released.recordings import RELEASES, assert_matches, read, tolerance_for
@@ -12,8 +14,14 @@ CASES = [
 ]
 
 
+@functools.cache
+def outcome_of(name):
+    """Run once for all releases."""
+    run = RUNS[name]
+    return run.function(run.workers)
+
+
 @pytest.mark.parametrize(("release", "name"), CASES)
 def test_a_seeded_run_gives_what_it_gave(release, name):
-    run = RUNS[name]
-    tolerance = tolerance_for(release, run.precision)
-    assert_matches(run.function(run.workers), read(release, "runs")[name], tolerance)
+    tolerance = tolerance_for(release, RUNS[name].precision)
+    assert_matches(outcome_of(name), read(release, "runs")[name], tolerance)

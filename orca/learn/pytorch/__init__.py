@@ -71,8 +71,8 @@ epochs.
 
 After ``load``, an estimator with another learning rate or scheduler starts its own schedule. One
 with another weight decay or momentum takes that value, and goes on with the saved schedule. A file
-of orca 0.2 or of Lightning does not record its settings, so a rate that a callback changed may give
-way to the estimator's.
+of orca 0.2 or of another trainer does not record its settings, so a rate that a callback changed
+may give way to the estimator's.
 
 ## Recovery
 
@@ -115,37 +115,6 @@ subfolder ``_index``. Categories and periods are written as their values.
 ``transform`` uses a GPU only where Spark has assigned one to its task. It needs ``output_type`` for
 a stream if there was no ``fit``, or if the operator has its own ``forward_batch`` or
 ``predict_batch``. An encoder looks at a few rows even with ``output_type``.
-
-## Lightning modules
-
-- The features of a batch follow the parameters of ``forward``. Without a ``forward``, join columns
-  with an inner list in ``feature_cols``. With ``label_cols`` as a dict, the batch is one dict of
-  features and labels. Whole-numbered labels are int64, and others float32.
-- If ``predict_step`` unpacks ``x, y = batch``, then ``y`` is None. Without a ``predict_step``,
-  ``forward`` predicts. ``metrics`` are computed on the predictions.
-- ``setup("fit")`` and ``configure_model`` run each time that the module is built, also for
-  ``get_model``, ``transform`` and ``export``. ``setup`` runs for another stage only if it names
-  that stage.
-- ``configure_optimizers`` runs as each ``fit`` begins, and a second ``fit`` keeps the optimizer's
-  state. If it reads ``estimated_stepping_batches`` or ``max_epochs``, it gets those of the one
-  ``fit``, and the schedule begins anew. The trainer's other counts run over all fits. A run that
-  resumes with more epochs continues on the schedule for the new length.
-- The hooks of the fit, of epochs, of batches and of checkpoints run. So do ``on_before_zero_grad``,
-  ``on_before_backward``, ``on_after_backward``, ``on_before_optimizer_step``, ``lr_scheduler_step``
-  and ``on_after_batch_transfer``. Those that end a prediction run in ``predict`` alone. There is no
-  sanity check, and ``test_step`` stands in for a missing ``validation_step``.
-- ``self.trainer`` is a stand-in with the counts, the ranks, ``state``, ``precision``,
-  ``callback_metrics`` and ``should_stop``. Its ``strategy`` has ``all_gather``, ``reduce``,
-  ``broadcast``, ``barrier`` and ``root_device``, and its ``datamodule`` is None. The copy that
-  ``get_model`` gives has no trainer.
-- An accumulated step is always the mean over its rows, whereas Lightning scales down a short one at
-  an epoch's end. As in Lightning, a layer in evaluation mode stays so.
-- A hook that calls ``all_gather`` or ``strategy.reduce`` itself gets no merged attributes. If the
-  workers log different values in a hook, that is an error, unless ``sync_dist=True`` asks for their
-  mean. A logged ``epoch``, ``num_samples`` or ``batch_count`` gets ``_metric`` added to its name.
-- ``load`` passes over hyperparameters that are objects. With ``self.strict_loading = False``, it
-  takes a file that lacks weights or has more. Frozen weights that the module's ``state_dict``
-  leaves out are missing from checkpoints, but not from exports.
 """
 
 from typing import TYPE_CHECKING
