@@ -11,6 +11,7 @@ import pandas as pd
 import pytest
 from packaging.requirements import Requirement
 
+from tests.released.models import MODELS
 from tests.serving import models
 from tests.support import ROOT, run
 from tests.table.tables import as_frame
@@ -57,3 +58,17 @@ def test_without_spark_ray_java_a_network_or_the_sources(makers, more, tmp_path)
     found = json.loads(run([python, "-c", PROGRAM.read_text(), *wanted], tmp_path, **bare).stdout)
     for name in wanted:
         models.assert_same(pd.DataFrame(found[name]), wanted[name])
+
+
+def test_models_of_events_answer_with_their_requirements_alone(tmp_path):
+    needed = set()
+    for name in "recommender", "forecaster":
+        with MODELS[name].make(None) as model:
+            MODELS[name].fit(model)
+            model.export(tmp_path / name)
+        _, *lines = (tmp_path / name / "requirements.txt").read_text().splitlines()
+        needed.update(Requirement(line).name for line in lines)
+    python = new_environment(tmp_path / "environment", list(needed))
+    program = ROOT / "tests/serving/programs/answer_events.py"
+    bare = {"PATH": str(python.parent), "PYTHONPATH": ""}
+    assert run([python, "-c", program.read_text()], tmp_path, **bare).stdout.split() == ["2", "3"]
