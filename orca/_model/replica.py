@@ -393,9 +393,9 @@ class Replica:
                 f". Subclass it, override train_batch and {method}, and pass training_operator_cls."
             )
         call = calling.bound(self.models[0], self.traits.signature, features)
-        if self.settings.compile and self._awaits_scores():  # Compiling hides the last operation.
-            call = torch.compiler.set_stance("force_eager")(call)
         if self.settings.compile and not torch.compiler.is_compiling():
+            if self._awaits_scores():  # Compiling hides the last operation.
+                call = torch.compiler.set_stance("force_eager")(call)
             call = tuning.noticing_changes(call)
         try:
             return self.widened(self.in_precision(call)())
@@ -455,8 +455,6 @@ class Replica:
 
     def _awaits_scores(self) -> bool:
         """Whether this is a classifier's first training batch."""
-        if torch.compiler.is_compiling():
-            return False
         return self._probabilities is None and self.recipe.classifies and torch.is_grad_enabled()
 
     @property

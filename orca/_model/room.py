@@ -41,8 +41,9 @@ def limiting_weights(room: int, sharding: str | None) -> Iterator[None]:
     def count(parameter: nn.Parameter) -> None:
         sizes[id(parameter)] = parameter.nbytes
         weakref.finalize(parameter, sizes.pop, id(parameter), None).atexit = False
-        if sum(list(sizes.values())) > room:
-            raise _no_room("Its weights take", sum(list(sizes.values())), room, sharding)
+        size = sum(list(sizes.values()))
+        if size > room:
+            raise _no_room("Its weights take", size, room, sharding)
 
     try:
         with watching_parameters(count):

@@ -71,11 +71,6 @@ class FullySharded(Sharded):
         """Run a backward pass. Each rank adds only to its own rows of the gradients."""
         (loss * self._loss_factor).backward()
 
-    def backward(self, loss: torch.Tensor, optimizers: list[optim.Optimizer]) -> None:
-        """Run the backward pass, during which FSDP exchanges the model's gradients."""
-        self.accumulate(loss)
-        self._finish_backward(optimizers)
-
     def finish_forwards(self) -> None:
         """Take part in the other ranks' forward passes, and then free what was gathered."""
         super().finish_forwards()

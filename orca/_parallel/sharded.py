@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from orca._arrow import nested
 from orca._parallel.collective import Collective
 from orca._parallel.strategies import Rows, SummingStrategy, parameters_of
-from orca._runtime.tensors import gradient_values
+from orca._runtime.tensors import gradient_values, scale_down
 
 # The positional and the keyword arguments of a model's forward pass.
 _Inputs = tuple[Sequence[Any], dict[str, Any]]
@@ -98,6 +98,11 @@ class Sharded(SummingStrategy):
             pass
         self._spare = None
 
+    def backward(self, loss: torch.Tensor, optimizers: list[Optimizer]) -> None:
+        """Run a backward pass, which exchanges the split gradients, and then sum the others."""
+        self.accumulate(loss)
+        self._finish_backward(optimizers)
+
     def clip(self, optimizers: list[Optimizer], max_norm: float) -> None:
         """Clip the gradients by their joint norm over all ranks."""
         trained = [p for each in optimizers for p in parameters_of(each) if p.grad is not None]
@@ -105,9 +110,7 @@ class Sharded(SummingStrategy):
         whole = [gradient_values(each) for each in trained if not self.rows_of(each)]
         own, shared = (nn.utils.get_total_norm(each).to(self._device) for each in (split, whole))
         norm = (self._collective.sum_value(own.square()) + shared.square()).sqrt()
-        factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
-        for each in (*split, *whole):
-            each.mul_(factor)
+        scale_down([*split, *whole], norm, max_norm)
 
 
 def _moved(inputs: Any, device: torch.device) -> Any:

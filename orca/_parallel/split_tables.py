@@ -208,11 +208,6 @@ class SplitTables(Sharded):
         sparse = torch.sparse_coo_tensor(places[None], values, weight.shape, check_invariants=False)
         weight.grad = (sparse if weight.grad is None else weight.grad + sparse).coalesce()
 
-    def backward(self, loss: torch.Tensor, optimizers: list[optim.Optimizer]) -> None:
-        """Run the backward pass, and exchange the gradients of the tables and of the rest."""
-        self.accumulate(loss)
-        self._finish_backward(optimizers)
-
 
 def _require_plain(name: str, layer: nn.Embedding, model: nn.Module) -> None:
     """Raise for a table whose rows are more than looked up."""

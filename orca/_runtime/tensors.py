@@ -55,6 +55,11 @@ def clip_gradients(parameters: list[torch.Tensor], limit: float) -> None:
         nn.utils.clip_grad_norm_(parameters, limit)
         return
     values = [gradient_values(each) for each in parameters if each.grad is not None]
-    factor = (limit / (nn.utils.get_total_norm(values) + 1e-6)).clamp(max=1.0)
+    scale_down(values, nn.utils.get_total_norm(values), limit)
+
+
+def scale_down(values: list[torch.Tensor], norm: torch.Tensor, limit: float) -> None:
+    """Scale tensors whose total norm is ``norm`` in place, so that it is at most ``limit``."""
+    factor = (limit / (norm + 1e-6)).clamp(max=1.0)
     for each in values:
         each.mul_(factor)

@@ -33,11 +33,12 @@ def _version(name: str) -> str:
 
 def write(folder: files.Location, packages: Iterable[str]) -> None:
     """Write ``requirements.txt`` into an export's folder, unless the user has one there."""
-    location = files.join(files.normalise(folder), "requirements.txt")
+    folder = files.normalise(folder)
+    location = files.join(folder, "requirements.txt")
     content = _HEADER + "".join(f"{line}\n" for line in pins(packages).values()).encode()
     try:
         if _is_foreign(location):
-            location = files.join(files.normalise(folder), "orca-requirements.txt")
+            location = files.join(folder, "orca-requirements.txt")
             warn(f"The folder has a requirements.txt of yours, so the model's is {location}.")
         files.write_whole(location, content)
     except OSError as error:

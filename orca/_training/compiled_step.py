@@ -84,7 +84,7 @@ class CompiledStep(Step):
             clear_gradients(self._replica.optimizers)
             return None
         _separate_gradients(parameters)
-        share.weigh_gradients(loss, parameters)
+        share.weigh_after_backward(loss, parameters)
         self._replica.strategy.sum_gradients(self._replica.optimizers)
         return StepResult(output, target, loss.value)
 

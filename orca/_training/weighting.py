@@ -77,7 +77,7 @@ class RankShare(BatchLosses):
                 if not _is_one(factor):
                     term.value.register_hook(lambda gradient, factor=factor: gradient * factor)
 
-    def weigh_gradients(self, loss: Loss, parameters: list[torch.Tensor]) -> None:
+    def weigh_after_backward(self, loss: Loss, parameters: list[torch.Tensor]) -> None:
         """Weight the gradients of a loss of at most one term, after its backward pass."""
         for term in self.note(loss):
             factor = self._factor_for(term.denominator)

@@ -46,6 +46,11 @@ def common_scale(time: times.Axis, as_of: times.Axis) -> pa.DataType:
     return scale_of(*kinds)
 
 
+def ticks_a_microsecond(scale: pa.DataType) -> int:
+    """Return how many ticks of a scale of timestamps make a microsecond."""
+    return 1000 // nanoseconds_a_tick(scale)
+
+
 def nanoseconds_a_tick(scale: pa.DataType) -> int:
     """Return the length of a tick on a scale of timestamps."""
     return 1 if scale.unit == "ns" else 1000

@@ -6,6 +6,7 @@ with each release: where it reproduces its bits, orca must too, and elsewhere a 
 
 import contextlib
 import functools
+import json
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -27,6 +28,14 @@ def formats_of(release):
 @functools.cache
 def read(release, name):
     return torch.load(HERE / release / f"{name}.pt", weights_only=True)
+
+
+def releases_with(file):
+    return sorted(each.parent.name for each in HERE.glob(f"*/{file}"))
+
+
+def read_entry(file, release, name):
+    return json.loads((HERE / release / file).read_text())[name]
 
 
 @contextlib.contextmanager

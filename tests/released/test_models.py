@@ -1,24 +1,21 @@
 """The ensembles, models of events and sharded models of a release give what they gave then."""
 
-import json
+import functools
 import shutil
 
 import pytest
 
 import orca
 from tests.released.models import MODELS, estimator_of
-from tests.released.recordings import HERE, assert_matches, formats_of
+from tests.released.recordings import assert_matches, formats_of, read_entry, releases_with
 
 TOLERANCE = 1e-4
+recorded = functools.partial(read_entry, "models.json")
 
 
-@pytest.fixture(params=sorted(each.parent.name for each in HERE.glob("*/models.json")))
+@pytest.fixture(params=releases_with("models.json"))
 def release(request):
     return request.param
-
-
-def recorded(release, name):
-    return json.loads((HERE / release / "models.json").read_text())[name]
 
 
 @pytest.mark.parametrize("name", MODELS)

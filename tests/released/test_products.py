@@ -1,5 +1,6 @@
 """The table models, exports and searches that a release wrote give what they gave then."""
 
+import functools
 import json
 import pickle
 import shutil
@@ -11,18 +12,15 @@ import orca
 from orca.errors import CheckpointError
 from orca.learn.pytorch.callbacks import Callback
 from tests.released import products
-from tests.released.recordings import HERE, assert_matches, formats_of
+from tests.released.recordings import assert_matches, formats_of, read_entry, releases_with
 
 TOLERANCE = 1e-5
+recorded = functools.partial(read_entry, "products.json")
 
 
-@pytest.fixture(params=sorted(each.parent.name for each in HERE.glob("*/products.json")))
+@pytest.fixture(params=releases_with("products.json"))
 def release(request):
     return request.param
-
-
-def recorded(release, name):
-    return json.loads((HERE / release / "products.json").read_text())[name]
 
 
 @pytest.mark.parametrize("task", products.LABELS)

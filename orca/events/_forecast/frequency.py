@@ -128,7 +128,7 @@ class Frequency:
         """Return times as whole numbers, or as the microseconds that the unit is counted in."""
         if self.unit == NUMBER:
             return _whole(ticks)
-        microseconds: np.ndarray = ticks // _ticks_a_microsecond(scale)
+        microseconds: np.ndarray = ticks // _ticks.ticks_a_microsecond(scale)
         if self.unit == ELAPSED or not scale.tz:
             return microseconds
         zoned = pa.array(microseconds).view(pa.timestamp("us", self.zone or scale.tz))
@@ -168,7 +168,7 @@ class Frequency:
         if self.unit != ELAPSED and scale.tz:
             clock = pa.array(readings).view(pa.timestamp("us"))
             readings = np.asarray(_ticks.in_zone(clock, self.zone or scale.tz).view(pa.int64()))
-        return readings * _ticks_a_microsecond(scale)
+        return readings * _ticks.ticks_a_microsecond(scale)
 
     def following(
         self, ticks: np.ndarray, ends: np.ndarray, count: int, scale: pa.DataType
@@ -184,7 +184,7 @@ class Frequency:
             within = within % _DAY + (days - 1) * _DAY
         result = self.to_ticks((self.starts(later) + within).ravel(), scale)
         if self.unit != NUMBER:
-            result += np.repeat(ticks[ends - 1] % _ticks_a_microsecond(scale), count)
+            result += np.repeat(ticks[ends - 1] % _ticks.ticks_a_microsecond(scale), count)
         return result
 
 
@@ -216,10 +216,6 @@ def _day_of_series(readings: np.ndarray, ends: np.ndarray) -> np.ndarray:
         np.logical_and.reduceat(is_last, starts), 31, np.maximum.reduceat(days, starts)
     )
     return np.where(is_last[ends - 1], uncut, days[ends - 1])
-
-
-def _ticks_a_microsecond(scale: pa.DataType) -> int:
-    return 1000 // _ticks.nanoseconds_a_tick(scale)
 
 
 def _whole(ticks: np.ndarray) -> np.ndarray:

@@ -19,7 +19,7 @@ def event_hashes(chunk: Chunk, item: str, scale: pa.DataType) -> np.ndarray:
     """Return a hash of each event's entity, time and item."""
     ticks = chunk.ticks
     if pa.types.is_timestamp(scale):
-        ticks = ticks // (1000 // _ticks.nanoseconds_a_tick(scale))
+        ticks = ticks // _ticks.ticks_a_microsecond(scale)
     parts = {"time": pa.array(ticks), "item": chunk.columns[item]}
     return hashing.mix(hashing.of_rows(parts, 0) ^ chunk.id_hashes[chunk.owners])
 

@@ -13,6 +13,7 @@ import pyarrow as pa
 from orca._arrow.encoding import values
 from orca._arrow.encoding.kinds import CategoryList
 from orca._driver.trained_model import TrainedModel
+from orca._model.settings import Recipe
 from orca._runtime.arguments import check_count
 from orca._runtime.cluster.spark_jobs import is_dataframe
 from orca.errors import DataError
@@ -153,7 +154,7 @@ class Recommender(FrontEnd):
                 "events, a finer time or a greater length."
             )
         if self._is_trained:
-            _require_same_family(self._model("fit"), self._item, table)
+            _require_same_family(self._state.recipe, self._item, table)
 
         least, most = _HELD_TARGETS
         held_share = min(_HELD_SHARE, most / census.targets)
@@ -207,7 +208,7 @@ class Recommender(FrontEnd):
             raise TypeError("later must be Events, such as the second result of events.split().")
         model = self._model("evaluate")
         table = _sorted(events, self._item, later)
-        _require_same_family(model, self._item, table)
+        _require_same_family(model.servable.recipe, self._item, table)
         ranker = Ranker(table.share(model.servable, model.built), self._item, _capped(k))
         parts = table.summaries(functools.partial(ranker.evaluate, _sampler(table, self._item)))
         entities = sum(each.entities for each in parts)
@@ -255,7 +256,8 @@ def _recommend(model: Model, events: Any, k: int, exclude_seen: bool) -> Any:
     events = as_events(events, model.config.get(FOUND))
     _check_free(events.entity)
     table = _sorted(events, item)
-    kind = _result_type(_require_same_family(model, item, table), table.types[item])
+    known = _require_same_family(model.servable.recipe, item, table)
+    kind = _result_type(known, table.types[item])
     ranker = Ranker(table.share(model.servable, model.built), item, _capped(k))
     schema = pa.schema({item: kind, "rank": pa.int64(), "score": pa.float32()})
     return table.results(functools.partial(ranker.recommend, bool(exclude_seen), kind), schema)
@@ -331,9 +333,9 @@ def _has_any_item(item: str, chunk: Chunk) -> bool:
     return bool(has_item(item, chunk).any())
 
 
-def _require_same_family(model: Model, item: str, table: SortedEvents) -> pa.Array:
+def _require_same_family(recipe: Recipe, item: str, table: SortedEvents) -> pa.Array:
     """Raise if the items are of another kind than in training. Return the known ones."""
-    encoding = model.servable.recipe.encoding
+    encoding = recipe.encoding
     assert encoding is not None
     known = encoding.vocabularies[ITEMS].values
     fitted = values.family(known.type)
