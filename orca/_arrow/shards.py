@@ -31,6 +31,11 @@ def is_frame(shard: Any) -> bool:
     return hasattr(type(shard), "iloc") and not is_on_spark(shard) and shard.ndim == 2
 
 
+def is_dataframe(data: object) -> bool:
+    """Whether this is a Spark DataFrame, told without importing pyspark."""
+    return hasattr(type(data), "mapInArrow")
+
+
 def is_on_spark(data: object) -> bool:
     """Whether this is a ``pyspark.pandas`` object, which only looks like pandas."""
     return type(data).__module__.startswith("pyspark.pandas")

@@ -8,10 +8,9 @@ from orca._arrow import column_order
 from orca._arrow.encoding import fitting
 from orca._arrow.encoding.kinds import Passthrough
 from orca._arrow.selection import Columns, Selection, is_name, names_in, parse_columns
-from orca._arrow.shards import is_frame
+from orca._arrow.shards import is_dataframe, is_frame
 from orca._driver.state import State
 from orca._runtime.arguments import suggest
-from orca._runtime.cluster.spark_jobs import is_dataframe
 from orca._runtime.log import warn
 from orca.errors import DataError
 from orca.learn import _metric_base

@@ -57,7 +57,7 @@ def transform(encoding: Encoding, data: Any) -> Any:
     """Return a table of the same kind, with the raw columns replaced by the encoded ones."""
     selection = for_encoding(Selection(list(encoding.names)), encoding)
     data = as_dataframe(data)
-    if spark_jobs.is_dataframe(data):
+    if shards.is_dataframe(data):
         return _transform_lazily(encoding, data, selection)
     if not (shards.is_frame(data) or isinstance(data, pa.Table)):
         raise TypeError(

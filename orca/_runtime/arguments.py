@@ -49,6 +49,12 @@ def check_positive(name: str, value: object, *, optional: bool = False) -> None:
         raise ValueError(f"{name} must be above 0, not {value}.")
 
 
+def check_dropout(value: object) -> None:
+    """Raise unless ``value`` can be a config's dropout."""
+    if not (isinstance(value, numbers.Real) and 0 <= float(value) < 1):
+        raise ValueError(f'config["dropout"] must be a number from 0 to below 1, not {value!r}.')
+
+
 def check_choice(name: str, value: object, choices: Iterable[object]) -> None:
     """Raise unless ``value`` is one of ``choices``."""
     allowed = list(choices)

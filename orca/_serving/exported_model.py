@@ -32,8 +32,6 @@ from orca.table._encoder import encoding_from_state
 PYTHON = "{}.{}".format(*sys.version_info)
 # An array of the config with more values than this counts as data.
 _LARGEST_SETTING = 1024
-# The class that serves a model of events lies beside its front end, which imports the estimator.
-_FRONT_END_PACKAGES = ("psutil", "lightning_utilities")
 
 
 class _Custom(TrainingOperator):
@@ -107,8 +105,6 @@ class ExportedModel:
             freezer.check(each)
         if recipe.encoding is not None and recipe.encoding.embedders:
             freezer.needs.packages.update(_text_model.PACKAGES)
-        if about["served_by"] is not None:
-            freezer.needs.packages.update(_FRONT_END_PACKAGES)
         packages = sorted(freezer.needs.packages - sys.stdlib_module_names - {"orca"})
         python = PYTHON if freezer.needs.bytecode else None
         return cls(*pickles, packages, python, freezer.needs.weights)

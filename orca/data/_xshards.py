@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from orca._arrow import nested
-from orca._arrow.shards import is_on_spark
+from orca._arrow.shards import is_dataframe, is_on_spark
 from orca._runtime.arguments import check_choice, check_count, suggest
 from orca._runtime.cluster import spark_jobs, spark_session
 from orca._runtime.files import Location
@@ -603,7 +603,7 @@ class SparkXShards(XShards):
             >>> [shard["id"].tolist() for shard in SparkXShards.from_spark_df(df)]
             [[0, 1], [2, 3]]
         """
-        if not spark_jobs.is_dataframe(df):
+        if not is_dataframe(df):
             raise TypeError(f"from_spark_df takes a Spark DataFrame, not a {type(df).__name__}.")
         decode = functools.partial(_frames.to_pandas, df.columns)
         return cls._on(SparkPartitions(spark_jobs.by_position(df), decode, df=df))

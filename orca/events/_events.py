@@ -8,10 +8,6 @@ import pyarrow as pa
 
 from orca._arrow import shards
 from orca._runtime.arguments import check_count
-from orca._runtime.cluster.spark_jobs import is_dataframe
-from orca.data._cache import WorkerCache
-from orca.data._local import LocalXShards
-from orca.data._xshards import XShards
 from orca.errors import DataError
 from orca.events import _columns, _local, _ticks
 from orca.events._chunks import SortedEvents
@@ -68,7 +64,7 @@ class Events:
         data = _as_table("data", data)
         layout = _columns.Layout.of(_names(data), entity, time)
         self._table: Any
-        if is_dataframe(data):
+        if shards.is_dataframe(data):
             from orca.events._spark import SparkEvents
 
             self._table = SparkEvents.checked(data, layout)
@@ -259,7 +255,7 @@ def sort_events(
                 "rows. Give both the same."
             )
         _check_in_one_place(events.data, later.data, "the later rows")
-    if is_dataframe(events.data):
+    if shards.is_dataframe(events.data):
         from orca.events._spark_chunks import SparkChunks
 
         return SparkChunks(table, names, other)
@@ -283,8 +279,8 @@ def _table_with(events: Events, names: Sequence[str], called: str) -> Any:
 
 
 def _check_in_one_place(events: Any, other: Any, called: str) -> None:
-    if is_dataframe(other) != is_dataframe(events):
-        local = "the events" if is_dataframe(other) else called
+    if shards.is_dataframe(other) != shards.is_dataframe(events):
+        local = "the events" if shards.is_dataframe(other) else called
         raise TypeError(
             f"{called} and the events must both be in Spark, or both be local. Pass "
             f"{local} through spark.createDataFrame(), or the other through toPandas()."
@@ -304,21 +300,27 @@ def _names(table: Any) -> list[str]:
 
 def _as_table(argument: str, data: Any) -> Any:
     """Return the user's data as a Spark DataFrame or a pandas frame."""
-    if isinstance(data, WorkerCache):
-        data = data.data
-    if is_dataframe(data):
+    if shards.is_dataframe(data):
         return data
     if shards.is_on_spark(data) and data.ndim == 2:
         return data.to_spark()
-    if isinstance(data, LocalXShards):
-        return data.concat_to_pdf()
-    if isinstance(data, XShards):
-        return data.to_spark_df()
     if isinstance(data, list | tuple) and data and all(isinstance(row, Mapping) for row in data):
         names = dict.fromkeys(name for row in data for name in row)
         data = {name: [row.get(name) for row in data] for name in names}
     if shards.is_frame(data) or isinstance(data, Mapping | pa.Table | pa.RecordBatch):
         return _local.to_frame(data)
+
+    # A serving host has returned by now. It lacks what these modules import.
+    from orca.data._cache import WorkerCache
+    from orca.data._local import LocalXShards
+    from orca.data._xshards import XShards
+
+    if isinstance(data, WorkerCache):
+        return _as_table(argument, data.data)
+    if isinstance(data, LocalXShards):
+        return data.concat_to_pdf()
+    if isinstance(data, XShards):
+        return data.to_spark_df()
     raise TypeError(
         f"{argument} must be a Spark DataFrame, XShards, a pandas frame, an Arrow table, a dict "
         f"of arrays or a list of one or more dicts, not a {type(data).__name__}. Read it with "

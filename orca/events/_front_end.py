@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
@@ -17,17 +17,14 @@ from orca._driver.driver import UNTIL_STOPPED
 from orca._driver.estimator import Estimator, PyTorchRayEstimator
 from orca._model.replica import Replica
 from orca._runtime import files
-from orca._runtime.arguments import check_count, check_positive, suggest
+from orca._runtime.arguments import check_count, check_dropout, check_positive, suggest
 from orca._runtime.placement import Placement
-from orca._serving.servable import Servable
+from orca.events._model import FOUND, LABELS, Model
 from orca.learn.pytorch._history import History
 from orca.learn.pytorch.callbacks._base import check_callbacks
 from orca.learn.pytorch.callbacks._best import EarlyStopping
 from orca.table._encoder import TableEncoder
 
-# The key of the config under which a fit records what it has found of the events.
-FOUND = "events"
-LABELS = "labels"
 # A fit stops once about this many steps, within these numbers of epochs, have brought no gain.
 _PATIENCE_STEPS = 400
 _PATIENCE_EPOCHS = (2, 8)
@@ -41,15 +38,6 @@ _TAKEN = (
     *("training_operator_cls", "preprocess", "preprocess_labels", "preprocess_workers", "task"),
     *("encoder", "dtypes", "handle_invalid", "group_by_length"),
 )
-
-
-@dataclass(frozen=True)
-class Model:
-    """A trained model, what builds it in this process, and its config."""
-
-    servable: Servable
-    built: Callable[[], Replica]
-    config: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -108,10 +96,10 @@ class FrontEnd:
                 raise ValueError(f"{argument} has no effect. {suggest(str(key), self._CONFIG)}")
             if key == "lr":
                 check_positive(argument, value)
-            elif key != "dropout":
+            elif key == "dropout":
+                check_dropout(value)
+            else:
                 check_count(argument, value)
-            elif not (isinstance(value, int | float) and 0 <= value < 1):
-                raise ValueError(f"{argument} must be a number from 0 to below 1, not {value!r}.")
         return {**self._CONFIG, **given}
 
     @property

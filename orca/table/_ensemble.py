@@ -3,7 +3,6 @@
 import copy
 import itertools
 import math
-import numbers as number_types
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,7 +11,7 @@ import torch
 from orca._arrow.encoding.sizes import require_memory
 from orca._model.ensemble import Ensemble, MemberSettings
 from orca._model.label_scale import UnboundedOutput
-from orca._runtime.arguments import check_count
+from orca._runtime.arguments import check_count, check_dropout
 from orca.table._encoder import encoding_of
 from orca.table._input import warn_of_unscaled
 from orca.table._members import Columns, _TableMembers
@@ -165,9 +164,7 @@ def check_config(config: Mapping[str, Any]) -> None:
     """Raise unless the ensemble's keys of a config have valid values."""
     for key in ("members", "width", "depth"):
         check_count(f'config["{key}"]', config.get(key, 1))
-    dropout = config.get("dropout", 0)
-    if not (isinstance(dropout, number_types.Real) and 0 <= float(dropout) < 1):
-        raise ValueError(f'config["dropout"] must be at least 0 and below 1, not {dropout!r}.')
+    check_dropout(config.get("dropout", 0))
 
 
 def _settings(count: int, dropout: float | None) -> list[MemberSettings]:

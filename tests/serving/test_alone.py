@@ -68,6 +68,7 @@ def test_models_of_events_answer_with_their_requirements_alone(tmp_path):
             model.export(tmp_path / name)
         _, *lines = (tmp_path / name / "requirements.txt").read_text().splitlines()
         needed.update(Requirement(line).name for line in lines)
+    assert needed == {"torch", "numpy", "pandas", "pyarrow", "cloudpickle", "fsspec"}
     python = new_environment(tmp_path / "environment", list(needed))
     program = ROOT / "tests/serving/programs/answer_events.py"
     bare = {"PATH": str(python.parent), "PYTHONPATH": ""}

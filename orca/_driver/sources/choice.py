@@ -13,7 +13,6 @@ from orca._arrow.selection import Finder, Selection
 from orca._driver.sources import restoring
 from orca._driver.sources.sources import CreatorSource, FileSource, HeldSource, RaySource, Source
 from orca._model.settings import Recipe, Settings
-from orca._runtime.cluster import spark_jobs
 from orca.data._cache import WorkerCache
 from orca.data._local import LocalXShards
 from orca.data._xshards import XShards
@@ -28,7 +27,7 @@ def as_dataframe(data: Any) -> Any:
 
 def require_dataframe(data: Any) -> Any:
     """Return the DataFrame that ``transform`` was given, or raise."""
-    if not spark_jobs.is_dataframe(df := as_dataframe(data)):
+    if not shards.is_dataframe(df := as_dataframe(data)):
         kind = f"{type(df).__module__.partition('.')[0]} {type(df).__name__}"
         raise TypeError(
             f"transform takes a Spark DataFrame, not a {kind.removeprefix('builtins ')}. "
@@ -65,7 +64,7 @@ def source_for(
     if isinstance(data, pa.Table):
         return HeldSource(restoring.batches_of(data), *given).converted(labelled)
     kind: type[Source]
-    if spark_jobs.is_dataframe(data) or isinstance(data, XShards):
+    if shards.is_dataframe(data) or isinstance(data, XShards):
         from orca._driver.sources.spark.delivery import FrameSource, ShardSource
 
         kind = ShardSource if isinstance(data, XShards) else FrameSource

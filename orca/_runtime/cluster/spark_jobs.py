@@ -33,11 +33,6 @@ _FAULTS = {
 }
 
 
-def is_dataframe(data: object) -> bool:
-    """Whether this is a Spark DataFrame, told without importing pyspark."""
-    return hasattr(type(data), "mapInArrow")
-
-
 def shipped(function: Callable) -> Callable:
     """Return a function that also runs where orca and the user's modules are not installed."""
     packed: Any = PickleWithSources(function)

@@ -1,4 +1,4 @@
-"""The public ``Forecaster``, and what ``orca.load_model`` gives for its export."""
+"""The public ``Forecaster``."""
 
 import copy
 import dataclasses
@@ -15,20 +15,17 @@ import torch
 
 from orca._arrow import arrays
 from orca._arrow.encoding import kinds, values
-from orca._driver.trained_model import TrainedModel
-from orca._runtime import figures
 from orca._runtime.arguments import check_count
 from orca.errors import DataError
-from orca.events import _columns
 from orca.events._chunks import SortedEvents
-from orca.events._events import Events, as_events, check_names, sort_events, split_at_tick
-from orca.events._forecast import network, plot, spacing
+from orca.events._events import Events, check_names, split_at_tick
+from orca.events._forecast import network, serving, spacing
 from orca.events._forecast.census import Census
-from orca.events._forecast.forecasts import Forecasts, quantile_name
 from orca.events._forecast.frequency import NUMBER, Frequency
-from orca.events._forecast.rows import KNOWN, VALUES, RowLayout, static_name
+from orca.events._forecast.rows import KNOWN, VALUES, static_name
 from orca.events._forecast.series import SeriesReader
-from orca.events._front_end import FOUND, LABELS, FrontEnd, Model, Training
+from orca.events._front_end import FrontEnd, Training
+from orca.events._model import FOUND, LABELS
 from orca.learn.pytorch._history import History
 from orca.table._encoder import TableEncoder
 
@@ -48,7 +45,6 @@ _STEP_ROWS = 64
 # Fewer training rows are repeated to this many, so that an epoch has some steps. About as many
 # rows validate.
 _EPOCH_ROWS = 1024
-_PLOTTED_SERIES = 6
 # One row may be a whole series, so even a category that only one row has gets an id.
 _CATEGORY = kinds.Categorical(min_count=1, max_categories=10_000)
 _MEASURES = ("mae", "smape", "mase", "coverage", "naive_mae", "naive_smape", "naive_mase")
@@ -177,10 +173,10 @@ class Forecaster(FrontEnd):
         """
         began = self._begin_fit(epochs, fit_keywords)
         settings = self._settings
-        table = _sorted(settings, events)
+        table = serving.sorted_series(settings, events)
         found = self._state.recipe.config[FOUND] if self._is_trained else {}
         frequency = Frequency(**found["frequency"]) if found else self._frequency_of(table)
-        reader = _reader(settings, frequency, table)
+        reader = serving.series_reader(settings, frequency, table)
         seeks_season = frequency.unit == NUMBER and not (found or settings["season"])
         census = _census(settings, table, reader, seeks_season)
         if not found:
@@ -199,7 +195,7 @@ class Forecaster(FrontEnd):
             "is_nonnegative": is_nonnegative,
         }
 
-        layout = _layout(settings, found)
+        layout = serving.row_layout(settings, found)
         schema = layout.schema(table.types).append(pa.field(LABELS, pa.list_(pa.int32())))
         count = census.series + census.values // layout.context
         repeats = math.ceil(_EPOCH_ROWS / count)
@@ -230,7 +226,7 @@ class Forecaster(FrontEnd):
             The entity's columns, the time, ``prediction``, which is the median, and a column for
                 each quantile. They are null for a series without any value in its context.
         """
-        return _forecast(self._model("forecast"), events, future)
+        return serving.forecast(self._model("forecast"), events, future)
 
     def plot(self, events: Any, future: Any = None) -> "Figure":
         """Draw up to six series, with their forecasts and intervals. Filter the events to choose.
@@ -242,7 +238,7 @@ class Forecaster(FrontEnd):
         Returns:
             The matplotlib figure.
         """
-        return _plot(self._model("plot"), events, future)
+        return serving.draw(self._model("plot"), events, future)
 
     def backtest(self, events: Events, folds: int = 3, **fit_keywords: Any) -> pd.DataFrame:
         """Show how the forecasts would have done at several times in the past.
@@ -265,9 +261,9 @@ class Forecaster(FrontEnd):
                 guess that the last season repeats.
         """
         check_count("folds", folds)
-        table = _sorted(self._settings, events)
+        table = serving.sorted_series(self._settings, events)
         frequency = self._frequency_of(table)
-        reader = _reader(self._settings, frequency, table)
+        reader = serving.series_reader(self._settings, frequency, table)
         end = _census(self._settings, table, reader, seeks_season=False).last_period + 1
         periods = end - self._settings["horizon"] * np.arange(folds, 0, -1)
         cuts = frequency.to_ticks(frequency.starts(periods * frequency.step), table.scale)
@@ -293,99 +289,14 @@ class Forecaster(FrontEnd):
         with fresh:
             fresh.fit(earlier, **fit_keywords)
         model = fresh._model("backtest")  # noqa: SLF001
-        table = _sorted(self._settings, earlier, later)
-        score = functools.partial(_forecasts(model, table).scores, model.config[FOUND]["season"])
+        table = serving.sorted_series(self._settings, earlier, later)
+        score = functools.partial(
+            serving.forecasts_of(model, table).scores, model.config[FOUND]["season"]
+        )
         parts = table.summaries(score)
         sums = {name: np.sum([each[name] for each in parts], 0) for name in _MEASURES}
         means = {name: total / count if count else np.nan for name, (total, count) in sums.items()}
         return {"test_rows": int(sums["mae"][1]), **means}
-
-
-class _ForecasterModel(TrainedModel):
-    """An exported Forecaster. It is safe to call its methods from several threads."""
-
-    def forecast(self, events: Any, future: Any = None) -> Any:
-        """Do what ``Forecaster.forecast`` does."""
-        return _forecast(Model(self._model, lambda: self._replica, self.config), events, future)
-
-    def plot(self, events: Any, future: Any = None) -> "Figure":
-        """Do what ``Forecaster.plot`` does."""
-        return _plot(Model(self._model, lambda: self._replica, self.config), events, future)
-
-
-def _forecast(model: Model, events: Any, future: Any) -> Any:
-    table = _with_future(model, events, future)
-    forecasts = _forecasts(model, table)
-    table.check(forecasts.checked)
-    columns = dict.fromkeys(_added_columns(model.config), pa.float64())
-    return table.results(
-        forecasts.results, pa.schema({table.axis.name: table.axis.type, **columns})
-    )
-
-
-def _plot(model: Model, events: Any, future: Any) -> "Figure":
-    table = _with_future(model, events, future)
-    parts = table.summaries(functools.partial(_forecasts(model, table).drawings, _PLOTTED_SERIES))
-    drawings = [each for part in parts for each in part][:_PLOTTED_SERIES]
-    if not drawings:
-        raise DataError("The events have no rows, so there is nothing to plot.")
-    config = model.config
-    return plot.draw(drawings, config["target"], config["quantiles"], figures.new_figure())
-
-
-def _with_future(model: Model, events: Any, future: Any) -> SortedEvents:
-    config = model.config
-    events = as_events(events, config[FOUND])
-    if future is None and config["known"]:
-        raise DataError(
-            f"The model needs the known columns {config['known']} for the periods to forecast. "
-            "Pass future: a table of those, with the entity and the time."
-        )
-    if future is not None and not config["known"]:
-        raise ValueError("future has no effect, as the Forecaster has no known columns.")
-    if future is not None:
-        try:
-            future = as_events(future, {"entity": events.entity, "time": events.time})
-        except DataError as error:
-            raise DataError(f"In future: {error}") from None
-    return _sorted(config, events, future)
-
-
-def _sorted(config: dict[str, Any], events: Events, later: Events | None = None) -> SortedEvents:
-    target = config["target"]
-    known = config["known"]
-    table = sort_events(events, [target, *known, *config["static"]], later, known)
-    if target in (*events.entity, events.time):
-        raise ValueError(f"The target {target!r} is the entity or the time. Name another column.")
-    for name in _added_columns(config):
-        _columns.check_free(name, [*events.entity, events.time], "events", "Rename that column.")
-    for name, kind in table.types.items():
-        holds = values.family(kind)
-        if name == target and holds not in ("numbers", "booleans", "null"):
-            raise DataError(
-                f"The target needs numbers, but column {name!r} holds {holds}. Cast it."
-            )
-        if holds not in (*values.SCALARS, "null"):
-            raise DataError(
-                f"Column {name!r} holds {holds}. Replace it by columns of single values."
-            )
-    return table
-
-
-def _reader(config: dict[str, Any], frequency: Frequency, table: SortedEvents) -> SeriesReader:
-    frequency.check(table.axis)
-    return SeriesReader(config["target"], frequency, table.scale, table.axis.type)
-
-
-def _layout(config: dict[str, Any], found: dict[str, Any]) -> RowLayout:
-    return RowLayout(found["context"], config["horizon"], config["known"], config["static"])
-
-
-def _forecasts(model: Model, table: SortedEvents) -> Forecasts:
-    config = model.config
-    reader = _reader(config, Frequency(**config[FOUND]["frequency"]), table)
-    replica = table.share(model.servable, model.built)
-    return Forecasts(replica, reader, _layout(config, config[FOUND]), config["quantiles"])
 
 
 def _census(
@@ -407,10 +318,6 @@ def _context(config: dict[str, Any], season: int, frequency: Frequency) -> int:
         weeks = 0
     periods = config["context"] or max(horizons, weeks, _CONTEXT_SEASONS * season, _LEAST_CONTEXT)
     return int(season * max(math.ceil(periods / season), 2))
-
-
-def _added_columns(config: dict[str, Any]) -> list[str]:
-    return ["prediction", *map(quantile_name, config["quantiles"])]
 
 
 def _kinds(events: Events, table: SortedEvents) -> dict[str, kinds.Kind]:

@@ -1,34 +1,27 @@
-"""The public ``Recommender``, and what ``orca.load_model`` gives for its export."""
+"""The public ``Recommender``."""
 
-import contextlib
 import functools
 import math
-import uuid
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
 
-from orca._arrow.encoding import values
 from orca._arrow.encoding.kinds import CategoryList
-from orca._driver.trained_model import TrainedModel
-from orca._model.settings import Recipe
 from orca._runtime.arguments import check_count
-from orca._runtime.cluster.spark_jobs import is_dataframe
 from orca.errors import DataError
-from orca.events import _columns
-from orca.events._chunks import Chunk, SortedEvents
-from orca.events._events import Events, as_events, check_names, sort_events
-from orca.events._front_end import FOUND, LABELS, FrontEnd, Model, Training
-from orca.events._recommend import network
+from orca.events._chunks import SortedEvents
+from orca.events._events import Events, check_names
+from orca.events._front_end import FrontEnd, Training
+from orca.events._model import LABELS
+from orca.events._recommend import network, serving
 from orca.events._recommend.leaks import Fit, Sample, Sampler, TrainedEvents
 from orca.events._recommend.ranking import Ranker, Scores
-from orca.events._recommend.rows import ITEMS, Blocks, Census, has_item
+from orca.events._recommend.rows import ITEMS, Blocks, Census
 from orca.learn.pytorch._history import History
 from orca.table._encoder import TableEncoder
 
-_MOST_ITEMS = 2**31 - 3
 _MOST_LENGTH = 1024
 # A fit keeps the hashes of about this many events, to recognise them in ``evaluate``.
 _SAMPLED_EVENTS = 1_000_000
@@ -96,7 +89,7 @@ class Recommender(FrontEnd):
         **estimator_keywords: Any,
     ) -> None:
         check_names("item", item)
-        _check_free([item])
+        serving.check_free([item])
         check_count("length", length)
         if length > _MOST_LENGTH:
             raise ValueError(f"length must be at most {_MOST_LENGTH:,}, not {length:,}.")
@@ -106,7 +99,7 @@ class Recommender(FrontEnd):
         encoder = TableEncoder(
             {ITEMS: CategoryList(self._block_size)},
             min_count=1,
-            max_categories=_MOST_ITEMS,
+            max_categories=serving.MOST_ITEMS,
             train_unseen=False,
         )
         settings: dict[str, Any] = self._checked_config(config) | {
@@ -143,7 +136,7 @@ class Recommender(FrontEnd):
             The statistics of each epoch. ``val_loss`` is one minus the held-out events' NDCG.
         """
         began = self._begin_fit(epochs, fit_keywords)
-        table = _sorted(events, self._item)
+        table = serving.sorted_items(events, self._item)
         blocks = Blocks(self._item, self._block_size, table.scale)
         sampler = _sampler(table, self._item)
         census = Census.merged(table.summaries(functools.partial(blocks.census, sampler)))
@@ -154,7 +147,7 @@ class Recommender(FrontEnd):
                 "events, a finer time or a greater length."
             )
         if self._is_trained:
-            _require_same_family(self._state.recipe, self._item, table)
+            serving.require_same_family(self._state.recipe, self._item, table)
 
         least, most = _HELD_TARGETS
         held_share = min(_HELD_SHARE, most / census.targets)
@@ -207,9 +200,9 @@ class Recommender(FrontEnd):
         if later is None:
             raise TypeError("later must be Events, such as the second result of events.split().")
         model = self._model("evaluate")
-        table = _sorted(events, self._item, later)
-        _require_same_family(model.servable.recipe, self._item, table)
-        ranker = Ranker(table.share(model.servable, model.built), self._item, _capped(k))
+        table = serving.sorted_items(events, self._item, later)
+        serving.require_same_family(model.servable.recipe, self._item, table)
+        ranker = Ranker(table.share(model.servable, model.built), self._item, serving.capped(k))
         parts = table.summaries(functools.partial(ranker.evaluate, _sampler(table, self._item)))
         entities = sum(each.entities for each in parts)
         if not entities:
@@ -237,49 +230,7 @@ class Recommender(FrontEnd):
             The entity's columns, the item, ``rank`` from 1, and ``score``: the probability that
                 the item is the next one.
         """
-        return _recommend(self._model("recommend"), events, k, exclude_seen)
-
-
-class _RecommenderModel(TrainedModel):
-    """An exported Recommender."""
-
-    def recommend(self, events: Any, k: int = 10, exclude_seen: bool = True) -> Any:
-        """Do what ``Recommender.recommend`` does. It is safe to call this from several threads."""
-        return _recommend(
-            Model(self._model, lambda: self._replica, self.config), events, k, exclude_seen
-        )
-
-
-def _recommend(model: Model, events: Any, k: int, exclude_seen: bool) -> Any:
-    check_count("k", k)
-    item = model.config["item"]
-    events = as_events(events, model.config.get(FOUND))
-    _check_free(events.entity)
-    table = _sorted(events, item)
-    known = _require_same_family(model.servable.recipe, item, table)
-    kind = _result_type(known, table.types[item])
-    ranker = Ranker(table.share(model.servable, model.built), item, _capped(k))
-    schema = pa.schema({item: kind, "rank": pa.int64(), "score": pa.float32()})
-    return table.results(functools.partial(ranker.recommend, bool(exclude_seen), kind), schema)
-
-
-def _check_free(names: list[str]) -> None:
-    for name in ("rank", "score"):
-        _columns.check_free(name, names, "events", "Rename that column.")
-
-
-def _capped(k: int) -> int:
-    """Return a ``k`` that means the same, and that NumPy can add to."""
-    return min(int(k), _MOST_ITEMS)
-
-
-def _result_type(known: pa.Array, given: pa.DataType) -> pa.DataType:
-    """Return the type that the items were given in, if that holds all known ones exactly."""
-    if known.type != given and values.family(known.type) == values.family(given):
-        with contextlib.suppress(pa.ArrowException):
-            if known.cast(given).cast(known.type).equals(known):
-                return given
-    return known.type
+        return serving.recommend(self._model("recommend"), events, k, exclude_seen)
 
 
 def _sampler(table: SortedEvents, item: str) -> Sampler:
@@ -300,51 +251,3 @@ def _require_later(parts: list[Scores]) -> None:
                 f"The entity {each.out_of_order} has an event in later that is before one in "
                 f"events, so it would be predicted from its future. {remedy}"
             )
-
-
-def _sorted(events: Events, item: str, later: Events | None = None) -> SortedEvents:
-    table = sort_events(events, [item], later, [item])
-    if item in (*events.entity, events.time):
-        raise DataError(
-            f"Column {item!r} is the item, so it cannot be the entity or the time too. Give those "
-            "the columns that say who had the item, and when."
-        )
-    if values.family(table.types[item]) == "bytes" and _holds_uuids(events, item):
-        raise DataError(
-            f"Column {item!r} holds UUID objects, which would come back as bytes. Convert them to "
-            "text."
-        )
-    if values.family(table.types[item]) not in (*values.SCALARS, "null"):
-        raise DataError(
-            f"Column {item!r} is of type {table.types[item]}, but an item is a single value. Give "
-            "each item a row of its own, as with explode."
-        )
-    return table
-
-
-def _holds_uuids(events: Events, item: str) -> bool:
-    if is_dataframe(events.data):
-        return False
-    cells = events.data.rename(columns=str)[item].dropna()
-    return isinstance(next(iter(cells), None), uuid.UUID)
-
-
-def _has_any_item(item: str, chunk: Chunk) -> bool:
-    return bool(has_item(item, chunk).any())
-
-
-def _require_same_family(recipe: Recipe, item: str, table: SortedEvents) -> pa.Array:
-    """Raise if the items are of another kind than in training. Return the known ones."""
-    encoding = recipe.encoding
-    assert encoding is not None
-    known = encoding.vocabularies[ITEMS].values
-    fitted = values.family(known.type)
-    given = values.family(table.types[item])
-    if given in (fitted, "null"):
-        return known
-    # pandas gives a column without any value the type of NaN.
-    if any(table.summaries(functools.partial(_has_any_item, item))):
-        raise DataError(
-            f"Column {item!r} held {fitted} in training, and now holds {given}. Cast it."
-        )
-    return known
