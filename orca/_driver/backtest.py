@@ -61,7 +61,8 @@ class Backtest:
     """Trains and scores the folds, one after another, on an estimator's own workers."""
 
     def __init__(self, driver: Driver, folds: Folds, fit_keywords: dict[str, Any]) -> None:
-        _check_keywords(fit_keywords, folds)
+        refuse_outputs(fit_keywords)
+        _check_validation(fit_keywords.get("validation_data"), folds)
         self._driver = driver
         self._folds = folds
         self._recipe = _unfitted(driver.state.given_recipe)
@@ -161,7 +162,8 @@ class _EarlierRows(Source):
         return self._kept.take(group, window, TRAINING_MEMORY, self._keeps_time)
 
 
-def _check_keywords(keywords: dict[str, Any], folds: Folds) -> None:
+def refuse_outputs(keywords: dict[str, Any]) -> None:
+    """Raise for the arguments of ``fit`` that would have a fold keep anything but its scores."""
     for name, default in _UNUSED.items():
         if keywords.get(name, default) != default:
             raise ValueError(f"{name} has no effect in a backtest, which keeps only the scores.")
@@ -171,7 +173,9 @@ def _check_keywords(keywords: dict[str, Any], folds: Folds) -> None:
                 f"A backtest takes no {type(callback).__name__}, as its folds would write over "
                 "each other. It returns their scores, and keeps nothing else."
             )
-    validation = keywords.get("validation_data")
+
+
+def _check_validation(validation: Any, folds: Folds) -> None:
     is_latest_share = (
         isinstance(validation, Latest)
         and validation.column == folds.column

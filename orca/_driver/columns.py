@@ -12,6 +12,7 @@ from orca._arrow.shards import is_dataframe, is_frame
 from orca._driver.state import State
 from orca._runtime.arguments import suggest
 from orca._runtime.log import warn
+from orca._serving.exported_model import ExportedModel
 from orca.errors import DataError
 from orca.learn import _metric_base
 
@@ -51,6 +52,19 @@ def select(
         _check_label(selection.labels)
         selection = dataclasses.replace(selection, apart=True)
     return selection
+
+
+def state_of(exported: ExportedModel) -> State:
+    """Return a state that remembers the columns that an exported model was trained on."""
+    labels = exported.schema.labels
+    basis = labels.basis if labels else None
+    selection = Selection(
+        exported.features,
+        None if basis is None or basis.from_shards else basis.columns,
+        ordinals=exported.schema.integer_features,
+        slots=(exported.training or {}).get("slots", {}),
+    )
+    return State(exported.recipe, exported.settings, selection=selection)
 
 
 def with_labels(state: State, data: Any, selection: Selection, holds_out: bool) -> Selection:

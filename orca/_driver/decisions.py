@@ -38,7 +38,7 @@ def report_exported(exported: ExportedModel, data: Any, by: Any) -> "Report":
     """
     from orca._report.report import Report
 
-    state = State(exported.recipe, exported.settings, selection=_columns_of(exported))
+    state = columns.state_of(exported)
     task = _require_task(state)
     if not task.classifies:
         _check_units(exported)
@@ -78,18 +78,6 @@ def _check_units(exported: ExportedModel) -> None:
             "The export does not keep the model's own loss, nor say whether that took "
             "logarithms or logits. Call Estimator.from_trained(model, loss=...).report(data)."
         )
-
-
-def _columns_of(exported: ExportedModel) -> Selection:
-    """Return the columns that an exported model was trained on."""
-    labels = exported.schema.labels
-    basis = labels.basis if labels else None
-    return Selection(
-        exported.features,
-        None if basis is None or basis.from_shards else basis.columns,
-        ordinals=exported.schema.integer_features,
-        slots=(exported.training or {}).get("slots", {}),
-    )
 
 
 def _require_task(state: State) -> Task:

@@ -31,6 +31,12 @@ class StartingPoint:
             )
         trained = model if isinstance(model, TrainedModel) else load_model(model)
         self._exported = export_of(trained)
+        if self._exported.served_by is not None:
+            raise TypeError(
+                "A Recommender or a Forecaster trains on from a checkpoint, and not from its "
+                "export. Write one with recommender.estimator.save(path). Later call "
+                "estimator.load(path) on a new one with the same arguments, and then its fit."
+            )
         # A copy of its own, as the user may hold and change the TrainedModel's module.
         self._replica: Replica = self._exported.build()
         # An export of 0.2 has no record of its training.

@@ -9,8 +9,6 @@ import pyarrow as pa
 import torch
 
 from orca._arrow import predictions, shards
-from orca._arrow.encoding import fitting
-from orca._arrow.selection import Selection, parse_columns
 from orca._runtime import files
 from orca._runtime.arguments import check_count
 from orca._runtime.placement import Placement
@@ -32,8 +30,9 @@ def load_model(path: files.Location) -> "TrainedModel":
 
     Loading runs the code that is stored in the folder, so load only folders that you trust.
 
-    MLflow's URIs are resolved with its current tracking and registry URIs, and no download is kept.
-    ``models:/churn/latest``, and a logged model's id as in ``models:/m-...``, work too.
+    MLflow's URIs are resolved with its current tracking and registry URIs.
+    ``models:/churn/latest``, and a logged model's id as in ``models:/m-...``, work too. Only a
+    sharded model's download is kept, until the process ends.
 
     Args:
         path: The export's folder, as a path or an fsspec URL. Or one of MLflow's URIs, such as
@@ -252,14 +251,12 @@ class TrainedModel:
         Returns:
             A lazy DataFrame with the columns of ``df`` and the predictions.
         """
+        from orca._driver import columns
         from orca._driver.sources.choice import require_dataframe
 
         check_count("batch_size", batch_size)
         df = require_dataframe(df)
-        given = parse_columns("feature_cols", feature_cols)
-        selection = Selection(given or self._model.features)
-        if (encoding := self._model.recipe.encoding) is not None:
-            selection = fitting.features_for(encoding, Selection(given))
+        selection = columns.select_features(columns.state_of(self._model), feature_cols)
         from orca._driver.sources.spark import scoring
 
         return scoring.transform(df, self._model, selection, batch_size, output_col, output_type)

@@ -65,10 +65,9 @@ class _Trial:
         self._growth = growth
         self._sample = sample
         # The old and the new number of ids of each vocabulary that grows.
-        self._sizes = {
-            name: (growth.kept.vocabularies[name].size, growth.grown.vocabularies[name].size)
-            for name in growth.added
-        }
+        old = growth.kept.all_vocabularies
+        new = growth.grown.all_vocabularies
+        self._sizes = {name: (old[name].size, new[name].size) for name in growth.added}
 
     def carry_over(self, snapshot: Snapshot) -> Snapshot:
         """Return the snapshot with a row for each new id, which is a copy of the unseen row."""
@@ -139,8 +138,8 @@ class _Trial:
         """Raise unless null, known, new and unseen values all score exactly as they did."""
         growth = self._growth
         ids = {}
-        for name, vocabulary in growth.grown.vocabularies.items():
-            known = growth.kept.vocabularies[name].size
+        for name, vocabulary in growth.grown.all_vocabularies.items():
+            known = growth.kept.all_vocabularies[name].size
             spread = [*_spread(counts.FIRST, known), *_spread(known, vocabulary.size)]
             ids[name] = np.array([counts.NULL, *spread])
         rows = rows_with_ids(self._sample, growth.grown, ids, max(map(len, ids.values())))

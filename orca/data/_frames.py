@@ -94,7 +94,38 @@ def to_column(name: str, values: Any) -> pa.Array:
         if any(len(getattr(leaf, "shape", ())) for leaf in nested.leaves(values)):
             columns = nested.apply(lambda leaf: shards.to_column(name, leaf), values)
             return predictions.to_column(columns)
-    return shards.to_column(name, values)
+    column = shards.to_column(name, values)
+    if not pa.types.is_struct(arrays.leaf_type(column.type)):
+        return column
+    return _with_fields_of(_in_order_of(values, column.type), column)
+
+
+def _in_order_of(cells: Iterable[Any], kind: pa.DataType) -> pa.DataType:
+    """Return the cells' type with fields in the order of their keys, which an older Arrow sorts."""
+    if pa.types.is_list(kind):
+        items = (item for cell in cells if isinstance(cell, list | np.ndarray) for item in cell)
+        return pa.list_(_in_order_of(items, kind.value_type))
+    first = next((cell for cell in cells if isinstance(cell, Mapping)), None)
+    if first is None or not pa.types.is_struct(kind):
+        return kind
+    fields = {field.name: _in_order_of([first.get(field.name)], field.type) for field in kind}
+    return pa.struct({name: fields[name] for name in first if name in fields} | fields)
+
+
+def _with_fields_of(kind: pa.DataType, column: pa.Array) -> pa.Array:
+    """Return a column with its structs' fields in a type's order, as an older Arrow's cast asks."""
+    if column.type == kind:
+        return column
+    if pa.types.is_list(kind) and pa.types.is_list(column.type):
+        offsets = np.append(0, arrays.lengths(column).cumsum()).astype(np.int32)
+        items = _with_fields_of(kind.value_type, column.flatten())
+        return pa.ListArray.from_arrays(offsets, items, mask=column.is_null())
+    if not (pa.types.is_struct(kind) and pa.types.is_struct(column.type)):
+        return column
+    own = dict(zip((field.name for field in column.type), column.flatten(), strict=True))
+    absent = pa.nulls(len(column))
+    fields = [_with_fields_of(field.type, own.get(field.name, absent)) for field in kind]
+    return pa.StructArray.from_arrays(fields, [field.name for field in kind], mask=column.is_null())
 
 
 def _is_spans(dtype: Any) -> bool:
@@ -215,7 +246,8 @@ def _cast(name: str, column: pa.Array, kind: pa.DataType) -> pa.Array:
     if column.null_count == len(column):
         return pa.nulls(len(column), kind)
     try:
-        return column.cast(kind, not pa.types.is_temporal(kind))  # Spark has no nanoseconds.
+        is_safe = not pa.types.is_temporal(kind)  # Spark has no nanoseconds.
+        return _with_fields_of(kind, column).cast(kind, is_safe)
     except pa.ArrowInvalid as error:
         raise DataError(
             f"Column {name!r} is {column.type} in a shard, and does not fit the {kind} that it has "

@@ -25,7 +25,8 @@ class Events:
 
     Spark Connect works too. Local tables may hold their times as ISO text. Timestamps with and
     without a zone do not mix, and a time cannot be a pandas ``Period`` or a month as text: give its
-    last moment, ``.dt.end_time``. Ids are compared exactly. No column may be called ``age``.
+    last moment, ``.dt.end_time``. Ids are compared exactly. A history adds the field ``age``, so
+    its events may have no such column.
 
     A pandas category of numbers becomes plain numbers, with a warning. To encode them as a
     category, give the history the kind ``Sequence(columns={"shop": Categorical()})``.

@@ -12,6 +12,11 @@ Over HTTP, send bytes as Base64. MLflow turns integers beside a None into floats
 of large ones pandas' type ``Int64``. Classes that are neither numbers nor booleans come back as
 text.
 
+The pyfunc of a ``Recommender`` or a ``Forecaster`` takes a table of events, and returns what their
+``recommend`` or ``forecast`` does. The recommender's takes the params ``k`` and ``exclude_seen``.
+If the forecaster has ``known`` columns, add the rows of the horizon, with ``is_future`` true.
+Neither works in ``spark_udf``, which splits an entity's events.
+
 ``mlflow.pyfunc.spark_udf`` works, but is less exact than a model's ``transform``. It hands over
 integers with nulls as floats, and times by the session's clock, on which one hour of the year is
 ambiguous. It also fails on a row that ``handle_invalid`` skips.
@@ -36,7 +41,8 @@ from orca._driver.trained_model import TrainedModel, export_of, load_model
 from orca._runtime import files
 from orca._runtime.cluster import shipping
 from orca._serving import folder
-from orca.mlflow._pyfunc import Pyfunc, signature_of
+from orca.mlflow._events import EventsPyfunc, ForecasterPyfunc, RecommenderPyfunc
+from orca.mlflow._pyfunc import Pyfunc
 from orca.mlflow._requirements import requirements
 
 __all__ = ["log_model", "save_model"]
@@ -52,7 +58,7 @@ def log_model(model: Any, name: str = "model", **keywords: Any) -> Any:
     model's name as a prefix: ``second.lr`` and ``second/train_loss``.
 
     Args:
-        model: An estimator or a ``TrainedModel``.
+        model: An estimator, a ``Recommender``, a ``Forecaster`` or a ``TrainedModel``.
         name: The model's name within the run. MLflow 2 calls it ``artifact_path``.
         **keywords: Keywords of ``mlflow.pyfunc.log_model``, such as ``registered_model_name``.
 
@@ -90,8 +96,11 @@ def _run() -> contextlib.AbstractContextManager[Any]:
 def _log_training(run_id: str, name: str, model: Any) -> None:
     # A served model imports this package, and has no use for these modules.
     from orca._driver.estimator import PyTorchRayEstimator
+    from orca.events._front_end import FrontEnd
     from orca.mlflow import _tracking
 
+    if isinstance(model, FrontEnd):
+        model = model.estimator
     if isinstance(model, TrainedModel):  # An export has no history.
         _tracking.log_config(run_id, name, model.config)
     elif isinstance(model, PyTorchRayEstimator):
@@ -103,7 +112,7 @@ def save_model(model: Any, path: files.Location, **keywords: Any) -> None:
     """Write a model to a local folder, in MLflow's format.
 
     Args:
-        model: An estimator or a ``TrainedModel``.
+        model: An estimator, a ``Recommender``, a ``Forecaster`` or a ``TrainedModel``.
         path: The folder, which must be new.
         **keywords: Keywords of ``mlflow.pyfunc.save_model``, such as ``input_example``.
 
@@ -129,9 +138,17 @@ def save_model(model: Any, path: files.Location, **keywords: Any) -> None:
         pyfunc.save_model(str(path), **given)
 
 
-def _load_pyfunc(path: str) -> Pyfunc:
+def _load_pyfunc(path: str) -> Pyfunc | EventsPyfunc:
     """Load a stored model. MLflow calls this function by name, so it must not be renamed."""
-    return Pyfunc(load_model(path))
+    return _pyfunc_of(load_model(path))
+
+
+def _pyfunc_of(model: TrainedModel) -> Pyfunc | EventsPyfunc:
+    if hasattr(model, "recommend"):
+        return RecommenderPyfunc(model)
+    if hasattr(model, "forecast"):
+        return ForecasterPyfunc(model)
+    return Pyfunc(model)
 
 
 @contextlib.contextmanager
@@ -142,6 +159,8 @@ def _prepared(model: Any, keywords: dict[str, Any]) -> Iterator[dict[str, Any]]:
         code = Path(temporary, "orca")
         if isinstance(model, TrainedModel):
             folder.write(data, export_of(model))
+        elif hasattr(model, "recommend") or hasattr(model, "forecast"):
+            model = load_model(model.export(data))
         elif hasattr(model, "export") and hasattr(model, "fit"):
             model.export(data, example=keywords.get("input_example"))
             model = load_model(data)
@@ -157,7 +176,7 @@ def _prepared(model: Any, keywords: dict[str, Any]) -> Iterator[dict[str, Any]]:
         if "input_example" in given:
             given["input_example"] = _for_json(given["input_example"])
         if "signature" not in given:
-            given["signature"] = signature_of(model)
+            given["signature"] = _pyfunc_of(model).signature()
         if not {"pip_requirements", "conda_env"} & set(given):
             extra = given.pop("extra_pip_requirements", ())
             if isinstance(extra, str):  # The path of a requirements file.

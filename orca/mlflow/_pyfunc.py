@@ -17,7 +17,7 @@ from orca._serving.exported_model import ExportedModel
 from orca.errors import DataError
 
 
-def signature_of(model: TrainedModel) -> ModelSignature:
+def _signature_of(model: TrainedModel) -> ModelSignature:
     """Return the MLflow signature: the model's input and output columns."""
     stored = export_of(model)
     kind = stored.output_type
@@ -93,6 +93,10 @@ class Pyfunc:
         self._model = model
         self._float_categories = _float_categories(export_of(model))
 
+    def signature(self) -> ModelSignature:
+        """Return the model's input and output columns."""
+        return _signature_of(self._model)
+
     def get_raw_model(self) -> TrainedModel:
         """Return the TrainedModel, for MLflow's method of this name."""
         return self._model
@@ -101,9 +105,7 @@ class Pyfunc:
         """Return the model's outputs as a pandas frame."""
         if isinstance(model_input, pd.DataFrame):
             model_input = self._restored(model_input)
-        context = getattr(sys.modules.get("pyspark"), "TaskContext", None)
-        task = None if context is None else context.get()
-        if task is not None:
+        if (task := spark_task()) is not None:
             return self._in_udf(model_input, task.getLocalProperty("spark.sql.session.timeZone"))
         return _frame(outputs_of(self._model, model_input), getattr(model_input, "index", None))
 
@@ -146,6 +148,12 @@ class Pyfunc:
         if len(shapes) != 1:
             return frame
         return pd.concat([frame, pd.DataFrame(arrays.to_dense(last, shapes.pop()))], axis=1)
+
+
+def spark_task() -> Any:
+    """Return the context of the Spark task that this runs in, if any, without importing pyspark."""
+    context = getattr(sys.modules.get("pyspark"), "TaskContext", None)
+    return None if context is None else context.get()
 
 
 def _as_bytes(cell: object) -> object:

@@ -146,10 +146,10 @@ class TableEncoder:
         Returns:
             A dict from value to id. Ids start at 2, as 0 is null and 1 is a rare or unseen value.
         """
+        encoding = self._encoding
         found = {
-            code.name: encoding.vocabularies[code.owner]
-            for encoding in (self._encoding, *self._encoding.sequences.values())
-            for code in encoding.fitted
+            name: encoding.all_vocabularies[code.owner]
+            for name, code in encoding.all_columns.items()
             if code.owner
         }
         if (column := str(column)) not in found:

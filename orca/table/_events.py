@@ -92,15 +92,24 @@ class _Events(nn.Module):
         self.bias = nn.Parameter(torch.empty(1, members, _SIZE))
         self.table = None
         if layout.ids is not None:
-            seen = layout.ids.rows[:, None, None]
-            add_buffers(
-                self,
-                offsets=layout.ids.offsets,
-                homes=layout.ids.homes,
-                rate_factors=(seen + 1) / (seen + _MANY_EVENTS),
-            )
-            self.table = nn.Parameter(torch.empty(len(seen), members, _SIZE))
+            self._add_table(layout.ids)
         self.reset_parameters()
+
+    def _add_table(self, ids: IdLayout) -> None:
+        seen = ids.rows[:, None, None]
+        rate_factors = (seen + 1) / (seen + _MANY_EVENTS)
+        add_buffers(self, offsets=ids.offsets, homes=ids.homes, rate_factors=rate_factors)
+        self.table = nn.Parameter(self.weight.new_zeros(len(seen), self.weight.shape[1], _SIZE))
+
+    def resize(self, old: Encoding, new: Encoding) -> None:
+        """Take a table for the ids of ``new``, if this layer was built for ``old``."""
+        if self.table is None or self._name not in old.sequences:
+            return
+        before, after = (EventLayout.of(each, self._name).ids for each in (old, new))
+        if before is not None and after is not None and len(self.table) == len(before.rows):
+            is_trained = self.table.requires_grad
+            self._add_table(after)
+            self.table.requires_grad_(is_trained)
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
@@ -164,7 +173,7 @@ class _Events(nn.Module):
         hidden = functional.linear(self._inputs(numbers), weight, self.bias.flatten())
         if ids is not None and self.table is not None:
             for homes in self.homes[ids + self.offsets].unbind(-1):
-                embedded = self.table.flatten(1).index_select(0, homes.flatten())
+                embedded = self.table.index_select(0, homes.flatten())
                 hidden = hidden + embedded.view_as(hidden)
         present = numbers[..., -1:]
         weights = position_weights * present

@@ -142,7 +142,10 @@ def resize_inputs(model: nn.Module, old: Encoding, new: Encoding) -> None:
 
     The table's weights are then to be loaded.
     """
-    if all(each.size == old.vocabularies[name].size for name, each in new.vocabularies.items()):
+    for layer in model.modules():
+        if isinstance(layer, _Events) and _has_grown(old.all_vocabularies, new.all_vocabularies):
+            layer.resize(old, new)
+    if not _has_grown(old.vocabularies, new.vocabularies):
         return
     old_shape = _Ids(old, category_lists(old)).table.weight.shape
     for layer in model.modules():
@@ -153,6 +156,10 @@ def resize_inputs(model: nn.Module, old: Encoding, new: Encoding) -> None:
             layer.table.num_embeddings = larger.table.num_embeddings
             for name, buffer in larger.named_buffers(recurse=False):
                 layer.register_buffer(name, buffer, persistent=False)
+
+
+def _has_grown(old: dict[str, counts.Vocabulary], new: dict[str, counts.Vocabulary]) -> bool:
+    return any(each.size != old[name].size for name, each in new.items())
 
 
 def category_lists(encoding: Encoding) -> list[str]:

@@ -32,6 +32,8 @@ LEGACY = {
     "spark.sql.parquet.datetimeRebaseModeInWrite": "LEGACY",
     "spark.sql.parquet.int96RebaseModeInWrite": "LEGACY",
 }
+# Spark 4's default. Spark 3.5 writes far dates only if it is told how.
+CORRECTED = dict.fromkeys(LEGACY, "CORRECTED")
 
 
 @contextlib.contextmanager
@@ -52,7 +54,7 @@ def as_text(df):
 
 @pytest.mark.parametrize(
     "conf",
-    [{}, LEGACY, {**LEGACY, "spark.sql.parquet.outputTimestampType": "TIMESTAMP_MICROS"}],
+    [CORRECTED, LEGACY, {**LEGACY, "spark.sql.parquet.outputTimestampType": "TIMESTAMP_MICROS"}],
     ids=["default", "legacy", "legacy-micros"],
 )
 def test_parquet_types_and_far_dates(spark, without_spark, tmp_path, conf):
@@ -157,6 +159,15 @@ def test_far_dates_through_the_methods_of_shards(spark, tmp_path):
         df = df.where("id != 5 and id != 2")
         SparkXShards.from_spark_df(df).repartition(2).save_pickle(tmp_path / "saved")
         assert as_text(SparkXShards.load_pickle(tmp_path / "saved").to_spark_df()) == as_text(df)
+
+
+def test_the_fields_of_dicts_keep_their_order_and_are_matched_by_name(spark):
+    first = [None, {"z": 1, "a": [{"y": 2, "b": 3}]}]
+    second = [{"a": [{"b": 6, "y": 5}, None], "z": 4}, {"z": 7}]
+    frames = [pd.DataFrame({"s": each}) for each in (first, second)]
+    df = SparkXShards(spark.sparkContext.parallelize(frames, 2)).to_spark_df()
+    assert df.dtypes == [("s", "struct<z:bigint,a:array<struct<y:bigint,b:bigint>>>")]
+    assert [row.s for row in df.collect()] == [None, (1, [(2, 3)]), (4, [(5, 6), None]), (7, None)]
 
 
 def test_shards_of_near_and_far_times_are_joined_whole():

@@ -9,6 +9,7 @@ import orca
 from orca.errors import DataError
 from orca.events import Events, Forecaster, _chunks
 from orca.events._forecast import level_shifts, windows
+from orca.learn.pytorch.callbacks import ModelCheckpoint
 from tests.events.engines import OnSpark
 
 DAYS = pd.date_range("2026-01-01", periods=127)
@@ -263,6 +264,15 @@ def test_a_backtest_scores_what_a_fit_at_each_cut_off_forecasts():
         expected[f"{prefix}smape"] = (200 * errors / (guess.abs() + rows.sold.abs())).mean()
         expected[f"{prefix}mase"] = (errors / rows.shop.map(scales)).mean()
     assert found.drop(columns="cutoff").iloc[1].to_dict() == pytest.approx(expected)
+
+
+def test_a_backtest_keeps_no_files(tmp_path):
+    sharded = forecaster(sharding="full", model_dir=tmp_path)
+    found = sharded.backtest(events(sales()), 1, epochs=1)
+    pd.testing.assert_frame_equal(found, forecaster().backtest(events(sales()), 1, epochs=1))
+    with pytest.raises(ValueError, match="A backtest takes no ModelCheckpoint"):
+        sharded.backtest(events(sales()), callbacks=ModelCheckpoint(tmp_path / "best"))
+    assert not list(tmp_path.iterdir())
 
 
 def test_an_export_forecasts_the_same_from_lists_of_dicts_and_plots_it(informed, tmp_path):

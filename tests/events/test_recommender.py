@@ -17,6 +17,7 @@ from orca.events import Events, Recommender, _chunks
 from orca.events._events import sort_events
 from orca.events._recommend import ranking
 from orca.events._recommend.rows import NO_TARGET, Blocks
+from orca.learn.pytorch import Estimator
 from tests.events.engines import OnSpark, on_both
 
 ITEMS = 40
@@ -238,6 +239,14 @@ def test_a_sampled_softmax_learns_the_probabilities_of_the_whole_one():
     found = recommender.recommend([{"user": 0, "time": 0, "item": -1}], 2)
     assert list(found.item) == [0, 1]
     assert list(found.score) == pytest.approx([0.4, 0.2], abs=0.07)
+
+
+def test_an_export_says_what_to_call_in_the_place_of_an_estimators_methods(trained, tmp_path):
+    model = orca.load_model(trained.export(tmp_path / "model"))
+    with pytest.raises(TypeError, match="Call its recommend"):
+        model.predict({"items": [1, 2]})
+    with pytest.raises(TypeError, match="trains on from a checkpoint"):
+        Estimator.from_trained(model)
 
 
 def test_an_export_recommends_the_same_from_a_list_of_dicts(trained, tmp_path):

@@ -236,3 +236,4 @@ def test_transform_takes_the_type_of_evaluation_mode_and_an_export_reads_no_rows
     assert model.transform(unreadable).dtypes[-1] == ("prediction", "bigint")
     found = [row.prediction for row in model.transform(df).collect()]
     assert found == model.predict(TABLE)["prediction"].tolist()
+    assert [row.prediction for row in model.transform(df, ["item", "a"]).collect()] == found

@@ -11,6 +11,7 @@ from pyspark.ml.tuning import CrossValidator, CrossValidatorModel, ParamGridBuil
 from sklearn.metrics import roc_auc_score
 from torch import nn
 
+import orca
 from orca._workers.backends.ray.pool import Pool
 from orca.data import WorkerCache
 from orca.errors import CheckpointError, DataError
@@ -157,6 +158,7 @@ def test_the_values_of_an_assembled_vector_are_matched_by_name(table, ray_cluste
     for model, module in (
         (TorchModel.load(str(tmp_path / "stage")), stage.module),
         (est, est.get_model()),
+        (orca.load_model(est.export(tmp_path / "export")), est.get_model()),
     ):
         scored = model.transform(swapped).toPandas()
         np.testing.assert_allclose(scored.prediction, module(inputs).detach()[:, 0], atol=1e-6)

@@ -21,6 +21,7 @@ import torch
 from packaging.requirements import Requirement
 
 import orca
+from orca.events import Events, Forecaster, Recommender
 from orca.learn.pytorch.callbacks import MLflowCallback
 from tests.serving import models
 from tests.serving.models import assert_same
@@ -141,6 +142,44 @@ def test_the_registry_pyfunc_spark_udf_and_http(mlflow, spark, orders, tmp_path)
         wrong = {"dataframe_records": [records[0] | {"at": "soon"}]}
         refusal = requests.post(f"{url}/invocations", json=wrong, timeout=60)
         assert refusal.status_code == 400 and "'at'" in refusal.text
+
+
+def test_a_recommenders_pyfunc_recommends(mlflow):
+    baskets = pd.DataFrame({"user": np.arange(240) % 20, "day": np.arange(240) // 60})
+    # The shelf decides the order within a basket, so MLflow must not drop it.
+    baskets = baskets.assign(shelf=-baskets.index, page=baskets.index * 7 % 13)
+    with Recommender("page", length=4, backend="local", seed=0) as recommender:
+        recommender.fit(Events(baskets, "user", "day"), epochs=2)
+    info = orca.mlflow.log_model(recommender)
+    assert mlflow.get_run(info.run_id).data.params["length"] == "4"
+    served = mlflow.pyfunc.load_model(info.model_uri)
+    pd.testing.assert_frame_equal(served.predict(baskets), recommender.recommend(baskets))
+    found = served.predict(baskets.to_dict("records"), params={"k": 2, "exclude_seen": False})
+    pd.testing.assert_frame_equal(found, recommender.recommend(baskets, 2, exclude_seen=False))
+
+
+@pytest.mark.parametrize("over_http", [False, pytest.param(True, marks=pytest.mark.long)])
+def test_a_forecasters_pyfunc_forecasts(mlflow, over_http, tmp_path):
+    days = pd.date_range("2026-01-01", periods=63)
+    table = pd.DataFrame({"shop": "a", "day": days, "offer": days.day % 3 == 0})
+    table["sold"] = 10.0 + 5 * table.offer
+    past, future = table[:60], table[60:].drop(columns="sold")
+    with Forecaster("sold", 3, known="offer", backend="local", seed=0) as forecaster:
+        forecaster.fit(Events(past, "shop", "day"), epochs=1)
+    wanted = forecaster.forecast(past, future)
+    uri = orca.mlflow.log_model(forecaster).model_uri
+    rows = pd.concat([past, future.assign(is_future=True)])
+    if not over_http:
+        pd.testing.assert_frame_equal(mlflow.pyfunc.load_model(uri).predict(rows), wanted)
+        return
+    records = json.loads(rows.to_json(orient="records", date_format="iso"))
+    with serving(["models", "serve", "-m", uri, "--env-manager", "local"], tmp_path) as url:
+        answer = requests.post(
+            f"{url}/invocations", json={"dataframe_records": records}, timeout=60
+        )
+    found = pd.DataFrame(answer.json()["predictions"])
+    assert pd.to_datetime(found.day).tolist() == future.day.tolist()
+    np.testing.assert_allclose(found.prediction, wanted.prediction)
 
 
 def scores():

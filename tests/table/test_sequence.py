@@ -13,7 +13,17 @@ from pyspark.sql import Row
 import orca
 from orca.errors import DataError
 from orca.learn.pytorch import Estimator
-from orca.table import Categorical, Hashed, Numeric, Sequence, TableEncoder, TableInput, Text
+from orca.table import (
+    Categorical,
+    Hashed,
+    Numeric,
+    Sequence,
+    TableEncoder,
+    TableEnsemble,
+    TableInput,
+    TableNet,
+    Text,
+)
 from tests.table.tables import learnt, stacked, table_estimator
 
 START = datetime.datetime(2026, 1, 1)
@@ -198,6 +208,41 @@ def test_times_as_text_a_checkpoint_and_a_later_fit(tmp_path):
     rows = [{"plan": "pro", "history": [{"at": at, "shop": 1}]} for at in (START, "2026-01-01")]
     as_time, as_text = model.predict(rows)["probability"]
     np.testing.assert_allclose(as_time, as_text, atol=1e-6)
+
+
+def own_model(config):
+    first = TableInput(config["encoder"])
+    return torch.nn.Sequential(first, torch.nn.Linear(first.out_features, 2))
+
+
+@pytest.mark.filterwarnings("ignore:Most values")
+@pytest.mark.parametrize("model", [TableNet, own_model, TableEnsemble])
+@pytest.mark.parametrize("from_export", [False, True])
+def test_a_later_fit_learns_the_new_values_of_a_field(model, from_export, tmp_path):
+    est = table_estimator(model=model, config={"members": 2} if model is TableEnsemble else {})
+    est.fit(visitors(), label_cols="buys")
+    known = est.encoder.vocabulary("history.page")
+    if from_export:
+        est = Estimator.from_trained(est.export(tmp_path / "first"), backend="local", seed=0)
+    # Of two new pages, the one acts as the cart does. One id for both could not show that.
+    later = visitors(600, 1, ("home", "cart", "help", "offer", "jobs"))
+    later["buys"] = [bool(each) and each[-1]["page"] in ("cart", "offer") for each in later.history]
+    later["history"] = [[event | {"device": "phone"} for event in each] for each in later.history]
+    est.fit(later, epochs=12, batch_size=32)
+
+    grown = est.encoder.vocabulary("history.page")
+    assert grown.items() > known.items()
+    assert grown.keys() - known.keys() == {"offer", "jobs"}
+    served = orca.load_model(est.export(tmp_path / "second"))
+    probes = [{"history": [{"page": each, "spend": 9.0, "age": 5.0}]} for each in ("offer", "jobs")]
+    assert served.predict(probes)["predicted_label"].tolist() == [True, False]
+
+
+def test_a_fixed_encoder_warns_of_the_new_values_of_a_field():
+    est = table_estimator(encoder=TableEncoder(grow=False))
+    est.fit(visitors(), label_cols="buys")
+    with pytest.warns(match=r"'history\.page', .* new and frequent, such as 'offer'"):
+        est.fit(visitors(pages=("home", "cart", "offer")))
 
 
 def test_spark_and_pandas_agree(spark):

@@ -133,6 +133,31 @@ class Encoding:
         }
 
     @functools.cached_property
+    def all_columns(self) -> dict[str, FittedColumn]:
+        """The feature columns and the fields of their events, by name."""
+        fields = [field for each in self.sequences.values() for field in each.fitted]
+        return self.by_name | {field.name: field for field in fields}
+
+    @functools.cached_property
+    def all_vocabularies(self) -> dict[str, Vocabulary]:
+        """The vocabularies of the columns and of the fields of their events, by name."""
+        vocabularies = dict(self.vocabularies)
+        for fields in self.sequences.values():
+            vocabularies |= fields.vocabularies
+        return vocabularies
+
+    def with_vocabularies(self, vocabularies: Mapping[str, Vocabulary]) -> "Encoding":
+        """Return a fitted encoding that has these as ``all_vocabularies``."""
+        columns = list(self.fitted)
+        for place, column in enumerate(columns):
+            if column.events is not None:
+                in_fields = {name: vocabularies[name] for name in column.events.vocabularies}
+                events = dataclasses.replace(column.events, vocabularies=in_fields)
+                columns[place] = dataclasses.replace(column, events=events)
+        own = {name: vocabularies[name] for name in self.vocabularies}
+        return dataclasses.replace(self, codes=tuple(columns), vocabularies=own)
+
+    @functools.cached_property
     def event_shapes(self) -> dict[str, tuple[int, int]]:
         """The shape of a row of each sequence's floats and of its ids, by the model's names."""
         shapes = {}

@@ -9,7 +9,8 @@ import pyarrow as pa
 from orca._arrow.encoding import counts, fitting
 from orca._arrow.encoding.counts import Limits, Vocabulary
 from orca._arrow.encoding.encoding import Encoding
-from orca._arrow.encoding.kinds.base import Codec, FittedColumn
+from orca._arrow.encoding.kinds import Sequence
+from orca._arrow.encoding.kinds.base import Codec, FittedColumn, Kind
 from orca._arrow.encoding.summary import EncoderFitRequest, Findings
 from orca._runtime.log import warn
 
@@ -30,14 +31,15 @@ class Growth:
     @property
     def added(self) -> dict[str, int]:
         """The number of new ids in each vocabulary that has any."""
-        old = self.kept.vocabularies
-        added = {name: each.size - old[name].size for name, each in self.grown.vocabularies.items()}
+        old = self.kept.all_vocabularies
+        new = self.grown.all_vocabularies
+        added = {name: new[name].size - old[name].size for name in new}
         return {name: count for name, count in added.items() if count}
 
     def warn_of_values_without_ids(self, chosen: Encoding, remedy: str) -> None:
         """Warn of frequent values that will train the id for unseen values."""
         for name, later in self.later.items():
-            vocabulary = chosen.vocabularies[name]
+            vocabulary = chosen.all_vocabularies[name]
             lacks_id = vocabulary.lenient_ids(name, later.values) == counts.UNSEEN
             share = later.counts[lacks_id].sum() / later.total
             # Values that max_categories left out from the start have always trained that id.
@@ -57,12 +59,13 @@ def watched_columns(encoding: Encoding) -> list[FittedColumn]:
 
     A column that had no values at first stays ignored, as the model knows nothing of its type.
     """
-    return [
-        column
-        for column in encoding.fitted
-        if column.nulls < column.rows
-        if column.owner is not None or type(column.codec).grown is not Codec.grown
-    ]
+    return [each for each in encoding.fitted if each.nulls < each.rows and _can_grow(each)]
+
+
+def _can_grow(column: FittedColumn) -> bool:
+    if column.events is not None:
+        return bool(column.events.vocabularies)
+    return column.owner is not None or type(column.codec).grown is not Codec.grown
 
 
 class _LaterRequest(EncoderFitRequest):
@@ -73,37 +76,56 @@ class _LaterRequest(EncoderFitRequest):
 
 
 def _most_values(encoding: Encoding, name: str) -> int:
-    return encoding.by_name[name].codec.limits(encoding.limits).max_categories
+    return encoding.all_columns[name].codec.limits(encoding.limits).max_categories
 
 
 def request_for(encoding: Encoding) -> EncoderFitRequest:
     """Return the request to summarise later rows, with each column's kind as it was fitted."""
-    given = {column.name: column.kind for column in encoding.fitted}
+    given = {column.name: _fitted_kind(column) for column in encoding.fitted}
     return _LaterRequest(Encoding(given, encoding.limits), [])
+
+
+def _fitted_kind(column: FittedColumn) -> Kind:
+    if column.events is None:
+        return column.kind
+    fields = {_own_name(column, each): each.kind for each in column.events.fields}
+    return Sequence(column.events.length, fields)
+
+
+def _own_name(column: FittedColumn, field: FittedColumn) -> str:
+    """Return the name that a field has within its column's events."""
+    return field.name.removeprefix(f"{column.name}.")
 
 
 def grown(encoding: Encoding, findings: Findings) -> Growth:
     """Return what becomes of an encoding, given the findings for ``request_for``."""
+    # Later events may have a new field, or the first values of one. The model ignores those.
+    used = {each.owner for each in encoding.all_columns.values() if each.nulls < each.rows}
     later = {name: each.vocabulary for name, each in findings.all_value_stats.items()}
-    later = {name: each for name, each in later.items() if len(each.values)}
+    later = {name: each for name, each in later.items() if name in used and len(each.values)}
     if not encoding.grow:
         return Growth(encoding, encoding, later)
     rows = max(each.rows for each in findings.summaries.values())
     columns = tuple(_grown_column(column, findings, rows) for column in encoding.fitted)
     kept = dataclasses.replace(encoding, codes=columns)
-    vocabularies = dict(encoding.vocabularies)
+    vocabularies = dict(encoding.all_vocabularies)
+    events = {
+        name: field.rows
+        for summary in findings.summaries.values()
+        for name, field in summary.fields.items()
+    }
     for name, vocabulary in later.items():
         # Masking takes fewer rows of a value the more it has. Unscaled, the counts of a small
         # table would make new values look rare, and they would take over the id for unseen values.
-        scale = max(encoding.by_name[name].rows / rows, 1.0)
+        scale = max(encoding.all_columns[name].rows / events.get(name, rows), 1.0)
         most = _most_values(encoding, name)
         vocabularies[name] = vocabularies[name].extended(name, vocabulary, most, scale)
-    return Growth(kept, dataclasses.replace(kept, vocabularies=vocabularies), later)
+    return Growth(kept, kept.with_vocabularies(vocabularies), later)
 
 
 def _grown_column(old: FittedColumn, findings: Findings, rows: int) -> FittedColumn:
     summary = findings.summaries.get(old.name)
-    if summary is None or summary.nulls == summary.rows:
+    if summary is None or summary.nulls == summary.rows or old.events is not None:
         return old
     new = fitting.fitted_column(findings.request, old.name, summary, None, rows)
     return old.codec.grown(old, dataclasses.replace(new, only_dates=old.only_dates))
@@ -115,17 +137,33 @@ def rows_with_ids(
     """Return raw rows like the sample, whose values have these ids in the named vocabularies.
 
     The sample and the ids repeat to fill the rows. No id may be ``UNSEEN``, which has no value.
+    A history gets one event, whose other fields are null.
     """
     batch = sample.take(np.arange(rows) % sample.num_rows)
     columns = dict(zip(batch.schema.names, batch.columns, strict=True))
     for place, column in enumerate(encoding.fitted):
-        if column.owner is None or column.owner not in ids:
-            continue
-        # Columns that share a vocabulary get different values in a row.
-        own = np.roll(np.resize(ids[column.owner], rows), place)
-        indices = pa.array(own - counts.FIRST, mask=own == counts.NULL)
-        values = encoding.vocabularies[column.owner].values.take(indices)
-        if column.codec.gives_id_list:
-            values = pa.ListArray.from_arrays(pa.array(range(rows + 1), pa.int32()), values)
-        columns[column.name] = values
+        if column.events is not None and ids.keys() & column.events.vocabularies:
+            fields = column.events.fields
+            values = [_values(encoding, each, ids, rows, place) for each in fields]
+            names = [_own_name(column, each) for each in fields]
+            columns[column.name] = _lists_of_one(pa.StructArray.from_arrays(values, names))
+        elif column.owner in ids:
+            own = _values(encoding, column, ids, rows, place)
+            columns[column.name] = _lists_of_one(own) if column.codec.gives_id_list else own
     return pa.record_batch(list(columns.values()), list(columns))
+
+
+def _values(
+    encoding: Encoding, column: FittedColumn, ids: dict[str, np.ndarray], rows: int, place: int
+) -> pa.Array:
+    """Return the values that have the ids of a column's vocabulary, or nulls without any."""
+    if column.owner is None or column.owner not in ids:
+        return pa.nulls(rows, column.type)
+    # Columns that share a vocabulary get different values in a row.
+    own = np.roll(np.resize(ids[column.owner], rows), place)
+    indices = pa.array(own - counts.FIRST, mask=own == counts.NULL)
+    return encoding.all_vocabularies[column.owner].values.take(indices)
+
+
+def _lists_of_one(values: pa.Array) -> pa.Array:
+    return pa.ListArray.from_arrays(pa.array(range(len(values) + 1), pa.int32()), values)

@@ -15,6 +15,7 @@ import torch
 
 from orca._arrow import arrays
 from orca._arrow.encoding import kinds, values
+from orca._driver.backtest import refuse_outputs
 from orca._runtime.arguments import check_count
 from orca.errors import DataError
 from orca.events._chunks import SortedEvents
@@ -61,10 +62,12 @@ class Forecaster(FrontEnd):
     periods, as the last trading day of a month does, pass ``frequency``. The forecast's times then
     keep the last row's place in its period. Convert numbers such as ``202603`` to dates.
 
-    The default season is a day for hours and minutes, a week for days, and a year for weeks, months
-    and quarters. For a time of whole numbers, ``fit`` looks for one in the series. The default
-    context is the longest of four horizons, three seasons, two weeks and 32 periods, rounded up to
-    whole seasons. Horizons and weeks count only up to 1,024 periods.
+    The default season is a day for periods from five minutes to twelve hours, and an hour for
+    shorter ones down to 12 seconds. It is a week for days, and a year for weeks, months and
+    quarters. A period that does not divide its season has none. For a time of whole numbers,
+    ``fit`` looks for one in the series. The default context is the longest of four horizons, three
+    seasons, two weeks and 32 periods, rounded up to whole seasons. Horizons and weeks count only up
+    to 1,024 periods.
 
     Text, pandas categories and the entity's own columns are read as categories, so cast prices to
     numbers. The commonest 10,000 values of a static category are told apart, and 32 of a known one.
@@ -261,6 +264,7 @@ class Forecaster(FrontEnd):
                 guess that the last season repeats.
         """
         check_count("folds", folds)
+        refuse_outputs(fit_keywords)
         table = serving.sorted_series(self._settings, events)
         frequency = self._frequency_of(table)
         reader = serving.series_reader(self._settings, frequency, table)
@@ -284,8 +288,9 @@ class Forecaster(FrontEnd):
         """Train a new forecaster on the earlier events, and return its scores on the later ones."""
         fresh = copy.copy(self)
         fresh._frequency = frequency  # noqa: SLF001
-        # A fold's checkpoints must not take the place of this forecaster's.
-        fresh._build(self._time_limit, self._keywords | {"model_dir": None})  # noqa: SLF001
+        # A fold's files must not take the place of this forecaster's, and sharding needs files.
+        keywords = self._keywords | {"model_dir": None, "sharding": None}
+        fresh._build(self._time_limit, keywords)  # noqa: SLF001
         with fresh:
             fresh.fit(earlier, **fit_keywords)
         model = fresh._model("backtest")  # noqa: SLF001

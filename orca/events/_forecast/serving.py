@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 
 from orca._arrow.encoding import values
-from orca._driver.trained_model import TrainedModel
 from orca._runtime import figures
 from orca.errors import DataError
 from orca.events import _columns
@@ -17,7 +16,7 @@ from orca.events._forecast.forecasts import Forecasts, quantile_name
 from orca.events._forecast.frequency import Frequency
 from orca.events._forecast.rows import RowLayout
 from orca.events._forecast.series import SeriesReader
-from orca.events._model import FOUND, Model
+from orca.events._model import FOUND, ExportedFrontEnd, Model
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -25,16 +24,18 @@ if TYPE_CHECKING:
 _PLOTTED_SERIES = 6
 
 
-class _ForecasterModel(TrainedModel):
+class _ForecasterModel(ExportedFrontEnd):
     """An exported Forecaster. It is safe to call its methods from several threads."""
+
+    _ANSWERS = "forecast"
 
     def forecast(self, events: Any, future: Any = None) -> Any:
         """Do what ``Forecaster.forecast`` does."""
-        return forecast(Model(self._model, lambda: self._replica, self.config), events, future)
+        return forecast(self._as_model(), events, future)
 
     def plot(self, events: Any, future: Any = None) -> "Figure":
         """Do what ``Forecaster.plot`` does."""
-        return draw(Model(self._model, lambda: self._replica, self.config), events, future)
+        return draw(self._as_model(), events, future)
 
 
 def forecast(model: Model, events: Any, future: Any) -> Any:

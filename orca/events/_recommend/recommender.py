@@ -120,10 +120,11 @@ class Recommender(FrontEnd):
     def fit(self, events: Events, epochs: int | None = None, **fit_keywords: Any) -> History:
         """Learn to predict each item from the entity's strictly earlier ones.
 
-        A second call continues from the first, and learns the items that are new.
+        A second call continues from the first. It learns the items that are new, unless the model
+        is sharded.
 
-        To know when to stop, it holds out a tenth of the events as targets, up to 5,000. With under
-        500 events it holds out none.
+        To know when to stop, it holds out a tenth of the events that follow an earlier one, up to
+        5,000. With under 500 of those it holds out none.
 
         Args:
             events: The events.
@@ -161,7 +162,8 @@ class Recommender(FrontEnd):
         step_events = np.clip(census.events / _USUAL_STEPS, *_STEP_EVENTS)
         step_rows = math.ceil(step_events * census.blocks / census.events)
         training = Training(rows, validation, census.blocks, step_rows)
-        found = {"entity": events.entity, "time": events.time}
+        columns = list(map(str, events.data.columns))
+        found = {"entity": events.entity, "time": events.time, "columns": columns}
         progress = self._state.progress
         fits = self._trained.fits_of(self._state.run, progress[1]) if self._is_trained else []
         try:

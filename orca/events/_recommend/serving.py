@@ -9,28 +9,27 @@ import pyarrow as pa
 
 from orca._arrow.encoding import values
 from orca._arrow.shards import is_dataframe
-from orca._driver.trained_model import TrainedModel
 from orca._model.settings import Recipe
 from orca._runtime.arguments import check_count
 from orca.errors import DataError
 from orca.events import _columns
 from orca.events._chunks import Chunk, SortedEvents
 from orca.events._events import Events, as_events, sort_events
-from orca.events._model import FOUND, Model
+from orca.events._model import FOUND, ExportedFrontEnd, Model
 from orca.events._recommend.ranking import Ranker
 from orca.events._recommend.rows import ITEMS, has_item
 
 MOST_ITEMS = 2**31 - 3
 
 
-class _RecommenderModel(TrainedModel):
+class _RecommenderModel(ExportedFrontEnd):
     """An exported Recommender."""
+
+    _ANSWERS = "recommend"
 
     def recommend(self, events: Any, k: int = 10, exclude_seen: bool = True) -> Any:
         """Do what ``Recommender.recommend`` does. It is safe to call this from several threads."""
-        return recommend(
-            Model(self._model, lambda: self._replica, self.config), events, k, exclude_seen
-        )
+        return recommend(self._as_model(), events, k, exclude_seen)
 
 
 def recommend(model: Model, events: Any, k: int, exclude_seen: bool) -> Any:

@@ -40,8 +40,8 @@ class Sequence(Kind):
 
     Only a row's last ``length`` events count, also for scales and vocabularies. Null events are
     left out, and a null history is an empty one. Every row is padded to ``length``, at 8 bytes an
-    event for a number and 4 for an id. A later ``fit`` keeps the length and the fields' ids, scales
-    and range of times, so a new value scores like a rare one.
+    event for a number and 4 for an id. A later ``fit`` gives ids to a field's new values. It keeps
+    the length, and the fields' scales and range of times.
 
     ``TableInput`` turns the events into one vector. A model of your own gets them newest first,
     padded with 0. For a column ``history`` it gets these keywords:
