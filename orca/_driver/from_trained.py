@@ -15,6 +15,7 @@ from orca._serving import export
 from orca._serving.further_training import ExportedModules
 from orca.table._encoder import as_encoder
 from orca.table._ensemble import TableEnsemble
+from orca.table._net import TableNet
 
 _NAME = "The trained model"
 
@@ -77,7 +78,25 @@ class StartingPoint:
         config = given.get("config", {})
         if isinstance(config, Mapping):  # from_torch refuses anything else.
             keywords["config"] = {**recipe.config, **config}
+            if keywords["model"] is carried["model"] and carried["model"] is not TableEnsemble:
+                self._check_config(config)
         return keywords
+
+    def _check_config(self, config: Mapping[str, Any]) -> None:
+        """Raise if a changed setting could have an effect only on a module that is built anew."""
+        stored = self._replica.recipe.config
+        if self.has_framework:  # Its configure_optimizers uses what its constructor has kept.
+            keys = ["lr", "learning_rate", "weight_decay"]
+        elif type(self._replica.modules[0]) is TableNet:
+            keys = ["width", "depth", "dropout"]
+        else:
+            keys = []
+        for key in keys:
+            if key in config and config[key] != stored.get(key):
+                raise ValueError(
+                    f"config[{key!r}] would have no effect, as the module comes from the export as "
+                    "it is. To build it with this config, pass its creator as model=."
+                )
 
     def _own_weights(self, given: dict[str, Any]) -> dict[str, str | bytes]:
         """Take a sharded export's files, as the estimator may replace or outlive that export."""

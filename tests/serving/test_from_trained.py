@@ -10,6 +10,7 @@ from torch import nn
 
 import orca
 from orca.learn.pytorch import Estimator, TrainingOperator
+from orca.table import TableNet
 from tests.support import ROOT
 from tests.table.tables import SMALL, customers, table_estimator
 from tests.table.test_growth import (
@@ -181,6 +182,16 @@ def test_a_lightning_module_goes_on_with_its_own_steps(tmp_path):
     for each in (first, est):
         each.fit(LINE)
     torch.testing.assert_close(est.get_model().state_dict(), first.get_model().state_dict())
+    with pytest.raises(ValueError, match="'lr'.* would have no effect"):
+        Estimator.from_trained(tmp_path, config={"lr": 1e-4}, **HERE)
+
+
+def test_a_setting_of_the_module_needs_its_creator(tmp_path):
+    model = exported(table_estimator(), tmp_path, customers(), label_cols="churned")
+    with pytest.raises(ValueError, match=r"'dropout'.* pass its creator as model="):
+        Estimator.from_trained(model, config={"dropout": 0.4}, **HERE)
+    est = Estimator.from_trained(model, model=TableNet, config={"dropout": 0.4}, **HERE)
+    assert est.get_model().dropout.p == 0.4
 
 
 def test_the_calibration_and_the_threshold_carry_over(tmp_path):
