@@ -182,7 +182,7 @@ def test_a_lightning_module_goes_on_with_its_own_steps(tmp_path):
     for each in (first, est):
         each.fit(LINE)
     torch.testing.assert_close(est.get_model().state_dict(), first.get_model().state_dict())
-    with pytest.raises(ValueError, match="'lr'.* would have no effect"):
+    with pytest.raises(ValueError, match=r"'lr'.* would have no effect"):
         Estimator.from_trained(tmp_path, config={"lr": 1e-4}, **HERE)
 
 
