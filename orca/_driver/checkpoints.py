@@ -10,7 +10,7 @@ from orca._batches.feeds import times
 from orca._driver import sharded_model
 from orca._model import checkpoint_file, hollow, optimizer_settings, tuning
 from orca._model.replica import Replica
-from orca._model.settings import Recipe
+from orca._model.settings import FOUND, Recipe
 from orca._model.snapshot import Snapshot
 from orca._model.stored_tensors import StoredTensor, replaced
 from orca._training.protocol import Ends
@@ -80,7 +80,7 @@ def require_functions(state: dict[str, Any], recipe: Recipe, name: str) -> None:
 
 
 def with_fitted_parts(state: dict[str, Any], recipe: Recipe, name: str) -> Recipe:
-    """Return the recipe with a checkpoint's classes and encoding, or raise on a mismatch."""
+    """Return the recipe with what a checkpoint's fits have found, or raise on a mismatch."""
     task = state["task"] and Task.from_state(state["task"])
     encoding = state["encoder"] and encoding_from_state(state["encoder"])
     theirs, own = (
@@ -94,7 +94,10 @@ def with_fitted_parts(state: dict[str, Any], recipe: Recipe, name: str) -> Recip
         )
     task = recipe.task if task and task.lacks_classes else task
     encoding = recipe.encoding if encoding and encoding.codes is None else encoding
-    return dataclasses.replace(recipe, task=task, encoding=encoding)
+    config = recipe.config
+    if state.get("found"):
+        config = config | {FOUND: state["found"]}
+    return dataclasses.replace(recipe, task=task, encoding=encoding, config=config)
 
 
 def to_snapshot(state: dict[str, Any], replica: Replica, name: str) -> Snapshot:

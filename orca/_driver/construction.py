@@ -131,8 +131,8 @@ def backend_of(backend: str) -> str:
 @functools.cache
 def _warn_of_batch_size() -> None:
     warnings.warn(
-        'backend="ray" is BigDL\'s spelling. There batch_size was a total over all workers; '
-        "here it is per worker.",
+        'In BigDL\'s backend="ray", batch_size was a total over all workers. Here it is per '
+        "worker.",
         stacklevel=7,
     )
 

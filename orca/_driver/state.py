@@ -20,7 +20,7 @@ from orca._driver.history_state import HistoryState
 from orca._driver.identity import Parts, Run
 from orca._model import checkpoint_file, hollow
 from orca._model.replica import CPU, Replica, build_alone
-from orca._model.settings import Recipe, Settings
+from orca._model.settings import FOUND, Recipe, Settings
 from orca._model.snapshot import Pieces, Snapshot
 from orca._runtime.arguments import DefaultStr
 from orca._runtime.log import warn
@@ -345,6 +345,7 @@ class State:
             "columns": columns,
             "task": self.recipe.task and self.recipe.task.to_state(),
             "encoder": self.recipe.encoding and self.recipe.encoding.to_state(),
+            "found": self.recipe.config.get(FOUND),
             "split": self.split.to_state(),
             "data_versions": list(self.data_versions),
             "run": dataclasses.asdict(self.run),

@@ -16,6 +16,7 @@ import torch
 from torch.optim import Optimizer
 
 from orca._arrow import nested
+from orca._model.sparse_adamw import SparseAdamW
 
 State = dict[str, Any]
 # Setting names and their values, as plain data.
@@ -172,6 +173,8 @@ def _first_rate(group: Values) -> float:
 
 def _kind(optimizer: Optimizer) -> str:
     """Return the name of the torch optimizer that this one is or extends, or else its own."""
+    if isinstance(optimizer, SparseAdamW):  # Each continues from the other's state.
+        return "AdamW"
     for kind in type(optimizer).__mro__:
         if kind is not Optimizer and kind.__module__.startswith("torch.optim"):
             return kind.__name__

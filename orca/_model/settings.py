@@ -24,6 +24,10 @@ from orca._runtime.placement import Placement
 from orca.learn._metric_base import Metric
 from orca.learn.pytorch._operator import Overrides, TrainingOperator
 
+# The key of the config under which a front end records what its fit has found of the data, such as
+# a season. Checkpoints keep that, as they keep the encoder.
+FOUND = "orca_found"
+
 
 @dataclass(frozen=True)
 class Recipe:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
+from pandas.api.types import is_list_like
 
 from orca._arrow import shards
 from orca._runtime.arguments import check_count
@@ -305,7 +306,14 @@ def _as_table(argument: str, data: Any) -> Any:
         return data
     if shards.is_on_spark(data) and data.ndim == 2:
         return data.to_spark()
-    if isinstance(data, list | tuple) and data and all(isinstance(row, Mapping) for row in data):
+    if isinstance(data, list | tuple) and not data:
+        raise DataError(
+            f"{argument} is an empty list. To ask for an entity without events, give it one event "
+            "whose item or target is None."
+        )
+    if isinstance(data, Mapping) and data and not any(map(is_list_like, data.values())):
+        data = [data]  # One event, as a request may have it.
+    if isinstance(data, list | tuple) and all(isinstance(row, Mapping) for row in data):
         names = dict.fromkeys(name for row in data for name in row)
         data = {name: [row.get(name) for row in data] for name in names}
     if shards.is_frame(data) or isinstance(data, Mapping | pa.Table | pa.RecordBatch):

@@ -16,10 +16,11 @@ from orca._driver import construction
 from orca._driver.driver import UNTIL_STOPPED
 from orca._driver.estimator import Estimator, PyTorchRayEstimator
 from orca._model.replica import Replica
+from orca._model.settings import FOUND
 from orca._runtime import files
 from orca._runtime.arguments import check_count, check_dropout, check_positive, suggest
 from orca._runtime.placement import Placement
-from orca.events._model import FOUND, LABELS, Model
+from orca.events._model import LABELS, Model
 from orca.learn.pytorch._history import History
 from orca.learn.pytorch.callbacks._base import check_callbacks
 from orca.learn.pytorch.callbacks._best import EarlyStopping
@@ -134,14 +135,8 @@ class FrontEnd:
         return self._state.recipe.is_fitted and self._state.snapshot is not None
 
     def _require_trained(self, call: str) -> None:
-        if self._state.waiting is not None:
-            raise NotFittedError(
-                f"{call} needs what fit finds of the events, and the loaded checkpoint does not "
-                "hold that. Call fit, which continues from it. To keep a model for use without "
-                "a fit, call export, and open that with orca.load_model."
-            )
         if not self._is_trained:
-            raise NotFittedError(f"{call} needs a trained model. Call fit first.")
+            raise NotFittedError(f"{call} needs a trained model. Call fit, or load a checkpoint.")
 
     def _model(self, call: str) -> Model:
         """Return the model with the current weights."""

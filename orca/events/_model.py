@@ -8,8 +8,6 @@ from orca._driver.trained_model import TrainedModel
 from orca._model.replica import Replica
 from orca._serving.servable import Servable
 
-# The key of the config under which a fit records what it has found of the events.
-FOUND = "events"
 LABELS = "labels"
 
 

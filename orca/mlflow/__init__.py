@@ -34,9 +34,10 @@ from typing import Any
 if importlib.util.find_spec("mlflow") is None:
     raise ImportError("orca.mlflow needs the extra mlflow: pip install mlflow", name="mlflow")
 
+import pandas as pd
 from mlflow import active_run, pyfunc, start_run
 
-from orca._arrow import nested, shards
+from orca._arrow import arrays, nested, shards
 from orca._driver.trained_model import TrainedModel, export_of, load_model
 from orca._runtime import files
 from orca._runtime.cluster import shipping
@@ -185,8 +186,15 @@ def _prepared(model: Any, keywords: dict[str, Any]) -> Iterator[dict[str, Any]]:
         yield {"loader_module": __name__, "data_path": str(data), **given}
 
 
+def _cells_for_json(column: pd.Series) -> pd.Series:
+    if not (column.dtype == object or isinstance(column.dtype, pd.ArrowDtype)):
+        return column
+    cells = arrays.object_array([_for_json(cell) for cell in column])
+    return pd.Series(cells, column.index)
+
+
 def _for_json(example: Any) -> Any:
     """Replace an input example's decimals by strings, because MLflow stores it as JSON."""
     if shards.is_frame(example):
-        return example.apply(lambda each: each.map(_for_json) if each.dtype == object else each)
+        return example.apply(_cells_for_json)
     return nested.apply(lambda leaf: str(leaf) if isinstance(leaf, Decimal) else leaf, example)

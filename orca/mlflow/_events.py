@@ -7,9 +7,9 @@ import pandas as pd
 from mlflow.models import ModelSignature
 from mlflow.types.schema import AnyType, ColSpec, DataType, ParamSchema, ParamSpec, Schema
 
+from orca._model.settings import FOUND
 from orca.errors import DataError
 from orca.events._forecast.forecasts import quantile_name
-from orca.events._model import FOUND
 from orca.mlflow._pyfunc import spark_task
 
 # A pyfunc takes one table, so this column marks the rows that ``forecast`` takes as ``future``.

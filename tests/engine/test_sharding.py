@@ -25,6 +25,7 @@ from orca.learn.pytorch import Estimator, TrainingOperator
 from orca.learn.pytorch.callbacks import Callback, EarlyStopping, ModelCheckpoint
 from orca.table import TableEncoder, TableNet
 from tests.engine.sharded_models import COLUMNS, IDS, Clicks, rows
+from tests.released.models import clicks, wide_table
 from tests.support import on_workers
 
 both = pytest.mark.parametrize("sharding", ["embeddings", "full"])
@@ -163,6 +164,23 @@ def test_checkpoints_move_between_sharded_and_whole_estimators(trained, tmp_path
         again.load(tmp_path / "moved/model.pt")
         again.fit(rows(10), 1, 16)
     assert_same(again.get_model(), plainly(sharding, [rows(10)] * 4))
+
+
+def test_the_default_optimizer_goes_on_with_or_without_sharding(tmp_path):
+    def new(**keywords):
+        return Estimator.from_torch(
+            model=wide_table, task="regression", backend="local", seed=0, **keywords
+        )
+
+    steps = []
+    for number, sharding in enumerate(["embeddings", None, "embeddings"]):
+        with new(sharding=sharding, model_dir=tmp_path / f"run-{number}") as estimator:
+            if number:
+                estimator.load(tmp_path / f"{number - 1}.ckpt")
+            estimator.fit(clicks(), 1, 8, feature_cols="user", label_cols="y")
+            estimator.save(tmp_path / f"{number}.ckpt")
+            steps.append(int(estimator.get_state_dict()["optimizers"][0]["state"][0]["step"]))
+    assert steps == [5, 10, 15]
 
 
 def test_torch_reads_the_shards_and_damage_is_noticed(trained, tmp_path):

@@ -224,17 +224,47 @@ def test_a_backtest_ends_with_the_last_value_and_one_quantile_has_no_coverage():
     assert np.isnan(found.coverage)
 
 
-def test_a_loaded_checkpoint_says_that_it_needs_a_fit_and_continues_in_it(informed, tmp_path):
+def test_a_loaded_checkpoint_forecasts_and_continues_in_a_fit(informed, tmp_path):
     informed.estimator.save(tmp_path / "saved.ckpt")
     earlier, later = events(sales(shops=2)).split(CUT)
     with forecaster(known="promotion", static="region") as loaded:
         loaded.estimator.load(tmp_path / "saved.ckpt")
-        with pytest.raises(ValueError, match="loaded checkpoint does not hold"):
-            loaded.forecast(earlier, later)
+        found, expected = (each.forecast(earlier, later) for each in (loaded, informed))
+        pd.testing.assert_frame_equal(found, expected)
         (epoch,) = loaded.fit(earlier, max_steps=1)
     assert (epoch["epoch"], epoch["batch_count"]) == (len(informed.estimator.history) + 1, 1)
     found, expected = (each.forecast(earlier, later) for each in (loaded, informed))
     assert np.allclose(found.prediction, expected.prediction, rtol=0.02)
+
+
+def test_a_checkpoint_keeps_the_season_and_the_frequency(tmp_path):
+    def cycles(season, step):
+        times = np.arange(200)
+        return Events({"id": times * 0, "t": times * step, "sold": times % season}, "id", "t")
+
+    with forecaster() as first, forecaster() as loaded:
+        first.fit(cycles(6, 1), max_steps=1)
+        loaded.estimator.load(first.estimator.save(tmp_path / "saved.ckpt"))
+        for each in first, loaded:
+            each.fit(cycles(9, 2), max_steps=1)
+    found, expected = (each.forecast(cycles(9, 2)) for each in (loaded, first))
+    pd.testing.assert_frame_equal(found, expected)
+    other = forecaster(config=SMALL["config"] | {"season": 9})
+    other.estimator.load(tmp_path / "saved.ckpt")
+    with pytest.raises(ValueError, match="trained with another season"):
+        other.fit(cycles(9, 1))
+
+
+def test_a_known_column_may_be_called_age():
+    frame = sales(shops=2)
+    frame["days"] = frame.day.dt.dayofyear
+    forecasts = []
+    for name in "days", "age":
+        earlier, later = events(frame.rename(columns={"days": name})).split(CUT)
+        with forecaster(known=name) as trained:
+            trained.fit(earlier, max_steps=2)
+        forecasts.append(trained.forecast(earlier, later))
+    pd.testing.assert_frame_equal(*forecasts)
 
 
 def test_a_forecast_does_not_depend_on_other_series(informed, monkeypatch):

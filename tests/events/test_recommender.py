@@ -245,6 +245,8 @@ def test_an_export_says_what_to_call_in_the_place_of_an_estimators_methods(train
     model = orca.load_model(trained.export(tmp_path / "model"))
     with pytest.raises(TypeError, match="Call its recommend"):
         model.predict({"items": [1, 2]})
+    with pytest.raises(DataError, match="give it one event"):
+        model.recommend([])
     with pytest.raises(TypeError, match="trains on from a checkpoint"):
         Estimator.from_trained(model)
 

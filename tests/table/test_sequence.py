@@ -210,6 +210,14 @@ def test_times_as_text_a_checkpoint_and_a_later_fit(tmp_path):
     np.testing.assert_allclose(as_time, as_text, atol=1e-6)
 
 
+def test_a_history_that_is_newest_first_is_refused():
+    encoder = TableEncoder().fit(visitors()[["history"]])
+    events = [{"page": "home", "spend": 1.0, "age": age} for age in (7.0, 7.0, None, 2.0, 0.5)]
+    assert encoded(encoder, pd.DataFrame({"history": [events, events]}))["history"].any()
+    with pytest.raises(DataError, match=r"oldest event first.* the age 7 comes before 9"):
+        encoder.transform(pd.DataFrame({"history": [events, [events[0], events[0] | {"age": 9}]]}))
+
+
 def own_model(config):
     first = TableInput(config["encoder"])
     return torch.nn.Sequential(first, torch.nn.Linear(first.out_features, 2))

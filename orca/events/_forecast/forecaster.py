@@ -16,6 +16,7 @@ import torch
 from orca._arrow import arrays
 from orca._arrow.encoding import kinds, values
 from orca._driver.backtest import refuse_outputs
+from orca._model.settings import FOUND
 from orca._runtime.arguments import check_count
 from orca.errors import DataError
 from orca.events._chunks import SortedEvents
@@ -23,10 +24,10 @@ from orca.events._events import Events, check_names, split_at_tick
 from orca.events._forecast import network, serving, spacing
 from orca.events._forecast.census import Census
 from orca.events._forecast.frequency import NUMBER, Frequency
-from orca.events._forecast.rows import KNOWN, VALUES, static_name
+from orca.events._forecast.rows import KNOWN, VALUES, known_name, static_name
 from orca.events._forecast.series import SeriesReader
 from orca.events._front_end import FrontEnd, Training
-from orca.events._model import FOUND, LABELS
+from orca.events._model import LABELS
 from orca.learn.pytorch._history import History
 from orca.table._encoder import TableEncoder
 
@@ -79,8 +80,6 @@ class Forecaster(FrontEnd):
     taken as a new level. Four small networks weigh and correct those parts, and their forecasts are
     averaged. Each stretch of time is held out of one of the four, which shows when to stop and how
     wide the intervals must be. A task holds at least one whole series in memory.
-
-    A checkpoint serves only for further training. To forecast in another program, use ``export``.
 
     Args:
         target: The column of numbers to forecast.
@@ -179,6 +178,8 @@ class Forecaster(FrontEnd):
         table = serving.sorted_series(settings, events)
         found = self._state.recipe.config[FOUND] if self._is_trained else {}
         frequency = Frequency(**found["frequency"]) if found else self._frequency_of(table)
+        if found:
+            self._require_as_trained(frequency, found)
         reader = serving.series_reader(settings, frequency, table)
         seeks_season = frequency.unit == NUMBER and not (found or settings["season"])
         census = _census(settings, table, reader, seeks_season)
@@ -208,6 +209,22 @@ class Forecaster(FrontEnd):
         )
         training = Training(rows, validation, count * repeats, _STEP_ROWS)
         return self._train(training, found, epochs, began, fit_keywords)
+
+    def _require_as_trained(self, frequency: Frequency, found: dict[str, Any]) -> None:
+        """Raise if this forecaster's arguments differ from those of the checkpoint that it has."""
+        settings = self._settings
+        given = self._frequency
+        differs = {
+            "frequency": given and (given.unit, given.step) != (frequency.unit, frequency.step),
+            "season": settings["season"] not in (None, found["season"]),
+            "context": settings["context"]
+            and _context(settings, found["season"], frequency) != found["context"],
+        }
+        for name in filter(differs.get, differs):
+            raise ValueError(
+                f"The loaded model was trained with another {name}. Leave that argument out to "
+                "continue with the model's, or train a new forecaster."
+            )
 
     def _frequency_of(self, table: SortedEvents) -> Frequency:
         if self._frequency is None:
@@ -342,7 +359,7 @@ def _kinds(events: Events, table: SortedEvents) -> dict[str, kinds.Kind]:
 def _encoder(config: dict[str, Any], chosen: dict[str, kinds.Kind]) -> TableEncoder:
     columns: dict[str, Any] = {VALUES: kinds.Passthrough()}
     if config["known"]:
-        fields = {name: chosen[name] for name in config["known"] if name in chosen}
+        fields = {known_name(name): chosen[name] for name in config["known"] if name in chosen}
         # The encoder lowers the length to that of the rows.
         columns[KNOWN] = kinds.Sequence(2**31, fields)
     for name in config["static"]:

@@ -14,10 +14,10 @@ from torch.nn import functional
 
 from orca._arrow.encoding import counts
 from orca._arrow.encoding.encoding import Encoding, NotFittedError
+from orca._model.settings import FOUND
 from orca.events._forecast import windows
 from orca.events._forecast.rows import CUT_LABELS, KNOWN, MEMBERS
 from orca.events._forecast.windows import FIRST_WEIGHTS, SUMMARIES, Parts, mean
-from orca.events._model import FOUND
 from orca.table._encoder import encoding_of
 
 WINDOWS_A_ROW = 4

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from orca._arrow import arrays, hashing
+from orca._arrow.encoding.kinds.sequence import AGE
 from orca.events._chunks import Chunk, lists_of, share_of
 from orca.events._forecast.series import Series, SeriesReader
 
@@ -21,6 +22,11 @@ MEMBERS = 4
 # A training row's labels are its first cut, its number of cuts, and the number that gives a row the
 # weight 1. Then follows, for each place, the member that it is held out of.
 CUT_LABELS = 3
+
+
+def known_name(name: str) -> str:
+    """Return a known column's name in the rows. An encoder reads ``age`` as an event's."""
+    return f"{name} (known)" if name == AGE else name
 
 
 def static_name(name: str) -> str:
@@ -46,7 +52,8 @@ class RowLayout:
         """Return the rows' features, given the types of the events' columns."""
         kinds = {VALUES: pa.list_(pa.float64())}
         if self.known:
-            kinds[KNOWN] = pa.list_(pa.struct([(name, types[name]) for name in self.known]))
+            fields = [(known_name(name), types[name]) for name in self.known]
+            kinds[KNOWN] = pa.list_(pa.struct(fields))
         return pa.schema(kinds | {static_name(name): types[name] for name in self.static})
 
     def _features(self, series: Series, owners: np.ndarray, ages: np.ndarray) -> list[pa.Array]:
@@ -59,7 +66,7 @@ class RowLayout:
             # A row without a value is as a missing one.
             shown = np.where(np.isnan(values) & ~is_future, -1, events).ravel()
             fields = [series.column_of(name, shown) for name in self.known]
-            known = pa.StructArray.from_arrays(fields, self.known)
+            known = pa.StructArray.from_arrays(fields, list(map(known_name, self.known)))
             columns.append(lists_of(known, np.full(len(owners), self.size)))
         return columns + [
             series.column_of(name, series.last_events[owners]) for name in self.static

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 
 from orca._arrow.encoding import values
+from orca._model.settings import FOUND
 from orca._runtime import figures
 from orca.errors import DataError
 from orca.events import _columns
@@ -16,7 +17,7 @@ from orca.events._forecast.forecasts import Forecasts, quantile_name
 from orca.events._forecast.frequency import Frequency
 from orca.events._forecast.rows import RowLayout
 from orca.events._forecast.series import SeriesReader
-from orca.events._model import FOUND, ExportedFrontEnd, Model
+from orca.events._model import ExportedFrontEnd, Model
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

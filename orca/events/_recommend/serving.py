@@ -9,13 +9,13 @@ import pyarrow as pa
 
 from orca._arrow.encoding import values
 from orca._arrow.shards import is_dataframe
-from orca._model.settings import Recipe
+from orca._model.settings import FOUND, Recipe
 from orca._runtime.arguments import check_count
 from orca.errors import DataError
 from orca.events import _columns
 from orca.events._chunks import Chunk, SortedEvents
 from orca.events._events import Events, as_events, sort_events
-from orca.events._model import FOUND, ExportedFrontEnd, Model
+from orca.events._model import ExportedFrontEnd, Model
 from orca.events._recommend.ranking import Ranker
 from orca.events._recommend.rows import ITEMS, has_item
 

@@ -36,7 +36,7 @@ class Sequence(Kind):
     Each field is encoded as a column is, but never as a ``Text``, and with a vocabulary of its own.
     Fields must hold single values, and are matched by name. A field of numbers is ``Numeric`` even
     if it was a pandas category, so name codes in ``columns``. A numeric field named ``age`` says
-    how long ago the event happened, in any unit.
+    how long ago the event happened, in any unit, so it must not rise within a row.
 
     Only a row's last ``length`` events count, also for scales and vocabularies. Null events are
     left out, and a null history is an empty one. Every row is padded to ``length``, at 8 bytes an
@@ -182,10 +182,24 @@ def timing(age: FittedColumn, array: pa.Array, sizes: np.ndarray) -> np.ndarray:
     assert age.spread is not None
     _, _, median, upper, greatest = age.spread.quartiles
     unit = next(each for each in (upper, greatest, 1.0) if each > 0)
-    ages = np.nan_to_num(values.numbers(age.name, age.checked(array)), nan=median)
+    ages = values.numbers(age.name, age.checked(array))
+    _require_oldest_first(age.name, ages, sizes)
+    ages = np.nan_to_num(ages, nan=median)
     gaps = np.abs(np.roll(ages, -1) - ages)
     gaps[np.cumsum(sizes)[sizes > 0] - 1] = 0  # A row's oldest event has none before it.
     return np.column_stack([ages, gaps]).clip(0, _OLDEST * unit) / unit
+
+
+def _require_oldest_first(name: str, ages: np.ndarray, sizes: np.ndarray) -> None:
+    """Raise if a row's events were given in another order. Here they are newest first."""
+    is_wrong = (ages[1:] < ages[:-1]) & (_positions(sizes)[1:] > 0)
+    if is_wrong.any():
+        place = is_wrong.argmax()
+        raise DataError(
+            f"A history must have its oldest event first, but in {name!r} the age "
+            f"{ages[place + 1]:g} comes before {ages[place]:g}. Sort each row's events by falling "
+            "age. If that field does not say how long ago an event happened, rename it."
+        )
 
 
 def padded(events: np.ndarray, sizes: np.ndarray, fitted: FittedEvents) -> np.ndarray:
