@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from orca._arrow import arrays, vectors
-from orca._arrow.selection import Selection
+from orca._arrow.selection import Selection, names_in
 from orca.errors import DataError
 
 POLICIES = ("error", "skip", "keep")
@@ -108,6 +108,7 @@ class TableStats:
         handle_invalid: HandleInvalid | Callable[[str, pa.DataType], Policy],
     ) -> None:
         self._packed = selection.packed
+        self._labels = names_in(selection.labels)
         self._handle_invalid = handle_invalid
         self.columns: dict[str, ColumnStats] = {}
         # How the columns of {"x", "y"} shards nest, as JSON. Empty for a table.
@@ -153,7 +154,8 @@ class TableStats:
             self.invalid.update({m: int(n) for m, n in zip(members, counts, strict=True) if n})
         else:
             self.invalid[name] += int(bad.sum())
-            self.fills[name] = _example_fill(array.type)
+            # A value in the place of a missing label would be learnt as if it were true.
+            self.fills[name] = None if name in self._labels else _example_fill(array.type)
 
     def findings(self) -> "TableStats":
         """Return a copy for merging that is small to send, as it omits the policy function."""

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 from orca._arrow.selection import Selection
+from orca._batches.feeds import overlap
 from orca._batches.feeds.latest import Latest
 from orca._driver import columns, construction, decisions, description, sharded_model
 from orca._driver.backtest import Backtest, folds_of
@@ -550,6 +551,7 @@ class PyTorchRayEstimator(Estimator):
             1       6           6          2           1.78
         """
         cuts = folds_of(time_col, folds, span, gap)
+        overlap.require_gap(data, cuts.column, cuts.gap)
         backtest = Backtest(self._driver, cuts, fit_keywords)
         keywords = backtest.keywords
         source, _ = self._with_driver(backtest.new_driver())._sources(  # noqa: SLF001
@@ -784,6 +786,7 @@ class PyTorchRayEstimator(Estimator):
         selection = columns.with_labels(state, data, selection, holds_out)
         if isinstance(validation, Latest):
             time = validation.column
+            overlap.require_gap(data, time, validation.gap)
         if validation is not None or time is not None:
             columns.require_groups(state, selection)
         source = self._source(data, dataclasses.replace(selection, time=time))

@@ -8,13 +8,16 @@ import pyarrow as pa
 from pandas.api.types import is_list_like
 
 from orca._arrow import shards
+from orca._batches.feeds import overlap, times
 from orca._runtime.arguments import check_count
+from orca._runtime.log import warn
 from orca.errors import DataError
 from orca.events import _columns, _local, _ticks
 from orca.events._chunks import SortedEvents
 from orca.events._local_chunks import LocalChunks
 
 _AGGREGATES = ("sum", "mean", "min", "max")
+_FEW_CUTOFFS = 3
 
 
 class Events:
@@ -157,7 +160,8 @@ class Events:
             every: The time between cut-offs: a timedelta, text such as ``"7D"``, or a number for a
                 numeric time. Cut-offs are its multiples from 0, or from Monday, 5 January 1970.
                 With whole days they are midnights in the column's zone.
-            horizon: The label comes from the events in ``[cutoff, cutoff + horizon)``.
+            horizon: The label comes from the events in ``[cutoff, cutoff + horizon)``. If it is
+                longer than ``every``, a cut in time needs it as its ``gap``.
             label: ``"any"`` gives 1 if there is such an event and else 0, and ``"count"`` their
                 number. A pair such as ``("sum", "spend")`` gives the ``"sum"``, ``"mean"``,
                 ``"min"`` or ``"max"`` of a column as a float. Without a value, the sum is 0 and
@@ -184,7 +188,17 @@ class Events:
         if span is None:
             raise DataError("There are no events to make examples from. Pass a table with rows.")
         schedule = _ticks.Schedule.of(self._table.axis, every, horizon, active)
-        return self._table.examples(schedule, schedule.grid(*span), how, column, int(length))
+        first, nearly_last, last = span
+        grid = schedule.grid(first, last)
+        if (grid.cutoffs > nearly_last).sum() > max(len(grid.cutoffs) / 2, _FEW_CUTOFFS):
+            warn(
+                "Most cut-offs lie after 99% of the events, so nearly all their labels say that "
+                f"nothing happened. Look for stray late times in {self.time!r}, and drop those."
+            )
+        examples = self._table.examples(schedule, grid, how, column, int(length))
+        if schedule.horizon <= schedule.every:
+            return examples
+        return overlap.noted(examples, _columns.CUTOFF, times.as_length("horizon", horizon))
 
     def split(self, at: Any = None) -> tuple["Events", "Events"]:
         """Return the earlier and the later events.

@@ -117,12 +117,13 @@ class LocalEvents:
         """The name and the type of the time column."""
         return times.Axis(self.layout.time_name, self.columns[self.layout.time].type)
 
-    def span(self) -> tuple[_ticks.Tick, _ticks.Tick] | None:
-        """Return the first and the last tick, or None if there are no events."""
+    def span(self) -> tuple[_ticks.Tick, _ticks.Tick, _ticks.Tick] | None:
+        """Return the first tick, that of 99% of the events and the last, or None without events."""
         ticks = self.ticks_on(_ticks.scale_of(self.axis.type))
         if not len(ticks):
             return None
-        return ticks.min().item(), ticks.max().item()
+        nearly_last = np.quantile(ticks, 0.99, method="higher")
+        return ticks.min().item(), nearly_last.item(), ticks.max().item()
 
     def ticks_on(self, scale: pa.DataType) -> np.ndarray:
         """Return the events' times on a scale."""

@@ -155,13 +155,15 @@ class SparkEvents:
         """The names under which ``keyed`` repeats the entity."""
         return [f"id{index}" for index in range(len(self.layout.entity))]
 
-    def span(self) -> tuple[_ticks.Tick, _ticks.Tick] | None:
-        """Return the first and the last tick, or None if there are no events."""
+    def span(self) -> tuple[_ticks.Tick, _ticks.Tick, _ticks.Tick] | None:
+        """Return the first tick, that of 99% of the events and the last, or None without events."""
         events = self.keyed(_ticks.scale_of(self.axis.type))
-        first, last = events.agg(functions.min("tick"), functions.max("tick")).collect()[0]
+        most = functions.percentile_approx("tick", 0.99, 1000)
+        found = events.agg(functions.min("tick"), most, functions.max("tick"))
+        first, nearly_last, last = found.collect()[0]
         if first is None:
             return None
-        return first, last
+        return first, nearly_last, last
 
     def _with_keys(
         self, data: DataFrame, ids: list[int], time: int, scale: pa.DataType

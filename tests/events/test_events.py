@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyspark
 import pytest
 
+from orca.data import Latest
 from orca.data._local import LocalXShards
 from orca.errors import DataError
 from orca.events import Events, _local
@@ -15,6 +16,7 @@ from tests.events import reference
 from tests.events.engines import Local, on_both
 from tests.events.reference import ENTITY, KINDS, ZONE
 from tests.support import ROOT, run_program
+from tests.table.tables import table_estimator
 
 
 def histories(engine, events, rows, length):
@@ -250,3 +252,22 @@ def test_nanoseconds_count():
 @pytest.mark.skipif(pyspark.__version__ < "4", reason="pyspark 3.5 ships no Connect server")
 def test_on_spark_connect(tmp_path):
     run_program(tmp_path, ROOT / "tests/events/on_connect.py")
+
+
+def test_overlapping_labels_need_a_gap(engine):
+    days = pd.DataFrame({"id": np.arange(120) % 3, "time": np.arange(120) // 2, "spend": 1.0})
+    made = Events(engine.table(days), "id", "time").examples(5, 12, label="count")
+    estimator = table_estimator(task="regression")
+    columns = {"feature_cols": ["history"], "label_cols": "label"}
+    with pytest.raises(DataError, match="Pass gap=12"):
+        estimator.fit(made, validation_data=Latest("cutoff"), **columns)
+    with pytest.raises(DataError, match="Pass gap=12"):
+        estimator.backtest(made, "cutoff", **columns)
+    (epoch,) = estimator.fit(made, validation_data=Latest("cutoff", since=40, gap=12), **columns)
+    assert epoch["num_samples"] == 3 * len([5, 10, 15, 20, 25])
+
+
+def test_a_stray_late_time_gives_a_warning(engine):
+    days = pd.DataFrame({"id": 1, "time": [*range(200), 2000]})
+    with pytest.warns(match="stray late times in 'time'"):
+        Events(engine.table(days), "id", "time").examples(10, 10)

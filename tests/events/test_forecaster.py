@@ -296,6 +296,13 @@ def test_a_backtest_scores_what_a_fit_at_each_cut_off_forecasts():
     assert found.drop(columns="cutoff").iloc[1].to_dict() == pytest.approx(expected)
 
 
+def test_a_backtest_refuses_a_fold_that_a_stray_time_leaves_empty():
+    frame = sales(shops=2)
+    stray = frame[:1].assign(shop=99, day=pd.Timestamp("2051-01-01"))
+    with pytest.raises(DataError, match="stray late times in 'day'"):
+        forecaster().backtest(events(pd.concat([frame, stray])), 1, max_steps=1)
+
+
 def test_a_backtest_keeps_no_files(tmp_path):
     sharded = forecaster(sharding="full", model_dir=tmp_path)
     found = sharded.backtest(events(sales()), 1, epochs=1)

@@ -92,6 +92,8 @@ def test_the_scores_are_those_of_the_recommendations(trained):
             row[f"{prefix}ndcg"] = gains[hits].sum() / gains[: len(relevant)].sum()
         scores.append(row)
     expected = pd.DataFrame(scores).mean().to_dict()
+    known = earlier.user[earlier.item.isin(trained.estimator.encoder.vocabulary("items"))]
+    expected["cold_share"] = 1 - later.user.drop_duplicates().isin(known).mean()
     assert trained.evaluate(events(earlier), events(later), 4) == pytest.approx(expected)
 
 

@@ -30,6 +30,5 @@ def test_a_checkpoint_answers_the_same_and_trains_on(release, name, tmp_path):
     with MODELS[name].make(tmp_path) as model:
         estimator = estimator_of(model)
         estimator.load(formats_of(release) / f"{name}.ckpt")
-        if name != "forecaster":  # Only a fit tells it the frequency.
-            assert_matches(MODELS[name].answer(model), recorded(release, name), TOLERANCE)
+        assert_matches(MODELS[name].answer(model), recorded(release, name), TOLERANCE)
         assert MODELS[name].fit(model)[0]["epoch"] == 3 + (name == "ensemble")

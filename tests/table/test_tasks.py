@@ -117,7 +117,7 @@ def test_bad_labels_are_refused_and_a_failed_first_fit_settles_nothing():
     est, frame = classifier(), as_pandas(NAMED)
     with pytest.raises(DataError, match="'y' has one class only, 'a'"):
         est.fit(frame.assign(y="a"), **COLUMNS)
-    with pytest.raises(DataError, match="'y' has a null or NaN in 1 row"):
+    with pytest.raises(DataError, match=r"'y' has a null or NaN in 1 row.*skip\W+$"):
         est.fit(frame.assign(y=[None, *frame.y[1:]]), **COLUMNS)
     with pytest.raises(WorkerError, match="shapes cannot be multiplied"):
         est.fit({"x": DATA["x"][:, :2], "y": BINARY["y"]})

@@ -317,6 +317,11 @@ class Forecaster(FrontEnd):
         )
         parts = table.summaries(score)
         sums = {name: np.sum([each[name] for each in parts], 0) for name in _MEASURES}
+        if not sums["mae"][1]:
+            raise DataError(
+                "No series has values both before it and within the horizon after it. Look for "
+                f"stray late times in {later.time!r}."
+            )
         means = {name: total / count if count else np.nan for name, (total, count) in sums.items()}
         return {"test_rows": int(sums["mae"][1]), **means}
 

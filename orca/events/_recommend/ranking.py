@@ -108,6 +108,7 @@ class Ranker:
             found = np.bincount(ranking.owners, gains, chunk.entities)[entities]
             sums[f"{prefix}hit_rate"] = float((found > 0).sum())
             sums[f"{prefix}ndcg"] = float((found / ideal).sum())
+        sums["cold_share"] = float(len(entities) - len(np.unique(history.owners)))
 
         # A split may part two equal events. The item is then a seen one, and cannot be a hit.
         events = event_hashes(chunk, self.item, sampler.scale)

@@ -192,7 +192,8 @@ class Recommender(FrontEnd):
         Returns:
             ``hit_rate``, the share of entities that had a recommended item, and their mean
                 ``ndcg``. ``popular_hit_rate`` and ``popular_ndcg`` are the same for the commonest
-                training items that an entity has not had.
+                training items that an entity has not had. ``cold_share`` is the share of entities
+                without a known earlier item, to which the model recommends those too.
 
         Raises:
             DataError: If the model was trained on events of ``later``, or if those do not follow
