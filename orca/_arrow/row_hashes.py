@@ -109,13 +109,13 @@ def _of_text(column: pa.Array) -> tuple[np.ndarray, np.ndarray]:
 
     hashes = hashing.of_values(pc.if_else(pc.or_(is_null, is_time), None, words))
     details = np.zeros(len(words), np.uint64)
-    if is_number.true_count:
+    if pc.any(is_number).as_py():  # true_count crashes pyarrow 15 on such a result.
         numbers = pc.utf8_ltrim(words.filter(is_number), "+").cast(pa.float64())
         number_hashes, number_details = _of_column(numbers, None)
         places = is_number.to_numpy(zero_copy_only=False)
         hashes[places] = number_hashes
         details[places] = 0 if number_details is None else number_details
-    if is_time.true_count:
+    if pc.any(is_time).as_py():
         places = is_time.to_numpy(zero_copy_only=False)
         details[places] = _seconds_on_the_clock(_parsed_times(words.filter(is_time)), None)
     indices = encoded.indices.to_numpy()

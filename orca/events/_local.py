@@ -47,7 +47,7 @@ def _check_not_periods(name: str, cells: pd.Series, column: pa.Array) -> None:
     """Raise for times that would be read as the start of a longer period."""
     has_months = False
     if values.family(column.type) == "text":
-        has_months = pc.match_substring_regex(column, r"^\s*\d{4}-\d\d\s*$").true_count > 0
+        has_months = pc.any(pc.match_substring_regex(column, r"^\s*\d{4}-\d\d\s*$")).as_py()
     if has_months or _holds_periods(cells):
         raise DataError(
             f"The time column {name!r} holds periods, whose events would show before the period "

@@ -121,7 +121,7 @@ def parsed(name: str, column: pa.Array) -> pa.Array:
 
 def _from_text(name: str, texts: pa.Array) -> pa.Array:
     if text.are_numbers(texts):
-        if not pc.match_substring_regex(texts, r"^-?\d+$").false_count:
+        if pc.all(pc.match_substring_regex(texts, r"^-?\d+$"), min_count=0).as_py():
             return _cast(name, texts, pa.int64())
         return text.to_numbers(name, texts)
     texts = pc.replace_substring_regex(texts, r"^(\d{4}-\d\d)$", r"\1-01")
