@@ -20,6 +20,8 @@ ROOT = Path(__file__).resolve().parent.parent
 # The tests' jobs are too small to repay the JVM's optimising compiler.
 QUICK_JVM = {"SPARK_SUBMIT_OPTS": "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC"}
 COLUMNS = {"feature_cols": "x", "label_cols": "y"}
+# Databricks 16.4 has pandas 1, whose times end in the year 2262.
+HAS_PANDAS_2 = not pd.__version__.startswith("1.")
 
 
 def mlp(config=None, outputs=1):

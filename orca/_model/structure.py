@@ -164,8 +164,11 @@ def _scheduler_settings(scheduler: object) -> list[object]:
 
 
 def _optimizer_settings(optimizer: torch.optim.Optimizer) -> list[Any]:
+    ignored = set(_KERNEL_KEYS)
+    if isinstance(optimizer, torch.optim.AdamW):  # Only from torch 2.7 on does it say so.
+        ignored.add("decoupled_weight_decay")
     groups = [
-        {key: value for key, value in group.items() if key not in _KERNEL_KEYS}
+        {key: value for key, value in group.items() if key not in ignored}
         for group in optimizer.param_groups
     ]
     return [type(optimizer), groups]

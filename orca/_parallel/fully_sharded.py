@@ -33,6 +33,11 @@ class FullySharded(Sharded):
 
         _require_dense(model)
         if self._collective.size > 1:
+            if self._device.type == "cpu" and torch.__version__ < "2.7":
+                raise ValueError(
+                    f"On CPUs, {_NAME} needs torch 2.7 or later, and this is {torch.__version__}. "
+                    'Upgrade it, or use sharding="embeddings".'
+                )
             allocator.keep_freed_memory(False)  # It would keep each block that was gathered.
             mesh = init_device_mesh(self._device.type, (self._collective.size,))
             uses = collections.Counter(map(id, _all_parameters(model)))

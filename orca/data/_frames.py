@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -62,7 +63,24 @@ def to_series(column: pa.ChunkedArray) -> pd.Series:
             items = items.flatten()
         if items.null_count and np.nanmax(np.abs(arrays.to_dense(items, ())), initial=0) >= 2**53:
             return pd.Series(arrays.object_array(column.to_pylist()))
-    return column.to_pandas(integer_object_nulls=pa.types.is_struct(arrays.leaf_type(column.type)))
+    with refusing_far_times():
+        has_structs = pa.types.is_struct(arrays.leaf_type(column.type))
+        return column.to_pandas(integer_object_nulls=has_structs)
+
+
+@contextlib.contextmanager
+def refusing_far_times() -> Iterator[None]:
+    """Explain why a conversion to pandas 1 fails on a time such as 9999-12-31."""
+    try:
+        yield
+    except pa.ArrowInvalid as error:
+        if "out of bounds timestamp" not in str(error):
+            raise
+        raise DataError(
+            "A column has a time outside the years 1677 to 2262, which pandas 1 cannot hold. Cast "
+            "it to a date, leave it out, or install pandas 2. An estimator takes the Spark "
+            "DataFrame as it is."
+        ) from None
 
 
 def _to_columns(shard: Any) -> dict[str, pa.Array]:

@@ -137,6 +137,8 @@ class _Types:
                 raise DataError(f"Column {name!r} holds a {kind.__name__} in a row, not one value.")
             known = next((word for base, word in _KINDS if issubclass(kind, base)), kind.__name__)
             kinds.add(f"zoned {known}" if zoned else known)
+        if values.dtype.kind == "f":  # pandas 1 would give its nullable floats as objects.
+            values = values.astype(getattr(values.dtype, "numpy_dtype", values.dtype))
         numbers = np.asarray(values.infer_objects())
         fractions = numbers.dtype.kind == "f" and (numbers != np.floor(numbers)).any()
         return cls(frozenset(kinds), frozenset([numbers.dtype.name] if fractions else []))

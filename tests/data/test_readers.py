@@ -16,6 +16,7 @@ from orca import OrcaContext
 from orca.data.pandas import read_csv, read_json, read_parquet
 from orca.errors import DataError
 from tests.data.files import write
+from tests.data.marks import needs_pandas_2
 
 CLEAN = """id,name,price,day
 1,Zoë,1.5,01.02.2024
@@ -143,7 +144,11 @@ def test_broken_json_names_the_file_and_the_line(without_spark, tmp_path):
         (",a\n0,5\n1,6\n", {}),
         ("a,,c\nx,y,z\nu,v,w\n", {}),
         ("text\nhello there\nbye\n", {}),
-        ("a,b\n01022024,1\n", {"parse_dates": ["a"], "date_format": "%d%m%Y"}),
+        pytest.param(
+            "a,b\n01022024,1\n",
+            {"parse_dates": ["a"], "date_format": "%d%m%Y"},
+            marks=needs_pandas_2,
+        ),
         ("BZh9,b\n1,2\n", {}),
         (CLEAN, {"usecols": ["id", "price"], "dtype": {"price": "float32"}, "index_col": "id"}),
         (CLEAN, {"dtype": str, "nrows": 2}),

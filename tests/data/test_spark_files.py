@@ -15,6 +15,8 @@ from orca.data._local import LocalXShards
 from orca.data.pandas import read_csv, read_json, read_parquet
 from orca.errors import DataError
 from tests.data.files import write
+from tests.data.marks import needs_pandas_2
+from tests.support import HAS_PANDAS_2
 
 TYPES = """
     select id, t, date(t) day, cast(t as timestamp_ntz) clock, array(t, null) times,
@@ -52,6 +54,16 @@ def as_text(df):
     return sorted(df.selectExpr(*(f"cast({name} as string)" for name in df.columns)).collect())
 
 
+@pytest.mark.skipif(HAS_PANDAS_2, reason="pandas 2 holds them")
+def test_pandas_1_refuses_far_times(spark, tmp_path):
+    df = spark.sql(TYPES).where("id = 2").select("t")
+    df.write.parquet(f"{tmp_path}/t")
+    for make in lambda: SparkXShards.from_spark_df(df), lambda: read_parquet(tmp_path / "t"):
+        with pytest.raises(DataError, match="pandas 1 cannot hold"):
+            make().collect()
+
+
+@needs_pandas_2
 @pytest.mark.parametrize(
     "conf",
     [CORRECTED, LEGACY, {**LEGACY, "spark.sql.parquet.outputTimestampType": "TIMESTAMP_MICROS"}],
@@ -153,6 +165,7 @@ def test_files_whose_types_grew(without_spark, tmp_path):
     }
 
 
+@needs_pandas_2
 def test_far_dates_through_the_methods_of_shards(spark, tmp_path):
     df = spark.sql(TYPES).select("id", "t", "day", "clock", "times", "record").coalesce(1)
     with settings(spark, {"spark.sql.session.timeZone": "America/New_York"}):
@@ -170,6 +183,7 @@ def test_the_fields_of_dicts_keep_their_order_and_are_matched_by_name(spark):
     assert [row.s for row in df.collect()] == [None, (1, [(2, 3)]), (4, [(5, 6), None]), (7, None)]
 
 
+@needs_pandas_2
 def test_shards_of_near_and_far_times_are_joined_whole():
     near = np.array(["2024-05-01"], "datetime64[ns]")
     far = np.array(["9999-12-31"], "datetime64[us]")

@@ -15,6 +15,7 @@ from orca.data._partitions import SparkPartitions
 from orca.data.transformer import MinMaxScaler, StandardScaler, StringIndexer
 from orca.data.utils import spark_df_to_pd_sparkxshards
 from orca.errors import DataError
+from tests.data.marks import needs_pandas_2
 
 # Names that Spark would parse, fold, or take for those that orca gives it.
 FRAME = pd.DataFrame(
@@ -325,7 +326,9 @@ def test_the_indexer_refuses_one_value_in_two_types():
             indexer.transform(local({"day": other}))
 
 
-@pytest.mark.parametrize("narrow", ["float32", "Float32", "category"])
+@pytest.mark.parametrize(
+    "narrow", ["float32", "Float32", pytest.param("category", marks=needs_pandas_2)]
+)
 @pytest.mark.parametrize("wide", ["float64", object])
 def test_the_indexer_refuses_fractions_in_two_precisions(narrow, wide):
     def shards(*values):

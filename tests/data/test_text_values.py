@@ -130,7 +130,7 @@ class Cluster(MemoryFileSystem):
     def __init__(self, host="default", port=0):
         super().__init__()
         self.store = self.hosts.setdefault((host, port), {})
-        self.pseudo_dirs = [""]
+        self.pseudo_dirs = ["", "/data"]
 
     @classmethod
     def _strip_protocol(cls, path):

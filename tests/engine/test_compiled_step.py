@@ -27,6 +27,10 @@ from tests.support import (
 )
 
 needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
+traces_backward = pytest.mark.skipif(
+    not hasattr(torch._dynamo.config, "trace_autograd_ops"),
+    reason="this torch compiles no backward pass into the graph",
+)
 
 
 @pytest.fixture
@@ -81,6 +85,7 @@ MIDDLES = {
 }
 
 
+@traces_backward
 def test_one_graph_holds_the_model_the_loss_and_the_backward_pass(graphs):
     data = regression(38)
     est = estimator(compile=True)
@@ -117,6 +122,7 @@ def test_a_hook_on_a_parameter_is_called(graphs):
     assert not torch.equal(est.get_model().bias, before.bias)
 
 
+@traces_backward
 def test_bf16_is_part_of_the_graph(graphs):
     class InBf16(nn.Sequential):
         def forward(self, x):

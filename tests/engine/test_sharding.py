@@ -28,7 +28,10 @@ from tests.engine.sharded_models import COLUMNS, IDS, Clicks, rows
 from tests.released.models import clicks, wide_table
 from tests.support import on_workers
 
-both = pytest.mark.parametrize("sharding", ["embeddings", "full"])
+WARNING_OF_TORCH_2_6 = "TypedStorage is deprecated"
+SHARDS_FULLY = torch.__version__ >= "2.7"
+shards_fully = pytest.mark.skipif(not SHARDS_FULLY, reason="FSDP2 on CPUs came with torch 2.7")
+both = pytest.mark.parametrize("sharding", ["embeddings", pytest.param("full", marks=shards_fully)])
 FEATURES = COLUMNS["feature_cols"]
 
 
@@ -94,7 +97,8 @@ def test_uneven_ranks_compute_what_one_process_does(sharding, workers, tmp_path,
     assert np.allclose(predictions, outputs[:5], atol=1e-5)
     assert sum(held) == 4 * IDS
     assert max(held) - min(held) <= 4 * workers
-    assert [str(each.message) for each in recwarn if each.category is UserWarning] == []
+    messages = [str(each.message) for each in recwarn if each.category is UserWarning]
+    assert [each for each in messages if not each.startswith(WARNING_OF_TORCH_2_6)] == []
 
 
 def held_values(parameter):
@@ -139,7 +143,10 @@ def test_a_run_survives_a_killed_worker_and_resumes_on_more(sharding, tmp_path):
     assert len(list(folder.glob(".weights/*/*"))) <= 4
 
 
-@pytest.fixture(scope="module", params=["embeddings", pytest.param("full", marks=pytest.mark.long)])
+@pytest.fixture(
+    scope="module",
+    params=["embeddings", pytest.param("full", marks=[pytest.mark.long, shards_fully])],
+)
 def trained(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("sharded")
     with sharded(request.param, folder / "run") as estimator:
@@ -190,7 +197,7 @@ def test_torch_reads_the_shards_and_damage_is_noticed(trained, tmp_path):
     estimator.save(tmp_path / "a.ckpt")
     (shards,) = (tmp_path / "a.ckpt.shards").iterdir()
     found = {"model.users.weight": torch.empty(IDS, 4)}
-    checkpoint.load(found, checkpoint_id=shards, no_dist=True)
+    checkpoint.load(found, checkpoint_id=shards)
     assert found["model.users.weight"].equal(estimator.get_model().users.weight)
 
     file = shards / "__1_0.distcp"
@@ -322,6 +329,7 @@ class Generates(TrainingOperator):
 
 
 @pytest.mark.long
+@shards_fully
 def test_a_language_model_generates_while_a_rank_has_no_rows(tmp_path):
     transformers = pytest.importorskip("transformers")
     config = transformers.GPT2Config(n_embd=8, n_layer=1, n_head=1)
@@ -432,6 +440,12 @@ class OwnStep(TrainingOperator):
 def test_an_option_that_cannot_go_with_sharding_is_named(keywords, message, tmp_path):
     with pytest.raises(ValueError, match=message):
         sharded("full", tmp_path, **keywords)
+
+
+@pytest.mark.skipif(SHARDS_FULLY, reason="this torch can")
+def test_a_torch_that_cannot_shard_fully_is_named(tmp_path):
+    with sharded("full", tmp_path) as estimator, pytest.raises(WorkerError, match="needs torch 2"):
+        estimator.fit(rows(4), **COLUMNS)
 
 
 class Tied(Clicks):

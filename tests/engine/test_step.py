@@ -31,6 +31,10 @@ class CompilesTheStep(Callback):
         torch.testing.assert_close(found, step.forward_and_loss(runner.batch, context)[2])
 
 
+@pytest.mark.skipif(
+    not hasattr(torch._dynamo.config, "trace_autograd_ops"),
+    reason="on this torch only the model is compiled",
+)
 @pytest.mark.parametrize(
     ("data", "options"),
     [

@@ -99,7 +99,7 @@ def test_the_stored_chunks_do_not_show_how_the_rows_arrived():
     texts = ["x" * (row % 2000) for row in range(8000)]
 
     def chunks(later_text, bounds):
-        rows = pa.record_batch({"text": pa.array([*texts, later_text])})
+        rows = pa.record_batch([pa.array([*texts, later_text])], ["text"])
         dataset = Dataset(RowStore(1 << 30), [], 0.0)
         writer = Rechunker(dataset)
         for start, end in itertools.pairwise([0, *sorted(bounds), len(texts)]):

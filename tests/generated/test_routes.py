@@ -23,7 +23,7 @@ from tests.generated.test_round_trips import nullable
 
 ROWS = 48
 FIRST_DAY = datetime.datetime(2023, 1, 1, tzinfo=datetime.UTC)
-FOR_EVER = datetime.datetime(9999, 12, 31, tzinfo=datetime.UTC)
+FOR_EVER = datetime.datetime(9999 if support.HAS_PANDAS_2 else 2200, 12, 31, tzinfo=datetime.UTC)
 ZONE = "America/New_York"
 # Each kind of column: its type, and the value for a number from 0 to 11.
 KINDS = {

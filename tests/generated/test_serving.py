@@ -139,9 +139,15 @@ def test_predict_an_export_and_mlflow_agree(mlflow):
                 assert_same(model.predict(rows), wanted)
             assert_same(over_http(served, table), wanted)
             for frame in frames_of(table):
-                for found in model.predict(frame), served.predict(frame):
-                    assert_same(found, wanted)
-                    assert list(found.index) == list(frame.index)
+                own, through_mlflow = model.predict(frame), served.predict(frame)
+                assert_same(own, wanted)
+                assert_same(through_mlflow, wanted)
+                assert list(own.index) == list(frame.index)
+                # An earlier MLflow drops the index as it checks the signature, before orca runs.
+                checked = mlflow.pyfunc._validate_prediction_input(
+                    frame, None, served.input_schema, None
+                )[0]
+                assert list(through_mlflow.index) == list(checked.index)
         return RIGHT
 
     explore(check, 8, right=1)

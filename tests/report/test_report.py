@@ -358,7 +358,7 @@ def test_importance_is_the_rise_of_the_loss():
 
 
 def test_the_sample_draws_equal_rows_one_by_one():
-    rows = pa.record_batch({"value": np.arange(50_000) % 10 // 7})
+    rows = pa.record_batch([np.arange(50_000) % 10 // 7], ["value"])
     alone = Collective(Placement())
     drawn = sampling.sample(lambda: [rows[:10], rows[10:]], 2000, alone)["value"].to_numpy()
     assert len(drawn) == 2000

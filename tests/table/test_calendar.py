@@ -22,7 +22,7 @@ def days(first, last, step="D"):
 
 def encode(encoder, *times):
     """Return the scaled number and the ids of each time."""
-    found = encoder.transform(pd.DataFrame({"t": pd.to_datetime(list(times), format="ISO8601")}))
+    found = encoder.transform(pd.DataFrame({"t": list(map(pd.Timestamp, times))}))
     return stacked(found.numbers)[:, 0], stacked(found.categories)
 
 

@@ -167,7 +167,8 @@ def _in_zone(field: pa.Field, zones: dict[str, str]) -> pa.Field:
 
 def _to_pandas(table: pa.Table) -> pd.DataFrame:
     """Return a table as pandas reads it, but with nested columns as a DataFrame's shards have."""
-    frame = table.to_pandas()
+    with _frames.refusing_far_times():
+        frame = table.to_pandas()
     for name in _numbers.maybe_rounded(frame):
         if str(name) in table.column_names and pa.types.is_integer(table[str(name)].type):
             frame[name] = pd.array(table[str(name)].to_pylist())
