@@ -19,6 +19,7 @@ from orca.data import WorkerCache, XShards
 from orca.errors import DataError
 from orca.learn.pytorch import TrainingOperator
 from orca.table import Numeric, TableEncoder, TableNet
+from tests.data.test_spark_files import CORRECTED, settings
 from tests.support import estimator, predictions
 
 ROWS = pd.DataFrame(np.random.default_rng(0).normal(size=(40, 4)), columns=["a", "b", "y", "z"])
@@ -253,7 +254,9 @@ def test_what_spark_wrote_keeps_its_values_on_every_route(spark, ray_cluster, tm
         "map('k', at) map",
         "cast(at as timestamp_ntz) clock",
     )
-    df.coalesce(1).write.partitionBy("shop").parquet(folder := str(tmp_path / "in"))
+    writer = df.coalesce(1).write.partitionBy("shop")
+    with settings(spark, CORRECTED):
+        writer.parquet(folder := str(tmp_path / "in"))
     names = df.columns[1:]
     reference = repeater().predict(spark.read.parquet(folder), feature_cols=names)
 

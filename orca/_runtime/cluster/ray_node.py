@@ -71,8 +71,9 @@ class RayNode(Role):
             # The system chooses the workers' ports, as a machine may have several nodes.
             "min-worker-port": 0,
             "max-worker-port": 0,
-            "include-log-monitor": False,
         }
+        if any(each.name == "include_log_monitor" for each in cli.commands["start"].params):
+            options["include-log-monitor"] = False  # Ray 2.37 lacks this option.
         arguments = [f"--{key}={value}" for key, value in options.items()]
         with patches.minimal_agent():
             cli(["start", "--block", ray_embedded.NO_JOB_AGENT, *arguments], standalone_mode=False)
