@@ -11,6 +11,7 @@ A checkpoint is a ``torch.save`` dict that opens with ``weights_only=True``. It 
 - ``schema``: how columns become tensors.
 - ``task`` and ``encoder``: the classes, and the encoder with a ``version`` of its own. Values are
   Arrow IPC streams, and a ``Text``'s pretrained model is a zip file, as bytes.
+- ``found``: what a recommender or a forecaster has found of its events, such as the season.
 - ``split``: how rows are held out, the hashes of a sample of the rows that were trained on, and
   under ``Latest`` their last time.
 - ``data_versions``: the Delta tables that were trained on.
@@ -81,6 +82,7 @@ _DEFAULTS: dict[str, Any] = {
     "schema": None,
     "task": None,
     "encoder": None,
+    "found": None,
     "split": None,
     "run": None,
     "creation": None,
