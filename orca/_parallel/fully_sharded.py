@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import nn, optim
+from torch import distributed, nn, optim
 
 from orca._parallel.sharded import Sharded
 from orca._parallel.strategies import Rows
@@ -33,11 +33,7 @@ class FullySharded(Sharded):
 
         _require_dense(model)
         if self._collective.size > 1:
-            if self._device.type == "cpu" and torch.__version__ < "2.7":
-                raise ValueError(
-                    f"On CPUs, {_NAME} needs torch 2.7 or later, and this is {torch.__version__}. "
-                    'Upgrade it, or use sharding="embeddings".'
-                )
+            _require_mean_of_ranks(self._collective.size, self._device)
             allocator.keep_freed_memory(False)  # It would keep each block that was gathered.
             mesh = init_device_mesh(self._device.type, (self._collective.size,))
             uses = collections.Counter(map(id, _all_parameters(model)))
@@ -111,6 +107,18 @@ def _blocks(module: nn.Module, uses: collections.Counter[int]) -> Iterator[nn.Mo
             yield from _blocks(child, uses)
         if is_block and is_large and not is_tied:
             yield child
+
+
+def _require_mean_of_ranks(ranks: int, device: torch.device) -> None:
+    """Raise if FSDP2 would sum the gradients where it asks for their mean, as older gloos do."""
+    scatter = getattr(distributed, "reduce_scatter_single", distributed.reduce_scatter_tensor)
+    mean = torch.zeros(1, device=device)
+    scatter(mean, torch.ones(ranks, device=device), distributed.ReduceOp.AVG)
+    if round(mean.item()) != 1:
+        raise ValueError(
+            f"Without NCCL, torch {torch.__version__} gives {_NAME} wrong gradients. Upgrade "
+            'torch, or use sharding="embeddings".'
+        )
 
 
 def _require_dense(model: nn.Module) -> None:

@@ -28,9 +28,11 @@ from tests.engine.sharded_models import COLUMNS, IDS, Clicks, rows
 from tests.released.models import clicks, wide_table
 from tests.support import on_workers
 
-WARNING_OF_TORCH_2_6 = "TypedStorage is deprecated"
-SHARDS_FULLY = torch.__version__ >= "2.7"
-shards_fully = pytest.mark.skipif(not SHARDS_FULLY, reason="FSDP2 on CPUs came with torch 2.7")
+WARNING_OF_OLD_TORCH = "TypedStorage is deprecated"
+SHARDS_FULLY = torch.__version__ >= "2.9"
+shards_fully = pytest.mark.skipif(
+    not SHARDS_FULLY, reason="this gloo cannot average as it scatters"
+)
 both = pytest.mark.parametrize("sharding", ["embeddings", pytest.param("full", marks=shards_fully)])
 FEATURES = COLUMNS["feature_cols"]
 
@@ -98,7 +100,7 @@ def test_uneven_ranks_compute_what_one_process_does(sharding, workers, tmp_path,
     assert sum(held) == 4 * IDS
     assert max(held) - min(held) <= 4 * workers
     messages = [str(each.message) for each in recwarn if each.category is UserWarning]
-    assert [each for each in messages if not each.startswith(WARNING_OF_TORCH_2_6)] == []
+    assert [each for each in messages if not each.startswith(WARNING_OF_OLD_TORCH)] == []
 
 
 def held_values(parameter):
@@ -444,8 +446,9 @@ def test_an_option_that_cannot_go_with_sharding_is_named(keywords, message, tmp_
 
 @pytest.mark.skipif(SHARDS_FULLY, reason="this torch can")
 def test_a_torch_that_cannot_shard_fully_is_named(tmp_path):
-    with sharded("full", tmp_path) as estimator, pytest.raises(WorkerError, match="needs torch 2"):
-        estimator.fit(rows(4), **COLUMNS)
+    with sharded("full", tmp_path) as estimator:
+        with pytest.raises(WorkerError, match="wrong gradients"):
+            estimator.fit(rows(4), **COLUMNS)
 
 
 class Tied(Clicks):

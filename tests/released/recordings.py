@@ -18,6 +18,7 @@ from tests.released import parts
 
 HERE = Path(__file__).resolve().parent
 RELEASES = sorted(each.parent.name for each in HERE.glob("*/canary.pt"))
+RECORDING_TORCH = "2.13"
 TOLERANCES = {"32": 2e-5, "bf16": 2e-2}
 
 

@@ -10,7 +10,13 @@ import torch
 from orca.learn.pytorch import AverageMeter, AverageMeterCollection, TrainingOperator
 from orca.learn.pytorch.callbacks import Callback, EarlyStopping, ModelCheckpoint
 from tests.released import runs, stored
-from tests.released.recordings import assert_matches, formats_of, read, tolerance_for
+from tests.released.recordings import (
+    RECORDING_TORCH,
+    assert_matches,
+    formats_of,
+    read,
+    tolerance_for,
+)
 
 RANKS = list(stored.STOPS)
 
@@ -33,7 +39,11 @@ def assert_as_recorded(found, release, name):
 @pytest.mark.parametrize("ranks", RANKS)
 def test_a_checkpoint_from_the_middle_of_an_epoch_resumes(release, ranks, memory, tmp_path):
     name = f"mid-epoch-{ranks}"
-    shutil.copy(formats_of(release) / f"{name}.ckpt", tmp_path / "checkpoint-000001.ckpt")
+    path = shutil.copy(formats_of(release) / f"{name}.ckpt", tmp_path / "checkpoint-000001.ckpt")
+    saved = torch.load(path, weights_only=True)
+    if saved.get("run") and torch.__version__ < RECORDING_TORCH:
+        saved["run"]["structure"] = {}  # An older torch describes its layers otherwise.
+        torch.save(saved, path)
     for epoch in (2, 3):  # The best two when it was taken. The fifth is to displace the third.
         memory.pipe(f"{stored.FOLDER}/best/epoch={epoch}.ckpt", b"written earlier")
     found = stored.watched_fit(memory, ranks, tmp_path)
