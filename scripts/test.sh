@@ -10,9 +10,10 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 source scripts/environment.sh
 
-oldest=false runtime='' types='' arguments=() packages=('.[dev]')
+oldest=false runtime='' types='' long=() arguments=() packages=('.[dev]')
 while [ $# -gt 0 ]; do
     case $1 in
+        --all) long=(--all) ;;
         --oldest) oldest=true ;;
         --runtime) runtime=${2:?--runtime needs a name} && shift ;;
         *) arguments+=("$1") ;;
@@ -42,16 +43,16 @@ python -m compileall -qq orca tests
 export GOMP_SPINCOUNT=2000
 status=0
 if [ ${#arguments[@]} -gt 0 ]; then
-    pytest "${arguments[@]}" || status=$?
+    pytest "${long[@]}" "${arguments[@]}" || status=$?
 else
     # The tests of Spark and Ray often wait, and the others fill the second core meanwhile.
     log=$(mktemp)
     # A job in the background would ignore Ctrl-C, which some tests send.
     python -c 'import os, signal, sys
 signal.signal(signal.SIGINT, signal.SIG_DFL)
-os.execvp("pytest", ["pytest", *sys.argv[1:]])' -m "not cluster" -p no:cacheprovider >"$log" 2>&1 &
+os.execvp("pytest", ["pytest", *sys.argv[1:]])' "${long[@]}" -m "not cluster" -p no:cacheprovider >"$log" 2>&1 &
     others=$!
-    pytest -m cluster || status=$?
+    pytest "${long[@]}" -m cluster || status=$?
     wait "$others" || status=$?
     cat "$log"
     rm -f "$log"

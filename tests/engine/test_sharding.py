@@ -31,7 +31,7 @@ from tests.support import on_workers
 WARNING_OF_OLD_TORCH = "TypedStorage is deprecated"
 SHARDS_FULLY = torch.__version__ >= "2.9"
 shards_fully = pytest.mark.skipif(
-    not SHARDS_FULLY, reason="this gloo cannot average as it scatters"
+    not SHARDS_FULLY, reason="this gloo averages wrongly"
 )
 both = pytest.mark.parametrize("sharding", ["embeddings", pytest.param("full", marks=shards_fully)])
 FEATURES = COLUMNS["feature_cols"]
@@ -446,9 +446,9 @@ def test_an_option_that_cannot_go_with_sharding_is_named(keywords, message, tmp_
 
 @pytest.mark.skipif(SHARDS_FULLY, reason="this torch can")
 def test_a_torch_that_cannot_shard_fully_is_named(tmp_path):
-    with sharded("full", tmp_path) as estimator:
-        with pytest.raises(WorkerError, match="wrong gradients"):
-            estimator.fit(rows(4), **COLUMNS)
+    estimator = sharded("full", tmp_path)
+    with estimator, pytest.raises(WorkerError, match="wrong gradients"):
+        estimator.fit(rows(4), **COLUMNS)
 
 
 class Tied(Clicks):
