@@ -277,7 +277,8 @@ def test_what_spark_wrote_keeps_its_values_on_every_route(spark, ray_cluster, tm
         assert by_id(repeater().predict(data, feature_cols=names)) == expected, name
         written = repeater().predict(data, feature_cols=names, output_dir=tmp_path / name)
         assert by_id(written) == expected, name
-        again = spark.read.parquet(str(tmp_path / name)).select(df.columns)
+        reader = spark.read.option("datetimeRebaseMode", "CORRECTED")  # Spark 4's default.
+        again = reader.parquet(str(tmp_path / name)).select(df.columns)
         assert (
             again.selectExpr("string(struct(*))")
             .exceptAll(df.selectExpr("string(struct(*))"))
