@@ -30,9 +30,7 @@ from tests.support import on_workers
 
 WARNING_OF_OLD_TORCH = "TypedStorage is deprecated"
 SHARDS_FULLY = torch.__version__ >= "2.9"
-shards_fully = pytest.mark.skipif(
-    not SHARDS_FULLY, reason="this gloo averages wrongly"
-)
+shards_fully = pytest.mark.skipif(not SHARDS_FULLY, reason="this gloo averages wrongly")
 both = pytest.mark.parametrize("sharding", ["embeddings", pytest.param("full", marks=shards_fully)])
 FEATURES = COLUMNS["feature_cols"]
 

@@ -8,6 +8,8 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
+import torch
+from sklearn.metrics import roc_auc_score
 from torch import nn
 
 from orca.errors import DataError
@@ -127,6 +129,71 @@ def test_a_later_fit_holds_out_rows_that_are_new_to_the_model(first, data, secon
     est.fit(DATA, batch_size=500, validation_data=first)
     trained = est.fit(data, batch_size=500, validation_data=second)[-1]["num_samples"]
     assert trained == pytest.approx(len(data["y"]) * (1 - second), rel=0.05)
+
+
+def adverts(with_times):
+    """Return ten showings of each advertisement, with the chance of a click that it really has."""
+    random = np.random.default_rng(0)
+    advert = np.arange(3000) % 300
+    chance = random.choice([0.15, 0.85], 300)[advert]
+    rows = pd.DataFrame({"advert": advert.astype(str), "y": random.random(3000) < chance})
+    if with_times:
+        rows["at"] = pd.Timestamp("2026-01-01") + pd.to_timedelta(random.permutation(3000), "s")
+    return rows.assign(advert="a" + rows.advert)
+
+
+class NotesRates(Callback):
+    """Scores each held-out row by the share of clicks among its advertisement's training rows."""
+
+    def before_train_epoch(self, runner):
+        self.rows = {True: [], False: []}
+
+    def note(self, runner, trains):
+        ids, clicks = runner.batch[0].ravel().tolist(), runner.batch[1].ravel().tolist()
+        self.rows[trains] += zip(ids, clicks, strict=True)
+
+    def before_train_iter(self, runner):
+        self.note(runner, True)
+
+    def before_val_iter(self, runner):
+        self.note(runner, False)
+
+    def after_val_epoch(self, runner):
+        trained, held = (
+            pd.DataFrame(self.rows[each], columns=["id", "y"]) for each in (True, False)
+        )
+        rates = held.id.map(trained.groupby("id").y.mean()).fillna(0.5)
+        runner.epoch_stats["auc"] = roc_auc_score(held.y, rates)
+
+
+def advert_id(columns):
+    return np.array([[float(each[1:])] for each in columns["advert"]], np.float32)
+
+
+@pytest.mark.parametrize("with_times", [False, True])
+def test_the_classes_of_one_input_do_not_fall_on_opposite_sides(with_times):
+    rows = adverts(with_times)
+    est = estimator(model=lambda config: nn.Linear(1, 1), preprocess=advert_id)
+    options = {"feature_cols": list(rows.drop(columns="y")), "label_cols": "y"}
+    options |= {"batch_size": 3000, "validation_data": 0.2, "callbacks": NotesRates()}
+    first, second = (est.fit(each, **options)[-1] for each in (rows, rows[::-1]))
+    assert first["val_auc"] > 0.78  # The true chances would score 0.85.
+    assert second["val_auc"] == first["val_auc"]
+
+
+def test_repeated_rows_are_held_out_alike_by_any_workers():
+    rows = adverts(with_times=False).assign(weight=np.arange(3000) + 1.0)
+    options = {"feature_cols": "advert", "label_cols": "y", "weight_col": "weight"}
+    losses = []
+    for workers in 1, 2:
+        with estimator(
+            workers,
+            model=lambda config: nn.Linear(1, 1),
+            optimizer=lambda model, config: torch.optim.SGD(model.parameters(), 0.0),
+            preprocess=advert_id,
+        ) as est:
+            losses.append(est.fit(rows, 1, 3000, validation_data=0.2, **options)[0]["val_loss"])
+    assert losses[0] == pytest.approx(losses[1], rel=1e-6)
 
 
 def test_a_renamed_label_does_not_hide_rows_that_were_trained_on():

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -12,7 +13,7 @@ import pyarrow as pa
 from orca._arrow import arrays, batches, hashing, row_hashes
 from orca._arrow.selection import Selection, names_in
 from orca._arrow.transport.store import RowStore
-from orca._batches.feeds import identity
+from orca._batches.feeds import copies, identity
 from orca._batches.feeds.dataset import Dataset
 from orca._batches.feeds.identity import RowSample
 from orca._parallel.collective import Collective
@@ -24,7 +25,10 @@ _TOLERATED_LEAK = 0.02
 _CHANCE_MARGIN = 1.5
 _COUNTED_ROWS = 10_000
 # Distinct rows are counted among those with the smallest hashes.
-COUNTED_HASHES = 1024
+_COUNTED_HASHES = 1 << 16
+# Two such counts differ if one is this many times the other. Chance gives a fifth of the margin.
+_MORE_ROWS = 1.03
+_MORE_LABELS = 1.1
 T = TypeVar("T")
 
 
@@ -35,6 +39,7 @@ class Split:
     # None until a fit first holds rows out.
     seed: int | None = None
     # Which hash decides: "coarse" or "detailed" of ``row_hashes``, or "exact" of ``hashing``.
+    # "numbered" is the detailed one, with each row's number among those that equal it.
     hash: str | None = None
     # The zone in which times are read, so that a session in another zone changes nothing.
     zone: str | None = None
@@ -61,24 +66,41 @@ class Split:
 class Holdout:
     """Selects a share of the rows for validation.
 
-    The selection depends on neither partitions nor order, and equal rows stay together.
+    The selection depends on neither partitions nor order. Equal rows stay together, unless the
+    rule numbers them.
     """
 
     share: float
     rule: Split
 
     def takes(self, batch: pa.RecordBatch, selection: Selection) -> np.ndarray:
-        """Return for each row whether it is held out."""
+        """Return for each row whether it is held out, if it is the first that equals it."""
         rule = self.rule
         assert rule.seed is not None
         columns = _deciding_columns(batch, selection)
         if rule.hash == "exact":
-            hashes = hashing.of_rows(columns, rule.seed)
-        else:
-            both = row_hashes.of_rows(columns, rule.zone)
-            unseeded = both.detailed if rule.hash == "detailed" else both.coarse
-            hashes = hashing.mix(unseeded ^ np.uint64(rule.seed % 2**64))
+            return self._are_low(hashing.of_rows(columns, rule.seed))
+        both = row_hashes.of_rows(columns, rule.zone)
+        return self._are_low(self._seeded(both.coarse if rule.hash == "coarse" else both.detailed))
+
+    def _seeded(self, hashes: np.ndarray) -> np.ndarray:
+        assert self.rule.seed is not None
+        return hashing.mix(hashes ^ np.uint64(self.rule.seed % 2**64))
+
+    def _are_low(self, hashes: np.ndarray) -> np.ndarray:
         return hashes < np.uint64(int(self.share * 2.0**64))
+
+    def _takes_numbered(
+        self, dataset: Dataset, selection: Selection, group: Collective
+    ) -> np.ndarray:
+        """Return for each of this rank's rows whether it is held out, with equal rows apart."""
+        pieces = [np.empty((0, 2), np.uint64)]
+        for batch in identity.in_large_batches(dataset):
+            own = row_hashes.of_rows(_deciding_columns(batch, selection), self.rule.zone)
+            # Equal rows may differ in their weights, which then decide their order.
+            whole = hashing.of_rows(identity.columns_of(batch, selection), 0)
+            pieces.append(np.column_stack([own.detailed, whole]))
+        return self._are_low(self._seeded(copies.numbered(np.concatenate(pieces), 1, group)))
 
     def split(
         self, dataset: Dataset, selection: Selection, group: Collective
@@ -87,15 +109,23 @@ class Holdout:
         budget = dataset.store.budget
         training = Dataset(RowStore(int(budget * (1 - self.share))), [], dataset.moving_seconds)
         held_out = Dataset(RowStore(int(budget * self.share)), [], dataset.moving_seconds)
+        numbered = None
+        if self.rule.hash == "numbered" and selection.group is None:
+            numbered = self._takes_numbered(dataset, selection, group)
         for batch in batches.gathered(dataset.consume(), dataset.working_memory // 2):
-            is_held = self.takes(batch, selection)
+            if numbered is None:
+                is_held = self.takes(batch, selection)
+            else:
+                is_held = numbered[training.rows + held_out.rows :][: len(batch)]
             training.add(batch.filter(pa.array(~is_held)))
             held_out.add(batch.filter(pa.array(is_held)))
         dataset.store.close()
         held, rows = map(int, group.sum_numbers([held_out.rows, held_out.rows + training.rows]))
         alike = "equal rows" if selection.group is None else "the rows of a group"
         self._check_share(held, rows, group.rank, alike)
-        self._refuse_trained_rows(held_out, selection, group)
+        self._refuse_trained_rows(
+            held_out, None if numbered is None else training, selection, group
+        )
         return training, held_out
 
     def _check_share(self, held: int, rows: int, rank: int, alike: str) -> None:
@@ -114,11 +144,11 @@ class Holdout:
             )
 
     def _refuse_trained_rows(
-        self, held_out: Dataset, selection: Selection, group: Collective
+        self, held_out: Dataset, training: Dataset | None, selection: Selection, group: Collective
     ) -> None:
         # Without groups, the held-out rows include every row of the table that equals one of them.
         share = self.share if selection.group is None else 1.0
-        if leak := leaked_share(self.rule, held_out, selection, group, share):
+        if leak := leaked_share(self.rule, held_out, selection, group, share, training):
             raise DataError(
                 f"validation_data={self.share} would hold out rows that this model has trained on "
                 f"(about {leak:.0%} of them), so its scores would be too good. Hold out "
@@ -178,19 +208,32 @@ def with_zone(split: Split, dataset: Dataset, group: Collective) -> Split:
 
 
 def with_hash(split: Split, dataset: Dataset, selection: Selection, group: Collective) -> Split:
-    """Return a split that uses the coarse hash, unless that would tell too few rows apart."""
+    """Return a split with the coarsest hash that lets rows with one input fall on either side.
+
+    A hash includes the label. If it joined many rows, an input's rows of one class would be held
+    out while those of another train, and a model would score worse the more it learns.
+    """
     if split.hash is not None:
         return split
-    coarse = np.empty(0, np.uint64)
-    detailed = np.empty(0, np.uint64)
-    for batch in identity.in_large_batches(dataset):
-        hashes = row_hashes.of_rows(_deciding_columns(batch, selection), split.zone)
-        coarse = smallest_hashes([coarse, hashes.coarse])
-        detailed = smallest_hashes([detailed, hashes.detailed])
-    coarse_rows = _count_distinct(group.combine(coarse, smallest_hashes))
-    detailed_rows = _count_distinct(group.combine(detailed, smallest_hashes))
+
+    def both_hashes(batch: pa.RecordBatch) -> row_hashes.RowHashes:
+        return row_hashes.of_rows(_deciding_columns(batch, selection), split.zone)
+
+    def of_features(batch: pa.RecordBatch) -> list[np.ndarray]:
+        columns = identity.features_and_labels(batch, selection)
+        for name in names_in(selection.labels):
+            columns.pop(name, None)
+        return [row_hashes.of_rows(columns or {"": pa.nulls(len(batch))}, split.zone).detailed]
+
+    coarse, detailed = _count_distinct(dataset, both_hashes, 2, group)
+    has_copies = group.combine(dataset.rows, sum) > _MORE_ROWS * detailed
+    if has_copies and selection.group is None:
+        # Where equal features have several labels, equal rows are repeats and not copies.
+        (inputs,) = _count_distinct(dataset, of_features, 1, group)
+        if detailed > _MORE_LABELS * inputs:
+            return dataclasses.replace(split, hash="numbered")
     return dataclasses.replace(
-        split, hash="detailed" if detailed_rows > 2 * coarse_rows else "coarse"
+        split, hash="detailed" if detailed > _MORE_ROWS * coarse else "coarse"
     )
 
 
@@ -235,13 +278,25 @@ def _union(sets: list[set[T]]) -> set[T]:
     return set[T]().union(*sets)
 
 
-def smallest_hashes(hashes: list[np.ndarray]) -> np.ndarray:
+def smallest_hashes(hashes: list[np.ndarray], count: int = _COUNTED_HASHES) -> np.ndarray:
     """Return the smallest distinct hashes of several arrays, in order."""
-    return np.unique(np.concatenate(hashes))[:COUNTED_HASHES]
+    return np.unique(np.concatenate(hashes))[:count]
 
 
-def _count_distinct(smallest: np.ndarray) -> float:
-    """Estimate the number of distinct hashes from the smallest ones, as hashes are uniform."""
-    if len(smallest) < COUNTED_HASHES:
-        return len(smallest)
-    return COUNTED_HASHES * 2.0**64 / float(smallest[-1])
+def _count_distinct(
+    dataset: Dataset,
+    hashes_of: Callable[[pa.RecordBatch], Sequence[np.ndarray]],
+    kinds: int,
+    group: Collective,
+) -> list[float]:
+    """Estimate how many distinct hashes of each kind the rows have, from the smallest ones."""
+    smallest = [np.empty(0, np.uint64)] * kinds
+    for batch in identity.in_large_batches(dataset):
+        pairs = zip(smallest, hashes_of(batch), strict=True)
+        smallest = [smallest_hashes([kept, new]) for kept, new in pairs]
+    estimates = []
+    for own in smallest:
+        found = group.combine(own, smallest_hashes)
+        is_exact = len(found) < _COUNTED_HASHES
+        estimates.append(len(found) if is_exact else len(found) * 2.0**64 / float(found[-1]))
+    return estimates

@@ -10,9 +10,9 @@ import numpy as np
 
 from orca._arrow import hashing, row_hashes
 from orca._arrow.selection import MARK, Selection, names_in
-from orca._batches.feeds import identity
+from orca._batches.feeds import copies, identity
 from orca._batches.feeds.dataset import Dataset
-from orca._batches.feeds.holdout import COUNTED_HASHES, smallest_hashes
+from orca._batches.feeds.holdout import smallest_hashes
 from orca._batches.feeds.timeline import Timeline, Window
 from orca._batches.feeds.times import Length
 from orca._parallel.collective import Collective
@@ -30,6 +30,7 @@ MOST_ROWS = 30_000
 # Rows with equal features stay on one side, so that a copy cannot give its label away. With this
 # many they are a segment of the table, which both sides need.
 _SEGMENT_ROWS = 8
+_COUNTED_KEYS = 1024
 
 
 def mark_latest(dataset: Dataset, earlier: Window, gap: Length | None, group: Collective) -> bool:
@@ -71,7 +72,7 @@ def mark_at_random(
     keys = hashes[:, 0]
     strata = np.zeros_like(keys)
     if selection.group is None:
-        keys = _with_segments_divided(hashes, group)
+        keys = copies.numbered(hashes, _SEGMENT_ROWS, group)
         strata = hashes[:, 1] if by_class else strata
     keys = hashing.mix(keys ^ np.uint64(seed))
     marks = keys < _limits(keys, strata, _share(rows), group)
@@ -98,15 +99,16 @@ def _limits(keys: np.ndarray, strata: np.ndarray, share: float, group: Collectiv
     names, of_row, sizes = np.unique(strata, return_inverse=True, return_counts=True)
     by_stratum = np.split(keys[np.argsort(of_row, kind="stable")], np.cumsum(sizes)[:-1])
     own = {
-        int(name): smallest_hashes([each]) for name, each in zip(names, by_stratum, strict=False)
+        int(name): smallest_hashes([each], _COUNTED_KEYS)
+        for name, each in zip(names, by_stratum, strict=False)
     }
 
     def limits_of(ranks: list[dict[int, np.ndarray]]) -> dict[int, int]:
         limits = {}
         for name in set().union(*ranks):
-            found = smallest_hashes([each[name] for each in ranks if name in each])
+            found = smallest_hashes([each[name] for each in ranks if name in each], _COUNTED_KEYS)
             limits[name] = int(share * 2.0**64)
-            if len(found) < COUNTED_HASHES:
+            if len(found) < _COUNTED_KEYS:
                 limits[name] = int(found[min(max(round(share * len(found)), 1), len(found) - 1)])
         return limits
 
@@ -126,28 +128,3 @@ def _hashes(dataset: Dataset, selection: Selection) -> np.ndarray:
         both = [row_hashes.of_rows(each).detailed for each in (features, targets)]
         pieces.append(np.column_stack(both))
     return np.concatenate(pieces)
-
-
-def _with_segments_divided(hashes: np.ndarray, group: Collective) -> np.ndarray:
-    """Return a number for each row, which is equal for rows that must stay together."""
-    # Equal features meet on one rank, which counts them.
-    owners = hashes[:, 0] % np.uint64(group.size)
-    places = [np.flatnonzero(owners == rank) for rank in range(group.size)]
-    asked = group.exchange([hashes[each] for each in places])
-    bounds = np.cumsum([len(each) for each in asked])[:-1]
-    answers = group.exchange(np.split(_keys_of_all(*np.concatenate(asked).T), bounds))
-    keys = np.empty(len(hashes), np.uint64)
-    keys[np.concatenate(places)] = np.concatenate(answers)
-    return keys
-
-
-def _keys_of_all(features: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """Return the hash of each row's features, or in a segment that hash and the row's number."""
-    order = np.lexsort([labels, features])
-    ordered = features[order]
-    starts = np.searchsorted(ordered, ordered)
-    sizes = np.searchsorted(ordered, ordered, "right") - starts
-    numbers = np.where(sizes >= _SEGMENT_ROWS, np.arange(len(order)) - starts, 0)
-    keys = np.empty_like(features)
-    keys[order] = ordered + numbers.astype(np.uint64)
-    return keys

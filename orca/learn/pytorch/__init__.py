@@ -17,9 +17,11 @@ unless you give ``max_steps``. A ``scheduler_creator`` replaces this schedule, a
 replaces the rate for pretrained weights too. Any network with at least eight trained normalisation
 layers counts as pretrained.
 
-A share is held out by a hash of each row's raw features and labels, in which the time zone and
-float32 rounding do not count. Equal rows stay on one side, and orca warns if that moves the share
-far. Without a ``seed``, the hash's seed is drawn once and kept in checkpoints. ``fit`` refuses to
+A share is held out by a hash of each row's raw features and labels, in which float32 rounding does
+not count. Times count only if they tell rows apart, and then by the clock of their zone. Equal rows
+stay on one side, and orca warns if that moves the share far. But where equal features often have
+several labels, as with clicks on a few advertisements, each row is drawn by itself.
+Without a ``seed``, the hash's seed is drawn once and kept in checkpoints. ``fit`` refuses to
 hold out rows that an earlier one trained on. It judges that from a sample, so it can miss a small
 table inside a very large one.
 
