@@ -90,7 +90,7 @@ class _Events(nn.Module):
         )
         self.weight = nn.Parameter(torch.empty(1, members, _SIZE, layout.inputs))
         self.bias = nn.Parameter(torch.empty(1, members, _SIZE))
-        self.table = None
+        self.table: nn.Parameter | None = None
         if layout.ids is not None:
             self._add_table(layout.ids)
         self.reset_parameters()

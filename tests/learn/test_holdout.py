@@ -145,6 +145,9 @@ def adverts(with_times):
 class NotesRates(Callback):
     """Scores each held-out row by the share of clicks among its advertisement's training rows."""
 
+    def __init__(self, path):
+        self.path = path
+
     def before_train_epoch(self, runner):
         self.rows = {True: [], False: []}
 
@@ -163,7 +166,7 @@ class NotesRates(Callback):
             pd.DataFrame(self.rows[each], columns=["id", "y"]) for each in (True, False)
         )
         rates = held.id.map(trained.groupby("id").y.mean()).fillna(0.5)
-        runner.epoch_stats["auc"] = roc_auc_score(held.y, rates)
+        self.path.write_text(str(roc_auc_score(held.y, rates)))
 
 
 def advert_id(columns):
@@ -171,14 +174,16 @@ def advert_id(columns):
 
 
 @pytest.mark.parametrize("with_times", [False, True])
-def test_the_classes_of_one_input_do_not_fall_on_opposite_sides(with_times):
+def test_the_classes_of_one_input_do_not_fall_on_opposite_sides(with_times, tmp_path):
     rows = adverts(with_times)
     est = estimator(model=lambda config: nn.Linear(1, 1), preprocess=advert_id)
     options = {"feature_cols": list(rows.drop(columns="y")), "label_cols": "y"}
-    options |= {"batch_size": 3000, "validation_data": 0.2, "callbacks": NotesRates()}
-    first, second = (est.fit(each, **options)[-1] for each in (rows, rows[::-1]))
-    assert first["val_auc"] > 0.78  # The true chances would score 0.85.
-    assert second["val_auc"] == first["val_auc"]
+    options |= {"batch_size": 3000, "validation_data": 0.2}
+    for name, each in ("first", rows), ("second", rows[::-1]):
+        est.fit(each, callbacks=NotesRates(tmp_path / name), **options)
+    first, second = (float((tmp_path / name).read_text()) for name in ("first", "second"))
+    assert first > 0.78  # The true chances would score 0.85.
+    assert second == pytest.approx(first)
 
 
 def test_repeated_rows_are_held_out_alike_by_any_workers():
