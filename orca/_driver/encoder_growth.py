@@ -30,7 +30,7 @@ def grow(state: State, group: Group, data: Source, rows: FeedSpec) -> None:
     encoding = found.grown
     remedy = "Train a new model with a greater max_categories."
     if not old.grow:
-        remedy = "The encoder has grow=False, so leave those rows out, or train a new model."
+        remedy = "This model keeps its ids (grow=False). Leave those rows out, or train a new one."
     if found.added:
         sample = batches.from_bytes(next(sample for _, sample in results if sample))
         added = ", ".join(f"{count:,} in {name!r}" for name, count in found.added.items())

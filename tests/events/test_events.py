@@ -262,7 +262,7 @@ def test_overlapping_labels_need_a_gap(engine):
     with pytest.raises(DataError, match="Pass gap=12"):
         estimator.fit(made, validation_data=Latest("cutoff"), **columns)
     with pytest.raises(DataError, match="Pass gap=12"):
-        estimator.backtest(made, "cutoff", **columns)
+        estimator.backtest(made, "cutoff", gap=1, **columns)
     (epoch,) = estimator.fit(made, validation_data=Latest("cutoff", since=40, gap=12), **columns)
     assert epoch["num_samples"] == 3 * len([5, 10, 15, 20, 25])
 

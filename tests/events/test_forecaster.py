@@ -253,6 +253,10 @@ def test_a_checkpoint_keeps_the_season_and_the_frequency(tmp_path):
     other.estimator.load(tmp_path / "saved.ckpt")
     with pytest.raises(ValueError, match="trained with another season"):
         other.fit(cycles(9, 1))
+    wider = forecaster(quantiles=[0.01, 0.99])
+    wider.estimator.load(tmp_path / "saved.ckpt")
+    with pytest.raises(ValueError, match="another set of quantiles"):
+        wider.forecast(cycles(9, 1))
 
 
 def test_a_known_column_may_be_called_age():

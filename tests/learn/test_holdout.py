@@ -186,6 +186,20 @@ def test_the_classes_of_one_input_do_not_fall_on_opposite_sides(with_times, tmp_
     assert second == pytest.approx(first)
 
 
+def test_repeated_rows_of_a_later_week_are_no_leak_and_shards_are_numbered_too():
+    random = np.random.default_rng(0)
+
+    def week():
+        x = random.integers(3000, size=(6000, 1)) / 3000
+        return {"x": x, "y": random.integers(2, size=(6000, 1)).astype(float)}
+
+    est = estimator(model=lambda config: nn.Linear(1, 1))
+    est.fit(week(), 1, 6000)
+    (epoch,) = est.fit(week(), 1, 6000, validation_data=0.2)
+    assert epoch["val_num_samples"] == pytest.approx(1200, abs=100)
+    assert est.get_state_dict()["split"]["hash"] == "numbered"
+
+
 def test_repeated_rows_are_held_out_alike_by_any_workers():
     rows = adverts(with_times=False).assign(weight=np.arange(3000) + 1.0)
     options = {"feature_cols": "advert", "label_cols": "y", "weight_col": "weight"}

@@ -235,7 +235,7 @@ def test_a_later_fit_learns_the_new_values_of_a_field(model, from_export, tmp_pa
     # Of two new pages, the one acts as the cart does. One id for both could not show that.
     later = visitors(600, 1, ("home", "cart", "help", "offer", "jobs"))
     later["buys"] = [bool(each) and each[-1]["page"] in ("cart", "offer") for each in later.history]
-    later["history"] = [[event | {"device": "phone"} for event in each] for each in later.history]
+    later["history"] = [[event | {"tags": ["new"]} for event in each] for each in later.history]
     est.fit(later, epochs=12, batch_size=32)
 
     grown = est.encoder.vocabulary("history.page")
@@ -244,6 +244,15 @@ def test_a_later_fit_learns_the_new_values_of_a_field(model, from_export, tmp_pa
     served = orca.load_model(est.export(tmp_path / "second"))
     probes = [{"history": [{"page": each, "spend": 9.0, "age": 5.0}]} for each in ("offer", "jobs")]
     assert served.predict(probes)["predicted_label"].tolist() == [True, False]
+
+
+def test_a_later_fit_names_a_field_that_has_another_type():
+    est = table_estimator()
+    est.fit(visitors(), label_cols="buys")
+    later = visitors()
+    later["history"] = [[event | {"page": 7} for event in each] for each in later.history]
+    with pytest.raises(DataError, match=r"'history\.page' held text"):
+        est.fit(later)
 
 
 def test_a_fixed_encoder_warns_of_the_new_values_of_a_field():

@@ -9,7 +9,7 @@ import pyarrow as pa
 from orca._arrow.encoding import counts, fitting
 from orca._arrow.encoding.counts import Limits, Vocabulary
 from orca._arrow.encoding.encoding import Encoding
-from orca._arrow.encoding.kinds import Sequence
+from orca._arrow.encoding.kinds import Sequence, sequence
 from orca._arrow.encoding.kinds.base import Codec, FittedColumn, Kind
 from orca._arrow.encoding.summary import EncoderFitRequest, Findings
 from orca._runtime.log import warn
@@ -64,8 +64,35 @@ def watched_columns(encoding: Encoding) -> list[FittedColumn]:
 
 def _can_grow(column: FittedColumn) -> bool:
     if column.events is not None:
-        return bool(column.events.vocabularies)
+        return bool(_watched_fields(column))
     return column.owner is not None or type(column.codec).grown is not Codec.grown
+
+
+def _watched_fields(column: FittedColumn) -> list[FittedColumn]:
+    assert column.events is not None
+    return [each for each in column.events.fields if each.owner and each.nulls < each.rows]
+
+
+def checked(column: FittedColumn, array: pa.Array) -> pa.Array:
+    """Return a watched column's later values in its fitted type, or its events' watched fields."""
+    array = column.checked(array)
+    if column.events is None:
+        return array
+    sizes, events = sequence.fitted_fields(column, array)
+    fields = _watched_fields(column)
+    values = [each.checked(events.column(each.name)) for each in fields]
+    return _histories(column, fields, values, sizes)
+
+
+def _histories(
+    column: FittedColumn, fields: list[FittedColumn], values: list[pa.Array], sizes: np.ndarray
+) -> pa.Array:
+    events = pa.StructArray.from_arrays(values, [_own_name(column, each) for each in fields])
+    return _lists(events, sizes)
+
+
+def _lists(values: pa.Array, sizes: np.ndarray) -> pa.Array:
+    return pa.ListArray.from_arrays(pa.array(np.append(0, sizes.cumsum()), pa.int32()), values)
 
 
 class _LaterRequest(EncoderFitRequest):
@@ -99,10 +126,8 @@ def _own_name(column: FittedColumn, field: FittedColumn) -> str:
 
 def grown(encoding: Encoding, findings: Findings) -> Growth:
     """Return what becomes of an encoding, given the findings for ``request_for``."""
-    # Later events may have a new field, or the first values of one. The model ignores those.
-    used = {each.owner for each in encoding.all_columns.values() if each.nulls < each.rows}
     later = {name: each.vocabulary for name, each in findings.all_value_stats.items()}
-    later = {name: each for name, each in later.items() if name in used and len(each.values)}
+    later = {name: each for name, each in later.items() if len(each.values)}
     if not encoding.grow:
         return Growth(encoding, encoding, later)
     rows = max(each.rows for each in findings.summaries.values())
@@ -141,15 +166,15 @@ def rows_with_ids(
     """
     batch = sample.take(np.arange(rows) % sample.num_rows)
     columns = dict(zip(batch.schema.names, batch.columns, strict=True))
+    ones = np.ones(rows, np.int64)
     for place, column in enumerate(encoding.fitted):
         if column.events is not None and ids.keys() & column.events.vocabularies:
-            fields = column.events.fields
+            fields = list(column.events.fields)
             values = [_values(encoding, each, ids, rows, place) for each in fields]
-            names = [_own_name(column, each) for each in fields]
-            columns[column.name] = _lists_of_one(pa.StructArray.from_arrays(values, names))
+            columns[column.name] = _histories(column, fields, values, ones)
         elif column.owner in ids:
             own = _values(encoding, column, ids, rows, place)
-            columns[column.name] = _lists_of_one(own) if column.codec.gives_id_list else own
+            columns[column.name] = _lists(own, ones) if column.codec.gives_id_list else own
     return pa.record_batch(list(columns.values()), list(columns))
 
 
@@ -163,7 +188,3 @@ def _values(
     own = np.roll(np.resize(ids[column.owner], rows), place)
     indices = pa.array(own - counts.FIRST, mask=own == counts.NULL)
     return encoding.all_vocabularies[column.owner].values.take(indices)
-
-
-def _lists_of_one(values: pa.Array) -> pa.Array:
-    return pa.ListArray.from_arrays(pa.array(range(len(values) + 1), pa.int32()), values)

@@ -69,7 +69,7 @@ def later_encoding(
 
     def rows() -> Iterator[pa.RecordBatch]:
         for batch in map(preparation.filled, dataset.read()):
-            checked = [column.checked(batch.column(column.name)) for column in columns]
+            checked = [growth.checked(column, batch.column(column.name)) for column in columns]
             yield pa.record_batch(checked, [column.name for column in columns])
 
     findings = _combined(request, summarise(request, rows(), memory), memory, group)

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import json
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ import pyarrow as pa
 
 from orca._arrow import arrays, batches, hashing, row_hashes
 from orca._arrow.selection import Selection, names_in
+from orca._arrow.table_stats import STRUCTURE_KEY
 from orca._arrow.transport.store import RowStore
 from orca._batches.feeds import copies, identity
 from orca._batches.feeds.dataset import Dataset
@@ -146,9 +148,11 @@ class Holdout:
     def _refuse_trained_rows(
         self, held_out: Dataset, training: Dataset | None, selection: Selection, group: Collective
     ) -> None:
-        # Without groups, the held-out rows include every row of the table that equals one of them.
+        # Without groups, the table has no other rows that equal a held-out one than those counted.
         share = self.share if selection.group is None else 1.0
-        if leak := leaked_share(self.rule, held_out, selection, group, share, training):
+        counts_training = training is not None
+        leak = leaked_share(self.rule, held_out, selection, group, share, training, counts_training)
+        if leak:
             raise DataError(
                 f"validation_data={self.share} would hold out rows that this model has trained on "
                 f"(about {leak:.0%} of them), so its scores would be too good. Hold out "
@@ -164,11 +168,13 @@ def leaked_share(
     group: Collective,
     share: float = 1.0,
     training: Dataset | None = None,
+    counts_training: bool = False,
 ) -> float:
     """Estimate which share of the held-out rows was trained on. It is 0 if chance explains it.
 
     The held-out rows are the fraction ``share`` of those among which their repeats were found. A
-    row that is in ``training`` too is taken to be one that repeats.
+    row that is in ``training`` too is taken to be one that repeats. With ``counts_training``, the
+    repeats in ``training`` also show how many rows are equal by chance.
     """
     trained = split.trained
     if not trained.rows_by_hash:
@@ -189,6 +195,8 @@ def leaked_share(
         for batch in identity.in_large_batches(training):
             hashes = _row_identities(batch, selection, split)
             repeated.update(sampled[np.isin(sampled, hashes)].tolist())
+            if counts_training:
+                counted.update(hashes[hashes <= limit].tolist())
         found -= group.combine(repeated, _union)
     leak = sum(trained.rows_by_hash[key] for key in found) / held
     counts = group.combine(counted, _added).values()
@@ -221,7 +229,8 @@ def with_hash(split: Split, dataset: Dataset, selection: Selection, group: Colle
 
     def of_features(batch: pa.RecordBatch) -> list[np.ndarray]:
         columns = identity.features_and_labels(batch, selection)
-        for name in names_in(selection.labels):
+        structure = json.loads((batch.schema.metadata or {}).get(STRUCTURE_KEY, b"{}"))
+        for name in names_in([selection.labels, structure.get("y")]):
             columns.pop(name, None)
         return [row_hashes.of_rows(columns or {"": pa.nulls(len(batch))}, split.zone).detailed]
 

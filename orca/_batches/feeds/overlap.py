@@ -1,8 +1,10 @@
 """Notes on a table that its labels overlap in time, so that a cut without a gap is refused."""
 
+import json
 from typing import Any
 
 from orca._arrow import shards
+from orca._batches.feeds import times
 from orca._batches.feeds.times import Length
 from orca.errors import DataError
 
@@ -11,7 +13,7 @@ _KEY = "orca_label_horizon"
 
 def noted(table: Any, column: str, horizon: Length) -> Any:
     """Return a table whose labels reach ``horizon`` past a column, and so past its next value."""
-    shown = repr(horizon if isinstance(horizon, int | float) else str(horizon))
+    shown = json.dumps(horizon, default=str)
     if shards.is_dataframe(table):
         return table.withMetadata(column, {_KEY: shown})
     table.attrs[_KEY] = {column: shown}
@@ -25,8 +27,14 @@ def require_gap(table: Any, column: str, gap: Length | None) -> None:
         horizon = table.attrs.get(_KEY, {}).get(column)
     elif shards.is_dataframe(table) and column in table.columns:
         horizon = (table.schema[column].metadata or {}).get(_KEY)
-    if horizon is not None and gap is None:
+    if horizon is None:
+        return
+    least = times.as_length("horizon", json.loads(horizon))
+    # A gap of the wrong kind is refused as the rows are cut.
+    is_comparable = isinstance(gap, int | float) == isinstance(least, int | float)
+    if gap is None or (is_comparable and gap < least):
         raise DataError(
             f"The examples' horizon is longer than the time between their cut-offs in {column!r}, "
-            f"so the last labels that train would tell of the held-out time. Pass gap={horizon}."
+            f"so the last labels that train would tell of the held-out time. Pass gap={horizon} "
+            "to Latest, and to any backtest."
         )

@@ -176,10 +176,11 @@ class Forecaster(FrontEnd):
         began = self._begin_fit(epochs, fit_keywords)
         settings = self._settings
         table = serving.sorted_series(settings, events)
-        found = self._state.recipe.config[FOUND] if self._is_trained else {}
+        found = {}
+        if self._is_trained:
+            self._require_trained("fit")
+            found = self._state.recipe.config[FOUND]
         frequency = Frequency(**found["frequency"]) if found else self._frequency_of(table)
-        if found:
-            self._require_as_trained(frequency, found)
         reader = serving.series_reader(settings, frequency, table)
         seeks_season = frequency.unit == NUMBER and not (found or settings["season"])
         census = _census(settings, table, reader, seeks_season)
@@ -190,6 +191,7 @@ class Forecaster(FrontEnd):
                 "frequency": dataclasses.asdict(frequency),
                 "season": season,
                 "context": context,
+                "quantiles": settings["quantiles"],
             }
             self._use_encoder(_encoder(settings, _kinds(events, table)))
         is_nonnegative = census.is_nonnegative and found.get("is_nonnegative", True)
@@ -210,11 +212,15 @@ class Forecaster(FrontEnd):
         training = Training(rows, validation, count * repeats, _STEP_ROWS)
         return self._train(training, found, epochs, began, fit_keywords)
 
-    def _require_as_trained(self, frequency: Frequency, found: dict[str, Any]) -> None:
-        """Raise if this forecaster's arguments differ from those of the checkpoint that it has."""
+    def _require_trained(self, call: str) -> None:
+        """Also raise if this forecaster's arguments differ from those of a loaded checkpoint."""
+        super()._require_trained(call)
+        found = self._state.recipe.config[FOUND]
+        frequency = Frequency(**found["frequency"])
         settings = self._settings
         given = self._frequency
         differs = {
+            "set of quantiles": settings["quantiles"] != found["quantiles"],
             "frequency": given and (given.unit, given.step) != (frequency.unit, frequency.step),
             "season": settings["season"] not in (None, found["season"]),
             "context": settings["context"]
@@ -222,8 +228,8 @@ class Forecaster(FrontEnd):
         }
         for name in filter(differs.get, differs):
             raise ValueError(
-                f"The loaded model was trained with another {name}. Leave that argument out to "
-                "continue with the model's, or train a new forecaster."
+                f"The loaded model was trained with another {name}. Build the forecaster with "
+                "the arguments that it had then, or train a new one."
             )
 
     def _frequency_of(self, table: SortedEvents) -> Frequency:
