@@ -235,6 +235,9 @@ class Expected:
                 pa.nulls(count) if each.type is None else each.made_up(count, own, random)
                 for each, own in zip(self.fields, known, strict=True)
             ]
+            for place, key in enumerate(self._fields_by_key):
+                if key == sequence.AGE:
+                    fields[place] = fields[place].sort("descending")  # The oldest comes first.
             return self._events(fields, sizes)
 
         def cell(kind: pa.DataType, shape: arrays.Shape) -> Any:

@@ -224,7 +224,9 @@ def own_model(config):
 
 
 @pytest.mark.filterwarnings("ignore:Most values")
-@pytest.mark.parametrize("model", [TableNet, own_model, TableEnsemble])
+@pytest.mark.parametrize(
+    "model", [TableNet, own_model, pytest.param(TableEnsemble, marks=pytest.mark.long)]
+)
 @pytest.mark.parametrize("from_export", [False, True])
 def test_a_later_fit_learns_the_new_values_of_a_field(model, from_export, tmp_path):
     est = table_estimator(model=model, config={"members": 2} if model is TableEnsemble else {})
