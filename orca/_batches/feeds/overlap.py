@@ -29,7 +29,7 @@ def require_gap(table: Any, column: str, gap: Length | None) -> None:
         horizon = (table.schema[column].metadata or {}).get(_KEY)
     if horizon is None:
         return
-    least = times.as_length("horizon", json.loads(horizon))
+    least: Any = times.as_length("horizon", json.loads(horizon))
     # A gap of the wrong kind is refused as the rows are cut.
     is_comparable = isinstance(gap, int | float) == isinstance(least, int | float)
     if gap is None or (is_comparable and gap < least):
