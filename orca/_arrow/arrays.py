@@ -347,3 +347,9 @@ def invalid_rows(array: pa.Array) -> np.ndarray | None:
     if inner is None:
         return mask
     return mask | inner
+
+
+def lists_of(values: pa.Array, sizes: np.ndarray) -> pa.Array:
+    """Return consecutive values as lists of these sizes."""
+    offsets = pa.array(np.append(0, np.cumsum(sizes)), pa.int32())
+    return pa.ListArray.from_arrays(offsets, values)

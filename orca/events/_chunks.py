@@ -128,9 +128,3 @@ def share_of(hashes: np.ndarray) -> np.ndarray:
     """Return hashes as numbers that are spread evenly between 0 and 1."""
     shares: np.ndarray = hashes / 2.0**64
     return shares
-
-
-def lists_of(values: pa.Array, sizes: np.ndarray) -> pa.Array:
-    """Return consecutive values as lists of these sizes."""
-    offsets = pa.array(np.append(0, np.cumsum(sizes)), pa.int32())
-    return pa.ListArray.from_arrays(offsets, values)

@@ -15,7 +15,6 @@ from orca._runtime.log import warn
 from orca.data._frames import to_series
 from orca.errors import DataError
 from orca.events import _columns, _ticks
-from orca.events._chunks import lists_of
 from orca.events._order import Ordered, joint_ranks, ranges
 
 # Histories are built in chunks of about this many events, as Arrow's offsets have 32 bits.
@@ -198,7 +197,7 @@ class LocalEvents:
             fields = [self.columns[place].take(taken) for place in self.layout.values]
             fields.append(pa.array(_ages(as_of[part][owners], ordered.ticks[positions], scale)))
             events = pa.StructArray.from_arrays(fields, [*self.layout.value_names, _columns.AGE])
-            chunks.append(lists_of(events, sizes[part]))
+            chunks.append(arrays.lists_of(events, sizes[part]))
         return pd.arrays.ArrowExtensionArray(pa.chunked_array(chunks))
 
     def examples(

@@ -9,7 +9,7 @@ from mlflow.types.schema import AnyType, ColSpec, DataType, ParamSchema, ParamSp
 
 from orca._model.settings import FOUND
 from orca.errors import DataError
-from orca.events._forecast.forecasts import quantile_name
+from orca.events._forecast.serving import added_columns
 from orca.mlflow._pyfunc import spark_task
 
 # A pyfunc takes one table, so this column marks the rows that ``forecast`` takes as ``future``.
@@ -77,7 +77,7 @@ class ForecasterPyfunc(EventsPyfunc):
                 raise DataError(f"The pyfunc needs the name {_IS_FUTURE!r}. Rename that column.")
             names.append(_IS_FUTURE)
         inputs = _of_any_type(list(dict.fromkeys(names)))
-        added = ["prediction", *map(quantile_name, config["quantiles"])]
+        added = added_columns(config)
         outputs = _of_any_type(keys) + [ColSpec(DataType.double, name) for name in added]
         return ModelSignature(Schema(inputs), Schema(outputs))
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
+from orca._arrow import arrays
 from orca._arrow.encoding import counts, fitting
 from orca._arrow.encoding.counts import Limits, Vocabulary
 from orca._arrow.encoding.encoding import Encoding
@@ -88,11 +89,7 @@ def _histories(
     column: FittedColumn, fields: list[FittedColumn], values: list[pa.Array], sizes: np.ndarray
 ) -> pa.Array:
     events = pa.StructArray.from_arrays(values, [_own_name(column, each) for each in fields])
-    return _lists(events, sizes)
-
-
-def _lists(values: pa.Array, sizes: np.ndarray) -> pa.Array:
-    return pa.ListArray.from_arrays(pa.array(np.append(0, sizes.cumsum()), pa.int32()), values)
+    return arrays.lists_of(events, sizes)
 
 
 class _LaterRequest(EncoderFitRequest):
@@ -174,7 +171,7 @@ def rows_with_ids(
             columns[column.name] = _histories(column, fields, values, ones)
         elif column.owner in ids:
             own = _values(encoding, column, ids, rows, place)
-            columns[column.name] = _lists(own, ones) if column.codec.gives_id_list else own
+            columns[column.name] = arrays.lists_of(own, ones) if column.codec.gives_id_list else own
     return pa.record_batch(list(columns.values()), list(columns))
 
 

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from orca._arrow import arrays, hashing
 from orca._arrow.encoding.kinds.sequence import AGE
-from orca.events._chunks import Chunk, lists_of, share_of
+from orca.events._chunks import Chunk, share_of
 from orca.events._forecast.series import Series, SeriesReader
 
 VALUES = "values"
@@ -67,7 +67,7 @@ class RowLayout:
             shown = np.where(np.isnan(values) & ~is_future, -1, events).ravel()
             fields = [series.column_of(name, shown) for name in self.known]
             known = pa.StructArray.from_arrays(fields, list(map(known_name, self.known)))
-            columns.append(lists_of(known, np.full(len(owners), self.size)))
+            columns.append(arrays.lists_of(known, np.full(len(owners), self.size)))
         return columns + [
             series.column_of(name, series.last_events[owners]) for name in self.static
         ]

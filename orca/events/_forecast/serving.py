@@ -43,7 +43,7 @@ def forecast(model: Model, events: Any, future: Any) -> Any:
     table = _with_future(model, events, future)
     forecasts = forecasts_of(model, table)
     table.check(forecasts.checked)
-    columns = dict.fromkeys(_added_columns(model.config), pa.float64())
+    columns = dict.fromkeys(added_columns(model.config), pa.float64())
     return table.results(
         forecasts.results, pa.schema({table.axis.name: table.axis.type, **columns})
     )
@@ -85,7 +85,7 @@ def sorted_series(
     table = sort_events(events, [target, *known, *config["static"]], later, known)
     if target in (*events.entity, events.time):
         raise ValueError(f"The target {target!r} is the entity or the time. Name another column.")
-    for name in _added_columns(config):
+    for name in added_columns(config):
         _columns.check_free(name, [*events.entity, events.time], "events", "Rename that column.")
     for name, kind in table.types.items():
         holds = values.family(kind)
@@ -118,5 +118,6 @@ def forecasts_of(model: Model, table: SortedEvents) -> Forecasts:
     return Forecasts(replica, reader, row_layout(config, config[FOUND]), config["quantiles"])
 
 
-def _added_columns(config: dict[str, Any]) -> list[str]:
+def added_columns(config: dict[str, Any]) -> list[str]:
+    """Return the names of the columns that a forecast adds."""
     return ["prediction", *map(quantile_name, config["quantiles"])]

@@ -16,7 +16,7 @@ from orca._arrow.encoding.unseen import Unseen
 from orca._arrow.selection import Selection
 from orca._model.replica import Replica
 from orca._serving.predictor import Predictor
-from orca.events._chunks import Chunk, Result, lists_of
+from orca.events._chunks import Chunk, Result
 from orca.events._order import ranges
 from orca.events._recommend.leaks import Sample, Sampler, event_hashes
 from orca.events._recommend.rows import ITEMS, has_item
@@ -150,7 +150,7 @@ class Ranker:
         ends = np.cumsum(sizes)
         latest, _ = ranges(ends - kept, ends)
         items = self._vocabulary.values.take(history.ids[latest] - counts.FIRST)
-        rows = pa.record_batch([lists_of(items, kept)], [ITEMS])
+        rows = pa.record_batch([arrays.lists_of(items, kept)], [ITEMS])
         vectors = Predictor(replica, Selection([ITEMS]), _BLOCK_ENTITIES).predict(rows)
         dense = arrays.to_dense(vectors, (replica.recipe.config["width"],))
         return torch.tensor(dense, device=replica.device)

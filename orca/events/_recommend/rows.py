@@ -12,7 +12,7 @@ import pyarrow as pa
 from orca._arrow import arrays
 from orca._arrow.encoding import values
 from orca.errors import DataError
-from orca.events._chunks import Chunk, lists_of, share_of
+from orca.events._chunks import Chunk, share_of
 from orca.events._recommend.leaks import Sample, Sampler, event_hashes
 
 ITEMS = "items"
@@ -98,7 +98,7 @@ class Blocks:
         padded = np.full((len(sizes), self.size), NO_TARGET, np.int32)
         padded[np.arange(self.size) < sizes[:, None]] = labels
         columns = [
-            lists_of(chunk.columns[self.item].take(events), sizes),
+            arrays.lists_of(chunk.columns[self.item].take(events), sizes),
             arrays.from_numpy(padded),
         ]
         if not for_validation:  # Training counts the items of blocks without a target too.
