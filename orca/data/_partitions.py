@@ -108,8 +108,9 @@ class SparkPartitions:
     @classmethod
     def of_rdd(cls, rdd: RDD) -> SparkPartitions:
         """Return the elements of an RDD as shards."""
-        rows = rdd.mapPartitions(shipped(lambda shards: ((_dumps(each),) for each in shards)))
-        return cls(RUNTIME.session().createDataFrame(rows, _PICKLED))
+        session = RUNTIME.session()
+        pickled = shipped(session, lambda shards: ((_dumps(each),) for each in shards))
+        return cls(session.createDataFrame(rdd.mapPartitions(pickled), _PICKLED))
 
     def map(self, function: PartitionFunction) -> SparkPartitions:
         """Return new partitions, each made lazily by ``function(index, shards)``."""

@@ -611,8 +611,9 @@ class SparkXShards(XShards):
     @property
     def rdd(self) -> RDD:
         """The shards as an RDD. It is not available on Spark Connect."""
-        spark_session.require_context(self._partitions.frame.sparkSession, "rdd")
-        unpickle = spark_jobs.shipped(lambda rows: (pickle.loads(row[0]) for row in rows))
+        session = self._partitions.frame.sparkSession
+        spark_session.require_context(session, "rdd")
+        unpickle = spark_jobs.shipped(session, lambda rows: (pickle.loads(row[0]) for row in rows))
         return self._partitions.pickled().rdd.mapPartitions(unpickle)
 
     def cache(self) -> Self:

@@ -19,7 +19,7 @@ from orca._model import checkpoint_file
 from orca._runtime.cluster import shipping
 from orca._workers.backends.local.backend import LocalProcesses
 from orca.learn.pytorch import Estimator
-from tests.support import as_spark, assert_same_weights, estimator, regression, wait_until
+from tests.support import COLUMNS, as_spark, assert_same_weights, estimator, regression, wait_until
 
 DATA = regression(8)
 
@@ -90,6 +90,17 @@ def test_the_driver_never_holds_a_second_copy_of_its_arrays(monkeypatch):
         assert peak[0] + tracemalloc.get_traced_memory()[1] < size * 0.9
     finally:
         tracemalloc.stop()
+
+
+def test_a_spark_job_leaves_no_file_on_the_drivers_disk(spark):
+    df, est = as_spark(spark, DATA, [8]), estimator()
+
+    def files_after_some_jobs():
+        est.evaluate(df, **COLUMNS)
+        est.transform(df, "x").collect()
+        return set(os.listdir(spark.sparkContext._temp_dir))
+
+    assert files_after_some_jobs() >= files_after_some_jobs()
 
 
 @pytest.mark.long

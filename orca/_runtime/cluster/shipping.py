@@ -45,16 +45,21 @@ _NEVER_SHIPPED = {"__main__", "__mp_main__", "pyspark", "py4j", "ray", "orca", "
 
 
 class PickleWithSources:
-    """Wraps a value so that unpickling it installs the sources, and returns the plain value."""
+    """Wraps a value so that unpickling it installs the sources, and returns the plain value.
 
-    def __init__(self, value: object) -> None:
+    ``carry`` may return a stand-in for the sources' bytes, which must unpickle as those bytes.
+    """
+
+    def __init__(self, value: object, carry: Callable[[bytes], object] = bytes) -> None:
         self._value = value
+        self._carry = carry
 
     def __reduce__(self) -> tuple[Any, ...]:
         folders, sources = _user_sources()
-        packed = _compress(marshal.dumps(sources, 2))
+        own = self._carry(_own_sources())
+        user = self._carry(_compress(marshal.dumps(sources, 2)))
         home = (socket.gethostname(), folders)
-        return _make_unpacker(), (_own_sources(), packed, home, _payload(self._value, {}))
+        return _make_unpacker(), (own, user, home, _payload(self._value, {}))
 
 
 @functools.lru_cache(1)  # The sources seldom change between calls.

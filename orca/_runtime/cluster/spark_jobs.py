@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
 import signal
 import threading
@@ -16,6 +17,7 @@ from orca._runtime.cluster.shipping import PickleWithSources
 from orca.errors import ClusterError, DataError
 
 if TYPE_CHECKING:
+    from pyspark import SparkContext
     from pyspark.sql import DataFrame, SparkSession
     from pyspark.sql.types import StructType
 
@@ -33,9 +35,29 @@ _FAULTS = {
 }
 
 
-def shipped(function: Callable) -> Callable:
+@functools.lru_cache(2)  # orca's sources, and the user's.
+class _BroadcastBytes:
+    """Bytes that are broadcast once, and that a task unpickles as plain bytes.
+
+    Within each job, the sources would take it past 1 MB. pyspark then writes the job to a file,
+    which stays on the driver until the application ends.
+    """
+
+    def __init__(self, context: SparkContext, content: bytes) -> None:
+        self._broadcast = context.broadcast(content)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (self._broadcast, "value")
+
+
+def shipped(session: SparkSession, function: Callable) -> Callable:
     """Return a function that also runs where orca and the user's modules are not installed."""
-    packed: Any = PickleWithSources(function)
+    packed: Any
+    if spark_session.is_connect(session):
+        packed = PickleWithSources(function)
+    else:
+        carry = functools.partial(_BroadcastBytes, session.sparkContext)
+        packed = PickleWithSources(function, carry)
 
     def run(batches):  # type: ignore[no-untyped-def]  # Spark would act on annotations.
         return packed(batches)
@@ -45,7 +67,7 @@ def shipped(function: Callable) -> Callable:
 
 def map_batches(frame: DataFrame, function: Callable, schema: StructType | str) -> DataFrame:
     """Return ``frame.mapInArrow`` of a shipped function."""
-    return frame.mapInArrow(shipped(function), schema)
+    return frame.mapInArrow(shipped(frame.sparkSession, function), schema)
 
 
 def by_position(frame: DataFrame) -> DataFrame:

@@ -61,14 +61,14 @@ _broadcasts: weakref.WeakKeyDictionary[SparkSession, _Broadcasts] = weakref.Weak
 
 
 def ship(session: SparkSession, model: Servable) -> tasks.Shipment:
-    """Send a model to Spark's tasks: within the job if small, else as a broadcast or a file."""
+    """Send a model to Spark's tasks: as a broadcast, or under Connect in the job or as a file."""
     unpicklable.require_picklable(vars(model.recipe))
     content = shipping.pack(model)
     key = hashlib.sha256(content).hexdigest()
-    if len(content) <= _INLINE_BYTES:
-        return tasks.Shipment(key, inline=content)
     if not spark_session.is_connect(session):
         return _broadcasts.setdefault(session, _Broadcasts()).of(session, key, content)
+    if len(content) <= _INLINE_BYTES:
+        return tasks.Shipment(key, inline=content)
     with tempfile.TemporaryDirectory(prefix="orca-") as folder:
         name = f"orca-model-{key}.bin"
         path = os.path.join(folder, name)
@@ -133,7 +133,7 @@ def with_predictions(
     # With an Arrow UDF the other columns stay in the JVM. The server's version is checked too,
     # as a Connect client may be newer than its server.
     if hasattr(functions, "arrow_udf") and spark_session.release(df.sparkSession.version) >= (4, 1):
-        shipped = spark_jobs.shipped(score)
+        shipped = spark_jobs.shipped(df.sparkSession, score)
         predict = functions.arrow_udf(lambda *columns: shipped(columns), kind)  # type: ignore[call-overload]
         result = frame.select("*", predict(*projection.columns))
     else:
