@@ -1,5 +1,6 @@
 """Converts shards (pandas frames and dicts of arrays) to Arrow batches."""
 
+import functools
 import json
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -183,21 +184,7 @@ def _from_x_and_y(
     shard: Mapping[str, Any], extra_columns: list[str], labelled: bool, slots: dict[str, list[str]]
 ) -> pa.RecordBatch:
     columns: dict[str, pa.Array] = {}
-
-    def add(name: str, part: Any) -> Any:
-        if isinstance(part, Mapping):
-            return {str(key): add(f"{name}[{key!r}]", each) for key, each in part.items()}
-        if _is_several(part):
-            return [add(f"{name}[{index}]", each) for index, each in enumerate(part)]
-        if isinstance(part, tuple):
-            part = list(part)
-        if is_frame(part):
-            given = list(map(str, part.columns))
-            if places := column_order.places_of(name, given, slots.get(name)):
-                part = part.iloc[:, places]
-        columns[name] = to_column(name, part)
-        return name
-
+    add = functools.partial(_add_columns, columns, slots)
     structure = {"x": add("x", shard["x"])}
     if labelled and shard.get("y") is not None:
         structure["y"] = add("y", shard["y"])
@@ -205,6 +192,25 @@ def _from_x_and_y(
     for name in extra_columns:
         add(name, shard[keys[Finder([(str(key), None) for key in keys])(name)[0]]])
     return _equal_rows(columns).replace_schema_metadata({STRUCTURE_KEY: json.dumps(structure)})
+
+
+def _add_columns(
+    columns: dict[str, pa.Array], slots: dict[str, list[str]], name: str, part: Any
+) -> Any:
+    """Add the arrays of ``part`` to ``columns``, and return its structure with their names."""
+    add = functools.partial(_add_columns, columns, slots)
+    if isinstance(part, Mapping):
+        return {str(key): add(f"{name}[{key!r}]", each) for key, each in part.items()}
+    if _is_several(part):
+        return [add(f"{name}[{index}]", each) for index, each in enumerate(part)]
+    if isinstance(part, tuple):
+        part = list(part)
+    if is_frame(part):
+        given = list(map(str, part.columns))
+        if places := column_order.places_of(name, given, slots.get(name)):
+            part = part.iloc[:, places]
+    columns[name] = to_column(name, part)
+    return name
 
 
 def _equal_rows(columns: dict[str, pa.Array]) -> pa.RecordBatch:

@@ -166,7 +166,7 @@ class Loop:
         is_due = self._steps_to_check <= 0 and self._report_progress(epoch)
         is_over = self._is_over()
         # Skip a timed snapshot just before the end-of-epoch one, but never a callback's.
-        if self._hooks.held_posts or (is_due and not (is_over or epoch.item.last)):
+        if self._hooks.backend.held_posts or (is_due and not (is_over or epoch.item.last)):
             epoch.check_losses()
             self._checks.check_components()
             self._snapshots.take(epoch)

@@ -149,8 +149,8 @@ class Snapshots:
         start = time.monotonic()
         seconds = self._plan.snapshot_seconds
         state = self._state(within)
-        posts = self._hooks.held_posts
-        self._hooks.held_posts = []
+        posts = self._hooks.backend.held_posts
+        self._hooks.backend.held_posts = []
         if state is not None:
             state["resume"]["onward"] = self._before_end_if_changed(state)
             snapshot = self._replica.frozen_weights.snapshot(state)

@@ -4,6 +4,7 @@ import gc
 import os
 import pickle
 import tracemalloc
+import weakref
 from unittest import mock
 
 import numpy as np
@@ -90,6 +91,24 @@ def test_the_driver_never_holds_a_second_copy_of_its_arrays(monkeypatch):
         assert peak[0] + tracemalloc.get_traced_memory()[1] < size * 0.9
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("call", ["fit", "evaluate", "predict"])
+def test_a_call_frees_its_batches_without_the_cycle_collector(call):
+    class Notes(nn.Linear):
+        def forward(self, x):
+            batches.append(weakref.ref(x))
+            return super().forward(x)
+
+    batches, est = [], estimator(model=lambda config: Notes(4, 1))
+    getattr(est, call)(DATA)  # The first call of a process imports, which leaves frames behind.
+    batches.clear()
+    gc.disable()
+    try:
+        getattr(est, call)(DATA)
+        assert batches and all(batch() is None for batch in batches)
+    finally:
+        gc.enable()
 
 
 def test_a_spark_job_leaves_no_file_on_the_drivers_disk(spark):
