@@ -1,6 +1,7 @@
 """Local mode: the life of a context, and what it opens."""
 
 import socket
+import subprocess
 import sys
 
 import nbclient
@@ -8,7 +9,7 @@ import nbformat
 import pytest
 
 from tests.deployment.jobs import JOBS
-from tests.support import ROOT, clean_environment, run, run_program
+from tests.support import ROOT, clean_environment, is_gone, run, run_program, wait_until
 
 pytestmark = pytest.mark.cluster
 
@@ -68,3 +69,11 @@ def test_the_notebook_under_a_real_kernel_with_its_cell_run_again(tmp_path):
 @pytest.mark.long
 def test_ray_starts_where_the_console_is_no_file(tmp_path):
     assert run_program(tmp_path, JOBS / "without_fileno.py").stdout == "True\n"
+
+
+@pytest.mark.long
+def test_a_worker_that_is_still_connecting_ends_with_a_killed_driver():
+    command = [sys.executable, JOBS / "dies_as_a_worker_connects.py"]
+    with subprocess.Popen(command, env=clean_environment(), stdout=subprocess.PIPE) as driver:
+        worker = int(driver.stdout.readline())
+    wait_until(lambda: is_gone(worker), 20)

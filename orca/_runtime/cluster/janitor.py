@@ -12,12 +12,19 @@ import psutil
 _PROGRAM = """
 import contextlib, os, shutil, sys, time, psutil
 folder, driver, *pids = sys.argv[1:]
-processes = []
+processes, raylets, workers = [], [], set()
 for pid in pids:
     with contextlib.suppress(psutil.Error):
-        processes.append(psutil.Process(int(pid)))
+        processes.append(process := psutil.Process(int(pid)))
+        if process.name() == "raylet":
+            raylets.append(process)
 while os.getppid() == int(driver):
-    time.sleep(0.5)
+    # While a worker connects, only its parent shows whose it is. It would try for a minute.
+    for raylet in raylets:
+        with contextlib.suppress(psutil.Error):
+            workers = {each for each in workers if each.is_running()} | set(raylet.children())
+    time.sleep(0.25)
+processes += workers
 for process in processes:
     with contextlib.suppress(psutil.Error):
         process.kill()
@@ -52,6 +59,16 @@ def ending(process: subprocess.Popen) -> Iterator[None]:
             process.wait(10)
 
 
+def started_for(folder: str) -> list[psutil.Process]:
+    """Return this process's children whose commands name a folder, and their children."""
+    found = []
+    for child in psutil.Process().children():
+        with contextlib.suppress(psutil.Error):
+            if any(folder in argument for argument in child.cmdline()):
+                found += [child, *child.children()]
+    return found
+
+
 @contextlib.contextmanager
 def watching(folder: str) -> Iterator[None]:
     """Run a watchdog that cleans up if this process dies during the block.
@@ -59,11 +76,7 @@ def watching(folder: str) -> Iterator[None]:
     The watchdog kills the processes that were started for the folder, and removes the folder.
     Without it, Ray's agents spend a minute trying to report to a head that is gone.
     """
-    pids = []
-    for child in psutil.Process().children():
-        with contextlib.suppress(psutil.Error):
-            if any(folder in argument for argument in child.cmdline()):
-                pids += [str(each.pid) for each in (child, *child.children())]
+    pids = [str(each.pid) for each in started_for(folder)]
     with subprocess.Popen(
         [sys.executable, "-P", "-c", _PROGRAM, folder, str(os.getpid()), *pids],
         stdin=subprocess.DEVNULL,

@@ -90,16 +90,25 @@ def _start(
                 **options,
             )
 
-    stack.callback(_reap, folder)
-    stack.callback(ray.shutdown)
+    stack.callback(_shut_down, folder)
     _on_lasting_thread(initialise)
     stack.enter_context(janitor.watching(folder))
     return folder, ray.get_runtime_context().gcs_address
 
 
-def _reap(folder: str) -> None:
-    """End what Ray leaves running for a while after its shutdown: its agents and workers."""
-    left = []
+def _shut_down(folder: str) -> None:
+    """Shut Ray down, and end what it leaves running for a while: its agents and workers."""
+    import ray
+
+    started = janitor.started_for(folder)
+    try:
+        ray.shutdown()
+    finally:
+        _reap(folder, started)
+
+
+def _reap(folder: str, known: list[psutil.Process]) -> None:
+    left = list(known)
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error, OSError):
             files = (file.path for file in process.open_files())
