@@ -33,6 +33,26 @@ def explain(error: Exception, model: nn.Module, features: Any, schema: Schema | 
         error.add_note(_casting("column", wanted))
 
 
+def guard_embeddings(model: nn.Module) -> None:
+    """Have a model's embeddings check their ids, as they do on a CPU.
+
+    On a GPU an id out of range breaks CUDA for the rest of the process, and no error names it.
+    """
+    for layer in model.modules():
+        if type(layer).forward in (nn.Embedding.forward, nn.EmbeddingBag.forward):
+            layer.register_forward_pre_hook(_require_ids)
+
+
+def _require_ids(self: Any, arguments: tuple[Any, ...]) -> None:
+    if not arguments or torch.compiler.is_compiling():
+        return
+    input = arguments[0]  # ``_failed_layer`` reads the names that a forward has.
+    if input.numel() and not input.is_nested:
+        lowest, highest = torch.stack(input.aminmax()).tolist()
+        if lowest < 0 or highest >= self.num_embeddings:
+            raise IndexError("index out of range in self")
+
+
 def _casting(column: str, dtype: str) -> str:
     return (
         f'To change the type of a column, pass dtypes={{"{column}": torch.{dtype}}} to the '
@@ -64,7 +84,7 @@ def _failed_layer(
     for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
         layer = frame.f_locals.get("self")
         given = frame.f_locals.get("input")
-        if frame.f_code.co_name == "forward" and id(layer) in names:
+        if frame.f_code.co_name in ("forward", "_require_ids") and id(layer) in names:
             return names[id(layer)], layer, given if torch.is_tensor(given) else None
     return "", None, None
 
@@ -76,7 +96,7 @@ def _of_embedding(
         fields = [field for tensor, field in inputs if field and tensor is ids]
         column = fields[0].columns[0].name if fields else "column"
         yield f"An embedding needs whole numbers. {_casting(column, 'int64')}"
-    elif ids.is_cpu and len(wrong := ids[(ids < 0) | (ids >= layer.num_embeddings)]):
+    elif len(wrong := ids[(ids < 0) | (ids >= layer.num_embeddings)]):
         value = int(wrong[0])
         # If the layer got one of the inputs itself, blame that. Otherwise name any with the value.
         sources = [each for each in inputs if each[0] is ids] or inputs

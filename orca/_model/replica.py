@@ -325,6 +325,8 @@ class Replica:
                     parent.register_module(name, unwrap(child))
         self.split(model)
         model.to(self.device)
+        if self.on_gpu:
+            mistakes.guard_embeddings(model)
         if self._mixed and self.overrides.anything:
             self._mixed.hook_into(model)
         if self.settings.compile:

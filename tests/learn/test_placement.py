@@ -13,6 +13,8 @@ from orca._batches.device import Uploads
 from orca._parallel.collective import Collective
 from orca._runtime.placement import Placement
 from orca._workers.backends.choice import backend_for
+from orca._workers.backends.local.backend import LocalProcesses
+from orca.errors import WorkerError
 from orca.learn.metrics import AUC, Accuracy, F1Score
 from orca.learn.pytorch import Estimator, TrainingOperator
 from orca.learn.pytorch.callbacks import Callback, EarlyStopping
@@ -71,6 +73,23 @@ def test_a_tensor_that_is_left_behind_fails_here_as_it_would_on_a_gpu():
 
     with far.as_the_gpu(0), pytest.raises(Exception, match="on the same device"):
         estimator(model=Forgets(4, 1)).fit(regression(8))
+
+
+@pytest.mark.parametrize("wrong", [-1, 50])
+def test_an_id_out_of_range_is_named_before_the_device_looks_it_up(wrong):
+    ids = {"x": np.array([3, wrong, 49]), "y": np.ones(3, "float32")}
+    with far.as_the_gpu(0), pytest.raises(WorkerError, match=f"holds the id {wrong}, but") as found:
+        estimator(model=lambda config: nn.Embedding(50, 1)).fit(ids)
+    assert "torch.embedding(" not in found.value.details
+
+
+def test_fewer_gpus_than_workers_all_get_one(monkeypatch):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
+    monkeypatch.setattr(LocalProcesses, "_start", lambda self, count: None)
+    state = estimator(3, device="auto")._driver.state
+    with pytest.warns(UserWarning, match="Going on with 2. Each step keeps the rows of all 3"):
+        places = backend_for(state.recipe, state.settings).launch(None, print)
+    assert [each.gpu for each in places] == [0, 1]
 
 
 def test_an_optimizer_instances_state_moves_with_the_model():

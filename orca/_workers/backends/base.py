@@ -95,7 +95,7 @@ class Backend(abc.ABC):
         """Whether the workers are gone, because they or their cluster were shut down."""
         return self.ended
 
-    def settles_for(self, workers: int, lack: str) -> bool:
+    def settles_for(self, workers: int, lack: str, lacks_gpus: bool = False) -> bool:
         """Return whether to go on with fewer workers than ``full``, and warn if so.
 
         ``lack`` is a sentence that says which resources are missing.
@@ -105,6 +105,9 @@ class Backend(abc.ABC):
         least = self.settings.min_workers
         if least is None and self.earlier and not self.settings.num_workers:
             least = 1  # The count followed from the nodes, and some of those were lost.
+        if least is None and lacks_gpus and self.settings.device == "auto":
+            # Fewer GPUs beat more CPUs, but a sharded model may need the memory of all workers.
+            least = None if self.settings.sharding else 1
         if least is None or not least <= workers < wanted:
             return False
         warn(f"{lack} Going on with {workers}. Each step keeps the rows of all {wanted}.")

@@ -48,6 +48,11 @@ def describe(error: BaseException) -> Failed:
             "that of a large layer only while the layer is called. Call the model itself, and "
             "in it call a large nn.Linear or member of a list, in place of reading its weight."
         )
+    if "CUDA out of memory" in str(error):
+        error.add_note(
+            "Lower batch_size. In fit, accumulate_steps then keeps the rows of an update, and "
+            'precision="bf16" saves more.'
+        )
     summary = f"{type(error).__name__}: {error}"
     try:
         pickled = cloudpickle.dumps(error)

@@ -55,5 +55,5 @@ with on_ray(device="auto", num_workers=2, timeout=60) as est:
     est.fit(data)
     assert on_workers(est, lambda _: len(ray.get_gpu_ids())) == [1, 1]
     assert_same_weights(est.get_model(), expected)
-with pytest.warns(UserWarning, match="3 workers need 3 GPUs.*CPUs train instead"):
+with pytest.warns(UserWarning, match="3 workers need 3 GPUs.*Going on with 2"):
     assert on_ray(device="auto", num_workers=3).fit(data)[0]["num_samples"] == 20

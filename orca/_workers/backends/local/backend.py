@@ -121,7 +121,7 @@ class LocalProcesses(Linked):
         self.full = GroupSize(count, bool(gpus))
         if gpus < count and (gpus or settings.device == "cuda"):
             lack = f"{count} workers need {count} GPUs, but this machine has {gpus}."
-            if self.settles_for(gpus, lack):
+            if self.settles_for(gpus, lack, lacks_gpus=True):
                 count = gpus
             else:
                 self.give_up_gpus(lack)

@@ -101,7 +101,7 @@ class RayActors(Backend):
         room = int(
             room if settings.num_workers else min(room, settings.workers_per_node * len(live))
         )
-        if self.settles_for(room, waited + lack):
+        if self.settles_for(room, waited + lack, lacks_gpus=key == "GPU"):
             demand = Demand(demand.need, [1] * room, False)
             if not settings.num_workers and room == settings.workers_per_node * len(live):
                 spread = Demand.of(settings, GroupSize(room, gpu), len(live))

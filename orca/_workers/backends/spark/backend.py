@@ -157,9 +157,11 @@ class SparkTasks(Linked):
             f"{wanted.workers} worker(s) need a task slot{' and a GPU' * wanted.gpu} each, and one "
             f"slot must stay free to feed them, but Spark has room for {room}."
         )
-        if self.settles_for(room, lack):
+        fits_on_cpus = not spec.task_gpus and slots_of(spec, cores, False) >= wanted.workers
+        lacks_gpus = wanted.gpu and fits_on_cpus
+        if self.settles_for(room, lack, lacks_gpus):
             return room
-        if wanted.gpu and not spec.task_gpus and slots_of(spec, cores, False) >= wanted.workers:
+        if lacks_gpus:
             self.give_up_gpus(lack)
             return wanted.workers
         remedy = "give Spark more cores"
