@@ -286,6 +286,13 @@ def test_what_spark_wrote_keeps_its_values_on_every_route(spark, ray_cluster, tm
         )
 
 
+def test_a_null_in_a_columns_dictionary_is_written_as_a_null(tmp_path):
+    shops = pa.array(["a", None, "b", "a"]).dictionary_encode(null_encoding="encode")
+    table = pa.table({"id": [0, 1, 2, 3], "shop": shops})
+    repeater().predict(table, feature_cols="id", output_dir=tmp_path / "out")
+    assert pq.read_table(tmp_path / "out")["shop"].to_pylist() == ["a", None, "b", "a"]
+
+
 def test_far_int96_times_are_read_and_filtered_rightly_without_sparks_note(workers, tmp_path):
     times = [datetime.datetime(9999, 12, 31), datetime.datetime(2024, 5, 1)]
     table = pa.table({"until": pa.array(times, pa.timestamp("us"))})

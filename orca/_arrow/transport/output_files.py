@@ -150,10 +150,14 @@ def _groups(rows: Iterable[pa.RecordBatch]) -> Iterator[pa.Table]:
 
 
 def _for_spark(column: pa.Array) -> pa.Array:
-    """Cast nanoseconds to microseconds if nothing is lost.
+    """Return a column in a form that Parquet can hold and Spark can read.
 
-    pandas gives times in nanoseconds, and Spark refuses to read a file that has them.
+    pandas gives times in nanoseconds, which Spark refuses. They become microseconds if nothing
+    is lost.
     """
+    if pa.types.is_dictionary(column.type) and column.dictionary.null_count:
+        # Parquet wants the nulls among the indices, and not in the dictionary.
+        column = column.dictionary_decode().dictionary_encode().cast(column.type)
     if getattr(arrays.leaf_type(column.type), "unit", None) == "ns":
         with contextlib.suppress(pa.ArrowInvalid):
             return column.cast(_in_microseconds(column.type))
