@@ -1,5 +1,6 @@
 """Explains a failure in the model's ``forward`` in terms of the user's columns and layers."""
 
+import contextlib
 import traceback
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -47,7 +48,7 @@ def _require_ids(self: Any, arguments: tuple[Any, ...]) -> None:
     if not arguments or torch.compiler.is_compiling():
         return
     input = arguments[0]  # ``_failed_layer`` reads the names that a forward has.
-    if input.numel() and not input.is_nested:
+    with contextlib.suppress(RuntimeError):  # There are no ids, or vmap hides their values.
         lowest, highest = torch.stack(input.aminmax()).tolist()
         if lowest < 0 or highest >= self.num_embeddings:
             raise IndexError("index out of range in self")

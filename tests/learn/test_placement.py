@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 
+from orca._batches import mistakes
 from orca._batches.device import Uploads
 from orca._parallel.collective import Collective
 from orca._runtime.placement import Placement
@@ -81,6 +82,13 @@ def test_an_id_out_of_range_is_named_before_the_device_looks_it_up(wrong):
     with far.as_the_gpu(0), pytest.raises(WorkerError, match=f"holds the id {wrong}, but") as found:
         estimator(model=lambda config: nn.Embedding(50, 1)).fit(ids)
     assert "torch.embedding(" not in found.value.details
+
+
+def test_the_check_of_ids_lets_vmap_and_empty_batches_pass():
+    layer, ids = nn.Embedding(5, 2), torch.tensor([[0, 4], [1, 2]])
+    mistakes.guard_embeddings(layer)
+    assert torch.equal(torch.func.vmap(layer)(ids), layer.weight[ids])
+    assert layer(ids[:0]).shape == (0, 2, 2)
 
 
 def test_fewer_gpus_than_workers_all_get_one(monkeypatch):
