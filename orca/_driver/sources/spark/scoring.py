@@ -63,8 +63,10 @@ _broadcasts: weakref.WeakKeyDictionary[SparkSession, _Broadcasts] = weakref.Weak
 def ship(session: SparkSession, model: Servable) -> tasks.Shipment:
     """Send a model to Spark's tasks: as a broadcast, or under Connect in the job or as a file."""
     unpicklable.require_picklable(vars(model.recipe))
-    content = shipping.pack(model)
-    key = hashlib.sha256(content).hexdigest()
+    content = shipping.dumps(model)  # The job itself brings the sources.
+    digest = hashlib.sha256(content)
+    digest.update(shipping.pack(None))  # After an edit of the sources, tasks must build it anew.
+    key = digest.hexdigest()
     if not spark_session.is_connect(session):
         return _broadcasts.setdefault(session, _Broadcasts()).of(session, key, content)
     if len(content) <= _INLINE_BYTES:
