@@ -105,9 +105,10 @@ class Backend(abc.ABC):
         least = self.settings.min_workers
         if least is None and self.earlier and not self.settings.num_workers:
             least = 1  # The count followed from the nodes, and some of those were lost.
-        if least is None and lacks_gpus and self.settings.device == "auto":
-            # Fewer GPUs beat more CPUs, but a sharded model may need the memory of all workers.
-            least = None if self.settings.sharding else 1
+        # Fewer GPUs beat more CPUs, but a sharded model may need the memory of all workers.
+        prefers_gpus = self.settings.device == "auto" and not self.settings.sharding
+        if least is None and lacks_gpus and prefers_gpus:
+            least = 1
         if least is None or not least <= workers < wanted:
             return False
         warn(f"{lack} Going on with {workers}. Each step keeps the rows of all {wanted}.")
