@@ -103,7 +103,7 @@ class Expected:
 
     @functools.cached_property
     def _fields_by_key(self) -> dict[str, "Expected"]:
-        return {each.name.removeprefix(f"{self.name}."): each for each in self.fields}
+        return {sequence.own_name(self.name, each.name): each for each in self.fields}
 
     def _events(
         self,

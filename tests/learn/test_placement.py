@@ -91,6 +91,15 @@ def test_the_check_of_ids_lets_vmap_and_empty_batches_pass():
     assert layer(ids[:0]).shape == (0, 2, 2)
 
 
+def test_a_full_gpu_names_the_remedy():
+    class TooLarge(nn.Linear):
+        def forward(self, x):
+            raise torch.cuda.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
+
+    with pytest.raises(WorkerError, match="Lower batch_size"):
+        estimator(model=lambda config: TooLarge(4, 1)).fit(regression(16))
+
+
 def test_fewer_gpus_than_workers_all_get_one(monkeypatch):
     monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
     monkeypatch.setattr(LocalProcesses, "_start", lambda self, count: None)

@@ -139,7 +139,7 @@ def _fitted_sequence(findings: Findings, name: str) -> FittedColumn:
             )
     for taken in findings.summaries.keys() & {sequence.ids_name(name), *summary.fields}:
         raise DataError(f"Column {taken!r} has a name that the events of {name!r} need. Rename it.")
-    own_names = {each: each.removeprefix(f"{name}.") for each in sorted(summary.fields)}
+    own_names = {each: sequence.own_name(name, each) for each in sorted(summary.fields)}
     for each in kind.columns or ():
         if each not in own_names.values():
             raise DataError(
@@ -166,7 +166,7 @@ def _fitted_field(findings: Findings, column: str, name: str) -> FittedColumn:
     if summaries[name].rows < events:
         raise DataError(f"Some shards lack the field {name!r}. Add it, with null for no value.")
     value_stats = findings.all_value_stats.get(name)
-    own_name = name.removeprefix(f"{column}.")
+    own_name = sequence.own_name(column, name)
     try:
         field = fitted_column(request, name, summaries[name], value_stats, events)
     except DataError as error:

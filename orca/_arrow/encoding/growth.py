@@ -88,7 +88,8 @@ def checked(column: FittedColumn, array: pa.Array) -> pa.Array:
 def _histories(
     column: FittedColumn, fields: list[FittedColumn], values: list[pa.Array], sizes: np.ndarray
 ) -> pa.Array:
-    events = pa.StructArray.from_arrays(values, [_own_name(column, each) for each in fields])
+    names = [sequence.own_name(column.name, each.name) for each in fields]
+    events = pa.StructArray.from_arrays(values, names)
     return arrays.lists_of(events, sizes)
 
 
@@ -112,13 +113,8 @@ def request_for(encoding: Encoding) -> EncoderFitRequest:
 def _fitted_kind(column: FittedColumn) -> Kind:
     if column.events is None:
         return column.kind
-    fields = {_own_name(column, each): each.kind for each in column.events.fields}
+    fields = {sequence.own_name(column.name, each.name): each.kind for each in column.events.fields}
     return Sequence(column.events.length, fields)
-
-
-def _own_name(column: FittedColumn, field: FittedColumn) -> str:
-    """Return the name that a field has within its column's events."""
-    return field.name.removeprefix(f"{column.name}.")
 
 
 def grown(encoding: Encoding, findings: Findings) -> Growth:

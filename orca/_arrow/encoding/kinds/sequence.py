@@ -112,6 +112,11 @@ def field_name(column: str, name: str) -> str:
     return f"{column}.{name}"
 
 
+def own_name(column: str, fitted_name: str) -> str:
+    """Return the name that a fitted field has within its column's events."""
+    return fitted_name.removeprefix(f"{column}.")
+
+
 def ids_name(column: str) -> str:
     """Return the name by which the model gets the ids of a column's events."""
     return f"{column}_ids"
