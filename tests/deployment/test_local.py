@@ -1,5 +1,6 @@
 """Local mode: the life of a context, and what it opens."""
 
+import importlib.metadata
 import socket
 import subprocess
 import sys
@@ -32,7 +33,11 @@ def test_local_mode_stays_on_loopback_contacts_nothing_and_leaves_nothing(
         proxy.setblocking(False)
         with pytest.raises(BlockingIOError):
             proxy.accept()
-    assert all(line.startswith("orca: ") for line in done.stderr.splitlines()), done.stderr
+    foreign = [line for line in done.stderr.splitlines() if not line.startswith("orca: ")]
+    if importlib.metadata.version("ray").startswith(("2.51.", "2.52.", "2.53.")):
+        # These wait 30 s for an agent that orca does not start, and no setting stops that.
+        foreign = [line for line in foreign if "connection to the metrics exporter" not in line]
+    assert not foreign, done.stderr
     assert not done.stdout  # Where Ray would report a worker's end as a crash.
     assert done.stderr.count("Started Ray on this machine") == 1
 
