@@ -228,8 +228,11 @@ def test_an_interrupt_stops_the_workers_and_keeps_the_last_snapshot(workers, bac
     assert est.fit(DATA)[0]["epoch"] == 3
 
 
-def test_an_interrupt_cancels_orcas_spark_job_and_no_other(spark, backend, tmp_path):
+def test_an_interrupt_cancels_orcas_spark_job_and_no_other(spark, backend, tmp_path, request):
     def waits_for(name):
+        # On Spark 3.5 a cancelled task may keep its slot until this function returns.
+        request.addfinalizer((tmp_path / name).touch)
+
         def stall(batches):
             (tmp_path / f"{name} started").touch()
             while not (tmp_path / name).exists():
