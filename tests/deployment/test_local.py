@@ -43,6 +43,12 @@ def test_local_mode_stays_on_loopback_contacts_nothing_and_leaves_nothing(
 
 
 @pytest.mark.long
+def test_memory_and_open_files_stay_flat_over_twenty_fits(tmp_path):
+    # malloc_trim misses the freed end of each thread's own arena, which would count as growth.
+    run_program(tmp_path, JOBS / "twenty_fits.py", MALLOC_ARENA_MAX="1")
+
+
+@pytest.mark.long
 def test_the_users_spark_and_ray_are_adopted_and_each_worker_gets_a_gpu(tmp_path, isolated):
     done = run_program(tmp_path, JOBS / "adopted_clusters.py", prefix=isolated)
     assert "Using the Ray that is already initialised" in done.stderr

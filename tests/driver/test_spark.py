@@ -1,8 +1,5 @@
 """The main job: a Spark DataFrame or shards in, Ray workers, predictions out."""
 
-import ctypes
-import gc
-import os
 import time
 
 import numpy as np
@@ -233,25 +230,3 @@ def test_the_local_backend_takes_a_dataframe(spark):
     est.fit(df, **COLUMNS)
     output = expected(torch.as_tensor(data["x"])).detach().numpy()[:, 0]
     np.testing.assert_allclose(predictions(est.predict(df)), output, atol=1e-5)
-
-
-@pytest.mark.long
-def test_memory_and_open_files_stay_flat_over_twenty_fits(spark):
-    df = spark.range(0, 20_000, 1, 2).selectExpr("array_repeat(float(id % 7), 128) x", "1.0 y")
-    est = beside_spark(2, model=nn.Linear(128, 1), optimizer=adam)
-
-    def trimmed(_):
-        ctypes.CDLL(None).malloc_trim(0)  # Workers keep freed memory, up to a bound, for speed.
-        return os.getpid()
-
-    def usage_after(fits):
-        for _ in range(fits):
-            est.fit(df, batch_size=5000, **COLUMNS)
-        gc.collect()
-        processes = map(psutil.Process, [os.getpid(), *on_workers(est, trimmed)])
-        return np.array([(each.memory_info().rss, each.num_fds()) for each in processes])
-
-    before = usage_after(4)
-    growth = usage_after(16) - before
-    assert growth[:, 0].max() < 30e6  # A worker is sent 80 MB in those.
-    assert growth[:, 1].max() <= 4
